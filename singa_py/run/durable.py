@@ -1,0 +1,52 @@
+"""Writes that a kill or a power cut leaves either whole or not made."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from singa_py.errors import RunError
+
+PARTIAL = ".partial"
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a directory's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_directory(path: Path) -> None:
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for folder in missing:
+        sync(folder.parent)
+
+
+def replace(path: Path, content: bytes) -> None:
+    """Give `path` its new content in one move. The run's lock keeps the temporary name ours."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
+    except OSError:
+        with suppress(OSError):  # the first failure is the one to report
+            partial.unlink()
+        raise
+    sync(path.parent)
+
+
+@contextmanager
+def failure_stops_run(action: str, path: Path) -> Iterator[None]:
+    """Turn a failure of the disk into a message for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot {action} {path}: {error.strerror or error}. "
+            "Put that right, then run the same command to resume."
+        ) from error

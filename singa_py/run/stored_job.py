@@ -1,0 +1,49 @@
+"""job.toml, and what tells one job from another."""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from singa_py.errors import JobError
+from singa_py.run.version import FORMAT, refuse_newer_format
+
+# The version is a comment so that the file still loads as a job.
+HEADING = "# singa-py run, format "
+
+
+def encode(job: Mapping[str, Any]) -> str:
+    return f"{HEADING}{FORMAT}\n\n{tomli_w.dumps(job)}"
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    """The job that a run stored at `path`, or None if no run wrote such a file."""
+    content = path.read_bytes() if path.is_file() else b""
+    heading = re.match(HEADING.encode() + rb"([0-9]+)", content)
+    if not heading:
+        return None
+    refuse_newer_format(path, heading[1].decode())
+    try:
+        return tomllib.loads(content.decode())
+    except ValueError as error:
+        raise JobError(
+            f"{path} is damaged: {error}. Restore it, or choose another folder with --out."
+        ) from error
+
+
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> str:
+    """An indented line for each key on which two identities differ; empty if they are equal."""
+    lines = []
+    for key in sorted(old.keys() | new.keys()):
+        if old.get(key) != new.get(key):
+            cause = "the data or file differs: " if key.startswith("fingerprints.") else ""
+            lines.append(f"  {key}: {cause}was {_show(old.get(key))}, now {_show(new.get(key))}\n")
+    return "".join(lines)
+
+
+def _show(value: object) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False, default=str)

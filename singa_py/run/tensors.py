@@ -1,0 +1,86 @@
+"""Named tensors: their digest, and their safetensors files."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from singa_py.errors import JobError
+from singa_py.run.version import FORMAT, refuse_newer_format
+
+# Not plain "format", which other libraries read as the name of a framework.
+FORMAT_KEY = "singa_py_format"
+DTYPES = {"F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "BOOL"}
+
+
+class Malformed(Exception):
+    """A file's content cannot be used; the message says why."""
+
+
+def digest(tensors: Mapping[str, np.ndarray]) -> str:
+    """SHA-256 of the names, dtypes, shapes and values, whatever their order or memory layout."""
+    hasher = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = _as_stored(tensors[name])
+        hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+        hasher.update(tensor.data)
+    return hasher.hexdigest()
+
+
+def encode(tensors: Mapping[str, np.ndarray], **metadata: str) -> bytes:
+    stored = {name: _as_stored(tensor) for name, tensor in tensors.items()}
+    return safetensors.numpy.save(stored, {FORMAT_KEY: str(FORMAT), **metadata})
+
+
+def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The tensors and the metadata of a file."""
+    with _open(path) as file:
+        names = file.keys()
+        for name in names:
+            if (dtype := file.get_slice(name).get_dtype()) not in DTYPES:
+                raise Malformed(f"tensor {name!r} has the unsupported dtype {dtype}")
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def check_format(path: Path) -> None:
+    """Refuse a file of a newer format, from its header alone. A missing or broken one passes."""
+    with suppress(FileNotFoundError, Malformed), _open(path):
+        pass
+
+
+def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
+    """The tensors of the file that `model.init_from` names."""
+    try:
+        return load(Path(path))[0]
+    except OSError as error:
+        raise JobError(
+            f"model.init_from: cannot read {path}: {error.strerror or error}. "
+            "Name a safetensors file, such as the model.safetensors of a run."
+        ) from error
+    except Malformed as error:
+        raise JobError(
+            f"model.init_from: cannot use {path}: {error}. "
+            "Save the weights again as float32 in a safetensors file."
+        ) from error
+
+
+def _as_stored(tensor: np.ndarray) -> np.ndarray:
+    # safetensors ignores strides, so it would save a transposed array's values out of order.
+    return np.asarray(tensor, dtype=tensor.dtype.newbyteorder("<"), order="C")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    path.open("rb").close()  # safetensors loses the reason why a file does not open
+    try:
+        with safe_open(path, framework="np") as file:
+            refuse_newer_format(path, (file.metadata() or {}).get(FORMAT_KEY))
+            yield file
+    except SafetensorError as error:
+        raise Malformed(f"it is not a whole safetensors file ({error})") from error
