@@ -1,0 +1,112 @@
+"""How training is going: a bar on a terminal, and plain lines anywhere else."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Self
+
+# Each step keeps this much of the earlier losses' weight: an average over about 50 steps.
+LOSS_MEMORY = 0.98
+
+
+class Progress:
+    """Shows on standard output the way from `first_step` steps done to `total_steps`.
+
+    Drawing happens inside `advance`, when it is due, so no thread competes with training.
+    """
+
+    def __init__(
+        self, total_steps: int, first_step: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._total_steps = total_steps
+        self._first_step = first_step
+        self._clock = clock
+        self._weighted_loss = self._weight = 0.0
+
+    def __enter__(self) -> Self:
+        can_redraw = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        self._display = _Bar(self._total_steps, self._first_step) if can_redraw else _Lines()
+        now = self._clock()
+        self._due = now + self._display.interval
+        self._time_from(self._first_step, now)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._display.close()
+
+    def advance(self, step: int, examples: int, loss: float) -> None:
+        """Note that `step` steps are done, the last on `examples` examples with this mean loss."""
+        self._weighted_loss = LOSS_MEMORY * self._weighted_loss + examples * loss
+        self._weight = LOSS_MEMORY * self._weight + examples
+        self._timed_examples += examples
+        now = self._clock()
+        if now >= self._due or step == self._total_steps:
+            self._display.show(step, self._describe(step, now))
+            self._due = now + self._display.interval
+        if step == self._first_step + 1:
+            # The first step may compile kernels, so it says nothing about the speed of the rest.
+            self._time_from(step, now)
+
+    def say(self, text: str) -> None:
+        """Print a line of plain text above the bar."""
+        self._display.say(text)
+
+    def _time_from(self, step: int, now: float) -> None:
+        self._start_step, self._start_time, self._timed_examples = step, now, 0
+
+    def _describe(self, step: int, now: float) -> str:
+        elapsed = max(now - self._start_time, 1e-9)  # a coarse clock may not have ticked
+        left = round(elapsed * (self._total_steps - step) / (step - self._start_step))
+        return (
+            f"step {step}/{self._total_steps}  loss {self._weighted_loss / self._weight:#.4g}  "
+            f"{self._timed_examples / elapsed:,.0f} examples/s  "
+            f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
+        )
+
+
+class _Lines:
+    interval = 5.0
+
+    def show(self, step: int, status: str) -> None:
+        self.say(status)
+
+    def say(self, text: str) -> None:
+        print(text, flush=True)
+
+    def close(self) -> None:
+        """Every line is out already."""
+
+
+class _Bar:
+    interval = 0.25
+
+    def __init__(self, total_steps: int, first_step: int) -> None:
+        # Imported here because it is slow to load, and batch jobs never need it.
+        import rich.console
+        import rich.progress
+        import rich.table
+
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=None, table_column=rich.table.Column(ratio=1)),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=rich.console.Console(),
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            expand=True,
+        )
+        self._task = self._bar.add_task(
+            f"step {first_step}/{total_steps}", total=total_steps, completed=first_step
+        )
+        self._bar.start()
+        self._bar.console.show_cursor()  # a killed run could not give the cursor back
+
+    def show(self, step: int, status: str) -> None:
+        self._bar.update(self._task, completed=step, description=status, refresh=True)
+
+    def say(self, text: str) -> None:
+        self._bar.console.out(text, highlight=False)
+
+    def close(self) -> None:
+        self._bar.stop()
