@@ -1,0 +1,1 @@
+"""Speed against other libraries, measured in one run on the same cores."""
