@@ -1,0 +1,148 @@
+"""Examples from a pair of array files. IDX and .npy differ only in their headers."""
+
+import gzip
+import io
+import math
+import os
+import struct
+from collections.abc import Callable
+from tokenize import TokenError
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from singa_py.data.examples import Examples
+from singa_py.data.files import DataFile
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MAX_AXES = 32
+_MAX_GZIP_RATIO = 1032  # deflate can do no better
+_CHUNK = 1 << 20  # values converted at a time, so that a float64 file is never held whole
+_COPY_AGAIN = "Copy or download it again."
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+
+
+def read_arrays(x_file: DataFile, y_file: DataFile) -> Examples:
+    """Inputs and targets from two files, each IDX or .npy, plain or gzipped."""
+    x = _read(x_file, lambda stored: np.uint8 if stored == np.uint8 else np.float32)
+    y = _read(y_file, lambda stored: np.int64 if np.can_cast(stored, np.int64) else np.float32)
+    if len(x) != len(y):
+        raise y_file.error(
+            f"holds {len(y):,} targets, but {x_file.path} holds {len(x):,} examples. "
+            "Give x and y files that belong together."
+        )
+    if x.ndim == 1:
+        x = x.reshape(-1, 1)
+    return Examples(x, y, x_file, y_file, np.arange(len(x), dtype=np.int64), "row")
+
+
+def _read(file: DataFile, kept_as: Callable[[np.dtype[Any]], type]) -> NDArray[Any]:
+    with file.open() as stream:
+        header = _header(file, stream)
+        dtype: np.dtype[Any] = np.dtype(kept_as(header.dtype))
+        _check_size(file, stream, header, dtype)
+        values = np.empty(math.prod(header.shape), dtype)
+        for start in range(0, len(values), _CHUNK):
+            _fill(file, stream, header, values[start : start + _CHUNK], start)
+        # Reading to the end also makes gzip verify its checksum.
+        if stream.read(1):
+            raise file.error(
+                f"more bytes follow the {header.shape} array that its header describes. "
+                "Save one array a file, or copy it again."
+            )
+        shaped = values.reshape(header.shape, order="F" if header.fortran_order else "C")
+        return np.ascontiguousarray(shaped)
+
+
+def _header(file: DataFile, stream: io.BufferedIOBase) -> _Header:
+    magic = stream.read(4)
+    if not magic:
+        raise file.error(f"the file is empty. {_COPY_AGAIN}")
+    if magic == np.lib.format.MAGIC_PREFIX[:4]:
+        header = _npy_header(file, stream)
+    elif len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES:
+        sizes = stream.read(4 * magic[3])
+        if len(sizes) < 4 * magic[3]:
+            raise file.error(f"truncated inside its IDX header. {_COPY_AGAIN}")
+        header = _Header(
+            struct.unpack(f">{magic[3]}I", sizes), False, np.dtype(_IDX_TYPES[magic[2]])
+        )
+    else:
+        raise file.error(
+            "this is neither an IDX nor a .npy file. Save each array with numpy.save (not savez); "
+            'a CSV file is given alone, as in train = "file.csv".'
+        )
+    if header.dtype.kind not in "biuf":
+        raise file.error(
+            f"holds values of type {header.dtype}, not real numbers. "
+            'Convert the array, as with astype("float32"), and save it again.'
+        )
+    if not 1 <= len(header.shape) <= _MAX_AXES or min(header.shape) < 1:
+        raise file.error(
+            f"holds no examples: its shape is {header.shape}. Save an array of "
+            f"1 to {_MAX_AXES} axes, none empty, whose first axis counts the examples."
+        )
+    return header
+
+
+def _npy_header(file: DataFile, stream: io.BufferedIOBase) -> _Header:
+    stream.seek(0)
+    try:
+        major, _ = np.lib.format.read_magic(stream)
+        if major == 1:
+            return _Header(*np.lib.format.read_array_header_1_0(stream))
+        return _Header(*np.lib.format.read_array_header_2_0(stream))
+    except (ValueError, TypeError, SyntaxError, TokenError):
+        raise file.error(f"its .npy header is truncated or damaged. {_COPY_AGAIN}") from None
+
+
+def _check_size(
+    file: DataFile, stream: io.BufferedIOBase, header: _Header, dtype: np.dtype[Any]
+) -> None:
+    """Refuse a header that promises more than the file or the machine can hold."""
+    count = math.prod(header.shape)
+    ratio = _MAX_GZIP_RATIO if isinstance(stream, gzip.GzipFile) else 1
+    if count * header.dtype.itemsize > file.path.stat().st_size * ratio:
+        raise file.error(_truncated(header))
+    needed = count * dtype.itemsize
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise file.error(
+            f"its {header.shape} array needs {needed:,} bytes of memory, and this machine "
+            f"has {memory:,}. Use fewer examples."
+        )
+
+
+def _fill(
+    file: DataFile, stream: io.BufferedIOBase, header: _Header, out: NDArray[Any], start: int
+) -> None:
+    """Read the next values, from position `start` of the file's array, into `out`."""
+    size = len(out) * header.dtype.itemsize
+    data = stream.read(size)
+    if len(data) < size:
+        raise file.error(_truncated(header))
+    stored = np.frombuffer(data, header.dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        out[:] = stored
+    finite = np.isfinite(out)
+    if not finite.all():
+        offset = int(finite.argmin())
+        rows, position = header.shape[0], start + offset
+        row = position % rows if header.fortran_order else position // math.prod(header.shape[1:])
+        raise file.error(
+            f"row {row}: {stored[offset]!s} is not a finite float32. "
+            "Replace the value or remove the example (rows count from 0)."
+        )
+
+
+def _truncated(header: _Header) -> str:
+    return (
+        f"truncated: the file is too short for the {header.shape} array of {header.dtype.name} "
+        f"that its header describes. {_COPY_AGAIN}"
+    )

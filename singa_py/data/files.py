@@ -1,0 +1,52 @@
+"""Opening a data file, and saying what is wrong with it."""
+
+import gzip
+import io
+import stat
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from singa_py.errors import JobError
+
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file, and the place in the job that names it (such as "job.toml: data.train.x")."""
+
+    path: Path
+    named_by: str
+
+    def error(self, problem: str) -> JobError:
+        return JobError(f"{self.named_by}: {self.path}: {problem}")
+
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+        """The file's bytes, unzipped if need be. A failure to read them becomes a JobError."""
+        try:
+            # A pipe would block here, and could not be read again by each worker.
+            if not stat.S_ISREG(self.path.stat().st_mode):
+                raise self.error("this is not a regular file. Give the path of a data file.")
+            with self.path.open("rb") as stream:
+                if stream.peek().startswith(_GZIP_MAGIC):
+                    with gzip.GzipFile(fileobj=stream) as unzipped:
+                        yield unzipped
+                else:
+                    yield stream
+        except FileNotFoundError:
+            raise self.error(
+                "no such file. Correct the path: it starts from data.root, "
+                "which starts from the job file's folder."
+            ) from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise self.error(
+                f"the gzip data is truncated or damaged ({error}). Copy or download it again."
+            ) from None
+        except OSError as error:
+            raise self.error(f"cannot be read: {error.strerror}.") from None
+        except MemoryError:
+            raise self.error("does not fit in this machine's memory. Use fewer examples.") from None
