@@ -1,0 +1,57 @@
+"""A job as a run folder records it, and the part of that record that decides the result."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from singa_py.job.schema import SPLITS, Job
+from singa_py.job.validate import child_key
+
+# A key counts unless it is listed here, so forgetting a new one can only refuse a resume.
+_WITHOUT_EFFECT = {
+    "cluster",
+    "train.epochs",  # train.steps wins
+    "train.eval_every",
+    "train.checkpoint_every",
+    "train.log_every",
+    # These say where values are found; the fingerprints say what they are.
+    *(f"data.{key}" for key in ("root", *SPLITS, "target", "header", "decimal")),
+    "model.init_from",
+}
+
+
+def resolved(job: Job, *, steps: int, grain: int, fingerprints: dict[str, str]) -> dict[str, Any]:
+    """The job as plain TOML data with its defaults filled in, which loads from any folder."""
+    table: dict[str, Any] = _plain(msgspec.to_builtins(job))
+    del table["origin"]
+    table["train"] |= {"steps": steps, "grain": grain}
+    table["fingerprints"] = dict(fingerprints)
+    return table
+
+
+def identity(resolved: dict[str, Any]) -> dict[str, object]:
+    """What decides the result, by dotted key. Runs with equal identities give the same bits."""
+    return dict(_leaves(resolved, ""))
+
+
+def _plain(value: Any) -> Any:
+    """`value` as TOML would give it back: with lists for tuples, and no None."""
+    if isinstance(value, dict):
+        return {name: _plain(entry) for name, entry in value.items() if entry is not None}
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    return value
+
+
+def _leaves(value: object, key: str) -> Iterator[tuple[str, object]]:
+    if key in _WITHOUT_EFFECT:
+        return
+    if isinstance(value, dict):
+        for name, entry in value.items():
+            yield from _leaves(entry, child_key(key, name))
+    elif isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+        for index, entry in enumerate(value):
+            yield from _leaves(entry, child_key(key, index))
+    else:
+        yield key, value

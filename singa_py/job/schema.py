@@ -1,0 +1,113 @@
+"""The tables of a job file. Layers, losses and updaters keep their settings themselves."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from singa_py.errors import JobError
+from singa_py.nn import AnyLayer, LossName
+from singa_py.optim import AnyUpdater
+
+Count = Annotated[int, Meta(ge=1)]
+PathText = Annotated[str, Meta(min_length=1)]
+
+SPLITS = ("train", "validation", "test")
+_MAX_DEFAULT_GRAIN = 32
+
+
+class _Table(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ArrayFiles(_Table, frozen=True, kw_only=True):
+    x: PathText
+    y: PathText
+
+
+class Data(_Table, frozen=True, kw_only=True):
+    root: PathText = "."
+    train: PathText | ArrayFiles
+    validation: PathText | ArrayFiles | None = None
+    test: PathText | ArrayFiles | None = None
+    target: str | int = -1
+    header: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    normalize: Literal["standard", "unit", "none"] = "standard"
+
+    def splits(self) -> dict[str, str | ArrayFiles]:
+        """The files of each split that has some, the training set first."""
+        return {split: files for split in SPLITS if (files := getattr(self, split))}
+
+    def path(self, name: str) -> Path:
+        return Path(self.root, os.path.expanduser(name))
+
+
+class Model(_Table, frozen=True, kw_only=True):
+    layers: Annotated[tuple[AnyLayer, ...], Meta(min_length=1)]
+    loss: LossName
+    init_from: PathText | None = None
+
+
+class Train(_Table, frozen=True, kw_only=True):
+    batch: Count
+    epochs: Count | None = None
+    steps: Count | None = None
+    grain: Count | None = None
+    shuffle: bool = True
+    eval_every: Count | None = None
+    checkpoint_every: Count | None = None
+    log_every: Count | None = None
+
+
+class Cluster(_Table, frozen=True, kw_only=True):
+    workers: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    servers: Annotated[int, Meta(ge=0, le=4096)] = 0
+    threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    timeout: Annotated[float, Meta(gt=0, le=1_000_000)] = 1800.0
+
+
+class JobFile(_Table, frozen=True, kw_only=True):
+    """Everything that a job file may say."""
+
+    seed: Annotated[int, Meta(ge=0)] = 0
+    data: Data
+    model: Model
+    train: Train
+    updater: AnyUpdater
+    cluster: Cluster = Cluster()
+    # A run folder's job.toml has these. They are a record: a run takes its own from its files.
+    fingerprints: dict[str, str] = {}
+
+
+class Origin(Struct, frozen=True):
+    """Where a job's keys came from."""
+
+    file: str
+    overridden: tuple[str, ...] = ()
+
+    def where(self, key: str) -> str:
+        """The start of a message about a dotted key, such as "job.toml: train.batch"."""
+        from_set = any(_within(key, other) or _within(other, key) for other in self.overridden)
+        return f"{self.file}: {key}" + (" (from --set)" if from_set else "")
+
+    def error(self, key: str, problem: str) -> JobError:
+        return JobError(f"{self.where(key)}: {problem}")
+
+
+class Job(JobFile, frozen=True, kw_only=True):
+    """A valid job, whose data.root and model.init_from are absolute."""
+
+    origin: Origin
+
+
+def default_grain(batch: int) -> int:
+    """The largest power of two that is at most 32 and a quarter of the batch, or else 1."""
+    limit = max(1, min(_MAX_DEFAULT_GRAIN, batch // 4))
+    return 1 << (limit.bit_length() - 1)
+
+
+def _within(key: str, table: str) -> bool:
+    return key == table or key.startswith((f"{table}.", f"{table}["))
