@@ -13,7 +13,7 @@ import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 import numpy as np
@@ -106,7 +106,8 @@ def build(job: dict[str, Any], example_shape: Sequence[int], settings: Settings)
         layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     model: nn.Module = layers
     if settings.compiled:
-        model.compile(dynamic=False)
+        # Not `model.compile()`, which silently leaves a plain Sequential as it is.
+        model = cast(nn.Module, torch.compile(model, dynamic=False, fullgraph=True))
     if settings.processes > 1:
         model = nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, static_graph=True
