@@ -1,0 +1,65 @@
+"""How a process ends early: by an error or by a signal, with one message and one status."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from singa_py.errors import RunError, UserError
+
+STOPPED = 75
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class Failure(NamedTuple):
+    status: int
+    message: str
+
+
+STOPPED_EARLY = Failure(STOPPED, "stopped by a signal before training. The same command resumes.")
+
+
+def describe(error: Exception) -> Failure:
+    """Only a fault of our own, which a user cannot cure, gets a traceback."""
+    if isinstance(error, UserError):
+        return Failure(error.status, str(error))
+    if isinstance(error, MemoryError):
+        cause = f"out of memory ({error})" if str(error) else "out of memory"
+        message = f"{cause}. Use fewer workers, a smaller train.batch or a smaller model."
+    elif isinstance(error, BrokenPipeError):
+        message = "the output was closed. The same command resumes."
+    elif isinstance(error, OSError):
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    else:
+        message = "internal error\n" + "".join(traceback.format_exception(error)).rstrip()
+    return Failure(RunError.status, message)
+
+
+def say(message: str) -> None:
+    """One write to standard error, so that processes do not mix their lines."""
+    with suppress(OSError):
+        os.write(2, f"singa-py: {message}\n".encode(errors="backslashreplace"))
+
+
+def announce(failure: Failure) -> None:
+    """Make `failure` the last thing that this process prints."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        # Python would try again as it exits, and complain after our message.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    say(failure.message)
+
+
+def on_stop_signal(action: Callable[[signal.Signals], object]) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda received, _: action(signal.Signals(received)))
+
+
+def ignore_stop_signals() -> None:
+    """For a process that is ending anyway, whose status a late signal must not change."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,113 @@
+"""Life under mpirun: seeing it, joining the other ranks, and failing with one voice."""
+
+import os
+import re
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from singa_py.errors import JobError
+
+# The variables that hold a rank and a count. MPICH's port mode gives only the node's count.
+_VARIABLES = [
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("PMI_ID", "MPI_LOCALNRANKS"),
+]
+# How long a rank leaves the word to another, whose abort should end it well before.
+_DEFER_SECONDS = 10.0
+_NOTICE_SECONDS = 0.5
+
+
+class Mpirun(NamedTuple):
+    """What the launcher's variables say, which is known without starting MPI."""
+
+    rank: int
+    least_size: int
+    # The connection to an MPICH-style launcher, which the process that starts MPI must inherit.
+    descriptors: tuple[int, ...]
+
+    def defer_to_rank_zero(self) -> None:
+        """Call before reporting what all ranks have probably met, when MPI cannot be asked."""
+        if self.rank != 0:
+            time.sleep(_DEFER_SECONDS)
+
+    def abort(self, status: int) -> None:
+        """Have all ranks ended, and mpirun exit with `status`. The caller then exits with it.
+
+        That exit is enough for Open MPI. MPICH would bury our message under a banner and exit with
+        the signal it ended the others by, so it gets the abort command of its PMI protocol.
+        """
+        for descriptor in self.descriptors:
+            time.sleep(0.2)  # It drops output that it has not passed on yet.
+            with suppress(OSError):
+                os.write(descriptor, f"cmd=abort exitcode={status}\n".encode())
+                time.sleep(_DEFER_SECONDS)
+
+
+def find_mpirun() -> Mpirun | None:
+    for rank, size in _VARIABLES:
+        if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal():
+            pmi = os.environ.get("PMI_FD", "")
+            descriptors = (int(pmi),) if pmi.isdecimal() else ()
+            return Mpirun(int(os.environ[rank]), int(os.environ[size]), descriptors)
+    return None
+
+
+class World:
+    """All the ranks of an mpirun. Making it starts MPI."""
+
+    def __init__(self, mpirun: Mpirun) -> None:
+        try:
+            with warnings.catch_warnings():
+                # mpi4py only warns of a foreign mpirun, which is refused below.
+                warnings.simplefilter("ignore", RuntimeWarning)
+                from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise JobError(
+                f"started by mpirun, but MPI cannot be loaded ({cause}). Run `pip install mpi4py`, "
+                "and load the MPI that this mpirun belongs to or `pip install mpich`."
+            ) from None
+        self.comm = MPI.COMM_WORLD
+        self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
+        self._node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self._node.Barrier()
+        _unlink_shared_memory()
+        if self.size < mpirun.least_size:
+            raise JobError(
+                f"mpirun started {mpirun.least_size} ranks, but each is alone: it belongs to "
+                f"another MPI than the {MPI.get_vendor()[0]} that mpi4py loaded. Use that MPI's "
+                "mpirun, or set MPI4PY_LIBMPI to the path of this mpirun's libmpi."
+            )
+
+    def gather_on_node(self, cpus: set[int]) -> dict[int, set[int]]:
+        """The `cpus` of every rank on this machine. All ranks call it."""
+        import numpy as np
+
+        mine = np.array([self.rank, *cpus], np.int64)
+        counts = np.empty(self._node.Get_size(), np.int64)
+        self._node.Allgather(np.array([mine.size], np.int64), counts)
+        gathered = np.empty(counts.sum(), np.int64)
+        self._node.Allgatherv(mine, (gathered, counts.tolist()))
+        parts = np.split(gathered, counts.cumsum()[:-1])
+        return {int(part[0]): set(part[1:].tolist()) for part in parts}
+
+    def defer_to_lower_ranks(self) -> None:
+        """Call before reporting a failure: of the ranks that fail together, the lowest speaks."""
+        from singa_py.comm.mpi import wait_until
+
+        for rank in range(self.rank + 1, self.size):
+            self.comm.Isend(b"", rank).Free()
+        if wait_until(self.comm.Iprobe, _NOTICE_SECONDS):
+            time.sleep(_DEFER_SECONDS)
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH removes its file only on a clean exit. Once all have mapped it, it needs no name."""
+    with suppress(OSError):
+        maps = Path("/proc/self/maps").read_bytes()
+        for path in re.findall(rb" (/dev/shm/mpich_shm_\w+)$", maps, re.MULTILINE):
+            os.unlink(path)
