@@ -1,0 +1,29 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+run: .venv/installed-mpi
+	$(BIN)/singa-py train configs/digits.toml
+
+# tests/mpi/conftest.py turns a failure or a skip on any rank into the end of all.
+test: .venv/installed-mpi .venv/installed-test
+	$(BIN)/python -m pytest --ignore tests/mpi
+	MPIEXEC_TIMEOUT=900 $(BIN)/mpiexec -n 3 $(BIN)/python -m pytest --with-mpi -q \
+		-p no:cacheprovider tests/mpi
+
+lint: .venv/installed-mpi .venv/installed-test .venv/installed-peers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy -p singa_py -p benchmarks
+
+# The stem names an extra of pyproject.toml.
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.NOTPARALLEL:
