@@ -1,0 +1,35 @@
+"""The computation graph, with reverse-mode gradients."""
+
+from singa_py.graph.computation import ComputationGraph, Expression, current_graph
+from singa_py.graph.leaves import Index
+from singa_py.graph.op import Dim
+from singa_py.graph.ops.activations import relu, sigmoid, tanh
+from singa_py.graph.ops.arithmetic import add, mul, square, sub
+from singa_py.graph.ops.images import conv2d, max_pool2d
+from singa_py.graph.ops.products import linear, matmul
+from singa_py.graph.ops.reductions import sum, sum_batch
+from singa_py.graph.ops.shapes import reshape
+from singa_py.graph.parameter import Parameter
+
+__all__ = [
+    "ComputationGraph",
+    "Dim",
+    "Expression",
+    "Index",
+    "Parameter",
+    "add",
+    "conv2d",
+    "current_graph",
+    "linear",
+    "matmul",
+    "max_pool2d",
+    "mul",
+    "relu",
+    "reshape",
+    "sigmoid",
+    "square",
+    "sub",
+    "sum",
+    "sum_batch",
+    "tanh",
+]

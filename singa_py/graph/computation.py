@@ -1,0 +1,232 @@
+"""The computation graph: an append-only list of nodes, evaluated on demand. It knows no op."""
+
+import contextlib
+import operator
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from singa_py.graph.leaves import Index, Input, Learned, Lookup, Whole
+from singa_py.graph.lowering import Node, lower_backward, lower_forward
+from singa_py.graph.op import Dim, Op, Result, Shape
+from singa_py.graph.parameter import Parameter
+from singa_py.kernels.program import Program
+
+
+class Expression:
+    """A handle on one node of a graph. It goes stale when the node is removed."""
+
+    __slots__ = ("_graph", "_node", "_number")
+
+    def __init__(self, graph: "ComputationGraph", number: int, node: Node) -> None:
+        self._graph, self._number, self._node = graph, number, node
+
+    @property
+    def dim(self) -> Dim:
+        return self._graph.get_dimension(self)
+
+    def __repr__(self) -> str:
+        return f"<v{self._number} = {self._node.op.name}: {self._node.dim}>"
+
+
+def _checked_dim(dim: Dim | Shape) -> Dim:
+    shape, batch = dim if isinstance(dim, Dim) else (dim, 1)
+    checked = Dim(tuple(map(operator.index, shape)), operator.index(batch))
+    if not checked.shape or min(checked.batch, *checked.shape) < 1:
+        raise ValueError(f"an input needs at least one axis, and no size below 1: {checked}")
+    return checked
+
+
+def _dense(dim: Dim, data: ArrayLike) -> np.ndarray:
+    values = np.array(data, np.float32, order="C")
+    if values.size != dim.batch * dim.size:
+        raise ValueError(f"an input of {dim} needs {dim.batch * dim.size} values, not {values.size}")
+    return values
+
+
+def _scattered(dim: Dim, ids: Sequence[int], data: ArrayLike, default: float) -> np.ndarray:
+    values = np.full(dim.batch * dim.size, default, np.float32)
+    entries = np.asarray(data, np.float32).ravel()
+    if len(ids) != len(entries):
+        raise ValueError(f"a sparse input has {len(ids)} ids but {len(entries)} values")
+    for position, entry in zip(ids, entries, strict=True):
+        if not 0 <= position < len(values):
+            raise IndexError(f"id {position} is outside an input of {dim}")
+        values[position] = entry
+    return values
+
+
+class ComputationGraph:
+    """Adding a node fixes its shape and computes nothing. Values are cached for a prefix."""
+
+    def __init__(self) -> None:
+        self._version = 0
+        self._nodes: list[Node] = []
+        self._results: list[Result] = []
+        self._checkpoints: list[int] = []
+
+    @property
+    def version(self) -> int:
+        """How often the graph has been renewed."""
+        return self._version
+
+    def add_input(
+        self, dim: Dim | Shape | float, *contents: ArrayLike, default: float = 0.0
+    ) -> Expression:
+        """Add a constant: `(number)`, `(dim, data)`, or sparse as `(dim, ids, data, default)`.
+
+        Data and ids are row-major over (batch, *shape), and are copied.
+        """
+        if not contents:
+            dim, contents = Dim((1,)), (dim,)
+        if not isinstance(dim, Sequence) or len(contents) > 3:
+            raise TypeError("add_input takes (number), (dim, data) or (dim, ids, data, default)")
+        checked = _checked_dim(dim)
+        if len(contents) == 1:
+            values = _dense(checked, contents[0])
+        else:
+            fill = np.asarray(contents[2]).item() if len(contents) == 3 else default
+            values = _scattered(checked, np.ravel(contents[0]).tolist(), contents[1], fill)
+        return self._add(Input(values.reshape(checked.batch, *checked.shape)))
+
+    def add_parameters(self, parameter: Parameter) -> Expression:
+        """The parameter's value as it is when the node is evaluated."""
+        return self._add(Whole(parameter, is_const=False))
+
+    def add_const_parameters(self, parameter: Parameter) -> Expression:
+        """Like `add_parameters`, with no gradient."""
+        return self._add(Whole(parameter, is_const=True))
+
+    def add_lookup(self, table: Parameter, index: int | Index | Sequence[int]) -> Expression:
+        """A row, or a batch of rows. An `Index` or a list is read again at each evaluation."""
+        return self._add(Lookup(table, False, index))
+
+    def add_const_lookup(self, table: Parameter, index: int | Index | Sequence[int]) -> Expression:
+        """Like `add_lookup`, with no gradient."""
+        return self._add(Lookup(table, True, index))
+
+    def get_dimension(self, expression: Expression) -> Dim:
+        return self._nodes[self._number(expression)].dim
+
+    def incremental_forward(self, expression: Expression) -> np.ndarray:
+        """Evaluate every uncached node up to this one. A batch axis shows only above batch 1."""
+        number = self._number(expression)
+        self._evaluate(number + 1)
+        value = self._results[number].value
+        return np.array(value[0] if len(value) == 1 else value, order="C")
+
+    get_value = incremental_forward
+
+    def forward(self, expression: Expression) -> np.ndarray:
+        """Drop the cache, then evaluate."""
+        self._number(expression)
+        self.invalidate()
+        return self.incremental_forward(expression)
+
+    def invalidate(self) -> None:
+        """Drop the cached values."""
+        self._results.clear()
+
+    def backward(self, expression: Expression) -> None:
+        """Add the gradients of a one-element expression to those of the parameters."""
+        nodes = self._prefix(expression)
+        dim = nodes[-1].dim
+        if dim.batch * dim.size != 1:
+            raise ValueError(f"backward needs one element, not {dim}: sum it, and its batch, first")
+        self._evaluate(len(nodes))
+        program, seed = Program(), np.ones((1, *dim.shape), np.float32)
+        for number, gradient in lower_backward(program, nodes, self._results, seed).items():
+            leaf = nodes[number].op
+            assert isinstance(leaf, Learned)
+            leaf.deposit(program, gradient, self._results[number])
+        program.run()
+
+    def checkpoint(self) -> None:
+        """Evaluate the present nodes, and remember them for `revert`."""
+        self._evaluate(len(self._nodes))
+        self._checkpoints.append(len(self._nodes))
+
+    def revert(self) -> None:
+        """Remove the nodes added since the last checkpoint, if there is one."""
+        if self._checkpoints:
+            count = self._checkpoints.pop()
+            del self._nodes[count:], self._results[count:]
+
+    def clear(self) -> None:
+        """Remove all nodes, values and checkpoints."""
+        self._nodes, self._results, self._checkpoints = [], [], []
+
+    def renew(self) -> None:
+        """Clear the graph and raise its version."""
+        self.clear()
+        self._version += 1
+
+    def reset(self) -> None:
+        """Release the graph. The next nodes begin one of version 0."""
+        self.clear()
+        self._version = 0
+
+    def print_graphviz(self) -> None:
+        """Write the graph to standard error as DOT, without evaluating it."""
+        lines = ["digraph G {", "  rankdir=LR;"]
+        for number, node in enumerate(self._nodes):
+            arguments = ", ".join(f"v{i}" for i in node.inputs) or node.dim
+            lines.append(f'  N{number} [label="v{number} = {node.op.name}({arguments})"];')
+            lines += [f"  N{i} -> N{number};" for i in node.inputs]
+        print(*lines, "}", sep="\n", file=sys.stderr)
+
+    def _number(self, expression: Expression) -> int:
+        if not isinstance(expression, Expression):
+            raise TypeError(f"expected an Expression, not {type(expression).__name__}")
+        number = expression._number
+        if number >= len(self._nodes) or self._nodes[number] is not expression._node:
+            raise RuntimeError(f"{expression} is stale: its node is gone, or is another graph's")
+        return number
+
+    def _prefix(self, expression: Expression) -> list[Node]:
+        return self._nodes[: self._number(expression) + 1]
+
+    def _add(self, op: Op, *operands: Expression) -> Expression:
+        inputs = tuple(map(self._number, operands))
+        dim = op.dim([operand._node.dim for operand in operands])
+        learns = isinstance(op, Learned) or any(x._node.needs_gradient for x in operands)
+        node = Node(op, inputs, dim, learns and op.is_differentiable)
+        self._nodes.append(node)
+        return Expression(self, len(self._nodes) - 1, node)
+
+    def _evaluate(self, count: int) -> None:
+        program = Program()
+        try:
+            lower_forward(program, self._nodes[:count], self._results)
+        finally:
+            program.run()  # if a node fails, those before it still get their values
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.graph = ComputationGraph()
+
+
+_current = _PerThread()
+
+
+def current_graph() -> ComputationGraph:
+    """This thread's graph, to which every operation adds its node."""
+    return _current.graph
+
+
+@contextlib.contextmanager
+def separate_graph() -> Iterator[ComputationGraph]:
+    """Make an empty graph current for a while, leaving the caller's own as it is."""
+    callers, _current.graph = _current.graph, ComputationGraph()
+    try:
+        yield _current.graph
+    finally:
+        _current.graph = callers
+
+
+def apply(op: Op, *operands: Expression) -> Expression:
+    return _current.graph._add(op, *operands)

@@ -1,0 +1,90 @@
+"""The nodes that have no inputs: data, parameters and rows of tables."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from singa_py.graph.op import Dim, Op, Result
+from singa_py.graph.parameter import Parameter
+from singa_py.kernels.copies import copy, row_major
+from singa_py.kernels.program import Program
+from singa_py.kernels.rows import add_rows
+
+
+@dataclass
+class Index:
+    """A row number that a look-up reads again at each evaluation."""
+
+    value: int
+
+
+class Input(Op):
+    """An array (batch, *shape), held by reference: a plan's caller refills it between runs."""
+
+    name = "input"
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return Dim(self.array.shape[1:], len(self.array))
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(self.array)
+
+
+class Learned(Op):
+    """A leaf whose value comes from a parameter, and whose gradient goes back to it."""
+
+    def __init__(self, parameter: Parameter, is_const: bool) -> None:
+        self.parameter, self.is_differentiable = parameter, not is_const
+        self.name = f"const_{self.name}" if is_const else self.name
+
+    def deposit(self, program: Program, gradient: np.ndarray, result: Result) -> None:
+        self.parameter._add_gradient(program, gradient[0])
+
+
+class Whole(Learned):
+    name = "parameters"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return Dim(self.parameter.value.shape)
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        value = program.buffer(1, *self.parameter.value.shape)
+        copy(program, value, self.parameter.value)
+        return Result(value)
+
+
+class Lookup(Learned):
+    name = "lookup"
+
+    def __init__(self, table: Parameter, is_const: bool, index: int | Index | Sequence[int]) -> None:
+        super().__init__(table, is_const)
+        self._index = index
+        self._batch = len(self._numbers())
+
+    def _numbers(self) -> Sequence[int]:
+        index = self._index.value if isinstance(self._index, Index) else self._index
+        return [index] if isinstance(index, int | np.integer) else index
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return Dim(self.parameter.value.shape[1:] or (1,), max(1, self._batch))
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        numbers, table = [operator.index(n) for n in self._numbers()], self.parameter.value
+        if len(numbers) != self._batch:
+            raise ValueError(f"{self.name} had {self._batch} indices and now has {len(numbers)}")
+        if not numbers:
+            raise ValueError(f"{self.name} needs at least one index")
+        for number in (min(numbers), max(numbers)):
+            if not 0 <= number < len(table):
+                raise IndexError(f"{self.name} of row {number} in a table of {len(table)} rows")
+        ids = np.array(numbers, np.int64)
+        return Result(table[ids].reshape(len(ids), *self.dim(()).shape), (ids,))
+
+    def deposit(self, program: Program, gradient: np.ndarray, result: Result) -> None:
+        (ids,) = result.saved
+        add_rows(program, self.parameter._row_gradients(), ids, row_major(program, gradient))

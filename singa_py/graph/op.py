@@ -1,0 +1,111 @@
+"""What the engine knows of an operation: its shape rule, its forward pass and its backward pass.
+
+Ops compute nothing themselves. They append kernel calls to a program, which is run at once in
+eager evaluation and many times in a plan. Their arrays have the shape (batch, *shape) and any
+strides, so a layout such as channels-last passes from op to op without a copy.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.kernels.copies import row_major
+from singa_py.kernels.program import Program
+from singa_py.kernels.sums import sum_grains
+
+Shape = tuple[int, ...]
+Gradients = Sequence[np.ndarray | None]
+
+
+class Dim(NamedTuple):
+    """The shape of one example, and how many examples there are."""
+
+    shape: Shape
+    batch: int = 1
+
+    @property
+    def size(self) -> int:
+        """The elements of one example."""
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.shape}" if self.batch == 1 else f"{self.shape} x batch {self.batch}"
+
+
+class Result(NamedTuple):
+    value: np.ndarray
+    saved: tuple[np.ndarray, ...] = ()
+    """Whatever else the backward pass needs."""
+
+
+@dataclass
+class Backward:
+    """What an op is given to turn the gradient of its value into those of its inputs."""
+
+    program: Program
+    gradient: np.ndarray
+    inputs: list[np.ndarray]
+    value: np.ndarray
+    saved: tuple[np.ndarray, ...]
+    wanted: list[bool]
+    grain: int
+    """A sum over examples starts afresh after this many."""
+    destinations: list[np.ndarray | None]
+
+    def buffer(self, position: int) -> np.ndarray:
+        """A contiguous place for an input's gradient.
+
+        For an input that all examples share it has one row, for the sum over grains by the tree,
+        or a row for each grain.
+        """
+        destination = self.destinations[position]
+        if destination is None:
+            return self.program.buffer(*self.inputs[position].shape)
+        return destination
+
+    def over_batch(self, position: int, each: np.ndarray) -> np.ndarray:
+        """An input's gradient, from that of each example."""
+        if len(self.inputs[position]) == len(each):
+            return each
+        total = self.buffer(position)
+        sum_grains(self.program, total, row_major(self.program, each), self.grain)
+        return total
+
+
+class Op(ABC):
+    name: str
+    crosses_examples = False
+    """Whether an example's value depends on the others in its batch."""
+    is_differentiable = True
+
+    @abstractmethod
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        """The result's dimension. Raises ValueError if the inputs do not fit."""
+
+    @abstractmethod
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result: ...
+
+    def backward(self, back: Backward) -> Gradients:
+        """A gradient for each wanted input. No array that the op was given may be changed."""
+        raise NotImplementedError(f"{self.name} has no gradient")
+
+    def with_relu_after(self) -> "Op | None":
+        """This op and a relu of its result in one pass, if it can do that."""
+        return None
+
+    def with_relu_before(self) -> "Op | None":
+        """A relu of the input and this op in one pass, backward too, if it can do that."""
+        return None
+
+    def common_batch(self, inputs: Sequence[Dim]) -> int:
+        batch = max(dim.batch for dim in inputs)
+        if any(dim.batch not in (1, batch) for dim in inputs):
+            raise self.misfit(inputs, "batch sizes must be equal, or 1")
+        return batch
+
+    def misfit(self, inputs: Sequence[Dim], reason: str) -> ValueError:
+        return ValueError(f"{self.name} of {' and '.join(map(str, inputs))}: {reason}")

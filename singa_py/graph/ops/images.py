@@ -1,0 +1,137 @@
+"""Convolution and pooling of (channels, height, width) examples, kept channels-last in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from singa_py.graph.computation import Expression, apply
+from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.kernels import convolution, pooling
+from singa_py.kernels.copies import row_major
+from singa_py.kernels.program import Program
+from singa_py.kernels.sums import sum_grains
+from singa_py.kernels.windows import Pair, Window
+
+
+def _channels_last(program: Program, x: np.ndarray) -> np.ndarray:
+    return row_major(program, x.transpose(0, 2, 3, 1))
+
+
+def _channels_first(x: np.ndarray) -> np.ndarray:
+    return x.transpose(0, 3, 1, 2)
+
+
+def pair(size: int | Sequence[int]) -> Pair:
+    down, across = size if isinstance(size, Sequence) else (size, size)
+    return down, across
+
+
+@dataclass
+class _Sliding(Op):
+    window: Window
+    relu: bool = False
+
+    def positions(self, inputs: Sequence[Dim]) -> Pair:
+        size, stride, padding = self.window
+        if len(inputs[0].shape) != 3:
+            raise self.misfit(inputs[:1], "it needs examples of (channels, height, width)")
+        if min(*size, *stride) < 1 or min(padding) < 0:
+            raise self.misfit(inputs[:1], "kernel and stride start at 1, and padding at 0")
+        positions = self.window.positions(*inputs[0].shape[1:])
+        if min(positions) < 1:
+            raise self.misfit(inputs[:1], f"a kernel of {size} is larger than the padded image")
+        return positions
+
+    def new_images(self, program: Program, x: np.ndarray, channels: int) -> np.ndarray:
+        return program.buffer(len(x), *self.window.positions(*x.shape[1:3]), channels)
+
+
+class _Conv2d(_Sliding):
+    name = "conv2d"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        (x, filters, *bias), positions = inputs, self.positions(inputs)
+        if filters.shape[1] != x.shape[0] or filters.batch > 1:
+            raise self.misfit(inputs, f"it needs one set of filters, of {x.shape[0]} channels")
+        if bias and bias[0] != Dim(filters.shape[:1]):
+            raise self.misfit(inputs, f"the bias must be one vector of {filters.shape[0]}")
+        return Dim((filters.shape[0], *positions), x.batch)
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        x, filters = inputs[0].transpose(0, 2, 3, 1), inputs[1][0]
+        bias = row_major(program, inputs[2][0]) if len(inputs) > 2 else None
+        padded = convolution.pad(program, x, self.window.padding, self.window.padding)
+        out = self.new_images(program, x, len(filters))
+        convolution.convolve(program, out, padded, filters, self.window, bias, self.relu)
+        return Result(_channels_first(out), (padded,))
+
+    def backward(self, back: Backward) -> Gradients:
+        program, (padded,), filters = back.program, back.saved, back.inputs[1][0]
+        gradient = _channels_last(program, back.gradient)
+        out: list[np.ndarray | None] = [None] * len(back.inputs)
+        if back.wanted[1]:
+            out[1] = sums = back.buffer(1)
+            convolution.filter_gradient(program, sums, padded, gradient, self.window, back.grain)
+        if back.wanted[2:] == [True]:
+            out[2] = sums = back.buffer(2)
+            pixels = gradient.reshape(-1, len(filters))
+            sum_grains(program, sums, pixels, back.grain * len(pixels) // len(gradient))
+        if back.wanted[0]:
+            images = program.buffer(*back.inputs[0].transpose(0, 2, 3, 1).shape)
+            convolution.image_gradient(program, images, gradient, filters, self.window)
+            out[0] = _channels_first(images)
+        return out
+
+    def with_relu_after(self) -> Op:
+        return replace(self, relu=True)
+
+
+class _MaxPool2d(_Sliding):
+    name = "max_pool2d"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        positions, (size, _, padding) = self.positions(inputs), self.window
+        if any(2 * pad > extent for pad, extent in zip(padding, size, strict=True)):
+            raise self.misfit(inputs, f"a padding of {padding} is more than half the kernel")
+        return Dim((inputs[0].shape[0], *positions), inputs[0].batch)
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        x = _channels_last(program, inputs[0])
+        out, winners = (self.new_images(program, x, x.shape[3]) for _ in range(2))
+        pooling.max_pool(program, out, winners, x, self.window, self.relu)
+        return Result(_channels_first(out), (x, winners))
+
+    def backward(self, back: Backward) -> Gradients:
+        program, (x, winners) = back.program, back.saved
+        out, gradient = program.buffer(*x.shape), _channels_last(program, back.gradient)
+        pooling.max_pool_gradient(program, out, gradient, winners, self.window)
+        return [_channels_first(out)]
+
+    def with_relu_before(self) -> Op:
+        return replace(self, relu=True)
+
+
+def conv2d(
+    x: Expression,
+    filters: Expression,
+    bias: Expression | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+) -> Expression:
+    """Cross-correlation with `filters` of shape (filters, channels, height, width)."""
+    if len(filters.dim.shape) != 4:
+        raise ValueError(f"conv2d of {x.dim} and {filters.dim}: the filters need four axes")
+    window = Window(pair(filters.dim.shape[2:]), pair(stride), pair(padding))
+    return apply(_Conv2d(window), x, filters, *([] if bias is None else [bias]))
+
+
+def max_pool2d(
+    x: Expression,
+    kernel: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+) -> Expression:
+    """The largest value of each window. The stride defaults to the kernel."""
+    window = Window(pair(kernel), pair(kernel if stride is None else stride), pair(padding))
+    return apply(_MaxPool2d(window), x)

@@ -1,0 +1,95 @@
+"""Matrix products."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from singa_py.graph.computation import Expression, apply
+from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops.shapes import reshape
+from singa_py.kernels.copies import row_major
+from singa_py.kernels.product import batched_product, grain_product, product
+from singa_py.kernels.program import Program
+from singa_py.kernels.sums import sum_grains
+
+
+def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
+    return row_major(program, x).reshape(-1, x.shape[-1])
+
+
+@dataclasses.dataclass
+class _Linear(Op):
+    relu: bool = False
+    name = "linear"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        x, weight, *bias = inputs
+        if len(weight.shape) != 2 or weight.shape[1] != x.shape[-1] or weight.batch > 1:
+            raise self.misfit(inputs, f"the weight must be one matrix of {x.shape[-1]} columns")
+        if bias and bias[0] != Dim(weight.shape[:1]):
+            raise self.misfit(inputs, f"the bias must be one vector of {weight.shape[0]}")
+        return Dim((*x.shape[:-1], weight.shape[0]), x.batch)
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        x, weight, *bias = (_as_rows(program, array) for array in inputs)
+        out = program.buffer(len(x), len(weight))
+        product(program, out, x, weight.T, bias[0][0] if bias else None, self.relu)
+        return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight))
+
+    def backward(self, back: Backward) -> Gradients:
+        program, (x, weight) = back.program, back.saved
+        gradient = _as_rows(program, back.gradient)
+        grain_rows = back.grain * len(x) // len(back.value)
+        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
+        if out[0] is not None:
+            product(program, out[0].reshape(x.shape), gradient, weight)
+        if out[1] is not None:
+            grain_product(program, out[1], gradient.T, x, grain_rows)
+        if len(out) > 2 and out[2] is not None:
+            sum_grains(program, out[2], gradient, grain_rows)
+        return out
+
+    def with_relu_after(self) -> Op:
+        return _Linear(relu=True)
+
+
+class _Matmul(Op):
+    name = "matmul"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        a, b = inputs
+        return Dim((a.shape[0], b.shape[1]), self.common_batch(inputs))
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        a, b = (row_major(program, x) for x in inputs)
+        out = program.buffer(max(len(a), len(b)), a.shape[1], b.shape[2])
+        batched_product(program, out, a, b)
+        return Result(out, (a, b))
+
+    def backward(self, back: Backward) -> Gradients:
+        program, (a, b) = back.program, back.saved
+        gradient = row_major(program, back.gradient)
+        factors = (gradient, b.swapaxes(1, 2)), (a.swapaxes(1, 2), gradient)
+        out: list[np.ndarray | None] = [None, None]
+        for i, (left, right) in enumerate(factors):
+            if back.wanted[i]:
+                each = program.buffer(len(gradient), *back.inputs[i].shape[1:])
+                batched_product(program, each, left, right)
+                out[i] = back.over_batch(i, each)
+        return out
+
+
+def linear(x: Expression, weight: Expression, bias: Expression | None = None) -> Expression:
+    """x @ weight.T + bias along the last axis, with the weight in PyTorch's layout."""
+    return apply(_Linear(), x, weight, *([] if bias is None else [bias]))
+
+
+def matmul(a: Expression, b: Expression) -> Expression:
+    """Each example's matrix times its matrix or vector."""
+    left, right = a.dim, b.dim
+    if len(left.shape) != 2 or len(right.shape) > 2 or left.shape[1] != right.shape[0]:
+        raise _Matmul().misfit([left, right], "it takes (m, k) and (k, n) or (k,)")
+    if len(right.shape) == 2:
+        return apply(_Matmul(), a, b)
+    return reshape(apply(_Matmul(), a, reshape(b, (*right.shape, 1))), left.shape[:1])

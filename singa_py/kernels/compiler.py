@@ -1,0 +1,121 @@
+"""Turns a Python function into a C function `void f(int64 *arguments, int64 task)`.
+
+One calling convention lets a single loop walk any table of calls, so a new model compiles nothing.
+"""
+
+import functools
+import inspect
+import struct
+import threading
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import binding as llvm
+from llvmlite import ir
+from numba import cfunc, types
+from numba.extending import intrinsic
+
+from singa_py.kernels import cache, target
+from singa_py.kernels.simd import I64, Lowering, PointerType, inline
+
+Argument = np.ndarray | int | float
+
+_loading = threading.Lock()
+
+
+def target_machine(
+    triple: str = target.TRIPLE, cpu: str = target.CPU, features: str = target.FEATURES
+) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, jit=True)
+
+
+@functools.cache
+def _linker() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+
+
+def _argument_reader(kinds: list[Any]) -> Any:
+    @intrinsic
+    def read(typing: Any, words: Any) -> Lowering:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            arguments = []
+            for place, kind in enumerate(kinds):
+                word = builder.load(builder.gep(values[0], [I64(place)]))
+                if isinstance(kind, PointerType):
+                    word = builder.inttoptr(word, context.get_value_type(kind))
+                elif kind == types.float64:
+                    word = builder.bitcast(word, ir.DoubleType())
+                arguments.append(word)
+            return context.make_tuple(builder, signature.return_type, arguments)
+
+        return types.Tuple(kinds)(words), emit
+
+    return read
+
+
+class Kernel:
+    """A function of (task, *arguments), compiled when first used.
+
+    The arguments are annotated as pointers, `int` or `float`. Tasks write disjoint outputs, so
+    any thread may take any of them. A kernel cannot raise or allocate.
+    """
+
+    def __init__(self, body: Callable[..., None], name: str | None = None) -> None:
+        self.name = name or f"{body.__module__.rpartition('.')[2]}.{body.__name__.lstrip('_')}"
+        self._body = body
+        scalars = {int: types.int64, float: types.float64}
+        self._kinds = [
+            scalars.get(parameter.annotation) or typing.get_args(parameter.annotation)[1]
+            for parameter in list(inspect.signature(body).parameters.values())[1:]
+        ]
+        self._dtypes = [np.dtype(str(getattr(kind, "dtype", kind))) for kind in self._kinds]
+
+    def pack(self, arguments: tuple[Argument, ...]) -> list[int]:
+        """The arguments as 64-bit words. An array is passed as its first element's address."""
+        words = []
+        for kind, dtype, argument in zip(self._kinds, self._dtypes, arguments, strict=True):
+            if isinstance(kind, PointerType):
+                if not isinstance(argument, np.ndarray) or argument.dtype != dtype:
+                    raise TypeError(f"{self.name} needs an array of {dtype}, not {argument!r}")
+                words.append(argument.ctypes.data)
+            elif kind is types.float64:
+                words.append(struct.unpack("q", struct.pack("d", argument))[0])
+            else:
+                words.append(int(argument))
+        return words
+
+    @functools.cached_property
+    def address(self) -> int:
+        with _loading:
+            code = cache.cached(self.name, lambda: target_machine().emit_object(self.module()))
+            _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _linker().finalize_object()
+            return int(_linker().get_function_address(self.name))
+
+    def module(self) -> Any:
+        """The optimised LLVM module, which exports the kernel alone and needs nothing of numba."""
+        body, read = inline(self._body), _argument_reader(self._kinds)
+
+        def entry(words: Any, task: int) -> None:
+            body(task, *read(words))
+
+        signature = types.void(types.CPointer(types.int64), types.int64)
+        compiled = cfunc(signature, fastmath=False, error_model="numpy")(entry)
+        module = llvm.parse_assembly(compiled.inspect_llvm())
+        for symbol in (*module.functions, *module.global_variables):
+            if symbol.name == compiled.native_name:
+                symbol.name = self.name
+            elif not symbol.is_declaration:
+                symbol.linkage = "internal"
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_global_dead_code_eliminate_pass()
+        tuning = llvm.create_pipeline_tuning_options()
+        passes.run(module, llvm.create_pass_builder(target_machine(), tuning))
+        needed = [function.name for function in module.functions if function.is_declaration]
+        if any(not name.startswith(("llvm.", "sched_yield")) for name in needed):
+            raise TypeError(f"{self.name} can raise, allocate or call a library: it needs {needed}")
+        return module

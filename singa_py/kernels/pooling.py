@@ -1,0 +1,102 @@
+"""Max pooling of channels-last images (N, H, W, C)."""
+
+import math
+
+import numpy as np
+
+from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.program import Program, split
+from singa_py.kernels.simd import Floats, inline, load, select, splat, store
+from singa_py.kernels.strides import contiguous, require
+from singa_py.kernels.target import WIDTH
+from singa_py.kernels.windows import Window
+
+
+@inline
+def _taps(position: int, size: int, stride: int, padding: int, extent: int) -> tuple[int, int, int]:
+    """Where a window starts along one axis, and the range of its taps that are inside the image."""
+    start = position * stride - padding
+    return start, max(0, -start), min(size, extent - start)
+
+
+# fmt: off
+@Kernel
+def _maximum(
+    task: int, share: int, images: int, height: int, width: int, channels: int, rows: int,
+    columns: int, tall: int, wide: int, down: int, across: int, top: int, left: int,
+    x: Floats, out: Floats, winners: Floats, has_relu: int,
+) -> None:
+    # fmt: on
+    for line in range(task * share, min(images * rows, (task + 1) * share)):
+        y0, i_start, i_stop = _taps(line % rows, tall, down, top, height)
+        for column in range(columns):
+            x0, j_start, j_stop = _taps(column, wide, across, left, width)
+            corner = x + ((line // rows * height + y0) * width + x0) * channels
+            place = (line * columns + column) * channels
+            for c in range(0, channels, WIDTH):
+                # Relu is one more candidate, a zero that comes first and has no pixel.
+                best = splat(0.0 if has_relu else -math.inf)
+                winner = splat(-1 if has_relu else i_start * wide + j_start)
+                for i in range(i_start, i_stop):
+                    for j in range(j_start, j_stop):
+                        value = load(corner + ((i * width + j) * channels + c), channels - c)
+                        wins = (value > best) | (value != value)
+                        best, winner = select(wins, value, best), select(wins, i * wide + j, winner)
+                store(out + (place + c), best, channels - c)
+                store(winners + (place + c), winner, channels - c)
+
+
+# fmt: off
+@Kernel
+def _route(
+    task: int, share: int, images: int, height: int, width: int, channels: int, rows: int,
+    columns: int, tall: int, wide: int, down: int, across: int, top: int, left: int,
+    out: Floats, gradient: Floats, winners: Floats,
+) -> None:
+    # fmt: on
+    row_floats = width * channels
+    for line in range(task * share, min(images * height, (task + 1) * share)):
+        y, target = line % height + top, out + line * row_floats
+        for c in range(0, row_floats, WIDTH):
+            store(target + c, splat(0.0), row_floats - c)
+        for row in range(max(0, (y - tall) // down + 1), min(rows, y // down + 1)):
+            first_tap = (y - row * down) * wide
+            first_window = (line // height * rows + row) * columns
+            for column in range(columns):
+                x0, j_start, j_stop = _taps(column, wide, across, left, width)
+                place = (first_window + column) * channels
+                for c in range(0, channels, WIDTH):
+                    count = channels - c
+                    amount = load(gradient + (place + c), count)
+                    winner = load(winners + (place + c), count)
+                    for j in range(j_start, j_stop):
+                        pixel = target + ((x0 + j) * channels + c)
+                        routed = select(winner == first_tap + j, amount, 0.0)
+                        store(pixel, load(pixel, count) + routed, count)
+
+
+def _geometry(
+    images: np.ndarray, pooled: np.ndarray, winners: np.ndarray, window: Window
+) -> tuple[int, ...]:
+    count, height, width, channels = images.shape
+    positions = window.positions(height, width)
+    fits = pooled.shape == winners.shape == (count, *positions, channels)
+    require(fits and contiguous(images, pooled, winners), "max_pool", images, pooled, winners)
+    return (*images.shape, *positions, *window.size, *window.stride, *window.padding)
+
+
+def max_pool(
+    program: Program, out: np.ndarray, winners: np.ndarray, x: np.ndarray, window: Window, relu: bool
+) -> None:
+    """Each window's largest value, after relu if asked, and in `winners` which tap held it."""
+    tasks, share = split(len(x) * out.shape[1], x[0, 0].size * window.size[0])
+    program.call(_maximum, tasks, share, *_geometry(x, out, winners, window), x, out, winners, relu)
+
+
+def max_pool_gradient(
+    program: Program, out: np.ndarray, gradient: np.ndarray, winners: np.ndarray, window: Window
+) -> None:
+    """A pixel adds up the gradients of the windows that it won, row by row, from +0."""
+    tasks, share = split(len(out) * out.shape[1], out[0, 0].size)
+    geometry = _geometry(out, gradient, winners, window)
+    program.call(_route, tasks, share, *geometry, out, gradient, winners)

@@ -1,0 +1,238 @@
+"""Matrix products. Each element is one chain of fused multiply-adds along k, from +0.
+
+The left operand is read through tables of offsets, so it may be any view, such as the windows of
+an image. The right operand is packed, a panel at a time.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.functions import relu
+from singa_py.kernels.program import Program, ceil_div, task_count
+from singa_py.kernels.simd import Floats, Ints, inline, load, splat, stack_floats, store
+from singa_py.kernels.strides import contiguous, offsets, require, step
+from singa_py.kernels.sums import add_by_tree
+from singa_py.kernels.target import (
+    BLOCK_COLUMNS,
+    BLOCK_DEPTH,
+    BLOCK_ROWS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    TILE_SIZE,
+    WIDTH,
+)
+from singa_py.kernels.tile import multiply_tile
+from singa_py.kernels.copies import row_major, transpose
+
+_PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
+_BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
+_MULTIPLY_ADDS_PER_FLOAT = 16  # what costs as much as touching one float, for sizing tasks
+_PAGE_STRIDE = 128  # floats: reading the left operand by this stride along k thrashes the cache
+
+
+class _Matrix(NamedTuple):
+    """One of the products of a call: where its operands start, and its stretch of k."""
+
+    out: int
+    a: int
+    b: int
+    k_start: int
+    k_stop: int
+
+
+_TASK_WORDS = len(_Matrix._fields) + 4  # and the task's rows and columns
+
+
+@inline
+def _pack(panel: Floats, b: Floats, k_step: int, column_step: int, depth: int, count: int) -> None:
+    # Spare columns are zeroed, as leftovers could be subnormal and slow.
+    if column_step == 1:
+        for k in range(depth):
+            for j in range(0, TILE_COLUMNS, WIDTH):
+                store(panel + (k * TILE_COLUMNS + j), load(b + (k * k_step + j), count - j), WIDTH)
+        return
+    if count < TILE_COLUMNS:
+        for j in range(0, depth * TILE_COLUMNS, WIDTH):
+            store(panel + j, splat(0.0), WIDTH)
+    transpose(panel, TILE_COLUMNS, b, column_step, count, depth)
+
+
+# fmt: off
+@inline
+def _multiply_grains(
+    tile: Floats, resume: bool, a: Floats, a_rows: Ints, a_columns: Ints,
+    b: Floats, b_step: int, depth: int, grain: int,
+) -> None:
+    # fmt: on
+    """One chain for each `grain` of k, added by the tree as they finish."""
+    done, held, k = 0, 0, 0
+    while k < depth:
+        count = min(grain, depth - k)
+        merges = 0
+        while done >> merges & 1:
+            merges += 1
+        if k + count == depth:
+            merges = held
+        top, b_rows = tile + held * TILE_SIZE, b + k * b_step
+        multiply_tile(top, resume, merges, a, a_rows, a_columns + k, b_rows, b_step, count)
+        done, held, k = done + 1, held + 1 - merges, k + count
+
+
+# fmt: off
+@inline
+def _finish(
+    out: Floats, out_rows: Ints, tile: Floats, rows: int, count: int,
+    bias: Floats, has_bias: int, has_relu: int,
+) -> None:
+    # fmt: on
+    for j in range(0, count, WIDTH):
+        shift = load(bias + j, count - j) if has_bias else splat(-0.0)  # x + -0 is x for every x
+        for i in range(rows):
+            value = load(tile + (i * TILE_COLUMNS + j), WIDTH) + shift
+            store(out + (out_rows[i] + j), relu(value) if has_relu else value, count - j)
+
+
+# fmt: off
+@Kernel
+def _blocks(
+    task: int, table: Ints, out: Floats, out_rows: Ints, a: Floats, a_rows: Ints, a_columns: Ints,
+    b: Floats, b_k_step: int, b_column_step: int, grain: int,
+    bias: Floats, has_bias: int, has_relu: int,
+) -> None:
+    # fmt: on
+    words = table + task * _TASK_WORDS
+    out, a, b, k, k_stop = out + words[0], a + words[1], b + words[2], words[3], words[4]
+    row_start, row_stop, column_start, column_stop = words[5], words[6], words[7], words[8]
+    packed, tiles = stack_floats(_PANEL_FLOATS), stack_floats(_BLOCK_FLOATS)
+    blocks = (k_stop - k + BLOCK_DEPTH - 1) // BLOCK_DEPTH
+    few_rows = row_stop - row_start <= 2 * TILE_ROWS
+    for block in range(blocks):
+        depth = (k_stop - k) // (blocks - block)
+        tile = tiles
+        for j in range(column_start, column_stop, TILE_COLUMNS):
+            count = min(TILE_COLUMNS, column_stop - j)
+            panel, panel_step = b + (k * b_k_step + j * b_column_step), b_k_step
+            if not (few_rows and b_column_step == 1 and count == TILE_COLUMNS):
+                _pack(packed, panel, b_k_step, b_column_step, depth, count)
+                panel, panel_step = packed, TILE_COLUMNS
+            for i in range(row_start, row_stop, TILE_ROWS):
+                _multiply_grains(
+                    tile, block > 0, a, a_rows + i, a_columns + k, panel, panel_step, depth, grain
+                )
+                if block == blocks - 1:
+                    rows = min(TILE_ROWS, row_stop - i)
+                    _finish(out + j, out_rows + i, tile, rows, count, bias + j, has_bias, has_relu)
+                if blocks > 1:
+                    tile = tile + TILE_SIZE
+        k += depth
+
+
+def _cuts(size: int, pieces: int, multiple: int) -> list[tuple[int, int]]:
+    units = ceil_div(size, multiple)
+    edges = [min(size, units * piece // pieces * multiple) for piece in range(pieces + 1)]
+    return [(edges[i], edges[i + 1]) for i in range(pieces)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _task_table(matrices: tuple[_Matrix, ...], rows: int, columns: int, wanted: int) -> np.ndarray:
+    row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
+    down = ceil_div(row_tiles, BLOCK_ROWS // TILE_ROWS)
+    across = ceil_div(panels, BLOCK_COLUMNS // TILE_COLUMNS)
+    # Columns are cut first, because every cut of the rows packs the panels once more.
+    across = max(across, min(panels, ceil_div(wanted, len(matrices) * down)))
+    down = max(down, min(row_tiles, ceil_div(wanted // 2, len(matrices) * across)))
+    return np.array(
+        [
+            (*matrix, *row_cut, *column_cut)
+            for matrix in matrices
+            for row_cut in _cuts(rows, down, TILE_ROWS)
+            for column_cut in _cuts(columns, across, TILE_COLUMNS)
+        ],
+        np.int64,
+    )
+
+
+def _emit(
+    program: Program,
+    matrices: list[_Matrix],
+    out: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    grain: int = BLOCK_DEPTH,
+    bias: np.ndarray | None = None,
+    relu: bool = False,
+) -> None:
+    """`out` (*rows, N), `a` (*rows, *k) and `b` (K, N) show the layout of each of `matrices`."""
+    row_axes = out.ndim - 1
+    fits = out.shape == (*a.shape[:row_axes], b.shape[1]) and math.prod(a.shape[row_axes:]) == len(b)
+    readable = step(out, -1) == 1 and 1 in (step(b, 0), step(b, 1))
+    require(fits and readable and out.size * b.size > 0, "product", out, a, b)
+    if bias is not None:
+        require(bias.shape == out.shape[-1:] and contiguous(bias), "product", out, bias)
+    work = out.size * sum(matrix.k_stop - matrix.k_start for matrix in matrices)
+    wanted = task_count(work // _MULTIPLY_ADDS_PER_FLOAT)
+    table = _task_table(tuple(matrices), out.size // b.shape[1], b.shape[1], wanted)
+    program.call(
+        _blocks,
+        len(table),
+        table,
+        *(out, offsets(out, slice(row_axes))),
+        *(a, offsets(a, slice(row_axes), spare=TILE_ROWS), offsets(a, slice(row_axes, None))),
+        *(b, step(b, 0), step(b, 1), grain),
+        *(out if bias is None else bias, bias is not None, relu),
+    )
+
+
+def _readable(program: Program, a: np.ndarray, columns: int) -> np.ndarray:
+    """A transposed matrix that many panels will read is worth copying first."""
+    is_slow = a.ndim == 2 and step(a, 1) >= _PAGE_STRIDE and columns > 2 * TILE_COLUMNS
+    return row_major(program, a) if is_slow else a
+
+
+def product(
+    program: Program,
+    out: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    bias: np.ndarray | None = None,
+    relu: bool = False,
+) -> None:
+    """out (*rows, N) = a (*rows, *k) @ b (K, N), then + bias, then relu."""
+    a = _readable(program, a, b.shape[1])
+    _emit(program, [_Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
+
+
+def batched_product(program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+    """out[i] = a[i] @ b[i], where an operand that holds one matrix serves every i."""
+    a, b = (np.broadcast_to(x, (len(out), *x.shape[1:])) for x in (a, b))
+    starts = zip(*(offsets(x, slice(1)).tolist() for x in (out, a, b)), strict=True)
+    matrices = [_Matrix(i, j, k, 0, b.shape[1]) for i, j, k in starts]
+    _emit(program, matrices, out[0], a[0], b[0])
+
+
+def grain_product(
+    program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray, grain: int
+) -> None:
+    """a (*rows, *k) @ b (K, N), with a chain of its own for each `grain` of k.
+
+    `out` (grains, *rows, N) takes each grain's product; (1, *rows, N) their sum by the tree.
+    """
+    depth = len(b)
+    require(len(out) in (1, ceil_div(depth, grain)), "grain_product", out, a, b)
+    span = grain
+    # As many levels of the tree as fit in a block are added inside the tile, at almost no cost.
+    while len(out) == 1 and span < depth and min(2 * span, depth) <= BLOCK_DEPTH:
+        span *= 2
+    count = ceil_div(depth, span)
+    parts = out if len(out) == count else program.buffer(count, *out.shape[1:])
+    matrices = [
+        _Matrix(number * step(parts, 0), 0, 0, k, min(depth, k + span))
+        for number, k in enumerate(range(0, depth, span))
+    ]
+    _emit(program, matrices, parts[0], _readable(program, a, b.shape[1]), b, grain)
+    if parts is not out:
+        add_by_tree(program, out, parts)

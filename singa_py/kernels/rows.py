@@ -1,0 +1,97 @@
+"""Rows picked by number: batches from a data set, and look-ups in a table."""
+
+from typing import Any
+
+import numpy as np
+
+from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.program import Program, ceil_div, split
+from singa_py.kernels.simd import Bytes, Doubles, Floats, Ints
+from singa_py.kernels.strides import contiguous, require
+
+_MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
+
+
+def _gather_kernel(source: Any, name: str) -> Kernel:
+    # fmt: off
+    def body(
+        task: int, share: int, out: Floats, count: int, ids: Ints, table: source, rows: int,
+        columns: int, shift: Floats, scale: Floats,
+    ) -> None:
+        # fmt: on
+        for i in range(task * share, min(count, (task + 1) * share)):
+            if 0 <= ids[i] < rows:
+                target, row = out + i * columns, table + ids[i] * columns
+                for j in range(columns):
+                    target[j] = (np.float32(row[j]) - shift[j]) / scale[j]
+
+    return Kernel(body, f"rows.gather_{name}")
+
+
+def _power_sums_kernel(source: Any, name: str) -> Kernel:
+    def body(
+        task: int, out: Doubles, table: source, rows: int, columns: int, centre: Doubles, square: int
+    ) -> None:
+        sums = out + task * columns
+        for j in range(columns):
+            sums[j] = 0.0
+        for i in range(task * _MOMENT_ROWS, min(rows, (task + 1) * _MOMENT_ROWS)):
+            row = table + i * columns
+            for j in range(columns):
+                deviation = np.float64(row[j]) - centre[j]
+                sums[j] += deviation * deviation if square else deviation
+
+    return Kernel(body, f"rows.power_sums_{name}")
+
+
+_SOURCES = {"float32": Floats, "uint8": Bytes}
+_GATHER = {name: _gather_kernel(source, name) for name, source in _SOURCES.items()}
+_POWER_SUMS = {name: _power_sums_kernel(source, name) for name, source in _SOURCES.items()}
+
+
+def gather_scaled(
+    program: Program,
+    out: np.ndarray,
+    table: np.ndarray,
+    ids: np.ndarray,
+    shift: np.ndarray,
+    scale: np.ndarray,
+) -> None:
+    """out[i] = (table[ids[i]] - shift) / scale, from floats or bytes."""
+    columns = table[0].size
+    fits = out.size == ids.size * columns and shift.size == scale.size == columns
+    require(fits and contiguous(out, table, ids, shift, scale), "gather_scaled", out, table, ids)
+    tasks, share = split(ids.size, columns)
+    source = (table, len(table), columns)
+    program.call(_GATHER[table.dtype.name], tasks, share, out, ids.size, ids, *source, shift, scale)
+
+
+def power_sums(table: np.ndarray, centre: np.ndarray, square: bool) -> np.ndarray:
+    """Float64 sums down each column of `table - centre`, or of its squares.
+
+    The result has a row for each stretch of rows, summed in order; the caller adds those.
+    """
+    columns = table[0].size
+    require(centre.size == columns and contiguous(table, centre), "power_sums", table, centre)
+    out = np.empty((ceil_div(len(table), _MOMENT_ROWS), columns))
+    program = Program()
+    kernel = _POWER_SUMS[table.dtype.name]
+    program.call(kernel, len(out), out, table, len(table), columns, centre, square)
+    program.run()
+    return out
+
+
+@Kernel
+def _add_rows(_: int, table: Floats, rows: int, columns: int, ids: Ints, count: int, x: Floats) -> None:
+    for i in range(count):
+        if 0 <= ids[i] < rows:
+            target, row = table + ids[i] * columns, x + i * columns
+            for j in range(columns):
+                target[j] += row[j]
+
+
+def add_rows(program: Program, table: np.ndarray, ids: np.ndarray, x: np.ndarray) -> None:
+    """table[ids[i]] += x[i], in the order of i."""
+    columns = table[0].size
+    require(x.size == ids.size * columns and contiguous(table, ids, x), "add_rows", table, ids, x)
+    program.call(_add_rows, 1, table, len(table), columns, ids, ids.size, x)

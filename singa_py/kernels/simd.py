@@ -1,0 +1,306 @@
+"""What kernels are written in: raw pointers and float vectors, as numba types over LLVM's.
+
+Arithmetic carries no fast-math flags, so LLVM may neither reorder nor contract it. A scalar
+beside a vector is rounded to float32 and copied to every lane.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from singa_py.kernels.target import WIDTH
+
+LANES = 16
+"""The logical lanes of a long reduction, on every CPU."""
+
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+
+
+class PointerType(types.CPointer):
+    """A pointer with C's arithmetic and no bounds check."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"pointer({dtype})"
+
+
+class VectorType(types.Type):
+    def __init__(self, width: int, is_mask: bool = False) -> None:
+        self.width, self.is_mask = width, is_mask
+        super().__init__(f"{'mask' if is_mask else 'vector'}{width}")
+
+
+register_model(PointerType)(models.PointerModel)
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        element = ir.IntType(1) if vector.is_mask else F32
+        super().__init__(manager, vector, ir.VectorType(element, vector.width))
+
+
+# Annotations for kernels. Those of an entry point also say how its arguments are passed.
+Floats: TypeAlias = Annotated[Any, PointerType(types.float32)]
+Doubles: TypeAlias = Annotated[Any, PointerType(types.float64)]
+Ints: TypeAlias = Annotated[Any, PointerType(types.int64)]
+Bytes: TypeAlias = Annotated[Any, PointerType(types.uint8)]
+Vector: TypeAlias = Any
+Lowering: TypeAlias = tuple[Any, Callable[..., Any]]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def inline(function: _Function) -> _Function:
+    """Compile `function` into the kernels that call it."""
+    compile_ = njit(
+        fastmath=False,
+        error_model="numpy",
+        forceinline=True,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+    )
+    return cast(_Function, compile_(function))
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def emit_shuffle(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def emit_splat(builder: Any, scalar: Any, width: int) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, width)(None), scalar, I32(0))
+    return emit_shuffle(builder, single, single, [0] * width)
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call_llvm(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
+
+
+def emit_load(builder: Any, pointer: Any, width: int = WIDTH) -> Any:
+    return builder.load(builder.bitcast(pointer, ir.VectorType(F32, width).as_pointer()), align=4)
+
+
+def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+
+
+def _as_vectors(context: Any, builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> Any:
+    width = next(kind.width for kind in kinds if isinstance(kind, VectorType))
+    return [
+        value
+        if isinstance(kind, VectorType)
+        else emit_splat(builder, context.cast(builder, value, kind, types.float32), width)
+        for kind, value in zip(kinds, values, strict=True)
+    ]
+
+
+def _define(
+    function: Any, arity: int, emit: Callable[..., Any], *, gives_mask: bool = False
+) -> None:
+    """Teach numba `function` on any mix of vectors and scalars that holds a vector."""
+
+    def result(*kinds: Any) -> Any:
+        vectors = [kind for kind in kinds if isinstance(kind, VectorType)]
+        return VectorType(vectors[0].width, gives_mask) if vectors else None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, *_as_vectors(context, builder, signature.args, values))
+
+    typers = [lambda a: result(a), lambda a, b: result(a, b), lambda a, b, c: result(a, b, c)]
+    type_callable(function)(lambda context: typers[arity - 1])
+    for place in range(arity):
+        later = [types.Any] * (arity - place - 1)
+        lower_builtin(function, *[types.Number] * place, VectorType, *later)(lower)
+
+
+def _primitive(emit: Callable[..., Any]) -> Callable[..., Vector]:
+    """Turn a function that emits IR into a function of vectors that kernels can call."""
+    _define(emit, emit.__code__.co_argcount - 1, emit)
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    # As in Python, only != holds for NaN.
+    compare = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered
+    return lambda builder, a, b: compare(builder, symbol, a, b)
+
+
+_define(operator.add, 2, ir.IRBuilder.fadd)
+_define(operator.sub, 2, ir.IRBuilder.fsub)
+_define(operator.mul, 2, ir.IRBuilder.fmul)
+_define(operator.truediv, 2, ir.IRBuilder.fdiv)
+_define(operator.neg, 1, ir.IRBuilder.fneg)
+_define(operator.or_, 2, ir.IRBuilder.or_, gives_mask=True)
+for _name, _symbol in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
+    _define(getattr(operator, _name), 2, _comparison(_symbol), gives_mask=True)
+
+
+@_primitive
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once."""
+    return emit_fma(builder, a, b, c)
+
+
+@_primitive
+def select(builder: Any, mask: Any, if_true: Any, if_false: Any) -> Any:
+    return builder.select(mask, if_true, if_false)
+
+
+@_primitive
+def sqrt(builder: Any, x: Any) -> Any:
+    return call_llvm(builder, f"llvm.sqrt.v{x.type.count}f32", x.type, x)
+
+
+@_primitive
+def magnitude(builder: Any, x: Any) -> Any:
+    return call_llvm(builder, f"llvm.fabs.v{x.type.count}f32", x.type, x)
+
+
+@_primitive
+def power_of_two(builder: Any, n: Any) -> Any:
+    """2 ** n for whole n from -126 to 127."""
+    words = ir.VectorType(I32, n.type.count)
+    biased = builder.add(builder.fptosi(n, words), words(127))
+    return builder.bitcast(builder.shl(biased, words(23)), n.type)
+
+
+@_primitive
+def exponent(builder: Any, x: Any) -> Any:
+    """The e of a positive, normal x = m * 2 ** e with 1 <= m < 2."""
+    words = ir.VectorType(I32, x.type.count)
+    biased = builder.lshr(builder.bitcast(x, words), words(23))
+    return builder.sitofp(builder.sub(biased, words(127)), x.type)
+
+
+@_primitive
+def mantissa(builder: Any, x: Any) -> Any:
+    """The m of a normal x = m * 2 ** e with 1 <= m < 2."""
+    words = ir.VectorType(I32, x.type.count)
+    fraction = builder.and_(builder.bitcast(x, words), words(0x007FFFFF))
+    return builder.bitcast(builder.or_(fraction, words(0x3F800000)), x.type)
+
+
+@type_callable(operator.add)
+def _type_pointer_sum(context: Any) -> Any:
+    def typer(pointer: Any, offset: Any) -> Any:
+        fits = isinstance(pointer, PointerType) and isinstance(offset, types.Integer)
+        return pointer if fits else None
+
+    return typer
+
+
+@lower_builtin(operator.add, PointerType, types.Integer)
+def _lower_pointer_sum(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.gep(values[0], [values[1]])
+
+
+def _first_lanes(builder: Any, count: Any, width: int) -> Any:
+    numbers = ir.VectorType(I32, width)(list(range(width)))
+    return builder.icmp_signed("<", numbers, emit_splat(builder, builder.trunc(count, I32), width))
+
+
+def _loader(width: int) -> Any:
+    @intrinsic
+    def load(typing: Any, pointer: Any, count: Any) -> Lowering:
+        """Read a vector, or only `count` floats if that is fewer. The other lanes are +0."""
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            source, wanted = values
+            vector = ir.VectorType(F32, width)
+            result = cgutils.alloca_once(builder, vector)
+            is_whole = builder.icmp_signed(">=", wanted, I64(width))
+            with builder.if_else(is_whole, likely=True) as (whole, part):
+                with whole:
+                    builder.store(emit_load(builder, source, width), result)
+                with part:
+                    mask = _first_lanes(builder, wanted, width)
+                    name = f"llvm.masked.load.v{width}f32.p0"
+                    loaded = call_llvm(builder, name, vector, source, I32(4), mask, vector(None))
+                    builder.store(loaded, result)
+            return builder.load(result)
+
+        return VectorType(width)(pointer, types.int64), emit
+
+    return load
+
+
+def _splatter(width: int) -> Any:
+    @intrinsic
+    def splat(typing: Any, scalar: Any) -> Lowering:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return emit_splat(builder, values[0], width)
+
+        return VectorType(width)(types.float32), emit
+
+    return splat
+
+
+load, load_lanes = _loader(WIDTH), _loader(LANES)
+splat, splat_lanes = _splatter(WIDTH), _splatter(LANES)
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, vector: Any, count: Any) -> Lowering:
+    """Write a vector, or only its first `count` lanes if that is fewer."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, value, wanted = values
+        is_whole = builder.icmp_signed(">=", wanted, I64(vector.width))
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                emit_store(builder, target, value)
+            with part:
+                mask = _first_lanes(builder, wanted, vector.width)
+                name = f"llvm.masked.store.v{vector.width}f32.p0"
+                call_llvm(builder, name, ir.VoidType(), value, target, I32(4), mask)
+
+    return types.void(pointer, vector, types.int64), emit
+
+
+@intrinsic
+def keep_first(typing: Any, vector: Any, count: Any) -> Lowering:
+    """The first `count` lanes, and +0 in the others."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value, wanted = values
+        wanted = call_llvm(builder, "llvm.smin.i64", I64, wanted, I64(vector.width))
+        return builder.select(_first_lanes(builder, wanted, vector.width), value, value.type(None))
+
+    return vector(vector, types.int64), emit
+
+
+@intrinsic
+def add_lanes(typing: Any, vector: Any) -> Lowering:
+    """The sum of the lanes: the upper half is added to the lower until one is left."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = values[0]
+        while (half := value.type.count // 2) > 0:
+            lower = emit_shuffle(builder, value, value, range(half))
+            value = builder.fadd(lower, emit_shuffle(builder, value, value, range(half, 2 * half)))
+        return builder.extract_element(value, I32(0))
+
+    return types.float32(vector), emit
+
+
+@intrinsic(prefer_literal=True)
+def stack_floats(typing: Any, count: Any) -> Lowering:
+    """Scratch for a constant number of floats, aligned to a cache line."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        with builder.goto_entry_block():
+            scratch = builder.alloca(F32, size=I64(count.literal_value))
+        scratch.align = 64
+        return scratch
+
+    return PointerType(types.float32)(count), emit

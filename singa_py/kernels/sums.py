@@ -1,0 +1,106 @@
+"""Sums, each in its one stated order."""
+
+import numpy as np
+
+from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.program import Program, ceil_div, split
+from singa_py.kernels.simd import (
+    LANES,
+    Doubles,
+    Floats,
+    add_lanes,
+    load,
+    load_lanes,
+    splat_lanes,
+    store,
+)
+from singa_py.kernels.strides import contiguous, require
+from singa_py.kernels.target import WIDTH
+
+_STRIP = 512  # columns summed together, so that their running sums stay in the first-level cache
+
+
+@Kernel
+def _down_grains(
+    task: int, share: int, out: Floats, x: Floats, rows: int, columns: int, grain: int
+) -> None:
+    strips = (columns + _STRIP - 1) // _STRIP
+    for item in range(task * share, min((rows + grain - 1) // grain * strips, (task + 1) * share)):
+        number, start = item // strips, item % strips * _STRIP
+        count, first = min(_STRIP, columns - start), number * grain
+        total = out + (number * columns + start)
+        for row in range(first, min(rows, first + grain)):
+            source = x + (row * columns + start)
+            for j in range(0, count, WIDTH):
+                value = load(source + j, count - j)
+                if row > first:
+                    value = load(total + j, count - j) + value
+                store(total + j, value, count - j)
+
+
+@Kernel
+def _tree(task: int, share: int, out: Floats, parts: Floats, rows: int, columns: int) -> None:
+    for start in range(task * share, min(columns, (task + 1) * share), _STRIP):
+        count, gap = min(_STRIP, columns - start), 1
+        while gap < rows:
+            for pair in range((rows + gap - 1) // (2 * gap)):
+                left = parts + (2 * gap * pair * columns + start)
+                right, total = left + gap * columns, left if 2 * gap < rows else out + start
+                for j in range(0, count, WIDTH):
+                    value = load(left + j, count - j) + load(right + j, count - j)
+                    store(total + j, value, count - j)
+            gap *= 2
+
+
+def add_by_tree(program: Program, out: np.ndarray, parts: np.ndarray) -> None:
+    """Add two or more `parts` pairwise by position, using them as scratch."""
+    fits = len(parts) > 1 and out.size * len(parts) == parts.size
+    require(fits and contiguous(out, parts), "add_by_tree", out, parts)
+    tasks, share = split(out.size, len(parts), multiple=_STRIP)
+    program.call(_tree, tasks, share, out, parts, len(parts), out.size)
+
+
+def sum_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> None:
+    """Add the rows of `x` in order, `grain` at a time.
+
+    `out` has a row for each grain, or a single row for their sum by the tree.
+    """
+    grains, columns = ceil_div(len(x), grain), x[0].size
+    fits = len(out) in (1, grains) and out[0].size == columns
+    require(fits and contiguous(out, x), "sum_grains", out, x)
+    parts = out if len(out) == grains else program.buffer(grains, columns)
+    tasks, share = split(grains * ceil_div(columns, _STRIP), grain * min(columns, _STRIP))
+    program.call(_down_grains, tasks, share, parts, x, len(x), columns, grain)
+    if parts is not out:
+        add_by_tree(program, out, parts)
+
+
+@Kernel
+def _along_rows(task: int, share: int, out: Floats, x: Floats, rows: int, columns: int) -> None:
+    for row in range(task * share, min(rows, (task + 1) * share)):
+        total = splat_lanes(0.0)
+        for j in range(0, columns, LANES):
+            total = total + load_lanes(x + (row * columns + j), columns - j)
+        out[row] = add_lanes(total)
+
+
+def sum_each_row(program: Program, out: np.ndarray, x: np.ndarray) -> None:
+    """Element j of a row is added to lane j % LANES, and then the lanes are added."""
+    require(out.size == len(x) and contiguous(out, x), "sum_each_row", out, x)
+    tasks, share = split(len(x), x[0].size)
+    program.call(_along_rows, tasks, share, out, x, len(x), x[0].size)
+
+
+@Kernel
+def _tally(_: int, out: Doubles, x: Floats, count: int, grain: int) -> None:
+    for number in range((count + grain - 1) // grain):
+        total = 0.0
+        for i in range(number * grain, min(count, (number + 1) * grain)):
+            total += x[i]
+        out[number] = total
+
+
+def tally_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> None:
+    """Each grain's sum of `x`, in order and in float64, which keeps counts exact."""
+    require(out.size == ceil_div(len(x), grain) and contiguous(out, x), "tally_grains", out, x)
+    program.call(_tally, 1, out, x, x.size, grain * x[0].size)

@@ -1,0 +1,42 @@
+"""The CPU that kernels are compiled for, and all the tuning that depends on it."""
+
+import os
+
+from llvmlite import binding as llvm
+from numba import config
+
+from singa_py.errors import JobError
+
+TRIPLE: str = llvm.get_process_triple()
+CPU: str = config.CPU_NAME or llvm.get_host_cpu_name()
+FEATURES: str = (
+    llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+)
+IS_X86 = TRIPLE.startswith("x86_64")
+IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+HAS_FMA = IS_ARM or "+fma" in FEATURES.split(",")
+
+# Floats in a vector: (rows, vectors) of the register tile. It fills the registers of NEON, AVX2
+# and AVX-512 but for one row of the right operand and one broadcast.
+_TILES = {4: (8, 3), 8: (6, 2), 16: (8, 2)}
+
+
+def _vector_width() -> int:
+    if asked := os.environ.get("SINGA_PY_VECTOR_WIDTH"):
+        if asked not in map(str, _TILES):
+            raise JobError(f"SINGA_PY_VECTOR_WIDTH is {asked!r}: set it to 4, 8 or 16, or unset it")
+        return int(asked)
+    features = FEATURES.split(",")
+    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+
+
+WIDTH = _vector_width()
+TILE_ROWS, TILE_VECTORS = _TILES[WIDTH]
+TILE_COLUMNS = TILE_VECTORS * WIDTH
+TILE_SIZE = TILE_ROWS * TILE_COLUMNS
+
+# One task of a product: a packed panel of BLOCK_DEPTH x TILE_COLUMNS stays in the first-level
+# cache while BLOCK_ROWS x BLOCK_DEPTH of the left operand streams from the second.
+BLOCK_DEPTH = 288
+BLOCK_ROWS = 264
+BLOCK_COLUMNS = 192

@@ -1,0 +1,221 @@
+"""The loop that walks a table of calls without the GIL, and the lasting threads that help it.
+
+A call is over when its tasks are done, not when every thread has come by, so a thread that is
+asleep or descheduled holds nobody up.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.simd import I32, I64, Ints, Lowering, PointerType, call_llvm, inline
+from singa_py.kernels.target import IS_ARM, IS_X86
+
+# A row of the table: these words, then the kernel's arguments.
+_ADDRESS, _TASKS, _ROW_LENGTH, ROW_HEADER = range(4)
+# The board that the threads share. Each counter has a cache line to itself.
+_UNCLAIMED, _ROW, _WALKING, _DONE, _BOARD_WORDS = 0, 1, 2, 16, 32
+_SPINS_BEFORE_YIELD = 64
+_SPINS_BEFORE_SLEEP = 4000  # a millisecond or so: longer than Python takes between two programs
+
+
+@intrinsic
+def _atomic_read(typing: Any, word: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(values[0], "acquire", 8)
+
+    return types.int64(word), emit
+
+
+@intrinsic
+def _atomic_write(typing: Any, word: Any, value: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store_atomic(values[1], values[0], "release", 8)
+
+    return types.void(word, types.int64), emit
+
+
+@intrinsic
+def _atomic_add(typing: Any, word: Any, amount: Any) -> Lowering:
+    """Returns what the word held before."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", *values, "acq_rel")
+
+    return types.int64(word, types.int64), emit
+
+
+@intrinsic
+def _rest(typing: Any, spins: Any) -> Lowering:
+    """One turn of a wait. A long one offers the core to others, in case cores are short."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if IS_X86:
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        with builder.if_then(builder.icmp_signed(">", values[0], I64(_SPINS_BEFORE_YIELD))):
+            call_llvm(builder, "sched_yield", I32)
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def _address_of(typing: Any, pointer: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], I64)
+
+    return types.int64(pointer), emit
+
+
+@intrinsic
+def _ints_at(typing: Any, address: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], I64.as_pointer())
+
+    return PointerType(types.int64)(types.int64), emit
+
+
+@intrinsic
+def _invoke(typing: Any, row: Any, task: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        function = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64])
+        address = builder.inttoptr(builder.load(values[0]), function.as_pointer())
+        builder.call(address, [builder.gep(values[0], [I64(ROW_HEADER)]), values[1]])
+
+    return types.void(row, types.int64), emit
+
+
+@intrinsic
+def _swap_float_mode(typing: Any, mode: Any) -> Lowering:
+    """Set the floating-point control register, and return what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if IS_ARM:
+            before = call_llvm(builder, "llvm.aarch64.get.fpcr", I64)
+            call_llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), values[0])
+            return before
+        if not IS_X86:
+            return values[0]
+        register = cgutils.alloca_once(builder, I32)
+        call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), register)
+        before = builder.zext(builder.load(register), I64)
+        builder.store(builder.trunc(values[0], I32), register)
+        call_llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), register)
+        return before
+
+    return types.int64(types.int64), emit
+
+
+# Round to nearest and keep subnormals, whatever another library has set on this thread.
+_IEEE_MODE = 0x1F80 if IS_X86 else 0
+
+
+@inline
+def _take_task(board: Ints) -> bool:
+    if _atomic_read(board + _UNCLAIMED) <= 0:
+        return False
+    left = _atomic_add(board + _UNCLAIMED, -1)
+    if left <= 0:
+        return False
+    # The walker cannot move on while this task is open, so the row is the one that it came from.
+    row = _ints_at(board[_ROW])
+    _invoke(row, row[_TASKS] - left)
+    _atomic_add(board + _DONE, 1)
+    return True
+
+
+@Kernel
+def _walk(has_helpers: int, table: Ints, length: int, board: Ints) -> None:
+    callers_mode = _swap_float_mode(_IEEE_MODE)
+    _atomic_add(board + _WALKING, has_helpers)
+    start = 0
+    while start < length:
+        row = table + start
+        if has_helpers and row[_TASKS] > 1:
+            board[_ROW], board[_DONE] = _address_of(row), 0
+            _atomic_write(board + _UNCLAIMED, row[_TASKS])
+            spins = 0
+            while _atomic_read(board + _DONE) < row[_TASKS]:
+                if not _take_task(board):
+                    spins += 1
+                    _rest(spins)
+        else:
+            for task in range(row[_TASKS]):
+                _invoke(row, task)
+        start += row[_ROW_LENGTH]
+    _atomic_add(board + _WALKING, -has_helpers)
+    _swap_float_mode(callers_mode)
+
+
+@Kernel
+def _help(_: int, board: Ints) -> None:
+    _swap_float_mode(_IEEE_MODE)
+    spins = 0
+    while spins < _SPINS_BEFORE_SLEEP or _atomic_read(board + _WALKING):
+        spins = 0 if _take_task(board) else spins + 1
+        _rest(spins)
+
+
+@functools.cache
+def _callable(kernel: Kernel) -> Callable[[Any, int], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(kernel.address)
+
+
+class Pool:
+    """`threads` in all: the caller of `walk`, and helpers that sleep when there is no work."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._board = np.zeros(_BOARD_WORDS, np.int64)
+        self._board_address = self._board.ctypes.data
+        self._in_use = threading.Lock()
+        self._alarms = [threading.Event() for _ in range(threads - 1)]
+        self._closed = False
+        for alarm in self._alarms:
+            threading.Thread(target=self._serve, args=(alarm, _callable(_help)), daemon=True).start()
+
+    def _serve(self, alarm: threading.Event, help_: Callable[[Any, int], None]) -> None:
+        while not self._closed:
+            alarm.wait()
+            help_((ctypes.c_int64 * 1)(self._board_address), 0)
+            alarm.clear()
+
+    def walk(self, table_address: int, length: int) -> None:
+        """Run a table. A second caller at the same time runs its own without help."""
+        arguments = (ctypes.c_int64 * 3)(table_address, length, self._board_address)
+        if not self._in_use.acquire(blocking=False):
+            _callable(_walk)(arguments, 0)
+            return
+        try:
+            self._wake()
+            _callable(_walk)(arguments, self.threads > 1)
+        finally:
+            self._in_use.release()
+
+    def _wake(self) -> None:
+        for alarm in self._alarms:
+            if not alarm.is_set():
+                alarm.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake()
+
+
+pool = Pool(1)
+
+
+def set_threads(threads: int) -> None:
+    """Choose how many threads run this process's kernels. No result depends on it."""
+    global pool
+    if threads != pool.threads:
+        pool.close()
+        pool = Pool(threads)
