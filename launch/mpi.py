@@ -26,6 +26,7 @@ class Mpirun(NamedTuple):
 
     rank: int
     least_size: int
+    is_open_mpi: bool
     # The connection to an MPICH-style launcher, which the process that starts MPI must inherit.
     descriptors: tuple[int, ...]
 
@@ -52,7 +53,8 @@ def find_mpirun() -> Mpirun | None:
         if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal():
             pmi = os.environ.get("PMI_FD", "")
             descriptors = (int(pmi),) if pmi.isdecimal() else ()
-            return Mpirun(int(os.environ[rank]), int(os.environ[size]), descriptors)
+            is_open_mpi = rank.startswith("OMPI_")
+            return Mpirun(int(os.environ[rank]), int(os.environ[size]), is_open_mpi, descriptors)
     return None
 
 
@@ -64,6 +66,9 @@ class World:
             with warnings.catch_warnings():
                 # mpi4py only warns of a foreign mpirun, which is refused below.
                 warnings.simplefilter("ignore", RuntimeWarning)
+                import mpi4py
+
+                mpi4py.rc(initialize=False, finalize=True)
                 from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
@@ -71,17 +76,18 @@ class World:
                 f"started by mpirun, but MPI cannot be loaded ({cause}). Run `pip install mpi4py`, "
                 "and load the MPI that this mpirun belongs to or `pip install mpich`."
             ) from None
+        vendor = MPI.get_vendor()[0]
+        # MPICH would crash as it starts; other mismatches leave each rank believing it is alone.
+        if mpirun.is_open_mpi and vendor != "Open MPI":
+            raise _mismatch("Open MPI", vendor)
+        MPI.Init_thread(MPI.THREAD_FUNNELED)
         self.comm = MPI.COMM_WORLD
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
         self._node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         self._node.Barrier()
         _unlink_shared_memory()
         if self.size < mpirun.least_size:
-            raise JobError(
-                f"mpirun started {mpirun.least_size} ranks, but each is alone: it belongs to "
-                f"another MPI than the {MPI.get_vendor()[0]} that mpi4py loaded. Use that MPI's "
-                "mpirun, or set MPI4PY_LIBMPI to the path of this mpirun's libmpi."
-            )
+            raise _mismatch("another MPI", vendor)
 
     def gather_on_node(self, cpus: set[int]) -> dict[int, set[int]]:
         """The `cpus` of every rank on this machine. All ranks call it."""
@@ -103,6 +109,14 @@ class World:
             self.comm.Isend(b"", rank).Free()
         if wait_until(self.comm.Iprobe, _NOTICE_SECONDS):
             time.sleep(_DEFER_SECONDS)
+
+
+def _mismatch(launcher: str, library: str) -> JobError:
+    return JobError(
+        f"this mpirun belongs to {launcher}, but mpi4py loaded {library}, so the ranks cannot find "
+        f"each other. Use the mpirun of that {library}, or set MPI4PY_LIBMPI to the path of this "
+        "mpirun's libmpi."
+    )
 
 
 def _unlink_shared_memory() -> None:

@@ -166,11 +166,12 @@ def test_a_missing_mpi_library_is_explained_once(train):
     assert status == 2 and "pip install mpich" in message
 
 
-def test_the_mpirun_of_another_mpi_is_explained(train):
+@pytest.mark.parametrize(("prefix", "owner"), [("OMPI_COMM_WORLD", "Open"), ("PMI", "another")])
+def test_the_mpirun_of_another_mpi_is_explained(prefix, owner, train):
     pytest.importorskip("mpi4py")
-    command = train(env={"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"})
+    command = train(env={f"{prefix}_RANK": "0", f"{prefix}_SIZE": "2"})
     status, [message] = command.finish()
-    assert status == 2 and "2 ranks, but each is alone" in message
+    assert status == 2 and f"belongs to {owner} MPI, but mpi4py loaded MPICH" in message
     assert not command.out.exists()
 
 
