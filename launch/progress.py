@@ -4,35 +4,31 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Self
 
 # Each step keeps this much of the earlier losses' weight: an average over about 50 steps.
 LOSS_MEMORY = 0.98
 
 
 class Progress:
-    """Shows on standard output the way from `first_step` steps done to `total_steps`.
+    """Shows on standard output the way to `total_steps`.
 
     Drawing happens inside `advance`, when it is due, so no thread competes with training.
     """
 
-    def __init__(
-        self, total_steps: int, first_step: int, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, total_steps: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._total_steps = total_steps
-        self._first_step = first_step
         self._clock = clock
         self._weighted_loss = self._weight = 0.0
+        self._display: _Lines | _Bar = _Lines()
 
-    def __enter__(self) -> Self:
-        can_redraw = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
-        self._display = _Bar(self._total_steps, self._first_step) if can_redraw else _Lines()
+    def start(self, steps_done: int) -> None:
+        if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+            self._display = _Bar(self._total_steps, steps_done)
         now = self._clock()
-        self._due = now + self._display.interval
-        self._time_from(self._first_step, now)
-        return self
+        self._first_step, self._due = steps_done, now + self._display.interval
+        self._time_from(steps_done, now)
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._display.close()
 
     def advance(self, step: int, examples: int, loss: float) -> None:

@@ -43,7 +43,9 @@ def _checked_dim(dim: Dim | Shape) -> Dim:
 def _dense(dim: Dim, data: ArrayLike) -> np.ndarray:
     values = np.array(data, np.float32, order="C")
     if values.size != dim.batch * dim.size:
-        raise ValueError(f"an input of {dim} needs {dim.batch * dim.size} values, not {values.size}")
+        raise ValueError(
+            f"an input of {dim} needs {dim.batch * dim.size} values, not {values.size}"
+        )
     return values
 
 

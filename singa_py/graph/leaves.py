@@ -61,7 +61,9 @@ class Whole(Learned):
 class Lookup(Learned):
     name = "lookup"
 
-    def __init__(self, table: Parameter, is_const: bool, index: int | Index | Sequence[int]) -> None:
+    def __init__(
+        self, table: Parameter, is_const: bool, index: int | Index | Sequence[int]
+    ) -> None:
         super().__init__(table, is_const)
         self._index = index
         self._batch = len(self._numbers())

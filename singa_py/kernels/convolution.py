@@ -9,9 +9,9 @@ import itertools
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.product import grain_product, product
 from singa_py.kernels.program import Program, ceil_div
-from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.windows import Pair, Window
 
 
@@ -78,7 +78,9 @@ def image_gradient(
     is a convolution of stride 1 over the gradient, with those taps reversed.
     """
     axes = list(zip(out.shape[1:3], gradient.shape[1:3], *window, strict=True))
-    before = [max(0, ceil_div(size, stride) - 1 - pad_ // stride) for *_, size, stride, pad_ in axes]
+    before = [
+        max(0, ceil_div(size, stride) - 1 - pad_ // stride) for *_, size, stride, pad_ in axes
+    ]
     after = [max(0, (n - 1 + pad_) // stride + 1 - outputs) for n, outputs, _, stride, pad_ in axes]
     padded = pad(program, gradient, (before[0], before[1]), (after[0], after[1]))
     down, across = window.stride

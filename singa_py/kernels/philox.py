@@ -23,7 +23,12 @@ _FEISTEL_LEAST_BITS = 10  # a narrower network would favour some orders of a sho
 def _block(c0: int, c1: int, c2: int, c3: int, k0: int, k1: int) -> tuple[int, int, int, int]:
     for _ in range(10):
         p, q = 0xD2511F53 * c0, 0xCD9E8D57 * c2
-        c0, c1, c2, c3 = (q >> 32 ^ c1 ^ k0) & _WORD, q & _WORD, (p >> 32 ^ c3 ^ k1) & _WORD, p & _WORD
+        c0, c1, c2, c3 = (
+            (q >> 32 ^ c1 ^ k0) & _WORD,
+            q & _WORD,
+            (p >> 32 ^ c3 ^ k1) & _WORD,
+            p & _WORD,
+        )
         k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
     return c0, c1, c2, c3
 

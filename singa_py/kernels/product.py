@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.copies import row_major, transpose
 from singa_py.kernels.functions import relu
 from singa_py.kernels.program import Program, ceil_div, task_count
 from singa_py.kernels.simd import Floats, Ints, inline, load, splat, stack_floats, store
@@ -26,7 +27,6 @@ from singa_py.kernels.target import (
     WIDTH,
 )
 from singa_py.kernels.tile import multiply_tile
-from singa_py.kernels.copies import row_major, transpose
 
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS

@@ -30,7 +30,13 @@ def _gather_kernel(source: Any, name: str) -> Kernel:
 
 def _power_sums_kernel(source: Any, name: str) -> Kernel:
     def body(
-        task: int, out: Doubles, table: source, rows: int, columns: int, centre: Doubles, square: int
+        task: int,
+        out: Doubles,
+        table: source,
+        rows: int,
+        columns: int,
+        centre: Doubles,
+        square: int,
     ) -> None:
         sums = out + task * columns
         for j in range(columns):
@@ -82,7 +88,9 @@ def power_sums(table: np.ndarray, centre: np.ndarray, square: bool) -> np.ndarra
 
 
 @Kernel
-def _add_rows(_: int, table: Floats, rows: int, columns: int, ids: Ints, count: int, x: Floats) -> None:
+def _add_rows(
+    _: int, table: Floats, rows: int, columns: int, ids: Ints, count: int, x: Floats
+) -> None:
     for i in range(count):
         if 0 <= ids[i] < rows:
             target, row = table + ids[i] * columns, x + i * columns

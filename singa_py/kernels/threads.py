@@ -180,7 +180,9 @@ class Pool:
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         self._closed = False
         for alarm in self._alarms:
-            threading.Thread(target=self._serve, args=(alarm, _callable(_help)), daemon=True).start()
+            threading.Thread(
+                target=self._serve, args=(alarm, _callable(_help)), daemon=True
+            ).start()
 
     def _serve(self, alarm: threading.Event, help_: Callable[[Any, int], None]) -> None:
         while not self._closed:

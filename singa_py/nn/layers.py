@@ -17,6 +17,9 @@ from singa_py.nn.scope import Scope
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
 Margin = Annotated[int, Meta(ge=0, lt=2**31)]
+# One number, or (down, across). Not tuple[Size, Size]: in a union with Size that crashes msgspec.
+Sizes = Size | Annotated[tuple[Size, ...], Meta(min_length=2, max_length=2)]
+Margins = Margin | Annotated[tuple[Margin, ...], Meta(min_length=2, max_length=2)]
 
 
 class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -27,7 +30,9 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
         raise NotImplementedError
 
 
-def _weight_and_bias(scope: Scope, shape: Shape, bias: bool) -> tuple[Expression, Expression | None]:
+def _weight_and_bias(
+    scope: Scope, shape: Shape, bias: bool
+) -> tuple[Expression, Expression | None]:
     bound = 1 / math.sqrt(math.prod(shape[1:]))
     weight = scope.parameter("weight", shape, bound)
     return weight, scope.parameter("bias", shape[:1], bound) if bias else None
@@ -43,20 +48,22 @@ class Linear(Layer, tag="linear", frozen=True):
 
 class Conv2d(Layer, tag="conv2d", frozen=True):
     filters: Size
-    kernel: Size | tuple[Size, Size]
-    stride: Size | tuple[Size, Size] = 1
-    padding: Margin | tuple[Margin, Margin] = 0
+    kernel: Sizes
+    stride: Sizes = 1
+    padding: Margins = 0
     bias: bool = True
 
     def __call__(self, x: Expression, scope: Scope) -> Expression:
         shape = (self.filters, x.dim.shape[0], *pair(self.kernel))
-        return graph.conv2d(x, *_weight_and_bias(scope, shape, self.bias), self.stride, self.padding)
+        return graph.conv2d(
+            x, *_weight_and_bias(scope, shape, self.bias), self.stride, self.padding
+        )
 
 
 class MaxPool2d(Layer, tag="max_pool2d", frozen=True):
-    kernel: Size | tuple[Size, Size]
-    stride: Size | tuple[Size, Size] | None = None
-    padding: Margin | tuple[Margin, Margin] = 0
+    kernel: Sizes
+    stride: Sizes | None = None
+    padding: Margins = 0
 
     def __call__(self, x: Expression, scope: Scope) -> Expression:
         return graph.max_pool2d(x, self.kernel, self.stride, self.padding)

@@ -33,7 +33,9 @@ class Weights:
     def load(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Take the given tensors, and draw initial values for the others."""
         for name, parameter in self.parameters.items():
-            parameter.value = tensors[name] if name in tensors else self._network.initial_value(name)
+            parameter.value = (
+                tensors[name] if name in tensors else self._network.initial_value(name)
+            )
 
     def tensors(self) -> dict[str, np.ndarray]:
         return {name: parameter.value for name, parameter in self.parameters.items()}

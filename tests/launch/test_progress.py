@@ -2,10 +2,18 @@ import re
 import subprocess
 import sys
 import threading
+import time
+from contextlib import closing
 
 import pytest
 
 from singa_py.launch.progress import Progress
+
+
+def started(total_steps, steps_done, clock=time.monotonic):
+    progress = Progress(total_steps, clock)
+    progress.start(steps_done)
+    return closing(progress)
 
 
 def ticking(*times):
@@ -26,7 +34,7 @@ def terminal(capsys, monkeypatch):
 
 
 def test_lines_come_every_five_seconds_and_at_the_last_step(capsys):
-    with Progress(12, 0, ticking(*range(13))) as progress:
+    with started(12, 0, ticking(*range(13))) as progress:
         for step in range(1, 13):
             progress.advance(step, 2000, 0.5)
     assert capsys.readouterr().out.splitlines() == [
@@ -37,21 +45,21 @@ def test_lines_come_every_five_seconds_and_at_the_last_step(capsys):
 
 
 def test_speed_leaves_out_earlier_runs_and_the_first_step(capsys):
-    with Progress(10_000, 1000, ticking(0, 4, 14)) as progress:
+    with started(10_000, 1000, ticking(0, 4, 14)) as progress:
         progress.advance(1001, 100, 1.0)
         progress.advance(1002, 100, 1.0)
     assert capsys.readouterr().out == "step 1002/10000  loss 1.000  10 examples/s  24:59:40 left\n"
 
 
 def test_loss_is_smoothed_by_age_and_examples(capsys):
-    with Progress(2, 0, ticking(0, 1, 2)) as progress:
+    with started(2, 0, ticking(0, 1, 2)) as progress:
         progress.advance(1, 100, 3.0)
         progress.advance(2, 2, 1.0)
     assert "loss 2.960 " in capsys.readouterr().out  # (98 * 3 + 2 * 1) / (98 + 2)
 
 
 def test_single_step_within_one_tick_of_the_clock(capsys):
-    with Progress(1, 0, ticking(0, 0)) as progress:
+    with started(1, 0, ticking(0, 0)) as progress:
         progress.advance(1, 8, 2.0)
     assert capsys.readouterr().out.startswith("step 1/1  loss 2.000")
 
@@ -59,7 +67,7 @@ def test_single_step_within_one_tick_of_the_clock(capsys):
 def test_bar_is_redrawn_only_when_due_and_starts_no_thread(capsys, terminal):
     terminal()
     threads = threading.active_count()
-    with Progress(8, 2, ticking(*(tick / 8 for tick in range(7)))) as progress:
+    with started(8, 2, ticking(*(tick / 8 for tick in range(7)))) as progress:
         assert threading.active_count() == threads
         for step in range(3, 9):
             progress.advance(step, 10, 0.25)
@@ -74,14 +82,14 @@ def test_text_is_said_as_it_is(capsys, terminal, on_terminal):
     if on_terminal:
         terminal()
     text = "[bold]runs/[/x] :smile: 12 " + "long " * 30 + "end"
-    with Progress(1, 0) as progress:
+    with started(1, 0) as progress:
         progress.say(text)
     assert text + "\n" in capsys.readouterr().out
 
 
 def test_dumb_terminal_gets_lines(capsys, terminal):
     terminal("dumb")
-    with Progress(1, 0, ticking(0, 1)) as progress:
+    with started(1, 0, ticking(0, 1)) as progress:
         progress.advance(1, 8, 2.0)
     assert capsys.readouterr().out == "step 1/1  loss 2.000  8 examples/s  0:00:00 left\n"
 
@@ -89,7 +97,7 @@ def test_dumb_terminal_gets_lines(capsys, terminal):
 def test_pipe_gets_each_line_at_once_and_never_loads_rich():
     program = (
         "import os, sys; from singa_py.launch.progress import Progress\n"
-        "with Progress(1, 0) as progress:\n"
-        "    progress.say(str('rich' in sys.modules)); os._exit(0)"
+        "progress = Progress(1); progress.start(0)\n"
+        "progress.say(str('rich' in sys.modules)); os._exit(0)"
     )
     assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"

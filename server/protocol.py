@@ -1,0 +1,133 @@
+"""The messages of a run. A step goes round once:
+
+    coordinator --Order--> shards --Parameters--> workers --Contribution--> shards
+                                                  shards --Report--> coordinator
+
+The next Order commits the step and deals the following one. Steps count from 0 here.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from singa_py.comm import Message
+from singa_py.tree import Span
+
+
+class _Header(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Deal(Struct, frozen=True, array_like=True):
+    """Who computes which grains."""
+
+    attempt: int
+    """Rises with every deal, so an answer to an earlier one is never taken for this one's."""
+    step: int
+    group: int
+    version: int
+    """The number of updates in the parameters to use."""
+    grains: int
+    runs: tuple[Span, ...]
+    """For each worker; empty for one that stands by."""
+    evaluate: str | None = None
+    """The split to evaluate, or None to train on the step's batch."""
+
+
+class Commit(Struct, frozen=True, array_like=True):
+    step: int
+    clip: float
+    rate: float
+
+
+class Effort(Struct, frozen=True, array_like=True):
+    """What a worker has done since it last said."""
+
+    worker: int
+    grains: int
+    seconds: dict[str, float]
+
+
+class Hello(_Header, frozen=True):
+    """Every process to the coordinator. `identity` covers the job, data and numerics version."""
+
+    identity: str
+    host: str
+    pid: int
+    threads: int
+
+
+class Frozen(_Header, frozen=True):
+    """Coordinator to worker. Arrays: the frozen parameters."""
+
+
+class Load(_Header, frozen=True):
+    """Coordinator to shard. Arrays: its weights, then each of the updater's states."""
+
+    version: int
+
+
+class State(_Header, frozen=True):
+    """Shard to coordinator, when ordered. Arrays: as in `Load`."""
+
+    version: int
+
+
+class Order(_Header, frozen=True):
+    """Coordinator to shard: do each of these that is given, in this order."""
+
+    commit: Commit | None
+    send_state: bool
+    deal: Deal | None
+
+
+class Parameters(_Header, frozen=True):
+    """Shard to each worker with grains in the deal. Arrays: the shard's weights."""
+
+    deal: Deal
+
+
+class Contribution(_Header, frozen=True):
+    """Worker to shard. Arrays: the node's gradient for `elements`, and the node's tally."""
+
+    attempt: int
+    step: int
+    group: int
+    version: int
+    node: Span
+    elements: tuple[int, int]
+    effort: Effort | None
+
+
+class Report(_Header, frozen=True):
+    """Shard to coordinator: every grain is in.
+
+    Arrays: the sum of squares of each block of the mean gradient, and the batch's tally.
+    """
+
+    attempt: int
+    efforts: list[Effort]
+
+
+class Score(_Header, frozen=True):
+    """Worker to coordinator, in evaluation. Arrays: the node's tally."""
+
+    attempt: int
+    node: Span
+
+
+class Interrupt(_Header, frozen=True):
+    """Any process to the coordinator: a signal asks the run to save and stop."""
+
+
+class End(_Header, frozen=True):
+    """Coordinator to every process."""
+
+    finished: bool
+
+
+ForWorker = Frozen | Parameters
+ForShard = Load | Order | Contribution
+ForCoordinator = Hello | Report | Score | State | Interrupt
+Header = ForWorker | ForShard | ForCoordinator | End
+Send = Callable[[int, Message[Header]], None]

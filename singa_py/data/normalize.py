@@ -1,0 +1,37 @@
+"""The scaling of inputs, fitted on the training set: x becomes (x - shift) / scale."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from singa_py.kernels.rows import power_sums
+
+
+class Scaling(NamedTuple):
+    """Float32 values for each column or channel (an example's first axis), or one for all."""
+
+    shift: np.ndarray
+    scale: np.ndarray
+
+    def for_each_element(self, size: int) -> "Scaling":
+        return Scaling(*(np.repeat(values, size // len(values)) for values in self))
+
+
+def _channel_means(x: np.ndarray, centres: list[float], square: bool) -> list[float]:
+    channels = len(centres)
+    sums = power_sums(x, np.repeat(centres, x[0].size // channels), square)
+    by_channel = sums.reshape(len(sums), channels, -1).swapaxes(0, 1)
+    # fsum is exact, so it has no order.
+    return [math.fsum(parts.ravel().tolist()) / (x.size // channels) for parts in by_channel]
+
+
+def fit(kind: Literal["standard", "unit", "none"], x: np.ndarray) -> Scaling:
+    if kind != "standard":
+        return Scaling(
+            np.zeros(1, np.float32), np.full(1, 255 if kind == "unit" else 1, np.float32)
+        )
+    means = _channel_means(x, [0.0] * x.shape[1], square=False)
+    deviations = np.sqrt(_channel_means(x, means, square=True)).astype(np.float32)
+    # A constant column is only centred.
+    return Scaling(np.array(means, np.float32), np.where(deviations > 0, deviations, np.float32(1)))

@@ -1,0 +1,1 @@
+"""The worker: grains in, partial sums out."""

@@ -1,0 +1,26 @@
+"""Where a process's time goes."""
+
+import time
+
+PHASES = ("compute", "input", "update", "communication", "waiting")
+
+
+class Stopwatch:
+    """Charges every moment to the phase that was last entered."""
+
+    def __init__(self) -> None:
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._phase, self._since = "waiting", time.perf_counter()
+
+    def enter(self, phase: str) -> str:
+        """Returns the phase that was left."""
+        now = time.perf_counter()
+        self._seconds[self._phase] += now - self._since
+        left, self._phase, self._since = self._phase, phase, now
+        return left
+
+    def collect(self) -> dict[str, float]:
+        """The seconds of each phase since the last call."""
+        self.enter(self._phase)
+        seconds, self._seconds = self._seconds, dict.fromkeys(PHASES, 0.0)
+        return seconds

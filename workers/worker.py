@@ -1,0 +1,71 @@
+"""A worker waits for the parameters of a deal, computes its grains and sends their sums."""
+
+from singa_py.comm import Message
+from singa_py.job import Training
+from singa_py.nn.weights import Weights
+from singa_py.server.layout import COORDINATOR
+from singa_py.server.partition import Part
+from singa_py.server.protocol import (
+    Contribution,
+    Deal,
+    Effort,
+    Frozen,
+    Header,
+    Parameters,
+    Score,
+    Send,
+)
+from singa_py.tree import Span, subtrees
+from singa_py.workers.passes import Passes
+from singa_py.workers.stopwatch import Stopwatch
+
+
+class Worker:
+    def __init__(
+        self,
+        number: int,
+        training: Training,
+        weights: Weights,
+        parts: list[Part],
+        stopwatch: Stopwatch,
+        send: Send,
+    ) -> None:
+        self._number, self._weights, self._parts = number, weights, parts
+        self._stopwatch, self._send = stopwatch, send
+        self._passes = Passes(training, weights, stopwatch)
+        self._deal: Deal | None = None
+        self._shards_heard: set[int] = set()
+
+    def handle(self, sender: int, message: Message[Header]) -> None:
+        match message.header:
+            case Frozen():
+                self._weights.frozen[:] = message.arrays[0]
+            case Parameters(deal=deal):
+                if self._deal is None or deal.attempt > self._deal.attempt:
+                    self._deal, self._shards_heard = deal, set()
+                if deal == self._deal and sender not in self._shards_heard:
+                    self._weights.trained[self._parts[sender].elements] = message.arrays[0]
+                    self._shards_heard.add(sender)
+                    if len(self._shards_heard) == len(self._parts):
+                        self._compute(deal)
+
+    def _compute(self, deal: Deal) -> None:
+        nodes = subtrees(deal.runs[self._number], Span(0, deal.grains))
+        for slot, node in enumerate(nodes):
+            if deal.evaluate is not None:
+                tally = self._passes.evaluate(deal.evaluate, node)
+                self._send(COORDINATOR, Message(Score(deal.attempt, node), (tally,)))
+                continue
+            gradient, tally = self._passes.train(deal.step, node, slot)
+            effort = Effort(self._number, node.size, self._stopwatch.collect())
+            for shard, part in enumerate(self._parts):
+                header = Contribution(
+                    deal.attempt,
+                    deal.step,
+                    deal.group,
+                    deal.version,
+                    node,
+                    (part.elements.start, part.elements.stop),
+                    effort if shard == COORDINATOR else None,
+                )
+                self._send(shard, Message(header, (gradient[part.elements], tally)))
