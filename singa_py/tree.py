@@ -7,10 +7,7 @@ no sibling moves up unchanged. A node is named by the range of leaves under it.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 _Value = TypeVar("_Value")
-_Number = TypeVar("_Number", float, np.ndarray)
 
 
 class Span(NamedTuple):
@@ -41,11 +38,12 @@ def subtrees(run: Span, node: Span) -> Iterator[Span]:
             yield from subtrees(run, half)
 
 
-def tree_sum(leaves: Sequence[_Number]) -> _Number:
-    while len(leaves) > 1:
-        pairs = [leaves[i - 1] + leaves[i] for i in range(1, len(leaves), 2)]
-        leaves = [*pairs, *leaves[2 * len(pairs) :]]
-    return leaves[0]
+def tree_sum(leaves: Sequence[float]) -> float:
+    level = list(leaves)
+    while len(level) > 1:
+        lone = level[-1:] if len(level) % 2 else []
+        level = [level[i - 1] + level[i] for i in range(1, len(level), 2)] + lone
+    return level[0]
 
 
 class PartialSums(Generic[_Value]):

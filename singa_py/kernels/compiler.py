@@ -5,6 +5,7 @@ One calling convention lets a single loop walk any table of calls, so a new mode
 
 import functools
 import inspect
+import operator
 import struct
 import threading
 import typing
@@ -15,10 +16,9 @@ import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import cfunc, types
-from numba.extending import intrinsic
 
 from singa_py.kernels import cache, target
-from singa_py.kernels.simd import I64, Lowering, PointerType, inline
+from singa_py.kernels.simd import I64, Lowering, PointerType, inline, intrinsic
 
 Argument = np.ndarray | int | float
 
@@ -57,6 +57,21 @@ def _argument_reader(kinds: list[Any]) -> Any:
     return read
 
 
+def _packer(kind: Any) -> Callable[[Any], int]:
+    if kind == types.int64:
+        return operator.index
+    if kind == types.float64:
+        return lambda number: int.from_bytes(struct.pack("<d", number), "little", signed=True)
+    dtype = np.dtype(str(kind.dtype))
+
+    def address(array: np.ndarray) -> int:
+        if array.dtype != dtype:
+            raise TypeError(f"a kernel needs an array of {dtype}, not of {array.dtype}")
+        return array.ctypes.data
+
+    return address
+
+
 class Kernel:
     """A function of (task, *arguments), compiled when first used.
 
@@ -72,21 +87,11 @@ class Kernel:
             scalars.get(parameter.annotation) or typing.get_args(parameter.annotation)[1]
             for parameter in list(inspect.signature(body).parameters.values())[1:]
         ]
-        self._dtypes = [np.dtype(str(getattr(kind, "dtype", kind))) for kind in self._kinds]
+        self._packers = [_packer(kind) for kind in self._kinds]
 
     def pack(self, arguments: tuple[Argument, ...]) -> list[int]:
         """The arguments as 64-bit words. An array is passed as its first element's address."""
-        words = []
-        for kind, dtype, argument in zip(self._kinds, self._dtypes, arguments, strict=True):
-            if isinstance(kind, PointerType):
-                if not isinstance(argument, np.ndarray) or argument.dtype != dtype:
-                    raise TypeError(f"{self.name} needs an array of {dtype}, not {argument!r}")
-                words.append(argument.ctypes.data)
-            elif kind is types.float64:
-                words.append(struct.unpack("q", struct.pack("d", argument))[0])
-            else:
-                words.append(int(argument))
-        return words
+        return [pack(argument) for pack, argument in zip(self._packers, arguments, strict=True)]
 
     @functools.cached_property
     def address(self) -> int:

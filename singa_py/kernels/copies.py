@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, ceil_div, split
@@ -17,6 +16,7 @@ from singa_py.kernels.simd import (
     emit_shuffle,
     emit_store,
     inline,
+    intrinsic,
     load,
     splat,
     store,
@@ -35,7 +35,7 @@ def _transpose_square(typing: Any, out: Any, out_step: Any, x: Any, x_step: Any)
         def row(base: Any, stride: Any, number: int) -> Any:
             return builder.gep(base, [builder.mul(stride, I64(number))])
 
-        rows = [emit_load(builder, row(*values[2:], i)) for i in range(WIDTH)]
+        rows = [emit_load(builder, row(values[2], values[3], i)) for i in range(WIDTH)]
         block = WIDTH
         while block := block // 2:
             upper = [WIDTH + j - block if j & block else j for j in range(WIDTH)]
@@ -45,7 +45,7 @@ def _transpose_square(typing: Any, out: Any, out_step: Any, x: Any, x_step: Any)
                 rows[i] = emit_shuffle(builder, *pair, upper)
                 rows[i + block] = emit_shuffle(builder, *pair, lower)
         for i in range(WIDTH):
-            emit_store(builder, row(*values[:2], i), rows[i])
+            emit_store(builder, row(values[0], values[1], i), rows[i])
 
     return types.void(out, types.int64, x, types.int64), emit
 

@@ -14,7 +14,7 @@ from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.copies import row_major, transpose
 from singa_py.kernels.functions import relu
 from singa_py.kernels.program import Program, ceil_div, task_count
-from singa_py.kernels.simd import Floats, Ints, inline, load, splat, stack_floats, store
+from singa_py.kernels.simd import Floats, Ints, inline, load, prefetch, splat, stack_floats, store
 from singa_py.kernels.strides import contiguous, offsets, require, step
 from singa_py.kernels.sums import add_by_tree
 from singa_py.kernels.target import (
@@ -28,6 +28,7 @@ from singa_py.kernels.target import (
 )
 from singa_py.kernels.tile import multiply_tile
 
+_LINE = 16  # floats in a cache line
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
 _MULTIPLY_ADDS_PER_FLOAT = 16  # what costs as much as touching one float, for sizing tasks
@@ -61,25 +62,32 @@ def _pack(panel: Floats, b: Floats, k_step: int, column_step: int, depth: int, c
     transpose(panel, TILE_COLUMNS, b, column_step, count, depth)
 
 
+@inline
+def _prefetch_panel(b: Floats, k_step: int, column_step: int, start: int, stop: int) -> None:
+    """Fetch the part of a panel that has k from `start` to `stop`, or as much of it."""
+    for k in range(start, stop):
+        if column_step == 1:
+            for j in range(0, TILE_COLUMNS, _LINE):
+                prefetch(b + (k * k_step + j))
+        else:
+            for j in range(0, TILE_COLUMNS, _LINE):
+                prefetch(b + ((j + k % _LINE) * column_step + (k - k % _LINE)))
+
+
 # fmt: off
 @inline
-def _multiply_grains(
-    tile: Floats, resume: bool, a: Floats, a_rows: Ints, a_columns: Ints,
-    b: Floats, b_step: int, depth: int, grain: int,
+def _store_tile(
+    out: Floats, out_rows: Ints, tile: Floats, rows: int, count: int,
+    bias: Floats, has_bias: int, has_relu: int,
 ) -> None:
     # fmt: on
-    """One chain for each `grain` of k, added by the tree as they finish."""
-    done, held, k = 0, 0, 0
-    while k < depth:
-        count = min(grain, depth - k)
-        merges = 0
-        while done >> merges & 1:
-            merges += 1
-        if k + count == depth:
-            merges = held
-        top, b_rows = tile + held * TILE_SIZE, b + k * b_step
-        multiply_tile(top, resume, merges, a, a_rows, a_columns + k, b_rows, b_step, count)
-        done, held, k = done + 1, held + 1 - merges, k + count
+    for i in range(rows):
+        target = out + out_rows[i]
+        for j in range(0, count, WIDTH):
+            value = load(tile + (i * TILE_COLUMNS + j), WIDTH)
+            if has_bias:
+                value = value + load(bias + j, count - j)
+            store(target + j, relu(value) if has_relu else value, count - j)
 
 
 # fmt: off
@@ -89,11 +97,10 @@ def _finish(
     bias: Floats, has_bias: int, has_relu: int,
 ) -> None:
     # fmt: on
-    for j in range(0, count, WIDTH):
-        shift = load(bias + j, count - j) if has_bias else splat(-0.0)  # x + -0 is x for every x
-        for i in range(rows):
-            value = load(tile + (i * TILE_COLUMNS + j), WIDTH) + shift
-            store(out + (out_rows[i] + j), relu(value) if has_relu else value, count - j)
+    if rows == TILE_ROWS and count == TILE_COLUMNS:
+        _store_tile(out, out_rows, tile, TILE_ROWS, TILE_COLUMNS, bias, has_bias, has_relu)
+    else:
+        _store_tile(out, out_rows, tile, rows, count, bias, has_bias, has_relu)
 
 
 # fmt: off
@@ -110,21 +117,32 @@ def _blocks(
     packed, tiles = stack_floats(_PANEL_FLOATS), stack_floats(_BLOCK_FLOATS)
     blocks = (k_stop - k + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     few_rows = row_stop - row_start <= 2 * TILE_ROWS
+    row_tiles = (row_stop - row_start + TILE_ROWS - 1) // TILE_ROWS
     for block in range(blocks):
-        depth = (k_stop - k) // (blocks - block)
-        tile = tiles
+        depth, is_last = (k_stop - k) // (blocks - block), block == blocks - 1
+        tile, fetches = tiles, (depth + row_tiles - 1) // row_tiles
         for j in range(column_start, column_stop, TILE_COLUMNS):
             count = min(TILE_COLUMNS, column_stop - j)
             panel, panel_step = b + (k * b_k_step + j * b_column_step), b_k_step
+            following = panel + TILE_COLUMNS * b_column_step
+            if j + count == column_stop:
+                following = b + ((k + depth) * b_k_step + column_start * b_column_step)
             if not (few_rows and b_column_step == 1 and count == TILE_COLUMNS):
                 _pack(packed, panel, b_k_step, b_column_step, depth, count)
                 panel, panel_step = packed, TILE_COLUMNS
+            fetched = 0
             for i in range(row_start, row_stop, TILE_ROWS):
-                _multiply_grains(
+                rows = min(TILE_ROWS, row_stop - i)
+                if not few_rows and fetched < depth:
+                    _prefetch_panel(following, b_k_step, b_column_step, fetched, fetched + fetches)
+                    fetched += fetches
+                if is_last and depth > 32:
+                    for row in range(i, i + rows):
+                        prefetch(out + (out_rows[row] + j))
+                multiply_tile(
                     tile, block > 0, a, a_rows + i, a_columns + k, panel, panel_step, depth, grain
                 )
-                if block == blocks - 1:
-                    rows = min(TILE_ROWS, row_stop - i)
+                if is_last:
                     _finish(out + j, out_rows + i, tile, rows, count, bias + j, has_bias, has_relu)
                 if blocks > 1:
                     tile = tile + TILE_SIZE

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from singa_py.kernels.target import WIDTH
 
@@ -66,6 +66,11 @@ def inline(function: _Function) -> _Function:
         no_cfunc_wrapper=True,
     )
     return cast(_Function, compile_(function))
+
+
+def intrinsic(define: Callable[..., Lowering]) -> Callable[..., Any]:
+    """`define` takes its arguments' types, and returns a signature and a function that emits IR."""
+    return cast(Callable[..., Any], extending.intrinsic(define))
 
 
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -268,6 +273,19 @@ def store(typing: Any, pointer: Any, vector: Any, count: Any) -> Lowering:
 
 
 @intrinsic
+def prefetch(typing: Any, pointer: Any) -> Lowering:
+    """Start fetching a cache line. Any address will do: it cannot fault."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for_reading, second_level, data = I32(0), I32(2), I32(1)
+        call_llvm(
+            builder, "llvm.prefetch.p0", ir.VoidType(), *values, for_reading, second_level, data
+        )
+
+    return types.void(pointer), emit
+
+
+@intrinsic
 def keep_first(typing: Any, vector: Any, count: Any) -> Lowering:
     """The first `count` lanes, and +0 in the others."""
 
@@ -293,7 +311,7 @@ def add_lanes(typing: Any, vector: Any) -> Lowering:
     return types.float32(vector), emit
 
 
-@intrinsic(prefer_literal=True)
+@extending.intrinsic(prefer_literal=True)
 def stack_floats(typing: Any, count: Any) -> Lowering:
     """Scratch for a constant number of floats, aligned to a cache line."""
 

@@ -1,7 +1,8 @@
 """The loop that walks a table of calls without the GIL, and the lasting threads that help it.
 
 A call is over when its tasks are done, not when every thread has come by, so a thread that is
-asleep or descheduled holds nobody up.
+asleep or descheduled holds nobody up. Each thread starts on the same stretch of every call's
+tasks, whose data its cache may still hold, and then takes what the others have left.
 """
 
 import ctypes
@@ -14,16 +15,26 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from singa_py.kernels.compiler import Kernel
-from singa_py.kernels.simd import I32, I64, Ints, Lowering, PointerType, call_llvm, inline
+from singa_py.kernels.simd import (
+    I32,
+    I64,
+    Ints,
+    Lowering,
+    PointerType,
+    call_llvm,
+    inline,
+    intrinsic,
+)
 from singa_py.kernels.target import IS_ARM, IS_X86
 
 # A row of the table: these words, then the kernel's arguments.
 _ADDRESS, _TASKS, _ROW_LENGTH, ROW_HEADER = range(4)
-# The board that the threads share. Each counter has a cache line to itself.
-_UNCLAIMED, _ROW, _WALKING, _DONE, _BOARD_WORDS = 0, 1, 2, 16, 32
+# The board that the threads share ends with each one's count of unclaimed tasks. Words that
+# different threads write are _APART, in different cache lines.
+_APART = 16
+_CALLS, _ROW, _WALKING, _DONE, _UNCLAIMED = 0, 1, 2, _APART, 2 * _APART
 _SPINS_BEFORE_YIELD = 64
 _SPINS_BEFORE_SLEEP = 4000  # a millisecond or so: longer than Python takes between two programs
 
@@ -119,48 +130,61 @@ _IEEE_MODE = 0x1F80 if IS_X86 else 0
 
 
 @inline
-def _take_task(board: Ints) -> bool:
-    if _atomic_read(board + _UNCLAIMED) <= 0:
-        return False
-    left = _atomic_add(board + _UNCLAIMED, -1)
-    if left <= 0:
-        return False
-    # The walker cannot move on while this task is open, so the row is the one that it came from.
-    row = _ints_at(board[_ROW])
-    _invoke(row, row[_TASKS] - left)
-    _atomic_add(board + _DONE, 1)
-    return True
+def _take_tasks(board: Ints, thread: int, threads: int) -> None:
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        unclaimed = board + (_UNCLAIMED + owner * _APART)
+        while _atomic_read(unclaimed) > 0:
+            left = _atomic_add(unclaimed, -1)
+            if left > 0:
+                # The walker cannot move on while this task is open, so the row is the task's own.
+                row = _ints_at(board[_ROW])
+                _invoke(row, (owner + 1) * row[_TASKS] // threads - left)
+                _atomic_add(board + _DONE, 1)
+
+
+@inline
+def _share_out(row: Ints, board: Ints, threads: int) -> None:
+    tasks = row[_TASKS]
+    board[_ROW], board[_DONE] = _address_of(row), 0
+    for owner in range(threads):
+        stretch = (owner + 1) * tasks // threads - owner * tasks // threads
+        _atomic_write(board + (_UNCLAIMED + owner * _APART), stretch)
+    _atomic_add(board + _CALLS, 1)
+    _take_tasks(board, 0, threads)
+    spins = 0
+    while _atomic_read(board + _DONE) < tasks:
+        spins += 1
+        _rest(spins)
 
 
 @Kernel
-def _walk(has_helpers: int, table: Ints, length: int, board: Ints) -> None:
+def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
     callers_mode = _swap_float_mode(_IEEE_MODE)
-    _atomic_add(board + _WALKING, has_helpers)
+    _atomic_add(board + _WALKING, threads - 1)
     start = 0
     while start < length:
         row = table + start
-        if has_helpers and row[_TASKS] > 1:
-            board[_ROW], board[_DONE] = _address_of(row), 0
-            _atomic_write(board + _UNCLAIMED, row[_TASKS])
-            spins = 0
-            while _atomic_read(board + _DONE) < row[_TASKS]:
-                if not _take_task(board):
-                    spins += 1
-                    _rest(spins)
+        if threads > 1 and row[_TASKS] > 1:
+            _share_out(row, board, threads)
         else:
             for task in range(row[_TASKS]):
                 _invoke(row, task)
         start += row[_ROW_LENGTH]
-    _atomic_add(board + _WALKING, -has_helpers)
+    _atomic_add(board + _WALKING, 1 - threads)
     _swap_float_mode(callers_mode)
 
 
 @Kernel
-def _help(_: int, board: Ints) -> None:
+def _help(thread: int, board: Ints, threads: int) -> None:
     _swap_float_mode(_IEEE_MODE)
-    spins = 0
+    spins, seen = 0, -1
     while spins < _SPINS_BEFORE_SLEEP or _atomic_read(board + _WALKING):
-        spins = 0 if _take_task(board) else spins + 1
+        calls = _atomic_read(board + _CALLS)
+        if calls != seen:
+            _take_tasks(board, thread, threads)
+            spins, seen = 0, calls
+        spins += 1
         _rest(spins)
 
 
@@ -174,31 +198,32 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._board = np.zeros(_BOARD_WORDS, np.int64)
+        self._board = np.zeros(_UNCLAIMED + threads * _APART, np.int64)
         self._board_address = self._board.ctypes.data
         self._in_use = threading.Lock()
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         self._closed = False
-        for alarm in self._alarms:
+        for thread in range(1, threads):
             threading.Thread(
-                target=self._serve, args=(alarm, _callable(_help)), daemon=True
+                target=self._serve, args=(thread, _callable(_help)), daemon=True
             ).start()
 
-    def _serve(self, alarm: threading.Event, help_: Callable[[Any, int], None]) -> None:
+    def _serve(self, thread: int, help_: Callable[[Any, int], None]) -> None:
+        alarm = self._alarms[thread - 1]
         while not self._closed:
             alarm.wait()
-            help_((ctypes.c_int64 * 1)(self._board_address), 0)
+            help_((ctypes.c_int64 * 2)(self._board_address, self.threads), thread)
             alarm.clear()
 
     def walk(self, table_address: int, length: int) -> None:
         """Run a table. A second caller at the same time runs its own without help."""
         arguments = (ctypes.c_int64 * 3)(table_address, length, self._board_address)
         if not self._in_use.acquire(blocking=False):
-            _callable(_walk)(arguments, 0)
+            _callable(_walk)(arguments, 1)
             return
         try:
             self._wake()
-            _callable(_walk)(arguments, self.threads > 1)
+            _callable(_walk)(arguments, self.threads)
         finally:
             self._in_use.release()
 

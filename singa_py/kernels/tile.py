@@ -5,9 +5,18 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from singa_py.kernels.simd import F32, I64, Lowering, emit_fma, emit_load, emit_splat, emit_store
+from singa_py.kernels.simd import (
+    F32,
+    I64,
+    Lowering,
+    call_llvm,
+    emit_fma,
+    emit_load,
+    emit_splat,
+    emit_store,
+    intrinsic,
+)
 from singa_py.kernels.target import TILE_ROWS, TILE_SIZE, TILE_VECTORS, WIDTH
 
 _UNROLL = 4
@@ -16,30 +25,36 @@ _UNROLL = 4
 # fmt: off
 @intrinsic
 def multiply_tile(
-    typing: Any, tile: Any, resume: Any, merges: Any,
-    a: Any, a_rows: Any, a_columns: Any, b: Any, b_step: Any, depth: Any,
+    typing: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
+    b: Any, b_step: Any, depth: Any, grain: Any,
 ) -> Lowering:
     # fmt: on
     """For k in range(depth): sum[i, j] = fma(a[a_rows[i] + a_columns[k]], b[k * b_step + j], sum).
 
-    The sums start from +0, or from `tile` if `resume`. Tiles lie one after another as a stack:
-    the `merges` tiles before `tile` are popped and added, and the result is written in the place
-    of the last one popped, or to `tile`. The whole tile is always computed, so `a_rows` needs
-    TILE_ROWS valid entries and each row of `b` TILE_COLUMNS readable floats.
+    The sums start from +0, or from `tile` if `resume`, and end in `tile`. Each `grain` of k is a
+    chain of its own; finished chains wait in the tiles after `tile`, and are added by the tree.
+    The whole tile is always computed, so `a_rows` needs TILE_ROWS valid entries and each row of
+    `b` TILE_COLUMNS readable floats.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        tile, resume, merges, a, a_rows, a_columns, b, b_step, depth = values
-        vector = ir.VectorType(F32, WIDTH)
-        sums = [
-            cgutils.alloca_once_value(builder, vector(None)) for _ in range(TILE_SIZE // WIDTH)
-        ]
+        tile, resume, a, a_rows, a_columns, b, b_step, depth, grain = values
+        zero = ir.VectorType(F32, WIDTH)(None)
+        sums = [cgutils.alloca_once_value(builder, zero) for _ in range(TILE_SIZE // WIDTH)]
+        held = cgutils.alloca_once_value(builder, I64(0))
+        done = cgutils.alloca_once_value(builder, I64(0))
 
         def at(base: Any, offset: Any) -> Any:
             return builder.gep(base, [I64(offset) if isinstance(offset, int) else offset])
 
-        def popped(count: Any) -> Any:
-            return at(tile, builder.mul(count, I64(-TILE_SIZE)))
+        def places(number: Any) -> list[tuple[Any, Any]]:
+            """Each sum, with its place in a waiting tile."""
+            start = at(tile, builder.mul(number, I64(TILE_SIZE)))
+            return [(total, at(start, i * WIDTH)) for i, total in enumerate(sums)]
+
+        def change(counter: Any, amount: int) -> Any:
+            builder.store(builder.add(builder.load(counter), I64(amount)), counter)
+            return builder.load(counter)
 
         rows = [at(a, builder.load(at(a_rows, i))) for i in range(TILE_ROWS)]
 
@@ -53,21 +68,26 @@ def multiply_tile(
                     builder.store(emit_fma(builder, left, factor, builder.load(total)), total)
 
         with builder.if_then(resume):
-            for place, total in enumerate(sums):
-                builder.store(emit_load(builder, at(tile, place * WIDTH)), total)
-        unrolled = builder.and_(depth, I64(-_UNROLL))
-        with cgutils.for_range_slice(builder, I64(0), unrolled, I64(_UNROLL)) as (k, _):
-            for ahead in range(_UNROLL):
-                add_product(builder.add(k, I64(ahead)))
-        with cgutils.for_range_slice(builder, unrolled, depth, I64(1)) as (k, _):
-            add_product(k)
-        with cgutils.for_range(builder, merges) as loop:
-            sibling = popped(builder.add(loop.index, I64(1)))
-            for place, total in enumerate(sums):
-                earlier = emit_load(builder, at(sibling, place * WIDTH))
-                builder.store(builder.fadd(earlier, builder.load(total)), total)
-        for place, total in enumerate(sums):
-            emit_store(builder, at(popped(merges), place * WIDTH), builder.load(total))
+            for total, place in places(I64(0)):
+                builder.store(emit_load(builder, place), total)
+        with cgutils.for_range_slice(builder, I64(0), depth, grain) as (start, _):
+            stop = call_llvm(builder, "llvm.smin.i64", I64, builder.add(start, grain), depth)
+            unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(_UNROLL - 1)))
+            with cgutils.for_range_slice(builder, start, unrolled, I64(_UNROLL)) as (k, _):
+                for ahead in range(_UNROLL):
+                    add_product(builder.add(k, I64(ahead)))
+            with cgutils.for_range_slice(builder, unrolled, stop, I64(1)) as (k, _):
+                add_product(k)
+            # Chain number n completes as many subtrees as n has trailing zeros; the last, all.
+            whole = builder.cttz(change(done, 1), cgutils.true_bit)
+            merges = builder.select(builder.icmp_signed("==", stop, depth), builder.load(held), whole)
+            with cgutils.for_range(builder, merges):
+                for total, place in places(change(held, -1)):
+                    builder.store(builder.fadd(emit_load(builder, place), builder.load(total)), total)
+            for total, place in places(builder.load(held)):
+                emit_store(builder, place, builder.load(total))
+                builder.store(zero, total)
+            change(held, 1)
 
     number = types.int64
-    return types.void(tile, types.boolean, number, a, a_rows, a_columns, b, number, number), emit
+    return types.void(tile, types.boolean, a, a_rows, a_columns, b, number, number, number), emit

@@ -48,7 +48,8 @@ class Network:
         with separate_graph() as graph:
             x = apply(Input(_placeholder(2, *example_shape)))
             self.output_shape = self._build(x, self._declare, None).dim.shape
-            self.floats_per_example = sum(n.dim.size for n in graph._nodes if n.dim.batch > 1)
+        self.nodes = graph._nodes
+        self.floats_per_example = sum(node.dim.size for node in self.nodes if node.dim.batch > 1)
 
     def _declare(self, name: str, declaration: Declaration) -> Expression:
         self.declarations[name] = declaration

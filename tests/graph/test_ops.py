@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from singa_py import graph as g
+from singa_py.graph import Parameter, current_graph
+from singa_py.graph.ops.draws import dropout
+from singa_py.random import Stream
+from tests.graph.op_cases import CASES, conv_case, pool_case
+from tests.reference import normal
+
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def evaluate(case, arrays):
+    """The value, fixed weights for its elements, and the gradients of the weighted sum."""
+    cg, tables = current_graph(), [Parameter(array) for array in arrays]
+    cg.renew()
+    out = case.ours(*(cg.add_lookup(table, range(len(table.value))) for table in tables))
+    weights = normal(99, out.dim.batch, *out.dim.shape)
+    cg.backward(g.sum_batch(g.sum(g.mul(out, cg.add_input(out.dim, weights)))))
+    return cg.get_value(out).reshape(weights.shape), weights, [t.gradient for t in tables]
+
+
+def operands(case):
+    return [normal(seed, *shape) for seed, shape in enumerate(case.shapes)]
+
+
+def assert_matches_pytorch(case, arrays):
+    torch = pytest.importorskip("torch", reason="needs the extra `peers`")
+    value, weights, gradients = evaluate(case, arrays)
+    leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    expected = case.theirs(torch, *leaves)
+    assert value.shape == expected.shape
+    np.testing.assert_allclose(value, expected.detach(), rtol=1e-5, atol=2e-5)
+    (expected * torch.tensor(weights)).sum().backward()
+    for gradient, leaf in zip(gradients, leaves, strict=True):
+        np.testing.assert_allclose(gradient, leaf.grad, rtol=1e-5, atol=5e-5)
+
+
+def assert_matches_differences(case, step=2**-9):
+    arrays = operands(case)
+    _, weights, gradients = evaluate(case, arrays)
+    for place, gradient in enumerate(gradients):
+        # Along the gradient's signs no terms cancel, and random sizes expose misplaced ones.
+        direction = np.where(gradient < 0, -1, 1) * np.abs(normal(7, *gradient.shape)) / 4
+        ends = [
+            evaluate(
+                case, [*arrays[:place], arrays[place] + way * direction, *arrays[place + 1 :]]
+            )[0]
+            for way in (step, -step)
+        ]
+        slope = np.sum((np.float64(ends[0]) - ends[1]) * weights) / (2 * step)
+        assert np.sum(gradient * direction) == pytest.approx(slope, rel=3e-3)
+
+
+@every_case
+def test_value_and_gradients_match_pytorch(case):
+    assert_matches_pytorch(case, operands(case))
+
+
+@every_case
+def test_gradients_match_finite_differences(case):
+    assert_matches_differences(case)
+
+
+def test_finite_differences_catch_a_gradient_that_is_one_percent_off(monkeypatch):
+    right = Parameter.gradient.fget
+    monkeypatch.setattr(Parameter, "gradient", property(lambda self: 1.01 * right(self)))
+    with pytest.raises(AssertionError):
+        assert_matches_differences(CASES[0])
+
+
+pairs = st.tuples(st.integers(1, 4), st.integers(1, 4))
+
+
+@given(pairs, pairs, pairs, st.tuples(st.integers(0, 5), st.integers(0, 5)))
+def test_any_window_matches_pytorch(kernel, stride, spare, padding):
+    image = (3, kernel[0] + spare[0] - 1, kernel[1] + spare[1] - 1)
+    pool_padding = tuple(min(pad, size // 2) for pad, size in zip(padding, kernel, strict=True))
+    for case in (
+        conv_case(image, (2, 3, *kernel), stride, padding),
+        pool_case(image, kernel, stride, pool_padding),
+    ):
+        assert_matches_pytorch(case, operands(case))
+
+
+def test_pooling_keeps_the_first_of_equals_and_passes_nan_on(cg):
+    case = pool_case((2, 5, 5), 3, 2, 1)
+    assert_matches_pytorch(case, [np.sign(operands(case)[0])])
+    assert np.isnan(cg.forward(g.max_pool2d(cg.add_input((1, 2, 2), [1, np.nan, 5, 2]), 2)))
+
+
+def test_dropout_depends_on_step_and_place_and_not_on_who_holds_the_example(cg):
+    def masks(step, first, count, p=0.25):
+        ones = cg.add_input(g.Dim((2000,), count), np.ones((count, 2000)))
+        return cg.forward(dropout(ones, p, Stream(1), np.array([step, first])))
+
+    whole = masks(3, 0, 8)
+    assert set(np.unique(whole)) == {0, np.float32(4 / 3)}
+    assert np.mean(whole == 0) == pytest.approx(0.25, abs=0.01)
+    assert np.array_equal(masks(3, 5, 3), whole[5:])
+    assert np.mean(masks(4, 0, 8) == whole) == pytest.approx(0.625, abs=0.02)
+    assert np.mean(whole[:-1] == whole[1:]) == pytest.approx(0.625, abs=0.02)
+    assert not masks(3, 0, 2, p=1).any()

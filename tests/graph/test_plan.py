@@ -1,0 +1,111 @@
+"""A plan must equal eager evaluation, grain by grain, bit for bit."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from singa_py import graph as g
+from singa_py.graph import Parameter
+from singa_py.graph.computation import apply, separate_graph
+from singa_py.graph.leaves import Input
+from singa_py.graph.ops.draws import dropout
+from singa_py.graph.plan import capture, takes_many_grains
+from singa_py.kernels.program import Program
+from singa_py.kernels.threads import set_threads
+from singa_py.random import Stream
+from tests.reference import assert_same_bits, normal, tree
+
+
+class Model:
+    """Builds the same graph for any rows. Weights of one shape are tied, through one node or two."""
+
+    def __init__(self, moves):
+        self.moves, self.parameters = moves, {}
+
+    def weight(self, *shape):
+        parameter = self.parameters.setdefault(shape, Parameter(normal(sum(shape), *shape) / 2))
+        if shape not in self.nodes or len(shape) % 2:
+            self.nodes[shape] = g.current_graph().add_parameters(parameter)
+        return self.nodes[shape]
+
+    def __call__(self, rows, first):
+        self.nodes, self.address, values = {}, np.array([7, first]), [apply(Input(rows))]
+        for move, back in self.moves:
+            earlier = [v for v in values if v.dim.shape == values[-1].dim.shape]
+            values.append(MOVES[move](self, values[-1], earlier[back % len(earlier)]))
+        return g.sum(g.mul(values[-1], self.weight(*values[-1].dim.shape)))
+
+
+def conv(m, x, _):
+    return g.conv2d(x, m.weight(3, x.dim.shape[0], 3, 2), m.weight(3), 1, 1)
+
+
+MOVES = {
+    "conv": conv,
+    "conv, relu": lambda m, x, y: g.relu(conv(m, x, y)),
+    "pool": lambda m, x, y: g.max_pool2d(x, 3, 2, 1),
+    "relu, pool": lambda m, x, y: g.max_pool2d(g.relu(x), 2, 1, 1),
+    "linear": lambda m, x, y: g.linear(x, m.weight(5, x.dim.shape[-1]), m.weight(5)),
+    "relu": lambda m, x, y: g.relu(x),
+    "tanh": lambda m, x, y: g.tanh(x),
+    "sigmoid": lambda m, x, y: g.sigmoid(x),
+    "add": lambda m, x, y: g.add(x, y),
+    "gate": lambda m, x, y: g.mul(g.tanh(y), x),
+    "shift": lambda m, x, y: g.sub(x, m.weight(*x.dim.shape)),
+    "dropout": lambda m, x, y: dropout(x, 0.3, Stream(1), m.address),
+    "reshape": lambda m, x, y: g.reshape(x, x.dim.shape[::-1]),
+}
+
+
+def eager(model, x, grain):
+    losses, gradients = [], []
+    for first in range(0, len(x), grain):
+        with separate_graph() as cg:
+            loss = model(x[first : first + grain], first)
+            cg.backward(g.sum_batch(loss))
+            losses.append(cg.get_value(loss).reshape(-1, 1))
+        gradients.append([p.gradient for p in model.parameters.values()])
+        for parameter in model.parameters.values():
+            parameter.zero_gradient()
+    return np.concatenate(losses), [tree(each) for each in zip(*gradients, strict=True)]
+
+
+def assert_plan_equals_eager(model, x, grain):
+    program, buffer = Program(), np.zeros_like(x)
+    with separate_graph():
+        loss = model(buffer, 0)
+        gradients = {p: np.full_like(p.value, np.nan) for p in model.parameters.values()}
+        (losses,) = capture(program, [loss], grain, gradients)
+    # A plan must read its inputs and parameters afresh on every run.
+    program.run()
+    buffer[:] = x
+    for parameter in gradients:
+        parameter.value *= 0.9
+    program.run()
+    expected_losses, expected_gradients = eager(model, x, grain)
+    assert_same_bits(losses, expected_losses)
+    for ours, expected in zip(gradients.values(), expected_gradients, strict=True):
+        assert_same_bits(ours, expected)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(st.sampled_from(list(MOVES)), st.integers(0, 9)), min_size=1, max_size=8),
+    st.integers(1, 13),
+    st.integers(1, 5),
+    st.integers(1, 3),
+)
+def test_random_graphs(moves, rows, grain, threads):
+    set_threads(threads)
+    assert_plan_equals_eager(Model(moves), normal(0, rows, 2, 6, 5), grain)
+
+
+def test_graphs_that_must_go_a_grain_at_a_time(monkeypatch):
+    monkeypatch.setitem(MOVES, "centre", lambda m, x, y: g.sub(x, g.sum_batch(x)))
+    monkeypatch.setitem(MOVES, "derived", lambda m, x, y: g.mul(x, g.tanh(m.weight(2, 6, 5))))
+    x = normal(0, 4, 2, 6, 5)
+    for move, many in [("tanh", True), ("centre", False), ("derived", False)]:
+        model = Model([("shift", 0), (move, 0)])
+        with separate_graph():
+            assert takes_many_grains([model(x, 0)]) == many
+        assert_plan_equals_eager(model, x, grain=4)

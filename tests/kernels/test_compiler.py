@@ -1,0 +1,89 @@
+"""The cache of machine code, and the code made for other CPUs."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from singa_py.kernels import cache
+from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.simd import Floats
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SINGA_PY_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_code_is_built_once(folder):
+    assert cache.cached("k", lambda: b"first") == b"first"
+    assert cache.cached("k", lambda: b"second") == b"first"
+
+
+@pytest.mark.parametrize("damage", [lambda e: b"", lambda e: e[:-1], lambda e: e[:-1] + b"?"])
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    cache.cached("k", lambda: b"first")
+    (entry,) = folder.glob("*/k.o")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.cached("k", lambda: b"second") == b"second"
+    assert cache.cached("k", lambda: b"third") == b"second"
+
+
+def test_an_unwritable_cache_only_costs_time(folder):
+    folder.write_text("a file where the folder should be")
+    assert cache.cached("k", lambda: b"first") == b"first"
+
+
+def test_processes_of_two_cpus_fill_one_empty_cache_at_once(folder):
+    script = "from singa_py.random import Stream; print(Stream(1).permutation(9))"
+    settings = [{}, {}, {"NUMBA_CPU_NAME": "generic"}, {"NUMBA_CPU_NAME": "generic"}]
+    runs = [
+        subprocess.Popen([sys.executable, "-c", script], env=os.environ | s, stdout=subprocess.PIPE)
+        for s in settings
+    ]
+    assert len({run.communicate()[0] for run in runs}) == 1
+    assert [run.returncode for run in runs] == [0] * 4
+    assert len(list(folder.glob("*/philox.shuffle.o"))) == 2
+
+
+def test_a_kernel_that_could_raise_is_refused():
+    def body(task: int, out: Floats, step: int) -> None:
+        for i in range(0, 9, step):  # raises if step is 0
+            out[i] = 0
+
+    with pytest.raises(TypeError, match="can raise"):
+        Kernel(body).module()
+
+
+CROSS_COMPILE = """
+import sys
+from llvmlite import binding as llvm
+from singa_py.kernels import compiler, product
+module = product._blocks.module()
+llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
+machine = compiler.target_machine(sys.argv[1], sys.argv[2], "")
+module.triple, module.data_layout = sys.argv[1], str(machine.target_data)
+print(machine.emit_assembly(module))
+"""
+
+
+@pytest.mark.parametrize(
+    ("width", "triple", "cpu", "multiply_add", "sums", "spill"),
+    [
+        (4, "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", 24, r"st[rp]\s+q"),
+        (8, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm", 12, r"%ymm\d+, .*\(%r[sb]p"),
+        (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 16, r"%zmm\d+, .*\(%r[sb]p"),
+    ],
+)
+def test_the_tile_stays_in_vector_registers(width, triple, cpu, multiply_add, sums, spill):
+    assembly = subprocess.check_output(
+        [sys.executable, "-c", CROSS_COMPILE, triple, cpu],
+        env=os.environ | {"SINGA_PY_VECTOR_WIDTH": str(width)},
+        text=True,
+    )
+    loop = max(re.split(r"\.LBB\w+", assembly), key=lambda b: len(re.findall(multiply_add, b)))
+    assert len(re.findall(multiply_add, loop)) == 4 * sums
+    assert not re.search(spill, loop)

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from singa_py.kernels.product import batched_product, grain_product, product
+from singa_py.kernels.threads import set_threads
+from tests.reference import assert_same_bits, chain, fma, normal, run, tree
+
+sizes = st.integers(1, 70)
+threads = st.integers(1, 3)
+
+
+def test_the_reference_rounds_once():
+    # In float64 this sum is a tie between two floats, though the true sum lies just above it.
+    a, b, c = np.float32([1 + 2**-12]), np.float32([1 + 2**-12]), np.float32([2**-80])
+    assert fma(a, b, c) == np.float32(1 + 2**-11 + 2**-23)
+    assert np.float32(np.float64(a) * b + c) == np.float32(1 + 2**-11)
+
+
+@given(sizes, st.integers(1, 700), sizes, st.booleans(), st.booleans(), threads)
+@example(300, 300, 210, True, True, 2)
+@example(530, 290, 200, False, False, 1)
+def test_an_element_is_one_chain(m, k, n, a_transposed, b_transposed, threads):
+    set_threads(threads)
+    a = normal(1, k, m).T if a_transposed else normal(1, m, k)
+    b = normal(2, n, k).T if b_transposed else normal(2, k, n)
+    framed = np.full((m + 2, n + 2), 7, np.float32)
+    run(product, framed[1:-1, 1:-1], a, b)
+    assert_same_bits(framed, np.pad(chain(a, b), 1, constant_values=7))
+
+
+@given(sizes, sizes, sizes)
+def test_bias_and_relu_come_after_the_chain(m, k, n):
+    a, b, bias, out = normal(1, m, k), normal(2, k, n), normal(3, n), normal(4, m, n)
+    run(product, out, a, b, bias, relu=True)
+    assert_same_bits(out, np.maximum(chain(a, b) + bias, 0))
+
+
+@given(sizes, st.integers(1, 700), sizes, st.sampled_from([1, 3, 8, 32, 150, 300]), threads)
+@example(7, 700, 17, 1, 1)
+def test_grains_are_chains_added_by_the_tree(m, k, n, grain, threads):
+    set_threads(threads)
+    a, b = normal(1, k, m).T, normal(2, k, n)
+    parts = np.stack([chain(a[:, i : i + grain], b[i : i + grain]) for i in range(0, k, grain)])
+    each, total = np.empty_like(parts), np.empty_like(parts[:1])
+    run(grain_product, each, a, b, grain)
+    run(grain_product, total, a, b, grain)
+    assert_same_bits(each, parts)
+    assert_same_bits(total[0], tree(parts))
+
+
+def test_one_matrix_serves_a_whole_batch():
+    a, b, out = normal(1, 1, 5, 9), normal(2, 3, 9, 4), normal(3, 3, 5, 4)
+    run(batched_product, out, a, b)
+    assert_same_bits(out, np.stack([chain(a[0], matrix) for matrix in b]))
+
+
+def test_arrays_that_do_not_fit_never_reach_the_kernel():
+    with pytest.raises(ValueError, match="product cannot work"):
+        run(product, normal(0, 2, 3), normal(1, 2, 4), normal(2, 5, 3))
+    with pytest.raises(TypeError, match="needs an array of float32"):
+        run(product, normal(0, 2, 3), normal(1, 2, 4).view(np.int32), normal(2, 4, 3))
