@@ -190,7 +190,7 @@ class Recorder:
         return self._training.loss.metrics((tally[:-1] / tally[-1]).tolist())
 
     def _named(self, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
-        """Views of a snapshot's arrays, and of the frozen weights, by their names in a checkpoint."""
+        """Views of a snapshot's arrays, and of the frozen weights, as a checkpoint names them."""
         groups = [*zip(self._prefixes, map(self._weights.name, arrays), strict=True)]
         groups.append((self._prefixes[0], self._weights.name(self.frozen, frozen=True)))
         return {prefix + name: view for prefix, views in groups for name, view in views.items()}

@@ -72,9 +72,7 @@ class Passes:
         if node.size > self._most_grains:
             left, right = node.halves()
             tally = self._sum(split, examples, choose, left, slot)
-            tally = tally + self._sum(
-                split, examples, choose, right, None if slot is None else slot + 1
-            )
+            tally += self._sum(split, examples, choose, right, None if slot is None else slot + 1)
             if slot is not None:
                 program, total = Program(), self._gradient(slot)
                 elementwise.add.into(program, total, total, self._gradient(slot + 1))

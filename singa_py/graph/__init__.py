@@ -1,6 +1,7 @@
 """The computation graph, with reverse-mode gradients."""
 
-from singa_py.graph.computation import ComputationGraph, Expression, current_graph
+from singa_py.graph.computation import ComputationGraph, current_graph
+from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Index
 from singa_py.graph.op import Dim
 from singa_py.graph.ops.activations import relu, sigmoid, tanh

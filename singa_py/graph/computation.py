@@ -9,27 +9,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Index, Input, Learned, Lookup, Whole
 from singa_py.graph.lowering import Node, lower_backward, lower_forward
 from singa_py.graph.op import Dim, Op, Result, Shape
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels.program import Program
-
-
-class Expression:
-    """A handle on one node of a graph. It goes stale when the node is removed."""
-
-    __slots__ = ("_graph", "_node", "_number")
-
-    def __init__(self, graph: "ComputationGraph", number: int, node: Node) -> None:
-        self._graph, self._number, self._node = graph, number, node
-
-    @property
-    def dim(self) -> Dim:
-        return self._graph.get_dimension(self)
-
-    def __repr__(self) -> str:
-        return f"<v{self._number} = {self._node.op.name}: {self._node.dim}>"
 
 
 def _checked_dim(dim: Dim | Shape) -> Dim:

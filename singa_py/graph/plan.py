@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from singa_py.graph.computation import Expression
+from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Input, Lookup, Whole
 from singa_py.graph.lowering import Node, lower_backward, lower_forward
 from singa_py.graph.op import Op, Result

@@ -32,7 +32,7 @@ def pad(program: Program, images: np.ndarray, before: Pair, after: Pair) -> np.n
 
 def _windows(images: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
     """(N, OH, OW, KH, KW, C)"""
-    views = sliding_window_view(images, size, axis=(1, 2))[:, :: stride[0], :: stride[1]]  # type: ignore[call-overload]
+    views = sliding_window_view(images, size, axis=(1, 2))[:, :: stride[0], :: stride[1]]
     return np.moveaxis(views, 3, -1)
 
 

@@ -65,13 +65,11 @@ def transpose(out: Floats, out_step: int, x: Floats, x_step: int, rows: int, col
             _transpose_square(out + (j * out_step + i), out_step, x + (i * x_step + j), x_step)
 
 
-# fmt: off
 @Kernel
 def _matrices(
     task: int, share: int, matrices: int, rows: int, columns: int,
     out: Floats, out_starts: Ints, out_step: int, x: Floats, x_starts: Ints, x_step: int,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     bands = (rows + _BAND - 1) // _BAND
     for item in range(task * share, min(matrices * bands, (task + 1) * share)):
         matrix, row = item // bands, item % bands * _BAND
@@ -79,20 +77,20 @@ def _matrices(
         transpose(target, out_step, source, x_step, min(_BAND, rows - row), columns)
 
 
-# fmt: off
 @Kernel
 def _rows(
     task: int, share: int, size: int, columns: int,
     out: Floats, out_starts: Ints, out_step: int, x: Floats, x_starts: Ints, x_step: int,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     start, stop = task * share, min(size, (task + 1) * share)
     for row in range(start // columns, (stop - 1) // columns + 1):
         target, source = out + out_starts[row], x + x_starts[row]
         begin, end = max(0, start - row * columns), min(columns, stop - row * columns)
         if out_step == 1 and 0 <= x_step <= 1:
             for i in range(begin, end, WIDTH):
-                store(target + i, load(source + i, end - i) if x_step else splat(source[0]), end - i)
+                store(
+                    target + i, load(source + i, end - i) if x_step else splat(source[0]), end - i
+                )
         else:
             for i in range(begin, end):
                 target[i * out_step] = source[i * x_step]

@@ -28,14 +28,12 @@ class Elementwise:
     def __init__(self, formula: Callable[..., Vector]) -> None:
         arity, apply = formula.__code__.co_argcount, inline(formula)
 
-        # fmt: off
         def body(
             task: int, share: int, size: int, columns: int, out: Floats, out_rows: Ints,
             a: Floats, a_rows: Ints, a_stride: int,
             b: Floats, b_rows: Ints, b_stride: int,
             c: Floats, c_rows: Ints, c_stride: int,
-        ) -> None:
-            # fmt: on
+        ) -> None:  # fmt: skip
             start, stop = task * share, min(size, (task + 1) * share)
             for row in range(start // columns, (stop - 1) // columns + 1):
                 target = out + out_rows[row]

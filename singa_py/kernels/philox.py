@@ -33,13 +33,11 @@ def _block(c0: int, c1: int, c2: int, c3: int, k0: int, k1: int) -> tuple[int, i
     return c0, c1, c2, c3
 
 
-# fmt: off
 @Kernel
 def _uniform(
     task: int, share: int, out: Floats, examples: int, positions: int, address: Ints,
     k0: int, k1: int,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     blocks = (positions + 3) // 4
     start, stop = task * share, min(examples * blocks, (task + 1) * share)
     for row in range(start // blocks, (stop - 1) // blocks + 1):
@@ -65,13 +63,19 @@ def _scramble(half: int, key: int) -> int:
 
 
 @Kernel
-def _shuffle(_: int, out: Ints, count: int, size: int, step: int, start: int, k0: int, k1: int) -> None:
+def _shuffle(
+    _: int, out: Ints, count: int, size: int, step: int, start: int, k0: int, k1: int
+) -> None:
     bits = _FEISTEL_LEAST_BITS
     while size - 1 >> bits:
         bits += 1
     low_bits = bits // 2
     low_mask, high_mask = (1 << low_bits) - 1, (1 << bits - low_bits) - 1
-    keys = _block(0, 0, 0, step, k0, k1), _block(1, 0, 0, step, k0, k1), _block(2, 0, 0, step, k0, k1)
+    keys = (
+        _block(0, 0, 0, step, k0, k1),
+        _block(1, 0, 0, step, k0, k1),
+        _block(2, 0, 0, step, k0, k1),
+    )
     for i in range(count):
         value = start + i
         while True:

@@ -19,14 +19,12 @@ def _taps(position: int, size: int, stride: int, padding: int, extent: int) -> t
     return start, max(0, -start), min(size, extent - start)
 
 
-# fmt: off
 @Kernel
 def _maximum(
     task: int, share: int, images: int, height: int, width: int, channels: int, rows: int,
     columns: int, tall: int, wide: int, down: int, across: int, top: int, left: int,
     x: Floats, out: Floats, winners: Floats, has_relu: int,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     for line in range(task * share, min(images * rows, (task + 1) * share)):
         y0, i_start, i_stop = _taps(line % rows, tall, down, top, height)
         for column in range(columns):
@@ -46,14 +44,12 @@ def _maximum(
                 store(winners + (place + c), winner, channels - c)
 
 
-# fmt: off
 @Kernel
 def _route(
     task: int, share: int, images: int, height: int, width: int, channels: int, rows: int,
     columns: int, tall: int, wide: int, down: int, across: int, top: int, left: int,
     out: Floats, gradient: Floats, winners: Floats,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     row_floats = width * channels
     for line in range(task * share, min(images * height, (task + 1) * share)):
         y, target = line % height + top, out + line * row_floats
@@ -86,7 +82,12 @@ def _geometry(
 
 
 def max_pool(
-    program: Program, out: np.ndarray, winners: np.ndarray, x: np.ndarray, window: Window, relu: bool
+    program: Program,
+    out: np.ndarray,
+    winners: np.ndarray,
+    x: np.ndarray,
+    window: Window,
+    relu: bool,
 ) -> None:
     """Each window's largest value, after relu if asked, and in `winners` which tap held it."""
     tasks, share = split(len(x) * out.shape[1], x[0, 0].size * window.size[0])

@@ -74,13 +74,11 @@ def _prefetch_panel(b: Floats, k_step: int, column_step: int, start: int, stop: 
                 prefetch(b + ((j + k % _LINE) * column_step + (k - k % _LINE)))
 
 
-# fmt: off
 @inline
 def _store_tile(
     out: Floats, out_rows: Ints, tile: Floats, rows: int, count: int,
     bias: Floats, has_bias: int, has_relu: int,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     for i in range(rows):
         target = out + out_rows[i]
         for j in range(0, count, WIDTH):
@@ -90,27 +88,23 @@ def _store_tile(
             store(target + j, relu(value) if has_relu else value, count - j)
 
 
-# fmt: off
 @inline
 def _finish(
     out: Floats, out_rows: Ints, tile: Floats, rows: int, count: int,
     bias: Floats, has_bias: int, has_relu: int,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     if rows == TILE_ROWS and count == TILE_COLUMNS:
         _store_tile(out, out_rows, tile, TILE_ROWS, TILE_COLUMNS, bias, has_bias, has_relu)
     else:
         _store_tile(out, out_rows, tile, rows, count, bias, has_bias, has_relu)
 
 
-# fmt: off
 @Kernel
 def _blocks(
     task: int, table: Ints, out: Floats, out_rows: Ints, a: Floats, a_rows: Ints, a_columns: Ints,
     b: Floats, b_k_step: int, b_column_step: int, grain: int,
     bias: Floats, has_bias: int, has_relu: int,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     words = table + task * _TASK_WORDS
     out, a, b, k, k_stop = out + words[0], a + words[1], b + words[2], words[3], words[4]
     row_start, row_stop, column_start, column_stop = words[5], words[6], words[7], words[8]
@@ -186,7 +180,9 @@ def _emit(
 ) -> None:
     """`out` (*rows, N), `a` (*rows, *k) and `b` (K, N) show the layout of each of `matrices`."""
     row_axes = out.ndim - 1
-    fits = out.shape == (*a.shape[:row_axes], b.shape[1]) and math.prod(a.shape[row_axes:]) == len(b)
+    fits = out.shape == (*a.shape[:row_axes], b.shape[1]) and math.prod(a.shape[row_axes:]) == len(
+        b
+    )
     readable = step(out, -1) == 1 and 1 in (step(b, 0), step(b, 1))
     require(fits and readable and out.size * b.size > 0, "product", out, a, b)
     if bias is not None:

@@ -13,12 +13,10 @@ _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
 
 
 def _gather_kernel(source: Any, name: str) -> Kernel:
-    # fmt: off
     def body(
         task: int, share: int, out: Floats, count: int, ids: Ints, table: source, rows: int,
         columns: int, shift: Floats, scale: Floats,
-    ) -> None:
-        # fmt: on
+    ) -> None:  # fmt: skip
         for i in range(task * share, min(count, (task + 1) * share)):
             if 0 <= ids[i] < rows:
                 target, row = out + i * columns, table + ids[i] * columns

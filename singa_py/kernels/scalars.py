@@ -1,4 +1,4 @@
-"""Float64 functions of single numbers, for schedules: + - * / alone, where `math` would use libm."""
+"""Float64 functions of single numbers, from + - * / alone: `math` would use libm."""
 
 import math
 

@@ -32,13 +32,11 @@ def _first_largest(scores: Floats, classes: int) -> int:
     return best
 
 
-# fmt: off
 @Kernel
 def _loss(
     task: int, share: int, rows: int, classes: int, x: Floats, labels: Ints,
     losses: Floats, slopes: Floats,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     for row in range(task * share, min(rows, (task + 1) * share)):
         scores, slope, label = x + row * classes, slopes + row * classes, labels[row]
         largest = scores[_first_largest(scores, classes)]

@@ -16,9 +16,9 @@ IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 HAS_FMA = IS_ARM or "+fma" in FEATURES.split(",")
 
-# Floats in a vector: (rows, vectors) of the register tile. It fills the registers of NEON, AVX2
-# and AVX-512 but for one row of the right operand and one broadcast.
-_TILES = {4: (8, 3), 8: (6, 2), 16: (8, 2)}
+# By the floats in a vector: the register tile's rows and vectors, and how far its loop is unrolled.
+# These suit the registers of NEON, AVX2 and AVX-512. LLVM spills the last if it is unrolled.
+_TILES = {4: (8, 3, 4), 8: (6, 2, 4), 16: (8, 2, 1)}
 
 
 def _vector_width() -> int:
@@ -31,7 +31,7 @@ def _vector_width() -> int:
 
 
 WIDTH = _vector_width()
-TILE_ROWS, TILE_VECTORS = _TILES[WIDTH]
+TILE_ROWS, TILE_VECTORS, UNROLL = _TILES[WIDTH]
 TILE_COLUMNS = TILE_VECTORS * WIDTH
 TILE_SIZE = TILE_ROWS * TILE_COLUMNS
 

@@ -17,18 +17,14 @@ from singa_py.kernels.simd import (
     emit_store,
     intrinsic,
 )
-from singa_py.kernels.target import TILE_ROWS, TILE_SIZE, TILE_VECTORS, WIDTH
-
-_UNROLL = 4
+from singa_py.kernels.target import TILE_ROWS, TILE_SIZE, TILE_VECTORS, UNROLL, WIDTH
 
 
-# fmt: off
 @intrinsic
 def multiply_tile(
     typing: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
     b: Any, b_step: Any, depth: Any, grain: Any,
-) -> Lowering:
-    # fmt: on
+) -> Lowering:  # fmt: skip
     """For k in range(depth): sum[i, j] = fma(a[a_rows[i] + a_columns[k]], b[k * b_step + j], sum).
 
     The sums start from +0, or from `tile` if `resume`, and end in `tile`. Each `grain` of k is a
@@ -72,18 +68,22 @@ def multiply_tile(
                 builder.store(emit_load(builder, place), total)
         with cgutils.for_range_slice(builder, I64(0), depth, grain) as (start, _):
             stop = call_llvm(builder, "llvm.smin.i64", I64, builder.add(start, grain), depth)
-            unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(_UNROLL - 1)))
-            with cgutils.for_range_slice(builder, start, unrolled, I64(_UNROLL)) as (k, _):
-                for ahead in range(_UNROLL):
+            unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(UNROLL - 1)))
+            with cgutils.for_range_slice(builder, start, unrolled, I64(UNROLL)) as (k, _):
+                for ahead in range(UNROLL):
                     add_product(builder.add(k, I64(ahead)))
             with cgutils.for_range_slice(builder, unrolled, stop, I64(1)) as (k, _):
                 add_product(k)
             # Chain number n completes as many subtrees as n has trailing zeros; the last, all.
             whole = builder.cttz(change(done, 1), cgutils.true_bit)
-            merges = builder.select(builder.icmp_signed("==", stop, depth), builder.load(held), whole)
+            merges = builder.select(
+                builder.icmp_signed("==", stop, depth), builder.load(held), whole
+            )
             with cgutils.for_range(builder, merges):
                 for total, place in places(change(held, -1)):
-                    builder.store(builder.fadd(emit_load(builder, place), builder.load(total)), total)
+                    builder.store(
+                        builder.fadd(emit_load(builder, place), builder.load(total)), total
+                    )
             for total, place in places(builder.load(held)):
                 emit_store(builder, place, builder.load(total))
                 builder.store(zero, total)

@@ -71,13 +71,11 @@ class Rule:
     def __init__(self, formula: Callable[..., tuple[Vector, Vector, Vector]], states: int) -> None:
         self.states, apply = states, inline(formula)
 
-        # fmt: off
         def body(
             task: int, share: int, size: int, weights: Floats, gradients: Floats,
             first: Floats, second: Floats, clip: float, decay: float,
             c0: float, c1: float, c2: float, c3: float, c4: float, c5: float,
-        ) -> None:
-            # fmt: on
+        ) -> None:  # fmt: skip
             stop = min(size, (task + 1) * share)
             for i in range(task * share, stop, WIDTH):
                 count = stop - i

@@ -1,4 +1,4 @@
-"""The updaters of a job file: named state, and one fused pass. Formulas and defaults are PyTorch's."""
+"""The updaters of a job file: named state and one fused pass, with PyTorch's formulas."""
 
 import math
 from collections.abc import Mapping

@@ -24,7 +24,13 @@ def evaluate(case, arrays):
 
 
 def operands(case):
-    return [normal(seed, *shape) for seed, shape in enumerate(case.shapes)]
+    """Evenly spread values in a random order, so that a small step crosses no tie and no kink."""
+    sizes = [np.prod(shape) for shape in case.shapes]
+    orders = [np.random.default_rng(seed).permutation(size) for seed, size in enumerate(sizes)]
+    return [
+        np.float32((order - len(order) // 2 + 0.5) * 3 / len(order)).reshape(shape)
+        for order, shape in zip(orders, case.shapes, strict=True)
+    ]
 
 
 def assert_matches_pytorch(case, arrays):
@@ -39,12 +45,14 @@ def assert_matches_pytorch(case, arrays):
         np.testing.assert_allclose(gradient, leaf.grad, rtol=1e-5, atol=5e-5)
 
 
-def assert_matches_differences(case, step=2**-9):
+def assert_matches_differences(case, step=2**-10):
     arrays = operands(case)
     _, weights, gradients = evaluate(case, arrays)
     for place, gradient in enumerate(gradients):
         # Along the gradient's signs no terms cancel, and random sizes expose misplaced ones.
-        direction = np.where(gradient < 0, -1, 1) * np.abs(normal(7, *gradient.shape)) / 4
+        direction = np.where(gradient < 0, -1, 1) * np.random.default_rng(7).uniform(
+            0.5, 1, gradient.shape
+        )
         ends = [
             evaluate(
                 case, [*arrays[:place], arrays[place] + way * direction, *arrays[place + 1 :]]

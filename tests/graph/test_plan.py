@@ -17,7 +17,7 @@ from tests.reference import assert_same_bits, normal, tree
 
 
 class Model:
-    """Builds the same graph for any rows. Weights of one shape are tied, through one node or two."""
+    """The same graph for any rows. Weights of one shape are tied, through one node or two."""
 
     def __init__(self, moves):
         self.moves, self.parameters = moves, {}

@@ -71,19 +71,19 @@ print(machine.emit_assembly(module))
 
 
 @pytest.mark.parametrize(
-    ("width", "triple", "cpu", "multiply_add", "sums", "spill"),
+    ("width", "triple", "cpu", "multiply_add", "count", "spill"),
     [
-        (4, "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", 24, r"st[rp]\s+q"),
-        (8, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm", 12, r"%ymm\d+, .*\(%r[sb]p"),
+        (4, "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", 96, r"st[rp]\s+q"),
+        (8, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm", 48, r"%ymm\d+, .*\(%r[sb]p"),
         (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 16, r"%zmm\d+, .*\(%r[sb]p"),
     ],
 )
-def test_the_tile_stays_in_vector_registers(width, triple, cpu, multiply_add, sums, spill):
+def test_the_tile_stays_in_vector_registers(width, triple, cpu, multiply_add, count, spill):
     assembly = subprocess.check_output(
         [sys.executable, "-c", CROSS_COMPILE, triple, cpu],
         env=os.environ | {"SINGA_PY_VECTOR_WIDTH": str(width)},
         text=True,
     )
     loop = max(re.split(r"\.LBB\w+", assembly), key=lambda b: len(re.findall(multiply_add, b)))
-    assert len(re.findall(multiply_add, loop)) == 4 * sums
+    assert len(re.findall(multiply_add, loop)) == count
     assert not re.search(spill, loop)

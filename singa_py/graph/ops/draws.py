@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
+from singa_py.graph.computation import apply
+from singa_py.graph.expression import Expression
 from singa_py.graph.op import Dim, Op, Result
 from singa_py.graph.ops.arithmetic import mul
 from singa_py.kernels import elementwise, philox

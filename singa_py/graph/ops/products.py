@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
+from singa_py.graph.computation import apply
+from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.graph.ops.shapes import reshape
 from singa_py.kernels.copies import row_major
