@@ -4,12 +4,13 @@ from singa_py.graph.computation import ComputationGraph, current_graph
 from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Index
 from singa_py.graph.op import Dim
+from singa_py.graph.ops import indexing as indexing
 from singa_py.graph.ops.activations import relu, sigmoid, tanh
 from singa_py.graph.ops.arithmetic import add, mul, square, sub
 from singa_py.graph.ops.images import conv2d, max_pool2d
 from singa_py.graph.ops.products import linear, matmul
 from singa_py.graph.ops.reductions import sum, sum_batch
-from singa_py.graph.ops.shapes import reshape
+from singa_py.graph.ops.shapes import concat, reshape, stack, transpose
 from singa_py.graph.parameter import Parameter
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Index",
     "Parameter",
     "add",
+    "concat",
     "conv2d",
     "current_graph",
     "linear",
@@ -29,8 +31,10 @@ __all__ = [
     "reshape",
     "sigmoid",
     "square",
+    "stack",
     "sub",
     "sum",
     "sum_batch",
     "tanh",
+    "transpose",
 ]

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from singa_py.graph import ops  # its modules import this one, so they are looked up at each call
 from singa_py.graph.lowering import Node
 from singa_py.graph.op import Dim
 
@@ -23,3 +24,18 @@ class Expression:
 
     def __repr__(self) -> str:
         return f"<v{self._number} = {self._node.op.name}: {self._node.dim}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is neither true nor false: use `where`, or get its value")
+
+    def __getitem__(self, key: "ops.indexing.Key | tuple[ops.indexing.Key, ...]") -> "Expression":
+        return ops.indexing.view(self, key)
+
+    def __add__(self, other: "Expression") -> "Expression":
+        return ops.arithmetic.add(self, other)
+
+    def __sub__(self, other: "Expression") -> "Expression":
+        return ops.arithmetic.sub(self, other)
+
+    def __mul__(self, other: "Expression") -> "Expression":
+        return ops.arithmetic.mul(self, other)

@@ -19,7 +19,7 @@ def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
     return row_major(program, x).reshape(-1, x.shape[-1])
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class _Linear(Op):
     relu: bool = False
     name = "linear"
@@ -55,6 +55,7 @@ class _Linear(Op):
         return _Linear(relu=True)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Matmul(Op):
     name = "matmul"
 

@@ -1,6 +1,7 @@
 """Sums within an example and over a batch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from singa_py.kernels.program import Program
 from singa_py.kernels.sums import sum_each_row, sum_grains
 
 
+@dataclass(frozen=True)
 class _Sum(Op):
     name = "sum"
 
@@ -28,6 +30,7 @@ class _Sum(Op):
         return [np.broadcast_to(back.gradient.reshape(-1, *[1] * (x.ndim - 1)), x.shape)]
 
 
+@dataclass(frozen=True)
 class _SumBatch(Op):
     name = "sum_batch"
     crosses_examples = True

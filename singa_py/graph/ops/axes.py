@@ -1,0 +1,28 @@
+"""Axes as users give them: an example's own, counted from the end if negative."""
+
+import operator
+from collections.abc import Sequence
+
+from singa_py.graph.computation import current_graph
+from singa_py.graph.expression import Expression
+from singa_py.graph.op import Dim
+
+
+def dim_of(x: Expression) -> Dim:
+    """`x.dim`, with the graph's own error for anything but one of its expressions."""
+    return current_graph().get_dimension(x)
+
+
+def checked_axis(op: str, dim: Dim, axis: int, added: int = 0) -> int:
+    """The axis counted from 0, among those of `dim` and `added` new ones."""
+    count, axis = len(dim.shape) + added, operator.index(axis)
+    if not -count <= axis < count:
+        raise ValueError(f"{op} of {dim}: there is no axis {axis}")
+    return axis % count
+
+
+def checked_axes(op: str, dim: Dim, axes: Sequence[int]) -> tuple[int, ...]:
+    checked = tuple(checked_axis(op, dim, axis) for axis in axes)
+    if not checked or len(set(checked)) < len(checked):
+        raise ValueError(f"{op} of {dim}: it needs one or more different axes, not {tuple(axes)}")
+    return checked
