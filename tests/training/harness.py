@@ -1,0 +1,185 @@
+"""Drives the trainer as a user does: through a job file, the command line and the run folder.
+
+job = write_job(tmp_path, {"model": ..., "train": ..., "updater": ...}, train=(x, y))
+local = train(job, tmp_path / "local")
+assert_same_bits(train(job, tmp_path / "mpi", Layout(workers=2, mpi=True)), local)
+"""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import tomli_w
+from safetensors.numpy import load_file
+
+from singa_py.comm.zeromq import make_socket_folder
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+EXAMPLE = CHECKOUT / "configs/digits.toml"
+# Only a hang should reach this, even on a busy machine with no kernel compiled yet.
+WAIT = 600
+
+
+class Layout(NamedTuple):
+    """Where a job runs. The default is local mode on one thread."""
+
+    workers: int = 1
+    servers: int = 0
+    threads: int = 1
+    mpi: bool = False
+
+    def __str__(self):
+        transport = "mpi" if self.mpi else "zeromq" if self.workers + self.servers > 1 else "local"
+        return f"{transport}-{self.workers}w{self.servers}s{self.threads}t"
+
+    def command(self):
+        command = [sys.executable, "-m", "singa_py", "train"]
+        command += [f"--servers={self.servers}", f"--threads={self.threads}"]
+        if not self.mpi:
+            return command + [f"--workers={self.workers}"] * (self.workers > 1)
+        mpiexec = Path(sys.executable).with_name("mpiexec")
+        if not mpiexec.exists():
+            pytest.skip("needs the extra `mpi`")
+        return [mpiexec, "-n", str(self.workers + self.servers), *command]
+
+
+LOCAL = Layout()
+
+
+def write_job(folder, job, **splits):
+    """Write `job`, a dict, as folder/job.toml. Each split is a pair (x, y), saved as .npy files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    data = dict(job.get("data", {}))
+    for split, (x, y) in splits.items():
+        data[split] = {"x": f"{split}-x.npy", "y": f"{split}-y.npy"}
+        np.save(folder / data[split]["x"], x)
+        np.save(folder / data[split]["y"], y)
+    path = folder / "job.toml"
+    path.write_text(tomli_w.dumps(job | {"data": data}))
+    return path
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + WAIT
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+class Run:
+    """A started `singa-py train`. As a context, it ends whatever a failed test leaves running."""
+
+    def __init__(self, job, out, layout=LOCAL, *flags, env=None, stdout=subprocess.PIPE):
+        command = [*layout.command(), job, "--out", out, *flags]
+        self.out = out
+        self.tmpdir = make_socket_folder()  # Short enough to be used for sockets in its turn.
+        self.process = subprocess.Popen(
+            command,
+            env=os.environ
+            | {"PYTHONPATH": str(CHECKOUT), "TMPDIR": str(self.tmpdir), **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self.process:
+            if self.process.poll() is None:
+                os.killpg(self.process.pid, signal.SIGKILL)
+        shutil.rmtree(self.tmpdir)
+
+    def until(self, condition):
+        """Wait for something to happen while the command runs."""
+
+        def happened():
+            assert self.process.poll() is None, f"it ended first: {self.process.communicate()}"
+            return condition()
+
+        wait_for(happened)
+
+    def until_checkpoint(self):
+        self.until(lambda: self.checkpoints)
+
+    def finish(self):
+        """The exit status and the lines of standard error but warnings, once nothing is left."""
+        self.stdout, errors = self.process.communicate(timeout=WAIT)
+        wait_for(lambda: not self._has_processes())
+        assert not list(self.tmpdir.glob("singa-py-*")), "sockets were left behind"
+        self.warnings = [line for line in errors.splitlines() if "warning:" in line]
+        messages = [line for line in errors.splitlines() if line not in self.warnings]
+        return self.process.returncode, messages
+
+    def succeed(self):
+        outcome = self.finish()
+        assert outcome == (0, []), outcome
+        return self
+
+    def _has_processes(self):
+        """Launchers, supervisors and ranks all have the run folder among their arguments."""
+        listing = subprocess.run(["ps", "-Aww", "-o", "args="], capture_output=True, check=True)
+        return re.search(re.escape(bytes(self.out)) + rb'["\s]', listing.stdout) is not None
+
+    @property
+    def pids(self):
+        """While it runs: each process by its name, such as "worker 1"."""
+        listed = json.loads((self.out / "processes.json").read_text())
+        return {f"{entry['role']} {entry['rank']}": entry["pid"] for entry in listed}
+
+    @property
+    def checkpoints(self):
+        """The file of each saved step, oldest first."""
+        paths = sorted(self.out.glob("checkpoints/step-*.safetensors"))
+        return {int(path.stem.removeprefix("step-")): path for path in paths}
+
+    @property
+    def result(self):
+        return json.loads((self.out / "result.json").read_text())
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.out / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def model(self):
+        return load_file(self.out / "model.safetensors")
+
+
+def train(job, out, layout=LOCAL, *flags, env=None):
+    """Run a job that must succeed."""
+    with Run(job, out, layout, *flags, env=env) as run:
+        return run.succeed()
+
+
+def fail(job, out, layout=LOCAL, *flags, env=None):
+    """The exit status and the whole message of a job that must end with exactly one."""
+    with Run(job, out, layout, *flags, env=env) as run:
+        status, lines = run.finish()
+    message = "\n".join(lines)
+    assert message.startswith("singa-py: ") and message.count("singa-py: ") == 1, (status, message)
+    assert "Traceback" not in message, message
+    return status, message
+
+
+def assert_same_bits(run, reference):
+    """Equal results, and equal metrics but for who did the work and how long it took."""
+
+    def lines(run):
+        return [line | {"grains": None, "seconds": None} for line in run.metrics]
+
+    for ours, theirs in zip(lines(run), lines(reference), strict=True):
+        assert ours == theirs, f"{ours}\nis not the reference's\n{theirs}"
+    assert run.result == reference.result, f"{run.result['digest']} in {run.out}"
