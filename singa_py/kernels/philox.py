@@ -56,6 +56,32 @@ def uniform(program: Program, out: np.ndarray, key: Key, address: np.ndarray) ->
     program.call(_uniform, tasks, share, out, len(out), positions, address, *key)
 
 
+@Kernel
+def _words(
+    task: int, share: int, out: Ints, rows: int, count: int, places: Ints, k0: int, k1: int
+) -> None:
+    for row in range(task * share, min(rows, (task + 1) * share)):
+        place = places + 4 * row
+        step, example, block, column = place[0], place[1], place[2], -place[3]
+        while column < count:
+            for word in _block(block & _WORD, block >> 32, example, step, k0, k1):
+                if 0 <= column < count:
+                    out[row * count + column] = word
+                column += 1
+            block += 1
+
+
+def words(program: Program, out: np.ndarray, key: Key, places: np.ndarray) -> None:
+    """Consecutive 32-bit words, one in each int64 of `out`.
+
+    Row r starts at places[r]: a step, an example, a block's 64 bits and a word of that block.
+    """
+    fits = out.ndim == 2 and places.shape == (len(out), 4)
+    require(fits and contiguous(out, places), "words", out, places)
+    tasks, share = split(len(out), out.shape[1] * _DRAW_COST)
+    program.call(_words, tasks, share, out, *out.shape, places, *key)
+
+
 @inline
 def _scramble(half: int, key: int) -> int:
     mixed = (half ^ key << 16) * 0x2545F4914F6CDD1D + key
@@ -64,7 +90,7 @@ def _scramble(half: int, key: int) -> int:
 
 @Kernel
 def _shuffle(
-    _: int, out: Ints, count: int, size: int, step: int, start: int, k0: int, k1: int
+    _: int, out: Ints, count: int, size: int, step: int, example: int, start: int, k0: int, k1: int
 ) -> None:
     bits = _FEISTEL_LEAST_BITS
     while size - 1 >> bits:
@@ -72,9 +98,9 @@ def _shuffle(
     low_bits = bits // 2
     low_mask, high_mask = (1 << low_bits) - 1, (1 << bits - low_bits) - 1
     keys = (
-        _block(0, 0, 0, step, k0, k1),
-        _block(1, 0, 0, step, k0, k1),
-        _block(2, 0, 0, step, k0, k1),
+        _block(0, 0, example, step, k0, k1),
+        _block(1, 0, example, step, k0, k1),
+        _block(2, 0, example, step, k0, k1),
     )
     for i in range(count):
         value = start + i
@@ -92,11 +118,14 @@ def _shuffle(
         out[i] = value
 
 
-def shuffle(program: Program, out: np.ndarray, size: int, key: Key, step: int, start: int) -> None:
+def shuffle(
+    program: Program, out: np.ndarray, size: int, key: Key, step: int, start: int, example: int = 0
+) -> None:
     """Places `start` onwards of a random order of range(size), each computed on its own.
 
     A Feistel network keyed by Philox permutes the next power of two, and is applied again until
     it lands below `size`. So a shuffle of any length takes no memory.
     """
     require(contiguous(out) and 0 <= start <= size - out.size, "shuffle", out)
-    program.call(_shuffle, 1, out, out.size, size, step, start, *key)
+    if size:
+        program.call(_shuffle, 1, out, out.size, size, step, example, start, *key)
