@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.core_cases import graph_cases
+from tests.core_cases import exponential_cases, graph_cases, philox_cases
 
 FILE = Path(os.environ.get("SINGA_PY_CASES") or Path(__file__).with_name("core-cases.json"))
-FAMILIES = {"graph": graph_cases.check}
+FAMILIES = {
+    "exponential": exponential_cases.check,
+    "philox": philox_cases.check,
+    "graph": graph_cases.check,
+}
 CASES = [c for c in json.loads(FILE.read_text())["cases"] if c["id"].partition(".")[0] in FAMILIES]
 
 

@@ -154,7 +154,7 @@ class _Function:
         if len(operands) != self._arity:
             raise TypeError(f"{self._kernel.name} takes {self._arity} operands")
         arrays = np.broadcast_arrays(*operands)
-        flat = [np.require(array, np.float64, "CA") for array in arrays]
+        flat = [np.require(array, np.float64, ["C", "A"]) for array in arrays]
         out, program = np.empty(arrays[0].shape), Program()
         tasks, share = split(out.size, _COST)
         program.call(self._kernel, tasks, share, out.size, out, flat[0], flat[-1])

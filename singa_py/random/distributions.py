@@ -49,7 +49,7 @@ class Uniform(Distribution):
 
     def values(self, words: np.ndarray) -> np.ndarray:
         if self.dtype == np.float64:
-            values = _fraction(words) * self._width + self._low
+            values: np.ndarray = _fraction(words) * self._width + self._low
         else:
             values, program = (words[:, 0] >> 8).astype(np.float32) / 2**24, Program()
             elementwise.multiply_add.into(program, values, values, self._width, self._low)
@@ -73,8 +73,9 @@ class Normal(Distribution):
 
     def values(self, words: np.ndarray) -> np.ndarray:
         radius = np.sqrt(-2 * doubles.log(1 - _fraction(words)))
-        standard: np.ndarray = radius * doubles.cos_pi(_fraction(words[:, 2:]))
-        return standard * self._std + self._mean
+        cosine = doubles.cos_pi(_fraction(words[:, 2:]))
+        values: np.ndarray = radius * cosine * self._std + self._mean
+        return values
 
 
 class Exponential(Distribution):
@@ -87,7 +88,8 @@ class Exponential(Distribution):
 
     def values(self, words: np.ndarray) -> np.ndarray:
         # 1 - u is exact. Subtracting from 0, unlike negating, never gives -0.
-        return (0 - doubles.log(1 - _fraction(words))) / self._lam
+        values: np.ndarray = (0 - doubles.log(1 - _fraction(words))) / self._lam
+        return values
 
 
 class Bernoulli(Distribution):

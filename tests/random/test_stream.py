@@ -1,4 +1,5 @@
 import collections
+import hashlib
 
 import numpy as np
 import pytest
@@ -82,6 +83,14 @@ def test_any_slice_of_a_draw_can_be_made_alone(draw):
     np.testing.assert_array_equal(grid[0, 1], whole[:2], strict=True)
     assert draw((), step=3, example=4) == whole[0, 0]
     assert draw((3, 0)).shape == (3, 0) and draw(3, example=[]).shape == (0, 3)
+
+
+def test_the_bits_are_the_same_on_every_cpu():
+    stream = Stream(1).split("golden").split(2)
+    draws = [draw(5000) for draw in DRAWS.values()]
+    draws += [draw(5000, 3, dtype=np.float64) for draw in (stream.normal, stream.exponential)]
+    digest = hashlib.sha256(b"".join(values.tobytes() for values in draws))
+    assert digest.hexdigest()[:16] == "GOLD"
 
 
 def test_a_permutation_may_be_empty_or_vast_and_differs_by_example():
