@@ -90,7 +90,7 @@ def test_the_bits_are_the_same_on_every_cpu():
     draws = [draw(5000) for draw in DRAWS.values()]
     draws += [draw(5000, 3, dtype=np.float64) for draw in (stream.normal, stream.exponential)]
     digest = hashlib.sha256(b"".join(values.tobytes() for values in draws))
-    assert digest.hexdigest()[:16] == "GOLD"
+    assert digest.hexdigest()[:16] == "e0a4b14fa0f0989f"
 
 
 def test_a_permutation_may_be_empty_or_vast_and_differs_by_example():
