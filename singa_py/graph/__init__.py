@@ -7,6 +7,7 @@ from singa_py.graph.op import Dim
 from singa_py.graph.ops import indexing as indexing
 from singa_py.graph.ops.activations import relu, sigmoid, tanh
 from singa_py.graph.ops.arithmetic import add, mul, square, sub
+from singa_py.graph.ops.batches import as_batch
 from singa_py.graph.ops.images import conv2d, max_pool2d
 from singa_py.graph.ops.products import linear, matmul
 from singa_py.graph.ops.reductions import sum, sum_batch
@@ -20,6 +21,7 @@ __all__ = [
     "Index",
     "Parameter",
     "add",
+    "as_batch",
     "concat",
     "conv2d",
     "current_graph",

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa_py.graph.batching import Groups, Node
 from singa_py.graph.expression import Expression
-from singa_py.graph.leaves import Index, Input, Learned, Lookup, Whole
-from singa_py.graph.lowering import Node, lower_backward, lower_forward
-from singa_py.graph.op import Dim, Op, Result, Shape
+from singa_py.graph.leaves import Constant, Index, Learned, Lookup, Whole
+from singa_py.graph.lowering import Values, lower_backward
+from singa_py.graph.op import Dim, Op, Shape
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels.program import Program
 
@@ -52,8 +53,9 @@ class ComputationGraph:
     def __init__(self) -> None:
         self._version = 0
         self._nodes: list[Node] = []
-        self._results: list[Result] = []
-        self._checkpoints: list[int] = []
+        self._groups = Groups()
+        self._values = Values()
+        self._checkpoints: list[tuple[int, int]] = []
 
     @property
     def version(self) -> int:
@@ -77,7 +79,7 @@ class ComputationGraph:
         else:
             fill = np.asarray(contents[2]).item() if len(contents) == 3 else default
             values = _scattered(checked, np.ravel(contents[0]).tolist(), contents[1], fill)
-        return self._add(Input(values.reshape(checked.batch, *checked.shape)))
+        return self._add(Constant(values.reshape(checked.batch, *checked.shape)))
 
     def add_parameters(self, parameter: Parameter) -> Expression:
         """The parameter's value as it is when the node is evaluated."""
@@ -102,7 +104,7 @@ class ComputationGraph:
         """Evaluate every uncached node up to this one. A batch axis shows only above batch 1."""
         number = self._number(expression)
         self._evaluate(number + 1)
-        value = self._results[number].value
+        value = self._values[number]
         return np.array(value[0] if len(value) == 1 else value, order="C")
 
     get_value = incremental_forward
@@ -115,7 +117,7 @@ class ComputationGraph:
 
     def invalidate(self) -> None:
         """Drop the cached values."""
-        self._results.clear()
+        self._values = Values()
 
     def backward(self, expression: Expression) -> None:
         """Add the gradients of a one-element expression to those of the parameters."""
@@ -125,26 +127,27 @@ class ComputationGraph:
             raise ValueError(f"backward needs one element, not {dim}: sum it, and its batch, first")
         self._evaluate(len(nodes))
         program, seed = Program(), np.ones((1, *dim.shape), np.float32)
-        for number, gradient in lower_backward(program, nodes, self._results, seed).items():
-            leaf = nodes[number].op
-            assert isinstance(leaf, Learned)
-            leaf.deposit(program, gradient, self._results[number])
+        for leaf, gradient in lower_backward(program, nodes, self._values, seed):
+            assert isinstance(leaf.op, Learned)
+            leaf.op.deposit(program, gradient, leaf.result)
         program.run()
 
     def checkpoint(self) -> None:
         """Evaluate the present nodes, and remember them for `revert`."""
         self._evaluate(len(self._nodes))
-        self._checkpoints.append(len(self._nodes))
+        self._checkpoints.append((len(self._nodes), len(self._groups)))
 
     def revert(self) -> None:
         """Remove the nodes added since the last checkpoint, if there is one."""
         if self._checkpoints:
-            count = self._checkpoints.pop()
-            del self._nodes[count:], self._results[count:]
+            nodes, groups = self._checkpoints.pop()
+            del self._nodes[nodes:]
+            self._groups.truncate(groups)
+            self._values.truncate(nodes)
 
     def clear(self) -> None:
         """Remove all nodes, values and checkpoints."""
-        self._nodes, self._results, self._checkpoints = [], [], []
+        self._nodes, self._groups, self._values, self._checkpoints = [], Groups(), Values(), []
 
     def renew(self) -> None:
         """Clear the graph and raise its version."""
@@ -176,20 +179,29 @@ class ComputationGraph:
     def _prefix(self, expression: Expression) -> list[Node]:
         return self._nodes[: self._number(expression) + 1]
 
-    def _add(self, op: Op, *operands: Expression) -> Expression:
-        inputs = tuple(map(self._number, operands))
-        dim = op.dim([operand._node.dim for operand in operands])
-        learns = isinstance(op, Learned) or any(x._node.needs_gradient for x in operands)
-        node = Node(op, inputs, dim, learns and op.is_differentiable)
-        self._nodes.append(node)
-        return Expression(self, len(self._nodes) - 1, node)
+    def _add(self, op: Op, operands: Sequence[Expression] = ()) -> Expression:
+        # A model of trees comes here thousands of times a grain, so this makes few calls.
+        nodes, inputs, groups = self._nodes, [], []
+        try:
+            for operand in operands:
+                node = nodes[operand._number]
+                if node is not operand._node:
+                    self._number(operand)
+                inputs.append(operand._number)
+                groups.append(node.group)
+        except (AttributeError, IndexError):
+            self._number(operand)  # says what is wrong with it
+            raise
+        group = self._groups.find(op, groups)
+        node = tuple.__new__(Node, (op, tuple(inputs), group.dim, group.needs_gradient, group))
+        nodes.append(node)
+        return Expression(self, len(nodes) - 1, node)
 
     def _evaluate(self, count: int) -> None:
-        program = Program()
-        try:
-            lower_forward(program, self._nodes[:count], self._results)
-        finally:
-            program.run()  # if a node fails, those before it still get their values
+        if count > self._values.count:
+            program = Program()
+            self._values.extend(program, self._nodes[:count])
+            program.run()
 
 
 class _PerThread(threading.local):
@@ -216,4 +228,4 @@ def separate_graph() -> Iterator[ComputationGraph]:
 
 
 def apply(op: Op, *operands: Expression) -> Expression:
-    return _current.graph._add(op, *operands)
+    return _current.graph._add(op, operands)

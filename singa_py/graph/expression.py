@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from singa_py.graph import ops  # its modules import this one, so they are looked up at each call
-from singa_py.graph.lowering import Node
+from singa_py.graph.batching import Node
 from singa_py.graph.op import Dim
 
 if TYPE_CHECKING:

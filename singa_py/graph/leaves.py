@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Input(Op):
     """An array (batch, *shape), held by reference: a plan's caller refills it between runs."""
 
     name = "input"
+    is_data = True
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
@@ -35,8 +37,22 @@ class Input(Op):
         return Result(self.array)
 
 
+class Constant(Input):
+    """An array that is the graph's own."""
+
+    is_data = False
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.merge_key = array, array.shape
+
+    def merged(self, ops: Sequence[Self]) -> Op:
+        return Constant(np.concatenate([op.array for op in ops]))
+
+
 class Learned(Op):
     """A leaf whose value comes from a parameter, and whose gradient goes back to it."""
+
+    is_learned = True
 
     def __init__(self, parameter: Parameter, is_const: bool) -> None:
         self.parameter, self.is_differentiable = parameter, not is_const
@@ -67,6 +83,12 @@ class Lookup(Learned):
         super().__init__(table, is_const)
         self._index = index
         self._batch = len(self._numbers())
+        if isinstance(index, (int, np.integer, Index)):
+            self.merge_key = (table, is_const)
+
+    def merged(self, ops: Sequence[Self]) -> Op:
+        numbers = [op._numbers()[0] for op in ops]
+        return Lookup(self.parameter, not self.is_differentiable, numbers)
 
     def _numbers(self) -> Sequence[int]:
         index = self._index.value if isinstance(self._index, Index) else self._index

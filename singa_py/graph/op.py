@@ -7,9 +7,9 @@ strides, so a layout such as channels-last passes from op to op without a copy.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -77,10 +77,26 @@ class Backward:
 
 
 class Op(ABC):
+    """Nodes are batched if their ops are equal, so equal ops must compute the same function."""
+
     name: str
     crosses_examples = False
     """Whether an example's value depends on the others in its batch."""
+    draws_by_place = False
+    """Whether an example's value depends on its place in the batch, as a random draw's does."""
     is_differentiable = True
+    is_learned = False
+    """Whether it is a leaf that takes a gradient."""
+    is_data = False
+    """Whether it holds a batch that a plan refills. A graph that has one is never batched."""
+    joins_operands = False
+    """Whether its operands, each of batch 1, reach it as the rows of a single input."""
+    postpones_shared_gradients = False
+    """Whether `backward` can do without `value` and `saved`. The gradient of a weight is then
+    taken once, from the rows of all the calls that use it."""
+    merge_key: Hashable = None
+    """For an op that holds something of its one example's, such as a label: all else about it.
+    Ops of one class with equal keys are batched, through `merged`."""
 
     @abstractmethod
     def dim(self, inputs: Sequence[Dim]) -> Dim:
@@ -92,6 +108,10 @@ class Op(ABC):
     def backward(self, back: Backward) -> Gradients:
         """A gradient for each wanted input. No array that the op was given may be changed."""
         raise NotImplementedError(f"{self.name} has no gradient")
+
+    def merged(self, ops: Sequence[Self]) -> "Op":
+        """One op for a batch whose row i is the example of ops[i]. See `merge_key`."""
+        return self
 
     def with_relu_after(self) -> "Op | None":
         """This op and a relu of its result in one pass, if it can do that."""

@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from singa_py.graph.batching import Node
 from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Input, Lookup, Whole
-from singa_py.graph.lowering import Node, lower_backward, lower_forward
-from singa_py.graph.op import Op, Result
+from singa_py.graph.lowering import Values, lower_backward
+from singa_py.graph.op import Op
 from singa_py.graph.ops.activations import RELU, FusedRelu
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels import elementwise
@@ -74,18 +75,18 @@ def capture(
             parameters[number] = node.op.parameter
             nodes[number] = node._replace(op=Input(node.op.parameter.value[None]))
     _fuse_relus(nodes, kept={output._number for output in outputs})
-    results: list[Result] = []
-    lower_forward(program, nodes, results)
+    values = Values()
+    values.extend(program, nodes)
     if gradients:
         backward_nodes = nodes[: outputs[0]._number + 1]
-        _capture_backward(program, backward_nodes, results, grain, parameters, gradients)
-    return [row_major(program, results[output._number].value) for output in outputs]
+        _capture_backward(program, backward_nodes, values, grain, parameters, gradients)
+    return [row_major(program, values[output._number]) for output in outputs]
 
 
 def _capture_backward(
     program: Program,
     nodes: list[Node],
-    results: list[Result],
+    values: Values,
     grain: int,
     parameters: Mapping[int, Parameter],
     gradients: Mapping[Parameter, np.ndarray],
@@ -105,7 +106,8 @@ def _capture_backward(
 
     seed = np.ones((root.batch, *root.shape), np.float32)
     totals: dict[Parameter, np.ndarray] = {}
-    for number, part in lower_backward(program, nodes, results, seed, grain, destination).items():
+    for leaf, part in lower_backward(program, nodes, values, seed, grain, destination):
+        (number,) = leaf.call.numbers
         earlier = totals.get(parameters[number])
         totals[parameters[number]] = (
             part if earlier is None else elementwise.add(program, earlier, part)

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from singa_py.kernels import threads
-from singa_py.kernels.compiler import Argument, Kernel
+from singa_py.kernels.compiler import Argument, Kernel, address
 from singa_py.kernels.strides import memory_order
 
 _CACHE_LINE = 64
+_CHUNK_FLOATS = 1 << 16  # a program without an arena cuts its small buffers from these
 _TASKS_PER_THREAD = 4
 _SMALLEST_TASK = 8192  # in floats touched: below this, handing a task over costs more than it saves
 
@@ -17,7 +18,7 @@ def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
     """An uninitialised array that starts on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    start = -address(memory) % _CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
@@ -50,10 +51,14 @@ class Arena:
         return self._slots[slot][:count]
 
 
+_NO_CHUNK = np.empty(0, np.float32)
+
+
 class Program:
     def __init__(self, arena: Arena | None = None) -> None:
-        self._arena = arena or Arena()
+        self._arena = arena
         self._buffers = 0
+        self._chunk, self._chunk_used = _NO_CHUNK, 0
         self._words: list[int] = []
         self._kept_alive: list[tuple[Argument, ...]] = []
         self._table = np.empty(0, np.int64)
@@ -61,11 +66,22 @@ class Program:
 
     def buffer(self, *shape: int) -> np.ndarray:
         """Floats for a call to write. Their contents last only until the arena's next program."""
-        self._buffers += 1
-        return self._arena.floats(self._buffers, math.prod(shape)).reshape(shape)
+        count = math.prod(shape)
+        if self._arena is not None:
+            self._buffers += 1
+            return self._arena.floats(self._buffers, count).reshape(shape)
+        if count > _CHUNK_FLOATS // 4:
+            return aligned(shape)
+        start = self._chunk_used + -self._chunk_used % (_CACHE_LINE // 4)
+        if start + count > len(self._chunk):
+            self._chunk, start = aligned((_CHUNK_FLOATS,)), 0
+        self._chunk_used = start + count
+        return self._chunk[start : start + count].reshape(shape)
 
     def buffer_like(self, array: np.ndarray) -> np.ndarray:
         """A buffer of the same shape, whose axes lie in memory in the same order."""
+        if array.flags.c_contiguous:
+            return self.buffer(*array.shape)
         order = memory_order(array)
         buffer = self.buffer(*(array.shape[axis] for axis in order))
         return buffer.transpose([order.index(axis) for axis in range(array.ndim)])
@@ -75,8 +91,12 @@ class Program:
         self._words += [kernel.address, tasks, row_length, *kernel.pack(arguments)]
         self._kept_alive.append(arguments)
 
+    def keep(self, array: np.ndarray) -> None:
+        """Keep alive an array that a call reaches through a table of offsets."""
+        self._kept_alive.append((array,))
+
     def run(self) -> None:
         if len(self._table) != len(self._words):
             self._table = np.array(self._words, np.int64)
-            self._table_address = self._table.ctypes.data
+            self._table_address = address(self._table)
         threads.pool.walk(self._table_address, len(self._words))

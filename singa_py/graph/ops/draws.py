@@ -21,6 +21,7 @@ class _DropoutMask(Op):
     address: np.ndarray
     name = "dropout_mask"
     is_differentiable = False
+    draws_by_place = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         return inputs[0]

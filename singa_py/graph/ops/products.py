@@ -23,6 +23,7 @@ def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
 class _Linear(Op):
     relu: bool = False
     name = "linear"
+    postpones_shared_gradients = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         x, weight, *bias = inputs
@@ -39,7 +40,8 @@ class _Linear(Op):
         return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight))
 
     def backward(self, back: Backward) -> Gradients:
-        program, (x, weight) = back.program, back.saved
+        program = back.program
+        x, weight = back.saved or (_as_rows(program, array) for array in back.inputs[:2])
         gradient = _as_rows(program, back.gradient)
         grain_rows = back.grain * len(x) // len(back.value)
         out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]

@@ -1,0 +1,142 @@
+"""Automatic batching: which nodes run as one call, and in what order the calls go.
+
+Nodes of batch 1 are one group if they have the same op, depth and shared operands, and their other
+operands have the same shapes. A node's group follows from its ancestors, so it is fixed when the
+node is added, by one look-up in a table.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from singa_py.graph.op import Dim, Op
+
+Numbers = tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """What the nodes that run together have in common."""
+
+    dim: Dim
+    needs_gradient: bool
+    depth: int
+    is_shared: bool = False
+    """A single value made from parameters alone, which a call takes once for all its nodes."""
+    series: Hashable = None
+    """Equal for groups that differ only in depth. None for a node that must run alone."""
+
+
+class Node(NamedTuple):
+    op: Op
+    inputs: Numbers
+    dim: Dim
+    needs_gradient: bool
+    group: Group
+
+
+def _runs_as_a_batch(op: Op, dim: Dim, operands: Sequence[Group]) -> bool:
+    if op.crosses_examples or op.draws_by_place or any(x.dim.batch > 1 for x in operands):
+        return False
+    doubled = [x.dim if x.is_shared else Dim(x.dim.shape, 2) for x in operands]
+    try:
+        return op.merged([op, op]).dim(doubled) == Dim(dim.shape, 2)
+    except ValueError:  # such as a weight that differs from node to node
+        return False
+
+
+class Groups:
+    """The groups of one graph."""
+
+    def __init__(self) -> None:
+        # By (op, *operands' groups), which is quick to make, and by (series, depth).
+        self._table: dict[Hashable, Group] = {}
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def truncate(self, length: int) -> None:
+        while len(self._table) > length:
+            self._table.popitem()
+
+    def find(self, op: Op, operands: Sequence[Group]) -> Group:
+        """The group of a new node. Raises ValueError if the operands do not fit the op."""
+        key = op.merge_key
+        route = (op if key is None else (type(op), key), *operands)
+        try:
+            group = self._table.get(route)
+        except TypeError:  # an op without a hash equals no other
+            return self._make(op, operands, None)
+        if group is None:
+            group = self._make(op, operands, route[0])
+            if group.series is not None:
+                self._table[route] = group
+        elif key is not None:
+            op.dim([x.dim for x in operands])  # what this op holds of its own is still unchecked
+        return group
+
+    def _make(self, op: Op, operands: Sequence[Group], key: Hashable) -> Group:
+        dim = op.dim([x.dim for x in operands])
+        learns = op.is_differentiable and (op.is_learned or any(x.needs_gradient for x in operands))
+        depth = 1 + max([x.depth for x in operands], default=0)
+        if dim.batch == 1 and op.merge_key is None and all(x.is_shared for x in operands):
+            return Group(dim, learns, depth, is_shared=True)
+        if dim.batch > 1 or key is None:
+            return Group(dim, learns, depth)
+        series = (key, *[x if x.is_shared else (x.dim, x.needs_gradient) for x in operands])
+        if (series, depth) not in self._table:
+            if not _runs_as_a_batch(op, dim, operands):
+                return Group(dim, learns, depth)
+            self._table[series, depth] = Group(dim, learns, depth, series=series)
+        return self._table[series, depth]
+
+
+class Call:
+    """Nodes that run as one batch, a row each, the last node first."""
+
+    def __init__(self, nodes: Sequence[Node], numbers: Numbers, series: Hashable = None) -> None:
+        self.numbers, self.series = numbers, series
+        self.node = node = nodes[numbers[0]]
+        self.operands: list[Numbers]
+        """For each of the op's inputs, the nodes whose values are its rows."""
+        if node.op.joins_operands:
+            self.operands = [node.inputs]
+        else:
+            columns = zip(*[nodes[number].inputs for number in numbers], strict=True)
+            self.operands = [x[:1] if nodes[x[0]].group.is_shared else x for x in columns]
+
+    @functools.cached_property
+    def rows(self) -> dict[int, int]:
+        return dict(zip(self.numbers, range(len(self.numbers)), strict=True))
+
+    def merged_op(self, nodes: Sequence[Node]) -> Op:
+        op = self.node.op
+        if op.merge_key is None or len(self.numbers) == 1:
+            return op
+        return op.merged([nodes[number].op for number in self.numbers])
+
+
+def schedule(nodes: Sequence[Node], start: int) -> list[Call]:
+    """The calls for the nodes from `start` on.
+
+    Groups go in the order of their first nodes, except that each comes after those it needs.
+    """
+    members: dict[Group, list[int]] = defaultdict(list)
+    for number in range(start, len(nodes)):
+        members[nodes[number].group].append(number)
+    if any(nodes[numbers[0]].op.is_data for numbers in members.values()):
+        # Plans take such a graph node by node, even if a short grain leaves the data one row.
+        return [Call(nodes, (number,)) for number in range(start, len(nodes))]
+    calls = {g: Call(nodes, tuple(numbers[::-1]), g.series) for g, numbers in members.items()}
+    order, stack = [], list(reversed(calls))
+    while stack:
+        call = calls.get(stack[-1])
+        if call is None:
+            stack.pop()
+        elif needed := calls.keys() & {nodes[i].group for rows in call.operands for i in rows}:
+            stack += sorted(needed, key=lambda group: -members[group][0])
+        else:
+            order.append(calls.pop(stack.pop()))
+    return order
