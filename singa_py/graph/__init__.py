@@ -7,9 +7,12 @@ from singa_py.graph.op import Dim
 from singa_py.graph.ops import indexing as indexing
 from singa_py.graph.ops.activations import relu, sigmoid, tanh
 from singa_py.graph.ops.arithmetic import add, mul, square, sub
+from singa_py.graph.ops.attention import attention
 from singa_py.graph.ops.batches import as_batch
-from singa_py.graph.ops.images import conv2d, max_pool2d
+from singa_py.graph.ops.images import avg_pool2d, conv2d, max_pool2d
+from singa_py.graph.ops.norms import batch_moments, batch_norm, layer_norm
 from singa_py.graph.ops.products import linear, matmul
+from singa_py.graph.ops.recurrent import gru, lstm
 from singa_py.graph.ops.reductions import sum, sum_batch
 from singa_py.graph.ops.shapes import concat, reshape, stack, transpose
 from singa_py.graph.parameter import Parameter
@@ -22,10 +25,17 @@ __all__ = [
     "Parameter",
     "add",
     "as_batch",
+    "attention",
+    "avg_pool2d",
+    "batch_moments",
+    "batch_norm",
     "concat",
     "conv2d",
     "current_graph",
+    "gru",
+    "layer_norm",
     "linear",
+    "lstm",
     "matmul",
     "max_pool2d",
     "mul",

@@ -1,4 +1,4 @@
-"""Max pooling of channels-last images (N, H, W, C)."""
+"""Max and average pooling of channels-last images (N, H, W, C)."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, split
-from singa_py.kernels.simd import Floats, inline, load, select, splat, store
+from singa_py.kernels.simd import Floats, Ints, inline, load, select, splat, store
 from singa_py.kernels.strides import contiguous, require
 from singa_py.kernels.target import WIDTH
 from singa_py.kernels.windows import Window
@@ -71,13 +71,28 @@ def _route(
                         store(pixel, load(pixel, count) + routed, count)
 
 
-def _geometry(
-    images: np.ndarray, pooled: np.ndarray, winners: np.ndarray, window: Window
-) -> tuple[int, ...]:
+@Kernel
+def _boxes(
+    task: int, share: int, images: int, height: int, width: int, channels: int, x: Floats,
+    rows: int, columns: int, row_spans: Ints, column_spans: Ints, divisor: int, out: Floats,
+) -> None:  # fmt: skip
+    for line in range(task * share, min(images * rows, (task + 1) * share)):
+        image, down = x + line // rows * height * width * channels, row_spans + line % rows * 2
+        for column in range(columns):
+            across, target = column_spans + column * 2, out + (line * columns + column) * channels
+            for c in range(0, channels, WIDTH):
+                total = splat(0.0)
+                for i in range(down[0], down[1]):
+                    for j in range(across[0], across[1]):
+                        total = total + load(image + ((i * width + j) * channels + c), channels - c)
+                store(target + c, total / divisor, channels - c)
+
+
+def _geometry(window: Window, images: np.ndarray, *pooled: np.ndarray) -> tuple[int, ...]:
     count, height, width, channels = images.shape
     positions = window.positions(height, width)
-    fits = pooled.shape == winners.shape == (count, *positions, channels)
-    require(fits and contiguous(images, pooled, winners), "max_pool", images, pooled, winners)
+    fits = all(array.shape == (count, *positions, channels) for array in pooled)
+    require(fits and contiguous(images, *pooled), "pooling", images, *pooled)
     return (*images.shape, *positions, *window.size, *window.stride, *window.padding)
 
 
@@ -91,7 +106,7 @@ def max_pool(
 ) -> None:
     """Each window's largest value, after relu if asked, and in `winners` which tap held it."""
     tasks, share = split(len(x) * out.shape[1], x[0, 0].size * window.size[0])
-    program.call(_maximum, tasks, share, *_geometry(x, out, winners, window), x, out, winners, relu)
+    program.call(_maximum, tasks, share, *_geometry(window, x, out, winners), x, out, winners, relu)
 
 
 def max_pool_gradient(
@@ -99,5 +114,37 @@ def max_pool_gradient(
 ) -> None:
     """A pixel adds up the gradients of the windows that it won, row by row, from +0."""
     tasks, share = split(len(out) * out.shape[1], out[0, 0].size)
-    geometry = _geometry(out, gradient, winners, window)
+    geometry = _geometry(window, out, gradient, winners)
     program.call(_route, tasks, share, *geometry, out, gradient, winners)
+
+
+def _average_boxes(
+    program: Program, out: np.ndarray, x: np.ndarray, spans: list[np.ndarray], window: Window
+) -> None:
+    """`spans` has, for each row and each column of `out`, the start and stop of its box in `x`."""
+    inside = [span.clip(0, extent) for span, extent in zip(spans, x.shape[1:3], strict=True)]
+    tasks, share = split(len(x) * out.shape[1], max(x[0, 0].size, out[0, 0].size) * window.size[0])
+    taps = math.prod(window.size)
+    program.call(_boxes, tasks, share, *x.shape, x, *out.shape[1:3], *inside, taps, out)
+
+
+def average_pool(program: Program, out: np.ndarray, x: np.ndarray, window: Window) -> None:
+    """A window's pixels are added row by row, from +0, and divided by the size of the window."""
+    _geometry(window, x, out)
+    spans = [
+        np.arange(count)[:, None] * stride - padding + [0, size]
+        for count, size, stride, padding in zip(out.shape[1:3], *window, strict=True)
+    ]
+    _average_boxes(program, out, x, spans, window)
+
+
+def average_pool_gradient(
+    program: Program, out: np.ndarray, gradient: np.ndarray, window: Window
+) -> None:
+    """The gradients of the windows over a pixel are added and divided in the same way."""
+    _geometry(window, out, gradient)
+    spans = [
+        (np.arange(count)[:, None] + padding - [size, 0]) // stride + 1
+        for count, size, stride, padding in zip(out.shape[1:3], *window, strict=True)
+    ]
+    _average_boxes(program, out, gradient, spans, window)

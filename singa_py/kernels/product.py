@@ -28,10 +28,10 @@ from singa_py.kernels.target import (
 )
 from singa_py.kernels.tile import multiply_tile
 
-_LINE = 16  # floats in a cache line
+LINE = 16  # floats in a cache line
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
-_MULTIPLY_ADDS_PER_FLOAT = 16  # what costs as much as touching one float, for sizing tasks
+MULTIPLY_ADDS_PER_FLOAT = 16  # what costs as much as touching one float, for sizing tasks
 _PAGE_STRIDE = 128  # floats: reading the left operand by this stride along k thrashes the cache
 
 
@@ -67,11 +67,11 @@ def _prefetch_panel(b: Floats, k_step: int, column_step: int, start: int, stop: 
     """Fetch the part of a panel that has k from `start` to `stop`, or as much of it."""
     for k in range(start, stop):
         if column_step == 1:
-            for j in range(0, TILE_COLUMNS, _LINE):
+            for j in range(0, TILE_COLUMNS, LINE):
                 prefetch(b + (k * k_step + j))
         else:
-            for j in range(0, TILE_COLUMNS, _LINE):
-                prefetch(b + ((j + k % _LINE) * column_step + (k - k % _LINE)))
+            for j in range(0, TILE_COLUMNS, LINE):
+                prefetch(b + ((j + k % LINE) * column_step + (k - k % LINE)))
 
 
 @inline
@@ -188,7 +188,7 @@ def _emit(
     if bias is not None:
         require(bias.shape == out.shape[-1:] and contiguous(bias), "product", out, bias)
     work = out.size * sum(matrix.k_stop - matrix.k_start for matrix in matrices)
-    wanted = task_count(work // _MULTIPLY_ADDS_PER_FLOAT)
+    wanted = task_count(work // MULTIPLY_ADDS_PER_FLOAT)
     table = _task_table(tuple(matrices), out.size // b.shape[1], b.shape[1], wanted)
     program.call(
         _blocks,
@@ -199,6 +199,12 @@ def _emit(
         *(b, step(b, 0), step(b, 1), grain),
         *(out if bias is None else bias, bias is not None, relu),
     )
+
+
+def spaced_rows(program: Program, *shape: int) -> np.ndarray:
+    """A buffer whose rows lie an odd number of cache lines apart, so a column fills every set."""
+    lines = ceil_div(shape[-1], LINE) | 1
+    return program.buffer(*shape[:-1], lines * LINE)[..., : shape[-1]]
 
 
 def _readable(program: Program, a: np.ndarray, columns: int) -> np.ndarray:
@@ -221,11 +227,12 @@ def product(
 
 
 def batched_product(program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
-    """out[i] = a[i] @ b[i], where an operand that holds one matrix serves every i."""
-    a, b = (np.broadcast_to(x, (len(out), *x.shape[1:])) for x in (a, b))
-    starts = zip(*(offsets(x, slice(1)).tolist() for x in (out, a, b)), strict=True)
-    matrices = [_Matrix(i, j, k, 0, b.shape[1]) for i, j, k in starts]
-    _emit(program, matrices, out[0], a[0], b[0])
+    """out = a @ b over the last two axes. The axes before those broadcast."""
+    a, b = (np.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])) for x in (a, b))
+    starts = zip(*(offsets(x, slice(-2)).tolist() for x in (out, a, b)), strict=True)
+    matrices = [_Matrix(i, j, k, 0, b.shape[-2]) for i, j, k in starts]
+    first = (0,) * (out.ndim - 2)
+    _emit(program, matrices, out[first], a[first], b[first])
 
 
 def grain_product(

@@ -14,7 +14,7 @@ from singa_py.kernels.simd import (
     splat_lanes,
     store,
 )
-from singa_py.kernels.strides import contiguous, require
+from singa_py.kernels.strides import contiguous, require, step
 from singa_py.kernels.target import WIDTH
 
 _STRIP = 512  # columns summed together, so that their running sums stay in the first-level cache
@@ -22,7 +22,7 @@ _STRIP = 512  # columns summed together, so that their running sums stay in the 
 
 @Kernel
 def _down_grains(
-    task: int, share: int, out: Floats, x: Floats, rows: int, columns: int, grain: int
+    task: int, share: int, out: Floats, x: Floats, x_step: int, rows: int, columns: int, grain: int
 ) -> None:
     strips = (columns + _STRIP - 1) // _STRIP
     for item in range(task * share, min((rows + grain - 1) // grain * strips, (task + 1) * share)):
@@ -30,7 +30,7 @@ def _down_grains(
         count, first = min(_STRIP, columns - start), number * grain
         total = out + (number * columns + start)
         for row in range(first, min(rows, first + grain)):
-            source = x + (row * columns + start)
+            source = x + (row * x_step + start)
             for j in range(0, count, WIDTH):
                 value = load(source + j, count - j)
                 if row > first:
@@ -67,10 +67,10 @@ def sum_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> 
     """
     grains, columns = ceil_div(len(x), grain), x[0].size
     fits = len(out) in (1, grains) and out[0].size == columns
-    require(fits and contiguous(out, x), "sum_grains", out, x)
+    require(fits and contiguous(out, x[:1]), "sum_grains", out, x)
     parts = out if len(out) == grains else program.buffer(grains, columns)
     tasks, share = split(grains * ceil_div(columns, _STRIP), grain * min(columns, _STRIP))
-    program.call(_down_grains, tasks, share, parts, x, len(x), columns, grain)
+    program.call(_down_grains, tasks, share, parts, x, step(x, 0), len(x), columns, grain)
     if parts is not out:
         add_by_tree(program, out, parts)
 

@@ -9,6 +9,7 @@ from singa_py import graph as g
 from singa_py.graph.computation import apply
 from singa_py.graph.leaves import Input
 from singa_py.graph.ops.losses import cross_entropy
+from tests.graph.layer_op_cases import layer_rows
 
 BATCH = 5
 LABELS = np.array([3, 0, 18, 3, 7])
@@ -103,3 +104,4 @@ CASES = [
         lambda t, x: t.nn.functional.cross_entropy(x, t.tensor(LABELS), reduction="none")[:, None],
     ),
 ]
+CASES += [Case(*row) for row in layer_rows(BATCH)]

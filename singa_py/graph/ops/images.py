@@ -28,7 +28,7 @@ def pair(size: int | Sequence[int]) -> Pair:
     return down, across
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Sliding(Op):
     window: Window
     relu: bool = False
@@ -88,14 +88,16 @@ class _Conv2d(_Sliding):
         return replace(self, relu=True)
 
 
-class _MaxPool2d(_Sliding):
-    name = "max_pool2d"
-
+class _Pool(_Sliding):
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         positions, (size, _, padding) = self.positions(inputs), self.window
         if any(2 * pad > extent for pad, extent in zip(padding, size, strict=True)):
             raise self.misfit(inputs, f"a padding of {padding} is more than half the kernel")
         return Dim((inputs[0].shape[0], *positions), inputs[0].batch)
+
+
+class _MaxPool2d(_Pool):
+    name = "max_pool2d"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         x = _channels_last(program, inputs[0])
@@ -111,6 +113,28 @@ class _MaxPool2d(_Sliding):
 
     def with_relu_before(self) -> Op:
         return replace(self, relu=True)
+
+
+class _AvgPool2d(_Pool):
+    name = "avg_pool2d"
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        x = _channels_last(program, inputs[0])
+        out = self.new_images(program, x, x.shape[3])
+        pooling.average_pool(program, out, x, self.window)
+        return Result(_channels_first(out), (x,))
+
+    def backward(self, back: Backward) -> Gradients:
+        program, (x,) = back.program, back.saved
+        out, gradient = program.buffer(*x.shape), _channels_last(program, back.gradient)
+        pooling.average_pool_gradient(program, out, gradient, self.window)
+        return [_channels_first(out)]
+
+
+def _pool_window(
+    kernel: int | Sequence[int], stride: int | Sequence[int] | None, padding: int | Sequence[int]
+) -> Window:
+    return Window(pair(kernel), pair(kernel if stride is None else stride), pair(padding))
 
 
 def conv2d(
@@ -134,5 +158,17 @@ def max_pool2d(
     padding: int | Sequence[int] = 0,
 ) -> Expression:
     """The largest value of each window. The stride defaults to the kernel."""
-    window = Window(pair(kernel), pair(kernel if stride is None else stride), pair(padding))
-    return apply(_MaxPool2d(window), x)
+    return apply(_MaxPool2d(_pool_window(kernel, stride, padding)), x)
+
+
+def avg_pool2d(
+    x: Expression,
+    kernel: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+) -> Expression:
+    """The mean of each window, in which padding counts as zeros. The stride defaults to the kernel.
+
+    The pixels are added row by row, and then divided by the kernel's size.
+    """
+    return apply(_AvgPool2d(_pool_window(kernel, stride, padding)), x)
