@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 Sizes = int | Sequence[int]
 
-NUMERIC = frozenset(np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+NUMERIC = frozenset(np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efd")
 
 
 def as_shape(*sizes: Any) -> tuple[int, ...]:

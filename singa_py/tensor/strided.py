@@ -31,6 +31,7 @@ class Tensor(Operand):
     """Whether the memory is the CPU's."""
 
     def __init__(self, *source: Any, dtype: DTypeLike | None = None) -> None:
+        self._array: np.ndarray
         self._storage: np.ndarray | None = None
         self._is_empty = False
         match source:
@@ -157,16 +158,16 @@ class Tensor(Operand):
         assign(self._array, combine(operation, self, other))
         return self
 
-    def __iadd__(self, other: Any) -> Self:
+    def __iadd__(self, other: Any) -> Self:  # type: ignore[override]
         return self._update(postfix.ADD, other)
 
-    def __isub__(self, other: Any) -> Self:
+    def __isub__(self, other: Any) -> Self:  # type: ignore[override]
         return self._update(postfix.SUBTRACT, other)
 
-    def __imul__(self, other: Any) -> Self:
+    def __imul__(self, other: Any) -> Self:  # type: ignore[override]
         return self._update(postfix.MULTIPLY, other)
 
-    def __itruediv__(self, other: Any) -> Self:
+    def __itruediv__(self, other: Any) -> Self:  # type: ignore[override]
         return self._update(postfix.DIVIDE, other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
