@@ -10,7 +10,7 @@ from singa_py.graph.ops.arithmetic import add, mul, square, sub
 from singa_py.graph.ops.attention import attention
 from singa_py.graph.ops.batches import as_batch
 from singa_py.graph.ops.images import avg_pool2d, conv2d, max_pool2d
-from singa_py.graph.ops.norms import batch_moments, batch_norm, layer_norm
+from singa_py.graph.ops.norms import batch_norm, layer_norm
 from singa_py.graph.ops.products import linear, matmul
 from singa_py.graph.ops.recurrent import gru, lstm
 from singa_py.graph.ops.reductions import sum, sum_batch
@@ -27,7 +27,6 @@ __all__ = [
     "as_batch",
     "attention",
     "avg_pool2d",
-    "batch_moments",
     "batch_norm",
     "concat",
     "conv2d",

@@ -6,6 +6,7 @@ Each is (name, shapes, ours, theirs), for a batch of `n`.
 import numpy as np
 
 from singa_py import graph as g
+from singa_py.graph.ops.norms import batch_moments
 
 
 def recurrent_row(n, kind, time, features, units, biases=("bias_ih", "bias_hh")):
@@ -53,7 +54,7 @@ def batch_norm_row(n, shape, from_batch):
 
     def ours(x, weight, bias):
         cg = g.current_graph()
-        moments = g.batch_moments(x) if from_batch else cg.add_input(running.shape, running)
+        moments = batch_moments(x) if from_batch else cg.add_input(running.shape, running)
         return g.batch_norm(x, weight, bias, moments, 0.01, from_batch)
 
     def theirs(t, x, weight, bias):

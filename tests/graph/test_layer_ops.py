@@ -9,6 +9,7 @@ from singa_py import graph as g
 from singa_py.graph import Dim, Parameter
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
+from singa_py.graph.ops.norms import batch_moments
 from singa_py.graph.plan import capture, takes_many_grains
 from singa_py.kernels import elementwise
 from singa_py.kernels.program import Program
@@ -147,7 +148,7 @@ def test_attention_survives_large_scores(cg):
 @pytest.mark.parametrize("mean", [0, 1e6])
 def test_batch_moments_are_accurate_whatever_the_mean(cg, shape, mean):
     x = normal(0, *shape) + np.float32(mean)
-    moments = g.batch_moments(cg.add_input(Dim(shape[1:], shape[0]), x))
+    moments = batch_moments(cg.add_input(Dim(shape[1:], shape[0]), x))
     assert moments.dim == Dim((2, shape[1]))
     channels = np.float64(x).swapaxes(0, 1).reshape(shape[1], -1)
     means, variances = cg.forward(moments)
@@ -157,22 +158,21 @@ def test_batch_moments_are_accurate_whatever_the_mean(cg, shape, mean):
 
 def test_a_constant_channel_has_its_own_mean_and_no_variance(cg):
     x = cg.add_input(Dim((1, 7), 99), np.full(693, 0.1))
-    assert cg.forward(g.batch_moments(x)).tolist() == [[np.float32(0.1)], [0]]
+    assert cg.forward(batch_moments(x)).tolist() == [[np.float32(0.1)], [0]]
 
 
 def test_batch_norm_reads_and_writes_channels_last_images_in_place(cg):
     images = normal(0, 4, 5, 6, 3).transpose(0, 3, 1, 2)
     x, ones = apply(Input(images)), cg.add_input((3,), np.ones(3))
-    out = g.batch_norm(x, ones, ones, g.batch_moments(x))
-    cg.forward(out)
-    result = cg._results[out._number]
+    op = g.batch_norm(x, ones, ones, batch_moments(x))._node.op
+    result = op.forward(Program(), [images, normal(1, 1, 3), normal(2, 1, 3), normal(3, 1, 2, 3)])
     assert np.shares_memory(result.saved[0], images)
     assert result.value.strides == images.strides
 
 
 def test_a_plan_gives_the_moments_of_each_run(cg):
     program, x = Program(), np.zeros((2, 1), np.float32)
-    (moments,) = capture(program, [g.batch_moments(apply(Input(x)))], 2, {})
+    (moments,) = capture(program, [batch_moments(apply(Input(x)))], 2, {})
     x[:, 0] = 1, 5
     program.run()
     assert moments.tolist() == [[[3], [4]]]
@@ -230,7 +230,7 @@ def test_ops_are_equal_exactly_when_they_compute_the_same(cg):
             *(g.attention(x, *options) for options in ([1], [2], [2, False])),
             *(g.layer_norm(x, *options) for options in ([v], [None, v], [v, None, 0.1])),
             *(g.batch_norm(x, v, v, moments, from_batch=way) for way in (True, False)),
-            g.batch_moments(x),
+            batch_moments(x),
             *(pool(image, size) for pool in (g.avg_pool2d, g.max_pool2d) for size in (2, 3)),
             g.conv2d(image, zeros(1, 6, 2, 2), stride=2),
         ]
