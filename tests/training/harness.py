@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,11 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 EXAMPLE = CHECKOUT / "configs/digits.toml"
 # Only a hang should reach this, even on a busy machine with no kernel compiled yet.
 WAIT = 600
+# The environments that stand for other machines. The last has no fused multiply-add, and is slow.
+_OTHER_CPUS = {
+    **{f"width-{width}": {"SINGA_PY_VECTOR_WIDTH": str(width)} for width in (4, 8, 16)},
+    "generic": {"NUMBA_CPU_NAME": "generic"},
+}
 
 
 class Layout(NamedTuple):
@@ -162,6 +168,16 @@ def train(job, out, layout=LOCAL, *flags, env=None):
     """Run a job that must succeed."""
     with Run(job, out, layout, *flags, env=env) as run:
         return run.succeed()
+
+
+def train_on_other_cpus(job, folder):
+    """A run for each vector width and for a generic CPU, side by side as each has to compile."""
+    with ExitStack() as started:
+        runs = [
+            started.enter_context(Run(job, folder / name, env=env))
+            for name, env in _OTHER_CPUS.items()
+        ]
+        return [run.succeed() for run in runs]
 
 
 def fail(job, out, layout=LOCAL, *flags, env=None):

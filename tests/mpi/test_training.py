@@ -1,0 +1,42 @@
+import json
+import signal
+from contextlib import closing
+
+import pytest
+
+from singa_py.job import load_job, prepare
+from singa_py.launch.ending import STOP_SIGNALS
+from singa_py.launch.process import run_process
+from singa_py.server.protocol import Header
+from tests.training.golden import STORED, job_file
+
+pytestmark = pytest.mark.mpi(min_size=2)
+
+
+@pytest.fixture(autouse=True)
+def _restore_signal_handlers():
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("servers", [0, 1])
+def test_ranks_share_the_work_and_give_the_bits_of_local_mode(servers, world, tmp_path):
+    from singa_py.comm.mpi import MpiChannel
+
+    # Each rank has its own copy of the files, as on hosts that share no disk.
+    job = load_job(job_file("images", tmp_path), [f"cluster.servers={servers}"])
+    out = tmp_path / "run"
+    with closing(MpiChannel(Header, world)) as channel:
+        assert run_process(prepare(job), out, channel, 1) == 0
+
+    assert out.exists() == (world.Get_rank() == 0)
+    if out.exists():
+        result = json.loads((out / "result.json").read_text())
+        local = json.loads(STORED.read_text())["images"]
+        assert {key: result[key] for key in local} == local
+        grains = json.loads((out / "metrics.jsonl").read_text())["grains"]
+        # Twelve epochs, each of three batches of five grains and one of three.
+        assert sum(grains) == 12 * 18 and len(grains) == world.Get_size() - servers
+        assert all(grains[:5])

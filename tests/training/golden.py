@@ -1,0 +1,98 @@
+"""Jobs whose results are stored in golden.json, so that any machine checks the same bits.
+
+After adding a job, or raising `singa_py.kernels.NUMERICS`: python -m tests.training.golden
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from singa_py.kernels import NUMERICS
+from tests.training.harness import EXAMPLE, train, write_job
+
+STORED = Path(__file__).with_suffix(".json")
+
+JOBS = {
+    "images": {
+        "data": {"normalize": "standard"},
+        "model": {
+            "layers": [
+                {"type": "conv2d", "filters": 7, "kernel": 3, "padding": 1},
+                {"type": "relu"},
+                {"type": "max_pool2d", "kernel": 3, "stride": 1},
+                {"type": "conv2d", "filters": 19, "kernel": [3, 2], "stride": 2, "padding": [1, 0]},
+                {"type": "tanh"},
+                {"type": "flatten"},
+                {"type": "dropout", "p": 0.3},
+                {"type": "linear", "units": 33},
+                {"type": "sigmoid"},
+                {"type": "linear", "units": 10},
+            ],
+            "loss": "cross_entropy",
+        },
+        "updater": {
+            "type": "sgd",
+            "lr": 0.5,
+            "momentum": 0.9,
+            "weight_decay": 1e-3,
+            "clip_norm": 0.4,
+            "schedule": {"type": "cosine", "min_lr": 0.01},
+        },
+    },
+    "regression": {
+        "data": {"normalize": "unit"},
+        "model": {
+            "layers": [
+                {"type": "flatten"},
+                {"type": "linear", "units": 21, "frozen": True},
+                {"type": "linear", "units": 13, "bias": False},
+                {"type": "relu"},
+                {"type": "linear", "units": 1},
+            ],
+            "loss": "mse",
+        },
+        "updater": {"type": "adagrad", "lr": 0.1},
+    },
+    "plain-sgd": {
+        "data": {"normalize": "none"},
+        "model": {
+            "layers": [{"type": "flatten"}, {"type": "linear", "units": 10}],
+            "loss": "cross_entropy",
+        },
+        "updater": {"type": "sgd", "lr": 0.01},
+    },
+}
+# The example brings adam, a CSV file and a holdout.
+NAMES = ["example", *JOBS]
+
+
+def job_file(name, folder):
+    if name == "example":
+        return EXAMPLE
+    table = np.loadtxt(EXAMPLE.with_suffix(".csv"), np.uint8, delimiter=",", skiprows=1)
+    x, y = table[:, :-1].reshape(-1, 8, 8), table[:, -1]
+    # Five grains, of which the last is short, and a short last batch.
+    job = JOBS[name] | {"seed": 7, "train": {"batch": 37, "epochs": 12}}
+    return write_job(folder, job, train=(x[:130], y[:130]), test=(x[-50:], y[-50:]))
+
+
+def outcome(run):
+    return {key: run.result[key] for key in ("digest", "test")}
+
+
+def renew():
+    stored = json.loads(STORED.read_text())
+    results = {}
+    for name in NAMES:
+        with tempfile.TemporaryDirectory() as folder:
+            results[name] = outcome(train(job_file(name, Path(folder)), Path(folder, "run")))
+        if stored["numerics"] == NUMERICS and stored.get(name, results[name]) != results[name]:
+            sys.exit(f"The bits of {name} have changed. Undo that, or raise NUMERICS.")
+    STORED.write_text(json.dumps({"numerics": NUMERICS, **results}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    renew()
