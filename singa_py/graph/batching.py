@@ -37,8 +37,20 @@ class Node(NamedTuple):
     group: Group
 
 
+def _depth(operands: Sequence[Group]) -> int:
+    return 1 + max([x.depth for x in operands], default=0)
+
+
+def _alone(op: Op, operands: Sequence[Group]) -> Group:
+    dim = op.dim([x.dim for x in operands])
+    learns = op.is_differentiable and (op.is_learned or any(x.needs_gradient for x in operands))
+    is_shared = dim.batch == 1 and op.merge_key is None and all(x.is_shared for x in operands)
+    return Group(dim, learns, _depth(operands), is_shared)
+
+
 def _runs_as_a_batch(op: Op, dim: Dim, operands: Sequence[Group]) -> bool:
-    if op.crosses_examples or op.draws_by_place or any(x.dim.batch > 1 for x in operands):
+    has_a_batch = dim.batch > 1 or any(x.dim.batch > 1 for x in operands)
+    if has_a_batch or op.crosses_examples or op.draws_by_place:
         return False
     doubled = [x.dim if x.is_shared else Dim(x.dim.shape, 2) for x in operands]
     try:
@@ -51,7 +63,8 @@ class Groups:
     """The groups of one graph."""
 
     def __init__(self) -> None:
-        # By (op, *operands' groups), which is quick to make, and by (series, depth).
+        # Under (op, *operands' groups), which is quick to make; the first of a series under
+        # (op, shapes); and under (series, depth).
         self._table: dict[Hashable, Group] = {}
 
     def __len__(self) -> int:
@@ -64,33 +77,33 @@ class Groups:
     def find(self, op: Op, operands: Sequence[Group]) -> Group:
         """The group of a new node. Raises ValueError if the operands do not fit the op."""
         key = op.merge_key
-        route = (op if key is None else (type(op), key), *operands)
+        if key is None:
+            key = op
+        elif op.dim([x.dim for x in operands]).batch == 1:  # also checks what the key leaves out
+            key = type(op), key
+        else:
+            return _alone(op, operands)
         try:
-            group = self._table.get(route)
+            group = self._table.get((key, *operands))
         except TypeError:  # an op without a hash equals no other
-            return self._make(op, operands, None)
-        if group is None:
-            group = self._make(op, operands, route[0])
-            if group.series is not None:
-                self._table[route] = group
-        elif key is not None:
-            op.dim([x.dim for x in operands])  # what this op holds of its own is still unchecked
-        return group
+            return _alone(op, operands)
+        return group or self._find_by_shapes(op, key, operands)
 
-    def _make(self, op: Op, operands: Sequence[Group], key: Hashable) -> Group:
-        dim = op.dim([x.dim for x in operands])
-        learns = op.is_differentiable and (op.is_learned or any(x.needs_gradient for x in operands))
-        depth = 1 + max([x.depth for x in operands], default=0)
-        if dim.batch == 1 and op.merge_key is None and all(x.is_shared for x in operands):
-            return Group(dim, learns, depth, is_shared=True)
-        if dim.batch > 1 or key is None:
-            return Group(dim, learns, depth)
-        series = (key, *[x if x.is_shared else (x.dim, x.needs_gradient) for x in operands])
-        if (series, depth) not in self._table:
-            if not _runs_as_a_batch(op, dim, operands):
-                return Group(dim, learns, depth)
-            self._table[series, depth] = Group(dim, learns, depth, series=series)
-        return self._table[series, depth]
+    def _find_by_shapes(self, op: Op, key: Hashable, operands: Sequence[Group]) -> Group:
+        shapes = (key, tuple([x if x.is_shared else (x.dim, x.needs_gradient) for x in operands]))
+        first = self._table.get(shapes)
+        if first is None:
+            first = _alone(op, operands)
+            if first.is_shared or not _runs_as_a_batch(op, first.dim, operands):
+                return first
+            first.series = object()
+            self._table[shapes] = self._table[first.series, first.depth] = first
+        depth = _depth(operands)
+        group = self._table.get((first.series, depth))
+        if group is None:
+            group = Group(first.dim, first.needs_gradient, depth, series=first.series)
+        self._table[first.series, depth] = self._table[key, *operands] = group
+        return group
 
 
 class Call:

@@ -130,7 +130,11 @@ class _Gradients:
 def _joined(program: Program, parts: Sequence[np.ndarray]) -> np.ndarray:
     if len(parts) == 1:
         return parts[0]
-    return gather(program, [(part, row) for part in parts for row in range(len(part))])
+    out, start = program.buffer(sum(map(len, parts)), *parts[0].shape[1:]), 0
+    for part in parts:
+        copy(program, out[start : start + len(part)], part)
+        start += len(part)
+    return out
 
 
 def _whole_series(backs: Sequence[Backward], shared: list[bool], wanted: list[bool]) -> Backward:

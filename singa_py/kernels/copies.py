@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from singa_py.kernels.compiler import Kernel
-from singa_py.kernels.program import Program, ceil_div, split
+from singa_py.kernels.program import ByLayout, Program, ceil_div, split
 from singa_py.kernels.simd import (
     I64,
     Floats,
@@ -96,6 +96,7 @@ def _rows(
                 target[i * out_step] = source[i * x_step]
 
 
+@ByLayout
 def copy(program: Program, out: np.ndarray, x: np.ndarray | float) -> None:
     """out[...] = x, for views with any strides that do not overlap."""
     out, x = merge_axes(out, broadcast(x, out.shape))

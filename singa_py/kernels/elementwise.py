@@ -7,7 +7,7 @@ import numpy as np
 from singa_py.kernels import functions
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.copies import row_major
-from singa_py.kernels.program import Program, split
+from singa_py.kernels.program import ByLayout, Program, split
 from singa_py.kernels.simd import Floats, Ints, Vector, fma, inline, load, select, splat, store
 from singa_py.kernels.strides import broadcast, merge_axes, offsets, step
 from singa_py.kernels.target import WIDTH
@@ -49,17 +49,19 @@ class Elementwise:
 
         self._arity = arity
         self.kernel = Kernel(body, f"elementwise.{formula.__name__}")
+        self.into = ByLayout(self._into)
 
     def __call__(self, program: Program, *operands: Operand) -> np.ndarray:
         """The result in a new buffer, laid out like the first operand of its shape."""
         arrays = [x for x in operands if isinstance(x, np.ndarray)]
-        shape = np.broadcast_shapes(*(x.shape for x in arrays))
+        shapes = {x.shape for x in arrays}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         whole = [x for x in arrays if x.shape == shape and 0 not in x.strides]
         out = program.buffer_like(whole[0]) if whole else program.buffer(*shape)
         self.into(program, out, *operands)
         return out
 
-    def into(self, program: Program, out: np.ndarray, *operands: Operand) -> None:
+    def _into(self, program: Program, out: np.ndarray, *operands: Operand) -> None:
         """`out` may be one of the operands."""
         if len(operands) != self._arity:
             raise TypeError(f"{self.kernel.name} takes {self._arity} operands")

@@ -29,18 +29,28 @@ def _move(_: int, batch: Floats, rows: int, columns: int, offsets: Ints, adds: i
 
 def _emit(program: Program, batch: np.ndarray, places: Sequence[Place], adds: bool) -> None:
     require(len(batch) == len(places), "gather", batch)
-    origin, starts = address(batch), {}
-    for key, array in {id(array): array for array, _ in places}.items():
-        if not adds and not array[:1].flags.c_contiguous:
-            array = row_major(program, array)
-        fits = array.shape[1:] == batch.shape[1:] and array.dtype == batch.dtype
-        require(fits and array[:1].flags.c_contiguous, "gather", batch, array)
-        start, step = (address(array) - origin) // 4, array.strides[0] // 4
-        rows = len(array)  # indexing what follows checks each row's number
-        starts[key] = range(start, start + step * rows, step) if step else [start] * rows
-        program.keep(array)
-    offsets = np.array([starts[id(array)][row] for array, row in places], np.int64)
-    program.call(_move, 1, batch, len(batch), batch.size // len(batch), offsets, adds)
+    origin, offsets = address(batch), []
+    layouts: dict[int, tuple[int, int]] = {}
+    for array, row in places:
+        if id(array) not in layouts:
+            layouts[id(array)] = _layout(program, batch, array, adds)
+        start, step = layouts[id(array)]
+        if not 0 <= row < len(array):
+            raise IndexError(f"gather of row {row} in an array of {len(array)} rows")
+        offsets.append((start + row * step - origin) // 4)
+    columns = batch.size // len(batch)
+    program.call(_move, 1, batch, len(batch), columns, np.array(offsets, np.int64), adds)
+
+
+def _layout(program: Program, batch: np.ndarray, array: np.ndarray, adds: bool) -> tuple[int, int]:
+    """The address of an array with contiguous rows, and the bytes from one row to the next."""
+    if not array.flags.c_contiguous and not array[:1].flags.c_contiguous:
+        require(not adds, "scatter_add", array)
+        array = row_major(program, array)
+    fits = array.shape[1:] == batch.shape[1:] and array.dtype == batch.dtype
+    require(fits, "gather", batch, array)
+    program.keep(array)
+    return address(array), array.strides[0]
 
 
 def gather(program: Program, places: Sequence[Place]) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.copies import row_major, transpose
 from singa_py.kernels.functions import relu
-from singa_py.kernels.program import Program, ceil_div, task_count
+from singa_py.kernels.program import ByLayout, Program, ceil_div, task_count
 from singa_py.kernels.simd import Floats, Ints, inline, load, prefetch, splat, stack_floats, store
 from singa_py.kernels.strides import contiguous, offsets, require, step
 from singa_py.kernels.sums import add_by_tree
@@ -213,6 +213,7 @@ def _readable(program: Program, a: np.ndarray, columns: int) -> np.ndarray:
     return row_major(program, a) if is_slow else a
 
 
+@ByLayout
 def product(
     program: Program,
     out: np.ndarray,

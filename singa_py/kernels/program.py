@@ -1,6 +1,8 @@
 """A list of kernel calls on fixed buffers, which can be run any number of times."""
 
 import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from singa_py.kernels.strides import memory_order
 
 _CACHE_LINE = 64
 _CHUNK_FLOATS = 1 << 16  # a program without an arena cuts its small buffers from these
+_MOST_TEMPLATES = 8192
 _TASKS_PER_THREAD = 4
 _SMALLEST_TASK = 8192  # in floats touched: below this, handing a task over costs more than it saves
 
@@ -51,16 +54,13 @@ class Arena:
         return self._slots[slot][:count]
 
 
-_NO_CHUNK = np.empty(0, np.float32)
-
-
 class Program:
     def __init__(self, arena: Arena | None = None) -> None:
         self._arena = arena
         self._buffers = 0
-        self._chunk, self._chunk_used = _NO_CHUNK, 0
+        self._chunk, self._chunk_used = np.empty(0, np.float32), 0
         self._words: list[int] = []
-        self._kept_alive: list[tuple[Argument, ...]] = []
+        self._kept_alive: list[Sequence[Argument]] = []
         self._table = np.empty(0, np.int64)
         self._table_address = 0
 
@@ -100,3 +100,63 @@ class Program:
             self._table = np.array(self._words, np.int64)
             self._table_address = address(self._table)
         threads.pool.walk(self._table_address, len(self._words))
+
+
+class _Template(NamedTuple):
+    words: list[int]
+    holes: list[tuple[int, int]]
+    """Which word takes the address of which array."""
+    tables: tuple[Argument, ...]
+
+
+class ByLayout:
+    """A function of (program, *arguments) that remembers its call for each layout of them.
+
+    An eager graph asks for the same few thousand calls in every grain, and working one out takes
+    longer than running it. The function must not look at its arrays' contents. Floats reach it
+    as arrays, and its other arguments must be hashable.
+    """
+
+    def __init__(self, emit: Callable[..., None]) -> None:
+        self._emit, self.__doc__ = emit, emit.__doc__
+        self._templates: dict[Hashable, _Template] = {}
+
+    def __call__(self, program: Program, *given: Any) -> None:
+        arguments, addresses, layouts = [], [], [threads.pool.threads]
+        for x in given:
+            if isinstance(x, float):
+                x = np.array(x, np.float32)
+            arguments.append(x)
+            if isinstance(x, np.ndarray):
+                addresses.append(address(x))
+                x = x.shape, x.strides, x.dtype
+            layouts.append(x)
+        template = self._templates.get(tuple(layouts))
+        if template is None:
+            self._learn(program, arguments, addresses, tuple(layouts))
+            return
+        words, start = program._words, len(program._words)
+        words += template.words
+        for word, i in template.holes:
+            words[start + word] = addresses[i]
+        program._kept_alive += template.tables, arguments
+
+    def _learn(
+        self, program: Program, arguments: list[Any], addresses: list[int], layouts: Hashable
+    ) -> None:
+        start, kept = len(program._words), len(program._kept_alive)
+        self._emit(program, *arguments)
+        # Only from a single call, on nothing but these arrays, if they can be told apart.
+        if len(program._kept_alive) != kept + 1 or len(set(addresses)) < len(addresses):
+            return
+        holes, tables = [], []
+        for word, x in enumerate(program._kept_alive[-1], threads.ROW_HEADER):
+            if isinstance(x, np.ndarray) and x.dtype == np.float32:
+                if address(x) not in addresses:
+                    return
+                holes.append((word, addresses.index(address(x))))
+            elif isinstance(x, np.ndarray):
+                tables.append(x)
+        if len(self._templates) >= _MOST_TEMPLATES:
+            self._templates.clear()
+        self._templates[layouts] = _Template(program._words[start:], holes, tuple(tables))

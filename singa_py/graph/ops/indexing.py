@@ -1,5 +1,6 @@
 """Parts of an example."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
@@ -48,7 +49,19 @@ class _View(Op):
 
 def view(x: Expression, key: Key | tuple[Key, ...]) -> Expression:
     """`x[key]`, as NumPy's basic indexing of each example."""
-    dim, keys = dim_of(x), key if isinstance(key, tuple) else (key,)
+    if isinstance(key, slice):
+        return apply(_sliced(x._node.dim, key.start, key.stop, key.step), x)
+    return apply(_parsed(dim_of(x), key), x)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _sliced(dim: Dim, start: int | None, stop: int | None, step: int | None) -> _View:
+    """Cutting gates apart is a third of the nodes of a recursive model."""
+    return _parsed(dim, slice(start, stop, step))
+
+
+def _parsed(dim: Dim, key: Key | tuple[Key, ...]) -> _View:
+    keys = key if isinstance(key, tuple) else (key,)
     sizes = list(reversed(dim.shape))
     picks: list[int | range | None] = []
     for place, part in enumerate(keys):
@@ -66,4 +79,4 @@ def view(x: Expression, key: Key | tuple[Key, ...]) -> Expression:
                 picks.append(range(sizes.pop())[part])
             except IndexError:
                 raise IndexError(f"index of {dim}: {key} is outside it") from None
-    return apply(_View((*picks, *map(range, reversed(sizes)))), x)
+    return _View((*picks, *map(range, reversed(sizes))))
