@@ -214,6 +214,18 @@ def _readable(program: Program, a: np.ndarray, columns: int) -> np.ndarray:
 
 
 @ByLayout
+def _product(
+    program: Program,
+    out: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    bias: np.ndarray | None,
+    relu: bool,
+) -> None:
+    a = _readable(program, a, b.shape[1])
+    _emit(program, [_Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
+
+
 def product(
     program: Program,
     out: np.ndarray,
@@ -223,8 +235,7 @@ def product(
     relu: bool = False,
 ) -> None:
     """out (*rows, N) = a (*rows, *k) @ b (K, N), then + bias, then relu."""
-    a = _readable(program, a, b.shape[1])
-    _emit(program, [_Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
+    _product(program, out, a, b, bias, relu)
 
 
 def batched_product(program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:

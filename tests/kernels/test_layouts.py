@@ -60,3 +60,11 @@ def test_a_long_sum_has_sixteen_lanes(columns):
     for half in (8, 4, 2, 1):
         lanes = lanes[:half] + lanes[half:]
     assert_same_bits(out, lanes[0])
+
+
+def test_a_remembered_call_works_on_other_arrays_of_that_layout():
+    a, b, c = (normal(seed, 3, 29)[:, 2:9] for seed in range(3))
+    for out, x, y in [(a, a, b), (c, a, b), (b, c, c), (a, b, a), (c, a, 2.0), (b, a, -3.0)]:
+        expected = x - y
+        run(elementwise.subtract.into, out, x, y)
+        assert_same_bits(out, expected)
