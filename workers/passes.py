@@ -43,7 +43,7 @@ class Passes:
         self._feeds: dict[tuple[str, int], Feed] = {}
         self._plans: dict[tuple[str, int, int | None], _Plan] = {}
         with separate_graph():
-            many = takes_many_grains(self._terms(Feed(training.data["train"], 2), learning=True))
+            many = takes_many_grains(self._terms(Feed(training.data["train"], 2), learning=True), 2)
         rows = min(_MOST_ROWS, _MOST_FLOATS // training.network.floats_per_example)
         self._most_grains = max(1, rows // training.grain) if many else 1
 

@@ -7,31 +7,39 @@ from singa_py.graph.op import Dim
 
 
 class Ids:
-    """An int64 array (batch, *shape), and bounds that hold for whatever it is refilled with.
+    """An int64 array (batch, *shape), and the `extremes` of whatever it is refilled with.
 
     Values in a graph are float32, so these are not nodes. An op keeps the array by reference and
-    checks the bounds once, when its node is added; a plan then needs no check as it runs.
+    checks the extremes once, when its node is added; a plan then needs no check as it runs.
     """
 
-    def __init__(self, array: np.ndarray, low: int, high: int) -> None:
-        self.array, self.low, self.high = array, low, high
+    def __init__(self, array: np.ndarray, extremes: tuple[int, ...], is_data: bool = False) -> None:
+        self.array, self.extremes, self.is_data = array, extremes, is_data
 
     @classmethod
     def of(cls, ids: "Ids | ArrayLike") -> "Ids":
         """A copy of an array whose first axis is the batch, or of one number for one example."""
         if isinstance(ids, Ids):
             return ids
+        if type(ids) is int:
+            return cls(np.array([ids], np.int64), (ids,))
         array = np.array(ids, ndmin=1, order="C")
         if array.dtype.kind not in "iub" or not array.size:
             raise ValueError(f"ids must be one or more whole numbers, not {array!r}")
-        return cls(array.astype(np.int64), int(array.min()), int(array.max()))
+        return cls(array.astype(np.int64), extremes_of(array))
 
     @property
     def dim(self) -> Dim:
         """The shape is () for one id an example."""
         return Dim(self.array.shape[1:], len(self.array))
 
-    def check(self, op: str, count: int, lowest: int = 0) -> None:
-        if self.low < lowest or self.high >= count:
-            wrong = self.low if self.low < lowest else self.high
-            raise IndexError(f"{op} got the id {wrong}, outside 0 to {count - 1}")
+    def check(self, op: str, count: int, allowed: int | None = None) -> None:
+        for number in self.extremes:
+            if not 0 <= number < count and number != allowed:
+                raise IndexError(f"{op} got the id {number}, outside 0 to {count - 1}")
+
+
+def extremes_of(array: np.ndarray) -> tuple[int, ...]:
+    """The two lowest values, as the lowest may be a mark such as -100, and the highest."""
+    low, high = int(array.min()), int(array.max())
+    return low, int(array.min(initial=high, where=array > low)) if low < 0 else low, high

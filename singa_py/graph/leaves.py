@@ -7,11 +7,13 @@ from typing import Self
 
 import numpy as np
 
+from singa_py.graph.ids import Ids
 from singa_py.graph.op import Dim, Op, Result
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.program import Program
-from singa_py.kernels.rows import add_rows
+from singa_py.kernels.rows import take_rows
+from singa_py.kernels.sparse import Rows
 
 
 @dataclass
@@ -55,23 +57,29 @@ class Learned(Op):
     is_learned = True
 
     def __init__(self, parameter: Parameter, is_const: bool) -> None:
+        is_const = is_const or parameter._const
         self.parameter, self.is_differentiable = parameter, not is_const
         self.name = f"const_{self.name}" if is_const else self.name
 
     def deposit(self, program: Program, gradient: np.ndarray, result: Result) -> None:
-        self.parameter._add_gradient(program, gradient[0])
+        self.parameter._add_row_gradients(program, touched_rows(program, gradient, result))
 
 
 class Whole(Learned):
     name = "parameters"
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
+        if self.parameter._sparse and self.is_differentiable:
+            raise ValueError("a sparse table can only be looked up: use add_lookup, or a dense one")
         return Dim(self.parameter.value.shape)
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         value = program.buffer(1, *self.parameter.value.shape)
         copy(program, value, self.parameter.value)
         return Result(value)
+
+    def deposit(self, program: Program, gradient: np.ndarray, result: Result) -> None:
+        self.parameter._add_gradient(program, gradient[0])
 
 
 class Lookup(Learned):
@@ -109,6 +117,29 @@ class Lookup(Learned):
         ids = np.array(numbers, np.int64)
         return Result(table[ids].reshape(len(ids), *self.dim(()).shape), (ids,))
 
-    def deposit(self, program: Program, gradient: np.ndarray, result: Result) -> None:
-        (ids,) = result.saved
-        add_rows(program, self.parameter._row_gradients(), ids, row_major(program, gradient))
+
+class Embedding(Learned):
+    """The rows that `ids` name, in their shape: a look-up that a plan can repeat."""
+
+    name = "embedding"
+
+    def __init__(self, table: Parameter, is_const: bool, ids: Ids) -> None:
+        super().__init__(table, is_const)
+        ids.check(self.name, len(table.value))
+        self.ids, self.is_data = ids, ids.is_data
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        shape, batch = self.ids.dim
+        return Dim((*shape, *self.parameter.value.shape[1:]) or (1,), batch)
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        shape, batch = self.dim(())
+        value = program.buffer(batch, *shape)
+        take_rows(program, value, self.parameter.value, self.ids.array)
+        return Result(value, (self.ids.array.reshape(-1),))
+
+
+def touched_rows(program: Program, gradient: np.ndarray, result: Result) -> Rows:
+    """A look-up's gradient, with the rows that made its value."""
+    (ids,) = result.saved
+    return Rows(ids, row_major(program, gradient).reshape(len(ids), -1))

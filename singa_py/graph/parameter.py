@@ -6,25 +6,30 @@ from numpy.typing import ArrayLike
 from singa_py.kernels import elementwise
 from singa_py.kernels.copies import copy
 from singa_py.kernels.program import Program
+from singa_py.kernels.rows import add_rows
+from singa_py.kernels.sparse import Rows, sum_rows
 
 
 class Parameter:
     """A float32 array and the gradient that `backward` has added up for it.
 
-    A table for look-ups is a parameter whose first axis numbers its rows.
+    A table for look-ups is a parameter whose first axis numbers its rows. A `sparse` one keeps
+    the gradient of the touched rows alone, and can only be looked up.
     """
 
-    def __init__(self, value: ArrayLike) -> None:
+    def __init__(self, value: ArrayLike, sparse: bool = False) -> None:
+        self._sparse, self._const = sparse, False
         self._value = np.array(value, np.float32, order="C", ndmin=1)
         if self._value.size == 0:
             raise ValueError(f"a parameter needs at least one element, not {self._value.shape}")
         self._gradient: np.ndarray | None = None
+        self._touched: list[Rows] = []
 
     @classmethod
-    def _over(cls, memory: np.ndarray) -> "Parameter":
+    def _over(cls, memory: np.ndarray, sparse: bool = False, const: bool = False) -> "Parameter":
         """A parameter that lives in `memory` instead of in a copy."""
-        parameter = cls(0.0)
-        parameter._value = memory
+        parameter = cls(0.0, sparse)
+        parameter._value, parameter._const = memory, const
         return parameter
 
     @property
@@ -40,10 +45,19 @@ class Parameter:
 
     @property
     def gradient(self) -> np.ndarray:
-        return np.zeros_like(self._value) if self._gradient is None else self._gradient
+        """The sum of all gradients since `zero_gradient`, in the shape of `value`."""
+        if self._gradient is not None:
+            return self._gradient
+        gradient = np.zeros_like(self._value, order="C")
+        ids, rows = self._row_gradient()
+        gradient.reshape(len(gradient), -1)[ids] = rows
+        return gradient
 
     def zero_gradient(self) -> None:
-        self._gradient = None
+        self._gradient, self._touched = None, []
+
+    def _row_gradient(self) -> Rows:
+        return sum_rows([Rows.none(self._value[0].size), *self._touched])
 
     def _add_gradient(self, program: Program, gradient: np.ndarray) -> None:
         # The first is copied, not added to zeros, which would lose the sign of a -0.
@@ -53,6 +67,9 @@ class Parameter:
         else:
             elementwise.add.into(program, self._gradient, self._gradient, gradient)
 
-    def _row_gradients(self) -> np.ndarray:
-        self._gradient = self.gradient
-        return self._gradient
+    def _add_row_gradients(self, program: Program, rows: Rows) -> None:
+        if self._sparse:
+            self._touched.append(rows)
+        else:
+            self._gradient = self.gradient
+            add_rows(program, self._gradient[None], *rows, len(rows.ids))

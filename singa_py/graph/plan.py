@@ -11,7 +11,7 @@ import numpy as np
 
 from singa_py.graph.batching import Node
 from singa_py.graph.expression import Expression
-from singa_py.graph.leaves import Input, Lookup, Whole
+from singa_py.graph.leaves import Input, Learned, Lookup, Whole, touched_rows
 from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.op import Op
 from singa_py.graph.ops.activations import RELU, FusedRelu
@@ -19,7 +19,25 @@ from singa_py.graph.parameter import Parameter
 from singa_py.kernels import elementwise
 from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.program import Program, ceil_div
+from singa_py.kernels.rows import add_rows
+from singa_py.kernels.sparse import Rows, sum_rows
 from singa_py.kernels.sums import add_by_tree
+
+
+class RowGradient:
+    """Where a plan leaves the gradient of a sparse table."""
+
+    def __init__(self, columns: int) -> None:
+        self._uses = [Rows.none(columns)]
+        self._grains = [self._uses[0].ids]
+
+    def add_use(self, rows: Rows, ids_in_grain: int) -> None:
+        self._uses.append(rows)
+        self._grains.append(np.arange(len(rows.ids)) // ids_in_grain)
+
+    def total(self) -> Rows:
+        """The touched rows' sums, from the plan's last run."""
+        return sum_rows(self._uses, self._grains)
 
 
 def _nodes_for(outputs: Sequence[Expression]) -> list[Node]:
@@ -27,15 +45,19 @@ def _nodes_for(outputs: Sequence[Expression]) -> list[Node]:
     return last._graph._prefix(last)
 
 
-def takes_many_grains(outputs: Sequence[Expression]) -> bool:
-    """Whether a graph, built on a batch above 1, may be captured for several grains at once.
+def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
+    """Whether a graph, built on a batch of `rows` above 1, may take several grains at once.
 
     A value computed from parameters alone rules that out: each grain has its own gradient for it.
     """
-    return not any(
-        node.op.crosses_examples or (node.inputs and node.needs_gradient and node.dim.batch == 1)
-        for node in _nodes_for(outputs)
-    )
+
+    def fits(node: Node) -> bool:
+        if node.dim.batch == rows:
+            return not node.op.crosses_examples
+        is_derived = bool(node.inputs) and node.needs_gradient
+        return node.dim.batch == 1 and not (node.op.crosses_examples or is_derived)
+
+    return all(map(fits, _nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)
 
 
 def _fuse_relus(nodes: list[Node], kept: set[int]) -> None:
@@ -59,27 +81,28 @@ def _fuse_relus(nodes: list[Node], kept: set[int]) -> None:
 def capture(
     program: Program,
     outputs: Sequence[Expression],
-    grain: int,
-    gradients: Mapping[Parameter, np.ndarray],
+    grain: int | None,
+    gradients: Mapping[Parameter, np.ndarray | RowGradient],
 ) -> list[np.ndarray]:
     """Append the calls that compute `outputs`, and return the buffers that will hold them.
 
-    Each array in `gradients` gets its parameter's gradient of the first output's sum: computed
-    for each `grain` of examples alone, and added by the tree.
+    Each of `gradients` gets its parameter's gradient of the first output's sum: computed for each
+    `grain` of examples alone, and added by the tree. With no `grain`, the graph is one.
     """
-    nodes, parameters = _nodes_for(outputs), {}
-    for number, node in enumerate(nodes):
-        if isinstance(node.op, Lookup):
-            raise ValueError("a plan cannot hold a look-up whose indices are Python values")
-        if isinstance(node.op, Whole):
-            parameters[number] = node.op.parameter
-            nodes[number] = node._replace(op=Input(node.op.parameter.value[None]))
+    nodes = _nodes_for(outputs)
+    learned = {i: node.op for i, node in enumerate(nodes) if isinstance(node.op, Learned)}
+    for number, op in learned.items():
+        if isinstance(op, Lookup):
+            raise ValueError("a static model cannot use add_lookup: use embedding, with scope.ids")
+        if isinstance(op, Whole):
+            nodes[number] = nodes[number]._replace(op=Input(op.parameter.value[None]))
     _fuse_relus(nodes, kept={output._number for output in outputs})
     values = Values()
     values.extend(program, nodes)
     if gradients:
-        backward_nodes = nodes[: outputs[0]._number + 1]
-        _capture_backward(program, backward_nodes, values, grain, parameters, gradients)
+        _capture_backward(
+            program, nodes[: outputs[0]._number + 1], values, grain, learned, gradients
+        )
     return [row_major(program, values[output._number]) for output in outputs]
 
 
@@ -87,20 +110,20 @@ def _capture_backward(
     program: Program,
     nodes: list[Node],
     values: Values,
-    grain: int,
-    parameters: Mapping[int, Parameter],
-    gradients: Mapping[Parameter, np.ndarray],
+    grain: int | None,
+    learned: Mapping[int, Learned],
+    gradients: Mapping[Parameter, np.ndarray | RowGradient],
 ) -> None:
     root = nodes[-1].dim
-    grains = ceil_div(root.batch, grain)
-    learned = {i: p for i, p in parameters.items() if p in gradients}
-    uses = Counter(learned[i] for node in nodes for i in node.inputs if i in learned)
+    grains = ceil_div(root.batch, grain or root.batch)
+    uses = Counter(learned[i].parameter for node in nodes for i in node.inputs if i in learned)
 
     def destination(number: int) -> np.ndarray | None:
-        if number not in parameters or not nodes[number].needs_gradient:
+        if not isinstance(learned.get(number), Whole) or not nodes[number].needs_gradient:
             return None
-        if uses[parameters[number]] == 1:
-            return gradients[parameters[number]][None]
+        out = gradients[learned[number].parameter]
+        if uses[learned[number].parameter] == 1 and isinstance(out, np.ndarray):
+            return out[None]
         # Tied weights add their uses inside each grain, before the tree.
         return program.buffer(grains, *nodes[number].dim.shape)
 
@@ -108,15 +131,28 @@ def _capture_backward(
     totals: dict[Parameter, np.ndarray] = {}
     for leaf, part in lower_backward(program, nodes, values, seed, grain, destination):
         (number,) = leaf.call.numbers
-        earlier = totals.get(parameters[number])
-        totals[parameters[number]] = (
-            part if earlier is None else elementwise.add(program, earlier, part)
-        )
+        parameter = learned[number].parameter
+        out, earlier = gradients[parameter], totals.get(parameter)
+        if isinstance(learned[number], Whole):
+            totals[parameter] = part if earlier is None else elementwise.add(program, earlier, part)
+            continue
+        rows = touched_rows(program, part, leaf.result)
+        ids_in_grain = len(rows.ids) // len(part) * (grain or len(part))
+        if isinstance(out, RowGradient):
+            out.add_use(rows, ids_in_grain)
+        else:
+            totals[parameter] = program.buffer(grains, *out.shape)
+            copy(program, totals[parameter], 0.0 if earlier is None else earlier)
+            add_rows(program, totals[parameter], *rows, ids_in_grain)
     for parameter, out in gradients.items():
-        total = totals.get(parameter)
-        if total is None:
-            copy(program, out, 0.0)
-        elif len(total) > 1:
-            add_by_tree(program, out, row_major(program, total))
-        elif not np.may_share_memory(total, out):
-            copy(program, out, total[0])
+        if isinstance(out, np.ndarray):
+            _add_grains(program, out, totals.get(parameter))
+
+
+def _add_grains(program: Program, out: np.ndarray, parts: np.ndarray | None) -> None:
+    if parts is None:
+        copy(program, out, 0.0)
+    elif len(parts) > 1:
+        add_by_tree(program, out, row_major(program, parts))
+    elif not np.may_share_memory(parts, out):
+        copy(program, out, parts[0])

@@ -6,8 +6,9 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, ceil_div, split
-from singa_py.kernels.simd import Bytes, Doubles, Floats, Ints
+from singa_py.kernels.simd import Bytes, Doubles, Floats, Ints, load, store
 from singa_py.kernels.strides import contiguous, require
+from singa_py.kernels.target import WIDTH
 
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
 
@@ -86,18 +87,49 @@ def power_sums(table: np.ndarray, centre: np.ndarray, square: bool) -> np.ndarra
 
 
 @Kernel
-def _add_rows(
-    _: int, table: Floats, rows: int, columns: int, ids: Ints, count: int, x: Floats
+def _take_rows(
+    task: int,
+    share: int,
+    out: Floats,
+    count: int,
+    ids: Ints,
+    table: Floats,
+    rows: int,
+    columns: int,
 ) -> None:
-    for i in range(count):
+    for i in range(task * share, min(count, (task + 1) * share)):
         if 0 <= ids[i] < rows:
-            target, row = table + ids[i] * columns, x + i * columns
-            for j in range(columns):
-                target[j] += row[j]
+            target, row = out + i * columns, table + ids[i] * columns
+            for j in range(0, columns, WIDTH):
+                store(target + j, load(row + j, columns - j), columns - j)
 
 
-def add_rows(program: Program, table: np.ndarray, ids: np.ndarray, x: np.ndarray) -> None:
-    """table[ids[i]] += x[i], in the order of i."""
+def take_rows(program: Program, out: np.ndarray, table: np.ndarray, ids: np.ndarray) -> None:
+    """out[i] = table[ids[i]]"""
     columns = table[0].size
-    require(x.size == ids.size * columns and contiguous(table, ids, x), "add_rows", table, ids, x)
-    program.call(_add_rows, 1, table, len(table), columns, ids, ids.size, x)
+    fits = out.size == ids.size * columns
+    require(fits and contiguous(out, table, ids), "take_rows", out, table, ids)
+    tasks, share = split(ids.size, columns)
+    program.call(_take_rows, tasks, share, out, ids.size, ids, table, len(table), columns)
+
+
+@Kernel
+def _add_rows(
+    task: int, share: int, tables: Floats, rows: int, columns: int, ids: Ints, count: int, x: Floats
+) -> None:
+    for i in range(task * share, min(count, (task + 1) * share)):
+        if 0 <= ids[i] < rows:
+            target, row = tables + (task * rows + ids[i]) * columns, x + i * columns
+            for j in range(0, columns, WIDTH):
+                total = load(target + j, columns - j) + load(row + j, columns - j)
+                store(target + j, total, columns - j)
+
+
+def add_rows(
+    program: Program, tables: np.ndarray, ids: np.ndarray, x: np.ndarray, grain: int
+) -> None:
+    """tables[i // grain, ids[i]] += x[i], in the order of i."""
+    rows, columns = tables.shape[1], tables[0, 0].size
+    fits = x.size == ids.size * columns and len(tables) == ceil_div(ids.size, grain)
+    require(fits and contiguous(tables, ids, x), "add_rows", tables, ids, x)
+    program.call(_add_rows, len(tables), grain, tables, rows, columns, ids, ids.size, x)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from singa_py import graph
 from singa_py.graph import Expression
+from singa_py.graph.ids import Ids
 from singa_py.graph.ops.losses import cross_entropy, is_correct
 
 LossName = Literal["cross_entropy", "mse"]
@@ -25,7 +26,9 @@ def _mean_squared_error(output: Expression, target: Expression) -> list[Expressi
 
 LOSSES: dict[LossName, Loss] = {
     "cross_entropy": Loss(
-        lambda scores, labels: [cross_entropy(scores, labels), is_correct(scores, labels)],
+        lambda scores, y: [
+            f(scores, Ids(y._node.op.array[:, 0], ())) for f in (cross_entropy, is_correct)
+        ],
         lambda means: {"loss": means[0], "accuracy": means[1]},
     ),
     "mse": Loss(_mean_squared_error, lambda means: {"loss": means[0], "rmse": math.sqrt(means[0])}),

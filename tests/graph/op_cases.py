@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py import graph as g
-from singa_py.graph.computation import apply
-from singa_py.graph.leaves import Input
 from singa_py.graph.ops.losses import cross_entropy
 from tests.graph.layer_op_cases import layer_rows
 
@@ -100,7 +98,7 @@ CASES = [
     Case(
         "cross_entropy",
         [each(19)],
-        lambda x: cross_entropy(x, apply(Input(LABELS[:, None]))),
+        lambda x: cross_entropy(x, LABELS),
         lambda t, x: t.nn.functional.cross_entropy(x, t.tensor(LABELS), reduction="none")[:, None],
     ),
 ]

@@ -107,5 +107,5 @@ def test_graphs_that_must_go_a_grain_at_a_time(monkeypatch):
     for move, many in [("tanh", True), ("centre", False), ("derived", False)]:
         model = Model([("shift", 0), (move, 0)])
         with separate_graph():
-            assert takes_many_grains([model(x, 0)]) == many
+            assert takes_many_grains([model(x, 0)], len(x)) == many
         assert_plan_equals_eager(model, x, grain=4)
