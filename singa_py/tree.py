@@ -7,6 +7,9 @@ no sibling moves up unchanged. A node is named by the range of leaves under it.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
+_Term = TypeVar("_Term", float, np.ndarray)
 _Value = TypeVar("_Value")
 
 
@@ -38,7 +41,7 @@ def subtrees(run: Span, node: Span) -> Iterator[Span]:
             yield from subtrees(run, half)
 
 
-def tree_sum(leaves: Sequence[float]) -> float:
+def tree_sum(leaves: Sequence[_Term]) -> _Term:
     level = list(leaves)
     while len(level) > 1:
         lone = level[-1:] if len(level) % 2 else []

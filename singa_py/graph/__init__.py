@@ -1,57 +1,101 @@
 """The computation graph, with reverse-mode gradients."""
 
+from singa_py.graph import kernel_math
+from singa_py.graph.checker import check_op
 from singa_py.graph.computation import ComputationGraph, current_graph
 from singa_py.graph.expression import Expression
+from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Index
 from singa_py.graph.op import Dim
-from singa_py.graph.ops import indexing as indexing
-from singa_py.graph.ops.activations import relu, sigmoid, tanh
-from singa_py.graph.ops.arithmetic import add, mul, square, sub
+from singa_py.graph.ops.activations import abs, exp, gelu, log, relu, sigmoid, sqrt, tanh
+from singa_py.graph.ops.arithmetic import add, div, mul, square, sub
 from singa_py.graph.ops.attention import attention
 from singa_py.graph.ops.batches import as_batch
+from singa_py.graph.ops.choices import (
+    clamp,
+    equal,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    not_equal,
+    where,
+)
+from singa_py.graph.ops.distributions import log_softmax, softmax
 from singa_py.graph.ops.embedding import embedding
 from singa_py.graph.ops.images import avg_pool2d, conv2d, max_pool2d
+from singa_py.graph.ops.indexing import take
 from singa_py.graph.ops.losses import binary_cross_entropy, cross_entropy, is_correct
+from singa_py.graph.ops.matmul import matmul
 from singa_py.graph.ops.norms import batch_norm, layer_norm
-from singa_py.graph.ops.products import linear, matmul
+from singa_py.graph.ops.products import linear
 from singa_py.graph.ops.recurrent import gru, lstm
-from singa_py.graph.ops.reductions import sum, sum_batch
+from singa_py.graph.ops.reductions import max, mean, mean_batch, sum, sum_batch
 from singa_py.graph.ops.shapes import concat, reshape, stack, transpose
+from singa_py.graph.ops.user import define_op
 from singa_py.graph.parameter import Parameter
 
 __all__ = [
     "ComputationGraph",
     "Dim",
     "Expression",
+    "Ids",
     "Index",
     "Parameter",
+    "abs",
     "add",
     "as_batch",
     "attention",
     "avg_pool2d",
     "batch_norm",
     "binary_cross_entropy",
+    "check_op",
+    "clamp",
     "concat",
     "conv2d",
     "cross_entropy",
     "current_graph",
+    "define_op",
+    "div",
     "embedding",
+    "equal",
+    "exp",
+    "gelu",
+    "greater",
+    "greater_equal",
     "gru",
     "is_correct",
+    "kernel_math",
     "layer_norm",
+    "less",
+    "less_equal",
     "linear",
+    "log",
+    "log_softmax",
     "lstm",
     "matmul",
+    "max",
     "max_pool2d",
+    "maximum",
+    "mean",
+    "mean_batch",
+    "minimum",
     "mul",
+    "not_equal",
     "relu",
     "reshape",
     "sigmoid",
+    "softmax",
+    "sqrt",
     "square",
     "stack",
     "sub",
     "sum",
     "sum_batch",
+    "take",
     "tanh",
     "transpose",
+    "where",
 ]

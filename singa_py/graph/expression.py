@@ -14,6 +14,7 @@ class Expression:
     """A handle on one node of a graph. It goes stale when the node is removed."""
 
     __slots__ = ("_graph", "_node", "_number")
+    __array_ufunc__ = None  # a NumPy number on the left of an operator then defers to ours
 
     def __init__(self, graph: "ComputationGraph", number: int, node: Node) -> None:
         self._graph, self._number, self._node = graph, number, node
@@ -31,11 +32,52 @@ class Expression:
     def __getitem__(self, key: "ops.indexing.Key | tuple[ops.indexing.Key, ...]") -> "Expression":
         return ops.indexing.view(self, key)
 
-    def __add__(self, other: "Expression") -> "Expression":
+    def __add__(self, other: "Expression | float") -> "Expression":
         return ops.arithmetic.add(self, other)
 
-    def __sub__(self, other: "Expression") -> "Expression":
+    def __radd__(self, other: float) -> "Expression":
+        return ops.arithmetic.add(other, self)
+
+    def __sub__(self, other: "Expression | float") -> "Expression":
         return ops.arithmetic.sub(self, other)
 
-    def __mul__(self, other: "Expression") -> "Expression":
+    def __rsub__(self, other: float) -> "Expression":
+        return ops.arithmetic.sub(other, self)
+
+    def __mul__(self, other: "Expression | float") -> "Expression":
         return ops.arithmetic.mul(self, other)
+
+    def __rmul__(self, other: float) -> "Expression":
+        return ops.arithmetic.mul(other, self)
+
+    def __truediv__(self, other: "Expression | float") -> "Expression":
+        return ops.arithmetic.div(self, other)
+
+    def __rtruediv__(self, other: float) -> "Expression":
+        return ops.arithmetic.div(other, self)
+
+    def __matmul__(self, other: "Expression") -> "Expression":
+        return ops.matmul.matmul(self, other)
+
+    def __pow__(self, exponent: float) -> "Expression":
+        return ops.arithmetic.power(self, exponent)
+
+    def __neg__(self) -> "Expression":
+        return ops.arithmetic.mul(self, -1.0)
+
+    def __abs__(self) -> "Expression":
+        return ops.activations.abs(self)
+
+    # == stays identity, so that an expression can be a key or be looked for in a list.
+
+    def __lt__(self, other: "Expression | float") -> "Expression":
+        return ops.choices.less(self, other)
+
+    def __le__(self, other: "Expression | float") -> "Expression":
+        return ops.choices.less_equal(self, other)
+
+    def __gt__(self, other: "Expression | float") -> "Expression":
+        return ops.choices.greater(self, other)
+
+    def __ge__(self, other: "Expression | float") -> "Expression":
+        return ops.choices.greater_equal(self, other)

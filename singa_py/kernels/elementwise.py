@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.kernels import functions
+from singa_py.kernels import functions, simd
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.copies import row_major
 from singa_py.kernels.program import ByLayout, Program, split
@@ -94,6 +94,16 @@ def multiply(a: Vector, b: Vector) -> Vector:
 
 
 @Elementwise
+def divide(a: Vector, b: Vector) -> Vector:
+    return a / b
+
+
+@Elementwise
+def power(x: Vector, p: Vector) -> Vector:
+    return functions.power(x, p)
+
+
+@Elementwise
 def multiply_add(a: Vector, b: Vector, c: Vector) -> Vector:
     return fma(a, b, c)
 
@@ -128,6 +138,26 @@ def sigmoid(x: Vector) -> Vector:
     return functions.sigmoid(x)
 
 
+@Elementwise
+def sqrt(x: Vector) -> Vector:
+    return simd.sqrt(x)
+
+
+@Elementwise
+def magnitude(x: Vector) -> Vector:
+    return simd.magnitude(x)
+
+
+@Elementwise
+def gelu(x: Vector) -> Vector:
+    return functions.gelu(x)
+
+
+@Elementwise
+def tanh_gelu(x: Vector) -> Vector:
+    return functions.tanh_gelu(x)
+
+
 # Each of these takes the gradient of a function's result y, and y itself.
 
 
@@ -144,3 +174,36 @@ def tanh_gradient(gradient: Vector, y: Vector) -> Vector:
 @Elementwise
 def sigmoid_gradient(gradient: Vector, y: Vector) -> Vector:
     return gradient * (y * (1.0 - y))
+
+
+@Elementwise
+def sqrt_gradient(gradient: Vector, y: Vector) -> Vector:
+    return gradient / (y + y)
+
+
+@Elementwise
+def divisor_gradient(gradient: Vector, y: Vector, divisor: Vector) -> Vector:
+    return -(gradient / divisor) * y
+
+
+# Each of these takes the gradient of a function's result, and its argument x.
+
+
+@Elementwise
+def magnitude_gradient(gradient: Vector, x: Vector) -> Vector:
+    return select(x > 0.0, gradient, select(x < 0.0, -gradient, 0.0))
+
+
+@Elementwise
+def power_gradient(gradient: Vector, x: Vector, p: Vector) -> Vector:
+    return gradient * (p * functions.power(x, p - 1.0))
+
+
+@Elementwise
+def gelu_gradient(gradient: Vector, x: Vector) -> Vector:
+    return gradient * functions.gelu_slope(x)
+
+
+@Elementwise
+def tanh_gelu_gradient(gradient: Vector, x: Vector) -> Vector:
+    return gradient * functions.tanh_gelu_slope(x)

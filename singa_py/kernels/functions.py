@@ -1,4 +1,4 @@
-"""exp, log, tanh and sigmoid of float32 vectors, from + - * / and fma alone.
+"""exp, log and their relatives on float32 vectors, from + - * / and fma alone.
 
 Libraries compute these differently on different CPUs. The bounds are in units in the last place.
 """
@@ -22,6 +22,9 @@ _LN2_LOW = _LN2 - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
 _SMALLEST_NORMAL = 1 / 2**126
 _EXP_UNDERFLOW, _EXP_OVERFLOW = -87.33654, 89.0
+_PEAK_DENSITY = 0.3989422804014327  # 1 / sqrt(2 pi)
+_GELU_LINEAR = 4 * _PEAK_DENSITY
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 @inline
@@ -82,3 +85,58 @@ def sigmoid(x: Vector) -> Vector:
 @inline
 def relu(x: Vector) -> Vector:
     return select(x <= 0.0, 0.0, x)
+
+
+@inline
+def power(x: Vector, p: Vector) -> Vector:
+    """x ** p for x >= 0 and p other than 0, within 2 + 4 |p log x| units."""
+    return exp(p * log(x))
+
+
+@inline
+def _normal(x: Vector) -> tuple[Vector, Vector]:
+    """The standard normal distribution's share below x, and exp(-x ** 2 / 2)."""
+    # The tail beyond |x|, over that exponential, is nearly a polynomial in t: this minimax fit
+    # has a relative error of 5e-8 until the exponential underflows.
+    t = 1.0 / fma(magnitude(x), 0.25, 1.0)
+    series = fma(fma(fma(t, 0.026535615, -0.15682723), t, 0.30459353), t, -0.2157058)
+    series = fma(fma(fma(series, t, 0.20880467), t, 0.029827578), t, 0.1045705)
+    series = fma(fma(series, t, 0.09839617), t, 0.09980494)
+    half_square = x * x * -0.5
+    in_range = half_square >= _EXP_UNDERFLOW
+    n, p = _reduce(select(in_range, half_square, 0.0))
+    bell = select(in_range, (p + 1.0) * power_of_two(n), 0.0)  # exp, less its guards for overflow
+    tail = series * t * bell
+    return select(x < 0.0, tail, 1.0 - tail), bell
+
+
+@inline
+def gelu(x: Vector) -> Vector:
+    """x (1 + erf(x / sqrt 2)) / 2. Within 8 + x ** 2 units, where the result is a normal number."""
+    return x * _normal(x)[0]
+
+
+@inline
+def gelu_slope(x: Vector) -> Vector:
+    """Within 3e-7."""
+    below, bell = _normal(x)
+    return fma(x * _PEAK_DENSITY, bell, below)
+
+
+@inline
+def _tanh_gate(x: Vector) -> Vector:
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
+    return sigmoid(x * fma(x * x, _GELU_CUBIC, _GELU_LINEAR))
+
+
+@inline
+def tanh_gelu(x: Vector) -> Vector:
+    """x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x ** 3))) / 2, within 2e-7 |x|."""
+    return x * _tanh_gate(x)
+
+
+@inline
+def tanh_gelu_slope(x: Vector) -> Vector:
+    """Within 2e-6."""
+    gate = _tanh_gate(x)
+    return fma(gate * (1.0 - gate) * x, fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR), gate)

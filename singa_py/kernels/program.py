@@ -61,6 +61,7 @@ class Program:
         self._chunk, self._chunk_used = np.empty(0, np.float32), 0
         self._words: list[int] = []
         self._kept_alive: list[Sequence[Argument]] = []
+        self._checks: list[Callable[[], None]] = []
         self._table = np.empty(0, np.int64)
         self._table_address = 0
 
@@ -95,11 +96,17 @@ class Program:
         """Keep alive an array that a call reaches through a table of offsets."""
         self._kept_alive.append((array,))
 
+    def after_each_run(self, check: Callable[[], None]) -> None:
+        """A kernel cannot raise, but it can leave a mark for `check` to find."""
+        self._checks.append(check)
+
     def run(self) -> None:
         if len(self._table) != len(self._words):
             self._table = np.array(self._words, np.int64)
             self._table_address = address(self._table)
         threads.pool.walk(self._table_address, len(self._words))
+        for check in self._checks:
+            check()
 
 
 class _Template(NamedTuple):

@@ -251,7 +251,7 @@ def _splatter(width: int) -> Any:
 
 
 load, load_lanes = _loader(WIDTH), _loader(LANES)
-splat, splat_lanes = _splatter(WIDTH), _splatter(LANES)
+splat, splat_lanes, splat_one = _splatter(WIDTH), _splatter(LANES), _splatter(1)
 
 
 @intrinsic

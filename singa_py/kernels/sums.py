@@ -1,8 +1,12 @@
 """Sums, each in its one stated order."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.copies import row_major
 from singa_py.kernels.program import Program, ceil_div, split
 from singa_py.kernels.simd import (
     LANES,
@@ -89,6 +93,23 @@ def sum_each_row(program: Program, out: np.ndarray, x: np.ndarray) -> None:
     require(out.size == len(x) and contiguous(out, x), "sum_each_row", out, x)
     tasks, share = split(len(x), x[0].size)
     program.call(_along_rows, tasks, share, out, x, len(x), x[0].size)
+
+
+def sum_axes(program: Program, x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    """The sums over ascending `axes`, which are kept with size 1.
+
+    Terms are taken in row-major order. They go by lanes if no later axis is longer than 1, and
+    otherwise are added one by one, so that either way the vectors lie along the last axis.
+    """
+    last = axes[-1]
+    count, inner = math.prod(x.shape[axis] for axis in axes), math.prod(x.shape[last + 1 :])
+    terms = row_major(program, np.moveaxis(x, axes, range(last + 1 - len(axes), last + 1)))
+    out = program.buffer(*(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+    if inner == 1:
+        sum_each_row(program, out, terms.reshape(-1, count))
+    else:
+        sum_grains(program, out.reshape(-1, inner), terms.reshape(-1, inner), count)
+    return out
 
 
 @Kernel

@@ -1,66 +1,63 @@
+import operator
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from singa_py import graph as g
 from singa_py.graph import Parameter, current_graph
 from singa_py.graph.ops.draws import dropout
 from singa_py.random import Stream
-from tests.graph.op_cases import CASES, conv_case, pool_case
+from tests.graph.op_cases import CASES, conv_case, matmul_case, pool_case, same
 from tests.reference import normal
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def is_ids(array):
+    return array.dtype.kind == "i"
 
 
 def evaluate(case, arrays):
     """The value, fixed weights for its elements, and the gradients of the weighted sum."""
     cg, tables = current_graph(), [Parameter(array) for array in arrays]
     cg.renew()
-    out = case.ours(*(cg.add_lookup(table, range(len(table.value))) for table in tables))
+    out = case.ours(
+        *(
+            g.Ids.of(array) if is_ids(array) else cg.add_lookup(table, range(len(array)))
+            for array, table in zip(arrays, tables, strict=True)
+        )
+    )
     weights = normal(99, out.dim.batch, *out.dim.shape)
     cg.backward(g.sum_batch(g.sum(g.mul(out, cg.add_input(out.dim, weights)))))
     return cg.get_value(out).reshape(weights.shape), weights, [t.gradient for t in tables]
 
 
-def operands(case):
+def spread(seed, shape):
     """Evenly spread values in a random order, so that a small step crosses no tie and no kink."""
-    sizes = [np.prod(shape) for shape in case.shapes]
-    orders = [np.random.default_rng(seed).permutation(size) for seed, size in enumerate(sizes)]
-    return [
-        np.float32((order - len(order) // 2 + 0.5) * 3 / len(order)).reshape(shape)
-        for order, shape in zip(orders, case.shapes, strict=True)
-    ]
+    order = np.random.default_rng(seed).permutation(np.prod(shape))
+    return np.float32((order - len(order) // 2 + 0.5) * 3 / len(order)).reshape(shape)
+
+
+def operands(case):
+    return [x if isinstance(x, np.ndarray) else spread(i, x) for i, x in enumerate(case.shapes)]
 
 
 def assert_matches_pytorch(case, arrays):
     torch = pytest.importorskip("torch", reason="needs the extra `peers`")
     value, weights, gradients = evaluate(case, arrays)
-    leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    leaves = [
+        torch.tensor(x) if is_ids(x) else torch.tensor(np.float64(x), requires_grad=True)
+        for x in arrays
+    ]
     expected = case.theirs(torch, *leaves)
     assert value.shape == expected.shape
     np.testing.assert_allclose(value, expected.detach(), rtol=1e-5, atol=2e-5)
     (expected * torch.tensor(weights)).sum().backward()
     for gradient, leaf in zip(gradients, leaves, strict=True):
-        np.testing.assert_allclose(gradient, leaf.grad, rtol=1e-5, atol=5e-5)
-
-
-def assert_matches_differences(case, step=2**-10):
-    arrays = operands(case)
-    _, weights, gradients = evaluate(case, arrays)
-    for place, gradient in enumerate(gradients):
-        # Along the gradient's signs no terms cancel, and random sizes expose misplaced ones.
-        direction = np.where(gradient < 0, -1, 1) * np.random.default_rng(7).uniform(
-            0.5, 1, gradient.shape
-        )
-        ends = [
-            evaluate(
-                case, [*arrays[:place], arrays[place] + way * direction, *arrays[place + 1 :]]
-            )[0]
-            for way in (step, -step)
-        ]
-        slope = np.sum((np.float64(ends[0]) - ends[1]) * weights) / (2 * step)
-        assert np.sum(gradient * direction) == pytest.approx(slope, rel=3e-3)
+        if leaf.requires_grad:
+            np.testing.assert_allclose(gradient, leaf.grad, rtol=1e-5, atol=5e-5)
 
 
 @every_case
@@ -69,15 +66,35 @@ def test_value_and_gradients_match_pytorch(case):
 
 
 @every_case
-def test_gradients_match_finite_differences(case):
-    assert_matches_differences(case)
+def test_finite_differences_and_same_bits(case):
+    arrays = operands(case)
+    g.check_op(case.ours, *arrays, step=min(2**-10, 1.4 / arrays[0].size))  # half their spacing
 
 
-def test_finite_differences_catch_a_gradient_that_is_one_percent_off(monkeypatch):
-    right = Parameter.gradient.fget
-    monkeypatch.setattr(Parameter, "gradient", property(lambda self: 1.01 * right(self)))
-    with pytest.raises(AssertionError):
-        assert_matches_differences(CASES[0])
+@st.composite
+def broadcasting(draw):
+    """Two shapes, with the batch first, that broadcast."""
+    sizes = draw(st.lists(st.integers(1, 3), max_size=3))
+
+    def shape():
+        own = sizes[draw(st.integers(0, len(sizes))) :]
+        return [draw(st.sampled_from([size, 1])) for size in (3, *own)]
+
+    return shape(), shape()
+
+
+@settings(max_examples=100)
+@given(broadcasting(), st.tuples(*[st.sampled_from([1, 2, 5])] * 3), st.booleans())
+def test_any_broadcast_matches_pytorch(leading, sizes, vector):
+    (left, right), (m, k, n) = leading, sizes
+    for case in (
+        matmul_case((*left, m, k), (right[0], k) if vector else (*right, k, n)),
+        same("mul", [(*left, m, 1), (*right, 1, n)], operator.mul),
+    ):
+        arrays = operands(case)
+        assert_matches_pytorch(case, arrays)
+        if max(map(len, arrays)) > 1 and m == 2:
+            g.check_op(case.ours, *arrays)
 
 
 pairs = st.tuples(st.integers(1, 4), st.integers(1, 4))

@@ -54,6 +54,26 @@ MOVES = {
     "shift": lambda m, x, y: g.sub(x, m.weight(*x.dim.shape)),
     "dropout": lambda m, x, y: dropout(x, 0.3, Stream(1), m.address),
     "reshape": lambda m, x, y: g.reshape(x, x.dim.shape[::-1]),
+    "bias": lambda m, x, y: x + m.weight(x.dim.shape[-1]),
+    "scale": lambda m, x, y: m.weight(x.dim.shape[0], 1, 1) * x / (1 + y**2),
+    "numbers": lambda m, x, y: 1 - g.clamp(-x, -2, 2) * 0.5,
+    "functions": lambda m, x, y: g.log(g.sqrt(abs(x) + 1) + g.exp(g.tanh(y))),
+    "gelu": lambda m, x, y: g.gelu(x) + g.gelu(y, "tanh"),
+    "maximum": lambda m, x, y: g.maximum(x, m.weight(*x.dim.shape[1:])),
+    "where": lambda m, x, y: g.where(x > y, x, m.weight(1)),
+    "less the mean": lambda m, x, y: x - g.mean(y, (0, 2), keepdims=True),
+    "sum": lambda m, x, y: g.sum(x, 1, keepdims=True),
+    "max": lambda m, x, y: x * g.max(y, 0),
+    "softmax": lambda m, x, y: g.softmax(x, 1) + g.log_softmax(y),
+    "slice": lambda m, x, y: x[::-1, :, ::2],
+    "index": lambda m, x, y: x + y[-1, ..., None, 0],
+    "take": lambda m, x, y: g.take(x, [0, -1, 0], 1),
+    "transpose": lambda m, x, y: g.transpose(x, (2, 0, 1)),
+    "concat": lambda m, x, y: g.concat([x, m.weight(1, *x.dim.shape[1:]), y]),
+    "stack": lambda m, x, y: g.stack([x[0], m.weight(*x.dim.shape[1:]), y[-1]], -1),
+    "times a weight": lambda m, x, y: x @ m.weight(x.dim.shape[-1], 5),
+    "a weight times": lambda m, x, y: m.weight(x.dim.shape[0], 5, x.dim.shape[1]) @ x,
+    "product": lambda m, x, y: g.tanh(x) @ g.transpose(y[0]),
 }
 
 
@@ -88,7 +108,7 @@ def assert_plan_equals_eager(model, x, grain):
         assert_same_bits(ours, expected)
 
 
-@settings(max_examples=150)
+@settings(max_examples=250)
 @given(
     st.lists(st.tuples(st.sampled_from(list(MOVES)), st.integers(0, 9)), min_size=1, max_size=8),
     st.integers(1, 13),

@@ -12,6 +12,10 @@ FLOATS = FLOATS[np.isfinite(FLOATS)]
 INF, NAN = math.inf, math.nan
 
 
+def units_off(ours, expected):
+    return np.abs(ours - expected) / np.spacing(np.abs(expected).astype(np.float32))
+
+
 @pytest.mark.parametrize(
     ("function", "exact", "low", "high", "bound"),
     [
@@ -24,8 +28,7 @@ INF, NAN = math.inf, math.nan
 def test_error_is_within_the_stated_bound(function, exact, low, high, bound):
     x = FLOATS[(low <= FLOATS) & (high >= FLOATS)]
     expected = exact(x.astype(np.float64))
-    units = np.abs(run(function, x) - expected) / np.spacing(np.abs(expected).astype(np.float32))
-    assert units.max() <= bound
+    assert units_off(run(function, x), expected).max() <= bound
 
 
 @pytest.mark.parametrize(
@@ -35,6 +38,7 @@ def test_error_is_within_the_stated_bound(function, exact, low, high, bound):
         (elementwise.log, [(1, 0), (0, -INF), (-0.0, -INF), (INF, INF)]),
         (elementwise.tanh, [(0, 0), (-0.0, -0.0), (20, 1), (-INF, -1), (1e-40, 1e-40)]),
         (elementwise.sigmoid, [(0, 0.5), (INF, 1), (-INF, 0)]),
+        (elementwise.gelu, [(0, 0), (-20, -0.0), (1e30, 1e30), (INF, INF)]),
         (elementwise.relu, [(-0.0, 0), (-INF, 0), (1e-45, 1e-45)]),
     ],
 )
@@ -42,6 +46,27 @@ def test_edges(function, cases):
     x, expected = np.float32(cases).T
     assert_same_bits(run(function, x), expected)
     assert np.isnan(run(function, np.float32([NAN]))).all()
+
+
+def test_gelu_and_its_slope_are_within_the_stated_bounds():
+    special = pytest.importorskip("scipy.special", reason="needs SciPy")
+    x = FLOATS[(np.abs(FLOATS) > 1e-37) & (FLOATS > -12.9) & (FLOATS < 1e9)]
+    exact = np.float64(x)
+    below, density = special.ndtr(exact), np.exp(-(exact**2) / 2) / math.sqrt(2 * math.pi)
+    assert (units_off(run(elementwise.gelu, x), exact * below) <= 8 + exact**2).all()
+    assert np.abs(run(elementwise.gelu_gradient, 1.0, x) - below - exact * density).max() <= 3e-7
+    scale = 2 * math.sqrt(2 / math.pi)
+    gate = special.expit(scale * (exact + 0.044715 * exact**3))
+    slope = gate + exact * gate * (1 - gate) * scale * (1 + 3 * 0.044715 * exact**2)
+    assert np.abs(run(elementwise.tanh_gelu, x) / exact - gate).max() <= 2e-7
+    assert np.abs(run(elementwise.tanh_gelu_gradient, 1.0, x) - slope).max() <= 2e-6
+
+
+@pytest.mark.parametrize("p", [-2.5, 0.125, 1.75])
+def test_power_is_within_the_stated_bound(p):
+    x = FLOATS[(FLOATS > 1e-14) & (FLOATS < 1e14)]
+    units = units_off(run(elementwise.power, x, p), np.float64(x) ** p)
+    assert (units <= 2 + 4 * np.abs(p * np.log(x))).all()
 
 
 def test_log_of_a_negative_number_is_nan():

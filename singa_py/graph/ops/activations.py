@@ -17,7 +17,9 @@ from singa_py.kernels.program import Program
 class _Activation(Op):
     name: str
     function: Elementwise
-    gradient_from_result: Elementwise
+    gradient: Elementwise
+    """Takes the gradient of the result, and the result or else the argument."""
+    from_result: bool = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         return inputs[0]
@@ -27,16 +29,27 @@ class _Activation(Op):
 
     def backward(self, back: Backward) -> Gradients:
         gradient = back.program.buffer_like(back.value)
-        self.gradient_from_result.into(back.program, gradient, back.gradient, back.value)
+        known = back.value if self.from_result else back.inputs[0]
+        self.gradient.into(back.program, gradient, back.gradient, known)
         return [gradient]
 
 
 RELU = _Activation("relu", elementwise.relu, elementwise.relu_gradient)
 _TANH = _Activation("tanh", elementwise.tanh, elementwise.tanh_gradient)
 _SIGMOID = _Activation("sigmoid", elementwise.sigmoid, elementwise.sigmoid_gradient)
+_EXP = _Activation("exp", elementwise.exp, elementwise.multiply)
+_SQRT = _Activation("sqrt", elementwise.sqrt, elementwise.sqrt_gradient)
+_LOG = _Activation("log", elementwise.log, elementwise.divide, from_result=False)
+_ABS = _Activation("abs", elementwise.magnitude, elementwise.magnitude_gradient, from_result=False)
+_GELUS = {
+    "none": _Activation("gelu", elementwise.gelu, elementwise.gelu_gradient, from_result=False),
+    "tanh": _Activation(
+        "tanh_gelu", elementwise.tanh_gelu, elementwise.tanh_gelu_gradient, from_result=False
+    ),
+}
 
 
-@dataclass
+@dataclass(frozen=True)
 class FusedRelu(Op):
     """What is left in a plan of a relu that a neighbour computes."""
 
@@ -54,12 +67,42 @@ class FusedRelu(Op):
 
 
 def relu(x: Expression) -> Expression:
+    """Each element, or 0 where it is negative. The gradient at 0 is 0."""
     return apply(RELU, x)
 
 
 def tanh(x: Expression) -> Expression:
+    """The hyperbolic tangent of each element."""
     return apply(_TANH, x)
 
 
 def sigmoid(x: Expression) -> Expression:
+    """1 / (1 + exp(-x)) of each element."""
     return apply(_SIGMOID, x)
+
+
+def exp(x: Expression) -> Expression:
+    """e to the power of each element."""
+    return apply(_EXP, x)
+
+
+def log(x: Expression) -> Expression:
+    """The natural logarithm of each element."""
+    return apply(_LOG, x)
+
+
+def sqrt(x: Expression) -> Expression:
+    """The square root of each element."""
+    return apply(_SQRT, x)
+
+
+def abs(x: Expression) -> Expression:
+    """The magnitude of each element. The gradient at 0 is 0."""
+    return apply(_ABS, x)
+
+
+def gelu(x: Expression, approximate: str = "none") -> Expression:
+    """x times the standard normal distribution's share below x, or with "tanh" its usual fit."""
+    if approximate not in _GELUS:
+        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    return apply(_GELUS[approximate], x)

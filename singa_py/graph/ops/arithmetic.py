@@ -1,69 +1,73 @@
-"""Element-wise arithmetic on values of one shape. A batch of 1 serves any batch."""
+"""Element-wise arithmetic. Operands broadcast, and all but one may be numbers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
 
-import numpy as np
-
-from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops.activations import sqrt
+from singa_py.graph.ops.choices import where
+from singa_py.graph.ops.pointwise import Operand, Pointwise
 from singa_py.kernels import elementwise
-from singa_py.kernels.elementwise import Elementwise
-from singa_py.kernels.program import Program
+from singa_py.kernels.elementwise import divide, divisor_gradient, multiply, power_gradient
 
-_Rule = Callable[[Backward], np.ndarray]
-
-
-@dataclass(eq=False)
-class _Binary(Op):
-    name: str
-    function: Elementwise
-    rules: tuple[_Rule, _Rule]
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        if inputs[0].shape != inputs[1].shape:
-            raise self.misfit(inputs, "the shapes must be equal")
-        return Dim(inputs[0].shape, self.common_batch(inputs))
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        return Result(self.function(program, *inputs))
-
-    def backward(self, back: Backward) -> Gradients:
-        return [
-            back.over_batch(i, rule(back)) if back.wanted[i] else None
-            for i, rule in enumerate(self.rules)
-        ]
+# In a rule, p is the program and g the gradient of the result y.
+_ADD = Pointwise("add", elementwise.add, (lambda p, g, y, a, b: g, lambda p, g, y, a, b: g))
+_SUB = Pointwise(
+    "sub",
+    elementwise.subtract,
+    (lambda p, g, y, a, b: g, lambda p, g, y, a, b: multiply(p, g, -1.0)),
+)
+_MUL = Pointwise(
+    "mul",
+    multiply,
+    (lambda p, g, y, a, b: multiply(p, g, b), lambda p, g, y, a, b: multiply(p, g, a)),
+)
+_DIV = Pointwise(
+    "div",
+    divide,
+    (lambda p, g, y, a, b: divide(p, g, b), lambda p, g, y, a, b: divisor_gradient(p, g, y, b)),
+)
+_POWER = Pointwise(
+    "power", elementwise.power, (lambda p, g, y, x, n: power_gradient(p, g, x, n), None)
+)
 
 
-def _unchanged(back: Backward) -> np.ndarray:
-    return back.gradient
+def add(a: Operand, b: Operand) -> Expression:
+    """a + b."""
+    return _ADD(a, b)
 
 
-def _negated(back: Backward) -> np.ndarray:
-    return elementwise.multiply(back.program, back.gradient, -1.0)
+def sub(a: Operand, b: Operand) -> Expression:
+    """a - b."""
+    return _SUB(a, b)
 
 
-def _times_input(position: int) -> _Rule:
-    return lambda back: elementwise.multiply(back.program, back.gradient, back.inputs[position])
+def mul(a: Operand, b: Operand) -> Expression:
+    """a * b, element by element."""
+    return _MUL(a, b)
 
 
-_ADD = _Binary("add", elementwise.add, (_unchanged, _unchanged))
-_SUB = _Binary("sub", elementwise.subtract, (_unchanged, _negated))
-_MUL = _Binary("mul", elementwise.multiply, (_times_input(1), _times_input(0)))
-
-
-def add(a: Expression, b: Expression) -> Expression:
-    return apply(_ADD, a, b)
-
-
-def sub(a: Expression, b: Expression) -> Expression:
-    return apply(_SUB, a, b)
-
-
-def mul(a: Expression, b: Expression) -> Expression:
-    return apply(_MUL, a, b)
+def div(a: Operand, b: Operand) -> Expression:
+    """a / b, element by element."""
+    return _DIV(a, b)
 
 
 def square(x: Expression) -> Expression:
+    """x * x."""
     return mul(x, x)
+
+
+def power(x: Expression, exponent: float) -> Expression:
+    """`x ** exponent`. A whole power is made of products, so it also takes negative elements."""
+    if isinstance(exponent, Expression):
+        raise TypeError(f"power of {x.dim}: the exponent must be a number")
+    if not math.isfinite(exponent):
+        raise ValueError(f"power of {x.dim}: the exponent must be finite, not {exponent}")
+    if exponent != int(exponent):
+        return sqrt(x) if exponent == 0.5 else _POWER(x, exponent)
+    if exponent == 0:
+        return where(x, 1.0, 1.0)
+    # The reciprocal comes first, as the positive power could overflow where the result does not.
+    result = base = x if exponent > 0 else div(1.0, x)
+    for bit in f"{abs(int(exponent)):b}"[1:]:
+        result = square(result) * base if bit == "1" else square(result)
+    return result

@@ -1,11 +1,12 @@
 """Axes as users give them: an example's own, counted from the end if negative."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 
 from singa_py.graph.computation import current_graph
 from singa_py.graph.expression import Expression
-from singa_py.graph.op import Dim
+from singa_py.graph.op import Dim, Shape
 
 
 def dim_of(x: Expression) -> Dim:
@@ -26,3 +27,13 @@ def checked_axes(op: str, dim: Dim, axes: Sequence[int]) -> tuple[int, ...]:
     if not checked or len(set(checked)) < len(checked):
         raise ValueError(f"{op} of {dim}: it needs one or more different axes, not {tuple(axes)}")
     return checked
+
+
+def broadcast_shapes(shapes: Sequence[Shape]) -> Shape | None:
+    """What NumPy's broadcasting makes of the shapes, or None if they do not fit."""
+    result: list[int] = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        result.append(max(sizes))
+        if not set(sizes) <= {1, result[-1]}:
+            return None
+    return tuple(reversed(result))

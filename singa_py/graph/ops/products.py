@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""The product with a layer's weight."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,9 +8,8 @@ import numpy as np
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
-from singa_py.graph.ops.shapes import reshape
 from singa_py.kernels.copies import row_major
-from singa_py.kernels.product import batched_product, grain_product, product
+from singa_py.kernels.product import grain_product, product
 from singa_py.kernels.program import Program
 from singa_py.kernels.sums import sum_grains
 
@@ -57,43 +56,6 @@ class _Linear(Op):
         return _Linear(relu=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Matmul(Op):
-    name = "matmul"
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        a, b = inputs
-        return Dim((a.shape[0], b.shape[1]), self.common_batch(inputs))
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        a, b = (row_major(program, x) for x in inputs)
-        out = program.buffer(max(len(a), len(b)), a.shape[1], b.shape[2])
-        batched_product(program, out, a, b)
-        return Result(out, (a, b))
-
-    def backward(self, back: Backward) -> Gradients:
-        program, (a, b) = back.program, back.saved
-        gradient = row_major(program, back.gradient)
-        factors = (gradient, b.swapaxes(1, 2)), (a.swapaxes(1, 2), gradient)
-        out: list[np.ndarray | None] = [None, None]
-        for i, (left, right) in enumerate(factors):
-            if back.wanted[i]:
-                each = program.buffer(len(gradient), *back.inputs[i].shape[1:])
-                batched_product(program, each, left, right)
-                out[i] = back.over_batch(i, each)
-        return out
-
-
 def linear(x: Expression, weight: Expression, bias: Expression | None = None) -> Expression:
     """x @ weight.T + bias along the last axis, with the weight in PyTorch's layout."""
     return apply(_Linear(), x, weight, *([] if bias is None else [bias]))
-
-
-def matmul(a: Expression, b: Expression) -> Expression:
-    """Each example's matrix times its matrix or vector."""
-    left, right = a.dim, b.dim
-    if len(left.shape) != 2 or len(right.shape) > 2 or left.shape[1] != right.shape[0]:
-        raise _Matmul().misfit([left, right], "it takes (m, k) and (k, n) or (k,)")
-    if len(right.shape) == 2:
-        return apply(_Matmul(), a, b)
-    return reshape(apply(_Matmul(), a, reshape(b, (*right.shape, 1))), left.shape[:1])
