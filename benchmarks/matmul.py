@@ -36,7 +36,7 @@ def random_matrix(rows: int, columns: int) -> np.ndarray:
 def layer_sizes(path: Path) -> Iterator[tuple[int, int, int]]:
     """(rows, inputs, outputs) of each layer with weights."""
     training = prepare(load_job(path))
-    nodes = training.network.nodes
+    nodes = training.model.sample_graph._nodes
     for node in nodes:
         if node.op.name in ("linear", "conv2d"):
             outputs, *inputs = nodes[node.inputs[1]].dim.shape

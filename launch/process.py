@@ -15,6 +15,7 @@ from singa_py.server.host import Host
 from singa_py.server.layout import COORDINATOR
 from singa_py.server.protocol import Header
 from singa_py.server.recorder import Recorder
+from singa_py.workers.nodes import check_repeatable
 
 
 def run_process(
@@ -22,9 +23,10 @@ def run_process(
 ) -> int:
     """Play this rank's part, or every part if there is no channel, and return the exit status."""
     set_threads(threads)
-    weights, recorder = Weights(training.network), None
+    weights, recorder = Weights(training.model), None
     with ExitStack() as held:
         if channel is None or channel.rank == COORDINATOR:
+            check_repeatable(training)
             folder = held.enter_context(RunFolder(out, training.record, identity))
             progress = held.enter_context(closing(Progress(training.steps)))
             recorder = Recorder(training, weights, folder, progress)

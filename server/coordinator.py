@@ -6,7 +6,7 @@ still has no socket or clock.
 
 import math
 from collections.abc import Generator
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from singa_py.server.protocol import (
     Commit,
     Deal,
     End,
-    Frozen,
     Header,
     Hello,
     Interrupt,
@@ -30,8 +29,10 @@ from singa_py.server.protocol import (
     Score,
     Send,
     State,
+    Untrained,
 )
-from singa_py.server.recorder import Recorder, Snapshot
+from singa_py.server.recorder import Recorder
+from singa_py.server.snapshots import Snapshot
 from singa_py.tree import PartialSums, tree_sum
 
 _Result = TypeVar("_Result")
@@ -46,6 +47,8 @@ class Coordinator:
     ) -> None:
         self._training, self._layout, self._parts = training, layout, parts
         self._recorder, self._send = recorder, send
+        self._weights = recorder.weights
+        self._running = self._weights.running
         self._attempt = 0
         self._version = 0
         self._commit: Commit | None = None  # decided, and to ride on the next order
@@ -60,29 +63,60 @@ class Coordinator:
             self._script.send((sender, message))
 
     def _run(self) -> _Waiting[None]:
-        training, recorder = self._training, self._recorder
+        recorder = self._recorder
         yield from self._meet()
         start = recorder.resume()
+        self._tell_workers("frozen", self._weights.frozen)
         self._hand_out(start)
-        while self._version < training.steps and not self._interrupted:
+        del start  # a copy of all the updater's state
+        scores: dict[str, np.ndarray] = {}
+        while not self._is_over and not self._interrupted:
             yield from self._train()
-            scores = {}
-            for split in recorder.splits_due(self._version):
-                scores[split] = yield from self._evaluate(split)
+            scores = yield from self._evaluate_each(recorder.splits_due(self._version))
+            yield from self._judge(scores)
             recorder.log_if_due(self._version, scores)
             if recorder.checkpoint_due(self._version):
                 recorder.save((yield from self._snapshot()))
         last = yield from self._snapshot()
         recorder.save(last)
-        finished = self._version == training.steps
-        if finished:
-            recorder.finish(last)
+        if self._is_over:
+            yield from self._finish(last, scores)
         else:
             recorder.stop(last)
         for rank in range(self._layout.size):
-            self._send(rank, Message(End(finished)))
+            self._send(rank, Message(End(self._is_over)))
         while True:
             yield
+
+    @property
+    def _is_over(self) -> bool:
+        rule, standing = self._training.job.train.early_stopping, self._recorder.history.standing
+        is_stalled = rule is not None and standing.failures >= rule.patience
+        return is_stalled or self._version == self._training.steps
+
+    def _judge(self, scores: dict[str, np.ndarray]) -> _Waiting[None]:
+        """Early stopping checks on an interval of its own, and after the last step."""
+        training, history, step = self._training, self._recorder.history, self._version
+        rule = training.job.train.early_stopping
+        if rule is None or (
+            step % (rule.every or training.batches.per_epoch) and step < training.steps
+        ):
+            return
+        if "validation" not in scores:
+            scores["validation"] = yield from self._evaluate("validation")
+        score = training.model.tallies.metrics(scores["validation"])[rule.metric]
+        history.standing = rule.judge(history.standing, step, score)
+        if history.standing.step == step:
+            history.best = (yield from self._snapshot())._replace(states=[])
+
+    def _finish(self, last: Snapshot, scores: dict[str, np.ndarray]) -> _Waiting[None]:
+        kept = self._recorder.history.best or last
+        if kept.step != last.step:
+            self._hand_out(last._replace(trained=kept.trained, running=kept.running))
+            scores = {}
+        unscored = [split for split in self._training.data if split not in ("train", *scores)]
+        scores = scores | (yield from self._evaluate_each(unscored))
+        self._recorder.finish(kept, last.step, scores)
 
     def _from_each(self, ranks: range, kind: type[Header]) -> _Waiting[list[Message[Header]]]:
         """One message of this kind from each rank, in rank order. Outdated ones are dropped."""
@@ -110,13 +144,18 @@ class Coordinator:
                 )
         self._recorder.introduce(self._layout, hellos)
 
-    def _hand_out(self, start: Snapshot) -> None:
-        self._version = start.step
-        for rank in self._layout.worker_ranks:
-            self._send(rank, Message(Frozen(), (self._recorder.frozen,)))
+    def _tell_workers(self, kind: Literal["frozen", "running"], tensors: np.ndarray) -> None:
+        """These arrive before the next deal's parameters, which leave this rank after them."""
+        for rank in self._layout.worker_ranks if tensors.size else ():
+            self._send(rank, Message(Untrained(kind), (tensors,)))
+
+    def _hand_out(self, state: Snapshot) -> None:
+        self._version, self._running = state.step, state.running.copy()
+        self._tell_workers("running", self._running)
         for shard, part in enumerate(self._parts):
-            arrays = tuple(array[part.elements] for array in start.arrays)
-            self._send(shard, Message(Load(start.step), arrays))
+            buffers = state.trained, *state.states
+            arrays = tuple(buffer[region] for buffer in buffers for region in part.regions)
+            self._send(shard, Message(Load(state.step), arrays))
 
     def _order(self, *, send_state: bool = False, deal: Deal | None = None) -> None:
         order, self._commit = Order(self._commit, send_state, deal), None
@@ -136,8 +175,9 @@ class Coordinator:
         training, step = self._training, self._version
         self._deal(training.batches.size(step))
         reports = yield from self._from_each(self._layout.shard_ranks, Report)
-        norm = math.sqrt(tree_sum([x for report in reports for x in report.arrays[0].tolist()]))
-        first, tally = reports[COORDINATOR].header, reports[COORDINATOR].arrays[1]
+        (tally, *regions), first = reports[COORDINATOR].arrays, reports[COORDINATOR].header
+        blocks = [report.arrays[1 + i] for i in range(len(regions)) for report in reports]
+        norm = math.sqrt(tree_sum(np.concatenate(blocks).tolist() or [0.0]))
         for what, value in (("loss", tally[0]), ("gradient's norm", norm)):
             if not math.isfinite(value):
                 state = "NaN" if math.isnan(value) else "infinite"
@@ -145,11 +185,23 @@ class Coordinator:
         updater = training.job.updater
         rate = updater.schedule.rate(updater.lr, step, training.steps)
         self._commit, self._version = Commit(step, updater.clip_factor(norm), rate), step + 1
+        if self._running.size:
+            # A new array, since the last may still be on its way to a worker that stands by.
+            self._running = training.model.tallies.moved(self._running, tally)
+            self._tell_workers("running", self._running)
         assert isinstance(first, Report)
         self._recorder.count_step(self._commit, tally, norm, first.efforts)
 
+    def _evaluate_each(self, splits: list[str]) -> _Waiting[dict[str, np.ndarray]]:
+        scores = {}
+        for split in splits:
+            scores[split] = yield from self._evaluate(split)
+        return scores
+
     def _evaluate(self, split: str) -> _Waiting[np.ndarray]:
-        sums = PartialSums[np.ndarray](self._deal(len(self._training.data[split]), split), np.add)
+        sums = PartialSums[np.ndarray](
+            self._deal(len(self._training.data[split]), split), lambda a, b, _: a + b
+        )
         while sums.total is None:
             _, message = yield
             if isinstance(message.header, Score) and self._is_current(message.header):
@@ -159,7 +211,12 @@ class Coordinator:
     def _snapshot(self) -> _Waiting[Snapshot]:
         self._order(send_state=True)
         states = yield from self._from_each(self._layout.shard_ranks, State)
-        arrays = [np.concatenate(parts) for parts in zip(*(s.arrays for s in states), strict=True)]
-        if not all(np.isfinite(array).all() for array in arrays):
+        count = 1 + len(self._training.job.updater.rule.states)
+        buffers = [np.empty_like(self._weights.trained) for _ in range(count)]
+        for part, state in zip(self._parts, states, strict=True):
+            places = [buffer[region] for buffer in buffers for region in part.regions]
+            for place, array in zip(places, state.arrays, strict=True):
+                place[:] = array
+        if not all(np.isfinite(buffer).all() for buffer in (*buffers, self._running)):
             raise RunError(f"step {self._version}: the update left NaN or infinity. {_CURE}")
-        return Snapshot(self._version, arrays)
+        return Snapshot(self._version, buffers[0], self._running, buffers[1:])

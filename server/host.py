@@ -42,16 +42,15 @@ class Host:
         self._own_messages: deque[Message[Header]] = deque()
         self._signals = 0
         self._layout = layout = Layout(size - servers, servers)
-        parts = cut_parameters(
-            training.network.sizes(frozen=False).values(), len(layout.shard_ranks)
-        )
+        parts = cut_parameters(weights.declarations, len(layout.shard_ranks))
         if self._rank in layout.worker_ranks:
             number = layout.worker_ranks.index(self._rank)
             self._worker = Worker(number, training, weights, parts, self._stopwatch, self._send)
         if self._rank in layout.shard_ranks:
             # A shard beside a worker updates that worker's weights in place.
-            part, updater = parts[self._rank], training.job.updater
-            self._shard = Shard(part, weights.trained[part.elements], updater, layout, self._send)
+            self._shard = Shard(
+                self._rank, parts[self._rank], weights.trained, training, layout, self._send
+            )
         if recorder is not None:
             self._coordinator = Coordinator(training, layout, parts, recorder, self._send)
 

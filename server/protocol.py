@@ -6,11 +6,14 @@
 The next Order commits the step and deals the following one. Steps count from 0 here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 from singa_py.comm import Message
+from singa_py.kernels.sparse import Rows
 from singa_py.tree import Span
 
 
@@ -57,12 +60,18 @@ class Hello(_Header, frozen=True):
     threads: int
 
 
-class Frozen(_Header, frozen=True):
-    """Coordinator to worker. Arrays: the frozen parameters."""
+class Untrained(_Header, frozen=True):
+    """Coordinator to worker. Arrays: all the tensors of this kind."""
+
+    kind: Literal["frozen", "running"]
+
+
+class TableRows(_Header, frozen=True):
+    """Shard to worker. Arrays: for each sparse table, the ids and new values of changed rows."""
 
 
 class Load(_Header, frozen=True):
-    """Coordinator to shard. Arrays: its weights, then each of the updater's states."""
+    """Coordinator to shard. Arrays: its regions of the weights, then of each updater state."""
 
     version: int
 
@@ -82,13 +91,16 @@ class Order(_Header, frozen=True):
 
 
 class Parameters(_Header, frozen=True):
-    """Shard to each worker with grains in the deal. Arrays: the shard's weights."""
+    """Shard to each worker with grains in the deal. Arrays: the shard's dense weights."""
 
     deal: Deal
 
 
 class Contribution(_Header, frozen=True):
-    """Worker to shard. Arrays: the node's gradient for `elements`, and the node's tally."""
+    """Worker to shard.
+
+    Arrays: the node's gradient for `elements`, its tally, then each sparse table's ids and rows.
+    """
 
     attempt: int
     step: int
@@ -102,7 +114,7 @@ class Contribution(_Header, frozen=True):
 class Report(_Header, frozen=True):
     """Shard to coordinator: every grain is in.
 
-    Arrays: the sum of squares of each block of the mean gradient, and the batch's tally.
+    Arrays: the batch's tally, then for each region the sums of squares of the mean's blocks.
     """
 
     attempt: int
@@ -126,8 +138,12 @@ class End(_Header, frozen=True):
     finished: bool
 
 
-ForWorker = Frozen | Parameters
+ForWorker = Untrained | TableRows | Parameters
 ForShard = Load | Order | Contribution
 ForCoordinator = Hello | Report | Score | State | Interrupt
 Header = ForWorker | ForShard | ForCoordinator | End
 Send = Callable[[int, Message[Header]], None]
+
+
+def flatten_rows(tables: Iterable[Rows]) -> tuple[np.ndarray, ...]:
+    return tuple(array.reshape(-1) for rows in tables for array in rows)

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from singa_py.job import Training
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.program import ceil_div
 from singa_py.nn.weights import Weights
-from singa_py.run import Checkpoint, RunFolder
+from singa_py.run import RunFolder
 from singa_py.server.layout import Layout
 from singa_py.server.protocol import Commit, Effort, Hello
+from singa_py.server.snapshots import History, Snapshot, from_checkpoint, to_checkpoint
 
 _LOG_EVERY = 100
 _CHECKPOINT_SECONDS = 30.0
@@ -23,13 +24,6 @@ class Display(Protocol):
     def start(self, steps_done: int) -> None: ...
     def advance(self, step: int, examples: int, loss: float) -> None: ...
     def say(self, text: str) -> None: ...
-
-
-class Snapshot(NamedTuple):
-    """The flat trained weights, then each of the updater's states, after `step` steps."""
-
-    step: int
-    arrays: list[np.ndarray]
 
 
 def _count(number: int, noun: str) -> str:
@@ -52,21 +46,14 @@ class Recorder:
         display: Display,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._training, self._weights, self._folder = training, weights, folder
+        self._training, self.weights, self._folder = training, weights, folder
         self._display, self._clock = display, clock
-        self._prefixes = ["model/", *(f"updater/{n}/" for n in training.job.updater.state_names)]
+        self.history = History()
         self._saved_step = 0
         self._saved_at = self._logged_at = clock()
-        # What a checkpoint must hold for the metrics to come out the same after a resume.
-        self._unlogged: np.ndarray | None = None
-        self._scores: dict[str, dict[str, float]] = {}
         self._latest: dict[str, float] = {}
         self._grains: list[int] = []
         self._seconds: Counter[str] = Counter()
-
-    @property
-    def frozen(self) -> np.ndarray:
-        return self._weights.frozen
 
     def introduce(self, layout: Layout, hellos: list[Hello]) -> None:
         training, say = self._training, self._display.say
@@ -78,7 +65,7 @@ class Recorder:
         self._grains = [0] * layout.workers
         grains = ceil_div(training.batches.size(0), training.grain)
         say(
-            f"{_count(len(self._weights.trained), 'parameter')}, "
+            f"{_count(len(self.weights.trained), 'parameter')}, "
             f"{_count(training.batches.examples, 'example')}, {_count(training.steps, 'step')} "
             f"of {_count(grains, 'grain')}"
         )
@@ -94,16 +81,10 @@ class Recorder:
 
     def resume(self) -> Snapshot:
         """The state to start from: the last good checkpoint, or the initial values."""
-        weights, checkpoint = self._weights, self._folder.resume(self._display.say)
-        states = [np.zeros_like(weights.trained) for _ in self._prefixes[1:]]
-        if checkpoint is None:
-            weights.load(self._training.initial)
-        else:
-            for name, view in self._named([weights.trained, *states]).items():
-                view[...] = checkpoint.tensors[name]
-            unlogged, self._scores = checkpoint.progress["unlogged"], checkpoint.progress["scores"]
-            self._unlogged = None if unlogged is None else np.array(unlogged)
-            self._saved_step = checkpoint.step
+        checkpoint = self._folder.resume(self._display.say)
+        start, self.history = from_checkpoint(self._training, self.weights, checkpoint)
+        self._saved_step = start.step
+        if checkpoint is not None:
             self._display.say(f"resuming {self._folder.path} after step {checkpoint.step}")
             if checkpoint.numerics != NUMERICS:
                 self._display.say(
@@ -112,18 +93,21 @@ class Recorder:
                 )
         self._display.start(self._saved_step)
         self._saved_at = self._logged_at = self._clock()
-        return Snapshot(self._saved_step, [weights.trained, *states])
+        return start
 
     def count_step(
         self, commit: Commit, tally: np.ndarray, norm: float, efforts: list[Effort]
     ) -> None:
-        self._unlogged = tally if self._unlogged is None else self._unlogged + tally
+        history = self.history
+        history.unlogged = tally if history.unlogged is None else history.unlogged + tally
         self._latest = {"lr": commit.rate, "gradient_norm": norm}
         for effort in efforts:
             self._grains[effort.worker] += effort.grains
             self._seconds.update(effort.seconds)
         examples = self._training.batches.size(commit.step)
-        self._display.advance(commit.step + 1, examples, tally[0] / tally[-1])
+        self._display.advance(
+            commit.step + 1, examples, tally[0] / self._training.model.tallies.weight(tally)
+        )
 
     def splits_due(self, step: int) -> list[str]:
         """All held-out sets at the end. Before it, the validation set, or the test set if asked."""
@@ -140,23 +124,20 @@ class Recorder:
         every = training.job.train.log_every or _LOG_EVERY
         if step % every and step < training.steps and not tallies:
             return
-        assert self._unlogged is not None
-        self._scores = {
-            split: self._metrics(tally) | {"count": len(training.data[split])}
-            for split, tally in tallies.items()
-        }
+        assert self.history.unlogged is not None
+        means, scores = training.model.tallies.metrics(self.history.unlogged), self._scores(tallies)
         now, workers = self._clock(), len(self._grains)
         seconds = {"wall": now - self._logged_at}
         seconds |= {phase: total / workers for phase, total in self._seconds.items()}
         self._folder.log(
-            {"step": step, **self._metrics(self._unlogged), **self._latest, **self._scores}
+            {"step": step, **means, **self._latest, **scores}
             | {"grains": self._grains, "seconds": {k: round(v, 6) for k, v in seconds.items()}}
         )
-        self._unlogged, self._logged_at = None, now
+        self.history.unlogged, self._logged_at = None, now
         self._grains, self._seconds = [0] * workers, Counter()
         if step < training.steps:
-            for split, scores in self._scores.items():
-                self._display.say(f"step {step} {_describe(split, scores)}")
+            for split in scores:
+                self._display.say(f"step {step} {_describe(split, scores[split])}")
 
     def checkpoint_due(self, step: int) -> bool:
         every = self._training.job.train.checkpoint_every
@@ -164,10 +145,7 @@ class Recorder:
 
     def save(self, snapshot: Snapshot) -> None:
         if snapshot.step > self._saved_step:
-            unlogged = None if self._unlogged is None else self._unlogged.tolist()
-            progress = {"unlogged": unlogged, "scores": self._scores}
-            tensors = self._named(snapshot.arrays)
-            self._folder.save(Checkpoint(snapshot.step, NUMERICS, tensors, progress))
+            self._folder.save(to_checkpoint(self._training, self.weights, snapshot, self.history))
             self._saved_step, self._saved_at = snapshot.step, self._clock()
 
     def stop(self, snapshot: Snapshot) -> None:
@@ -175,22 +153,29 @@ class Recorder:
             f"stopped by a signal after step {snapshot.step}. The same command resumes."
         )
 
-    def finish(self, snapshot: Snapshot) -> None:
-        shift, scale = self._training.data["train"].scaling
-        result: dict[str, Any] = {"steps": snapshot.step, "numerics": NUMERICS, **self._scores}
-        result["normalize"] = {"shift": shift.tolist(), "scale": scale.tolist()}
-        tensors = self._weights.name(snapshot.arrays[0]) | self._weights.name(self.frozen, True)
+    def finish(self, kept: Snapshot, steps: int, tallies: Mapping[str, np.ndarray]) -> None:
+        training, say, scores = self._training, self._display.say, self._scores(tallies)
+        result: dict[str, Any] = {"steps": steps, "numerics": NUMERICS, **scores}
+        if training.job.train.early_stopping is not None:
+            result["best_step"] = kept.step
+            say(f"keeping the model of step {kept.step}, the best of {_count(steps, 'step')}")
+        if (scaling := training.data["train"].scaling) is not None:
+            result["normalize"] = {"shift": scaling.shift.tolist(), "scale": scaling.scale.tolist()}
+        if training.job.data.format == "text":
+            result["vocabulary"] = training.facts["vocabulary"]
+        tensors = self.weights.tensors(kept.trained, kept.running)
+        # PyTorch's state holds a tied tensor under each of its names.
+        tensors |= {alias: tensors[name] for alias, name in self.weights.declarations.ties.items()}
         digest = self._folder.finish(tensors, result)["digest"]
-        for split, scores in self._scores.items():
-            self._display.say(_describe(split, scores))
-        self._display.say(f"saved in {self._folder.path}")
-        self._display.say(f"digest {digest}")
+        for split in scores:
+            say(_describe(split, scores[split]))
+        say(f"saved in {self._folder.path}")
+        say(f"digest {digest}")
 
-    def _metrics(self, tally: np.ndarray) -> dict[str, float]:
-        return self._training.loss.metrics((tally[:-1] / tally[-1]).tolist())
-
-    def _named(self, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
-        """Views of a snapshot's arrays, and of the frozen weights, as a checkpoint names them."""
-        groups = [*zip(self._prefixes, map(self._weights.name, arrays), strict=True)]
-        groups.append((self._prefixes[0], self._weights.name(self.frozen, frozen=True)))
-        return {prefix + name: view for prefix, views in groups for name, view in views.items()}
+    def _scores(self, tallies: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
+        training = self._training
+        return {
+            split: training.model.tallies.metrics(tallies[split]) | {"count": len(dataset)}
+            for split, dataset in training.data.items()
+            if split in tallies
+        }

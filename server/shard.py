@@ -1,16 +1,14 @@
-"""A shard owns a stretch of the parameters with its updater state, and adds its gradients.
+"""A shard owns a part of the parameters with its updater state, and adds its gradients.
 
-It sends its weights without a copy. They change only on a commit, which the coordinator orders
-after every worker that was sent them has answered.
+It sends its dense weights without a copy. They change only on a commit, which the coordinator
+orders after every worker that was sent them has answered.
 """
 
 import numpy as np
 
 from singa_py.comm import Message
-from singa_py.kernels import elementwise
-from singa_py.kernels.program import Program, aligned
-from singa_py.kernels.update import divide_and_square
-from singa_py.optim.updaters import Updater
+from singa_py.job import Training
+from singa_py.kernels.program import aligned
 from singa_py.server.layout import COORDINATOR, Layout
 from singa_py.server.partition import Part
 from singa_py.server.protocol import (
@@ -25,90 +23,94 @@ from singa_py.server.protocol import (
     Report,
     Send,
     State,
+    TableRows,
+    flatten_rows,
 )
-from singa_py.tree import PartialSums
-
-_Sum = tuple[np.ndarray, np.ndarray]  # a gradient and a tally
-
-
-class _Round:
-    """The gradient of one deal as it comes together."""
-
-    def __init__(self, deal: Deal) -> None:
-        self.deal = deal
-        self.efforts: list[Effort] = []
-        self.program = Program()
-        self.sums = PartialSums(deal.grains, self._add)
-
-    def _add(self, left: _Sum, right: _Sum) -> _Sum:
-        if left[0].size:
-            elementwise.add.into(self.program, left[0], left[0], right[0])
-        return left[0], left[1] + right[1]
+from singa_py.server.store import Store
+from singa_py.tree import PartialSums, Span
+from singa_py.workers.nodes import Sums
+from singa_py.workers.passes import Outcome
 
 
 class Shard:
     def __init__(
-        self, part: Part, weights: np.ndarray, updater: Updater, layout: Layout, send: Send
+        self,
+        rank: int,
+        part: Part,
+        trained: np.ndarray,
+        training: Training,
+        layout: Layout,
+        send: Send,
     ) -> None:
-        self._part, self._updater, self._layout, self._send = part, updater, layout, send
-        self._weights = weights
-        self._state = {name: aligned(weights.shape) for name in updater.state_names}
+        self._rank, self._part, self._layout, self._send = rank, part, layout, send
+        self._store, self._tallies = (
+            Store(part, trained, training.job.updater),
+            training.model.tallies,
+        )
+        self._root_gradient = aligned(self._store.dense.shape)
         self._version = 0
-        self._round: _Round | None = None
-        self._mean_gradient: np.ndarray | None = None
+        self._deal: Deal | None = None  # while its gradient is coming together
+        self._efforts: list[Effort] = []
+        self._mean: Sums | None = None
 
     def handle(self, sender: int, message: Message[Header]) -> None:
         match message.header:
             case Load(version=version):
-                for own, given in zip(self._arrays(), message.arrays, strict=True):
+                for own, given in zip(self._store.arrays(), message.arrays, strict=True):
                     own[:] = given
-                self._version, self._round = version, None
+                self._version, self._deal = version, None
+                self._publish_rows([None] * len(self._part.tables))
             case Order(commit=commit, send_state=send_state, deal=deal):
                 if commit is not None:
                     self._commit(commit)
                 if send_state:
-                    self._send(COORDINATOR, Message(State(self._version), self._arrays()))
+                    self._send(COORDINATOR, Message(State(self._version), self._store.arrays()))
                 if deal is not None:
                     self._begin(deal)
             case Contribution() as contribution:
-                gradient, tally = message.arrays
-                self._take(contribution, gradient, tally)
-
-    def _arrays(self) -> tuple[np.ndarray, ...]:
-        return self._weights, *self._state.values()
+                dense, tally, *tables = message.arrays
+                self._take(contribution, Sums(dense, Outcome(tally, self._part.rows(tables))))
 
     def _begin(self, deal: Deal) -> None:
-        self._round = _Round(deal) if deal.evaluate is None else None
+        def add(left: Sums, right: Sums, parent: Span) -> Sums:
+            return left.add(right, self._root_gradient if parent.size == deal.grains else None)
+
+        self._deal = deal if deal.evaluate is None else None
+        self._sums, self._efforts = PartialSums(deal.grains, add), []
         for rank, run in zip(self._layout.worker_ranks, deal.runs, strict=True):
             if run.size:
-                self._send(rank, Message(Parameters(deal), (self._weights,)))
+                self._send(rank, Message(Parameters(deal), (self._store.dense,)))
 
-    def _take(self, contribution: Contribution, gradient: np.ndarray, tally: np.ndarray) -> None:
-        current, elements = self._round, self._part.elements
-        if current is None or contribution.attempt != current.deal.attempt:
+    def _take(self, contribution: Contribution, sums: Sums) -> None:
+        deal, dense = self._deal, self._part.dense
+        if deal is None or contribution.attempt != deal.attempt:
             return
-        if contribution.elements != (elements.start, elements.stop):
-            raise ValueError(f"a shard of {elements} was sent {contribution.elements}")
+        if contribution.elements != (dense.start, dense.stop):
+            raise ValueError(f"a shard of {dense} was sent {contribution.elements}")
         if contribution.effort is not None:
-            current.efforts.append(contribution.effort)
-        current.program = Program()
-        current.sums.offer(contribution.node, (gradient, tally))
-        if current.sums.total is None:
-            current.program.run()
-            return
-        self._round, (self._mean_gradient, tally) = None, current.sums.total
-        squares = np.empty(len(self._part.edges) - 1)
-        divide_and_square(
-            current.program, squares, self._mean_gradient, self._part.edges, tally[-1]
-        )
-        current.program.run()
-        report = Report(current.deal.attempt, current.efforts)
-        self._send(COORDINATOR, Message(report, (squares, tally)))
+            self._efforts.append(contribution.effort)
+        self._sums.offer(contribution.node, sums)
+        if (total := self._sums.total) is not None:
+            squares = self._store.average(total, self._tallies.weight(total.tally))
+            self._deal, self._mean = None, total
+            report = Report(deal.attempt, self._efforts)
+            self._send(COORDINATOR, Message(report, (total.tally, *squares)))
 
     def _commit(self, commit: Commit) -> None:
-        if self._mean_gradient is None or commit.step != self._version:
+        if self._mean is None or commit.step != self._version:
             raise ValueError(f"a shard at version {self._version} cannot commit {commit}")
-        self._updater.update(
-            self._weights, self._mean_gradient, self._state, commit.clip, commit.rate, commit.step
-        )
-        self._version, self._mean_gradient = self._version + 1, None
+        self._store.update(self._mean, commit.clip, commit.rate, commit.step)
+        self._publish_rows([rows.ids for rows in self._mean.tables])
+        self._version, self._mean = self._version + 1, None
+
+    def _publish_rows(self, changed: list[np.ndarray] | list[None]) -> None:
+        """Workers keep sparse tables whole, so all hear of every change, even those standing by.
+
+        The worker on this rank shares the shard's memory.
+        """
+        others = [rank for rank in self._layout.worker_ranks if rank != self._rank]
+        if changed and others:
+            rows = map(self._store.rows, self._part.tables, changed)
+            message = Message[Header](TableRows(), flatten_rows(rows))
+            for rank in others:
+                self._send(rank, message)

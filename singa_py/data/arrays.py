@@ -28,18 +28,35 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def read_arrays(x_file: DataFile, y_file: DataFile) -> Examples:
-    """Inputs and targets from two files, each IDX or .npy, plain or gzipped."""
-    x = _read(x_file, lambda stored: np.uint8 if stored == np.uint8 else np.float32)
-    y = _read(y_file, lambda stored: np.int64 if np.can_cast(stored, np.int64) else np.float32)
-    if len(x) != len(y):
-        raise y_file.error(
-            f"holds {len(y):,} targets, but {x_file.path} holds {len(x):,} examples. "
-            "Give x and y files that belong together."
-        )
-    if x.ndim == 1:
-        x = x.reshape(-1, 1)
-    return Examples(x, y, x_file, y_file, np.arange(len(x), dtype=np.int64), "row")
+def read_arrays(
+    x_file: DataFile,
+    y_file: DataFile,
+    mask_file: DataFile | None = None,
+    keep_integers: bool = False,
+) -> Examples:
+    """Inputs, targets and perhaps a mask, each from an IDX or .npy file, plain or gzipped.
+
+    With `keep_integers`, inputs that may be ids are not made floats.
+    """
+
+    def exact(stored: np.dtype[Any]) -> type:
+        return np.int64 if np.can_cast(stored, np.int64) else np.float32
+
+    def compact(stored: np.dtype[Any]) -> type:
+        return np.uint8 if stored == np.uint8 else exact(stored) if keep_integers else np.float32
+
+    files = {"x": x_file, "y": y_file} | ({"mask": mask_file} if mask_file else {})
+    columns = {name: _read(file, compact if name == "x" else exact) for name, file in files.items()}
+    count = len(columns["x"])
+    for name, column in columns.items():
+        if len(column) != count:
+            raise files[name].error(
+                f"holds {len(column):,} {'targets' if name == 'y' else 'rows'}, but {x_file.path} "
+                f"holds {count:,} examples. Give x and {name} files that belong together."
+            )
+    if columns["x"].ndim == 1:
+        columns["x"] = columns["x"].reshape(-1, 1)
+    return Examples(dict(columns), files, np.arange(count, dtype=np.int64), "row")
 
 
 def _read(file: DataFile, kept_as: Callable[[np.dtype[Any]], type]) -> NDArray[Any]:

@@ -1,86 +1,194 @@
-"""A set of examples in memory, and its targets in the forms that losses take."""
+"""A set of examples in memory, and its columns in the forms that layers and losses take."""
 
 import hashlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from singa_py.data.files import DataFile
+from singa_py.errors import JobError
+from singa_py.graph.ops.losses import IGNORED
+
+Column = NDArray[Any] | list[Any]
+
+_LAST_EXACT_FLOAT = 2**24
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """At least one example, all finite, in C-contiguous arrays whose first axis counts them."""
+    """At least one example. Arrays are finite, and uint8, int64 or float32."""
 
-    x: NDArray[Any]  # uint8 if the file holds bytes, else float32; two axes or more
-    y: NDArray[Any]  # int64 or float32
-    x_file: DataFile
-    y_file: DataFile
+    columns: dict[str, Column]
+    """The inputs are "x" and the targets "y", unless a model in Python wants others."""
+    files: dict[str, DataFile]
     # Where each example stands in its file: an array's row from 0, or a table's line from 1.
     places: NDArray[np.int64]
-    unit: Literal["row", "line"]
+    unit: Literal["row", "line", "character"]
+    sources: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """For a column that is a view of overlapping windows, the array under them."""
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.places)
+
+    @property
+    def x(self) -> NDArray[Any]:
+        return self.array("x")
+
+    @property
+    def y(self) -> NDArray[Any]:
+        return self.array("y")
+
+    def array(self, name: str) -> NDArray[Any]:
+        column = self.columns[name]
+        if isinstance(column, list):
+            raise self.files[name].error(f"the column {name!r} is a list. Make it a NumPy array.")
+        return column
+
+    def values(self, name: str) -> NDArray[Any]:
+        """All that an array column holds, without the repeats of overlapping windows."""
+        return self.sources[name] if name in self.sources else self.array(name)
+
+    def with_column(self, name: str, column: Column) -> "Examples":
+        return replace(self, columns=self.columns | {name: column})
 
     def take(self, indices: NDArray[np.intp]) -> "Examples":
-        return replace(self, x=self.x[indices], y=self.y[indices], places=self.places[indices])
+        columns = {name: pick(column, indices) for name, column in self.columns.items()}
+        return replace(self, columns=columns, places=self.places[indices], sources={})
 
     def place(self, index: int) -> str:
         """Where the user finds an example, such as "line 12"."""
         return f"{self.unit} {self.places[index]}"
 
+    def error(self, name: str, wrong: NDArray[np.bool_], problem: str) -> JobError:
+        """About the first example with a `wrong` value in a column, which fills `problem`'s {}."""
+        first = np.unravel_index(wrong.argmax(), wrong.shape)
+        value = self.array(name)[first]
+        shown = str(int(value) if value % 1 == 0 else value)
+        return self.files[name].error(
+            f"{self.place(int(first[0]))}: {problem.replace('{}', shown)}"
+        )
 
-def class_labels(examples: Examples, classes: int) -> NDArray[np.int64]:
-    """The targets as (N,) class numbers, each from 0 to `classes` - 1."""
-    if examples.y.size != len(examples):
-        raise examples.y_file.error(
-            f"each example has targets of shape {examples.y.shape[1:]}, but this loss takes one "
-            "class number. Store class numbers (the argmax of one-hot rows), "
-            'or set model.loss = "mse".'
+
+def pick(column: Column, indices: NDArray[np.intp]) -> Column:
+    return [column[i] for i in indices] if isinstance(column, list) else column[indices]
+
+
+def _shaped(examples: Examples, name: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
+    """The column with examples of this shape, if only axes of size 1 differ."""
+    column = examples.array(name)
+    fits = [n for n in column.shape[1:] if n > 1] == [n for n in shape if n > 1]
+    return column.reshape(len(column), *shape) if fits else None
+
+
+def class_labels(
+    examples: Examples, classes: int, positions: tuple[int, ...] = (), ignored: int | None = None
+) -> NDArray[np.int64]:
+    """The targets as (N, *positions) class numbers below `classes`, or the loss's mark to ignore."""
+    y, labels = examples.y, _shaped(examples, "y", positions)
+    if labels is None:
+        wanted = f"class numbers of shape {positions}" if positions else "one class number"
+        raise examples.files["y"].error(
+            f"each example has targets of shape {y.shape[1:]}, but this loss takes {wanted}. "
+            'Store class numbers (the argmax of one-hot rows), or set model.loss = "mse".'
         )
-    labels = examples.y.reshape(-1)
-    wrong = (labels < 0) | (labels >= classes) | (labels % 1 != 0)
-    if not wrong.any():
-        return labels.astype(np.int64)
-    index = int(wrong.argmax())
-    label = labels[index]
-    if label % 1:
-        problem = (
-            f"the label {label!s} is not a whole number. Check that this is the target, "
-            'or set model.loss = "mse" to predict a quantity.'
+    if (wrong := y % 1 != 0).any():
+        raise examples.error(
+            "y",
+            wrong,
+            "the label {} is not a whole number. Check that this is the target, "
+            'or set model.loss = "mse" to predict a quantity.',
         )
-    else:
+    if (wrong := ((y < 0) | (y >= classes)) & (y != ignored)).any():
         cure = "Number the classes from 0"
-        if label > 0:
-            cure += f", or give the last layer {int(labels.max()) + 1} units"
-        problem = (
-            f"the label {int(label)} is out of range: the model has {classes} outputs, "
-            f"for labels 0 to {classes - 1}. {cure}."
-        )
-    raise examples.y_file.error(f"{examples.place(index)}: {problem}")
+        if y[wrong][0] > 0:
+            cure += f", or give the last layer {int(y.max()) + 1} units"
+        problem = f"is out of range: the model has {classes} outputs, for labels 0 to {classes - 1}"
+        raise examples.error("y", wrong, f"the label {{}} {problem}. {cure}.")
+    return np.where(labels == ignored, IGNORED, labels.astype(np.int64))
 
 
-def regression_targets(examples: Examples, width: int) -> NDArray[np.float32]:
-    """The targets as (N, `width`) values."""
-    found = math.prod(examples.y.shape[1:])
+def regression_targets(examples: Examples, *shape: int) -> NDArray[np.float32]:
+    """The targets as (N, *shape) values."""
+    found, width = math.prod(examples.y.shape[1:]), math.prod(shape)
     if found != width:
-        raise examples.y_file.error(
+        raise examples.files["y"].error(
             f"each example has {found} target value(s), but the model has {width} output(s). "
             f"Give the last layer {found} unit(s), or, if the targets are class numbers, "
             'set model.loss = "cross_entropy".'
         )
-    return examples.y.reshape(-1, width).astype(np.float32, copy=False)
+    return examples.y.reshape(-1, *shape).astype(np.float32, copy=False)
+
+
+def probabilities(examples: Examples, *shape: int) -> NDArray[np.float32]:
+    targets = regression_targets(examples, *shape)
+    if (wrong := (examples.y < 0) | (examples.y > 1)).any():
+        raise examples.error("y", wrong, "the target {} is not from 0 to 1. Store 0 or 1.")
+    return targets
+
+
+def mask_weights(examples: Examples, positions: tuple[int, ...]) -> NDArray[np.float32]:
+    mask = _shaped(examples, "mask", positions or (1,))
+    if mask is None:
+        raise examples.files["mask"].error(
+            f"each example's mask has shape {examples.array('mask').shape[1:]}, but its loss has "
+            f"{positions or 'one value'}. Give one weight for each of those."
+        )
+    if (wrong := examples.array("mask") < 0).any():
+        raise examples.error("mask", wrong, "the mask {} is negative. Store 1 or 0, or a weight.")
+    return mask.astype(np.float32, copy=False)
+
+
+def row_ids(examples: Examples, name: str, rows: int | None) -> NDArray[np.int64]:
+    """A column as ids for a table of `rows`, or of any size."""
+    ids = examples.array(name)
+    if ids.dtype.kind == "f" and (wrong := (ids % 1 != 0) | (ids >= _LAST_EXACT_FLOAT)).any():
+        problem = (
+            f"an embedding takes whole numbers, in floats below {_LAST_EXACT_FLOAT:,}, not {{}}"
+        )
+        raise examples.error(name, wrong, f"{problem}. Store the ids as integers in a .npy file.")
+    if (wrong := ids < 0).any():
+        raise examples.error(name, wrong, "the id {} is negative. Number the ids from 0.")
+    if rows is not None and (wrong := ids >= rows).any():
+        cure = f"Give it rows = {int(ids.max()) + 1}"
+        raise examples.error(
+            name, wrong, f"the id {{}} is past an embedding of {rows} rows. {cure}."
+        )
+    return ids.astype(np.int64, copy=False)
 
 
 def fingerprint(examples: Examples) -> str:
     """SHA-256 of the decoded values, whatever the path, compression, byte order or dialect."""
     digest = hashlib.sha256()
-    # Labels are the same whether stored as integers or floats, as (N,) or as (N, 1).
-    for array in (examples.x, examples.y.reshape(len(examples), -1).astype(np.float64)):
-        digest.update(f"{array.dtype.name}{array.shape}".encode())
-        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).data)
+    for name, column in sorted(examples.columns.items()):
+        if name not in ("x", "y"):
+            digest.update(repr(name).encode())
+        if name in examples.sources:
+            column = examples.sources[name]
+        elif name == "y" and isinstance(column, np.ndarray):
+            # Labels are the same whether stored as integers or floats, as (N,) or as (N, 1).
+            column = column.reshape(len(examples), -1).astype(np.float64)
+        add_to_digest(digest, column)
     return digest.hexdigest()
+
+
+def add_to_digest(digest: "hashlib._Hash", value: object) -> None:
+    """Raises TypeError for anything but arrays, numbers, text, and lists and dicts of them."""
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case None | bool() | int() | float() | str() | bytes() as plain:
+                digest.update(f"{plain!a},".encode())
+            case list() | tuple() as items:
+                digest.update(b"[%d" % len(items))
+                pending += reversed(items)
+            case dict() as entries:
+                digest.update(b"{")
+                pending.append(list(entries.items()))
+            case np.ndarray() | np.generic() as array if array.dtype.kind in "biufSU":
+                digest.update(f"{array.dtype.name}{array.shape}".encode())
+                digest.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+            case other:
+                raise TypeError(type(other).__name__)

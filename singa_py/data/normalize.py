@@ -9,13 +9,19 @@ from singa_py.kernels.rows import power_sums
 
 
 class Scaling(NamedTuple):
-    """Float32 values for each column or channel (an example's first axis), or one for all."""
+    """Float32 values for each column or channel, or one for all."""
 
     shift: np.ndarray
     scale: np.ndarray
+    by_last_axis: bool = False
 
-    def for_each_element(self, size: int) -> "Scaling":
-        return Scaling(*(np.repeat(values, size // len(values)) for values in self))
+    def spread(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """The shift and scale of every element of an example."""
+        spread, times = (
+            np.tile if self.by_last_axis else np.repeat,
+            math.prod(shape) // len(self.shift),
+        )
+        return spread(self.shift, times), spread(self.scale, times)
 
 
 def _channel_means(x: np.ndarray, centres: list[float], square: bool) -> list[float]:
@@ -26,12 +32,19 @@ def _channel_means(x: np.ndarray, centres: list[float], square: bool) -> list[fl
     return [math.fsum(parts.ravel().tolist()) / (x.size // channels) for parts in by_channel]
 
 
-def fit(kind: Literal["standard", "unit", "none"], x: np.ndarray) -> Scaling:
+def fit(kind: Literal["standard", "unit", "none"], x: np.ndarray, by_last_axis: bool) -> Scaling:
+    """By an example's first axis, or its last. One with two axes is an image of one channel."""
     if kind != "standard":
         return Scaling(
             np.zeros(1, np.float32), np.full(1, 255 if kind == "unit" else 1, np.float32)
         )
+    if by_last_axis or x.ndim in (1, 3):
+        x = x.reshape(-1, x.shape[-1]) if by_last_axis else x[:, None]
     means = _channel_means(x, [0.0] * x.shape[1], square=False)
     deviations = np.sqrt(_channel_means(x, means, square=True)).astype(np.float32)
     # A constant column is only centred.
-    return Scaling(np.array(means, np.float32), np.where(deviations > 0, deviations, np.float32(1)))
+    return Scaling(
+        np.array(means, np.float32),
+        np.where(deviations > 0, deviations, np.float32(1)),
+        by_last_axis,
+    )

@@ -137,10 +137,11 @@ class _Table:
             raise self.file.error("has a header but no examples. Export the table again.")
         mark.check_settled()
         return Examples(
-            np.frombuffer(x, np.float32).reshape(len(lines), -1),
-            np.frombuffer(y, np.float32),
-            self.file,
-            self.file,
+            {
+                "x": np.frombuffer(x, np.float32).reshape(len(lines), -1),
+                "y": np.frombuffer(y, np.float32),
+            },
+            {"x": self.file, "y": self.file},
             np.frombuffer(lines, np.int64),
             "line",
         )

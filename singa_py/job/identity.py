@@ -16,8 +16,12 @@ _WITHOUT_EFFECT = {
     "train.checkpoint_every",
     "train.log_every",
     # These say where values are found; the fingerprints say what they are.
-    *(f"data.{key}" for key in ("root", *SPLITS, "target", "header", "decimal")),
+    *(
+        f"data.{key}"
+        for key in ("root", *SPLITS, "target", "header", "decimal", "python", "options")
+    ),
     "model.init_from",
+    "model.python",
 }
 
 
@@ -25,6 +29,8 @@ def resolved(job: Job, *, steps: int, grain: int, fingerprints: dict[str, str]) 
     """The job as plain TOML data with its defaults filled in, which loads from any folder."""
     table: dict[str, Any] = _plain(msgspec.to_builtins(job))
     del table["origin"]
+    if job.model.loss is not None:
+        table["model"]["loss"] = _plain(msgspec.to_builtins(job.model.full_loss))
     table["train"] |= {"steps": steps, "grain": grain}
     table["fingerprints"] = dict(fingerprints)
     return table

@@ -11,10 +11,14 @@ from msgspec.structs import asdict, replace
 
 from singa_py.errors import JobError
 from singa_py.job.overrides import apply_override
-from singa_py.job.schema import Job, JobFile, Origin
+from singa_py.job.schema import Data, Job, JobFile, Model, Origin
 from singa_py.job.validate import InvalidKey, convert
 
 _MAX_CHARACTERS = 1 << 20
+# The keys that a table needs without `python`, may have only without it, and only with it.
+_Kinds = tuple[list[str], list[str], list[str]]
+_DATA_KINDS = ["train"], ["train", "validation", "test", "format"], ["options"]
+_MODEL_KINDS = ["layers", "loss"], ["layers", "loss"], ["options", "static"]
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
@@ -35,11 +39,19 @@ def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = 
     def absolute(name: str) -> str:
         return os.path.realpath(path.parent / os.path.expanduser(name))
 
+    def located(reference: str | None) -> str | None:
+        file, _, function = (reference or "").rpartition(":")
+        return reference and f"{absolute(file)}:{function}"
+
     data, model = stated.data, stated.model
     return replace(
         Job(**asdict(stated), origin=origin),
-        data=replace(data, root=absolute(data.root)),
-        model=replace(model, init_from=model.init_from and absolute(model.init_from)),
+        data=replace(data, root=absolute(data.root), python=located(data.python)),
+        model=replace(
+            model,
+            init_from=model.init_from and absolute(model.init_from),
+            python=located(model.python),
+        ),
     )
 
 
@@ -64,6 +76,8 @@ def _parse(path: Path) -> dict[str, Any]:
 def _check_agreement(job: JobFile) -> None:
     """The rules that span keys."""
     data, train = job.data, job.train
+    _check_kind(data, "data", _DATA_KINDS)
+    _check_kind(job.model, "model", _MODEL_KINDS)
     if train.epochs is None and train.steps is None:
         raise InvalidKey("train.epochs", "missing. Add it, or train.steps, as a whole number.")
     if train.grain is not None and train.grain > train.batch:
@@ -74,7 +88,29 @@ def _check_agreement(job: JobFile) -> None:
         )
     if data.holdout is not None and data.test is not None:
         raise InvalidKey("data.holdout", "makes a test set, and so does data.test. Remove one.")
-    if not any(isinstance(files, str) for files in data.splits().values()):
+    tables = [files for files in data.splits().values() if isinstance(files, str)]
+    if data.format == "text" and len(tables) < len(data.splits()):
+        raise InvalidKey("data.format", 'text is one file a split. Write train = "input.txt".')
+    if (data.format == "text") != (data.context is not None):
+        problem = 'goes with format = "text", as the characters in a window. Give both or neither.'
+        raise InvalidKey("data.context", problem)
+    if data.format == "text" or not tables:
         for name, default in (("target", -1), ("header", None), ("decimal", None)):
             if getattr(data, name) != default:
                 raise InvalidKey(f"data.{name}", "is for CSV files, and none is given. Remove it.")
+
+
+def _check_kind(table: Data | Model, key: str, kinds: _Kinds) -> None:
+    """A table names Python code, or it does not, and each way has keys of its own."""
+    required, plain, with_python = kinds
+    if table.python is not None:
+        file, _, function = table.python.rpartition(":")
+        if not file or not function.isidentifier():
+            raise InvalidKey(f"{key}.python", 'must name a file and a function, as "file.py:name".')
+    for name in plain if table.python else with_python:
+        if getattr(table, name):
+            needs = "does not go with" if table.python else "needs"
+            raise InvalidKey(f"{key}.{name}", f"{needs} {key}.python. Remove it.")
+    for name in () if table.python else required:
+        if getattr(table, name) is None:
+            raise InvalidKey(f"{key}.{name}", f"missing. Add it, or {key}.python.")

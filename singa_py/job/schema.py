@@ -2,13 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, convert
 
 from singa_py.errors import JobError
-from singa_py.nn import AnyLayer, LossName
+from singa_py.nn.layer_list import AnyLayer
+from singa_py.nn.losses import AnyLoss, Loss, LossName
 from singa_py.optim import AnyUpdater
+from singa_py.optim.stopping import EarlyStopping
 
 Count = Annotated[int, Meta(ge=1)]
 PathText = Annotated[str, Meta(min_length=1)]
@@ -24,13 +26,18 @@ class _Table(Struct, frozen=True, forbid_unknown_fields=True):
 class ArrayFiles(_Table, frozen=True, kw_only=True):
     x: PathText
     y: PathText
+    mask: PathText | None = None
 
 
 class Data(_Table, frozen=True, kw_only=True):
     root: PathText = "."
-    train: PathText | ArrayFiles
+    train: PathText | ArrayFiles | None = None
     validation: PathText | ArrayFiles | None = None
     test: PathText | ArrayFiles | None = None
+    python: PathText | None = None
+    options: dict[str, Any] = {}
+    format: Literal["text"] | None = None
+    context: Count | None = None
     target: str | int = -1
     header: bool | None = None
     decimal: Literal[".", ","] | None = None
@@ -46,9 +53,20 @@ class Data(_Table, frozen=True, kw_only=True):
 
 
 class Model(_Table, frozen=True, kw_only=True):
-    layers: Annotated[tuple[AnyLayer, ...], Meta(min_length=1)]
-    loss: LossName
+    layers: Annotated[tuple[AnyLayer, ...], Meta(min_length=1)] | None = None
+    loss: LossName | AnyLoss | None = None
+    python: PathText | None = None
+    options: dict[str, Any] = {}
+    static: bool = False
     init_from: PathText | None = None
+
+    @property
+    def full_loss(self) -> Loss:
+        """A name is short for a table with that type."""
+        loss: Loss = (
+            self.loss if isinstance(self.loss, Loss) else convert({"type": self.loss}, AnyLoss)
+        )
+        return loss
 
 
 class Train(_Table, frozen=True, kw_only=True):
@@ -57,6 +75,7 @@ class Train(_Table, frozen=True, kw_only=True):
     steps: Count | None = None
     grain: Count | None = None
     shuffle: bool = True
+    early_stopping: EarlyStopping | None = None
     eval_every: Count | None = None
     checkpoint_every: Count | None = None
     log_every: Count | None = None
@@ -98,7 +117,7 @@ class Origin(Struct, frozen=True):
 
 
 class Job(JobFile, frozen=True, kw_only=True):
-    """A valid job, whose data.root and model.init_from are absolute."""
+    """A valid job, whose paths, but for those under data.root, are absolute."""
 
     origin: Origin
 

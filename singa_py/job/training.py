@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.data import normalize
-from singa_py.data.batches import Batches, Dataset
-from singa_py.data.examples import Examples, class_labels, fingerprint, regression_targets
+from singa_py.data.batches import Batches
+from singa_py.data.feed import Dataset
+from singa_py.job.code import Code
 from singa_py.job.identity import resolved
+from singa_py.job.models import fit_model
 from singa_py.job.schema import Job, default_grain
-from singa_py.job.sources import load_examples
-from singa_py.nn.losses import LOSSES, Loss
-from singa_py.nn.network import LayerMisfit, Network
+from singa_py.job.sources import load_source
+from singa_py.nn.declarations import Declarations
+from singa_py.nn.model import Model
+from singa_py.nn.weights import TRAINED
 from singa_py.random import Stream
 from singa_py.run import digest, read_tensors
 
@@ -24,9 +26,11 @@ MOST_STEPS = 2**32  # a step is one word of a random draw's address
 @dataclass(frozen=True, eq=False)
 class Training:
     job: Job
-    network: Network
-    loss: Loss
+    model: Model
     data: dict[str, Dataset]
+    code: Code | None
+    """The model's, if it is written in Python."""
+    facts: dict[str, Any]
     batches: Batches
     steps: int
     grain: int
@@ -38,10 +42,9 @@ class Training:
 
 def prepare(job: Job) -> Training:
     """Raises JobError for anything that could be known to be wrong before training."""
-    examples, train = load_examples(job), job.train
-    inputs = {split: _with_channels(examples[split].x) for split in examples}
+    source, train = load_source(job), job.train
     shuffle = Stream(job.seed).split("shuffle") if train.shuffle else None
-    batches = Batches(len(inputs["train"]), train.batch, shuffle)
+    batches = Batches(len(source.splits["train"]), train.batch, shuffle)
     grain = train.grain or default_grain(train.batch)
     steps = train.steps or (train.epochs or 1) * batches.per_epoch
     if steps > MOST_STEPS:
@@ -49,85 +52,62 @@ def prepare(job: Job) -> Training:
         raise job.origin.error(
             key, f"{steps:,} steps is past the limit. Use {MOST_STEPS:,} at most."
         )
-    network = _network(job, inputs["train"].shape[1:])
-    _check_memory(job, network, min(grain, max(map(len, inputs.values()))))
-    targets = {split: _targets(job, network, examples[split]) for split in examples}
-    initial = _initial_tensors(job, network)
-    scaling = normalize.fit(job.data.normalize, inputs["train"])
-    fingerprints = {split: fingerprint(examples[split]) for split in examples}
+    model, data, code = fit_model(job, source, grain)
+    _check_size(job, model, min(grain, max(map(len, data.values()))))
+    _check_early_stopping(job, model, data)
+    initial, fingerprints = _initial_tensors(job, model.declarations), dict(source.fingerprints)
     if initial:
         fingerprints["init_from"] = digest(initial)
-    return Training(
-        job,
-        network,
-        LOSSES[job.model.loss],
-        {split: Dataset(inputs[split], targets[split], scaling) for split in examples},
-        batches,
-        steps,
-        grain,
-        initial,
-        resolved(job, steps=steps, grain=grain, fingerprints=fingerprints),
-    )
+    if code:
+        fingerprints["model"] = code.fingerprint
+    record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
+    return Training(job, model, data, code, source.facts, batches, steps, grain, initial, record)
 
 
-def _with_channels(x: np.ndarray) -> np.ndarray:
-    """Images (N, H, W) have one channel."""
-    return x[:, None] if x.ndim == 3 else x
-
-
-def _network(job: Job, example_shape: tuple[int, ...]) -> Network:
-    try:
-        network = Network(job.model.layers, example_shape, job.seed)
-    except LayerMisfit as error:
-        cure = "Change this layer, or those before it."
-        raise job.origin.error(f"model.layers[{error.position}]", f"{error}. {cure}") from error
-    if len(network.output_shape) != 1:
-        raise job.origin.error(
-            "model.layers",
-            f"each example ends with shape {network.output_shape}, but the loss takes a vector. "
-            'Put { type = "flatten" } before the first linear layer.',
-        )
-    if not network.sizes(frozen=False):
-        raise job.origin.error(
-            "model.layers",
-            "there is nothing to train. Add a linear or conv2d layer that is not frozen.",
-        )
-    return network
-
-
-def _check_memory(job: Job, network: Network, grain: int) -> None:
-    trained, frozen = (sum(network.sizes(frozen).values()) for frozen in (False, True))
-    weights = frozen + trained * (2 + len(job.updater.state_names))
-    needed = 4 * (weights + 2 * grain * network.floats_per_example)
+def _check_size(job: Job, model: Model, grain: int) -> None:
+    key, size = "model.python" if job.model.python else "model.layers", model.declarations.size
+    if not size(*TRAINED):
+        problem = "there is nothing to train. Add a layer with parameters that are not frozen."
+        raise job.origin.error(key, problem)
+    weights = size("frozen", "dense") + size(*TRAINED) * (1 + len(job.updater.rule.states))
+    needed = 4 * (weights + 2 * grain * model.floats_per_example)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
         raise job.origin.error(
-            "model.layers",
+            key,
             f"training needs at least {needed / 2**30:,.0f} GiB, and this machine has "
             f"{memory / 2**30:,.0f}. Use smaller layers, or a smaller train.grain.",
         )
 
 
-def _targets(job: Job, network: Network, examples: Examples) -> np.ndarray:
-    (width,) = network.output_shape
-    if job.model.loss == "mse":
-        return regression_targets(examples, width)
-    return class_labels(examples, width)[:, None]
+def _check_early_stopping(job: Job, model: Model, data: dict[str, Dataset]) -> None:
+    if (rule := job.train.early_stopping) is None:
+        return
+    if "validation" not in data:
+        raise job.origin.error(
+            "train.early_stopping",
+            "needs a validation set, as choosing by the test set would spoil it. "
+            "Add data.validation.",
+        )
+    if rule.metric not in (known := model.tallies.metric_names):
+        problem = f"this model has no metric {rule.metric!r}. Use one of {known}."
+        raise job.origin.error("train.early_stopping.metric", problem)
 
 
-def _initial_tensors(job: Job, network: Network) -> dict[str, np.ndarray]:
+def _initial_tensors(job: Job, declared: Declarations) -> dict[str, np.ndarray]:
     """A layer that the file leaves out starts at random; a tensor that fits nothing is an error."""
-    path, declared = job.model.init_from, network.declarations
+    path = job.model.init_from
     if path is None:
         return {}
 
     def refuse(problem: str) -> Exception:
         return job.origin.error("model.init_from", f"{path} {problem}")
 
-    tensors = read_tensors(path)
-    if not tensors:
-        raise refuse("holds no tensors. Name another file.")
-    for name, tensor in sorted(tensors.items()):
+    tensors: dict[str, np.ndarray] = {}
+    for stored, tensor in sorted(read_tensors(path).items()):
+        name = declared.ties.get(stored, stored)
+        if name.endswith(".num_batches_tracked"):  # PyTorch's batch norm counts; ours has no need
+            continue
         if name not in declared:
             nearest = difflib.get_close_matches(name, declared, n=1, cutoff=0)[0]
             raise refuse(
@@ -136,11 +116,15 @@ def _initial_tensors(job: Job, network: Network) -> dict[str, np.ndarray]:
             )
         if tensor.shape != declared[name].shape:
             raise refuse(
-                f"holds {name!r} with shape {tensor.shape}, but the model's has "
+                f"holds {stored!r} with shape {tensor.shape}, but the model's has "
                 f"{declared[name].shape}. Change the layer, or take the tensor out of the file."
             )
         with np.errstate(over="ignore"):
-            tensors[name] = tensor.astype(np.float32, copy=False)
-        if not np.isfinite(tensors[name]).all():
-            raise refuse(f"holds NaN or infinity in {name!r}. Name another file.")
+            values = tensor.astype(np.float32, copy=False)
+        if not np.isfinite(values).all():
+            raise refuse(f"holds NaN or infinity in {stored!r}. Name another file.")
+        if not np.array_equal(tensors.setdefault(name, values), values):
+            raise refuse(f"holds different values for {name!r} and a tensor tied to it. Keep one.")
+    if not tensors:
+        raise refuse("holds no tensors. Name another file.")
     return tensors

@@ -24,6 +24,7 @@ _BOUNDS = (
 )
 # For each kind of type: the TOML values that can fit it, and what to call them.
 _KINDS: dict[type[types.Type], tuple[tuple[type, ...], str]] = {
+    types.AnyType: ((bool, int, float, str, list, dict), "a number, string, list or table"),
     types.BoolType: ((bool,), "true or false"),
     types.IntType: ((int,), "a whole number"),
     types.FloatType: ((int, float), "a number"),
@@ -203,8 +204,9 @@ def _check_length(value: str | list[Any], least: int | None, most: int | None, k
 
 
 def _mismatch(value: object, options: list[types.Type]) -> str:
-    if len(options) == 1 and isinstance(options[0], types.LiteralType):
-        return _not_among(value, options[0].values)
+    names = [option for option in options if isinstance(option, types.LiteralType)]
+    if names and (len(options) == 1 or isinstance(value, str)):
+        return _not_among(value, names[0].values)
     return f"must be {_describe(options)}, not {_show(value)}."
 
 

@@ -23,13 +23,16 @@ from singa_py.kernels.simd import (
     sqrt,
     store,
 )
+from singa_py.kernels.sparse import Rows
 from singa_py.kernels.strides import contiguous, require
 from singa_py.kernels.target import WIDTH
 
 # State decays towards subnormals, which are slow. Far above them it has ceased to matter.
 _TINY = 1e-35
 _MOST_STATES = 2
-_COEFFICIENTS = 6
+NUMBERS = 8
+"""A rule reads the clip factor, the weight decay, the rate, then its own coefficients."""
+_FIRST_ROW = np.zeros(1, np.int64)
 
 
 @Kernel
@@ -60,86 +63,142 @@ def _flush(state: Vector) -> Vector:
     return select(magnitude(state) < _TINY, 0.0, state)
 
 
-class Rule:
-    """An updater's formula as one pass over the parameters.
-
-    The formula takes a weight, its gradient (clipped, with weight decay added), two state values
-    and the step's coefficients, and returns the new weight and state. Only the first `states`
-    of the two are stored.
-    """
-
-    def __init__(self, formula: Callable[..., tuple[Vector, Vector, Vector]], states: int) -> None:
-        self.states, apply = states, inline(formula)
-
-        def body(
-            task: int, share: int, size: int, weights: Floats, gradients: Floats,
-            first: Floats, second: Floats, clip: float, decay: float,
-            c0: float, c1: float, c2: float, c3: float, c4: float, c5: float,
-        ) -> None:  # fmt: skip
-            stop = min(size, (task + 1) * share)
-            for i in range(task * share, stop, WIDTH):
-                count = stop - i
-                w = load(weights + i, count)
-                g = fma(w, decay, load(gradients + i, count) * clip)
-                a, b = load(first + i, count), load(second + i, count)
-                w, a, b = apply(w, g, a, b, (c0, c1, c2, c3, c4, c5))
-                store(weights + i, w, count)
-                if states > 0:
-                    store(first + i, _flush(a), count)
-                if states > 1:
-                    store(second + i, _flush(b), count)
-
-        self.kernel = Kernel(body, f"update.{formula.__name__}")
-
-    def __call__(
-        self,
-        program: Program,
-        weights: np.ndarray,
-        gradients: np.ndarray,
-        state: list[np.ndarray],
-        clip: float,
-        decay: float,
-        coefficients: tuple[float, ...],
-    ) -> None:
-        arrays = weights, gradients, *state
-        fits = len(state) == self.states and all(x.shape == weights.shape for x in arrays)
-        require(fits and contiguous(*arrays), self.kernel.name, *arrays)
-        tasks, share = split(weights.size, len(arrays), multiple=LANES)
-        unused_state = [gradients] * (_MOST_STATES - self.states)
-        numbers = clip, decay, *coefficients, *[0.0] * (_COEFFICIENTS - len(coefficients))
-        program.call(self.kernel, tasks, share, weights.size, *arrays, *unused_state, *numbers)
-
-
-def _rule(states: int) -> Callable[[Callable[..., tuple[Vector, Vector, Vector]]], Rule]:
-    return lambda formula: Rule(formula, states)
-
-
 _Numbers = tuple[float, ...]
 _Updated = tuple[Vector, Vector, Vector]
 
 
-@_rule(states=0)
-def sgd(w: Vector, g: Vector, a: Vector, b: Vector, numbers: _Numbers) -> _Updated:
-    return fma(g, -numbers[0], w), a, b
+class Rule:
+    """An updater's formula as one pass over a tensor.
+
+    The formula takes a weight, its clipped gradient, two state values, the rate and coefficients,
+    and returns the new weight and state. Only the states that have names are stored. Weight decay
+    is added to the gradient first or, if `decoupled`, shrinks the weight.
+    """
+
+    def __init__(
+        self, name: str, formula: Callable[..., _Updated], *states: str, decoupled: bool = False
+    ) -> None:
+        self.states, stored, apply = states, len(states), inline(formula)
+
+        def body(
+            task: int, share: int, size: int, columns: int, ids: Ints, gradients: Floats,
+            weights: Floats, first: Floats, second: Floats, numbers: Doubles,
+        ) -> None:  # fmt: skip
+            clip, decay, rate = numbers[0], numbers[1], numbers[2]
+            coefficients = numbers[3], numbers[4], numbers[5], numbers[6], numbers[7]
+            start, stop = task * share, min(size, (task + 1) * share)
+            for row in range(start // columns, (stop - 1) // columns + 1):
+                gradient, place = gradients + row * columns, ids[row] * columns
+                end = min(columns, stop - row * columns)
+                for j in range(max(0, start - row * columns), end, WIDTH):
+                    i, count = place + j, end - j
+                    w, g = load(weights + i, count), load(gradient + j, count) * clip
+                    if decoupled:
+                        w = w * (1 - rate * decay)
+                    else:
+                        g = fma(w, decay, g)
+                    a, b = load(first + i, count), load(second + i, count)
+                    w, a, b = apply(w, g, a, b, rate, coefficients)
+                    store(weights + i, w, count)
+                    if stored > 0:
+                        store(first + i, _flush(a), count)
+                    if stored > 1:
+                        store(second + i, _flush(b), count)
+
+        self._kernel = Kernel(body, f"update.{name}")
+
+    def __call__(
+        self,
+        program: Program,
+        arrays: list[np.ndarray],
+        gradient: np.ndarray | Rows,
+        numbers: np.ndarray,
+    ) -> None:
+        """Update flat `arrays`, the weights and then the states: all of them, or the given rows.
+
+        `numbers` is read when the call runs.
+        """
+        ids, values = gradient if isinstance(gradient, Rows) else (_FIRST_ROW, gradient[None])
+        columns, size = values.shape[1], arrays[0].size
+        fits = len(arrays) == 1 + len(self.states) and all(x.size == size for x in arrays)
+        fits = fits and len(ids) == len(values) and 0 <= ids.min() <= ids.max() < size // columns
+        fits = fits and numbers.size == NUMBERS and contiguous(*arrays, ids, values, numbers)
+        require(fits, self._kernel.name, *arrays, ids, values)
+        tasks, share = split(values.size, len(arrays) + 1, multiple=LANES)
+        arrays = arrays + arrays[:1] * (_MOST_STATES - len(self.states))
+        program.call(
+            self._kernel, tasks, share, values.size, columns, ids, values, *arrays, numbers
+        )
 
 
-@_rule(states=1)
-def momentum(w: Vector, g: Vector, velocity: Vector, b: Vector, numbers: _Numbers) -> _Updated:
-    rate, keep = numbers[:2]
-    velocity = fma(velocity, keep, g)
+def _sgd(w: Vector, g: Vector, a: Vector, b: Vector, rate: float, _: _Numbers) -> _Updated:
+    return fma(g, -rate, w), a, b
+
+
+def _momentum(
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    velocity = fma(velocity, c[0], g)
     return fma(velocity, -rate, w), velocity, b
 
 
-@_rule(states=1)
-def adagrad(w: Vector, g: Vector, squares: Vector, b: Vector, numbers: _Numbers) -> _Updated:
-    rate, eps = numbers[:2]
+def _nesterov(
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    velocity = fma(velocity, c[0], g)
+    return fma(fma(velocity, c[0], g), -rate, w), velocity, b
+
+
+def _adagrad(
+    w: Vector, g: Vector, squares: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
     squares = fma(g, g, squares)
-    return fma(g / (sqrt(squares) + eps), -rate, w), squares, b
+    return fma(g / (sqrt(squares) + c[0]), -rate, w), squares, b
 
 
-@_rule(states=2)
-def adam(w: Vector, g: Vector, mean: Vector, square: Vector, numbers: _Numbers) -> _Updated:
-    rate, beta1, beta2, eps, root_correction = numbers[:5]
-    mean = fma(g - mean, 1 - beta1, mean)
-    square = fma(g * (1 - beta2), g, square * beta2)
-    return fma(mean / fma(sqrt(square), root_correction, eps), -rate, w), mean, square
+@inline
+def _mean_square(mean: Vector, x: Vector, keep: float) -> Vector:
+    return fma(x * (1 - keep), x, mean * keep)
+
+
+def _rmsprop(
+    w: Vector, g: Vector, square: Vector, velocity: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    alpha, eps, keep = c[:3]
+    square = _mean_square(square, g, alpha)
+    velocity = fma(velocity, keep, g / (sqrt(square) + eps))
+    return fma(velocity, -rate, w), square, velocity
+
+
+def _adadelta(
+    w: Vector, g: Vector, square: Vector, moved: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    rho, eps = c[:2]
+    square = _mean_square(square, g, rho)
+    move = sqrt(moved + eps) / sqrt(square + eps) * g
+    return fma(move, -rate, w), square, _mean_square(moved, move, rho)
+
+
+def _adam(w: Vector, g: Vector, mean: Vector, square: Vector, rate: float, c: _Numbers) -> _Updated:
+    beta1, beta2, eps, correction, root_correction = c
+    mean, square = fma(g - mean, 1 - beta1, mean), _mean_square(square, g, beta2)
+    move = mean / fma(sqrt(square), root_correction, eps)
+    return fma(move, -rate / correction, w), mean, square
+
+
+def _adamax(w: Vector, g: Vector, mean: Vector, peak: Vector, rate: float, c: _Numbers) -> _Updated:
+    beta1, beta2, eps, correction = c[:4]
+    mean, faded, size = fma(g - mean, 1 - beta1, mean), peak * beta2, magnitude(g) + eps
+    peak = select(size > faded, size, faded)
+    return fma(mean / peak, -rate / correction, w), mean, peak
+
+
+sgd = Rule("sgd", _sgd)
+momentum = Rule("momentum", _momentum, "velocity")
+nesterov = Rule("nesterov", _nesterov, "velocity")
+adagrad = Rule("adagrad", _adagrad, "squares")
+rmsprop = Rule("rmsprop", _rmsprop, "square", "velocity")
+adadelta = Rule("adadelta", _adadelta, "square", "moved")
+adam = Rule("adam", _adam, "mean", "square")
+adamw = Rule("adamw", _adam, "mean", "square", decoupled=True)
+adamax = Rule("adamax", _adamax, "mean", "peak")

@@ -1,101 +1,143 @@
-"""The layers of a job file. Each holds its settings, and adds its nodes to the current graph.
+"""Layers for values of any kind."""
 
-Formulas, defaults, initial distributions and parameter names are PyTorch's.
-"""
-
-import math
-from typing import Annotated
-
-from msgspec import Meta, Struct
+import functools
+from typing import Any, Literal
 
 from singa_py import graph
 from singa_py.graph import Expression
-from singa_py.graph.op import Shape
-from singa_py.graph.ops.draws import dropout
-from singa_py.graph.ops.images import pair
+from singa_py.graph.ids import Ids
+from singa_py.graph.ops.norms import batch_moments
+from singa_py.nn.initial import Constant, Normal
+from singa_py.nn.layer import Layer, NonNegative, Positive, Share, Size, weight_and_bias
 from singa_py.nn.scope import Scope
-
-Size = Annotated[int, Meta(ge=1, lt=2**31)]
-Margin = Annotated[int, Meta(ge=0, lt=2**31)]
-# One number, or (down, across). Not tuple[Size, Size]: in a union with Size that crashes msgspec.
-Sizes = Size | Annotated[tuple[Size, ...], Meta(min_length=2, max_length=2)]
-Margins = Margin | Annotated[tuple[Margin, ...], Meta(min_length=2, max_length=2)]
-
-
-class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
-    name: Annotated[str, Meta(min_length=1)] | None = None
-    frozen: bool = False
-
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
-        raise NotImplementedError
-
-
-def _weight_and_bias(
-    scope: Scope, shape: Shape, bias: bool
-) -> tuple[Expression, Expression | None]:
-    bound = 1 / math.sqrt(math.prod(shape[1:]))
-    weight = scope.parameter("weight", shape, bound)
-    return weight, scope.parameter("bias", shape[:1], bound) if bias else None
 
 
 class Linear(Layer, tag="linear", frozen=True):
+    """An affine map of the last axis."""
+
     units: Size
     bias: bool = True
 
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
-        return graph.linear(x, *_weight_and_bias(scope, (self.units, x.dim.shape[-1]), self.bias))
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return graph.linear(x, *weight_and_bias(scope, (self.units, x.dim.shape[-1]), self.bias))
 
 
-class Conv2d(Layer, tag="conv2d", frozen=True):
-    filters: Size
-    kernel: Sizes
-    stride: Sizes = 1
-    padding: Margins = 0
-    bias: bool = True
+class Embedding(Layer, tag="embedding", frozen=True):
+    """A row of `units` for each id. `rows` defaults to the data's highest id, plus one."""
 
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
-        shape = (self.filters, x.dim.shape[0], *pair(self.kernel))
-        return graph.conv2d(
-            x, *_weight_and_bias(scope, shape, self.bias), self.stride, self.padding
-        )
+    units: Size
+    rows: Size | None = None
+    sparse: bool = False
+    std: NonNegative = 1.0
 
-
-class MaxPool2d(Layer, tag="max_pool2d", frozen=True):
-    kernel: Sizes
-    stride: Sizes | None = None
-    padding: Margins = 0
-
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
-        return graph.max_pool2d(x, self.kernel, self.stride, self.padding)
+    def _build(self, scope: Scope, x: Any) -> Expression:
+        if not isinstance(x, Ids):
+            raise ValueError("embedding takes a column of ids from the data, not a layer's output")
+        shape = self.rows or max(x.extremes) + 1, self.units
+        return graph.embedding(scope.table("weight", shape, Normal(self.std), self.sparse), x)
 
 
 class Relu(Layer, tag="relu", frozen=True):
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
+    """max(0, x)"""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.relu(x)
 
 
+class Gelu(Layer, tag="gelu", frozen=True):
+    """x times the normal distribution function of x."""
+
+    approximate: Literal["none", "tanh"] = "none"
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return graph.gelu(x, self.approximate)
+
+
 class Tanh(Layer, tag="tanh", frozen=True):
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
+    """The hyperbolic tangent."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.tanh(x)
 
 
 class Sigmoid(Layer, tag="sigmoid", frozen=True):
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
+    """1 / (1 + exp(-x))"""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.sigmoid(x)
 
 
 class Dropout(Layer, tag="dropout", frozen=True):
-    p: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    """In training, zeroes each element with probability `p`."""
 
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
-        if scope.address is None:
-            return x
-        return dropout(x, self.p, scope.stream.split("dropout"), scope.address)
+    p: Share = 0.5
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return scope.dropout(x, self.p)
 
 
 class Flatten(Layer, tag="flatten", frozen=True):
-    def __call__(self, x: Expression, scope: Scope) -> Expression:
+    """Each example as one vector."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.reshape(x, (x.dim.size,))
 
 
-AnyLayer = Linear | Conv2d | MaxPool2d | Relu | Tanh | Sigmoid | Dropout | Flatten
+class Add(Layer, tag="add", frozen=True):
+    """The sum of its inputs, from the first to the last."""
+
+    _joins = True
+
+    def _build(self, scope: Scope, *inputs: Expression) -> Expression:
+        if len(inputs) < 2 or len({x.dim.shape for x in inputs}) > 1:
+            shapes = " and ".join(str(x.dim.shape) for x in inputs)
+            raise ValueError(f"add of {shapes}: it needs two or more `inputs` of one shape")
+        return functools.reduce(graph.add, inputs)
+
+
+class Concat(Layer, tag="concat", frozen=True):
+    """Its inputs joined along an axis of the example: by default an image's first, else the last."""
+
+    axis: int | None = None
+    _joins = True
+
+    def _build(self, scope: Scope, *inputs: Expression) -> Expression:
+        default = 0 if len(inputs[0].dim.shape) == 3 else -1
+        return graph.concat(inputs, default if self.axis is None else self.axis)
+
+
+def _scale_and_shift(scope: Scope, size: int) -> tuple[Expression, Expression]:
+    return scope.parameter("weight", [size], Constant(1)), scope.parameter(
+        "bias", [size], Constant()
+    )
+
+
+class LayerNorm(Layer, tag="layer_norm", frozen=True):
+    """Normalises the last axis."""
+
+    eps: Positive = 1e-5
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return graph.layer_norm(x, *_scale_and_shift(scope, x.dim.shape[-1]), self.eps)
+
+
+class BatchNorm(Layer, tag="batch_norm", frozen=True):
+    """Normalises each channel (an example's first axis) by its statistics over the grain.
+
+    Evaluation, a frozen layer and a grain with one value a channel use the running statistics.
+    """
+
+    eps: Positive = 1e-5
+    momentum: Share = 0.1
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        channels = x.dim.shape[0]
+        affine, count = _scale_and_shift(scope, channels), x.dim.batch * x.dim.size // channels
+        mean = scope._running("running_mean", channels, 0.0, self.momentum)
+        variance = scope._running("running_var", channels, 1.0, self.momentum)
+        if not scope.training or scope._frozen or count == 1:
+            return graph.batch_norm(x, *affine, graph.stack([mean, variance]), self.eps, False)
+        moments = batch_moments(x)
+        scope._move("running_mean", moments[0], count)
+        scope._move("running_var", moments[1] * (count / (count - 1)), count)
+        return graph.batch_norm(x, *affine, moments, self.eps)

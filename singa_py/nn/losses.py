@@ -1,35 +1,65 @@
-"""The losses of a job file, and the figures that are reported with each."""
+"""The losses of a job file. Each gives the terms that a model returns; see `Tallies`."""
 
-import math
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 from singa_py import graph
 from singa_py.graph import Expression
-from singa_py.graph.ids import Ids
-from singa_py.graph.ops.losses import cross_entropy, is_correct
+from singa_py.graph.ops.losses import label_weights
+from singa_py.nn.layer import NonNegative, Positive, Share
+from singa_py.nn.scope import Scope
 
-LossName = Literal["cross_entropy", "mse"]
-
-
-class Loss(NamedTuple):
-    terms: Callable[[Expression, Expression], list[Expression]]
-    """From outputs and targets: each example's loss, then whatever else `metrics` needs."""
-    metrics: Callable[[list[float]], dict[str, float]]
-    """From the means of the terms."""
+Terms = dict[str, Expression]
 
 
-def _mean_squared_error(output: Expression, target: Expression) -> list[Expression]:
-    share = graph.current_graph().add_input(1 / output.dim.size)
-    return [graph.mul(graph.sum(graph.square(graph.sub(output, target))), share)]
+class Loss(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def terms(self, output: Expression, scope: Scope) -> Terms:
+        """Values for each position of an example: every axis of `output` but the last."""
+        raise NotImplementedError
 
 
-LOSSES: dict[LossName, Loss] = {
-    "cross_entropy": Loss(
-        lambda scores, y: [
-            f(scores, Ids(y._node.op.array[:, 0], ())) for f in (cross_entropy, is_correct)
-        ],
-        lambda means: {"loss": means[0], "accuracy": means[1]},
-    ),
-    "mse": Loss(_mean_squared_error, lambda means: {"loss": means[0], "rmse": math.sqrt(means[0])}),
-}
+class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
+    class_weights: Annotated[tuple[NonNegative, ...], Meta(min_length=1)] | None = None
+    label_smoothing: Share = 0.0
+    ignore_index: int | None = None
+    """Labels with this value become the op's own mark when the data is prepared."""
+
+    def terms(self, output: Expression, scope: Scope) -> Terms:
+        labels = scope.ids("y")
+        return {
+            "loss": graph.cross_entropy(output, labels, self.class_weights, self.label_smoothing),
+            "accuracy": graph.is_correct(output, labels),
+            "weight": label_weights(output, labels, self.class_weights),
+            "metric_weight": label_weights(output, labels, None),
+        }
+
+
+def _mean_of_outputs(each: Expression) -> Expression:
+    return graph.sum(each, -1) * (1 / each.dim.shape[-1])
+
+
+def _with_unit_weights(terms: Terms) -> Terms:
+    dim = terms["loss"].dim
+    return terms | {"weight": graph.current_graph().add_input(dim, [], [], default=1.0)}
+
+
+class Mse(Loss, tag="mse", frozen=True):
+    def terms(self, output: Expression, scope: Scope) -> Terms:
+        squares = _mean_of_outputs(graph.square(output - scope.input("y")))
+        return _with_unit_weights({"loss": squares, "rmse": squares})
+
+
+class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
+    pos_weight: Positive = 1.0
+
+    def terms(self, output: Expression, scope: Scope) -> Terms:
+        targets = scope.input("y")
+        losses = graph.binary_cross_entropy(output, targets, self.pos_weight)
+        is_right = graph.where(output > 0, targets > 0.5, targets <= 0.5)
+        means = {"loss": _mean_of_outputs(losses), "accuracy": _mean_of_outputs(is_right)}
+        return _with_unit_weights(means)
+
+
+AnyLoss = CrossEntropy | Mse | BinaryCrossEntropy
+LossName = Literal["cross_entropy", "mse", "binary_cross_entropy"]

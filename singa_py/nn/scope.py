@@ -1,19 +1,205 @@
-"""What a layer is given besides its input."""
+"""What a model is given besides its batch: parameters, inputs and random streams, all by name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import copy
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from singa_py.graph import Expression
-from singa_py.graph.op import Shape
+from singa_py.graph import Expression, Parameter, current_graph, leaves, mul
+from singa_py.graph.computation import apply
+from singa_py.graph.ids import Ids
+from singa_py.graph.op import Dim
+from singa_py.graph.ops.draws import ExampleDraws, dropout
+from singa_py.nn.declarations import Declaration, Declarations, Kind
+from singa_py.nn.initial import Constant, Initial
 from singa_py.random import Stream
+from singa_py.tensor import SelectTensor, Table
 
 
-@dataclass(frozen=True)
-class Scope:
-    parameter: Callable[[str, Shape, float], Expression]
-    """The layer's parameter of this name and shape, at first uniform within this bound."""
-    stream: Stream
+class Inputs(Protocol):
+    """The examples in hand. Their buffers may be refilled with others."""
+
+    rows: int
+
+    def floats(self, column: str | SelectTensor) -> np.ndarray: ...
+    def ids(self, column: str) -> Ids: ...
+    def table(self) -> Table: ...
+
+
+class Move(NamedTuple):
+    """One grain's statistic for a running tensor, and how many values it covers."""
+
+    name: str
+    value: Expression
+    weight: int
+
+
+class Visit(NamedTuple):
+    """A layer's part of the graph."""
+
+    name: str
+    kind: str
+    nodes: range
+    dim: Dim
+
+
+@dataclass
+class Call:
+    """What all the scopes of one call of a model share."""
+
+    inputs: Inputs
+    declarations: Declarations
+    parameters: dict[str, Parameter]
+    facts: Mapping[str, Any]
     address: np.ndarray | None
-    """In training, the step and the first example's place in the global batch; else None."""
+    """In training, the step and the first example's place in the global batch."""
+    is_static: bool
+    may_declare: bool
+    nodes: dict[str, Expression] = field(default_factory=dict)
+    dropouts: Counter[str] = field(default_factory=Counter)
+    draws: dict[tuple[str, int], ExampleDraws] = field(default_factory=dict)
+    moves: list[Move] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
+
+    def data_node(self, array: np.ndarray) -> Expression:
+        """A plan refills it. In a dynamic graph it is a constant, which leaves batching free."""
+        return apply(leaves.Input(array) if self.is_static else leaves.Constant(array))
+
+
+class Scope:
+    """A named part of a model. The trainer makes the outermost one for each call."""
+
+    def __init__(self, call: Call, stream: Stream) -> None:
+        self._call, self._stream = call, stream
+        self._prefix, self._tie = "", ""
+        self._frozen, self._lr_scale, self._decay_scale = False, 1.0, 1.0
+
+    @property
+    def training(self) -> bool:
+        """False in evaluation."""
+        return self._call.address is not None
+
+    @property
+    def facts(self) -> Mapping[str, Any]:
+        """What the data set says of itself, such as its vocabulary."""
+        return self._call.facts
+
+    @property
+    def stream(self) -> Stream:
+        """This scope's stream for this step and grain. In evaluation it is always the same."""
+        if self._call.is_static:
+            raise RuntimeError("a static model is called once, so it cannot draw from scope.stream")
+        step, first = (-1, 0) if self._call.address is None else self._call.address.tolist()
+        return self._stream.split(f"step {step}, example {first}")
+
+    def child(
+        self,
+        name: str,
+        *,
+        frozen: bool = False,
+        lr_scale: float = 1.0,
+        decay_scale: float = 1.0,
+        tie: str | None = None,
+    ) -> "Scope":
+        """A scope whose tensors' names begin with `name` and a dot.
+
+        The scales multiply the updater's rate and weight decay. With `tie`, it shares the tensors
+        of that earlier child of this scope wherever their names agree.
+        """
+        child = copy.copy(self)
+        child._prefix, child._stream = f"{self._prefix}{name}.", self._stream.split(name)
+        child._tie = f"{self._prefix}{tie}." if tie else self._tie and f"{self._tie}{name}."
+        child._frozen = self._frozen or frozen
+        child._lr_scale, child._decay_scale = (
+            self._lr_scale * lr_scale,
+            self._decay_scale * decay_scale,
+        )
+        return child
+
+    def input(self, column: str | SelectTensor) -> Expression:
+        """A column of the batch as a node, or what a `SelectTensor` makes of each grain's."""
+        return self._call.data_node(self._call.inputs.floats(column))
+
+    def ids(self, column: str) -> Ids:
+        """A column of whole numbers, as labels for `cross_entropy` or ids for `embedding`."""
+        ids = self._call.inputs.ids(column)
+        return Ids(ids.array, ids.extremes, is_data=self._call.is_static)
+
+    def parameter(self, name: str, shape: Sequence[int], initial: Initial) -> Expression:
+        """The node of the parameter with this name. Asking twice gives the same one."""
+        return self._node(self._declare(name, shape, initial, "dense"))
+
+    def table(
+        self, name: str, shape: Sequence[int], initial: Initial, sparse: bool = False
+    ) -> Parameter:
+        """A parameter for look-ups. Of a `sparse` one, a step handles only the touched rows."""
+        kind: Kind = "sparse" if sparse else "dense"
+        return self._call.parameters[self._declare(name, shape, initial, kind)]
+
+    def dropout(self, x: Expression, p: float, example: int | None = None) -> Expression:
+        """In training, zero each element with probability `p` and scale the others to match.
+
+        `x` holds the whole batch, or with `example` belongs to that one example of it.
+        """
+        call = self._call
+        if not 0 <= p <= 1:
+            raise ValueError(f"dropout needs a probability from 0 to 1, not {p}")
+        if call.address is None or p == 0:
+            return x
+        if example is None:
+            if x.dim.batch != call.inputs.rows:
+                raise ValueError(f"dropout of {x.dim}, not the whole batch: say which `example`")
+            use = call.dropouts[self._prefix]
+            call.dropouts[self._prefix] += 1
+            return dropout(x, p, self._stream.split(f"dropout{use or ''}"), call.address)
+        if call.is_static or not 0 <= example < call.inputs.rows:
+            raise IndexError(f"dropout for example {example}: a dynamic model's batch must hold it")
+        if (self._prefix, example) not in call.draws:
+            address = call.address + np.array([0, example])
+            call.draws[self._prefix, example] = ExampleDraws(self._stream.split("nodes"), address)
+        return mul(x, call.draws[self._prefix, example].mask(x.dim, p))
+
+    def _running(self, name: str, size: int, start: float, momentum: float) -> Expression:
+        return self._node(self._declare(name, (size,), Constant(start), "running", momentum))
+
+    def _move(self, name: str, value: Expression, weight: int) -> None:
+        name = self._prefix + name
+        self._call.moves.append(Move(self._call.declarations.ties.get(name, name), value, weight))
+
+    def _node(self, name: str) -> Expression:
+        nodes = self._call.nodes
+        if name not in nodes:
+            nodes[name] = current_graph().add_parameters(self._call.parameters[name])
+        return nodes[name]
+
+    def _declare(
+        self, name: str, shape: Sequence[int], initial: Initial, kind: Kind, momentum: float = 0.0
+    ) -> str:
+        """The full name under which the tensor is kept."""
+        call, known = self._call, self._call.declarations
+        full, sizes = self._prefix + name, tuple(map(operator.index, shape))
+        partner = known.ties.get(self._tie + name, self._tie + name)
+        if call.may_declare and self._tie and partner in known:
+            known.ties[full] = partner
+        full = known.ties.get(full, full)
+        if full not in known:
+            if not call.may_declare:
+                raise ValueError(
+                    f"the parameter {full!r} is new. Ask for every parameter on every call, "
+                    "whether or not the examples use it"
+                )
+            if min(sizes, default=0) < 1 or not isinstance(initial, Initial):
+                raise ValueError(f"{full!r} needs sizes from 1, and a Uniform, Normal or Constant")
+            kind = "frozen" if self._frozen else kind
+            known[full] = Declaration(
+                sizes, initial, kind, self._lr_scale, self._decay_scale, momentum
+            )
+            # Zeros that take no memory: nothing is allocated until the whole model is known.
+            call.parameters[full] = known[full].over(np.broadcast_to(np.float32(0), sizes))
+        if known[full].shape != sizes:
+            raise ValueError(f"the parameter {full!r} has shape {known[full].shape}, not {sizes}")
+        return full

@@ -14,8 +14,8 @@ def examples(y, x=None):
     y = np.array(y)
     y = y.astype(np.float32) if y.dtype.kind == "f" else y
     x = np.zeros((len(y), 1), np.float32) if x is None else x
-    files = DataFile(Path("x.npy"), "key.x"), DataFile(Path("y.npy"), "key.y")
-    return Examples(x, y, *files, np.arange(len(y)), "row")
+    files = {name: DataFile(Path(f"{name}.npy"), f"key.{name}") for name in "xy"}
+    return Examples({"x": x, "y": y}, files, np.arange(len(y)), "row")
 
 
 @pytest.mark.parametrize("y", [[2, 0], [[2], [0]], [2.0, -0.0]])

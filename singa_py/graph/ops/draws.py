@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import apply
+from singa_py.graph.computation import apply, current_graph
 from singa_py.graph.expression import Expression
 from singa_py.graph.op import Dim, Op, Result
 from singa_py.graph.ops.arithmetic import mul
@@ -27,9 +27,9 @@ class _DropoutMask(Op):
         return inputs[0]
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        mask, scale = program.buffer(*inputs[0].shape), 1 / self.keep if self.keep else 0.0
+        mask = program.buffer(*inputs[0].shape)
         philox.uniform(program, mask, self.stream.key, self.address)
-        elementwise.value_if_below.into(program, mask, mask, self.keep, scale)
+        elementwise.value_if_below.into(program, mask, mask, self.keep, _scale(self.keep))
         return Result(mask)
 
 
@@ -39,3 +39,28 @@ def dropout(x: Expression, p: float, stream: Stream, address: np.ndarray) -> Exp
     `address` holds the step, and the place in the global batch of the first example of `x`.
     """
     return mul(x, apply(_DropoutMask(1 - p, stream, address), x))
+
+
+class ExampleDraws:
+    """Dropout masks for the many small nodes of one example, cut in turn from bulk draws."""
+
+    _BULK = 8192
+
+    def __init__(self, stream: Stream, address: np.ndarray) -> None:
+        self._stream, self._address = stream, address
+        self._bulks, self._unused = 0, np.empty(0, np.float32)
+
+    def mask(self, dim: Dim, p: float) -> Expression:
+        count = dim.batch * dim.size
+        if count > len(self._unused):
+            self._unused, program = np.empty(max(count, self._BULK), np.float32), Program()
+            key = self._stream.split(str(self._bulks)).key
+            philox.uniform(program, self._unused[None], key, self._address)
+            program.run()
+            self._bulks += 1
+        draws, self._unused = self._unused[:count], self._unused[count:]
+        return current_graph().add_input(dim, (draws < 1 - p) * np.float32(_scale(1 - p)))
+
+
+def _scale(keep: float) -> float:
+    return 1 / keep if keep else 0.0

@@ -1,0 +1,39 @@
+"""Text as examples: a window of characters, whose targets are the next ones."""
+
+import io
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from singa_py.data.examples import Examples
+from singa_py.data.files import DataFile
+from singa_py.graph.ops.losses import IGNORED
+
+
+def read_characters(file: DataFile) -> np.ndarray:
+    """The code points of a UTF-8 file, in which every line ending counts as one line feed."""
+    with file.open() as stream:
+        try:
+            text = io.TextIOWrapper(stream, encoding="utf-8-sig").read()
+        except UnicodeDecodeError:
+            raise file.error("this is not UTF-8 text. Save it as UTF-8.") from None
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Examples:
+    """With `overlap`, a window from every character. Without, each target once.
+
+    The last window is then padded, with targets that the loss ignores.
+    """
+    least = context + 1 if overlap else 2
+    if len(ids) < least:
+        raise file.error(
+            f"{len(ids):,} character(s) are too few for a window, which needs {least:,}. "
+            "Give more text, or change data.context or data.holdout."
+        )
+    x, y, stride = ids[:-1], ids[1:], 1 if overlap else context
+    padding = (0, -len(x) % stride)
+    sources = {"x": np.pad(x, padding), "y": np.pad(y, padding, constant_values=IGNORED)}
+    views = {name: sliding_window_view(flat, context)[::stride] for name, flat in sources.items()}
+    places = np.arange(len(views["x"])) * stride
+    return Examples(dict(views), dict.fromkeys(sources, file), places, "character", sources)

@@ -1,0 +1,156 @@
+"""Fits a job's model to its data: the columns as the model takes them, and the first call."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.data import examples as forms
+from singa_py.data import normalize
+from singa_py.data.examples import Column, Examples
+from singa_py.data.feed import Dataset, Feed
+from singa_py.graph.ids import extremes_of
+from singa_py.graph.op import Shape
+from singa_py.job.code import Code, load_code
+from singa_py.job.schema import Job
+from singa_py.job.sources import Source
+from singa_py.nn.layer_list import LayerList, LayerMisfit
+from singa_py.nn.layers import Embedding
+from singa_py.nn.losses import CrossEntropy, Loss, Mse
+from singa_py.nn.model import Function, Model
+
+_Splits = dict[str, Examples]
+_STATIC_SAMPLE = np.zeros(2, np.int64)  # more than one row, to tell batches from shared values
+
+
+class Fitted(NamedTuple):
+    model: Model
+    data: dict[str, Dataset]
+    code: Code | None
+
+
+def fit_model(job: Job, source: Source, grain: int) -> Fitted:
+    if job.model.python is None:
+        with _naming_the_layer(job):
+            return _fit_layers(job, source)
+    code = load_code(job, "model.python", job.model.python, job.model.options)
+    data = _datasets(source.splits, _scaling(job, source.splits["train"], is_sequence=False))
+    rows = _STATIC_SAMPLE if job.model.static else np.arange(min(grain, len(data["train"])))
+    try:
+        sample = Feed(data["train"], rows, grain)
+        return Fitted(
+            Model(code.function, job.model.static, job.seed, source.facts, sample), data, code
+        )
+    except Exception as error:
+        raise job.origin.error("model.python", code.describe(error)) from error
+
+
+@contextlib.contextmanager
+def _naming_the_layer(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except LayerMisfit as error:
+        cure = "Change this layer, or those before it."
+        raise job.origin.error(f"model.layers[{error.position}]", f"{error}. {cure}") from error
+
+
+def _fit_layers(job: Job, source: Source) -> Fitted:
+    splits, loss = source.splits, job.model.full_loss
+    assert job.model.layers is not None
+    if "y" not in splits["train"].columns:
+        raise job.origin.error(
+            "data.python", "a list of layers needs targets. Return a column 'y'."
+        )
+    layers = LayerList(job.model.layers, loss, list(splits["train"].columns))
+
+    def convert(name: str, form: Callable[[Examples], Column]) -> None:
+        for split, examples in splits.items():
+            splits[split] = examples.with_column(name, form(examples))
+
+    def first_call(function: Function) -> Fitted:
+        data = _datasets(splits, scaling)
+        sample = Feed(data["train"], _STATIC_SAMPLE, 1)
+        return Fitted(Model(function, True, job.seed, source.facts, sample), data, None)
+
+    if job.data.format == "text":
+        scaling = None
+        shape = first_call(layers.output).model.output_dim.shape
+        _check_text_model(job, layers, shape, len(source.facts["vocabulary"]))
+    else:
+        for name in layers.readers:
+            convert(name, functools.partial(_as_input, layers=layers, name=name))
+        scaling = _scaling(job, splits["train"], layers.reads_time)
+        shape = first_call(layers.output).model.output_dim.shape
+        convert("y", lambda examples: _as_targets(job, loss, examples, shape))
+        if "mask" in splits["train"].columns:
+            convert("mask", lambda examples: forms.mask_weights(examples, shape[:-1]))
+    if isinstance(loss, CrossEntropy) and len(weights := loss.class_weights or ()) not in (
+        0,
+        shape[-1],
+    ):
+        problem = f"has {len(weights)} weights, for {shape[-1]} classes. Give one for each."
+        raise job.origin.error("model.loss.class_weights", problem)
+    return first_call(layers)
+
+
+def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
+    tables = [layer for layer in layers.readers[name] if isinstance(layer, Embedding)]
+    if tables:
+        return forms.row_ids(examples, name, min((t.rows for t in tables if t.rows), default=None))
+    column = examples.array(name)
+    column = column.astype(np.float32) if column.dtype == np.int64 else column
+    # Examples of two axes are images of one channel, unless the model reads sequences.
+    return column[:, None] if column.ndim == 3 and not layers.reads_time else column
+
+
+def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> Column:
+    if len(shape) > 1 and examples.y[0].size not in (np.prod(shape[:-1]), np.prod(shape)):
+        raise job.origin.error(
+            "model.layers",
+            f"each example ends with shape {shape}, but has {examples.y[0].size} target(s). "
+            'Put { type = "flatten" } before the first linear layer, or last = true on an lstm or gru.',
+        )
+    if isinstance(loss, CrossEntropy):
+        return forms.class_labels(examples, shape[-1], shape[:-1], loss.ignore_index)
+    return (forms.regression_targets if isinstance(loss, Mse) else forms.probabilities)(
+        examples, *shape
+    )
+
+
+def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int) -> None:
+    if not all(isinstance(layer, Embedding) for layer in layers.readers.get("x", [])):
+        raise job.origin.error("model.layers", "text is ids. Begin with an embedding layer.")
+    if shape[:-1] != (job.data.context,) or shape[-1] < characters:
+        raise job.origin.error(
+            "model.layers",
+            f"each window ends with shape {shape}, but needs a score for each of the text's "
+            f"{characters} characters at each of {job.data.context} places. End with a linear "
+            f"layer of {characters} units.",
+        )
+    loss = job.model.full_loss
+    if not isinstance(loss, CrossEntropy) or loss.ignore_index is not None:
+        raise job.origin.error("model.loss", 'text takes "cross_entropy", with no ignore_index.')
+
+
+def _scaling(job: Job, train: Examples, is_sequence: bool) -> normalize.Scaling | None:
+    x = train.columns.get("x")
+    if not isinstance(x, np.ndarray) or x.dtype == np.int64:
+        return None
+    return normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
+
+
+def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
+    extremes = {}
+    for name, column in splits["train"].columns.items():
+        if isinstance(column, np.ndarray) and (name != "x" or scaling is None):
+            arrays = [examples.values(name) for examples in splits.values()]
+            if all(array.dtype.kind != "f" or not (array % 1).any() for array in arrays):
+                extremes[name] = tuple(n for array in arrays for n in extremes_of(array))
+    datasets = {}
+    for split, examples in splits.items():
+        if scaling is not None and examples.x.dtype == np.int64:
+            examples = examples.with_column("x", examples.x.astype(np.float32))
+        datasets[split] = Dataset(examples.columns, scaling, extremes)
+    return datasets

@@ -1,0 +1,50 @@
+"""Layers for examples of shape (channels, height, width)."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from singa_py import graph
+from singa_py.graph import Expression
+from singa_py.graph.ops.images import pair
+from singa_py.nn.layer import Layer, Size, weight_and_bias
+from singa_py.nn.scope import Scope
+
+Margin = Annotated[int, Meta(ge=0, lt=2**31)]
+# One number, or (down, across). Not tuple[Size, Size]: in a union with Size that crashes msgspec.
+Sizes = Size | Annotated[tuple[Size, ...], Meta(min_length=2, max_length=2)]
+Margins = Margin | Annotated[tuple[Margin, ...], Meta(min_length=2, max_length=2)]
+
+
+class Conv2d(Layer, tag="conv2d", frozen=True):
+    """Cross-correlation with `filters` learned windows."""
+
+    filters: Size
+    kernel: Sizes
+    stride: Sizes = 1
+    padding: Margins = 0
+    bias: bool = True
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        shape = (self.filters, x.dim.shape[0], *pair(self.kernel))
+        return graph.conv2d(x, *weight_and_bias(scope, shape, self.bias), self.stride, self.padding)
+
+
+class _Pool(Layer, frozen=True):
+    kernel: Sizes
+    stride: Sizes | None = None
+    padding: Margins = 0
+
+
+class MaxPool2d(_Pool, tag="max_pool2d", frozen=True):
+    """Each window's largest value. The stride defaults to the kernel."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return graph.max_pool2d(x, self.kernel, self.stride, self.padding)
+
+
+class AvgPool2d(_Pool, tag="avg_pool2d", frozen=True):
+    """Each window's mean, padding included. The stride defaults to the kernel."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return graph.avg_pool2d(x, self.kernel, self.stride, self.padding)

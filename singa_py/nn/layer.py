@@ -1,0 +1,59 @@
+"""What all layers share. Formulas, initial distributions and tensor names are PyTorch's."""
+
+import math
+from typing import Annotated, ClassVar
+
+from msgspec import Meta, Struct
+
+from singa_py.graph import Expression, current_graph
+from singa_py.graph.ids import Ids
+from singa_py.graph.op import Shape
+from singa_py.nn.initial import Uniform
+from singa_py.nn.scope import Scope, Visit
+
+Name = Annotated[str, Meta(min_length=1)]
+Size = Annotated[int, Meta(ge=1, lt=2**31)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+
+
+class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Settings, which are a job file's keys. Call it as `layer(scope, x)` to add its nodes."""
+
+    name: Name | None = None
+    inputs: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
+    tie: Name | None = None
+    frozen: bool = False
+    lr_scale: NonNegative = 1.0
+    decay_scale: NonNegative = 1.0
+
+    _joins: ClassVar[bool] = False
+    """Whether it takes several inputs."""
+    _reads_time: ClassVar[bool] = False
+    """Whether its examples are (time, features)."""
+
+    def __call__(self, scope: Scope, *inputs: Expression | Ids) -> Expression:
+        kind, first_node = str(self.__struct_config__.tag), len(current_graph()._nodes)
+        if not inputs or (len(inputs) > 1 and not self._joins):
+            raise ValueError(f"{kind} cannot take {len(inputs)} inputs")
+        if self.name is not None:
+            scales = {"lr_scale": self.lr_scale, "decay_scale": self.decay_scale}
+            scope = scope.child(self.name, frozen=self.frozen, tie=self.tie, **scales)
+        call, declared = scope._call, len(scope._call.declarations)
+        result = self._build(scope, *inputs)  # type: ignore[arg-type]
+        if self.name is None and len(call.declarations) > declared:
+            raise ValueError(f"{kind} has parameters, so it needs a name")
+        if call.may_declare and self.name is not None:
+            nodes = range(first_node, len(current_graph()._nodes))
+            call.visits.append(Visit(scope._prefix[:-1], kind, nodes, result.dim))
+        return result
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        raise NotImplementedError
+
+
+def weight_and_bias(scope: Scope, shape: Shape, bias: bool) -> tuple[Expression, Expression | None]:
+    initial = Uniform(1 / math.sqrt(math.prod(shape[1:])))
+    weight = scope.parameter("weight", shape, initial)
+    return weight, scope.parameter("bias", shape[:1], initial) if bias else None

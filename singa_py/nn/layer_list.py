@@ -1,0 +1,110 @@
+"""The model of a job file: layers that name their inputs, and a loss on the last."""
+
+import difflib
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from singa_py.graph import Expression
+from singa_py.graph.ids import Ids
+from singa_py.nn import image_layers, layers, sequence_layers
+from singa_py.nn.layer import Layer
+from singa_py.nn.losses import BinaryCrossEntropy, Loss, Terms
+from singa_py.nn.scope import Scope
+from singa_py.tensor import Table
+
+AnyLayer = (
+    layers.Linear
+    | layers.Embedding
+    | layers.Relu
+    | layers.Gelu
+    | layers.Tanh
+    | layers.Sigmoid
+    | layers.Dropout
+    | layers.Flatten
+    | layers.Add
+    | layers.Concat
+    | layers.LayerNorm
+    | layers.BatchNorm
+    | image_layers.Conv2d
+    | image_layers.MaxPool2d
+    | image_layers.AvgPool2d
+    | sequence_layers.Lstm
+    | sequence_layers.Gru
+    | sequence_layers.Positions
+    | sequence_layers.Attention
+    | sequence_layers.Transformer
+)
+
+
+class LayerMisfit(ValueError):
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(reason)
+        self.position = position
+
+
+class LayerList:
+    """A layer's name defaults to its position, and its input to the layer before, or column x."""
+
+    def __init__(self, stated: Sequence[Layer], loss: Loss, columns: Collection[str]) -> None:
+        self._loss, self._is_masked = loss, "mask" in columns
+        self.layers: dict[str, Layer] = {}
+        # For each column in use, the layers that read it.
+        self.readers: dict[str, list[Layer]] = {}
+        previous = "x"
+        for position, layer in enumerate(stated):
+            name, inputs = layer.name or str(position), layer.inputs or (previous,)
+            if name in self.layers or name in columns:
+                raise LayerMisfit(position, f"an earlier layer or a column is also named {name!r}")
+            for source in inputs:
+                _check_known(position, "input", source, [*self.layers, *columns])
+                if source in columns:
+                    self.readers.setdefault(source, []).append(layer)
+            if layer.tie:
+                _check_known(position, "layer to tie to", layer.tie, list(self.layers))
+            self.layers[name], previous = replace(layer, name=name, inputs=inputs), name
+        used = {previous, *(x for layer in self.layers.values() for x in layer.inputs or ())}
+        for position, name in enumerate(self.layers):
+            if name not in used:
+                raise LayerMisfit(position, f"no later layer has {name!r} among its `inputs`")
+
+    @property
+    def reads_time(self) -> bool:
+        return any(layer._reads_time for layer in self.layers.values())
+
+    def output(self, batch: Table, scope: Scope) -> Expression:
+        values: dict[str, Expression] = {}
+
+        def read(source: str, layer: Layer) -> Expression | Ids:
+            if isinstance(layer, layers.Embedding) and source not in self.layers:
+                return scope.ids(source)
+            if source not in values:
+                values[source] = scope.input(source)
+            return values[source]
+
+        for position, (name, layer) in enumerate(self.layers.items()):
+            ties = len(scope._call.declarations.ties)
+            try:
+                values[name] = layer(scope, *(read(source, layer) for source in layer.inputs or ()))
+            except (ValueError, IndexError) as error:
+                raise LayerMisfit(position, str(error)) from error
+            if layer.tie and scope._call.may_declare and len(scope._call.declarations.ties) == ties:
+                raise LayerMisfit(position, f"it has no tensor in common with {layer.tie!r} to tie")
+        # This loss includes the sigmoid, which is more exact, so a final one is not applied twice.
+        if isinstance(self._loss, BinaryCrossEntropy) and isinstance(layer, layers.Sigmoid):
+            return values[(layer.inputs or ())[0]]
+        return values[name]
+
+    def __call__(self, batch: Table, scope: Scope) -> Terms:
+        terms = self._loss.terms(self.output(batch, scope), scope)
+        if not self._is_masked:
+            return terms
+        mask = scope.input("mask")
+        return {name: term * mask for name, term in terms.items()}
+
+
+def _check_known(position: int, what: str, name: str, known: list[str]) -> None:
+    if name not in known:
+        near = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        hint = f" (the nearest is {near[0]!r})" if near else ""
+        raise LayerMisfit(position, f"its {what} {name!r} is not known before it{hint}")

@@ -1,0 +1,108 @@
+"""A model is a function of (batch, scope) that adds one grain's losses to the current graph."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from singa_py import graph
+from singa_py.graph import Expression, Parameter
+from singa_py.graph.computation import separate_graph
+from singa_py.graph.plan import takes_many_grains
+from singa_py.nn.declarations import Declarations
+from singa_py.nn.scope import Call, Inputs, Move, Scope
+from singa_py.nn.tally import Tallies
+from singa_py.random import Stream
+from singa_py.tensor import Table
+
+Term = Expression | Sequence[Expression]
+Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
+
+
+class Trace(NamedTuple):
+    terms: dict[str, Expression]
+    """The loss first. Each counts as the sum of its elements."""
+    moves: list[Move]
+
+
+class _Unreadable(Table):
+    def __getitem__(self, key: Any) -> Any:
+        raise RuntimeError(
+            "a static model is called once: read columns by scope.input or scope.ids"
+        )
+
+
+def _as_one(name: str, term: Term) -> Expression:
+    if isinstance(term, Expression):
+        return term
+    if (
+        not isinstance(term, Sequence)
+        or not term
+        or not all(isinstance(x, Expression) for x in term)
+    ):
+        raise TypeError(
+            f"a model returns {name!r} as an Expression or a list of them, not {term!r}"
+        )
+    dims = [x.dim for x in term]
+    if all(len(dim.shape) == 1 and dim.batch == dims[0].batch for dim in dims):
+        return graph.concat(term)
+    return functools.reduce(graph.add, [graph.sum_batch(graph.sum(x)) for x in term])
+
+
+class Model:
+    """Calls the function once on `sample`, which checks its shapes and learns its tensors.
+
+    A static function builds the same graph for any examples, so it is captured into a plan.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        is_static: bool,
+        seed: int,
+        facts: Mapping[str, Any],
+        sample: Inputs,
+    ) -> None:
+        self._function, self.is_static = function, is_static
+        self._stream, self._facts = Stream(seed), facts
+        self.declarations = Declarations()
+        address = np.zeros(2, np.int64)
+        call = Call(sample, self.declarations, {}, facts, address, is_static, may_declare=True)
+        with separate_graph() as self.sample_graph:
+            terms = self._terms(call)
+            self.takes_many_grains = (
+                is_static and not call.moves and takes_many_grains([*terms.values()], sample.rows)
+            )
+            self.output_dim = terms["loss"].dim
+        self.visits, self.sample_rows = call.visits, sample.rows
+        self.tallies = Tallies(list(terms), self.declarations)
+        dims = [node.dim for node in self.sample_graph._nodes if node.inputs or node.dim.batch > 1]
+        self.floats_per_example = max(1, sum(d.size * d.batch for d in dims) // sample.rows)
+
+    def initial_value(self, name: str) -> np.ndarray:
+        found = self.declarations[name]
+        return found.initial(found.shape, self._stream.split("initial").split(name))
+
+    def trace(
+        self, inputs: Inputs, parameters: dict[str, Parameter], address: np.ndarray | None
+    ) -> Trace:
+        """Add the model to the current graph. `address` is None in evaluation; see `Call`."""
+        call = Call(
+            inputs, self.declarations, parameters, self._facts, address, self.is_static, False
+        )
+        terms = self._terms(call)
+        if terms.keys() != set(self.tallies.names):
+            raise ValueError(f"the model returned {list(terms)}, and before {self.tallies.names}")
+        return Trace({name: terms[name] for name in self.tallies.names}, call.moves)
+
+    def _terms(self, call: Call) -> dict[str, Expression]:
+        batch = _Unreadable() if self.is_static else call.inputs.table()
+        returned = self._function(batch, Scope(call, self._stream.split("layers")))
+        named = returned if isinstance(returned, Mapping) else {"loss": returned}
+        if "loss" not in named:
+            raise ValueError(f"the model returned {list(named)}, with no 'loss'")
+        terms = {name: _as_one(name, named[name]) for name in dict.fromkeys(["loss", *named])}
+        if "weight" not in terms:
+            terms["weight"] = call.data_node(np.ones((call.inputs.rows, 1), np.float32))
+        return terms

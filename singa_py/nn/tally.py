@@ -1,0 +1,61 @@
+"""A tally holds all that is summed over grains besides gradients, as one float64 array.
+
+First come the model's terms, then for each running tensor its weighted sum and that sum's weight.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from singa_py.nn.declarations import Declarations
+
+DIVISORS = ("weight", "metric_weight")
+
+
+class Tallies:
+    """The layout of one model's tallies, and what they mean."""
+
+    def __init__(self, names: list[str], declarations: Declarations) -> None:
+        self.names = names
+        self.metric_names = [name for name in names if name not in DIVISORS]
+        self._running = declarations.of_kind("running")
+        self._spans = declarations.spans("running")
+        self._weights_start = len(names) + declarations.size("running")
+
+    def make(
+        self, sums: Sequence[float], moves: Iterable[tuple[str, np.ndarray, int]] = ()
+    ) -> np.ndarray:
+        tally = np.zeros(self._weights_start + len(self._running))
+        tally[: len(self.names)] = sums
+        for name, value, weight in moves:
+            tally[len(self.names) :][self._spans[name]] += value.ravel().astype(np.float64) * weight
+            tally[self._weights_start + list(self._running).index(name)] += weight
+        return tally
+
+    def weight(self, tally: np.ndarray) -> float:
+        """What the loss and the gradient are divided by. A batch all masked has a loss of 0."""
+        return float(tally[self.names.index("weight")]) or 1.0
+
+    def metrics(self, tally: np.ndarray) -> dict[str, float]:
+        """The mean of each term. That of one named rmse is of squares, and is given as its root."""
+        sums = dict(zip(self.names, tally[: len(self.names)].tolist(), strict=True))
+        divisor = sums.get("metric_weight", sums["weight"]) or 1.0
+        means = {name: sums[name] / divisor for name in self.metric_names}
+        means["loss"] = sums["loss"] / self.weight(tally)
+        if means.get("rmse", 0) > 0:
+            means["rmse"] = math.sqrt(means["rmse"])
+        return means
+
+    def moved(self, running: np.ndarray, tally: np.ndarray) -> np.ndarray:
+        """The running tensors, each moved towards the weighted mean of a step's statistics."""
+        sums, weights, moved = (
+            tally[len(self.names) :],
+            tally[self._weights_start :],
+            running.copy(),
+        )
+        for (name, span), weight in zip(self._spans.items(), weights, strict=True):
+            if weight:
+                way = sums[span] / weight - running[span]
+                moved[span] = running[span] + self._running[name].momentum * way
+        return moved

@@ -1,0 +1,32 @@
+"""Early stopping: the rule, and how far a run has got in it."""
+
+import math
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1)]
+
+
+class Standing(Struct, frozen=True):
+    """The best check so far, and how many have failed to beat it since."""
+
+    step: int = 0
+    score: float | None = None
+    failures: int = 0
+
+
+class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    every: Count | None = None
+    patience: Count = 3
+    metric: str = "loss"
+    goal: Literal["min", "max"] | None = None
+    min_delta: Annotated[float, Meta(ge=0)] = 0.0
+
+    def judge(self, standing: Standing, step: int, score: float) -> Standing:
+        goal = self.goal or ("min" if self.metric in ("loss", "rmse") else "max")
+        if math.isfinite(score):
+            gain = score - (standing.score or 0.0)
+            if standing.score is None or (gain if goal == "max" else -gain) > self.min_delta:
+                return Standing(step, score)
+        return Standing(standing.step, standing.score, standing.failures + 1)
