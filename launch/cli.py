@@ -1,15 +1,26 @@
 """The `singa-py` command. It imports nothing heavy, so that --help answers at once."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 import singa_py
+from singa_py.launch.ending import announce, describe
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.train import train
+from singa_py.launch.train import cluster_overrides, train
 
 _EXAMPLE_JOB = Path(singa_py.__file__).parent / "configs" / "digits.toml"
+
+_job = click.argument("job", type=click.Path(path_type=Path, readable=False), default=_EXAMPLE_JOB)
+_overrides = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Change a key of the job, as in updater.lr=0.01. May be repeated.",
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -19,7 +30,7 @@ def _commands() -> None:
 
 
 @_commands.command("train")
-@click.argument("job", type=click.Path(path_type=Path, readable=False), required=False)
+@_job
 @click.option(
     "--out",
     type=click.Path(path_type=Path, file_okay=False),
@@ -36,16 +47,8 @@ def _commands() -> None:
     metavar="N",
     help="Dedicated parameter servers; with 0, each worker hosts a shard.  [default: 0]",
 )
-@click.option(
-    "--set",
-    "overrides",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="Change a key of the job, as in updater.lr=0.01. May be repeated.",
-)
-def _train(
-    job: Path | None, out: Path | None, overrides: tuple[str, ...], **cluster: int | None
-) -> int:
+@_overrides
+def _train(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: int | None) -> int:
     """Train the TOML job file JOB, or without it an example on handwritten digits.
 
     The same command again resumes the run. --workers, --threads and --servers never change the
@@ -53,9 +56,36 @@ def _train(
 
     Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
     """
-    job = job or _EXAMPLE_JOB
-    flags = [f"cluster.{key}={count}" for key, count in cluster.items() if count is not None]
-    return train(job, [*overrides, *flags], out or Path("runs", job.stem))
+    return train(job, [*overrides, *cluster_overrides(**cluster)], out or Path("runs", job.stem))
+
+
+@_commands.command("check")
+@_job
+@_overrides
+def _check(job: Path, overrides: tuple[str, ...]) -> int:
+    """Check JOB and its data, and print each layer's shape, parameters and operations."""
+    from singa_py.launch.inspection import check
+
+    return _print(lambda: check(job, list(overrides)))
+
+
+@_commands.command("graph")
+@_job
+@_overrides
+def _graph(job: Path, overrides: tuple[str, ...]) -> int:
+    """Write the computation graph of JOB's first examples to standard output, as Graphviz DOT."""
+    from singa_py.launch.inspection import dot
+
+    return _print(lambda: dot(job, list(overrides)))
+
+
+def _print(make_text: Callable[[], str]) -> int:
+    try:
+        print(make_text(), flush=True)
+    except Exception as error:
+        announce(failure := describe(error))
+        return failure.status
+    return 0
 
 
 def main() -> None:

@@ -3,9 +3,10 @@
 import os
 import signal
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from singa_py.errors import RunError, UserError
@@ -55,8 +56,22 @@ def announce(failure: Failure) -> None:
 
 
 def on_stop_signal(action: Callable[[signal.Signals], object]) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda received, _: action(signal.Signals(received)))
+    """Only the main thread can have signals, so a run on another one leaves them alone."""
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda received, _: action(signal.Signals(received)))
+
+
+@contextmanager
+def own_stop_signals() -> Iterator[None]:
+    """Give a calling program its handlers back afterwards."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def ignore_stop_signals() -> None:

@@ -30,7 +30,7 @@ def train(job_file: Path, overrides: list[str], out: Path) -> int:
     order = Order(str(job_file), overrides, str(out))
     mpirun = find_mpirun()
     try:
-        outcome = _supervise_mpi_rank(order, mpirun) if mpirun else _run_on_this_machine(order)
+        outcome = run(order, mpirun)
         print(end="", flush=True)
     except Exception as error:
         outcome = describe(error)
@@ -41,6 +41,14 @@ def train(job_file: Path, overrides: list[str], out: Path) -> int:
     if mpirun:
         mpirun.abort(outcome.status)
     return outcome.status
+
+
+def run(order: Order, mpirun: Mpirun | None) -> int | Failure:
+    return _supervise_mpi_rank(order, mpirun) if mpirun else _run_on_this_machine(order)
+
+
+def cluster_overrides(**counts: int | None) -> list[str]:
+    return [f"cluster.{key}={count}" for key, count in counts.items() if count is not None]
 
 
 def _stop_early(_: object) -> NoReturn:

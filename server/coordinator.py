@@ -41,6 +41,12 @@ _Waiting = Generator[None, tuple[int, Message[Header]], _Result]
 _CURE = "Lower updater.lr, set updater.clip_norm, or scale the data."
 
 
+def _require_finite(step: int, what: str, value: float) -> None:
+    if not math.isfinite(value):
+        state = "NaN" if math.isnan(value) else "infinite"
+        raise RunError(f"step {step}: {what} is {state}, so the run stops. {_CURE}")
+
+
 class Coordinator:
     def __init__(
         self, training: Training, layout: Layout, parts: list[Part], recorder: Recorder, send: Send
@@ -178,10 +184,8 @@ class Coordinator:
         (tally, *regions), first = reports[COORDINATOR].arrays, reports[COORDINATOR].header
         blocks = [report.arrays[1 + i] for i in range(len(regions)) for report in reports]
         norm = math.sqrt(tree_sum(np.concatenate(blocks).tolist() or [0.0]))
-        for what, value in (("loss", tally[0]), ("gradient's norm", norm)):
-            if not math.isfinite(value):
-                state = "NaN" if math.isnan(value) else "infinite"
-                raise RunError(f"step {step + 1}: the {what} is {state}, so the run stops. {_CURE}")
+        _require_finite(step + 1, "the loss", tally[0])
+        _require_finite(step + 1, "the gradient's norm", norm)
         updater = training.job.updater
         rate = updater.schedule.rate(updater.lr, step, training.steps)
         self._commit, self._version = Commit(step, updater.clip_factor(norm), rate), step + 1
@@ -206,6 +210,7 @@ class Coordinator:
             _, message = yield
             if isinstance(message.header, Score) and self._is_current(message.header):
                 sums.offer(message.header.node, message.arrays[0])
+        _require_finite(self._version, f"the loss on the {split} set", sums.total[0])
         return sums.total
 
     def _snapshot(self) -> _Waiting[Snapshot]:

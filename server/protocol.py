@@ -96,6 +96,10 @@ class Parameters(_Header, frozen=True):
     deal: Deal
 
 
+class StandBy(_Header, frozen=True):
+    """Shard 0 to each worker without grains in a deal, which would take silence for a fault."""
+
+
 class Contribution(_Header, frozen=True):
     """Worker to shard.
 
@@ -138,7 +142,7 @@ class End(_Header, frozen=True):
     finished: bool
 
 
-ForWorker = Untrained | TableRows | Parameters
+ForWorker = Untrained | TableRows | Parameters | StandBy
 ForShard = Load | Order | Contribution
 ForCoordinator = Hello | Report | Score | State | Interrupt
 Header = ForWorker | ForShard | ForCoordinator | End

@@ -49,7 +49,7 @@ class Recorder:
         self._training, self.weights, self._folder = training, weights, folder
         self._display, self._clock = display, clock
         self.history = History()
-        self._saved_step = 0
+        self._saved_step, self._numerics = 0, NUMERICS  # of the latest step
         self._saved_at = self._logged_at = clock()
         self._latest: dict[str, float] = {}
         self._grains: list[int] = []
@@ -85,6 +85,7 @@ class Recorder:
         start, self.history = from_checkpoint(self._training, self.weights, checkpoint)
         self._saved_step = start.step
         if checkpoint is not None:
+            self._numerics = checkpoint.numerics
             self._display.say(f"resuming {self._folder.path} after step {checkpoint.step}")
             if checkpoint.numerics != NUMERICS:
                 self._display.say(
@@ -98,7 +99,7 @@ class Recorder:
     def count_step(
         self, commit: Commit, tally: np.ndarray, norm: float, efforts: list[Effort]
     ) -> None:
-        history = self.history
+        history, self._numerics = self.history, NUMERICS
         history.unlogged = tally if history.unlogged is None else history.unlogged + tally
         self._latest = {"lr": commit.rate, "gradient_norm": norm}
         for effort in efforts:
@@ -155,7 +156,7 @@ class Recorder:
 
     def finish(self, kept: Snapshot, steps: int, tallies: Mapping[str, np.ndarray]) -> None:
         training, say, scores = self._training, self._display.say, self._scores(tallies)
-        result: dict[str, Any] = {"steps": steps, "numerics": NUMERICS, **scores}
+        result: dict[str, Any] = {"steps": steps, "numerics": self._numerics, **scores}
         if training.job.train.early_stopping is not None:
             result["best_step"] = kept.step
             say(f"keeping the model of step {kept.step}, the best of {_count(steps, 'step')}")

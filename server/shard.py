@@ -22,6 +22,7 @@ from singa_py.server.protocol import (
     Parameters,
     Report,
     Send,
+    StandBy,
     State,
     TableRows,
     flatten_rows,
@@ -80,6 +81,8 @@ class Shard:
         for rank, run in zip(self._layout.worker_ranks, deal.runs, strict=True):
             if run.size:
                 self._send(rank, Message(Parameters(deal), (self._store.dense,)))
+            elif self._rank == COORDINATOR:
+                self._send(rank, Message(StandBy()))
 
     def _take(self, contribution: Contribution, sums: Sums) -> None:
         deal, dense = self._deal, self._part.dense

@@ -1,3 +1,9 @@
-"""Data-parallel training on CPUs that gives the same bits on any layout."""
+"""Data-parallel training on CPUs that gives the same bits on any layout.
 
-__all__: list[str] = []
+The library is in `singa_py.graph`, `singa_py.nn`, `singa_py.tensor` and `singa_py.random`.
+"""
+
+from singa_py.errors import JobError, RunError
+from singa_py.launch.api import train
+
+__all__ = ["JobError", "RunError", "train"]

@@ -161,12 +161,16 @@ class ComputationGraph:
 
     def print_graphviz(self) -> None:
         """Write the graph to standard error as DOT, without evaluating it."""
+        print(self.to_dot(), file=sys.stderr)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
         lines = ["digraph G {", "  rankdir=LR;"]
         for number, node in enumerate(self._nodes):
             arguments = ", ".join(f"v{i}" for i in node.inputs) or node.dim
             lines.append(f'  N{number} [label="v{number} = {node.op.name}({arguments})"];')
             lines += [f"  N{i} -> N{number};" for i in node.inputs]
-        print(*lines, "}", sep="\n", file=sys.stderr)
+        return "\n".join([*lines, "}"])
 
     def _number(self, expression: Expression) -> int:
         if not isinstance(expression, Expression):

@@ -11,6 +11,7 @@ from singa_py.optim.schedules import AnySchedule, Constant
 
 NonNegative = Annotated[float, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
+Epsilon = Annotated[float, Meta(ge=1e-37)]  # float32 holds no less
 Decay = Annotated[float, Meta(ge=0, lt=1)]
 
 
@@ -53,7 +54,7 @@ class Nesterov(Sgd, tag="nesterov", frozen=True, kw_only=True):
 
 class Adagrad(Updater, tag="adagrad", frozen=True, kw_only=True):
     lr: NonNegative = 1e-2
-    eps: Positive = 1e-10
+    eps: Epsilon = 1e-10
 
     @property
     def rule(self) -> update.Rule:
@@ -66,7 +67,7 @@ class Adagrad(Updater, tag="adagrad", frozen=True, kw_only=True):
 class Rmsprop(Updater, tag="rmsprop", frozen=True, kw_only=True):
     lr: NonNegative = 1e-2
     alpha: Decay = 0.99
-    eps: Positive = 1e-8
+    eps: Epsilon = 1e-8
     momentum: Decay = 0.0
 
     @property
@@ -80,7 +81,7 @@ class Rmsprop(Updater, tag="rmsprop", frozen=True, kw_only=True):
 class Adadelta(Updater, tag="adadelta", frozen=True, kw_only=True):
     lr: NonNegative = 1.0
     rho: Decay = 0.9
-    eps: Positive = 1e-6
+    eps: Epsilon = 1e-6
 
     @property
     def rule(self) -> update.Rule:
@@ -92,7 +93,7 @@ class Adadelta(Updater, tag="adadelta", frozen=True, kw_only=True):
 
 class Adam(Updater, tag="adam", frozen=True, kw_only=True):
     betas: tuple[Decay, Decay] = (0.9, 0.999)
-    eps: Positive = 1e-8
+    eps: Epsilon = 1e-8
 
     @property
     def rule(self) -> update.Rule:

@@ -1,0 +1,89 @@
+"""`singa_py.train`: the command, for a script or a notebook."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from singa_py.errors import JobError, RunError
+from singa_py.launch.ending import STOPPED, Failure, announce, describe, own_stop_signals
+from singa_py.launch.mpi import find_mpirun
+from singa_py.launch.rank import Order
+from singa_py.launch.train import cluster_overrides, run
+
+_ARRAY_KEYS = {f"data.{s}.{c}" for s in ("train", "validation", "test") for c in ("x", "y", "mask")}
+_PATH_KEYS = {"data.root", "data.python", "model.python", "model.init_from"}
+
+
+def train(
+    job: str | os.PathLike[str] | Mapping[str, Any],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    workers: int | None = None,
+    threads: int | None = None,
+    servers: int | None = None,
+) -> dict[str, Any]:
+    """Train a job, or resume it, as `singa-py train` does, and return what result.json holds.
+
+    `job` is a job file, or a dict with the same keys, whose paths start from the working folder.
+    In a dict, a split may be arrays: `{"x": array, "y": array}`. `out` defaults to runs/<name of
+    the file>, or runs/job. Raises JobError for a bad job or data, RunError for a failure, and
+    KeyboardInterrupt after a signal has saved and stopped the run.
+    """
+    overrides = cluster_overrides(workers=workers, threads=threads, servers=servers)
+    mpirun = find_mpirun()
+    with tempfile.TemporaryDirectory(prefix="singa-py-job-") as scratch, own_stop_signals():
+        job_file = _write_job(job, Path(scratch)) if isinstance(job, Mapping) else Path(job)
+        folder = Path("runs", job_file.stem) if out is None else Path(out)
+        try:
+            outcome = run(Order(str(job_file), overrides, str(folder)), mpirun)
+        except OSError as error:
+            outcome = describe(error)
+    if isinstance(outcome, Failure) and mpirun:
+        announce(outcome)
+        mpirun.abort(outcome.status)
+    status, message = outcome if isinstance(outcome, Failure) else (outcome, "")
+    if status == STOPPED:
+        raise KeyboardInterrupt("The run has stopped. The same call resumes it.")
+    if status:
+        raise (JobError if status == JobError.status else RunError)(message)
+    result: dict[str, Any] = json.loads((folder / "result.json").read_text())
+    return result
+
+
+def _write_job(job: Mapping[str, Any], scratch: Path) -> Path:
+    """As files, which every worker can read. A run knows its data by content, so it can resume."""
+    # Imported here because the package, and so `singa-py --help`, imports this module.
+    import numpy as np
+    import tomli_w
+
+    def plain(value: Any, key: str) -> Any:
+        if isinstance(value, Mapping):
+            return {
+                k: plain(v, f"{key}.{k}".lstrip(".")) for k, v in value.items() if v is not None
+            }
+        if key in _ARRAY_KEYS and not isinstance(value, str | os.PathLike):
+            try:
+                np.save(scratch / f"{key}.npy", value, allow_pickle=False)
+            except ValueError:
+                raise JobError(f"{key}: this is not an array of numbers of one shape.") from None
+            return str(scratch / f"{key}.npy")
+        if isinstance(value, np.ndarray | np.generic):
+            return plain(value.tolist(), key)
+        if isinstance(value, list | tuple):
+            return [plain(entry, f"{key}[{i}]") for i, entry in enumerate(value)]
+        if not isinstance(value, bool | int | float | str | os.PathLike):
+            raise JobError(
+                f'{key}: a job holds plain data, not a {type(value).__name__}. Code is named as "file.py:function".'
+            )
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        is_path = key in _PATH_KEYS and isinstance(value, str)
+        return os.path.abspath(os.path.expanduser(value)) if is_path else value
+
+    table = plain(job, "")
+    if isinstance(table.get("data"), dict):
+        table["data"].setdefault("root", os.getcwd())
+    (scratch / "job.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+    return scratch / "job.toml"
