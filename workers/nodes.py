@@ -63,7 +63,8 @@ class Nodes:
         """The tally of a node over the split's grains, in file order."""
         if node.size > self._most_grains:
             left, right = (self.evaluate(split, half) for half in node.halves())
-            return np.add(left, right)
+            left += right
+            return left
         self._stopwatch.enter("input")
         chosen = np.arange(*self._examples(node, len(self._training.data[split])))
         return self._run(Task(split, chosen), f"evaluating on the {split} set").tally

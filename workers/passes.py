@@ -78,7 +78,7 @@ class PlannedPasses:
             self._plans[key] = _Plan(self._training, self._weights, task, self._arena)
         plan = self._plans[key]
         plan.feed.load(task.chosen)
-        if plan.address is not None:
+        if plan.address is not None and task.address is not None:
             plan.address[:] = task.address
         self._stopwatch.enter("compute")
         return plan.run()
