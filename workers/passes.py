@@ -1,12 +1,15 @@
 """One pass of a model over some grains: by a captured plan, or by a new graph for each grain."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from singa_py import graph
 from singa_py.data.feed import Feed
-from singa_py.graph.computation import separate_graph
+from singa_py.graph.computation import ComputationGraph, separate_graph
 from singa_py.graph.plan import RowGradient, capture
 from singa_py.job import Training
 from singa_py.kernels.program import Arena, Program, ceil_div
@@ -84,6 +87,20 @@ class PlannedPasses:
         return plan.run()
 
 
+@contextlib.contextmanager
+def _graph_for_a_grain() -> Iterator[ComputationGraph]:
+    """Python's collector waits meanwhile: it would spend a third of the time walking the nodes."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    with separate_graph() as cg:
+        try:
+            yield cg
+        finally:
+            cg.clear()  # a recursive function in the model is a cycle, and would keep it all
+            if was_collecting:
+                gc.enable()
+
+
 class EagerPasses:
     """Takes one grain at a time. This is what a step means; plans must give the same bits."""
 
@@ -94,7 +111,7 @@ class EagerPasses:
         training, parameters = self._training, self._weights.parameters
         model, feed = training.model, Feed(training.data[task.split], task.chosen, training.grain)
         self._stopwatch.enter("compute")
-        with separate_graph() as cg:
+        with _graph_for_a_grain() as cg:
             address = None if task.address is None else np.array(task.address)
             terms, moves = model.trace(feed, parameters, address)
             for parameter in parameters.values():

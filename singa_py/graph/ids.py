@@ -1,5 +1,7 @@
 """Whole numbers that an op takes beside its operands: class labels, or rows of a table."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -27,6 +29,12 @@ class Ids:
         if array.dtype.kind not in "iub" or not array.size:
             raise ValueError(f"ids must be one or more whole numbers, not {array!r}")
         return cls(array.astype(np.int64), extremes_of(array))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Ids"]) -> "Ids":
+        """The examples of all the parts, in order."""
+        extremes = {number for part in parts for number in part.extremes}
+        return cls(np.concatenate([part.array for part in parts]), tuple(sorted(extremes)))
 
     @property
     def dim(self) -> Dim:

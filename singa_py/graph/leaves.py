@@ -127,6 +127,11 @@ class Embedding(Learned):
         super().__init__(table, is_const)
         ids.check(self.name, len(table.value))
         self.ids, self.is_data = ids, ids.is_data
+        self.merge_key = (table, is_const, ids.array.shape)
+
+    def merged(self, ops: Sequence[Self]) -> Op:
+        ids = Ids.joined([op.ids for op in ops])
+        return Embedding(self.parameter, not self.is_differentiable, ids)
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         shape, batch = self.ids.dim

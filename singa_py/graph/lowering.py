@@ -57,10 +57,13 @@ class Values:
         if call.operands:
             return self._forward(program, nodes, call)
         # A leaf would read its table and its index afresh, so its rows are collected instead.
-        made = [(number, self._made_by[number]) for number in call.numbers]
-        saved = [[array[e.call.rows[number]] for array in e.result.saved] for number, e in made]
+        saved = []
+        for number in call.numbers:
+            its_call, _, _, result = self._made_by[number]
+            rows = its_call.rows
+            saved.append([array.reshape(len(rows), -1)[rows[number]] for array in result.saved])
         value = self._batch(program, call.numbers)
-        result = Result(value, tuple(map(np.stack, zip(*saved, strict=True))))
+        result = Result(value, tuple(map(np.concatenate, zip(*saved, strict=True))))
         return Evaluated(call, call.merged_op(nodes), [], result)
 
     def _forward(self, program: Program, nodes: Sequence[Node], call: Call) -> Evaluated:

@@ -45,6 +45,8 @@ def _as_one(name: str, term: Term) -> Expression:
             f"a model returns {name!r} as an Expression or a list of them, not {term!r}"
         )
     dims = [x.dim for x in term]
+    if dims[0].batch == 1 and dims.count(dims[0]) == len(dims):
+        return graph.as_batch(term)
     if all(len(dim.shape) == 1 and dim.batch == dims[0].batch for dim in dims):
         return graph.concat(term)
     return functools.reduce(graph.add, [graph.sum_batch(graph.sum(x)) for x in term])

@@ -33,6 +33,10 @@ MOVES = {
     "derived": lambda m, x, y, n: x + g.tanh(m.b),
     "splice": lambda m, x, y, n: g.concat([x[2:], y[:2]]),
     "reverse": lambda m, x, y, n: x[::-1],
+    "embedding": lambda m, x, y, n: g.sum(g.embedding(m.table, [[n % 5, 2]])) * x,
+    "loss": lambda m, x, y, n: g.cross_entropy(x, n % 4, label_smoothing=n % 2 / 4) * y,
+    "hit": lambda m, x, y, n: g.is_correct(x, n % 4) + y,
+    "norm": lambda m, x, y, n: g.softmax(x) * 2.0 / (1.0 + g.exp(g.tanh(m.b))),
     "pair": lambda m, x, y, n: g.sum_batch(g.as_batch([x, y, x])),
 }
 GRAPHS = st.lists(
@@ -97,11 +101,12 @@ def test_trees_take_one_call_for_each_height(cg):
             return cg.add_lookup(table, tree) + cg.add_input((4,), normal(tree, 4))
         return g.tanh(g.linear(g.concat([encode(child) for child in tree]), w))
 
-    for tree in [((0, 1), (2, 3)), (4, (5, (6, 7))), (8, 0), 1]:
-        encode(tree)
+    for tree in [((0, 1), (2, 3)), (4, (5, (6, 7))), (8, 0), (1, 2), 1]:
+        g.cross_entropy(encode(tree), len(str(tree)) % 4)
     assert calls(cg) == {
         **dict.fromkeys(["parameters", "lookup", "input", "add"], 1),
         **dict.fromkeys(["concat", "linear", "tanh"], 3),
+        "cross_entropy": 4,
     }
 
 
@@ -186,3 +191,9 @@ def test_as_batch_keeps_the_order_and_refuses_misfits(cg):
     for misfits in ([], [a, cg.add_input(1)], [cg.add_input(Dim((1,), 2), [1, 2])]):
         with pytest.raises(ValueError, match="as_batch"):
             g.as_batch(misfits)
+
+
+def test_each_label_of_a_batch_is_checked(cg):
+    g.cross_entropy(cg.add_input((2,), [1, 2]), 1)
+    with pytest.raises(IndexError, match="cross_entropy got the id 2"):
+        g.cross_entropy(cg.add_input((2,), [1, 2]), 2)

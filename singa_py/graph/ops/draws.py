@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import apply, current_graph
+from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
+from singa_py.graph.leaves import Constant
 from singa_py.graph.op import Dim, Op, Result
 from singa_py.graph.ops.arithmetic import mul
 from singa_py.kernels import elementwise, philox
@@ -59,7 +60,8 @@ class ExampleDraws:
             program.run()
             self._bulks += 1
         draws, self._unused = self._unused[:count], self._unused[count:]
-        return current_graph().add_input(dim, (draws < 1 - p) * np.float32(_scale(1 - p)))
+        mask = np.multiply(draws < 1 - p, _scale(1 - p), dtype=np.float32)
+        return apply(Constant(mask.reshape(dim.batch, *dim.shape)))
 
 
 def _scale(keep: float) -> float:

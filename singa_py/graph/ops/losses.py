@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,13 +19,18 @@ IGNORED = -100
 """The label of a position that takes no part, such as padding."""
 
 
-@dataclass(frozen=True, eq=False)
 class _AgainstLabels(Op):
     """Takes scores (*positions, classes) and holds labels (*positions)."""
 
-    labels: Ids
-    class_weights: tuple[float, ...] | None = None
-    smoothing: float = 0.0
+    def __init__(
+        self, labels: Ids, class_weights: tuple[float, ...] | None = None, smoothing: float = 0.0
+    ) -> None:
+        self.labels, self.class_weights, self.smoothing = labels, class_weights, smoothing
+        self.is_data, self.merge_key = labels.is_data, (class_weights, smoothing)
+
+    def merged(self, ops: Sequence[Self]) -> Op:
+        labels = Ids.joined([op.labels for op in ops])
+        return type(self)(labels, self.class_weights, self.smoothing)
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         (*positions, classes), batch = inputs[0]

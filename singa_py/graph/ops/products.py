@@ -56,6 +56,9 @@ class _Linear(Op):
         return _Linear(relu=True)
 
 
+_LINEAR = _Linear()
+
+
 def linear(x: Expression, weight: Expression, bias: Expression | None = None) -> Expression:
     """x @ weight.T + bias along the last axis, with the weight in PyTorch's layout."""
-    return apply(_Linear(), x, weight, *([] if bias is None else [bias]))
+    return apply(_LINEAR, x, weight) if bias is None else apply(_LINEAR, x, weight, bias)

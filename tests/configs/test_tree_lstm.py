@@ -1,0 +1,70 @@
+"""The example Tree-LSTM, through the trainer, against the same model in PyTorch."""
+
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import singa_py
+from singa_py.configs import tree_lstm
+
+JOB = Path(tree_lstm.__file__).with_name("sst-tree-lstm.toml")
+TREES = """\
+(3 (2 A) (4 (4 (3 very) (4 fine)) (2 film)))
+(1 (1 (2 a) (0 dull)) (2 (2 8\N{NO-BREAK SPACE}1/2) (2 (2 film) (2 .))))
+(2 film)
+(0 (0 (0 (1 very) (0 dull)) (2 .)) (0 dull))
+"""
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name, text in [("train", TREES), ("dev", "(3 (2 unheard) (4 Fine))\n"), ("test", TREES)]:
+        (tmp_path / f"{name}.txt").write_text(text, encoding="utf-8")
+    return tmp_path
+
+
+def test_words_are_numbered_by_the_training_set(root):
+    data = tree_lstm.load(root)
+    assert data["facts"] == {"words": 8}
+    assert data["train"]["tree"][0] == (3, (2, 1), (4, (4, (3, 2), (4, 3)), (2, 4)))
+    assert data["validation"]["tree"] == [(3, (2, 0), (4, 3))]
+
+
+def test_loss_and_gradients_are_pytorchs(root):
+    torch = pytest.importorskip("torch", reason="PyTorch is the reference")
+    from benchmarks.torch_tree_lstm import TreeLstm
+
+    torch.manual_seed(0)
+    peer, trees = TreeLstm(8, 6, 0.0), tree_lstm.load(root)["train"]["tree"]
+    torch.nn.init.normal_(peer.words.weight)
+    before = {name: x.detach().numpy().copy() for name, x in peer.named_parameters()}
+    save_file(before, root / "start.safetensors")
+    job = {
+        "data": {"python": f"{tree_lstm.__file__}:load", "root": str(root)},
+        "model": {
+            "python": f"{tree_lstm.__file__}:model",
+            "options": {"size": 6, "dropout": 0.0},
+            "init_from": str(root / "start.safetensors"),
+        },
+        "train": {"steps": 1, "batch": 4, "grain": 3},
+        "updater": {"type": "sgd", "lr": 1.0},
+    }
+    result = singa_py.train(job, root / "run")
+    after = load_file(root / "run" / "model.safetensors")
+    peer(trees).backward()
+    for name, x in peer.named_parameters():
+        np.testing.assert_allclose(before[name] - after[name], x.grad.to_dense(), atol=2e-6)
+    peer.load_state_dict({name: torch.from_numpy(x) for name, x in after.items()})
+    assert result["test"]["loss"] == pytest.approx(peer(trees).item(), rel=1e-5)
+
+
+def test_the_job_gives_one_digest_on_any_workers(root):
+    job = tomllib.loads(JOB.read_text())
+    job["data"] |= {"python": f"{tree_lstm.__file__}:load", "root": str(root)}
+    job["model"]["python"] = f"{tree_lstm.__file__}:model"
+    job["train"] |= {"batch": 4, "grain": 2}
+    local = singa_py.train(job, root / "local")
+    assert singa_py.train(job, root / "spread", workers=2)["digest"] == local["digest"]
