@@ -39,7 +39,7 @@ def train(
         folder = Path("runs", job_file.stem) if out is None else Path(out)
         try:
             outcome = run(Order(str(job_file), overrides, str(folder)), mpirun)
-        except OSError as error:
+        except (JobError, OSError) as error:
             outcome = describe(error)
     if isinstance(outcome, Failure) and mpirun:
         announce(outcome)
@@ -48,6 +48,7 @@ def train(
     if status == STOPPED:
         raise KeyboardInterrupt("The run has stopped. The same call resumes it.")
     if status:
+        message = message.replace(f"{scratch}/job.toml: ", "").replace(f"{scratch}/", "")
         raise (JobError if status == JobError.status else RunError)(message)
     result: dict[str, Any] = json.loads((folder / "result.json").read_text())
     return result

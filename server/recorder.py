@@ -116,7 +116,7 @@ class Recorder:
         held_out = [split for split in training.data if split != "train"]
         if step == training.steps:
             return held_out
-        if every is None and "validation" in held_out:
+        if every is None and "validation" in held_out and not training.job.train.early_stopping:
             every = training.batches.per_epoch
         return held_out[:1] if every and step % every == 0 else []
 

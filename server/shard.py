@@ -114,6 +114,6 @@ class Shard:
         others = [rank for rank in self._layout.worker_ranks if rank != self._rank]
         if changed and others:
             rows = map(self._store.rows, self._part.tables, changed)
-            message = Message[Header](TableRows(), flatten_rows(rows))
+            message: Message[Header] = Message(TableRows(), flatten_rows(rows))
             for rank in others:
                 self._send(rank, message)

@@ -95,6 +95,26 @@ def matmul_case(left, right):
 
 
 CASES = [
+    Case(
+        "cross_entropy with weights and smoothing",
+        [each(2, 19), np.array([[3, -100], [0, 0], [18, 1], [-100, -100], [7, 16]])],
+        lambda x, labels: g.cross_entropy(x, labels, range(1, 20), 0.2),
+        lambda t, x, labels: t.nn.functional.cross_entropy(
+            x.transpose(1, 2),
+            labels,
+            t.arange(1.0, 20).double(),
+            reduction="none",
+            label_smoothing=0.2,
+        ),
+    ),
+    Case(
+        "binary_cross_entropy",
+        [each(19), each(19)],
+        lambda x, y: g.binary_cross_entropy(x * 9, y > 0, 2.5),
+        lambda t, x, y: t.nn.functional.binary_cross_entropy_with_logits(
+            x * 9, (y > 0) + 0 * y, reduction="none", pos_weight=t.tensor(2.5)
+        ),
+    ),
     same("add", [each(3, 7), shared(3, 7)], operator.add),
     same("sub", [shared(19), each(19)], operator.sub),
     same("mul", [each(19), each(19)], operator.mul),

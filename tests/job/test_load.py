@@ -39,7 +39,11 @@ MISTAKES = [
     ("epochs = 2", "lr = 2", "train.lr: unknown key. It belongs in updater."),
     ("epochs = 2", "seed = 2", "train.seed: unknown key. It belongs at the top of the file"),
     ("epochs = 2", "worker = 2", "train.worker: unknown key. Did you mean workers, in cluster?"),
-    ("lr =", "momentum = 0\nlr =", 'updater.momentum: unknown key. It belongs to type "sgd", not'),
+    (
+        "lr =",
+        "momentum = 0\nlr =",
+        'updater.momentum: unknown key. It belongs to type "sgd", "nesterov" or',
+    ),
     ("units = 2", "unit = 2", "model.layers[2].unit: unknown key. Did you mean units?"),
     ('"relu"', '"ReLU"', 'model.layers[1].type: "ReLU" is not known. Did you mean "relu"?'),
     ('type = "relu"', 'tpye = "relu"', "model.layers[1].tpye: unknown key. Did you mean type?"),

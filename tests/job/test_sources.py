@@ -6,7 +6,7 @@ import pytest
 from singa_py.data.examples import class_labels
 from singa_py.errors import JobError
 from singa_py.job.load import load_job
-from singa_py.job.sources import load_examples
+from singa_py.job.sources import load_source
 from singa_py.random import Stream
 from tests.job.jobs import load
 
@@ -22,14 +22,14 @@ def test_splits_may_differ_in_format_and_column_order(folder):
     np.save(folder / "x.npy", [[5, 6]])
     np.save(folder / "y.npy", [[0]])
     job = load(folder, "data.test=test.csv", "data.validation={x='x.npy', y='y.npy'}")
-    splits = load_examples(job)
+    splits = load_source(job).splits
     assert list(splits) == ["train", "validation", "test"]
     assert (splits["test"].x.tolist(), splits["test"].y.tolist()) == ([[7, 8]], [1])
     assert splits["validation"].x.tolist() == [[5, 6]]
 
 
 def test_holdout_is_seeded_and_keeps_file_order(folder):
-    splits = load_examples(load(folder, "data.holdout=0.3", "seed=5"))
+    splits = load_source(load(folder, "data.holdout=0.3", "seed=5")).splits
     order = Stream(5).split("holdout").permutation(10).tolist()
     for split, rows in (("test", sorted(order[:3])), ("train", sorted(order[3:]))):
         assert splits[split].x[:, 0].tolist() == rows
@@ -51,11 +51,11 @@ def test_refusals(folder, override, message):
     for width in (2, 3):
         np.save(folder / f"{width}.npy", np.zeros((1, width)))
     with pytest.raises(JobError, match=rf"job\.toml: {message}"):
-        load_examples(load(folder, override))
+        load_source(load(folder, override)).splits
 
 
 def test_the_embedded_digits():
-    splits = load_examples(load_job(files("singa_py.configs") / "digits.toml"))
+    splits = load_source(load_job(files("singa_py.configs") / "digits.toml")).splits
     assert (splits["train"].x.shape, splits["test"].x.shape) == ((1438, 64), (359, 64))
     counts = np.bincount(np.concatenate([class_labels(part, 10) for part in splits.values()]))
     assert counts.tolist() == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
@@ -63,6 +63,6 @@ def test_the_embedded_digits():
 
 @pytest.mark.parametrize("name", ["fashion-mlp.toml", "fashion-cnn.toml"])
 def test_the_reference_jobs(shared, name):
-    splits = load_examples(load_job(shared / "jobs" / name))
+    splits = load_source(load_job(shared / "jobs" / name)).splits
     assert (splits["train"].x.shape, splits["train"].x.dtype) == ((60000, 28, 28), np.uint8)
     assert np.bincount(class_labels(splits["test"], 10)).tolist() == [1000] * 10

@@ -64,6 +64,55 @@ JOBS = {
         },
         "updater": {"type": "sgd", "lr": 0.01},
     },
+    # Each pixel is an id.
+    "tables": {
+        "model": {
+            "layers": [
+                {"type": "embedding", "units": 3, "rows": 9000, "sparse": True},
+                {"type": "avg_pool2d", "kernel": [2, 1]},
+                {"type": "batch_norm"},
+                {"type": "flatten", "name": "pixels"},
+                {"type": "embedding", "units": 1, "inputs": ["x"], "lr_scale": 0.5},
+                {"type": "conv2d", "filters": 8, "kernel": 1},
+                {"type": "flatten", "name": "inks"},
+                {"type": "concat", "inputs": ["pixels", "inks"]},
+                {"type": "linear", "units": 10},
+            ],
+            "loss": {"type": "cross_entropy", "label_smoothing": 0.1, "class_weights": [1, 2] * 5},
+        },
+        "updater": {
+            "type": "adamax",
+            "clip_norm": 0.2,
+            "schedule": {"type": "step", "step_size": 9},
+        },
+    },
+    # Each row of an image is a time.
+    "sequences": {
+        "model": {
+            "layers": [
+                {"type": "positions", "std": 0.1},
+                {"type": "transformer", "heads": 2, "hidden": 19, "dropout": 0.1, "name": "block"},
+                {"type": "lstm", "units": 8, "name": "first"},
+                {"type": "lstm", "units": 8, "tie": "first", "name": "second"},
+                {"type": "add", "inputs": ["block", "second"]},
+                {"type": "gru", "units": 17, "last": True},
+                {"type": "gelu", "approximate": "tanh"},
+                {"type": "linear", "units": 10},
+            ],
+            "loss": "cross_entropy",
+        },
+        "updater": {"type": "adamw", "lr": 0.01, "schedule": {"type": "linear", "warmup": 5}},
+    },
+    **{
+        f"binary-{kind}": {
+            "model": {
+                "layers": [{"type": "flatten"}, {"type": "linear", "units": 1}],
+                "loss": "binary_cross_entropy",
+            },
+            "updater": {"type": kind, "schedule": {"type": "exponential", "gamma": 0.99}},
+        }
+        for kind in ("nesterov", "rmsprop", "adadelta")
+    },
 }
 # The example brings adam, a CSV file and a holdout.
 NAMES = ["example", *JOBS]
@@ -74,6 +123,7 @@ def job_file(name, folder):
         return EXAMPLE
     table = np.loadtxt(EXAMPLE.with_suffix(".csv"), np.uint8, delimiter=",", skiprows=1)
     x, y = table[:, :-1].reshape(-1, 8, 8), table[:, -1]
+    y = y % 2 if name.startswith("binary") else y
     # Five grains, of which the last is short, and a short last batch.
     job = JOBS[name] | {"seed": 7, "train": {"batch": 37, "epochs": 12}}
     return write_job(folder, job, train=(x[:130], y[:130]), test=(x[-50:], y[-50:]))

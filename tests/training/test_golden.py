@@ -4,7 +4,7 @@ import pytest
 
 from singa_py.kernels import NUMERICS
 from tests.training.golden import NAMES, STORED, job_file, outcome
-from tests.training.harness import train, train_on_other_cpus
+from tests.training.harness import Layout, train, train_on_other_cpus
 
 GOLDEN = json.loads(STORED.read_text())
 
@@ -20,6 +20,17 @@ def test_the_bits_have_not_changed(name, tmp_path):
     assert run.result["numerics"] == NUMERICS
 
 
-def test_other_cpus_give_the_stored_bits(tmp_path):
-    for run in train_on_other_cpus(job_file("images", tmp_path), tmp_path):
-        assert outcome(run) == GOLDEN["images"], run.out.name
+@pytest.mark.parametrize("name", ["images", "tables", "sequences"])
+def test_other_cpus_give_the_stored_bits(name, tmp_path):
+    for run in train_on_other_cpus(job_file(name, tmp_path), tmp_path):
+        assert outcome(run) == GOLDEN[name], run.out.name
+
+
+def test_sparse_tables_and_running_statistics_resume_on_another_layout(tmp_path):
+    job, out = job_file("tables", tmp_path), tmp_path / "run"
+    run = train(job, out, Layout(workers=2, servers=3), "--set=train.checkpoint_every=19")
+    assert outcome(run) == GOLDEN["tables"]
+    run.checkpoints[48].unlink()
+    run = train(job, out, Layout(workers=3, mpi=True))
+    assert "after step 38" in run.stdout
+    assert outcome(run) == GOLDEN["tables"]

@@ -1,0 +1,28 @@
+import functools
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from singa_py.kernels.sparse import Rows, sum_rows
+from tests.reference import assert_same_bits, normal
+
+
+def by_tree(parts):
+    """None stands for a row that a grain did not touch."""
+    while len(parts) > 1:
+        pairs = [[x for x in parts[i : i + 2] if x is not None] for i in range(0, len(parts), 2)]
+        parts = [functools.reduce(np.add, pair) if pair else None for pair in pairs]
+    return parts[0]
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 10)), min_size=1, max_size=80))
+def test_repeats_add_in_order_and_grains_by_the_tree(entries):
+    (ids, grains), values = np.array(entries).T, normal(0, len(entries), 11)
+    total = sum_rows([Rows(ids, values)], [grains])
+    assert total.ids.tolist() == sorted(set(ids))
+    for row, ours in zip(*total, strict=True):
+        repeats = [values[(ids == row) & (grains == grain)] for grain in range(11)]
+        assert_same_bits(
+            ours, by_tree([functools.reduce(np.add, x) if len(x) else None for x in repeats])
+        )
