@@ -77,7 +77,8 @@ def _write_job(job: Mapping[str, Any], scratch: Path) -> Path:
             return [plain(entry, f"{key}[{i}]") for i, entry in enumerate(value)]
         if not isinstance(value, bool | int | float | str | os.PathLike):
             raise JobError(
-                f'{key}: a job holds plain data, not a {type(value).__name__}. Code is named as "file.py:function".'
+                f"{key}: a job holds plain data, not a {type(value).__name__}. "
+                'Code is named as "file.py:function".'
             )
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         is_path = key in _PATH_KEYS and isinstance(value, str)

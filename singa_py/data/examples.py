@@ -86,7 +86,7 @@ def _shaped(examples: Examples, name: str, shape: tuple[int, ...]) -> NDArray[An
 def class_labels(
     examples: Examples, classes: int, positions: tuple[int, ...] = (), ignored: int | None = None
 ) -> NDArray[np.int64]:
-    """The targets as (N, *positions) class numbers below `classes`, or the loss's mark to ignore."""
+    """The targets as (N, *positions) class numbers below `classes`, or the mark to ignore."""
     y, labels = examples.y, _shaped(examples, "y", positions)
     if labels is None:
         wanted = f"class numbers of shape {positions}" if positions else "one class number"

@@ -110,7 +110,8 @@ def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> Colum
         raise job.origin.error(
             "model.layers",
             f"each example ends with shape {shape}, but has {examples.y[0].size} target(s). "
-            'Put { type = "flatten" } before the first linear layer, or last = true on an lstm or gru.',
+            'Put { type = "flatten" } before the first linear layer, '
+            "or last = true on an lstm or gru.",
         )
     if isinstance(loss, CrossEntropy):
         return forms.class_labels(examples, shape[-1], shape[:-1], loss.ignore_index)

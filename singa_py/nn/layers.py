@@ -96,7 +96,7 @@ class Add(Layer, tag="add", frozen=True):
 
 
 class Concat(Layer, tag="concat", frozen=True):
-    """Its inputs joined along an axis of the example: by default an image's first, else the last."""
+    """Its inputs joined along an example's axis: by default an image's first, else the last."""
 
     axis: int | None = None
     _joins = True

@@ -51,7 +51,7 @@ def test_refusals(folder, override, message):
     for width in (2, 3):
         np.save(folder / f"{width}.npy", np.zeros((1, width)))
     with pytest.raises(JobError, match=rf"job\.toml: {message}"):
-        load_source(load(folder, override)).splits
+        load_source(load(folder, override))
 
 
 def test_the_embedded_digits():

@@ -19,7 +19,7 @@ from singa_py.tensor import SelectTensor, Transformer
 
 def load(root, count=23):
     ids = np.arange(count * 3).reshape(count, 3) ** 2 % 11
-    columns = {"ids": ids, "size": ids.sum(1) / 7, "label": ids[:, 0] % 3, "row": list(range(count))}
+    columns = {"ids": ids, "size": ids.sum(1) / 7, "label": ids[:, 0] % 3, "row": [*range(count)]}
     return {"train": columns, "test": columns, "facts": {"words": 11}}
 """
 FIRST_LINE = PREAMBLE.count("\n") + 1
@@ -113,7 +113,7 @@ def test_a_model_that_cannot_be_repeated_is_refused(train, tmp_path, noise, stat
         ("return nn.Linear(3)(scope, w)", "needs a name"),
         ("return scope.parameter('w', [3], nn.Constant())", r"has shape \(2,\), not \(3,\)"),
         (
-            "return g.current_graph().add_lookup(scope.table('t', [2, 2], nn.Normal()), 2)",
+            "return g.current_graph().add_lookup(scope.table('t', [2], nn.Normal()), 2)",
             "IndexError: lookup of row 2",
         ),
     ],
