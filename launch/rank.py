@@ -39,7 +39,7 @@ class Order(NamedTuple):
     threads: int = 0
 
     def arguments(self) -> list[str]:
-        return ["-m", "singa_py.launch.rank", json.dumps(self)]
+        return ["-c", "from singa_py.launch.rank import main; main()", json.dumps(self)]
 
 
 def full_name(layout: "Layout", rank: int) -> str:
@@ -145,5 +145,5 @@ def _threads_on_node(job_file: Path, job: "Job", world: World) -> int:
     return threads
 
 
-if __name__ == "__main__":
+def main() -> NoReturn:
     sys.exit(_Rank(Order(*json.loads(sys.argv[1])), int(sys.argv[2])).run())

@@ -119,10 +119,9 @@ def test_a_model_that_cannot_be_repeated_is_refused(train, tmp_path, noise, stat
     ],
 )
 def test_a_mistake_in_a_model_is_one_message(train, body, message):
+    head = "def model(batch, scope):\n    w = scope.parameter('w', [2], nn.Constant())\n"
     with pytest.raises(JobError, match=rf"\.python: .*{message}"):
-        train(
-            f"def model(batch, scope):\n    w = scope.parameter('w', [2], nn.Constant())\n    {body}\n"
-        )
+        train(f"{head}    {body}\n")
 
 
 def test_a_static_model_cannot_freeze_its_first_batch_into_the_plan(train):
