@@ -15,6 +15,7 @@ from singa_py.run import RunFolder
 from singa_py.server.layout import Layout
 from singa_py.server.protocol import Commit, Effort, Hello
 from singa_py.server.snapshots import History, Snapshot, from_checkpoint, to_checkpoint
+from singa_py.workers.stopwatch import PHASES
 
 _LOG_EVERY = 100
 _CHECKPOINT_SECONDS = 30.0
@@ -53,7 +54,7 @@ class Recorder:
         self._saved_at = self._logged_at = clock()
         self._latest: dict[str, float] = {}
         self._grains: list[int] = []
-        self._seconds: Counter[str] = Counter()
+        self._seconds: list[Counter[str]] = []
 
     def introduce(self, layout: Layout, hellos: list[Hello]) -> None:
         training, say = self._training, self._display.say
@@ -63,6 +64,7 @@ class Recorder:
             processes.append({"role": role, "rank": number, "host": hello.host, "pid": hello.pid})
         self._folder.list_processes(processes)
         self._grains = [0] * layout.workers
+        self._seconds = [Counter() for _ in self._grains]
         grains = ceil_div(training.batches.size(0), training.grain)
         say(
             f"{_count(len(self.weights.trained), 'parameter')}, "
@@ -104,7 +106,7 @@ class Recorder:
         self._latest = {"lr": commit.rate, "gradient_norm": norm}
         for effort in efforts:
             self._grains[effort.worker] += effort.grains
-            self._seconds.update(effort.seconds)
+            self._seconds[effort.worker].update(effort.seconds)
         examples = self._training.batches.size(commit.step)
         self._display.advance(
             commit.step + 1, examples, tally[0] / self._training.model.tallies.weight(tally)
@@ -129,13 +131,14 @@ class Recorder:
         means, scores = training.model.tallies.metrics(self.history.unlogged), self._scores(tallies)
         now, workers = self._clock(), len(self._grains)
         seconds = {"wall": now - self._logged_at}
-        seconds |= {phase: total / workers for phase, total in self._seconds.items()}
+        seconds |= {phase: sum(own[phase] for own in self._seconds) / workers for phase in PHASES}
         self._folder.log(
             {"step": step, **means, **self._latest, **scores}
             | {"grains": self._grains, "seconds": {k: round(v, 6) for k, v in seconds.items()}}
+            | {"worker_seconds": [{k: round(own[k], 6) for k in PHASES} for own in self._seconds]}
         )
         self.history.unlogged, self._logged_at = None, now
-        self._grains, self._seconds = [0] * workers, Counter()
+        self._grains, self._seconds = [0] * workers, [Counter() for _ in range(workers)]
         if step < training.steps:
             for split in scores:
                 self._display.say(f"step {step} {_describe(split, scores[split])}")

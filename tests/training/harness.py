@@ -194,7 +194,8 @@ def assert_same_bits(run, reference):
     """Equal results, and equal metrics but for who did the work and how long it took."""
 
     def lines(run):
-        return [line | {"grains": None, "seconds": None} for line in run.metrics]
+        blanked = dict.fromkeys(["grains", "seconds", "worker_seconds"])
+        return [line | blanked for line in run.metrics]
 
     for ours, theirs in zip(lines(run), lines(reference), strict=True):
         assert ours == theirs, f"{ours}\nis not the reference's\n{theirs}"
