@@ -1,32 +1,11 @@
 """`singa-py check` and `singa-py graph`: what a job would train, without training it."""
 
-import math
-from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
-from singa_py.graph.batching import Node
 from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.program import ceil_div
-from singa_py.nn.weights import TRAINED
+from singa_py.report.layers import tabulate_layers
 from singa_py.workers.nodes import check_repeatable
-
-
-def _multiply_adds(node: Node, nodes: Sequence[Node]) -> int:
-    """In the matrix products of a node's forward pass, which dwarf all else."""
-    inputs = [nodes[i].dim for i in node.inputs]
-    match node.op.name:
-        case "linear" | "conv2d":
-            each = math.prod(inputs[1].shape[1:])
-        case "matmul":
-            each = inputs[0].shape[-1]
-        case "lstm" | "gru":
-            each = (inputs[1].size + inputs[2].size) // node.dim.shape[-1]
-        case "attention":
-            each = 2 * node.dim.shape[0]
-        case _:
-            each = 0
-    return each * node.dim.size * node.dim.batch
 
 
 def _table(rows: list[list[str]], numeric: set[int]) -> list[str]:
@@ -41,47 +20,8 @@ def _table(rows: list[list[str]], numeric: set[int]) -> list[str]:
 
 
 def _describe_model(training: Training) -> list[str]:
-    model, declarations = training.model, training.model.declarations
-    nodes = model.sample_graph._nodes
-
-    def work(numbers: Sequence[int]) -> list[str]:
-        own = [nodes[i] for i in numbers]
-        count = sum(_multiply_adds(node, nodes) for node in own) // model.sample_rows
-        ops = Counter(
-            n.op.name for n in own if n.inputs or n.op.name.endswith(("lookup", "embedding"))
-        )
-        return [f"{count:,}", ", ".join(f"{op} x{n}" if n > 1 else op for op, n in ops.items())]
-
-    rows, covered = (
-        [["layer", "type", "output", "parameters", "multiply-adds", "operations"]],
-        set[int](),
-    )
-    learned = declarations.of_kind(*TRAINED, "frozen")
-    # A block's visit ends after those of its parts, and stands for them.
-    outermost = [
-        v for v in model.visits if not any(v.name.startswith(f"{o.name}.") for o in model.visits)
-    ]
-    for name in dict.fromkeys(visit.name for visit in outermost):
-        visits = [visit for visit in outermost if visit.name == name]
-        numbers = [i for visit in visits for i in visit.nodes]
-        size = sum(learned.pop(n).size for n in list(learned) if n.startswith(f"{name}."))
-        rows.append([name, visits[0].kind, str(visits[0].dim.shape), f"{size:,}", *work(numbers)])
-        covered.update(numbers)
-    rows += [
-        [name, f"{d.kind} {d.shape}", "", f"{d.size:,}", "", ""] for name, d in learned.items()
-    ]
-    rest = [i for i in range(len(nodes)) if i not in covered]
-    rows.append(["(the rest)" if training.code else "(loss)", "", "", "", *work(rest)])
-    total = declarations.size(*TRAINED, "frozen")
-    rows.append(["total", "", "", f"{total:,}", work(range(len(nodes)))[0], ""])
-    lines = _table(rows, numeric={3, 4})
-    if frozen := declarations.size("frozen"):
-        lines.append(f"{frozen:,} of the parameters are frozen.")
-    lines += [f"{alias} is tied to {name}." for alias, name in declarations.ties.items()]
-    each = (
-        "an example" if model.is_static else f"the mean of the first {model.sample_rows} examples"
-    )
-    return [*lines, f"Shapes and multiply-adds (forward) are for {each}."]
+    layers = tabulate_layers(training.model, is_python=training.code is not None)
+    return [*_table([layers.HEADINGS, *layers.rows], layers.NUMERIC), *layers.remarks]
 
 
 def check(job_file: Path, overrides: list[str]) -> str:
