@@ -32,6 +32,7 @@ def check(job_file: Path, overrides: list[str]) -> str:
     grains = ceil_div(batch, training.grain)
     return "\n".join(
         [
+            *training.remarks,
             *_describe_model(training),
             f"Examples: {sizes}.",
             f"Steps: {training.steps:,}, each on {batch:,} examples in {grains:,} grain(s), "

@@ -66,6 +66,8 @@ class Recorder:
         self._grains = [0] * layout.workers
         self._seconds = [Counter() for _ in self._grains]
         grains = ceil_div(training.batches.size(0), training.grain)
+        for remark in training.remarks:
+            say(remark)
         say(
             f"{_count(len(self.weights.trained), 'parameter')}, "
             f"{_count(training.batches.examples, 'example')}, {_count(training.steps, 'step')} "

@@ -30,7 +30,7 @@ class _Header(NamedTuple):
 
 def read_arrays(
     x_file: DataFile,
-    y_file: DataFile,
+    y_file: DataFile | None,
     mask_file: DataFile | None = None,
     keep_integers: bool = False,
 ) -> Examples:
@@ -45,7 +45,8 @@ def read_arrays(
     def compact(stored: np.dtype[Any]) -> type:
         return np.uint8 if stored == np.uint8 else exact(stored) if keep_integers else np.float32
 
-    files = {"x": x_file, "y": y_file} | ({"mask": mask_file} if mask_file else {})
+    given = {"x": x_file, "y": y_file, "mask": mask_file}
+    files = {name: file for name, file in given.items() if file}
     columns = {name: _read(file, compact if name == "x" else exact) for name, file in files.items()}
     count = len(columns["x"])
     for name, column in columns.items():

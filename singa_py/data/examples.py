@@ -29,6 +29,8 @@ class Examples:
     unit: Literal["row", "line", "character"]
     sources: dict[str, NDArray[Any]] = field(default_factory=dict)
     """For a column that is a view of overlapping windows, the array under them."""
+    notes: list[str] = field(default_factory=list)
+    """Remarks for the user, such as the count of categories that training never saw."""
 
     def __len__(self) -> int:
         return len(self.places)

@@ -1,10 +1,12 @@
 """Opening a data file, and saying what is wrong with it."""
 
+import glob
 import gzip
 import io
+import os
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,3 +52,18 @@ class DataFile:
             raise self.error(f"cannot be read: {error.strerror}.") from None
         except MemoryError:
             raise self.error("does not fit in this machine's memory. Use fewer examples.") from None
+
+
+def expand(patterns: Iterable[str], root: Path, named_by: str) -> list[DataFile]:
+    """The files of each path or glob in turn; those of a glob are in the order of their bytes."""
+    files = []
+    for pattern in map(os.path.expanduser, patterns):
+        literal = DataFile(root / pattern, named_by)
+        # A file may have brackets in its name.
+        if os.path.lexists(literal.path) or glob.escape(pattern) == pattern:
+            files.append(literal)
+        elif names := glob.glob(pattern, root_dir=root, recursive=True):
+            files += [DataFile(root / name, named_by) for name in sorted(names, key=os.fsencode)]
+        else:
+            raise literal.error("no file matches this pattern. Correct it.")
+    return files

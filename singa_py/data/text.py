@@ -1,6 +1,7 @@
 """Text as examples: a window of characters, whose targets are the next ones."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,6 +19,22 @@ def read_characters(file: DataFile) -> np.ndarray:
         except UnicodeDecodeError:
             raise file.error("this is not UTF-8 text. Save it as UTF-8.") from None
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def read_ids(files: Sequence[DataFile], vocabulary: str) -> np.ndarray:
+    """The characters of the files, end to end, as places in a sorted vocabulary."""
+    known, parts = np.array([ord(character) for character in vocabulary]), []
+    for file in files:
+        codes = read_characters(file)
+        if (unseen := ~np.isin(codes, known)).any():
+            first = int(unseen.argmax())
+            line = np.count_nonzero(codes[:first] == ord("\n")) + 1
+            raise file.error(
+                f"line {line}: training never saw the character {chr(codes[first])!r}. "
+                "Remove or replace it."
+            )
+        parts.append(known.searchsorted(codes))
+    return np.concatenate(parts)
 
 
 def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Examples:

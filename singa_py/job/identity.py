@@ -20,6 +20,7 @@ _WITHOUT_EFFECT = {
         f"data.{key}"
         for key in ("root", *SPLITS, "target", "header", "decimal", "python", "options")
     ),
+    *(f"data.{key}" for key in ("format", "missing", "labels")),
     "model.init_from",
     "model.python",
 }

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from singa_py.errors import JobError
 from singa_py.job.overrides import apply_override
-from singa_py.job.schema import Data, Job, JobFile, Model, Origin
+from singa_py.job.schema import ArrayFiles, Data, Job, JobFile, Model, Origin
 from singa_py.job.validate import InvalidKey, convert
 
 _MAX_CHARACTERS = 1 << 20
@@ -88,15 +88,19 @@ def _check_agreement(job: JobFile) -> None:
         )
     if data.holdout is not None and data.test is not None:
         raise InvalidKey("data.holdout", "makes a test set, and so does data.test. Remove one.")
-    tables = [files for files in data.splits().values() if isinstance(files, str)]
-    if data.format == "text" and len(tables) < len(data.splits()):
-        raise InvalidKey("data.format", 'text is one file a split. Write train = "input.txt".')
+    tables = [files for files in data.splits().values() if not isinstance(files, ArrayFiles)]
+    if data.format and len(tables) < len(data.splits()):
+        problem = 'is not for { x, y } arrays. Remove it, or name files as in train = "input.txt".'
+        raise InvalidKey("data.format", problem)
+    if 0 < len(tables) < len(data.splits()):
+        problem = "some splits are { x, y } arrays and some are not. Give them all in one form."
+        raise InvalidKey("data", problem)
     if (data.format == "text") != (data.context is not None):
         problem = 'goes with format = "text", as the characters in a window. Give both or neither.'
         raise InvalidKey("data.context", problem)
     if data.format == "text" or not tables:
-        for name, default in (("target", -1), ("header", None), ("decimal", None)):
-            if getattr(data, name) != default:
+        for name in ("target", "header", "decimal", "missing", "labels"):
+            if getattr(data, name) != getattr(Data(), name):
                 raise InvalidKey(f"data.{name}", "is for CSV files, and none is given. Remove it.")
 
 

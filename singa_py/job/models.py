@@ -15,7 +15,7 @@ from singa_py.graph.ids import extremes_of
 from singa_py.graph.op import Shape
 from singa_py.job.code import Code, load_code
 from singa_py.job.schema import Job
-from singa_py.job.sources import Source
+from singa_py.job.splits import Source
 from singa_py.nn.layer_list import LayerList, LayerMisfit
 from singa_py.nn.layers import Embedding
 from singa_py.nn.losses import CrossEntropy, Loss, Mse

@@ -14,6 +14,8 @@ from singa_py.optim.stopping import EarlyStopping
 
 Count = Annotated[int, Meta(ge=1)]
 PathText = Annotated[str, Meta(min_length=1)]
+Paths = PathText | Annotated[tuple[PathText, ...], Meta(min_length=1)]
+Format = Literal["table", "images", "cifar", "libsvm", "npz", "text"]
 
 SPLITS = ("train", "validation", "test")
 _MAX_DEFAULT_GRAIN = 32
@@ -31,20 +33,28 @@ class ArrayFiles(_Table, frozen=True, kw_only=True):
 
 class Data(_Table, frozen=True, kw_only=True):
     root: PathText = "."
-    train: PathText | ArrayFiles | None = None
-    validation: PathText | ArrayFiles | None = None
-    test: PathText | ArrayFiles | None = None
+    train: Paths | ArrayFiles | None = None
+    validation: Paths | ArrayFiles | None = None
+    test: Paths | ArrayFiles | None = None
     python: PathText | None = None
     options: dict[str, Any] = {}
-    format: Literal["text"] | None = None
+    format: Annotated[
+        Format | None, Meta(description="How the files are read. All but text are recognised.")
+    ] = None
     context: Count | None = None
     target: str | int = -1
     header: bool | None = None
     decimal: Literal[".", ","] | None = None
+    missing: Annotated[
+        tuple[str, ...], Meta(description="Cells of a table that stand for a missing value.")
+    ] = ()
+    labels: Annotated[
+        dict[str, str], Meta(description="Labels to rename, as { written = meant }.")
+    ] = {}
     holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
     normalize: Literal["standard", "unit", "none"] = "standard"
 
-    def splits(self) -> dict[str, str | ArrayFiles]:
+    def splits(self) -> dict[str, str | tuple[str, ...] | ArrayFiles]:
         """The files of each split that has some, the training set first."""
         return {split: files for split in SPLITS if (files := getattr(self, split))}
 

@@ -1,94 +1,121 @@
-"""The examples that a job's [data] table names."""
+"""The examples that a job's [data] table names: which files, in which format, by which reader."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from singa_py.data import text
-from singa_py.data.arrays import read_arrays
 from singa_py.data.columns import check_plain, from_columns
-from singa_py.data.examples import Examples, fingerprint
-from singa_py.data.files import DataFile
-from singa_py.data.table import Columns, read_table
+from singa_py.data.encoding import ArrayEncoding, Encoding, PythonEncoding, TextEncoding
+from singa_py.data.examples import Examples
+from singa_py.data.files import DataFile, expand
+from singa_py.data.table import read_table
 from singa_py.job.code import load_code
-from singa_py.job.schema import SPLITS, Job
+from singa_py.job.schema import SPLITS, ArrayFiles, Job
+from singa_py.job.splits import Source, check_shapes, fingerprints_of, held_out_count, with_holdout
 from singa_py.nn.layers import Embedding
-from singa_py.random import Stream
 
+_Files = dict[str, list[DataFile]]
 
-class Source(NamedTuple):
-    splits: dict[str, Examples]
-    """The "train" split, then "validation" and "test" where the job has them."""
-    facts: dict[str, Any]
-    fingerprints: dict[str, str]
+_BY_SUFFIX = {".npz": "npz", ".bin": "cifar"} | dict.fromkeys(
+    (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"), "images"
+)
+_LIBSVM_LINE = re.compile(rb"^[ \t]*[-+.\w]+([ \t]+(qid|\d+):[-+.\deE]+)+[ \t]*(#.*)?\r?$")
+_SNIFFED_BYTES = 1 << 16
 
 
 def load_source(job: Job) -> Source:
-    data = job.data
-    if data.format == "text":
-        splits, facts = _read_text(job)
-    else:
-        splits, facts = _call_python(job, data.python) if data.python else (_read_files(job), {})
-        for examples in splits.values():
-            _check_shapes(examples, splits["train"])
-        if data.holdout is not None:
-            splits["train"], splits["test"] = _hold_out(job, splits["train"])
-    fingerprints = {split: fingerprint(examples) for split, examples in splits.items()}
+    if job.data.python:
+        return _call_python(job, job.data.python)
+    files = {split: files_of(job, split) for split in job.data.splits()}
+    if isinstance(job.data.train, ArrayFiles):
+        return _load_arrays(job, files)
+    name = job.data.format or format_of(files["train"][0])
+    readers: dict[str, Callable[[Job, _Files], Source]] = {
+        "table": _load_tables,
+        "text": _load_text,
+    }
+    return readers[name](job, files)
+
+
+def files_of(job: Job, split: str) -> list[DataFile]:
+    """A split's files in order. For arrays these are x, y and perhaps the mask."""
+    data, named = job.data, job.data.splits()[split]
+    if isinstance(named, ArrayFiles):
+        return [
+            DataFile(data.path(name), job.origin.where(f"data.{split}.{key}"))
+            for key in ("x", "y", "mask")
+            if (name := getattr(named, key))
+        ]
+    patterns = [named] if isinstance(named, str) else named
+    return expand(patterns, Path(data.root), job.origin.where(f"data.{split}"))
+
+
+def format_of(file: DataFile) -> str:
+    """Text is never guessed, as any table is text too."""
+    if file.path.is_dir():
+        return "images"
+    if known := _BY_SUFFIX.get(Path(file.path.name.lower().removesuffix(".gz")).suffix):
+        return known
+    with file.open() as stream:
+        lines = stream.read(_SNIFFED_BYTES).removeprefix(b"\xef\xbb\xbf").splitlines()
+    # The first line that is more than a comment or a lone label settles it.
+    first = next((line for line in lines if len(line.partition(b"#")[0].split()) > 1), b"")
+    return "libsvm" if _LIBSVM_LINE.match(first) else "table"
+
+
+def _source(splits: dict[str, Examples], facts: dict[str, Any], encoding: Encoding) -> Source:
+    fingerprints = fingerprints_of(splits)
     if facts:
         any_file = next(iter(splits["train"].files.values()))
         fingerprints["facts"] = check_plain("facts", facts, any_file)
-    return Source(splits, facts, fingerprints)
+    return Source(splits, facts, fingerprints, encoding)
 
 
-def _file(job: Job, key: str, name: str) -> DataFile:
-    return DataFile(job.data.path(name), job.origin.where(f"data.{key}"))
-
-
-def _read_files(job: Job) -> dict[str, Examples]:
-    data, layers = job.data, job.model.layers
+def _load_arrays(job: Job, files: _Files) -> Source:
+    layers = job.model.layers
     may_hold_ids = not layers or any(isinstance(layer, Embedding) for layer in layers)
-    splits: dict[str, Examples] = {}
-    columns: Columns | None = None
-    for split, files in data.splits().items():
-        if isinstance(files, str):
-            splits[split], found = read_table(
-                _file(job, split, files),
-                target=data.target,
-                header=data.header,
-                decimal=data.decimal,
-                like=columns,
-            )
-            if split == "train":
-                columns = found
-        else:
-            x, y = _file(job, f"{split}.x", files.x), _file(job, f"{split}.y", files.y)
-            mask = _file(job, f"{split}.mask", files.mask) if files.mask else None
-            splits[split] = read_arrays(x, y, mask, keep_integers=may_hold_ids)
-    return splits
+    encoding = ArrayEncoding(keep_integers=may_hold_ids)
+    splits = {split: encoding.read(own, need_targets=True) for split, own in files.items()}
+    check_shapes(splits)
+    return _source(with_holdout(job, splits), {}, encoding)
 
 
-def _read_text(job: Job) -> tuple[dict[str, Examples], dict[str, Any]]:
-    """The vocabulary is the characters of all splits, in the order of their bytes."""
-    files = {split: _file(job, split, str(name)) for split, name in job.data.splits().items()}
-    texts = {split: text.read_characters(file) for split, file in files.items()}
-    vocabulary = np.unique(np.concatenate([np.unique(codes) for codes in texts.values()]))
-    if job.data.holdout is not None:
-        kept = len(texts["train"]) - _held_out(job, len(texts["train"]))
-        texts["train"], texts["test"] = np.split(texts["train"], [kept])
-        files["test"] = files["train"]
-    assert job.data.context is not None
-    splits = {
-        split: text.windows(
-            vocabulary.searchsorted(codes), job.data.context, files[split], split == "train"
+def _load_tables(job: Job, files: _Files) -> Source:
+    data, splits, columns = job.data, {}, None
+    for split, (file,) in files.items():
+        splits[split], columns = read_table(
+            file, target=data.target, header=data.header, decimal=data.decimal, like=columns
         )
+    return _source(with_holdout(job, splits), {}, ArrayEncoding(keep_integers=False))
+
+
+def _load_text(job: Job, files: _Files) -> Source:
+    """The vocabulary is the characters of all splits, in the order of their bytes."""
+    first = {split: own[0] for split, own in files.items()}
+    texts = {
+        split: np.concatenate([text.read_characters(file) for file in own])
+        for split, own in files.items()
+    }
+    known = np.unique(np.concatenate([np.unique(codes) for codes in texts.values()]))
+    if job.data.holdout is not None:
+        kept = len(texts["train"]) - held_out_count(job, len(texts["train"]))
+        texts["train"], texts["test"] = np.split(texts["train"], [kept])
+        first["test"] = first["train"]
+    context, vocabulary = job.data.context, "".join(map(chr, known))
+    assert context is not None
+    splits = {
+        split: text.windows(known.searchsorted(codes), context, first[split], split == "train")
         for split, codes in texts.items()
     }
-    return splits, {"vocabulary": "".join(map(chr, vocabulary))}
+    encoding = TextEncoding(vocabulary=vocabulary, context=context)
+    return _source(splits, {"vocabulary": vocabulary}, encoding)
 
 
-def _call_python(job: Job, reference: str) -> tuple[dict[str, Examples], dict[str, Any]]:
+def _call_python(job: Job, reference: str) -> Source:
     code = load_code(job, "data.python", reference, job.data.options)
     try:
         made = code.function(Path(job.data.root))
@@ -112,44 +139,5 @@ def _call_python(job: Job, reference: str) -> tuple[dict[str, Examples], dict[st
         for split in SPLITS
         if split in made
     }
-    return splits, facts
-
-
-def _check_shapes(examples: Examples, train: Examples) -> None:
-    if examples.columns.keys() != train.columns.keys():
-        raise next(iter(examples.files.values())).error(
-            f"this split has {list(examples.columns)}, but the training set has "
-            f"{list(train.columns)}. Give every split the same columns."
-        )
-    for name, column in examples.columns.items():
-        if isinstance(column, list) and isinstance(train.columns[name], list):
-            continue
-        ours, theirs = examples.array(name)[0], train.array(name)[0]
-        if name == "y" and ours.size != theirs.size:
-            raise examples.files[name].error(
-                f"each example has {ours.size} target value(s), but those of data.train "
-                f"have {theirs.size}. Give every split targets of one shape."
-            )
-        if name != "y" and ours.shape != theirs.shape:
-            raise examples.files[name].error(
-                f"each example has shape {ours.shape}, but those of data.train have "
-                f"{theirs.shape}. Give every split examples of one shape."
-            )
-
-
-def _held_out(job: Job, count: int) -> int:
-    share = job.data.holdout or 0
-    held = round(count * share)
-    if not 0 < held < count:
-        raise job.origin.error(
-            "data.holdout",
-            f"{share} of {count} example(s) leaves none to {'train' if held else 'test'} on. "
-            "Change the share, or remove it.",
-        )
-    return held
-
-
-def _hold_out(job: Job, examples: Examples) -> tuple[Examples, Examples]:
-    held = _held_out(job, len(examples))
-    order = Stream(job.seed).split("holdout").permutation(len(examples))
-    return examples.take(np.sort(order[held:])), examples.take(np.sort(order[:held]))
+    check_shapes(splits)
+    return _source(with_holdout(job, splits), facts, PythonEncoding())

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from singa_py.data.batches import Batches
+from singa_py.data.encoding import Encoding
 from singa_py.data.feed import Dataset
 from singa_py.job.code import Code
 from singa_py.job.identity import resolved
@@ -38,6 +39,9 @@ class Training:
     """The tensors that `model.init_from` gives."""
     record: dict[str, Any]
     """The job as the run folder stores it."""
+    encoding: Encoding
+    remarks: list[str]
+    """What the reader inferred and noticed, as lines to print."""
 
 
 def prepare(job: Job) -> Training:
@@ -61,7 +65,21 @@ def prepare(job: Job) -> Training:
     if code:
         fingerprints["model"] = code.fingerprint
     record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
-    return Training(job, model, data, code, source.facts, batches, steps, grain, initial, record)
+    notes = [f"{split}: {note}" for split, each in source.splits.items() for note in each.notes]
+    return Training(
+        job=job,
+        model=model,
+        data=data,
+        code=code,
+        facts=source.facts,
+        batches=batches,
+        steps=steps,
+        grain=grain,
+        initial=initial,
+        record=record,
+        encoding=source.encoding,
+        remarks=[*source.encoding.describe(), *notes],
+    )
 
 
 def _check_size(job: Job, model: Model, grain: int) -> None:

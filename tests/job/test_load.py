@@ -62,7 +62,11 @@ MISTAKES = [
     ("[data]", f"seed = {2**63}\n[data]", "seed: is too large"),
     ("[data]", "[data]\nholdout = 1", "data.holdout: must be above 0 and below 1, not 1."),
     ("[data]", '[data]\nholdout = 0.5\ntest = "t"', "data.holdout: makes a test set, and so"),
-    ('"train.csv"', "3", "data.train: must be a string in quotes or a table with x and y, not 3."),
+    (
+        '"train.csv"',
+        "3",
+        "data.train: must be a string in quotes or a list or a table with x and y, not 3.",
+    ),
     ('"train.csv"', '{ x = "x" }', "data.train.y: missing."),
     ('"train.csv"', '{ x = "x", y = "y" }\ntarget = 0', "data.target: is for CSV files"),
     ('"train.csv"', r'"a\u0000"', "data.train: holds a NUL character."),
@@ -102,7 +106,8 @@ def test_overrides_apply_in_turn(tmp_path):
         "model.layers[-1].units = 6",
         "cluster.workers=2",
         "cluster.workers=3",
-        "data.train=a=b c.csv",
+        "data.root=a=b c",
+        'data.train={ x = "x", y = "y" }',
         'data.test={ x = "x", y = "y" }',
         "train.shuffle=false",
     )
