@@ -113,7 +113,7 @@ def test_overrides_apply_in_turn(tmp_path):
     )
     assert (job.model.layers[0].units, job.model.layers[2].units) == (5, 6)
     assert (job.seed, job.cluster.workers, job.train.shuffle) == (2**63 - 1, 3, False)
-    assert (job.data.train, job.data.test.y) == ("a=b c.csv", "y")
+    assert (job.data.root, job.data.test.y) == (str(tmp_path / "a=b c"), "y")
 
 
 @pytest.mark.parametrize(
