@@ -19,11 +19,11 @@ Margins = Margin | Annotated[tuple[Margin, ...], Meta(min_length=2, max_length=2
 class Conv2d(Layer, tag="conv2d", frozen=True):
     """Cross-correlation with `filters` learned windows."""
 
-    filters: Size
-    kernel: Sizes
-    stride: Sizes = 1
-    padding: Margins = 0
-    bias: bool = True
+    filters: Annotated[Size, Meta(description="The number of output channels.")]
+    kernel: Annotated[Sizes, Meta(description="The window: one number, or `[height, width]`.")]
+    stride: Annotated[Sizes, Meta(description="The window's step, given like `kernel`.")] = 1
+    padding: Annotated[Margins, Meta(description="Zeros on each side, given like `kernel`.")] = 0
+    bias: Annotated[bool, Meta(description="Whether to add a learned bias.")] = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         shape = (self.filters, x.dim.shape[0], *pair(self.kernel))
@@ -31,20 +31,25 @@ class Conv2d(Layer, tag="conv2d", frozen=True):
 
 
 class _Pool(Layer, frozen=True):
-    kernel: Sizes
-    stride: Sizes | None = None
-    padding: Margins = 0
+    kernel: Annotated[Sizes, Meta(description="The window: one number, or `[height, width]`.")]
+    stride: Annotated[
+        Sizes | None,
+        Meta(description="The window's step, given like `kernel` and by default equal to it."),
+    ] = None
+    padding: Annotated[
+        Margins, Meta(description="On each side, given like `kernel` and at most half of it.")
+    ] = 0
 
 
 class MaxPool2d(_Pool, tag="max_pool2d", frozen=True):
-    """Each window's largest value. The stride defaults to the kernel."""
+    """Each window's largest value."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.max_pool2d(x, self.kernel, self.stride, self.padding)
 
 
 class AvgPool2d(_Pool, tag="avg_pool2d", frozen=True):
-    """Each window's mean, padding included. The stride defaults to the kernel."""
+    """Each window's mean, padding included."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.avg_pool2d(x, self.kernel, self.stride, self.padding)

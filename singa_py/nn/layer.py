@@ -21,12 +21,30 @@ NonNegative = Annotated[float, Meta(ge=0)]
 class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Settings, which are a job file's keys. Call it as `layer(scope, x)` to add its nodes."""
 
-    name: Name | None = None
-    inputs: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
-    tie: Name | None = None
-    frozen: bool = False
-    lr_scale: NonNegative = 1.0
-    decay_scale: NonNegative = 1.0
+    name: Annotated[
+        Name | None,
+        Meta(
+            description="Unique; by default its position. It prefixes the layer's tensors in "
+            "`model.safetensors`."
+        ),
+    ] = None
+    inputs: Annotated[
+        Annotated[tuple[Name, ...], Meta(min_length=1)] | None,
+        Meta(
+            description='Earlier layers, or columns such as `"x"`; by default the layer before. '
+            "`add` and `concat` take several. The last layer feeds the loss."
+        ),
+    ] = None
+    tie: Annotated[
+        Name | None,
+        Meta(
+            description="An earlier layer, whose tensors this one uses wherever their names "
+            "agree. The model file holds them under both names."
+        ),
+    ] = None
+    frozen: Annotated[bool, Meta(description="Keeps its tensors as they start.")] = False
+    lr_scale: Annotated[NonNegative, Meta(description="Multiplies the updater's rate.")] = 1.0
+    decay_scale: Annotated[NonNegative, Meta(description="Multiplies the weight decay.")] = 1.0
 
     _joins: ClassVar[bool] = False
     """Whether it takes several inputs."""

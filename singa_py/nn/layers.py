@@ -1,7 +1,9 @@
 """Layers for values of any kind."""
 
 import functools
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from singa_py import graph
 from singa_py.graph import Expression
@@ -15,20 +17,28 @@ from singa_py.nn.scope import Scope
 class Linear(Layer, tag="linear", frozen=True):
     """An affine map of the last axis."""
 
-    units: Size
-    bias: bool = True
+    units: Annotated[Size, Meta(description="The number of outputs.")]
+    bias: Annotated[bool, Meta(description="Whether to add a learned bias.")] = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.linear(x, *weight_and_bias(scope, (self.units, x.dim.shape[-1]), self.bias))
 
 
 class Embedding(Layer, tag="embedding", frozen=True):
-    """A row of `units` for each id. `rows` defaults to the data's highest id, plus one."""
+    """A learned row for each id of a column."""
 
-    units: Size
-    rows: Size | None = None
-    sparse: bool = False
-    std: NonNegative = 1.0
+    units: Annotated[Size, Meta(description="The length of a row.")]
+    rows: Annotated[
+        Size | None, Meta(description="By default the data's highest id, plus one.")
+    ] = None
+    sparse: Annotated[
+        bool,
+        Meta(
+            description="A step reads, sums and updates only the touched rows, and the others get "
+            "no decay or momentum."
+        ),
+    ] = False
+    std: Annotated[NonNegative, Meta(description="The initial standard deviation.")] = 1.0
 
     def _build(self, scope: Scope, x: Any) -> Expression:
         if not isinstance(x, Ids):
@@ -47,7 +57,9 @@ class Relu(Layer, tag="relu", frozen=True):
 class Gelu(Layer, tag="gelu", frozen=True):
     """x times the normal distribution function of x."""
 
-    approximate: Literal["none", "tanh"] = "none"
+    approximate: Annotated[
+        Literal["none", "tanh"], Meta(description='`"tanh"` takes the usual fit.')
+    ] = "none"
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.gelu(x, self.approximate)
@@ -68,9 +80,9 @@ class Sigmoid(Layer, tag="sigmoid", frozen=True):
 
 
 class Dropout(Layer, tag="dropout", frozen=True):
-    """In training, zeroes each element with probability `p`."""
+    """Zeroes elements at random, and scales the others to match. It is off in evaluation."""
 
-    p: Share = 0.5
+    p: Annotated[Share, Meta(description="The probability of a zero.")] = 0.5
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return scope.dropout(x, self.p)
@@ -96,9 +108,12 @@ class Add(Layer, tag="add", frozen=True):
 
 
 class Concat(Layer, tag="concat", frozen=True):
-    """Its inputs joined along an example's axis: by default an image's first, else the last."""
+    """Its inputs, joined end to end."""
 
-    axis: int | None = None
+    axis: Annotated[
+        int | None,
+        Meta(description="An example's axis; by default an image's channels, or else the last."),
+    ] = None
     _joins = True
 
     def _build(self, scope: Scope, *inputs: Expression) -> Expression:
@@ -115,7 +130,7 @@ def _scale_and_shift(scope: Scope, size: int) -> tuple[Expression, Expression]:
 class LayerNorm(Layer, tag="layer_norm", frozen=True):
     """Normalises the last axis."""
 
-    eps: Positive = 1e-5
+    eps: Annotated[Positive, Meta(description="Added to the variance.")] = 1e-5
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.layer_norm(x, *_scale_and_shift(scope, x.dim.shape[-1]), self.eps)
@@ -127,8 +142,10 @@ class BatchNorm(Layer, tag="batch_norm", frozen=True):
     Evaluation, a frozen layer and a grain with one value a channel use the running statistics.
     """
 
-    eps: Positive = 1e-5
-    momentum: Share = 0.1
+    eps: Annotated[Positive, Meta(description="Added to the variance.")] = 1e-5
+    momentum: Annotated[
+        Share, Meta(description="How far the running statistics move, once a step.")
+    ] = 0.1
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         channels = x.dim.shape[0]

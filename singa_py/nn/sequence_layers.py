@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from singa_py import graph
 from singa_py.graph import Expression
@@ -13,9 +15,9 @@ from singa_py.nn.scope import Scope
 
 
 class _Recurrent(Layer, frozen=True):
-    units: Size
-    bias: bool = True
-    last: bool = False
+    units: Annotated[Size, Meta(description="The size of the state.")]
+    bias: Annotated[bool, Meta(description="Whether to add learned biases.")] = True
+    last: Annotated[bool, Meta(description="Keeps only the final time.")] = False
     _reads_time = True
 
     def _run(
@@ -46,7 +48,7 @@ class Gru(_Recurrent, tag="gru", frozen=True):
 class Positions(Layer, tag="positions", frozen=True):
     """Adds a learned vector for each time."""
 
-    std: NonNegative = 1.0
+    std: Annotated[NonNegative, Meta(description="The initial standard deviation.")] = 1.0
     _reads_time = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
@@ -56,8 +58,8 @@ class Positions(Layer, tag="positions", frozen=True):
 class Attention(Layer, tag="attention", frozen=True):
     """Multi-head self-attention, with the tensors of `torch.nn.MultiheadAttention`."""
 
-    heads: Size
-    causal: bool = True
+    heads: Annotated[Size, Meta(description="The heads, which must divide the width.")]
+    causal: Annotated[bool, Meta(description="Whether a time is blind to later ones.")] = True
     _reads_time = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
@@ -75,12 +77,25 @@ class Attention(Layer, tag="attention", frozen=True):
 class Transformer(Layer, tag="transformer", frozen=True):
     """One block, with the tensors of `torch.nn.TransformerEncoderLayer` and the defaults of GPT."""
 
-    heads: Size
-    hidden: Size | None = None
-    causal: bool = True
-    activation: Literal["gelu", "relu"] = "gelu"
-    norm_first: bool = True
-    dropout: Share = 0.0
+    heads: Annotated[Size, Meta(description="The heads, which must divide the width.")]
+    hidden: Annotated[
+        Size | None,
+        Meta(description="The units of the feed-forward part; by default four times the width."),
+    ] = None
+    causal: Annotated[bool, Meta(description="Whether a time is blind to later ones.")] = True
+    activation: Annotated[
+        Literal["gelu", "relu"], Meta(description="That of the feed-forward part.")
+    ] = "gelu"
+    norm_first: Annotated[
+        bool, Meta(description="Normalises before each branch, not after each sum.")
+    ] = True
+    dropout: Annotated[
+        Share,
+        Meta(
+            description="The probability of a zero after each branch and after the activation. "
+            "Attention weights have no dropout."
+        ),
+    ] = 0.0
     _reads_time = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:

@@ -17,11 +17,26 @@ class Standing(Struct, frozen=True):
 
 
 class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    every: Count | None = None
-    patience: Count = 3
-    metric: str = "loss"
-    goal: Literal["min", "max"] | None = None
-    min_delta: Annotated[float, Meta(ge=0)] = 0.0
+    """Ends the run when the validation set stops improving. The best model is saved and tested."""
+
+    every: Annotated[
+        Count | None,
+        Meta(
+            description="Steps between checks; by default an epoch. The last step is checked too."
+        ),
+    ] = None
+    patience: Annotated[
+        Count,
+        Meta(description="The run ends when this many checks in a row fail to beat the best."),
+    ] = 3
+    metric: Annotated[str, Meta(description="The metric to watch.")] = "loss"
+    goal: Annotated[
+        Literal["min", "max"] | None,
+        Meta(description="By default `loss` and `rmse` are to fall, and any other metric to rise."),
+    ] = None
+    min_delta: Annotated[
+        float, Meta(ge=0, description="A check must beat the best by more than this.")
+    ] = 0.0
 
     def judge(self, standing: Standing, step: int, score: float) -> Standing:
         goal = self.goal or ("min" if self.metric in ("loss", "rmse") else "max")

@@ -11,15 +11,23 @@ from singa_py.optim.schedules import AnySchedule, Constant
 
 NonNegative = Annotated[float, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
-Epsilon = Annotated[float, Meta(ge=1e-37)]  # float32 holds no less
+Rate = Annotated[NonNegative, Meta(description="The learning rate.")]
+# float32 holds no less.
+Epsilon = Annotated[float, Meta(ge=1e-37, description="Keeps the divisor above 0.")]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
+Momentum = Annotated[Decay, Meta(description="The share of the velocity that a step keeps.")]
 
 
 class Updater(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
-    lr: NonNegative = 1e-3
-    weight_decay: NonNegative = 0.0
-    clip_norm: Positive | None = None
-    schedule: AnySchedule = Constant()
+    lr: Rate = 1e-3
+    weight_decay: Annotated[
+        NonNegative, Meta(description="This multiple of each weight is added to its gradient.")
+    ] = 0.0
+    clip_norm: Annotated[
+        Positive | None,
+        Meta(description="The gradient, over all parameters, is scaled down to at most this norm."),
+    ] = None
+    schedule: Annotated[AnySchedule, Meta(description="Sets the rate of each step.")] = Constant()
 
     @property
     def rule(self) -> update.Rule:
@@ -34,7 +42,9 @@ class Updater(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknow
 
 
 class Sgd(Updater, tag="sgd", frozen=True, kw_only=True):
-    momentum: Decay = 0.0
+    """Stochastic gradient descent."""
+
+    momentum: Momentum = 0.0
 
     @property
     def rule(self) -> update.Rule:
@@ -45,7 +55,9 @@ class Sgd(Updater, tag="sgd", frozen=True, kw_only=True):
 
 
 class Nesterov(Sgd, tag="nesterov", frozen=True, kw_only=True):
-    momentum: Decay = 0.9
+    """Stochastic gradient descent with Nesterov's momentum."""
+
+    momentum: Momentum = 0.9
 
     @property
     def rule(self) -> update.Rule:
@@ -53,7 +65,9 @@ class Nesterov(Sgd, tag="nesterov", frozen=True, kw_only=True):
 
 
 class Adagrad(Updater, tag="adagrad", frozen=True, kw_only=True):
-    lr: NonNegative = 1e-2
+    """Divides by the root of the sum of squared gradients."""
+
+    lr: Rate = 1e-2
     eps: Epsilon = 1e-10
 
     @property
@@ -65,10 +79,12 @@ class Adagrad(Updater, tag="adagrad", frozen=True, kw_only=True):
 
 
 class Rmsprop(Updater, tag="rmsprop", frozen=True, kw_only=True):
-    lr: NonNegative = 1e-2
-    alpha: Decay = 0.99
+    """Divides by the root of a running mean of squared gradients."""
+
+    lr: Rate = 1e-2
+    alpha: Annotated[Decay, Meta(description="The decay of the running mean.")] = 0.99
     eps: Epsilon = 1e-8
-    momentum: Decay = 0.0
+    momentum: Momentum = 0.0
 
     @property
     def rule(self) -> update.Rule:
@@ -79,8 +95,10 @@ class Rmsprop(Updater, tag="rmsprop", frozen=True, kw_only=True):
 
 
 class Adadelta(Updater, tag="adadelta", frozen=True, kw_only=True):
-    lr: NonNegative = 1.0
-    rho: Decay = 0.9
+    """Scales by running means of squared updates and squared gradients."""
+
+    lr: Rate = 1.0
+    rho: Annotated[Decay, Meta(description="The decay of the running means.")] = 0.9
     eps: Epsilon = 1e-6
 
     @property
@@ -92,7 +110,11 @@ class Adadelta(Updater, tag="adadelta", frozen=True, kw_only=True):
 
 
 class Adam(Updater, tag="adam", frozen=True, kw_only=True):
-    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """A running mean of gradients, over the root of one of their squares."""
+
+    betas: Annotated[
+        tuple[Decay, Decay], Meta(description="The decays for the gradients and for their sizes.")
+    ] = (0.9, 0.999)
     eps: Epsilon = 1e-8
 
     @property
@@ -105,7 +127,11 @@ class Adam(Updater, tag="adam", frozen=True, kw_only=True):
 
 
 class AdamW(Adam, tag="adamw", frozen=True, kw_only=True):
-    weight_decay: NonNegative = 0.01
+    """Adam, with the weight decay kept out of the gradient."""
+
+    weight_decay: Annotated[
+        NonNegative, Meta(description="Each step shrinks the weights by this times the rate.")
+    ] = 0.01
 
     @property
     def rule(self) -> update.Rule:
@@ -113,7 +139,9 @@ class AdamW(Adam, tag="adamw", frozen=True, kw_only=True):
 
 
 class Adamax(Adam, tag="adamax", frozen=True, kw_only=True):
-    lr: NonNegative = 2e-3
+    """Adam, with a decaying maximum of the gradients' sizes as the divisor."""
+
+    lr: Rate = 2e-3
 
     @property
     def rule(self) -> update.Rule:
