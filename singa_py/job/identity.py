@@ -1,6 +1,6 @@
 """A job as a run folder records it, and the part of that record that decides the result."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ def resolved(job: Job, *, steps: int, grain: int, fingerprints: dict[str, str]) 
 
 def identity(resolved: dict[str, Any]) -> dict[str, object]:
     """What decides the result, by dotted key. Runs with equal identities give the same bits."""
-    return dict(_leaves(resolved, ""))
+    return dict(leaves(resolved, without=_WITHOUT_EFFECT))
 
 
 def _plain(value: Any) -> Any:
@@ -51,14 +51,17 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _leaves(value: object, key: str) -> Iterator[tuple[str, object]]:
-    if key in _WITHOUT_EFFECT:
+def leaves(
+    value: object, key: str = "", without: Container[str] = ()
+) -> Iterator[tuple[str, object]]:
+    """The values within tables and lists of tables, by dotted key."""
+    if key in without:
         return
     if isinstance(value, dict):
         for name, entry in value.items():
-            yield from _leaves(entry, child_key(key, name))
+            yield from leaves(entry, child_key(key, name), without)
     elif isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
         for index, entry in enumerate(value):
-            yield from _leaves(entry, child_key(key, index))
+            yield from leaves(entry, child_key(key, index), without)
     else:
         yield key, value
