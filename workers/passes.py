@@ -39,8 +39,8 @@ class Outcome(NamedTuple):
 class _Plan:
     def __init__(self, training: Training, weights: Weights, task: Task, arena: Arena) -> None:
         model, rows = training.model, len(task.chosen)
-        self.feed = Feed(training.data[task.split], task.chosen, training.grain)
         self.address = None if task.address is None else np.zeros(2, np.int64)
+        self.feed = Feed(training.data[task.split], task.chosen, training.grain, self.address)
         self._program, self._tallies = Program(arena), model.tallies
         gradients: dict[str, np.ndarray | RowGradient] = {}
         if task.dense is not None:
@@ -80,9 +80,9 @@ class PlannedPasses:
         if key not in self._plans:
             self._plans[key] = _Plan(self._training, self._weights, task, self._arena)
         plan = self._plans[key]
-        plan.feed.load(task.chosen)
         if plan.address is not None and task.address is not None:
             plan.address[:] = task.address
+        plan.feed.load(task.chosen)
         self._stopwatch.enter("compute")
         return plan.run()
 
@@ -109,10 +109,10 @@ class EagerPasses:
 
     def run(self, task: Task) -> Outcome:
         training, parameters = self._training, self._weights.parameters
-        model, feed = training.model, Feed(training.data[task.split], task.chosen, training.grain)
+        model, address = training.model, None if task.address is None else np.array(task.address)
+        feed = Feed(training.data[task.split], task.chosen, training.grain, address)
         self._stopwatch.enter("compute")
         with _graph_for_a_grain() as cg:
-            address = None if task.address is None else np.array(task.address)
             terms, moves = model.trace(feed, parameters, address)
             for parameter in parameters.values():
                 parameter.zero_gradient()

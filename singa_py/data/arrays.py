@@ -1,6 +1,5 @@
 """Examples from a pair of array files. IDX and .npy differ only in their headers."""
 
-import gzip
 import io
 import math
 import os
@@ -93,8 +92,8 @@ def _header(file: DataFile, stream: io.BufferedIOBase) -> _Header:
         )
     else:
         raise file.error(
-            "this is neither an IDX nor a .npy file. Save each array with numpy.save (not savez); "
-            'a CSV file is given alone, as in train = "file.csv".'
+            "this is neither an IDX nor a .npy file. Save each array with numpy.save; "
+            'a CSV or .npz file is given alone, as in train = "file.csv".'
         )
     if header.dtype.kind not in "biuf":
         raise file.error(
@@ -125,7 +124,7 @@ def _check_size(
 ) -> None:
     """Refuse a header that promises more than the file or the machine can hold."""
     count = math.prod(header.shape)
-    ratio = _MAX_GZIP_RATIO if isinstance(stream, gzip.GzipFile) else 1
+    ratio = 1 if isinstance(stream, io.BufferedReader) else _MAX_GZIP_RATIO
     if count * header.dtype.itemsize > file.path.stat().st_size * ratio:
         raise file.error(_truncated(header))
     needed = count * dtype.itemsize

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa_py.data.files import DataFile
+from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
 from singa_py.graph.ops.losses import IGNORED
 
-Column = NDArray[Any] | list[Any]
+Column = NDArray[Any] | list[Any] | SparseRows
 
 _LAST_EXACT_FLOAT = 2**24
 
@@ -31,6 +32,8 @@ class Examples:
     """For a column that is a view of overlapping windows, the array under them."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the user, such as the count of categories that training never saw."""
+    names: list[str] = field(default_factory=list)
+    """Each example's path, where an example is a file of its own."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -47,6 +50,8 @@ class Examples:
         column = self.columns[name]
         if isinstance(column, list):
             raise self.files[name].error(f"the column {name!r} is a list. Make it a NumPy array.")
+        if isinstance(column, SparseRows):
+            raise self.files[name].error("sparse inputs are not ids. Begin with a linear layer.")
         return column
 
     def values(self, name: str) -> NDArray[Any]:
@@ -58,7 +63,8 @@ class Examples:
 
     def take(self, indices: NDArray[np.intp]) -> "Examples":
         columns = {name: pick(column, indices) for name, column in self.columns.items()}
-        return replace(self, columns=columns, places=self.places[indices], sources={})
+        names = [self.names[i] for i in indices] if self.names else []
+        return replace(self, columns=columns, places=self.places[indices], sources={}, names=names)
 
     def place(self, index: int) -> str:
         """Where the user finds an example, such as "line 12"."""
@@ -189,6 +195,8 @@ def add_to_digest(digest: "hashlib._Hash", value: object) -> None:
             case dict() as entries:
                 digest.update(b"{")
                 pending.append(list(entries.items()))
+            case SparseRows() as rows:
+                pending += rows.width, rows.starts, rows.features, rows.values
             case np.ndarray() | np.generic() as array if array.dtype.kind in "biufSU":
                 digest.update(f"{array.dtype.name}{array.shape}".encode())
                 digest.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)

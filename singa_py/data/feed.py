@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from singa_py.data.augment import Augmentation
 from singa_py.data.examples import Column, pick
 from singa_py.data.normalize import Scaling
+from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import Ids
 from singa_py.kernels.program import Program, aligned
 from singa_py.kernels.rows import gather_scaled
+from singa_py.kernels.sparse_product import SparseBatch
 from singa_py.tensor import SelectTensor, Table, Tensor, TensorContainer
 
 
@@ -21,6 +24,8 @@ class Dataset:
     scaling: Scaling | None
     extremes: dict[str, tuple[int, ...]]
     """Of each column of whole numbers, over all splits."""
+    augmentation: Augmentation | None = None
+    """Of column x, after its scaling, in training alone."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -29,8 +34,14 @@ class Dataset:
 class Feed:
     """Some examples of a data set. Each buffer that it has handed out follows `load`."""
 
-    def __init__(self, dataset: Dataset, chosen: np.ndarray, grain: int) -> None:
-        self.rows = len(chosen)
+    def __init__(
+        self, dataset: Dataset, chosen: np.ndarray, grain: int, address: np.ndarray | None = None
+    ) -> None:
+        """In training, `address` holds the step and the first example's place in its batch.
+
+        It is read again at each `load`.
+        """
+        self.rows, self._address = len(chosen), address
         self._dataset, self._chosen, self._grain = dataset, np.array(chosen, np.int64), grain
         self._refills: list[Callable[[], object]] = []
 
@@ -43,11 +54,27 @@ class Feed:
         """(rows, *shape), where one number an example has shape (1,)."""
         if isinstance(column, SelectTensor):
             buffer = self._selected(column)
+        elif isinstance(self._dataset.columns.get(column), SparseRows):
+            buffer = aligned(self._sparse_rows(column).shape)
+            self._keep_filled(lambda: np.copyto(buffer, self._sparse_rows(column).dense()))
         elif column == "x" and self._dataset.scaling is not None:
             buffer = self._scaled(self._array(column), self._dataset.scaling)
         else:
             buffer = self._copied(self._array(column), np.float32)
         return buffer if buffer.ndim > 1 else buffer[:, None]
+
+    def sparse(self, column: str) -> SparseBatch | None:
+        """None unless the column is sparse."""
+        if not isinstance(stored := self._dataset.columns.get(column), SparseRows):
+            return None
+        batch = SparseBatch(self.rows, stored.width, self.rows * stored.longest)
+
+        def refill() -> None:
+            rows = self._sparse_rows(column)
+            batch.fill(rows.starts, rows.features, rows.values)
+
+        self._keep_filled(refill)
+        return batch
 
     def ids(self, column: str) -> Ids:
         array = self._array(column)
@@ -59,11 +86,12 @@ class Feed:
         """A copy of the columns: a Tensor for an array, and a list for a list."""
         table, scaling = Table(), self._dataset.scaling
         for name, column in self._dataset.columns.items():
-            if name == "x" and scaling is not None:
+            if isinstance(column, SparseRows) or (name == "x" and scaling is not None):
                 table[name] = Tensor(self.floats(name))
+            elif isinstance(column, list):
+                table[name] = pick(column, self._chosen)
             else:
-                picked = pick(column, self._chosen)
-                table[name] = picked if isinstance(picked, list) else Tensor(picked)
+                table[name] = Tensor(column[self._chosen])
         return table
 
     def _array(self, name: str) -> np.ndarray:
@@ -72,6 +100,12 @@ class Feed:
             arrays = [name for name in columns if isinstance(columns[name], np.ndarray)]
             raise ValueError(f"the data has no array column {name!r}; it has {arrays}")
         return column
+
+    def _sparse_rows(self, name: str) -> SparseRows:
+        column, scaling = self._dataset.columns[name], self._dataset.scaling
+        assert isinstance(column, SparseRows)
+        rows = column[self._chosen]
+        return rows if scaling is None else rows.divided(scaling.scale)
 
     def _keep_filled(self, refill: Callable[[], object]) -> None:
         refill()
@@ -85,6 +119,8 @@ class Feed:
     def _scaled(self, column: np.ndarray, scaling: Scaling) -> np.ndarray:
         buffer, program = aligned((self.rows, *column.shape[1:])), Program()
         gather_scaled(program, buffer, column, self._chosen, *scaling.spread(column.shape[1:]))
+        if self._dataset.augmentation and self._address is not None:
+            buffer = self._dataset.augmentation.apply(program, buffer, self._address)
         self._keep_filled(program.run)
         return buffer
 
@@ -94,7 +130,9 @@ class Feed:
         def refill() -> None:
             # A transformer sees one grain at a time, however many are in hand.
             for start in range(0, self.rows, self._grain):
-                grain = Feed(self._dataset, self._chosen[start : start + self._grain], self._grain)
+                chosen = self._chosen[start : start + self._grain]
+                address = None if self._address is None else self._address + np.array([0, start])
+                grain = Feed(self._dataset, chosen, self._grain, address)
                 values = np.asarray(selector.forward(grain.table()))
                 if not container.n_element:
                     container.resize((self.rows, *values.shape[1:]))

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import ZipExtFile
 
 from singa_py.errors import JobError
 
@@ -27,7 +28,7 @@ class DataFile:
         return JobError(f"{self.named_by}: {self.path}: {problem}")
 
     @contextmanager
-    def open(self) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    def open(self) -> Iterator[io.BufferedReader | gzip.GzipFile | ZipExtFile]:
         """The file's bytes, unzipped if need be. A failure to read them becomes a JobError."""
         try:
             # A pipe would block here, and could not be read again by each worker.

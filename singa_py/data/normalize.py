@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from singa_py.data.sparse import SparseRows
 from singa_py.kernels.rows import power_sums
 
 
@@ -32,12 +33,24 @@ def _channel_means(x: np.ndarray, centres: list[float], square: bool) -> list[fl
     return [math.fsum(parts.ravel().tolist()) / (x.size // channels) for parts in by_channel]
 
 
-def fit(kind: Literal["standard", "unit", "none"], x: np.ndarray, by_last_axis: bool) -> Scaling:
+def _by_largest(x: SparseRows) -> Scaling:
+    """Centring would fill in the zeros, and a rare feature's deviation would make it huge."""
+    largest = np.zeros(x.width, np.float32)
+    np.maximum.at(largest, x.features, abs(x.values))
+    largest[largest == 0] = 1
+    return Scaling(np.zeros(x.width, np.float32), largest)
+
+
+def fit(
+    kind: Literal["standard", "unit", "none"], x: np.ndarray | SparseRows, by_last_axis: bool
+) -> Scaling:
     """By an example's first axis, or its last. One with two axes is an image of one channel."""
     if kind != "standard":
         return Scaling(
             np.zeros(1, np.float32), np.full(1, 255 if kind == "unit" else 1, np.float32)
         )
+    if isinstance(x, SparseRows):
+        return _by_largest(x)
     if by_last_axis or x.ndim in (1, 3):
         x = x.reshape(-1, x.shape[-1]) if by_last_axis else x[:, None]
     means = _channel_means(x, [0.0] * x.shape[1], square=False)

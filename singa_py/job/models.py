@@ -11,6 +11,7 @@ from singa_py.data import examples as forms
 from singa_py.data import normalize
 from singa_py.data.examples import Column, Examples
 from singa_py.data.feed import Dataset, Feed
+from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import extremes_of
 from singa_py.graph.op import Shape
 from singa_py.job.code import Code, load_code
@@ -99,6 +100,8 @@ def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
     tables = [layer for layer in layers.readers[name] if isinstance(layer, Embedding)]
     if tables:
         return forms.row_ids(examples, name, min((t.rows for t in tables if t.rows), default=None))
+    if isinstance(examples.columns[name], SparseRows):
+        return examples.columns[name]
     column = examples.array(name)
     column = column.astype(np.float32) if column.dtype == np.int64 else column
     # Examples of two axes are images of one channel, unless the model reads sequences.
@@ -137,7 +140,7 @@ def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int
 
 def _scaling(job: Job, train: Examples, is_sequence: bool) -> normalize.Scaling | None:
     x = train.columns.get("x")
-    if not isinstance(x, np.ndarray) or x.dtype == np.int64:
+    if x is None or isinstance(x, list) or x.dtype == np.int64:
         return None
     return normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
 
@@ -151,7 +154,8 @@ def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, D
                 extremes[name] = tuple(n for array in arrays for n in extremes_of(array))
     datasets = {}
     for split, examples in splits.items():
-        if scaling is not None and examples.x.dtype == np.int64:
+        x = examples.columns.get("x")
+        if scaling is not None and isinstance(x, np.ndarray) and x.dtype == np.int64:
             examples = examples.with_column("x", examples.x.astype(np.float32))
         datasets[split] = Dataset(examples.columns, scaling, extremes)
     return datasets

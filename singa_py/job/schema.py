@@ -8,12 +8,14 @@ from msgspec import Meta, Struct, convert
 
 from singa_py.errors import JobError
 from singa_py.nn.layer_list import AnyLayer
+from singa_py.nn.layers import Embedding
 from singa_py.nn.losses import AnyLoss, Loss, LossName
 from singa_py.optim import AnyUpdater
 from singa_py.optim.stopping import EarlyStopping
 
 Count = Annotated[int, Meta(ge=1)]
 PathText = Annotated[str, Meta(min_length=1)]
+Side = Annotated[int, Meta(ge=1, le=2**14)]
 Paths = PathText | Annotated[tuple[PathText, ...], Meta(min_length=1)]
 Format = Literal["table", "images", "cifar", "libsvm", "npz", "text"]
 
@@ -53,6 +55,24 @@ class Data(_Table, frozen=True, kw_only=True):
     ] = {}
     holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
     normalize: Literal["standard", "unit", "none"] = "standard"
+    resize: Annotated[
+        Side | Annotated[tuple[Side, ...], Meta(min_length=2, max_length=2)] | None,
+        Meta(
+            description="The size that picture files are stretched to: one number, or "
+            "[height, width]. Default: the commonest size among the training pictures."
+        ),
+    ] = None
+    crop: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        Meta(
+            description="In training, pad each image by this many pixels on every side, "
+            "and cut out its own size at a random place.",
+        ),
+    ] = None
+    flip: Annotated[
+        bool | None,
+        Meta(description="In training, mirror a random half of the images left to right."),
+    ] = None
 
     def splits(self) -> dict[str, str | tuple[str, ...] | ArrayFiles]:
         """The files of each split that has some, the training set first."""
@@ -69,6 +89,10 @@ class Model(_Table, frozen=True, kw_only=True):
     options: dict[str, Any] = {}
     static: bool = False
     init_from: PathText | None = None
+
+    @property
+    def may_read_ids(self) -> bool:
+        return not self.layers or any(isinstance(layer, Embedding) for layer in self.layers)
 
     @property
     def full_loss(self) -> Loss:

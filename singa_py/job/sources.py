@@ -12,17 +12,16 @@ from singa_py.data.columns import check_plain, from_columns
 from singa_py.data.encoding import ArrayEncoding, Encoding, PythonEncoding, TextEncoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
+from singa_py.data.picture_files import ENDINGS
 from singa_py.data.table import read_table
+from singa_py.job import images, libsvm, npz
 from singa_py.job.code import load_code
 from singa_py.job.schema import SPLITS, ArrayFiles, Job
 from singa_py.job.splits import Source, check_shapes, fingerprints_of, held_out_count, with_holdout
-from singa_py.nn.layers import Embedding
 
 _Files = dict[str, list[DataFile]]
 
-_BY_SUFFIX = {".npz": "npz", ".bin": "cifar"} | dict.fromkeys(
-    (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"), "images"
-)
+_BY_SUFFIX = {".npz": "npz", ".bin": "cifar"} | dict.fromkeys(ENDINGS, "images")
 _LIBSVM_LINE = re.compile(rb"^[ \t]*[-+.\w]+([ \t]+(qid|\d+):[-+.\deE]+)+[ \t]*(#.*)?\r?$")
 _SNIFFED_BYTES = 1 << 16
 
@@ -37,6 +36,10 @@ def load_source(job: Job) -> Source:
     readers: dict[str, Callable[[Job, _Files], Source]] = {
         "table": _load_tables,
         "text": _load_text,
+        "images": images.load,
+        "cifar": images.load_cifar,
+        "libsvm": libsvm.load,
+        "npz": npz.load,
     }
     return readers[name](job, files)
 
@@ -76,9 +79,7 @@ def _source(splits: dict[str, Examples], facts: dict[str, Any], encoding: Encodi
 
 
 def _load_arrays(job: Job, files: _Files) -> Source:
-    layers = job.model.layers
-    may_hold_ids = not layers or any(isinstance(layer, Embedding) for layer in layers)
-    encoding = ArrayEncoding(keep_integers=may_hold_ids)
+    encoding = ArrayEncoding(keep_integers=job.model.may_read_ids)
     splits = {split: encoding.read(own, need_targets=True) for split, own in files.items()}
     check_shapes(splits)
     return _source(with_holdout(job, splits), {}, encoding)

@@ -12,6 +12,7 @@ from singa_py.data.encoding import Encoding
 from singa_py.data.feed import Dataset
 from singa_py.job.code import Code
 from singa_py.job.identity import resolved
+from singa_py.job.images import augmented
 from singa_py.job.models import fit_model
 from singa_py.job.schema import Job, default_grain
 from singa_py.job.sources import load_source
@@ -57,6 +58,7 @@ def prepare(job: Job) -> Training:
             key, f"{steps:,} steps is past the limit. Use {MOST_STEPS:,} at most."
         )
     model, data, code = fit_model(job, source, grain)
+    data["train"] = augmented(job, source, data["train"])
     _check_size(job, model, min(grain, max(map(len, data.values()))))
     _check_early_stopping(job, model, data)
     initial, fingerprints = _initial_tensors(job, model.declarations), dict(source.fingerprints)

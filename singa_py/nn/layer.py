@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from singa_py.graph import Expression, current_graph
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Shape
+from singa_py.kernels.sparse_product import SparseBatch
 from singa_py.nn.initial import Uniform
 from singa_py.nn.scope import Scope, Visit
 
@@ -51,7 +52,7 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
     _reads_time: ClassVar[bool] = False
     """Whether its examples are (time, features)."""
 
-    def __call__(self, scope: Scope, *inputs: Expression | Ids) -> Expression:
+    def __call__(self, scope: Scope, *inputs: Expression | Ids | SparseBatch) -> Expression:
         kind, first_node = str(self.__struct_config__.tag), len(current_graph()._nodes)
         if not inputs or (len(inputs) > 1 and not self._joins):
             raise ValueError(f"{kind} cannot take {len(inputs)} inputs")

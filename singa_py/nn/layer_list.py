@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
+from singa_py.kernels.sparse_product import SparseBatch
 from singa_py.nn import image_layers, layers, sequence_layers
 from singa_py.nn.layer import Layer
 from singa_py.nn.losses import BinaryCrossEntropy, Loss, Terms
@@ -75,9 +76,11 @@ class LayerList:
     def output(self, batch: Table, scope: Scope) -> Expression:
         values: dict[str, Expression] = {}
 
-        def read(source: str, layer: Layer) -> Expression | Ids:
+        def read(source: str, layer: Layer) -> Expression | Ids | SparseBatch:
             if isinstance(layer, layers.Embedding) and source not in self.layers:
                 return scope.ids(source)
+            if isinstance(layer, layers.Linear) and (rows := scope._call.inputs.sparse(source)):
+                return rows
             if source not in values:
                 values[source] = scope.input(source)
             return values[source]

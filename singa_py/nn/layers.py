@@ -9,6 +9,8 @@ from singa_py import graph
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
 from singa_py.graph.ops.norms import batch_moments
+from singa_py.graph.ops.sparse_linear import sparse_linear
+from singa_py.kernels.sparse_product import SparseBatch
 from singa_py.nn.initial import Constant, Normal
 from singa_py.nn.layer import Layer, NonNegative, Positive, Share, Size, weight_and_bias
 from singa_py.nn.scope import Scope
@@ -20,7 +22,9 @@ class Linear(Layer, tag="linear", frozen=True):
     units: Annotated[Size, Meta(description="The number of outputs.")]
     bias: Annotated[bool, Meta(description="Whether to add a learned bias.")] = True
 
-    def _build(self, scope: Scope, x: Expression) -> Expression:
+    def _build(self, scope: Scope, x: Expression | SparseBatch) -> Expression:
+        if isinstance(x, SparseBatch):
+            return sparse_linear(x, *weight_and_bias(scope, (self.units, x.width), self.bias))
         return graph.linear(x, *weight_and_bias(scope, (self.units, x.dim.shape[-1]), self.bias))
 
 

@@ -14,6 +14,7 @@ from singa_py.graph.computation import apply
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Dim
 from singa_py.graph.ops.draws import ExampleDraws, dropout
+from singa_py.kernels.sparse_product import SparseBatch
 from singa_py.nn.declarations import Declaration, Declarations, Kind
 from singa_py.nn.initial import Constant, Initial
 from singa_py.random import Stream
@@ -27,6 +28,7 @@ class Inputs(Protocol):
 
     def floats(self, column: str | SelectTensor) -> np.ndarray: ...
     def ids(self, column: str) -> Ids: ...
+    def sparse(self, column: str) -> SparseBatch | None: ...
     def table(self) -> Table: ...
 
 

@@ -1,0 +1,90 @@
+"""Examples from picture files, with a folder for each class."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.data.decode import Form, as_grey, decode, form_of
+from singa_py.data.encoding import Classes, Encoding
+from singa_py.data.examples import Column, Examples
+from singa_py.data.files import DataFile
+from singa_py.data.picture_files import Listing, Picture, classes_of, list_pictures
+from singa_py.kernels.pictures import resized
+
+_SURVEYED = 200  # pictures whose headers a survey reads
+_SHOWN_CLASSES = 20
+
+
+class ImageEncoding(Encoding, tag="images", frozen=True, kw_only=True):
+    target: Classes
+    shape: tuple[int, int, int]
+    """Channels (1 or 3), height and width."""
+
+    def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
+        return self.encode(list_pictures(files), need_targets)
+
+    def encode(self, listing: Listing, need_targets: bool) -> Examples:
+        pictures = listing.pictures
+        targets: dict[str, Column] = {"y": self._class_numbers(pictures)} if need_targets else {}
+        x, changed = self._pixels(pictures)
+        notes = [f"{count:,} picture(s) were {how}." for how, count in changed.items() if count]
+        return Examples(
+            {"x": x, **targets},
+            dict.fromkeys(["x", *targets], pictures[0].file),
+            np.arange(len(pictures)),
+            "row",
+            notes=listing.notes + notes,
+            names=[str(picture.file.path) for picture in pictures],
+        )
+
+    def describe(self) -> list[str]:
+        (channels, height, width), labels = self.shape, self.target.labels
+        shown = ", ".join(labels[:_SHOWN_CLASSES]) + ", ..." * (len(labels) > _SHOWN_CLASSES)
+        return [
+            f"Pictures: {'grey' if channels == 1 else 'colour'}, {height} high and {width} wide.",
+            f"{len(labels):,} classes: {shown}",
+        ]
+
+    def _class_numbers(self, pictures: list[Picture]) -> np.ndarray:
+        numbers = {label: number for number, label in enumerate(self.target.labels)}
+        for file, label, _ in pictures:
+            if label not in numbers:
+                raise file.error(
+                    f"its class {label!r} is one that training never saw. Move it to the folder "
+                    "of a known class, remove it, or train on pictures of this class too."
+                )
+        return np.array([numbers[picture.label] for picture in pictures], np.int64)
+
+    def _pixels(self, pictures: list[Picture]) -> tuple[np.ndarray, dict[str, int]]:
+        x = np.empty((len(pictures), *self.shape), np.uint8)
+        (channels, height, width), other_size, greyed = self.shape, 0, 0
+        for out, picture in zip(x, pictures, strict=True):
+            pixels = decode(picture.file)
+            if pixels.shape[:2] != (height, width):
+                pixels, other_size = resized(pixels, height, width), other_size + 1
+            if pixels.shape[2] > channels:
+                pixels, greyed = as_grey(pixels), greyed + 1
+            out[...] = pixels.transpose(2, 0, 1)
+        return x, {f"resized to {height} x {width}": other_size, "turned grey": greyed}
+
+
+def usual_form(pictures: Sequence[Picture]) -> Form:
+    """Grey if all are, and of the commonest size; of sizes that are as common, the first seen."""
+    forms = [form_of(picture.file) for picture in pictures]
+    (height, width), _ = Counter(form[1:] for form in forms).most_common(1)[0]
+    return Form(max(form.channels for form in forms), height, width)
+
+
+class Survey(NamedTuple):
+    classes: list[str]
+    pictures: int
+    form: Form
+
+
+def survey(files: Sequence[DataFile]) -> Survey:
+    """A quick look at a training set, which decodes nothing and opens a sample of its files."""
+    pictures = list_pictures(files).pictures
+    sample = pictures[:: len(pictures) // _SURVEYED + 1]
+    return Survey(classes_of(pictures), len(pictures), usual_form(sample))
