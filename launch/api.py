@@ -1,17 +1,21 @@
-"""`singa_py.train`: the command, for a script or a notebook."""
+"""`singa_py.train` and `singa_py.load`: the commands, for a script or a notebook."""
 
 import json
 import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from singa_py.errors import JobError, RunError
+from singa_py.launch import cores
 from singa_py.launch.ending import STOPPED, Failure, announce, describe, own_stop_signals
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.rank import Order
 from singa_py.launch.train import cluster_overrides, run
+
+if TYPE_CHECKING:
+    from singa_py.use import Run
 
 _ARRAY_KEYS = {f"data.{s}.{c}" for s in ("train", "validation", "test") for c in ("x", "y", "mask")}
 _PATH_KEYS = {"data.root", "data.python", "model.python", "model.init_from"}
@@ -52,6 +56,18 @@ def train(
         raise (JobError if status == JobError.status else RunError)(message)
     result: dict[str, Any] = json.loads((folder / "result.json").read_text())
     return result
+
+
+def load(run: str | os.PathLike[str]) -> "Run":
+    """The trained model in a run's folder, to predict, evaluate or sample with.
+
+    It needs no training data. Raises JobError for a run that is unfinished, damaged or too new.
+    """
+    from singa_py.kernels.threads import set_threads
+    from singa_py.use import Run
+
+    set_threads(cores.granted_cores(len(cores.allowed_cpus())))
+    return Run(Path(run))
 
 
 def _write_job(job: Mapping[str, Any], scratch: Path) -> Path:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -77,6 +78,51 @@ def _graph(job: Path, overrides: tuple[str, ...]) -> int:
     from singa_py.launch.inspection import dot
 
     return _print(lambda: dot(job, list(overrides)))
+
+
+_run_folder = click.argument("run", type=click.Path(path_type=Path, readable=False))
+
+
+@_commands.command("eval")
+@_run_folder
+@click.argument("data", nargs=-1)
+@click.option("--top-k", default=5, show_default=True, metavar="K", help="For top-k accuracy.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def _eval(run: Path, data: tuple[str, ...], top_k: int, as_json: bool) -> int:
+    """Measure the model in the folder RUN on DATA, or on the set that its job held out."""
+    from singa_py.launch.using import evaluate
+
+    return _print(lambda: evaluate(run, list(data), top_k, as_json))
+
+
+@_commands.command("predict")
+@_run_folder
+@click.argument("data", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(path_type=Path, readable=False),
+    required=True,
+    metavar="FILE",
+    help="The CSV file to write.",
+)
+def _predict(run: Path, data: tuple[str, ...], out: Path) -> int:
+    """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
+    from singa_py.launch.using import predict
+
+    return _print(lambda: predict(run, list(data), out))
+
+
+@_commands.command("sample")
+@_run_folder
+@click.option("--prompt", default="", help="The text to go on from.")
+@click.option("--length", default=500, show_default=True, help="Characters to add.")
+@click.option("--temperature", default=1.0, show_default=True, help="0 takes the likeliest.")
+@click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest characters.")
+@click.option("--seed", default=0, show_default=True, help="The same seed gives the same text.")
+def _sample(run: Path, **settings: Any) -> int:
+    """Print text from the text model in the folder RUN."""
+    return _print(lambda: singa_py.load(run).sample(**settings))
 
 
 def _print(make_text: Callable[[], str]) -> int:

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 
 from singa_py.job import Training
+from singa_py.job.description import describe
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.program import ceil_div
 from singa_py.nn.weights import Weights
@@ -172,7 +174,8 @@ class Recorder:
         tensors = self.weights.tensors(kept.trained, kept.running)
         # PyTorch's state holds a tied tensor under each of its names.
         tensors |= {alias: tensors[name] for alias, name in self.weights.declarations.ties.items()}
-        digest = self._folder.finish(tensors, result)["digest"]
+        description = msgspec.to_builtins(describe(training))
+        digest = self._folder.finish(tensors, description, result)["digest"]
         for split in scores:
             say(_describe(split, scores[split]))
         say(f"saved in {self._folder.path}")

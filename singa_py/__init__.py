@@ -4,6 +4,6 @@ The library is in `singa_py.graph`, `singa_py.nn`, `singa_py.tensor` and `singa_
 """
 
 from singa_py.errors import JobError, RunError
-from singa_py.launch.api import train
+from singa_py.launch.api import load, train
 
-__all__ = ["JobError", "RunError", "train"]
+__all__ = ["JobError", "RunError", "load", "train"]

@@ -50,7 +50,7 @@ class _Plan:
         self._tables = [out for out in gradients.values() if isinstance(out, RowGradient)]
         grain = training.grain if rows > training.grain else None
         with separate_graph():
-            terms, moves = model.trace(self.feed, weights.parameters, self.address)
+            terms, moves, _ = model.trace(self.feed, weights.parameters, self.address)
             outputs = [*terms.values(), *(move.value for move in moves)]
             wanted = {weights.parameters[name]: out for name, out in gradients.items()}
             values = capture(self._program, outputs, grain, wanted)
@@ -113,7 +113,7 @@ class EagerPasses:
         feed = Feed(training.data[task.split], task.chosen, training.grain, address)
         self._stopwatch.enter("compute")
         with _graph_for_a_grain() as cg:
-            terms, moves = model.trace(feed, parameters, address)
+            terms, moves, _ = model.trace(feed, parameters, address)
             for parameter in parameters.values():
                 parameter.zero_gradient()
             # Nothing comes after the total, so one evaluation batches the whole graph.

@@ -39,7 +39,10 @@ def _module(path: Path, source: str) -> types.ModuleType:
     return module
 
 
-def load_code(job: Job, key: str, reference: str, options: dict[str, Any]) -> Code:
+def load_code(
+    job: Job, key: str, reference: str, options: dict[str, Any], trained: str | None = None
+) -> Code:
+    """With `trained`, a file that does not have that fingerprint is refused before it runs."""
     file, _, name = reference.rpartition(":")
     path = Path(file)
     try:
@@ -49,6 +52,13 @@ def load_code(job: Job, key: str, reference: str, options: dict[str, Any]) -> Co
         raise job.origin.error(
             key, f"{path}: {cause}. Name a Python file, from the job's folder."
         ) from None
+    fingerprint = hashlib.sha256(f"{name}\n{source}".encode()).hexdigest()
+    if trained not in (None, fingerprint):
+        raise job.origin.error(
+            key,
+            f"{path} has changed since training. Put the file as it was in the run's folder, "
+            "or train again.",
+        )
     try:
         module = _module(path, source)
     except Exception as error:
@@ -59,5 +69,4 @@ def load_code(job: Job, key: str, reference: str, options: dict[str, Any]) -> Co
             n for n, f in vars(module).items() if getattr(f, "__module__", "") == module.__name__
         ]
         raise job.origin.error(key, f"{path} has no function {name!r}. It defines {own}.")
-    fingerprint = hashlib.sha256(f"{name}\n{source}".encode()).hexdigest()
     return Code(functools.partial(function, **options), path, fingerprint)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from singa_py.data.batches import Batches
-from singa_py.data.encoding import Encoding
+from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.feed import Dataset
 from singa_py.job.code import Code
 from singa_py.job.identity import resolved
@@ -59,6 +59,8 @@ def prepare(job: Job) -> Training:
         )
     model, data, code = fit_model(job, source, grain)
     data["train"] = augmented(job, source, data["train"])
+    if isinstance(source.encoding.target, Quantity):
+        model.tallies.rmse_unit = source.encoding.target.scale
     _check_size(job, model, min(grain, max(map(len, data.values()))))
     _check_early_stopping(job, model, data)
     initial, fingerprints = _initial_tensors(job, model.declarations), dict(source.fingerprints)

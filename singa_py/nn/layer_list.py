@@ -99,11 +99,12 @@ class LayerList:
         return values[name]
 
     def __call__(self, batch: Table, scope: Scope) -> Terms:
-        terms = self._loss.terms(self.output(batch, scope), scope)
-        if not self._is_masked:
-            return terms
-        mask = scope.input("mask")
-        return {name: term * mask for name, term in terms.items()}
+        output = self.output(batch, scope)
+        terms = self._loss.terms(output, scope)
+        if self._is_masked:
+            mask = scope.input("mask")
+            terms = {name: term * mask for name, term in terms.items()}
+        return terms | {"output": output}
 
 
 def _check_known(position: int, what: str, name: str, known: list[str]) -> None:

@@ -24,6 +24,8 @@ class Trace(NamedTuple):
     terms: dict[str, Expression]
     """The loss first. Each counts as the sum of its elements."""
     moves: list[Move]
+    output: Expression | None
+    """What the model predicts for each example, if it says."""
 
 
 class _Unreadable(Table):
@@ -72,7 +74,8 @@ class Model:
         address = np.zeros(2, np.int64)
         call = Call(sample, self.declarations, {}, facts, address, is_static, may_declare=True)
         with separate_graph() as self.sample_graph:
-            terms = self._terms(call)
+            terms, output = self._terms(call)
+            self.output_shape = None if output is None else output.dim.shape
             self.takes_many_grains = (
                 is_static and not call.moves and takes_many_grains([*terms.values()], sample.rows)
             )
@@ -93,12 +96,12 @@ class Model:
         call = Call(
             inputs, self.declarations, parameters, self._facts, address, self.is_static, False
         )
-        terms = self._terms(call)
+        terms, output = self._terms(call)
         if terms.keys() != set(self.tallies.names):
             raise ValueError(f"the model returned {list(terms)}, and before {self.tallies.names}")
-        return Trace({name: terms[name] for name in self.tallies.names}, call.moves)
+        return Trace({name: terms[name] for name in self.tallies.names}, call.moves, output)
 
-    def _terms(self, call: Call) -> dict[str, Expression]:
+    def _terms(self, call: Call) -> tuple[dict[str, Expression], Expression | None]:
         batch = _Unreadable() if self.is_static else call.inputs.table()
         returned = self._function(batch, Scope(call, self._stream.split("layers")))
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
@@ -107,4 +110,7 @@ class Model:
         terms = {name: _as_one(name, named[name]) for name in dict.fromkeys(["loss", *named])}
         if "weight" not in terms:
             terms["weight"] = call.data_node(np.ones((call.inputs.rows, 1), np.float32))
-        return terms
+        output = terms.pop("output", None)
+        if output is not None and output.dim.batch != call.inputs.rows:
+            raise ValueError(f"'output' is {output.dim}, not a value of one shape for each example")
+        return terms, output

@@ -19,6 +19,8 @@ class Tallies:
     def __init__(self, names: list[str], declarations: Declarations) -> None:
         self.names = names
         self.metric_names = [name for name in names if name not in DIVISORS]
+        self.rmse_unit = 1.0
+        """What one unit of the model's targets is in the user's."""
         self._running = declarations.of_kind("running")
         self._spans = declarations.spans("running")
         self._weights_start = len(names) + declarations.size("running")
@@ -44,7 +46,7 @@ class Tallies:
         means = {name: sums[name] / divisor for name in self.metric_names}
         means["loss"] = sums["loss"] / self.weight(tally)
         if means.get("rmse", 0) > 0:
-            means["rmse"] = math.sqrt(means["rmse"])
+            means["rmse"] = math.sqrt(means["rmse"]) * self.rmse_unit
         return means
 
     def moved(self, running: np.ndarray, tally: np.ndarray) -> np.ndarray:

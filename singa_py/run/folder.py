@@ -1,6 +1,7 @@
 """The folder of one run: who may use it, and in what order its files are written."""
 
 import fcntl
+import hashlib
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -22,6 +23,7 @@ JOB = "job.toml"
 METRICS = "metrics.jsonl"
 PROCESSES = "processes.json"
 MODEL = "model.safetensors"
+DESCRIPTION = "model.json"
 RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
 
@@ -85,10 +87,15 @@ class RunFolder:
         self._write(PROCESSES, _json(processes))
 
     def finish(
-        self, tensors: Mapping[str, np.ndarray], result: Mapping[str, Any]
+        self,
+        tensors: Mapping[str, np.ndarray],
+        description: Mapping[str, Any],
+        result: Mapping[str, Any],
     ) -> dict[str, Any]:
         """Write the model, then the result that vouches for it; return the full result."""
         full = {"format": FORMAT, "digest": digest(tensors), **result}
+        described = {"format": FORMAT, "digest": full["digest"], **description}
+        self._write(DESCRIPTION, _json(described | {"checksum": checksum_of(described)}))
         self._write(MODEL, encode(tensors))
         self._write(RESULT, _json(full))
         return full
@@ -129,14 +136,15 @@ class RunFolder:
             )
         for path in (self.path / MODEL, *checkpoints.newest_first(self.path / CHECKPOINTS)):
             check_format(path)
-        # `finish` replaces a damaged result.
-        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-            result = msgspec.json.decode((self.path / RESULT).read_bytes(), type=dict)
-            refuse_newer_format(self.path / RESULT, result.get("format"))
+        for path in (self.path / DESCRIPTION, self.path / RESULT):
+            # `finish` replaces a damaged one.
+            with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+                stated = msgspec.json.decode(path.read_bytes(), type=dict).get("format")
+                refuse_newer_format(path, stated)
 
     def _prepare(self) -> None:
         """Clear what a killed run left, and make what it had not made yet."""
-        for name in (JOB, METRICS, PROCESSES, MODEL, RESULT):
+        for name in (JOB, METRICS, PROCESSES, DESCRIPTION, MODEL, RESULT):
             (self.path / (name + PARTIAL)).unlink(missing_ok=True)
         for path in (self.path / CHECKPOINTS).glob("step-*" + PARTIAL):
             path.unlink()
@@ -172,6 +180,10 @@ class RunFolder:
     def _write(self, name: str, content: bytes) -> None:
         with failure_stops_run("write", self.path / name):
             durable.replace(self.path / name, content)
+
+
+def checksum_of(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
 
 
 def _json(value: object) -> bytes:

@@ -60,7 +60,7 @@ def train(path, steps, **changes):
             folder.log({"step": step})
             if step % 2 == 0:
                 folder.save(state_at(step))
-        return folder.finish(WEIGHTS, {"steps": steps})
+        return folder.finish(WEIGHTS, {}, {"steps": steps})
 
 
 def checkpoint_file(path, step):
@@ -111,6 +111,7 @@ def test_finished_run_holds_the_documented_files(tmp_path):
         "checkpoints/step-000000010.safetensors",
         "job.toml",
         "metrics.jsonl",
+        "model.json",
         "model.safetensors",
         "result.json",
     ]
@@ -140,7 +141,7 @@ def test_finishing_again_changes_nothing(tmp_path):
 def test_numbers_that_json_lacks_become_null(tmp_path):
     with run_in(tmp_path) as folder:
         folder.log({"step": 1, "loss": -math.inf})
-        folder.finish(WEIGHTS, {"test": {"loss": math.nan}})
+        folder.finish(WEIGHTS, {}, {"test": {"loss": math.nan}})
     assert json.loads((tmp_path / "metrics.jsonl").read_text()) == {"step": 1, "loss": None}
     assert json.loads((tmp_path / "result.json").read_text())["test"] == {"loss": None}
 
@@ -325,7 +326,7 @@ def test_resume_cuts_later_and_torn_metrics(tmp_path, tail):
         lambda folder: folder.save(state_at(8)),
         lambda folder: folder.save(state_at(6)),
         lambda folder: folder.log({"step": 7}),
-        lambda folder: folder.finish(WEIGHTS, {}),
+        lambda folder: folder.finish(WEIGHTS, {}, {}),
     ],
     ids=["save", "save again", "log", "finish"],
 )

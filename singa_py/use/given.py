@@ -1,0 +1,77 @@
+"""The data that a user hands to a run: files, or arrays and columns in memory."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from singa_py.data.columns import from_columns
+from singa_py.data.encoding import Classes, Quantity
+from singa_py.data.examples import Examples
+from singa_py.data.files import DataFile, expand
+from singa_py.job.description import Description
+
+_NAMED_BY = "data"
+_IN_MEMORY = DataFile(Path("in memory"), _NAMED_BY)
+
+
+def files_of(data: object) -> list[DataFile] | None:
+    """None for data in memory."""
+    names = data if isinstance(data, list | tuple) else [data]
+    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+        return None
+    files = expand(map(os.fspath, names), Path(), _NAMED_BY)
+    for file in files:
+        if not file.path.exists():
+            raise file.error("no such file or folder. Correct the path.")
+    return files
+
+
+def read(description: Description, data: Any, need_targets: bool) -> Examples:
+    if files := files_of(data):
+        return description.encoding.read(files, need_targets)
+    # A data frame is no Mapping, but it has keys.
+    columns = dict(data) if hasattr(data, "keys") else {"x": data}
+    if "y" in columns and need_targets:
+        columns["y"] = _encoded(description.encoding.target, columns["y"])
+    elif "y" in description.columns and description.columns["y"].dtype != "list":
+        columns.pop("y", None)
+    for name in columns:
+        if name in description.columns and description.columns[name].dtype != "list":
+            columns[name] = _array(name, columns[name])
+    return from_columns(columns, _IN_MEMORY)
+
+
+def _array(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise _IN_MEMORY.error(f"{name} is not an array of numbers of one shape. Make it one.")
+    return array
+
+
+def _encoded(target: Classes | Quantity | None, y: Any) -> Any:
+    """Targets in the user's labels or units, as the model learned them."""
+    if isinstance(target, Quantity):
+        return (_array("y", y).astype(np.float64) - target.shift) / target.scale
+    if target is None:
+        return y
+    numbers: dict[str | float, int] = {}
+    for number, label in enumerate(target.labels):
+        numbers[label] = number
+        try:
+            numbers.setdefault(float(label), number)  # 1 finds the label "+1"
+        except ValueError:
+            continue
+    given = np.asarray(y)
+    labels = given.ravel().tolist()
+    for place, label in enumerate(labels):
+        if label not in numbers:
+            raise _IN_MEMORY.error(
+                f"row {place * len(given) // len(labels)}: training never saw the label "
+                f"{label!r}. Use one of the run's `classes`."
+            )
+    return np.array([numbers[label] for label in labels]).reshape(given.shape)

@@ -1,0 +1,80 @@
+"""Predictions as a CSV file in which text stays text."""
+
+import csv
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from singa_py.data.files import DataFile
+from singa_py.errors import JobError
+from singa_py.use import given
+from singa_py.use.run import Predictions, Run
+
+# Some spreadsheets take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
+_HARMLESS = re.compile(r"[-+]|[-+]([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?%?")
+
+
+def as_text(cell: str) -> str:
+    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
+
+
+def write_predictions(run: Run, data: list[str], out: Path) -> tuple[int, list[str]]:
+    """Returns the number of rows, and the notes. `out` is replaced whole, or not at all."""
+    _refuse_overwriting(out, given.files_of(data) or [], run._trained.folder)
+    batches = run._predict_in_batches(data)
+    first, count, target = next(batches), 0, out.resolve()
+    try:
+        with tempfile.TemporaryDirectory(prefix=".singa-py-", dir=target.parent) as scratch:
+            partial = Path(scratch, target.name)
+            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                writer = csv.writer(file)
+                writer.writerow(_header(first, run.classes))
+                for batch in itertools.chain([first], batches):
+                    writer.writerows(_rows(batch))
+                    count += len(batch.values)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+    except OSError as error:
+        raise JobError(f"Cannot write {out}: {error.strerror}. Name another with -o.") from None
+    return count, first.notes
+
+
+def _refuse_overwriting(out: Path, inputs: list[DataFile], folder: Path) -> None:
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise JobError(f"{out} is not a regular file. Name a CSV file with -o.")
+    if any(
+        out.samefile(file.path) or file.path.resolve() in out.resolve().parents for file in inputs
+    ):
+        raise JobError(f"{out} is among the data to predict. Name another file with -o.")
+    if folder.resolve() in out.resolve().parents and out.suffix != ".csv":
+        raise JobError(f"{out} is part of the run. Name another file with -o.")
+
+
+def _header(batch: Predictions, classes: list[Any] | None) -> list[str]:
+    """An example with several predictions has columns for each, named by its position."""
+    places = ["".join(f"_{i}" for i in index) for index in np.ndindex(batch.values.shape[1:])]
+    names = ["file"] * bool(batch.files) + [f"prediction{place}" for place in places]
+    if batch.probabilities is None:
+        return names
+    endings = [f"_{label}" for label in classes] if classes else [""]
+    return names + [f"probability{place}{ending}" for place in places for ending in endings]
+
+
+def _rows(batch: Predictions) -> Iterator[list[str]]:
+    count = len(batch.values)
+    values = batch.values.reshape(count, -1).astype(str).tolist()
+    chances = np.empty((count, 0)) if batch.probabilities is None else batch.probabilities
+    for row, figures in enumerate(chances.reshape(count, -1).astype(str).tolist()):
+        names = [batch.files[row]] if batch.files else []
+        yield [*map(as_text, names + values[row]), *figures]

@@ -1,0 +1,203 @@
+"""What `singa_py.load` returns."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from singa_py.data.encoding import Quantity, TextEncoding
+from singa_py.data.examples import Examples
+from singa_py.errors import JobError
+from singa_py.job.sources import load_source
+from singa_py.random import Stream
+from singa_py.tree import tree_sum
+from singa_py.use import given
+from singa_py.use.conform import conform, dataset_of
+from singa_py.use.forward import Forward
+from singa_py.use.metrics import ClassMetrics, ValueMetrics
+from singa_py.use.readout import Readout, readout_of
+from singa_py.use.sampling import draw
+from singa_py.use.trained import Trained
+
+
+class Predictions(NamedTuple):
+    """Each array has a row for each example, in order."""
+
+    values: np.ndarray
+    """Labels, or quantities in the units of the training data."""
+    probabilities: np.ndarray | None
+    """Along the last axis in the order of `Run.classes`. None for quantities."""
+    files: list[str] | None
+    """For pictures, the file of each."""
+    notes: list[str]
+    """Remarks on the data, such as the count of categories that training never saw."""
+
+
+class Run:
+    """A trained model with its preprocessing.
+
+    `data` is a path or a glob, a list of those, an array, or a dict of columns. Bad data raises
+    JobError.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._trained = trained = Trained(folder)
+        self._description = trained.description
+        shape = self._description.output_shape
+        # A model in Python need not say what it predicts.
+        self._readout = (
+            Readout("values")
+            if shape is None
+            else readout_of(self._description.encoding, trained.loss, shape)
+        )
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The labels as text, or class numbers if the targets were those. None for quantities."""
+        return self._readout.classes and list(self._readout.classes)
+
+    def predict(self, data: Any) -> Predictions:
+        """What the model says of each example. Targets may be absent, and are not used."""
+        parts = list(self._predict_in_batches(data))
+        chances = [part.probabilities for part in parts if part.probabilities is not None]
+        return Predictions(
+            np.concatenate([part.values for part in parts]),
+            np.concatenate(chances) if chances else None,
+            [name for part in parts for name in part.files or ()] or None,
+            parts[0].notes,
+        )
+
+    def _predict_in_batches(self, data: Any) -> Iterator[Predictions]:
+        trained, readout = self._trained, self._readout
+        self._need_output()
+        examples = given.read(self._description, data, need_targets=False)
+        dataset = conform(self._description, trained.loss, examples, with_targets=False)
+        with trained.explaining(examples):
+            built = trained.built_for(dataset)
+            for rows, outputs, _ in Forward(*built, dataset, trained.grain, readout.nodes, False):
+                _refuse_overflow(examples, rows, outputs[0])
+                chances = outputs[1].copy() if len(outputs) > 1 else None
+                files = examples.names[rows[0] : rows[-1] + 1] or None
+                yield Predictions(readout.predictions(outputs[0]), chances, files, examples.notes)
+
+    def evaluate(self, data: Any = None, *, top_k: int = 5) -> dict[str, Any]:
+        """Metrics on examples with targets: by default the job's test set, or its validation set.
+
+        The keys are those of result.json's `test`, `notes`, and as they apply `top_5_accuracy`,
+        `auc` and `confusion`, or `mae` and `pairs`.
+        """
+        if top_k < 1:
+            raise JobError(f"top_k must be at least 1, not {top_k}.")
+        trained, description = self._trained, self._description
+        examples = self._held_out() if data is None else given.read(description, data, True)
+        dataset = conform(description, trained.loss, examples, with_targets=True)
+        y, mask = dataset.columns.get("y"), dataset.columns.get("mask")
+        metrics, sums = self._metrics(len(dataset), top_k), []
+        with trained.explaining(examples):
+            model, weights = trained.built_for(dataset)
+            for batch in Forward(model, weights, dataset, trained.grain, self._readout.nodes, True):
+                sums.append(batch.sums.copy())
+                if metrics is not None and isinstance(y, np.ndarray):
+                    _refuse_overflow(examples, batch.rows, batch.outputs[0])
+                    shares = np.ones(math.prod(batch.outputs[0].shape[:-1]))
+                    if isinstance(mask, np.ndarray):
+                        shares *= mask[batch.rows].ravel()
+                    metrics.add(batch.outputs, y[batch.rows], shares)
+        if isinstance(target := description.encoding.target, Quantity):
+            model.tallies.rmse_unit = target.scale
+        tally = model.tallies.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
+        found = {"count": len(dataset), "notes": examples.notes}
+        return model.tallies.metrics(tally) | (metrics.result() if metrics else {}) | found
+
+    def _metrics(self, count: int, top_k: int) -> ClassMetrics | ValueMetrics | None:
+        """A model in Python gets them only where a reader has said what its targets mean."""
+        shape, encoding = self._description.output_shape, self._description.encoding
+        is_text = isinstance(encoding, TextEncoding)
+        if shape is None or (self._trained.code and encoding.target is None and not is_text):
+            return None
+        if self._readout.kind == "values":
+            return ValueMetrics(self._readout, count * math.prod(shape))
+        return ClassMetrics(self._readout, shape, top_k)
+
+    def _held_out(self) -> Examples:
+        job, cure = self._trained.job, "Name the data to evaluate on."
+        split = next((name for name in ("test", "validation") if name in job.fingerprints), None)
+        if split is None:
+            raise JobError(f"The job of {self._trained.folder} holds nothing out. {cure}")
+        try:
+            source = load_source(job)
+        except JobError as error:
+            raise JobError(f"The job's {split} set cannot be made again. {cure}\n{error}") from None
+        if source.fingerprints.get(split) != job.fingerprints[split]:
+            raise job.origin.error("data", f"the {split} set has changed since training. {cure}")
+        return source.splits[split]
+
+    def sample(
+        self,
+        prompt: str = "",
+        *,
+        length: int = 500,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        seed: int = 0,
+    ) -> str:
+        """The prompt and `length` more characters from a text model, the same on any machine.
+
+        Each is drawn from the `top_k` likeliest. A temperature of 0 takes the likeliest.
+        """
+        trained, encoding = self._trained, self._description.encoding
+        if not isinstance(encoding, TextEncoding):
+            raise JobError(f"{trained.folder} was not trained on text. Use predict, not sample.")
+        self._need_output()
+        # A character that was only ever a target may have no row in the embedding.
+        vocabulary = encoding.vocabulary[: max(self._description.columns["x"].extremes or ()) + 1]
+        _check_sampling(prompt, vocabulary, length, temperature, top_k, seed)
+        stream = Stream(seed).split("sample")
+        # With no prompt, the text begins as if after a line's end.
+        ids = [vocabulary.index(c) for c in prompt] or [max(0, vocabulary.find("\n"))]
+        start, window = len(ids), np.zeros((1, encoding.context), np.int64)
+        dataset = dataset_of(self._description, {"x": window, "y": np.zeros_like(window)})
+        with trained.explaining(None):
+            forward = Forward(*trained.built_for(dataset), dataset, 1, lambda x: [x], False)
+            for number in range(length):
+                # What follows the text in a window that is not yet full cannot reach its scores.
+                recent = ids[-encoding.context :]
+                window[0, : len(recent)] = recent
+                scores = next(iter(forward)).outputs[0][0, len(recent) - 1, : len(vocabulary)]
+                uniform = stream.uniform(1, dtype=np.float64, start=number).item()
+                ids.append(draw(scores, temperature, top_k, uniform))
+        return prompt + "".join(vocabulary[i] for i in ids[start:])
+
+    def _need_output(self) -> None:
+        if self._description.output_shape is None:
+            raise self._trained.job.origin.error(
+                "model.python",
+                "the model does not say what it predicts. Have it return an 'output' for each "
+                "example beside its 'loss', and train again.",
+            )
+
+
+def _refuse_overflow(examples: Examples, rows: np.ndarray, output: np.ndarray) -> None:
+    if (wrong := np.isnan(output).reshape(len(rows), -1).any(1)).any():
+        raise next(iter(examples.files.values())).error(
+            f"{examples.place(int(rows[wrong.argmax()]))}: the model's output is not a number. "
+            "Look for a value far outside those of training."
+        )
+
+
+def _check_sampling(
+    prompt: str, vocabulary: str, length: int, temperature: float, top_k: int | None, seed: int
+) -> None:
+    if unseen := sorted(set(prompt) - set(vocabulary)):
+        shown = ", ".join(map(repr, unseen))
+        raise JobError(f"The prompt holds {shown}, which training never saw. Leave that out.")
+    for name, value, is_right, rule in (
+        ("length", length, length >= 0, "at least 0"),
+        ("temperature", temperature, 0 <= temperature < math.inf, "finite and at least 0"),
+        ("top-k", top_k, top_k is None or top_k >= 1, "at least 1"),
+        ("seed", seed, 0 <= seed < 2**64, "from 0 to 2**64 - 1"),
+    ):
+        if not is_right:
+            raise JobError(f"The {name} must be {rule}, not {value}.")

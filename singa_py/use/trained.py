@@ -1,0 +1,106 @@
+"""A run's model, rebuilt from its folder alone."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from singa_py.data.examples import Examples
+from singa_py.data.feed import Dataset, Feed
+from singa_py.errors import JobError
+from singa_py.job.code import Code, load_code
+from singa_py.job.description import Description
+from singa_py.job.load import job_from_dict
+from singa_py.nn.layer_list import LayerList
+from singa_py.nn.model import Function, Model
+from singa_py.nn.weights import Weights
+from singa_py.run import plain
+from singa_py.run.finished import read_finished
+from singa_py.run.folder import DESCRIPTION, JOB
+from singa_py.use.conform import dataset_of, refuse_unknown_ids
+
+_SAMPLE_ROWS = 2  # more than one, to tell batches from shared values
+
+
+class Trained:
+    def __init__(self, folder: Path) -> None:
+        finished = read_finished(folder)
+        try:
+            self.description = msgspec.convert(finished.description, Description)
+        except msgspec.ValidationError as error:
+            raise JobError(
+                f"{folder / DESCRIPTION} is from another version of singa-py ({error}). "
+                "Upgrade singa-py to use it."
+            ) from None
+        self.folder, self.tensors = folder, finished.tensors
+        python = {k: v for k, v in finished.job.get("model", {}).items() if k == "python"}
+        model = self.description.model | (python if self.description.code else {})
+        self.job = job_from_dict(finished.job | {"model": model}, folder / JOB)
+        self.grain = self.job.train.grain or 1
+        self.scaling = self.description.scaling and self.description.scaling.restore()
+        self.facts = plain.unpack(self.description.facts)
+        self.code = self._load_code()
+        self.loss = None if self.code else self.job.model.full_loss
+        self.function: Function
+        if self.code:
+            self.function = self.code.function
+        else:
+            assert self.job.model.layers is not None and self.loss is not None
+            self.function = LayerList(self.job.model.layers, self.loss, self.description.columns)
+
+    def _load_code(self) -> Code | None:
+        """A copy of the file in the run's folder comes first, so that the run can move."""
+        if self.job.model.python is None:
+            return None
+        file, _, name = self.job.model.python.rpartition(":")
+        copy = self.folder.absolute() / Path(file).name
+        if not copy.exists() and not Path(file).exists():
+            problem = f"{file} is gone. Put a copy of it in {self.folder}."
+            raise self.job.origin.error("model.python", problem)
+        reference = f"{copy if copy.exists() else file}:{name}"
+        options = self.job.model.options
+        return load_code(self.job, "model.python", reference, options, self.description.code)
+
+    @property
+    def is_static(self) -> bool:
+        return self.code is None or self.job.model.static
+
+    @functools.cached_property
+    def static(self) -> tuple[Model, Weights]:
+        """A static model needs no examples to be built."""
+        forms = self.description.columns
+        zeros = {name: form.blank(_SAMPLE_ROWS) for name, form in forms.items()}
+        return self._build(dataset_of(self.description, zeros), _SAMPLE_ROWS)
+
+    def _build(self, dataset: Dataset, rows: int) -> tuple[Model, Weights]:
+        sample = Feed(dataset, np.arange(rows), self.grain)
+        model = Model(self.function, self.is_static, self.job.seed, self.facts, sample)
+        for name, declared in model.declarations.items():
+            if name not in self.tensors or self.tensors[name].shape != declared.shape:
+                raise ValueError(f"the run has no tensor {name!r} of shape {declared.shape}")
+        weights = Weights(model)
+        weights.load(self.tensors)
+        return model, weights
+
+    def built_for(self, dataset: Dataset) -> tuple[Model, Weights]:
+        """A dynamic model shows its tensors only when it is called on real examples."""
+        if self.is_static:
+            return self.static
+        return self._build(dataset, min(self.grain, len(dataset)))
+
+    @contextlib.contextmanager
+    def explaining(self, examples: Examples | None) -> Iterator[None]:
+        """Turns a failure of the model on these examples into a message."""
+        try:
+            yield
+        except (JobError, MemoryError):
+            raise
+        except Exception as error:
+            if examples is not None:
+                refuse_unknown_ids(self.description, examples)
+            if self.code is None:
+                raise
+            raise self.job.origin.error("model.python", self.code.describe(error)) from error
