@@ -50,14 +50,16 @@ def load(root: Path) -> dict[str, Any]:
     }
 
 
-def model(batch: Table, scope: nn.Scope, size: int, dropout: float) -> dict[str, Any]:
+def model(
+    batch: Table, scope: nn.Scope, word_size: int, size: int, dropout: float
+) -> dict[str, Any]:
     def layer(name: str, inputs: int, outputs: int) -> tuple[Expression, Expression]:
         weight = scope.parameter(f"{name}.weight", (outputs, inputs), nn.Uniform(0.08))
         return weight, scope.parameter(f"{name}.bias", (outputs,), nn.Constant(0.0))
 
-    shape = (scope.facts["words"], size)
+    shape = (scope.facts["words"], word_size)
     vectors = scope.table("words.weight", shape, nn.Uniform(0.05), sparse=True)
-    leaf, branch = layer("leaf", size, 3 * size), layer("branch", 2 * size, 5 * size)
+    leaf, branch = layer("leaf", word_size, 3 * size), layer("branch", 2 * size, 5 * size)
     classify = layer("classify", size, CLASSES)
     graph, losses = g.current_graph(), []
 

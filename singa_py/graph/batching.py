@@ -63,16 +63,16 @@ class Groups:
     """The groups of one graph."""
 
     def __init__(self) -> None:
-        # Under (op, *operands' groups), which is quick to make; the first of a series under
-        # (op, shapes); and under (series, depth).
-        self._table: dict[Hashable, Group] = {}
+        self.table: dict[Hashable, Group] = {}
+        """Groups under several keys. Quickest is (id(op), *operands' groups): the node that made
+        such an entry keeps its op, and so that id, for as long as the entry lasts."""
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self.table)
 
     def truncate(self, length: int) -> None:
-        while len(self._table) > length:
-            self._table.popitem()
+        while len(self.table) > length:
+            self.table.popitem()
 
     def find(self, op: Op, operands: Sequence[Group]) -> Group:
         """The group of a new node. Raises ValueError if the operands do not fit the op."""
@@ -84,25 +84,26 @@ class Groups:
         else:
             return _alone(op, operands)
         try:
-            group = self._table.get((key, *operands))
+            group = self.table.get((key, *operands))
         except TypeError:  # an op without a hash equals no other
             return _alone(op, operands)
         return group or self._find_by_shapes(op, key, operands)
 
     def _find_by_shapes(self, op: Op, key: Hashable, operands: Sequence[Group]) -> Group:
         shapes = (key, tuple([x if x.is_shared else (x.dim, x.needs_gradient) for x in operands]))
-        first = self._table.get(shapes)
+        first = self.table.get(shapes)
         if first is None:
             first = _alone(op, operands)
             if first.is_shared or not _runs_as_a_batch(op, first.dim, operands):
                 return first
             first.series = object()
-            self._table[shapes] = self._table[first.series, first.depth] = first
+            self.table[shapes] = self.table[first.series, first.depth] = first
         depth = _depth(operands)
-        group = self._table.get((first.series, depth))
+        group = self.table.get((first.series, depth))
         if group is None:
             group = Group(first.dim, first.needs_gradient, depth, series=first.series)
-        self._table[first.series, depth] = self._table[key, *operands] = group
+        self.table[first.series, depth] = group
+        self.table[key, *operands] = self.table[id(op), *operands] = group
         return group
 
 

@@ -5,6 +5,7 @@ import operator
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -185,18 +186,19 @@ class ComputationGraph:
 
     def _add(self, op: Op, operands: Sequence[Expression] = ()) -> Expression:
         # A model of trees comes here thousands of times a grain, so this makes few calls.
-        nodes, inputs, groups = self._nodes, [], []
+        nodes, inputs = self._nodes, []
+        route: list[Any] = [id(op)]
         try:
             for operand in operands:
-                node = nodes[operand._number]
-                if node is not operand._node:
+                node, number = operand._node, operand._number
+                if nodes[number] is not node:
                     self._number(operand)
-                inputs.append(operand._number)
-                groups.append(node.group)
+                inputs.append(number)
+                route.append(node.group)
         except (AttributeError, IndexError):
             self._number(operand)  # says what is wrong with it
             raise
-        group = self._groups.find(op, groups)
+        group = self._groups.table.get(tuple(route)) or self._groups.find(op, route[1:])
         node = tuple.__new__(Node, (op, tuple(inputs), group.dim, group.needs_gradient, group))
         nodes.append(node)
         return Expression(self, len(nodes) - 1, node)

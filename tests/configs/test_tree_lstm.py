@@ -38,7 +38,7 @@ def test_loss_and_gradients_are_pytorchs(root):
     from benchmarks.torch_tree_lstm import TreeLstm
 
     torch.manual_seed(0)
-    peer, trees = TreeLstm(8, 6, 0.0), tree_lstm.load(root)["train"]["tree"]
+    peer, trees = TreeLstm(8, 5, 6, 0.0), tree_lstm.load(root)["train"]["tree"]
     torch.nn.init.normal_(peer.words.weight)
     before = {name: x.detach().numpy().copy() for name, x in peer.named_parameters()}
     save_file(before, root / "start.safetensors")
@@ -46,7 +46,7 @@ def test_loss_and_gradients_are_pytorchs(root):
         "data": {"python": f"{tree_lstm.__file__}:load", "root": str(root)},
         "model": {
             "python": f"{tree_lstm.__file__}:model",
-            "options": {"size": 6, "dropout": 0.0},
+            "options": {"word_size": 5, "size": 6, "dropout": 0.0},
             "init_from": str(root / "start.safetensors"),
         },
         "train": {"steps": 1, "batch": 4, "grain": 3},

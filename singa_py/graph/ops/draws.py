@@ -60,7 +60,8 @@ class ExampleDraws:
             program.run()
             self._bulks += 1
         draws, self._unused = self._unused[:count], self._unused[count:]
-        mask = np.multiply(draws < 1 - p, _scale(1 - p), dtype=np.float32)
+        mask = (draws < 1 - p).astype(np.float32)
+        mask *= _scale(1 - p)
         return apply(Constant(mask.reshape(dim.batch, *dim.shape)))
 
 

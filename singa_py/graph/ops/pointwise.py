@@ -33,6 +33,10 @@ class Pointwise(Op):
 
     def __call__(self, *operands: Operand) -> Expression:
         """Add a node. Numbers become part of its op."""
+        if len(operands) == 2:
+            a, b = operands
+            if isinstance(a, Expression) and isinstance(b, Expression):  # by far the commonest
+                return apply(self, a, b)
         expressions = [x for x in operands if isinstance(x, Expression)]
         if len(expressions) == len(operands):
             return apply(self, *expressions)
