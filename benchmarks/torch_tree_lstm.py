@@ -16,11 +16,11 @@ from singa_py.configs.tree_lstm import CLASSES, Tree, load
 class TreeLstm(nn.Module):
     """One product and one sigmoid a node, sparse word gradients, and no tensor made from a list."""
 
-    def __init__(self, words: int, word_size: int, size: int, dropout: float) -> None:
+    def __init__(self, words: int, size: int, dropout: float) -> None:
         super().__init__()
         self.size, self.dropout = size, dropout
-        self.words = nn.Embedding(words, word_size, sparse=True)
-        self.leaf, self.branch = nn.Linear(word_size, 3 * size), nn.Linear(2 * size, 5 * size)
+        self.words = nn.Embedding(words, size, sparse=True)
+        self.leaf, self.branch = nn.Linear(size, 2 * size), nn.Linear(2 * size, 5 * size)
         self.classify = nn.Linear(size, CLASSES)
         nn.init.uniform_(self.words.weight, -0.05, 0.05)
         self._numbers = torch.arange(max(words, CLASSES)).split(1)  # type: ignore[no-untyped-call]
@@ -33,9 +33,8 @@ class TreeLstm(nn.Module):
         def encode(tree: Tree) -> tuple[Tensor, Tensor]:
             if len(tree) == 2:
                 word = nn.functional.dropout(words(numbers[tree[1]]), self.dropout)
-                update, gates = leaf(word).split_with_sizes([size, 2 * size], 1)
-                output, input_ = gates.sigmoid().chunk(2, 1)
-                memory = input_ * update.tanh()
+                memory, output = leaf(word).chunk(2, 1)
+                output = output.sigmoid()
             else:
                 (left, left_memory), (right, right_memory) = encode(tree[1]), encode(tree[2])
                 sums = branch(torch.cat([left, right], 1))

@@ -50,36 +50,34 @@ def load(root: Path) -> dict[str, Any]:
     }
 
 
-def model(
-    batch: Table, scope: nn.Scope, word_size: int, size: int, dropout: float
-) -> dict[str, Any]:
-    def layer(name: str, inputs: int, outputs: int) -> tuple[Expression, Expression]:
+def model(batch: Table, scope: nn.Scope, size: int, dropout: float) -> dict[str, Any]:
+    def layer(name: str, inputs: int, outputs: int) -> Callable[[Expression], Expression]:
         weight = scope.parameter(f"{name}.weight", (outputs, inputs), nn.Uniform(0.08))
-        return weight, scope.parameter(f"{name}.bias", (outputs,), nn.Constant(0.0))
+        bias = scope.parameter(f"{name}.bias", (outputs,), nn.Constant(0.0))
+        return lambda x: g.linear(x, weight, bias)
 
-    shape = (scope.facts["words"], word_size)
-    vectors = scope.table("words.weight", shape, nn.Uniform(0.05), sparse=True)
-    leaf, branch = layer("leaf", word_size, 3 * size), layer("branch", 2 * size, 5 * size)
+    words = scope.table("words.weight", (scope.facts["words"], size), nn.Uniform(0.05), sparse=True)
+    leaf_memory, leaf_output = layer("leaf.memory", size, size), layer("leaf.output", size, size)
+    update, output = layer("branch.update", 2 * size, size), layer("branch.output", 2 * size, size)
+    keep = layer("branch.keep", 2 * size, 3 * size)  # the input gate, and each child's forget gate
     classify = layer("classify", size, CLASSES)
     graph, losses = g.current_graph(), []
 
     def encode(tree: Tree, example: int) -> tuple[Expression, Expression, Expression]:
         """The state, memory and class scores of a tree's top node."""
         if len(tree) == 2:
-            word = scope.dropout(graph.add_lookup(vectors, tree[1]), dropout, example=example)
-            sums, children = g.linear(word, *leaf), []
+            x = scope.dropout(graph.add_lookup(words, tree[1]), dropout, example=example)
+            memory, gate = leaf_memory(x), leaf_output(x)
         else:
-            children = [encode(child, example) for child in tree[1:]]
-            sums = g.linear(g.concat([state for state, _, _ in children]), *branch)
-        gates = g.sigmoid(sums[size:])  # output, input, and a forget gate for each child
-        memory = gates[size : 2 * size] * g.tanh(sums[:size])
-        for gate, (_, child_memory, _) in enumerate(children, 2):
-            memory = memory + gates[gate * size : (gate + 1) * size] * child_memory
-        state = gates[:size] * g.tanh(memory)
-        scores = g.linear(state, *classify)
+            left, left_memory, _ = encode(tree[1], example)
+            right, right_memory, _ = encode(tree[2], example)
+            x = g.concat([left, right])
+            kept = g.sigmoid(keep(x)) * g.concat([g.tanh(update(x)), left_memory, right_memory])
+            memory, gate = g.sum(g.reshape(kept, (3, size)), axis=0), output(x)
+        state = g.sigmoid(gate) * g.tanh(memory)
+        scores = classify(state)
         losses.append(g.cross_entropy(scores, tree[0]))
         return state, memory, scores
 
-    trees = batch["tree"]
-    hits = [g.is_correct(encode(tree, i)[2], tree[0]) for i, tree in enumerate(trees)]
+    hits = [g.is_correct(encode(tree, i)[2], tree[0]) for i, tree in enumerate(batch["tree"])]
     return {"loss": losses, "accuracy": hits}

@@ -2,12 +2,12 @@
 
 Nodes of batch 1 are one group if they have the same op, depth and shared operands, and their other
 operands have the same shapes. A node's group follows from its ancestors, so it is fixed when the
-node is added, by one look-up in a table.
+node is added, by one look-up in a table. Groups that differ only in depth are a series.
 """
 
 import functools
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -132,10 +132,25 @@ class Call:
         return op.merged([nodes[number].op for number in self.numbers])
 
 
+def _series_outside_loops(needs: Mapping[Group, set[Group]]) -> set[Hashable]:
+    """The series that feed neither themselves nor any that does, such as a loss at every node."""
+    sources: dict[Hashable, set[Hashable]] = defaultdict(set)
+    for group, needed in needs.items():
+        sources[group.series or group].update([x.series or x for x in needed])
+    users = Counter(source for each in sources.values() for source in each)
+    found = [series for series in sources if not users[series]]
+    for series in found:
+        for source in sources[series]:
+            users[source] -= 1
+            if not users[source]:
+                found.append(source)
+    return set(found)
+
+
 def schedule(nodes: Sequence[Node], start: int) -> list[Call]:
     """The calls for the nodes from `start` on.
 
-    Groups go in the order of their first nodes, except that each comes after those it needs.
+    They go in the order of their first nodes, except that each comes after those it needs.
     """
     members: dict[Group, list[int]] = defaultdict(list)
     for number in range(start, len(nodes)):
@@ -144,12 +159,25 @@ def schedule(nodes: Sequence[Node], start: int) -> list[Call]:
         # Plans take such a graph node by node, even if a short grain leaves the data one row.
         return [Call(nodes, (number,)) for number in range(start, len(nodes))]
     calls = {g: Call(nodes, tuple(numbers[::-1]), g.series) for g, numbers in members.items()}
-    order, stack = [], list(reversed(calls))
+    needs = {
+        group: {nodes[i].group for rows in call.operands for i in rows if i >= start}
+        for group, call in calls.items()
+    }
+    # Such a series waits until all its nodes are ready, and its first group stands for them all.
+    waiting, series_of = _series_outside_loops(needs), defaultdict(list)
+    for group in members:
+        series_of[group.series if group.series in waiting else group].append(group)
+    leader = {group: groups[0] for groups in series_of.values() for group in groups}
+    for first, *others in series_of.values():
+        if others:
+            numbers = [number for group in (first, *others) for number in calls.pop(group).numbers]
+            calls[first] = Call(nodes, tuple(sorted(numbers, reverse=True)), first.series)
+            needs[first].update(*(needs[group] for group in others))
+    order, stack = [], [leader[group] for group in reversed(members)]
     while stack:
-        call = calls.get(stack[-1])
-        if call is None:
+        if stack[-1] not in calls:
             stack.pop()
-        elif needed := calls.keys() & {nodes[i].group for rows in call.operands for i in rows}:
+        elif needed := calls.keys() & {leader[group] for group in needs[stack[-1]]}:
             stack += sorted(needed, key=lambda group: -members[group][0])
         else:
             order.append(calls.pop(stack.pop()))

@@ -33,20 +33,31 @@ def test_words_are_numbered_by_the_training_set(root):
     assert data["validation"]["tree"] == [(3, (2, 0), (4, 3))]
 
 
+def unfused(state):
+    """PyTorch's one product a node, cut into the example's layers. The size is 6."""
+    state = dict(state)
+    cuts = {"leaf": {"memory": 6, "output": 6}, "branch": {"update": 6, "output": 6, "keep": 18}}
+    for layer, rows in cuts.items():
+        for kind in ("weight", "bias"):
+            parts = state.pop(f"{layer}.{kind}").split(list(rows.values()))
+            state |= {f"{layer}.{name}.{kind}": x for name, x in zip(rows, parts, strict=True)}
+    return state
+
+
 def test_loss_and_gradients_are_pytorchs(root):
     torch = pytest.importorskip("torch", reason="PyTorch is the reference")
     from benchmarks.torch_tree_lstm import TreeLstm
 
     torch.manual_seed(0)
-    peer, trees = TreeLstm(8, 5, 6, 0.0), tree_lstm.load(root)["train"]["tree"]
+    peer, trees = TreeLstm(8, 6, 0.0), tree_lstm.load(root)["train"]["tree"]
     torch.nn.init.normal_(peer.words.weight)
-    before = {name: x.detach().numpy().copy() for name, x in peer.named_parameters()}
-    save_file(before, root / "start.safetensors")
+    before = unfused(peer.state_dict())
+    save_file({name: x.numpy() for name, x in before.items()}, root / "start.safetensors")
     job = {
         "data": {"python": f"{tree_lstm.__file__}:load", "root": str(root)},
         "model": {
             "python": f"{tree_lstm.__file__}:model",
-            "options": {"word_size": 5, "size": 6, "dropout": 0.0},
+            "options": {"size": 6, "dropout": 0.0},
             "init_from": str(root / "start.safetensors"),
         },
         "train": {"steps": 1, "batch": 4, "grain": 3},
@@ -55,9 +66,10 @@ def test_loss_and_gradients_are_pytorchs(root):
     result = singa_py.train(job, root / "run")
     after = load_file(root / "run" / "model.safetensors")
     peer(trees).backward()
-    for name, x in peer.named_parameters():
-        np.testing.assert_allclose(before[name] - after[name], x.grad.to_dense(), atol=2e-6)
-    peer.load_state_dict({name: torch.from_numpy(x) for name, x in after.items()})
+    torch.optim.SGD(peer.parameters(), lr=1.0).step()
+    assert after.keys() == before.keys()
+    for name, x in unfused(peer.state_dict()).items():
+        np.testing.assert_allclose(after[name], x, atol=2e-6)
     assert result["test"]["loss"] == pytest.approx(peer(trees).item(), rel=1e-5)
 
 

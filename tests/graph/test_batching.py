@@ -106,7 +106,7 @@ def test_trees_take_one_call_for_each_height(cg):
     assert calls(cg) == {
         **dict.fromkeys(["parameters", "lookup", "input", "add"], 1),
         **dict.fromkeys(["concat", "linear", "tanh"], 3),
-        "cross_entropy": 4,
+        "cross_entropy": 1,
     }
 
 

@@ -49,20 +49,21 @@ class ExampleDraws:
 
     def __init__(self, stream: Stream, address: np.ndarray) -> None:
         self._stream, self._address = stream, address
-        self._bulks, self._unused = 0, np.empty(0, np.float32)
+        self._bulks, self._used, self._draws = 0, 0, np.empty(0, np.float32)
+        self._masks: dict[float, np.ndarray] = {}  # of the whole bulk, for each probability
 
     def mask(self, dim: Dim, p: float) -> Expression:
         count = dim.batch * dim.size
-        if count > len(self._unused):
-            self._unused, program = np.empty(max(count, self._BULK), np.float32), Program()
+        if self._used + count > len(self._draws):
+            self._draws, program = np.empty(max(count, self._BULK), np.float32), Program()
             key = self._stream.split(str(self._bulks)).key
-            philox.uniform(program, self._unused[None], key, self._address)
+            philox.uniform(program, self._draws[None], key, self._address)
             program.run()
-            self._bulks += 1
-        draws, self._unused = self._unused[:count], self._unused[count:]
-        mask = (draws < 1 - p).astype(np.float32)
-        mask *= _scale(1 - p)
-        return apply(Constant(mask.reshape(dim.batch, *dim.shape)))
+            self._bulks, self._used, self._masks = self._bulks + 1, 0, {}
+        if p not in self._masks:
+            self._masks[p] = (self._draws < 1 - p) * np.float32(_scale(1 - p))
+        start, self._used = self._used, self._used + count
+        return apply(Constant(self._masks[p][start : self._used].reshape(dim.batch, *dim.shape)))
 
 
 def _scale(keep: float) -> float:

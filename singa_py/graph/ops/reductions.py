@@ -1,5 +1,7 @@
 """Sums, means and maxima within an example, and sums and means over a batch."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -27,11 +29,17 @@ class _Reduction(Op):
 
     @classmethod
     def over(cls, name: str, x: Expression, axis: Axes, keepdims: bool) -> Self:
-        dim = dim_of(x)
-        if axis is None:
-            return cls(tuple(range(1, len(dim.shape) + 1)), bool(keepdims))
-        axes = checked_axes(name, dim, axis if isinstance(axis, Sequence) else [axis])
-        return cls(tuple(sorted(axis + 1 for axis in axes)), bool(keepdims))
+        if isinstance(axis, (int, np.integer)):
+            axis = (int(axis),)
+        elif axis is not None:
+            axis = tuple(map(operator.index, axis))
+        return cls._of(name, dim_of(x), axis, bool(keepdims))
+
+    @classmethod
+    @functools.lru_cache(maxsize=1024)
+    def _of(cls, name: str, dim: Dim, axes: tuple[int, ...] | None, keepdims: bool) -> Self:
+        checked = range(len(dim.shape)) if axes is None else checked_axes(name, dim, axes)
+        return cls(tuple(sorted(axis + 1 for axis in checked)), keepdims)
 
     def shape(self, shape: Shape, keepdims: bool) -> Shape:
         sizes = enumerate(shape, start=1)

@@ -1,5 +1,6 @@
 """Operations that move elements and compute nothing."""
 
+import functools
 import itertools
 import math
 import operator
@@ -108,11 +109,15 @@ class _Stack(_Join):
 
 def reshape(x: Expression, shape: Sequence[int]) -> Expression:
     """Each example's elements, in row-major order, under another shape. One size may be -1."""
-    sizes = tuple(map(operator.index, shape))
-    known, size = -math.prod(sizes), dim_of(x).size
+    return apply(_reshape_op(dim_of(x), tuple(map(operator.index, shape))), x)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reshape_op(dim: Dim, sizes: Shape) -> _Reshape:
+    known, size = -math.prod(sizes), dim.size
     if sizes.count(-1) == 1 and known > 0 and size % known == 0:
         sizes = tuple(size // known if given == -1 else given for given in sizes)
-    return apply(_Reshape(sizes), x)
+    return _Reshape(sizes)
 
 
 def transpose(x: Expression, axes: Sequence[int] | None = None) -> Expression:
@@ -125,8 +130,12 @@ def transpose(x: Expression, axes: Sequence[int] | None = None) -> Expression:
 def _join(kind: type[_Join], expressions: Sequence[Expression], axis: int) -> Expression:
     if not len(expressions):
         raise ValueError(f"{kind.name} needs at least one expression")
-    axis = checked_axis(kind.name, dim_of(expressions[0]), axis, added=kind is _Stack)
-    return apply(kind(axis), *expressions)
+    return apply(_join_op(kind, dim_of(expressions[0]), operator.index(axis)), *expressions)
+
+
+@functools.lru_cache(maxsize=1024)
+def _join_op(kind: type[_Join], dim: Dim, axis: int) -> _Join:
+    return kind(checked_axis(kind.name, dim, axis, added=kind is _Stack))
 
 
 def concat(expressions: Sequence[Expression], axis: int = 0) -> Expression:
