@@ -9,7 +9,7 @@ from singa_py.graph.batching import Node
 from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.program import ceil_div
 from singa_py.nn.weights import TRAINED
-from singa_py.workers.nodes import check_repeatable
+from singa_py.workers.rehearsal import check_repeatable
 
 
 def _multiply_adds(node: Node, nodes: Sequence[Node]) -> int:

@@ -15,7 +15,7 @@ from singa_py.server.host import Host
 from singa_py.server.layout import COORDINATOR
 from singa_py.server.protocol import Header
 from singa_py.server.recorder import Recorder
-from singa_py.workers.nodes import check_repeatable
+from singa_py.workers.rehearsal import check_repeatable
 
 
 def run_process(

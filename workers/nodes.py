@@ -79,27 +79,3 @@ class Nodes:
             if self._training.code is None or isinstance(error, MemoryError):
                 raise
             raise RunError(f"{when}: {self._training.code.describe(error)}") from error
-
-
-def check_repeatable(training: Training) -> None:
-    """Refuse a model in Python whose first grain does not come out the same twice."""
-    if training.code is None:
-        return
-    weights, origin = Weights(training.model), training.job.origin
-    weights.load(training.initial)
-
-    def first_grain() -> list[bytes]:
-        sums = Nodes(training, weights, Stopwatch()).train(0, Span(0, 1))
-        return [x.tobytes() for x in (sums.dense, sums.tally, *(x for t in sums.tables for x in t))]
-
-    try:
-        is_repeatable = first_grain() == first_grain()
-    except RunError as error:
-        raise origin.error("model.python", str(error)) from error
-    if not is_repeatable:
-        raise origin.error(
-            "model.python",
-            f"{training.code.path}: the first grain gave different results when computed twice, so "
-            "no run could be repeated. Keep no state between calls, and draw random numbers from "
-            "scope.stream or scope.dropout alone.",
-        )

@@ -119,6 +119,11 @@ def regression_targets(examples: Examples, *shape: int) -> NDArray[np.float32]:
             f"Give the last layer {found} unit(s), or, if the targets are class numbers, "
             'set model.loss = "cross_entropy".'
         )
+    if examples.y.ndim > 2 and len(shape) > 1 and _shaped(examples, "y", shape) is None:
+        raise examples.files["y"].error(
+            f"each example's targets have shape {examples.y.shape[1:]}, but the model's output "
+            f"has {shape}. Store them in that shape."
+        )
     return examples.y.reshape(-1, *shape).astype(np.float32, copy=False)
 
 

@@ -29,7 +29,7 @@ from singa_py.graph.ops.images import avg_pool2d, conv2d, max_pool2d
 from singa_py.graph.ops.indexing import take
 from singa_py.graph.ops.losses import binary_cross_entropy, cross_entropy, is_correct
 from singa_py.graph.ops.matmul import matmul
-from singa_py.graph.ops.norms import batch_norm, layer_norm
+from singa_py.graph.ops.norms import batch_moments, batch_norm, layer_norm
 from singa_py.graph.ops.products import linear
 from singa_py.graph.ops.recurrent import gru, lstm
 from singa_py.graph.ops.reductions import max, mean, mean_batch, sum, sum_batch
@@ -49,6 +49,7 @@ __all__ = [
     "as_batch",
     "attention",
     "avg_pool2d",
+    "batch_moments",
     "batch_norm",
     "binary_cross_entropy",
     "check_op",

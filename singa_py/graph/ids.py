@@ -28,7 +28,9 @@ class Ids:
         array = np.array(ids, ndmin=1, order="C")
         if array.dtype.kind not in "iub" or not array.size:
             raise ValueError(f"ids must be one or more whole numbers, not {array!r}")
-        return cls(array.astype(np.int64), extremes_of(array))
+        array = array.astype(np.int64)
+        array.flags.writeable = False
+        return cls(array, extremes_of(array))
 
     @classmethod
     def joined(cls, parts: Sequence["Ids"]) -> "Ids":
@@ -42,7 +44,7 @@ class Ids:
         return Dim(self.array.shape[1:], len(self.array))
 
     def check(self, op: str, count: int, allowed: int | None = None) -> None:
-        for number in self.extremes:
+        for number in self.extremes or extremes_of(self.array):
             if not 0 <= number < count and number != allowed:
                 raise IndexError(f"{op} got the id {number}, outside 0 to {count - 1}")
 

@@ -70,7 +70,7 @@ class Whole(Learned):
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         if self.parameter._sparse and self.is_differentiable:
-            raise ValueError("a sparse table can only be looked up: use add_lookup, or a dense one")
+            raise ValueError("a sparse table can only be looked up: to use it whole, make it dense")
         return Dim(self.parameter.value.shape)
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
@@ -140,7 +140,7 @@ class Embedding(Learned):
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         shape, batch = self.dim(())
         value = program.buffer(batch, *shape)
-        take_rows(program, value, self.parameter.value, self.ids.array)
+        take_rows(program, value, row_major(program, self.parameter.value), self.ids.array)
         return Result(value, (self.ids.array.reshape(-1),))
 
 

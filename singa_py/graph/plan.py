@@ -54,7 +54,7 @@ def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
     def fits(node: Node) -> bool:
         if node.dim.batch == rows:
             return not node.op.crosses_examples
-        is_derived = bool(node.inputs) and node.needs_gradient
+        is_derived = node.needs_gradient and not isinstance(node.op, Whole)
         return node.dim.batch == 1 and not (node.op.crosses_examples or is_derived)
 
     return all(map(fits, _nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)

@@ -145,7 +145,7 @@ def _scaling(job: Job, train: Examples, is_sequence: bool) -> normalize.Scaling 
 def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
     extremes = {}
     for name, column in splits["train"].columns.items():
-        if isinstance(column, np.ndarray) and (name != "x" or scaling is None):
+        if isinstance(column, np.ndarray) and (name != "x" or column.dtype.kind != "f"):
             arrays = [examples.values(name) for examples in splits.values()]
             if all(array.dtype.kind != "f" or not (array % 1).any() for array in arrays):
                 extremes[name] = tuple(n for array in arrays for n in extremes_of(array))

@@ -35,7 +35,9 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
 
     def __call__(self, scope: Scope, *inputs: Expression | Ids) -> Expression:
         kind, first_node = str(self.__struct_config__.tag), len(current_graph()._nodes)
-        if not inputs or (len(inputs) > 1 and not self._joins):
+        if not inputs or not isinstance(scope, Scope):
+            raise TypeError("call a layer as layer(scope, x)")
+        if len(inputs) > 1 and not self._joins:
             raise ValueError(f"{kind} cannot take {len(inputs)} inputs")
         if self.name is not None:
             scales = {"lr_scale": self.lr_scale, "decay_scale": self.decay_scale}

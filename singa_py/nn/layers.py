@@ -6,7 +6,6 @@ from typing import Any, Literal
 from singa_py import graph
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
-from singa_py.graph.ops.norms import batch_moments
 from singa_py.nn.initial import Constant, Normal
 from singa_py.nn.layer import Layer, NonNegative, Positive, Share, Size, weight_and_bias
 from singa_py.nn.scope import Scope
@@ -137,7 +136,7 @@ class BatchNorm(Layer, tag="batch_norm", frozen=True):
         variance = scope._running("running_var", channels, 1.0, self.momentum)
         if not scope.training or scope._frozen or count == 1:
             return graph.batch_norm(x, *affine, graph.stack([mean, variance]), self.eps, False)
-        moments = batch_moments(x)
+        moments = graph.batch_moments(x)
         scope._move("running_mean", moments[0], count)
         scope._move("running_var", moments[1] * (count / (count - 1)), count)
         return graph.batch_norm(x, *affine, moments, self.eps)

@@ -18,6 +18,8 @@ from singa_py.tensor import Table
 
 Term = Expression | Sequence[Expression]
 Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
+# Metrics share a line of metrics.jsonl with these.
+_RESERVED = {"step", "count", "lr", "gradient_norm", "grains", "seconds", "validation", "test"}
 
 
 class Trace(NamedTuple):
@@ -53,7 +55,7 @@ def _as_one(name: str, term: Term) -> Expression:
 
 
 class Model:
-    """Calls the function once on `sample`, which checks its shapes and learns its tensors.
+    """Calls the function on `sample` to learn its tensors, and again as in evaluation.
 
     A static function builds the same graph for any examples, so it is captured into a plan.
     """
@@ -73,12 +75,18 @@ class Model:
         call = Call(sample, self.declarations, {}, facts, address, is_static, may_declare=True)
         with separate_graph() as self.sample_graph:
             terms = self._terms(call)
-            self.takes_many_grains = (
+            self.output_dim, self.visits, self.sample_rows = (
+                terms["loss"].dim,
+                call.visits,
+                sample.rows,
+            )
+            many = (
                 is_static and not call.moves and takes_many_grains([*terms.values()], sample.rows)
             )
-            self.output_dim = terms["loss"].dim
-        self.visits, self.sample_rows = call.visits, sample.rows
         self.tallies = Tallies(list(terms), self.declarations)
+        with separate_graph():
+            evaluated = [*self.trace(sample, call.parameters, None).terms.values()]
+            self.takes_many_grains = many and takes_many_grains(evaluated, sample.rows)
         dims = [node.dim for node in self.sample_graph._nodes if node.inputs or node.dim.batch > 1]
         self.floats_per_example = max(1, sum(d.size * d.batch for d in dims) // sample.rows)
 
@@ -95,7 +103,10 @@ class Model:
         )
         terms = self._terms(call)
         if terms.keys() != set(self.tallies.names):
-            raise ValueError(f"the model returned {list(terms)}, and before {self.tallies.names}")
+            raise ValueError(
+                f"the model returned {list(terms)}, and before {self.tallies.names}. "
+                "Return the same keys in training and evaluation, for any examples"
+            )
         return Trace({name: terms[name] for name in self.tallies.names}, call.moves)
 
     def _terms(self, call: Call) -> dict[str, Expression]:
@@ -104,6 +115,8 @@ class Model:
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
         if "loss" not in named:
             raise ValueError(f"the model returned {list(named)}, with no 'loss'")
+        if taken := [name for name in named if name in _RESERVED or not isinstance(name, str)]:
+            raise ValueError(f"a metric cannot be named {taken[0]!r}. Give it another name")
         terms = {name: _as_one(name, named[name]) for name in dict.fromkeys(["loss", *named])}
         if "weight" not in terms:
             terms["weight"] = call.data_node(np.ones((call.inputs.rows, 1), np.float32))

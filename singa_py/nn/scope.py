@@ -1,6 +1,7 @@
 """What a model is given besides its batch: parameters, inputs and random streams, all by name."""
 
 import copy
+import math
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -110,6 +111,8 @@ class Scope:
         The scales multiply the updater's rate and weight decay. With `tie`, it shares the tensors
         of that earlier child of this scope wherever their names agree.
         """
+        if not (0 <= lr_scale < math.inf and 0 <= decay_scale < math.inf):
+            raise ValueError(f"the scales of {name!r} must be finite and at least 0")
         child = copy.copy(self)
         child._prefix, child._stream = f"{self._prefix}{name}.", self._stream.split(name)
         child._tie = f"{self._prefix}{tie}." if tie else self._tie and f"{self._tie}{name}."
@@ -200,6 +203,15 @@ class Scope:
             )
             # Zeros that take no memory: nothing is allocated until the whole model is known.
             call.parameters[full] = known[full].over(np.broadcast_to(np.float32(0), sizes))
+        found = known[full]
+        asked = (self._lr_scale, found.lr_scale), (self._decay_scale, found.decay_scale)
+        if any(scale not in (1, has) for scale, has in asked) or (
+            (self._frozen and found.kind in ("dense", "sparse"))
+            or (kind, found.kind) == ("sparse", "dense")
+        ):
+            raise ValueError(
+                f"{full!r} is shared, so set frozen, sparse and scales where it is first used"
+            )
         if known[full].shape != sizes:
             raise ValueError(f"the parameter {full!r} has shape {known[full].shape}, not {sizes}")
         return full

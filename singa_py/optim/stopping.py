@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1)]
+GOALS = {"loss": "min", "rmse": "min", "accuracy": "max"}
 
 
 class Standing(Struct, frozen=True):
@@ -23,8 +24,12 @@ class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     goal: Literal["min", "max"] | None = None
     min_delta: Annotated[float, Meta(ge=0)] = 0.0
 
+    def __post_init__(self) -> None:
+        if self.goal is None and self.metric not in GOALS:
+            raise ValueError(f'should {self.metric!r} fall or rise? Add goal = "min" or "max".')
+
     def judge(self, standing: Standing, step: int, score: float) -> Standing:
-        goal = self.goal or ("min" if self.metric in ("loss", "rmse") else "max")
+        goal = self.goal or GOALS[self.metric]
         if math.isfinite(score):
             gain = score - (standing.score or 0.0)
             if standing.score is None or (gain if goal == "max" else -gain) > self.min_delta:

@@ -48,6 +48,13 @@ def job_file(folder, layers, x=IDS, y=LABELS, loss="cross_entropy", **data):
         ([LINEAR, {"type": "add"}], {}, "two or more `inputs`"),
         ([LINEAR | {"name": "x"}], {}, "also named 'x'"),
         ([LINEAR, LINEAR | {"tie": "0", "units": 3}], {}, r"has shape \(2, 2\), not \(3, 2\)"),
+        ([LINEAR, LINEAR | {"tie": "0", "frozen": True}], {}, "where it is first used"),
+        ([LINEAR, LINEAR | {"tie": "0", "lr_scale": 2}], {}, "where it is first used"),
+        (
+            [EMBED | {"units": 3}],
+            {"loss": "mse", "y": np.zeros((2, 3, 2))},
+            "Store them in that shape",
+        ),
         ([{"type": "relu"}, LINEAR | {"tie": "0"}], {}, "no tensor in common"),
         ([LINEAR, {"type": "lstm", "units": 2}], {}, r"layers\[1\]: lstm of \(2,\)"),
         ([LINEAR | {"frozen": True}], {}, "nothing to train"),

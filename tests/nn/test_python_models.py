@@ -111,6 +111,10 @@ def test_a_model_that_cannot_be_repeated_is_refused(train, tmp_path, noise, stat
         ),
         ("return g.cross_entropy(w, scope.ids('size'))", "does not hold whole numbers"),
         ("return nn.Linear(3)(scope, w)", "needs a name"),
+        ("return nn.Linear(3, name='a')(w)", r"as layer\(scope, x\)"),
+        ("return nn.Linear(3, name='a', lr_scale=-1)(scope, w)", "at least 0"),
+        ("return {'loss': w, 'step': w}", "cannot be named 'step'"),
+        ("return w if scope.training else {'loss': w, 'hits': w}", "Return the same keys"),
         ("return scope.parameter('w', [3], nn.Constant())", r"has shape \(2,\), not \(3,\)"),
         (
             "return g.current_graph().add_lookup(scope.table('t', [2], nn.Normal()), 2)",
@@ -127,6 +131,43 @@ def test_a_mistake_in_a_model_is_one_message(train, body, message):
 def test_a_static_model_cannot_freeze_its_first_batch_into_the_plan(train):
     with pytest.raises(JobError, match="a static model is called once"):
         train("def model(batch, scope):\n    return batch['size']\n", static=True)
+
+
+@pytest.mark.parametrize(
+    "frozen_in",
+    [
+        "1 / x.dim.batch",
+        "float(g.current_graph().get_value(x).max())",
+        "1 if scope.training else x.dim.batch",
+    ],
+)
+def test_a_static_model_that_depends_on_its_examples_is_refused(train, frozen_in):
+    source = f"""\
+    def model(batch, scope):
+        x = scope.input("size")
+        return scope.parameter("w", [1], nn.Constant(1)) * x * ({frozen_in})
+    """
+    with pytest.raises(JobError, match=r"cannot be captured once\. Remove model\.static"):
+        train(source, static=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "x + g.embedding(table, [[1, 1, 2]])",
+        "x if scope.training else x - g.mean_batch(x)",
+    ],
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_static_models_that_must_go_a_grain_at_a_time(train, change, sparse):
+    source = f"""\
+    def model(batch, scope):
+        table = scope.table("t", [11, 4], nn.Normal(), sparse={sparse})
+        x = g.embedding(table, scope.ids("ids"))
+        g.current_graph().get_value(x)
+        return g.square({change})
+    """
+    assert train(source, static=True) == train(source)
 
 
 def test_a_parameter_that_only_later_examples_ask_for_names_the_step(train):
@@ -203,6 +244,7 @@ def test_early_stopping_keeps_the_best_model_whatever_else_is_evaluated(tmp_path
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        (lambda job: job["train"]["early_stopping"].update(metric="mae"), "fall or rise"),
         (lambda job: job["data"].pop("validation"), "needs a validation set"),
         (
             lambda job: job["train"]["early_stopping"].update(metric="accuracy"),
