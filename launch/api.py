@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from singa_py.errors import JobError, RunError
+from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch.ending import STOPPED, Failure, announce, describe, own_stop_signals
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.rank import Order
@@ -39,7 +39,7 @@ def train(
         folder = Path("runs", job_file.stem) if out is None else Path(out)
         try:
             outcome = run(Order(str(job_file), overrides, str(folder)), mpirun)
-        except (JobError, OSError) as error:
+        except (UserError, OSError) as error:
             outcome = describe(error)
     if isinstance(outcome, Failure) and mpirun:
         announce(outcome)

@@ -1,9 +1,11 @@
 """How a process ends early: by an error or by a signal, with one message and one status."""
 
+import math
 import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +15,7 @@ from singa_py.errors import RunError, UserError
 
 STOPPED = 75
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_ONE_KEYPRESS_SECONDS = 1.0  # it reaches a rank twice: from the terminal, and from the launcher
 
 
 class Failure(NamedTuple):
@@ -47,12 +50,16 @@ def say(message: str) -> None:
 
 def announce(failure: Failure) -> None:
     """Make `failure` the last thing that this process prints."""
+    finish_output()
+    say(failure.message)
+
+
+def finish_output() -> None:
     try:
         print(end="", flush=True)
     except OSError:
         # Python would try again as it exits, and complain after our message.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    say(failure.message)
 
 
 def on_stop_signal(action: Callable[[signal.Signals], object]) -> None:
@@ -60,6 +67,24 @@ def on_stop_signal(action: Callable[[signal.Signals], object]) -> None:
     if threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:
             signal.signal(number, lambda received, _: action(signal.Signals(received)))
+
+
+class _Abandoned(UserError):
+    status = STOPPED
+
+
+def stop_gently(action: Callable[[signal.Signals], object]) -> None:
+    """Answer stop signals with `action`, but give up at once on a second, separate Ctrl-C."""
+    first_at = math.inf
+
+    def answer(number: signal.Signals) -> None:
+        nonlocal first_at
+        if number == signal.SIGINT and time.monotonic() - first_at > _ONE_KEYPRESS_SECONDS:
+            raise _Abandoned("stopped at once. The same command resumes from the last checkpoint.")
+        first_at = min(first_at, time.monotonic())
+        action(number)
+
+    on_stop_signal(answer)
 
 
 @contextmanager

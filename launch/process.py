@@ -7,7 +7,7 @@ from singa_py.comm import Channel
 from singa_py.job import Training
 from singa_py.job.identity import identity
 from singa_py.kernels.threads import set_threads
-from singa_py.launch.ending import STOPPED, on_stop_signal
+from singa_py.launch.ending import STOPPED, stop_gently
 from singa_py.launch.progress import Progress
 from singa_py.nn.weights import Weights
 from singa_py.run import RunFolder
@@ -31,5 +31,5 @@ def run_process(
             progress = held.enter_context(closing(Progress(training.steps)))
             recorder = Recorder(training, weights, folder, progress)
         host = Host(training, weights, channel, recorder)
-        on_stop_signal(lambda _: host.interrupt())
+        stop_gently(lambda _: host.interrupt())
         return 0 if host.run(threads) else STOPPED

@@ -22,14 +22,16 @@ class Progress:
         self._display: _Lines | _Bar = _Lines()
 
     def start(self, steps_done: int) -> None:
-        if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+        if sys.stdout and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             self._display = _Bar(self._total_steps, steps_done)
         now = self._clock()
         self._first_step, self._due = steps_done, now + self._display.interval
         self._time_from(steps_done, now)
 
     def close(self) -> None:
+        """Take the bar away. Text may still be said."""
         self._display.close()
+        self._display = _Lines()
 
     def advance(self, step: int, examples: int, loss: float) -> None:
         """Note that `step` steps are done, the last on `examples` examples with this mean loss."""
@@ -85,12 +87,15 @@ class _Bar:
 
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=None, table_column=rich.table.Column(ratio=1)),
-            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.TextColumn(
+                "{task.description}", markup=False, table_column=rich.table.Column()
+            ),
             console=rich.console.Console(),
             auto_refresh=False,
             redirect_stdout=False,
             redirect_stderr=False,
             expand=True,
+            transient=True,
         )
         self._task = self._bar.add_task(
             f"step {first_step}/{total_steps}", total=total_steps, completed=first_step

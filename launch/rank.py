@@ -13,6 +13,7 @@ from singa_py.launch.ending import (
     STOPPED_EARLY,
     Failure,
     describe,
+    finish_output,
     ignore_stop_signals,
     on_stop_signal,
     say,
@@ -98,7 +99,7 @@ class _Rank:
 
         status = run_process(prepare(job), Path(self._order.out), channel, threads)
         ignore_stop_signals()
-        print(end="", flush=True)
+        finish_output()
         if channel is not None:
             channel.close()
         return status

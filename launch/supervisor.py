@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from singa_py.errors import RunError
-from singa_py.launch.ending import STOP_SIGNALS, STOPPED, Failure, on_stop_signal
+from singa_py.launch.ending import STOP_SIGNALS, STOPPED, Failure, stop_gently
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Supervisor:
         self._signal: signal.Signals | None = None
 
     def __enter__(self) -> Self:
-        on_stop_signal(self._pass_on)
+        stop_gently(self._pass_on)
         return self
 
     def __exit__(self, *_: object) -> None:

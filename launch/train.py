@@ -13,6 +13,7 @@ from singa_py.launch.ending import (
     Failure,
     announce,
     describe,
+    finish_output,
     ignore_stop_signals,
     on_stop_signal,
     say,
@@ -31,7 +32,7 @@ def train(job_file: Path, overrides: list[str], out: Path) -> int:
     mpirun = find_mpirun()
     try:
         outcome = run(order, mpirun)
-        print(end="", flush=True)
+        finish_output()
     except Exception as error:
         outcome = describe(error)
     ignore_stop_signals()

@@ -38,7 +38,7 @@ from singa_py.tree import PartialSums, tree_sum
 _Result = TypeVar("_Result")
 _Waiting = Generator[None, tuple[int, Message[Header]], _Result]
 
-_CURE = "Lower updater.lr, set updater.clip_norm, or scale the data."
+_CURE = "Lower updater.lr, set updater.clip_norm, or scale the data, and use a new --out."
 
 
 def _require_finite(step: int, what: str, value: float) -> None:

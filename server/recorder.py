@@ -1,5 +1,6 @@
 """The coordinator's link to the run folder and the terminal, and the rules for what is due when."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -24,6 +25,7 @@ class Display(Protocol):
     def start(self, steps_done: int) -> None: ...
     def advance(self, step: int, examples: int, loss: float) -> None: ...
     def say(self, text: str) -> None: ...
+    def close(self) -> None: ...
 
 
 def _count(number: int, noun: str) -> str:
@@ -73,6 +75,8 @@ class Recorder:
         say(
             f"{_count(layout.workers, 'worker')} of {_count(hellos[-1].threads, 'thread')}{servers}"
         )
+        if training.job.train.steps and "train.epochs" in training.job.origin.overridden:
+            say("train.epochs has no effect, because the job has train.steps.")
         if layout.workers > grains:
             say(
                 f"{_count(layout.workers - grains, 'worker')} will stand by, as a step has only "
@@ -150,12 +154,16 @@ class Recorder:
             self._saved_step, self._saved_at = snapshot.step, self._clock()
 
     def stop(self, snapshot: Snapshot) -> None:
-        self._display.say(
-            f"stopped by a signal after step {snapshot.step}. The same command resumes."
-        )
+        # Ctrl-C also ends whatever reads our output, and the run is safe by now.
+        with contextlib.suppress(OSError):
+            self._display.close()
+            self._display.say(
+                f"stopped by a signal after step {snapshot.step}. The same command resumes."
+            )
 
     def finish(self, kept: Snapshot, steps: int, tallies: Mapping[str, np.ndarray]) -> None:
         training, say, scores = self._training, self._display.say, self._scores(tallies)
+        self._display.close()
         result: dict[str, Any] = {"steps": steps, "numerics": self._numerics, **scores}
         if training.job.train.early_stopping is not None:
             result["best_step"] = kept.step

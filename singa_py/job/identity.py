@@ -10,7 +10,6 @@ from singa_py.job.validate import child_key
 
 # A key counts unless it is listed here, so forgetting a new one can only refuse a resume.
 _WITHOUT_EFFECT = {
-    "cluster",
     "train.epochs",  # train.steps wins
     "train.eval_every",
     "train.checkpoint_every",
@@ -28,7 +27,7 @@ _WITHOUT_EFFECT = {
 def resolved(job: Job, *, steps: int, grain: int, fingerprints: dict[str, str]) -> dict[str, Any]:
     """The job as plain TOML data with its defaults filled in, which loads from any folder."""
     table: dict[str, Any] = _plain(msgspec.to_builtins(job))
-    del table["origin"]
+    del table["origin"], table["cluster"]  # the next layout may be another
     if job.model.loss is not None:
         table["model"]["loss"] = _plain(msgspec.to_builtins(job.model.full_loss))
     table["train"] |= {"steps": steps, "grain": grain}

@@ -9,6 +9,7 @@ import numpy as np
 
 from singa_py.data.batches import Batches
 from singa_py.data.feed import Dataset
+from singa_py.errors import JobError
 from singa_py.job.code import Code
 from singa_py.job.identity import resolved
 from singa_py.job.models import fit_model
@@ -104,7 +105,11 @@ def _initial_tensors(job: Job, declared: Declarations) -> dict[str, np.ndarray]:
         return job.origin.error("model.init_from", f"{path} {problem}")
 
     tensors: dict[str, np.ndarray] = {}
-    for stored, tensor in sorted(read_tensors(path).items()):
+    try:
+        in_file = read_tensors(path)
+    except JobError as error:
+        raise JobError(f"{job.origin.file}: {error}") from error
+    for stored, tensor in sorted(in_file.items()):
         name = declared.ties.get(stored, stored)
         if name.endswith(".num_batches_tracked"):  # PyTorch's batch norm counts; ours has no need
             continue

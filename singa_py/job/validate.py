@@ -207,7 +207,11 @@ def _mismatch(value: object, options: list[types.Type]) -> str:
     names = [option for option in options if isinstance(option, types.LiteralType)]
     if names and (len(options) == 1 or isinstance(value, str)):
         return _not_among(value, names[0].values)
-    return f"must be {_describe(options)}, not {_show(value)}."
+    tagged = [
+        o for o in options if isinstance(o, types.StructType) and o.tag_field and o.tag == value
+    ]
+    hint = f" Write {{ {tagged[0].tag_field} = {_show(value)} }}." if tagged else ""
+    return f"must be {_describe(options)}, not {_show(value)}.{hint}"
 
 
 def _not_among(value: object, choices: Iterable[object]) -> str:

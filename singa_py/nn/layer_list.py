@@ -1,6 +1,7 @@
 """The model of a job file: layers that name their inputs, and a loss on the last."""
 
 import difflib
+import re
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
@@ -87,7 +88,8 @@ class LayerList:
             try:
                 values[name] = layer(scope, *(read(source, layer) for source in layer.inputs or ()))
             except (ValueError, IndexError) as error:
-                raise LayerMisfit(position, str(error)) from error
+                # The batch here is only a sample's, and would puzzle the reader.
+                raise LayerMisfit(position, re.sub(r" x batch \d+", "", str(error))) from error
             if layer.tie and scope._call.may_declare and len(scope._call.declarations.ties) == ties:
                 raise LayerMisfit(position, f"it has no tensor in common with {layer.tie!r} to tie")
         # This loss includes the sigmoid, which is more exact, so a final one is not applied twice.

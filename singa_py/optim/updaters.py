@@ -21,6 +21,10 @@ class Updater(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknow
     clip_norm: Positive | None = None
     schedule: AnySchedule = Constant()
 
+    def __post_init__(self) -> None:
+        if getattr(self.schedule, "min_lr", 0) > self.lr:
+            raise ValueError("schedule.min_lr is above lr, so the rate would rise. Lower it.")
+
     @property
     def rule(self) -> update.Rule:
         raise NotImplementedError

@@ -1,9 +1,11 @@
 """More processes than there is work for, and evaluation over them."""
 
+import time
+
 import numpy as np
 import pytest
 
-from tests.training.harness import Layout, assert_same_bits, train, write_job
+from tests.training.harness import Layout, Run, assert_same_bits, train, write_job
 
 # A weight and a bias are two blocks, and a step has three grains.
 JOB = {
@@ -46,3 +48,14 @@ def test_spare_processes_change_nothing(layout, grains, notice, tmp_path):
     # Validation comes at each epoch's end, and every held-out set at the last step.
     evaluated = [sorted(held_out.keys() & line.keys()) for line in run.metrics]
     assert evaluated == [[], [], ["validation"], ["test", "validation"]]
+
+
+def test_a_worker_that_stands_by_does_not_take_the_silence_for_a_fault(tmp_path):
+    flags = ["--set=train.grain=64", "--set=train.steps=100000000", "--set=cluster.timeout=4"]
+    with Run(EXAMPLE, tmp_path, Layout(workers=2, servers=1), *flags) as run:
+        metrics = tmp_path / "metrics.jsonl"
+        run.until(lambda: metrics.exists() and metrics.stat().st_size)
+        outlasted = time.monotonic() + 5
+        run.until(lambda: time.monotonic() > outlasted)
+        run.process.terminate()
+        assert run.finish() == (75, [])

@@ -41,7 +41,10 @@ class _Sliding(Op):
             raise self.misfit(inputs[:1], "kernel and stride start at 1, and padding at 0")
         positions = self.window.positions(*inputs[0].shape[1:])
         if min(positions) < 1:
-            raise self.misfit(inputs[:1], f"a kernel of {size} is larger than the padded image")
+            raise self.misfit(
+                inputs[:1],
+                f"a kernel of {size} is larger than the padded (channels, height, width)",
+            )
         return positions
 
     def new_images(self, program: Program, x: np.ndarray, channels: int) -> np.ndarray:
