@@ -14,7 +14,7 @@ WAITS = "import signal; signal.pause()"
 
 @pytest.fixture
 def watch(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "on_stop_signal", lambda _: None)  # They are pytest's here.
+    monkeypatch.setattr(supervisor, "stop_gently", lambda _: None)  # They are pytest's here.
 
     def run(*programs, patience=None):
         with supervisor.Supervisor(tmp_path) as running:

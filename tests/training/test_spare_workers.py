@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.training.harness import Layout, Run, assert_same_bits, train, write_job
+from tests.training.harness import EXAMPLE, Layout, Run, assert_same_bits, train, write_job
 
 # A weight and a bias are two blocks, and a step has three grains.
 JOB = {
