@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from singa_py.errors import JobError, RunError
+from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch import cores
 from singa_py.launch.ending import STOPPED, Failure, announce, describe, own_stop_signals
 from singa_py.launch.mpi import find_mpirun
@@ -43,7 +43,7 @@ def train(
         folder = Path("runs", job_file.stem) if out is None else Path(out)
         try:
             outcome = run(Order(str(job_file), overrides, str(folder)), mpirun)
-        except (JobError, OSError) as error:
+        except (UserError, OSError) as error:
             outcome = describe(error)
     if isinstance(outcome, Failure) and mpirun:
         announce(outcome)

@@ -5,7 +5,7 @@ from pathlib import Path
 from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.program import ceil_div
 from singa_py.report.layers import tabulate_layers
-from singa_py.workers.nodes import check_repeatable
+from singa_py.workers.rehearsal import check_repeatable
 
 
 def _table(rows: list[list[str]], numeric: set[int]) -> list[str]:

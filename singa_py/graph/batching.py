@@ -2,12 +2,12 @@
 
 Nodes of batch 1 are one group if they have the same op, depth and shared operands, and their other
 operands have the same shapes. A node's group follows from its ancestors, so it is fixed when the
-node is added, by one look-up in a table.
+node is added, by one look-up in a table. Groups that differ only in depth are a series.
 """
 
 import functools
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,16 +63,16 @@ class Groups:
     """The groups of one graph."""
 
     def __init__(self) -> None:
-        # Under (op, *operands' groups), which is quick to make; the first of a series under
-        # (op, shapes); and under (series, depth).
-        self._table: dict[Hashable, Group] = {}
+        self.table: dict[Hashable, Group] = {}
+        """Groups under several keys. Quickest is (id(op), *operands' groups): the node that made
+        such an entry keeps its op, and so that id, for as long as the entry lasts."""
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self.table)
 
     def truncate(self, length: int) -> None:
-        while len(self._table) > length:
-            self._table.popitem()
+        while len(self.table) > length:
+            self.table.popitem()
 
     def find(self, op: Op, operands: Sequence[Group]) -> Group:
         """The group of a new node. Raises ValueError if the operands do not fit the op."""
@@ -84,25 +84,26 @@ class Groups:
         else:
             return _alone(op, operands)
         try:
-            group = self._table.get((key, *operands))
+            group = self.table.get((key, *operands))
         except TypeError:  # an op without a hash equals no other
             return _alone(op, operands)
         return group or self._find_by_shapes(op, key, operands)
 
     def _find_by_shapes(self, op: Op, key: Hashable, operands: Sequence[Group]) -> Group:
         shapes = (key, tuple([x if x.is_shared else (x.dim, x.needs_gradient) for x in operands]))
-        first = self._table.get(shapes)
+        first = self.table.get(shapes)
         if first is None:
             first = _alone(op, operands)
             if first.is_shared or not _runs_as_a_batch(op, first.dim, operands):
                 return first
             first.series = object()
-            self._table[shapes] = self._table[first.series, first.depth] = first
+            self.table[shapes] = self.table[first.series, first.depth] = first
         depth = _depth(operands)
-        group = self._table.get((first.series, depth))
+        group = self.table.get((first.series, depth))
         if group is None:
             group = Group(first.dim, first.needs_gradient, depth, series=first.series)
-        self._table[first.series, depth] = self._table[key, *operands] = group
+        self.table[first.series, depth] = group
+        self.table[key, *operands] = self.table[id(op), *operands] = group
         return group
 
 
@@ -131,10 +132,25 @@ class Call:
         return op.merged([nodes[number].op for number in self.numbers])
 
 
+def _series_outside_loops(needs: Mapping[Group, set[Group]]) -> set[Hashable]:
+    """The series that feed neither themselves nor any that does, such as a loss at every node."""
+    sources: dict[Hashable, set[Hashable]] = defaultdict(set)
+    for group, needed in needs.items():
+        sources[group.series or group].update([x.series or x for x in needed])
+    users = Counter(source for each in sources.values() for source in each)
+    found = [series for series in sources if not users[series]]
+    for series in found:
+        for source in sources[series]:
+            users[source] -= 1
+            if not users[source]:
+                found.append(source)
+    return set(found)
+
+
 def schedule(nodes: Sequence[Node], start: int) -> list[Call]:
     """The calls for the nodes from `start` on.
 
-    Groups go in the order of their first nodes, except that each comes after those it needs.
+    They go in the order of their first nodes, except that each comes after those it needs.
     """
     members: dict[Group, list[int]] = defaultdict(list)
     for number in range(start, len(nodes)):
@@ -143,12 +159,25 @@ def schedule(nodes: Sequence[Node], start: int) -> list[Call]:
         # Plans take such a graph node by node, even if a short grain leaves the data one row.
         return [Call(nodes, (number,)) for number in range(start, len(nodes))]
     calls = {g: Call(nodes, tuple(numbers[::-1]), g.series) for g, numbers in members.items()}
-    order, stack = [], list(reversed(calls))
+    needs = {
+        group: {nodes[i].group for rows in call.operands for i in rows if i >= start}
+        for group, call in calls.items()
+    }
+    # Such a series waits until all its nodes are ready, and its first group stands for them all.
+    waiting, series_of = _series_outside_loops(needs), defaultdict(list)
+    for group in members:
+        series_of[group.series if group.series in waiting else group].append(group)
+    leader = {group: groups[0] for groups in series_of.values() for group in groups}
+    for first, *others in series_of.values():
+        if others:
+            numbers = [number for group in (first, *others) for number in calls.pop(group).numbers]
+            calls[first] = Call(nodes, tuple(sorted(numbers, reverse=True)), first.series)
+            needs[first].update(*(needs[group] for group in others))
+    order, stack = [], [leader[group] for group in reversed(members)]
     while stack:
-        call = calls.get(stack[-1])
-        if call is None:
+        if stack[-1] not in calls:
             stack.pop()
-        elif needed := calls.keys() & {nodes[i].group for rows in call.operands for i in rows}:
+        elif needed := calls.keys() & {leader[group] for group in needs[stack[-1]]}:
             stack += sorted(needed, key=lambda group: -members[group][0])
         else:
             order.append(calls.pop(stack.pop()))

@@ -18,6 +18,8 @@ from singa_py.tensor import Table
 
 Term = Expression | Sequence[Expression]
 Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
+# Metrics share a line of metrics.jsonl with these.
+_RESERVED = {"step", "count", "lr", "gradient_norm", "grains", "seconds", "validation", "test"}
 
 
 class Trace(NamedTuple):
@@ -55,7 +57,7 @@ def _as_one(name: str, term: Term) -> Expression:
 
 
 class Model:
-    """Calls the function once on `sample`, which checks its shapes and learns its tensors.
+    """Calls the function on `sample` to learn its tensors, and again as in evaluation.
 
     A static function builds the same graph for any examples, so it is captured into a plan.
     """
@@ -76,12 +78,15 @@ class Model:
         with separate_graph() as self.sample_graph:
             terms, output = self._terms(call)
             self.output_shape = None if output is None else output.dim.shape
-            self.takes_many_grains = (
+            self.output_dim = terms["loss"].dim
+            self.visits, self.sample_rows = call.visits, sample.rows
+            many = (
                 is_static and not call.moves and takes_many_grains([*terms.values()], sample.rows)
             )
-            self.output_dim = terms["loss"].dim
-        self.visits, self.sample_rows = call.visits, sample.rows
         self.tallies = Tallies(list(terms), self.declarations)
+        with separate_graph():
+            evaluated = [*self.trace(sample, call.parameters, None).terms.values()]
+            self.takes_many_grains = many and takes_many_grains(evaluated, sample.rows)
         dims = [node.dim for node in self.sample_graph._nodes if node.inputs or node.dim.batch > 1]
         self.floats_per_example = max(1, sum(d.size * d.batch for d in dims) // sample.rows)
 
@@ -98,7 +103,10 @@ class Model:
         )
         terms, output = self._terms(call)
         if terms.keys() != set(self.tallies.names):
-            raise ValueError(f"the model returned {list(terms)}, and before {self.tallies.names}")
+            raise ValueError(
+                f"the model returned {list(terms)}, and before {self.tallies.names}. "
+                "Return the same keys in training and evaluation, for any examples"
+            )
         return Trace({name: terms[name] for name in self.tallies.names}, call.moves, output)
 
     def _terms(self, call: Call) -> tuple[dict[str, Expression], Expression | None]:
@@ -107,6 +115,8 @@ class Model:
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
         if "loss" not in named:
             raise ValueError(f"the model returned {list(named)}, with no 'loss'")
+        if taken := [name for name in named if name in _RESERVED or not isinstance(name, str)]:
+            raise ValueError(f"a metric cannot be named {taken[0]!r}. Give it another name")
         terms = {name: _as_one(name, named[name]) for name in dict.fromkeys(["loss", *named])}
         if "weight" not in terms:
             terms["weight"] = call.data_node(np.ones((call.inputs.rows, 1), np.float32))
