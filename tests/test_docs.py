@@ -13,7 +13,7 @@ from singa_py.graph import current_graph
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["graph.md", "models.md", "random.md", "tensors.md"])
+@pytest.mark.parametrize("page", ["graph.md", "models.md", "random.md", "tensors.md", "using.md"])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     current_graph().reset()
