@@ -77,7 +77,7 @@ class Run:
         with trained.explaining(examples):
             built = trained.built_for(dataset)
             for rows, outputs, _ in Forward(*built, dataset, trained.grain, readout.nodes, False):
-                _refuse_overflow(examples, rows, outputs[0])
+                _refuse_overflow(examples, rows, outputs[-1])
                 chances = outputs[1].copy() if len(outputs) > 1 else None
                 files = examples.names[rows[0] : rows[-1] + 1] or None
                 yield Predictions(readout.predictions(outputs[0]), chances, files, examples.notes)
@@ -100,7 +100,7 @@ class Run:
             for batch in Forward(model, weights, dataset, trained.grain, self._readout.nodes, True):
                 sums.append(batch.sums.copy())
                 if metrics is not None and isinstance(y, np.ndarray):
-                    _refuse_overflow(examples, batch.rows, batch.outputs[0])
+                    _refuse_overflow(examples, batch.rows, batch.outputs[-1])
                     shares = np.ones(math.prod(batch.outputs[0].shape[:-1]))
                     if isinstance(mask, np.ndarray):
                         shares *= mask[batch.rows].ravel()
@@ -180,9 +180,9 @@ class Run:
 
 
 def _refuse_overflow(examples: Examples, rows: np.ndarray, output: np.ndarray) -> None:
-    if (wrong := np.isnan(output).reshape(len(rows), -1).any(1)).any():
+    if (wrong := (~np.isfinite(output)).reshape(len(rows), -1).any(1)).any():
         raise next(iter(examples.files.values())).error(
-            f"{examples.place(int(rows[wrong.argmax()]))}: the model's output is not a number. "
+            f"{examples.place(int(rows[wrong.argmax()]))}: the model's output is not finite. "
             "Look for a value far outside those of training."
         )
 
