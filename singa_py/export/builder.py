@@ -1,0 +1,115 @@
+"""An ONNX graph under construction."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from singa_py.graph.op import Shape
+
+OPSET = 17  # the first with LayerNormalization; the older it is, the more runtimes take it
+BATCH = "batch"
+_MOST_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+
+
+class NotExportable(ValueError):
+    """Why a model has no ONNX form, and the cure."""
+
+
+class Value(NamedTuple):
+    """A tensor with the free batch axis, and the shape of one example."""
+
+    name: str
+    shape: Shape
+
+
+class Stored(NamedTuple):
+    """A tensor that all examples share, which has no batch axis."""
+
+    array: np.ndarray
+    label: str = "constant"
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+
+Operand = Value | Stored
+Argument = Operand | str | float | Sequence[int]
+"""A string names a node's result. A number is stored as float32, and a list as int64."""
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._stored: dict[tuple[str, Shape, bytes], tuple[str, np.ndarray]] = {}
+        self._uses: Counter[str] = Counter()
+
+    def input(self, name: str, dtype: type, shape: Shape) -> Value:
+        self._inputs.append(_declared(name, dtype, shape))
+        return Value(name, shape)
+
+    def output(self, name: str, value: Value) -> None:
+        if any(name == given.name for given in self._inputs):
+            raise NotExportable(f"the column {name!r} has the name of an output. Rename it.")
+        self._nodes.append(helper.make_node("Identity", [value.name], [name]))
+        self._outputs.append(_declared(name, np.float32, value.shape))
+
+    def add(self, kind: str, *arguments: Argument, **attributes: Any) -> str:
+        """Add a node, and name its first result."""
+        names, result = [self._name(x) for x in arguments], self._new_name(kind)
+        self._nodes.append(helper.make_node(kind, names, [result], result, **attributes))
+        return result
+
+    def reshape(self, x: Value | str, shape: Shape) -> Value:
+        if isinstance(x, Value) and x.shape == shape:
+            return x
+        return Value(self.add("Reshape", x, [-1, *shape]), shape)
+
+    def model(self, metadata: Mapping[str, str], version: str) -> onnx.ModelProto:
+        _check_size(sum(array.nbytes for _, array in self._stored.values()))
+        tensors = [numpy_helper.from_array(array, name) for name, array in self._stored.values()]
+        model = helper.make_model_gen_version(
+            helper.make_graph(self._nodes, "model", self._inputs, self._outputs, tensors),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="singa-py",
+            producer_version=version,
+        )
+        helper.set_model_props(model, dict(metadata))
+        return model
+
+    def _name(self, argument: Argument) -> str:
+        match argument:
+            case Value(name=name) | str(name):
+                return name
+            case Stored(array, label):
+                # By content, so that a tensor is in the file once however many layers use it.
+                key = array.dtype.str, array.shape, hashlib.sha256(np.ravel(array).data).digest()
+                if key not in self._stored:
+                    self._stored[key] = self._new_name(label), array
+                return self._stored[key][0]
+        dtype = np.int64 if isinstance(argument, Sequence) else np.float32
+        return self._name(Stored(np.array(argument, dtype)))
+
+    def _new_name(self, label: str) -> str:
+        self._uses[label] += 1
+        return f"/{label}/{self._uses[label]}"
+
+
+def _declared(name: str, dtype: type, shape: Shape) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, kind, [BATCH, *shape])
+
+
+def _check_size(size: int) -> None:
+    if size > _MOST_BYTES:
+        raise NotExportable(
+            f"it takes {size:,} bytes, and an ONNX file holds at most {_MOST_BYTES:,}. "
+            "Train a smaller model, or use the run's model.safetensors."
+        )

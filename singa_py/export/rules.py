@@ -1,0 +1,258 @@
+"""Each op of our graph in ONNX."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from singa_py.export.builder import Builder, NotExportable, Operand, Stored, Value
+from singa_py.graph.op import Shape
+
+
+class Step(NamedTuple):
+    """A node whose value differs from example to example. Its ids, if any, are the last operand."""
+
+    op: Any
+    operands: list[Operand]
+    shape: Shape
+
+    @property
+    def x(self) -> Value:
+        """The first operand, of an op whose others are weights."""
+        x = self.operands[0]
+        if not isinstance(x, Value):
+            raise NotExportable(f"the weights of its {self.op.name} depend on the examples.")
+        return x
+
+    @property
+    def weights(self) -> list[Stored]:
+        weights = [x for x in self.operands[1:] if isinstance(x, Stored)]
+        if len(weights) < len(self.operands) - 1:
+            raise NotExportable(f"the weights of its {self.op.name} depend on the examples.")
+        return weights
+
+
+Rule = Callable[[Builder, Step], str]
+"""Adds nodes, and names the one that holds the result, of shape (batch, *step.shape)."""
+
+
+def _with_rank(b: Builder, x: Operand, rank: int) -> Operand:
+    """Broadcasting must not line an example's axis up with another operand's batch."""
+    return b.reshape(x, (1,) * (rank - len(x.shape)) + x.shape) if isinstance(x, Value) else x
+
+
+def _broadcast(b: Builder, step: Step) -> list[Operand]:
+    operands = [_with_rank(b, x, len(step.shape)) for x in step.operands]
+    for place, bits in enumerate(step.op.numbers):
+        if bits is not None:
+            operands.insert(place, Stored(np.frombuffer(bits, np.float32)))
+    return operands
+
+
+def _with_batch(b: Builder, x: Operand, batched: Value) -> Value:
+    if isinstance(x, Value):
+        return x
+    shape = b.add("Concat", b.add("Shape", batched, end=1), x.shape, axis=0)
+    return Value(b.add("Expand", x, shape), x.shape)
+
+
+def _unary(kind: str, b: Builder, step: Step) -> str:
+    return b.add(kind, step.x)
+
+
+def _binary(kind: str, b: Builder, step: Step) -> str:
+    return b.add(kind, *_broadcast(b, step))
+
+
+def _comparison(kind: str, b: Builder, step: Step) -> str:
+    return b.add("Cast", _binary(kind, b, step), to=TensorProto.FLOAT)
+
+
+def _not_equal(b: Builder, step: Step) -> str:
+    return b.add("Sub", 1.0, _comparison("Equal", b, step))
+
+
+def _where(b: Builder, step: Step) -> str:
+    condition, chosen, other = _broadcast(b, step)
+    return b.add("Where", b.add("Equal", condition, 0.0), other, chosen)
+
+
+def _gated(b: Builder, x: Value, gate: str) -> str:
+    return b.add("Mul", b.add("Mul", x, b.add("Add", gate, 1.0)), 0.5)
+
+
+def _gelu(b: Builder, step: Step) -> str:
+    return _gated(b, step.x, b.add("Erf", b.add("Div", step.x, math.sqrt(2))))
+
+
+def _tanh_gelu(b: Builder, step: Step) -> str:
+    cubic = b.add("Add", step.x, b.add("Mul", b.add("Pow", step.x, 3.0), 0.044715))
+    return _gated(b, step.x, b.add("Tanh", b.add("Mul", cubic, math.sqrt(2 / math.pi))))
+
+
+def _softmax(kind: str, b: Builder, step: Step) -> str:
+    return b.add(kind, step.x, axis=step.op.axis + 1)
+
+
+def _sum(b: Builder, step: Step) -> str:
+    return b.reshape(b.add("ReduceSum", step.x, step.op.axes), step.shape).name
+
+
+def _max(b: Builder, step: Step) -> str:
+    return b.reshape(b.add("ReduceMax", step.x, axes=step.op.axes), step.shape).name
+
+
+def _reshape(b: Builder, step: Step) -> str:
+    return b.reshape(step.x, step.shape).name
+
+
+def _transpose(b: Builder, step: Step) -> str:
+    return b.add("Transpose", step.x, perm=[0, *(axis + 1 for axis in step.op.axes)])
+
+
+def _parts(b: Builder, step: Step) -> list[Value]:
+    batched = next(x for x in step.operands if isinstance(x, Value))
+    return [_with_batch(b, x, batched) for x in step.operands]
+
+
+def _concat(b: Builder, step: Step) -> str:
+    return b.add("Concat", *_parts(b, step), axis=step.op.axis + 1)
+
+
+def _stack(b: Builder, step: Step) -> str:
+    axis = step.op.axis + 1
+    return b.add("Concat", *(b.add("Unsqueeze", x, [axis]) for x in _parts(b, step)), axis=axis)
+
+
+def _index(b: Builder, step: Step) -> str:
+    picks = [range(p, p + 1) if isinstance(p, int) else p for p in step.op.picks if p is not None]
+    # A range that runs backwards through 0 stops below it, which ONNX would count from the end.
+    stops = [p.stop if p.stop >= 0 else np.iinfo(np.int64).min for p in picks]
+    starts, axes, steps = [p.start for p in picks], range(-len(picks), 0), [p.step for p in picks]
+    return b.reshape(b.add("Slice", step.x, starts, stops, axes, steps), step.shape).name
+
+
+def _take(b: Builder, step: Step) -> str:
+    axis, (x, *ids) = step.op.axis, step.operands
+    if not ids or isinstance(ids[0], Stored):
+        taken = b.add("Gather", x, ids[0] if ids else step.op.indices, axis=axis + 1)
+        return b.reshape(taken, step.shape).name
+    around = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    rows = b.add("Transpose", b.reshape(_with_batch(b, x, ids[0]), around), perm=[0, 2, 1, 3])
+    taken = b.add("GatherND", rows, b.reshape(ids[0], (math.prod(ids[0].shape), 1)), batch_dims=1)
+    return b.reshape(b.add("Transpose", taken, perm=[0, 2, 1, 3]), step.shape).name
+
+
+def _embedding(b: Builder, step: Step) -> str:
+    table, ids = step.operands
+    rows = Value(b.add("Gather", table, ids), ids.shape + table.shape[1:])
+    return b.reshape(rows, step.shape).name
+
+
+def _linear(b: Builder, step: Step) -> str:
+    # Gemm takes the weight as it is stored, so an embedding can share it.
+    rows = b.add("Gemm", b.reshape(step.x, step.x.shape[-1:]), *step.weights, transB=1)
+    return b.reshape(Value(rows, step.shape[-1:]), step.shape).name
+
+
+def _matmul(b: Builder, step: Step) -> str:
+    left, right = step.operands
+    if isinstance(right, Value) and len(right.shape) == 1:
+        right = b.reshape(right, (*right.shape, 1))
+    rank = max(2, len(left.shape), len(right.shape))
+    product = b.add("MatMul", _with_rank(b, left, rank), _with_rank(b, right, rank))
+    return b.reshape(product, step.shape).name
+
+
+def _sliding(kind: str, b: Builder, step: Step, **attributes: int) -> str:
+    size, stride, padding = step.op.window
+    window = {"kernel_shape": size, "strides": stride, "pads": 2 * padding}
+    return b.add(kind, step.x, *step.weights, **window, **attributes)
+
+
+def _layer_norm(b: Builder, step: Step) -> str:
+    ones = [] if step.op.has_weight else [Stored(np.ones(step.shape[-1], np.float32))]
+    return b.add("LayerNormalization", step.x, *ones, *step.weights, epsilon=step.op.eps)
+
+
+def _batch_norm(b: Builder, step: Step) -> str:
+    weight, bias, moments = step.weights
+    mean, variance = map(Stored, moments.array, ("running_mean", "running_var"))
+    return b.add("BatchNormalization", step.x, weight, bias, mean, variance, epsilon=step.op.eps)
+
+
+def _recurrent(kind: str, order: list[int], b: Builder, step: Step, **attributes: int) -> str:
+    """`order` says where we, like PyTorch, keep each of ONNX's gates."""
+
+    def reordered(array: np.ndarray) -> np.ndarray:
+        return array.reshape(len(order), -1)[order].reshape(1, *array.shape)
+
+    units, (weight_ih, weight_hh, *given) = step.shape[1], step.weights
+    biases = np.zeros((2, len(order) * units), np.float32)
+    for half, bias in zip(step.op.biases, given, strict=True):
+        biases[half] = reordered(bias.array)[0]
+    states = b.add(
+        kind,
+        b.add("Transpose", step.x, perm=[1, 0, 2]),
+        *(Stored(reordered(weight.array), weight.label) for weight in (weight_ih, weight_hh)),
+        Stored(biases.reshape(1, -1), "biases"),
+        hidden_size=units,
+        **attributes,
+    )
+    return b.add("Transpose", b.add("Squeeze", states, [1]), perm=[1, 0, 2])
+
+
+def _attention(b: Builder, step: Step) -> str:
+    (time, width), heads = step.shape, step.op.heads
+    parts = b.reshape(step.x, (time, 3, heads, width // heads))
+
+    def part(position: int, *axes: int) -> str:
+        picked = b.add("Gather", parts, Stored(np.array(position, np.int64)), axis=2)
+        return b.add("Transpose", picked, perm=axes)
+
+    products = b.add("MatMul", part(0, 0, 2, 1, 3), part(1, 0, 2, 3, 1))
+    scores = b.add("Mul", products, 1 / math.sqrt(width // heads))
+    if step.op.causal:
+        scores = b.add("Where", Stored(np.tri(time, dtype=bool), "causal"), scores, -math.inf)
+    mixed = b.add("MatMul", b.add("Softmax", scores, axis=-1), part(2, 0, 2, 1, 3))
+    return b.reshape(b.add("Transpose", mixed, perm=[0, 2, 1, 3]), step.shape).name
+
+
+def _each(rule: Callable[[str, Builder, Step], str], **kinds: str) -> dict[str, Rule]:
+    return {name: functools.partial(rule, kind) for name, kind in kinds.items()}
+
+
+RULES: dict[str, Rule] = {
+    **_each(_unary, relu="Relu", tanh="Tanh", sigmoid="Sigmoid"),
+    **_each(_unary, exp="Exp", log="Log", sqrt="Sqrt", abs="Abs"),
+    **_each(_binary, add="Add", sub="Sub", mul="Mul", div="Div", power="Pow"),
+    **_each(_binary, maximum="Max", minimum="Min"),
+    **_each(_comparison, less="Less", less_equal="LessOrEqual", equal="Equal"),
+    **_each(_softmax, softmax="Softmax", log_softmax="LogSoftmax"),
+    **_each(_sliding, conv2d="Conv", max_pool2d="MaxPool"),
+    "avg_pool2d": functools.partial(_sliding, "AveragePool", count_include_pad=1),
+    "lstm": functools.partial(_recurrent, "LSTM", [0, 3, 1, 2]),
+    "gru": functools.partial(_recurrent, "GRU", [1, 0, 2], linear_before_reset=1),
+    "not_equal": _not_equal,
+    "where": _where,
+    "gelu": _gelu,
+    "tanh_gelu": _tanh_gelu,
+    "sum": _sum,
+    "max": _max,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "concat": _concat,
+    "stack": _stack,
+    "index": _index,
+    "take": _take,
+    "embedding": _embedding,
+    "const_embedding": _embedding,
+    "linear": _linear,
+    "matmul": _matmul,
+    "layer_norm": _layer_norm,
+    "batch_norm": _batch_norm,
+    "attention": _attention,
+}

@@ -1,0 +1,82 @@
+"""Each op that a static model in Python may use, in ONNX Runtime and in our own graph."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from singa_py import graph as g
+from singa_py.export import builder
+from singa_py.export.builder import Builder, NotExportable
+from singa_py.export.translation import translate
+from singa_py.graph.computation import apply, separate_graph
+from singa_py.graph.leaves import Input
+
+
+def shared(*shape):
+    return g.current_graph().add_input(shape, np.random.default_rng(1).normal(size=shape))
+
+
+# x has examples of (3, 4), and ids of (2,), each from 0 to 2.
+CASES = {
+    "functions": lambda x, ids: g.log(g.sqrt(g.exp(x))) + g.abs(x) ** 1.5 - 2 / (x * x + 1),
+    "broadcasts": lambda x, ids: x[0] * x + shared(2, 1, 4) - x[1, 1],
+    "comparisons": lambda x, ids: (x < x[0]) + 2 * (x >= x[1]) + 4 * g.equal(x, x[2]),
+    "choices": lambda x, ids: g.where(g.not_equal(x, x[0]), g.clamp(x, -0.5, 0.5), 3.0),
+    "softmaxes": lambda x, ids: g.softmax(x, 0) + g.log_softmax(x),
+    "reductions": lambda x, ids: g.sum(x) + g.mean(x, 0) + g.max(x, 1, keepdims=True),
+    "shapes": lambda x, ids: g.transpose(g.reshape(x, (2, 3, 2)), (1, 2, 0)),
+    "joins": lambda x, ids: g.stack([g.concat([x, shared(3, 1)], 1), shared(3, 5)], 1),
+    "slices": lambda x, ids: x[::-1, None, 1::2] + x[-1, 3:1:-1],
+    "take": lambda x, ids: g.take(x, [3, -1, 0], 1),
+    "take by ids": lambda x, ids: g.take(x, ids, 1) + g.take(shared(3, 3), ids, 1),
+    "take by fixed ids": lambda x, ids: g.take(x, g.Ids.of([[[1], [0]]]), 1),
+    "matrices": lambda x, ids: shared(2, 5, 3) @ x @ g.transpose(x) @ g.tanh(shared(3, 2)),
+    "vectors": lambda x, ids: x[0] @ x[1] + x @ x[0] + shared(4) @ g.transpose(x) + x @ shared(4),
+    "shared and vector": lambda x, ids: shared(2, 3, 4) @ x[0] + x[1] @ shared(2, 4, 3),
+    "bare layer norm": lambda x, ids: g.layer_norm(x) + g.layer_norm(x, None, shared(4)),
+    "one bias": lambda x, ids: g.gru(x, shared(6, 4), shared(6, 2), None, shared(6)),
+}
+
+
+def exported(function, rows):
+    """The ONNX model, some inputs, and what our graph makes of them."""
+    random, b = np.random.default_rng(rows), Builder()
+    x, ids = random.normal(size=(rows, 3, 4)).astype(np.float32), random.integers(0, 3, (rows, 2))
+    inputs = {id(x): b.input("x", np.float32, (3, 4)), id(ids): b.input("ids", np.int64, (2,))}
+    with separate_graph() as graph:
+        result = function(apply(Input(x)), g.Ids(ids, (0, 2), is_data=True))
+        b.output("result", translate(b, result, lambda buffer: inputs[id(buffer)], {}))
+        return b.model({}, "0"), {"x": x, "ids": ids}, graph.get_value(result)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_op_means_the_same_in_onnx(case):
+    model, inputs, expected = exported(CASES[case], 3)
+    onnx.checker.check_model(model, full_check=True)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for rows in (1, 3):
+        (found,) = session.run(None, {name: x[:rows] for name, x in inputs.items()})
+        np.testing.assert_allclose(found, expected[:rows], rtol=1e-5, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, ids: x - g.mean_batch(x), "sum_batch mixes the examples"),
+        (lambda x, ids: g.cross_entropy(x[:2], ids), "the op cross_entropy has no ONNX form"),
+        (lambda x, ids: g.define_op("relu", tuple, shared, shared)(x), "the op relu has no ONNX"),
+        (lambda x, ids: x + g.as_batch([shared(4)] * 3), "fixed batch of 3"),
+        (lambda x, ids: g.take(x, g.Ids.of([0, 1, 2])), "fixed batch of 3"),
+        (lambda x, ids: shared(4), "does not depend on the examples"),
+    ],
+)
+def test_what_has_no_onnx_form_is_refused_by_name(function, message):
+    with pytest.raises(NotExportable, match=message):
+        exported(function, 3)
+
+
+def test_a_model_past_the_limit_of_protobuf_is_refused(monkeypatch):
+    monkeypatch.setattr(builder, "_MOST_BYTES", 1000)
+    with pytest.raises(NotExportable, match="an ONNX file holds at most 1,000"):
+        exported(lambda x, ids: x @ shared(4, 100), 3)
