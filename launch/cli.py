@@ -125,6 +125,16 @@ def _sample(run: Path, **settings: Any) -> int:
     return _print(lambda: singa_py.load(run).sample(**settings))
 
 
+@_commands.command("export")
+@_run_folder
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+def _export(run: Path, file: Path) -> int:
+    """Write the model in the folder RUN to FILE, as ONNX with a free batch axis."""
+    from singa_py.export.command import export
+
+    return _print(lambda: export(run, file))
+
+
 def _print(make_text: Callable[[], str]) -> int:
     try:
         print(make_text(), flush=True)

@@ -13,7 +13,7 @@ from singa_py.graph.op import Shape
 
 OPSET = 17  # the first with LayerNormalization; the older it is, the more runtimes take it
 BATCH = "batch"
-_MOST_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+_MOST_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the tensors' names and shapes
 
 
 class NotExportable(ValueError):
@@ -55,11 +55,11 @@ class Builder:
         self._inputs.append(_declared(name, dtype, shape))
         return Value(name, shape)
 
-    def output(self, name: str, value: Value) -> None:
+    def output(self, name: str, value: Value, dtype: type = np.float32) -> None:
         if any(name == given.name for given in self._inputs):
             raise NotExportable(f"the column {name!r} has the name of an output. Rename it.")
         self._nodes.append(helper.make_node("Identity", [value.name], [name]))
-        self._outputs.append(_declared(name, np.float32, value.shape))
+        self._outputs.append(_declared(name, dtype, value.shape))
 
     def add(self, kind: str, *arguments: Argument, **attributes: Any) -> str:
         """Add a node, and name its first result."""
@@ -72,14 +72,17 @@ class Builder:
             return x
         return Value(self.add("Reshape", x, [-1, *shape]), shape)
 
-    def model(self, metadata: Mapping[str, str], version: str) -> onnx.ModelProto:
-        _check_size(sum(array.nbytes for _, array in self._stored.values()))
+    def model(self, metadata: Mapping[str, str]) -> onnx.ModelProto:
+        _check_size(
+            sum(array.nbytes for _, array in self._stored.values())
+            + sum(node.ByteSize() for node in self._nodes)
+            + sum(len(text.encode()) for text in metadata.values())
+        )
         tensors = [numpy_helper.from_array(array, name) for name, array in self._stored.values()]
         model = helper.make_model_gen_version(
             helper.make_graph(self._nodes, "model", self._inputs, self._outputs, tensors),
             opset_imports=[helper.make_opsetid("", OPSET)],
             producer_name="singa-py",
-            producer_version=version,
         )
         helper.set_model_props(model, dict(metadata))
         return model

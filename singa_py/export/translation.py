@@ -1,29 +1,28 @@
-"""From the nodes that an expression needs to ONNX's, one by one."""
+"""From the nodes that some expressions need to ONNX's, one by one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from singa_py.export.builder import Builder, NotExportable, Operand, Stored, Value
 from singa_py.export.rules import RULES, Step
-from singa_py.graph import Expression, Ids, Parameter
+from singa_py.graph import Expression, Ids, Parameter, current_graph
 from singa_py.graph.leaves import Embedding, Input, Whole
 from singa_py.graph.ops.user import _UserOp
 
 
 def translate(
     b: Builder,
-    result: Expression,
+    results: Sequence[Expression],
     column_in: Callable[[np.ndarray], Value],
     parameters: Mapping[str, Parameter],
-) -> Value:
+) -> list[Value]:
     """`column_in` gives the ONNX value for one of the graph's buffers of examples.
 
     Whatever does not depend on the examples is computed here, and stored.
     """
-    graph, labels = result._graph, {parameter: name for name, parameter in parameters.items()}
-    nodes = graph._nodes[: result._number + 1]
-    needed = {result._number}
+    graph, labels = current_graph(), {parameter: name for name, parameter in parameters.items()}
+    nodes, needed = graph._nodes, {result._number for result in results}
     for number in reversed(range(len(nodes))):
         if number in needed:
             needed.update(nodes[number].inputs)
@@ -64,6 +63,6 @@ def translate(
         elif isinstance(indices := getattr(op, "indices", None), Ids):
             operands.append(ids(indices))
         values[number] = Value(RULES[op.name](b, Step(op, operands, shape)), shape)
-    if result._number not in values:
+    if any(result._number not in values for result in results):
         raise NotExportable("its output does not depend on the examples.")
-    return values[result._number]
+    return [values[result._number] for result in results]

@@ -46,8 +46,8 @@ def exported(function, rows):
     inputs = {id(x): b.input("x", np.float32, (3, 4)), id(ids): b.input("ids", np.int64, (2,))}
     with separate_graph() as graph:
         result = function(apply(Input(x)), g.Ids(ids, (0, 2), is_data=True))
-        b.output("result", translate(b, result, lambda buffer: inputs[id(buffer)], {}))
-        return b.model({}, "0"), {"x": x, "ids": ids}, graph.get_value(result)
+        b.output("result", *translate(b, [result], lambda buffer: inputs[id(buffer)], {}))
+        return b.model({}), {"x": x, "ids": ids}, graph.get_value(result)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,0 +1,32 @@
+"""`singa-py export`. It is the one module here that can be imported without the extra."""
+
+from pathlib import Path
+
+from singa_py.errors import JobError, RunError
+from singa_py.run import durable
+from singa_py.use import Run
+
+
+def export(folder: Path, out: Path) -> str:
+    """Replace `out` whole, or not at all, and say what it takes and gives."""
+    try:
+        from onnx.helper import printable_value_info
+
+        from singa_py.export.builder import NotExportable
+        from singa_py.export.model import onnx_model
+    except ModuleNotFoundError as error:
+        raise RunError(f"Export needs {error.name}. Run: pip install 'singa-py[onnx]'") from None
+    if out.exists() and (out.suffix.lower() != ".onnx" or not out.is_file()):
+        raise JobError(f"{out} exists, and is not a .onnx file to replace. Name another.")
+    try:
+        model = onnx_model(Run(folder))
+    except NotExportable as error:
+        raise JobError(f"The model in {folder} cannot be exported: {error}") from None
+    content = model.SerializeToString()
+    try:
+        durable.replace(out.resolve(), content)
+    except OSError as error:
+        raise JobError(f"Cannot write {out}: {error.strerror}. Name another file.") from None
+    ends = {"input ": model.graph.input, "output": model.graph.output}
+    lines = [f"{end} {printable_value_info(x)[1:]}" for end, given in ends.items() for x in given]
+    return "\n".join([*lines, f"wrote {len(content):,} bytes to {out}"])
