@@ -7,6 +7,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def data_cache(tmp_path_factory):
+    """Keeps prepared tables out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SINGA_PY_DATA_CACHE", str(tmp_path_factory.mktemp("data-cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference jobs and real data that may lie beside the checkout."""

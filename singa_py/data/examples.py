@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -15,7 +16,10 @@ from singa_py.graph.ops.losses import IGNORED
 
 Column = NDArray[Any] | list[Any] | SparseRows
 
+Unit = Literal["row", "line", "character"]
+
 _LAST_EXACT_FLOAT = 2**24
+_STRETCH = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +31,15 @@ class Examples:
     files: dict[str, DataFile]
     # Where each example stands in its file: an array's row from 0, or a table's line from 1.
     places: NDArray[np.int64]
-    unit: Literal["row", "line", "character"]
+    unit: Unit
     sources: dict[str, NDArray[Any]] = field(default_factory=dict)
     """For a column that is a view of overlapping windows, the array under them."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the user, such as the count of categories that training never saw."""
     names: list[str] = field(default_factory=list)
     """Each example's path, where an example is a file of its own."""
+    starts: list[tuple[int, DataFile]] = field(default_factory=list)
+    """Where a table is several files, the first example of each."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -64,7 +70,8 @@ class Examples:
     def take(self, indices: NDArray[np.intp]) -> "Examples":
         columns = {name: pick(column, indices) for name, column in self.columns.items()}
         names = [self.names[i] for i in indices] if self.names else []
-        return replace(self, columns=columns, places=self.places[indices], sources={}, names=names)
+        places = self.places[indices]
+        return replace(self, columns=columns, places=places, sources={}, names=names, starts=[])
 
     def place(self, index: int) -> str:
         """Where the user finds an example, such as "line 12"."""
@@ -75,13 +82,18 @@ class Examples:
         first = np.unravel_index(wrong.argmax(), wrong.shape)
         value = self.array(name)[first]
         shown = str(int(value) if value % 1 == 0 else value)
-        return self.files[name].error(
-            f"{self.place(int(first[0]))}: {problem.replace('{}', shown)}"
-        )
+        begun = [self.files[name], *(file for start, file in self.starts if start <= first[0])]
+        return begun[-1].error(f"{self.place(int(first[0]))}: {problem.replace('{}', shown)}")
 
 
 def pick(column: Column, indices: NDArray[np.intp]) -> Column:
     return [column[i] for i in indices] if isinstance(column, list) else column[indices]
+
+
+def stretches(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Runs of examples, so that work on a column that is mapped from disk never copies it whole."""
+    step = max(1, _STRETCH // array[0].size)
+    return (array[start : start + step] for start in range(0, len(array), step))
 
 
 def _shaped(examples: Examples, name: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
@@ -182,7 +194,10 @@ def fingerprint(examples: Examples) -> str:
             column = examples.sources[name]
         elif name == "y" and isinstance(column, np.ndarray):
             # Labels are the same whether stored as integers or floats, as (N,) or as (N, 1).
-            column = column.reshape(len(examples), -1).astype(np.float64)
+            digest.update(f"float64{len(column), column[0].size}".encode())
+            for stretch in stretches(column):
+                digest.update(np.ascontiguousarray(stretch, "<f8").data)
+            continue
         add_to_digest(digest, column)
     return digest.hexdigest()
 

@@ -24,6 +24,13 @@ class Scaling(NamedTuple):
         )
         return spread(self.shift, times), spread(self.scale, times)
 
+    def only_for(self, chosen: list[bool]) -> "Scaling":
+        """For vectors: the values that are not chosen stay as they are."""
+        shift, scale = self.spread((len(chosen),))
+        return Scaling(
+            np.where(chosen, shift, np.float32(0)), np.where(chosen, scale, np.float32(1))
+        )
+
 
 def _channel_means(x: np.ndarray, centres: list[float], square: bool) -> list[float]:
     channels = len(centres)

@@ -5,6 +5,7 @@ from singa_py.data.encoding import ArrayEncoding, PythonEncoding, TextEncoding
 from singa_py.data.images import ImageEncoding
 from singa_py.data.libsvm import LibsvmEncoding
 from singa_py.data.npz import NpzEncoding
+from singa_py.data.tables.encoding import TableEncoding
 
 AnyEncoding = (
     ArrayEncoding
@@ -14,4 +15,5 @@ AnyEncoding = (
     | CifarEncoding
     | LibsvmEncoding
     | NpzEncoding
+    | TableEncoding
 )

@@ -19,7 +19,7 @@ _WITHOUT_EFFECT = {
         f"data.{key}"
         for key in ("root", *SPLITS, "target", "header", "decimal", "python", "options")
     ),
-    *(f"data.{key}" for key in ("format", "missing", "labels")),
+    *(f"data.{key}" for key in ("format", "missing", "labels", "columns", "code_page")),
     "model.init_from",
     "model.python",
 }

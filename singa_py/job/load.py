@@ -1,6 +1,7 @@
 """From a job file and its overrides to a valid Job."""
 
 import copy
+import io
 import os
 import tomllib
 from collections.abc import Sequence
@@ -9,12 +10,13 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from singa_py.data.decoding import character_set
 from singa_py.errors import JobError
 from singa_py.job.overrides import apply_override
 from singa_py.job.schema import ArrayFiles, Data, Job, JobFile, Model, Origin
 from singa_py.job.validate import InvalidKey, convert
 
-_MAX_CHARACTERS = 1 << 20
+_MAX_BYTES = 1 << 20
 # The keys that a table needs without `python`, may have only without it, and only with it.
 _Kinds = tuple[list[str], list[str], list[str]]
 _DATA_KINDS = ["train"], ["train", "validation", "test", "format"], ["options"]
@@ -57,15 +59,15 @@ def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = 
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_CHARACTERS + 1)
-        if len(text) > _MAX_CHARACTERS:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
             raise JobError(f"{path}: over 1 MiB, too long for a job. Give a TOML job file.")
-        return tomllib.loads(text)
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), character_set(content)).read())
     except OSError as error:
         raise JobError(f"{path}: {error.strerror}. Give the path of a TOML job file.") from None
     except UnicodeDecodeError:
-        raise JobError(f"{path}: not UTF-8 text. Give a TOML job file saved as UTF-8.") from None
+        raise JobError(f"{path}: not text. Give a TOML job file saved as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise JobError(
             f"{path}: not valid TOML: {error}. Correct it there: write key = value, "
@@ -99,7 +101,7 @@ def _check_agreement(job: JobFile) -> None:
         problem = 'goes with format = "text", as the characters in a window. Give both or neither.'
         raise InvalidKey("data.context", problem)
     if data.format == "text" or not tables:
-        for name in ("target", "header", "decimal", "missing", "labels"):
+        for name in ("target", "header", "decimal", "missing", "labels", "columns", "code_page"):
             if getattr(data, name) != getattr(Data(), name):
                 raise InvalidKey(f"data.{name}", "is for CSV files, and none is given. Remove it.")
 

@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import reprlib
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.data import examples as forms
 from singa_py.data import normalize
+from singa_py.data.encoding import Classes, Encoding
 from singa_py.data.examples import Column, Examples
 from singa_py.data.feed import Dataset, Feed
 from singa_py.data.sparse import SparseRows
+from singa_py.data.tables.encoding import TableEncoding
 from singa_py.graph.ids import extremes_of
 from singa_py.graph.op import Shape
 from singa_py.job.code import Code, load_code
@@ -24,6 +27,8 @@ from singa_py.nn.model import Function, Model
 
 _Splits = dict[str, Examples]
 _STATIC_SAMPLE = np.zeros(2, np.int64)  # more than one row, to tell batches from shared values
+_MOST_DENSE_ROWS = 1024
+_EMBEDDING_STD = 0.02  # so that an id with few examples, or none, says little
 
 
 class Fitted(NamedTuple):
@@ -37,7 +42,7 @@ def fit_model(job: Job, source: Source, grain: int) -> Fitted:
         with _naming_the_layer(job):
             return _fit_layers(job, source)
     code = load_code(job, "model.python", job.model.python, job.model.options)
-    data = _datasets(source.splits, _scaling(job, source.splits["train"], is_sequence=False))
+    data = _datasets(source.splits, _scaling(job, source, is_sequence=False))
     rows = _STATIC_SAMPLE if job.model.static else np.arange(min(grain, len(data["train"])))
     try:
         sample = Feed(data["train"], rows, grain)
@@ -57,14 +62,25 @@ def _naming_the_layer(job: Job) -> Iterator[None]:
         raise job.origin.error(f"model.layers[{error.position}]", f"{error}. {cure}") from error
 
 
+def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerList:
+    """The job's layers, after those that embed a table's columns of ids."""
+    assert job.model.layers is not None
+    embeddings = {}
+    for field in encoding.embedded if isinstance(encoding, TableEncoding) else ():
+        assert field.units is not None
+        rows = len(field.categories) + 1
+        is_large = rows > _MOST_DENSE_ROWS
+        embeddings[field.key] = Embedding(field.units, rows, is_large, _EMBEDDING_STD)
+    return LayerList(job.model.layers, job.model.full_loss, columns, embeddings)
+
+
 def _fit_layers(job: Job, source: Source) -> Fitted:
     splits, loss = source.splits, job.model.full_loss
-    assert job.model.layers is not None
     if "y" not in splits["train"].columns:
         raise job.origin.error(
             "data.python", "a list of layers needs targets. Return a column 'y'."
         )
-    layers = LayerList(job.model.layers, loss, list(splits["train"].columns))
+    layers = layers_of(job, source.encoding, splits["train"].columns)
 
     def convert(name: str, form: Callable[[Examples], Column]) -> None:
         for split, examples in splits.items():
@@ -82,9 +98,16 @@ def _fit_layers(job: Job, source: Source) -> Fitted:
     else:
         for name in layers.readers:
             convert(name, functools.partial(_as_input, layers=layers, name=name))
-        scaling = _scaling(job, splits["train"], layers.reads_time)
+        scaling = _scaling(job, source, layers.reads_time)
         shape = first_call(layers.output).model.output_dim.shape
-        convert("y", lambda examples: _as_targets(job, loss, examples, shape))
+        if isinstance(source.encoding, TableEncoding) and isinstance(
+            source.encoding.target, Classes
+        ):
+            # The reader has checked every label, and a table's columns may be too long to copy.
+            each = _check_classes(job, source.encoding.target.labels, shape)
+            convert("y", lambda examples: examples.y.reshape(-1, *each))
+        else:
+            convert("y", lambda examples: _as_targets(job, loss, examples, shape))
         if "mask" in splits["train"].columns:
             convert("mask", lambda examples: forms.mask_weights(examples, shape[:-1]))
     if isinstance(loss, CrossEntropy) and len(weights := loss.class_weights or ()) not in (
@@ -123,6 +146,21 @@ def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> Colum
     )
 
 
+def _check_classes(job: Job, labels: list[str], shape: Shape) -> Shape:
+    """The shape in which the loss takes an example's class."""
+    found = f"the training rows have {len(labels):,} class(es), {reprlib.repr(labels)}"
+    is_binary = not isinstance(job.model.full_loss, CrossEntropy)
+    if is_binary and len(labels) != 2:
+        raise job.origin.error("model.loss", f'{found}, not two. Use "cross_entropy".')
+    if shape != (units := 1 if is_binary else len(labels),):
+        raise job.origin.error(
+            "model.layers",
+            f"each example ends with shape {shape}, but {found}. Give the last layer {units} "
+            "unit(s), or check data.target and data.labels.",
+        )
+    return (1,) if is_binary else ()
+
+
 def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int) -> None:
     if not all(isinstance(layer, Embedding) for layer in layers.readers.get("x", [])):
         raise job.origin.error("model.layers", "text is ids. Begin with an embedding layer.")
@@ -138,11 +176,15 @@ def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int
         raise job.origin.error("model.loss", 'text takes "cross_entropy", with no ignore_index.')
 
 
-def _scaling(job: Job, train: Examples, is_sequence: bool) -> normalize.Scaling | None:
-    x = train.columns.get("x")
+def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling | None:
+    x = source.splits["train"].columns.get("x")
     if x is None or isinstance(x, list) or x.dtype == np.int64:
         return None
-    return normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
+    scaling = normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
+    if isinstance(source.encoding, TableEncoding):
+        # Standardised, the flag of a rare category would be huge.
+        return scaling.only_for(source.encoding.is_measured)
+    return scaling
 
 
 def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
@@ -150,8 +192,9 @@ def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, D
     for name, column in splits["train"].columns.items():
         if isinstance(column, np.ndarray) and (name != "x" or column.dtype.kind != "f"):
             arrays = [examples.values(name) for examples in splits.values()]
-            if all(array.dtype.kind != "f" or not (array % 1).any() for array in arrays):
-                extremes[name] = tuple(n for array in arrays for n in extremes_of(array))
+            parts = [part for array in arrays for part in forms.stretches(array)]
+            if all(part.dtype.kind != "f" or not (part % 1).any() for part in parts):
+                extremes[name] = tuple(n for part in parts for n in extremes_of(part))
     datasets = {}
     for split, examples in splits.items():
         x = examples.columns.get("x")

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, convert
 
+from singa_py.data.decoding import CodePage
+from singa_py.data.tables.fields import ColumnRule, Kind
 from singa_py.errors import JobError
 from singa_py.nn.layer_list import AnyLayer
 from singa_py.nn.layers import Embedding
@@ -53,6 +55,14 @@ class Data(_Table, frozen=True, kw_only=True):
     labels: Annotated[
         dict[str, str], Meta(description="Labels to rename, as { written = meant }.")
     ] = {}
+    columns: Annotated[
+        dict[str, Kind | ColumnRule],
+        Meta(description="The kind of a table's column, by its name, in place of the inferred."),
+    ] = {}
+    code_page: Annotated[
+        CodePage | None,
+        Meta(description="The character set of tables that are not in Unicode."),
+    ] = None
     holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
     normalize: Literal["standard", "unit", "none"] = "standard"
     resize: Annotated[

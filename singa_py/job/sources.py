@@ -13,8 +13,7 @@ from singa_py.data.encoding import ArrayEncoding, Encoding, PythonEncoding, Text
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
 from singa_py.data.picture_files import ENDINGS
-from singa_py.data.table import read_table
-from singa_py.job import images, libsvm, npz
+from singa_py.job import images, libsvm, npz, tables
 from singa_py.job.code import load_code
 from singa_py.job.schema import SPLITS, ArrayFiles, Job
 from singa_py.job.splits import Source, check_shapes, fingerprints_of, held_out_count, with_holdout
@@ -34,7 +33,7 @@ def load_source(job: Job) -> Source:
         return _load_arrays(job, files)
     name = job.data.format or format_of(files["train"][0])
     readers: dict[str, Callable[[Job, _Files], Source]] = {
-        "table": _load_tables,
+        "table": tables.load,
         "text": _load_text,
         "images": images.load,
         "cifar": images.load_cifar,
@@ -83,15 +82,6 @@ def _load_arrays(job: Job, files: _Files) -> Source:
     splits = {split: encoding.read(own, need_targets=True) for split, own in files.items()}
     check_shapes(splits)
     return _source(with_holdout(job, splits), {}, encoding)
-
-
-def _load_tables(job: Job, files: _Files) -> Source:
-    data, splits, columns = job.data, {}, None
-    for split, (file,) in files.items():
-        splits[split], columns = read_table(
-            file, target=data.target, header=data.header, decimal=data.decimal, like=columns
-        )
-    return _source(with_holdout(job, splits), {}, ArrayEncoding(keep_integers=False))
 
 
 def _load_text(job: Job, files: _Files) -> Source:

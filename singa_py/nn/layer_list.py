@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -46,27 +46,43 @@ class LayerMisfit(ValueError):
 
 
 class LayerList:
-    """A layer's name defaults to its position, and its input to the layer before, or column x."""
+    """A layer's name defaults to its position, and its input to the layer before, or column x.
 
-    def __init__(self, stated: Sequence[Layer], loss: Loss, columns: Collection[str]) -> None:
+    `embeddings` has a layer for each column of ids. Those of the columns that no stated layer reads
+    come first, and are joined to x.
+    """
+
+    def __init__(
+        self,
+        stated: Sequence[Layer],
+        loss: Loss,
+        columns: Collection[str],
+        embeddings: Mapping[str, Layer],
+    ) -> None:
         self._loss, self._is_masked = loss, "mask" in columns
         self.layers: dict[str, Layer] = {}
         # For each column in use, the layers that read it.
         self.readers: dict[str, list[Layer]] = {}
-        previous = "x"
-        for position, layer in enumerate(stated):
+        added = _joined_to_x(stated, embeddings, has_x="x" in columns)
+        self._first = -len(added)
+        previous = x = added[-1].name or "x" if added else "x"
+        for position, layer in enumerate([*added, *stated], self._first):
             name, inputs = layer.name or str(position), layer.inputs or (previous,)
+            if position >= 0:
+                inputs = tuple(x if source == "x" else source for source in inputs)
             if name in self.layers or name in columns:
                 raise LayerMisfit(position, f"an earlier layer or a column is also named {name!r}")
             for source in inputs:
                 _check_known(position, "input", source, [*self.layers, *columns])
+                if source in embeddings and not isinstance(layer, layers.Embedding):
+                    raise LayerMisfit(position, f"{source!r} holds ids, which need an embedding")
                 if source in columns:
                     self.readers.setdefault(source, []).append(layer)
             if layer.tie:
                 _check_known(position, "layer to tie to", layer.tie, list(self.layers))
             self.layers[name], previous = replace(layer, name=name, inputs=inputs), name
         used = {previous, *(x for layer in self.layers.values() for x in layer.inputs or ())}
-        for position, name in enumerate(self.layers):
+        for position, name in enumerate(self.layers, self._first):
             if name not in used:
                 raise LayerMisfit(position, f"no later layer has {name!r} among its `inputs`")
 
@@ -86,7 +102,7 @@ class LayerList:
                 values[source] = scope.input(source)
             return values[source]
 
-        for position, (name, layer) in enumerate(self.layers.items()):
+        for position, (name, layer) in enumerate(self.layers.items(), self._first):
             ties = len(scope._call.declarations.ties)
             try:
                 values[name] = layer(scope, *(read(source, layer) for source in layer.inputs or ()))
@@ -107,6 +123,24 @@ class LayerList:
             mask = scope.input("mask")
             terms = {name: term * mask for name, term in terms.items()}
         return terms | {"output": output}
+
+
+def _joined_to_x(
+    stated: Sequence[Layer], embeddings: Mapping[str, Layer], has_x: bool
+) -> list[Layer]:
+    """The layers to put first. The last of them stands for x."""
+    read = {
+        *(stated[0].inputs or ["x"]),
+        *(name for layer in stated for name in layer.inputs or ()),
+    }
+    unread = {f"{column}_embedding": column for column in embeddings if column not in read}
+    if not unread or "x" not in read:
+        return []
+    added = [
+        replace(embeddings[column], name=name, inputs=(column,)) for name, column in unread.items()
+    ]
+    joined = ("x", *unread) if has_x else tuple(unread)
+    return [*added, layers.Concat(name="x_and_embeddings", inputs=joined)] if joined[1:] else added
 
 
 def _check_known(position: int, what: str, name: str, known: list[str]) -> None:

@@ -14,7 +14,7 @@ from singa_py.errors import JobError
 from singa_py.job.code import Code, load_code
 from singa_py.job.description import Description
 from singa_py.job.load import job_from_dict
-from singa_py.nn.layer_list import LayerList
+from singa_py.job.models import layers_of
 from singa_py.nn.model import Function, Model
 from singa_py.nn.weights import Weights
 from singa_py.run import plain
@@ -49,7 +49,7 @@ class Trained:
             self.function = self.code.function
         else:
             assert self.job.model.layers is not None and self.loss is not None
-            self.function = LayerList(self.job.model.layers, self.loss, self.description.columns)
+            self.function = layers_of(self.job, self.description.encoding, self.description.columns)
 
     def _load_code(self) -> Code | None:
         """A copy of the file in the run's folder comes first, so that the run can move."""

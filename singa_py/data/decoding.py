@@ -1,0 +1,24 @@
+"""Which character set a text file is in."""
+
+from typing import Literal
+
+CodePage = Literal[
+    "cp874", "cp932", "cp949", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256",
+    "cp1257", "cp1258", "cp437", "cp850", "big5", "gb18030", "mac-roman",
+]  # fmt: skip
+
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# Those that a few letters tell apart. Among all of them, Western text is often taken for another.
+_CODE_PAGES = ["cp1252", "cp1251", "cp932", "gb18030"]
+
+
+def character_set(head: bytes, code_page: str | None = None) -> str | None:
+    """That of a file which starts with `head`: Unicode, or a code page. None if it is not text."""
+    import chardet
+
+    return chardet.detect(
+        head,
+        max_bytes=len(head) + 1,
+        include_encodings=_UNICODE + ([code_page] if code_page else _CODE_PAGES),
+        no_match_encoding=code_page or "utf-8",
+    )["encoding"]

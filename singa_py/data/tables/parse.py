@@ -1,0 +1,179 @@
+"""The first pass: files of any format become one file of typed columns, with every cell checked."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from singa_py.data.examples import Unit
+from singa_py.data.files import DataFile
+from singa_py.data.tables.cells import Cells, Chunk, Sheet, rule, texts, without_missing
+from singa_py.data.tables.dates import Dates
+from singa_py.data.tables.dialect import Hints
+from singa_py.data.tables.encoding import TableEncoding
+from singa_py.data.tables.fields import DateOrder, Field, Spelling, find_column
+from singa_py.data.tables.formats import open_sheet
+from singa_py.data.tables.numbers import Numbers
+
+_LAST_EXACT_DOUBLE = 2**53
+
+
+class Rows(NamedTuple):
+    file: int
+    places: np.ndarray
+    columns: dict[str, pa.Array]
+    """Float32 numbers and float64 seconds, NaN if missing; or categories, "" if missing."""
+
+
+@dataclass
+class Parsed:
+    path: Path
+    files: Sequence[DataFile]
+    has_targets: bool
+    count: int = 0
+    units: list[Unit] = field(default_factory=list)
+    file_of_chunk: list[int] = field(default_factory=list)
+    orders: dict[str, DateOrder] = field(default_factory=dict)
+    """Of the dates that showed theirs."""
+    notes: list[str] = field(default_factory=list)
+
+    def rows(self, chosen: np.ndarray | None = None) -> Iterator[Rows]:
+        """The chunks, with the rows for which `chosen` is true."""
+        start = 0
+        with pa.OSFile(str(self.path)) as source:
+            for file, batch in zip(self.file_of_chunk, pa.ipc.open_stream(source), strict=True):
+                start += (count := len(batch))
+                if chosen is not None:
+                    batch = batch.filter(pa.array(chosen[start - count : start]))
+                if len(batch):
+                    places, *columns = batch.columns
+                    named = dict(zip(batch.schema.names[1:], columns, strict=True))
+                    yield Rows(file, places.to_numpy(), named)
+
+
+def positions(sheet: Sheet, table: TableEncoding, names: list[str], has_targets: bool) -> list[int]:
+    """Where the columns stand in a file: by name if both tables have names, else in order."""
+    if sheet.names and table.has_header:
+        found = [find_column(sheet.file, sheet.names, name, "data.train has") for name in names]
+        if len(set(found)) == len(found):
+            return found
+    elif sheet.width == len(table.names):
+        return [table.names.index(name) for name in names]
+    elif sheet.width == len(table.names) - 1 and not has_targets:
+        others = [name for name in table.names if name != table.target_field.name]
+        return [others.index(name) for name in names]
+    raise sheet.file.error(
+        f"has {sheet.width} columns that do not match the {len(table.names)} of data.train. "
+        "Give both tables the same columns."
+    )
+
+
+def hints_for(table: TableEncoding) -> Hints:
+    return Hints(table.spelling.header, table.names if table.has_header else (), is_new=False)
+
+
+def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targets: bool) -> Parsed:
+    target = table.target_field if has_targets else None
+    fields = table.inputs + ([target] if target else [])
+    names, parsed = [field.name for field in fields], Parsed(path, files, has_targets)
+    types = {"number": pa.float32(), "date": pa.float64()}
+    schema = pa.schema(
+        [("", pa.int64()), *((f.name, types.get(f.kind, pa.string())) for f in fields)]
+    )
+    notes: Counter[str] = Counter()
+    with pa.ipc.new_stream(str(path), schema) as writer:
+        for number, file in enumerate(files):
+            with open_sheet(file, table.spelling.code_page, hints_for(table)) as sheet:
+                found = positions(sheet, table, names, has_targets)
+                reader = _Reader(sheet, table.spelling, fields, found, target)
+                for chunk in sheet.chunks:
+                    writer.write(pa.record_batch([chunk.places, *reader.read(chunk)], schema))
+                    parsed.file_of_chunk.append(number)
+                    parsed.count += len(chunk.places)
+            parsed.units.append(sheet.unit)
+            notes.update(sheet.notes)
+            for name, dates in reader.dates.items():
+                if len(dates.orders) == 1:
+                    parsed.orders.setdefault(name, dates.orders[0])
+    if not parsed.count:
+        raise files[0].error("has a header but no examples. Export the table again.")
+    parsed.notes = [f"in {n} file(s), {note}" if files[1:] else note for note, n in notes.items()]
+    return parsed
+
+
+def canonical(text: pa.Array) -> pa.Array:
+    """The category 3 is the same one when it is saved as 3.0 or +3."""
+    return pc.replace_substring_regex(text, r"^\+?(-?[0-9]+)(?:[.,]00?)?$", r"\1")
+
+
+def renamed(text: pa.Array, labels: dict[str, str]) -> pa.Array:
+    if not labels:
+        return text
+    found = pc.index_in(canonical(text), canonical(texts(map(str.strip, labels))))
+    return pc.coalesce(texts(labels.values()).take(found), text)
+
+
+class _Reader:
+    """Types the chunks of one file."""
+
+    def __init__(
+        self,
+        sheet: Sheet,
+        spelling: Spelling,
+        fields: list[Field],
+        found: list[int],
+        target: Field | None,
+    ) -> None:
+        self._sheet, self._spelling, self._target = sheet, spelling, target
+        self._fields = list(zip(fields, found, strict=True))
+        self._numbers = Numbers(sheet, spelling.decimal, spelling.missing)
+        self.dates = {field.name: Dates(field.order) for field in fields if field.kind == "date"}
+
+    def read(self, chunk: Chunk) -> list[pa.Array | np.ndarray]:
+        columns = [(f, Cells(self._sheet, chunk, at, f.name)) for f, at in self._fields]
+        self._numbers.settle([cells for f, cells in columns if f.kind in ("number", "whole")])
+        return [
+            self._targets(field, cells) if field is self._target else self._inputs(field, cells)
+            for field, cells in columns
+        ]
+
+    def _inputs(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
+        if field.kind == "number":
+            return self._numbers.read(cells, cells.text).astype(np.float32)
+        if field.kind == "date":
+            text = without_missing(cells.text, self._spelling.missing)
+            return self.dates[field.name].read(cells, text)
+        return self._categories(cells.text)
+
+    def _categories(self, text: pa.Array) -> pa.Array:
+        encoded = pc.dictionary_encode(text)
+        markers = canonical(texts(self._spelling.missing)).to_pylist()
+        kept = without_missing(canonical(encoded.dictionary), markers)
+        return kept.take(encoded.indices).fill_null("")
+
+    def _targets(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
+        text = renamed(cells.text, self._spelling.labels)
+        missing = "is a missing target. Fill it in or remove the row."
+        if field.kind == "category":
+            labels = self._categories(text)
+            if (wrong := pc.equal(labels, "")).true_count:
+                raise cells.error(wrong, f"{missing} If it is a class, rename it in data.labels.")
+            return labels
+        cure = 'To predict classes, set model.loss = "cross_entropy".' * (field.kind == "number")
+        values = self._numbers.read(cells, text, cure)
+        if (wrong := np.isnan(values)).any():
+            raise cells.error(wrong, missing)
+        if field.kind == "number":
+            return values.astype(np.float32)
+        if (wrong := (values % 1 != 0) | (abs(values) >= _LAST_EXACT_DOUBLE)).any():
+            raise cells.error(
+                wrong,
+                'is not a whole number. Check that this is the target; set model.loss = "mse" to '
+                f"predict a quantity, or {rule(field.name, 'category')}.",
+            )
+        return pa.array(values.astype(np.int64)).cast(pa.string())
