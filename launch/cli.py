@@ -135,6 +135,29 @@ def _export(run: Path, file: Path) -> int:
     return _print(lambda: export(run, file))
 
 
+@_commands.command("report")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(path_type=Path, dir_okay=False),
+    default="report.html",
+    show_default=True,
+    help="The page to write.",
+)
+@click.option(
+    "--tensorboard",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="DIR",
+    help="Also write each run's metrics here, as TensorBoard events.",
+)
+def _report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> int:
+    """Write one HTML page with the results, curves, model and timings of each run folder RUN."""
+    from singa_py.launch.inspection import report
+
+    return _print(lambda: report(runs, out, tensorboard))
+
+
 def _print(make_text: Callable[[], str]) -> int:
     try:
         print(make_text(), flush=True)

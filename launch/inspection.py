@@ -1,10 +1,13 @@
-"""`singa-py check` and `singa-py graph`: what a job would train, without training it."""
+"""`singa-py check`, `graph` and `report`: what a job would train, and what its runs did."""
 
 from pathlib import Path
 
 from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.program import ceil_div
+from singa_py.kernels.threads import set_threads
+from singa_py.launch import cores
 from singa_py.report.layers import tabulate_layers
+from singa_py.report.page import write_report
 from singa_py.workers.rehearsal import check_repeatable
 
 
@@ -43,3 +46,8 @@ def check(job_file: Path, overrides: list[str]) -> str:
 
 def dot(job_file: Path, overrides: list[str]) -> str:
     return prepare(load_job(job_file, overrides)).model.sample_graph.to_dot()
+
+
+def report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> str:
+    set_threads(cores.granted_cores(len(cores.allowed_cpus())))
+    return write_report(runs, out, tensorboard)

@@ -1,0 +1,92 @@
+"""The geometry of charts. A place is a percentage of its axis, so a chart takes any size."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+Point = tuple[float, float]
+
+_MOST_INTERVALS = 5
+_LOG_FROM_RATIO = 100
+_COLUMNS = 250
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    ticks: list[tuple[float, str]]
+    is_log: bool = False
+
+    def place(self, value: float) -> float:
+        scaled = math.log10(value) if self.is_log else value
+        return round(100 * (scaled - self.low) / (self.high - self.low), 2)
+
+
+def linear_axis(low: float, high: float, whole: bool = False) -> Axis:
+    """An axis that covers the range and ends at round numbers, which are integers if `whole`."""
+    if high - low <= 1e-9 * abs(high):
+        margin = abs(high) / 10 or 1.0
+        low, high = low - margin, high + margin
+    least = max((high - low) / _MOST_INTERVALS, 1 if whole else 1e-300)
+    power = 10.0 ** math.floor(math.log10(least))
+    gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
+    # The slack keeps a value that is on a tick but for rounding from adding another tick.
+    first, last = math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9)
+    values = [i * gap for i in range(first, last + 1)]
+    return Axis(values[0], values[-1], list(zip(values, _labels(values), strict=True)))
+
+
+def value_axis(low: float, high: float) -> Axis:
+    """Logarithmic if the values span so much that a linear axis would flatten the small ones."""
+    if low <= 0 or high < _LOG_FROM_RATIO * low:
+        return linear_axis(low, high)
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    gap = math.ceil((last - first) / _MOST_INTERVALS)
+    values = [10.0**power for power in range(first, last + 1, gap)]
+    return Axis(first, last, [(value, f"{value:g}") for value in values], is_log=True)
+
+
+def _labels(values: Sequence[float]) -> list[str]:
+    """Short ones, in one unit."""
+    largest = max(map(abs, values))
+    unit, suffix = (1e6, "M") if 2e6 <= largest < 1e10 else (1.0, "")
+    if 1e4 <= largest < 2e6:
+        unit, suffix = 1e3, "k"
+    return [f"{value / unit:.11g}{suffix}" if value else "0" for value in values]
+
+
+def thin(points: Sequence[Point]) -> list[Point]:
+    """The ends of a curve, and the lowest and highest point of each stretch, so spikes remain."""
+    if len(points) <= 2 * _COLUMNS:
+        return list(points)
+    kept = {points[0], points[-1]}
+    for _, group in groupby(enumerate(points), lambda item: item[0] * _COLUMNS // len(points)):
+        by_value = sorted((point for _, point in group), key=lambda point: point[1])
+        kept |= {by_value[0], by_value[-1]}
+    return sorted(kept)
+
+
+@dataclass(frozen=True)
+class Trace:
+    label: str
+    colour: int
+    style: str
+    """Classes of the style sheet."""
+    points: Sequence[Point]
+    is_joined: bool = True
+    has_dots: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_title: str
+    x: Axis
+    y: Axis
+    traces: list[Trace]
+
+    def places(self, points: Iterable[Point]) -> list[str]:
+        """As SVG has them, with y downwards."""
+        return [f"{self.x.place(x):g},{100 - self.y.place(y):g}" for x, y in points]

@@ -1,0 +1,68 @@
+"""`singa-py report`: one page of HTML that needs no other file, no network and no script."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from singa_py.errors import JobError
+from singa_py.report import tables
+from singa_py.report.curves import curve_charts, splits_drawn
+from singa_py.report.events import write_events
+from singa_py.report.findings import examine
+from singa_py.report.runs import Run, read_runs
+from singa_py.report.times import stretches
+from singa_py.workers.stopwatch import PHASES
+
+_HEADING = b"<!DOCTYPE html>\n<!-- singa-py report -->\n"
+
+
+def write_report(paths: Sequence[Path], out: Path, tensorboard: Path | None = None) -> str:
+    """Write the page, and the event files if asked. Returns what to tell the user."""
+    runs = read_runs(paths)
+    said = [f"{run.path}: {note}" for run in runs for note in run.notes]
+    try:
+        _refuse_other_files(out)
+        if tensorboard is not None:
+            for run in runs:
+                write_events(run, tensorboard / run.name)
+            said.append(f"wrote TensorBoard events in {tensorboard}")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        # A path need not be valid Unicode.
+        out.write_bytes(_HEADING + _render(runs).encode(errors="replace"))
+    except OSError as error:
+        raise JobError(
+            f"Cannot write {error.filename or out}: {error.strerror}. Name another place."
+        ) from error
+    return "\n".join([*said, f"wrote {out}"])
+
+
+def _refuse_other_files(out: Path) -> None:
+    if out.is_file():
+        with out.open("rb") as file:
+            if file.read(len(_HEADING)) not in (_HEADING, b""):
+                raise JobError(f"{out} exists and is not a report. Name another file with -o.")
+
+
+def _render(runs: Sequence[Run]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("singa_py.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"duration": tables.duration, "grouped": "{:,}".format}
+    findings = [examine(run, colour) for colour, run in enumerate(runs)]
+    differing, agreeing = tables.job_keys(runs)
+    return templates.get_template("page.html").render(
+        runs=runs,
+        results=tables.results(runs, findings),
+        differing=differing,
+        agreeing=agreeing,
+        charts=curve_charts(runs),
+        splits=splits_drawn(runs),
+        findings=findings,
+        times=[stretches(run.lines) for run in runs],
+        phases=PHASES,
+    )

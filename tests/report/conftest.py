@@ -1,0 +1,39 @@
+"""Small runs that the tests of reports share. Copy one before changing it."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import singa_py
+from tests.report.samples import CLASSES, job_for
+from tests.training.harness import write_job
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    """Of pictures with two pixels, in folders whose names look like markup."""
+    folder = tmp_path_factory.mktemp("classifier")
+    rng = np.random.default_rng(0)
+    for split, rows in (("train", 240), ("validation", 30), ("test", 90)):
+        for row in range(rows):
+            pixels = rng.normal([[80 + 40 * (row % 3), 128]], 25).clip(0, 255).astype(np.uint8)
+            (folder / split / CLASSES[row % 3]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / split / CLASSES[row % 3] / f"{row}.png")
+    job = job_for(3, "cross_entropy")
+    job["data"] = {split: split for split in ("train", "validation", "test")}
+    singa_py.train(write_job(folder, job), folder / "<b>a&b", threads=1)
+    return folder / "<b>a&b"
+
+
+@pytest.fixture(scope="session")
+def regressor(tmp_path_factory):
+    """Trained by two workers, with a third standing by."""
+    folder = tmp_path_factory.mktemp("regressor")
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(500, 2)).astype(np.float32)
+    y = (x @ [[2], [-1]] + rng.normal(0, 0.3, (500, 1))).astype(np.float32)
+    job = job_for(1, "mse")
+    job["train"]["grain"] = 8
+    job = write_job(folder, job, train=(x[:300], y[:300]), test=(x[300:], y[300:]))
+    singa_py.train(job, folder / "line", workers=3, threads=1)
+    return folder / "line"
