@@ -55,6 +55,10 @@ class DataFile:
             raise self.error("does not fit in this machine's memory. Use fewer examples.") from None
 
 
+IN_MEMORY = DataFile(Path("in memory"), "data")
+"""Stands for a file in messages about data that a program handed over."""
+
+
 def expand(patterns: Iterable[str], root: Path, named_by: str) -> list[DataFile]:
     """The files of each path or glob in turn; those of a glob are in the order of their bytes."""
     files = []

@@ -71,4 +71,4 @@ def _form(column: Column, extremes: tuple[int, ...] | None) -> ColumnForm:
     if isinstance(column, list):
         return ColumnForm("list", (), None)
     dtype: Any = column.dtype.name
-    return ColumnForm(dtype, column.shape[1:], extremes)
+    return ColumnForm(dtype, column.shape[1:], extremes and tuple(sorted(set(extremes))))

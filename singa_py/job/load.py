@@ -67,7 +67,9 @@ def _parse(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise JobError(f"{path}: {error.strerror}. Give the path of a TOML job file.") from None
     except UnicodeDecodeError:
-        raise JobError(f"{path}: not UTF-8 or other text. Give a TOML job file saved as UTF-8.") from None
+        raise JobError(
+            f"{path}: not UTF-8 or other text. Give a TOML job file saved as UTF-8."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise JobError(
             f"{path}: not valid TOML: {error}. Correct it there: write key = value, "

@@ -20,9 +20,12 @@ def dataset_of(description: Description, columns: dict[str, Column]) -> Dataset:
         column = columns[name]
         if form.extremes is None or not isinstance(column, np.ndarray):
             continue
-        if column.dtype.kind != "f" or not (column % 1).any():
-            extremes[name] = (*form.extremes, *extremes_of(column))
-    return Dataset(columns, description.scaling and description.scaling.restore(), extremes)
+        parts = list(forms.stretches(column))
+        if column.dtype.kind != "f" or not any((part % 1).any() for part in parts):
+            extremes[name] = (*form.extremes, *(n for part in parts for n in extremes_of(part)))
+    return Dataset(
+        columns, description.scaling.restore() if description.scaling else None, extremes
+    )
 
 
 def conform(

@@ -9,19 +9,17 @@ import numpy as np
 from singa_py.data.columns import from_columns
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.examples import Examples
-from singa_py.data.files import DataFile, expand
+from singa_py.data.files import IN_MEMORY, DataFile, expand
+from singa_py.data.tables.encoding import TableEncoding
 from singa_py.job.description import Description
-
-_NAMED_BY = "data"
-_IN_MEMORY = DataFile(Path("in memory"), _NAMED_BY)
 
 
 def files_of(data: object) -> list[DataFile] | None:
     """None for data in memory."""
-    names = data if isinstance(data, list | tuple) else [data]
+    names: Any = data if isinstance(data, list | tuple) else [data]
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         return None
-    files = expand(map(os.fspath, names), Path(), _NAMED_BY)
+    files = expand(map(os.fspath, names), Path(), "data")
     for file in files:
         if not file.path.exists():
             raise file.error("no such file or folder. Correct the path.")
@@ -31,6 +29,10 @@ def files_of(data: object) -> list[DataFile] | None:
 def read(description: Description, data: Any, need_targets: bool) -> Examples:
     if files := files_of(data):
         return description.encoding.read(files, need_targets)
+    if isinstance(description.encoding, TableEncoding):
+        from singa_py.use.frames import read_frame  # Arrow is slow to import
+
+        return read_frame(description.encoding, data, need_targets)
     # A data frame is no Mapping, but it has keys.
     columns = dict(data) if hasattr(data, "keys") else {"x": data}
     if "y" in columns and need_targets:
@@ -40,7 +42,7 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
     for name in columns:
         if name in description.columns and description.columns[name].dtype != "list":
             columns[name] = _array(name, columns[name])
-    return from_columns(columns, _IN_MEMORY)
+    return from_columns(columns, IN_MEMORY)
 
 
 def _array(name: str, values: Any) -> np.ndarray:
@@ -49,7 +51,7 @@ def _array(name: str, values: Any) -> np.ndarray:
     except ValueError:
         array = np.array(None)
     if array.dtype.kind not in "biuf":
-        raise _IN_MEMORY.error(f"{name} is not an array of numbers of one shape. Make it one.")
+        raise IN_MEMORY.error(f"{name} is not an array of numbers of one shape. Make it one.")
     return array
 
 
@@ -70,7 +72,7 @@ def _encoded(target: Classes | Quantity | None, y: Any) -> Any:
     labels = given.ravel().tolist()
     for place, label in enumerate(labels):
         if label not in numbers:
-            raise _IN_MEMORY.error(
+            raise IN_MEMORY.error(
                 f"row {place * len(given) // len(labels)}: training never saw the label "
                 f"{label!r}. Use one of the run's `classes`."
             )

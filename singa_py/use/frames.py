@@ -1,0 +1,61 @@
+"""A table in memory goes through a private Parquet file, and so through the one table reader."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from singa_py.data.examples import Examples
+from singa_py.data.files import IN_MEMORY, DataFile
+from singa_py.data.tables.encoding import TableEncoding
+from singa_py.errors import JobError
+
+
+class _Copy(DataFile):
+    def error(self, problem: str) -> JobError:
+        return IN_MEMORY.error(problem)
+
+
+def read_frame(table: TableEncoding, data: Any, need_targets: bool) -> Examples:
+    """`data` is named columns, or rows in the order of the training table's columns."""
+    columns = _named(table, data) if hasattr(data, "keys") else _of_rows(table, data)
+    arrays = {name: _arrow(name, column) for name, column in columns.items()}
+    lengths = {name: len(array) for name, array in arrays.items()}
+    if len(set(lengths.values())) != 1 or not all(lengths.values()):
+        raise IN_MEMORY.error(f"the columns have lengths {lengths}. Give each one entry a row.")
+    with tempfile.TemporaryDirectory(prefix="singa-py-") as scratch:
+        copy = _Copy(Path(scratch, "table"), IN_MEMORY.named_by)
+        pyarrow.parquet.write_table(pa.table(arrays), copy.path)
+        return table.read([copy], need_targets)
+
+
+def _named(table: TableEncoding, data: Any) -> dict[str, Any]:
+    columns = {str(name): column for name, column in dict(data).items()}
+    # The reader goes by position if training had no header.
+    if columns.keys() <= set(table.names):
+        return {name: columns[name] for name in table.names if name in columns}
+    return columns
+
+
+def _of_rows(table: TableEncoding, data: Any) -> dict[str, Any]:
+    rows = data if isinstance(data, np.ndarray) else np.array(data, object)
+    inputs = [name for name in table.names if name != table.target_field.name]
+    for names in (table.names, inputs):
+        if rows.shape[1:] == (len(names),):
+            return dict(zip(names, rows.T, strict=True))
+    raise IN_MEMORY.error(
+        f"it has shape {rows.shape}. Give rows of the table's {len(table.names)} columns, with or "
+        "without the target, or a dict of named columns."
+    )
+
+
+def _arrow(name: str, column: Any) -> pa.Array:
+    if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
+        raise IN_MEMORY.error(f"the column {name!r} is one value. Make it a list.")
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # such as numbers with a "?" among them
+        return pa.array([None if cell is None else str(cell) for cell in column], pa.string())
