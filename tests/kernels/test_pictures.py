@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from singa_py.kernels.pictures import resized
+
+
+@pytest.mark.parametrize("old", [(1, 1), (7, 5), (32, 32), (301, 97)])
+@pytest.mark.parametrize("new", [(1, 1), (7, 9), (32, 32), (64, 3)])
+def test_resizing_is_pillows_bilinear_but_for_rounding(old, new):
+    picture = np.random.default_rng(0).integers(0, 256, (*old, 3), np.uint8)
+    expected = np.asarray(Image.fromarray(picture).resize(new[::-1], Image.BILINEAR), int)
+    difference = resized(picture, *new) - expected
+    assert abs(difference).max() <= 1
+    assert abs(difference.mean()) < 0.1
+
+
+def test_resizing_rounds_exact_means_half_up():
+    assert resized(np.array([[[0], [255]]], np.uint8), 1, 1).item() == 128
+    assert resized(np.array([[[0], [100]]], np.uint8), 1, 4).ravel().tolist() == [0, 25, 75, 100]
