@@ -47,7 +47,8 @@ def _is_grey(image: Image.Image) -> bool:
 def form_of(file: DataFile) -> Form:
     """What `decode` would give, from the header."""
     with _opened(file) as image:
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in _TURNED
+        # A PNG's own getexif would decode it, to look behind its pixels.
+        is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _TURNED
         # Pillow has already swapped a TIFF's size.
         width, height = image.size[::-1] if is_turned and image.format != "TIFF" else image.size
         return Form(1 if _is_grey(image) else 3, height, width)

@@ -45,7 +45,9 @@ def _by_largest(x: SparseRows) -> Scaling:
     largest = np.zeros(x.width, np.float32)
     np.maximum.at(largest, x.features, abs(x.values))
     largest[largest == 0] = 1
-    return Scaling(np.zeros(x.width, np.float32), largest)
+    # Features that are only ever 0 or 1 can number millions, and need no scale of their own.
+    scale = largest if (largest != 1).any() else np.ones(1, np.float32)
+    return Scaling(np.zeros_like(scale), scale)
 
 
 def fit(
