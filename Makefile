@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint docs
 
 run: .venv/installed-mpi
 	$(BIN)/singa-py train configs/digits.toml
@@ -17,6 +17,10 @@ lint: .venv/installed-mpi .venv/installed-test .venv/installed-peers
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p singa_py -p benchmarks
+
+docs: .venv/installed-mpi
+	$(BIN)/singa-py schema > docs/job.schema.json
+	$(BIN)/python -X utf8 -m singa_py.job.reference > docs/job-reference.md
 
 # The stem names an extra of pyproject.toml.
 .venv/installed-%: pyproject.toml | $(BIN)/pip

@@ -158,6 +158,14 @@ def _report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> int:
     return _print(lambda: report(runs, out, tensorboard))
 
 
+@_commands.command("schema")
+def _schema() -> int:
+    """Print the JSON Schema of job files, for editors."""
+    from singa_py.job.json_schema import schema_text
+
+    return _print(schema_text)
+
+
 def _print(make_text: Callable[[], str]) -> int:
     try:
         print(make_text(), flush=True)
