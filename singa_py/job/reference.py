@@ -32,7 +32,7 @@ class _Reference:
         inner: dict[str, list[Schema]] = {}
         if path:
             yield f"## `{path}`\n"
-        if "type" not in kinds[0]["properties"]:
+        if len(kinds) == 1:
             if path and "description" in kinds[0]:
                 yield f"{kinds[0]['description']}\n"
             yield from self._keys(path, kinds[0], kinds[0]["properties"], inner)

@@ -30,25 +30,68 @@ class _Table(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ArrayFiles(_Table, frozen=True, kw_only=True):
-    x: PathText
-    y: PathText
-    mask: PathText | None = None
+    """A split as arrays, each in an IDX or `.npy` file."""
+
+    x: Annotated[PathText, Meta(description="The inputs.")]
+    y: Annotated[PathText, Meta(description="The targets.")]
+    mask: Annotated[
+        PathText | None, Meta(description="A weight for each position of the loss.")
+    ] = None
 
 
 class Data(_Table, frozen=True, kw_only=True):
-    root: PathText = "."
-    train: Paths | ArrayFiles | None = None
-    validation: Paths | ArrayFiles | None = None
-    test: Paths | ArrayFiles | None = None
-    python: PathText | None = None
-    options: dict[str, Any] = {}
+    root: Annotated[
+        PathText,
+        Meta(
+            description="The folder of the data files, from the job file's folder. `~` is the "
+            "home folder."
+        ),
+    ] = "."
+    train: Annotated[
+        Paths | ArrayFiles | None,
+        Meta(
+            description="The training set: a file, a folder, a glob, a list of those, or array "
+            "files. Required without `python`."
+        ),
+    ] = None
+    validation: Annotated[
+        Paths | ArrayFiles | None,
+        Meta(description="Like `train`, with examples of the same shape. Early stopping needs it."),
+    ] = None
+    test: Annotated[
+        Paths | ArrayFiles | None,
+        Meta(description="Like `train`, with examples of the same shape."),
+    ] = None
+    python: Annotated[
+        PathText | None,
+        Meta(
+            description='Instead of files, a function that makes the examples, as `"file.py:name"`.'
+        ),
+    ] = None
+    options: Annotated[
+        dict[str, Any], Meta(description="The keyword arguments of that function.")
+    ] = {}
     format: Annotated[
         Format | None, Meta(description="How the files are read. All but text are recognised.")
     ] = None
-    context: Count | None = None
-    target: str | int = -1
-    header: bool | None = None
-    decimal: Literal[".", ","] | None = None
+    context: Annotated[
+        Count | None, Meta(description='For `format = "text"`: the characters in a window.')
+    ] = None
+    target: Annotated[
+        str | int,
+        Meta(
+            description="A table's target column: its name, or its position from 0 (-1 is the "
+            "last)."
+        ),
+    ] = -1
+    header: Annotated[
+        bool | None,
+        Meta(description="Whether a table's first row holds names. By default the file shows it."),
+    ] = None
+    decimal: Annotated[
+        Literal[".", ","] | None,
+        Meta(description="A table's decimal mark. By default the file shows it."),
+    ] = None
     missing: Annotated[
         tuple[str, ...], Meta(description="Cells of a table that stand for a missing value.")
     ] = ()
@@ -63,8 +106,22 @@ class Data(_Table, frozen=True, kw_only=True):
         CodePage | None,
         Meta(description="The character set of tables that are not in Unicode."),
     ] = None
-    holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
-    normalize: Literal["standard", "unit", "none"] = "standard"
+    holdout: Annotated[
+        Annotated[float, Meta(gt=0, lt=1)] | None,
+        Meta(
+            description="A share of the training rows that becomes the test set. The seed picks "
+            "them; both parts keep file order. Of a text, its end. Not together with "
+            "`test`."
+        ),
+    ] = None
+    normalize: Annotated[
+        Literal["standard", "unit", "none"],
+        Meta(
+            description='`"standard"` is per column or channel, fitted on the training set, and '
+            '`"unit"` is bytes over 255. A constant column is only centred, and ids '
+            "are never scaled."
+        ),
+    ] = "standard"
     resize: Annotated[
         Side | Annotated[tuple[Side, ...], Meta(min_length=2, max_length=2)] | None,
         Meta(
@@ -93,12 +150,31 @@ class Data(_Table, frozen=True, kw_only=True):
 
 
 class Model(_Table, frozen=True, kw_only=True):
-    layers: Annotated[tuple[AnyLayer, ...], Meta(min_length=1)] | None = None
-    loss: LossName | AnyLoss | None = None
-    python: PathText | None = None
-    options: dict[str, Any] = {}
-    static: bool = False
-    init_from: PathText | None = None
+    layers: Annotated[
+        Annotated[tuple[AnyLayer, ...], Meta(min_length=1)] | None,
+        Meta(description="The layers, in order. Required without `python`."),
+    ] = None
+    loss: Annotated[
+        LossName | AnyLoss | None,
+        Meta(description="A name, or a table with that `type`. Required without `python`."),
+    ] = None
+    python: Annotated[
+        PathText | None,
+        Meta(description='Instead of `layers` and `loss`, a function as `"file.py:name"`.'),
+    ] = None
+    options: Annotated[
+        dict[str, Any], Meta(description="The keyword arguments of that function.")
+    ] = {}
+    static: Annotated[
+        bool, Meta(description="Whether that function's graph is always the same.")
+    ] = False
+    init_from: Annotated[
+        PathText | None,
+        Meta(
+            description="A safetensors file of initial values. Tensors that it lacks start at "
+            "random; one that fits nothing is refused."
+        ),
+    ] = None
 
     @property
     def may_read_ids(self) -> bool:
@@ -114,35 +190,100 @@ class Model(_Table, frozen=True, kw_only=True):
 
 
 class Train(_Table, frozen=True, kw_only=True):
-    batch: Count
-    epochs: Count | None = None
-    steps: Count | None = None
-    grain: Count | None = None
-    shuffle: bool = True
-    early_stopping: EarlyStopping | None = None
-    eval_every: Count | None = None
-    checkpoint_every: Count | None = None
-    log_every: Count | None = None
+    batch: Annotated[Count, Meta(description="Examples in a step, over all workers together.")]
+    epochs: Annotated[
+        Count | None, Meta(description="Passes over the training set. This or `steps` is required.")
+    ] = None
+    steps: Annotated[
+        Count | None,
+        Meta(description="How long to train; it wins over `epochs`. A run has at most 2^32."),
+    ] = None
+    grain: Annotated[
+        Count | None,
+        Meta(
+            description="Examples that are computed together, at most `batch`. It changes the "
+            "bits, and a step can use at most one worker for each grain. By default "
+            "the largest power of two that is at most 32 and at most a quarter of the "
+            "batch, or 1 for a batch under 8."
+        ),
+    ] = None
+    shuffle: Annotated[
+        bool, Meta(description="Whether each epoch takes the examples in a new order.")
+    ] = True
+    early_stopping: Annotated[
+        EarlyStopping | None, Meta(description="When to stop before the last step.")
+    ] = None
+    eval_every: Annotated[
+        Count | None,
+        Meta(
+            description="Steps between evaluations of the validation set, or else of the test "
+            "set; by default an epoch, if there is a validation set. Both are "
+            "evaluated at the end."
+        ),
+    ] = None
+    checkpoint_every: Annotated[
+        Count | None,
+        Meta(description="Steps between checkpoints. By default there is one every 30 seconds."),
+    ] = None
+    log_every: Annotated[
+        Count | None,
+        Meta(
+            description="Steps between lines of metrics; by default 100. An evaluation and the "
+            "last step also write one."
+        ),
+    ] = None
 
 
 class Cluster(_Table, frozen=True, kw_only=True):
-    workers: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    servers: Annotated[int, Meta(ge=0, le=4096)] = 0
-    threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    timeout: Annotated[float, Meta(gt=0, le=1_000_000)] = 1800.0
+    workers: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        Meta(description="Worker processes. By default one process does everything."),
+    ] = None
+    servers: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=4096,
+            description="Dedicated parameter servers. With 0, each worker hosts a shard.",
+        ),
+    ] = 0
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        Meta(description="Threads in each worker; by default a share of the granted cores."),
+    ] = None
+    timeout: Annotated[
+        float,
+        Meta(
+            gt=0, le=1_000_000, description="Seconds that a process waits in silence for its peers."
+        ),
+    ] = 1800.0
 
 
 class JobFile(_Table, frozen=True, kw_only=True):
     """Everything that a job file may say."""
 
-    seed: Annotated[int, Meta(ge=0)] = 0
-    data: Data
-    model: Model
-    train: Train
-    updater: AnyUpdater
-    cluster: Cluster = Cluster()
-    # A run folder's job.toml has these. They are a record: a run takes its own from its files.
-    fingerprints: dict[str, str] = {}
+    seed: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="Decides the initial values, the shuffling, dropout, random crops and "
+            "flips, and the holdout. It is below 2^63, and stands above the tables.",
+        ),
+    ] = 0
+    data: Annotated[Data, Meta(description="The examples, and how they are prepared.")]
+    model: Annotated[Model, Meta(description="The layers and the loss.")]
+    train: Annotated[Train, Meta(description="Batches, length, evaluation and checkpoints.")]
+    updater: Annotated[AnyUpdater, Meta(description="How a gradient changes the parameters.")]
+    cluster: Annotated[
+        Cluster, Meta(description="Processes and threads. Nothing here changes the result.")
+    ] = Cluster()
+    fingerprints: Annotated[
+        dict[str, str],
+        Meta(
+            description="In a run folder's `job.toml`, the hashes of its files. They are a "
+            "record: a run takes its own."
+        ),
+    ] = {}
 
 
 class Origin(Struct, frozen=True):

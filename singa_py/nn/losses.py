@@ -20,10 +20,18 @@ class Loss(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_f
 
 
 class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
-    class_weights: Annotated[tuple[NonNegative, ...], Meta(min_length=1)] | None = None
-    label_smoothing: Share = 0.0
-    ignore_index: int | None = None
-    """Labels with this value become the op's own mark when the data is prepared."""
+    """The target is a class, or its number from 0. The metric is `accuracy`."""
+
+    class_weights: Annotated[
+        Annotated[tuple[NonNegative, ...], Meta(min_length=1)] | None,
+        Meta(description="A weight for each class."),
+    ] = None
+    label_smoothing: Annotated[
+        Share, Meta(description="The share of each target that is spread evenly over all classes.")
+    ] = 0.0
+    ignore_index: Annotated[
+        int | None, Meta(description="Labels with this value do not count.")
+    ] = None
 
     def terms(self, output: Expression, scope: Scope) -> Terms:
         labels = scope.ids("y")
@@ -45,13 +53,23 @@ def _with_unit_weights(terms: Terms) -> Terms:
 
 
 class Mse(Loss, tag="mse", frozen=True):
+    """The mean squared error. The target is a number for each output. The metric is `rmse`."""
+
     def terms(self, output: Expression, scope: Scope) -> Terms:
         squares = _mean_of_outputs(graph.square(output - scope.input("y")))
         return _with_unit_weights({"loss": squares, "rmse": squares})
 
 
 class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
-    pos_weight: Positive = 1.0
+    """The target is a number from 0 to 1 for each output. The metric is `accuracy`.
+
+    It applies the sigmoid itself. If the last layer is `sigmoid`, it takes that layer's input, so
+    both spellings give the same model.
+    """
+
+    pos_weight: Annotated[
+        Positive, Meta(description="Multiplies the loss of positive targets.")
+    ] = 1.0
 
     def terms(self, output: Expression, scope: Scope) -> Terms:
         targets = scope.input("y")

@@ -30,10 +30,10 @@ class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         Count,
         Meta(description="The run ends when this many checks in a row fail to beat the best."),
     ] = 3
-    metric: Annotated[str, Meta(description="The metric to watch.")] = "loss"
+    metric: Annotated[str, Meta(description="Any metric that the model reports.")] = "loss"
     goal: Annotated[
         Literal["min", "max"] | None,
-        Meta(description="By default `loss` and `rmse` are to fall, and any other metric to rise."),
+        Meta(description="Required, unless the metric is `loss`, `rmse` or `accuracy`."),
     ] = None
     min_delta: Annotated[
         float, Meta(ge=0, description="A check must beat the best by more than this.")
