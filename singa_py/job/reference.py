@@ -104,8 +104,12 @@ def _type(schema: Schema, link: str) -> str:
             return f"list of {count}({_type(each, link)})"
         case {"additionalProperties": dict(values)} if values:
             return f"table of ({_type(values, link)})"
-    bounds = [f"{sign} {schema[key]:,}" for key, sign in _BOUNDS.items() if key in schema]
+    bounds = [f"{sign} {_bound(schema[key])}" for key, sign in _BOUNDS.items() if key in schema]
     return f"{schema['type'].replace('object', 'table')} {' and '.join(bounds)}".strip()
+
+
+def _bound(number: float) -> str:
+    return "2^31" if number == 2**31 else f"{number:,}"
 
 
 def _toml(value: Any) -> str:

@@ -1,9 +1,12 @@
 """`singa-py export`, with ONNX Runtime as the judge."""
 
+import csv
 import json
+import re
 import sys
 import tomllib
 import typing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +18,8 @@ import singa_py
 from singa_py.launch.cli import _commands
 from singa_py.nn.layer_list import AnyLayer
 
-CONFIGS = Path(__file__).resolve().parents[2] / "configs"
+ROOT = Path(__file__).resolve().parents[2]
+CONFIGS = ROOT / "configs"
 ROWS = 16
 random = np.random.default_rng(0)
 
@@ -170,6 +174,36 @@ def test_sparse_inputs_are_dense_and_quantities_have_their_units(tmp_path):
     file.write_text("".join(f"{1e6 + i} {row}\n" for i, row in enumerate(rows)))
     run = train(tmp_path, {"train": file}, {"layers": [layer("linear", units=1)], "loss": "mse"})
     assert metadata(check(run, {"x": x}, file))["encoding"]["first_index"] == 1
+
+
+def test_a_table_encoded_as_the_manual_says(tmp_path):
+    rows = [
+        {
+            "age": None if i % 5 == 0 else 20 + 3 * i,
+            "colour": ["red", "blue", None][i % 3],
+            "user name": f"u{i % 6}",
+            "y": f"v{i % 4}",
+            "day": datetime(2020, 1 + i % 12, 1 + i, i, 30, tzinfo=UTC),
+            "label": "ab"[i % 2],
+        }
+        for i in range(ROWS)
+    ]
+
+    def saved(name):
+        with (tmp_path / name).open("w", newline="") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+        return tmp_path / name
+
+    data = {"train": saved("train.csv"), "columns": {"user name": "id", "y": "id"}}
+    run = train(tmp_path, data, {"layers": [layer("linear", units=2)], "loss": "cross_entropy"})
+    rows[1] |= {"colour": "unseen", "user name": "unseen"}
+    export(run, tmp_path / "first.onnx")
+    facts, manual = metadata(onnx.load(tmp_path / "first.onnx")), {}
+    page = (ROOT / "docs/export.md").read_text("utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], manual)
+    inputs = manual["encode"](facts["encoding"], rows)
+    assert set(inputs) == {"x", "user name", "y_ids"} and facts["classes"] == ["a", "b"]
+    check(run, inputs, saved("new.csv"))
 
 
 CODE = """
