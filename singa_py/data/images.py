@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.data.decode import Form, as_grey, decode, form_of
+from singa_py.data.decode import Form, form_of
 from singa_py.data.encoding import Classes, Encoding
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
 from singa_py.data.picture_files import Listing, Picture, classes_of, list_pictures
-from singa_py.kernels.pictures import resized
+from singa_py.data.pixels import pixels_of
 
 _SURVEYED = 200  # pictures whose headers a survey reads
 _SHOWN_CLASSES = 20
@@ -28,8 +28,7 @@ class ImageEncoding(Encoding, tag="images", frozen=True, kw_only=True):
     def encode(self, listing: Listing, need_targets: bool) -> Examples:
         pictures = listing.pictures
         targets: dict[str, Column] = {"y": self._class_numbers(pictures)} if need_targets else {}
-        x, changed = self._pixels(pictures)
-        notes = [f"{count:,} picture(s) were {how}." for how, count in changed.items() if count]
+        x, notes = pixels_of([picture.file for picture in pictures], Form(*self.shape))
         return Examples(
             {"x": x, **targets},
             dict.fromkeys(["x", *targets], pictures[0].file),
@@ -56,18 +55,6 @@ class ImageEncoding(Encoding, tag="images", frozen=True, kw_only=True):
                     "of a known class, remove it, or train on pictures of this class too."
                 )
         return np.array([numbers[picture.label] for picture in pictures], np.int64)
-
-    def _pixels(self, pictures: list[Picture]) -> tuple[np.ndarray, dict[str, int]]:
-        x = np.empty((len(pictures), *self.shape), np.uint8)
-        (channels, height, width), other_size, greyed = self.shape, 0, 0
-        for out, picture in zip(x, pictures, strict=True):
-            pixels = decode(picture.file)
-            if pixels.shape[:2] != (height, width):
-                pixels, other_size = resized(pixels, height, width), other_size + 1
-            if pixels.shape[2] > channels:
-                pixels, greyed = as_grey(pixels), greyed + 1
-            out[...] = pixels.transpose(2, 0, 1)
-        return x, {f"resized to {height} x {width}": other_size, "turned grey": greyed}
 
 
 def usual_form(pictures: Sequence[Picture]) -> Form:

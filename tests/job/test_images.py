@@ -86,6 +86,22 @@ def test_other_sizes_are_resized_and_counted(root):
     assert len({*held["train"].names, *held["test"].names}) == 13
 
 
+def test_large_folders_are_decoded_once_and_known_by_content(root, monkeypatch):
+    in_memory = source(root, train="train", resize=5)
+    monkeypatch.setenv("SINGA_PY_DATA_CACHE", str(root / "cache"))
+    monkeypatch.setattr("singa_py.data.pixels._MOST_UNCACHED_BYTES", 100)
+    assert source(root, train="train", resize=5).fingerprints == in_memory.fingerprints
+    (root / "train").rename(root / "moved")
+    with monkeypatch.context() as patch:
+        patch.delattr("singa_py.data.decode.decode")
+        cached = source(root, train="moved", resize=5)
+    assert cached.fingerprints == in_memory.fingerprints
+    assert cached.splits["train"].notes == ["12 picture(s) were resized to 5 x 5."]
+    assert isinstance(cached.splits["train"].x.base, np.memmap)
+    save(root / "moved/Zebra/00.png", PIXELS[1])
+    assert source(root, train="moved", resize=5).fingerprints != in_memory.fingerprints
+
+
 def test_a_stored_encoding_reads_flat_folders_and_single_files(tmp_path):
     for label in "ab":
         save(tmp_path / f"train/{label}/0.png", PIXELS[0, ..., 0])
