@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -27,7 +27,7 @@ class Form(NamedTuple):
 def _opened(file: DataFile) -> Iterator[Image.Image]:
     with file.open() as stream, warnings.catch_warnings(action="ignore"):
         try:
-            with Image.open(stream, formats=_FORMATS) as image:
+            with Image.open(cast(BinaryIO, stream), formats=_FORMATS) as image:
                 yield image
         except JobError:
             raise
@@ -68,8 +68,8 @@ def decode(file: DataFile) -> np.ndarray:
             return np.atleast_3d(np.asarray(image.convert(mode)))
         pixels = np.asarray(image.convert(f"{mode}A"), np.uint16)
     colour, alpha = pixels[..., :-1], pixels[..., -1:]
-    return ((colour * alpha + 255 * (255 - alpha) + 127) // 255).astype(np.uint8)
+    return np.asarray((colour * alpha + 255 * (255 - alpha) + 127) // 255, np.uint8)
 
 
 def as_grey(picture: np.ndarray) -> np.ndarray:
-    return (picture @ _LUMA + 0x8000 >> 16).astype(np.uint8)[..., None]
+    return np.asarray((picture @ _LUMA + 0x8000) >> 16, np.uint8)[..., None]

@@ -70,7 +70,7 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
                 )
             return y
         scaling = self.target or Quantity(0.0, 1.0)
-        return ((_quantities(lines) - scaling.shift) / scaling.scale).astype(np.float32)
+        return np.asarray((_quantities(lines) - scaling.shift) / scaling.scale, np.float32)
 
 
 def _meaning(label: str) -> tuple[float, str]:

@@ -39,7 +39,7 @@ class Lines:
 
 def read_lines(files: Sequence[DataFile]) -> Lines:
     starts, indices, values, numbers = array("q", [0]), array("q"), array("f"), array("q")
-    labels, origins, queries = list[str](), [], 0
+    labels, origins, queries = list[str](), list[DataFile](), 0
     for file in files:
         with file.open() as stream:
             text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")

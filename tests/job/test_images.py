@@ -199,3 +199,18 @@ def test_cifar_batches(tmp_path, labels):
     (tmp_path / "batch_2.bin").write_bytes(content[:-1])
     with pytest.raises(JobError, match=r"batch_2\.bin: .* not a whole number of CIFAR's records"):
         source(tmp_path, train="batch_*.bin")
+
+
+def test_a_dynamic_model_gets_the_crops_that_a_static_one_gets(root):
+    (root / "model.py").write_text(
+        "from singa_py import graph as g, nn\n"
+        "from singa_py.tensor import SelectTensor\n"
+        "def model(batch, scope):\n"
+        "    x = g.reshape(scope.input(SelectTensor('x')), (144,))\n"
+        "    return g.cross_entropy(nn.Linear(2, name='out')(scope, x), scope.ids('y'))\n"
+    )
+    stated, digests = table(root, {"train": "train", "crop": 2, "flip": True}), set()
+    for static in False, True:
+        stated["model"] = {"python": f"{root}/model.py:model", "static": static}
+        digests.add(singa_py.train(stated, root / str(static))["digest"])
+    assert len(digests) == 1
