@@ -40,7 +40,6 @@ class Trained:
         model = self.description.model | (python if self.description.code else {})
         self.job = job_from_dict(finished.job | {"model": model}, folder / JOB)
         self.grain = self.job.train.grain or 1
-        self.scaling = self.description.scaling.restore() if self.description.scaling else None
         self.facts = plain.unpack(self.description.facts)
         self.code = self._load_code()
         self.loss = None if self.code else self.job.model.full_loss

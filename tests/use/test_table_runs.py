@@ -84,3 +84,20 @@ def test_new_rows_without_the_target(tmp_path, capfd, units, loss):
     assert [float(row[1]) + float(row[2]) for row in rows] == pytest.approx([1] * 3)
     assert float(rows[0][2]) > 0.5
     assert "1 " in printed and "town" in printed
+
+
+def test_the_output_of_a_model_in_python_scores_the_tables_classes(tmp_path):
+    lines = [f"{size},{'large' if size > 40 else 'small'}\n" for size, _ in ROWS]
+    (tmp_path / "flats.csv").write_text("size,kind\n" + "".join(lines))
+    (tmp_path / "model.py").write_text(
+        "from singa_py import graph as g, nn\n"
+        "def model(batch, scope):\n"
+        "    scores = nn.Linear(2, name='out')(scope, scope.input('x'))\n"
+        "    return {'loss': g.cross_entropy(scores, scope.ids('y')), 'output': scores}\n"
+    )
+    data = {"train": str(tmp_path / "flats.csv"), "holdout": 0.2}
+    model = {"python": f"{tmp_path}/model.py:model", "static": True}
+    result = train(tmp_path / "run", data, model, steps=50)
+    run = singa_py.load(tmp_path / "run")
+    assert run.predict({"size": [20, 69]}).values.tolist() == ["small", "large"]
+    assert run.evaluate().items() >= (result["test"] | {"auc": 1}).items()
