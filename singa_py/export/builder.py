@@ -110,6 +110,13 @@ def _declared(name: str, dtype: type, shape: Shape) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, [BATCH, *shape])
 
 
+def signature(declared: onnx.ValueInfoProto) -> str:
+    """Such as "x: float32 (batch, 64)"."""
+    tensor = declared.type.tensor_type
+    sizes = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
+    return f"{declared.name}: {helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({sizes})"
+
+
 def _check_size(size: int) -> None:
     if size > _MOST_BYTES:
         raise NotExportable(

@@ -10,9 +10,7 @@ from singa_py.use import Run
 def export(folder: Path, out: Path) -> str:
     """Replace `out` whole, or not at all, and say what it takes and gives."""
     try:
-        from onnx.helper import printable_value_info
-
-        from singa_py.export.builder import NotExportable
+        from singa_py.export.builder import NotExportable, signature
         from singa_py.export.model import onnx_model
     except ModuleNotFoundError as error:
         raise RunError(f"Export needs {error.name}. Run: pip install 'singa-py[onnx]'") from None
@@ -28,5 +26,5 @@ def export(folder: Path, out: Path) -> str:
     except OSError as error:
         raise JobError(f"Cannot write {out}: {error.strerror}. Name another file.") from None
     ends = {"input ": model.graph.input, "output": model.graph.output}
-    lines = [f"{end} {printable_value_info(x)[1:]}" for end, given in ends.items() for x in given]
+    lines = [f"{end} {signature(x)}" for end, given in ends.items() for x in given]
     return "\n".join([*lines, f"wrote {len(content):,} bytes to {out}"])

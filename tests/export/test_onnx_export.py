@@ -252,7 +252,7 @@ def test_what_it_writes_and_will_not_overwrite(tmp_path, capfd):
     run, out = train_python(tmp_path, static=True), tmp_path / "model.onnx"
     out.write_text("an older export")
     status = export(run, out)
-    assert status == 0 and "output values" in capfd.readouterr().out
+    assert status == 0 and "input  kind: int64 (batch)\n" in capfd.readouterr().out
     assert onnx.load(out).graph.node
     before = (run / "model.safetensors").read_bytes()
     for wrong, message in [
@@ -266,6 +266,7 @@ def test_what_it_writes_and_will_not_overwrite(tmp_path, capfd):
 
 
 def test_without_the_extra(tmp_path, monkeypatch, capfd):
-    monkeypatch.setitem(sys.modules, "onnx.helper", None)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.delitem(sys.modules, "singa_py.export.builder", raising=False)
     status = export(tmp_path, tmp_path / "model.onnx")
     assert status == 1 and "pip install 'singa-py[onnx]'" in capfd.readouterr().err
