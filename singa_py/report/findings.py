@@ -49,9 +49,9 @@ def _layers(run: Run, loaded: use.Run | None) -> LayerTable | str:
                 return tabulate_layers(loaded._trained.static[0], is_python)
         training = prepare(load_job(run.path / JOB))
     except JobError as error:
-        return f"The model cannot be built; its keys are under Job, below.\n{error}"
+        return f"The model cannot be built.\n{error}"
     if training.record["fingerprints"] != run.job.get("fingerprints"):
-        return "The data or code has changed since training; the model's keys are under Job, below."
+        return "The model cannot be built, as its data or code has changed since training."
     return tabulate_layers(training.model, is_python)
 
 

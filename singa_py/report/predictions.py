@@ -40,7 +40,7 @@ def confusion_matrix(labels: Sequence[str], counts: np.ndarray) -> Matrix:
     if len(labels) > _MOST_CLASSES:
         shown = np.argsort(counts.diagonal() - totals, kind="stable")[:_WORST_CLASSES]
     hidden, rows = len(labels) - len(shown), []
-    for true in shown:
+    for true in shown.tolist():
         cells, total = counts[true, shown].tolist(), int(totals[true])
         rows.append(TrueClass(labels[true], cells + [total - sum(cells)] * bool(hidden), total))
     pairs = zip(*counts.nonzero(), strict=True)

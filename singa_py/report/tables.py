@@ -46,7 +46,7 @@ def job_keys(runs: Sequence[Run]) -> tuple[Rows, Rows]:
 
 
 def _scores(run: Run, findings: Findings) -> dict[str, str]:
-    cells, again = {}, findings.evaluation
+    cells, again = dict[str, str](), findings.evaluation
     for split, stored in (run.result.held_out() if run.result else {}).items():
         more = again.scores if isinstance(again, Evaluation) and again.split == split else {}
         scores = more | stored

@@ -45,7 +45,7 @@ def show(browser, tmp_path):
     def show(*runs):
         write_report(runs, file)
         page.goto(file.as_uri())
-        page.locator("summary").click()
+        page.locator("#job summary").click()
         for width in (PHONE, DESKTOP):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate(OVERFLOWING) == []
