@@ -1,0 +1,93 @@
+import os
+import shutil
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from singa_py.data import cache
+from singa_py.errors import JobError
+from singa_py.job import prepare
+from tests.data.tables.tables import job_for, read, values
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("SINGA_PY_DATA_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def use(key, builds):
+    def build(folder):
+        builds.append(key)
+        (folder / "data").write_text("values")
+
+    with cache.entry(key, build) as folder:
+        return (folder / "data").read_text()
+
+
+def test_an_entry_is_built_once_by_whoever_comes_first(root):
+    builds = []
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(use, "aaaa", [builds] * 4)) == {"values"}
+    assert builds == ["a"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "data").write_text("valuez"),
+        lambda folder: (folder / "data").unlink(),
+        lambda folder: (folder / "checksums").unlink(),
+        shutil.rmtree,
+    ],
+)
+def test_a_damaged_entry_is_rebuilt(root, damage):
+    use("a", [])
+    damage(root / "a")
+    assert use("a", builds := []) == "values"
+    assert builds == ["a"]
+
+
+def test_old_entries_and_those_past_the_size_go(root, monkeypatch):
+    for key in "abc":
+        use(key, [])
+    os.utime(root / "b.lock", (0, 0))
+    use("d", [])
+    assert sorted(path.name for path in root.glob("?")) == ["a", "c", "d"]
+    monkeypatch.setattr(cache, "_KEPT_BYTES", 0)
+    with cache.entry("c", None):
+        use("e", [])
+    assert sorted(path.name for path in root.iterdir()) == ["c", "c.lock", "e", "e.lock"]
+
+
+def test_a_cache_that_cannot_be_made_only_costs_time(root):
+    root.write_text("a file")
+    assert values(read(root.parent, "a,y\n5,0\n")) == ([[5]], [0])
+
+
+def test_a_failure_to_write_is_explained_and_leaves_no_entry(root):
+    with pytest.raises(JobError, match="set SINGA_PY_DATA_CACHE"):
+        cache.entry("a", lambda folder: (folder / "no" / "data").write_text("")).__enter__()
+    assert not (root / "a").exists()
+
+
+def test_tables_are_keyed_by_content_and_settings(root, tmp_path):
+    read(tmp_path, "a,y\n5,0\n")
+    (tmp_path / "moved").write_text("a,y\n5,0\n")
+    assert read(tmp_path, "", train="moved").splits["train"].files["x"].path.name == "moved"
+    assert len(list(root.glob("*/checksums"))) == 1
+    assert values(read(tmp_path, "a,y\n6,0\n"))[0] == [[6]]
+    assert values(read(tmp_path, "a,y\n6,0\n", target=0))[0] == [[0]]
+
+
+def test_a_prepared_table_is_mapped_and_not_copied(root, tmp_path):
+    job = job_for(tmp_path, "a,b_id,y\n" + "1,2,p\n2,3,q\n" * 250_000, holdout=0.01)
+    prepare(job)
+    tracemalloc.start()
+    try:
+        prepare(job)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1_900_000, "the smallest column takes more"
