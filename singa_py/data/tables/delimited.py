@@ -18,6 +18,7 @@ from singa_py.data.tables.dialect import Hints, Layout, find_layout
 from singa_py.errors import JobError
 
 _SAMPLE = 200  # lines from which the layout is found
+_TOTAL = "(?i: *(?:grand )?(?:totals?|sum):? *)"
 
 
 def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
@@ -43,11 +44,18 @@ class _Body:
         self._cell = re.compile(f'(?: *"(?:[^"\n]|"")*+"|(?! *"))[^{mark}\n]*')
 
     def chunks(self, lines: list[str]) -> Iterator[Chunk]:
-        first = self._layout.skipped + 1
+        first, last = self._layout.skipped + 1, None
         while lines := lines + self._text.readlines(CHUNK_BYTES):
             if (chunk := self._chunk(lines, first)) is not None:
-                yield chunk
+                yield (last := chunk)
             first, lines = first + len(lines), []
+        if last and matches(last.columns[0], _TOTAL).true_count == 1:
+            cell = last.columns[0][-1].as_py()
+            if re.fullmatch(_TOTAL, cell):
+                raise self._file.error(
+                    f"line {last.places[-1]} ({cell!r}) looks like a row of totals. Remove it or, "
+                    "if it is an example, move it up."
+                )
 
     def _chunk(self, lines: list[str], first: int) -> Chunk | None:
         """`lines` grows if its last row goes on."""

@@ -10,7 +10,7 @@ from singa_py.data import cache
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Examples, Unit
 from singa_py.data.files import DataFile
-from singa_py.data.tables.fields import Field, Spelling
+from singa_py.data.tables.fields import Field, Spelling, plain
 
 _LISTED = 8
 
@@ -92,6 +92,14 @@ class TableEncoding(Encoding, tag="table", frozen=True, kw_only=True):
             for heading, names in groups.items()
         ]
         lines += [f"Left out: {name} ({why})." for name, why in self.left_out.items()]
+        labels = self.target.labels if isinstance(self.target, Classes) else []
+        one_hot = {field.name: field.categories for field in self.inputs if not field.units}
+        for name, values in [*one_hot.items(), (self.target_field.name, labels)]:
+            seen: dict[str, str] = {}
+            for value in values:
+                if (twin := seen.setdefault(plain(value).rstrip("."), value)) != value:
+                    lines.append(f"Kept apart in {name}, though alike: {twin!r} and {value!r}.")
+                    break
         match self.target:
             case Classes(labels):
                 meaning = f"{len(labels):,} classes ({_some(labels)})"

@@ -1,6 +1,7 @@
 """What a job says about a table's columns, and what is fitted for each."""
 
 import reprlib
+import unicodedata
 from difflib import get_close_matches
 from typing import Annotated, Literal
 
@@ -76,7 +77,7 @@ class Field(Struct, frozen=True, omit_defaults=True):
 
 
 def plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
 
 
 def find_column(file: DataFile, names: list[str], name: str, wanted_by: str) -> int:

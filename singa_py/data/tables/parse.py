@@ -1,5 +1,6 @@
 """The first pass: files of any format become one file of typed columns, with every cell checked."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -107,7 +108,11 @@ def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targe
 
 
 def canonical(text: pa.Array) -> pa.Array:
-    """The category 3 is the same one when it is saved as 3.0 or +3."""
+    """The category 3 is the same one when it is saved as 3.0 or +3, and é however it is composed."""
+    if pc.string_is_ascii(text).false_count:
+        # Arrow's own normalisation does not compose.
+        cells = text.to_pylist()
+        text = texts(c and unicodedata.normalize("NFC", c).replace("\xa0", " ") for c in cells)
     return pc.replace_substring_regex(text, r"^\+?(-?[0-9]+)(?:[.,]00?)?$", r"\1")
 
 

@@ -61,6 +61,11 @@ def test_classes_are_the_users_own_in_order(tmp_path, written, labels, numbers):
     assert (source.encoding.target.labels, values(source)[1]) == (labels, numbers)
 
 
+def test_labels_that_differ_only_in_spelling_get_a_remark(tmp_path):
+    lines = read(tmp_path, "a,y\n1,yes\n2,Yes.\n").encoding.describe()
+    assert "Kept apart in y, though alike: 'Yes.' and 'yes'." in lines
+
+
 def test_an_unseen_label_is_refused(tmp_path):
     with pytest.raises(JobError, match=r"test .*line 3, column 'y'.*'maybe'.*data\.labels"):
         read(tmp_path, MIXED, test="size,colour,y\n1,red,no\n1,red,maybe\n")

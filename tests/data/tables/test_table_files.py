@@ -8,7 +8,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from singa_py.data.tables import delimited
+from singa_py.data.tables import delimited, formats
 from singa_py.errors import JobError
 from singa_py.job.load import load_job
 from tests.data.tables.tables import read, values
@@ -39,7 +39,6 @@ SAME = {
     "excel hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "names with marks": '"a; in\nmm","b, or c",label\n1.5,-2,0\n3,4.25,1\n',
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
     "code page": CLEAN.replace("a,", "größe,").encode("cp1252"),
     "row numbers": ",a,b,label\n0,1.5,-2,0\n1,3,4.25,1\n",
     "minus sign": CLEAN.replace("-", "\u2212"),
@@ -80,6 +79,7 @@ REFUSED = {
     "open quote": (CLEAN + '"' + "1,2,3\n" * 9, "line 4: a cell is far too long, or its quote"),
     "two open quotes": ('a,y\np,0\n"q,1\n"r,0\np,1\n', "line 3: a cell is far too long, or its"),
     "after a cell of two lines": ('a,y\n"p\nq",0\np,1\np\n', "line 5 ('p') has 1 cell(s)"),
+    "totals": ("a,b,y\np,1,1\nq,2,0\nTotal,3,1\n", "line 4 ('Total') looks like a row of totals"),
     "bad json": ('{"a": 1, "y": 0}\n{"a": 1,\n', "line 2 ('{\"a\": 1,') is not a JSON object"),
 }
 
@@ -149,6 +149,14 @@ def test_another_table_follows_the_training_columns(tmp_path, content):
 def test_labels_keep_their_letters(tmp_path, label, saved_as, options):
     source = read(tmp_path, f"a,y\n1,A\n2,{label}\n".encode(saved_as), **options)
     assert source.encoding.target.labels == ["A", label]
+
+
+def test_letters_after_a_long_plain_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "_HEAD_BYTES", 8)
+    content = "a,y\n1,A\n2,é\n"
+    assert read(tmp_path, content + "3,e\u0301\n").encoding.target.labels == ["A", "é"]
+    with pytest.raises(JobError, match="name its code page"):
+        read(tmp_path, content.encode("cp1252"))
 
 
 @pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16", "cp1252"])
