@@ -60,6 +60,31 @@ def _train(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: i
     return train(job, [*overrides, *cluster_overrides(**cluster)], out or Path("runs", job.stem))
 
 
+@_commands.command("init")
+@click.argument("data")
+@click.option("--target", metavar="COLUMN", help="For a table: a name, or a position from 0 or -1.")
+@click.option(
+    "--task",
+    type=click.Choice(["classification", "regression", "text"], case_sensitive=False),
+    help="[default: what the data looks like]",
+)
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(path_type=Path, readable=False),
+    default="job.toml",
+    show_default=True,
+    metavar="JOB",
+    help="The job file to write.",
+)
+@_overrides
+def _init(data: str, target: str | None, task: Any, out: Path, overrides: tuple[str, ...]) -> int:
+    """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
+    from singa_py.job.starter import write_job
+
+    return _print(lambda: write_job(data, target, task, out, list(overrides)))
+
+
 @_commands.command("check")
 @_job
 @_overrides

@@ -1,0 +1,90 @@
+"""The model, schedule and updater that `singa-py init` writes for each kind of data."""
+
+from string import Template
+
+_JOB = Template("""\
+[model]
+layers = [
+$layers
+]
+loss = $loss
+
+[train]
+$length
+batch = $batch
+
+[updater]
+type = "adamw"
+lr = $lr  # lower it if the loss jumps about or becomes NaN
+$updater
+""")
+
+
+def _layers(*groups: str) -> str:
+    return "\n".join(f"  {line}" for group in groups for line in group.splitlines())
+
+
+def _last(classes: int | None) -> str:
+    meaning = "a score for each class" if classes else "the predicted quantity"
+    return f'{{ type = "linear", units = {classes or 1} }},  # {meaning}'
+
+
+def _epochs(examples: int, in_all: int, least: int, most: int) -> str:
+    epochs = min(most, max(least, round(in_all / examples)))
+    return f"epochs = {epochs}  # passes over the training set"
+
+
+def for_rows(examples: int, classes: int | None, is_sparse: bool) -> str:
+    """A small network for tables and other vectors. With no `classes`, it predicts a quantity."""
+    widths = [32] if is_sparse else [128, 64]
+    hidden = [
+        f'{{ type = "linear", units = {units} }},\n{{ type = "relu" }},\n'
+        '{ type = "dropout", p = 0.1 },'
+        for units in widths
+    ]
+    return _JOB.substitute(
+        layers=_layers(*hidden, _last(classes)),
+        loss='"cross_entropy"' if classes else '"mse"',
+        length=_epochs(examples, 150_000, 2, 60),
+        batch=32 if examples < 2_000 else 64 if examples < 20_000 else 256,
+        lr=0.003,
+        updater='schedule = { type = "cosine" }',
+    )
+
+
+def for_images(examples: int, classes: int | None, side: int) -> str:
+    """Convolutions that halve the picture until it is about four pixels across."""
+    blocks, filters = [], 32
+    while side >= 6 or not blocks:
+        pool = '{ type = "max_pool2d", kernel = 2 },\n' * (side > 1)
+        blocks.append(
+            f'{{ type = "conv2d", filters = {filters}, kernel = 3, padding = 1, bias = false }},\n'
+            f'{pool}{{ type = "batch_norm" }},\n{{ type = "relu" }},'
+        )
+        side, filters = side // 2, min(128, 2 * filters)
+    blocks += ['{ type = "avg_pool2d", kernel = 2 },'] * (side > 1)
+    return _JOB.substitute(
+        layers=_layers(*blocks, '{ type = "flatten" },', _last(classes)),
+        loss='{ type = "cross_entropy", label_smoothing = 0.1 }' if classes else '"mse"',
+        length=_epochs(examples, 40_000, 3, 40),
+        batch="64\ngrain = 32  # batch norm takes its statistics over a grain",
+        lr=0.004,
+        updater='weight_decay = 0.05\nschedule = { type = "linear", warmup = 50 }',
+    )
+
+
+def for_text(windows: int, characters: int) -> str:
+    """An LSTM that sees each character about eight times."""
+    steps = min(4000, max(200, windows // 512))
+    return _JOB.substitute(
+        layers=_layers(
+            '{ type = "embedding", units = 64 },',
+            '{ type = "lstm", units = 256 },',
+            f'{{ type = "linear", units = {characters} }},  # a score for each character',
+        ),
+        loss='"cross_entropy"',
+        length=f"steps = {steps}",
+        batch=64,
+        lr=0.005,
+        updater='clip_norm = 1.0\nschedule = { type = "cosine" }',
+    )
