@@ -3,7 +3,6 @@
 import math
 import reprlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -118,15 +117,3 @@ def fit(lines: Lines, target: Classes | Quantity | None) -> LibsvmEncoding:
         raise lines.error(0, "no line has any index:value. Correct the file, or data.format.")
     first = min(1, int(indices.min()))
     return LibsvmEncoding(target=target, first_index=first, features=int(indices.max()) + 1 - first)
-
-
-class Survey(NamedTuple):
-    rows: int
-    features: int
-    labels: list[str]
-    """The different ones, in the order that they would have as classes."""
-
-
-def survey(files: Sequence[DataFile]) -> Survey:
-    lines = read_lines(files)
-    return Survey(len(lines.x), fit(lines, None).features, fit_classes(lines).labels)

@@ -26,9 +26,13 @@ Task = Literal["classification", "regression", "text"]
 
 _LARGEST_SIDE = 64
 _MOST_GUESSED_CLASSES = 100
-_SPLIT_FOLDERS = {"train": ["train"], "validation": ["validation", "valid", "val"], "test": ["test"]}
+_SPLIT_FOLDERS = {
+    "train": ["train"],
+    "validation": ["validation", "valid", "val"],
+    "test": ["test"],
+}
 _COMMENTS = {
-    "train": "paths start from this file's folder",
+    "root": "where the data's paths start, seen from this file",
     "target": "the column to predict",
     "holdout": "the share that is kept back to test on",
     "context": "characters that the model sees at a time",
@@ -44,13 +48,17 @@ def write_job(
     if os.path.lexists(out):
         raise JobError(f"{out} exists already. Delete it, or choose another name with -o.")
     if any(not override.strip().startswith("data.") for override in overrides):
-        raise JobError("init's --set takes keys of data, such as data.header. Edit the job for others.")
+        raise JobError(
+            "init's --set takes keys of data, such as data.header. Edit the job for others."
+        )
     files = expand([data], Path(), "init")
     kind = "text" if task == "text" else format_of(files[0])
     if kind == "table" and target is None and files[0].path.suffix.lower() in (".txt", ".md"):
         kind = "text"
     if (kind == "table") != (target is not None):
-        cure = "Name the column to predict with --target" if kind == "table" else "Leave --target out"
+        cure = (
+            "Name the column to predict with --target" if kind == "table" else "Leave --target out"
+        )
         raise files[0].error(f"this reads as {kind} data. {cure}.")
     if task == "regression" and kind in ("text", "images", "cifar"):
         raise files[0].error(f"{kind} data has classes. Leave --task out.")
@@ -86,16 +94,17 @@ def _data_keys(
     data: str, files: list[DataFile], kind: str, target: str | None, out: Path
 ) -> dict[str, Any]:
     path = os.path.expanduser(data)
-    if not os.path.isabs(path):
-        path = os.path.relpath(os.path.realpath(path), os.path.realpath(out.parent))
-    keys: dict[str, Any] = {"train": path}
+    root = os.path.relpath(os.getcwd(), os.path.realpath(out.parent))
+    keys: dict[str, Any] = {} if os.path.isabs(path) or root == "." else {"root": root}
+    keys["train"] = path
     if kind == "text":
         return keys | {"format": "text", "context": 64, "holdout": 0.1}
     if kind == "images":
         inside = {entry.name.lower(): entry.name for entry in files[0].path.glob("*/")}
         if len(files) == 1 and "train" in inside:
             for split, names in _SPLIT_FOLDERS.items():
-                keys |= {split: os.path.join(path, inside[n]) for n in names[::-1] if n in inside}
+                if name := next((inside[n] for n in names if n in inside), None):
+                    keys[split] = os.path.join(path, name)
             files = [DataFile(files[0].path / inside["train"], files[0].named_by)]
         _, *size = images.survey(files).form
         keys["resize"] = [max(1, min(n, n * _LARGEST_SIDE // max(size))) for n in size]

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 import singa_py
 from singa_py import JobError
 from singa_py.data.feed import Feed
-from singa_py.data.libsvm import survey
 from singa_py.job import prepare
 from tests.job.readers import files, job, source, table
 from tests.training.harness import CHECKOUT
@@ -36,7 +35,6 @@ def test_files_as_people_save_them(tmp_path, text):
     train = found.splits["train"]
     assert train.columns["x"].dense().tolist() == [[0.5, 0, -2], [0, 1, 0], [0, 0, 0]]
     assert found.encoding.target.labels == ["-1", "+1"] and train.y.tolist() == [1, 0, 1]
-    assert survey(files(tmp_path / "train")) == (3, 3, ["-1", "+1"])
     assert source(tmp_path, train="train").fingerprints == read(tmp_path, CLEAN).fingerprints
 
 

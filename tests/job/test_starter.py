@@ -68,14 +68,16 @@ def table(name="t.csv", header="size,grade", cell=lambda i: i % 3):
 def test_the_task_follows_the_target_unless_it_is_stated(cell, task, loss, units):
     out, job = init(table(cell=cell), "grade", task)
     assert (job["model"]["loss"], job["model"]["layers"][-1]["units"]) == (loss, units)
-    assert job["data"] == {"train": "../t.csv", "target": "grade", "holdout": 0.2}
+    assert job["data"] == {"root": "..", "train": "t.csv", "target": "grade", "holdout": 0.2}
     assert len(prepare(load_job(out)).data["test"]) == 12
 
 
 def test_names_stay_text_in_the_job():
     name = 'a "b"\\ #c = 1'
     quoted = name.replace('"', '""')
-    _, job = init(table('x "y".csv', f'size,"{quoted}"'), name, overrides=["data.columns={size='number'}"])
+    _, job = init(
+        table('x "y".csv', f'size,"{quoted}"'), name, overrides=["data.columns={size='number'}"]
+    )
     assert job["data"]["target"] == name
     assert job["data"]["columns"] == {"size": "number"}
 
@@ -89,7 +91,11 @@ def test_pictures_of_any_size_with_or_without_split_folders(size, folders):
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.new("RGB", size, (i * 20, 0, 0)).save(path)
     training = prepare(load_job(init("pictures")[0]))
-    sizes = {"train": 8, "test": 2} if folders == ["."] else dict.fromkeys(["train", "validation", "test"], 10)
+    sizes = (
+        {"train": 8, "test": 2}
+        if folders == ["."]
+        else dict.fromkeys(["train", "validation", "test"], 10)
+    )
     assert {split: len(dataset) for split, dataset in training.data.items()} == sizes
     assert training.data["train"].columns["x"].shape[2:] == {5: (3, 5), 200: (32, 64)}[size[0]]
 
@@ -97,7 +103,9 @@ def test_pictures_of_any_size_with_or_without_split_folders(size, folders):
 def test_text_and_arrays_need_no_target():
     Path("a.txt").write_text("to be, or not\n" * 20)
     out, job = init("a.txt")
-    assert job["model"]["layers"][-1]["units"] == len(prepare(load_job(out)).facts["vocabulary"]) == 9
+    assert (
+        job["model"]["layers"][-1]["units"] == len(prepare(load_job(out)).facts["vocabulary"]) == 9
+    )
     out.unlink()
     np.savez("a.npz", x=np.eye(20), y=np.arange(20) % 4)
     assert init("a.npz")[1]["model"]["layers"][-1]["units"] == 4
@@ -105,7 +113,11 @@ def test_text_and_arrays_need_no_target():
 
 @pytest.mark.parametrize(
     ("data", "target", "message"),
-    [("t.csv", None, "with --target"), ("t.csv", "grde", "nearest is 'grade'"), ("absent.csv", "a", "no such file")],
+    [
+        ("t.csv", None, "with --target"),
+        ("t.csv", "grde", "nearest is 'grade'"),
+        ("absent.csv", "a", "no such file"),
+    ],
 )
 def test_mistakes_write_nothing(data, target, message):
     table()
