@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from singa_py.graph.batching import Node
+from singa_py.graph.nodes import Node, Nodes
 from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.program import ceil_div
 from singa_py.nn.weights import TRAINED
 from singa_py.workers.rehearsal import check_repeatable
 
 
-def _multiply_adds(node: Node, nodes: Sequence[Node]) -> int:
+def _multiply_adds(node: Node, nodes: Nodes) -> int:
     """In the matrix products of a node's forward pass, which dwarf all else."""
     inputs = [nodes[i].dim for i in node.inputs]
     match node.op.name:

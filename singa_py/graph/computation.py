@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.graph.batching import Groups, Node
 from singa_py.graph.expression import Expression
+from singa_py.graph.groups import Groups
 from singa_py.graph.leaves import Constant, Index, Learned, Lookup, Whole
 from singa_py.graph.lowering import Values, lower_backward
+from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Dim, Op, Shape
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels.program import Program
@@ -53,10 +54,13 @@ class ComputationGraph:
 
     def __init__(self) -> None:
         self._version = 0
-        self._nodes: list[Node] = []
+        self._nodes = Nodes()
         self._groups = Groups()
         self._values = Values()
         self._checkpoints: list[tuple[int, int]] = []
+        # Numbers are used again, so a new era begins whenever nodes go, and each node has its own.
+        self._era = object()
+        self._eras: list[object] = []
 
     @property
     def version(self) -> int:
@@ -99,7 +103,8 @@ class ComputationGraph:
         return self._add(Lookup(table, True, index))
 
     def get_dimension(self, expression: Expression) -> Dim:
-        return self._nodes[self._number(expression)].dim
+        self._number(expression)
+        return expression._group.dim
 
     def incremental_forward(self, expression: Expression) -> np.ndarray:
         """Evaluate every uncached node up to this one. A batch axis shows only above batch 1."""
@@ -142,13 +147,15 @@ class ComputationGraph:
         """Remove the nodes added since the last checkpoint, if there is one."""
         if self._checkpoints:
             nodes, groups = self._checkpoints.pop()
-            del self._nodes[nodes:]
+            self._nodes, self._era = self._nodes.prefix(nodes), object()
+            del self._eras[nodes:]
             self._groups.truncate(groups)
             self._values.truncate(nodes)
 
     def clear(self) -> None:
         """Remove all nodes, values and checkpoints."""
-        self._nodes, self._groups, self._values, self._checkpoints = [], Groups(), Values(), []
+        self._nodes, self._groups, self._values = Nodes(), Groups(), Values()
+        self._checkpoints, self._era, self._eras = [], object(), []
 
     def renew(self) -> None:
         """Clear the graph and raise its version."""
@@ -177,36 +184,35 @@ class ComputationGraph:
         if not isinstance(expression, Expression):
             raise TypeError(f"expected an Expression, not {type(expression).__name__}")
         number = expression._number
-        if number >= len(self._nodes) or self._nodes[number] is not expression._node:
+        if number >= len(self._nodes) or self._eras[number] is not expression._era:
             raise RuntimeError(f"{expression} is stale: its node is gone, or is another graph's")
         return number
 
-    def _prefix(self, expression: Expression) -> list[Node]:
-        return self._nodes[: self._number(expression) + 1]
+    def _prefix(self, expression: Expression) -> Nodes:
+        return self._nodes.prefix(self._number(expression) + 1)
 
     def _add(self, op: Op, operands: Sequence[Expression] = ()) -> Expression:
         # A model of trees comes here thousands of times a grain, so this makes few calls.
-        nodes, inputs = self._nodes, []
+        nodes, era = self._nodes, self._era
+        number = len(nodes.ops)
         route: list[Any] = [id(op)]
-        try:
-            for operand in operands:
-                node, number = operand._node, operand._number
-                if nodes[number] is not node:
-                    self._number(operand)
-                inputs.append(number)
-                route.append(node.group)
-        except (AttributeError, IndexError):
-            self._number(operand)  # says what is wrong with it
-            raise
-        group = self._groups.table.get(tuple(route)) or self._groups.find(op, route[1:])
-        node = tuple.__new__(Node, (op, tuple(inputs), group.dim, group.needs_gradient, group))
-        nodes.append(node)
-        return Expression(self, len(nodes) - 1, node)
+        for operand in operands:
+            if type(operand) is not Expression or operand._era is not era:
+                self._number(operand)  # raises, unless it has outlived a revert
+            route.append(operand._group)
+        group = self._groups.table.get(tuple(route)) or self._groups.find(number, op, route[1:])
+        for operand in operands:
+            nodes.inputs.append(operand._number)
+        nodes.starts.append(len(nodes.inputs))
+        nodes.ops.append(op)
+        nodes.groups.append(group)
+        self._eras.append(era)
+        return Expression(self, number, group, era)
 
     def _evaluate(self, count: int) -> None:
         if count > self._values.count:
             program = Program()
-            self._values.extend(program, self._nodes[:count])
+            self._values.extend(program, self._nodes.prefix(count))
             program.run()
 
 

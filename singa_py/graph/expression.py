@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from singa_py.graph import ops  # its modules import this one, so they are looked up at each call
-from singa_py.graph.batching import Node
+from singa_py.graph.groups import Group
+from singa_py.graph.nodes import Node
 from singa_py.graph.op import Dim
 
 if TYPE_CHECKING:
@@ -13,18 +14,25 @@ if TYPE_CHECKING:
 class Expression:
     """A handle on one node of a graph. It goes stale when the node is removed."""
 
-    __slots__ = ("_graph", "_node", "_number")
+    __slots__ = ("_era", "_graph", "_group", "_number")
     __array_ufunc__ = None  # a NumPy number on the left of an operator then defers to ours
 
-    def __init__(self, graph: "ComputationGraph", number: int, node: Node) -> None:
-        self._graph, self._number, self._node = graph, number, node
+    def __init__(self, graph: "ComputationGraph", number: int, group: Group, era: object) -> None:
+        self._graph = graph
+        self._number = number
+        self._group = group
+        self._era = era
+
+    @property
+    def _node(self) -> Node:
+        return self._graph._nodes[self._graph._number(self)]
 
     @property
     def dim(self) -> Dim:
         return self._graph.get_dimension(self)
 
     def __repr__(self) -> str:
-        return f"<v{self._number} = {self._node.op.name}: {self._node.dim}>"
+        return f"<v{self._number} = {self._group.name}: {self._group.dim}>"
 
     def __bool__(self) -> bool:
         raise TypeError(f"{self} is neither true nor false: use `where`, or get its value")

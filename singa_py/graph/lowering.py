@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.graph.batching import Call, Node, Numbers, schedule
+from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Backward, Op, Result
+from singa_py.graph.schedule import Call, Schedule
 from singa_py.kernels import elementwise
 from singa_py.kernels.copies import copy
 from singa_py.kernels.gather import gather, scatter_add
@@ -25,109 +26,116 @@ class Values:
 
     def __init__(self) -> None:
         self.count = 0
-        self._made_by: dict[int, Evaluated] = {}
-        self._schedules: dict[tuple[int, int], list[Call]] = {}
+        self._calls: list[Evaluated] = []
+        self._call_of = self._row_of = np.empty(0, np.int64)
+        self._first_schedule: Schedule | None = None
 
-    def extend(self, program: Program, nodes: Sequence[Node]) -> None:
+    def extend(self, program: Program, nodes: Nodes) -> None:
         """Append the calls for the nodes that have no value yet. If one fails, none gets any."""
-        calls = schedule(nodes, self.count)
-        for call in calls:
-            evaluated = self._forward(program, nodes, call)
-            self._made_by.update(dict.fromkeys(call.numbers, evaluated))
-        self._schedules[self.count, len(nodes)] = calls
+        schedule, count = Schedule(nodes, self.count), self.count
+        del self._calls[self._call_of[:count].max(initial=-1) + 1 :]
+        self._call_of = np.concatenate([self._call_of[:count], schedule.call_of + len(self._calls)])
+        self._row_of = np.concatenate([self._row_of[:count], schedule.row_of])
+        for call in schedule.calls:
+            self._calls.append(self._forward(program, nodes, call))
+        if not count:
+            self._first_schedule = schedule
         self.count = len(nodes)
 
     def truncate(self, count: int) -> None:
-        self.count = min(self.count, count)
-        self._schedules.clear()
+        self.count, self._first_schedule = min(self.count, count), None
 
     def __getitem__(self, number: int) -> np.ndarray:
-        call, _, _, (value, _) = self._made_by[number]
-        return value if len(call.numbers) == 1 else value[call.rows[number], None]
+        call, _, _, (value, _) = self._maker(number)
+        return value if len(call.numbers) == 1 else value[self._row_of[number], None]
 
-    def schedule(self, nodes: Sequence[Node]) -> list[Call]:
-        """The calls for all of `nodes` at once, however they were in fact evaluated."""
-        return self._schedules.get((0, len(nodes))) or schedule(nodes, 0)
+    def schedule(self, nodes: Nodes) -> Schedule:
+        """That of all of `nodes` at once, however they were in fact evaluated."""
+        known = self._first_schedule
+        return known if known and len(known.call_of) == len(nodes) else Schedule(nodes)
 
-    def evaluated(self, program: Program, nodes: Sequence[Node], call: Call) -> Evaluated:
+    def evaluated(self, program: Program, nodes: Nodes, call: Call) -> Evaluated:
         """The forward pass of just these nodes, done again if they ran in other company."""
-        evaluated = self._made_by[call.numbers[0]]
-        if evaluated.call.numbers == call.numbers:
+        evaluated = self._maker(call.numbers[0])
+        if evaluated.call.key == call.key:
             return evaluated
         if call.operands:
             return self._forward(program, nodes, call)
         # A leaf would read its table and its index afresh, so its rows are collected instead.
         saved = []
         for number in call.numbers:
-            its_call, _, _, result = self._made_by[number]
-            rows = its_call.rows
-            saved.append([array.reshape(len(rows), -1)[rows[number]] for array in result.saved])
+            its_call, _, _, result = self._maker(number)
+            rows, row = len(its_call.numbers), self._row_of[number]
+            saved.append([array.reshape(rows, -1)[row] for array in result.saved])
         value = self._batch(program, call.numbers)
         result = Result(value, tuple(map(np.concatenate, zip(*saved, strict=True))))
         return Evaluated(call, call.merged_op(nodes), [], result)
 
-    def _forward(self, program: Program, nodes: Sequence[Node], call: Call) -> Evaluated:
+    def _maker(self, number: int) -> Evaluated:
+        return self._calls[int(self._call_of[number])]
+
+    def _forward(self, program: Program, nodes: Nodes, call: Call) -> Evaluated:
         op, inputs = call.merged_op(nodes), [self._batch(program, x) for x in call.operands]
         return Evaluated(call, op, inputs, op.forward(program, inputs))
 
-    def _batch(self, program: Program, numbers: Numbers) -> np.ndarray:
-        first = self._made_by[numbers[0]]
-        if first.call.numbers == numbers:
+    def _batch(self, program: Program, numbers: np.ndarray) -> np.ndarray:
+        first = self._maker(numbers[0])
+        if first.call.key == numbers.tobytes():
             return first.result.value
         if len(numbers) == 1:
             return self[numbers[0]]
-        made = zip(numbers, map(self._made_by.__getitem__, numbers), strict=True)
-        return gather(program, [(e.result.value, e.call.rows[number]) for number, e in made])
+        calls = self._call_of[numbers]
+        arrays = {i: self._calls[i].result.value for i in set(calls.tolist())}
+        return gather(program, arrays, calls, self._row_of[numbers])
 
 
 class _Gradients:
-    """The sums so far, with one array for each call."""
+    """The sums so far, with one array for each call of a schedule."""
 
-    def __init__(self, program: Program, calls: Sequence[Call]) -> None:
-        self._program = program
-        self._call_of: dict[int, Call] = {}
-        for call in calls:
-            self._call_of.update(dict.fromkeys(call.numbers, call))
-        self._reached: set[int] = set()
-        self._sums: dict[Call, np.ndarray] = {}
-        self._writable: set[Call] = set()  # any other sum is an op's array, and must not change
+    def __init__(self, program: Program, schedule: Schedule) -> None:
+        self._program, self._schedule = program, schedule
+        self._reached = np.zeros(len(schedule.call_of), bool)
+        self._wholly_reached: set[int] = set()
+        self._sums: dict[int, np.ndarray] = {}
+        self._writable: set[int] = set()  # any other sum is an op's array, and must not change
 
-    def add(self, numbers: Numbers, part: np.ndarray) -> None:
-        self._reached.update(numbers)
-        call = self._call_of[numbers[0]]
-        if call.numbers != numbers:
-            calls = [self._call_of[number] for number in numbers]
-            for call in dict.fromkeys(calls):
-                self._make_writable(call)
-            places = [(self._sums[c], c.rows[i]) for c, i in zip(calls, numbers, strict=True)]
-            scatter_add(self._program, places, part)
-        elif call not in self._sums:
-            self._sums[call] = part
-        elif call in self._writable:
-            elementwise.add.into(self._program, self._sums[call], self._sums[call], part)
+    def add(self, numbers: np.ndarray, part: np.ndarray) -> None:
+        program, schedule, sums = self._program, self._schedule, self._sums
+        place = int(schedule.call_of[numbers[0]])
+        if schedule.calls[place].key != numbers.tobytes():
+            self._reached[numbers] = True
+            places = schedule.call_of[numbers]
+            arrays = {i: self._writable_sum(i) for i in set(places.tolist())}
+            scatter_add(program, arrays, places, schedule.row_of[numbers], part)
+            return
+        self._wholly_reached.add(place)
+        if place not in sums:
+            sums[place] = part
+        elif place in self._writable:
+            elementwise.add.into(program, sums[place], sums[place], part)
         else:
-            self._sums[call] = total = elementwise.add(self._program, self._sums[call], part)
-            if total.flags.c_contiguous and len(call.numbers) > 1:
-                self._writable.add(call)
+            sums[place] = elementwise.add(program, sums[place], part)
 
-    def _make_writable(self, call: Call) -> None:
-        if call not in self._writable:
-            total = self._program.buffer(len(call.numbers), *call.node.dim.shape)
-            copy(self._program, total, self._sums.get(call, -0.0))  # -0 + x is x, even for x = -0
-            self._sums[call] = total
-            self._writable.add(call)
+    def _writable_sum(self, place: int) -> np.ndarray:
+        if place not in self._writable:
+            call = self._schedule.calls[place]
+            total = self._program.buffer(len(call.numbers), *call.group.dim.shape)
+            copy(self._program, total, self._sums.get(place, -0.0))  # -0 + x is x, even for x = -0
+            self._sums[place] = total
+            self._writable.add(place)
+        return self._sums[place]
 
-    def take(self, nodes: Sequence[Node], call: Call) -> tuple[Call, np.ndarray] | None:
+    def take(self, place: int) -> tuple[Call, np.ndarray] | None:
         """Those of a call's nodes that the root depends on, and their finished gradient."""
-        total = self._sums.pop(call, None)
-        if total is None or not call.node.needs_gradient:
+        call, total = self._schedule.calls[place], self._sums.pop(place, None)
+        if total is None or not call.group.needs_gradient:
             return None
-        if self._reached.issuperset(call.numbers):
+        if place in self._wholly_reached or self._reached[call.numbers].all():
             return call, total
         # A zero gradient would not do for the others: 0 x NaN is NaN, and their rows get touched.
-        numbers = tuple(number for number in call.numbers if number in self._reached)
-        gradient = gather(self._program, [(total, call.rows[number]) for number in numbers])
-        return Call(nodes, numbers, call.series), gradient
+        rows = np.flatnonzero(self._reached[call.numbers])
+        gradient = gather(self._program, {0: total}, np.zeros_like(rows), rows)
+        return self._schedule.call(call.numbers[rows]), gradient
 
 
 def _joined(program: Program, parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -153,7 +161,7 @@ def _whole_series(backs: Sequence[Backward], shared: list[bool], wanted: list[bo
 
 def lower_backward(
     program: Program,
-    nodes: Sequence[Node],
+    nodes: Nodes,
     values: Values,
     seed: np.ndarray,
     grain: int | None = None,
@@ -164,10 +172,10 @@ def lower_backward(
     The calls go in reverse, and add to their operands from last to first. `destination` may say
     where the gradient from one use of a node is to be written.
     """
-    calls = values.schedule(nodes)
-    gradients, of_leaves = _Gradients(program, calls), []
-    gradients.add((len(nodes) - 1,), seed)
-    earliest = {call.series: call for call in reversed(calls)}
+    schedule = values.schedule(nodes)
+    gradients, of_leaves = _Gradients(program, schedule), []
+    gradients.add(np.array([len(nodes) - 1]), seed)
+    earliest = {call.group.series: call for call in reversed(schedule.calls)}
     postponed: dict[Hashable, list[Backward]] = {}
 
     def add(op: Op, call: Call, back: Backward) -> None:
@@ -176,26 +184,27 @@ def lower_backward(
             if (part := parts[i]) is not None and back.wanted[i]:
                 gradients.add(call.operands[i], part)
 
-    for whole in reversed(calls):
-        if taken := gradients.take(nodes, whole):
+    for place, whole in reversed(list(enumerate(schedule.calls))):
+        series = whole.group.series if schedule.is_batched else None
+        numbers = [int(rows[0]) for rows in whole.operands]
+        operands = [nodes.groups[number] for number in numbers]
+        if taken := gradients.take(place):
             call, gradient = taken
             _, op, inputs, result = evaluated = values.evaluated(program, nodes, call)
             if not inputs:
                 of_leaves.append((evaluated, gradient))
                 continue
-            firsts = [nodes[numbers[0]] for numbers in call.operands]
-            wanted = [op.joins_operands or x.needs_gradient for x in firsts]
+            wanted = [op.joins_operands or x.needs_gradient for x in operands]
             rows = grain or max(len(gradient), *map(len, inputs))
-            destinations = [destination(numbers[0]) for numbers in call.operands]
+            destinations = [destination(number) for number in numbers]
             back = Backward(program, gradient, inputs, *result, wanted, rows, destinations)
-            if call.series is not None and op.postpones_shared_gradients:
-                back.wanted = [x.needs_gradient and not x.group.is_shared for x in firsts]
-                postponed.setdefault(call.series, []).append(back)
+            if series is not None and op.postpones_shared_gradients:
+                back.wanted = [x.needs_gradient and not x.is_shared for x in operands]
+                postponed.setdefault(series, []).append(back)
             add(op, call, back)
-        if whole.series in postponed and whole is earliest[whole.series]:
-            firsts = [nodes[numbers[0]] for numbers in whole.operands]
-            shared = [x.group.is_shared for x in firsts]
-            wanted = [x.needs_gradient and x.group.is_shared for x in firsts]
+        if series in postponed and whole is earliest[series]:
+            shared = [x.is_shared for x in operands]
+            wanted = [x.needs_gradient and x.is_shared for x in operands]
             if any(wanted):
-                add(whole.node.op, whole, _whole_series(postponed[whole.series], shared, wanted))
+                add(whole.op, whole, _whole_series(postponed[series], shared, wanted))
     return of_leaves

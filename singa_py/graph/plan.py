@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from singa_py.graph.batching import Node
 from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Input, Learned, Lookup, Whole, touched_rows
 from singa_py.graph.lowering import Values, lower_backward
+from singa_py.graph.nodes import Node, Nodes
 from singa_py.graph.op import Op
 from singa_py.graph.ops.activations import RELU, FusedRelu
 from singa_py.graph.parameter import Parameter
@@ -40,7 +40,7 @@ class RowGradient:
         return sum_rows(self._uses, self._grains)
 
 
-def _nodes_for(outputs: Sequence[Expression]) -> list[Node]:
+def _nodes_for(outputs: Sequence[Expression]) -> Nodes:
     last = max(outputs, key=lambda output: output._number)
     return last._graph._prefix(last)
 
@@ -60,13 +60,12 @@ def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
     return all(map(fits, _nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)
 
 
-def _fuse_relus(nodes: list[Node], kept: set[int]) -> None:
+def _fuse_relus(nodes: Nodes, kept: set[int]) -> None:
     uses = Counter([*kept, *(i for node in nodes for i in node.inputs)])
     user = {i: number for number, node in enumerate(nodes) for i in node.inputs}
 
     def fuse(relu: int, host: int, op: Op, in_backward_too: bool) -> None:
-        nodes[host] = nodes[host]._replace(op=op)
-        nodes[relu] = nodes[relu]._replace(op=FusedRelu(in_backward_too))
+        nodes.ops[host], nodes.ops[relu] = op, FusedRelu(in_backward_too)
 
     for number, node in enumerate(nodes):
         if node.op is not RELU:
@@ -95,20 +94,20 @@ def capture(
         if isinstance(op, Lookup):
             raise ValueError("a static model cannot use add_lookup: use embedding, with scope.ids")
         if isinstance(op, Whole):
-            nodes[number] = nodes[number]._replace(op=Input(op.parameter.value[None]))
+            nodes.ops[number] = Input(op.parameter.value[None])
     _fuse_relus(nodes, kept={output._number for output in outputs})
     values = Values()
     values.extend(program, nodes)
     if gradients:
         _capture_backward(
-            program, nodes[: outputs[0]._number + 1], values, grain, learned, gradients
+            program, nodes.prefix(outputs[0]._number + 1), values, grain, learned, gradients
         )
     return [row_major(program, values[output._number]) for output in outputs]
 
 
 def _capture_backward(
     program: Program,
-    nodes: list[Node],
+    nodes: Nodes,
     values: Values,
     grain: int | None,
     learned: Mapping[int, Learned],
@@ -130,7 +129,7 @@ def _capture_backward(
     seed = np.ones((root.batch, *root.shape), np.float32)
     totals: dict[Parameter, np.ndarray] = {}
     for leaf, part in lower_backward(program, nodes, values, seed, grain, destination):
-        (number,) = leaf.call.numbers
+        (number,) = leaf.call.numbers.tolist()
         parameter = learned[number].parameter
         out, earlier = gradients[parameter], totals.get(parameter)
         if isinstance(learned[number], Whole):

@@ -1,6 +1,6 @@
 """Rows that lie in many arrays, moved to and from one batch in a single call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,55 +11,64 @@ from singa_py.kernels.simd import Floats, Ints, load, store
 from singa_py.kernels.strides import require
 from singa_py.kernels.target import WIDTH
 
-Place = tuple[np.ndarray, int]
-"""An array, and the number of one of its rows."""
+_LAYOUT_WORDS = 3  # an array's offset from the batch, the step between its rows, and their number
 
 
 @Kernel
-def _move(_: int, batch: Floats, rows: int, columns: int, offsets: Ints, adds: int) -> None:
-    for i in range(rows):
-        row, place = batch + i * columns, batch + offsets[i]
-        for j in range(0, columns, WIDTH):
-            value = load(place + j, columns - j)
-            if adds:
-                store(place + j, value + load(row + j, columns - j), columns - j)
-            else:
-                store(row + j, value, columns - j)
+def _move(
+    _: int, batch: Floats, count: int, columns: int, layouts: Ints, which: Ints, rows: Ints,
+    adds: int,
+) -> None:  # fmt: skip
+    for i in range(count):
+        layout = layouts + which[i] * _LAYOUT_WORDS
+        if 0 <= rows[i] < layout[2]:
+            row, place = batch + i * columns, batch + (layout[0] + rows[i] * layout[1])
+            for j in range(0, columns, WIDTH):
+                value = load(place + j, columns - j)
+                if adds:
+                    store(place + j, value + load(row + j, columns - j), columns - j)
+                else:
+                    store(row + j, value, columns - j)
 
 
-def _emit(program: Program, batch: np.ndarray, places: Sequence[Place], adds: bool) -> None:
-    require(len(batch) == len(places), "gather", batch)
-    origin, offsets = address(batch), []
-    layouts: dict[int, tuple[int, int]] = {}
-    for array, row in places:
-        if id(array) not in layouts:
-            layouts[id(array)] = _layout(program, batch, array, adds)
-        start, step = layouts[id(array)]
-        if not 0 <= row < len(array):
-            raise IndexError(f"gather of row {row} in an array of {len(array)} rows")
-        offsets.append((start + row * step - origin) // 4)
-    columns = batch.size // len(batch)
-    program.call(_move, 1, batch, len(batch), columns, np.array(offsets, np.int64), adds)
+def _emit(
+    program: Program,
+    batch: np.ndarray,
+    arrays: Mapping[int, np.ndarray],
+    keys: np.ndarray,
+    rows: np.ndarray,
+    adds: bool,
+) -> None:
+    require(keys.shape == rows.shape == batch.shape[:1], "gather", batch, keys, rows)
+    origin, shape, layouts = address(batch), batch.shape[1:], list[int]()
+    for array in arrays.values():
+        if not array.flags.c_contiguous and not array[:1].flags.c_contiguous:
+            require(not adds, "scatter_add", array)
+            array = row_major(program, array)
+        require(array.shape[1:] == shape and array.dtype == batch.dtype, "gather", batch, array)
+        program.keep(array)
+        layouts += (address(array) - origin) // 4, array.strides[0] // 4, len(array)
+    places = dict(zip(arrays, range(len(arrays)), strict=True))
+    which = np.fromiter(map(places.__getitem__, keys.tolist()), np.int64, len(keys))
+    tables = np.array(layouts, np.int64), which, np.ascontiguousarray(rows)
+    program.call(_move, 1, batch, len(batch), batch.size // len(batch), *tables, adds)
 
 
-def _layout(program: Program, batch: np.ndarray, array: np.ndarray, adds: bool) -> tuple[int, int]:
-    """The address of an array with contiguous rows, and the bytes from one row to the next."""
-    if not array.flags.c_contiguous and not array[:1].flags.c_contiguous:
-        require(not adds, "scatter_add", array)
-        array = row_major(program, array)
-    fits = array.shape[1:] == batch.shape[1:] and array.dtype == batch.dtype
-    require(fits, "gather", batch, array)
-    program.keep(array)
-    return address(array), array.strides[0]
-
-
-def gather(program: Program, places: Sequence[Place]) -> np.ndarray:
-    """A new buffer whose row i is the row at places[i]."""
-    out = program.buffer(len(places), *places[0][0].shape[1:])
-    _emit(program, out, places, adds=False)
+def gather(
+    program: Program, arrays: Mapping[int, np.ndarray], keys: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """A new buffer whose row i is arrays[keys[i]][rows[i]]."""
+    out = program.buffer(len(rows), *arrays[keys[0]].shape[1:])
+    _emit(program, out, arrays, keys, rows, adds=False)
     return out
 
 
-def scatter_add(program: Program, places: Sequence[Place], x: np.ndarray) -> None:
-    """Add x[i] to the row at places[i], in the order of i."""
-    _emit(program, row_major(program, x), places, adds=True)
+def scatter_add(
+    program: Program,
+    arrays: Mapping[int, np.ndarray],
+    keys: np.ndarray,
+    rows: np.ndarray,
+    x: np.ndarray,
+) -> None:
+    """arrays[keys[i]][rows[i]] += x[i], in the order of i."""
+    _emit(program, row_major(program, x), arrays, keys, rows, adds=True)

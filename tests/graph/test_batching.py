@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from singa_py import graph as g
 from singa_py.graph import Dim, Index, Parameter
-from singa_py.graph.batching import schedule
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
 from singa_py.graph.op import Op, Result
 from singa_py.graph.ops.draws import dropout
+from singa_py.graph.schedule import Schedule
 from singa_py.kernels.threads import set_threads
 from singa_py.random import Stream
 from tests.reference import assert_same_bits, normal
@@ -90,7 +90,7 @@ def test_gradients_do_not_depend_on_earlier_evaluations_or_threads(moves, every,
 
 
 def calls(cg):
-    return Counter(call.node.op.name for call in schedule(cg._nodes, 0))
+    return Counter(call.op.name for call in Schedule(cg._nodes).calls)
 
 
 def test_trees_take_one_call_for_each_height(cg):
@@ -191,6 +191,18 @@ def test_as_batch_keeps_the_order_and_refuses_misfits(cg):
     for misfits in ([], [a, cg.add_input(1)], [cg.add_input(Dim((1,), 2), [1, 2])]):
         with pytest.raises(ValueError, match="as_batch"):
             g.as_batch(misfits)
+
+
+def test_a_failed_evaluation_leaves_earlier_values_and_can_be_repeated(cg):
+    table, index = Parameter([[1], [2]]), Index(2)
+    first = g.square(cg.add_lookup(table, 1))
+    cg.get_value(first)
+    total = first + g.square(cg.add_lookup(table, index)) + g.square(cg.add_lookup(table, 0))
+    table.value = [[3], [5]]
+    with pytest.raises(IndexError, match="row 2"):
+        cg.get_value(total)
+    index.value = 1
+    assert cg.get_value(total) == 4 + 25 + 9
 
 
 def test_each_label_of_a_batch_is_checked(cg):

@@ -115,7 +115,7 @@ def take(x: Expression, indices: Sequence[int] | Ids, axis: int = 0) -> Expressi
 def view(x: Expression, key: Key | tuple[Key, ...]) -> Expression:
     """`x[key]`, as NumPy's basic indexing of each example."""
     if isinstance(key, slice):
-        return apply(_sliced(x._node.dim, key.start, key.stop, key.step), x)
+        return apply(_sliced(x._group.dim, key.start, key.stop, key.step), x)
     return apply(_parsed(dim_of(x), key), x)
 
 

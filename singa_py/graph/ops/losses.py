@@ -1,5 +1,6 @@
 """Losses of scores. Each gives a value for every position, for the caller to add up."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -102,6 +103,12 @@ class _BinaryCrossEntropy(Op):
         return [elementwise.multiply(back.program, slopes, back.gradient), None]
 
 
+@functools.lru_cache(maxsize=1024)
+def _plain_cross_entropy(label: int) -> Op:
+    """A recursive model asks for a loss at every node, and a known op is quicker to add."""
+    return _CrossEntropy(Ids.of(label))
+
+
 def cross_entropy(
     scores: Expression,
     labels: Ids | ArrayLike,
@@ -112,6 +119,8 @@ def cross_entropy(
 
     `labels` has shape (batch, *positions), or is one number. A label of -100 gives 0.
     """
+    if type(labels) is int and class_weights is None and not label_smoothing:
+        return apply(_plain_cross_entropy(labels), scores)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     weights = None if class_weights is None else tuple(class_weights)

@@ -1,0 +1,43 @@
+"""A graph's nodes, kept as columns: an object for each would cost more than its arithmetic."""
+
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from singa_py.graph.groups import Group
+from singa_py.graph.op import Dim, Op
+
+
+class Node(NamedTuple):
+    op: Op
+    inputs: tuple[int, ...]
+    dim: Dim
+    needs_gradient: bool
+
+
+class Nodes:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.groups: list[Group] = []
+        self.inputs = array("q")
+        self.starts = array("q", [0])
+        """Node i has inputs[starts[i] : starts[i + 1]]."""
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    def __getitem__(self, number: int) -> Node:
+        number = range(len(self))[number]
+        inputs = tuple(self.inputs[self.starts[number] : self.starts[number + 1]])
+        group = self.groups[number]
+        return Node(self.ops[number], inputs, group.dim, group.needs_gradient)
+
+    def __iter__(self) -> Iterator[Node]:
+        return map(self.__getitem__, range(len(self)))
+
+    def prefix(self, count: int) -> "Nodes":
+        """A copy of the first `count`."""
+        copy = Nodes()
+        copy.ops, copy.groups = self.ops[:count], self.groups[:count]
+        copy.inputs, copy.starts = self.inputs[: self.starts[count]], self.starts[: count + 1]
+        return copy
