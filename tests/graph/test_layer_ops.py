@@ -67,7 +67,7 @@ def test_a_plan_of_several_grains_equals_eager_evaluation(name, grain, threads):
     set_threads(threads)
     model, x = Model(LARGER[name]), normal(9, *LARGER[name].shapes[0])
     with separate_graph():
-        assert takes_many_grains([model(x, 0)])
+        assert takes_many_grains([model(x, 0)], len(x))
     assert_plan_equals_eager(model, x, grain)
 
 
@@ -92,7 +92,7 @@ def test_batch_norm_from_the_batch_takes_one_grain_on_any_threads():
     case = Case(*rows.batch_norm_row(15, (19, 11, 9), True))
     model, x = Model(case), normal(9, *case.shapes[0])
     with separate_graph():
-        assert not takes_many_grains([model(x, 0)])
+        assert not takes_many_grains([model(x, 0)], len(x))
     set_threads(1)
     alone = evaluate(case, operands(case))
     set_threads(3)
