@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from singa_py.graph.batching import Node
+from singa_py.graph.nodes import Node, Nodes
 from singa_py.nn.model import Model
 from singa_py.nn.weights import TRAINED
 
@@ -21,7 +21,7 @@ class LayerTable:
     remarks: list[str]
 
 
-def _multiply_adds(node: Node, nodes: Sequence[Node]) -> int:
+def _multiply_adds(node: Node, nodes: Nodes) -> int:
     """In the matrix products of a node's forward pass, which dwarf all else."""
     inputs = [nodes[i].dim for i in node.inputs]
     match node.op.name:
