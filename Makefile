@@ -9,7 +9,7 @@ run: .venv/installed-mpi
 
 # tests/mpi/conftest.py turns a failure or a skip on any rank into the end of all.
 test: .venv/installed-mpi .venv/installed-test
-	$(BIN)/python -m pytest --ignore tests/mpi
+	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/mpi
 	MPIEXEC_TIMEOUT=900 $(BIN)/mpiexec -n 3 $(BIN)/python -m pytest --with-mpi -q \
 		-p no:cacheprovider tests/mpi
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from singa_py.data.decode import Form, form_of
 from singa_py.data.encoding import Classes, Encoding
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
-from singa_py.data.picture_files import Listing, Picture, classes_of, list_pictures
+from singa_py.data.picture_files import Listing, Picture, list_pictures
 from singa_py.data.pixels import pixels_of
 
 _SURVEYED = 200  # pictures whose headers a survey reads
@@ -64,14 +63,7 @@ def usual_form(pictures: Sequence[Picture]) -> Form:
     return Form(max(form.channels for form in forms), height, width)
 
 
-class Survey(NamedTuple):
-    classes: list[str]
-    pictures: int
-    form: Form
-
-
-def survey(files: Sequence[DataFile]) -> Survey:
-    """A quick look at a training set, which decodes nothing and opens a sample of its files."""
+def likely_form(files: Sequence[DataFile]) -> Form:
+    """The usual form of a sample of the pictures, from their headers."""
     pictures = list_pictures(files).pictures
-    sample = pictures[:: len(pictures) // _SURVEYED + 1]
-    return Survey(classes_of(pictures), len(pictures), usual_form(sample))
+    return usual_form(pictures[:: len(pictures) // _SURVEYED + 1])

@@ -106,7 +106,7 @@ def _data_keys(
                 if name := next((inside[n] for n in names if n in inside), None):
                     keys[split] = os.path.join(path, name)
             files = [DataFile(files[0].path / inside["train"], files[0].named_by)]
-        _, *size = images.survey(files).form
+        _, *size = images.likely_form(files)
         keys["resize"] = [max(1, min(n, n * _LARGEST_SIDE // max(size))) for n in size]
     if kind in ("images", "cifar"):
         keys |= {"crop": min(keys.get("resize", [32])) // 16, "flip": True}

@@ -11,7 +11,7 @@ import singa_py
 from singa_py import JobError
 from singa_py.data.decode import decode, form_of
 from singa_py.data.feed import Feed
-from singa_py.data.images import survey
+from singa_py.data.images import likely_form
 from singa_py.job import prepare
 from singa_py.job.encodings import AnyEncoding
 from tests.job.readers import files, job, source, table
@@ -44,7 +44,7 @@ def test_classes_and_files_sort_by_bytes_and_strays_are_counted(root):
     assert np.array_equal(train.x, PIXELS.transpose(0, 3, 1, 2))
     assert train.y.tolist() == [0] * 6 + [1] * 6
     assert "Passed over 5 " in train.notes[0] and ".DS_Store" in train.notes[0]
-    assert survey(files(root / "train")) == (["Zebra", "ant"], 12, (3, 6, 8))
+    assert likely_form(files(root / "train")) == (3, 6, 8)
     assert source(root, train="train/[aZ]*/[01]*").fingerprints == found.fingerprints
 
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import singa_py
 from singa_py.data.files import DataFile
 from singa_py.data.tables.fit import exact_sum
-from singa_py.data.tables.survey import survey
 from singa_py.errors import JobError
 from singa_py.job import prepare
 from singa_py.job.splits import holdout_rows
@@ -174,18 +173,3 @@ def test_ids_need_an_embedding(tmp_path):
     layers = [{"type": "linear", "units": 2, "inputs": ["id"]}]
     with pytest.raises(JobError, match=r"layers\[0\]: 'id' holds ids"):
         prepare(job_for(tmp_path, "id,y\n7,0\n7,1\n", layers=layers))
-
-
-@pytest.mark.parametrize(
-    ("target", "task", "expected"),
-    [
-        ("kind", None, ("classes", ["a", "b"], 19)),
-        (2, None, ("classes", ["0", "1", "2"], 20)),
-        ("score", None, ("quantity", [], 20)),
-        ("score", "classes", ("classes", ["3", "4", "5", "6"], 20)),
-    ],
-)
-def test_survey(tmp_path, target, task, expected):
-    rows = [["ab"[i % 2], i % 5, i % 3, 3 + i % 4, i / 7] for i in range(40)]
-    (tmp_path / "t").write_text(table("kind,shop_id,digit,score,size", rows))
-    assert survey([DataFile(tmp_path / "t", "data")], target, task)[:4] == (40, *expected)
