@@ -39,7 +39,7 @@ def translate(
             return stored(node.op.parameter)
         if node.dim.batch > 1:
             raise NotExportable(f"its {node.op.name} has a fixed batch of {node.dim.batch}.")
-        return Stored(graph.get_value(Expression(graph, number, node)))
+        return Stored(graph.get_value(graph._expression(number)))
 
     def ids(given: Ids) -> Operand:
         if not given.is_data and len(given.array) > 1:

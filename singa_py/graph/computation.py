@@ -188,6 +188,9 @@ class ComputationGraph:
             raise RuntimeError(f"{expression} is stale: its node is gone, or is another graph's")
         return number
 
+    def _expression(self, number: int) -> Expression:
+        return Expression(self, number, self._nodes.groups[number], self._eras[number])
+
     def _prefix(self, expression: Expression) -> Nodes:
         return self._nodes.prefix(self._number(expression) + 1)
 

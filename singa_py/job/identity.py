@@ -1,15 +1,17 @@
 """A job as a run folder records it, and the part of that record that decides the result."""
 
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from singa_py.job.schema import SPLITS, Job
+from singa_py.job.schema import SPLITS, Job, JobFile
 from singa_py.job.validate import child_key
 
 # A key counts unless it is listed here, so forgetting a new one can only refuse a resume.
 _WITHOUT_EFFECT = {
+    "cluster",
     "train.epochs",  # train.steps wins
     "train.eval_every",
     "train.checkpoint_every",
@@ -38,6 +40,9 @@ def resolved(job: Job, *, steps: int, grain: int, fingerprints: dict[str, str]) 
 
 def identity(resolved: dict[str, Any]) -> dict[str, object]:
     """What decides the result, by dotted key. Runs with equal identities give the same bits."""
+    # A key that is newer than a stored run counts as having had its default.
+    with suppress(msgspec.ValidationError):
+        resolved = _plain(msgspec.to_builtins(msgspec.convert(resolved, JobFile)))
     return dict(leaves(resolved, without=_WITHOUT_EFFECT))
 
 

@@ -54,7 +54,8 @@ def for_rows(examples: int, classes: int | None, is_sparse: bool) -> str:
 
 def for_images(examples: int, classes: int | None, side: int) -> str:
     """Convolutions that halve the picture until it is about four pixels across."""
-    blocks, filters = [], 32
+    blocks: list[str] = []
+    filters = 32
     while side >= 6 or not blocks:
         pool = '{ type = "max_pool2d", kernel = 2 },\n' * (side > 1)
         blocks.append(

@@ -57,3 +57,9 @@ def test_the_rest_is_named_by_its_dotted_key(tmp_path, overrides, options, chang
     before = identity(record(load(tmp_path)))
     after = identity(record(load(tmp_path, *overrides), **options))
     assert {key: value for key, value in after.items() if before[key] != value} == changed
+
+
+def test_a_key_that_is_newer_than_a_stored_run_counts_as_its_default(tmp_path):
+    older = record(load(tmp_path))
+    del older["train"]["shuffle"], older["model"]["layers"][0]["lr_scale"]
+    assert identity(older) == identity(record(load(tmp_path)))
