@@ -68,7 +68,7 @@ def rule(name: str, kind: str) -> str:
     return f'set {reprlib.repr(name)} = "{kind}" in [data.columns]'
 
 
-def texts(values: Iterable[str]) -> pa.Array:
+def texts(values: Iterable[str | None]) -> pa.Array:
     return pa.array(list(values), pa.string())
 
 

@@ -28,7 +28,7 @@ def _whole(text: pa.Array) -> np.ndarray:
         pc.ascii_lower(pc.utf8_slice_codeunits(text, 0, 3)), texts(_MONTHS.split("|"))
     )
     digits = pc.if_else(pc.ascii_is_decimal(text), text, "0").cast(pa.int64())
-    return as_numpy(digits) + as_numpy(months.fill_null(-1)) + 1
+    return as_numpy(pc.add(digits, pc.add(months.fill_null(-1), 1)))
 
 
 def readings(text: pa.Array) -> dict[DateOrder, np.ndarray]:

@@ -108,7 +108,7 @@ def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targe
 
 
 def canonical(text: pa.Array) -> pa.Array:
-    """The category 3 is the same one when it is saved as 3.0 or +3, and é however it is composed."""
+    """3 is the same category when it is saved as 3.0 or +3, and é however it is composed."""
     if pc.string_is_ascii(text).false_count:
         # Arrow's own normalisation does not compose.
         cells = text.to_pylist()
