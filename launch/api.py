@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,16 +58,17 @@ def train(
     return result
 
 
-def load(run: str | os.PathLike[str]) -> "Run":
+def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run":
     """The trained model in a run's folder, to predict, evaluate or sample with.
 
-    It needs no training data. Raises JobError for a run that is unfinished, damaged or too new.
+    It needs no training data. `overrides` say how new tables are written, as `--set` does, such as
+    "data.decimal=,". Raises JobError for a run that is unfinished, damaged or too new.
     """
     from singa_py.kernels.threads import set_threads
     from singa_py.use import Run
 
     set_threads(cores.granted_cores(len(cores.allowed_cpus())))
-    return Run(Path(run))
+    return Run(Path(run), overrides)
 
 
 def _write_job(job: Mapping[str, Any], scratch: Path) -> Path:

@@ -20,7 +20,7 @@ _overrides = click.option(
     "overrides",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Change a key of the job, as in updater.lr=0.01. May be repeated.",
+    help="Change a key of the job, as in data.header=true. May be repeated.",
 )
 
 
@@ -113,11 +113,14 @@ _run_folder = click.argument("run", type=click.Path(path_type=Path, readable=Fal
 @click.argument("data", nargs=-1)
 @click.option("--top-k", default=5, show_default=True, metavar="K", help="For top-k accuracy.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def _eval(run: Path, data: tuple[str, ...], top_k: int, as_json: bool) -> int:
+@_overrides
+def _eval(
+    run: Path, data: tuple[str, ...], top_k: int, as_json: bool, overrides: tuple[str, ...]
+) -> int:
     """Measure the model in the folder RUN on DATA, or on the set that its job held out."""
     from singa_py.launch.using import evaluate
 
-    return _print(lambda: evaluate(run, list(data), top_k, as_json))
+    return _print(lambda: evaluate(run, list(data), top_k, as_json, list(overrides)))
 
 
 @_commands.command("predict")
@@ -131,11 +134,12 @@ def _eval(run: Path, data: tuple[str, ...], top_k: int, as_json: bool) -> int:
     metavar="FILE",
     help="The CSV file to write.",
 )
-def _predict(run: Path, data: tuple[str, ...], out: Path) -> int:
+@_overrides
+def _predict(run: Path, data: tuple[str, ...], out: Path, overrides: tuple[str, ...]) -> int:
     """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
     from singa_py.launch.using import predict
 
-    return _print(lambda: predict(run, list(data), out))
+    return _print(lambda: predict(run, list(data), out, list(overrides)))
 
 
 @_commands.command("sample")

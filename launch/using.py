@@ -8,8 +8,8 @@ from singa_py.launch.api import load
 from singa_py.use.output import write_predictions
 
 
-def evaluate(run: Path, data: list[str], top_k: int, as_json: bool) -> str:
-    found = load(run).evaluate(data or None, top_k=top_k)
+def evaluate(run: Path, data: list[str], top_k: int, as_json: bool, overrides: list[str]) -> str:
+    found = load(run, overrides=overrides).evaluate(data or None, top_k=top_k)
     if as_json:
         return msgspec.json.encode(found).decode()
     figures = {name: f"{value:.4f}" for name, value in found.items() if isinstance(value, float)}
@@ -18,6 +18,6 @@ def evaluate(run: Path, data: list[str], top_k: int, as_json: bool) -> str:
     return "\n".join([*found["notes"], *(f"{n:{width}}  {v}" for n, v in figures.items())])
 
 
-def predict(run: Path, data: list[str], out: Path) -> str:
-    count, notes = write_predictions(load(run), data, out)
+def predict(run: Path, data: list[str], out: Path, overrides: list[str]) -> str:
+    count, notes = write_predictions(load(run, overrides=overrides), data, out)
     return "\n".join([*notes, f"wrote {count:,} row(s) to {out}"])

@@ -24,6 +24,7 @@ from singa_py.job.splits import Source
 
 Task = Literal["classification", "regression", "text"]
 
+_SEED = 1  # it decides the holdout, so the data is read with the one that the job gets
 _LARGEST_SIDE = 64
 _MOST_GUESSED_CLASSES = 100
 _SPLIT_FOLDERS = {
@@ -63,7 +64,7 @@ def write_job(
     if task == "regression" and kind in ("text", "images", "cifar"):
         raise files[0].error(f"{kind} data has classes. Leave --task out.")
 
-    table = {"data": _data_keys(data, files, kind, target, out)}
+    table: dict[str, Any] = {"seed": _SEED, "data": _data_keys(data, files, kind, target, out)}
     for override in overrides:
         apply_override(table, override, str(out))
     source = _read(table, out, task)
@@ -76,7 +77,7 @@ def write_job(
     text = "\n".join(
         [
             *(f"# {line}" for line in heading[:12]),
-            "seed = 1\n\n[data]",
+            f"seed = {_SEED}\n\n[data]",
             *(_line(key, value) for key, value in table["data"].items()),
             "",
             _recipe(source, classes, kind),

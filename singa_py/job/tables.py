@@ -41,10 +41,22 @@ class _Manifest(msgspec.Struct):
 
 def load(job: Job, files: _Files) -> Source:
     settings = _settings(job)
-    with cache.entry(_key(settings, files), lambda at: _build(job, settings, files, at)) as folder:
+    key, stamps = _key(settings, files), _stamps(files)
+
+    def build(folder: Path) -> None:
+        _build(job, settings, files, folder)
+        for file, stamp in _stamps(files).items():
+            if stamp != stamps[file]:
+                raise file.error("it changed while it was being read. Run the command again.")
+
+    with cache.entry(key, build) as folder:
         manifest = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
         splits = _open(manifest.splits, folder, files)
     return Source(splits, {}, manifest.fingerprints, manifest.encoding)
+
+
+def _stamps(files: _Files) -> dict[DataFile, int]:
+    return {file: file.path.stat().st_mtime_ns for own in files.values() for file in own}
 
 
 def _settings(job: Job) -> _Settings:

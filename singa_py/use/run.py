@@ -1,7 +1,7 @@
 """What `singa_py.load` returns."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,8 +42,8 @@ class Run:
     JobError.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._trained = trained = Trained(folder)
+    def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
+        self._trained = trained = Trained(folder, overrides)
         self._description = trained.description
         shape = self._description.output_shape
         # A model in Python need not say what it predicts.

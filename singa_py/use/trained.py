@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset, Feed
+from singa_py.data.tables.encoding import TableEncoding
+from singa_py.data.tables.fields import Spelling
 from singa_py.errors import JobError
 from singa_py.job.code import Code, load_code
 from singa_py.job.description import Description
@@ -26,7 +29,7 @@ _SAMPLE_ROWS = 2  # more than one, to tell batches from shared values
 
 
 class Trained:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
         finished = read_finished(folder)
         try:
             self.description = msgspec.convert(finished.description, Description)
@@ -38,7 +41,9 @@ class Trained:
         self.folder, self.tensors = folder, finished.tensors
         python = {k: v for k, v in finished.job.get("model", {}).items() if k == "python"}
         model = self.description.model | (python if self.description.code else {})
-        self.job = job_from_dict(finished.job | {"model": model}, folder / JOB)
+        self.job = job_from_dict(finished.job | {"model": model}, folder / JOB, overrides)
+        for key in self.job.origin.overridden:
+            self._respell(key)
         self.grain = self.job.train.grain or 1
         self.facts = plain.unpack(self.description.facts)
         self.code = self._load_code()
@@ -49,6 +54,16 @@ class Trained:
         else:
             assert self.job.model.layers is not None and self.loss is not None
             self.function = layers_of(self.job, self.description.encoding, self.description.columns)
+
+    def _respell(self, key: str) -> None:
+        """New tables may be written otherwise than training's were."""
+        encoding, known = self.description.encoding, Spelling.__struct_fields__
+        table, name = [*key.split("."), ""][:2]
+        if not isinstance(encoding, TableEncoding) or table != "data" or name not in known:
+            keys = ", ".join(f"data.{name}" for name in known)
+            raise self.job.origin.error(key, f"only these can change, for tables: {keys}.")
+        spelling = replace(encoding.spelling, **{name: getattr(self.job.data, name)})
+        self.description = replace(self.description, encoding=replace(encoding, spelling=spelling))
 
     def _load_code(self) -> Code | None:
         """A copy of the file in the run's folder comes first, so that the run can move."""

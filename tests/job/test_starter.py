@@ -1,5 +1,6 @@
 """`singa-py init`, and the accuracy of the jobs that it writes and of the examples for tables."""
 
+import contextlib
 import tomllib
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import singa_py
 from singa_py import JobError
 from singa_py.job import load_job, prepare
 from singa_py.job.starter import write_job
+from singa_py.random import Stream
 from tests.training.harness import CHECKOUT
 
 
@@ -132,3 +134,26 @@ def test_an_existing_job_is_never_overwritten():
     with pytest.raises(JobError, match="exists already"):
         init("t.csv", "0")
     assert out.read_text() == "mine"
+
+
+def test_init_reads_the_holdout_that_training_will():
+    """So it refuses exactly the tables whose one rare label would be held out."""
+    accepted = 0
+    for rare in range(20):
+        Path("jobs/job.toml").unlink(missing_ok=True)
+        with contextlib.suppress(JobError):
+            init(table(cell=lambda i, rare=rare: "c" if i == rare else "ab"[i % 2]), "grade")
+        if Path("jobs/job.toml").exists():
+            accepted += prepare(load_job(Path("jobs/job.toml"))).model.output_shape == (3,)
+    assert accepted == sum(Stream(1).split("holdout").permutation(60)[12:] < 20)
+
+
+def test_a_new_table_may_be_spelled_otherwise_than_trainings():
+    singa_py.train(init(table(cell=lambda i: "ab"[i // 30]), "grade")[0], "run")
+    new = table("new.csv", cell=lambda i: "ab"[i // 30] + ".")
+    with pytest.raises(JobError, match=r"data\.labels"):
+        singa_py.load("run").evaluate(new)
+    renamed = singa_py.load("run", overrides=['data.labels={"a."="a", "b."="b"}'])
+    assert renamed.evaluate(new) == singa_py.load("run").evaluate("t.csv")
+    with pytest.raises(JobError, match="only these can change"):
+        singa_py.load("run", overrides=["train.batch=64"])
