@@ -21,7 +21,10 @@ _WITHOUT_EFFECT = {
         f"data.{key}"
         for key in ("root", *SPLITS, "target", "header", "decimal", "python", "options")
     ),
-    *(f"data.{key}" for key in ("format", "missing", "labels", "columns", "code_page")),
+    *(
+        f"data.{key}"
+        for key in ("format", "missing", "labels", "columns", "code_page", "separator")
+    ),
     "model.init_from",
     "model.python",
 }

@@ -103,7 +103,8 @@ def _check_agreement(job: JobFile) -> None:
         problem = 'goes with format = "text", as the characters in a window. Give both or neither.'
         raise InvalidKey("data.context", problem)
     if data.format == "text" or not tables:
-        for name in ("target", "header", "decimal", "missing", "labels", "columns", "code_page"):
+        spelling = ("header", "separator", "decimal", "missing", "labels", "code_page")
+        for name in ("target", "columns", *spelling):
             if getattr(data, name) != getattr(Data(), name):
                 raise InvalidKey(f"data.{name}", "is for CSV files, and none is given. Remove it.")
 

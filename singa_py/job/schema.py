@@ -88,6 +88,10 @@ class Data(_Table, frozen=True, kw_only=True):
         bool | None,
         Meta(description="Whether a table's first row holds names. By default the file shows it."),
     ] = None
+    separator: Annotated[
+        Literal[",", ";", "\t", "|", " "] | None,
+        Meta(description="What stands between a CSV file's cells. By default the file shows it."),
+    ] = None
     decimal: Annotated[
         Literal[".", ","] | None,
         Meta(description="A table's decimal mark. By default the file shows it."),

@@ -76,7 +76,9 @@ def _settings(job: Job) -> _Settings:
                 name = {"x_ids": "x", "y_ids": "y", "mask_ids": "mask"}.get(name, name)
                 if name not in rules or rules[name].type == "category":
                     rules[name] = ColumnRule("id")
-    spelling = Spelling(data.header, data.decimal, data.code_page, data.missing, data.labels)
+    spelling = Spelling(
+        data.header, data.decimal, data.code_page, data.missing, data.labels, data.separator
+    )
     holdout = (data.holdout, job.seed) if data.holdout else None
     return _Settings(spelling, data.target, rules, _wanted(job), holdout)
 

@@ -21,7 +21,7 @@ class _Copy(DataFile):
 
 def read_frame(table: TableEncoding, data: Any, need_targets: bool) -> Examples:
     """`data` is named columns, or rows in the order of the training table's columns."""
-    columns = _named(table, data) if hasattr(data, "keys") else _of_rows(table, data)
+    columns = _named(data) if hasattr(data, "keys") else _of_rows(table, data)
     arrays = {name: _arrow(name, column) for name, column in columns.items()}
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) != 1 or not all(lengths.values()):
@@ -32,12 +32,8 @@ def read_frame(table: TableEncoding, data: Any, need_targets: bool) -> Examples:
         return table.read([copy], need_targets)
 
 
-def _named(table: TableEncoding, data: Any) -> dict[str, Any]:
-    columns = {str(name): column for name, column in dict(data).items()}
-    # The reader goes by position if training had no header.
-    if columns.keys() <= set(table.names):
-        return {name: columns[name] for name in table.names if name in columns}
-    return columns
+def _named(data: Any) -> dict[str, Any]:
+    return {str(name): column for name, column in dict(data).items()}
 
 
 def _of_rows(table: TableEncoding, data: Any) -> dict[str, Any]:

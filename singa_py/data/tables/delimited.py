@@ -15,17 +15,19 @@ import pyarrow.csv
 from singa_py.data.files import DataFile
 from singa_py.data.tables.cells import CHUNK_BYTES, Chunk, Sheet, as_numpy, matches, texts
 from singa_py.data.tables.dialect import Hints, Layout, find_layout
+from singa_py.data.tables.separator import VALUE
+from singa_py.data.tables.totals import totals_row
 from singa_py.errors import JobError
 
 _SAMPLE = 200  # lines from which the layout is found
-_TOTAL = "(?i: *(?:grand )?(?:totals?|sum):? *)"
 
 
 def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     lines = list(islice(text, _SAMPLE))
     layout = find_layout(file, lines, hints)
-    chunks = _Body(file, text, layout).chunks(lines[layout.skipped :])
-    sheet = Sheet(file, layout.names, layout.width, "line", chunks, layout.separator)
+    notes: list[str] = []
+    chunks = _Body(file, text, layout).chunks(lines[layout.skipped :], notes)
+    sheet = Sheet(file, layout.names, layout.width, "line", chunks, layout.separator, notes)
     if any(line.strip() for line in lines[: layout.titles]):
         sheet.notes.append(f"the table starts on line {layout.titles + 1}, below a title.")
     return sheet
@@ -34,6 +36,8 @@ def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
 class _Body:
     def __init__(self, file: DataFile, text: TextIO, layout: Layout) -> None:
         self._file, self._text, self._layout = file, text, layout
+        self._empty: list[np.ndarray] = []
+        self._margin: set[int] = set()
         mark = layout.separator
         cell = f'(?: *|"(?:[^"]|"")*" *| *[^" {mark}][^{mark}]*)'
         if mark == " ":
@@ -43,19 +47,45 @@ class _Body:
         self._closed = re.compile(f' *"(?:[^"]|"")*+" *(?=[{mark}\n]|$)')
         self._cell = re.compile(f'(?: *"(?:[^"\n]|"")*+"|(?! *"))[^{mark}\n]*')
 
-    def chunks(self, lines: list[str]) -> Iterator[Chunk]:
-        first, last = self._layout.skipped + 1, None
+    def chunks(self, lines: list[str], notes: list[str]) -> Iterator[Chunk]:
+        """What was passed over is added to `notes` at the end."""
+        first, last, count = self._layout.skipped + 1, None, 0
         while lines := lines + self._text.readlines(CHUNK_BYTES):
             if (chunk := self._chunk(lines, first)) is not None:
+                self._refuse_second_header(chunk)
+                count += 1
                 yield (last := chunk)
             first, lines = first + len(lines), []
-        if last and matches(last.columns[0], _TOTAL).true_count == 1:
-            cell = last.columns[0][-1].as_py()
-            if re.fullmatch(_TOTAL, cell):
-                raise self._file.error(
-                    f"line {last.places[-1]} ({cell!r}) looks like a row of totals. Remove it or, "
-                    "if it is an example, move it up."
-                )
+        if last is None:
+            return
+        if (row := totals_row(last, is_whole_table=count == 1)) is not None:
+            cell = last.columns[0][row].as_py()
+            raise self._file.error(
+                f"line {last.places[row]} ({reprlib.repr(cell)}) looks like a row of totals. "
+                "Remove it or, if it is an example, move it up."
+            )
+        empty = np.concatenate(self._empty)
+        if len(empty := empty[empty < last.places[-1]]):
+            notes.append(f"{len(empty):,} empty row(s) are skipped, the first on line {empty[0]}.")
+        if self._margin:
+            notes.append(
+                f"{len(self._margin):,} row(s) have cells to the right of the named columns, which "
+                f"are not read, the first on line {min(self._margin)}."
+            )
+
+    def _refuse_second_header(self, chunk: Chunk) -> None:
+        names = {at: name for at, name in enumerate(self._layout.names or ()) if name}
+        if all(map(VALUE.fullmatch, names.values())):
+            return
+        same = np.ones(len(chunk.places), np.bool_)
+        for at, name in names.items():
+            same &= as_numpy(pc.equal(pc.utf8_trim(chunk.columns[at], ' \t"\ufeff'), name))
+            if not same.any():
+                return
+        raise self._file.error(
+            f"line {chunk.places[same][0]} repeats the header. Remove it or, if both lines are "
+            "examples, set data.header = false."
+        )
 
     def _chunk(self, lines: list[str], first: int) -> Chunk | None:
         """`lines` grows if its last row goes on."""
@@ -65,6 +95,9 @@ class _Body:
             array = self._rewritten(lines, irregular, first) if len(irregular) else array
         is_kept = pc.not_equal(pc.utf8_ltrim(array, f'{mark} \t\n"\xa0\x1a'), "")
         kept = np.flatnonzero(as_numpy(is_kept))
+        # The later lines of a quoted cell have no length, and are not rows.
+        is_empty = ~as_numpy(is_kept) & (as_numpy(pc.binary_length(array)) > 0)
+        self._empty.append(np.flatnonzero(is_empty) + first)
         if not len(kept):
             return None
         columns, misfits = self._cut(array.filter(is_kept))
@@ -107,7 +140,9 @@ class _Body:
             cells = list(written)
             while cells and not cells[-1].strip():
                 cells.pop()
-            if cells and not len(cells) <= width <= len(cells if mark == " " else written):
+            if len(cells) > width and len(written) == self._layout.padded:
+                self._margin.add(first + start)
+            elif cells and not len(cells) <= width <= len(cells if mark == " " else written):
                 raise self._ragged(first + start, cells if len(written) > width else written)
             quoted = (cell.replace('"', '""') for cell in written[:width])
             lines[start] = '"' + f'"{mark}"'.join(quoted) + '"\n'

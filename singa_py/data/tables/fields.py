@@ -40,6 +40,7 @@ class Spelling(Struct, frozen=True):
     code_page: str | None = None
     missing: tuple[str, ...] = ()
     labels: dict[str, str] = {}
+    separator: str | None = None
 
 
 class Field(Struct, frozen=True, omit_defaults=True):

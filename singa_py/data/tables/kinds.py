@@ -35,7 +35,7 @@ def infer_kinds(
 ) -> TableEncoding:
     """The table with its columns' kinds, and nothing fitted."""
     file = files[0]
-    hints = Hints(spelling.header, [target] if isinstance(target, str) else [], is_new=True)
+    hints = Hints(spelling, [target] if isinstance(target, str) else [], is_new=True)
     with open_sheet(file, spelling.code_page, hints) as sheet:
         names = sheet.names or [f"column_{at}" for at in range(sheet.width)]
         target = names[_target_position(sheet, names, target)]

@@ -17,7 +17,7 @@ from singa_py.data.tables.cells import Cells, Chunk, Sheet, rule, texts, without
 from singa_py.data.tables.dates import Dates
 from singa_py.data.tables.dialect import Hints
 from singa_py.data.tables.encoding import TableEncoding
-from singa_py.data.tables.fields import DateOrder, Field, Spelling, find_column
+from singa_py.data.tables.fields import DateOrder, Field, Spelling, find_column, plain
 from singa_py.data.tables.formats import open_sheet
 from singa_py.data.tables.numbers import Numbers
 
@@ -58,12 +58,19 @@ class Parsed:
 
 
 def positions(sheet: Sheet, table: TableEncoding, names: list[str], has_targets: bool) -> list[int]:
-    """Where the columns stand in a file: by name if both tables have names, else in order."""
-    if sheet.names and table.has_header:
+    """Where the columns stand in a file: by name if it has the table's names, else in order."""
+    known = set(map(plain, table.names))
+    if sheet.names and (table.has_header or known.intersection(map(plain, sheet.names))):
         found = [find_column(sheet.file, sheet.names, name, "data.train has") for name in names]
         if len(set(found)) == len(found):
             return found
     elif sheet.width == len(table.names):
+        may_be_one = sheet.width == 2 and sheet.separator in (",", " ") and not has_targets
+        if may_be_one and table.has_header:
+            raise sheet.file.error(
+                f"has no header, so {sheet.separator!r} may stand between two columns or within "
+                "the cells of one. Put the names of its columns on the first line."
+            )
         return [table.names.index(name) for name in names]
     elif sheet.width == len(table.names) - 1 and not has_targets:
         others = [name for name in table.names if name != table.target_field.name]
@@ -75,7 +82,7 @@ def positions(sheet: Sheet, table: TableEncoding, names: list[str], has_targets:
 
 
 def hints_for(table: TableEncoding) -> Hints:
-    return Hints(table.spelling.header, table.names if table.has_header else (), is_new=False)
+    return Hints(table.spelling, table.names, is_new=False)
 
 
 def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targets: bool) -> Parsed:
