@@ -103,7 +103,7 @@ def _is_all_values(row: Row) -> bool:
 
 
 def _named_row(rows: list[Row], names: set[str], filled: int, is_new: bool) -> int | None:
-    """The row near the top that holds the most of the names, and not as its columns' values."""
+    """The row near the top that holds the most of the names, and is not like the rows below."""
     ranks = {}
     for at, row in enumerate(rows[:TOP]):
         if _is_all_values(row):
@@ -111,9 +111,8 @@ def _named_row(rows: list[Row], names: set[str], filled: int, is_new: bool) -> i
         # A lone cell may be a title, and one name of several a coincidence.
         count = row.count_of(names)
         if count >= (1 if is_new else min(2, filled)) and len(row.cells) >= min(2, filled):
-            known = [(i, cell) for i, cell in enumerate(row.cells) if plain(cell) in names]
-            others = [other.cells for other in rows if other.cells != row.cells]
-            if not all(any(cells[i : i + 1] == [cell] for cells in others) for i, cell in known):
+            signs = _signs(row, rows[at + 1 :])
+            if signs["over values"] or not signs["recurring"]:
                 is_text = not any(map(VALUE.fullmatch, row.cells))
                 ranks[at] = (count, min(len(row.cells), filled), is_text)
     return max(ranks, key=ranks.__getitem__, default=None)

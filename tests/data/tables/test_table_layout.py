@@ -58,6 +58,11 @@ def test_marks_within_cells_do_not_separate(tmp_path, content, options, categori
     assert source.splits["train"].x[:, 0].tolist() == [i % 7 for i in range(40)]
 
 
+def test_a_cell_like_the_targets_name_is_no_header(tmp_path):
+    source = read(tmp_path, "a,b,y\nu,w,y\ny,w,p\n" + TEXT, target="y")
+    assert len(source.splits["train"]) == 42
+
+
 DOUBT = "line 1 may be column names or an example"
 REFUSED = {
     "short header": ("a,y\n" + BODY, {"header": True}, "line 1 .* has 2 cell"),
