@@ -9,7 +9,7 @@ CodePage = Literal[
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 # Those that a few letters tell apart. Among all of them, Western text is often taken for another.
-_CODE_PAGES = ["cp1252", "cp1251", "cp932", "gb18030"]
+_CODE_PAGES = ["cp1252", "cp932", "gb18030"]
 
 
 def character_set(head: bytes, code_page: str | None = None) -> str | None:

@@ -17,6 +17,7 @@ MISSING = frozenset(
     ("", "?", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "<NA>", "\\N")
 )
 CHUNK_BYTES = 1 << 22
+LAST_EXACT_DOUBLE = 2**53
 
 
 class Chunk(NamedTuple):
@@ -51,6 +52,12 @@ class Cells:
                 f"the column {name!r} holds {column.type}, which is not a number, text or a date. "
                 f"Make plain columns of it, or {rule(name, 'ignore')}."
             ) from None
+        if pa.types.is_floating(column.type) and pc.match_substring(self.text, "e+").true_count:
+            # Arrow writes 12345678901.0 with an exponent, which would make it another id.
+            numbers = as_numpy(column).astype(np.float64)
+            is_whole = (np.floor(numbers) == numbers) & (abs(numbers) < LAST_EXACT_DOUBLE)
+            digits = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
+            self.text = pc.if_else(is_whole, digits, self.text)
 
     def first(self, wrong: pa.Array | np.ndarray) -> tuple[str, str]:
         """The place and the text of the first cell that is `wrong`."""

@@ -1,12 +1,14 @@
 """Cells as dates, in a column whose order of day and month must be beyond doubt."""
 
+import re
+from collections.abc import Mapping
 from typing import get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from singa_py.data.tables.cells import Cells, as_numpy, rule, texts
+from singa_py.data.tables.cells import Cells, as_numpy, matches, rule, texts
 from singa_py.data.tables.fields import DateOrder
 
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
@@ -60,24 +62,41 @@ def readings(text: pa.Array) -> dict[DateOrder, np.ndarray]:
     return seconds
 
 
-class Dates:
-    """Reads one column of one file. `usual` is the order to take where its cells allow several."""
+def _shape(date: str) -> str:
+    """Of its first two parts, as "n/n", "y-n" or "n-m". An order says nothing of other shapes."""
+    for part, letter in ("[A-Za-z]+", "m"), ("[0-9]{4}", "y"), ("[0-9]+", "n"):
+        date = re.sub(part, letter, date)
+    return date[:3]
 
-    def __init__(self, usual: DateOrder | None) -> None:
-        self._usual = usual
-        self.orders: list[DateOrder] = list(get_args(DateOrder))
+
+class Dates:
+    """Reads one column of one file. `shown` settles the order where its cells allow several."""
+
+    def __init__(self, stated: DateOrder | None, shown: Mapping[str, DateOrder | None]) -> None:
+        self._stated, self._shown = stated, shown
+        self.orders: list[DateOrder] = [stated] if stated else list(get_args(DateOrder))
+        self.shape = ""
 
     def read(self, cells: Cells, text: pa.Array) -> np.ndarray:
         """Seconds since 1970, with NaN for the missing."""
         seconds, present = readings(text), as_numpy(text.is_valid())
+        spelling = "not spelled like the others"
+        if self._stated:
+            # A date that begins with its whole year, as those of Parquet do, has one reading.
+            is_plain = as_numpy(matches(text, "[0-9]{4}.*").fill_null(False))
+            seconds[self._stated] = np.where(is_plain, seconds["ymd"], seconds[self._stated])
+            spelling = f"not in the order {self._stated} that the job states"
         wrong = {order: np.isnan(seconds[order]) & present for order in self.orders}
         if not (orders := [order for order in self.orders if not wrong[order].any()]):
             raise cells.error(
                 min(wrong.values(), key=np.count_nonzero),
-                "is not a date, or not spelled like the others. Write it as 2024-01-31, list it "
+                f"is not a date, or {spelling}. Write it as 2024-01-31, list it "
                 f"in data.missing, or {rule(cells.name, 'category')}.",
             )
-        self.orders = [self._usual] if self._usual in orders and present.any() else orders
+        if not self.shape and present.any():
+            self.shape = _shape(text[int(present.argmax())].as_py())
+        usual = self._shown.get(self.shape)
+        self.orders = [usual] if usual and usual in orders else orders
         for other in self.orders[1:]:
             if (differs := present & (seconds[other] != seconds[orders[0]])).any():
                 raise cells.error(

@@ -49,6 +49,12 @@ class TableEncoding(Encoding, tag="table", frozen=True, kw_only=True):
     target_field: Field
     left_out: dict[str, str]
     """Why each of the other columns is not used."""
+    marks: dict[str, str | None] = {}
+    """The training files' decimal mark, by their separator. None where those files disagree."""
+
+    @property
+    def is_fitted(self) -> bool:
+        return any(field.means or field.categories for field in self.inputs)
 
     @property
     def width(self) -> int:

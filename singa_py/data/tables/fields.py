@@ -50,9 +50,13 @@ class Field(Struct, frozen=True, omit_defaults=True):
     kind: Literal["number", "category", "id", "date", "whole"]
     is_stated: bool = False
     order: DateOrder | None = None
-    """Of a date, as the job states it or the training set shows it."""
+    """Of a date, as the job states it."""
+    shown_orders: dict[str, DateOrder | None] = {}
+    """Of a date, by the shape of the training files' cells. None where those files disagree."""
     means: tuple[float, ...] = ()
     """Of a number, or of each part of a date. They stand in for a missing value."""
+    constant_parts: tuple[int, ...] = ()
+    """Those of the means from which training never differed, so that no model learned from them."""
     has_flag: bool = False
     """Whether an input after those says that the value was missing."""
     categories: tuple[str, ...] = ()
@@ -63,6 +67,10 @@ class Field(Struct, frozen=True, omit_defaults=True):
     @property
     def is_numeric(self) -> bool:
         return self.kind in ("number", "date")
+
+    @property
+    def had_gaps(self) -> bool:
+        return self.has_flag or self.categories[:1] == ("",)
 
     @property
     def width(self) -> int:

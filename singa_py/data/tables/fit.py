@@ -2,6 +2,7 @@
 
 import math
 import re
+import reprlib
 from fractions import Fraction
 
 import numpy as np
@@ -40,6 +41,7 @@ class _Means:
     def __init__(self, field: Field) -> None:
         self._field, self.present, self.missing = field, 0, 0
         self._sums = [Fraction()] * (len(DATE_PARTS) if field.kind == "date" else 1)
+        self._extremes: list[set[float]] = [set() for _ in self._sums]
 
     def add(self, column: pa.Array) -> None:
         parts = measures(self._field, column)
@@ -47,7 +49,13 @@ class _Means:
         self.present += (count := int(np.count_nonzero(is_present)))
         self.missing += len(column) - count
         for at, part in enumerate(parts):
-            self._sums[at] += exact_sum(part if count == len(part) else part[is_present])
+            values = part if count == len(part) else part[is_present]
+            self._sums[at] += exact_sum(values)
+            if count and len(self._extremes[at]) < 2:
+                self._extremes[at] |= {float(values.min()), float(values.max())}
+
+    def constant_parts(self) -> tuple[int, ...]:
+        return tuple(at for at, extremes in enumerate(self._extremes) if len(extremes) == 1)
 
     def result(self) -> tuple[float, ...]:
         return tuple(float(np.float32(float(total / self.present))) for total in self._sums)
@@ -97,13 +105,22 @@ def fit(
             f"no column is left to learn from ({reasons}). Check the separator and data.target, "
             "or give a column's kind in [data.columns]."
         )
-    tally, target = tallies[draft.target_field.name], None
+    tally = tallies[draft.target_field.name]
+    target: Classes | Quantity | None = None
     if isinstance(tally, _Categories):
-        classes = _classes(draft.target_field, tally, parsed)
-        return replace(draft, inputs=inputs, left_out=left_out, target=classes)
-    if standardise:
+        target = _classes(draft.target_field, tally, parsed, chosen is not None)
+    elif standardise:
         target = _quantity(draft.target_field, tally, parsed, chosen)
-    return replace(draft, inputs=inputs, left_out=left_out, target=target)
+    # A stated mark describes the training files, and reaches others through `marks`.
+    spelling = replace(draft.spelling, decimal=None)
+    return replace(
+        draft,
+        inputs=inputs,
+        left_out=left_out,
+        target=target,
+        spelling=spelling,
+        marks=parsed.marks,
+    )
 
 
 def _input(field: Field, tally: _Means | _Categories, parsed: Parsed) -> Field | str:
@@ -111,8 +128,13 @@ def _input(field: Field, tally: _Means | _Categories, parsed: Parsed) -> Field |
     if not tally.present:
         return "it is empty in the training rows"
     if isinstance(tally, _Means):
-        order = field.order or parsed.orders.get(field.name)
-        return replace(field, means=tally.result(), has_flag=tally.missing > 0, order=order)
+        return replace(
+            field,
+            means=tally.result(),
+            constant_parts=tally.constant_parts(),
+            has_flag=tally.missing > 0,
+            shown_orders=parsed.orders.get(field.name, {}),
+        )
     categories = tally.result()
     if tally.too_many:
         if field.is_stated:
@@ -136,13 +158,19 @@ def _too_many(field: Field, parsed: Parsed, cure: str) -> Exception:
     )
 
 
-def _classes(field: Field, tally: _Categories, parsed: Parsed) -> Classes:
+def _classes(field: Field, tally: _Categories, parsed: Parsed, has_holdout: bool) -> Classes:
     labels = list(tally.result())
     if tally.too_many:
         raise _too_many(field, parsed, "Check that it is the target.")
+    if len(labels) == 1:
+        raise parsed.files[0].error(
+            f"every training row has the label {reprlib.repr(labels[0])} in the target "
+            f"{field.name!r}, so there is nothing to learn. Check data.target, or add rows of "
+            f"another class{' that data.holdout does not take' * has_holdout}."
+        )
     if all(re.fullmatch("-?[0-9]{1,20}", label) for label in labels):
         labels.sort(key=int)
-    return Classes(labels)
+    return Classes([parsed.spellings.get(label) or label for label in labels])
 
 
 def _quantity(field: Field, tally: _Means, parsed: Parsed, chosen: np.ndarray | None) -> Quantity:

@@ -7,7 +7,7 @@ import json
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, TextIO
 
@@ -20,6 +20,7 @@ from singa_py.data.files import DataFile
 from singa_py.data.tables.cells import CHUNK_BYTES, Chunk, Sheet, texts
 from singa_py.data.tables.delimited import open_delimited
 from singa_py.data.tables.dialect import Hints
+from singa_py.data.tables.fields import plain
 
 _HEAD_BYTES = 1 << 20
 _JSON = re.compile(r'[\s\[]*\{\s*["}]')
@@ -28,10 +29,13 @@ _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
 
 
 @contextlib.contextmanager
-def open_sheet(file: DataFile, code_page: str | None, hints: Hints) -> Iterator[Sheet]:
+def open_sheet(
+    file: DataFile, code_page: str | None, hints: Hints, optional: Sequence[str] = ()
+) -> Iterator[Sheet]:
+    """The `optional` columns are empty in a JSON Lines file that never has their keys."""
     with contextlib.ExitStack() as stack:
         # What goes wrong while the caller holds a chunk is not this file's fault.
-        parts = stack.enter_context(contextlib.closing(_read(file, code_page, hints)))
+        parts = stack.enter_context(contextlib.closing(_read(file, code_page, hints, optional)))
         sheet = next(parts)
         sheet.chunks = parts
         if sheet.names:
@@ -45,7 +49,7 @@ def open_sheet(file: DataFile, code_page: str | None, hints: Hints) -> Iterator[
         yield sheet
 
 
-def _read(file: DataFile, code_page: str | None, hints: Hints) -> Any:
+def _read(file: DataFile, code_page: str | None, hints: Hints, optional: Sequence[str]) -> Any:
     """Yields the sheet, and then its chunks."""
     with file.open() as stream:
         head = stream.read(_HEAD_BYTES)
@@ -54,7 +58,7 @@ def _read(file: DataFile, code_page: str | None, hints: Hints) -> Any:
             if head.startswith(b"PAR1\x15"):
                 sheet = _open_parquet(file, stream)
             else:
-                sheet = _open_text(file, stream, character_set(head, code_page), hints)
+                sheet = _open_text(file, stream, character_set(head, code_page), hints, optional)
             chunks = sheet.chunks
             yield sheet
             yield from chunks
@@ -69,7 +73,9 @@ def _read(file: DataFile, code_page: str | None, hints: Hints) -> Any:
             raise file.error(f"it is truncated or damaged ({error}). Export it again.") from None
 
 
-def _open_text(file: DataFile, stream: Any, characters: str | None, hints: Hints) -> Sheet:
+def _open_text(
+    file: DataFile, stream: Any, characters: str | None, hints: Hints, optional: Sequence[str]
+) -> Sheet:
     if characters is None:
         raise file.error(
             "this is neither text nor Parquet. Save a spreadsheet as CSV; IDX and .npy files "
@@ -78,7 +84,7 @@ def _open_text(file: DataFile, stream: Any, characters: str | None, hints: Hints
     text = io.TextIOWrapper(stream, characters)
     is_json = _JSON.match(text.read(1000))
     text.seek(0)
-    sheet = _open_json(file, text) if is_json else open_delimited(file, text, hints)
+    sheet = _open_json(file, text, optional) if is_json else open_delimited(file, text, hints)
     if not codecs.lookup(characters).name.startswith("utf"):
         sheet.notes.append(f"the text is read as {characters}; data.code_page can name another.")
     return sheet
@@ -97,10 +103,13 @@ def _open_parquet(file: DataFile, stream: Any) -> Sheet:
     return Sheet(file, names, len(names), "row", chunks())
 
 
-def _open_json(file: DataFile, text: TextIO) -> Sheet:
+def _open_json(file: DataFile, text: TextIO, optional: Sequence[str]) -> Sheet:
     blocks = _objects(file, text)
     opening = next(blocks)
     keys = dict.fromkeys(chain.from_iterable(opening.values()))
+    present = set(map(plain, keys))
+    absent = [name for name in optional if plain(name) not in present]
+    keys |= dict.fromkeys(absent)
 
     def chunks() -> Iterator[Chunk]:
         for block in chain([opening], blocks):
@@ -115,7 +124,8 @@ def _open_json(file: DataFile, text: TextIO) -> Sheet:
 
     if not keys:
         raise file.error("its objects have no keys. Export the table again.")
-    return Sheet(file, list(keys), len(keys), "line", chunks())
+    notes = [f"the first lines lack the key {name!r}, which counts as missing." for name in absent]
+    return Sheet(file, list(keys), len(keys), "line", chunks(), notes=notes)
 
 
 def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]]:

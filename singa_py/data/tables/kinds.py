@@ -24,6 +24,11 @@ _ID_NAME = re.compile(
     r"(?i:^(row)?id|[ _.-]id|^index|^unnamed.*|^__index_level_\d+__)$|[a-z]I[dD]$"
 )
 _WHOLE = "-?[0-9]{1,15}"
+_UNIT = r"[\pL\p{Sc}°][\pL°/²³]{0,11}[23.]?"
+_WITH_UNIT = f"(?:{NUMBER_LIKE})[ \xa0]?{_UNIT}|(?:[A-Z]{{3}} |\\p{{Sc}} ?)(?:{NUMBER_LIKE})"
+_ORDINAL = "[0-9]+(?:st|nd|rd|th)"
+_MOST_UNITS = 3  # with more, they are codes such as 12A
+_FEWEST_IN_CLASS = 3
 
 
 def infer_kinds(
@@ -110,7 +115,18 @@ def _sample(
 
 def _is_numeric(values: pa.Array) -> bool:
     """Mostly: the other cells are then errors."""
-    return bool(2 * matches(values, NUMBER_LIKE).true_count >= len(values))
+    is_number = matches(values, NUMBER_LIKE)
+    if 2 * is_number.true_count >= len(values):
+        return True
+    others = values.filter(pc.invert(is_number))
+    # However often a dash or a word stands for a gap, the rest are numbers.
+    if len(pc.unique(others)) <= 2 and len(pc.unique(values.filter(is_number))) >= 5:
+        return True
+    others = others.filter(pc.invert(matches(others, r"[\p{Pd}._*]+")))
+    measures = others.filter(pc.and_not(matches(others, _WITH_UNIT), matches(others, _ORDINAL)))
+    units = pc.unique(pc.replace_substring_regex(measures, r"[^\pL]", ""))
+    count = is_number.true_count + len(measures) * (len(units) <= _MOST_UNITS)
+    return bool(count and 2 * count >= is_number.true_count + len(others))
 
 
 def _whole_numbers(values: pa.Array) -> np.ndarray | None:
@@ -158,9 +174,9 @@ def _target(
 
 
 def _look_like_classes(values: pa.Array) -> bool:
-    """Numbers look like classes if there are two, or if a few of them count from 0 or 1."""
-    if (numbers := _whole_numbers(pc.unique(values))) is None:
+    """Numbers look like classes if there are two, or a few, none rare, that count from 0 or 1."""
+    if (numbers := _whole_numbers(values)) is None:
         return False
-    seen = np.unique(numbers)
-    counts = seen[0] in (0, 1) and seen[-1] - seen[0] < len(seen) <= min(100, len(values) / 2)
-    return len(seen) <= 2 or bool(counts)
+    seen, rows = np.unique(numbers, return_counts=True)
+    counts = seen[0] in (0, 1) and seen[-1] - seen[0] < len(seen) <= 100
+    return len(seen) <= 2 or bool(counts and rows.min() >= _FEWEST_IN_CLASS)

@@ -1,7 +1,7 @@
 """Cells as numbers, in a file whose decimal mark must be beyond doubt."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -30,14 +30,21 @@ def _pattern(mark: str) -> str:
 
 
 class Numbers:
-    """Reads one file's numbers."""
+    """Reads one file's numbers. `shown` has the marks of training's files, by their separator."""
 
-    def __init__(self, sheet: Sheet, stated: str | None, missing: Sequence[str]) -> None:
-        self._sheet, self._missing = sheet, missing
-        self._mark = stated
+    def __init__(
+        self,
+        sheet: Sheet,
+        stated: str | None,
+        missing: Sequence[str],
+        shown: Mapping[str, str | None],
+    ) -> None:
+        self._missing, self._shown = missing, shown
+        self.separator = (sheet.width > 1 and sheet.separator) or ""
+        self.mark = stated
         self._evidence = f'data.decimal is "{stated}"'
         if sheet.separator is None:
-            self._mark, self._evidence = ".", "this format marks decimals with a point"
+            self.mark, self._evidence = ".", "this format marks decimals with a point"
         self._missing_numbers = []
         for marker in missing:
             with contextlib.suppress(ValueError):
@@ -45,7 +52,7 @@ class Numbers:
 
     def settle(self, columns: Sequence[Cells]) -> None:
         """Find the mark in a chunk's columns of numbers, unless it is known or they have none."""
-        if self._mark:
+        if self.mark:
             return
         marked = [
             cells for cells in columns if pc.match_substring_regex(cells.text, "[.,]").true_count
@@ -53,25 +60,33 @@ class Numbers:
         for cells in marked:
             fits = {mark: matches(cells.text, _pattern(mark)) for mark in ".,"}
             if (telling := pc.xor(*fits.values())).true_count:
-                self._mark = "." if fits["."].filter(telling)[0].as_py() else ","
+                self.mark = "." if fits["."].filter(telling)[0].as_py() else ","
                 self._evidence = "{} has {}".format(*cells.first(telling))
                 return
+        # Where decimals have commas and thousands points, something else separates the columns.
+        points_may_group = self.separator in (";", "\t") or (
+            self.separator != "," and any(mark != "." for mark in self._shown.values())
+        )
+        may_group, usual = ".," if points_may_group else ",", self._shown.get(self.separator)
         for cells in marked:
-            # Files that group digits with points are those that are separated by semicolons.
-            may_group = ".," if self._sheet.separator == ";" else ","
+            if usual and matches(cells.text, _EITHER % ".,").true_count:
+                self.mark, self._evidence = usual, f'the training rows have "{usual}"'
+                return
             if (doubtful := matches(cells.text, _EITHER % may_group)).true_count:
                 raise cells.error(
                     doubtful,
                     "may have decimals or thousands. Set data.decimal to this file's decimal "
-                    'mark, "." or ",".',
+                    'mark, "." or ","'
+                    + ", or save it as the training files were saved" * bool(self._shown)
+                    + ".",
                 )
             if matches(cells.text, _EITHER % ".").true_count:
-                self._mark, self._evidence = ".", "earlier rows mark decimals with a point"
+                self.mark, self._evidence = ".", "earlier rows mark decimals with a point"
 
     def read(self, cells: Cells, text: pa.Array, cure: str = "") -> np.ndarray:
         """Float64 values that fit a float32, with NaN for the missing."""
         text, values = without_missing(text, self._missing), None
-        if self._mark != ",":
+        if self.mark != ",":
             with contextlib.suppress(pa.ArrowInvalid):
                 values = text.cast(pa.float64())
         if values is None:
@@ -86,7 +101,7 @@ class Numbers:
         return numbers
 
     def _respelled(self, cells: Cells, text: pa.Array, cure: str) -> pa.Array:
-        mark = self._mark or "."
+        mark = self.mark or "."
         if (wrong := pc.invert(matches(text, _pattern(mark)))).true_count:
             if matches(text.filter(wrong), _pattern(_OTHER[mark]))[0].as_py():
                 problem = f"has the other decimal mark: {self._evidence}. Use one mark in a file."

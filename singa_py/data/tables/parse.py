@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,16 @@ import pyarrow.compute as pc
 
 from singa_py.data.examples import Unit
 from singa_py.data.files import DataFile
-from singa_py.data.tables.cells import Cells, Chunk, Sheet, rule, texts, without_missing
+from singa_py.data.tables.cells import (
+    LAST_EXACT_DOUBLE,
+    Cells,
+    Chunk,
+    Sheet,
+    matches,
+    rule,
+    texts,
+    without_missing,
+)
 from singa_py.data.tables.dates import Dates
 from singa_py.data.tables.dialect import Hints
 from singa_py.data.tables.encoding import TableEncoding
@@ -21,7 +30,7 @@ from singa_py.data.tables.fields import DateOrder, Field, Spelling, find_column,
 from singa_py.data.tables.formats import open_sheet
 from singa_py.data.tables.numbers import Numbers
 
-_LAST_EXACT_DOUBLE = 2**53
+_Habit = TypeVar("_Habit")
 
 
 class Rows(NamedTuple):
@@ -39,8 +48,12 @@ class Parsed:
     count: int = 0
     units: list[Unit] = field(default_factory=list)
     file_of_chunk: list[int] = field(default_factory=list)
-    orders: dict[str, DateOrder] = field(default_factory=dict)
-    """Of the dates that showed theirs."""
+    orders: dict[str, dict[str, DateOrder | None]] = field(default_factory=dict)
+    """Of each column of dates, by their shape."""
+    marks: dict[str, str | None] = field(default_factory=dict)
+    """Of decimals, by the separator."""
+    spellings: dict[str, str | None] = field(default_factory=dict)
+    """Of the labels that are whole numbers. In all three, None stands for several."""
     notes: list[str] = field(default_factory=list)
 
     def rows(self, chosen: np.ndarray | None = None) -> Iterator[Rows]:
@@ -94,20 +107,22 @@ def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targe
         [("", pa.int64()), *((f.name, types.get(f.kind, pa.string())) for f in fields)]
     )
     notes: Counter[str] = Counter()
+    parsed.marks = dict(table.marks)
+    parsed.orders = {f.name: dict(f.shown_orders) for f in fields if f.kind == "date"}
+    optional = [f.name for f in table.inputs if f.had_gaps and table.has_header]
     with pa.ipc.new_stream(str(path), schema) as writer:
         for number, file in enumerate(files):
-            with open_sheet(file, table.spelling.code_page, hints_for(table)) as sheet:
+            with open_sheet(file, table.spelling.code_page, hints_for(table), optional) as sheet:
                 found = positions(sheet, table, names, has_targets)
-                reader = _Reader(sheet, table.spelling, fields, found, target)
+                reader = _Reader(sheet, table.spelling, fields, found, target, parsed)
                 for chunk in sheet.chunks:
                     writer.write(pa.record_batch([chunk.places, *reader.read(chunk)], schema))
                     parsed.file_of_chunk.append(number)
                     parsed.count += len(chunk.places)
             parsed.units.append(sheet.unit)
             notes.update(sheet.notes)
-            for name, dates in reader.dates.items():
-                if len(dates.orders) == 1:
-                    parsed.orders.setdefault(name, dates.orders[0])
+            if not table.is_fitted:
+                reader.record_habits()
     if not parsed.count:
         raise files[0].error("has a header but no examples. Export the table again.")
     parsed.notes = [f"in {n} file(s), {note}" if files[1:] else note for note, n in notes.items()]
@@ -130,6 +145,11 @@ def renamed(text: pa.Array, labels: dict[str, str]) -> pa.Array:
     return pc.coalesce(texts(labels.values()).take(found), text)
 
 
+def _record(habits: dict[str, _Habit | None], key: str, habit: _Habit) -> None:
+    if habits.setdefault(key, habit) != habit:
+        habits[key] = None
+
+
 class _Reader:
     """Types the chunks of one file."""
 
@@ -140,11 +160,23 @@ class _Reader:
         fields: list[Field],
         found: list[int],
         target: Field | None,
+        parsed: Parsed,
     ) -> None:
+        self._parsed = parsed
         self._sheet, self._spelling, self._target = sheet, spelling, target
         self._fields = list(zip(fields, found, strict=True))
-        self._numbers = Numbers(sheet, spelling.decimal, spelling.missing)
-        self.dates = {field.name: Dates(field.order) for field in fields if field.kind == "date"}
+        self._numbers = Numbers(sheet, spelling.decimal, spelling.missing, parsed.marks)
+        self._dates = {
+            f.name: Dates(f.order, parsed.orders[f.name]) for f in fields if f.kind == "date"
+        }
+
+    def record_habits(self) -> None:
+        """What this file showed settles doubt in later ones."""
+        if self._numbers.separator and self._numbers.mark:
+            _record(self._parsed.marks, self._numbers.separator, self._numbers.mark)
+        for name, dates in self._dates.items():
+            if dates.shape and len(dates.orders) == 1:
+                _record(self._parsed.orders[name], dates.shape, dates.orders[0])
 
     def read(self, chunk: Chunk) -> list[pa.Array | np.ndarray]:
         columns = [(f, Cells(self._sheet, chunk, at, f.name)) for f, at in self._fields]
@@ -159,7 +191,7 @@ class _Reader:
             return self._numbers.read(cells, cells.text).astype(np.float32)
         if field.kind == "date":
             text = without_missing(cells.text, self._spelling.missing)
-            return self.dates[field.name].read(cells, text)
+            return self._dates[field.name].read(cells, text)
         return self._categories(cells.text)
 
     def _categories(self, text: pa.Array) -> pa.Array:
@@ -170,19 +202,27 @@ class _Reader:
 
     def _targets(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
         text = renamed(cells.text, self._spelling.labels)
+        if field.kind != "number":
+            written = pc.unique(text).drop_null()
+            written = written.filter(matches(written, "[-+]?[0-9]+(?:[.,]00?)?"))
+            for label, own in zip(canonical(written).to_pylist(), written.to_pylist(), strict=True):
+                _record(self._parsed.spellings, label, own)
         missing = "is a missing target. Fill it in or remove the row."
         if field.kind == "category":
             labels = self._categories(text)
             if (wrong := pc.equal(labels, "")).true_count:
                 raise cells.error(wrong, f"{missing} If it is a class, rename it in data.labels.")
             return labels
-        cure = 'To predict classes, set model.loss = "cross_entropy".' * (field.kind == "number")
+        cure = ""
+        if field.kind == "number":
+            as_category = rule(field.name, "category")
+            cure = f'To predict classes, set model.loss = "cross_entropy" and {as_category}.'
         values = self._numbers.read(cells, text, cure)
         if (wrong := np.isnan(values)).any():
             raise cells.error(wrong, missing)
         if field.kind == "number":
             return values.astype(np.float32)
-        if (wrong := (values % 1 != 0) | (abs(values) >= _LAST_EXACT_DOUBLE)).any():
+        if (wrong := (values % 1 != 0) | (abs(values) >= LAST_EXACT_DOUBLE)).any():
             raise cells.error(
                 wrong,
                 'is not a whole number. Check that this is the target; set model.loss = "mse" to '

@@ -14,7 +14,7 @@ from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.tables.cells import as_numpy, texts
 from singa_py.data.tables.encoding import Stored, TableEncoding
 from singa_py.data.tables.fit import measures
-from singa_py.data.tables.parse import Parsed, Rows
+from singa_py.data.tables.parse import Parsed, Rows, canonical
 
 _MOST_VALUES = 1 << 22  # of x at a time, which one-hot columns make far larger than its text
 
@@ -25,7 +25,8 @@ def store(
     """Write the `chosen` rows into `folder`."""
     count = parsed.count if chosen is None else int(np.count_nonzero(chosen))
     names = ["x"] * bool(table.width) + [f.key for f in table.embedded] + ["y"] * parsed.has_targets
-    stored, encoder = Stored(split, names, parsed.units[0], [], []), _Encoder(table, parsed)
+    stored = Stored(split, names, parsed.units[0], [], [])
+    encoder = _Encoder(table, parsed, is_holdout=chosen is not None and split != "train")
     sizes, step = [0] * len(parsed.files), max(1, _MOST_VALUES // max(1, table.width))
     with contextlib.ExitStack() as stack:
         outputs = [stack.enter_context(path.open("wb")) for path in stored.paths(folder)]
@@ -60,13 +61,15 @@ class _Codes:
 
 
 class _Encoder:
-    def __init__(self, table: TableEncoding, parsed: Parsed) -> None:
-        self._table, self._parsed = table, parsed
+    def __init__(self, table: TableEncoding, parsed: Parsed, is_holdout: bool) -> None:
+        self._table, self._parsed, self._is_holdout = table, parsed, is_holdout
         self._codes = {f.name: _Codes(f.categories) for f in table.inputs if not f.is_numeric}
         if isinstance(table.target, Classes):
-            self._codes[table.target_field.name] = _Codes(table.target.labels)
+            labels = canonical(texts(table.target.labels)).to_pylist()
+            self._codes[table.target_field.name] = _Codes(labels)
         self._unseen: Counter[str] = Counter()
         self._gaps: Counter[str] = Counter()
+        self._held: Counter[str] = Counter()
 
     def encode(self, rows: Rows) -> list[np.ndarray]:
         """The places, and then the columns."""
@@ -79,12 +82,19 @@ class _Encoder:
                 if (is_missing := np.isnan(own[0])).any():
                     own[:, is_missing] = np.array([*field.means, *[1] * field.has_flag])[:, None]
                     self._gaps[field.name] += 0 if field.has_flag else int(is_missing.sum())
+                if parts := list(field.constant_parts):
+                    held = np.array(field.means, np.float32)[parts, None]
+                    differs = own[parts] != held
+                    self._held[field.name] += int(differs.any(axis=0).sum())
+                    own[parts] = np.where(differs, held, own[parts])
                 continue
             codes = self._codes[field.name](column)
             seen = np.flatnonzero(codes >= 0)
             self._unseen[field.name] += len(codes) - len(seen)
             if field.units:
                 ids.append(codes + 1)
+            elif len(own) == 1:  # training never saw it 0
+                own[:] = 1
             else:
                 own[codes[seen], seen] = 1
         inputs = [np.ascontiguousarray(x.T)] if len(x) else []
@@ -101,11 +111,17 @@ class _Encoder:
             return as_numpy(column)
         if (unseen := (codes := self._codes[name](column)) < 0).any():
             at = int(unseen.argmax())
+            cure = "Correct it, rename it in data.labels, or add training rows of that class."
+            if self._is_holdout:
+                cure = (
+                    "The holdout took all its rows. Lower data.holdout, change the seed, add rows "
+                    "of that class, or merge it with another in data.labels. If the target is a "
+                    'quantity, give init --task regression, or set model.loss = "mse".'
+                )
             raise self._parsed.files[rows.file].error(
                 f"{self._parsed.units[rows.file]} {rows.places[at]}, column {name!r}: the training "
                 f"rows never have the label {reprlib.repr(column[at].as_py())}, only "
-                f"{reprlib.repr(target.labels)}. Correct it, rename it in data.labels, or add "
-                "training rows of that class."
+                f"{reprlib.repr(target.labels)}. {cure}"
             )
         return codes
 
@@ -113,6 +129,7 @@ class _Encoder:
         kinds = (
             (self._unseen, "with an unseen category, which training never had"),
             (self._gaps, "missing where training had none, and filled with the mean"),
+            (self._held, "that vary where training never did, and are held at its value"),
         )
         return [
             f"{counts.total():,} cell(s) {what}: "
