@@ -63,7 +63,7 @@ def test_old_entries_and_those_past_the_size_go(root, monkeypatch):
 
 def test_a_cache_that_cannot_be_made_only_costs_time(root):
     root.write_text("a file")
-    assert values(read(root.parent, "a,y\n5,0\n")) == ([[5]], [0])
+    assert values(read(root.parent, "a,y\n5,0\n7,1\n")) == ([[5], [7]], [0, 1])
 
 
 def test_a_failure_to_write_is_explained_and_leaves_no_entry(root):
@@ -73,12 +73,12 @@ def test_a_failure_to_write_is_explained_and_leaves_no_entry(root):
 
 
 def test_tables_are_keyed_by_content_and_settings(root, tmp_path):
-    read(tmp_path, "a,y\n5,0\n")
-    (tmp_path / "moved").write_text("a,y\n5,0\n")
+    read(tmp_path, "a,y\n5,0\n7,1\n")
+    (tmp_path / "moved").write_text("a,y\n5,0\n7,1\n")
     assert read(tmp_path, "", train="moved").splits["train"].files["x"].path.name == "moved"
     assert len(list(root.glob("*/checksums"))) == 1
-    assert values(read(tmp_path, "a,y\n6,0\n"))[0] == [[6]]
-    assert values(read(tmp_path, "a,y\n6,0\n", target=0))[0] == [[0]]
+    assert values(read(tmp_path, "a,y\n6,0\n7,1\n"))[0] == [[6], [7]]
+    assert values(read(tmp_path, "a,y\n6,0\n7,1\n", target=0))[0] == [[0], [1]]
 
 
 def test_a_prepared_table_is_mapped_and_not_copied(root, tmp_path):

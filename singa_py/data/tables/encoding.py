@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -49,7 +50,7 @@ class TableEncoding(Encoding, tag="table", frozen=True, kw_only=True):
     target_field: Field
     left_out: dict[str, str]
     """Why each of the other columns is not used."""
-    marks: dict[str, str | None] = {}
+    marks: dict[str, str | None] = msgspec.field(default_factory=dict)
     """The training files' decimal mark, by their separator. None where those files disagree."""
 
     @property

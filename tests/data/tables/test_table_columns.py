@@ -135,12 +135,13 @@ def test_dates(tmp_path, first, second):
 
 
 def test_dates_in_doubt_need_an_order(tmp_path):
-    doubtful = "when,y\n01/02/2024,0\n"
+    doubtful = "when,y\n01/02/2024,0\n03/04/2024,1\n"
     with pytest.raises(JobError, match=r"line 2, column 'when': '01/02/2024' may be in the order"):
         read(tmp_path, doubtful)
     stated = read(tmp_path, doubtful, columns={"when": {"type": "date", "order": "mdy"}})
     assert values(stated)[0][0][1] == 1
-    assert values(read(tmp_path, "when,y\n31/01/2024,0\n", test=doubtful), "test")[0][0][1] == 2
+    clear = "when,y\n31/01/2024,0\n31/03/2024,1\n"
+    assert values(read(tmp_path, clear, test=doubtful), "test")[0][0][1] == 2
     with pytest.raises(JobError, match="line 4, column 'when': '2023-02-29' is not a date"):
         read(tmp_path, "when,y\n2023-01-01,0\n2023-01-02,0\n2023-02-29,0\n")
 
