@@ -22,6 +22,8 @@ def out(tmp_path):
 
 @needs_linux
 def test_local_mode_is_one_process_without_mpi_or_blas_threads(out):
+    # Arrow has threads of its own, but only in the run that prepares the table.
+    train(EXAMPLE, out.with_name("first"), LOCAL, "--set=train.steps=1")
     with Run(EXAMPLE, out, LOCAL, "--set=cluster.threads=5", *ENDLESS) as run:
         run.until_checkpoint()
         assert run.pids == {"worker 0": run.process.pid}

@@ -9,7 +9,8 @@ from tests.training.harness import CHECKOUT, Layout, assert_same_bits, train
 
 
 def shakespeare(data, folder):
-    (folder / "input.txt").write_text((data / "tiny-shakespeare/input.txt").read_text()[:9000])
+    text = (data / "tiny-shakespeare/input.txt").read_text()
+    (folder / "input.txt").write_text("".join(sorted(set(text))) + text[:9000])
     return []
 
 

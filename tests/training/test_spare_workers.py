@@ -51,11 +51,14 @@ def test_spare_processes_change_nothing(layout, grains, notice, tmp_path):
 
 
 def test_a_worker_that_stands_by_does_not_take_the_silence_for_a_fault(tmp_path):
-    flags = ["--set=train.grain=64", "--set=train.steps=100000000", "--set=cluster.timeout=4"]
+    flags = ["--set=train.grain=64", "--set=train.steps=100000000", "--set=cluster.timeout=10"]
+    # Compiling kernels is a long silence too, so it comes first.
+    train(EXAMPLE, tmp_path / "warm", Layout(), flags[0], "--set=train.steps=2")
+    tmp_path /= "run"
     with Run(EXAMPLE, tmp_path, Layout(workers=2, servers=1), *flags) as run:
         metrics = tmp_path / "metrics.jsonl"
         run.until(lambda: metrics.exists() and metrics.stat().st_size)
-        outlasted = time.monotonic() + 5
+        outlasted = time.monotonic() + 11
         run.until(lambda: time.monotonic() > outlasted)
         run.process.terminate()
         assert run.finish() == (75, [])
