@@ -15,6 +15,7 @@ from singa_py.data import images
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
+from singa_py.data.tables.fields import FEWEST_IN_CLASS
 from singa_py.errors import JobError
 from singa_py.job import recipes
 from singa_py.job.load import job_from_dict
@@ -135,6 +136,9 @@ def _classes(source: Source, task: Task | None) -> int | None:
         raise train.files["y"].error("init takes one target an example. Write this job by hand.")
     labels = np.concatenate([examples.y.ravel() for examples in source.splits.values()])
     are_numbers_of_classes = labels.min() == 0 and not (labels % 1).any()
+    if are_numbers_of_classes:  # counts thin out into rare values
+        rows = np.unique(labels, return_counts=True)[1]
+        are_numbers_of_classes = len(rows) <= 2 or rows.min() >= FEWEST_IN_CLASS
     if task or (target is None and are_numbers_of_classes and labels.max() < _MOST_GUESSED_CLASSES):
         return int(labels.max()) + 1
     return None

@@ -14,7 +14,9 @@ from tests.job.jobs import load
 
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "train.csv").write_text("a,b,y\n" + "".join(f"{i},{i % 3},{i % 2}\n" for i in range(10)))
+    (tmp_path / "train.csv").write_text(
+        "a,b,y\n" + "".join(f"{i},{i % 3},{i % 2}\n" for i in range(10))
+    )
     return tmp_path
 
 

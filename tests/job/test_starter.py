@@ -74,6 +74,11 @@ def test_the_task_follows_the_target_unless_it_is_stated(cell, task, loss, units
     assert len(prepare(load_job(out)).data["test"]) == 12
 
 
+def test_counts_with_a_rare_value_are_a_quantity():
+    _, job = init(table(cell=lambda n: 9 if n == 5 else n % 3), "grade")
+    assert job["model"]["loss"] == "mse"
+
+
 def test_names_stay_text_in_the_job():
     name = 'a "b"\\ #c = 1'
     quoted = name.replace('"', '""')

@@ -16,6 +16,7 @@ Wanted = Task | Literal["as it looks", "as stored"]
 """Of a target. With the last, only text becomes classes."""
 
 DATE_PARTS = ("days", "month", "weekday", "hour")
+FEWEST_IN_CLASS = 3  # rows, for whole numbers to be guessed to be classes
 _RESERVED = ("x", "y", "mask")
 
 

@@ -13,7 +13,14 @@ from singa_py.data.tables.cells import Cells, Sheet, matches, texts, without_mis
 from singa_py.data.tables.dates import readings
 from singa_py.data.tables.dialect import Hints
 from singa_py.data.tables.encoding import TableEncoding
-from singa_py.data.tables.fields import ColumnRule, Field, Spelling, Wanted, find_column
+from singa_py.data.tables.fields import (
+    FEWEST_IN_CLASS,
+    ColumnRule,
+    Field,
+    Spelling,
+    Wanted,
+    find_column,
+)
 from singa_py.data.tables.formats import open_sheet
 from singa_py.data.tables.numbers import NUMBER_LIKE
 from singa_py.data.tables.parse import canonical, hints_for, positions, renamed
@@ -28,7 +35,6 @@ _UNIT = r"[\pL\p{Sc}°][\pL°/²³]{0,11}[23.]?"
 _WITH_UNIT = f"(?:{NUMBER_LIKE})[ \xa0]?{_UNIT}|(?:[A-Z]{{3}} |\\p{{Sc}} ?)(?:{NUMBER_LIKE})"
 _ORDINAL = "[0-9]+(?:st|nd|rd|th)"
 _MOST_UNITS = 3  # with more, they are codes such as 12A
-_FEWEST_IN_CLASS = 3
 
 
 def infer_kinds(
@@ -179,4 +185,4 @@ def _look_like_classes(values: pa.Array) -> bool:
         return False
     seen, rows = np.unique(numbers, return_counts=True)
     counts = seen[0] in (0, 1) and seen[-1] - seen[0] < len(seen) <= 100
-    return len(seen) <= 2 or bool(counts and rows.min() >= _FEWEST_IN_CLASS)
+    return len(seen) <= 2 or bool(counts and rows.min() >= FEWEST_IN_CLASS)
