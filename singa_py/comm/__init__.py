@@ -1,6 +1,6 @@
 """Messages between numbered processes. The channels are in `zeromq` and `mpi`."""
 
-from singa_py.comm.channel import Channel
-from singa_py.comm.message import Message
+from singa_py.comm.channel import Channel as Channel
+from singa_py.comm.message import Message as Message
 
-__all__ = ["Channel", "Message"]
+__all__: list[str] = []

@@ -1,7 +1,8 @@
 """The run folder: checkpoints, metrics, results and digests. Plain data goes in and comes out."""
 
-from singa_py.run.checkpoints import Checkpoint
-from singa_py.run.folder import RunFolder
-from singa_py.run.tensors import digest, read_tensors
+from singa_py.run.checkpoints import Checkpoint as Checkpoint
+from singa_py.run.folder import RunFolder as RunFolder
+from singa_py.run.tensors import digest as digest
+from singa_py.run.tensors import read_tensors as read_tensors
 
-__all__ = ["Checkpoint", "RunFolder", "digest", "read_tensors"]
+__all__: list[str] = []
