@@ -25,7 +25,7 @@ def read(folder, text, loss="cross_entropy", **data):
     "text",
     [
         CLEAN,
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         "\ufeff# made by: me\r\n\r\n+1\t3:-2e0  1:.5 # 7:1\r\n-1 qid:4 2:1. 3:0 \r\n1.0",
         "+1 0:0.5 2:-2\n-1 1:1\n1\n",
     ],

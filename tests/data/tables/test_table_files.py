@@ -18,7 +18,7 @@ CLEAN = "a,b,label\n1.5,-2,0\n3,4.25,1\n"
 
 SAME = {
     "clean": CLEAN,
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "no header": "1.5,-2,0\n3,4.25,1",
     "bom and no header": "\ufeff1.5,-2,0\n3,4.25,1\n",
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -56,7 +56,7 @@ REFUSED = {
     "header only": ("a,b\n", "a header but no examples"),
     "one column": ("1\n2\n", "found one column"),
     "binary": (bytes(range(256)), "neither text nor Parquet"),
-    "short gzip": (gzip.compress(CLEAN.encode())[:-9], "truncated or damaged"),
+    "short gzip": (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "truncated or damaged"),
     "short parquet": (b"PAR1\x15" + bytes(50), "truncated or damaged"),
     "short row": (CLEAN + "5,6", "line 4 ('5,6') has 2 cell(s), but the header on line 1 has 3"),
     "long row": (CLEAN + "5,5,6,1", "Cells with commas in them need quotes"),
