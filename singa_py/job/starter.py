@@ -70,7 +70,8 @@ def write_job(
         apply_override(table, override, str(out))
     source = _read(table, out, task)
     classes = _classes(source, task)
-    if task is None and kind != "text":
+    is_guessed = task is None and kind in ("table", "libsvm", "npz")
+    if is_guessed:
         # Now that the task is known, the target is read as training will read it.
         source = _read(table, out, "classification" if classes else "regression")
     found = source.encoding.describe()
@@ -88,7 +89,6 @@ def write_job(
     with out.open("x", encoding="utf-8") as file:
         file.write(text)
     guess = f"Task: {'classification' if classes else 'regression'}. --task settles it otherwise."
-    is_guessed = task is None and kind in ("table", "libsvm", "npz")
     return "\n".join([*found, *[guess] * is_guessed, f"wrote {out}. Next: singa-py train {out}"])
 
 
