@@ -12,11 +12,6 @@ from singa_py.tree import Span
 from singa_py.workers.passes import EagerPasses, Outcome, PlannedPasses, Task
 from singa_py.workers.stopwatch import Stopwatch
 
-# A pass takes as many grains as these allow: more rows use each weight better, until the values
-# no longer fit in the caches.
-_MOST_ROWS = 256
-_MOST_FLOATS = 2**24
-
 
 class Sums:
     """A node's dense gradient, its sparse tables' and its tally."""
@@ -43,8 +38,7 @@ class Nodes:
             training, weights, stopwatch
         )
         self._slots: list[np.ndarray] = []
-        rows = min(_MOST_ROWS, _MOST_FLOATS // model.floats_per_example)
-        self._most_grains = max(1, rows // training.grain) if model.takes_many_grains else 1
+        self._most_grains = model.grains_per_pass(training.grain)
 
     def train(self, step: int, node: Span, slot: int = 0) -> Sums:
         """The dense gradient lasts until this slot, or a lower one, is used again."""

@@ -12,9 +12,9 @@ from singa_py.data.feed import Feed
 from singa_py.graph.computation import ComputationGraph, separate_graph
 from singa_py.graph.plan import RowGradient, capture
 from singa_py.job import Training
-from singa_py.kernels.program import Arena, Program, ceil_div
+from singa_py.kernels.program import Arena, Program
 from singa_py.kernels.sparse import Rows
-from singa_py.kernels.sums import tally_grains
+from singa_py.nn.tally import sums_by_grain
 from singa_py.nn.weights import Weights
 from singa_py.tree import tree_sum
 from singa_py.workers.stopwatch import Stopwatch
@@ -57,9 +57,7 @@ class _Plan:
         self._moves = [
             (m.name, x, m.weight) for m, x in zip(moves, values[len(terms) :], strict=True)
         ]
-        self._sums = np.empty((len(terms), ceil_div(rows, training.grain)))
-        for sums, value in zip(self._sums, values, strict=False):
-            tally_grains(self._program, sums, value, grain or len(value))
+        self._sums = sums_by_grain(self._program, values[: len(terms)], rows, training.grain)
 
     def run(self) -> Outcome:
         self._program.run()
@@ -124,9 +122,8 @@ class EagerPasses:
                 cg.backward(total)
             values = [cg.get_value(term).reshape(1, -1) for term in terms.values()]
             moved = [(move.name, cg.get_value(move.value), move.weight) for move in moves]
-        sums, program = np.empty((len(values), 1)), Program()
-        for out, value in zip(sums, values, strict=True):
-            tally_grains(program, out, value, 1)
+        program = Program()
+        sums = sums_by_grain(program, values, 1, 1)
         program.run()
         tally = model.tallies.make(sums.ravel().tolist(), moved)
         if task.dense is None:

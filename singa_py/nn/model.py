@@ -20,6 +20,10 @@ Term = Expression | Sequence[Expression]
 Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
 # Metrics share a line of metrics.jsonl with these.
 _RESERVED = {"step", "count", "lr", "gradient_norm", "grains", "seconds", "validation", "test"}
+# A pass takes as many grains as these allow: more rows use each weight better, until the values
+# no longer fit in the caches.
+_MOST_ROWS = 256
+_MOST_FLOATS = 2**24
 
 
 class Trace(NamedTuple):
@@ -89,6 +93,10 @@ class Model:
             self.takes_many_grains = many and takes_many_grains(evaluated, sample.rows)
         dims = [node.dim for node in self.sample_graph._nodes if node.inputs or node.dim.batch > 1]
         self.floats_per_example = max(1, sum(d.size * d.batch for d in dims) // sample.rows)
+
+    def grains_per_pass(self, grain: int) -> int:
+        rows = min(_MOST_ROWS, _MOST_FLOATS // self.floats_per_example)
+        return max(1, rows // grain) if self.takes_many_grains else 1
 
     def initial_value(self, name: str) -> np.ndarray:
         found = self.declarations[name]

@@ -8,9 +8,22 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from singa_py.kernels.program import Program, ceil_div
+from singa_py.kernels.sums import tally_grains
 from singa_py.nn.declarations import Declarations
 
 DIVISORS = ("weight", "metric_weight")
+
+
+def sums_by_grain(
+    program: Program, terms: Sequence[np.ndarray], rows: int, grain: int
+) -> np.ndarray:
+    """(terms, grains), which `program` fills with each term's sum over each grain of `rows`."""
+    sums = np.empty((len(terms), ceil_div(rows, grain)))
+    for out, term in zip(sums, terms, strict=True):
+        # The terms of a single grain may have any batch size.
+        tally_grains(program, out, term, grain if rows > grain else len(term))
+    return sums
 
 
 class Tallies:

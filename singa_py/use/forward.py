@@ -13,13 +13,10 @@ from singa_py.data.feed import Dataset, Feed
 from singa_py.graph import Expression
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.plan import capture
-from singa_py.kernels.program import Arena, Program, ceil_div
-from singa_py.kernels.sums import tally_grains
+from singa_py.kernels.program import Arena, Program
 from singa_py.nn.model import Model
+from singa_py.nn.tally import sums_by_grain
 from singa_py.nn.weights import Weights
-
-_MOST_ROWS = 256
-_MOST_FLOATS = 2**24
 
 
 class Batch(NamedTuple):
@@ -57,8 +54,7 @@ class Forward:
 
     def __iter__(self) -> Iterator[Batch]:
         model, count = self._model, len(self._dataset)
-        most = min(_MOST_ROWS, _MOST_FLOATS // model.floats_per_example)
-        size = self._grain * (max(1, most // self._grain) if model.takes_many_grains else 1)
+        size = self._grain * model.grains_per_pass(self._grain)
         for start in range(0, count, size):
             rows = np.arange(start, min(count, start + size))
             yield self._by_plan(rows) if model.is_static else self._eagerly(rows)
@@ -83,9 +79,7 @@ class Forward:
             terms, outputs = self._trace(feed)
             terms = terms if self._with_terms else []
             values = capture(program, [*terms, *outputs], grain, {})
-        sums = np.empty((len(terms), ceil_div(len(rows), self._grain)))
-        for out, value in zip(sums, values, strict=False):
-            tally_grains(program, out, value, grain or len(value))
+        sums = sums_by_grain(program, values[: len(terms)], len(rows), self._grain)
         return _Plan(feed, program, values[len(terms) :], sums)
 
     def _eagerly(self, rows: np.ndarray) -> Batch:
@@ -95,8 +89,7 @@ class Forward:
             cg.get_value(graph.sum_batch(graph.sum(terms[0])))
             values = [cg.get_value(term).reshape(1, -1) for term in terms]
             outputs = [cg.get_value(node).reshape(len(rows), *node.dim.shape) for node in nodes]
-        sums, program = np.empty((len(values), 1)), Program()
-        for out, value in zip(sums, values, strict=True):
-            tally_grains(program, out, value, 1)
+        program = Program()
+        sums = sums_by_grain(program, values, 1, 1)
         program.run()
         return Batch(rows, outputs, sums)
