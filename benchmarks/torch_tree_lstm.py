@@ -1,7 +1,6 @@
 """The model of configs/tree_lstm.py, written node by node in PyTorch, and its training loop."""
 
-import json
-import time
+import random
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import click
 import torch
 from torch import Tensor, nn
 
+from benchmarks.peer import Log
 from singa_py.configs.tree_lstm import CLASSES, Tree, load
 
 
@@ -55,27 +55,23 @@ class TreeLstm(nn.Module):
 @click.argument("job_file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("root", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True)
-@click.option("--steps", type=click.IntRange(1), required=True)
 @click.option("--log-every", type=click.IntRange(1), required=True)
 @click.option("--threads", type=click.IntRange(1), default=1)
-def main(job_file: Path, root: Path, out: Path, steps: int, log_every: int, threads: int) -> None:
-    """Train the Tree-LSTM of JOB_FILE on the first trees in ROOT, in file order."""
+def main(job_file: Path, root: Path, out: Path, log_every: int, threads: int) -> None:
+    """Train the Tree-LSTM of JOB_FILE on random batches of the trees in ROOT, until ended."""
     torch.set_flush_denormal(True)
     torch.set_num_threads(threads)
     job, data = tomllib.loads(job_file.read_text()), load(root)
     trees, batch = data["train"]["tree"], job["train"]["batch"]
     model = TreeLstm(data["facts"]["words"], **job["model"]["options"])
     optimizer = torch.optim.Adagrad(model.parameters(), job["updater"]["lr"])
-    lines, last = [], time.perf_counter()
-    for step in range(1, steps + 1):
-        model(trees[(step - 1) * batch : step * batch]).backward()
+    log = Log(out, log_every, sum(x.numel() for x in model.parameters()))
+    while True:
+        loss = model(random.sample(trees, batch))
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % log_every == 0:
-            now = time.perf_counter()
-            lines.append({"step": step, "seconds": {"wall": now - last}})
-            last = now
-    (out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        log.count_step(loss.item())
 
 
 if __name__ == "__main__":
