@@ -1,7 +1,6 @@
 """The jobs that are timed, with their targets, their data and their arithmetic."""
 
 import json
-import math
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.job import Training, load_job, prepare
+from singa_py.report.layers import multiply_adds
 
 _TRANSFORMER = Path(__file__).parent.parent / "configs" / "shakespeare-transformer.toml"
 _CLICKS, _CLICK_FIELDS, _CLICK_IDS = 512_000, 26, 1_000_000
@@ -78,20 +78,16 @@ def _save_examples(training: Training, path: Path) -> None:
         np.savez(path, x=x, y=y.reshape(-1))
     elif x.dtype == np.uint8:
         pictures = x.reshape(len(x), 1, *x.shape[-2:])
-        np.savez(path, x=pictures, y=y.reshape(-1), scaling=np.ravel(data.scaling))
+        scaling = np.ravel([data.scaling.shift, data.scaling.scale])
+        np.savez(path, x=pictures, y=y.reshape(-1), scaling=scaling)
     else:
         np.savez(path, x=(x - data.scaling.shift) / data.scaling.scale, y=y.reshape(-1))
 
 
 def _multiply_adds(training: Training) -> int:
-    """Of an example's plain matrix products, less masked scores and a first layer's gradient."""
+    """Of an example's plain products, each with two gradients; the data needs none."""
     nodes, total = training.model.sample_graph._nodes, 0
     for node in nodes:
-        if node.op.name in ("linear", "conv2d"):
-            x, weight = (nodes[i] for i in node.inputs[:2])
-            total += (2 + x.needs_gradient) * node.dim.size * math.prod(weight.dim.shape[1:])
-        elif node.op.name == "lstm":
-            total += 3 * node.dim.shape[0] * sum(nodes[i].dim.size for i in node.inputs[1:3])
-        elif node.op.name == "attention":
-            total += 3 * node.dim.size * (node.dim.shape[0] + 1)
-    return total
+        if forward := multiply_adds(node, nodes):
+            total += forward * (2 + nodes[node.inputs[0]].needs_gradient)
+    return total // training.model.sample_rows

@@ -21,7 +21,7 @@ class LayerTable:
     remarks: list[str]
 
 
-def _multiply_adds(node: Node, nodes: Nodes) -> int:
+def multiply_adds(node: Node, nodes: Nodes) -> int:
     """In the matrix products of a node's forward pass, which dwarf all else."""
     inputs = [nodes[i].dim for i in node.inputs]
     match node.op.name:
@@ -43,7 +43,7 @@ def tabulate_layers(model: Model, is_python: bool) -> LayerTable:
 
     def work(numbers: Sequence[int]) -> list[str]:
         own = [nodes[i] for i in numbers]
-        count = sum(_multiply_adds(node, nodes) for node in own) // model.sample_rows
+        count = sum(multiply_adds(node, nodes) for node in own) // model.sample_rows
         ops = Counter(
             n.op.name for n in own if n.inputs or n.op.name.endswith(("lookup", "embedding"))
         )
