@@ -121,6 +121,10 @@ class Op(ABC):
         """A relu of the input and this op in one pass, backward too, if it can do that."""
         return None
 
+    def expecting_zeros(self, in_input: bool, in_gradient: bool) -> "Op":
+        """This op, tuned for a first input or a gradient that is largely zero."""
+        return self
+
     def common_batch(self, inputs: Sequence[Dim]) -> int:
         batch = max(dim.batch for dim in inputs)
         if any(dim.batch not in (1, batch) for dim in inputs):

@@ -16,6 +16,7 @@ from singa_py.graph.nodes import Node, Nodes
 from singa_py.graph.op import Op
 from singa_py.graph.ops.activations import RELU, FusedRelu
 from singa_py.graph.parameter import Parameter
+from singa_py.graph.zeros import expect_zeros
 from singa_py.kernels import elementwise
 from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.program import Program, ceil_div
@@ -96,6 +97,7 @@ def capture(
         if isinstance(op, Whole):
             nodes.ops[number] = Input(op.parameter.value[None])
     _fuse_relus(nodes, kept={output._number for output in outputs})
+    expect_zeros(nodes)
     values = Values()
     values.extend(program, nodes)
     if gradients:

@@ -6,7 +6,7 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, split
-from singa_py.kernels.simd import Floats, Ints, inline, load, select, splat, store
+from singa_py.kernels.simd import Floats, Ints, Vector, inline, load, select, splat, store
 from singa_py.kernels.strides import contiguous, require
 from singa_py.kernels.target import WIDTH
 from singa_py.kernels.windows import Window
@@ -17,6 +17,18 @@ def _taps(position: int, size: int, stride: int, padding: int, extent: int) -> t
     """Where a window starts along one axis, and the range of its taps that are inside the image."""
     start = position * stride - padding
     return start, max(0, -start), min(size, extent - start)
+
+
+@inline
+def _first_candidate(has_relu: int, first_tap: int) -> tuple[Vector, Vector]:
+    """Relu is one more candidate, a zero that comes first and has no pixel."""
+    return splat(0.0 if has_relu else -math.inf), splat(-1 if has_relu else first_tap)
+
+
+@inline
+def _contest(best: Vector, winner: Vector, value: Vector, tap: int) -> tuple[Vector, Vector]:
+    wins = (value > best) | (value != value)
+    return select(wins, value, best), select(wins, tap, winner)
 
 
 @Kernel
@@ -32,14 +44,11 @@ def _maximum(
             corner = x + ((line // rows * height + y0) * width + x0) * channels
             place = (line * columns + column) * channels
             for c in range(0, channels, WIDTH):
-                # Relu is one more candidate, a zero that comes first and has no pixel.
-                best = splat(0.0 if has_relu else -math.inf)
-                winner = splat(-1 if has_relu else i_start * wide + j_start)
+                best, winner = _first_candidate(has_relu, i_start * wide + j_start)
                 for i in range(i_start, i_stop):
                     for j in range(j_start, j_stop):
                         value = load(corner + ((i * width + j) * channels + c), channels - c)
-                        wins = (value > best) | (value != value)
-                        best, winner = select(wins, value, best), select(wins, i * wide + j, winner)
+                        best, winner = _contest(best, winner, value, i * wide + j)
                 store(out + (place + c), best, channels - c)
                 store(winners + (place + c), winner, channels - c)
 
@@ -69,6 +78,47 @@ def _route(
                         pixel = target + ((x0 + j) * channels + c)
                         routed = select(winner == first_tap + j, amount, 0.0)
                         store(pixel, load(pixel, count) + routed, count)
+
+
+@Kernel
+def _maximum_of_four(
+    task: int, share: int, lines: int, columns: int, channels: int,
+    x: Floats, out: Floats, winners: Floats, has_relu: int,
+) -> None:  # fmt: skip
+    for line in range(task * share, min(lines, (task + 1) * share)):
+        for column in range(columns):
+            corner = x + (2 * line * columns + column) * 2 * channels
+            place = (line * columns + column) * channels
+            for c in range(0, channels, WIDTH):
+                best, winner = _first_candidate(has_relu, 0)
+                for tap in range(4):
+                    pixel = corner + ((tap // 2 * 2 * columns + tap % 2) * channels + c)
+                    best, winner = _contest(best, winner, load(pixel, WIDTH), tap)
+                store(out + (place + c), best, WIDTH)
+                store(winners + (place + c), winner, WIDTH)
+
+
+@Kernel
+def _route_to_four(
+    task: int, share: int, lines: int, columns: int, channels: int,
+    out: Floats, gradient: Floats, winners: Floats,
+) -> None:  # fmt: skip
+    for line in range(task * share, min(lines, (task + 1) * share)):
+        for column in range(columns):
+            corner = out + (2 * line * columns + column) * 2 * channels
+            place = (line * columns + column) * channels
+            for c in range(0, channels, WIDTH):
+                amount = 0.0 + load(gradient + (place + c), WIDTH)
+                winner = load(winners + (place + c), WIDTH)
+                for tap in range(4):
+                    pixel = corner + ((tap // 2 * 2 * columns + tap % 2) * channels + c)
+                    store(pixel, select(winner == tap, amount, 0.0), WIDTH)
+
+
+def _halves(window: Window, images: np.ndarray) -> bool:
+    """Whether it is the usual pooling, which has kernels of its own with no edge to mind."""
+    _, height, width, channels = images.shape
+    return window == ((2, 2), (2, 2), (0, 0)) and not (height % 2 or width % 2 or channels % WIDTH)
 
 
 @Kernel
@@ -105,17 +155,26 @@ def max_pool(
     relu: bool,
 ) -> None:
     """Each window's largest value, after relu if asked, and in `winners` which tap held it."""
-    tasks, share = split(len(x) * out.shape[1], x[0, 0].size * window.size[0])
-    program.call(_maximum, tasks, share, *_geometry(window, x, out, winners), x, out, winners, relu)
+    geometry, lines = _geometry(window, x, out, winners), len(x) * out.shape[1]
+    tasks, share = split(lines, x[0, 0].size * window.size[0])
+    if _halves(window, x):
+        program.call(_maximum_of_four, tasks, share, lines, *out.shape[2:], x, out, winners, relu)
+    else:
+        program.call(_maximum, tasks, share, *geometry, x, out, winners, relu)
 
 
 def max_pool_gradient(
     program: Program, out: np.ndarray, gradient: np.ndarray, winners: np.ndarray, window: Window
 ) -> None:
     """A pixel adds up the gradients of the windows that it won, row by row, from +0."""
-    tasks, share = split(len(out) * out.shape[1], out[0, 0].size)
-    geometry = _geometry(window, out, gradient, winners)
-    program.call(_route, tasks, share, *geometry, out, gradient, winners)
+    geometry, arrays = _geometry(window, out, gradient, winners), (out, gradient, winners)
+    if _halves(window, out):
+        lines = len(out) * gradient.shape[1]
+        tasks, share = split(lines, 2 * out[0, 0].size)
+        program.call(_route_to_four, tasks, share, lines, *gradient.shape[2:], *arrays)
+    else:
+        tasks, share = split(len(out) * out.shape[1], out[0, 0].size)
+        program.call(_route, tasks, share, *geometry, *arrays)
 
 
 def _average_boxes(

@@ -35,7 +35,7 @@ MULTIPLY_ADDS_PER_FLOAT = 16  # what costs as much as touching one float, for si
 _PAGE_STRIDE = 128  # floats: reading the left operand by this stride along k thrashes the cache
 
 
-class _Matrix(NamedTuple):
+class Matrix(NamedTuple):
     """One of the products of a call: where its operands start, and its stretch of k."""
 
     out: int
@@ -45,7 +45,7 @@ class _Matrix(NamedTuple):
     k_stop: int
 
 
-_TASK_WORDS = len(_Matrix._fields) + 4  # and the task's rows and columns
+_TASK_WORDS = len(Matrix._fields) + 4  # and the task's rows and columns
 
 
 @inline
@@ -75,17 +75,23 @@ def _prefetch_panel(b: Floats, k_step: int, column_step: int, start: int, stop: 
 
 
 @inline
+def store_row(
+    out: Floats, sums: Floats, count: int, bias: Floats, has_bias: int, has_relu: int
+) -> None:
+    for j in range(0, count, WIDTH):
+        value = load(sums + j, WIDTH)
+        if has_bias:
+            value = value + load(bias + j, count - j)
+        store(out + j, relu(value) if has_relu else value, count - j)
+
+
+@inline
 def _store_tile(
     out: Floats, out_rows: Ints, tile: Floats, rows: int, count: int,
     bias: Floats, has_bias: int, has_relu: int,
 ) -> None:  # fmt: skip
     for i in range(rows):
-        target = out + out_rows[i]
-        for j in range(0, count, WIDTH):
-            value = load(tile + (i * TILE_COLUMNS + j), WIDTH)
-            if has_bias:
-                value = value + load(bias + j, count - j)
-            store(target + j, relu(value) if has_relu else value, count - j)
+        store_row(out + out_rows[i], tile + i * TILE_COLUMNS, count, bias, has_bias, has_relu)
 
 
 @inline
@@ -143,14 +149,14 @@ def _blocks(
         k += depth
 
 
-def _cuts(size: int, pieces: int, multiple: int) -> list[tuple[int, int]]:
+def cuts(size: int, pieces: int, multiple: int) -> list[tuple[int, int]]:
     units = ceil_div(size, multiple)
     edges = [min(size, units * piece // pieces * multiple) for piece in range(pieces + 1)]
     return [(edges[i], edges[i + 1]) for i in range(pieces)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _task_table(matrices: tuple[_Matrix, ...], rows: int, columns: int, wanted: int) -> np.ndarray:
+def _task_table(matrices: tuple[Matrix, ...], rows: int, columns: int, wanted: int) -> np.ndarray:
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
     down = ceil_div(row_tiles, BLOCK_ROWS // TILE_ROWS)
     across = ceil_div(panels, BLOCK_COLUMNS // TILE_COLUMNS)
@@ -161,8 +167,8 @@ def _task_table(matrices: tuple[_Matrix, ...], rows: int, columns: int, wanted: 
         [
             (*matrix, *row_cut, *column_cut)
             for matrix in matrices
-            for row_cut in _cuts(rows, down, TILE_ROWS)
-            for column_cut in _cuts(columns, across, TILE_COLUMNS)
+            for row_cut in cuts(rows, down, TILE_ROWS)
+            for column_cut in cuts(columns, across, TILE_COLUMNS)
         ],
         np.int64,
     )
@@ -170,7 +176,7 @@ def _task_table(matrices: tuple[_Matrix, ...], rows: int, columns: int, wanted: 
 
 def _emit(
     program: Program,
-    matrices: list[_Matrix],
+    matrices: list[Matrix],
     out: np.ndarray,
     a: np.ndarray,
     b: np.ndarray,
@@ -223,7 +229,7 @@ def _product(
     relu: bool,
 ) -> None:
     a = _readable(program, a, b.shape[1])
-    _emit(program, [_Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
+    _emit(program, [Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
 
 
 def product(
@@ -242,7 +248,7 @@ def batched_product(program: Program, out: np.ndarray, a: np.ndarray, b: np.ndar
     """out = a @ b over the last two axes. The axes before those broadcast."""
     a, b = (np.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])) for x in (a, b))
     starts = zip(*(offsets(x, slice(-2)).tolist() for x in (out, a, b)), strict=True)
-    matrices = [_Matrix(i, j, k, 0, b.shape[-2]) for i, j, k in starts]
+    matrices = [Matrix(i, j, k, 0, b.shape[-2]) for i, j, k in starts]
     first = (0,) * (out.ndim - 2)
     _emit(program, matrices, out[first], a[first], b[first])
 
@@ -263,7 +269,7 @@ def grain_product(
     count = ceil_div(depth, span)
     parts = out if len(out) == count else program.buffer(count, *out.shape[1:])
     matrices = [
-        _Matrix(number * step(parts, 0), 0, 0, k, min(depth, k + span))
+        Matrix(number * step(parts, 0), 0, 0, k, min(depth, k + span))
         for number, k in enumerate(range(0, depth, span))
     ]
     _emit(program, matrices, parts[0], _readable(program, a, b.shape[1]), b, grain)

@@ -18,6 +18,9 @@ from singa_py.kernels.target import WIDTH
 LANES = 16
 """The logical lanes of a long reduction, on every CPU."""
 
+BUNDLE = 32
+"""Floats that a kernel may treat as one vector, to keep several registers busy."""
+
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 
@@ -250,8 +253,9 @@ def _splatter(width: int) -> Any:
     return splat
 
 
-load, load_lanes = _loader(WIDTH), _loader(LANES)
+load, load_lanes, load_bundle = _loader(WIDTH), _loader(LANES), _loader(BUNDLE)
 splat, splat_lanes, splat_one = _splatter(WIDTH), _splatter(LANES), _splatter(1)
+splat_bundle = _splatter(BUNDLE)
 
 
 @intrinsic
@@ -309,6 +313,16 @@ def add_lanes(typing: Any, vector: Any) -> Lowering:
         return builder.extract_element(value, I32(0))
 
     return types.float32(vector), emit
+
+
+@intrinsic
+def has_negative_zero(typing: Any, vector: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words, lanes = ir.VectorType(I32, vector.width), ir.IntType(vector.width)
+        found = builder.icmp_signed("==", builder.bitcast(values[0], words), words(-(2**31)))
+        return builder.icmp_signed("!=", builder.bitcast(found, lanes), lanes(0))
+
+    return types.boolean(vector), emit
 
 
 @extending.intrinsic(prefer_literal=True)

@@ -9,12 +9,15 @@ from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.copies import row_major
 from singa_py.kernels.program import Program, ceil_div, split
 from singa_py.kernels.simd import (
+    BUNDLE,
     LANES,
     Doubles,
     Floats,
     add_lanes,
     load,
+    load_bundle,
     load_lanes,
+    splat_bundle,
     splat_lanes,
     store,
 )
@@ -22,6 +25,7 @@ from singa_py.kernels.strides import contiguous, require, step
 from singa_py.kernels.target import WIDTH
 
 _STRIP = 512  # columns summed together, so that their running sums stay in the first-level cache
+_BAND = 8  # rows that are added in registers. More would be too many streams to prefetch.
 
 
 @Kernel
@@ -33,12 +37,13 @@ def _down_grains(
         number, start = item // strips, item % strips * _STRIP
         count, first = min(_STRIP, columns - start), number * grain
         total = out + (number * columns + start)
-        for row in range(first, min(rows, first + grain)):
-            source = x + (row * x_step + start)
-            for j in range(0, count, WIDTH):
-                value = load(source + j, count - j)
-                if row > first:
-                    value = load(total + j, count - j) + value
+        stop = min(rows, first + grain)
+        for band in range(first, stop, _BAND):
+            for j in range(0, count, BUNDLE):
+                # -0 + x is x, even for x = -0.
+                value = load_bundle(total + j, count - j) if band > first else splat_bundle(-0.0)
+                for row in range(band, min(stop, band + _BAND)):
+                    value = value + load_bundle(x + (row * x_step + start + j), count - j)
                 store(total + j, value, count - j)
 
 

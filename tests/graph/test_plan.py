@@ -1,6 +1,7 @@
 """A plan must equal eager evaluation, grain by grain, bit for bit."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,6 +119,22 @@ def assert_plan_equals_eager(model, x, grain):
 def test_random_graphs(moves, rows, grain, threads):
     set_threads(threads)
     assert_plan_equals_eager(Model(moves), normal(0, rows, 2, 6, 5), grain)
+
+
+@pytest.mark.parametrize(("stride", "padding", "threads"), [(1, 1, 1), (1, 0, 2), (2, 1, 3)])
+def test_layers_wide_enough_to_skip_zeros(stride, padding, threads, monkeypatch):
+    def block(m, x, _):
+        filters = m.weight(32, x.dim.shape[0], 3, 3)
+        return g.max_pool2d(g.relu(g.conv2d(x, filters, m.weight(32), stride, padding)), 2)
+
+    def layer(m, x, _):
+        return g.relu(g.linear(g.reshape(x, (x.dim.size,)), m.weight(40, x.dim.size), m.weight(40)))
+
+    monkeypatch.setitem(MOVES, "block", block)
+    monkeypatch.setitem(MOVES, "layer", layer)
+    set_threads(threads)
+    model = Model([(move, 0) for move in ("block", "block", "layer", "dropout", "layer")])
+    assert_plan_equals_eager(model, normal(0, 70, 2, 16, 12), grain=32)
 
 
 def test_graphs_that_must_go_a_grain_at_a_time(monkeypatch):

@@ -51,7 +51,10 @@ class _Sliding(Op):
         return program.buffer(len(x), *self.window.positions(*x.shape[1:3]), channels)
 
 
+@dataclass(frozen=True)
 class _Conv2d(_Sliding):
+    zeros_in_input: bool = False
+    zeros_in_gradient: bool = False
     name = "conv2d"
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
@@ -67,28 +70,35 @@ class _Conv2d(_Sliding):
         bias = row_major(program, inputs[2][0]) if len(inputs) > 2 else None
         padded = convolution.pad(program, x, self.window.padding, self.window.padding)
         out = self.new_images(program, x, len(filters))
-        convolution.convolve(program, out, padded, filters, self.window, bias, self.relu)
+        convolution.convolve(
+            program, out, padded, filters, self.window, bias, self.relu, self.zeros_in_input
+        )
         return Result(_channels_first(out), (padded,))
 
     def backward(self, back: Backward) -> Gradients:
         program, (padded,), filters = back.program, back.saved, back.inputs[1][0]
-        gradient = _channels_last(program, back.gradient)
+        gradient, skip = _channels_last(program, back.gradient), self.zeros_in_gradient
         out: list[np.ndarray | None] = [None] * len(back.inputs)
         if back.wanted[1]:
             out[1] = sums = back.buffer(1)
-            convolution.filter_gradient(program, sums, padded, gradient, self.window, back.grain)
+            convolution.filter_gradient(
+                program, sums, padded, gradient, self.window, back.grain, skip
+            )
         if back.wanted[2:] == [True]:
             out[2] = sums = back.buffer(2)
             pixels = gradient.reshape(-1, len(filters))
             sum_grains(program, sums, pixels, back.grain * len(pixels) // len(gradient))
         if back.wanted[0]:
             images = program.buffer(*back.inputs[0].transpose(0, 2, 3, 1).shape)
-            convolution.image_gradient(program, images, gradient, filters, self.window)
+            convolution.image_gradient(program, images, gradient, filters, self.window, skip)
             out[0] = _channels_first(images)
         return out
 
     def with_relu_after(self) -> Op:
         return replace(self, relu=True)
+
+    def expecting_zeros(self, in_input: bool, in_gradient: bool) -> Op:
+        return replace(self, zeros_in_input=in_input, zeros_in_gradient=in_gradient)
 
 
 class _Pool(_Sliding):

@@ -8,6 +8,7 @@ import numpy as np
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.kernels import skipping
 from singa_py.kernels.copies import row_major
 from singa_py.kernels.product import grain_product, product
 from singa_py.kernels.program import Program
@@ -21,6 +22,8 @@ def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
 @dataclasses.dataclass(frozen=True)
 class _Linear(Op):
     relu: bool = False
+    zeros_in_input: bool = False
+    zeros_in_gradient: bool = False
     name = "linear"
     postpones_shared_gradients = True
 
@@ -35,7 +38,8 @@ class _Linear(Op):
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         x, weight, *bias = (_as_rows(program, array) for array in inputs)
         out = program.buffer(len(x), len(weight))
-        product(program, out, x, weight.T, bias[0][0] if bias else None, self.relu)
+        multiply = skipping.product if self.zeros_in_input else product
+        multiply(program, out, x, weight.T, bias[0][0] if bias else None, self.relu)
         return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight))
 
     def backward(self, back: Backward) -> Gradients:
@@ -45,15 +49,22 @@ class _Linear(Op):
         grain_rows = back.grain * len(x) // len(back.value)
         out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
         if out[0] is not None:
-            product(program, out[0].reshape(x.shape), gradient, weight)
+            multiply = skipping.product if self.zeros_in_gradient else product
+            multiply(program, out[0].reshape(x.shape), gradient, weight)
         if out[1] is not None:
-            grain_product(program, out[1], gradient.T, x, grain_rows)
+            if self.zeros_in_gradient and skipping.repays(len(weight), grain_rows, x.shape[1]):
+                skipping.grain_products(program, out[1][:, None], gradient.T, x[None], grain_rows)
+            else:
+                grain_product(program, out[1], gradient.T, x, grain_rows)
         if len(out) > 2 and out[2] is not None:
             sum_grains(program, out[2], gradient, grain_rows)
         return out
 
     def with_relu_after(self) -> Op:
-        return _Linear(relu=True)
+        return dataclasses.replace(self, relu=True)
+
+    def expecting_zeros(self, in_input: bool, in_gradient: bool) -> Op:
+        return dataclasses.replace(self, zeros_in_input=in_input, zeros_in_gradient=in_gradient)
 
 
 _LINEAR = _Linear()
