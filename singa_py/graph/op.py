@@ -113,6 +113,10 @@ class Op(ABC):
         """One op for a batch whose row i is the example of ops[i]. See `merge_key`."""
         return self
 
+    def without_backward(self) -> "Op":
+        """This op where no gradient will follow, if it can then save less."""
+        return self
+
     def with_relu_after(self) -> "Op | None":
         """This op and a relu of its result in one pass, if it can do that."""
         return None

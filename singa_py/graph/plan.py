@@ -96,6 +96,8 @@ def capture(
             raise ValueError("a static model cannot use add_lookup: use embedding, with scope.ids")
         if isinstance(op, Whole):
             nodes.ops[number] = Input(op.parameter.value[None])
+    if not gradients:
+        nodes.ops = [op.without_backward() for op in nodes.ops]
     _fuse_relus(nodes, kept={output._number for output in outputs})
     expect_zeros(nodes)
     values = Values()

@@ -1,89 +1,80 @@
-"""One step of an LSTM or a GRU, and its gradient, for up to `count` units of one example.
+"""One step of an LSTM or a GRU, and its gradient, for a panel of one example's units.
 
-A unit's gates lie `units` apart. `state` and `memory` point at the values before the step, and
-those after it lie `after` further on. `carried` is a gradient handed from step to step.
+A step leaves a *record* of RECORD_ROWS rows, each as wide as a panel: `now`, after that of the step
+`before`. The first record is zeros. The sums `of_input` and `of_state` have a row for each gate,
+`apart` from one another. `carried` is a gradient handed from step to step.
 """
 
 from singa_py.kernels.functions import sigmoid, tanh
-from singa_py.kernels.simd import Floats, Vector, fma, inline, load, store
-from singa_py.kernels.target import TILE_SIZE, WIDTH
+from singa_py.kernels.simd import Floats, Vector, fma, inline, load_panel, store
+from singa_py.kernels.target import TILE_COLUMNS
+
+RECORD_ROWS = 5
 
 
 @inline
-def _from_state(tiles: Floats, bias: Floats, gate: int, units: int, count: int) -> Vector:
-    return load(tiles + gate * TILE_SIZE, WIDTH) + load(bias + gate * units, count)
+def _row(rows: Floats, number: int, apart: int = TILE_COLUMNS) -> Vector:
+    return load_panel(rows + number * apart, TILE_COLUMNS)
 
 
 @inline
-def _activate(
-    gates: Floats, tiles: Floats, bias: Floats, gate: int, units: int, count: int, is_tanh: bool
-) -> None:
-    """Replace the input's half of a gate by the gate's value."""
-    total = load(gates + gate * units, count) + _from_state(tiles, bias, gate, units, count)
-    store(gates + gate * units, tanh(total) if is_tanh else sigmoid(total), count)
+def _write(out: Floats, rows: tuple[Vector, ...], apart: int, count: int) -> None:
+    for number, row in enumerate(rows):
+        store(out + number * apart, row, count)
 
 
 @inline
-def lstm(
-    gates: Floats, tiles: Floats, bias: Floats, state: Floats, memory: Floats,
-    after: int, units: int, count: int,
-) -> None:  # fmt: skip
-    """`memory` holds c."""
-    for gate in range(4):
-        _activate(gates, tiles, bias, gate, units, count, gate == 2)
-    i, f = load(gates, count), load(gates + units, count)
-    g, o = load(gates + 2 * units, count), load(gates + 3 * units, count)
-    c = fma(f, load(memory, count), i * g)
-    store(memory + after, c, count)
-    store(state + after, o * tanh(c), count)
+def _total(of_input: Floats, of_state: Floats, gate: int, apart: int) -> Vector:
+    return _row(of_input, gate, apart) + _row(of_state, gate, apart)
+
+
+@inline
+def lstm(now: Floats, before: Floats, of_input: Floats, of_state: Floats, apart: int) -> Vector:
+    i = sigmoid(_total(of_input, of_state, 0, apart))
+    f = sigmoid(_total(of_input, of_state, 1, apart))
+    g = tanh(_total(of_input, of_state, 2, apart))
+    o = sigmoid(_total(of_input, of_state, 3, apart))
+    c = fma(f, _row(before, 4), i * g)
+    _write(now, (i, f, g, o, c), TILE_COLUMNS, TILE_COLUMNS)
+    return o * tanh(c)
 
 
 @inline
 def lstm_gradient(
-    dh: Vector, carried: Floats, of_inputs: Floats, of_states: Floats, gates: Floats,
-    state: Floats, memory: Floats, after: int, units: int, count: int,
+    dh: Vector, carried: Floats, now: Floats, before: Floats,
+    of_input: Floats, of_state: Floats, apart: int, count: int,
 ) -> None:  # fmt: skip
-    i, f = load(gates, count), load(gates + units, count)
-    g, o = load(gates + 2 * units, count), load(gates + 3 * units, count)
-    squashed = tanh(load(memory + after, count))
-    dc = fma(dh * o, fma(-squashed, squashed, 1.0), load(carried, count))
-    store(carried, dc * f, count)
-    store(of_states, dc * g * (i * (1.0 - i)), count)
-    store(of_states + units, dc * load(memory, count) * (f * (1.0 - f)), count)
-    store(of_states + 2 * units, dc * i * fma(-g, g, 1.0), count)
-    store(of_states + 3 * units, dh * squashed * (o * (1.0 - o)), count)
+    """The two sums have one gradient, so only `of_state` is written."""
+    i, f, g, o = _row(now, 0), _row(now, 1), _row(now, 2), _row(now, 3)
+    squashed = tanh(_row(now, 4))
+    dc = fma(dh * o, fma(-squashed, squashed, 1.0), _row(carried, 0))
+    store(carried, dc * f, TILE_COLUMNS)
+    di, df = dc * g * (i * (1.0 - i)), dc * _row(before, 4) * (f * (1.0 - f))
+    dg, do = dc * i * fma(-g, g, 1.0), dh * squashed * (o * (1.0 - o))
+    _write(of_state, (di, df, dg, do), apart, count)
 
 
 @inline
-def gru(
-    gates: Floats, tiles: Floats, bias: Floats, state: Floats, memory: Floats,
-    after: int, units: int, count: int,
-) -> None:  # fmt: skip
-    """`memory` holds the state's half of n, which r scales."""
-    for gate in range(2):
-        _activate(gates, tiles, bias, gate, units, count, False)
-    r, z = load(gates, count), load(gates + units, count)
-    half = _from_state(tiles, bias, 2, units, count)
-    n = tanh(fma(r, half, load(gates + 2 * units, count)))
-    store(gates + 2 * units, n, count)
-    store(memory + after, half, count)
-    store(state + after, fma(z, load(state, count) - n, n), count)
+def gru(now: Floats, before: Floats, of_input: Floats, of_state: Floats, apart: int) -> Vector:
+    r = sigmoid(_total(of_input, of_state, 0, apart))
+    z = sigmoid(_total(of_input, of_state, 1, apart))
+    half = _row(of_state, 2, apart)
+    n = tanh(fma(r, half, _row(of_input, 2, apart)))
+    h = fma(z, _row(before, 4) - n, n)
+    _write(now, (r, z, n, half, h), TILE_COLUMNS, TILE_COLUMNS)
+    return h
 
 
 @inline
 def gru_gradient(
-    dh: Vector, carried: Floats, of_inputs: Floats, of_states: Floats, gates: Floats,
-    state: Floats, memory: Floats, after: int, units: int, count: int,
+    dh: Vector, carried: Floats, now: Floats, before: Floats,
+    of_input: Floats, of_state: Floats, apart: int, count: int,
 ) -> None:  # fmt: skip
-    r, z, n = load(gates, count), load(gates + units, count), load(gates + 2 * units, count)
-    dh = dh + load(carried, count)
-    store(carried, dh * z, count)
+    r, z, n, half = _row(now, 0), _row(now, 1), _row(now, 2), _row(now, 3)
+    dh = dh + _row(carried, 0)
+    store(carried, dh * z, TILE_COLUMNS)
     dn = dh * (1.0 - z) * fma(-n, n, 1.0)
-    dr = dn * load(memory + after, count) * (r * (1.0 - r))
-    dz = dh * (load(state, count) - n) * (z * (1.0 - z))
-    store(of_inputs, dr, count)
-    store(of_inputs + units, dz, count)
-    store(of_inputs + 2 * units, dn, count)
-    store(of_states, dr, count)
-    store(of_states + units, dz, count)
-    store(of_states + 2 * units, dn * r, count)
+    dr = dn * half * (r * (1.0 - r))
+    dz = dh * (_row(before, 4) - n) * (z * (1.0 - z))
+    _write(of_input, (dr, dz, dn), apart, count)
+    _write(of_state, (dr, dz, dn * r), apart, count)

@@ -49,7 +49,9 @@ _TASK_WORDS = len(Matrix._fields) + 4  # and the task's rows and columns
 
 
 @inline
-def _pack(panel: Floats, b: Floats, k_step: int, column_step: int, depth: int, count: int) -> None:
+def pack_panel(
+    panel: Floats, b: Floats, k_step: int, column_step: int, depth: int, count: int
+) -> None:
     # Spare columns are zeroed, as leftovers could be subnormal and slow.
     if column_step == 1:
         for k in range(depth):
@@ -128,7 +130,7 @@ def _blocks(
             if j + count == column_stop:
                 following = b + ((k + depth) * b_k_step + column_start * b_column_step)
             if not (few_rows and b_column_step == 1 and count == TILE_COLUMNS):
-                _pack(packed, panel, b_k_step, b_column_step, depth, count)
+                pack_panel(packed, panel, b_k_step, b_column_step, depth, count)
                 panel, panel_step = packed, TILE_COLUMNS
             fetched = 0
             for i in range(row_start, row_stop, TILE_ROWS):

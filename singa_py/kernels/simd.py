@@ -13,7 +13,7 @@ from numba import extending, njit, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from singa_py.kernels.target import WIDTH
+from singa_py.kernels.target import TILE_COLUMNS, WIDTH
 
 LANES = 16
 """The logical lanes of a long reduction, on every CPU."""
@@ -256,6 +256,10 @@ def _splatter(width: int) -> Any:
 load, load_lanes, load_bundle = _loader(WIDTH), _loader(LANES), _loader(BUNDLE)
 splat, splat_lanes, splat_one = _splatter(WIDTH), _splatter(LANES), _splatter(1)
 splat_bundle = _splatter(BUNDLE)
+
+
+# A row of a register tile, or of a packed panel.
+load_panel, splat_panel = _loader(TILE_COLUMNS), _splatter(TILE_COLUMNS)
 
 
 @intrinsic

@@ -1,5 +1,6 @@
 """The one hot loop: a tile of a matrix product, held in vector registers."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -19,24 +20,22 @@ from singa_py.kernels.simd import (
 )
 from singa_py.kernels.target import TILE_ROWS, TILE_SIZE, TILE_VECTORS, UNROLL, WIDTH
 
+SHORT_ROWS = TILE_ROWS - 2  # so that a mix of both tiles fits any even number of rows but the least
 
-@intrinsic
-def multiply_tile(
-    typing: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
-    b: Any, b_step: Any, depth: Any, grain: Any,
-) -> Lowering:  # fmt: skip
+
+def _tile(height: int, tile: Any, a: Any, a_rows: Any, a_columns: Any, b: Any) -> Lowering:
     """For k in range(depth): sum[i, j] = fma(a[a_rows[i] + a_columns[k]], b[k * b_step + j], sum).
 
     The sums start from +0, or from `tile` if `resume`, and end in `tile`. Each `grain` of k is a
     chain of its own; finished chains wait in the tiles after `tile`, and are added by the tree.
-    The whole tile is always computed, so `a_rows` needs TILE_ROWS valid entries and each row of
+    The whole tile is always computed, so `a_rows` needs `height` valid entries and each row of
     `b` TILE_COLUMNS readable floats.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         tile, resume, a, a_rows, a_columns, b, b_step, depth, grain = values
         zero = ir.VectorType(F32, WIDTH)(None)
-        sums = [cgutils.alloca_once_value(builder, zero) for _ in range(TILE_SIZE // WIDTH)]
+        sums = [cgutils.alloca_once_value(builder, zero) for _ in range(height * TILE_VECTORS)]
         held = cgutils.alloca_once_value(builder, I64(0))
         done = cgutils.alloca_once_value(builder, I64(0))
 
@@ -52,7 +51,7 @@ def multiply_tile(
             builder.store(builder.add(builder.load(counter), I64(amount)), counter)
             return builder.load(counter)
 
-        rows = [at(a, builder.load(at(a_rows, i))) for i in range(TILE_ROWS)]
+        rows = [at(a, builder.load(at(a_rows, i))) for i in range(height)]
 
         def add_product(k: Any) -> None:
             column, b_row = builder.load(at(a_columns, k)), at(b, builder.mul(k, b_step))
@@ -91,3 +90,17 @@ def multiply_tile(
 
     number = types.int64
     return types.void(tile, types.boolean, a, a_rows, a_columns, b, number, number, number), emit
+
+
+def _of_height(height: int) -> Callable[..., None]:
+    @intrinsic
+    def multiply(
+        typing: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
+        b: Any, b_step: Any, depth: Any, grain: Any,
+    ) -> Lowering:  # fmt: skip
+        return _tile(height, tile, a, a_rows, a_columns, b)
+
+    return multiply
+
+
+multiply_tile, multiply_short_tile = _of_height(TILE_ROWS), _of_height(SHORT_ROWS)

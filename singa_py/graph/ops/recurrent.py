@@ -1,7 +1,7 @@
 """Recurrent layers over (time, features) examples, each as one op."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,20 +9,32 @@ from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.copies import copy, row_major
-from singa_py.kernels.product import grain_product, product
-from singa_py.kernels.program import Program, ceil_div
-from singa_py.kernels.recurrence import GRU, LSTM, Cell, History
+from singa_py.kernels.product import grain_product, product, spaced_rows
+from singa_py.kernels.program import Program
+from singa_py.kernels.recurrence import GRU, LSTM, Cell
 from singa_py.kernels.sums import sum_grains
 
 
-def _weight_gradient(back: Backward, position: int, sums: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """From the gradient of x @ weight.T, a row for each step of each example."""
-    out = back.buffer(position)
+def _parameter_gradients(
+    back: Backward, sums: np.ndarray, factors: np.ndarray, outs: list[tuple[np.ndarray, slice]]
+) -> None:
+    """Fill each of `outs` with the gradient of the weights of its stretch of the factors.
+
+    That of their `sums` is given. Both have a row for each time of each example.
+    """
+    program, (batch, time, count) = back.program, sums.shape
+    start, stop = min(span.start for _, span in outs), max(span.stop for _, span in outs)
+    left = spaced_rows(program, stop - start, batch * time)
+    copy(program, left.reshape(-1, batch, time), factors[:, :time, start:stop].transpose(2, 0, 1))
     # Made transposed, so that the larger operand is the one that is packed, and is read only once.
-    transposed = back.program.buffer(*out.swapaxes(1, 2).shape)
-    grain_product(back.program, transposed, x.transpose(2, 0, 1), sums, back.grain * x.shape[1])
-    copy(back.program, out, transposed.swapaxes(1, 2))
-    return out
+    parts = program.buffer(max(len(out) for out, _ in outs), stop - start, count)
+    grain_product(program, parts, left, sums.reshape(-1, count), back.grain * time)
+    for out, span in outs:
+        own = parts[:, span.start - start : span.stop - start].mT
+        if len(out) == len(own):
+            copy(program, out.reshape(own.shape), own)
+        else:  # a tied neighbour needed each grain's gradient
+            sum_grains(program, out, row_major(program, own), 1)
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class _Recurrent(Op):
     cell: Cell
     biases: tuple[int, ...]
     """Which of them follow the weights: 0 is bias_ih, and 1 bias_hh."""
+    keeps_records: bool = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         x, weight_ih, weight_hh, *biases = inputs
@@ -48,33 +61,34 @@ class _Recurrent(Op):
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         weight_ih, weight_hh, *given = (row_major(program, array[0]) for array in inputs[1:])
-        biases = dict(zip(self.biases, given, strict=True))
-        history = self.cell.forward(
-            program, inputs[0], weight_ih, weight_hh, biases.get(0), biases.get(1)
-        )
-        return Result(history.states[:, 1:], (weight_ih, weight_hh, *history))
+        sums, units = weight_hh.shape
+        biases = [np.full(sums, zero, np.float32) for zero in (-0.0, 0.0)]  # -0 + x is x
+        for half, bias in zip(self.biases, given, strict=True):
+            biases[half] = bias
+        weights = [weight_hh, biases[1][:, None], weight_ih, biases[0][:, None]]
+        history = self.cell.forward(program, inputs[0], weights, self.keeps_records)
+        return Result(history.factors[:, 1:, :units], (weight_ih, weight_hh, *history))
 
     def backward(self, back: Backward) -> Gradients:
-        program, x, (weight_ih, weight_hh, *rest) = back.program, back.inputs[0], back.saved
-        history = History(*rest)
-        halves = self.cell.backward(program, back.gradient, weight_hh, history)
-        rows = [half.reshape(-1, len(weight_hh)) for half in halves]
-        out: list[np.ndarray | None] = [None] * len(back.inputs)
-        if back.wanted[0]:
-            out[0] = of_x = program.buffer(*x.shape)
-            product(program, of_x, halves[0], weight_ih)
-        for half, factor in enumerate((x, history.states[:, :-1])):
-            if back.wanted[1 + half]:
-                out[1 + half] = _weight_gradient(back, 1 + half, rows[half], factor)
-        by_grain = None
-        for position, half in enumerate(self.biases, start=3):
-            if back.wanted[position]:
-                if by_grain is None or halves[0] is not halves[1]:
-                    by_grain = program.buffer(ceil_div(len(x), back.grain), len(weight_hh))
-                    sum_grains(program, by_grain, rows[half], back.grain * x.shape[1])
-                out[position] = total = back.buffer(position)
-                sum_grains(program, total, by_grain, 1)
+        program, (weight_ih, weight_hh, factors, records) = back.program, back.saved
+        halves = self.cell.backward(program, back.gradient, weight_hh, records)
+        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
+        if out[0] is not None:
+            product(program, out[0], halves[0], weight_ih)
+        units, width = weight_hh.shape[1], factors.shape[2]
+        of_weights = slice(units + 1, width - 1), slice(0, units)
+        of_biases = slice(width - 1, width), slice(units, units + 1)
+        spans = [*enumerate(of_weights), *((half, of_biases[half]) for half in self.biases)]
+        by_sums: dict[int, list[tuple[np.ndarray, slice]]] = {}
+        for target, (half, span) in zip(out[1:], spans, strict=True):
+            if target is not None:
+                by_sums.setdefault(0 if halves[0] is halves[1] else half, []).append((target, span))
+        for half, outs in by_sums.items():
+            _parameter_gradients(back, halves[half], factors, outs)
         return out
+
+    def without_backward(self) -> Op:
+        return replace(self, keeps_records=False)
 
 
 def _recur(cell: Cell, operands: Sequence[Expression], *biases: Expression | None) -> Expression:
