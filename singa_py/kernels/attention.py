@@ -1,105 +1,108 @@
-"""Self-attention, a whole head at a time, so that its scores stay in the first-level cache.
+"""What attention needs beyond plain products, on stacks (examples, heads, rows, columns).
 
 When causal, row i of a matrix of scores ends at column i, and what lies beyond affects nothing.
 Zeros there would not do: a later infinity times zero would reach an earlier position as NaN.
 """
 
-import math
-
 import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.functions import exp
-from singa_py.kernels.product import MULTIPLY_ADDS_PER_FLOAT, pack_panel, spaced_rows
-from singa_py.kernels.program import Program, split
+from singa_py.kernels.product import MULTIPLY_ADDS_PER_FLOAT
+from singa_py.kernels.program import Program, ceil_div, split
 from singa_py.kernels.simd import (
     LANES,
     Floats,
+    Ints,
+    Vector,
     add_lanes,
     fma,
     inline,
     keep_first,
+    load,
     load_lanes,
-    load_panel,
+    splat,
     splat_lanes,
-    splat_panel,
     store,
 )
-from singa_py.kernels.strides import contiguous, require, step
-from singa_py.kernels.target import TILE_COLUMNS
+from singa_py.kernels.strides import offsets, require, step
+from singa_py.kernels.target import WIDTH
 
-_BAND = 4  # rows of a product held in registers
+_BAND = 4  # rows of a product held in registers, as two vectors each
+_SOFTMAX_COST = 8  # in floats touched, for sizing tasks
+
+
+@inline
+def _add_term(weight: float, b: Floats, count: int, sums: tuple[Vector, Vector]) -> Vector:
+    low, high = load(b, count), load(b + WIDTH, count - WIDTH)
+    return fma(weight, low, sums[0]), fma(weight, high, sums[1])
 
 
 @inline
 def _band(
-    out: Floats, out_step: int, a: Floats, a_row_step: int, a_k_step: int, panel: Floats,
+    out: Floats, out_step: int, a: Floats, a_row_step: int, a_k_step: int, b: Floats, b_step: int,
     shared: int, last: int, causal: int, count: int,
 ) -> None:  # fmt: skip
     """Rows 0 to `last`, which all have `shared` terms. If causal, row i has i more."""
     a1, a2, a3 = a + min(1, last) * a_row_step, a + min(2, last) * a_row_step, a + last * a_row_step
-    s0 = s1 = s2 = s3 = splat_panel(0.0)
+    s0 = s1 = s2 = s3 = splat(0.0), splat(0.0)
     for k in range(shared):
-        row, place = load_panel(panel + k * TILE_COLUMNS, TILE_COLUMNS), k * a_k_step
-        s0, s1 = fma(a[place], row, s0), fma(a1[place], row, s1)
-        s2, s3 = fma(a2[place], row, s2), fma(a3[place], row, s3)
-    for i in range(_BAND):
-        store(out + i * out_step, s0, count)
-        if i == last:
-            break
-        if causal:
-            k = shared + i
-            row, place = load_panel(panel + k * TILE_COLUMNS, TILE_COLUMNS), k * a_k_step
-            s1, s2, s3 = fma(a1[place], row, s1), fma(a2[place], row, s2), fma(a3[place], row, s3)
-        s0, s1, s2, a1, a2 = s1, s2, s3, a2, a3
+        row, place = b + k * b_step, k * a_k_step
+        s0, s1 = _add_term(a[place], row, count, s0), _add_term(a1[place], row, count, s1)
+        s2, s3 = _add_term(a2[place], row, count, s2), _add_term(a3[place], row, count, s3)
+    for i in range(last + 1):
+        for k in range(shared, shared + i * causal):
+            s0 = _add_term(a[i * a_row_step + k * a_k_step], b + k * b_step, count, s0)
+        store(out + i * out_step, s0[0], count)
+        store(out + (i * out_step + WIDTH), s0[1], count - WIDTH)
+        s0, s1, s2 = s1, s2, s3
 
 
-@inline
-def _score(
-    out: Floats, out_step: int, a: Floats, a_step: int, b: Floats, b_step: int,
-    panel: Floats, time: int, size: int, causal: int,
-) -> None:  # fmt: skip
-    """out (time, time) = a (time, size) @ b.T"""
-    for j in range(0, time, TILE_COLUMNS):
-        pack_panel(panel, b + j * b_step, 1, b_step, size, min(TILE_COLUMNS, time - j))
-        for i in range(j if causal else 0, time, _BAND):
-            last, target = min(_BAND, time - i) - 1, out + (i * out_step + j)
-            _band(target, out_step, a + i * a_step, a_step, 1, panel, size, last, 0, time - j)
-
-
-@inline
+@Kernel
 def _mix(
-    out: Floats, out_step: int, weights: Floats, row_step: int, k_step: int, x: Floats, x_step: int,
-    panel: Floats, time: int, size: int, causal: int,
+    task: int, share: int, matrices: int, time: int, columns: int, causal: int,
+    out: Floats, out_starts: Ints, out_step: int, a: Floats, a_starts: Ints, a_row_step: int,
+    b: Floats, b_starts: Ints, b_step: int, a_k_step: int,
 ) -> None:  # fmt: skip
-    """out (time, size) = weights (time, time) @ x"""
-    for j in range(0, size, TILE_COLUMNS):
-        pack_panel(panel, x + j, x_step, 1, time, size - j)
-        for i in range(0, time, _BAND):
+    bands = (time + _BAND - 1) // _BAND
+    for item in range(task * share, min(matrices * bands, (task + 1) * share)):
+        matrix, i = item // bands, item % bands * _BAND
+        for j in range(0, columns, 2 * WIDTH):
             _band(
-                out + (i * out_step + j), out_step, weights + i * row_step, row_step, k_step, panel,
-                i + 1 if causal else time, min(_BAND, time - i) - 1, causal, size - j,
+                out + (out_starts[matrix] + i * out_step + j), out_step,
+                a + (a_starts[matrix] + i * a_row_step), a_row_step, a_k_step,
+                b + (b_starts[matrix] + j), b_step,
+                i + 1 if causal else time, min(_BAND, time - i) - 1, causal, columns - j,
             )  # fmt: skip
 
 
-@inline
-def _mix_transposed(
-    out: Floats, out_step: int, weights: Floats, row_step: int, x: Floats, x_step: int,
-    panel: Floats, time: int, size: int, causal: int,
-) -> None:  # fmt: skip
-    """out = weights.T @ x. With time reversed, that is lower triangular again."""
-    last = time - 1
-    _mix(
-        out + last * out_step, -out_step, weights + last * (row_step + 1), -1, -row_step,
-        x + last * x_step, -x_step, panel, time, size, causal,
-    )  # fmt: skip
+def mix(
+    program: Program, out: np.ndarray, weights: np.ndarray, x: np.ndarray, causal: bool
+) -> None:
+    """out = weights @ x: an element is one chain of fused multiply-adds over the row, from +0."""
+    *stack, time, columns = x.shape
+    fits = out.shape == x.shape and weights.shape == (*stack, time, time)
+    require(fits and step(out, -1) == step(x, -1) == 1, "mix", out, weights, x)
+    matrices, work = x.size // (time * columns), _BAND * time * columns // MULTIPLY_ADDS_PER_FLOAT
+    tasks, share = split(matrices * ceil_div(time, _BAND), work)
+    arrays = [part for y in (out, weights, x) for part in (y, offsets(y, slice(-2)), step(y, -2))]
+    program.call(_mix, tasks, share, matrices, time, columns, causal, *arrays, step(weights, -1))
 
 
-@inline
-def _weigh(scores: Floats, row_step: int, time: int, causal: int, scale: float) -> None:
-    """Replace each row by exp((row - its largest) * scale), over the sum of those in lanes."""
-    for i in range(time):
-        row, count = scores + i * row_step, i + 1 if causal else time
+def mix_transposed(
+    program: Program, out: np.ndarray, weights: np.ndarray, x: np.ndarray, causal: bool
+) -> None:
+    """out = weights.T @ x, with chains that run up the columns of `weights` from the last row."""
+    flipped = weights.swapaxes(-1, -2)[..., ::-1, ::-1]  # which makes it lower triangular again
+    mix(program, out[..., ::-1, :], flipped, x[..., ::-1, :], causal)
+
+
+@Kernel
+def _softmax(
+    task: int, share: int, rows: int, time: int, causal: int, scale: float, x: Floats, starts: Ints
+) -> None:
+    for number in range(task * share, min(rows, (task + 1) * share)):
+        row, count = x + starts[number], number % time + 1 if causal else time
         largest, lanes = row[0], splat_lanes(0.0)
         for j in range(1, count):
             largest = row[j] if row[j] > largest else largest
@@ -112,14 +115,14 @@ def _weigh(scores: Floats, row_step: int, time: int, causal: int, scale: float) 
             store(row + j, load_lanes(row + j, time - j) / total, time - j)
 
 
-@inline
-def _weigh_gradient(
-    gradient: Floats, weights: Floats, row_step: int, time: int, causal: int, scale: float
-) -> None:
-    """Replace the weights' gradient g by the scores': (g - sum(g * weights)) * weights * scale."""
-    for i in range(time):
-        row, weight, lanes = gradient + i * row_step, weights + i * row_step, splat_lanes(0.0)
-        count = i + 1 if causal else time
+@Kernel
+def _softmax_gradient(
+    task: int, share: int, rows: int, time: int, causal: int, scale: float, x: Floats, starts: Ints,
+    weights: Floats,
+) -> None:  # fmt: skip
+    for number in range(task * share, min(rows, (task + 1) * share)):
+        row, weight, lanes = x + starts[number], weights + starts[number], splat_lanes(0.0)
+        count = number % time + 1 if causal else time
         for j in range(0, count, LANES):
             terms = load_lanes(row + j, time - j) * load_lanes(weight + j, time - j)
             lanes = lanes + keep_first(terms, count - j)
@@ -129,79 +132,23 @@ def _weigh_gradient(
             store(row + j, centred * load_lanes(weight + j, time - j) * scale, time - j)
 
 
-@Kernel
-def _forward(
-    task: int, share: int, batch: int, heads: int, time: int, size: int, causal: int, scale: float,
-    qkv: Floats, weights: Floats, row_step: int, panels: Floats, out: Floats,
-) -> None:  # fmt: skip
-    width, panel = heads * size, panels + task * max(time, size) * TILE_COLUMNS
-    for item in range(task * share, min(batch * heads, (task + 1) * share)):
-        example, column = item // heads * time * width, item % heads * size
-        q, own, apart = qkv + (3 * example + column), weights + item * time * row_step, 3 * width
-        _score(own, row_step, q, apart, q + width, apart, panel, time, size, causal)
-        _weigh(own, row_step, time, causal, scale)
-        mixed = out + (example + column)
-        _mix(mixed, width, own, row_step, 1, q + 2 * width, apart, panel, time, size, causal)
+def _each_row(
+    program: Program, kernel: Kernel, scale: float, causal: bool, x: np.ndarray, *others: np.ndarray
+) -> None:
+    time, starts = x.shape[-1], offsets(x, slice(-1))
+    alike = all((y.shape, y.strides) == (x.shape, x.strides) for y in others)
+    require(alike and x.shape[-2] == time and step(x, -1) == 1, kernel.name, x, *others)
+    tasks, share = split(len(starts), _SOFTMAX_COST * time)
+    program.call(kernel, tasks, share, len(starts), time, causal, scale, x, starts, *others)
 
 
-@Kernel
-def _backward(
-    task: int, share: int, batch: int, heads: int, time: int, size: int, causal: int, scale: float,
-    qkv: Floats, weights: Floats, row_step: int, panels: Floats, gradient: Floats, scratch: Floats,
-    out: Floats,
-) -> None:  # fmt: skip
-    width, panel = heads * size, panels + task * max(time, size) * TILE_COLUMNS
-    of_scores, apart = scratch + task * time * row_step, 3 * width
-    for item in range(task * share, min(batch * heads, (task + 1) * share)):
-        example, column = item // heads * time * width, item % heads * size
-        q, of_q = qkv + (3 * example + column), out + (3 * example + column)
-        own, of_mixed = weights + item * time * row_step, gradient + (example + column)
-        sizes = panel, time, size, causal
-        _mix_transposed(of_q + 2 * width, apart, own, row_step, of_mixed, width, *sizes)
-        _score(of_scores, row_step, of_mixed, width, q + 2 * width, apart, *sizes)
-        _weigh_gradient(of_scores, own, row_step, time, causal, scale)
-        _mix(of_q, apart, of_scores, row_step, 1, q + width, apart, *sizes)
-        _mix_transposed(of_q + width, apart, of_scores, row_step, q, apart, *sizes)
+def weigh(program: Program, scores: np.ndarray, scale: float, causal: bool) -> None:
+    """Replace each row by exp((row - its largest) * scale), over the sum of those in lanes."""
+    _each_row(program, _softmax, scale, causal, scores)
 
 
-def _shared_arguments(
-    program: Program, qkv: np.ndarray, weights: np.ndarray, causal: bool
-) -> tuple[int, tuple[np.ndarray | int | float, ...]]:
-    """The number of tasks, and the arguments that both kernels begin with."""
-    (batch, time, columns), heads = qkv.shape, weights.shape[1]
-    size = columns // (3 * heads)
-    fits = columns == 3 * heads * size and weights.shape == (batch, heads, time, time)
-    require(fits and contiguous(qkv) and step(weights, -1) == 1, "attention", qkv, weights)
-    tasks, share = split(batch * heads, 2 * time * time * size // MULTIPLY_ADDS_PER_FLOAT)
-    scale = 1 / math.sqrt(size)  # IEEE 754 fixes a square root's bits
-    arrays = qkv, weights, _row_step(weights), program.buffer(tasks, max(time, size), TILE_COLUMNS)
-    return tasks, (share, batch, heads, time, size, causal, scale, *arrays)
-
-
-def _row_step(weights: np.ndarray) -> int:
-    return step(weights.reshape(-1, weights.shape[-1], copy=False), 0)
-
-
-def attend(
-    program: Program, qkv: np.ndarray, heads: int, causal: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """(batch, time, 3 * width) to (batch, time, width); and weights (batch, heads, time, time)."""
-    batch, time, columns = qkv.shape
-    weights = spaced_rows(program, batch, heads, time, time)
-    out = program.buffer(batch, time, columns // 3)
-    tasks, shared = _shared_arguments(program, qkv, weights, causal)
-    program.call(_forward, tasks, *shared, out)
-    return out, weights
-
-
-def attention_gradient(
-    program: Program, gradient: np.ndarray, qkv: np.ndarray, weights: np.ndarray, causal: bool
-) -> np.ndarray:
-    """That of `qkv`, from that of the result of `attend`."""
-    batch, time, width = gradient.shape
-    fits = qkv.shape == (batch, time, 3 * width) and contiguous(gradient)
-    require(fits, "attention", gradient, qkv)
-    tasks, shared = _shared_arguments(program, qkv, weights, causal)
-    scratch, out = program.buffer(tasks, time, _row_step(weights)), program.buffer(*qkv.shape)
-    program.call(_backward, tasks, *shared, gradient, scratch, out)
-    return out
+def weigh_gradient(
+    program: Program, gradient: np.ndarray, weights: np.ndarray, scale: float, causal: bool
+) -> None:
+    """Replace the weights' gradient g by the scores': (g - sum(g * weights)) * weights * scale."""
+    _each_row(program, _softmax_gradient, scale, causal, gradient, weights)

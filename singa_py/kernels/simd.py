@@ -259,7 +259,7 @@ splat_bundle = _splatter(BUNDLE)
 
 
 # A row of a register tile, or of a packed panel.
-load_panel, splat_panel = _loader(TILE_COLUMNS), _splatter(TILE_COLUMNS)
+load_panel = _loader(TILE_COLUMNS)
 
 
 @intrinsic

@@ -111,7 +111,7 @@ def lstm(
         c = fma(sigmoid(f), c, sigmoid(i) * tanh(g))
         h = sigmoid(o) * tanh(c)
 
-    The gradient of a weight or bias adds a grain's examples in order, each from its first step.
+    A weight's or bias's gradient is one chain over a grain's examples, each from its first step.
     """
     return _recur(LSTM, (x, weight_ih, weight_hh), bias_ih, bias_hh)
 
@@ -132,6 +132,6 @@ def gru(
         n = tanh(fma(sigmoid(xr + hr), hn, xn))
         h = fma(sigmoid(xz + hz), h - n, n)
 
-    The gradient of a weight or bias adds a grain's examples in order, each from its first step.
+    A weight's or bias's gradient is one chain over a grain's examples, each from its first step.
     """
     return _recur(GRU, (x, weight_ih, weight_hh), bias_ih, bias_hh)
