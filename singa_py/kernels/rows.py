@@ -6,11 +6,20 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, ceil_div, split
-from singa_py.kernels.simd import Bytes, Doubles, Floats, Ints, load, store
+from singa_py.kernels.simd import Bytes, Doubles, Floats, Ints, inline, load, prefetch, store
 from singa_py.kernels.strides import contiguous, require
 from singa_py.kernels.target import WIDTH
 
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
+ROWS_AHEAD = 16  # a row of a large table is a cache miss, so several must be on their way
+_LINE = 16  # floats in a cache line
+
+
+@inline
+def prefetch_row(row: Floats, columns: int) -> None:
+    """Its first two lines. The CPU follows a longer row by itself."""
+    prefetch(row)
+    prefetch(row + (min(columns, 2 * _LINE) - 1))
 
 
 def _gather_kernel(source: Any, name: str) -> Kernel:
@@ -98,6 +107,7 @@ def _take_rows(
     columns: int,
 ) -> None:
     for i in range(task * share, min(count, (task + 1) * share)):
+        prefetch_row(table + ids[min(count - 1, i + ROWS_AHEAD)] * columns, columns)
         if 0 <= ids[i] < rows:
             target, row = out + i * columns, table + ids[i] * columns
             for j in range(0, columns, WIDTH):

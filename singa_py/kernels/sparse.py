@@ -7,9 +7,12 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, split
-from singa_py.kernels.simd import Floats, Ints, load, store
-from singa_py.kernels.strides import contiguous, require
+from singa_py.kernels.simd import Floats, Ints, inline, load, stack_floats, store
+from singa_py.kernels.strides import require
 from singa_py.kernels.target import WIDTH
+
+_DIGIT_BITS = 12  # a digit's counts fit in the first cache
+_STACK_FLOATS = 64 * WIDTH  # a vector for each level of the tree
 
 
 class Rows(NamedTuple):
@@ -23,29 +26,104 @@ class Rows(NamedTuple):
         return cls(np.empty(0, np.int64), np.empty((0, columns), np.float32))
 
 
+@inline
+def _merge(order: Ints, keys: Ints, middle: int, count: int) -> None:
+    """The stable order of keys that ascend before `middle`, and from there on."""
+    left, right, place = 0, middle, 0
+    while left < middle and right < count:
+        takes_right = int(keys[right] < keys[left])  # as a number: a branch here is a coin toss
+        order[place] = left + takes_right * (right - left)
+        left, right, place = left + 1 - takes_right, right + takes_right, place + 1
+    rest = left if left < middle else right
+    for i in range(count - place):
+        order[place + i] = rest + i
+
+
+@inline
+def _radix_sort(order: Ints, keys: Ints, count: int, bits: int, spare: Ints) -> None:
+    """The stable order of keys below 2^bits. `spare` has room for them and a digit's counts."""
+    passes, starts = (bits + _DIGIT_BITS - 1) // _DIGIT_BITS, spare + count
+    width = (bits + passes - 1) // passes
+    mask = (1 << width) - 1
+    source, target = (spare, order) if passes % 2 else (order, spare)
+    for i in range(count):
+        source[i] = i
+    for done in range(passes):
+        shift = done * width
+        for digit in range(mask + 1):
+            starts[digit] = 0
+        for i in range(count):
+            starts[keys[i] >> shift & mask] += 1
+        start = 0
+        for digit in range(mask + 1):
+            starts[digit], start = start, start + starts[digit]
+        for i in range(count):
+            digit = keys[source[i]] >> shift & mask
+            target[starts[digit]] = source[i]
+            starts[digit] += 1
+        source, target = target, source
+
+
+@Kernel
+def _group(
+    task: int, keys: Ints, count: int, bits: int, levels: int, spare: Ints,
+    order: Ints, edges: Ints, ids: Ints, runs: Ints,
+) -> None:  # fmt: skip
+    """Sorts the entries. Row ids[i] then has those from edges[i], for i below runs[0]."""
+    falls, middle = 0, count
+    for i in range(1, count):
+        if keys[i] < keys[i - 1]:
+            falls, middle = falls + 1, i
+            if falls > 1:
+                break
+    if falls > 1:
+        _radix_sort(order, keys, count, bits, spare)
+    else:  # such as two siblings' sums
+        _merge(order, keys, middle, count)
+    run, last = 0, -1
+    for place in range(count):
+        row = keys[order[place]] >> levels
+        edges[run], ids[run] = place, row
+        run, last = run + int(row != last), row
+    edges[run], runs[0] = count, run
+
+
+@inline
+def _entry(number: int, columns: int, first: Floats, in_first: int, second: Floats) -> Floats:
+    return first + number * columns if number < in_first else second + (number - in_first) * columns
+
+
 @Kernel
 def _add_runs(
-    task: int, share: int, runs: int, edges: Ints, order: Ints, columns: int, x: Floats, out: Floats
-) -> None:
+    task: int, share: int, runs: int, edges: Ints, order: Ints, keys: Ints, columns: int,
+    first: Floats, in_first: int, second: Floats, out: Floats,
+) -> None:  # fmt: skip
+    """Two neighbours' keys differ first at the bit of the level where their subtrees meet."""
+    stack = stack_floats(_STACK_FLOATS)
     for run in range(task * share, min(runs, (task + 1) * share)):
+        start, stop = edges[run], edges[run + 1]
         for j in range(0, columns, WIDTH):
-            total = load(x + (order[edges[run]] * columns + j), columns - j)
-            for place in range(edges[run] + 1, edges[run + 1]):
-                total = total + load(x + (order[place] * columns + j), columns - j)
+            total = load(_entry(order[start], columns, first, in_first, second) + j, columns - j)
+            # The left siblings that wait on the stack, as a bit for the level of each.
+            depth, waiting = 0, 0
+            for place in range(start + 1, stop):
+                value = load(
+                    _entry(order[place], columns, first, in_first, second) + j, columns - j
+                )
+                gap = keys[order[place]] ^ keys[order[place - 1]]
+                if not gap:
+                    total = total + value
+                    continue
+                while gap & (gap - 1):
+                    gap &= gap - 1
+                while waiting & (gap - 1):
+                    depth, waiting = depth - 1, waiting & (waiting - 1)
+                    total = load(stack + depth * WIDTH, WIDTH) + total
+                store(stack + depth * WIDTH, total, WIDTH)
+                depth, waiting, total = depth + 1, waiting | gap, value
+            for below in range(depth - 1, -1, -1):
+                total = load(stack + below * WIDTH, WIDTH) + total
             store(out + (run * columns + j), total, columns - j)
-
-
-def _add_repeats(rows: Rows) -> Rows:
-    """Each id once and in ascending order. Its repeats are added in the order that they came."""
-    require(contiguous(rows.values) and len(rows.ids) == len(rows.values), "add_repeats", *rows)
-    order = np.argsort(rows.ids, kind="stable")
-    ids, columns = rows.ids[order], rows.values.shape[1]
-    edges = np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1], [True]]))
-    out, program = np.empty((len(edges) - 1, columns), np.float32), Program()
-    tasks, share = split(len(out), columns)
-    program.call(_add_runs, tasks, share, len(out), edges, order, columns, rows.values, out)
-    program.run()
-    return Rows(ids[edges[:-1]], out)
 
 
 def sum_rows(parts: Sequence[Rows], grains: Sequence[np.ndarray] | None = None) -> Rows:
@@ -54,12 +132,28 @@ def sum_rows(parts: Sequence[Rows], grains: Sequence[np.ndarray] | None = None) 
     With `grains`, the number of each entry's grain, those sums are made for each grain and then
     added by the tree. A row that a sibling lacks moves up unchanged.
     """
-    ids, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    if not len(ids):
-        return Rows(ids, values)
-    leaves = np.concatenate(grains) if grains else np.zeros(1, np.int64)
-    levels = int(leaves.max()).bit_length()
-    total = _add_repeats(Rows(ids << levels | leaves, values))
-    for _ in range(levels):
-        total = _add_repeats(Rows(total.ids >> 1, total.values))
-    return total
+    keys, columns = np.concatenate([part.ids for part in parts]), parts[0].values.shape[1]
+    fits = all(part.values.shape == (len(part.ids), columns) for part in parts)
+    require(fits and keys.min(initial=0) >= 0, "sum_rows", *(part.values for part in parts))
+    if not (count := len(keys)):
+        return Rows.none(columns)
+    levels = 0
+    if grains:
+        leaves = np.concatenate(grains)
+        levels = int(leaves.max()).bit_length()
+        keys = keys << levels | leaves
+    order, edges, ids = (np.empty(count + 1, np.int64) for _ in range(3))
+    spare, found = np.empty(count + (1 << _DIGIT_BITS), np.int64), np.empty(1, np.int64)
+    program, bits = Program(), int(keys.max()).bit_length()
+    program.call(_group, 1, keys, count, bits, levels, spare, order, edges, ids, found)
+    program.run()
+    # One or two parts are read where they lie.
+    *earlier, last = [np.ascontiguousarray(part.values) for part in parts if len(part.ids)]
+    first = np.concatenate(earlier) if earlier[1:] else (*earlier, last)[0]
+    runs, program = int(found[0]), Program()
+    out, (tasks, share) = np.empty((runs, columns), np.float32), split(runs, columns)
+    program.call(
+        _add_runs, tasks, share, runs, edges, order, keys, columns, first, len(first), last, out
+    )
+    program.run()
+    return Rows(ids[:runs], out)

@@ -6,6 +6,7 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, split
+from singa_py.kernels.rows import ROWS_AHEAD, prefetch_row
 from singa_py.kernels.simd import (
     LANES,
     Doubles,
@@ -87,7 +88,14 @@ class Rule:
             clip, decay, rate = numbers[0], numbers[1], numbers[2]
             coefficients = numbers[3], numbers[4], numbers[5], numbers[6], numbers[7]
             start, stop = task * share, min(size, (task + 1) * share)
-            for row in range(start // columns, (stop - 1) // columns + 1):
+            last = (stop - 1) // columns
+            for row in range(start // columns, last + 1):
+                ahead = ids[min(last, row + ROWS_AHEAD)] * columns
+                prefetch_row(weights + ahead, columns)
+                if stored > 0:
+                    prefetch_row(first + ahead, columns)
+                if stored > 1:
+                    prefetch_row(second + ahead, columns)
                 gradient, place = gradients + row * columns, ids[row] * columns
                 end = min(columns, stop - row * columns)
                 for j in range(max(0, start - row * columns), end, WIDTH):

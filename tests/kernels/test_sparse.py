@@ -26,3 +26,21 @@ def test_repeats_add_in_order_and_grains_by_the_tree(entries):
         assert_same_bits(
             ours, by_tree([functools.reduce(np.add, x) if len(x) else None for x in repeats])
         )
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 12), max_size=9), min_size=1, max_size=4),
+    st.booleans(),
+    st.sampled_from([1, 2**10 + 1, 3**20, 3**36]),
+)
+def test_parts_add_in_order_whether_they_are_merged_or_sorted(parts, is_sorted, spread):
+    ids = [np.array(sorted(part) if is_sorted else part, np.int64) * spread for part in parts]
+    rows = [Rows(some, normal(i, len(some), 19)) for i, some in enumerate(ids)]
+    expected = {}
+    for part in rows:
+        for row, value in zip(*part, strict=True):
+            expected[row] = expected[row] + value if row in expected else value
+    total = sum_rows(rows)
+    assert total.ids.tolist() == sorted(expected)
+    for row, ours in zip(*total, strict=True):
+        assert_same_bits(ours, expected[row])
