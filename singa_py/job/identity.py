@@ -15,6 +15,8 @@ _WITHOUT_EFFECT = {
     "train.epochs",  # train.steps wins
     "train.eval_every",
     "train.checkpoint_every",
+    "train.checkpoint_seconds",
+    "train.keep_checkpoints",
     "train.log_every",
     # These say where values are found; the fingerprints say what they are.
     *(

@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from singa_py.data.decoding import character_set
 from singa_py.errors import JobError
 from singa_py.job.overrides import apply_override
-from singa_py.job.schema import ArrayFiles, Data, Job, JobFile, Model, Origin
+from singa_py.job.schema import ArrayFiles, Data, Job, JobFile, Model, Origin, Train
 from singa_py.job.validate import InvalidKey, convert
 
 _MAX_BYTES = 1 << 20
@@ -21,6 +21,13 @@ _MAX_BYTES = 1 << 20
 _Kinds = tuple[list[str], list[str], list[str]]
 _DATA_KINDS = ["train"], ["train", "validation", "test", "format"], ["options"]
 _MODEL_KINDS = ["layers", "loss"], ["layers", "loss"], ["options", "static"]
+# The keys that a mode needs, and those that it may have besides.
+_MODE_KEYS = {
+    "sync": ([], []),
+    "stale": (["staleness"], []),
+    "local": (["groups", "period"], ["merge", "outer_lr", "outer_momentum", "compression"]),
+    "async": (["groups"], ["staleness", "compression"]),
+}
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
@@ -82,6 +89,7 @@ def _check_agreement(job: JobFile) -> None:
     data, train = job.data, job.train
     _check_kind(data, "data", _DATA_KINDS)
     _check_kind(job.model, "model", _MODEL_KINDS)
+    _check_mode(train)
     if train.epochs is None and train.steps is None:
         raise InvalidKey("train.epochs", "missing. Add it, or train.steps, as a whole number.")
     if train.grain is not None and train.grain > train.batch:
@@ -107,6 +115,20 @@ def _check_agreement(job: JobFile) -> None:
         for name in ("target", "columns", *spelling):
             if getattr(data, name) != getattr(Data(), name):
                 raise InvalidKey(f"data.{name}", "is for CSV files, and none is given. Remove it.")
+
+
+def _check_mode(train: Train) -> None:
+    for name in train.__struct_fields__:
+        modes = [mode for mode, (needs, takes) in _MODE_KEYS.items() if name in needs + takes]
+        if getattr(train, name) is None:
+            if name in _MODE_KEYS[train.mode][0]:
+                raise InvalidKey(f"train.{name}", f'missing. Mode "{train.mode}" needs it.')
+        elif modes and train.mode not in modes:
+            choices = " or ".join(f'"{mode}"' for mode in modes)
+            problem = f'is not for mode "{train.mode}". Remove it, or set train.mode = {choices}.'
+            raise InvalidKey(f"train.{name}", problem)
+        elif name.startswith("outer_") and train.merge != "nesterov":
+            raise InvalidKey(f"train.{name}", 'needs train.merge = "nesterov". Add that.')
 
 
 def _check_kind(table: Data | Model, key: str, kinds: _Kinds) -> None:

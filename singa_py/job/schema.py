@@ -20,6 +20,7 @@ PathText = Annotated[str, Meta(min_length=1)]
 Side = Annotated[int, Meta(ge=1, le=2**14)]
 Paths = PathText | Annotated[tuple[PathText, ...], Meta(min_length=1)]
 Format = Literal["table", "images", "cifar", "libsvm", "npz", "text"]
+Mode = Literal["sync", "stale", "local", "async"]
 
 SPLITS = ("train", "validation", "test")
 _MAX_DEFAULT_GRAIN = 32
@@ -214,6 +215,52 @@ class Train(_Table, frozen=True, kw_only=True):
     shuffle: Annotated[
         bool, Meta(description="Whether each epoch takes the examples in a new order.")
     ] = True
+    mode: Annotated[
+        Mode,
+        Meta(
+            description="How steps overlap; it changes the result. docs/cluster.md compares the "
+            "four."
+        ),
+    ] = "sync"
+    staleness: Annotated[
+        Annotated[int, Meta(ge=0, le=1024)] | None,
+        Meta(
+            description='For `"stale"`, required: step t uses the parameters of step t minus this. '
+            'For `"async"`: the most updates between a read and its own; by default no bound.'
+        ),
+    ] = None
+    groups: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        Meta(
+            description='For `"local"` and `"async"`, required: groups that take turns at batches.'
+        ),
+    ] = None
+    period: Annotated[
+        Count | None,
+        Meta(description='For `"local"`, required: the steps of each group between merges.'),
+    ] = None
+    merge: Annotated[
+        Literal["average", "sum", "nesterov"] | None,
+        Meta(
+            description='For `"local"`: average the groups (the default), add up their changes, '
+            "or take an outer Nesterov step on their mean change."
+        ),
+    ] = None
+    outer_lr: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="The rate of the outer Nesterov step; by default 0.7."),
+    ] = None
+    outer_momentum: Annotated[
+        Annotated[float, Meta(ge=0, lt=1)] | None,
+        Meta(description="The momentum of the outer Nesterov step; by default 0.9."),
+    ] = None
+    compression: Annotated[
+        Literal["bfloat16"] | None,
+        Meta(
+            description='For `"local"` and `"async"`: round a group\'s finished change or '
+            "gradient to 16 bits, and send that."
+        ),
+    ] = None
     early_stopping: Annotated[
         EarlyStopping | None, Meta(description="When to stop before the last step.")
     ] = None
@@ -227,8 +274,14 @@ class Train(_Table, frozen=True, kw_only=True):
     ] = None
     checkpoint_every: Annotated[
         Count | None,
-        Meta(description="Steps between checkpoints. By default there is one every 30 seconds."),
+        Meta(description="Steps between checkpoints. It wins over `checkpoint_seconds`."),
     ] = None
+    checkpoint_seconds: Annotated[float, Meta(gt=0, description="Seconds between checkpoints.")] = (
+        30.0
+    )
+    keep_checkpoints: Annotated[
+        Count, Meta(description="How many of the newest checkpoints are kept.")
+    ] = 3
     log_every: Annotated[
         Count | None,
         Meta(
@@ -257,10 +310,38 @@ class Cluster(_Table, frozen=True, kw_only=True):
     ] = None
     timeout: Annotated[
         float,
-        Meta(
-            gt=0, le=1_000_000, description="Seconds that a process waits in silence for its peers."
-        ),
+        Meta(gt=0, le=1_000_000, description="Seconds that a process waits for an absent peer."),
     ] = 1800.0
+    freeze_timeout: Annotated[
+        float,
+        Meta(
+            ge=1,
+            le=1_000_000,
+            description="Seconds without a heartbeat after which a process counts as frozen; at "
+            "most half of `timeout`. A busy process still has a heartbeat.",
+        ),
+    ] = 20.0
+    max_restarts: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="How often one command goes back to a checkpoint by itself after a fault.",
+        ),
+    ] = 3
+    audit: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=1,
+            description="The share of the work that is computed again by another worker, and "
+            "compared.",
+        ),
+    ] = 0.0
+
+    @property
+    def frozen_after(self) -> float:
+        """Leaves a replacement the time to start before its peers give up."""
+        return min(self.freeze_timeout, self.timeout / 2)
 
 
 class JobFile(_Table, frozen=True, kw_only=True):
