@@ -11,7 +11,7 @@ from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch import cores
 from singa_py.launch.ending import STOPPED, Failure, announce, describe, own_stop_signals
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.rank import Order
+from singa_py.launch.order import Order
 from singa_py.launch.train import cluster_overrides, run
 
 if TYPE_CHECKING:

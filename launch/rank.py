@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from singa_py.errors import JobError, RunError
 from singa_py.launch import cores
@@ -19,6 +19,7 @@ from singa_py.launch.ending import (
     say,
 )
 from singa_py.launch.mpi import Mpirun, World, find_mpirun
+from singa_py.launch.order import Order
 from singa_py.launch.supervisor import Lifeline
 
 if TYPE_CHECKING:
@@ -26,21 +27,6 @@ if TYPE_CHECKING:
     from singa_py.job import Job
     from singa_py.server.layout import Layout
     from singa_py.server.protocol import Header
-
-
-class Order(NamedTuple):
-    """What a child is to do. Under mpirun it finds the last four for itself."""
-
-    job_file: str
-    overrides: list[str]
-    out: str
-    sockets: str | None = None
-    rank: int = 0
-    size: int = 0
-    threads: int = 0
-
-    def arguments(self) -> list[str]:
-        return ["-c", "from singa_py.launch.rank import main; main()", json.dumps(self)]
 
 
 def full_name(layout: "Layout", rank: int) -> str:

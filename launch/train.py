@@ -19,7 +19,8 @@ from singa_py.launch.ending import (
     say,
 )
 from singa_py.launch.mpi import Mpirun, find_mpirun
-from singa_py.launch.rank import Order, full_name
+from singa_py.launch.order import Order
+from singa_py.launch.rank import full_name
 from singa_py.launch.supervisor import Supervisor
 
 
