@@ -80,7 +80,7 @@ class World:
         # MPICH would crash as it starts; other mismatches leave each rank believing it is alone.
         if mpirun.is_open_mpi and vendor != "Open MPI":
             raise _mismatch("Open MPI", vendor)
-        MPI.Init_thread(MPI.THREAD_FUNNELED)
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
         self.comm = MPI.COMM_WORLD
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
         self._node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)

@@ -25,7 +25,7 @@ def run_process(
     set_threads(threads)
     weights, recorder = Weights(training.model), None
     with ExitStack() as held:
-        if channel is None or channel.rank == COORDINATOR:
+        if channel is None or channel.me == COORDINATOR:
             check_repeatable(training)
             folder = held.enter_context(RunFolder(out, training.record, identity))
             progress = held.enter_context(closing(Progress(training.steps)))

@@ -56,12 +56,27 @@ class _Rank:
             self._fail(describe(error))
 
     def _run_on_zeromq(self, job: "Job") -> int:
+        from types import SimpleNamespace
+
+        from singa_py.comm.addresses import Endpoints, Ipc
         from singa_py.comm.zeromq import ZmqChannel
         from singa_py.server.protocol import Header
 
         order = self._order
         assert order.sockets is not None
-        channel = ZmqChannel[Header](Header, Path(order.sockets), order.rank, order.size)
+        own = Ipc(Path(order.sockets, str(order.rank)))
+        link = ZmqChannel[Header](Header, Endpoints(own, own, None))
+        # The host still numbers its peers.
+        channel = SimpleNamespace(
+            me=order.rank,
+            size=order.size,
+            send=lambda to, message: link.send(f"ipc://{order.sockets}/{to}", message),
+            receive=lambda timeout: (
+                (got := link.receive(timeout))
+                and (int(got[0].rpartition("/")[2].partition("#")[0]), got[1])
+            ),
+            close=link.close,
+        )
         return self._train(job, channel, order.threads)
 
     def _run_on_mpi(self, job: "Job", world: World) -> int:

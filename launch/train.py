@@ -88,7 +88,7 @@ def _run_on_this_machine(order: Order) -> int | Failure:
 
         return run_process(training, out, None, threads)
 
-    from singa_py.comm.zeromq import make_socket_folder
+    from singa_py.comm.addresses import make_socket_folder
 
     # The data was read only to check it; each child reads its own.
     del training

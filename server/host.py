@@ -37,7 +37,7 @@ class Host:
     ) -> None:
         """`recorder` is for the coordinator's rank alone."""
         servers = training.job.cluster.servers
-        self._rank, size = (channel.rank, channel.size) if channel else (COORDINATOR, 1)
+        self._rank, size = (channel.me, channel.size) if channel else (COORDINATOR, 1)
         self._training, self._channel, self._stopwatch = training, channel, Stopwatch()
         self._own_messages: deque[Message[Header]] = deque()
         self._signals = 0
@@ -70,7 +70,6 @@ class Host:
             if isinstance(message.header, End):
                 return message.header.finished
             if isinstance(message.header, ForWorker):
-                self._finish_sending()
                 self._stopwatch.enter("compute")
                 self._worker.handle(sender, message)
             else:
@@ -85,12 +84,6 @@ class Host:
             before = self._stopwatch.enter("communication")
             self._channel.send(to, message)
             self._stopwatch.enter(before)
-
-    def _finish_sending(self) -> None:
-        """MPI moves data only inside its calls, so a peer would wait out our whole computation."""
-        if self._channel is not None:
-            self._stopwatch.enter("communication")
-            self._channel.flush(self._training.job.cluster.timeout)
 
     def _next(self) -> tuple[int, Message[Header]]:
         timeout, silent_since = self._training.job.cluster.timeout, time.monotonic()

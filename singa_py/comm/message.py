@@ -1,7 +1,7 @@
-"""A message, and the envelope that describes it on the wire."""
+"""A message, and its form on the wire: an envelope, and the chunks of its larger arrays."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
 import msgspec
 import numpy as np
@@ -10,62 +10,96 @@ from numpy.typing import NDArray
 H = TypeVar("H")
 
 # Little-endian by name, so that a peer of the other byte order is refused and not misread.
-_DtypeCode = Literal["<f4", "<f8", "<i8", "|u1"]
-_CODES = {np.dtype(code): code for code in ("<f4", "<f8", "<i8", "|u1")}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_DtypeCode = Literal["<f4", "<f8", "<i8", "<u2", "|u1"]
+_DTYPES: dict[str, np.dtype[Any]] = {code: np.dtype(code) for code in get_args(_DtypeCode)}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+# Arrays ride in the envelope while they fit in this, which saves the transport a call for each.
+_INLINE_BYTES = 2048
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Message(Generic[H]):
-    """A small typed header, and flat contiguous arrays of float32, float64, int64 or uint8."""
+    """A small typed header, and flat contiguous arrays: float32, float64, int64, uint16, uint8."""
 
     header: H
     arrays: tuple[NDArray[Any], ...] = ()
 
 
-class Envelope(NamedTuple, Generic[H]):
-    """What a sender claims; a channel compares `nbytes` with what came before it allocates."""
+class Awaited(NamedTuple):
+    """An array whose bytes are in the chunks of these places."""
 
-    sender: int
+    dtype: np.dtype[Any]
+    length: int
+    chunks: slice
+
+
+class Envelope(NamedTuple, Generic[H]):
+    route: Any
     header: H
-    dtypes: list[np.dtype[Any]]
-    nbytes: list[int]
+    arrays: list[NDArray[Any] | Awaited]
 
 
 class Codec(Generic[H]):
-    """Envelopes as msgpack. `header_type` is a tagged msgspec Struct, or a union of them."""
+    """Envelopes as msgpack. Both types are msgspec's; a route is whatever the transport adds."""
 
-    def __init__(self, header_type: Any, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
-        self._encoder = msgspec.msgpack.Encoder()
+    def __init__(self, header_type: Any, route_type: Any, chunk_bytes: int) -> None:
+        self._chunk_bytes = chunk_bytes
         self._decoder = msgspec.msgpack.Decoder(
-            tuple[_Count, header_type, list[tuple[_DtypeCode, _Count]]]
+            tuple[route_type, header_type, list[tuple[_DtypeCode, _Count | bytearray]]]
         )
 
-    def encode(self, to: int, message: Message[H]) -> bytes:
-        """Raises ValueError for a message that the other side would drop or never see."""
-        if not 0 <= to < self._size:
-            raise ValueError(f"there is no rank {to} among {self._size}")
-        arrays = []
+    def encode(self, route: object, message: Message[H]) -> tuple[bytes, list[NDArray[Any]]]:
+        """The envelope and the chunks. Raises ValueError for an array that cannot travel."""
+        described: list[tuple[str, int | memoryview]] = []
+        chunks = []
+        room = _INLINE_BYTES
         for array in message.arrays:
             code = _CODES.get(array.dtype)
             if code is None or array.ndim != 1 or not array.flags.c_contiguous:
                 raise ValueError(
-                    "a message carries flat contiguous arrays of float32, float64, int64 or uint8,"
-                    f" not {array.dtype} with shape {array.shape} and strides {array.strides}"
+                    "a message carries flat contiguous arrays of float32, float64, int64, uint16 or"
+                    f" uint8, not {array.dtype} with shape {array.shape}, strides {array.strides}"
                 )
-            arrays.append((code, array.size))
-        return self._encoder.encode((self._rank, message.header, arrays))
+            if array.nbytes <= room:
+                room -= array.nbytes
+                described.append((code, array.data))
+            else:
+                described.append((code, array.size))
+                chunks += self.cut(array)
+        return msgspec.msgpack.encode((route, message.header, described)), chunks
 
-    def decode(self, data: bytes | bytearray) -> Envelope[H] | None:
-        """None if `data` is not an envelope from a rank of this job."""
+    def cut(self, array: NDArray[Any]) -> list[NDArray[Any]]:
+        """The chunks of an array. Each keeps `array` itself alive, which a slice need not."""
+        most = self._chunk_bytes
+        if array.nbytes <= most:
+            return [array]
+        whole = np.frombuffer(array.data, np.uint8)
+        return [whole[start : start + most] for start in range(0, array.nbytes, most)]
+
+    def decode(self, data: bytes | bytearray | memoryview, sizes: list[int]) -> Envelope[H] | None:
+        """None unless `data` is an envelope for chunks of just these sizes in bytes.
+
+        Nothing is allocated on the envelope's word.
+        """
         try:
-            sender, header, arrays = self._decoder.decode(data)
+            route, header, described = self._decoder.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
-        if sender >= self._size:
-            return None
-        dtypes = [_DTYPES[code] for code, _ in arrays]
-        nbytes = [_DTYPES[code].itemsize * count for code, count in arrays]
-        return Envelope(sender, header, dtypes, nbytes)
+        arrays: list[NDArray[Any] | Awaited] = []
+        used = 0
+        for code, content in described:
+            dtype = _DTYPES[code]
+            if isinstance(content, bytearray):
+                if len(content) % dtype.itemsize:
+                    return None
+                arrays.append(np.frombuffer(content, dtype))
+                continue
+            start, left = used, content * dtype.itemsize
+            while left or used == start:
+                if used == len(sizes) or sizes[used] != min(left, self._chunk_bytes):
+                    return None
+                left -= sizes[used]
+                used += 1
+            arrays.append(Awaited(dtype, content, slice(start, used)))
+        return Envelope(route, header, arrays) if used == len(sizes) else None

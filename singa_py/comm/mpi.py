@@ -1,21 +1,30 @@
 """The channel between the ranks of an mpirun. Importing this module starts MPI."""
 
+import hashlib
 import os
+import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from singa_py.comm.channel import CLOSE_SECONDS, Channel
-from singa_py.comm.message import Codec, H, Message
+from singa_py.comm.channel import CLOSE_SECONDS, Channel, Peer, this_node
+from singa_py.comm.message import Awaited, Codec, H, Message
+from singa_py.errors import RunError
 
 _CHUNK, _ENVELOPE = 0, 1
 _YIELD_SECONDS = 0.002
 _LONGEST_NAP_SECONDS = 0.001
+# Within a machine a peer that is waiting takes a message this soon, and computing starts after.
+_HAND_OVER_SECONDS = 0.002
+# How often MPI is called during a computation, with and without data under way.
+_BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.0002, 0.002
 
 
 def wait_until(done: Callable[[], object], timeout: float) -> bool:
@@ -36,71 +45,126 @@ def wait_until(done: Callable[[], object], timeout: float) -> bool:
     return True
 
 
+@dataclass(slots=True)
+class _Arrival(Generic[H]):
+    """`requests` fill `envelope` first. Then that is None, and they fill `message` from `chunks`."""
+
+    requests: list[MPI.Request]
+    envelope: bytearray | None
+    chunks: list[tuple[MPI.Message, int]]
+    message: Message[H] | None = None
+
+
 class MpiChannel(Channel[H]):
     """Sends a message as its arrays in chunks, whose sizes fit MPI's int, and then its envelope.
 
     The envelope goes last so that the receiver has seen the true size of every chunk before it
-    allocates. Making the channel and closing it are collective over `comm`.
+    allocates. MPI moves data only inside its calls, so a thread makes them during a computation.
     """
 
+    me: int
+
     def __init__(self, header_type: Any, comm: MPI.Intracomm, chunk_bytes: int = 1 << 30) -> None:
+        """Collective over `comm`, as is `close`. Start MPI with THREAD_MULTIPLE."""
+        if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+            raise RunError(
+                "this MPI does not allow calls from a second thread. Use one built with thread "
+                "support, such as that of `pip install mpich`."
+            )
         self._comm = comm.Dup()
-        self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        self._codec = Codec[H](header_type, self.rank, self.size)
-        self._chunk_bytes = chunk_bytes
+        self.me, self.first, self.size = comm.Get_rank(), 0, comm.Get_size()
+        self.node = this_node()
+        own = hashlib.sha256(self.node.encode()).digest()
+        nodes = bytearray(len(own) * self.size)
+        self._comm.Allgather(own, nodes)
+        self.spans_hosts = nodes != own * self.size
+        self._codec = Codec[H](header_type, None, chunk_bytes)
         self._status = MPI.Status()
-        self._sending: deque[tuple[int, list[MPI.Request]]] = deque()
+        self._lock = threading.Lock()
+        self._sending: dict[Peer, deque[list[MPI.Request]]] = {}
+        # MPI cannot take a send back, so the arrays of a forgotten one have to stay.
+        self._forgotten: list[list[MPI.Request]] = []
         # For each sender: chunks that await their envelope, then messages whose data is moving.
         self._announced: dict[int, list[tuple[MPI.Message, int]]] = defaultdict(list)
-        self._arriving: dict[int, deque[tuple[list[MPI.Request], Message[H] | None]]] = {}
+        self._arriving: dict[int, deque[_Arrival[H]]] = {}
         self._arrived: deque[tuple[int, Message[H]]] = deque()
+        self._closed = False
+        self._unattended = threading.Event()
+        self._mover = threading.Thread(target=self._keep_moving, name="mpi", daemon=True)
+        self._mover.start()
 
-    def send(self, to: int, message: Message[H]) -> None:
-        envelope = self._codec.encode(to, message)
-        requests = [self._comm.Isend(chunk, to, _CHUNK) for chunk in self._chunks(message.arrays)]
-        requests.append(self._comm.Isend(envelope, to, _ENVELOPE))
-        self._sending.append((to, requests))
-        self._all_sent()
+    def send(self, to: Peer, message: Message[H]) -> None:
+        envelope, chunks = self._codec.encode(None, message)
+        with self._lock:
+            if self._closed or not isinstance(to, int) or not 0 <= to < self.size:
+                return
+            requests = [self._comm.Isend((chunk, MPI.BYTE), to, _CHUNK) for chunk in chunks]
+            requests.append(self._comm.Isend(envelope, to, _ENVELOPE))
+            if not MPI.Request.Testall(requests):
+                self._sending.setdefault(to, deque()).append(requests)
 
-    def flush(self, timeout: float) -> None:
-        if not self._all_sent() and not self._advance_until(self._all_sent, timeout):
-            to = self._sending[0][0]
-            raise TimeoutError(f"rank {to} did not take a message within {timeout:g} s")
-
-    def receive(self, timeout: float) -> tuple[int, Message[H]] | None:
+    def receive(self, timeout: float) -> tuple[Peer, Message[H]] | None:
         if self._arrived or self._advance_until(lambda: self._arrived, timeout):
             return self._arrived.popleft()
         return None
 
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        if self._sending and not self.spans_hosts:
+            self._advance_until(lambda: not self._sending, _HAND_OVER_SECONDS)
+        self._unattended.set()
+        try:
+            yield
+        finally:
+            self._unattended.clear()
+
+    def forget(self, peer: Peer) -> None:
+        with self._lock:
+            self._forgotten += self._sending.pop(peer, ())
+
     def close(self, timeout: float = CLOSE_SECONDS) -> None:
         deadline = time.monotonic() + timeout
-        if self._advance_until(self._all_sent, timeout):
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        self._unattended.set()
+        self._mover.join()
+        if self._advance_until(lambda: not self._sending, timeout):
             # Go on receiving until all have closed, or a late send to this rank would never end.
             everyone = self._comm.Ibarrier()
             if self._advance_until(everyone.Test, deadline - time.monotonic()):
                 self._comm.Free()
 
-    def _chunks(self, arrays: Iterable[NDArray[Any]]) -> list[NDArray[np.uint8]]:
-        return [
-            array.view(np.uint8)[start : start + self._chunk_bytes]
-            for array in arrays
-            for start in range(0, array.nbytes, self._chunk_bytes)
-        ]
-
-    def _all_sent(self) -> bool:
-        while self._sending and MPI.Request.Testall(self._sending[0][1]):
-            self._sending.popleft()
-        return not self._sending
+    def _keep_moving(self) -> None:
+        while self._unattended.wait() and not self._closed:
+            busy = self._sending or self._arriving
+            time.sleep(_BUSY_TICK_SECONDS if busy else _IDLE_TICK_SECONDS)
+            if self._unattended.is_set():
+                self._advance()
 
     def _advance_until(self, done: Callable[[], object], timeout: float) -> bool:
-        """Every wait also receives: a large send ends only once its receiver has asked for it."""
-
         def advance() -> object:
-            self._start_arrivals()
-            self._finish_arrivals()
+            self._advance()
             return done()
 
         return wait_until(advance, timeout)
+
+    def _advance(self) -> None:
+        """Every wait also receives: a large send ends only once its receiver has asked for it."""
+        with self._lock:
+            self._start_arrivals()
+            if self._arriving:
+                self._finish_arrivals()
+            if self._sending:
+                self._finish_sends()
+
+    def _finish_sends(self) -> None:
+        for peer, queue in list(self._sending.items()):
+            while queue and MPI.Request.Testall(queue[0]):
+                queue.popleft()
+            if not queue:
+                del self._sending[peer]
 
     def _start_arrivals(self) -> None:
         status = self._status
@@ -110,32 +174,42 @@ class MpiChannel(Channel[H]):
                 self._announced[sender].append((part, nbytes))
                 continue
             envelope = bytearray(nbytes)
-            part.Recv(envelope)
-            chunks = self._announced.pop(sender, [])
-            message, targets = self._allocate(envelope, [size for _, size in chunks])
-            requests = [chunk.Irecv(to) for (chunk, _), to in zip(chunks, targets, strict=True)]
-            self._arriving.setdefault(sender, deque()).append((requests, message))
-
-    def _allocate(
-        self, data: bytearray, sizes: list[int]
-    ) -> tuple[Message[H] | None, list[NDArray[np.uint8]]]:
-        """An unfilled message and the place of each chunk; if malformed, None and scrap space."""
-        envelope = self._codec.decode(data)
-        if envelope is not None and sum(envelope.nbytes) == sum(sizes):
-            arrays = tuple(
-                np.empty(nbytes // dtype.itemsize, dtype)
-                for dtype, nbytes in zip(envelope.dtypes, envelope.nbytes, strict=True)
+            arrival: _Arrival[H] = _Arrival(
+                [part.Irecv(envelope)], envelope, self._announced.pop(sender, [])
             )
-            targets = self._chunks(arrays)
-            if [target.size for target in targets] == sizes:
-                return Message(envelope.header, arrays), targets
-        return None, [np.empty(size, np.uint8) for size in sizes]
+            self._arriving.setdefault(sender, deque()).append(arrival)
 
     def _finish_arrivals(self) -> None:
         for sender, queue in list(self._arriving.items()):
-            while queue and MPI.Request.Testall(queue[0][0]):
-                _, message = queue.popleft()
-                if message is not None:
-                    self._arrived.append((sender, message))
+            while queue and MPI.Request.Testall(queue[0].requests):
+                arrival = queue[0]
+                if arrival.envelope is not None:
+                    self._open(arrival, arrival.envelope)
+                    if arrival.requests:
+                        continue
+                queue.popleft()
+                if arrival.message is not None:
+                    self._arrived.append((sender, arrival.message))
             if not queue:
                 del self._arriving[sender]
+
+    def _open(self, arrival: _Arrival[H], data: bytearray) -> None:
+        """Ask for the chunks: into the message's arrays, or into scrap space if it is malformed."""
+        sizes = [size for _, size in arrival.chunks]
+        envelope = self._codec.decode(data, sizes)
+        targets: list[NDArray[Any]] = []
+        if envelope is None:
+            targets = [np.empty(size, np.uint8) for size in sizes]
+        else:
+            arrays = []
+            for part in envelope.arrays:
+                if isinstance(part, Awaited):
+                    part = np.empty(part.length, part.dtype)
+                    targets += self._codec.cut(part)
+                arrays.append(part)
+            arrival.message = Message(envelope.header, tuple(arrays))
+        arrival.envelope = None
+        arrival.requests = [
+            chunk.Irecv((target, MPI.BYTE))
+            for (chunk, _), target in zip(arrival.chunks, targets, strict=True)
+        ]

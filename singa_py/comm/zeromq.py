@@ -1,116 +1,254 @@
-"""The channel between processes of one machine: ZeroMQ over sockets in a private folder."""
+"""The channel without MPI: ZeroMQ, over TCP or over sockets in a private folder."""
 
+import errno
 import math
-import os
-import tempfile
+import resource
+import secrets
+import socket
+import threading
 import time
-from collections import deque
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import zmq
+from numpy.typing import NDArray
 
-from singa_py.comm.channel import CLOSE_SECONDS, Channel
-from singa_py.comm.message import Codec, H, Message
+from singa_py.comm.addresses import Address, Endpoints, Tcp
+from singa_py.comm.channel import CLOSE_SECONDS, Channel, Peer, this_node
+from singa_py.comm.curve import Curve, Handshakes
+from singa_py.comm.message import Awaited, Codec, H, Message
+from singa_py.errors import JobError
 
-# A socket's path holds 103 bytes on macOS and 107 on Linux; this leaves room for our two names.
-_LONGEST_PARENT = 75
+# ZeroMQ allocates what a frame claims even before its sender has shown a key, so frames on TCP
+# are small. In a private folder they are large, since an array in one frame needs no copy.
+_TCP_FRAME_BYTES, _IPC_FRAME_BYTES = 4 << 20, 1 << 30
+_CURVE_OVERHEAD_BYTES = 64
 # Polls take milliseconds in a C int, which a very long timeout would overflow.
 _LONGEST_POLL_SECONDS = 3600.0
-
-
-def make_socket_folder() -> Path:
-    """A new folder that only this user can enter, for one job. The caller removes it."""
-    parent = tempfile.gettempdir()
-    # ZeroMQ takes addresses as UTF-8 text, which not every path is.
-    usable = len(os.fsencode(parent)) <= _LONGEST_PARENT and parent.isprintable()
-    return Path(tempfile.mkdtemp(prefix="singa-py-", dir=parent if usable else "/tmp"))
+_PROBE_SECONDS = 0.05
+# A peer takes three descriptors.
+_MOST_FILES = 10_240
+# Begins the nonce of a coordinator, which each peer reaches at the address that it joined.
+_FIRST = "first-"
+# The sender's name and the receiver's nonce, which is empty for whoever is at the address.
+_Route = tuple[Annotated[str, msgspec.Meta(max_length=200)], str]
+# Plain ints, since arithmetic on pyzmq's enums takes as long as a send.
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class ZmqChannel(Channel[H]):
-    """Each rank pulls from one socket and pushes to one for each peer.
+    """Each process pulls from one socket and pushes to one for each peer.
 
     Unlike ROUTER, PUSH keeps messages for a peer that has not started yet. The queues have no
-    limit, so nothing blocks or is dropped: the protocol above bounds what is in flight.
+    limit, so nothing blocks: the protocol above bounds what is in flight.
     """
 
-    def __init__(self, header_type: Any, folder: Path, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self._codec = Codec[H](header_type, rank, size)
-        self._folder = folder
-        self._context = zmq.Context()
-        self._context.setsockopt(zmq.SNDHWM, 0)
-        self._context.setsockopt(zmq.RCVHWM, 0)
-        self._context.setsockopt(zmq.RECONNECT_IVL, 10)
-        self._context.setsockopt(zmq.LINGER, 0)
+    me: str
+    first: str
+    bound: str
+    """Where this process listens. A replacement for the coordinator passes it as `bind`."""
+    advertised: str
+    """Where peers are told to connect. The coordinator's is what others pass as `join`."""
+
+    def __init__(
+        self, header_type: Any, endpoints: Endpoints, chunk_bytes: int | None = None
+    ) -> None:
+        """With `in_folder` and `over_tcp` from `addresses`, and `read_key` from `keys`:
+
+            on one machine, the coordinator's process   in_folder(folder, coordinates=True)
+            on one machine, any other                   in_folder(folder, coordinates=False)
+            on TCP, the coordinator's process           over_tcp(bind=, advertise=, key=)
+            on TCP, any other                           over_tcp(join=, bind=, advertise=, key=)
+
+        They may start in any order. Raises JobError if the address cannot be bound, and `receive`
+        raises it if the coordinator refuses the key.
+        """
+        bind, advertise, join, key = self._endpoints = endpoints
+        frame_bytes = _TCP_FRAME_BYTES if isinstance(bind, Tcp) else _IPC_FRAME_BYTES
+        self._codec = Codec[H](header_type, _Route, chunk_bytes or frame_bytes)
+        self._context = _make_context()
+        self._curve = Curve(self._context, key) if key else None
+        self._lock = threading.Lock()
+        self._links: dict[Peer, tuple[zmq.Socket[bytes], Address]] = {}
         self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.bind(self._address(rank))
+        self._inbox.maxmsgsize = frame_bytes + _CURVE_OVERHEAD_BYTES
+        self._listen(bind)
+        if isinstance(bind, Tcp) and isinstance(advertise, Tcp):
+            port = int(self._inbox.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+            bind, advertise = Tcp(bind.ip, port), Tcp(advertise.ip, advertise.port or port)
+        self.bound, self.advertised = str(bind), str(advertise)
+        self._nonce = ("" if join else _FIRST) + secrets.token_hex(8)
+        self.me = f"{advertise}#{self._nonce}"
+        self.first = str(join) if join else self.me
+        self.node = this_node()
+        self.spans_hosts = isinstance(bind, Tcp) and not bind.ip.is_loopback
         self._poller = zmq.Poller()
         self._poller.register(self._inbox, zmq.POLLIN)
-        self._outboxes: dict[int, zmq.Socket[bytes]] = {}
-        self._lent: deque[tuple[int, zmq.MessageTracker]] = deque()
+        if join:
+            outbox = self._make_outbox(self.first, join)
+            self._handshakes = Handshakes(outbox, self.first, key is not None)
+            self._poller.register(self._handshakes.events, zmq.POLLIN)
+            outbox.connect(self.first)
 
-    def send(self, to: int, message: Message[H]) -> None:
-        envelope = self._codec.encode(to, message)
-        outbox = self._outboxes.get(to)
-        if outbox is None:
-            outbox = self._outboxes[to] = self._context.socket(zmq.PUSH)
-            outbox.connect(self._address(to))
-        while self._lent and self._lent[0][1].done:
-            self._lent.popleft()
-        left = len(message.arrays)
-        outbox.send(envelope, zmq.SNDMORE if left else 0)
-        for array in message.arrays:
-            left -= 1
-            flags = zmq.SNDMORE if left else 0
-            if array.nbytes < zmq.COPY_THRESHOLD:
-                outbox.send(array.data, flags)
-            else:
-                self._lent.append((to, outbox.send(array.data, flags, copy=False, track=True)))
+    def send(self, to: Peer, message: Message[H]) -> None:
+        if not isinstance(to, str):
+            return
+        address, mark, nonce = to.rpartition("#")
+        if not mark or "/" in nonce:  # A folder's name may hold the mark too.
+            address, nonce = to, ""
+        elif nonce.startswith(_FIRST):
+            to = self.first
+            address = self.advertised
+        envelope, chunks = self._codec.encode((self.me, nonce), message)
+        with self._lock:
+            link = self._links.get(to)
+            outbox = link[0] if link else self._connect(to, address)
+            if outbox is None:
+                return
+            try:
+                left = len(chunks)
+                outbox.send(envelope, _MORE if left else _LAST)
+                for chunk in chunks:
+                    left -= 1
+                    outbox.send(chunk.data, _MORE if left else _LAST, copy=False)
+            except zmq.Again:
+                # ZeroMQ never redials an address that answered in another protocol.
+                self._drop(to)
 
-    def flush(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while self._lent:
-            to, tracker = self._lent[0]
-            if tracker.done:
-                self._lent.popleft()
-            elif time.monotonic() >= deadline:
-                raise TimeoutError(f"rank {to} did not take a message within {timeout:g} s")
-            else:
-                with suppress(zmq.NotDone):
-                    tracker.wait(_poll_seconds(deadline))
-
-    def receive(self, timeout: float) -> tuple[int, Message[H]] | None:
+    def receive(self, timeout: float) -> tuple[Peer, Message[H]] | None:
         deadline = time.monotonic() + timeout
         while True:
-            if self._poller.poll(math.ceil(1000 * _poll_seconds(deadline))):
-                if received := self._read():
+            ready = self._poller.poll(math.ceil(1000 * min(max(timeout, 0), _LONGEST_POLL_SECONDS)))
+            for source, _ in ready:
+                if source is not self._inbox:
+                    self._handshakes.read()
+                elif received := self._read():
                     return received
-            elif time.monotonic() >= deadline:
+            timeout = deadline - time.monotonic()
+            if timeout <= 0:
                 return None
 
+    def computing(self) -> AbstractContextManager[None]:
+        """ZeroMQ has a thread of its own."""
+        return nullcontext()
+
+    def forget(self, peer: Peer) -> None:
+        with self._lock:
+            self._drop(peer)
+
     def close(self, timeout: float = CLOSE_SECONDS) -> None:
-        self._context.destroy(linger=math.ceil(1000 * min(timeout, _LONGEST_POLL_SECONDS)))
+        deadline = time.monotonic() + min(timeout, _LONGEST_POLL_SECONDS)
+        with self._lock:
+            if self._context.closed:
+                return
+            for outbox, address in self._links.values():
+                left = deadline - time.monotonic()
+                outbox.linger = 0 if left <= 0 or _is_vacant(address) else math.ceil(1000 * left)
+            self._links.clear()
+            if self._curve:
+                self._curve.stop()
+            self._context.destroy()
 
-    def _address(self, rank: int) -> str:
-        return f"ipc://{self._folder}/{rank}"
+    def _listen(self, address: Address) -> None:
+        if self._curve:
+            self._curve.guard(self._inbox)
+        self._inbox.ipv6 = isinstance(address, Tcp) and address.ip.version == 6
+        try:
+            self._inbox.bind(str(address))
+        except zmq.ZMQError as error:
+            self.close()
+            cure = {
+                errno.EADDRINUSE: " Give --bind another port, or none for a free one.",
+                errno.EADDRNOTAVAIL: " Give --bind an address or an interface of this machine.",
+                errno.EACCES: " Give --bind a port above 1023.",
+            }.get(error.errno or 0, "")
+            cause = zmq.strerror(error.errno or 0)
+            raise JobError(f"cannot listen on {address}: {cause}.{cure}") from None
 
-    def _read(self) -> tuple[int, Message[H]] | None:
-        frames = [self._inbox.recv(copy=False)]
-        while frames[-1].more:
-            frames.append(self._inbox.recv(copy=False))
-        envelope = self._codec.decode(frames.pop(0).bytes)
-        if envelope is None or envelope.nbytes != [len(frame) for frame in frames]:
+    def _connect(self, peer: str, text: str) -> zmq.Socket[bytes] | None:
+        address = self._endpoints.reachable(text)
+        if address is None or self._context.closed:
             return None
-        arrays = []
-        for frame, dtype in zip(frames, envelope.dtypes, strict=True):
-            # A large frame has memory of its own; a small one lies anywhere in a read buffer.
-            array = np.frombuffer(frame.buffer, dtype)
-            arrays.append(array if array.flags.aligned else array.copy())
-        return envelope.sender, Message(envelope.header, tuple(arrays))
+        outbox = self._make_outbox(peer, address)
+        try:
+            outbox.connect(str(address))
+        except zmq.ZMQError:
+            self._drop(peer)
+            return None
+        return outbox
+
+    def _make_outbox(self, peer: str, address: Address) -> zmq.Socket[bytes]:
+        outbox = self._context.socket(zmq.PUSH)
+        outbox.ipv6 = isinstance(address, Tcp) and address.ip.version == 6
+        # A frozen peer must not look like one that hangs up on our key.
+        outbox.handshake_ivl = 0
+        outbox.maxmsgsize = _TCP_FRAME_BYTES
+        if self._curve:
+            self._curve.equip(outbox)
+        self._links[peer] = outbox, address
+        return outbox
+
+    def _drop(self, peer: Peer) -> None:
+        if peer not in self._links:
+            return
+        if peer == self.first and self._endpoints.join:
+            # This socket stays, since another thread may be polling its handshakes.
+            outbox = self._links[peer][0]
+            outbox.disconnect(self.first)
+            outbox.connect(self.first)
+        else:
+            self._links.pop(peer)[0].close()
+
+    def _read(self) -> tuple[Peer, Message[H]] | None:
+        frame = head = self._inbox.recv(copy=False)
+        chunks = []
+        while frame.more:
+            frame = self._inbox.recv(copy=False)
+            chunks.append(frame.buffer)
+        envelope = self._codec.decode(head.buffer, [chunk.nbytes for chunk in chunks])
+        if envelope is None:
+            return None
+        (sender, nonce), header, parts = envelope
+        if nonce and nonce != self._nonce:
+            return None
+        arrays = [_join(part, chunks) if isinstance(part, Awaited) else part for part in parts]
+        return sender, Message(header, tuple(arrays))
 
 
-def _poll_seconds(deadline: float) -> float:
-    return min(max(deadline - time.monotonic(), 0.0), _LONGEST_POLL_SECONDS)
+def _make_context() -> "zmq.Context[zmq.Socket[bytes]]":
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _MOST_FILES:
+        wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, _MOST_FILES)
+    context.setsockopt(zmq.SNDHWM, 0)
+    context.setsockopt(zmq.RCVHWM, 0)
+    context.setsockopt(zmq.LINGER, 0)
+    context.setsockopt(zmq.BACKLOG, 1024)
+    context.setsockopt(zmq.RECONNECT_IVL, 10)
+    context.setsockopt(zmq.RECONNECT_IVL_MAX, 100)
+    return context
+
+
+def _join(array: Awaited, chunks: list[memoryview]) -> NDArray[Any]:
+    own = chunks[array.chunks]
+    whole = np.frombuffer(own[0] if len(own) == 1 else np.concatenate(own).data, array.dtype)
+    # A large frame has memory of its own; a small one lies anywhere in a read buffer.
+    return whole if whole.flags.aligned else whole.copy()
+
+
+def _is_vacant(address: Address) -> bool:
+    """Whether nothing listens there. ZeroMQ does not say, and would wait for it to return."""
+    try:
+        if isinstance(address, Tcp):
+            socket.create_connection((str(address.ip), address.port), _PROBE_SECONDS).close()
+        else:
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.settimeout(_PROBE_SECONDS)
+                probe.connect(str(address.path))
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError | FileNotFoundError)
+    return False

@@ -1,0 +1,75 @@
+"""Keeps out whoever lacks the job's key, and tells a joiner that it is being kept out.
+
+Both ends of every connection use the one CURVE key pair that the job's secret gives.
+"""
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from singa_py.comm.keys import Key
+from singa_py.errors import JobError
+
+# A server hangs up on a wrong key without a word, but so does one that dies just then.
+_HANG_UPS = 5
+
+
+class Curve:
+    """Make it before binding: with no authenticator running, CURVE admits any client."""
+
+    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", key: Key) -> None:
+        from zmq.auth.thread import ThreadAuthenticator  # Imports asyncio, which is slow.
+
+        self._secret = z85.encode(key.secret)
+        self._public = zmq.curve_public(self._secret)
+        self._authenticator = ThreadAuthenticator(context)
+        self._authenticator.configure_curve_callback(credentials_provider=self)
+        self._authenticator.start()
+
+    def callback(self, domain: str, client: bytes) -> bool:
+        """The authenticator's question: may the proven owner of this public key connect?"""
+        return client == self._public
+
+    def guard(self, inbox: zmq.Socket[bytes]) -> None:
+        inbox.curve_secretkey = self._secret
+        inbox.curve_server = True
+
+    def equip(self, outbox: zmq.Socket[bytes]) -> None:
+        outbox.curve_secretkey = self._secret
+        outbox.curve_publickey = outbox.curve_serverkey = self._public
+
+    def stop(self) -> None:
+        self._authenticator.stop()
+
+
+class Handshakes:
+    """Watches the link to the coordinator. Make it before that connects."""
+
+    def __init__(self, outbox: zmq.Socket[bytes], address: str, has_key: bool) -> None:
+        self._address, self._has_key = address, has_key
+        self._hang_ups = 0
+        self.events = outbox.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED
+            | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+            | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+            | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+        )
+
+    def read(self) -> None:
+        """Take one of `events`. Raises JobError once it is clear that the other end refuses."""
+        event = recv_monitor_message(self.events)["event"]
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._hang_ups = 0
+            return
+        self._hang_ups += 1
+        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._hang_ups < _HANG_UPS:
+            return
+        cause = (
+            "the server has another key, or none. Give both the same file with --key"
+            if self._has_key
+            else "the server wants the job's key. Give its file with --key"
+        )
+        raise JobError(
+            f"{self._address} refused this process: {cause}. "
+            "If that is no singa-py server's address, change --join."
+        )
