@@ -1,0 +1,50 @@
+"""Run folders that earlier releases wrote still open, and still resume."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import singa_py
+from singa_py.launch.inspection import report
+from tests.run.sample_runs import SAMPLES
+
+pytestmark = pytest.mark.parametrize(
+    "version", sorted(path.name for path in SAMPLES.glob("format-*"))
+)
+
+
+@pytest.fixture
+def samples(tmp_path):
+    return shutil.copytree(SAMPLES, tmp_path / "samples")
+
+
+def result_of(run):
+    return json.loads((run / "result.json").read_text())
+
+
+def losses_of(run):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line["loss"], line["validation"]) for line in lines]
+
+
+def test_finished_run_opens_whole(version, samples, tmp_path):
+    run = samples / version / "finished"
+    result = result_of(run)
+    for data in (None, samples / "validation.csv"):
+        scores = singa_py.load(run).evaluate(data)
+        assert scores["rmse"] == pytest.approx(result["validation"]["rmse"])
+    report([run], tmp_path / "report.html", None)
+    assert result["digest"] in (tmp_path / "report.html").read_text()
+
+
+def test_stopped_run_resumes_to_the_undisturbed_model(version, samples, capsys):
+    run, undisturbed = samples / version / "stopped", samples / version / "finished"
+    result = singa_py.train(samples / "job.toml", run, threads=1)
+    assert "after step 13\n" in capsys.readouterr().out
+    assert result | {"format": 0} == result_of(undisturbed) | {"format": 0}
+    assert losses_of(run) == losses_of(undisturbed)
+    ours, theirs = (load_file(each / "model.safetensors") for each in (run, undisturbed))
+    np.testing.assert_equal(ours, theirs)
