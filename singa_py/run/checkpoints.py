@@ -1,18 +1,21 @@
-"""Checkpoints: one checksummed safetensors file each, the same from any layout."""
+"""Checkpoints: a checksummed safetensors file, which lists the row files of sparse tables."""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from singa_py.errors import JobError, RunError
 from singa_py.run import durable, tensors
+from singa_py.run.rows import Chain, Chunk, File, Layer
 
-KEEP = 3
 NAME = re.compile(r"step-([0-9]+)\.safetensors")
 
 
@@ -24,19 +27,37 @@ class Checkpoint:
     numerics: int
     tensors: dict[str, np.ndarray]
     progress: dict[str, Any]
+    rows: Chunk = field(default_factory=dict)
+    """Of one to be saved: the rows that changed since the previous save or resume."""
+    chain: Chain = field(default_factory=Chain)
+    """Of one that was read: every row saved so far."""
+
+    def row_chunks(self) -> Iterator[Chunk]:
+        """A few megabytes at a time. Later ones override; a row in none is as it began."""
+        try:
+            with durable.failure_stops_run("read", self.chain.directory):
+                yield from self.chain.chunks()
+        except tensors.Malformed as error:
+            raise RunError(
+                f"The checkpoint of step {self.step} in {self.chain.directory} changed while it "
+                f"was read: {error}. Run the same command to resume."
+            ) from None
 
 
-def newest_first(directory: Path) -> list[Path]:
+def newest_first(directory: Path) -> dict[int, Path]:
+    """The file of each saved step."""
     found = [
         (int(match[1]), path)
-        for path in directory.glob("*")
+        for path in directory.glob("step-*")
         if (match := NAME.fullmatch(path.name))
     ]
-    return [path for _, path in sorted(found, reverse=True)]
+    return dict(sorted(found, reverse=True))
 
 
-def write(directory: Path, checkpoint: Checkpoint, job_text: str) -> None:
-    """Make the checkpoint durable, and only then let older ones go."""
+def write(
+    directory: Path, checkpoint: Checkpoint, job_text: str, layers: Sequence[Layer] = ()
+) -> None:
+    """Make the checkpoint count. The files of `layers` are durable already."""
     # The whole job is kept, not a hash of its identity, so that the file stays valid when a
     # later release gives jobs another key.
     state = json.dumps(
@@ -47,23 +68,41 @@ def write(directory: Path, checkpoint: Checkpoint, job_text: str) -> None:
             "job": job_text,
         }
     )
-    checksum = _checksum(state, checkpoint.tensors)
+    metadata = {"state": state, "rows": msgspec.json.encode(layers).decode()}
+    checksum = _checksum(metadata, checkpoint.tensors)
     durable.replace(
         directory / f"step-{checkpoint.step:09d}.safetensors",
-        tensors.encode(checkpoint.tensors, state=state, checksum=checksum),
+        *tensors.encode(checkpoint.tensors, **metadata, checksum=checksum),
     )
-    for path in newest_first(directory)[KEEP:]:
-        path.unlink()
 
 
 def read(path: Path) -> tuple[Checkpoint, str]:
-    """A checkpoint and the text of the job that wrote it. Damage raises `Malformed`."""
+    """A checkpoint and the text of the job that wrote it. Damage to any part raises `Malformed`."""
     values, metadata = tensors.load(path)
-    if metadata.get("checksum") != _checksum(metadata.get("state", ""), values):
+    if metadata.get("checksum") != _checksum(metadata, values):
         raise tensors.Malformed("its checksum does not match its content")
+    chain = _chain(path, metadata)
+    chain.verify()
     state = json.loads(metadata["state"])
-    return Checkpoint(state["step"], state["numerics"], values, state["progress"]), state["job"]
+    checkpoint = Checkpoint(state["step"], state["numerics"], values, state["progress"], {}, chain)
+    return checkpoint, state["job"]
 
 
-def _checksum(state: str, values: Mapping[str, np.ndarray]) -> str:
-    return hashlib.sha256((state + tensors.digest(values)).encode()).hexdigest()
+def listed_files(directory: Path) -> Iterator[File]:
+    """The row files that any checkpoint needs, even one that was set aside."""
+    for path in directory.glob("step-*.safetensors*"):
+        with suppress(tensors.Malformed, JobError):
+            yield from _chain(path, tensors.read_metadata(path)).files
+
+
+def _chain(path: Path, metadata: Mapping[str, str]) -> Chain:
+    try:
+        layers = msgspec.json.decode(metadata.get("rows", "[]"), type=tuple[Layer, ...])
+    except msgspec.DecodeError as error:
+        raise tensors.Malformed(f"its list of row files is broken ({error})") from None
+    return Chain(path.parent, layers)
+
+
+def _checksum(metadata: Mapping[str, str], values: Mapping[str, np.ndarray]) -> str:
+    text = metadata.get("state", "") + metadata.get("rows", "") + tensors.digest(values)
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -26,11 +26,12 @@ def make_directory(path: Path) -> None:
         sync(folder.parent)
 
 
-def replace(path: Path, content: bytes) -> None:
+def replace(path: Path, *pieces: bytes | memoryview) -> None:
     """Give `path` its new content in one move. The run's lock keeps the temporary name ours."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            file.writelines(pieces)
         sync(partial)
         partial.replace(path)
     except OSError:
@@ -38,6 +39,13 @@ def replace(path: Path, content: bytes) -> None:
             partial.unlink()
         raise
     sync(path.parent)
+
+
+def set_aside(path: Path, reason: str) -> Path:
+    """Give a file a name under which no run takes it up, and return that."""
+    aside = path.replace(path.with_name(f"{path.name}.{reason}"))
+    sync(path.parent)
+    return aside
 
 
 @contextmanager

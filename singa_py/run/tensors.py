@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from singa_py.errors import JobError
@@ -33,9 +32,27 @@ def digest(tensors: Mapping[str, np.ndarray]) -> str:
     return hasher.hexdigest()
 
 
-def encode(tensors: Mapping[str, np.ndarray], **metadata: str) -> bytes:
-    stored = {name: _as_stored(tensor) for name, tensor in tensors.items()}
-    return safetensors.numpy.save(stored, {FORMAT_KEY: str(FORMAT), **metadata})
+def encode(tensors: Mapping[str, np.ndarray], **metadata: str) -> list[bytes | memoryview]:
+    """A safetensors file in pieces, which are the tensors' own memory.
+
+    The library's writer would copy them all, and hold the GIL while it did.
+    """
+    header: dict[str, object] = {"__metadata__": {FORMAT_KEY: str(FORMAT), **metadata}}
+    pieces: list[bytes | memoryview] = []
+    end = 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # keeps aligned
+        tensor = _as_stored(tensors[name])
+        kind, bits = tensor.dtype.kind.upper(), 8 * tensor.itemsize
+        start, end = end, end + tensor.nbytes
+        header[name] = {
+            "dtype": "BOOL" if kind == "B" else f"{kind}{bits}",
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
+        pieces.append(tensor.reshape(-1).view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little") + text, *pieces]
 
 
 def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -48,10 +65,11 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
 
 
-def check_format(path: Path) -> None:
-    """Refuse a file of a newer format, from its header alone. A missing or broken one passes."""
-    with suppress(FileNotFoundError, Malformed), _open(path):
-        pass
+def read_metadata(path: Path) -> dict[str, str]:
+    """From the header alone. A newer format is refused; a missing or broken file has none."""
+    with suppress(FileNotFoundError, Malformed), _open(path) as file:
+        return file.metadata() or {}
+    return {}
 
 
 def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
@@ -71,7 +89,6 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
 
 
 def _as_stored(tensor: np.ndarray) -> np.ndarray:
-    # safetensors ignores strides, so it would save a transposed array's values out of order.
     return np.asarray(tensor, dtype=tensor.dtype.newbyteorder("<"), order="C")
 
 

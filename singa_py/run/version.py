@@ -4,7 +4,7 @@ from pathlib import Path
 
 from singa_py.errors import JobError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def refuse_newer_format(path: Path, stated: object) -> None:

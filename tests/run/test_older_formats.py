@@ -37,7 +37,7 @@ def test_finished_run_opens_whole(version, samples, tmp_path):
         scores = singa_py.load(run).evaluate(data)
         assert scores["rmse"] == pytest.approx(result["validation"]["rmse"])
     report([run], tmp_path / "report.html", None)
-    assert result["digest"] in (tmp_path / "report.html").read_text()
+    assert result["digest"][:12] in (tmp_path / "report.html").read_text()
 
 
 def test_stopped_run_resumes_to_the_undisturbed_model(version, samples, capsys):

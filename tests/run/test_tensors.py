@@ -59,7 +59,7 @@ def one_tensor_file(dtype, shape, size):
         (one_tensor_file("F32", [2], 8)[:-1], "not a whole safetensors file"),
         (one_tensor_file("F32", [2**40], 8), "not a whole safetensors file"),
         (one_tensor_file("BF16", [2], 4), "'w' has the unsupported dtype BF16"),
-        (safetensors.numpy.save({"w": MATRIX}, {"singa_py_format": "2"}), "Upgrade singa-py"),
+        (safetensors.numpy.save({"w": MATRIX}, {"singa_py_format": "3"}), "Upgrade singa-py"),
     ],
     ids=["empty", "zip", "truncated", "huge shape", "bfloat16", "newer"],
 )

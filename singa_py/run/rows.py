@@ -1,0 +1,133 @@
+"""The rows of sparse tables in checkpoints: a chain of layers, in which later ones override.
+
+A layer is what one save changed, or a merge of several. It is cut into small files, each named by
+the hash of its bytes, so a checkpoint can never take up a file of another attempt.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from singa_py.run import durable, tensors
+from singa_py.run.stretches import Stretch, side_by_side
+
+Chunk = dict[str, tuple[np.ndarray, np.ndarray]]
+"""For each "plane/table", rising row ids and those rows."""
+
+FOLDER = "rows"
+FILE_BYTES = 8 << 20
+# A layer is merged with all later ones when they are this many times its size. The first bounds
+# the redundancy, the second the chain's length, and those later saves pay for the merge.
+_OUTGROWS_FIRST, _OUTGROWS_OTHER = 2, 8
+
+
+class File(msgspec.Struct, frozen=True):
+    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+    size: int
+
+    @property
+    def name(self) -> str:
+        return f"{FOLDER}/{self.sha256}.safetensors"
+
+
+Layer = tuple[File, ...]
+
+
+class Chain(NamedTuple):
+    directory: Path = Path()
+    layers: tuple[Layer, ...] = ()
+
+    @property
+    def files(self) -> list[File]:
+        return [file for layer in self.layers for file in layer]
+
+    def verify(self) -> None:
+        for file in self.files:
+            _content(self.directory, file)
+
+    def chunks(self) -> Iterator[Chunk]:
+        return (_read(self.directory, file) for file in self.files)
+
+    def merged(self) -> Iterator[Stretch]:
+        """Each row once, with its latest value."""
+        streams = [in_order(Chain(self.directory, (layer,)).chunks()) for layer in self.layers]
+        for parts in side_by_side(streams):
+            ids = np.sort(np.concatenate([part.ids for part in parts]), kind="stable")
+            ids = ids[np.diff(ids, prepend=-1) != 0]
+            values = np.empty_like(parts[0].values, shape=(len(ids), *parts[0].values.shape[1:]))
+            for part in parts:
+                values[np.searchsorted(ids, part.ids)] = part.values
+            yield Stretch(parts[0].key, ids, values)
+
+
+def in_order(chunks: Iterable[Chunk]) -> Iterator[Stretch]:
+    return (Stretch(key, *chunk[key]) for chunk in chunks for key in sorted(chunk))
+
+
+def first_to_merge(layers: Sequence[Layer]) -> int | None:
+    """The layer from which on the chain should become one, if any."""
+    sizes = [sum(file.size for file in layer) for layer in layers]
+    for i, size in enumerate(sizes):
+        if sum(sizes[i + 1 :]) >= size * (_OUTGROWS_OTHER if i else _OUTGROWS_FIRST):
+            return i
+    return None
+
+
+def write_layer(directory: Path, stream: Iterable[Stretch]) -> Iterator[File]:
+    """Makes each file durable, as it is asked for."""
+    held: dict[str, list[Stretch]] = {}
+    room = FILE_BYTES
+    for rest in stream:
+        while len(rest.ids):
+            row_bytes = rest.ids.itemsize + rest.values[0].nbytes
+            count = min(len(rest.ids), -(-room // row_bytes))
+            held.setdefault(rest.key, []).append(rest.part(0, count))
+            rest, room = rest.part(count), room - count * row_bytes
+            if room <= 0:
+                yield _write(directory, held)
+                held, room = {}, FILE_BYTES
+    if held:
+        yield _write(directory, held)
+
+
+def remove_all_but(directory: Path, needed: Iterable[File]) -> None:
+    hashes = {file.sha256 for file in needed}
+    for path in directory.glob(f"{FOLDER}/*.safetensors"):
+        if path.stem not in hashes:
+            path.unlink()
+
+
+def _write(directory: Path, held: dict[str, list[Stretch]]) -> File:
+    arrays = {}
+    for key, parts in held.items():
+        arrays[f"ids/{key}"] = np.concatenate([part.ids for part in parts], dtype=np.int64)
+        arrays[f"values/{key}"] = np.concatenate([part.values for part in parts])
+    pieces, hasher = tensors.encode(arrays), hashlib.sha256()
+    for piece in pieces:
+        hasher.update(piece)
+    file = File(hasher.hexdigest(), sum(map(len, pieces)))
+    durable.make_directory(directory / FOLDER)
+    durable.replace(directory / file.name, *pieces)
+    return file
+
+
+def _content(directory: Path, file: File) -> bytes:
+    path = directory / file.name
+    try:
+        content = path.read_bytes() if path.stat().st_size == file.size else b""
+    except FileNotFoundError:
+        raise tensors.Malformed(f"its row file {file.name} is missing") from None
+    if hashlib.sha256(content).hexdigest() != file.sha256:
+        raise tensors.Malformed(f"its row file {file.name} does not match its checksum")
+    return content
+
+
+def _read(directory: Path, file: File) -> Chunk:
+    arrays = safetensors.numpy.load(_content(directory, file))
+    keys = sorted(name.removeprefix("ids/") for name in arrays if name.startswith("ids/"))
+    return {key: (arrays[f"ids/{key}"], arrays[f"values/{key}"]) for key in keys}

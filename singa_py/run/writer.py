@@ -1,0 +1,129 @@
+"""Writes, merges and prunes checkpoints on a thread of its own.
+
+The thread spends its time in hashing, copies and system calls, which all let go of the GIL.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from singa_py.run import checkpoints, durable, rows
+from singa_py.run.checkpoints import Checkpoint
+from singa_py.run.rows import Chain, File, Layer
+from singa_py.run.tensors import Malformed
+
+# Files that a merge writes in a turn, for each of the last save's: enough to keep up with saves.
+_MERGE_PACE = 8
+
+
+class _Merge(NamedTuple):
+    layers: slice
+    to_write: Iterator[File]
+    written: list[File]
+
+
+class Writer:
+    """Carries on the chain `layers`. After a failure it writes nothing, as rows would be missing.
+
+    A merge takes turns with saves, so that a save for a signal never waits for the whole of one.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        job_text: str,
+        keep: int,
+        layers: Sequence[Layer],
+        report: Callable[[str], None],
+    ) -> None:
+        self._directory, self._job_text, self._keep = directory, job_text, keep
+        self._layers, self._report = list(layers), report
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._saving: Future[None] | None = None
+        self._merge: _Merge | None = None
+        self._is_closing = False
+        self._failure: Exception | None = None
+
+    @property
+    def is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def save(self, checkpoint: Checkpoint, after: Sequence[Path]) -> None:
+        """The checkpoint counts only when the files `after` are durable too."""
+        self.wait()
+        action = f"save step {checkpoint.step} in"
+        self._saving = self._submit(action, lambda: self._write(checkpoint, after))
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def wait(self) -> None:
+        if self._saving is not None:
+            self._saving.result()
+        self.check()
+
+    def close(self) -> None:
+        """Finish the save under way, give up any merge, and remove what nothing lists."""
+        self._is_closing = True
+        self._thread.shutdown()
+        if self._saving is not None:
+            with suppress(OSError):
+                self._sweep([])
+        self.check()
+
+    def _submit(self, action: str, task: Callable[[], None]) -> Future[None]:
+        def guarded() -> None:
+            try:
+                if self._failure is None:
+                    with durable.failure_stops_run(action, self._directory):
+                        task()
+            except Exception as error:
+                self._failure = error
+
+        return self._thread.submit(guarded)
+
+    def _write(self, checkpoint: Checkpoint, after: Sequence[Path]) -> None:
+        directory = self._directory
+        for path in filter(Path.exists, after):
+            durable.sync(path)
+        if layer := tuple(rows.write_layer(directory, rows.in_order([checkpoint.rows]))):
+            self._layers.append(layer)
+        checkpoints.write(directory, checkpoint, self._job_text, self._layers)
+        for path in list(checkpoints.newest_first(directory).values())[self._keep :]:
+            path.unlink()
+        self._sweep(self._merge.written if self._merge else [])
+        if self._merge is None and (first := rows.first_to_merge(self._layers)) is not None:
+            stream = Chain(directory, tuple(self._layers[first:])).merged()
+            span = slice(first, len(self._layers))
+            self._merge = _Merge(span, rows.write_layer(directory, stream), [])
+            self._queue_turn(self._merge)
+
+    def _sweep(self, merged: list[File]) -> None:
+        rows.remove_all_but(self._directory, [*checkpoints.listed_files(self._directory), *merged])
+
+    def _queue_turn(self, merge: _Merge) -> None:
+        with suppress(RuntimeError):  # the thread takes no more once it is closing
+            self._submit("merge the rows in", lambda: self._take_turn(merge))
+
+    def _take_turn(self, merge: _Merge) -> None:
+        """The next checkpoint after the last turn lists the merged layer."""
+        try:
+            for _ in range(_MERGE_PACE * len(self._layers[-1])):
+                if self._is_closing:
+                    return
+                if (file := next(merge.to_write, None)) is None:
+                    self._layers[merge.layers], self._merge = [tuple(merge.written)], None
+                    return
+                merge.written.append(file)
+        except Malformed as error:
+            # The run's own state is sound, and to stop would throw it away. As this merge never
+            # ends, no other begins.
+            self._report(
+                f"The newest checkpoint in {self._directory} is damaged: {error}. Training goes "
+                "on, but cannot resume from it or from later ones unless that file is restored."
+            )
+        else:
+            self._queue_turn(merge)
