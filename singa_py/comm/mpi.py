@@ -47,7 +47,7 @@ def wait_until(done: Callable[[], object], timeout: float) -> bool:
 
 @dataclass(slots=True)
 class _Arrival(Generic[H]):
-    """`requests` fill `envelope` first. Then that is None, and they fill `message` from `chunks`."""
+    """`requests` fill `envelope`. Then that is None, and they fill `message` from `chunks`."""
 
     requests: list[MPI.Request]
     envelope: bytearray | None

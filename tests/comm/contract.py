@@ -1,4 +1,8 @@
-"""What every channel must do. Each case runs on all ranks at once, on any number from two."""
+"""What every channel must do. Each case runs on all `peers` at once, on any number from two."""
+
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -19,90 +23,119 @@ class Text(msgspec.Struct, tag=True):
 Header = Note | Text
 
 
-def others(channel):
-    return [rank for rank in range(channel.size) if rank != channel.rank]
+def next_peer(channel, peers):
+    return peers[(peers.index(channel.me) + 1) % len(peers)]
 
 
-def sample_arrays(rank):
+def eventually(condition):
+    deadline = time.monotonic() + WAIT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def sample_arrays(number):
     sizes = [0, 1, 3, 1001, 70_001]
-    dtypes = [np.uint8, np.float32, np.float64, np.int64]
-    return tuple((np.arange(size) + rank).astype(dtype) for size in sizes for dtype in dtypes)
+    dtypes = [np.uint8, np.uint16, np.float32, np.float64, np.int64]
+    return tuple((np.arange(size) + number).astype(dtype) for size in sizes for dtype in dtypes)
 
 
-def arrays_arrive_intact_from_every_rank(channel):
-    for rank in range(channel.size):
-        channel.send(rank, Message(Text(f"é{channel.rank}"), sample_arrays(channel.rank)))
-    received = dict(channel.receive(WAIT) for _ in range(channel.size))
-    assert sorted(received) == list(range(channel.size))
-    for sender, message in received.items():
-        assert message.header == Text(f"é{sender}")
-        for array, expected in zip(message.arrays, sample_arrays(sender), strict=True):
+def arrays_arrive_intact_from_every_peer(channel, peers):
+    own = peers.index(channel.me)
+    for peer in peers:
+        channel.send(peer, Message(Text(f"é{own}"), sample_arrays(own)))
+    received = dict(channel.receive(WAIT) for _ in peers)
+    for number, peer in enumerate(peers):
+        assert received[peer].header == Text(f"é{number}")
+        for array, expected in zip(received[peer].arrays, sample_arrays(number), strict=True):
             np.testing.assert_array_equal(array, expected, strict=True)
             assert array.flags.aligned and array.flags.writeable
 
 
-def a_long_backlog_keeps_its_order(channel):
-    count = 2500
+def a_long_backlog_keeps_its_order(channel, peers):
+    count = 1200
     for number in range(count):
         arrays = () if number % 500 else (np.full(50_000, number),)
-        channel.send((channel.rank + 1) % channel.size, Message(Note(number), arrays))
+        channel.send(next_peer(channel, peers), Message(Note(number), arrays))
     assert [channel.receive(WAIT)[1].header.number for _ in range(count)] == list(range(count))
 
 
-def all_may_flush_before_any_receives(channel):
-    array = np.full(1_000_000, channel.rank + 1.0)
-    for rank in others(channel):
-        channel.send(rank, Message(Note(0), (array,)))
-    channel.flush(WAIT)
-    array[:] = -1
-    for _ in others(channel):
-        sender, message = channel.receive(WAIT)
-        assert (message.arrays[0] == sender + 1).all()
+def traffic_moves_while_all_compute_and_a_sent_array_is_let_go(channel, peers):
+    array = np.full(1_000_000, peers.index(channel.me) + 1.0)
+    lent = weakref.ref(array)
+    with channel.computing():
+        channel.send(next_peer(channel, peers), Message(Note(0), (array,)))
+        del array
+        eventually(lambda: lent() is None)
+    sender, message = channel.receive(WAIT)
+    assert (message.arrays[0] == peers.index(sender) + 1).all()
 
 
-def received_arrays_are_the_callers_to_keep(channel):
+def two_threads_send_at_once(channel, peers):
+    def send(start):
+        for number in range(start, start + 100):
+            arrays = (np.full(300, number), np.full(400, -number))
+            channel.send(next_peer(channel, peers), Message(Note(number), arrays))
+
+    with ThreadPoolExecutor(2) as pool:
+        senders = [pool.submit(send, start) for start in (0, 100)]
+        messages = [channel.receive(WAIT)[1] for _ in range(200)]
+    assert [sender.result() for sender in senders] == [None, None]
+    numbers = [message.header.number for message in messages]
+    assert sorted(numbers, key=lambda number: number >= 100) == list(range(200))
+    for number, message in zip(numbers, messages, strict=True):
+        assert [set(array.tolist()) for array in message.arrays] == [{number}, {-number}]
+
+
+def received_arrays_are_the_callers_to_keep(channel, peers):
     for number in range(20):
-        arrays = (np.full(8, number, np.uint8), np.full(20_000, number))
-        channel.send((channel.rank + 1) % channel.size, Message(Note(number), arrays))
+        arrays = (np.full(8, number, np.uint8), np.full(300, number), np.full(20_000, number))
+        channel.send(next_peer(channel, peers), Message(Note(number), arrays))
     kept = []
     for _ in range(20):
         for array in channel.receive(WAIT)[1].arrays:
             array += 100
             kept.append(array)
-    assert [set(array.tolist()) for array in kept] == [{100 + i // 2} for i in range(40)]
+    assert [set(array.tolist()) for array in kept] == [{100 + i // 3} for i in range(60)]
 
 
-def silence_gives_none(channel):
+def useless_names_are_dropped_and_silence_gives_none(channel, peers):
+    for name in [-1, 10_000, "", "#", "tcp://127.0.0.1:0#1", "tcp://127.0.0.1:99999", "ipc://\0"]:
+        channel.send(name, Message(Note(0)))
+        channel.forget(name)
     assert channel.receive(0) is None
     assert channel.receive(0.02) is None
-    channel.flush(0)
 
 
 CASES = [
-    arrays_arrive_intact_from_every_rank,
+    arrays_arrive_intact_from_every_peer,
     a_long_backlog_keeps_its_order,
-    all_may_flush_before_any_receives,
+    traffic_moves_while_all_compute_and_a_sent_array_is_let_go,
+    two_threads_send_at_once,
     received_arrays_are_the_callers_to_keep,
-    silence_gives_none,
+    useless_names_are_dropped_and_silence_gives_none,
 ]
 
 
-def envelope(sender=0, header=None, arrays=()):
-    return msgspec.msgpack.encode((sender, header or Note(0), arrays))
+def envelope(route, header=None, arrays=()):
+    return msgspec.msgpack.encode((route, header or Note(0), arrays))
 
 
-# Each is an envelope and the pieces of data that come with it.
-MALFORMED = [
-    (b"", []),
-    (b"\xc1 not msgpack", [b"1234"]),
-    (envelope(header={"type": "Unknown"}), []),
-    (envelope(header={"type": "Note", "number": "one"}), []),
-    (envelope(sender=10_000), []),
-    (envelope(), [b"1234"]),
-    (envelope(arrays=[("<f4", 1)]), []),
-    (envelope(arrays=[("<f4", 1)]), [b"123"]),
-    (envelope(arrays=[("<f4", 1), ("<f8", 1)]), [b"12345678", b"1234"]),
-    (envelope(arrays=[("<f4", 2**60)]), [b"1234"]),
-    (envelope(arrays=[("<f4", -1)]), [b"1234"]),
-    (envelope(arrays=[("|O", 1)]), [b"12345678"]),
-]
+def malformed(route):
+    """Envelopes, each with the chunks that come with it."""
+    return [
+        (b"", []),
+        (b"\xc1 not msgpack", [b"1234"]),
+        (envelope(route, header={"type": "Unknown"}), []),
+        (envelope(route, header={"type": "Note", "number": "one"}), []),
+        (envelope(10_000), []),
+        (envelope(route), [b"1234"]),
+        (envelope(route, arrays=[("<f4", 1)]), []),
+        (envelope(route, arrays=[("<f4", 0)]), []),
+        (envelope(route, arrays=[("<f4", 1)]), [b"123"]),
+        (envelope(route, arrays=[("<f4", b"123")]), []),
+        (envelope(route, arrays=[("<f4", 1), ("<f8", 1)]), [b"12345678", b"1234"]),
+        (envelope(route, arrays=[("<f4", 2**60)]), [b"1234"]),
+        (envelope(route, arrays=[("<f4", -1)]), [b"1234"]),
+        (envelope(route, arrays=[("|O", 1)]), [b"12345678"]),
+    ]

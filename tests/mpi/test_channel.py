@@ -1,10 +1,11 @@
+import weakref
 from contextlib import closing
 
 import numpy as np
 import pytest
 
 from singa_py.comm import Message
-from tests.comm.contract import CASES, MALFORMED, WAIT, Header, Note, envelope
+from tests.comm.contract import CASES, WAIT, Header, Note, Text, envelope, malformed
 
 pytestmark = pytest.mark.mpi(min_size=2)
 
@@ -20,30 +21,42 @@ def mpi():
 @pytest.mark.parametrize("case", CASES)
 def test_contract(case, chunk_bytes, mpi, world):
     with closing(mpi.MpiChannel(Header, world, chunk_bytes)) as channel:
-        case(channel)
+        assert (channel.me, channel.first, channel.spans_hosts) == (world.Get_rank(), 0, False)
+        case(channel, list(range(world.Get_size())))
 
 
 def test_malformed_messages_are_dropped(mpi, world):
     with closing(mpi.MpiChannel(Header, world)) as channel:
-        if channel.rank == 0:
-            for head, pieces in [*MALFORMED, (envelope(header=Note(42)), [])]:
-                for piece in pieces:
-                    channel._comm.Send(piece, 1, mpi._CHUNK)
+        if channel.me == 0:
+            for head, chunks in [*malformed(None), (envelope(None, Note(42)), [])]:
+                for chunk in chunks:
+                    channel._comm.Send(chunk, 1, mpi._CHUNK)
                 channel._comm.Send(head, 1, mpi._ENVELOPE)
-        elif channel.rank == 1:
+        elif channel.me == 1:
             assert channel.receive(WAIT)[1].header == Note(42)
 
 
-def test_flush_names_a_busy_rank_and_close_delivers(mpi, world):
-    array = np.arange(2_000_000)
+def test_a_long_header_is_not_overtaken(mpi, world):
+    headers = [Text("x" * 300_000), Note(1)]
     with closing(mpi.MpiChannel(Header, world)) as channel:
-        if channel.rank == 0:
+        for header in headers:
+            channel.send((channel.me + 1) % channel.size, Message(header))
+        assert [channel.receive(WAIT)[1].header for _ in headers] == headers
+
+
+def test_a_busy_rank_holds_up_nobody_and_close_delivers(mpi, world):
+    array = np.arange(2_000_000)
+    lent = weakref.ref(array)
+    with closing(mpi.MpiChannel(Header, world)) as channel:
+        if channel.me == 0:
             for rank in range(1, channel.size):
                 channel.send(rank, Message(Note(0), (array,)))
-            with pytest.raises(TimeoutError, match="rank 1 did not take a message"):
-                channel.flush(0.02)
+            del array
+            with channel.computing():
+                assert lent() is not None
         world.Barrier()
         # Any further rank closes without having asked for its message.
-        if channel.rank == 1:
+        if channel.me == 1:
             np.testing.assert_array_equal(channel.receive(WAIT)[1].arrays[0], array)
-    channel.flush(0)
+    assert channel.me or lent() is None
+    channel.send(0, Message(Note(0)))
