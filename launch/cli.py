@@ -187,6 +187,32 @@ def _report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> int:
     return _print(lambda: report(runs, out, tensorboard))
 
 
+@_commands.command("status")
+@_run_folder
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def _status(run: Path, as_json: bool) -> int:
+    """Print the step of the run in the folder RUN, its processes' health and speed, and faults."""
+    from singa_py.launch.status import status
+
+    return _print(lambda: status(run, as_json))
+
+
+@_commands.command("diff")
+@click.argument("runs", metavar="RUN RUN", nargs=2, type=click.Path(path_type=Path, readable=False))
+def _diff(runs: tuple[Path, Path]) -> int:
+    """Name the first step and tensor in which two runs differ, and what differs in their jobs.
+
+    Exit status: 0 the same, 1 different, 2 trouble.
+    """
+    from singa_py.launch.diff import TROUBLE, diff
+
+    try:
+        return diff(runs, lambda line: print(line, flush=True))
+    except Exception as error:
+        announce(describe(error))
+        return TROUBLE
+
+
 @_commands.command("schema")
 def _schema() -> int:
     """Print the JSON Schema of job files, for editors."""

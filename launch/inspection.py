@@ -6,25 +6,15 @@ from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.program import ceil_div
 from singa_py.kernels.threads import set_threads
 from singa_py.launch import cores
+from singa_py.launch.columns import aligned
 from singa_py.report.layers import tabulate_layers
 from singa_py.report.page import write_report
 from singa_py.workers.rehearsal import check_repeatable
 
 
-def _table(rows: list[list[str]], numeric: set[int]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if i in numeric else cell.ljust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
-
-
 def _describe_model(training: Training) -> list[str]:
     layers = tabulate_layers(training.model, is_python=training.code is not None)
-    return [*_table([layers.HEADINGS, *layers.rows], layers.NUMERIC), *layers.remarks]
+    return [*aligned([layers.HEADINGS, *layers.rows], layers.NUMERIC), *layers.remarks]
 
 
 def check(job_file: Path, overrides: list[str]) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -86,6 +87,18 @@ def read(path: Path) -> tuple[Checkpoint, str]:
     state = json.loads(metadata["state"])
     checkpoint = Checkpoint(state["step"], state["numerics"], values, state["progress"], {}, chain)
     return checkpoint, state["job"]
+
+
+def copy(path: Path, directory: Path) -> Checkpoint:
+    """Copy a checkpoint with its row files, and read the copy."""
+    try:
+        copied = shutil.copyfile(path, directory / path.name)
+        for file in _chain(copied, tensors.read_metadata(copied)).files:
+            (directory / file.name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path.parent / file.name, directory / file.name)
+    except FileNotFoundError as error:
+        raise tensors.Malformed(f"{error.filename} is missing") from None
+    return read(copied)[0]
 
 
 def listed_files(directory: Path) -> Iterator[File]:

@@ -18,6 +18,7 @@ class Finished(NamedTuple):
     job: dict[str, Any]
     description: dict[str, Any]
     tensors: dict[str, np.ndarray]
+    result: dict[str, Any]
 
 
 def read_finished(folder: Path) -> Finished:
@@ -51,7 +52,7 @@ def _read(folder: Path) -> Finished:
         raise _damaged(folder / DESCRIPTION, "its checksum does not match its content")
     if description["digest"] != result["digest"]:
         raise _damaged(folder / DESCRIPTION, "it describes the model of another run")
-    return Finished(job, description, values)
+    return Finished(job, description, values, result)
 
 
 def _json(path: Path) -> dict[str, Any]:

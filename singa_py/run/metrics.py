@@ -1,6 +1,7 @@
 """metrics.jsonl: a line of JSON for each logged step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -8,13 +9,22 @@ import msgspec
 from singa_py.run import durable
 
 
-class _Line(msgspec.Struct):
+class Line(msgspec.Struct):
     step: int
+    gradient_norm: float | None = None
 
 
 def append(path: Path, record: Mapping[str, object]) -> None:
     with path.open("ab") as file:
         file.write(msgspec.json.encode(record) + b"\n")
+
+
+def read(path: Path) -> Iterator[Line]:
+    """Without lines that are damaged, or being written."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                yield msgspec.json.decode(line, type=Line)
 
 
 def cut_back(path: Path, last_step: int) -> None:
@@ -27,6 +37,6 @@ def cut_back(path: Path, last_step: int) -> None:
 
 def _stands(line: bytes, last_step: int) -> bool:
     try:
-        return line.endswith(b"\n") and msgspec.json.decode(line, type=_Line).step <= last_step
+        return line.endswith(b"\n") and msgspec.json.decode(line, type=Line).step <= last_step
     except (msgspec.DecodeError, UnicodeDecodeError):
         return False

@@ -35,13 +35,16 @@ def read(path: Path) -> dict[str, Any] | None:
         ) from error
 
 
-def differences(old: Mapping[str, object], new: Mapping[str, object]) -> str:
+def differences(
+    old: Mapping[str, object], new: Mapping[str, object], wording: str = "was {}, now {}"
+) -> str:
     """An indented line for each key on which two identities differ; empty if they are equal."""
     lines = []
     for key in sorted(old.keys() | new.keys()):
         if old.get(key) != new.get(key):
             cause = "the data or file differs: " if key.startswith("fingerprints.") else ""
-            lines.append(f"  {key}: {cause}was {_show(old.get(key))}, now {_show(new.get(key))}\n")
+            values = wording.format(_show(old.get(key)), _show(new.get(key)))
+            lines.append(f"  {key}: {cause}{values}\n")
     return "".join(lines)
 
 

@@ -1,0 +1,108 @@
+"""Compares the states of two runs bit for bit, whatever row files hold them."""
+
+import heapq
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from singa_py.run.checkpoints import Checkpoint
+from singa_py.run.parting import some_of
+from singa_py.run.stretches import Stretch, side_by_side
+
+Initial = Callable[[str, np.ndarray], np.ndarray]
+"""The initial values of some rows of the named table."""
+
+_WEIGHT_PLANES = ("model/", "best/")  # the rows of all others begin as zeros
+# What is under way in mode "async" depends on timing, and what is not logged yet on log_every.
+_INCIDENTAL_PROGRESS = {"async", "unlogged"}
+_INCIDENTAL_IN_ASYNC = "past/"
+_BLOCK = 1 << 20
+
+
+@dataclass
+class Differences:
+    found: dict[str, str] = field(default_factory=dict)
+    """How each tensor differs."""
+    unknown: set[str] = field(default_factory=set)
+    """Tables with rows that only one side has saved."""
+
+    def describe(self) -> str:
+        if not self.found:
+            tables = some_of(sorted(self.unknown))
+            return f"the same, but for rows of {tables} that only one has" if tables else "the same"
+        first, *others = sorted(self.found, key=lambda name: (not name.startswith("model/"), name))
+        return f"{first} {self.found[first]}" + (f"; also {some_of(others)}" if others else "")
+
+
+def compare_tensors(a: Mapping[str, np.ndarray], b: Mapping[str, np.ndarray]) -> Differences:
+    found = {name: "is in only one" for name in a.keys() ^ b.keys()}
+    for name in a.keys() & b.keys():
+        if how := _difference(a[name], b[name]):
+            found[name] = how
+    return Differences(found)
+
+
+def compare_checkpoints(
+    a: Checkpoint, b: Checkpoint, is_async: bool, initial: Initial | None = None
+) -> Differences:
+    """Without `initial`, a row of weights that only one of them has saved is left undecided."""
+    # Format 1 holds tables among the tensors.
+    unpaired = a.tensors.keys() ^ b.tensors.keys()
+    tables = {key for x in (a, b) if unpaired for chunk in x.chain.chunks() for key in chunk}
+    whole = ({name: x.tensors[name] for name in x.tensors.keys() - tables} for x in (a, b))
+    differences = compare_tensors(*whole)
+    for ours, theirs in side_by_side([_rows(a, tables), _rows(b, tables)]):
+        if ours.key not in differences.found:
+            _compare_rows(ours, theirs, initial, differences)
+    for key in (a.progress.keys() & b.progress.keys()) - _INCIDENTAL_PROGRESS:
+        ours_text, theirs_text = (json.dumps(x.progress[key], sort_keys=True) for x in (a, b))
+        if ours_text != theirs_text:
+            differences.found[f"progress/{key}"] = f"is {ours_text} against {theirs_text}"
+    for name in list(differences.found) if is_async else ():
+        if name.startswith(_INCIDENTAL_IN_ASYNC):
+            del differences.found[name]
+    return differences
+
+
+def _rows(checkpoint: Checkpoint, tables: set[str]) -> Iterator[Stretch]:
+    whole = (
+        Stretch(key, np.arange(len(table)), table.reshape(len(table), -1))
+        for key, table in sorted(checkpoint.tensors.items())
+        if key in tables
+    )
+    return heapq.merge(whole, checkpoint.chain.merged(), key=lambda stretch: stretch.key)
+
+
+def _compare_rows(a: Stretch, b: Stretch, initial: Initial | None, out: Differences) -> None:
+    key, ids, width = a.key, np.union1d(a.ids, b.ids), a.values.shape[1:]
+    if width != b.values.shape[1:]:
+        out.found[key] = f"has rows of shape {width} against {b.values.shape[1:]}"
+        return
+    start = np.zeros((len(ids), *width), np.float32)
+    if key.startswith(_WEIGHT_PLANES) and min(len(a.ids), len(b.ids)) < len(ids):
+        if initial is None:
+            out.unknown.add(key)
+            ids, ours, theirs = np.intersect1d(a.ids, b.ids, True, return_indices=True)
+            a, b = Stretch(key, ids, a.values[ours]), Stretch(key, ids, b.values[theirs])
+            start = start[: len(ids)]
+        else:
+            start = initial(key.partition("/")[2], ids).reshape(start.shape)
+    filled = start.copy(), start
+    for values, saved in zip(filled, (a, b), strict=True):
+        values[np.searchsorted(ids, saved.ids)] = saved.values
+    if how := _difference(*filled, ids):
+        out.found[key] = how
+
+
+def _difference(a: np.ndarray, b: np.ndarray, ids: np.ndarray | None = None) -> str | None:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return f"is {a.dtype} {list(a.shape)} against {b.dtype} {list(b.shape)}"
+    ours, theirs = (x.reshape(-1).view(f"u{x.itemsize}") for x in (a, b))
+    for start in range(0, a.size, _BLOCK):
+        if (differs := ours[start : start + _BLOCK] != theirs[start : start + _BLOCK]).any():
+            at = np.unravel_index(start + differs.argmax(), a.shape)
+            place = [int(i) for i in (at if ids is None else (ids[at[0]], *at[1:]))]
+            return f"differs first at {place}, {a[at]!s} against {b[at]!s}"
+    return None
