@@ -1,227 +1,262 @@
-"""The coordinator deals grains, and alone decides to commit, evaluate, save or stop.
-
-The run is one generator that is resumed with each message, so it reads from top to bottom and
-still has no socket or clock.
-"""
+"""The coordinator admits processes, and begins a new epoch from a checkpoint after a setback."""
 
 import math
-from collections.abc import Generator
-from typing import Literal, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.comm import Message
-from singa_py.errors import JobError, RunError
+from singa_py.comm import Peer
+from singa_py.errors import RunError
 from singa_py.job import Training
-from singa_py.kernels.program import ceil_div
-from singa_py.server.layout import COORDINATOR, Layout
-from singa_py.server.partition import Part, deal_grains
+from singa_py.server.audit import Caught, Trust
+from singa_py.server.dealer import FIRST_SILENCE
+from singa_py.server.layout import Layout
+from singa_py.server.membership import Membership
+from singa_py.server.modes import AsRecorded, AsTheyCome, InTurn
+from singa_py.server.partition import cut_parameters, section_cuts
 from singa_py.server.protocol import (
-    Commit,
-    Deal,
+    Beat,
     End,
+    Failed,
+    ForCoordinator,
     Header,
     Hello,
-    Interrupt,
-    Load,
-    Order,
-    Report,
-    Score,
-    Send,
-    State,
-    Untrained,
+    Post,
+    Refusal,
 )
 from singa_py.server.recorder import Recorder
-from singa_py.server.snapshots import Snapshot
-from singa_py.tree import PartialSums, tree_sum
+from singa_py.server.roster import Entry
+from singa_py.server.session import Session
+from singa_py.server.snapshots import Start
+from singa_py.server.vault import Waiting
 
-_Result = TypeVar("_Result")
-_Waiting = Generator[None, tuple[int, Message[Header]], _Result]
+# A section of the gradient is worth a message of its own from this size on.
+_SECTION_FLOATS = {"across hosts": 1 << 15, "on one machine": 1 << 18}
+_NOTICE_SECONDS = 10.0
+_STATUS_SECONDS = 1.0
 
-_CURE = "Lower updater.lr, set updater.clip_norm, or scale the data, and use a new --out."
+
+class Lead(NamedTuple):
+    """What only the coordinator's process is given."""
+
+    layout: Layout
+    recorder: Recorder
+    stop_at: int | None = None
+    """Save and stop at this step, as for a signal."""
+    replay: bool = False
+    """In mode "async", follow the recorded order."""
 
 
-def _require_finite(step: int, what: str, value: float) -> None:
-    if not math.isfinite(value):
-        state = "NaN" if math.isnan(value) else "infinite"
-        raise RunError(f"step {step}: {what} is {state}, so the run stops. {_CURE}")
+class PeerFailed(RunError):
+    """Another process met an error in the job itself."""
+
+    def __init__(self, failure: Failed) -> None:
+        super().__init__(failure.message)
+        self.status = failure.status
 
 
 class Coordinator:
     def __init__(
-        self, training: Training, layout: Layout, parts: list[Part], recorder: Recorder, send: Send
+        self,
+        training: Training,
+        lead: Lead,
+        post: Post,
+        forget: Callable[[Peer], None],
+        spans_hosts: bool,
     ) -> None:
-        self._training, self._layout, self._parts = training, layout, parts
-        self._recorder, self._send = recorder, send
-        self._weights = recorder.weights
-        self._running = self._weights.running
-        self._attempt = 0
-        self._version = 0
-        self._commit: Commit | None = None  # decided, and to ride on the next order
-        self._interrupted = False
+        self._training, self._lead, self._recorder = training, lead, lead.recorder
+        self._membership = Membership(training, lead.layout, post, forget, self)
+        self._roster, self._trust = self._membership.roster, Trust()
+        self._section_floats = _SECTION_FLOATS["across hosts" if spans_hosts else "on one machine"]
+        if lead.layout == Layout(1, 0) or training.job.train.mode == "local":
+            self._section_floats = 0
+        self._session: Session | None = None
+        self._now = self._status_at = 0.0
+        self._has_begun = self._is_interrupted = self._has_ended = False
+        self._restarts = 0
+        self._clean_until: int | None = None  # the step that an audit has sent the run back to
         self._script = self._run()
-        next(self._script)
-
-    def handle(self, sender: int, message: Message[Header]) -> None:
-        if isinstance(message.header, Interrupt):
-            self._interrupted = True
-        else:
-            self._script.send((sender, message))
-
-    def _run(self) -> _Waiting[None]:
-        recorder = self._recorder
-        yield from self._meet()
-        start = recorder.resume()
-        self._tell_workers("frozen", self._weights.frozen)
-        self._hand_out(start)
-        del start  # a copy of all the updater's state
-        scores: dict[str, np.ndarray] = {}
-        while not self._is_over and not self._interrupted:
-            yield from self._train()
-            scores = yield from self._evaluate_each(recorder.splits_due(self._version))
-            yield from self._judge(scores)
-            recorder.log_if_due(self._version, scores)
-            if recorder.checkpoint_due(self._version):
-                recorder.save((yield from self._snapshot()))
-        last = yield from self._snapshot()
-        recorder.save(last)
-        if self._is_over:
-            yield from self._finish(last, scores)
-        else:
-            recorder.stop(last)
-        for rank in range(self._layout.size):
-            self._send(rank, Message(End(self._is_over)))
-        while True:
-            yield
+        self.pulse = self._membership.pulse
 
     @property
-    def _is_over(self) -> bool:
-        rule, standing = self._training.job.train.early_stopping, self._recorder.history.standing
-        is_stalled = rule is not None and standing.failures >= rule.patience
-        return is_stalled or self._version == self._training.steps
+    def step(self) -> int:
+        return self._membership.step
 
-    def _judge(self, scores: dict[str, np.ndarray]) -> _Waiting[None]:
-        """Early stopping checks on an interval of its own, and after the last step."""
-        training, history, step = self._training, self._recorder.history, self._version
-        rule = training.job.train.early_stopping
-        if rule is None or (
-            step % (rule.every or training.batches.per_epoch) and step < training.steps
-        ):
+    def handle(
+        self, sender: Peer, header: Header, arrays: tuple[np.ndarray, ...], now: float
+    ) -> None:
+        (epoch, number, body), self._now = header, now
+        assert isinstance(body, ForCoordinator)
+        if self._has_ended:
             return
-        if "validation" not in scores:
-            scores["validation"] = yield from self._evaluate("validation")
-        score = training.model.tallies.metrics(scores["validation"])[rule.metric]
-        history.standing = rule.judge(history.standing, step, score)
-        if history.standing.step == step:
-            history.best = (yield from self._snapshot())._replace(states=[])
+        if isinstance(body, Hello):
+            self._membership.meet(sender, body, now)
+        elif isinstance(body, Beat):
+            self._take_beat(sender, epoch, body)
+        elif (entry := self._membership.hear(sender, epoch, None, now)) is None:
+            return
+        elif isinstance(body, Failed):
+            raise PeerFailed(Failed(body.status, f"{entry.name}: {body.message}"))
+        elif entry.link.accepts(number) and self._session is not None:
+            self._session.now = now
+            self._session.handle(sender, body, arrays)
+        self._proceed()
 
-    def _finish(self, last: Snapshot, scores: dict[str, np.ndarray]) -> _Waiting[None]:
-        kept = self._recorder.history.best or last
-        if kept.step != last.step:
-            self._hand_out(last._replace(trained=kept.trained, running=kept.running))
-            scores = {}
-        unscored = [split for split in self._training.data if split not in ("train", *scores)]
-        scores = scores | (yield from self._evaluate_each(unscored))
-        self._recorder.finish(kept, last.step, scores)
+    def tick(self, now: float) -> None:
+        if self._has_ended:
+            return
+        self._now, session = now, self._session
+        self._membership.check(now, session.dealer.silence_allowed if session else FIRST_SILENCE)
+        if any(entry.link.has_lost for entry in self._roster.shards):
+            entry = next(entry for entry in self._roster.shards if entry.link.has_lost)
+            self.fault(f"the connection to {entry} broke")
+            self._set_back(f"the connection to {entry} broke")
+        self._proceed()
+        if self._session is not None and not self._has_ended:
+            self._session.watch()
+        self._recorder.check_saves()
+        if now - self._status_at > _STATUS_SECONDS:
+            self._status_at = now
+            self._recorder.show_status(self._membership.step, self._roster)
 
-    def _from_each(self, ranks: range, kind: type[Header]) -> _Waiting[list[Message[Header]]]:
-        """One message of this kind from each rank, in rank order. Outdated ones are dropped."""
-        heard: dict[int, Message[Header]] = {}
-        while len(heard) < len(ranks):
-            sender, message = yield
-            if isinstance(message.header, kind) and self._is_current(message.header):
-                heard[sender] = message
-        return [heard[rank] for rank in ranks]
+    def report_death(self, lineage: str, cause: str) -> None:
+        """The launcher has told the user already."""
+        self._recorder.log_fault(self._membership.step, cause)
+        if (entry := self._roster.with_lineage(lineage)) is not None:
+            self._membership.drop(entry, "died")
 
-    def _is_current(self, header: Header) -> bool:
-        if isinstance(header, State):
-            return header.version == self._version
-        return not isinstance(header, Report | Score) or header.attempt == self._attempt
+    def end(self, finished: bool, failure: Failed | None = None) -> None:
+        self._has_ended = True
+        for entry in self._roster.entries.values():
+            entry.link.send(End(finished, failure))
 
-    def _meet(self) -> _Waiting[None]:
-        messages = yield from self._from_each(range(self._layout.size), Hello)
-        hellos = [message.header for message in messages if isinstance(message.header, Hello)]
-        for rank, hello in enumerate(hellos):
-            if hello.identity != hellos[COORDINATOR].identity:
-                raise JobError(
-                    f"{self._layout.name(rank)} on {hello.host} has another job, other data or "
-                    f"another numerics version than {self._layout.name(COORDINATOR)}. "
-                    "Give every host the same files and the same singa-py."
+    def changed(self) -> None:
+        if self._has_begun:
+            self._recorder.list_processes(self._roster)
+
+    def fault(self, text: str) -> None:
+        self._recorder.tell_fault(self._membership.step, text)
+
+    def lost(self, entry: Entry, cause: str) -> None:
+        if entry in self._roster.shards:
+            self._set_back(f"{entry} {cause}")
+        elif self._session is not None:
+            self._session.dealer.lose(entry)
+
+    def _take_beat(self, sender: Peer, epoch: int, beat: Beat) -> None:
+        self._is_interrupted |= beat.asks_to_stop and sender in self._roster.entries
+        entry = self._membership.hear(sender, epoch, beat, self._now)
+        if entry is not None and self._session is not None and not beat.has_computed:
+            self._session.dealer.rests(entry)
+
+    def _proceed(self) -> None:
+        if self._session is not None:
+            self._session.now = self._now
+        try:
+            next(self._script, None)
+        except Caught as caught:
+            self._dismiss(caught)
+        if self._session is not None:
+            self._membership.step = self._session.version
+
+    def _set_back(self, cause: str) -> None:
+        if self._session is not None:
+            self._restarts += 1
+            if self._restarts > (most := self._training.job.cluster.max_restarts):
+                raise RunError(
+                    f"step {self._membership.step + 1}: {cause}, and cluster.max_restarts ({most}) "
+                    "is used up. The same command resumes from the last checkpoint."
                 )
-        self._recorder.introduce(self._layout, hellos)
+            self._begin_again()
 
-    def _tell_workers(self, kind: Literal["frozen", "running"], tensors: np.ndarray) -> None:
-        """These arrive before the next deal's parameters, which leave this rank after them."""
-        for rank in self._layout.worker_ranks if tensors.size else ():
-            self._send(rank, Message(Untrained(kind), (tensors,)))
+    def _begin_again(self) -> None:
+        self._membership.end_epoch()
+        self._session, self._script = None, self._run()
 
-    def _hand_out(self, state: Snapshot) -> None:
-        self._version, self._running = state.step, state.running.copy()
-        self._tell_workers("running", self._running)
-        for shard, part in enumerate(self._parts):
-            buffers = state.trained, *state.states
-            arrays = tuple(buffer[region] for buffer in buffers for region in part.regions)
-            self._send(shard, Message(Load(state.step), arrays))
-
-    def _order(self, *, send_state: bool = False, deal: Deal | None = None) -> None:
-        order, self._commit = Order(self._commit, send_state, deal), None
-        for shard in self._layout.shard_ranks:
-            self._send(shard, Message(order))
-
-    def _deal(self, examples: int, evaluate: str | None = None) -> int:
-        grains = ceil_div(examples, self._training.grain)
-        runs = deal_grains(grains, self._layout.workers)
-        self._attempt += 1
-        self._order(
-            deal=Deal(self._attempt, self._version, 0, self._version, grains, runs, evaluate)
+    def _dismiss(self, caught: Caught) -> None:
+        worker, work = caught.worker, caught.work
+        clean = self._trust.clean_until(worker, self._membership.step)
+        verdict = f"{worker} computes wrongly: two others agree on another answer"
+        self._recorder.tell_fault(
+            work.step, f"{verdict}. It is dropped, and nothing after step {clean} counts."
         )
-        return grains
+        if worker in self._roster.shards:
+            self._recorder.resume(before=0)
+            raise RunError(
+                f"step {work.step + 1}: {verdict}. It holds a shard, so nothing from step 1 on can "
+                "be trusted, and the checkpoints are set aside. Run the job without that machine."
+            )
+        self._roster.ban(worker, verdict)
+        self._clean_until = clean
+        self._begin_again()
+        if worker.peer in self._roster.entries:
+            # The refusal must not be forgotten with the peer.
+            worker.link.send(Refusal(verdict, by_audit=True))
+            self._roster.remove(worker)
+            self.changed()
 
-    def _train(self) -> _Waiting[None]:
-        training, step = self._training, self._version
-        self._deal(training.batches.size(step))
-        reports = yield from self._from_each(self._layout.shard_ranks, Report)
-        (tally, *regions), first = reports[COORDINATOR].arrays, reports[COORDINATOR].header
-        blocks = [report.arrays[1 + i] for i in range(len(regions)) for report in reports]
-        norm = math.sqrt(tree_sum(np.concatenate(blocks).tolist() or [0.0]))
-        _require_finite(step + 1, "the loss", tally[0])
-        _require_finite(step + 1, "the gradient's norm", norm)
-        updater = training.job.updater
-        rate = updater.schedule.rate(updater.lr, step, training.steps)
-        self._commit, self._version = Commit(step, updater.clip_factor(norm), rate), step + 1
-        if self._running.size:
-            # A new array, since the last may still be on its way to a worker that stands by.
-            self._running = training.model.tallies.moved(self._running, tally)
-            self._tell_workers("running", self._running)
-        assert isinstance(first, Report)
-        self._recorder.count_step(self._commit, tally, norm, first.efforts)
-
-    def _evaluate_each(self, splits: list[str]) -> _Waiting[dict[str, np.ndarray]]:
-        scores = {}
-        for split in splits:
-            scores[split] = yield from self._evaluate(split)
-        return scores
-
-    def _evaluate(self, split: str) -> _Waiting[np.ndarray]:
-        sums = PartialSums[np.ndarray](
-            self._deal(len(self._training.data[split]), split), lambda a, b, _: a + b
+    def _run(self) -> Waiting[None]:
+        training, roster, recorder = self._training, self._roster, self._recorder
+        if not (yield from self._meet()):
+            recorder.stop()
+            self.end(finished=False)
+            return
+        if not self._has_begun:
+            recorder.introduce(roster)
+        start, self._clean_until = recorder.resume(self._clean_until), None
+        self._membership.step, self._has_begun = start.step, True
+        cuts = section_cuts(training.model.declarations, self._section_floats)
+        parts = cut_parameters(training.model.declarations, len(roster.shards), cuts)
+        self._membership.begin_epoch(start.frozen, self._section_floats, self._now)
+        self._session = session = Session(
+            training,
+            start,
+            self._mode(start),
+            parts,
+            roster,
+            recorder,
+            self._trust,
+            self._must_stop,
         )
-        while sums.total is None:
-            _, message = yield
-            if isinstance(message.header, Score) and self._is_current(message.header):
-                sums.offer(message.header.node, message.arrays[0])
-        _require_finite(self._version, f"the loss on the {split} set", sums.total[0])
-        return sums.total
+        # The first deal should be even, so it waits for every worker that is alive.
+        while not all(
+            x.is_ready or (x.is_silent and x not in roster.shards) for x in roster.entries.values()
+        ):
+            yield
+        yield from session.vault.load(start)
+        del start
+        finished = yield from session.run()
+        if not finished:
+            recorder.stop()
+        self.end(finished)
 
-    def _snapshot(self) -> _Waiting[Snapshot]:
-        self._order(send_state=True)
-        states = yield from self._from_each(self._layout.shard_ranks, State)
-        count = 1 + len(self._training.job.updater.rule.states)
-        buffers = [np.empty_like(self._weights.trained) for _ in range(count)]
-        for part, state in zip(self._parts, states, strict=True):
-            places = [buffer[region] for buffer in buffers for region in part.regions]
-            for place, array in zip(places, state.arrays, strict=True):
-                place[:] = array
-        if not all(np.isfinite(buffer).all() for buffer in (*buffers, self._running)):
-            raise RunError(f"step {self._version}: the update left NaN or infinity. {_CURE}")
-        return Snapshot(self._version, buffers[0], self._running, buffers[1:])
+    def _meet(self) -> Waiting[bool]:
+        """False if a signal comes first."""
+        since, timeout = self._now, self._training.job.cluster.timeout
+        notice_at = since + _NOTICE_SECONDS
+        while absent := ", ".join(self._roster.absent(with_workers=not self._has_begun)):
+            if self._is_interrupted:
+                return False
+            if self._now - since > timeout:
+                raise RunError(
+                    f"{absent} did not join within {timeout:g} s. Start what is missing with the "
+                    "address of this process, or raise cluster.timeout."
+                )
+            if self._now > notice_at:
+                self._recorder.say(f"waiting for {absent}")
+                notice_at = math.inf
+            yield
+        return True
+
+    def _must_stop(self, version: int) -> bool:
+        stop_at = self._lead.stop_at
+        return self._is_interrupted or (stop_at is not None and version >= stop_at)
+
+    def _mode(self, start: Start) -> InTurn:
+        training = self._training
+        if training.job.train.mode != "async":
+            return InTurn(training, start.step)
+        if self._lead.replay:
+            return AsRecorded(training, start.step, self._recorder.recorded_order(start.step))
+        return AsTheyCome(training, start.step, start.history.owed)

@@ -3,101 +3,143 @@
 Local mode is a host with every role and no channel.
 """
 
-import hashlib
-import os
-import socket
+import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext
 
-from singa_py.comm import Channel, Message
-from singa_py.errors import RunError
+from singa_py.comm import Channel, Message, Peer
+from singa_py.errors import RunError, UserError
 from singa_py.job import Training
-from singa_py.job.identity import identity
-from singa_py.kernels import NUMERICS
-from singa_py.nn.weights import Weights
-from singa_py.server.coordinator import Coordinator
-from singa_py.server.layout import COORDINATOR, Layout
-from singa_py.server.partition import cut_parameters
-from singa_py.server.protocol import End, ForShard, ForWorker, Header, Hello, Interrupt
-from singa_py.server.recorder import Recorder
-from singa_py.server.shard import Shard
+from singa_py.server.coordinator import Lead
+from singa_py.server.layout import COORDINATOR, Seat
+from singa_py.server.links import BEAT_SECONDS
+from singa_py.server.member import Member, Wire
+from singa_py.server.protocol import Failed, Header
 from singa_py.workers.stopwatch import Stopwatch
-from singa_py.workers.worker import Worker
 
-_SIGNAL_CHECK_SECONDS = 0.1
+_TICK_SECONDS = 0.02
+
+
+class _Clock:
+    """Counts only time in which we could have heard from others.
+
+    After a long computation, or a job that was suspended, peers are not silent: we were deaf.
+    """
+
+    def __init__(self) -> None:
+        self._now, self._real = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        real = time.monotonic()
+        self._now, self._real = self._now + min(real - self._real, BEAT_SECONDS), real
+        return self._now
 
 
 class Host:
     def __init__(
         self,
         training: Training,
-        weights: Weights,
         channel: Channel[Header] | None,
-        recorder: Recorder | None,
+        seat: Seat,
+        threads: int,
+        notify: Callable[[str], None],
+        lead: Lead | None,
     ) -> None:
-        """`recorder` is for the coordinator's rank alone."""
-        servers = training.job.cluster.servers
-        self._rank, size = (channel.me, channel.size) if channel else (COORDINATOR, 1)
-        self._training, self._channel, self._stopwatch = training, channel, Stopwatch()
+        self._channel, self._stopwatch = channel, Stopwatch()
         self._own_messages: deque[Message[Header]] = deque()
+        self._deaths: deque[tuple[str, str]] = deque()
         self._signals = 0
-        self._layout = layout = Layout(size - servers, servers)
-        parts = cut_parameters(weights.declarations, len(layout.shard_ranks))
-        if self._rank in layout.worker_ranks:
-            number = layout.worker_ranks.index(self._rank)
-            self._worker = Worker(number, training, weights, parts, self._stopwatch, self._send)
-        if self._rank in layout.shard_ranks:
-            # A shard beside a worker updates that worker's weights in place.
-            self._shard = Shard(
-                self._rank, parts[self._rank], weights.trained, training, layout, self._send
-            )
-        if recorder is not None:
-            self._coordinator = Coordinator(training, layout, parts, recorder, self._send)
+        if channel is None:
+            wire = Wire(COORDINATOR, COORDINATOR, "", self._post, lambda _: None, is_alone=True)
+        else:
+            place = channel.me, channel.first, channel.node
+            wire = Wire(*place, self._post, channel.forget, channel.spans_hosts)
+        self._me = wire.me
+        self._member = Member(training, wire, seat, threads, self._stopwatch, notify, lead)
+
+    @property
+    def step(self) -> int:
+        coordinator = self._member.coordinator
+        return coordinator.step if coordinator else self._member.step
 
     def interrupt(self) -> None:
         """Ask the run to save and stop. Safe in a signal handler."""
         self._signals += 1
 
-    def run(self, threads: int) -> bool:
-        """Take part until the run ends, and say whether it finished or was stopped."""
-        summary = repr((NUMERICS, sorted(identity(self._training.record).items())))
-        fingerprint = hashlib.sha256(summary.encode()).hexdigest()
-        self._send(
-            COORDINATOR, Message(Hello(fingerprint, socket.gethostname(), os.getpid(), threads))
-        )
-        while True:
-            sender, message = self._next()
-            if isinstance(message.header, End):
-                return message.header.finished
-            if isinstance(message.header, ForWorker):
-                self._stopwatch.enter("compute")
-                self._worker.handle(sender, message)
-            else:
-                self._stopwatch.enter("update")
-                role = self._shard if isinstance(message.header, ForShard) else self._coordinator
-                role.handle(sender, message)
+    def report_death(self, lineage: str, cause: str) -> None:
+        """For the coordinator's process. Safe from any thread."""
+        self._deaths.append((lineage, cause))
 
-    def _send(self, to: int, message: Message[Header]) -> None:
-        if to == self._rank or self._channel is None:
+    def run(self) -> bool:
+        """Take part until the run ends, and say whether it finished or was stopped."""
+        member, has_ended = self._member, threading.Event()
+
+        def keep_beating() -> None:
+            while not has_ended.wait(BEAT_SECONDS):
+                member.beat()
+
+        member.greet()
+        heart = threading.Thread(target=keep_beating, daemon=True)
+        heart.start()
+        try:
+            return self._serve()
+        except Exception as error:
+            if member.coordinator:
+                status = error.status if isinstance(error, UserError) else RunError.status
+                member.fail(Failed(status, str(error)))
+            raise
+        finally:
+            has_ended.set()
+            heart.join()
+
+    def _serve(self) -> bool:
+        member, clock = self._member, _Clock()
+        ticked_at, patience = 0.0, 0.0
+        while member.finished is None:
+            received, now = self._next(patience), clock()
+            patience = 0.0
+            if received is not None:
+                member.handle(*received, now)
+            elif not (member.has_tasks and self._advance(now)):
+                patience = _TICK_SECONDS
+            if self._signals or now - ticked_at >= _TICK_SECONDS:
+                ticked_at = now
+                self._tick(now)
+        return member.finished
+
+    def _next(self, patience: float) -> tuple[Peer, Message[Header]] | None:
+        if self._own_messages:
+            return self._me, self._own_messages.popleft()
+        if self._channel is None:
+            if patience:
+                time.sleep(patience)
+            return None
+        self._stopwatch.enter("waiting")
+        return self._channel.receive(patience)
+
+    def _advance(self, now: float) -> bool:
+        try:
+            with self._channel.computing() if self._channel else nullcontext():
+                return self._member.advance(now)
+        except UserError as error:
+            # The job is at fault, and would end every worker in turn.
+            if not self._member.coordinator:
+                self._member.fail(Failed(error.status, str(error)))
+            raise
+
+    def _tick(self, now: float) -> None:
+        member = self._member
+        if self._signals:
+            self._signals, member.asks_to_stop = 0, True
+            member.beat()
+        while self._deaths and member.coordinator:
+            member.coordinator.report_death(*self._deaths.popleft())
+        member.tick(now)
+
+    def _post(self, to: Peer, message: Message[Header]) -> None:
+        if to == self._me or self._channel is None:
             self._own_messages.append(message)
         else:
-            before = self._stopwatch.enter("communication")
             self._channel.send(to, message)
-            self._stopwatch.enter(before)
-
-    def _next(self) -> tuple[int, Message[Header]]:
-        timeout, silent_since = self._training.job.cluster.timeout, time.monotonic()
-        while True:
-            if self._signals:
-                self._signals = 0
-                self._send(COORDINATOR, Message(Interrupt()))
-            if self._own_messages or self._channel is None:
-                return self._rank, self._own_messages.popleft()
-            self._stopwatch.enter("waiting")
-            if received := self._channel.receive(_SIGNAL_CHECK_SECONDS):
-                return received
-            if time.monotonic() - silent_since > timeout:
-                raise RunError(
-                    f"heard from no other process for {timeout:g} s, so one may be frozen. "
-                    "The same command resumes; if steps take that long, raise cluster.timeout."
-                )

@@ -1,14 +1,30 @@
 """Which process plays which part."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 COORDINATOR = 0
 """The rank that hosts the coordinator, beside shard 0."""
 
+Role = Literal["server", "worker"]
+
+
+class Seat(NamedTuple):
+    """The place that a process asks for."""
+
+    role: Role
+    number: int | None
+    """Among those of its role. With None, the coordinator picks one."""
+    lineage: str
+    """Unique to the place. A replacement repeats it, and so takes over at once."""
+
 
 @dataclass(frozen=True)
 class Layout:
-    """Dedicated servers take the first ranks. With none, every worker hosts a shard."""
+    """The processes that a run waits for before its first step. More workers may join.
+
+    Dedicated servers take the first ranks. With none, each of these workers hosts a shard.
+    """
 
     workers: int
     servers: int
@@ -18,15 +34,15 @@ class Layout:
         return self.servers + self.workers
 
     @property
-    def worker_ranks(self) -> range:
-        return range(self.servers, self.size)
+    def shards(self) -> int:
+        return self.servers or self.workers
 
     @property
-    def shard_ranks(self) -> range:
-        """Shard i lives on rank i."""
-        return range(self.servers or self.workers)
+    def shard_role(self) -> Role:
+        """Shard i lives with number i of this role."""
+        return "server" if self.servers else "worker"
 
-    def role(self, rank: int) -> tuple[str, int]:
+    def role(self, rank: int) -> tuple[Role, int]:
         """The role of a process, and its number among those of that role."""
         return ("server", rank) if rank < self.servers else ("worker", rank - self.servers)
 

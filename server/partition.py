@@ -1,7 +1,7 @@
-"""How the flat parameters are cut into shards, and a batch's grains into runs."""
+"""How the parameters are cut into shards and sections, and how a shard's share travels."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,87 +9,151 @@ import numpy as np
 from singa_py.kernels.program import ceil_div
 from singa_py.kernels.sparse import Rows
 from singa_py.nn.declarations import Declaration, Declarations
-from singa_py.nn.weights import TRAINED
-from singa_py.tree import Span
 
 BLOCK = 4096
 """A sum over parameters takes each tensor in blocks of this many (a table: in whole rows),
 whatever the shards."""
+NOTHING = np.empty(0, np.float32)
 
 
-class Piece(NamedTuple):
-    """What a shard holds of one tensor."""
+class Slab(NamedTuple):
+    """Values laid out like the model, or like a shard's share of it."""
+
+    dense: np.ndarray
+    beside: np.ndarray
+    """Of parameters, the running statistics, which shard 0 keeps. Of a gradient, its tally."""
+    tables: list[Rows]
+    """Some rows of each sparse table, by their sorted ids in the whole table."""
+
+
+class Tensor(NamedTuple):
+    """What a section holds of one dense tensor."""
 
     elements: slice
-    """In the flat buffer of trained parameters."""
-    lr_scale: float
-    decay_scale: float
-    columns: int = 1
-    first_row: int = 0
+    declaration: Declaration
+
+
+class Section(NamedTuple):
+    """Dense elements whose gradient travels as one message, as soon as it is final."""
+
+    elements: slice
+    edges: np.ndarray
+    """Where its blocks start and end, from its start."""
+    tensors: list[Tensor]
+
+
+class Table(NamedTuple):
+    """What a shard holds of one sparse table."""
+
+    name: str
+    declaration: Declaration
+    rows: range
 
     @property
-    def block_rows(self) -> int:
-        return max(1, BLOCK // self.columns)
+    def columns(self) -> int:
+        return self.declaration.columns
+
+    def among(self, ids: np.ndarray) -> slice:
+        """Where its rows lie among sorted ids."""
+        return slice(*ids.searchsorted([self.rows.start, self.rows.stop]).tolist())
 
     def share_of(self, rows: Rows) -> Rows:
-        """Those of a table's sorted rows that lie in this piece, numbered from its start."""
-        count = (self.elements.stop - self.elements.start) // self.columns
-        start, stop = rows.ids.searchsorted([self.first_row, self.first_row + count])
-        return Rows(rows.ids[start:stop] - self.first_row, rows.values[start:stop])
+        own = self.among(rows.ids)
+        return Rows(rows.ids[own], rows.values[own])
 
 
 class Part(NamedTuple):
     """One shard's share: whole blocks, and none if there are more shards than blocks."""
 
+    shard: int
     dense: slice
-    edges: np.ndarray
-    """Where the blocks of `dense` start and end, from its start."""
-    tensors: list[Piece]
-    """What makes up `dense`."""
-    tables: list[Piece]
-    """A stretch of rows of each sparse table."""
+    sections: dict[int, Section]
+    """By their number in the model. Section 0 is always there, to carry the tally and the rows."""
+    tables: list[Table]
 
     @property
-    def regions(self) -> list[slice]:
-        return [self.dense, *(table.elements for table in self.tables)]
+    def no_rows(self) -> list[Rows]:
+        return [Rows.none(table.columns) for table in self.tables]
 
-    def rows(self, arrays: Sequence[np.ndarray]) -> list[Rows]:
-        """From a message's arrays: each table's ids, then its values."""
-        pairs = zip(self.tables, arrays[::2], arrays[1::2], strict=True)
-        return [Rows(ids, values.reshape(len(ids), table.columns)) for table, ids, values in pairs]
+    def rows_of(self, tables: Iterable[Rows]) -> list[Rows]:
+        return [table.share_of(rows) for table, rows in zip(self.tables, tables, strict=True)]
+
+    def share_of(self, slab: Slab) -> Slab:
+        beside = NOTHING if self.shard else slab.beside
+        return Slab(slab.dense[self.dense], beside, self.rows_of(slab.tables))
+
+    def unpack(self, arrays: Sequence[np.ndarray]) -> list[Slab]:
+        slabs, given = [], iter(arrays)
+        for dense in given:
+            slab = Slab(dense, next(given), [])
+            for table in self.tables:
+                slab.tables.append(Rows(next(given), next(given).reshape(-1, table.columns)))
+            slabs.append(slab)
+        return slabs
 
 
-def cut_parameters(declarations: Declarations, shards: int) -> list[Part]:
-    spans, size = declarations.spans(*TRAINED), declarations.size("dense")
-    dense, sparse = declarations.of_kind("dense"), declarations.of_kind("sparse")
-    starts = [np.arange(spans[name].start, spans[name].stop, BLOCK) for name in dense]
+def pack(*slabs: Slab) -> tuple[np.ndarray, ...]:
+    arrays: list[np.ndarray] = []
+    for dense, beside, tables in slabs:
+        arrays += dense, beside
+        for ids, values in tables:
+            arrays += ids, values.reshape(-1)
+    return tuple(arrays)
+
+
+def join(slabs: Sequence[Slab]) -> Slab:
+    """The whole, from every shard's share in order."""
+    if len(slabs) == 1:
+        return slabs[0]
+    by_table = zip(*(slab.tables for slab in slabs), strict=True)
+    tables = [Rows(*map(np.concatenate, zip(*rows, strict=True))) for rows in by_table]
+    return Slab(np.concatenate([slab.dense for slab in slabs]), slabs[0].beside, tables)
+
+
+def block_rows(columns: int) -> int:
+    return max(1, BLOCK // columns)
+
+
+def section_cuts(declarations: Declarations, floats: int) -> list[int]:
+    """Where sections meet: between tensors, with at least `floats` in each. 0 makes one section."""
+    cuts, stop = [], declarations.size("dense")
+    for span in reversed(declarations.spans("dense").values()) if floats else ():
+        if span.start > 0 and stop - span.start >= floats:
+            cuts.append(stop := span.start)
+    return cuts[::-1]
+
+
+def cut_parameters(declarations: Declarations, shards: int, cuts: Sequence[int] = ()) -> list[Part]:
+    spans, size = declarations.spans("dense"), declarations.size("dense")
+    starts = [np.arange(span.start, span.stop, BLOCK) for span in spans.values()]
     edges = np.concatenate([*starts, [size]], dtype=np.int64)
-    cuts = np.searchsorted(edges, [size * shard // shards for shard in range(shards + 1)])
-    parts = []
-    for shard, (first, last) in enumerate(itertools.pairwise(cuts)):
-        low, high = int(edges[first]), int(edges[last])
+    ends = edges[np.searchsorted(edges, [size * shard // shards for shard in range(shards + 1)])]
+
+    def section(low: int, high: int) -> Section:
         tensors = [
-            Piece(slice(start, stop), found.lr_scale, found.decay_scale)
-            for name, found in dense.items()
-            if (start := max(low, spans[name].start)) < (stop := min(high, spans[name].stop))
+            Tensor(slice(start, stop), declarations[name])
+            for name, span in spans.items()
+            if (start := max(low, span.start)) < (stop := min(high, span.stop))
         ]
-        tables = [_cut_table(found, spans[name], shard, shards) for name, found in sparse.items()]
-        parts.append(Part(slice(low, high), edges[first : last + 1] - low, tensors, tables))
+        return Section(slice(low, high), edges[(low <= edges) & (edges <= high)] - low, tensors)
+
+    parts = []
+    for shard, (low, high) in enumerate(itertools.pairwise(ends.tolist())):
+        bounds = [min(max(cut, low), high) for cut in (0, *cuts, size)]
+        sections = {
+            number: section(start, stop)
+            for number, (start, stop) in enumerate(itertools.pairwise(bounds))
+            if start < stop or number == 0
+        }
+        tables = [
+            Table(name, table, _rows(table, shard, shards))
+            for name, table in declarations.of_kind("sparse").items()
+        ]
+        parts.append(Part(shard, slice(low, high), sections, tables))
     return parts
 
 
-def _cut_table(table: Declaration, span: slice, shard: int, shards: int) -> Piece:
-    whole = Piece(span, table.lr_scale, table.decay_scale, table.columns)
-    blocks = ceil_div(table.shape[0], whole.block_rows)
-    rows = [
-        min(table.shape[0], blocks * i // shards * whole.block_rows) for i in (shard, shard + 1)
-    ]
-    elements = slice(*(span.start + row * table.columns for row in rows))
-    return whole._replace(elements=elements, first_row=rows[0])
-
-
-def deal_grains(grains: int, workers: int) -> tuple[Span, ...]:
-    """Consecutive runs, as even as can be. The first workers take what is left over."""
-    each, extra = divmod(grains, workers)
-    starts = [worker * each + min(worker, extra) for worker in range(workers + 1)]
-    return tuple(Span(start, stop) for start, stop in itertools.pairwise(starts))
+def _rows(table: Declaration, shard: int, shards: int) -> range:
+    rows, block = table.shape[0], block_rows(table.columns)
+    blocks = ceil_div(rows, block)
+    return range(*(min(rows, blocks * i // shards * block) for i in (shard, shard + 1)))

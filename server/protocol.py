@@ -1,153 +1,299 @@
-"""The messages of a run. A step goes round once:
+"""The messages of a run. A piece of work goes round once:
 
     coordinator --Order--> shards --Parameters--> workers --Contribution--> shards
                                                   shards --Report--> coordinator
 
-The next Order commits the step and deals the following one. Steps count from 0 here.
+The next Order commits it and deals the following one. Steps count from 0 here, and a version is
+the number of steps in the parameters. Arrays are those of `partition.pack`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
 from msgspec import Struct
 
-from singa_py.comm import Message
-from singa_py.kernels.sparse import Rows
+from singa_py.comm import Message, Peer
+from singa_py.server.layout import Seat
 from singa_py.tree import Span
 
+PROTOCOL = 1
+"""Rises when a message changes, so that peers of two releases are refused and not misread."""
 
-class _Header(Struct, frozen=True, tag=True, array_like=True):
+
+Audit = Literal["counted", "compared"] | None
+RowsKind = Literal["whole", "early", "patch"]
+
+
+class _Record(Struct, frozen=True, array_like=True):
     pass
 
 
-class Deal(Struct, frozen=True, array_like=True):
-    """Who computes which grains."""
+class _Header(_Record, frozen=True, tag=True):
+    pass
 
-    attempt: int
-    """Rises with every deal, so an answer to an earlier one is never taken for this one's."""
+
+class Work(_Record, frozen=True):
+    """One tree to add up: of a batch's grains, a split's, or a round's groups."""
+
+    number: int
     step: int
+    """The batch; of a round, the first."""
     group: int
     version: int
-    """The number of updates in the parameters to use."""
-    grains: int
-    runs: tuple[Span, ...]
-    """For each worker; empty for one that stands by."""
+    """Of the parameters to use."""
+    leaves: int
     evaluate: str | None = None
-    """The split to evaluate, or None to train on the step's batch."""
+    """The split to evaluate, or None to train."""
+    audit: Audit = None
+    """Shards give the digests of such answers. A compared one is for nothing else."""
 
 
-class Commit(Struct, frozen=True, array_like=True):
-    step: int
+class Relay(_Record, frozen=True):
+    """The worker that adds up the run of one machine before it crosses the network."""
+
+    worker: Peer
+    run: Span
+
+
+class Task(_Record, frozen=True):
+    """One worker's share of a piece of work."""
+
+    number: int
+    work: Work
+    worker: Peer
+    run: Span
+    relay: Relay | None = None
+    has_state: bool = False
+    """Whether the worker still has the group's updater state, from the round before."""
+    team: tuple[Peer, ...] = ()
+    """Other workers that share the grains of the group's steps."""
+
+
+class Commit(_Record, frozen=True):
+    work: int
+    version: int
+    """After it."""
     clip: float
     rate: float
+    keep_from: int
+    """The oldest version that may still be read."""
 
 
-class Effort(Struct, frozen=True, array_like=True):
-    """What a worker has done since it last said."""
+class Effort(_Record, frozen=True):
+    """What a worker has done since it last said. A team mate's is for no node of the task."""
 
     worker: int
+    task: int
+    node: Span | None
     grains: int
     seconds: dict[str, float]
 
 
 class Hello(_Header, frozen=True):
-    """Every process to the coordinator. `identity` covers the job, data and numerics version."""
+    """A process to the coordinator. `identity` covers the job, the data and the versions."""
 
-    identity: str
+    identity: dict[str, str]
+    seat: Seat
     host: str
+    node: str
     pid: int
     threads: int
+    since: int | None = None
+    """The earliest step at which it has taken part, under an earlier coordinator."""
 
 
-class Untrained(_Header, frozen=True):
-    """Coordinator to worker. Arrays: all the tensors of this kind."""
-
-    kind: Literal["frozen", "running"]
+class Stranger(_Header, frozen=True):
+    """Coordinator to a process that it does not know, which says Hello again."""
 
 
-class TableRows(_Header, frozen=True):
-    """Shard to worker. Arrays: for each sparse table, the ids and new values of changed rows."""
+class Refusal(_Header, frozen=True):
+    reason: str
+    by_audit: bool = False
 
 
-class Load(_Header, frozen=True):
-    """Coordinator to shard. Arrays: its regions of the weights, then of each updater state."""
+class Welcome(_Header, frozen=True):
+    """Coordinator to a process: forget all, and begin this epoch. Array: the frozen tensors."""
 
-    version: int
-
-
-class State(_Header, frozen=True):
-    """Shard to coordinator, when ordered. Arrays: as in `Load`."""
-
-    version: int
-
-
-class Order(_Header, frozen=True):
-    """Coordinator to shard: do each of these that is given, in this order."""
-
-    commit: Commit | None
-    send_state: bool
-    deal: Deal | None
-
-
-class Parameters(_Header, frozen=True):
-    """Shard to each worker with grains in the deal. Arrays: the shard's dense weights."""
-
-    deal: Deal
-
-
-class StandBy(_Header, frozen=True):
-    """Shard 0 to each worker without grains in a deal, which would take silence for a fault."""
-
-
-class Contribution(_Header, frozen=True):
-    """Worker to shard.
-
-    Arrays: the node's gradient for `elements`, its tally, then each sparse table's ids and rows.
-    """
-
-    attempt: int
+    shards: list[Peer]
+    number: int
+    shard: int | None
+    section_floats: int
     step: int
-    group: int
-    version: int
-    node: Span
-    elements: tuple[int, int]
-    effort: Effort | None
 
 
-class Report(_Header, frozen=True):
-    """Shard to coordinator: every grain is in.
+class Beat(_Header, frozen=True):
+    """A process to the coordinator, twice a second."""
 
-    Arrays: the batch's tally, then for each region the sums of squares of the mean's blocks.
-    """
-
-    attempt: int
-    efforts: list[Effort]
-
-
-class Score(_Header, frozen=True):
-    """Worker to coordinator, in evaluation. Arrays: the node's tally."""
-
-    attempt: int
-    node: Span
+    sent: int
+    """The numbered messages so far, so that a lost one shows."""
+    has_lost: bool
+    has_computed: bool
+    """Since the last beat."""
+    asks_to_stop: bool
 
 
-class Interrupt(_Header, frozen=True):
-    """Any process to the coordinator: a signal asks the run to save and stop."""
+class Pulse(_Header, frozen=True):
+    """The coordinator's beat to each process."""
+
+    sent: int
+    step: int
+
+
+class Failed(_Header, frozen=True):
+    """A process to the coordinator: the job itself is at fault, so no other should try."""
+
+    status: int
+    message: str
 
 
 class End(_Header, frozen=True):
     """Coordinator to every process."""
 
     finished: bool
+    failure: Failed | None = None
 
 
-ForWorker = Untrained | TableRows | Parameters | StandBy
-ForShard = Load | Order | Contribution
-ForCoordinator = Hello | Report | Score | State | Interrupt
-Header = ForWorker | ForShard | ForCoordinator | End
-Send = Callable[[int, Message[Header]], None]
+class Order(_Header, frozen=True):
+    """Coordinator to shard: commit, then send each task's worker its parameters."""
+
+    commit: Commit | None
+    oldest: int
+    """Work with a lower number is over."""
+    tasks: list[Task]
 
 
-def flatten_rows(tables: Iterable[Rows]) -> tuple[np.ndarray, ...]:
-    return tuple(array.reshape(-1) for rows in tables for array in rows)
+class Load(_Header, frozen=True):
+    """Coordinator to shard: take these slabs, and answer with an empty State."""
+
+    version: int
+    planes: list[str]
+    is_saved: bool
+    """Whether the next checkpoint can rely on earlier files for these rows."""
+
+
+class Keep(_Header, frozen=True):
+    """Coordinator to shard: send what a checkpoint needs."""
+
+
+class Fetch(_Header, frozen=True):
+    """Coordinator to shard: send this chunk of the model."""
+
+    chunk: int
+
+
+class Best(_Header, frozen=True):
+    """Coordinator to shard: remember the model for early stopping, or go back to that one."""
+
+    restore: bool
+
+
+class State(_Header, frozen=True):
+    """Shard to coordinator, in answer to Load, Keep or Fetch. A slab for each plane."""
+
+    planes: list[str]
+
+
+class Parameters(_Header, frozen=True):
+    """Shard to worker. Slabs without rows: the model, then the group's updater state."""
+
+    task: Task
+    shard: int
+    oldest: int
+
+
+class Pull(_Header, frozen=True):
+    """Worker to shard. Arrays: for each table, the ids of the rows wanted."""
+
+    number: int
+    version: int
+    group: int | None
+    """Whose updater state is wanted too."""
+
+
+class TableRows(_Header, frozen=True):
+    """Shard to worker. Slabs of rows alone, as in Parameters.
+
+    Rows of a version yet to come are sent early, and those that changed follow as a patch.
+    """
+
+    pull: int
+    shard: int
+    kind: RowsKind
+
+
+class Contribution(_Header, frozen=True):
+    """Worker to shard: one section of a node's sum.
+
+    Section 0 is a slab with the tally and the tables' rows, and then the group's updater state.
+    The others are one array.
+    """
+
+    task: int
+    work: Work
+    node: Span
+    shard: int
+    section: int
+    efforts: list[Effort]
+
+
+class Share(_Header, frozen=True):
+    """Worker to relay: a contribution to add to the others of this run."""
+
+    run: Span
+    contribution: Contribution
+
+
+class Assist(_Header, frozen=True):
+    """A group's worker to a team mate: compute these grains. A slab of the group's whole model."""
+
+    task: int
+    step: int
+    leaves: int
+    run: Span
+
+
+class Assisted(_Header, frozen=True):
+    """The answer, for one node. A slab of the whole gradient."""
+
+    step: int
+    node: Span
+    effort: Effort
+
+
+class Done(_Header, frozen=True):
+    """Shard 0 to the coordinator, which shares its process, as contributions come."""
+
+    efforts: list[Effort]
+
+
+class Seen(_Header, frozen=True):
+    """Shard to coordinator, for each contribution to audited work."""
+
+    task: int
+    node: Span
+    section: int
+    digest: bytes
+
+
+class Report(_Header, frozen=True):
+    """Shard to coordinator: every leaf is in.
+
+    Arrays: the tally, then the sums of squares of the mean's blocks: dense, and for each table.
+    """
+
+    work: int
+
+
+ToShard = Load | Order | Keep | Fetch | Best
+FromShard = State | Done | Seen | Report
+"""These two kinds are numbered, since none may be lost. Any other may be, or come twice."""
+ForWorker = Parameters | TableRows | Share | Assist | Assisted
+ForCoordinator = FromShard | Hello | Beat | Failed
+ForMember = Stranger | Refusal | Welcome | Pulse | End
+Body = ToShard | Pull | Contribution | ForWorker | ForCoordinator | ForMember
+
+Header = tuple[int, int, Body]
+"""The epoch, a number or 0, and the body. An epoch lasts from one Welcome to the next."""
+
+Post = Callable[[Peer, Message[Header]], None]
+Send = Callable[[Peer, Message[Body]], None]

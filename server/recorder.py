@@ -1,8 +1,9 @@
 """The coordinator's link to the run folder and the terminal, and the rules for what is due when."""
 
 import contextlib
+import itertools
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -13,15 +14,16 @@ from singa_py.job import Training
 from singa_py.job.description import describe
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.program import ceil_div
-from singa_py.nn.weights import Weights
-from singa_py.run import RunFolder
-from singa_py.server.layout import Layout
-from singa_py.server.protocol import Commit, Effort, Hello
-from singa_py.server.snapshots import History, Snapshot, from_checkpoint, to_checkpoint
+from singa_py.run import Checkpoint, RunFolder
+from singa_py.server.announcements import count, describe_scores, introduction
+from singa_py.server.modes import steps_of
+from singa_py.server.partition import BLOCK
+from singa_py.server.protocol import Effort, Work
+from singa_py.server.roster import Entry, Roster
+from singa_py.server.snapshots import History, Start
 from singa_py.workers.stopwatch import PHASES
 
 _LOG_EVERY = 100
-_CHECKPOINT_SECONDS = 30.0
 
 
 class Display(Protocol):
@@ -31,96 +33,116 @@ class Display(Protocol):
     def close(self) -> None: ...
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
-
-
-def _describe(split: str, scores: Mapping[str, float]) -> str:
-    figures = ", ".join(f"{name} {value:.4f}" for name, value in scores.items() if name != "count")
-    return f"{split}: {figures} on {_count(int(scores['count']), 'example')}"
+def passes(before: int, step: int, every: int) -> bool:
+    """Whether a multiple of `every` was reached. A round of mode "local" is many steps."""
+    return step // every > before // every
 
 
 class Recorder:
-    """Steps here are as users count them: step N is done when N updates have been made."""
+    """Steps here are as users count them: step N is done when N batches have counted."""
 
     def __init__(
         self,
         training: Training,
-        weights: Weights,
         folder: RunFolder,
         display: Display,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._training, self.weights, self._folder = training, weights, folder
-        self._display, self._clock = display, clock
-        self.history = History()
+        self._training, self._folder, self._display, self._clock = training, folder, display, clock
+        self.say, self.scratch = display.say, folder.scratch
+        self.check_saves, self.recorded_order = folder.check_saves, folder.recorded_order
         self._saved_step, self._numerics = 0, NUMERICS  # of the latest step
         self._saved_at = self._logged_at = clock()
         self._latest: dict[str, float] = {}
-        self._grains: list[int] = []
-        self._seconds: list[Counter[str]] = []
-
-    def introduce(self, layout: Layout, hellos: list[Hello]) -> None:
-        training, say = self._training, self._display.say
-        processes = []
-        for rank, hello in enumerate(hellos):
-            role, number = layout.role(rank)
-            processes.append({"role": role, "rank": number, "host": hello.host, "pid": hello.pid})
-        self._folder.list_processes(processes)
-        self._grains = [0] * layout.workers
-        self._seconds = [Counter() for _ in self._grains]
-        grains = ceil_div(training.batches.size(0), training.grain)
-        for remark in training.remarks:
-            say(remark)
-        say(
-            f"{_count(len(self.weights.trained), 'parameter')}, "
-            f"{_count(training.batches.examples, 'example')}, {_count(training.steps, 'step')} "
-            f"of {_count(grains, 'grain')}"
+        self._workers, self._has_resumed = 1, False
+        self._grains: Counter[int] = Counter()
+        self._seconds: defaultdict[int, dict[str, float]] = defaultdict(
+            lambda: dict.fromkeys(PHASES, 0.0)
         )
-        servers = f" and {_count(layout.servers, 'server')}" if layout.servers else ""
-        say(
-            f"{_count(layout.workers, 'worker')} of {_count(hellos[-1].threads, 'thread')}{servers}"
-        )
-        if training.job.train.steps and "train.epochs" in training.job.origin.overridden:
-            say("train.epochs has no effect, because the job has train.steps.")
-        if layout.workers > grains:
-            say(
-                f"{_count(layout.workers - grains, 'worker')} will stand by, as a step has only "
-                f"{_count(grains, 'grain')}. A smaller train.grain makes more, and another model."
-            )
+        declared = training.model.declarations
+        folder.name_tensors(list(declared.of_kind("dense", "sparse")))
+        self._blocks = [ceil_div(x.size, BLOCK) for x in declared.of_kind("dense").values()]
 
-    def resume(self) -> Snapshot:
-        """The state to start from: the last good checkpoint, or the initial values."""
-        checkpoint = self._folder.resume(self._display.say)
-        start, self.history = from_checkpoint(self._training, self.weights, checkpoint)
-        self._saved_step = start.step
+    def introduce(self, roster: Roster) -> None:
+        self.list_processes(roster)
+        for line in introduction(self._training, roster):
+            self.say(line)
+
+    def list_processes(self, roster: Roster) -> None:
+        self._workers = 1 + max((worker.number for worker in roster.workers), default=0)
+        self._folder.list_processes([_place(entry) for entry in _in_order(roster)])
+
+    def show_status(self, step: int, roster: Roster) -> None:
+        processes = [
+            _place(entry)
+            | {"health": "silent" if entry.is_silent else "alive" if entry.is_ready else "starting"}
+            | {"grains_per_second": 1 / entry.pace.seconds if entry.pace.seconds else None}
+            for entry in _in_order(roster)
+        ]
+        is_whole = roster.has_shards and not any(entry.is_silent for entry in roster.shards)
+        has_workers = any(x.is_ready and not x.is_silent for x in roster.workers)
+        state = "training" if is_whole and has_workers else "waiting"
+        self._folder.write_status(
+            {"step": step, "steps": self._training.steps, "state": state, "processes": processes}
+        )
+
+    def log_fault(self, steps_done: int, text: str) -> None:
+        self._folder.log_fault(steps_done + 1, text)
+
+    def tell_fault(self, steps_done: int, text: str) -> None:
+        self.log_fault(steps_done, text)
+        self.say(f"step {steps_done + 1}: {text}")
+
+    def resume(self, before: int | None = None) -> Start:
+        """From the last good checkpoint, of those up to step `before`, or the initial values."""
+        checkpoint = self._folder.resume(self.say, before)
+        start = Start(self._training, checkpoint)
+        self._saved_step, self._has_resumed = start.step, True
         if checkpoint is not None:
             self._numerics = checkpoint.numerics
-            self._display.say(f"resuming {self._folder.path} after step {checkpoint.step}")
+            self.say(f"resuming {self._folder.path} after step {checkpoint.step}")
             if checkpoint.numerics != NUMERICS:
-                self._display.say(
+                self.say(
                     f"This run was saved with numerics version {checkpoint.numerics} and goes on "
                     f"with {NUMERICS}, so its bits may differ from a run made with either alone."
                 )
+        self._display.close()
         self._display.start(self._saved_step)
         self._saved_at = self._logged_at = self._clock()
+        self._grains.clear()
+        self._seconds.clear()
         return start
 
-    def count_step(
-        self, commit: Commit, tally: np.ndarray, norm: float, efforts: list[Effort]
-    ) -> None:
-        history, self._numerics = self.history, NUMERICS
-        history.unlogged = tally if history.unlogged is None else history.unlogged + tally
-        self._latest = {"lr": commit.rate, "gradient_norm": norm}
-        for effort in efforts:
-            self._grains[effort.worker] += effort.grains
-            self._seconds[effort.worker].update(effort.seconds)
-        examples = self._training.batches.size(commit.step)
-        self._display.advance(
-            commit.step + 1, examples, tally[0] / self._training.model.tallies.weight(tally)
-        )
+    def count_effort(self, effort: Effort) -> None:
+        self._grains[effort.worker] += effort.grains
+        own = self._seconds[effort.worker]
+        for phase, seconds in effort.seconds.items():
+            own[phase] += seconds
 
-    def splits_due(self, step: int) -> list[str]:
+    def count_step(
+        self,
+        work: Work,
+        step: int,
+        rate: float,
+        tally: np.ndarray,
+        norm: float,
+        squares: np.ndarray,
+        table_blocks: list[int],
+    ) -> None:
+        """`squares` are those of the gradient's blocks. Their bits give each tensor a mark."""
+        training, self._numerics = self._training, NUMERICS
+        self._latest = {"lr": rate, "gradient_norm": norm}
+        ends = list(itertools.accumulate(self._blocks + table_blocks, initial=0))
+        totals = np.zeros(len(squares) + 1, np.int64)
+        squares.view(np.int64).cumsum(out=totals[1:])
+        at_ends = totals[ends]
+        self._folder.record_step(
+            step, work.step, work.group, work.version, rate, at_ends[1:] - at_ends[:-1]
+        )
+        examples = sum(map(training.batches.size, steps_of(training, work)))
+        self._display.advance(step, examples, tally[0] / training.model.tallies.weight(tally))
+
+    def splits_due(self, before: int, step: int) -> list[str]:
         """All held-out sets at the end. Before it, the validation set, or the test set if asked."""
         training, every = self._training, self._training.job.train.eval_every
         held_out = [split for split in training.data if split != "train"]
@@ -128,64 +150,84 @@ class Recorder:
             return held_out
         if every is None and "validation" in held_out and not training.job.train.early_stopping:
             every = training.batches.per_epoch
-        return held_out[:1] if every and step % every == 0 else []
+        return held_out[:1] if every and passes(before, step, every) else []
 
-    def log_if_due(self, step: int, tallies: Mapping[str, np.ndarray]) -> None:
+    def log_if_due(
+        self, before: int, step: int, history: History, tallies: Mapping[str, np.ndarray]
+    ) -> None:
         training = self._training
         every = training.job.train.log_every or _LOG_EVERY
-        if step % every and step < training.steps and not tallies:
+        if not passes(before, step, every) and step < training.steps and not tallies:
             return
-        assert self.history.unlogged is not None
-        means, scores = training.model.tallies.metrics(self.history.unlogged), self._scores(tallies)
-        now, workers = self._clock(), len(self._grains)
+        assert history.unlogged is not None
+        means, scores = training.model.tallies.metrics(history.unlogged), self._scores(tallies)
+        now, workers = self._clock(), range(max([self._workers - 1, *self._grains]) + 1)
+        each = [self._seconds[worker] for worker in workers]
         seconds = {"wall": now - self._logged_at}
-        seconds |= {phase: sum(own[phase] for own in self._seconds) / workers for phase in PHASES}
+        seconds |= {phase: sum(own[phase] for own in each) / len(each) for phase in PHASES}
         self._folder.log(
             {"step": step, **means, **self._latest, **scores}
-            | {"grains": self._grains, "seconds": {k: round(v, 6) for k, v in seconds.items()}}
-            | {"worker_seconds": [{k: round(own[k], 6) for k in PHASES} for own in self._seconds]}
+            | {"grains": [self._grains[worker] for worker in workers], "seconds": _round(seconds)}
+            | {"worker_seconds": [_round(own) for own in each]}
         )
-        self.history.unlogged, self._logged_at = None, now
-        self._grains, self._seconds = [0] * workers, [Counter() for _ in range(workers)]
+        history.unlogged, self._logged_at = None, now
+        self._grains.clear()
+        self._seconds.clear()
         if step < training.steps:
             for split in scores:
-                self._display.say(f"step {step} {_describe(split, scores[split])}")
+                self.say(f"step {step} {describe_scores(split, scores[split])}")
 
-    def checkpoint_due(self, step: int) -> bool:
-        every = self._training.job.train.checkpoint_every
-        return step % every == 0 if every else self._clock() - self._saved_at > _CHECKPOINT_SECONDS
+    def checkpoint_due(self, before: int, step: int, is_collecting: bool) -> bool:
+        """One that is due by time waits for the last to be written."""
+        train = self._training.job.train
+        if train.checkpoint_every:
+            return passes(before, step, train.checkpoint_every)
+        is_due = self._clock() - self._saved_at > train.checkpoint_seconds
+        return is_due and not is_collecting and not self._folder.is_saving
 
-    def save(self, snapshot: Snapshot) -> None:
-        if snapshot.step > self._saved_step:
-            self._folder.save(to_checkpoint(self._training, self.weights, snapshot, self.history))
-            self._saved_step, self._saved_at = snapshot.step, self._clock()
+    def begin_save(self, step: int) -> bool:
+        """False if this step has been saved."""
+        if step <= self._saved_step:
+            return False
+        self._saved_step, self._saved_at = step, self._clock()
+        return True
 
-    def stop(self, snapshot: Snapshot) -> None:
+    def save(self, checkpoint: Checkpoint) -> None:
+        self._folder.save(checkpoint)
+
+    def stop(self) -> None:
+        self._folder.wait()
+        after = f"after step {self._saved_step}" if self._has_resumed else "before training"
         # Ctrl-C also ends whatever reads our output, and the run is safe by now.
         with contextlib.suppress(OSError):
             self._display.close()
-            self._display.say(
-                f"stopped by a signal after step {snapshot.step}. The same command resumes."
-            )
+            self.say(f"stopped by a signal {after}. The same command resumes.")
 
-    def finish(self, kept: Snapshot, steps: int, tallies: Mapping[str, np.ndarray]) -> None:
-        training, say, scores = self._training, self._display.say, self._scores(tallies)
+    def finish(
+        self,
+        tensors: dict[str, np.ndarray],
+        kept: int,
+        steps: int,
+        tallies: Mapping[str, np.ndarray],
+    ) -> None:
+        training, say, scores = self._training, self.say, self._scores(tallies)
         self._display.close()
         result: dict[str, Any] = {"steps": steps, "numerics": self._numerics, **scores}
         if training.job.train.early_stopping is not None:
-            result["best_step"] = kept.step
-            say(f"keeping the model of step {kept.step}, the best of {_count(steps, 'step')}")
+            result["best_step"] = kept
+            say(f"keeping the model of step {kept}, the best of {count(steps, 'step')}")
         if (scaling := training.data["train"].scaling) is not None:
             result["normalize"] = {"shift": scaling.shift.tolist(), "scale": scaling.scale.tolist()}
         if training.job.data.format == "text":
             result["vocabulary"] = training.facts["vocabulary"]
-        tensors = self.weights.tensors(kept.trained, kept.running)
         # PyTorch's state holds a tied tensor under each of its names.
-        tensors |= {alias: tensors[name] for alias, name in self.weights.declarations.ties.items()}
+        tensors |= {
+            alias: tensors[name] for alias, name in training.model.declarations.ties.items()
+        }
         description = msgspec.to_builtins(describe(training))
         digest = self._folder.finish(tensors, description, result)["digest"]
         for split in scores:
-            say(_describe(split, scores[split]))
+            say(describe_scores(split, scores[split]))
         say(f"saved in {self._folder.path}")
         say(f"digest {digest}")
 
@@ -196,3 +238,16 @@ class Recorder:
             for split, dataset in training.data.items()
             if split in tallies
         }
+
+
+def _in_order(roster: Roster) -> list[Entry]:
+    return sorted(roster.entries.values(), key=lambda entry: (entry.role, entry.number))
+
+
+def _place(entry: Entry) -> dict[str, object]:
+    hello = entry.hello
+    return {"role": entry.role, "rank": entry.number, "host": hello.host, "pid": hello.pid}
+
+
+def _round(seconds: Mapping[str, float]) -> dict[str, float]:
+    return {phase: round(value, 6) for phase, value in seconds.items()}

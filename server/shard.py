@@ -1,119 +1,181 @@
-"""A shard owns a part of the parameters with its updater state, and adds its gradients.
+"""A shard owns a part of the parameters with its updater state, and adds its gradients."""
 
-It sends its dense weights without a copy. They change only on a commit, which the coordinator
-orders after every worker that was sent them has answered.
-"""
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.comm import Message
+from singa_py.comm import Message, Peer
 from singa_py.job import Training
-from singa_py.kernels.program import aligned
-from singa_py.server.layout import COORDINATOR, Layout
-from singa_py.server.partition import Part
+from singa_py.server import bfloat16
+from singa_py.server.modes import MODEL, group_planes, is_round
+from singa_py.server.partition import Part, Slab, pack
 from singa_py.server.protocol import (
+    Best,
+    Body,
     Commit,
     Contribution,
-    Deal,
-    Effort,
-    Header,
+    Done,
+    Fetch,
+    FromShard,
+    Keep,
     Load,
     Order,
     Parameters,
+    Pull,
     Report,
+    RowsKind,
+    Seen,
     Send,
-    StandBy,
     State,
     TableRows,
-    flatten_rows,
+    Task,
+    Work,
 )
 from singa_py.server.store import Store
-from singa_py.tree import PartialSums, Span
-from singa_py.workers.nodes import Sums
-from singa_py.workers.passes import Outcome
+from singa_py.server.sums import add_slabs, slabs_of
+from singa_py.tree import PartialSums
+
+
+class _Gathering:
+    """A piece of work, from its first task until it is committed."""
+
+    def __init__(self, work: Work, sections: list[int]) -> None:
+        self.sums = {number: PartialSums(work.leaves, add_slabs) for number in sections}
+        self.totals: dict[int, Slab] = {}
+        self.group_states: dict[int, list[Slab]] = {}
+
+    @property
+    def sections(self) -> list[np.ndarray]:
+        return [self.totals[number].dense for number in self.sums]
+
+
+class _EarlyPull(NamedTuple):
+    worker: Peer
+    pull: Pull
+    ids: tuple[np.ndarray, ...]
+    changed: list[np.ndarray]
+    """For each of those ids, whether its row has changed since it was sent."""
 
 
 class Shard:
     def __init__(
         self,
-        rank: int,
         part: Part,
-        trained: np.ndarray,
+        store: Store,
         training: Training,
-        layout: Layout,
         send: Send,
+        tell: Callable[[FromShard, tuple[np.ndarray, ...]], None],
     ) -> None:
-        self._rank, self._part, self._layout, self._send = rank, part, layout, send
-        self._store, self._tallies = (
-            Store(part, trained, training.job.updater),
-            training.model.tallies,
-        )
-        self._root_gradient = aligned(self._store.dense.shape)
-        self._version = 0
-        self._deal: Deal | None = None  # while its gradient is coming together
-        self._efforts: list[Effort] = []
-        self._mean: Sums | None = None
+        """`tell` sends to the coordinator."""
+        self._part, self._store, self._training = part, store, training
+        self._send, self._tell = send, tell
+        self._open: dict[int, _Gathering] = {}
+        self._early: list[_EarlyPull] = []
 
-    def handle(self, sender: int, message: Message[Header]) -> None:
-        match message.header:
-            case Load(version=version):
-                for own, given in zip(self._store.arrays(), message.arrays, strict=True):
-                    own[:] = given
-                self._version, self._deal = version, None
-                self._publish_rows([None] * len(self._part.tables))
-            case Order(commit=commit, send_state=send_state, deal=deal):
+    def handle(self, sender: Peer, body: Body, arrays: tuple[np.ndarray, ...]) -> None:
+        store = self._store
+        match body:
+            case Contribution():
+                self._take(body, arrays)
+            case Order(commit=commit, oldest=oldest, tasks=tasks):
                 if commit is not None:
                     self._commit(commit)
-                if send_state:
-                    self._send(COORDINATOR, Message(State(self._version), self._store.arrays()))
-                if deal is not None:
-                    self._begin(deal)
-            case Contribution() as contribution:
-                dense, tally, *tables = message.arrays
-                self._take(contribution, Sums(dense, Outcome(tally, self._part.rows(tables))))
+                for number in [number for number in self._open if number < oldest]:
+                    del self._open[number]
+                for task in tasks:
+                    self._begin(task, oldest)
+            case Pull():
+                self._serve(sender, body, arrays)
+            case Load(version=version, planes=planes, is_saved=is_saved):
+                store.version = version
+                for name, slab in zip(planes, self._part.unpack(arrays), strict=True):
+                    store.load(name, slab, is_saved)
+                self._tell(State([]), ())
+            case Keep():
+                slabs = store.changes()
+                self._tell(State(list(slabs)), pack(*slabs.values()))
+            case Fetch(chunk=chunk):
+                self._tell(State([MODEL]), pack(store.chunk(chunk)))
+            case Best(restore=restore):
+                store.copy_best(restore)
 
-    def _begin(self, deal: Deal) -> None:
-        def add(left: Sums, right: Sums, parent: Span) -> Sums:
-            return left.add(right, self._root_gradient if parent.size == deal.grains else None)
+    def _begin(self, task: Task, oldest: int) -> None:
+        work, part = task.work, self._part
+        is_added_here = work.audit != "compared" and (work.evaluate is None or part.shard == 0)
+        if is_added_here and work.number not in self._open:
+            self._open[work.number] = _Gathering(work, [0] if work.evaluate else [*part.sections])
+        needs_state = is_round(self._training.job, work) and not task.has_state
+        slabs = self._store.parameters(work.version, task.run.start if needs_state else None)
+        self._send(task.worker, Message(Parameters(task, part.shard, oldest), pack(*slabs)))
 
-        self._deal = deal if deal.evaluate is None else None
-        self._sums, self._efforts = PartialSums(deal.grains, add), []
-        for rank, run in zip(self._layout.worker_ranks, deal.runs, strict=True):
-            if run.size:
-                self._send(rank, Message(Parameters(deal), (self._store.dense,)))
-            elif self._rank == COORDINATOR:
-                self._send(rank, Message(StandBy()))
-
-    def _take(self, contribution: Contribution, sums: Sums) -> None:
-        deal, dense = self._deal, self._part.dense
-        if deal is None or contribution.attempt != deal.attempt:
+    def _take(self, contribution: Contribution, arrays: tuple[np.ndarray, ...]) -> None:
+        work, node, section = contribution.work, contribution.node, contribution.section
+        if work.audit:
+            digest = hashlib.sha256()
+            for array in arrays:
+                digest.update(array.data)
+            self._tell(Seen(contribution.task, node, section, digest.digest()), ())
+        if contribution.efforts:
+            self._tell(Done(contribution.efforts), ())
+        gathering = self._open.get(work.number)
+        if gathering is None or section in gathering.totals:
             return
-        if contribution.elements != (dense.start, dense.stop):
-            raise ValueError(f"a shard of {dense} was sent {contribution.elements}")
-        if contribution.effort is not None:
-            self._efforts.append(contribution.effort)
-        self._sums.offer(contribution.node, sums)
-        if (total := self._sums.total) is not None:
-            squares = self._store.average(total, self._tallies.weight(total.tally))
-            self._deal, self._mean = None, total
-            report = Report(deal.attempt, self._efforts)
-            self._send(COORDINATOR, Message(report, (total.tally, *squares)))
+        slab, *states = slabs_of(self._part, contribution, arrays)
+        if states:
+            gathering.group_states.setdefault(node.start, states)
+        sums = gathering.sums[section]
+        sums.offer(node, slab)
+        if (total := sums.total) is not None:
+            train = self._training.job.train
+            if train.compression and train.mode == "async":
+                # The group's sum may have been finished here, and must not differ for that.
+                total = bfloat16.widen(bfloat16.narrow(total))
+            gathering.totals[section] = total
+            if len(gathering.totals) == len(gathering.sums):
+                self._report(work, gathering)
+
+    def _report(self, work: Work, gathering: _Gathering) -> None:
+        job, (_, tally, tables) = self._training.job, gathering.totals[0]
+        if work.evaluate is not None:
+            self._tell(Report(work.number), (tally,))
+            return
+        if is_round(job, work):
+            weight = 1.0 if job.train.merge == "sum" else float(work.leaves)
+        else:
+            weight = self._training.model.tallies.weight(tally)
+        squares = self._store.stepper.average(gathering.sections, tables, weight)
+        self._tell(Report(work.number), (tally, *squares))
 
     def _commit(self, commit: Commit) -> None:
-        if self._mean is None or commit.step != self._version:
-            raise ValueError(f"a shard at version {self._version} cannot commit {commit}")
-        self._store.update(self._mean, commit.clip, commit.rate, commit.step)
-        self._publish_rows([rows.ids for rows in self._mean.tables])
-        self._version, self._mean = self._version + 1, None
+        gathering, store = self._open.pop(commit.work), self._store
+        mean = gathering.totals[0]
+        store.commit(commit, gathering.sections, mean)
+        for group, states in gathering.group_states.items():
+            for name, slab in zip(group_planes(self._training.job, group), states, strict=True):
+                store.load(name, slab)
+        for early in self._early:
+            for changed, ids, rows in zip(early.changed, early.ids, mean.tables, strict=True):
+                if len(rows.ids):
+                    changed |= rows.ids.take(rows.ids.searchsorted(ids), mode="clip") == ids
+            if early.pull.version == store.version:
+                patch = [
+                    ids[changed] for ids, changed in zip(early.ids, early.changed, strict=True)
+                ]
+                self._send_rows(early.worker, early.pull, patch, "patch")
+        self._early = [early for early in self._early if early.pull.version > store.version]
 
-    def _publish_rows(self, changed: list[np.ndarray] | list[None]) -> None:
-        """Workers keep sparse tables whole, so all hear of every change, even those standing by.
+    def _serve(self, worker: Peer, pull: Pull, ids: tuple[np.ndarray, ...]) -> None:
+        """A version that is gone was wanted for work that is over, and gets no answer."""
+        if pull.version > self._store.version:
+            self._early.append(_EarlyPull(worker, pull, ids, [np.zeros(len(x), bool) for x in ids]))
+            self._send_rows(worker, pull, ids, "early")
+        elif self._store.has(pull.version):
+            self._send_rows(worker, pull, ids, "whole")
 
-        The worker on this rank shares the shard's memory.
-        """
-        others = [rank for rank in self._layout.worker_ranks if rank != self._rank]
-        if changed and others:
-            rows = map(self._store.rows, self._part.tables, changed)
-            message: Message[Header] = Message(TableRows(), flatten_rows(rows))
-            for rank in others:
-                self._send(rank, message)
+    def _send_rows(
+        self, worker: Peer, pull: Pull, ids: Sequence[np.ndarray], kind: RowsKind
+    ) -> None:
+        slabs = self._store.rows(ids, min(pull.version, self._store.version), pull.group)
+        self._send(worker, Message(TableRows(pull.number, self._part.shard, kind), pack(*slabs)))

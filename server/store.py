@@ -1,69 +1,189 @@
-"""One shard's weights and updater state, and the arithmetic of a step on them."""
+"""What a shard holds: planes of weights and updater state, and the versions still to be read."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from singa_py.kernels.program import Program, aligned
+from singa_py.job import Training
+from singa_py.kernels.program import aligned
 from singa_py.kernels.sparse import Rows
-from singa_py.kernels.update import NUMBERS, divide_and_square
-from singa_py.optim.updaters import Updater
-from singa_py.server.partition import Part, Piece
-from singa_py.workers.nodes import Sums
+from singa_py.server.modes import (
+    BEST,
+    MODEL,
+    PAST,
+    group_planes,
+    planes_of,
+    server_updater,
+    state_planes,
+)
+from singa_py.server.partition import NOTHING, Part, Slab, Table
+from singa_py.server.protocol import Commit
+from singa_py.server.stepper import Plane, Stepper
+
+_CHUNK_FLOATS = 1 << 22
 
 
 class Store:
-    def __init__(self, part: Part, trained: np.ndarray, updater: Updater) -> None:
-        """`trained` is the whole model's buffer, of which only `part` is ever touched."""
-        self._part, self._updater = part, updater
-        self._buffers = [trained, *(aligned(trained.shape) for _ in updater.rule.states)]
-        pieces = [*part.tensors, *part.tables]
-        self._scales = np.ones((len(pieces), NUMBERS))
-        for scales, piece in zip(self._scales, pieces, strict=True):
-            scales[1:3] = piece.decay_scale, piece.lr_scale
-        self._numbers = np.empty_like(self._scales)
-        self._dense_update: tuple[int, Program] | None = None
-        self.dense = trained[part.dense]
+    def __init__(
+        self,
+        part: Part,
+        training: Training,
+        dense: np.ndarray | None = None,
+        tables: list[np.ndarray] | None = None,
+    ) -> None:
+        """The model's plane is `dense` and `tables` if given, which a worker reads in place.
 
-    def arrays(self) -> tuple[np.ndarray, ...]:
-        return tuple(buffer[region] for buffer in self._buffers for region in self._part.regions)
+        Tables start at their initial values, so a checkpoint needs only the rows that changed.
+        """
+        self._part, self._training, job = part, training, training.job
+        self._is_local = job.train.mode == "local"
+        self._is_read_later = job.train.mode in ("stale", "async")
+        self.version = 0
+        self.model = Plane(
+            self._new_dense() if dense is None else dense, tables or self._new_tables()
+        )
+        for table, values in zip(part.tables, self.model.tables, strict=True):
+            self._draw(table, values)
+        self._planes = {MODEL: self.model}
+        for name in planes_of(job)[1:]:
+            plane = self._planes[name] = Plane(self._new_dense(), self._new_tables())
+            plane.dense.fill(0)
+            for values, initial in zip(plane.tables, self.model.tables, strict=True):
+                values[:] = initial if name == BEST else 0
+        self._running: dict[str, np.ndarray] = {}
+        """By plane. These arrays are replaced and never changed, so they need no copy to travel."""
+        self._past: dict[int, Slab] = {}
+        """By version, oldest first. Its rows are those that the next update overwrote."""
+        self._lasting_dense: np.ndarray | None = None
+        self._unsaved = [np.zeros(len(table.rows), bool) for table in part.tables]
+        self._since_best = [np.zeros_like(x) for x in self._unsaved if job.train.early_stopping]
+        stepped = [self._planes[name] for name in (MODEL, *state_planes(job))]
+        self.stepper = Stepper(part, stepped, server_updater(job), scaled=not self._is_local)
 
-    def rows(self, table: Piece, ids: np.ndarray | None = None) -> Rows:
-        """A copy of some of this shard's rows of a table, or of all."""
-        values = self._buffers[0][table.elements].reshape(-1, table.columns)
-        ids = np.arange(len(values)) if ids is None else ids
-        return Rows(ids, values[ids])
+    def has(self, version: int) -> bool:
+        return version == self.version or version in self._past
 
-    def average(self, sums: Sums, weight: float) -> list[np.ndarray]:
-        """Divide a batch's gradient in place. Returns the blocks' sums of squares, by region."""
-        regions = [(sums.dense, self._part.edges)]
-        for table, rows in zip(self._part.tables, sums.tables, strict=True):
-            starts = np.flatnonzero(np.diff(rows.ids // table.block_rows, prepend=-1, append=-2))
-            regions.append((rows.values, starts * table.columns))
-        program, squares = Program(), [np.empty(len(edges) - 1) for _, edges in regions]
-        for out, (values, edges) in zip(squares, regions, strict=True):
-            divide_and_square(program, out, values, edges, weight)
-        program.run()
-        return squares
+    def parameters(self, version: int, group: int | None) -> list[Slab]:
+        """Without a copy where no update can come before the worker has answered."""
+        no_rows = self._part.no_rows
+        if version != self.version:
+            return [self._past[version]._replace(tables=no_rows)]
+        dense = self._lasting() if self._is_read_later else self.model.dense
+        states = [Slab(self._planes[name].dense, NOTHING, no_rows) for name in self._of(group)]
+        return [Slab(dense, self._running[MODEL], no_rows), *states]
 
-    def update(self, mean: Sums, clip: float, rate: float, step: int) -> None:
-        updater, part = self._updater, self._part
-        numbers = clip, updater.weight_decay, rate, *updater.coefficients(step + 1)
-        np.multiply(self._scales[:, : len(numbers)], numbers, out=self._numbers[:, : len(numbers)])
-        # The gradient usually lies where it did last step, and then the same calls serve.
-        if self._dense_update is None or self._dense_update[0] != mean.dense.ctypes.data:
-            self._dense_update = mean.dense.ctypes.data, Program()
-            for tensor, own in zip(part.tensors, self._numbers, strict=False):
-                start, stop = (
-                    i - part.dense.start for i in (tensor.elements.start, tensor.elements.stop)
-                )
-                updater.rule(self._dense_update[1], self._of(tensor), mean.dense[start:stop], own)
-        self._dense_update[1].run()
-        for table, rows, own in zip(
-            part.tables, mean.tables, self._numbers[len(part.tensors) :], strict=True
-        ):
-            if len(rows.ids):
-                program = Program()
-                updater.rule(program, self._of(table), rows, own)
-                program.run()
+    def rows(self, ids: Sequence[np.ndarray], version: int, group: int | None) -> list[Slab]:
+        slabs = [Slab(NOTHING, NOTHING, self._read(x, ids)) for x in (MODEL, *self._of(group))]
+        for earlier in range(self.version - 1, version - 1, -1):
+            for rows, undo in zip(slabs[0].tables, self._past[earlier].tables, strict=True):
+                _, ours, theirs = np.intersect1d(rows.ids, undo.ids, True, return_indices=True)
+                rows.values[ours] = undo.values[theirs]
+        return slabs
 
-    def _of(self, piece: Piece) -> list[np.ndarray]:
-        return [buffer[piece.elements] for buffer in self._buffers]
+    def commit(self, commit: Commit, sections: list[np.ndarray], mean: Slab) -> None:
+        running = self._running[MODEL]
+        if commit.keep_from <= self.version:
+            overwritten = self._read(MODEL, [rows.ids for rows in mean.tables])
+            self._past[self.version] = Slab(self._lasting(), running, overwritten)
+        for version in [version for version in self._past if version < commit.keep_from]:
+            del self._past[version]
+        placed = self._placed(mean.tables)
+        self.stepper.update(sections, placed, commit.clip, commit.rate, commit.version)
+        self._mark(placed, is_saved=False)
+        if running.size:
+            tallies = self._training.model.tallies
+            self._running[MODEL] = tallies.moved(running, mean.beside, self._is_local)
+        self.version, self._lasting_dense = commit.version, None
+
+    def load(self, name: str, slab: Slab, is_saved: bool = False) -> None:
+        """A slab of rows alone leaves the rest of the plane as it is."""
+        if name.startswith(PAST):
+            self._past[int(name.removeprefix(PAST))] = slab
+            return
+        plane, placed = self._planes[name], self._placed(slab.tables)
+        if slab.dense.size:
+            plane.dense[:], self._lasting_dense = slab.dense, None
+        if slab.beside.size or name not in self._running:
+            self._running[name] = slab.beside
+        for values, rows in zip(plane.tables, placed, strict=True):
+            values[rows.ids] = rows.values
+        self._mark(placed, is_saved)
+
+    def changes(self) -> dict[str, Slab]:
+        """A copy of all but the rows that have not changed since the last call."""
+        ids = self._take_marked(self._unsaved)
+        past = {f"{PAST}{version}": slab for version, slab in self._past.items()}
+        return {name: self._copy(name, ids) for name in self._planes} | past
+
+    def copy_best(self, restore: bool) -> None:
+        source, target = (BEST, MODEL) if restore else (MODEL, BEST)
+        self.load(target, self._copy(source, self._take_marked(self._since_best)))
+        for marks in self._since_best:
+            marks.fill(False)
+
+    def chunk(self, number: int) -> Slab:
+        """The first has the dense parameters. One without rows is the last."""
+        ids = []
+        for table in self._part.tables:
+            rows = table.rows[number * _chunk_rows(table) :][: _chunk_rows(table)]
+            ids.append(np.arange(rows.start, rows.stop))
+        if number:
+            return Slab(NOTHING, NOTHING, self._read(MODEL, ids))
+        return self._copy(MODEL, ids)
+
+    def _of(self, group: int | None) -> list[str]:
+        return [] if group is None else group_planes(self._training.job, group)
+
+    def _lasting(self) -> np.ndarray:
+        if self._lasting_dense is None:
+            self._lasting_dense = self.model.dense.copy()
+        return self._lasting_dense
+
+    def _copy(self, name: str, ids: Sequence[np.ndarray]) -> Slab:
+        dense = self._planes[name].dense.copy()
+        return Slab(dense, self._running.get(name, NOTHING), self._read(name, ids))
+
+    def _read(self, name: str, ids: Sequence[np.ndarray]) -> list[Rows]:
+        return [
+            Rows(own, values.take(own - table.rows.start, axis=0))
+            for table, values, own in zip(
+                self._part.tables, self._planes[name].tables, ids, strict=True
+            )
+        ]
+
+    def _placed(self, tables: Sequence[Rows]) -> list[Rows]:
+        pairs = zip(self._part.tables, tables, strict=True)
+        return [Rows(rows.ids - table.rows.start, rows.values) for table, rows in pairs]
+
+    def _mark(self, placed: Sequence[Rows], is_saved: bool) -> None:
+        for marked in (self._since_best, () if is_saved else self._unsaved):
+            for marks, rows in zip(marked, placed, strict=False):
+                marks[rows.ids] = True
+
+    def _take_marked(self, marked: list[np.ndarray]) -> list[np.ndarray]:
+        ids = []
+        for table, marks in zip(self._part.tables, marked, strict=True):
+            places = np.flatnonzero(marks)
+            marks[places] = False
+            ids.append(places + table.rows.start)
+        return ids
+
+    def _new_dense(self) -> np.ndarray:
+        return aligned((self._part.dense.stop - self._part.dense.start,))
+
+    def _new_tables(self) -> list[np.ndarray]:
+        return [aligned((len(table.rows), table.columns)) for table in self._part.tables]
+
+    def _draw(self, table: Table, out: np.ndarray) -> None:
+        given, model = self._training.initial.get(table.name), self._training.model
+        for first in range(0, len(table.rows), _chunk_rows(table)):
+            rows = table.rows[first : first + _chunk_rows(table)]
+            if given is None:
+                values = model.initial_rows(table.name, rows.start, rows.stop)
+            else:
+                values = given[rows.start : rows.stop]
+            out[first : first + len(rows)] = values.reshape(len(rows), -1)
+
+
+def _chunk_rows(table: Table) -> int:
+    return max(1, _CHUNK_FLOATS // table.columns)

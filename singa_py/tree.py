@@ -62,6 +62,9 @@ class PartialSums(Generic[_Value]):
     def total(self) -> _Value | None:
         return self._held.get(self._root)
 
+    def covers(self, node: Span) -> bool:
+        return any(span.holds(node) for span in self._held)
+
     def offer(self, node: Span, value: _Value) -> None:
         """Take a node's sum. One that is already covered is dropped: it would change nothing."""
         ancestors = [self._root]

@@ -1,84 +1,144 @@
-"""A worker waits for the parameters of a deal, computes its grains and sends their sums."""
+"""A worker waits for the parameters of a task, computes its grains and sends their sums."""
 
-from singa_py.comm import Message
-from singa_py.job import Training
-from singa_py.nn.weights import Weights
-from singa_py.server.layout import COORDINATOR
-from singa_py.server.partition import Part
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.comm import Peer
+from singa_py.kernels.program import ceil_div
+from singa_py.server.modes import is_round
+from singa_py.server.partition import NOTHING, Part, Slab
 from singa_py.server.protocol import (
-    Contribution,
-    Deal,
-    Effort,
-    Header,
+    Assist,
+    Assisted,
+    ForWorker,
     Parameters,
-    Score,
-    Send,
+    Share,
     TableRows,
-    Untrained,
-    flatten_rows,
+    Task,
 )
+from singa_py.server.sums import slab_of
 from singa_py.tree import Span, subtrees
-from singa_py.workers.nodes import Nodes
-from singa_py.workers.stopwatch import Stopwatch
+from singa_py.workers.bench import Bench, Reading, Script, with_rows
+from singa_py.workers.pulls import Pulled
+from singa_py.workers.rounds import Rounds
+
+_EXAMPLES_A_PULL = 4096  # in evaluation, whose run of grains may touch a whole table
+
+
+class _Accepted(NamedTuple):
+    work: int
+    script: Script[None]
+    parameters: list[list[Slab]]
+    """From each shard; empty until they come."""
 
 
 class Worker:
-    def __init__(
-        self,
-        number: int,
-        training: Training,
-        weights: Weights,
-        parts: list[Part],
-        stopwatch: Stopwatch,
-        send: Send,
-    ) -> None:
-        self._number, self._weights, self._parts = number, weights, parts
-        self._stopwatch, self._send = stopwatch, send
-        self._nodes = Nodes(training, weights, stopwatch)
-        self._deal: Deal | None = None
-        self._shards_heard: set[int] = set()
+    """`handle` only takes note. `advance` computes, and is for when no message is waiting."""
 
-    def handle(self, sender: int, message: Message[Header]) -> None:
-        weights, arrays = self._weights, message.arrays
-        match message.header:
-            case Untrained(kind=kind):
-                (weights.frozen if kind == "frozen" else weights.running)[:] = arrays[0]
-            case TableRows():
-                for table, rows in zip(
-                    self._parts[sender].tables, self._parts[sender].rows(arrays), strict=True
-                ):
-                    weights.trained[table.elements].reshape(-1, table.columns)[rows.ids] = (
-                        rows.values
-                    )
-            case Parameters(deal=deal):
-                if self._deal is None or deal.attempt > self._deal.attempt:
-                    self._deal, self._shards_heard = deal, set()
-                if deal == self._deal and sender not in self._shards_heard:
-                    weights.trained[self._parts[sender].dense] = arrays[0]
-                    self._shards_heard.add(sender)
-                    if len(self._shards_heard) == len(self._parts):
-                        self._compute(deal)
+    def __init__(self, bench: Bench, parts: list[Part], cuts: list[int]) -> None:
+        self._bench, self._parts, self._cuts = bench, parts, cuts
+        self._training, self._rounds = bench.training, Rounds(bench)
+        self._tasks: dict[int, _Accepted] = {}
+        self._oldest = 0
+        self._ahead: dict[tuple[int, Span], Pulled] = {}
 
-    def _compute(self, deal: Deal) -> None:
-        for slot, node in enumerate(subtrees(deal.runs[self._number], Span(0, deal.grains))):
-            if deal.evaluate is not None:
-                tally = self._nodes.evaluate(deal.evaluate, node)
-                self._send(COORDINATOR, Message(Score(deal.attempt, node), (tally,)))
-                continue
-            sums = self._nodes.train(deal.step, node, slot)
-            effort = Effort(self._number, node.size, self._stopwatch.collect())
-            for shard, part in enumerate(self._parts):
-                header = Contribution(
-                    deal.attempt,
-                    deal.step,
-                    deal.group,
-                    deal.version,
-                    node,
-                    (part.dense.start, part.dense.stop),
-                    effort if shard == COORDINATOR else None,
-                )
-                rows = [
-                    table.share_of(x) for table, x in zip(part.tables, sums.tables, strict=True)
-                ]
-                arrays = sums.dense[part.dense], sums.tally, *flatten_rows(rows)
-                self._send(shard, Message(header, arrays))
+    def handle(self, sender: Peer, body: ForWorker, arrays: tuple[np.ndarray, ...]) -> None:
+        match body:
+            case Parameters(task=task, shard=shard, oldest=oldest):
+                self._forget_before(oldest)
+                if task.work.number >= self._oldest:
+                    accepted = self._tasks.get(task.number) or self._accept(task)
+                    accepted.parameters[shard] = self._parts[shard].unpack(arrays)
+            case TableRows() if self._bench.pulls:
+                self._bench.pulls.take(body, arrays)
+            case Share():
+                self._bench.outbox.relay(body, arrays)
+            case Assist() | Assisted():
+                self._rounds.handle(sender, body, arrays)
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._tasks or self._rounds.requests)
+
+    def advance(self, now: float) -> bool:
+        """Do the next piece of the oldest task that can go on. False if none could."""
+        self._bench.now = now
+        for number, accepted in self._tasks.items():
+            if (has_computed := next(accepted.script, None)) is None:
+                del self._tasks[number]
+            if has_computed is not False:
+                return True
+        return self._rounds.assist()
+
+    def _forget_before(self, oldest: int) -> None:
+        if oldest > self._oldest:
+            self._oldest = oldest
+            self._tasks = {key: task for key, task in self._tasks.items() if task.work >= oldest}
+            self._bench.outbox.forget_before(oldest)
+
+    def _accept(self, task: Task) -> _Accepted:
+        """Rows are asked for at once: a shard beside a worker cannot answer while that computes."""
+        work, parameters = task.work, [list[Slab]() for _ in self._parts]
+        if is_round(self._training.job, work):
+            script = self._rounds.train(task, parameters, self._rounds.ask(task))
+        elif work.evaluate is None:
+            pulled = self._ahead.pop((work.step, task.run), None)
+            pulled = pulled or self._ask("train", work.step, task.run, work.version)
+            script = self._train(task, parameters, pulled)
+        else:
+            script = self._evaluate(task, work.evaluate, parameters)
+        self._tasks[task.number] = _Accepted(work.number, script, parameters)
+        return self._tasks[task.number]
+
+    def _ask(self, split: str, step: int | None, run: Span, version: int) -> Pulled | None:
+        bench = self._bench
+        return bench.pulls and bench.pulls.ask(bench.nodes.rows_needed(split, step, run), version)
+
+    def _ask_ahead(self, task: Task) -> None:
+        """For the same grains of the next step. In other modes the tasks themselves come early."""
+        training, step = self._training, task.work.step + 1
+        if training.job.train.mode != "sync" or task.work.audit == "compared":
+            return
+        leaves = ceil_div(training.batches.size(step), training.grain)
+        if step < training.steps and leaves == task.work.leaves:
+            pulled = self._ask("train", step, task.run, step)
+            self._ahead = {(step, task.run): pulled} if pulled else {}
+
+    def _reading(self, task: Task, parameters: list[list[Slab]]) -> Script[Reading]:
+        while not all(parameters):
+            yield False
+        return Reading(self._bench, [slabs[0] for slabs in parameters], task.work.version)
+
+    def _train(
+        self, task: Task, parameters: list[list[Slab]], pulled: Pulled | None
+    ) -> Script[None]:
+        bench, work = self._bench, task.work
+        reading = yield from self._reading(task, parameters)
+        yield from reading.install(pulled)
+        if pulled:
+            self._ask_ahead(task)
+        for node in subtrees(task.run, Span(0, work.leaves)):
+            on_final = partial(bench.outbox.send_section, task, node)
+            compute = partial(bench.nodes.train, work.step, node, self._cuts, on_final)
+            sums = yield from with_rows(compute, reading.fetch)
+            effort = bench.effort(task.number, node, node.size)
+            bench.outbox.send_rest(task, node, slab_of(sums), [effort])
+
+    def _evaluate(self, task: Task, split: str, parameters: list[list[Slab]]) -> Script[None]:
+        bench, work = self._bench, task.work
+        reading = yield from self._reading(task, parameters)
+
+        def tally_of(node: Span) -> Script[np.ndarray]:
+            if bench.pulls and node.size > max(1, _EXAMPLES_A_PULL // self._training.grain):
+                left, right = node.halves()
+                return (yield from tally_of(left)) + (yield from tally_of(right))
+            yield from reading.install(self._ask(split, None, node, work.version))
+            tally = yield from with_rows(partial(bench.nodes.evaluate, split, node), reading.fetch)
+            yield True
+            return tally
+
+        for node in subtrees(task.run, Span(0, work.leaves)):
+            total = Slab(NOTHING, (yield from tally_of(node)), self._parts[0].no_rows)
+            bench.outbox.send_rest(task, node, total, [bench.effort(task.number, node, 0)])

@@ -62,7 +62,9 @@ class Tallies:
             means["rmse"] = math.sqrt(means["rmse"]) * self.rmse_unit
         return means
 
-    def moved(self, running: np.ndarray, tally: np.ndarray) -> np.ndarray:
+    def moved(
+        self, running: np.ndarray, tally: np.ndarray, all_the_way: bool = False
+    ) -> np.ndarray:
         """The running tensors, each moved towards the weighted mean of a step's statistics."""
         sums, weights, moved = (
             tally[len(self.names) :],
@@ -72,5 +74,6 @@ class Tallies:
         for (name, span), weight in zip(self._spans.items(), weights, strict=True):
             if weight:
                 way = sums[span] / weight - running[span]
-                moved[span] = running[span] + self._running[name].momentum * way
+                share = 1.0 if all_the_way else self._running[name].momentum
+                moved[span] = running[span] + share * way
         return moved

@@ -1,0 +1,43 @@
+"""The lines that a run prints about its job, its layout and its scores."""
+
+from collections.abc import Iterator, Mapping
+
+from singa_py.job import Training
+from singa_py.kernels.program import ceil_div
+from singa_py.server.roster import Roster
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def describe_scores(split: str, scores: Mapping[str, float]) -> str:
+    figures = ", ".join(f"{name} {value:.4f}" for name, value in scores.items() if name != "count")
+    return f"{split}: {figures} on {count(int(scores['count']), 'example')}"
+
+
+def introduction(training: Training, roster: Roster) -> Iterator[str]:
+    train, workers, servers = training.job.train, roster.workers, roster.layout.servers
+    grains = ceil_div(training.batches.size(0), training.grain)
+    yield from training.remarks
+    yield (
+        f"{count(training.model.declarations.size('dense', 'sparse'), 'parameter')}, "
+        f"{count(training.batches.examples, 'example')}, {count(training.steps, 'step')} "
+        f"of {count(grains, 'grain')}"
+    )
+    threads = f" of {count(workers[-1].hello.threads, 'thread')}" if workers else ""
+    machines = len({entry.hello.node for entry in roster.entries.values()})
+    yield (
+        f"{count(len(workers), 'worker')}{threads}"
+        + (f" and {count(servers, 'server')}" if servers else "")
+        + (f" on {machines} machines" if machines > 1 else "")
+    )
+    if train.steps and "train.epochs" in training.job.origin.overridden:
+        yield "train.epochs has no effect, because the job has train.steps."
+    if (spare := len(workers) - grains * (train.groups or 1)) > 0:
+        yield (
+            f"{count(spare, 'worker')} will stand by, as a step has only "
+            f"{count(grains, 'grain')}. A smaller train.grain makes more, and another model."
+        )
+    if training.job.cluster.audit and len(workers) < 2:
+        yield "cluster.audit checks nothing until there are two workers."

@@ -1,0 +1,37 @@
+"""The numbered messages between the coordinator and one process, in one epoch.
+
+A channel keeps order, and loses messages only when a connection breaks. So a loss is not mended
+here, only noticed; the run then goes back to a checkpoint.
+"""
+
+import numpy as np
+
+from singa_py.comm import Message, Peer
+from singa_py.server.protocol import Body, Post
+
+BEAT_SECONDS = 0.5
+
+
+class Link:
+    def __init__(self, peer: Peer, epoch: int, post: Post) -> None:
+        self._peer, self.epoch, self._post = peer, epoch, post
+        self.sent = self._received = 0
+        self.has_lost = False
+
+    def send(self, body: Body, arrays: tuple[np.ndarray, ...] = ()) -> None:
+        self._post(self._peer, Message((self.epoch, 0, body), arrays))
+
+    def send_numbered(self, body: Body, arrays: tuple[np.ndarray, ...] = ()) -> None:
+        self._post(self._peer, Message((self.epoch, self.sent + 1, body), arrays))
+        self.sent += 1  # only now, as a beat from the other thread must not overtake its count
+
+    def accepts(self, number: int) -> bool:
+        """False for a repeat, and for everything after a loss."""
+        self.expect(number - 1)
+        if self.has_lost or number <= self._received:
+            return False
+        self._received = number
+        return True
+
+    def expect(self, sent: int) -> None:
+        self.has_lost |= sent > self._received

@@ -1,0 +1,236 @@
+"""One process of a run, without its sockets, threads or clock: its roles and their messages."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.comm import Message, Peer
+from singa_py.errors import JobError, RunError
+from singa_py.job import Training
+from singa_py.nn.weights import Weights
+from singa_py.server.coordinator import Coordinator, Lead
+from singa_py.server.layout import Seat
+from singa_py.server.links import Link
+from singa_py.server.membership import EPOCHS_A_COORDINATOR
+from singa_py.server.partition import cut_parameters, section_cuts
+from singa_py.server.protocol import (
+    Beat,
+    Body,
+    End,
+    Failed,
+    ForCoordinator,
+    ForMember,
+    ForWorker,
+    Header,
+    Hello,
+    Post,
+    Pulse,
+    Refusal,
+    Stranger,
+    Welcome,
+)
+from singa_py.server.roster import identity_of
+from singa_py.server.shard import Shard
+from singa_py.server.store import Store
+from singa_py.workers.bench import Bench
+from singa_py.workers.nodes import Nodes
+from singa_py.workers.outbox import Outbox
+from singa_py.workers.pulls import Pulls
+from singa_py.workers.stopwatch import Stopwatch
+from singa_py.workers.worker import Worker
+
+_NOTICE_SECONDS = 10.0
+
+
+class Dropped(RunError):
+    """An audit found this process wrong. The run goes on without it."""
+
+
+class Ended(RunError):
+    """The coordinator has ended the run with this failure."""
+
+    def __init__(self, failure: Failed) -> None:
+        super().__init__(failure.message)
+        self.status = failure.status
+
+
+class Wire(NamedTuple):
+    """What a member knows of its channel."""
+
+    me: Peer
+    first: Peer
+    node: str
+    post: Post
+    forget: Callable[[Peer], None]
+    spans_hosts: bool = False
+    is_alone: bool = False
+    """No other process can ever join."""
+
+
+class Member:
+    def __init__(
+        self,
+        training: Training,
+        wire: Wire,
+        seat: Seat,
+        threads: int,
+        stopwatch: Stopwatch,
+        notify: Callable[[str], None],
+        lead: Lead | None,
+    ) -> None:
+        self._training, self._wire, self._stopwatch, self._notify = (
+            training,
+            wire,
+            stopwatch,
+            notify,
+        )
+        self._seat, self._threads = seat, threads
+        self._since: int | None = None
+        self._link = Link(wire.first, 0, wire.post)
+        self._shard: Shard | None = None
+        self._worker: Worker | None = None
+        self._heard_at, self._has_noticed = 0.0, False
+        self._is_computing = self._has_computed = self.asks_to_stop = False
+        self.step = 0
+        self.finished: bool | None = None
+        """Once the run has ended: False if it was stopped."""
+        # In step, nothing reads old values, so a shard may update its worker's weights in place.
+        self._shares_weights = seat.role == "worker" and training.job.train.mode == "sync"
+        self._holds_tables = self._shares_weights and wire.is_alone
+        if seat.role == "worker":
+            self._weights = Weights(training.model, whole_tables=self._holds_tables)
+            self._nodes = Nodes(training, self._weights, stopwatch)
+        self.coordinator = lead and Coordinator(
+            training, lead, wire.post, wire.forget, wire.spans_hosts
+        )
+
+    def greet(self) -> None:
+        identity, place = identity_of(self._training), (socket.gethostname(), self._wire.node)
+        self._link.send(
+            Hello(identity, self._seat, *place, os.getpid(), self._threads, self._since)
+        )
+
+    def beat(self) -> None:
+        """Safe from another thread, so that a busy process is not taken for a frozen one."""
+        link, has_computed, self._has_computed = self._link, self._has_computed, False
+        link.send(
+            Beat(link.sent, link.has_lost, has_computed or self._is_computing, self.asks_to_stop)
+        )
+        if self.coordinator:
+            self.coordinator.pulse()
+
+    def handle(self, sender: Peer, message: Message[Header], now: float) -> None:
+        (epoch, number, body), arrays = message.header, message.arrays
+        if isinstance(body, ForCoordinator):
+            if self.coordinator:
+                self._stopwatch.enter("update")
+                self.coordinator.handle(sender, message.header, arrays, now)
+        elif isinstance(body, ForMember):
+            self._heard_at, self._has_noticed = now, False
+            self._obey(epoch, body, arrays)
+        elif epoch != self._link.epoch:
+            return
+        elif isinstance(body, ForWorker):
+            if self._worker:
+                self._stopwatch.enter("communication")
+                self._worker.handle(sender, body, arrays)
+        elif self._shard and (not number or self._link.accepts(number)):
+            self._stopwatch.enter("update")
+            self._shard.handle(sender, body, arrays)
+
+    @property
+    def has_tasks(self) -> bool:
+        return self._worker is not None and self._worker.has_tasks
+
+    def advance(self, now: float) -> bool:
+        """Compute a little, if there is anything to compute."""
+        if self._worker is None:
+            return False
+        self._stopwatch.enter("communication")
+        self._is_computing = True
+        has_computed = self._worker.advance(now)
+        self._has_computed, self._is_computing = self._has_computed or has_computed, False
+        return has_computed
+
+    def tick(self, now: float) -> None:
+        if self.coordinator:
+            self.coordinator.tick(now)
+            return
+        silence, timeout = now - self._heard_at, self._training.job.cluster.timeout
+        place = f"the coordinator at {self._wire.first}" if self._wire.first else "rank 0"
+        if self.asks_to_stop and silence > _NOTICE_SECONDS:
+            self.finished = False
+        elif silence > timeout:
+            raise RunError(
+                f"heard nothing from {place} for {timeout:g} s (cluster.timeout). See that it "
+                "runs, and that --join, --bind and --advertise name addresses that both can reach."
+            )
+        elif silence > _NOTICE_SECONDS and not self._has_noticed:
+            self._has_noticed = True
+            self._notify(f"waiting for {place}, for {timeout:g} s at most (cluster.timeout)")
+
+    def fail(self, failure: Failed) -> None:
+        """End the whole run."""
+        if self.coordinator:
+            self.coordinator.end(False, failure)
+        else:
+            self._link.send(failure)
+
+    def _obey(self, epoch: int, body: ForMember, arrays: tuple[np.ndarray, ...]) -> None:
+        match body:
+            case Pulse(sent=sent, step=step):
+                self.step = step
+                if epoch == self._link.epoch:
+                    self._link.expect(sent)
+            case Welcome() if not 0 <= self._link.epoch - epoch < EPOCHS_A_COORDINATOR:
+                self._begin(epoch, body, *arrays)
+            case Stranger():
+                self.greet()
+            case Refusal(reason=reason, by_audit=by_audit):
+                raise Dropped(reason) if by_audit else JobError(f"refused, as {reason}")
+            case End(finished=finished, failure=failure):
+                if failure is not None:
+                    raise Ended(failure)
+                self.finished = finished
+
+    def _begin(self, epoch: int, welcome: Welcome, frozen: np.ndarray) -> None:
+        training, declared = self._training, self._training.model.declarations
+        self._link = link = Link(self._wire.first, epoch, self._wire.post)
+        self._shard = self._worker = None  # their memory is needed again
+        self.step = welcome.step
+        self._since = self.step if self._since is None else min(self._since, self.step)
+        cuts = section_cuts(declared, welcome.section_floats)
+        parts = cut_parameters(declared, len(welcome.shards), cuts)
+
+        def send(to: Peer, message: Message[Body]) -> None:
+            before = self._stopwatch.enter("communication")
+            self._wire.post(to, Message((epoch, 0, message.header), message.arrays))
+            self._stopwatch.enter(before)
+
+        if welcome.shard is not None:
+            part = parts[welcome.shard]
+            dense = self._weights.dense[part.dense] if self._shares_weights else None
+            store = Store(
+                part, training, dense, self._weights.tables if self._holds_tables else None
+            )
+            self._shard = Shard(part, store, training, send, link.send_numbered)
+        if self._seat.role == "worker":
+            self._weights.frozen[:] = frozen
+            outbox = Outbox(training.job, parts, cuts, welcome.shards, send)
+            must_pull = parts[0].tables and not self._holds_tables
+            pulls = Pulls(parts, welcome.shards, send) if must_pull else None
+            bench = Bench(
+                welcome.number,
+                training,
+                self._weights,
+                self._nodes,
+                self._stopwatch,
+                send,
+                outbox,
+                pulls,
+            )
+            self._worker = Worker(bench, parts, cuts)
+        self.beat()

@@ -1,0 +1,139 @@
+"""The coordinator's side of joining, leaving and falling silent."""
+
+import secrets
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from singa_py.comm import Peer
+from singa_py.errors import RunError
+from singa_py.job import Training
+from singa_py.server.layout import Layout
+from singa_py.server.links import Link
+from singa_py.server.protocol import Beat, Hello, Post, Pulse, Stranger, Welcome
+from singa_py.server.roster import Entry, Roster
+
+EPOCHS_A_COORDINATOR = 1 << 20
+"""Epochs count up from a random multiple of this, so those of two coordinators never meet."""
+_WELCOME_AGAIN_SECONDS = 5.0
+
+
+class Events(Protocol):
+    def changed(self) -> None: ...
+    def fault(self, text: str) -> None: ...
+    def lost(self, entry: Entry, cause: str) -> None:
+        """Nothing more can be expected of what it was given."""
+
+
+class Membership:
+    def __init__(
+        self,
+        training: Training,
+        layout: Layout,
+        post: Post,
+        forget: Callable[[Peer], None],
+        events: Events,
+    ) -> None:
+        self.roster, self._cluster = Roster(training, layout), training.job.cluster
+        self._post, self._forget, self._events = post, forget, events
+        self._epoch = (1 + secrets.randbits(40)) * EPOCHS_A_COORDINATOR
+        self._frozen: np.ndarray | None = None  # None between epochs
+        self._section_floats = 0
+        self.step = 0
+
+    def end_epoch(self) -> None:
+        self._epoch, self._frozen = self._epoch + 1, None
+        for entry in self.roster.entries.values():
+            entry.link, entry.is_ready = Link(entry.peer, self._epoch, self._post), False
+            entry.welcomes = 0
+
+    def begin_epoch(self, frozen: np.ndarray, section_floats: int, now: float) -> None:
+        self._frozen, self._section_floats = frozen, section_floats
+        for entry in self.roster.entries.values():
+            self._welcome(entry, now)
+
+    def pulse(self) -> None:
+        """Safe from another thread."""
+        for entry in list(self.roster.entries.values()):
+            link = entry.link
+            link.send(Pulse(link.sent, self.step))
+
+    def meet(self, peer: Peer, hello: Hello, now: float) -> None:
+        roster, link = self.roster, Link(peer, self._epoch, self._post)
+        if peer in roster.entries:
+            return
+        if (refusal := roster.refusal(hello)) is not None:
+            link.send(refusal)
+            self._events.fault(
+                f"a {hello.seat.role} on {hello.host} is refused, as {refusal.reason}"
+            )
+            return
+        entry = Entry(peer, hello, roster.number_for(hello), link, now, now)
+        if (before := roster.predecessor(hello)) is not None:
+            self._events.fault(f"{before} is replaced")
+            self.drop(before, "was replaced")
+        roster.add(entry)
+        self._welcome(entry, now)
+        self._events.changed()
+
+    def hear(self, peer: Peer, epoch: int, beat: Beat | None, now: float) -> Entry | None:
+        """The sender, if it is known and speaks in the present epoch."""
+        entry = self.roster.entries.get(peer)
+        if entry is None:
+            if beat is not None:
+                Link(peer, self._epoch, self._post).send(Stranger())
+            return None
+        entry.heard_at, entry.is_silent = now, False
+        if epoch == self._epoch:
+            entry.answered_at, entry.is_ready = now, True
+            if beat is not None:
+                entry.link.expect(beat.sent)
+                entry.link.has_lost |= beat.has_lost
+                entry.has_computed = beat.has_computed
+            return entry
+        if beat and now - entry.answered_at > _WELCOME_AGAIN_SECONDS * 2 ** (entry.welcomes - 1):
+            # It missed its Welcome, or took a late one of an earlier coordinator.
+            if entry.is_ready:
+                entry.is_ready = False
+                self._events.lost(entry, "lost its place in the run")
+            self._welcome(entry, now)
+        return None
+
+    def check(self, now: float, patience: float) -> None:
+        """A worker silent for `patience` loses its tasks, and is dropped when it counts as frozen.
+
+        A shard has nobody to stand in for it, so the run waits for it, or for its replacement.
+        """
+        cluster, shards = self._cluster, set(self.roster.shards)
+        for entry in list(self.roster.entries.values()):
+            silence = now - entry.heard_at
+            if entry not in shards and silence > cluster.frozen_after:
+                self._events.fault(f"{entry} is dropped after {silence:.0f} s of silence")
+                self.drop(entry, "was dropped")
+            elif silence > cluster.timeout:
+                raise RunError(
+                    f"step {self.step + 1}: {entry} has been silent for {cluster.timeout:g} s "
+                    "(cluster.timeout). The same command resumes from the last checkpoint."
+                )
+            elif not entry.is_silent and silence > patience:
+                entry.is_silent = True
+                if entry not in shards:
+                    self._events.lost(entry, "is silent")
+                self._events.fault(f"{entry} is silent")
+
+    def drop(self, entry: Entry, cause: str) -> None:
+        self._events.lost(entry, cause)
+        self.roster.remove(entry)
+        self._forget(entry.peer)
+        self._events.changed()
+
+    def _welcome(self, entry: Entry, now: float) -> None:
+        if self._frozen is None:
+            return
+        shards = self.roster.shards
+        shard = shards.index(entry) if entry in shards else None
+        peers = [holder.peer for holder in shards]
+        welcome = Welcome(peers, entry.number, shard, self._section_floats, self.step)
+        entry.link.send(welcome, (self._frozen,))
+        entry.answered_at, entry.welcomes = now, entry.welcomes + 1

@@ -1,0 +1,145 @@
+"""The processes that the coordinator knows: who is admitted, under what name, and who is silent."""
+
+import itertools
+import json
+from dataclasses import dataclass, field
+
+from singa_py.comm import Peer
+from singa_py.job import Training
+from singa_py.job.identity import identity
+from singa_py.kernels import NUMERICS
+from singa_py.server.layout import Layout, Role
+from singa_py.server.links import Link
+from singa_py.server.protocol import PROTOCOL, Hello, Refusal
+from singa_py.server.shares import Pace
+
+_MOST_DIFFERENCES = 8
+
+
+def identity_of(training: Training) -> dict[str, str]:
+    keys = {key: json.dumps(value) for key, value in identity(training.record).items()}
+    return {"numerics version": str(NUMERICS), "protocol version": str(PROTOCOL), **keys}
+
+
+@dataclass(eq=False)
+class Entry:
+    peer: Peer
+    hello: Hello
+    number: int
+    link: Link
+    heard_at: float
+    answered_at: float
+    """When it last spoke in the present epoch, or else was welcomed to it."""
+    is_ready: bool = False
+    """Whether it has begun the present epoch."""
+    is_silent: bool = False
+    has_computed: bool = False
+    welcomes: int = 0
+    pace: Pace = field(default_factory=Pace)
+
+    @property
+    def role(self) -> Role:
+        return self.hello.seat.role
+
+    @property
+    def name(self) -> str:
+        return f"{self.role} {self.number}"
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.hello.host}"
+
+
+class Roster:
+    def __init__(self, training: Training, layout: Layout) -> None:
+        self.layout, self._identity = layout, identity_of(training)
+        self.entries: dict[Peer, Entry] = {}
+        self.workers: list[Entry] = []
+        """Those of one machine stand together."""
+        self.shards: list[Entry] = []
+        """In order. Some are missing unless `has_shards`."""
+        self._reserved: set[tuple[Role, int]] = set()
+        self._banned: dict[str, str] = {}
+
+    @property
+    def has_shards(self) -> bool:
+        return len(self.shards) == self.layout.shards
+
+    def absent(self, with_workers: bool) -> list[str]:
+        layout, present = self.layout, {entry.number for entry in self.shards}
+        names = [f"{layout.shard_role} {n}" for n in range(layout.shards) if n not in present]
+        if with_workers and layout.servers and (count := layout.workers - len(self.workers)) > 0:
+            names.append(f"{count} of {layout.workers} workers")
+        return names
+
+    def refusal(self, hello: Hello) -> Refusal | None:
+        if hello.seat.lineage in self._banned:
+            return Refusal(self._banned[hello.seat.lineage], by_audit=True)
+        if lines := self._differences(hello.identity):
+            return Refusal(
+                "its job, data or version is not the run's:\n"
+                + "".join(lines[:_MOST_DIFFERENCES])
+                + "Give every host the same files and the same singa-py."
+            )
+        if hello.seat.role == "server" and self.number_for(hello) >= self.layout.servers:
+            return Refusal(
+                f"the run has all its servers, which are {self.layout.servers}. "
+                "To have more, start the first server again with --servers."
+            )
+        return None
+
+    def predecessor(self, hello: Hello) -> Entry | None:
+        """The process whose place this one takes: its lineage's, or a server that is silent."""
+        seat = hello.seat
+        for entry in self.entries.values():
+            is_wanted = (entry.role, entry.number) == (seat.role, seat.number)
+            if entry.hello.seat.lineage == seat.lineage or is_wanted:
+                return entry
+        if seat.role == "server" and self.has_shards:
+            return next((entry for entry in self.shards if entry.is_silent), None)
+        return None
+
+    def number_for(self, hello: Hello) -> int:
+        role, number, _ = hello.seat
+        if number is not None:
+            return number
+        if (before := self.predecessor(hello)) is not None:
+            return before.number
+        taken = {entry.number for entry in self.entries.values() if entry.role == role}
+        first = self.layout.workers if role == self.layout.shard_role == "worker" else 0
+        free = (n for n in itertools.count(first) if n not in taken)
+        return next(n for n in free if (role, n) not in self._reserved)
+
+    def add(self, entry: Entry) -> None:
+        if entry.hello.seat.number is not None:
+            self._reserved.add((entry.role, entry.number))
+        self.entries[entry.peer] = entry
+        self._sort()
+
+    def remove(self, entry: Entry) -> None:
+        del self.entries[entry.peer]
+        self._sort()
+
+    def ban(self, entry: Entry, reason: str) -> None:
+        self._banned[entry.hello.seat.lineage] = reason
+
+    def with_lineage(self, lineage: str) -> Entry | None:
+        return next((x for x in self.entries.values() if x.hello.seat.lineage == lineage), None)
+
+    def _sort(self) -> None:
+        ordered, layout = sorted(self.entries.values(), key=lambda x: x.number), self.layout
+        self.shards = [
+            x for x in ordered if x.role == layout.shard_role and x.number < layout.shards
+        ]
+        machines: dict[str, list[Entry]] = {}
+        for entry in ordered:
+            if entry.role == "worker":
+                machines.setdefault(entry.hello.node, []).append(entry)
+        self.workers = [entry for mates in machines.values() for entry in mates]
+
+    def _differences(self, theirs: dict[str, str]) -> list[str]:
+        lines = []
+        for key in dict.fromkeys([*self._identity, *theirs]):
+            if (own := theirs.get(key, "not set")) != (run := self._identity.get(key, "not set")):
+                cause = "the data or file differs: " if key.startswith("fingerprints.") else ""
+                lines.append(f"  {key}: {cause}{own} here, {run} in the run\n")
+        return lines

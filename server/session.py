@@ -1,0 +1,228 @@
+"""One epoch of a run: from a checkpoint, with one set of shards, to the end or the next setback.
+
+It alone decides to commit, evaluate, save or stop. It is one generator, so it reads from top to
+bottom and still has no socket or clock.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from singa_py.comm import Peer
+from singa_py.job import Training
+from singa_py.kernels.program import ceil_div
+from singa_py.server.audit import Auditor, Trust
+from singa_py.server.dealer import Dealer, Dealt
+from singa_py.server.modes import InTurn, is_round, server_updater, steps_of
+from singa_py.server.partition import Part
+from singa_py.server.protocol import (
+    Audit,
+    Best,
+    Commit,
+    Done,
+    FromShard,
+    Order,
+    Report,
+    Seen,
+    State,
+    Work,
+)
+from singa_py.server.recorder import Recorder, passes
+from singa_py.server.roster import Roster
+from singa_py.server.snapshots import Start
+from singa_py.server.stepper import norm_of, require_finite
+from singa_py.server.vault import Vault, Waiting
+
+_Scores = dict[str, np.ndarray]
+
+
+class _Deserted(Exception):
+    """The run is to stop, and no worker is left to finish an evaluation."""
+
+
+class Session:
+    def __init__(
+        self,
+        training: Training,
+        start: Start,
+        mode: InTurn,
+        parts: list[Part],
+        roster: Roster,
+        recorder: Recorder,
+        trust: Trust,
+        must_stop: Callable[[int], bool],
+    ) -> None:
+        self._training, self._mode, self._roster = training, mode, roster
+        self._recorder, self._must_stop = recorder, must_stop
+        self.version, self._history, self.now = start.step, start.history, 0.0
+        self._shards = {entry.peer: shard for shard, entry in enumerate(roster.shards)}
+        self.vault = Vault(training, parts, [x.link for x in roster.shards], recorder, start.frozen)
+        self.dealer, self._numbers = Dealer(training, roster), itertools.count()
+        pieces, share = sum(len(part.sections) for part in parts), training.job.cluster.audit
+        self._auditor = Auditor(share, roster, self.dealer, trust, pieces, self._numbers.__next__)
+        self._under_way: list[Work] = []
+        self._reports: dict[int, tuple[Work, dict[int, tuple[np.ndarray, ...]]]] = {}
+        """For each open piece of work, oldest first, the reports by shard."""
+        self._complete: list[Work] = []
+        self._commit: Commit | None = None  # decided, and to ride on the next order
+
+    def handle(self, sender: Peer, body: FromShard, arrays: tuple[np.ndarray, ...]) -> None:
+        shard = self._shards[sender]
+        match body:
+            case Done(efforts=efforts):
+                # Team mates' efforts follow their leader's, and count if that does.
+                counts = False
+                for effort in efforts:
+                    counts = self.dealer.finish(effort, self.now) if effort.node else counts
+                    if counts:
+                        self._recorder.count_effort(effort)
+            case Report(work=number):
+                work, reports = self._reports[number]
+                reports[shard] = arrays
+                if work.evaluate or len(reports) == len(self._shards):
+                    self.dealer.close(work, self.now)
+                    self._complete.append(work)
+                    if work.audit:
+                        self._auditor.begin(work)
+            case Seen():
+                self._auditor.see(shard, body)
+            case State():
+                self.vault.take(shard, body, arrays)
+
+    def watch(self) -> None:
+        self._order(self.dealer.watch(self.now))
+
+    def run(self) -> Waiting[bool]:
+        """Returns whether the run is finished, and not just stopped."""
+        recorder, scores = self._recorder, _Scores()
+        try:
+            while not self._is_over and not self._must_stop(self.version):
+                before = self.version
+                yield from self._train()
+                if self.version == before:
+                    break
+                scores = yield from self._evaluate_each(recorder.splits_due(before, self.version))
+                yield from self._judge(before, scores)
+                recorder.log_if_due(before, self.version, self._history, scores)
+                if recorder.checkpoint_due(before, self.version, self.vault.is_busy):
+                    self._save()
+            self._save()
+            while self.vault.is_busy:
+                yield
+            if not self._is_over:
+                return False
+            yield from self._finish(scores)
+        except _Deserted:
+            return False
+        return True
+
+    @property
+    def _is_over(self) -> bool:
+        rule = self._training.job.train.early_stopping
+        is_stalled = rule is not None and self._history.standing.failures >= rule.patience
+        return is_stalled or self.version == self._training.steps
+
+    def _open(self, step: int, group: int, version: int, leaves: int, split: str | None) -> Work:
+        audit: Audit = "counted" if self._auditor.wants_next() else None
+        work = Work(next(self._numbers), step, group, version, leaves, split, audit)
+        self._reports[work.number] = work, {}
+        self.dealer.open(work, self.now)
+        return work
+
+    def _order(self, dealt: list[Dealt]) -> None:
+        for each in dealt:
+            self._auditor.note(each)
+        if dealt or self._commit:
+            oldest = next(iter(self._reports), 0)
+            self.vault.tell_all(Order(self._commit, oldest, [each.task for each in dealt]))
+            self._commit = None
+
+    def _proceed(self) -> list[Work]:
+        """Deal what can be dealt. Returns the work that could count now."""
+        self._auditor.proceed(self.now)
+        self._order(self.dealer.deal(self.now))
+        return [work for work in self._complete if not self._auditor.is_open(work)]
+
+    def _close(self, work: Work) -> list[tuple[np.ndarray, ...]]:
+        self._complete.remove(work)
+        return [arrays for _, arrays in sorted(self._reports.pop(work.number)[1].items())]
+
+    def _train(self) -> Waiting[None]:
+        """Commit one piece of work, unless the run must stop first."""
+        mode, under_way = self._mode, self._under_way
+        for step, group, version in mode.openings(self.version, under_way):
+            under_way.append(self._open(step, group, version, mode.leaves(step), None))
+        while not (work := mode.choose(self.version, under_way, self._proceed())):
+            yield
+            if self._must_stop(self.version):
+                return
+        under_way.remove(work)
+        self._count(work, self._close(work))
+
+    def _count(self, work: Work, reports: list[tuple[np.ndarray, ...]]) -> None:
+        training, steps = self._training, steps_of(self._training, work)
+        version, tally = self.version + len(steps), reports[0][0]
+        regions = [[arrays[region] for arrays in reports] for region in range(1, len(reports[0]))]
+        squares = np.concatenate([blocks for region in regions for blocks in region])
+        norm = norm_of(squares)
+        require_finite(version, "the loss", tally[0])
+        require_finite(version, "the gradient's norm", norm)
+        updater, own = training.job.updater, server_updater(training.job)
+        rate = updater.schedule.rate(updater.lr, version - 1, training.steps)
+        own_rate = own.lr if is_round(training.job, work) else rate
+        keep_from = self._mode.keep_from(version, self._under_way)
+        self._commit = Commit(work.number, version, own.clip_factor(norm), own_rate, keep_from)
+        self.version, history = version, self._history
+        history.unlogged = tally if history.unlogged is None else history.unlogged + tally
+        sizes = [sum(map(len, region)) for region in regions[1:]]
+        self._recorder.count_step(work, version, rate, tally, norm, squares, sizes)
+
+    def _evaluate_each(self, splits: list[str]) -> Waiting[_Scores]:
+        scores = {}
+        for split in splits:
+            scores[split] = yield from self._evaluate(split)
+        return scores
+
+    def _evaluate(self, split: str) -> Waiting[np.ndarray]:
+        """Steps that are under way go on meanwhile, but none counts."""
+        leaves = ceil_div(len(self._training.data[split]), self._training.grain)
+        work = self._open(self.version, 0, self.version, leaves, split)
+        while work not in self._proceed():
+            yield
+            if self._must_stop(self.version) and all(x.is_silent for x in self._roster.workers):
+                raise _Deserted
+        ((tally,),) = self._close(work)
+        require_finite(self.version, f"the loss on the {split} set", tally[0])
+        return tally
+
+    def _judge(self, before: int, scores: _Scores) -> Waiting[None]:
+        """Early stopping checks on an interval of its own, and after the last step."""
+        training, history, step = self._training, self._history, self.version
+        rule = training.job.train.early_stopping
+        if rule is None:
+            return
+        if passes(before, step, rule.every or training.batches.per_epoch) or step == training.steps:
+            if "validation" not in scores:
+                scores["validation"] = yield from self._evaluate("validation")
+            score = training.model.tallies.metrics(scores["validation"])[rule.metric]
+            history.standing = rule.judge(history.standing, step, score)
+            if history.standing.step == step:
+                self.vault.tell_all(Best(restore=False))
+
+    def _save(self) -> None:
+        self._order([])
+        if self._recorder.begin_save(self.version):
+            self._history.owed = self._mode.owed(self._under_way)
+            self.vault.save(self.version, self._history.progress())
+
+    def _finish(self, scores: _Scores) -> Waiting[None]:
+        for work in self._under_way:  # early stopping has made them needless
+            self.dealer.close(work, self.now)
+        kept = self._history.standing.step or self.version
+        if kept != self.version:
+            self.vault.tell_all(Best(restore=True))
+            scores = {}
+        unscored = [split for split in self._training.data if split not in ("train", *scores)]
+        scores = scores | (yield from self._evaluate_each(unscored))
+        self._recorder.finish((yield from self.vault.model()), kept, self.version, scores)

@@ -1,0 +1,72 @@
+"""Fetches from the shards the rows of sparse tables that a worker needs."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from singa_py.comm import Message, Peer
+from singa_py.kernels.sparse import Rows
+from singa_py.server.partition import Part, Slab, join
+from singa_py.server.protocol import Pull, Send, TableRows
+
+
+class Pulled:
+    """Rows on their way."""
+
+    def __init__(self, shards: int) -> None:
+        self._bases: list[list[Slab] | None] = [None] * shards
+        self._patches: list[list[Slab] | None] = [None] * shards
+
+    @property
+    def is_complete(self) -> bool:
+        return all(slabs is not None for slabs in (*self._bases, *self._patches))
+
+    def take(self, header: TableRows, slabs: list[Slab]) -> None:
+        if header.kind != "patch":
+            self._bases[header.shard] = slabs
+        if header.kind != "early":
+            self._patches[header.shard] = slabs if header.kind == "patch" else []
+
+    def planes(self) -> list[list[Rows]]:
+        """The model's rows of each table, then those of the group's updater states."""
+        for bases, patches in zip(self._bases, self._patches, strict=True):
+            for base, patch in zip(bases or (), patches or (), strict=False):
+                for rows, changed in zip(base.tables, patch.tables, strict=True):
+                    rows.values[rows.ids.searchsorted(changed.ids)] = changed.values
+        return [join(slabs).tables for slabs in zip(*filter(None, self._bases), strict=True)]
+
+
+class Pulls:
+    def __init__(self, parts: list[Part], shards: list[Peer], send: Send) -> None:
+        self._parts, self._shards, self._send = parts, shards, send
+        self._numbers = itertools.count()
+        # A task that is given up lets go of its rows, and their answers are then dropped.
+        self._awaited = weakref.WeakValueDictionary[int, Pulled]()
+
+    def ask(self, ids: Sequence[np.ndarray], version: int, group: int | None = None) -> Pulled:
+        pull, pulled = Pull(next(self._numbers), version, group), Pulled(len(self._parts))
+        self._awaited[pull.number] = pulled
+        for part, shard in zip(self._parts, self._shards, strict=True):
+            own = tuple(x[table.among(x)] for table, x in zip(part.tables, ids, strict=True))
+            self._send(shard, Message(pull, own))
+        return pulled
+
+    def take(self, header: TableRows, arrays: Sequence[np.ndarray]) -> None:
+        if (pulled := self._awaited.get(header.pull)) is not None:
+            pulled.take(header, self._parts[header.shard].unpack(arrays))
+
+
+def missing(held: Sequence[Rows], wanted: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [np.setdiff1d(ids, rows.ids) for rows, ids in zip(held, wanted, strict=True)]
+
+
+def merged(held: Sequence[Rows], more: Sequence[Rows]) -> list[Rows]:
+    """Each table's rows, with others that it lacked."""
+    tables = []
+    for pair in zip(held, more, strict=True):
+        ids, values = map(np.concatenate, zip(*pair, strict=True))
+        order = np.argsort(ids)
+        tables.append(Rows(ids[order], values[order]))
+    return tables
