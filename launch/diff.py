@@ -21,7 +21,8 @@ def diff(paths: Sequence[Path], say: Callable[[str], None]) -> int:
     a, b = map(Onlooker, paths)
     jobs = stored_job.differences(identity(a.job), identity(b.job), "{} against {}")
     say(f"The jobs differ:\n{jobs.rstrip()}" if jobs else "The jobs are the same.")
-    parting = find_parting([path / TRAIL for path in paths], [path / METRICS for path in paths])
+    trails, logs = ([path / name for path in paths] for name in (TRAIL, METRICS))
+    parting = find_parting(trails, logs, by_rounds=a.mode == "local")
     for line in parting.lines:
         say(line)
     states = _compare_checkpoints(a, b, say)
@@ -58,7 +59,7 @@ def _compare_checkpoints(
     states = {}
     for step in sorted(a.saved.keys() & b.saved.keys()):
         try:
-            state = compare_checkpoints(a.checkpoint(step), b.checkpoint(step), a.is_async)
+            state = compare_checkpoints(a.checkpoint(step), b.checkpoint(step), a.mode)
         except Malformed as error:
             say(f"Checkpoints of step {step:,}: one is damaged: {error}.")
             continue

@@ -77,7 +77,7 @@ def _state_of_format_1(coordinator: Process) -> str:
 
 
 def _lines(path: Path, report: _Report) -> list[str]:
-    activity = f" ({report.activity})" if report.activity not in (None, "running") else ""
+    activity = f" ({report.activity})" if report.activity else ""
     total = f" of {report.steps:,}" if report.steps else ""
     saved = (
         f"last checkpoint at step {report.checkpoint:,}" if report.checkpoint else "no checkpoint"

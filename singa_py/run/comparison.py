@@ -17,7 +17,6 @@ Initial = Callable[[str, np.ndarray], np.ndarray]
 _WEIGHT_PLANES = ("model/", "best/")  # the rows of all others begin as zeros
 # What is under way in mode "async" depends on timing, and what is not logged yet on log_every.
 _INCIDENTAL_PROGRESS = {"async", "unlogged"}
-_INCIDENTAL_IN_ASYNC = "past/"
 _BLOCK = 1 << 20
 
 
@@ -45,25 +44,32 @@ def compare_tensors(a: Mapping[str, np.ndarray], b: Mapping[str, np.ndarray]) ->
 
 
 def compare_checkpoints(
-    a: Checkpoint, b: Checkpoint, is_async: bool, initial: Initial | None = None
+    a: Checkpoint, b: Checkpoint, mode: str, initial: Initial | None = None
 ) -> Differences:
     """Without `initial`, a row of weights that only one of them has saved is left undecided."""
     # Format 1 holds tables among the tensors.
     unpaired = a.tensors.keys() ^ b.tensors.keys()
     tables = {key for x in (a, b) if unpaired for chunk in x.chain.chunks() for key in chunk}
-    whole = ({name: x.tensors[name] for name in x.tensors.keys() - tables} for x in (a, b))
+    unused = _unused_planes(a, mode)
+    whole = (
+        {n: x.tensors[n] for n in x.tensors.keys() - tables if not n.startswith(unused)}
+        for x in (a, b)
+    )
     differences = compare_tensors(*whole)
     for ours, theirs in side_by_side([_rows(a, tables), _rows(b, tables)]):
-        if ours.key not in differences.found:
+        if ours.key not in differences.found and not ours.key.startswith(unused):
             _compare_rows(ours, theirs, initial, differences)
     for key in (a.progress.keys() & b.progress.keys()) - _INCIDENTAL_PROGRESS:
         ours_text, theirs_text = (json.dumps(x.progress[key], sort_keys=True) for x in (a, b))
         if ours_text != theirs_text:
             differences.found[f"progress/{key}"] = f"is {ours_text} against {theirs_text}"
-    for name in list(differences.found) if is_async else ():
-        if name.startswith(_INCIDENTAL_IN_ASYNC):
-            del differences.found[name]
     return differences
+
+
+def _unused_planes(checkpoint: Checkpoint, mode: str) -> tuple[str, ...]:
+    """Which past versions an async run keeps depends on timing; there may be no best model yet."""
+    has_best = checkpoint.progress.get("early_stopping", {}).get("score") is not None
+    return ("past/",) * (mode == "async") + ("best/",) * (not has_best)
 
 
 def _rows(checkpoint: Checkpoint, tables: set[str]) -> Iterator[Stretch]:

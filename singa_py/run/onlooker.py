@@ -17,7 +17,7 @@ class Onlooker:
             raise JobError(f"{path} {problem}. Name a folder that `singa-py train --out` wrote.")
         self.path, self.job = path, job
         self.is_finished = (path / RESULT).exists()
-        self.is_async = job.get("train", {}).get("mode") == "async"
+        self.mode = job.get("train", {}).get("mode", "sync")
         self.saved = checkpoints.newest_first(path / CHECKPOINTS)
 
     def checkpoint(self, step: int) -> Checkpoint:

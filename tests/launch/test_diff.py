@@ -56,7 +56,7 @@ def test_first_step_tensor_and_key_are_named(write):
             "The jobs differ:",
             "  updater.lr: 0.1 against 0.2",
             "The trails agree on steps 1 to 13.",
-            "Step 14 is the first that differs: the gradient of b.",
+            "The first recorded difference is at step 14: the gradient of b.",
             "Checkpoints of step 10: the same.",
             "Checkpoints of step 20: model/w differs first at [1, 0], 0.0 against 0.25; "
             "also extra/x.",
@@ -69,8 +69,20 @@ def test_first_step_tensor_and_key_are_named(write):
 def test_step_is_not_called_the_first_where_a_trail_has_a_gap(write):
     a, b = write("a", steps=range(1, 9)), write("b", steps=range(5, 9), rate=0.25)
     assert diff(a, b)[1][1:3] == [
-        "Step 5 differs: the rate is 0.5 against 0.25.",
+        "They differ at step 5: the rate is 0.5 against 0.25.",
         "Step 1 is not in both trails, so they may part earlier.",
+    ]
+
+
+def test_record_of_mode_local_stands_for_a_round(tmp_path):
+    for name, last_mark in (("a", 1), ("b", 2)):
+        with folder_at(tmp_path / name, train={"mode": "local"}) as folder:
+            folder.name_tensors(["w"])
+            for start, end, mark in ((0, 6, 1), (6, 12, 1), (12, 15, last_mark)):
+                folder.record_step(end, start, 0, start, 1.0, np.int64([mark]))
+    assert diff(tmp_path / "a", tmp_path / "b")[1][1:3] == [
+        "The trails agree on steps 1 to 12.",
+        "The first recorded difference is at the round of steps 13 to 15: the gradient of w.",
     ]
 
 
@@ -80,7 +92,10 @@ def test_metrics_stand_in_for_a_trail(write):
         lines = '{"step":5,"gradient_norm":1}\n', f'{{"step":9,"gradient_norm":{norm}}}\n'
         (path / "metrics.jsonl").write_text("".join(lines))
     status, lines = diff(a, b)
-    assert (status, lines[1]) == (1, "Step 9 differs: the gradient's norm is 2.0 against 3.0.")
+    assert (status, lines[1]) == (
+        1,
+        "They differ at step 9: the gradient's norm is 2.0 against 3.0.",
+    )
 
 
 def test_damaged_record_is_not_taken_for_a_difference(write):
@@ -114,13 +129,13 @@ def test_rows_are_compared_whatever_files_hold_them(write):
 @pytest.mark.parametrize(("mode", "status"), [("async", 0), ("stale", 1)])
 def test_only_what_depends_on_timing_is_passed_over(write, mode, status):
     def run(name, n, failures=0):
-        progress = {"async": [n], "early_stopping": failures}
+        progress = {"async": [n], "early_stopping": {"failures": failures}}
         saved = state(3, progress=progress, **{"past/2/w": np.float32([n])})
         return write(name, [saved], job={"train": {"mode": mode}})
 
     a = run("a", 1)
     assert diff(a, run("b", 2))[0] == status
-    assert "progress/early_stopping is 0 against 1" in diff(a, run("c", 1, 1))[1][-2]
+    assert 'early_stopping is {"failures": 0} against' in diff(a, run("c", 1, 1))[1][-2]
 
 
 def test_run_that_is_only_behind_is_not_the_same():
