@@ -67,7 +67,7 @@ def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run"
     from singa_py.kernels.threads import set_threads
     from singa_py.use import Run
 
-    set_threads(cores.granted_cores(len(cores.allowed_cpus())))
+    set_threads(cores.granted_cores())
     return Run(Path(run), overrides)
 
 

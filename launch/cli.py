@@ -8,9 +8,12 @@ from typing import Any
 import click
 
 import singa_py
+from singa_py.launch.command import conclude
 from singa_py.launch.ending import announce, describe
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.train import cluster_overrides, train
+from singa_py.launch.order import Network, Order
+from singa_py.launch.traces import names_folder
+from singa_py.launch.train import cluster_overrides, run, serve, work
 
 _EXAMPLE_JOB = Path(singa_py.__file__).parent / "configs" / "digits.toml"
 
@@ -30,26 +33,56 @@ def _commands() -> None:
     """Data-parallel training on CPUs that gives the same bits on any layout."""
 
 
-@_commands.command("train")
-@_job
-@click.option(
+_out = click.option(
     "--out",
     type=click.Path(path_type=Path, file_okay=False),
     metavar="DIR",
     help="The run folder.  [default: runs/<name of JOB>]",
 )
-@click.option("--workers", type=int, metavar="N", help="Worker processes.  [default: 1]")
-@click.option(
-    "--threads", type=int, metavar="N", help="Threads a worker.  [default: its share of the cores]"
+_workers = click.option("--workers", type=int, metavar="N", help="Worker processes.  [default: 1]")
+_threads = click.option(
+    "--threads", type=int, metavar="N", help="Threads a process.  [default: its share of the cores]"
 )
-@click.option(
+_servers = click.option(
     "--servers",
     type=int,
     metavar="N",
     help="Dedicated parameter servers; with 0, each worker hosts a shard.  [default: 0]",
 )
+_key = click.option(
+    "--key", metavar="FILE", help="The job's key, from `singa-py keygen`. Needed off loopback."
+)
+_advertise = click.option(
+    "--advertise", metavar="ADDRESS", help="Where others reach us, if not where we listen."
+)
+_job_to_join = click.argument(
+    "job", type=click.Path(path_type=Path, readable=False), required=False
+)
+
+
+def _order(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: Any) -> Order:
+    changes = [*overrides, *cluster_overrides(**cluster)]
+    return Order(str(job), changes, str(out or Path("runs", job.stem)))
+
+
+def _order_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **keys: Any) -> Order:
+    job = job or (Path(join, "job.toml") if names_folder(join) else _EXAMPLE_JOB)
+    return _order(job, None, overrides, **keys)._replace(out="")
+
+
+@_commands.command("train")
+@_job
+@_out
+@_workers
+@_threads
+@_servers
+@click.option(
+    "--bind", metavar="ADDRESS", help="Listen here, so that other hosts' workers can join."
+)
+@_key
+@click.option("--after-fault", hidden=True)
 @_overrides
-def _train(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: int | None) -> int:
+def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: Any) -> int:
     """Train the TOML job file JOB, or without it an example on handwritten digits.
 
     The same command again resumes the run. --workers, --threads and --servers never change the
@@ -57,7 +90,121 @@ def _train(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: i
 
     Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
     """
-    return train(job, [*overrides, *cluster_overrides(**cluster)], out or Path("runs", job.stem))
+    order, mpirun = _order(**flags)._replace(after_fault=after_fault), find_mpirun()
+    network = None if bind is None and key is None else Network(bind, key_file=key)
+    return conclude(lambda: run(order, mpirun, network), mpirun, after_fault is not None)
+
+
+@_commands.command("mpirun")
+@_job
+@click.option(
+    "-n", "-np", "ranks", type=click.IntRange(1), required=True, metavar="N", help="MPI ranks."
+)
+@click.option(
+    "--hostfile",
+    type=click.Path(path_type=Path, exists=True, dir_okay=False),
+    help="The hosts, in the format of your MPI.",
+)
+@_out
+@click.option("--workers", type=int, hidden=True)
+@_threads
+@_servers
+@_overrides
+def _mpirun(ranks: int, hostfile: Path | None, **flags: Any) -> int:
+    """Train JOB on MPI ranks, and start them again if one dies or freezes.
+
+    It finds mpiexec, and gives it the flags that MPICH or Open MPI needs. MPIEXEC may name
+    another launcher, and MPIEXEC_FLAGS more flags. Exit status: as for train.
+    """
+    from singa_py.launch.mpirun import mpirun
+
+    return conclude(lambda: mpirun(_order(**flags), ranks, hostfile))
+
+
+@_commands.command("keygen")
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+def _keygen(file: Path) -> int:
+    """Write a new key to FILE. Whoever has it can join the job and read its traffic."""
+    from singa_py.comm.keys import make_key
+
+    def write() -> str:
+        make_key(file)
+        return f"wrote {file}. Copy it to every host, and give it to every command with --key."
+
+    return _print(write)
+
+
+@_commands.command("server")
+@_job_to_join
+@_out
+@click.option(
+    "--bind",
+    metavar="ADDRESS",
+    help="HOST:PORT to listen on; HOST may be an interface.  [default: a free port on loopback, or "
+    "with --join on the interface that leads there]",
+)
+@click.option(
+    "--servers", type=click.IntRange(1), metavar="N", help="Servers in all.  [default: 1]"
+)
+@click.option("--workers", type=int, metavar="N", help="Wait for this many before the first step.")
+@click.option("--join", metavar="ADDRESS", help="Be a further server of the one at this address.")
+@_advertise
+@_key
+@_threads
+@_overrides
+def _server(
+    job: Path | None, bind: str | None, advertise: str | None, join: str | None, key: str | None,
+    **flags: Any,
+) -> int:  # fmt: skip
+    """Hold the parameters of JOB, for workers that join from anywhere, in any order.
+
+    The first server keeps the run folder. Exit status: as for train.
+    """
+    if join is None:
+        order = _order(job or _EXAMPLE_JOB, **flags)
+    elif any(flags.pop(name) is not None for name in ("out", "servers", "workers")):
+        raise click.UsageError("--out, --servers and --workers are for the first server alone.")
+    else:
+        order = _order_to_join(job, join, **flags)
+    return conclude(lambda: serve(order, Network(bind, advertise, join, key)))
+
+
+@_commands.command("worker")
+@_job_to_join
+@click.option(
+    "--join",
+    required=True,
+    metavar="ADDRESS",
+    help="The first server's HOST:PORT, or the run folder of a job that is running.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 4096),
+    default=1,
+    metavar="N",
+    help="Worker processes.  [default: 1]",
+)
+@_threads
+@click.option("--preemptible", is_flag=True, help="On a signal, leave the job and do not stop it.")
+@click.option(
+    "--bind",
+    metavar="ADDRESS",
+    help="Where to listen.  [default: a free port on the interface that leads to the server]",
+)
+@_advertise
+@_key
+@_overrides
+def _worker(
+    bind: str | None, advertise: str | None, key: str | None, workers: int, preemptible: bool,
+    **flags: Any,
+) -> int:  # fmt: skip
+    """Compute for a server or a running train, which must have the same JOB and data.
+
+    When --join names a run folder, JOB defaults to the one in it. A signal saves and stops the
+    whole job, unless --preemptible is given. Exit status: as for train.
+    """
+    network = Network(bind, advertise, flags["join"], key)
+    return conclude(lambda: work(_order_to_join(**flags), network, workers, preemptible))
 
 
 @_commands.command("init")

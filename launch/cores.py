@@ -2,7 +2,13 @@
 
 import math
 import os
+import re
+import secrets
+import socket
+import sys
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from singa_py.errors import JobError
@@ -15,9 +21,32 @@ def allowed_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
-def granted_cores(cpus: int, root: Path = Path("/")) -> int:
-    """`cpus`, cut down to the CPU quota of this process's control group and of those above it."""
-    return max(1, math.floor(min([cpus, *_quotas(root)])))
+def granted_cores(cpus: int | None = None, root: Path = Path("/")) -> int:
+    """`cpus`, or the allowed ones, cut down to what control groups and Slurm grant."""
+    limits = [cpus or len(allowed_cpus()), *_quotas(root)]
+    # Slurm binds a job to its cores only if it has been set up to.
+    if (allocated := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
+        limits.append(int(allocated))
+    return max(1, math.floor(min(limits)))
+
+
+@contextmanager
+def claim_cores(workers: int) -> Iterator[None]:
+    """Show other commands that `workers` use the cores granted to us.
+
+    The claim is the name of one of Linux's abstract sockets, which accepts no connection and
+    vanishes with its process. Elsewhere commands do not know of each other.
+    """
+    with socket.socket(socket.AF_UNIX) as claim:
+        if sys.platform == "linux":
+            claim.bind(f"\0{_grant_name()}-{secrets.token_hex(8)}-{workers}")
+        yield
+
+
+def claiming_workers() -> int:
+    """The workers of all commands, ours included, that claim the same cores as we have."""
+    names = _read(Path("/proc/net/unix"))
+    return sum(map(int, re.findall(rf"@{_grant_name()}-\w+-([0-9]{{1,4}})$", names, re.MULTILINE)))
 
 
 def default_threads(cores: int, workers: int) -> int:
@@ -42,6 +71,11 @@ def fit_warning(cores: int, workers: int, servers: int, threads: int) -> str | N
     if (idle := cores - workers * threads - servers) > 0:
         return f"{layout} leave {idle} of {cores} cores idle."
     return None
+
+
+def _grant_name() -> str:
+    grant = (sorted(allowed_cpus()), granted_cores(), os.environ.get("SLURM_JOB_ID"))
+    return f"singa-py-cores-{zlib.crc32(repr(grant).encode())}"
 
 
 def _quotas(root: Path) -> Iterator[float]:

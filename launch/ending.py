@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -14,7 +13,11 @@ from typing import NamedTuple
 from singa_py.errors import RunError, UserError
 
 STOPPED = 75
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+FAULT = 70
+"""Among ourselves: a process has died or frozen, and starting again may help."""
+LAST_WORD = "singa-py-failure "
+"""Begins a line with a `Failure` in JSON, by which a rank tells `singa-py mpirun` of its end."""
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ONE_KEYPRESS_SECONDS = 1.0  # it reaches a rank twice: from the terminal, and from the launcher
 
 
@@ -59,14 +62,28 @@ def finish_output() -> None:
         print(end="", flush=True)
     except OSError:
         # Python would try again as it exits, and complain after our message.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
+
+
+def _discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def on_stop_signal(action: Callable[[signal.Signals], object]) -> None:
     """Only the main thread can have signals, so a run on another one leaves them alone."""
-    if threading.current_thread() is threading.main_thread():
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda received, _: action(signal.Signals(received)))
+    if threading.current_thread() is not threading.main_thread():
+        return
+    shows_on_terminal = os.isatty(1)
+
+    def answer(number: int, _: object) -> None:
+        if number == signal.SIGHUP and shows_on_terminal:
+            _discard_output()  # The terminal is gone, and an error would come before the save.
+        action(signal.Signals(number))
+
+    for number in STOP_SIGNALS:
+        # Under nohup, a hang-up is not meant for us.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, answer)
 
 
 class _Abandoned(UserError):

@@ -39,5 +39,5 @@ def dot(job_file: Path, overrides: list[str]) -> str:
 
 
 def report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> str:
-    set_threads(cores.granted_cores(len(cores.allowed_cpus())))
+    set_threads(cores.granted_cores())
     return write_report(runs, out, tensorboard)

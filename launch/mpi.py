@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from singa_py.errors import JobError
+from singa_py.errors import JobError, RunError
 
 # The variables that hold a rank and a count. MPICH's port mode gives only the node's count.
 _VARIABLES = [
@@ -33,7 +33,11 @@ class Mpirun(NamedTuple):
     def defer_to_rank_zero(self) -> None:
         """Call before reporting what all ranks have probably met, when MPI cannot be asked."""
         if self.rank != 0:
-            time.sleep(_DEFER_SECONDS)
+            self.defer()
+
+    def defer(self) -> None:
+        """Call before reporting what another rank has met, and is about to report."""
+        time.sleep(_DEFER_SECONDS)
 
     def abort(self, status: int) -> None:
         """Have all ranks ended, and mpirun exit with `status`. The caller then exits with it.
@@ -68,7 +72,7 @@ class World:
                 warnings.simplefilter("ignore", RuntimeWarning)
                 import mpi4py
 
-                mpi4py.rc(initialize=False, finalize=True)
+                mpi4py.rc(initialize=False, finalize=False)
                 from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
@@ -88,6 +92,16 @@ class World:
         _unlink_shared_memory()
         if self.size < mpirun.least_size:
             raise _mismatch("another MPI", vendor)
+
+    def leave(self, timeout: float) -> None:
+        """End MPI, whose own wait for the other ranks has no deadline."""
+        from mpi4py import MPI
+
+        from singa_py.comm.mpi import wait_until
+
+        if not wait_until(self.comm.Ibarrier().Test, timeout):
+            raise RunError(f"some rank did not end within {timeout:g} s of this one.")
+        MPI.Finalize()
 
     def gather_on_node(self, cpus: set[int]) -> dict[int, set[int]]:
         """The `cpus` of every rank on this machine. All ranks call it."""

@@ -1,21 +1,62 @@
-"""What a command is asked to do."""
+"""What a command is asked to do, and what it asks of each child."""
 
-import json
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Order(NamedTuple):
-    """What a child is to do. Under mpirun it finds the last four for itself."""
-
     job_file: str
     overrides: list[str]
     out: str
+    """The run folder, which only the coordinator touches, or "" for a command that joins."""
     stop_at: int | None = None
+    """Save and stop at this step, as for a signal."""
     replay: bool = False
-    sockets: str | None = None
-    rank: int = 0
-    size: int = 0
-    threads: int = 0
+    """In mode async, follow the order of updates that the folder records."""
+    after_fault: str | None = None
+    """Set when `singa-py mpirun` will start us again: what ended the attempt before, or ""."""
 
-    def arguments(self) -> list[str]:
-        return ["-c", "from singa_py.launch.rank import main; main()", json.dumps(self)]
+
+class Network(NamedTuple):
+    """The flags that say where a command's processes listen, and whom they join."""
+
+    bind: str | None = None
+    advertise: str | None = None
+    join: str | None = None
+    key_file: str | None = None
+
+
+class Route(NamedTuple):
+    """How a child reaches the others: through a private folder, or else over TCP."""
+
+    sockets: str | None = None
+    bind: str | None = None
+    advertise: str | None = None
+    join: str | None = None
+    secret: str | None = None
+
+
+class Task(NamedTuple):
+    """All that a child needs. It travels over the lifeline, so the key is on no command line.
+
+    Under mpirun a child gets the order alone, and finds the rest for itself.
+    """
+
+    order: Order
+    job_text: str | None = None
+    role: Literal["server", "worker"] = "worker"
+    number: int | None = None
+    lineage: str = ""
+    layout: tuple[int, int] | None = None
+    """The workers and servers to wait for, on the coordinator's process alone."""
+    threads: int = 0
+    route: Route = Route()
+    owns_sockets: bool = False
+    may_leave: bool = False
+    """A stop signal ends this process alone, instead of the job."""
+    invitation: str = ""
+    """For the coordinator to print: how to join it."""
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Task":
+        task = cls(*fields)
+        return task._replace(order=Order(*task.order), route=Route(*task.route))

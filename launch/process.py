@@ -1,5 +1,6 @@
-"""Sets up one process of a run: its threads, its signals and, on the first rank, the run folder."""
+"""Sets up one process of a run: its threads, its host and, for the coordinator, the run folder."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -7,29 +8,38 @@ from singa_py.comm import Channel
 from singa_py.job import Training
 from singa_py.job.identity import identity
 from singa_py.kernels.threads import set_threads
-from singa_py.launch.ending import STOPPED, stop_gently
+from singa_py.launch.ending import STOPPED, say
+from singa_py.launch.order import Task
 from singa_py.launch.progress import Progress
-from singa_py.nn.weights import Weights
 from singa_py.run import RunFolder
+from singa_py.server.coordinator import Lead
 from singa_py.server.host import Host
-from singa_py.server.layout import COORDINATOR
+from singa_py.server.layout import Layout, Seat
 from singa_py.server.protocol import Header
 from singa_py.server.recorder import Recorder
 from singa_py.workers.rehearsal import check_repeatable
 
 
 def run_process(
-    training: Training, out: Path, channel: Channel[Header] | None, threads: int
+    training: Training,
+    task: Task,
+    channel: Channel[Header] | None,
+    before_running: Callable[[Host], None],
 ) -> int:
-    """Play this rank's part, or every part if there is no channel, and return the exit status."""
-    set_threads(threads)
-    weights, recorder = Weights(training.model), None
+    """Play the task's part, or every part if there is no channel, and return the exit status."""
+    set_threads(task.threads)
+    order, lead = task.order, None
     with ExitStack() as held:
-        if channel is None or channel.me == COORDINATOR:
+        if task.layout is not None:
             check_repeatable(training)
-            folder = held.enter_context(RunFolder(out, training.record, identity))
+            keep = training.job.train.keep_checkpoints
+            folder = held.enter_context(RunFolder(Path(order.out), training.record, identity, keep))
             progress = held.enter_context(closing(Progress(training.steps)))
-            recorder = Recorder(training, weights, folder, progress)
-        host = Host(training, weights, channel, recorder)
-        stop_gently(lambda _: host.interrupt())
-        return 0 if host.run(threads) else STOPPED
+            recorder = Recorder(training, folder, progress)
+            lead = Lead(Layout(*task.layout), recorder, order.stop_at, order.replay)
+        seat = Seat(task.role, task.number, task.lineage)
+        host = Host(training, channel, seat, task.threads, say, lead)
+        if lead and order.after_fault:
+            host.report_death("", order.after_fault)
+        before_running(host)
+        return 0 if host.run() else STOPPED

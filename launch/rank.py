@@ -1,16 +1,14 @@
-"""The program of a supervised child: join the others, run one rank, report what goes wrong."""
+"""The program of a supervised child: join the others, play one part, report how it ends."""
 
-import json
+import os
 import signal
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from singa_py.errors import JobError, RunError
-from singa_py.launch import cores
+from singa_py.errors import JobError
+from singa_py.launch import cores, traces
 from singa_py.launch.ending import (
     STOP_SIGNALS,
-    STOPPED_EARLY,
     Failure,
     describe,
     finish_output,
@@ -18,15 +16,20 @@ from singa_py.launch.ending import (
     on_stop_signal,
     say,
 )
+from singa_py.launch.lifeline import Ending, Lifeline
 from singa_py.launch.mpi import Mpirun, World, find_mpirun
-from singa_py.launch.order import Order
-from singa_py.launch.supervisor import Lifeline
+from singa_py.launch.order import Task
 
 if TYPE_CHECKING:
     from singa_py.comm import Channel
     from singa_py.job import Job
+    from singa_py.server.host import Host
     from singa_py.server.layout import Layout
     from singa_py.server.protocol import Header
+
+
+def play(lifeline: Lifeline) -> int:
+    return _Rank(lifeline).run()
 
 
 def full_name(layout: "Layout", rank: int) -> str:
@@ -36,82 +39,121 @@ def full_name(layout: "Layout", rank: int) -> str:
 class _Rank:
     """Heavy imports wait until the lifeline is held, and until their failure can be reported."""
 
-    def __init__(self, order: Order, descriptor: int) -> None:
-        self._order = order
-        self._lifeline = Lifeline(descriptor, Path(order.out), order.sockets)
-        self._mpirun: Mpirun | None = find_mpirun()
+    def __init__(self, lifeline: Lifeline) -> None:
+        self._lifeline, self._task = lifeline, Task.from_json(lifeline.task)
+        lifeline.tidy = lambda: traces.remove(self._task, [os.getpid()])
+        self._mpirun: Mpirun | None = find_mpirun() if self._task.job_text is None else None
         self._world: World | None = None
+        self._host: Host | None = None
+        self._greetings: list[str] = []
 
     def run(self) -> int:
         try:
             if self._mpirun:
                 self._world = World(self._mpirun)
-            on_stop_signal(lambda _: self._fail(STOPPED_EARLY))
+            on_stop_signal(self._answer_signal)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             from singa_py.job import load_job
 
-            job = load_job(Path(self._order.job_file), self._order.overrides)
+            order = self._task.order
+            job = load_job(Path(order.job_file), order.overrides, self._task.job_text)
             return self._run_on_mpi(job, self._world) if self._world else self._run_on_zeromq(job)
         except Exception as error:
-            self._fail(describe(error))
+            self._fail(describe(error), "failed")
 
     def _run_on_zeromq(self, job: "Job") -> int:
-        from types import SimpleNamespace
-
-        from singa_py.comm.addresses import Endpoints, Ipc
         from singa_py.comm.zeromq import ZmqChannel
+        from singa_py.launch.routes import endpoints
         from singa_py.server.protocol import Header
 
-        order = self._order
-        assert order.sockets is not None
-        own = Ipc(Path(order.sockets, str(order.rank)))
-        link = ZmqChannel[Header](Header, Endpoints(own, own, None))
-        # The host still numbers its peers.
-        channel = SimpleNamespace(
-            me=order.rank,
-            size=order.size,
-            send=lambda to, message: link.send(f"ipc://{order.sockets}/{to}", message),
-            receive=lambda timeout: (
-                (got := link.receive(timeout))
-                and (int(got[0].rpartition("/")[2].partition("#")[0]), got[1])
-            ),
-            close=link.close,
-        )
-        return self._train(job, channel, order.threads)
+        task = self._task
+        channel = ZmqChannel[Header](Header, endpoints(task.route, task.layout is not None))
+        if task.route.sockets is None:
+            joins = f", and joins {channel.first}" if task.layout is None else ""
+            self._greetings.append(
+                f"{task.role} listens on {channel.bound}, "
+                f"advertised as {channel.advertised}{joins}"
+            )
+        self._greetings += task.invitation.splitlines()
+        return self._train(job, channel)
 
     def _run_on_mpi(self, job: "Job", world: World) -> int:
-        from singa_py.comm.mpi import MpiChannel, wait_until
+        from singa_py.comm.mpi import MpiChannel
         from singa_py.server.protocol import Header
 
-        job_file = Path(self._order.job_file)
+        job_file = Path(self._task.order.job_file)
         layout = _layout_of_world(job_file, job, world.size)
-        self._lifeline.introduce(full_name(layout, world.rank))
-        threads = _threads_on_node(job_file, job, world)
+        self._lifeline.name = name = full_name(layout, world.rank)
+        role, number = layout.role(world.rank)
+        self._task = self._task._replace(
+            role=role,
+            number=number,
+            lineage=name,
+            layout=(layout.workers, layout.servers) if world.rank == 0 else None,
+            threads=_threads_on_node(job_file, job, world),
+        )
         channel = MpiChannel[Header](Header, world.comm) if world.size > 1 else None
-        status = self._train(job, channel, threads)
-        # MPI's own wait at exit has no deadline.
-        if not wait_until(world.comm.Ibarrier().Test, job.cluster.timeout):
-            raise RunError(f"some rank did not end within {job.cluster.timeout:g} s of this one.")
+        status = self._train(job, channel)
+        world.leave(job.cluster.timeout)
+        self._lifeline.report("done", status)
         return status
 
-    def _train(self, job: "Job", channel: "Channel[Header] | None", threads: int) -> int:
+    def _train(self, job: "Job", channel: "Channel[Header] | None") -> int:
         from singa_py.job import prepare
         from singa_py.launch.process import run_process
+        from singa_py.server.coordinator import PeerFailed
+        from singa_py.server.member import Dropped, Ended
 
-        status = run_process(prepare(job), Path(self._order.out), channel, threads)
+        try:
+            status = run_process(
+                prepare(job), self._task, channel, lambda host: self._attach(host, job)
+            )
+        except Dropped as error:
+            self._fail(describe(error), "dropped")
+        except (Ended, PeerFailed) as error:
+            if self._mpirun:
+                self._mpirun.defer()
+            elif channel is not None:
+                channel.close()
+            self._lifeline.report("told", *describe(error))
+            return error.status
+        except Exception:
+            if channel is not None and not self._world:
+                channel.close()  # so that the word on our failure gets out
+            raise
         ignore_stop_signals()
         finish_output()
+        if not self._world:
+            self._lifeline.report("done", status)
         if channel is not None:
             channel.close()
         return status
 
-    def _fail(self, failure: Failure) -> NoReturn:
+    def _attach(self, host: "Host", job: "Job") -> None:
+        if self._task.invitation:
+            traces.write_address(self._task)
+        for line in self._greetings:
+            print(line, flush=True)
+        self._host = host
+        if self._lifeline.signalled:
+            self._answer_signal()
+        self._lifeline.attach(host, job.cluster.frozen_after)
+
+    def _answer_signal(self, _: object = None) -> None:
+        """Until there is a host to tell the job, the supervisor decides what the signal ends."""
+        if self._host is None or self._task.may_leave:
+            self._lifeline.signalled = True
+        else:
+            self._host.interrupt()
+
+    def _fail(self, failure: Failure, ending: Ending) -> NoReturn:
         ignore_stop_signals()
         if self._world:
             self._world.defer_to_lower_ranks()
         elif self._mpirun:
             self._mpirun.defer_to_rank_zero()
-        self._lifeline.fail(failure)
+        self._lifeline.report(ending, *failure)
+        self._lifeline.wait_to_be_ended()
 
 
 def _layout_of_world(job_file: Path, job: "Job", size: int) -> "Layout":
@@ -145,7 +187,3 @@ def _threads_on_node(job_file: Path, job: "Job", world: World) -> int:
     if warning and world.rank == job.cluster.servers:
         say(warning)
     return threads
-
-
-def main() -> NoReturn:
-    sys.exit(_Rank(Order(*json.loads(sys.argv[1])), int(sys.argv[2])).run())

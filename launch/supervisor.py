@@ -1,173 +1,190 @@
-"""Starts child processes and watches them, so that a job ends as a whole and leaves nothing.
+"""Watches child processes: replaces those that die or freeze, and ends them all together."""
 
-Each child holds one end of a socket pair. It reports its name or its failure there, a line of JSON
-each, and either side learns of the other's death when the socket closes.
-"""
-
-import json
-import os
-import selectors
-import shutil
+import select
 import signal
-import socket
-import subprocess
-import sys
-import threading
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NoReturn, Self
+from dataclasses import dataclass, field
+from typing import Self
 
-from singa_py.errors import RunError
-from singa_py.launch.ending import STOP_SIGNALS, STOPPED, Failure, stop_gently
+from singa_py.errors import JobError
+from singa_py.launch import traces
+from singa_py.launch.child import Child, Program, describe_status
+from singa_py.launch.ending import FAULT, STOPPED, STOPPED_EARLY, Failure, say, stop_gently
+from singa_py.launch.lifeline import BEAT_SECONDS
+from singa_py.launch.order import Task
+from singa_py.launch.restarts import Restarts, stopped_unsaved
+
+_SLOWEST_START_SECONDS = 60.0
+_LINGER_SECONDS = 3.0
+_LEFT = Failure(STOPPED, "left the job on a signal. The job goes on.")
 
 
-@dataclass
-class _Child:
-    process: subprocess.Popen[bytes]
-    link: socket.socket
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A part in the job, which one process after another may play."""
+
     name: str
-    unread: bytes = b""
+    task: Task = field(repr=False)
+    holds_state: bool = True
+
+    @property
+    def coordinates(self) -> bool:
+        return self.task.layout is not None
 
 
 class Supervisor:
-    """A context in which stop signals go to the children, and whose end is theirs too."""
+    """A context in which stop signals go to the children, and whose end is theirs too.
 
-    def __init__(self, out: Path) -> None:
-        self._out = out
-        self._children: list[_Child] = []
-        self._signal: signal.Signals | None = None
+    Without `restarts` nothing is replaced: a death or a freeze is a failure of status FAULT.
+    """
+
+    def __init__(self, program: Program, restarts: Restarts | None) -> None:
+        self._program, self._restarts = program, restarts
+        self._first_task: Task | None = None
+        self._children: dict[Place, Child] = {}
+        self._pids: list[int] = []
+        self._is_stopping = self._has_trained = False
+        self._outcome: int | Failure | None = None  # once a child has seen the run end
+        self._frozen_after = 0.0
 
     def __enter__(self) -> Self:
-        stop_gently(self._pass_on)
+        stop_gently(self._stop)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for child in self._children:
-            child.process.kill()
-        for child in self._children:
-            child.process.wait()
-            child.link.close()
-        _remove_process_list(self._out, [child.process.pid for child in self._children])
+        for child in self._children.values():
+            child.send_signal(signal.SIGKILL)
+        for child in self._children.values():
+            child.end()
+        if self._first_task:
+            traces.remove(self._first_task, self._pids)
 
-    def start(self, name: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
-        """Run Python with `arguments` and one more, the descriptor for the child's `Lifeline`.
+    def start(self, place: Place) -> None:
+        """If the coordinator is to be among the children, start it first."""
+        self._first_task = self._first_task or place.task
+        child = self._children[place] = Child(self._program, place.task, self._children.values())
+        self._pids.append(child.pid)
+        if self._is_stopping:
+            child.send_signal(signal.SIGTERM)
 
-        The child starts with the stop signals blocked, and unblocks them when it can answer.
-        """
-        link, far_end = socket.socketpair()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            process = subprocess.Popen(
-                # The child imports what we do, and nothing from the working folder besides.
-                [sys.executable, "-P", *arguments, str(far_end.fileno())],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[far_end.fileno(), *pass_fds],
-            )
-            self._children.append(_Child(process, link, name))
-        finally:
-            far_end.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if self._signal is not None:
-            process.send_signal(self._signal)
+    def _report_death(self, lineage: str, cause: str) -> None:
+        """Tell the coordinator, if it is a child of ours."""
+        for place, child in self._children.items():
+            if place.coordinates:
+                child.link.send([lineage, cause])
 
-    def watch(self, patience: float | None = None) -> int | Failure:
-        """The first failure, or else the job's status once all have ended.
+    def watch(self) -> int | Failure:
+        """The first failure that is not recovered from, or else the status of the job."""
+        lingered = 0.0
+        while self._children and lingered < _LINGER_SECONDS:
+            gone, seconds = self._listen()
+            # What a child has said comes before any death, which may be a consequence.
+            for place, child in list(self._children.items()):
+                if failure := self._answer(place, child):
+                    return failure
+            for place, child in list(self._children.items()):
+                if failure := self._check_life(place, child, child in gone):
+                    return failure
+            # A replacement that came too late would wait in vain to be told of the end.
+            if self._outcome is not None and all(
+                child.beat.ending is None and not place.coordinates
+                for place, child in self._children.items()
+            ):
+                lingered += seconds
+        assert self._outcome is not None
+        return self._outcome
 
-        After one child has ended well, the rest have `patience` seconds to follow it.
-        """
-        deadline = None
-        with selectors.DefaultSelector() as running:
-            for child in self._children:
-                running.register(child.link, selectors.EVENT_READ, child)
-            while running.get_map():
-                ready = running.select(None if deadline is None else deadline - time.monotonic())
-                if not ready:
-                    late = next(iter(running.get_map().values())).data
-                    return _lost(late, f"did not end within {patience:g} s (cluster.timeout)")
-                for key, _ in ready:
-                    child = key.data
-                    if data := child.link.recv(1 << 16):
-                        failure = _take_reports(child, data)
-                    else:
-                        running.unregister(child.link)
-                        failure = _death(child)
-                        if deadline is None and patience is not None:
-                            deadline = time.monotonic() + patience
-                    if failure:
-                        return failure
-        return max(child.process.returncode for child in self._children)
+    def _listen(self) -> tuple[list[Child], float]:
+        """Wait a moment. Returns the children that are gone, and the time that counts as passed."""
+        by_descriptor = {child.link.socket.fileno(): child for child in self._children.values()}
+        poll, before = select.poll(), time.monotonic()
+        for descriptor in by_descriptor:
+            poll.register(descriptor, select.POLLIN)
+        ready = poll.poll(1000 * BEAT_SECONDS)
+        # If it took longer we were suspended, and the children probably with us.
+        seconds = min(time.monotonic() - before, BEAT_SECONDS)
+        for child in by_descriptor.values():
+            child.silent_seconds += seconds
+        heard = [by_descriptor[descriptor] for descriptor, _ in ready]
+        return [child for child in heard if not child.listen()], seconds
 
-    def _pass_on(self, number: signal.Signals) -> None:
-        self._signal = number
-        for child in self._children:
-            child.process.send_signal(number)
-
-
-class Lifeline:
-    """A child's end of the link. If the supervisor dies, the child tidies up for it and exits."""
-
-    def __init__(self, descriptor: int, out: Path, sockets: str | None) -> None:
-        # A bare descriptor stays open until the process is really gone.
-        self._descriptor, self._out, self._sockets = descriptor, out, sockets
-        # A closed terminal hangs up on all of us at once; someone must live to tidy up.
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        threading.Thread(target=self._follow_supervisor, daemon=True).start()
-
-    def introduce(self, name: str) -> None:
-        self._report(name)
-
-    def fail(self, failure: Failure) -> NoReturn:
-        """Report, and wait to be ended with the rest: leaving first would make peers fail too."""
-        self._report(failure)
-        self._follow_supervisor()
-
-    def _report(self, report: str | Failure) -> None:
-        with suppress(OSError), open(self._descriptor, "w", closefd=False) as link:
-            print(json.dumps(report), file=link)
-
-    def _follow_supervisor(self) -> NoReturn:
-        with suppress(OSError):
-            os.read(self._descriptor, 1)
-        if self._sockets is not None:
-            shutil.rmtree(self._sockets, ignore_errors=True)
-        _remove_process_list(self._out, [os.getpid()])
-        os._exit(RunError.status)
-
-
-def _take_reports(child: _Child, data: bytes) -> Failure | None:
-    *lines, child.unread = (child.unread + data).split(b"\n")
-    for report in map(json.loads, lines):
-        if isinstance(report, str):
-            child.name = report
-        else:
-            status, message = report
-            return Failure(status, f"{child.name}: {message}")
-    return None
-
-
-def _death(child: _Child) -> Failure | None:
-    status = child.process.wait()
-    if status in (0, STOPPED):
+    def _answer(self, place: Place, child: Child) -> Failure | None:
+        beat = child.beat
+        self._has_trained |= beat.step > 0
+        self._frozen_after = beat.frozen_after or self._frozen_after
+        if beat.ending == "done":
+            self._outcome = beat.status
+        elif beat.ending == "told":
+            # If the one who met the error is ours too, its own report follows.
+            told = Failure(beat.status, f"the job failed{_after(child)}: {beat.message}")
+            self._outcome = self._outcome or told
+        elif beat.ending == "dropped":
+            dropped = Failure(beat.status, f"{_name(place, child)}: {beat.message}")
+            return self._let_go(place, dropped, notice=dropped.message)
+        elif beat.ending == "failed":
+            return self._failure(place, child)
+        elif beat.signalled and place.task.may_leave:
+            return self._let_go(place, _LEFT, notice=None)
+        elif beat.signalled and not self._has_trained and self._outcome is None:
+            return STOPPED_EARLY
+        elif beat.signalled and not self._is_stopping:
+            self._stop()
         return None
-    if status > 0:
-        return _lost(child, f"died with exit status {status}")
-    names = {number.value: number.name for number in signal.Signals}
-    return _lost(child, f"was killed by {names.get(-status, f'signal {-status}')}")
+
+    def _failure(self, place: Place, child: Child) -> Failure:
+        beat = child.beat
+        if beat.status == JobError.status and self._restarts:
+            return Failure(beat.status, beat.message)  # Any child on this machine says the same.
+        return Failure(beat.status, f"{_name(place, child)}{_after(child)}: {beat.message}")
+
+    def _let_go(self, place: Place, if_last: Failure, notice: str | None) -> Failure | None:
+        self._children.pop(place).end()
+        if not self._children and self._outcome is None:
+            return if_last
+        if notice:
+            say(notice)
+        return None
+
+    def _check_life(self, place: Place, child: Child, is_gone: bool) -> Failure | None:
+        patience = child.beat.frozen_after or max(self._frozen_after, _SLOWEST_START_SECONDS)
+        if not is_gone and child.silent_seconds <= patience:
+            return None
+        status = self._children.pop(place).end()
+        when = _after(child) or " before its first step"
+        what = f"{describe_status(status)}{when}"
+        if not is_gone:
+            what = f"froze{when} (silent for {patience:g} s; see cluster.freeze_timeout)"
+        cause = f"{_name(place, child)} {what}"
+        if self._outcome is None:
+            return self._recover(place, child, cause)
+        if self._outcome == STOPPED and place.coordinates and child.beat.ending is None:
+            return stopped_unsaved(cause)
+        return None
+
+    def _recover(self, place: Place, child: Child, cause: str) -> Failure | None:
+        if self._restarts is None:
+            return Failure(FAULT, cause)
+        if place.holds_state:
+            failure = self._restarts.roll_back(cause)
+        else:
+            made_progress = child.beat.step != child.first_step
+            failure = self._restarts.replace(cause, place.task.lineage, made_progress)
+        if failure is None:
+            self._report_death(place.task.lineage, cause)
+            self.start(place)
+            if place.coordinates:
+                self._report_death("", cause)  # It has the same lineage, and is alive.
+        return failure
+
+    def _stop(self, _: object = None) -> None:
+        self._is_stopping = True
+        for child in self._children.values():
+            child.send_signal(signal.SIGTERM)
 
 
-def _lost(child: _Child, what: str) -> Failure:
-    cure = "The same command resumes from the last checkpoint."
-    return Failure(RunError.status, f"{child.name} {what}. {cure}")
+def _after(child: Child) -> str:
+    return f" after step {child.beat.step}" if child.beat.step else ""
 
 
-def _remove_process_list(out: Path, pids: Collection[int]) -> None:
-    """Only if it lists one of ours: the folder may be in use by another run."""
-    path = out / "processes.json"
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        listed = json.loads(path.read_bytes())
-        if any(entry["pid"] in pids and entry["host"] == socket.gethostname() for entry in listed):
-            path.unlink()
+def _name(place: Place, child: Child) -> str:
+    return place.name if place.task.number is not None else child.beat.name or place.name

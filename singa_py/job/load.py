@@ -30,9 +30,12 @@ _MODE_KEYS = {
 }
 
 
-def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
-    """Read and check a job file, with each KEY=VALUE of `overrides` applied in turn."""
-    return job_from_dict(_parse(path), path, overrides)
+def load_job(path: Path, overrides: Sequence[str] = (), text: str | None = None) -> Job:
+    """Read and check a job file, with each KEY=VALUE of `overrides` applied in turn.
+
+    `text` is what `read_job` gave earlier: a pipe can be read only once, and a file may be edited.
+    """
+    return job_from_dict(_parse(path, read_job(path) if text is None else text), path, overrides)
 
 
 def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = ()) -> Job:
@@ -64,19 +67,24 @@ def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = 
     )
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def read_job(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
             raise JobError(f"{path}: over 1 MiB, too long for a job. Give a TOML job file.")
-        return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), character_set(content)).read())
+        return io.TextIOWrapper(io.BytesIO(content), character_set(content)).read()
     except OSError as error:
         raise JobError(f"{path}: {error.strerror}. Give the path of a TOML job file.") from None
     except UnicodeDecodeError:
         raise JobError(
             f"{path}: not UTF-8 or other text. Give a TOML job file saved as UTF-8."
         ) from None
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise JobError(
             f"{path}: not valid TOML: {error}. Correct it there: write key = value, "

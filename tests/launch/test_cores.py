@@ -1,6 +1,14 @@
+import sys
+
 import pytest
 
-from singa_py.launch.cores import default_threads, fit_warning, granted_cores
+from singa_py.launch.cores import (
+    claim_cores,
+    claiming_workers,
+    default_threads,
+    fit_warning,
+    granted_cores,
+)
 
 V1_PERIOD = {"cpu/cpu.cfs_period_us": "100000"}
 
@@ -24,6 +32,22 @@ def test_the_tightest_quota_limits_eight_cpus(group, files, cores, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert granted_cores(8, tmp_path) == cores
+
+
+def test_slurms_allocation_limits_them_too(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "3")
+    assert [granted_cores(cpus, tmp_path) for cpus in (2, 8)] == [2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs abstract sockets")
+def test_commands_count_each_others_workers_on_the_same_grant(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_JOB_ID", f"{tmp_path}/another")
+    with claim_cores(7):
+        monkeypatch.setenv("SLURM_JOB_ID", str(tmp_path))
+        with claim_cores(2):
+            with claim_cores(3):
+                assert claiming_workers() == 5
+            assert claiming_workers() == 2
 
 
 def test_workers_share_the_cores():

@@ -78,19 +78,17 @@ def test_a_signal_while_children_start(out):
     with Run(EXAMPLE, out, ZEROMQ, *ENDLESS) as run:
         run.until(lambda: list(run.tmpdir.glob("singa-py-*")))
         os.killpg(run.process.pid, signal.SIGINT)
-        status, [message] = run.finish()
-    assert status == 75 and "stopped by a signal" in message
+        status, messages = run.finish()
+    # A coordinator that has got far enough says so itself.
+    assert status == 75 and "stopped by a signal" in "".join(messages or run.stdout)
 
 
-@pytest.mark.parametrize(
-    ("kill", "number"), [(os.kill, signal.SIGKILL), (os.killpg, signal.SIGHUP)]
-)
-def test_children_tidy_up_after_a_killed_launcher(kill, number, out):
-    with Run(EXAMPLE, out, ZEROMQ, *ENDLESS) as run:
+def test_children_tidy_up_after_a_killed_launcher(out):
+    with Run(EXAMPLE, out, Layout(workers=2, servers=1), *ENDLESS) as run:
         run.until_checkpoint()
-        kill(run.process.pid, number)
-        assert run.finish() == (-number, [])
-    assert not (out / "processes.json").exists()
+        run.process.kill()
+        assert run.finish() == (-signal.SIGKILL, [])
+    assert not (out / "processes.json").exists() and not (out / "address").exists()
 
 
 @pytest.mark.parametrize(("layout", "who"), [(LOCAL, ""), (ZEROMQ, "worker 0 (rank 0): ")], ids=str)

@@ -1,24 +1,16 @@
 import json
-import signal
 from contextlib import closing
 
 import pytest
 
 from singa_py.job import load_job, prepare
-from singa_py.launch.ending import STOP_SIGNALS
+from singa_py.launch.order import Order, Task
 from singa_py.launch.process import run_process
+from singa_py.server.layout import Layout
 from singa_py.server.protocol import Header
 from tests.training.golden import STORED, job_file
 
 pytestmark = pytest.mark.mpi(min_size=2)
-
-
-@pytest.fixture(autouse=True)
-def _restore_signal_handlers():
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 @pytest.mark.parametrize("servers", [0, 1])
@@ -28,8 +20,12 @@ def test_ranks_share_the_work_and_give_the_bits_of_local_mode(servers, world, tm
     # Each rank has its own copy of the files, as on hosts that share no disk.
     job = load_job(job_file("images", tmp_path), [f"cluster.servers={servers}"])
     out = tmp_path / "run"
+    rank, layout = world.Get_rank(), Layout(world.Get_size() - servers, servers)
+    role, number = layout.role(rank)
+    first = None if rank else (layout.workers, servers)
+    task = Task(Order("", [], str(out)), None, role, number, str(rank), first, threads=1)
     with closing(MpiChannel(Header, world)) as channel:
-        assert run_process(prepare(job), out, channel, 1) == 0
+        assert run_process(prepare(job), task, channel, lambda _: None) == 0
 
     assert out.exists() == (world.Get_rank() == 0)
     if out.exists():

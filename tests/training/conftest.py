@@ -4,6 +4,9 @@ import tomllib
 import numpy as np
 import pytest
 
+from tests.training.harness import train
+from tests.training.paced import Paced
+
 
 def _first_examples(path, count):
     with gzip.open(path) as file:
@@ -25,3 +28,16 @@ def fashion(shared):
         return job, splits
 
     return load
+
+
+@pytest.fixture
+def paced(tmp_path):
+    return Paced(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The run of the paced job in local mode. It also compiles the kernels."""
+    paced = Paced(tmp_path_factory.mktemp("undisturbed"))
+    paced.hurry()
+    return train(paced.job, paced.out)

@@ -7,7 +7,6 @@ assert_same_bits(train(job, tmp_path / "mpi", Layout(workers=2, mpi=True)), loca
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -26,6 +25,7 @@ from singa_py.comm.addresses import make_socket_folder
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 EXAMPLE = CHECKOUT / "configs/digits.toml"
+SINGA_PY = (sys.executable, "-m", "singa_py")
 # Only a hang should reach this, even on a busy machine with no kernel compiled yet.
 WAIT = 600
 # The environments that stand for other machines. The last has no fused multiply-add, and is slow.
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
         return f"{transport}-{self.workers}w{self.servers}s{self.threads}t"
 
     def command(self):
-        command = [sys.executable, "-m", "singa_py", "train"]
+        command = [*SINGA_PY, "train"]
         command += [f"--servers={self.servers}", f"--threads={self.threads}"]
         if not self.mpi:
             return command + [f"--workers={self.workers}"] * (self.workers > 1)
@@ -76,16 +76,16 @@ def write_job(folder, job, **splits):
 
 def wait_for(condition):
     deadline = time.monotonic() + WAIT
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
+        time.sleep(0.02)
+    return value
 
 
-class Run:
-    """A started `singa-py train`. As a context, it ends whatever a failed test leaves running."""
+class Command:
+    """A started command. As a context, it ends whatever a failed test leaves running."""
 
-    def __init__(self, job, out, layout=LOCAL, *flags, env=None, stdout=subprocess.PIPE):
-        command = [*layout.command(), job, "--out", out, *flags]
+    def __init__(self, *command, out=None, env=None, stdout=subprocess.PIPE):
         self.out = out
         self.tmpdir = make_socket_folder()  # Short enough to be used for sockets in its turn.
         self.process = subprocess.Popen(
@@ -115,7 +115,7 @@ class Run:
             assert self.process.poll() is None, f"it ended first: {self.process.communicate()}"
             return condition()
 
-        wait_for(happened)
+        return wait_for(happened)
 
     def until_checkpoint(self):
         self.until(lambda: self.checkpoints)
@@ -134,16 +134,39 @@ class Run:
         assert outcome == (0, []), outcome
         return self
 
+    def line_with(self, words):
+        """Read the output of the running command up to the first line that has `words`."""
+        for line in self.process.stdout:
+            if words in line:
+                return line.rstrip()
+        raise AssertionError(f"it ended first: {self.process.communicate()}")
+
     def _has_processes(self):
-        """Launchers, supervisors and ranks all have the run folder among their arguments."""
-        listing = subprocess.run(["ps", "-Aww", "-o", "args="], capture_output=True, check=True)
-        return re.search(re.escape(bytes(self.out)) + rb'["\s]', listing.stdout) is not None
+        """Launchers, supervisors and ranks all inherit our TMPDIR."""
+        listing = subprocess.run(["ps", "axeww"], capture_output=True, check=True)
+        return b"TMPDIR=" + bytes(self.tmpdir) in listing.stdout
 
     @property
     def pids(self):
         """While it runs: each process by its name, such as "worker 1"."""
-        listed = json.loads((self.out / "processes.json").read_text())
+        try:
+            listed = json.loads((self.out / "processes.json").read_text())
+        except FileNotFoundError:
+            return {}
         return {f"{entry['role']} {entry['rank']}": entry["pid"] for entry in listed}
+
+    def strike(self, name, number):
+        """Signal a process, and wait until another has its name and the run has got further."""
+        pid = self.until(lambda: self.pids.get(name))
+        os.kill(pid, number)
+        self.until(lambda: self.pids.get(name, pid) != pid)
+        self.until_further()
+
+    def until_further(self):
+        """Wait for two more checkpoints, as the first may be of steps that are already done."""
+        for _ in range(2):
+            saved = max(self.checkpoints, default=0)
+            self.until(lambda saved=saved: max(self.checkpoints, default=0) > saved)
 
     @property
     def checkpoints(self):
@@ -162,6 +185,13 @@ class Run:
     @property
     def model(self):
         return load_file(self.out / "model.safetensors")
+
+
+class Run(Command):
+    """A started `singa-py train`."""
+
+    def __init__(self, job, out, layout=LOCAL, *flags, **options):
+        super().__init__(*layout.command(), job, "--out", out, *flags, out=out, **options)
 
 
 def train(job, out, layout=LOCAL, *flags, env=None):

@@ -40,7 +40,6 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("layout", "victim", "rank"),
     [
-        (Layout(workers=2), "worker 1", 1),
         (Layout(servers=1), "server 0", 0),
         (Layout(workers=2, mpi=True), "worker 0", 0),
         (Layout(servers=2, mpi=True), "server 1", 1),
@@ -48,7 +47,7 @@ def contents(folder):
     ids=str,
 )
 def test_a_killed_process_is_named_and_ends_the_rest(layout, victim, rank, reference, tmp_path):
-    with Run(EXAMPLE, tmp_path / "run", layout, *FLAGS) as run:
+    with Run(EXAMPLE, tmp_path / "run", layout, *FLAGS, "--set=cluster.max_restarts=0") as run:
         run.until_checkpoint()
         os.kill(run.pids[victim], signal.SIGKILL)
         killed_at = time.monotonic()

@@ -1,0 +1,115 @@
+"""The link between a supervisor and its child: a socket pair that carries lines of JSON.
+
+Down go the child's task and then, to a coordinator, the deaths of others. Up goes a `Beat` several
+times a second. Either side learns of the other's death when the socket closes.
+"""
+
+import json
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
+
+from singa_py.errors import RunError
+
+BEAT_SECONDS = 0.2
+Ending = Literal["done", "failed", "told", "dropped"]
+"""The run is over; this process met an error; another one did; an audit sent it away."""
+
+
+class Beat(NamedTuple):
+    name: str | None = None
+    step: int = 0
+    frozen_after: float | None = None
+    """None while the child starts, when long calls into libraries may hold its beats up."""
+    signalled: bool = False
+    """A stop signal has come that the child has not passed on to the job."""
+    ending: Ending | None = None
+    status: int = 0
+    message: str = ""
+
+
+class Link:
+    def __init__(self, end: socket.socket) -> None:
+        self.socket, self._unread = end, b""
+
+    def send(self, value: object) -> None:
+        with suppress(OSError):  # `receive` tells of the other side's death.
+            self.socket.sendall(json.dumps(value).encode() + b"\n")
+
+    def receive(self) -> list[Any] | None:
+        """The values that one read completes, or None if the other side is gone."""
+        try:
+            data = self.socket.recv(1 << 16)
+        except ConnectionError:
+            return None
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return [json.loads(line) for line in lines] if data else None
+
+
+class Running(Protocol):
+    """What a lifeline needs of a `Host`."""
+
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def step(self) -> int: ...
+    def report_death(self, lineage: str, cause: str) -> None: ...
+
+
+class Lifeline:
+    """A child's end. If the supervisor dies, the child calls `tidy` in its place, and exits."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._link = Link(socket.socket(fileno=descriptor))
+        self.name: str | None = None
+        self.signalled = False
+        self.tidy: Callable[[], None] = lambda: None
+        self._host: Running | None = None
+        self._frozen_after: float | None = None
+        self._lock = threading.Lock()
+        self._unhandled: list[Any] = []
+        while not self._unhandled:
+            self._receive()
+        self.task = self._unhandled.pop(0)
+        self._thread = threading.Thread(target=self._keep_beating, daemon=True)
+        self._thread.start()
+
+    def attach(self, host: Running, frozen_after: float) -> None:
+        """Call just before `host` runs. It hears first of the deaths that it has missed."""
+        self._host, self._frozen_after = host, frozen_after
+        self._beat()
+
+    def report(self, ending: Ending, status: int, message: str = "") -> None:
+        self._beat(ending=ending, status=status, message=message)
+
+    def wait_to_be_ended(self) -> NoReturn:
+        """After a failure: leaving before the supervisor has seen to it would make peers fail."""
+        self._thread.join()
+        os._exit(RunError.status)
+
+    def _beat(self, **ending: Any) -> None:
+        with self._lock:
+            host = self._host
+            while host and self._unhandled:
+                host.report_death(*self._unhandled.pop(0))
+            name, step = (self.name or host.name, host.step) if host else (self.name, 0)
+            self._link.send(Beat(name, step, self._frozen_after, self.signalled, **ending))
+
+    def _keep_beating(self) -> NoReturn:
+        # Not select(), which fails on the high descriptors of a launcher with many children.
+        poll = select.poll()
+        poll.register(self._link.socket, select.POLLIN)
+        while True:
+            self._beat()
+            if poll.poll(1000 * BEAT_SECONDS):
+                self._receive()
+
+    def _receive(self) -> None:
+        if (values := self._link.receive()) is None:
+            self.tidy()
+            os._exit(RunError.status)
+        self._unhandled.extend(values)
