@@ -71,8 +71,7 @@ class _Rank:
         if task.route.sockets is None:
             joins = f", and joins {channel.first}" if task.layout is None else ""
             self._greetings.append(
-                f"{task.role} listens on {channel.bound}, "
-                f"advertised as {channel.advertised}{joins}"
+                f"{task.role} listens on {channel.bound}, advertised as {channel.advertised}{joins}"
             )
         self._greetings += task.invitation.splitlines()
         return self._train(job, channel)

@@ -64,6 +64,11 @@ class Host:
         coordinator = self._member.coordinator
         return coordinator.step if coordinator else self._member.step
 
+    @property
+    def name(self) -> str | None:
+        """Such as "worker 3", once the coordinator has admitted this process."""
+        return self._member.name
+
     def interrupt(self) -> None:
         """Ask the run to save and stop. Safe in a signal handler."""
         self._signals += 1

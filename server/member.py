@@ -95,6 +95,7 @@ class Member:
         self._heard_at, self._has_noticed = 0.0, False
         self._is_computing = self._has_computed = self.asks_to_stop = False
         self.step = 0
+        self.name: str | None = None
         self.finished: bool | None = None
         """Once the run has ended: False if it was stopped."""
         # In step, nothing reads old values, so a shard may update its worker's weights in place.
@@ -200,7 +201,7 @@ class Member:
         training, declared = self._training, self._training.model.declarations
         self._link = link = Link(self._wire.first, epoch, self._wire.post)
         self._shard = self._worker = None  # their memory is needed again
-        self.step = welcome.step
+        self.step, self.name = welcome.step, f"{self._seat.role} {welcome.number}"
         self._since = self.step if self._since is None else min(self._since, self.step)
         cuts = section_cuts(declared, welcome.section_floats)
         parts = cut_parameters(declared, len(welcome.shards), cuts)

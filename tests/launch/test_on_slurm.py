@@ -66,7 +66,9 @@ def slurm(tmp_path_factory):
     (folder / "slurm.conf").write_text(CONFIGURATION.format(host=host, folder=folder))
     namespaces = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     options = {"env": env, "cwd": folder, "text": True}
-    with subprocess.Popen([*namespaces, "sh", "-ec", NODE], stdin=PIPE, stdout=PIPE, **options) as node:
+    with subprocess.Popen(
+        [*namespaces, "sh", "-ec", NODE], stdin=PIPE, stdout=PIPE, **options
+    ) as node:
         assert node.stdout.readline() == "up\n"
         enter = ["nsenter", f"--net=/proc/{node.pid}/ns/net"]
         yield lambda *command: subprocess.check_output([*enter, *command], **options).strip()
