@@ -1,6 +1,7 @@
 """A list of kernel calls on fixed buffers, which can be run any number of times."""
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ _CHUNK_FLOATS = 1 << 16  # a program without an arena cuts its small buffers fro
 _MOST_TEMPLATES = 8192
 _TASKS_PER_THREAD = 4
 _SMALLEST_TASK = 8192  # in floats touched: below this, handing a task over costs more than it saves
+
+Pause = tuple[int, Callable[[], None]]
+"""A position in a program, and what Python does there."""
 
 
 def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
@@ -62,6 +66,7 @@ class Program:
         self._words: list[int] = []
         self._kept_alive: list[Sequence[Argument]] = []
         self._checks: list[Callable[[], None]] = []
+        self._pauses: list[Pause] = []
         self._table = np.empty(0, np.int64)
         self._table_address = 0
 
@@ -100,11 +105,29 @@ class Program:
         """A kernel cannot raise, but it can leave a mark for `check` to find."""
         self._checks.append(check)
 
-    def run(self) -> None:
+    @property
+    def position(self) -> int:
+        """The place after the calls so far."""
+        return len(self._words)
+
+    def pause(self, action: Callable[[], None]) -> None:
+        """Every run stops here for `action`, which may run other programs."""
+        self._pauses.append((self.position, action))
+
+    def run(self, pauses: Sequence[Pause] = ()) -> None:
+        """`pauses` are for this run alone."""
         if len(self._table) != len(self._words):
             self._table = np.array(self._words, np.int64)
             self._table_address = address(self._table)
-        threads.pool.walk(self._table_address, len(self._words))
+        start = 0
+        for stop, action in sorted([*self._pauses, *pauses], key=operator.itemgetter(0)):
+            self._walk(start, stop)
+            action()
+            start = stop
+        self._walk(start, self.position)
+
+    def _walk(self, start: int, stop: int) -> None:
+        threads.pool.walk(self._table_address + start * self._table.itemsize, stop - start)
         for check in self._checks:
             check()
 
