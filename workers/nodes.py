@@ -1,16 +1,35 @@
 """Computes nodes of the tree: the summed gradient and tally of some grains."""
 
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from singa_py.errors import RunError
+from singa_py.graph.held import RowsMissing as RowsMissing
 from singa_py.job import Training
 from singa_py.kernels import elementwise
-from singa_py.kernels.program import Program, aligned
+from singa_py.kernels.program import Program
 from singa_py.kernels.sparse import sum_rows
 from singa_py.nn.weights import Weights
 from singa_py.tree import Span
-from singa_py.workers.passes import EagerPasses, Outcome, PlannedPasses, Task
+from singa_py.workers.passes import EagerPasses, Outcome, PlannedPasses, Task, Watch
+from singa_py.workers.pool import Pool
 from singa_py.workers.stopwatch import Stopwatch
+
+OnFinal = Callable[[int, np.ndarray], None]
+
+
+def _ignore(number: int, section: np.ndarray) -> None:
+    pass
+
+
+def _add(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+    if out.size:
+        program = Program()
+        elementwise.add.into(program, out, left, right)
+        program.run()
 
 
 class Sums:
@@ -22,54 +41,121 @@ class Sums:
     def add(self, right: "Sums", out: np.ndarray | None = None) -> "Sums":
         """The parent of two siblings. Its dense gradient overwrites `out`, or else this one's."""
         out = self.dense if out is None else out
-        if out.size:
-            program = Program()
-            elementwise.add.into(program, out, self.dense, right.dense)
-            program.run()
+        _add(out, self.dense, right.dense)
         tables = [sum_rows(pair) for pair in zip(self.tables, right.tables, strict=True)]
         return Sums(out, Outcome(self.tally + right.tally, tables))
 
 
 class Nodes:
+    """`train` and `evaluate` raise RowsMissing if rows are not held: add them, and ask again."""
+
     def __init__(self, training: Training, weights: Weights, stopwatch: Stopwatch) -> None:
         model = training.model
-        self._training, self._stopwatch = training, stopwatch
+        self._training, self._weights, self._stopwatch = training, weights, stopwatch
         self._passes = (PlannedPasses if model.is_static else EagerPasses)(
             training, weights, stopwatch
         )
-        self._slots: list[np.ndarray] = []
+        self._size = model.declarations.size("dense")
+        self._pool = Pool(self._size)
         self._most_grains = model.grains_per_pass(training.grain)
+        self._has_tables = bool(model.declarations.of_kind("sparse"))
 
-    def train(self, step: int, node: Span, slot: int = 0) -> Sums:
-        """The dense gradient lasts until this slot, or a lower one, is used again."""
-        if node.size > self._most_grains:
-            left, right = node.halves()
-            return self.train(step, left, slot).add(self.train(step, right, slot + 1))
-        while len(self._slots) <= slot:
-            self._slots.append(aligned((self._training.model.declarations.size("dense"),)))
-        self._stopwatch.enter("input")
-        batches, dense = self._training.batches, self._slots[slot]
-        start, stop = self._examples(node, batches.size(step))
-        task = Task("train", batches.ids(step, start, stop), (step, start), dense)
-        return Sums(dense, self._run(task, f"step {step + 1}"))
+    def rows_needed(self, split: str, step: int | None, run: Span) -> list[np.ndarray]:
+        """The sorted ids that these grains look up in each table; with no `step`, in evaluation.
+
+        A model that evaluates part of its graph while it builds may turn out to need more.
+        """
+        if not self._has_tables:
+            return []
+        phase = self._stopwatch.enter("input")
+        ids = self._passes.rows_needed(self._task(split, step, run))
+        self._stopwatch.enter(phase)
+        return ids
+
+    def train(
+        self, step: int, node: Span, cuts: Sequence[int] = (), on_final: OnFinal | None = None
+    ) -> Sums:
+        """The dense gradient is not written again while any view of it is alive.
+
+        `cuts` part it into sections. `on_final` gets the number and a view of each but the first,
+        as soon as the node's sum of it is final, and may read the view but not write to it.
+        """
+        edges = [0, *cuts, self._size] if on_final else [0, self._size]
+        sections = [slice(*pair) for pair in itertools.pairwise(edges)]
+        try:
+            return self._train(step, node, sections, on_final or _ignore)
+        except RowsMissing as missing:
+            raise self._all_missing(missing, "train", step, node) from None
 
     def evaluate(self, split: str, node: Span) -> np.ndarray:
         """The tally of a node over the split's grains, in file order."""
+        try:
+            return self._evaluate(split, node)
+        except RowsMissing as missing:
+            raise self._all_missing(missing, split, None, node) from None
+
+    def _train(self, step: int, node: Span, sections: list[slice], on_final: OnFinal) -> Sums:
         if node.size > self._most_grains:
-            left, right = (self.evaluate(split, half) for half in node.halves())
+            return self._train_halves(step, node, sections, on_final)
+        self._stopwatch.enter("input")
+        loan = self._pool.lend()
+
+        def finish(number: int) -> None:
+            loan.settle(sections[number])
+            on_final(number, loan.array[sections[number]])
+
+        watches = [(sections[i], functools.partial(finish, i)) for i in range(1, len(sections))]
+        task = self._task("train", step, node)._replace(dense=loan.place)
+        outcome = self._run(task, f"step {step + 1}", watches)
+        loan.settle(sections[0])
+        return Sums(loan.array, outcome)
+
+    def _train_halves(
+        self, step: int, node: Span, sections: list[slice], on_final: OnFinal
+    ) -> Sums:
+        """The left half is finished first. The right half's sections are added as they come."""
+        first, second = node.halves()
+        left = self._train(step, first, [slice(0, self._size)], _ignore)
+
+        def add_section(number: int, right: np.ndarray) -> None:
+            total = left.dense[sections[number]]
+            _add(total, total, right)
+            on_final(number, total)
+
+        right = self._train(step, second, sections, add_section)
+        heads = [Sums(x.dense[sections[0]], Outcome(x.tally, x.tables)) for x in (left, right)]
+        total = heads[0].add(heads[1])
+        return Sums(left.dense, Outcome(total.tally, total.tables))
+
+    def _evaluate(self, split: str, node: Span) -> np.ndarray:
+        if node.size > self._most_grains:
+            left, right = (self._evaluate(split, half) for half in node.halves())
             left += right
             return left
         self._stopwatch.enter("input")
-        chosen = np.arange(*self._examples(node, len(self._training.data[split])))
-        return self._run(Task(split, chosen), f"evaluating on the {split} set").tally
+        return self._run(self._task(split, None, node), f"evaluating on the {split} set").tally
 
-    def _examples(self, node: Span, count: int) -> tuple[int, int]:
-        return node.start * self._training.grain, min(count, node.stop * self._training.grain)
+    def _task(self, split: str, step: int | None, run: Span) -> Task:
+        batches, grain = self._training.batches, self._training.grain
+        count = len(self._training.data[split]) if step is None else batches.size(step)
+        start, stop = min(count, run.start * grain), min(count, run.stop * grain)
+        if step is None:
+            return Task(split, np.arange(start, stop))
+        return Task(split, batches.ids(step, start, stop), (step, start))
 
-    def _run(self, task: Task, when: str) -> Outcome:
+    def _all_missing(
+        self, first: RowsMissing, split: str, step: int | None, node: Span
+    ) -> RowsMissing:
+        """With what the node's other grains and tables lack, which saves a round for each."""
+        tables = zip(
+            first.ids, self.rows_needed(split, step, node), self._weights.held, strict=True
+        )
+        return RowsMissing([np.setdiff1d(np.append(a, b), held.ids) for a, b, held in tables])
+
+    def _run(self, task: Task, when: str, watches: Sequence[Watch] = ()) -> Outcome:
         try:
-            return self._passes.run(task)
+            return self._passes.run(task, watches)
         except Exception as error:
-            if self._training.code is None or isinstance(error, MemoryError):
+            if self._training.code is None or isinstance(error, MemoryError | RowsMissing):
                 raise
             raise RunError(f"{when}: {self._training.code.describe(error)}") from error

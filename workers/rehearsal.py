@@ -4,8 +4,10 @@ import functools
 
 import numpy as np
 
+from singa_py.graph.held import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels.program import aligned
+from singa_py.kernels.sparse import Rows
 from singa_py.nn.weights import Weights
 from singa_py.workers.nodes import Sums
 from singa_py.workers.passes import EagerPasses, PlannedPasses, Task
@@ -23,7 +25,7 @@ _NOT_STATIC = (
 
 class _Rehearsal:
     def __init__(self, training: Training) -> None:
-        self._training, self._weights = training, Weights(training.model)
+        self._training, self._weights = training, Weights(training.model, whole_tables=False)
         self._weights.load(training.initial)
         self._count = training.batches.examples
 
@@ -42,19 +44,33 @@ class _Rehearsal:
             )
             for start in range(0, min(self._count, grains * grain), grain)
         ]
-        return _bits(functools.reduce(Sums.add, (_run(passes, task) for task in tasks)))
+        return _bits(functools.reduce(Sums.add, (self._run(passes, task) for task in tasks)))
 
     def by_plan(self, grains: int, learning: bool) -> list[bytes]:
         """Captured on other examples and another step, so that whatever it froze shows."""
         passes = PlannedPasses(self._training, self._weights, Stopwatch())
         chosen = np.arange(min(self._count, grains * self._training.grain))
         task = self._task(chosen, (0, 0) if learning else None)
-        passes.run(task._replace(chosen=self._count - 1 - chosen, address=task.address and (1, 1)))
-        return _bits(_run(passes, task))
+        other = task._replace(chosen=self._count - 1 - chosen, address=task.address and (1, 1))
+        self._run(passes, other)
+        return _bits(self._run(passes, task))
 
+    def _run(self, passes: EagerPasses | PlannedPasses, task: Task) -> Sums:
+        dense = np.empty(0, np.float32) if task.dense is None else task.dense
+        while True:
+            try:
+                return Sums(dense, passes.run(task))
+            except RowsMissing as missing:
+                self._hold_too(missing.ids)
 
-def _run(passes: EagerPasses | PlannedPasses, task: Task) -> Sums:
-    return Sums(np.empty(0, np.float32) if task.dense is None else task.dense, passes.run(task))
+    def _hold_too(self, wanted: list[np.ndarray]) -> None:
+        model, given, tables = self._training.model, self._training.initial, []
+        declared = model.declarations.of_kind("sparse").items()
+        for (name, table), held, more in zip(declared, self._weights.held, wanted, strict=True):
+            ids = np.union1d(held.ids, more)
+            values = given[name][ids] if name in given else model.initial_rows_at(name, ids)
+            tables.append(Rows(ids, values.reshape(len(ids), table.columns)))
+        self._weights.hold(tables)
 
 
 def _bits(sums: Sums) -> list[bytes]:

@@ -133,7 +133,8 @@ class ComputationGraph:
             raise ValueError(f"backward needs one element, not {dim}: sum it, and its batch, first")
         self._evaluate(len(nodes))
         program, seed = Program(), np.ones((1, *dim.shape), np.float32)
-        for leaf, gradient in lower_backward(program, nodes, self._values, seed):
+        # All are lowered first, so that an op's refusal leaves the parameters as they were.
+        for leaf, gradient in list(lower_backward(program, nodes, self._values, seed)):
             assert isinstance(leaf.op, Learned)
             leaf.op.deposit(program, gradient, leaf.result)
         program.run()

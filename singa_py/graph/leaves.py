@@ -1,6 +1,7 @@
 """The nodes that have no inputs: data, parameters and rows of tables."""
 
 import operator
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -12,7 +13,6 @@ from singa_py.graph.op import Dim, Op, Result
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.program import Program
-from singa_py.kernels.rows import take_rows
 from singa_py.kernels.sparse import Rows
 
 
@@ -61,6 +61,9 @@ class Learned(Op):
         self.parameter, self.is_differentiable = parameter, not is_const
         self.name = f"const_{self.name}" if is_const else self.name
 
+    @abstractmethod
+    def rows_read(self) -> np.ndarray: ...
+
     def deposit(self, program: Program, gradient: np.ndarray, result: Result) -> None:
         self.parameter._add_row_gradients(program, touched_rows(program, gradient, result))
 
@@ -71,11 +74,17 @@ class Whole(Learned):
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         if self.parameter._sparse and self.is_differentiable:
             raise ValueError("a sparse table can only be looked up: to use it whole, make it dense")
-        return Dim(self.parameter.value.shape)
+        return Dim(self.parameter._shape)
+
+    def rows_read(self) -> np.ndarray:
+        return np.arange(self.parameter._shape[0])
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        value = program.buffer(1, *self.parameter.value.shape)
-        copy(program, value, self.parameter.value)
+        value = program.buffer(1, *self.parameter._shape)
+        if self.parameter._sparse:
+            self.parameter._take(program, value, self.rows_read())
+        else:
+            copy(program, value, self.parameter.value)
         return Result(value)
 
     def deposit(self, program: Program, gradient: np.ndarray, result: Result) -> None:
@@ -103,19 +112,23 @@ class Lookup(Learned):
         return [index] if isinstance(index, int | np.integer) else index
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return Dim(self.parameter.value.shape[1:] or (1,), max(1, self._batch))
+        return Dim(self.parameter._shape[1:] or (1,), max(1, self._batch))
+
+    def rows_read(self) -> np.ndarray:
+        return np.array(self._numbers(), np.int64)
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        numbers, table = [operator.index(n) for n in self._numbers()], self.parameter.value
+        numbers, rows = [operator.index(n) for n in self._numbers()], self.parameter._shape[0]
         if len(numbers) != self._batch:
             raise ValueError(f"{self.name} had {self._batch} indices and now has {len(numbers)}")
         if not numbers:
             raise ValueError(f"{self.name} needs at least one index")
         for number in (min(numbers), max(numbers)):
-            if not 0 <= number < len(table):
-                raise IndexError(f"{self.name} of row {number} in a table of {len(table)} rows")
-        ids = np.array(numbers, np.int64)
-        return Result(table[ids].reshape(len(ids), *self.dim(()).shape), (ids,))
+            if not 0 <= number < rows:
+                raise IndexError(f"{self.name} of row {number} in a table of {rows} rows")
+        ids, value = np.array(numbers, np.int64), program.buffer(len(numbers), *self.dim(()).shape)
+        self.parameter._take(program, value, ids)
+        return Result(value, (ids,))
 
 
 class Embedding(Learned):
@@ -125,7 +138,7 @@ class Embedding(Learned):
 
     def __init__(self, table: Parameter, is_const: bool, ids: Ids) -> None:
         super().__init__(table, is_const)
-        ids.check(self.name, len(table.value))
+        ids.check(self.name, table._shape[0])
         self.ids, self.is_data = ids, ids.is_data
         self.merge_key = (table, is_const, ids.array.shape)
 
@@ -135,12 +148,15 @@ class Embedding(Learned):
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         shape, batch = self.ids.dim
-        return Dim((*shape, *self.parameter.value.shape[1:]) or (1,), batch)
+        return Dim((*shape, *self.parameter._shape[1:]) or (1,), batch)
+
+    def rows_read(self) -> np.ndarray:
+        return self.ids.array
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         shape, batch = self.dim(())
         value = program.buffer(batch, *shape)
-        take_rows(program, value, row_major(program, self.parameter.value), self.ids.array)
+        self.parameter._take(program, value, self.ids.array)
         return Result(value, (self.ids.array.reshape(-1),))
 
 

@@ -1,6 +1,6 @@
 """Turns nodes into kernel calls, forward and backward. Eager evaluation and plans both do this."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -166,14 +166,14 @@ def lower_backward(
     seed: np.ndarray,
     grain: int | None = None,
     destination: Callable[[int], np.ndarray | None] = lambda number: None,
-) -> list[tuple[Evaluated, np.ndarray]]:
-    """The leaves with their gradients, given that of the last node.
+) -> Iterator[tuple[Evaluated, np.ndarray]]:
+    """The leaves with their gradients, given that of the last node, each as its turn comes.
 
     The calls go in reverse, and add to their operands from last to first. `destination` may say
     where the gradient from one use of a node is to be written.
     """
     schedule = values.schedule(nodes)
-    gradients, of_leaves = _Gradients(program, schedule), []
+    gradients = _Gradients(program, schedule)
     gradients.add(np.array([len(nodes) - 1]), seed)
     earliest = {call.group.series: call for call in reversed(schedule.calls)}
     postponed: dict[Hashable, list[Backward]] = {}
@@ -192,7 +192,7 @@ def lower_backward(
             call, gradient = taken
             _, op, inputs, result = evaluated = values.evaluated(program, nodes, call)
             if not inputs:
-                of_leaves.append((evaluated, gradient))
+                yield evaluated, gradient
                 continue
             wanted = [op.joins_operands or x.needs_gradient for x in operands]
             rows = grain or max(len(gradient), *map(len, inputs))
@@ -207,4 +207,3 @@ def lower_backward(
             wanted = [x.needs_gradient and x.is_shared for x in operands]
             if any(wanted):
                 add(whole.op, whole, _whole_series(postponed[series], shared, wanted))
-    return of_leaves

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa_py.graph.op import Shape
 from singa_py.kernels import elementwise
-from singa_py.kernels.copies import copy
+from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.program import Program
-from singa_py.kernels.rows import add_rows
+from singa_py.kernels.rows import add_rows, take_rows
 from singa_py.kernels.sparse import Rows, sum_rows
 
 
@@ -24,6 +25,7 @@ class Parameter:
             raise ValueError(f"a parameter needs at least one element, not {self._value.shape}")
         self._gradient: np.ndarray | None = None
         self._touched: list[Rows] = []
+        self._reads = 0  # a graph that was built without a read is the same for any values
 
     @classmethod
     def _over(cls, memory: np.ndarray, sparse: bool = False, const: bool = False) -> "Parameter":
@@ -33,8 +35,13 @@ class Parameter:
         return parameter
 
     @property
+    def _shape(self) -> Shape:
+        return self._value.shape
+
+    @property
     def value(self) -> np.ndarray:
         """The live array. Assigning to it copies values of the same shape in."""
+        self._reads += 1
         return self._value
 
     @value.setter
@@ -55,6 +62,13 @@ class Parameter:
 
     def zero_gradient(self) -> None:
         self._gradient, self._touched = None, []
+
+    def _take(self, program: Program, out: np.ndarray, ids: np.ndarray) -> None:
+        """out[i] = value[ids[i]]"""
+        table = self.value
+        if not table.strides[0]:  # one row stands for all, which must not be written out
+            table, ids = table[:1], np.zeros_like(ids)
+        take_rows(program, out, row_major(program, table), ids)
 
     def _row_gradient(self) -> Rows:
         return sum_rows([Rows.none(self._value[0].size), *self._touched])

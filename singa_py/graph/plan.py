@@ -5,7 +5,7 @@ examples, takes several grains in one call and adds their gradients by the tree.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -82,26 +82,27 @@ def capture(
     outputs: Sequence[Expression],
     grain: int | None,
     gradients: Mapping[Parameter, np.ndarray | RowGradient],
+    on_final: Callable[[Parameter], None] = lambda parameter: None,
 ) -> list[np.ndarray]:
     """Append the calls that compute `outputs`, and return the buffers that will hold them.
 
     Each of `gradients` gets its parameter's gradient of the first output's sum: computed for each
     `grain` of examples alone, and added by the tree. With no `grain`, the graph is one.
+    `on_final` hears of each as soon as the last call that writes it has been appended.
     """
     nodes = _nodes_for(outputs)
     learned = {i: node.op for i, node in enumerate(nodes) if isinstance(node.op, Learned)}
     for number, op in learned.items():
         if isinstance(op, Lookup):
             raise ValueError("a static model cannot use add_lookup: use embedding, with scope.ids")
-        if isinstance(op, Whole):
+        if isinstance(op, Whole) and not op.parameter._sparse:
             nodes.ops[number] = Input(op.parameter.value[None])
     _fuse_relus(nodes, kept={output._number for output in outputs})
     values = Values()
     values.extend(program, nodes)
     if gradients:
-        _capture_backward(
-            program, nodes.prefix(outputs[0]._number + 1), values, grain, learned, gradients
-        )
+        to_loss = nodes.prefix(outputs[0]._number + 1)
+        _capture_backward(program, to_loss, values, grain, learned, gradients, on_final)
     return [row_major(program, values[output._number]) for output in outputs]
 
 
@@ -112,6 +113,7 @@ def _capture_backward(
     grain: int | None,
     learned: Mapping[int, Learned],
     gradients: Mapping[Parameter, np.ndarray | RowGradient],
+    on_final: Callable[[Parameter], None],
 ) -> None:
     root = nodes[-1].dim
     grains = ceil_div(root.batch, grain or root.batch)
@@ -128,24 +130,34 @@ def _capture_backward(
 
     seed = np.ones((root.batch, *root.shape), np.float32)
     totals: dict[Parameter, np.ndarray] = {}
+    leaves = [op for i, op in learned.items() if i < len(nodes) and op.is_differentiable]
+    awaited, unfinished = Counter(op.parameter for op in leaves), dict(gradients)
+
+    def finish(parameter: Parameter) -> None:
+        if isinstance(out := unfinished.pop(parameter), np.ndarray):
+            _add_grains(program, out, totals.get(parameter))
+        on_final(parameter)
+
     for leaf, part in lower_backward(program, nodes, values, seed, grain, destination):
         (number,) = leaf.call.numbers.tolist()
         parameter = learned[number].parameter
         out, earlier = gradients[parameter], totals.get(parameter)
         if isinstance(learned[number], Whole):
             totals[parameter] = part if earlier is None else elementwise.add(program, earlier, part)
-            continue
-        rows = touched_rows(program, part, leaf.result)
-        ids_in_grain = len(rows.ids) // len(part) * (grain or len(part))
-        if isinstance(out, RowGradient):
-            out.add_use(rows, ids_in_grain)
         else:
-            totals[parameter] = program.buffer(grains, *out.shape)
-            copy(program, totals[parameter], 0.0 if earlier is None else earlier)
-            add_rows(program, totals[parameter], *rows, ids_in_grain)
-    for parameter, out in gradients.items():
-        if isinstance(out, np.ndarray):
-            _add_grains(program, out, totals.get(parameter))
+            rows = touched_rows(program, part, leaf.result)
+            ids_in_grain = len(rows.ids) // len(part) * (grain or len(part))
+            if isinstance(out, RowGradient):
+                out.add_use(rows, ids_in_grain)
+            else:
+                totals[parameter] = program.buffer(grains, *out.shape)
+                copy(program, totals[parameter], 0.0 if earlier is None else earlier)
+                add_rows(program, totals[parameter], *rows, ids_in_grain)
+        awaited[parameter] -= 1
+        if not awaited[parameter]:
+            finish(parameter)
+    for parameter in list(unfinished):  # those with a node that the loss does not depend on
+        finish(parameter)
 
 
 def _add_grains(program: Program, out: np.ndarray, parts: np.ndarray | None) -> None:

@@ -1,8 +1,12 @@
-"""How a parameter starts. Each draws from a stream of the parameter's own name."""
+"""How a parameter starts. Each draws from a stream of the parameter's own name.
+
+`start` is a position in the whole parameter, or an array of them, as for a `Stream`.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from singa_py.graph.op import Shape
 from singa_py.random import Stream
@@ -14,8 +18,8 @@ class Uniform:
 
     bound: float
 
-    def __call__(self, shape: Shape, stream: Stream) -> np.ndarray:
-        return stream.uniform(shape, -self.bound, self.bound)
+    def __call__(self, shape: Shape, stream: Stream, start: ArrayLike = 0) -> np.ndarray:
+        return stream.uniform(shape, -self.bound, self.bound, start=start)
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Normal:
 
     std: float = 1.0
 
-    def __call__(self, shape: Shape, stream: Stream) -> np.ndarray:
-        return stream.normal(shape, std=self.std)
+    def __call__(self, shape: Shape, stream: Stream, start: ArrayLike = 0) -> np.ndarray:
+        return stream.normal(shape, std=self.std, start=start)
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,8 @@ class Constant:
 
     value: float = 0.0
 
-    def __call__(self, shape: Shape, stream: Stream) -> np.ndarray:
-        return np.full(shape, self.value, np.float32)
+    def __call__(self, shape: Shape, stream: Stream, start: ArrayLike = 0) -> np.ndarray:
+        return np.full((*np.shape(start), *shape), self.value, np.float32)
 
 
 Initial = Uniform | Normal | Constant

@@ -76,9 +76,12 @@ class Model:
     ) -> None:
         self._function, self.is_static = function, is_static
         self._stream, self._facts = Stream(seed), facts
+        self._initial = self._stream.split("initial")
         self.declarations = Declarations()
         address = np.zeros(2, np.int64)
-        call = Call(sample, self.declarations, {}, facts, address, is_static, may_declare=True)
+        self.stand_ins: dict[str, Parameter] = {}
+        """Parameters that are all zeros, and take no memory."""
+        call = Call(sample, self.declarations, self.stand_ins, facts, address, is_static, True)
         with separate_graph() as self.sample_graph:
             terms, output = self._terms(call)
             self.output_shape = None if output is None else output.dim.shape
@@ -89,7 +92,7 @@ class Model:
             )
         self.tallies = Tallies(list(terms), self.declarations)
         with separate_graph():
-            evaluated = [*self.trace(sample, call.parameters, None).terms.values()]
+            evaluated = [*self.trace(sample, self.stand_ins, None).terms.values()]
             self.takes_many_grains = many and takes_many_grains(evaluated, sample.rows)
         dims = [node.dim for node in self.sample_graph._nodes if node.inputs or node.dim.batch > 1]
         self.floats_per_example = max(1, sum(d.size * d.batch for d in dims) // sample.rows)
@@ -99,8 +102,17 @@ class Model:
         return max(1, rows // grain) if self.takes_many_grains else 1
 
     def initial_value(self, name: str) -> np.ndarray:
-        found = self.declarations[name]
-        return found.initial(found.shape, self._stream.split("initial").split(name))
+        return self.initial_rows(name, 0, self.declarations[name].shape[0])
+
+    def initial_rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        """`initial_value(name)[start:stop]`, without drawing the rest."""
+        found, stream = self.declarations[name], self._initial.split(name)
+        return found.initial((stop - start, *found.shape[1:]), stream, start * found.columns)
+
+    def initial_rows_at(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """`initial_value(name)[ids]`, without drawing the rest."""
+        found, stream = self.declarations[name], self._initial.split(name)
+        return found.initial(found.shape[1:], stream, ids * found.columns)
 
     def trace(
         self, inputs: Inputs, parameters: dict[str, Parameter], address: np.ndarray | None

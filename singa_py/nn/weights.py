@@ -1,10 +1,13 @@
 """A model's tensors, laid end to end so that they can be cut into shards."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from singa_py.graph import Parameter
+from singa_py.graph.held import HeldTable
 from singa_py.kernels.program import aligned
+from singa_py.kernels.sparse import Rows
 from singa_py.nn.declarations import Kind
 from singa_py.nn.model import Model
 
@@ -12,24 +15,54 @@ TRAINED: tuple[Kind, ...] = ("dense", "sparse")
 
 
 class Weights:
-    """Three flat buffers, and each parameter as a view of one."""
+    """Flat buffers, and each parameter as a view of one.
 
-    def __init__(self, model: Model) -> None:
+    Without `whole_tables`, a sparse table has only the rows that `hold` was last given.
+    """
+
+    def __init__(self, model: Model, whole_tables: bool = True) -> None:
         self._model, self.declarations = model, model.declarations
-        self.trained = aligned((self.declarations.size(*TRAINED),))
-        self.frozen = aligned((self.declarations.size("frozen"),))
-        self.running = aligned((self.declarations.size("running"),))
-        views = self.tensors(self.trained, self.running)
-        self.parameters = {
-            name: found.over(views[name]) for name, found in self.declarations.items()
+        size, sparse = self.declarations.size, self.declarations.of_kind("sparse")
+        self._kinds = TRAINED if whole_tables else TRAINED[:1]
+        self.trained = aligned((size(*self._kinds),))
+        self.dense = self.trained[: size("dense")]
+        self.frozen, self.running = aligned((size("frozen"),)), aligned((size("running"),))
+        self._whole = self.tensors(self.trained, self.running)
+        self._held = {
+            name: HeldTable(found.shape, number, len(sparse))
+            for number, (name, found) in enumerate(sparse.items())
+            if not whole_tables
         }
+        self.tables = [
+            self._whole[name].reshape(-1, found.columns)
+            for name, found in sparse.items()
+            if whole_tables
+        ]
+        self.parameters: dict[str, Parameter] = {
+            name: self._held.get(name) or found.over(self._whole[name])
+            for name, found in self.declarations.items()
+        }
+        if self._held:
+            # A model may be asked for its rows before any value has come. It has seen zeros.
+            self.dense[:], self.frozen[:], self.running[:] = 0, 0, 0
 
     def tensors(self, trained: np.ndarray, running: np.ndarray) -> dict[str, np.ndarray]:
-        """Every tensor by name, as views of these buffers and of the frozen one."""
+        """Every whole tensor by name, as views of these buffers and of the frozen one."""
         views = self.declarations.views
-        return views(trained, *TRAINED) | views(self.frozen, "frozen") | views(running, "running")
+        untrained = views(self.frozen, "frozen") | views(running, "running")
+        return views(trained, *self._kinds) | untrained
 
     def load(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """Take the given tensors, and draw initial values for the others."""
-        for name, parameter in self.parameters.items():
-            parameter.value = tensors[name] if name in tensors else self._model.initial_value(name)
+        """Take the given tensors, and draw initial values for the other whole ones."""
+        for name in self._whole:
+            value = tensors[name] if name in tensors else self._model.initial_value(name)
+            self.parameters[name].value = value
+
+    def hold(self, tables: Sequence[Rows]) -> None:
+        """Set the rows that look-ups read. Their values may be changed in place between passes."""
+        for table, rows in zip(self._held.values(), tables, strict=True):
+            table.hold(rows)
+
+    @property
+    def held(self) -> list[Rows]:
+        return [table.rows for table in self._held.values()]

@@ -1,0 +1,66 @@
+"""A sparse table of which only some rows are in hand, as on a worker."""
+
+import functools
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from singa_py.graph.op import Shape
+from singa_py.graph.parameter import Parameter
+from singa_py.kernels.program import Program
+from singa_py.kernels.row_index import RowIndex
+from singa_py.kernels.rows import take_rows
+from singa_py.kernels.sparse import Rows
+
+
+class RowsMissing(Exception):
+    """A look-up needs rows that are not held. `ids` has those of each table, sorted and unique."""
+
+    def __init__(self, ids: list[np.ndarray]) -> None:
+        super().__init__(f"{sum(map(len, ids))} row(s) of sparse tables are not held")
+        self.ids = ids
+
+
+class HeldTable(Parameter):
+    """Table `number` of a model's `tables`. Look-ups and gradients use the whole table's ids."""
+
+    def __init__(self, shape: Shape, number: int, tables: int) -> None:
+        super().__init__(0.0, sparse=True)
+        self._value = np.broadcast_to(np.float32(0), shape)  # for its shape alone
+        self._number, self._tables = number, tables
+        self.rows = Rows.none(self._value[0].size)
+        self._index: RowIndex | None = None
+
+    def hold(self, rows: Rows) -> None:
+        """Keeps the values by reference, and reads them at each look-up."""
+        if rows.values.shape != (len(rows.ids), self._value[0].size):
+            raise ValueError(f"{len(rows.ids)} rows of {self._shape} are not {rows.values.shape}")
+        self.rows, self._index = rows, None
+
+    @property
+    def value(self) -> np.ndarray:
+        """Only if every row is held."""
+        self._reads += 1
+        if len(self.rows.ids) < self._shape[0]:
+            raise self._missing(np.setdiff1d(np.arange(self._shape[0]), self.rows.ids))
+        return self.rows.values.reshape(self._shape)
+
+    @value.setter
+    def value(self, values: ArrayLike) -> None:
+        raise ValueError("a model cannot assign to a sparse table")
+
+    def _take(self, program: Program, out: np.ndarray, ids: np.ndarray) -> None:
+        self._reads += 1
+        # A plan outlives the rows in hand, so none of its calls may point at them.
+        program.pause(functools.partial(self._take_now, out, ids))
+
+    def _take_now(self, out: np.ndarray, ids: np.ndarray) -> None:
+        self._index = self._index or RowIndex(self.rows.ids)
+        places, program = self._index.places(ids), Program()
+        if places.min() < 0:
+            raise self._missing(np.unique(ids[places < 0]))
+        take_rows(program, out, self.rows.values, places)
+        program.run()
+
+    def _missing(self, ids: np.ndarray) -> RowsMissing:
+        return RowsMissing([ids if i == self._number else ids[:0] for i in range(self._tables)])
