@@ -34,6 +34,7 @@ def run_process(
             check_repeatable(training)
             keep = training.job.train.keep_checkpoints
             folder = held.enter_context(RunFolder(Path(order.out), training.record, identity, keep))
+            folder.keeps_trail = order.replay
             progress = held.enter_context(closing(Progress(training.steps)))
             recorder = Recorder(training, folder, progress)
             lead = Lead(Layout(*task.layout), recorder, order.stop_at, order.replay)

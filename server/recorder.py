@@ -201,7 +201,8 @@ class Recorder:
         # Ctrl-C also ends whatever reads our output, and the run is safe by now.
         with contextlib.suppress(OSError):
             self._display.close()
-            self.say(f"stopped by a signal {after}. The same command resumes.")
+            if not self._folder.keeps_trail:  # a replay's folder is temporary
+                self.say(f"stopped by a signal {after}. The same command resumes.")
 
     def finish(
         self,
@@ -228,7 +229,8 @@ class Recorder:
         digest = self._folder.finish(tensors, description, result)["digest"]
         for split in scores:
             say(describe_scores(split, scores[split]))
-        say(f"saved in {self._folder.path}")
+        if not self._folder.keeps_trail:
+            say(f"saved in {self._folder.path}")
         say(f"digest {digest}")
 
     def _scores(self, tallies: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
