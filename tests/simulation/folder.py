@@ -1,0 +1,62 @@
+"""A run folder in memory, whose newest checkpoint may not survive a crash."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from singa_py.run import Checkpoint, digest
+
+
+@dataclass(frozen=True)
+class _Read(Checkpoint):
+    chunks: tuple = ()
+
+    def row_chunks(self):
+        return iter(self.chunks)
+
+
+class Folder:
+    path, is_saving = "memory", False
+
+    def __init__(self):
+        self.checkpoints, self.metrics, self.trail, self.faults = [], [], [], []
+        self.order = []
+        """What a replay follows."""
+        self.result = self.tensors = None
+
+    def resume(self, notify, before=None):
+        if before is not None:
+            self.checkpoints = [each for each in self.checkpoints if each.step <= before]
+        last = self.checkpoints[-1] if self.checkpoints else None
+        step = last.step if last else 0
+        self.metrics = [line for line in self.metrics if line["step"] <= step]
+        self.trail = [record for record in self.trail if record[0] <= step]
+        chunks = tuple(each.rows for each in self.checkpoints if each.rows)
+        return last and _Read(step, last.numerics, last.tensors, last.progress, chunks=chunks)
+
+    def save(self, checkpoint):
+        self.checkpoints.append(checkpoint)
+
+    def log(self, line):
+        self.metrics.append(line)
+
+    def record_step(self, step, batch, group, version, rate, marks):
+        self.trail.append((step, batch, group, version))
+
+    def recorded_order(self, after_step):
+        return [record[1:] for record in self.order if record[0] > after_step]
+
+    def log_fault(self, step, text):
+        self.faults.append(text)
+
+    def scratch(self, shape):
+        return np.zeros(shape, np.float32)
+
+    def finish(self, tensors, description, result):
+        self.tensors, self.result = tensors, {"digest": digest(tensors), **result}
+        return self.result
+
+    def _ignore(self, *_):
+        pass
+
+    name_tensors = list_processes = write_status = check_saves = wait = _ignore

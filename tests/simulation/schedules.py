@@ -1,0 +1,134 @@
+"""Seeded schedules of delay, repetition, loss, partition, freezing, crashes and joins.
+
+python -m tests.simulation.schedules FIRST STOP    # runs the seeds from FIRST, up to STOP
+"""
+
+import random
+import sys
+from collections import Counter
+from unittest import mock
+
+from singa_py.server.layout import Layout, Seat
+from singa_py.server.modes import steps_of
+from singa_py.server.recorder import Recorder
+from tests.simulation.folder import Folder
+from tests.simulation.jobs import MODELS, MODES, outcome, tiny_job, undisturbed
+from tests.simulation.world import FIRST, World, run_alone
+
+MOST_WORKERS = 256
+
+
+class Faults:
+    """Each acts on a world that is running."""
+
+    def __init__(self, world):
+        self._world, self._chance = world, world.chance
+
+    def crash(self):
+        """A launcher may tell the coordinator, and replaces what the run cannot do without."""
+        world, chance, victim = self._world, self._chance, self._victim()
+        victim.is_alive = False
+        if victim.leads and chance.random() < 0.5:
+            del world.folder.checkpoints[-1:]  # it was still being written
+        elif not victim.leads and chance.random() < 0.5:
+            world.at(world.now + 0.01, self._report, victim)
+        has_workers = any(x.seat.role == "worker" for x in world.live)
+        if victim.rank < world.layout.shards or not has_workers or chance.random() < 0.7:
+            delay = chance.choice([0.02, 1.0, 6.0])
+            world.at(world.now + delay, world.start, victim.seat, victim.rank, victim.leads)
+
+    def freeze(self):
+        self._victim().frozen_until = self._world.now + self._duration()
+
+    def partition(self):
+        until = self._world.now + self._duration()
+        for _ in range(self._chance.randint(1, 3)):
+            self._victim().cut_off_until = until
+
+    def lose(self):
+        self._world.loss = self._chance.choice([0.03, 0.3])
+        self._world.at(self._world.now + self._chance.uniform(0, 0.1), setattr, self._world, "loss", 0)
+
+    def join(self):
+        rank = self._world.layout.size + self._chance.randrange(10**6)
+        self._world.start(Seat("worker", None, f"joiner {rank}"), rank)
+
+    def slow_down(self):
+        self._victim().stopwatch.seconds *= self._chance.choice([3, 10, 100])
+
+    def _victim(self):
+        return self._chance.choice(self._world.live)
+
+    def _duration(self):
+        return self._chance.choice([0.1, 2.0, 8.0, 25.0])
+
+    def _report(self, victim):
+        first = self._world.processes[FIRST]
+        # A launcher tells of a death before it starts the replacement.
+        if first.is_alive and all(x.seat != victim.seat for x in self._world.live):
+            first.member.coordinator.report_death(victim.seat.lineage, "it was killed")
+
+
+KINDS = ["crash", "crash", "freeze", "partition", "lose", "join", "slow_down"]
+
+
+def run_schedule(seed):
+    """Raises AssertionError, with the seed, unless the run ends as an undisturbed one does."""
+    try:
+        return _run(seed)
+    except Exception as error:
+        raise AssertionError(f"the schedule of seed {seed} fails: {error!r}") from error
+
+
+def _run(seed):
+    chance = random.Random(seed)
+    model, mode = chance.choice(MODELS), chance.choice([*MODES, "sync", "sync"])
+    workers, size = chance.choice([1, 2, 2, 3, 3, 4, 5, 7]), {}
+    if seed % 100 == 99:
+        workers, size = chance.choice([32, 100, MOST_WORKERS]), {"batch": 512}
+    layout = Layout(workers, chance.choice([1, 2, 3] if size else [0, 1, 1, 2, 3]))
+    audit = chance.choice([0, 0, 0, 0.4, 1])
+    training = tiny_job(model, mode, cluster={"audit": audit}, **size)
+    world = World(training, layout, seed, machines=chance.choice([1, 1, 2, 3]))
+    world.delay, world.repeats = chance.choice([1e-4, 1e-3, 1e-2]), chance.choice([0, 0.05, 0.3])
+    faults, kinds = Faults(world), chance.choices(KINDS, k=chance.randint(0, 5))
+    # Each strikes a little after some step has counted for the first time, or at the start.
+    due = sorted((chance.randrange(training.steps), kind) for kind in kinds)
+    count_step, struck = Recorder.count_step, Counter()
+
+    def strike(kind):
+        if world.live and FIRST in world.processes:
+            getattr(faults, kind)()
+            struck[kind] += 1
+
+    def arm(step):
+        while due and due[0][0] <= step:
+            world.at(world.now + chance.uniform(0, 0.03), strike, due.pop(0)[1])
+
+    def check_step(recorder, work, step, rate, tally, *rest):
+        examples = sum(map(training.batches.size, steps_of(training, work)))
+        assert training.model.tallies.weight(tally) == examples, "a grain did not count once"
+        count_step(recorder, work, step, rate, tally, *rest)
+        arm(step)
+
+    world.start_all(spread=chance.choice([0, 0.02, 2.0]))
+    arm(0)
+    with mock.patch.object(Recorder, "count_step", check_step):
+        assert world.run(), "the run stopped"
+    expected = _replayed(training, world.folder) if "async" in MODES[mode].values() else None
+    assert outcome(world.folder) == outcome(expected or undisturbed(model, mode, **size))
+    return struck + Counter({"schedules": 1, f"of {workers} workers": workers > 7})
+
+
+def _replayed(training, folder):
+    steps, batches, _, versions = zip(*folder.trail, strict=True)
+    assert sorted(batches) == list(range(training.steps)), "a batch did not count once"
+    if (bound := training.job.train.staleness) is not None:
+        assert all(step - 1 - read <= bound for step, read in zip(steps, versions, strict=True))
+    again = Folder()
+    again.order = folder.trail
+    return run_alone(training, again, replay=True)
+
+
+if __name__ == "__main__":
+    print(dict(sum(map(run_schedule, range(int(sys.argv[1]), int(sys.argv[2]))), Counter())))

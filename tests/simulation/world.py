@@ -1,0 +1,220 @@
+"""Real members on a simulated network, with simulated time. One seed decides everything."""
+
+import heapq
+import itertools
+import random
+from collections import defaultdict
+from unittest import mock
+
+import numpy as np
+
+from singa_py.comm import Message
+from singa_py.server import member as members
+from singa_py.server.coordinator import Lead
+from singa_py.server.layout import Layout, Seat
+from singa_py.server.links import BEAT_SECONDS
+from singa_py.server.member import Dropped, Member, Wire
+from singa_py.server.protocol import Contribution, Share
+from singa_py.server.recorder import Recorder
+from singa_py.workers.nodes import Nodes
+from singa_py.workers.stopwatch import PHASES
+from tests.simulation.folder import Folder
+
+FIRST = "first"
+_TICK_SECONDS = 0.1
+_TASK_SECONDS = 0.01
+_LONGEST_SECONDS = 3000
+_SPARE = defaultdict(list)
+"""Weights with their captured plans, by model. They pass to later processes, old values and all."""
+
+
+class Hang(AssertionError):
+    pass
+
+
+class _Stopwatch:
+    seconds = _TASK_SECONDS
+
+    def enter(self, phase):
+        return phase
+
+    def collect(self):
+        return dict.fromkeys(PHASES, 0.0) | {"compute": self.seconds}
+
+
+class _Display:
+    def _ignore(self, *_):
+        pass
+
+    start = advance = say = close = _ignore
+
+
+class Process:
+    def __init__(self, world, name, seat, machine, leads):
+        self.name, self.seat, self.machine, self.leads = name, seat, machine, leads
+        self.stopwatch, self.born = _Stopwatch(), world.now
+        self.is_alive, self.is_awake, self.flips_bits = True, False, False
+        self.busy_until = self.frozen_until = self.cut_off_until = 0.0
+        self.inbox = []
+        self.member = None
+
+
+class World:
+    def __init__(self, training, layout, seed=0, machines=1, folder=None, **lead):
+        self.training, self.layout, self.machines = training, layout, machines
+        self.chance, self.folder, self._lead = random.Random(seed), folder or Folder(), lead
+        self.now, self.delay, self.loss, self.repeats = 0.0, 0.001, 0.0, 0.0
+        self.processes, self.sent = {}, []
+        """`sent` has (sender, receiver, message) for all that crossed, if `is_watched`."""
+        self.is_watched = self.is_alone = False
+        self._events, self._numbers, self._arrivals = [], itertools.count(), defaultdict(float)
+        self._borrowed = []
+
+    def at(self, time, action, *arguments):
+        heapq.heappush(self._events, (time, next(self._numbers), action, arguments))
+
+    def start_all(self, spread=0.0):
+        for rank in range(self.layout.size):
+            seat = Seat(*self.layout.role(rank), f"rank {rank}")
+            self.at(self.chance.uniform(0, spread), self.start, seat, rank, rank == 0)
+        return self
+
+    def start(self, seat, rank, leads=False):
+        name = f"{seat.lineage}#{next(self._numbers)}"
+        machine = rank * self.machines // self.layout.size % self.machines
+        process = self.processes[name] = Process(self, name, seat, machine, leads)
+        process.rank, lead = rank, None
+        if leads:
+            self.processes[FIRST] = process
+            recorder = Recorder(self.training, self.folder, _Display(), lambda: self.now)
+            lead = Lead(self.layout, recorder, **self._lead)
+
+        def post(to, message):
+            self._post(process, to, message)
+
+        first, spans = name if leads else FIRST, self.machines > 1
+        wire = Wire(name, first, str(machine), post, lambda _: None, spans, self.is_alone)
+        weights, nodes = self._borrow() if seat.role == "worker" else (None, None)
+        with mock.patch.multiple(members, Weights=lambda *_, **__: weights, Nodes=lambda *_: nodes):
+            process.member = Member(
+                self.training, wire, seat, 1, process.stopwatch, lambda _: None, lead
+            )
+        process.member.greet()
+        self.at(self.now + self.chance.uniform(0, BEAT_SECONDS), self._beat, process)
+        if leads or self.training.job.train.mode == "local":
+            self.at(self.now, self._tick, process)
+        return process
+
+    @property
+    def live(self):
+        return [x for name, x in self.processes.items() if x.is_alive and name != FIRST]
+
+    def run(self):
+        """Until the coordinator ends the run. Returns whether it is finished."""
+        try:
+            while (first := self.processes.get(FIRST)) is None or first.member.finished is None:
+                self.now, _, action, arguments = heapq.heappop(self._events)
+                if self.now > _LONGEST_SECONDS:
+                    raise Hang(f"at step {first.member.step}, after {self.folder.faults[-5:]}")
+                action(*arguments)
+            return first.member.finished
+        finally:
+            self._events.clear()
+            self.processes = {}
+            _SPARE[self._kind] += self._borrowed
+
+    @property
+    def _kind(self):
+        return self.training.model, self.is_alone and self.training.job.train.mode == "sync"
+
+    def _borrow(self):
+        if not _SPARE[self._kind]:
+            weights = members.Weights(*self._kind)
+            _SPARE[self._kind].append((weights, Nodes(self.training, weights, _Stopwatch())))
+        self._borrowed.append(_SPARE[self._kind].pop())
+        return self._borrowed[-1]
+
+    def _post(self, sender, to, message):
+        """Messages between two processes keep their order, but a repeat may come at any time."""
+        if to == sender.name:
+            self._receive(sender, sender.name, message)
+            return
+        chance, receiver = self.chance, self.processes.get(to)
+        if sender.flips_bits and isinstance(message.header[2], Contribution | Share):
+            message = _flipped(message)
+        if self.is_watched:
+            self.sent.append((sender, receiver, _copied(message)))
+        if self.now < sender.cut_off_until or (self.loss and chance.random() < self.loss):
+            return
+        link = sender.name, receiver.name if receiver else to
+        arrival = max(self._arrivals[link], self.now + chance.expovariate(1 / self.delay))
+        self._arrivals[link] = arrival
+        # The arrays are read only on arrival, so a sender that changes them too soon is found out.
+        self.at(arrival, self._arrive, sender, to, message)
+        if self.repeats and chance.random() < self.repeats:
+            self.at(arrival + chance.expovariate(20), self._arrive, sender, to, _copied(message))
+
+    def _arrive(self, sender, to, message):
+        receiver = self.processes.get(to)
+        if receiver is not None and receiver.is_alive and self.now >= receiver.cut_off_until:
+            self._receive(receiver, sender.name, _copied(message))
+
+    def _receive(self, process, sender, message):
+        process.inbox.append((sender, message))
+        self._wake(process)
+
+    def _wake(self, process):
+        if not process.is_awake:
+            process.is_awake = True
+            self.at(max(self.now, process.busy_until), self._serve, process)
+
+    def _serve(self, process):
+        """As a host does: every message that waits, and then a little computing."""
+        if self.now < process.frozen_until:
+            self.at(process.frozen_until, self._serve, process)
+            return
+        member, age = process.member, self.now - process.born
+        try:
+            while process.inbox and process.is_alive and member.finished is None:
+                member.handle(*process.inbox.pop(0), age)
+        except Dropped:
+            process.is_alive = False
+        process.is_awake = False
+        if process.is_alive and member.has_tasks and member.advance(age):
+            process.busy_until = self.now + process.stopwatch.seconds
+            self._wake(process)
+
+    def _beat(self, process):
+        if process.is_alive:
+            if self.now >= process.frozen_until:
+                process.member.beat()
+            self.at(self.now + BEAT_SECONDS, self._beat, process)
+
+    def _tick(self, process):
+        if process.is_alive:
+            if self.now >= max(process.frozen_until, process.busy_until) and not process.inbox:
+                process.member.tick(self.now - process.born)
+                if process.member.has_tasks:
+                    self._wake(process)
+            self.at(self.now + _TICK_SECONDS, self._tick, process)
+
+
+def run_alone(training, folder=None, **lead):
+    """As local mode: one process, and no fault."""
+    world = World(training, Layout(1, 0), folder=folder, **lead)
+    world.is_alone = True
+    world.start_all().run()
+    return world.folder
+
+
+def _copied(message):
+    return Message(message.header, tuple(array.copy() for array in message.arrays))
+
+
+def _flipped(message):
+    message = _copied(message)
+    for array in message.arrays:
+        if array.size and array.dtype != np.int64:
+            array.view(np.uint8)[0] ^= 1
+            break
+    return message
