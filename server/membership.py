@@ -45,7 +45,7 @@ class Membership:
     def end_epoch(self) -> None:
         self._epoch, self._frozen = self._epoch + 1, None
         for entry in self.roster.entries.values():
-            entry.link, entry.is_ready = Link(entry.peer, self._epoch, self._post), False
+            entry.link, entry.is_ready = self._link(entry.peer), False
             entry.welcomes = 0
 
     def begin_epoch(self, frozen: np.ndarray, section_floats: int, now: float) -> None:
@@ -60,19 +60,19 @@ class Membership:
             link.send(Pulse(link.sent, self.step))
 
     def meet(self, peer: Peer, hello: Hello, now: float) -> None:
-        roster, link = self.roster, Link(peer, self._epoch, self._post)
+        roster = self.roster
         if peer in roster.entries:
             return
         if (refusal := roster.refusal(hello)) is not None:
-            link.send(refusal)
-            self._events.fault(
-                f"a {hello.seat.role} on {hello.host} is refused, as {refusal.reason}"
-            )
+            self._link(peer).send(refusal)
+            who = f"a {hello.seat.role} on {hello.host}"
+            self._events.fault(f"{who} is refused, as {refusal.reason}")
             return
-        entry = Entry(peer, hello, roster.number_for(hello), link, now, now)
+        number = roster.number_for(hello)
         if (before := roster.predecessor(hello)) is not None:
             self._events.fault(f"{before} is replaced")
-            self.drop(before, "was replaced")
+            self.drop(before, "was replaced")  # which may end the epoch
+        entry = Entry(peer, hello, number, self._link(peer), now, now)
         roster.add(entry)
         self._welcome(entry, now)
         self._events.changed()
@@ -82,7 +82,7 @@ class Membership:
         entry = self.roster.entries.get(peer)
         if entry is None:
             if beat is not None:
-                Link(peer, self._epoch, self._post).send(Stranger())
+                self._link(peer).send(Stranger())
             return None
         entry.heard_at, entry.is_silent = now, False
         if epoch == self._epoch:
@@ -127,6 +127,9 @@ class Membership:
         self.roster.remove(entry)
         self._forget(entry.peer)
         self._events.changed()
+
+    def _link(self, peer: Peer) -> Link:
+        return Link(peer, self._epoch, self._post)
 
     def _welcome(self, entry: Entry, now: float) -> None:
         if self._frozen is None:
