@@ -16,7 +16,7 @@ class _Read(Checkpoint):
 
 
 class Folder:
-    path, is_saving = "memory", False
+    path, is_saving, keeps_trail = "memory", False, False
 
     def __init__(self):
         self.checkpoints, self.metrics, self.trail, self.faults = [], [], [], []
