@@ -9,7 +9,7 @@ import click
 
 import singa_py
 from singa_py.launch.command import conclude
-from singa_py.launch.ending import announce, describe
+from singa_py.launch.ending import Failure, announce, describe
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.order import Network, Order
 from singa_py.launch.traces import names_folder
@@ -358,6 +358,44 @@ def _diff(runs: tuple[Path, Path]) -> int:
     except Exception as error:
         announce(describe(error))
         return TROUBLE
+
+
+@_commands.command("replay")
+@_run_folder
+@click.option(
+    "--from",
+    "start",
+    type=click.IntRange(0),
+    default=0,
+    metavar="STEP",
+    help="The checkpoint to start from.  [default: the beginning]",
+)
+@click.option(
+    "--to",
+    "end",
+    type=click.IntRange(1),
+    metavar="STEP",
+    help="The checkpoint to reach.  [default: the result, or else the last checkpoint]",
+)
+@_workers
+@_threads
+@_servers
+@_overrides
+def _replay(
+    run: Path, start: int, end: int | None, overrides: tuple[str, ...], **cluster: int | None
+) -> int:
+    """Compute the run in the folder RUN again, elsewhere, and check that it comes out the same.
+
+    Exit status: 0 the same, 1 different or failed, 2 cannot be replayed, 75 stopped by a signal.
+    """
+    changes, mpirun = [*overrides, *cluster_overrides(**cluster)], find_mpirun()
+
+    def check() -> int | Failure:
+        from singa_py.launch.replay import replay
+
+        return replay(run, start, end, changes, mpirun)
+
+    return conclude(check, mpirun)
 
 
 @_commands.command("schema")
