@@ -23,21 +23,19 @@ class Weights:
     def __init__(self, model: Model, whole_tables: bool = True) -> None:
         self._model, self.declarations = model, model.declarations
         size, sparse = self.declarations.size, self.declarations.of_kind("sparse")
-        self._kinds = TRAINED if whole_tables else TRAINED[:1]
-        self.trained = aligned((size(*self._kinds),))
-        self.dense = self.trained[: size("dense")]
-        self.frozen, self.running = aligned((size("frozen"),)), aligned((size("running"),))
-        self._whole = self.tensors(self.trained, self.running)
+        self.dense, self.frozen = aligned((size("dense"),)), aligned((size("frozen"),))
+        self.running = aligned((size("running"),))
+        self.tables = [aligned((x.shape[0], x.columns)) for x in sparse.values() if whole_tables]
+        views = self.declarations.views
+        self._whole = views(self.dense, "dense") | views(self.frozen, "frozen")
+        self._whole |= views(self.running, "running")
+        for name, table in zip(sparse, self.tables, strict=whole_tables):
+            self._whole[name] = table.reshape(sparse[name].shape)
         self._held = {
             name: HeldTable(found.shape, number, len(sparse))
             for number, (name, found) in enumerate(sparse.items())
             if not whole_tables
         }
-        self.tables = [
-            self._whole[name].reshape(-1, found.columns)
-            for name, found in sparse.items()
-            if whole_tables
-        ]
         self.parameters: dict[str, Parameter] = {
             name: self._held.get(name) or found.over(self._whole[name])
             for name, found in self.declarations.items()
@@ -45,12 +43,6 @@ class Weights:
         if self._held:
             # A model may be asked for its rows before any value has come. It has seen zeros.
             self.dense[:], self.frozen[:], self.running[:] = 0, 0, 0
-
-    def tensors(self, trained: np.ndarray, running: np.ndarray) -> dict[str, np.ndarray]:
-        """Every whole tensor by name, as views of these buffers and of the frozen one."""
-        views = self.declarations.views
-        untrained = views(self.frozen, "frozen") | views(running, "running")
-        return views(trained, *self._kinds) | untrained
 
     def load(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Take the given tensors, and draw initial values for the other whole ones."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,10 +17,15 @@ from singa_py.run.version import FORMAT, refuse_newer_format
 # Not plain "format", which other libraries read as the name of a framework.
 FORMAT_KEY = "singa_py_format"
 DTYPES = {"F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "BOOL"}
+_STRETCH = 1 << 22
 
 
 class Malformed(Exception):
     """A file's content cannot be used; the message says why."""
+
+
+class _Mapping(mmap.mmap):
+    """Of a file that is only read, so that its pages can be let go at any time."""
 
 
 def digest(tensors: Mapping[str, np.ndarray]) -> str:
@@ -28,8 +34,19 @@ def digest(tensors: Mapping[str, np.ndarray]) -> str:
     for name in sorted(tensors):
         tensor = _as_stored(tensors[name])
         hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
-        hasher.update(tensor.data)
+        for part in stretches(tensor):
+            hasher.update(part.data)
     return hasher.hexdigest()
+
+
+def stretches(tensor: np.ndarray) -> Iterator[np.ndarray]:
+    """Its values in order. Those of `read_tensors` leave memory again, a stretch at a time."""
+    flat = tensor.reshape(-1)
+    mapping = getattr(flat.base, "base", None)  # a view's base is the first array of its chain
+    for start in range(0, len(flat), _STRETCH):
+        yield flat[start : start + _STRETCH]
+        if isinstance(mapping, _Mapping):
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def encode(tensors: Mapping[str, np.ndarray], **metadata: str) -> list[bytes | memoryview]:
@@ -60,8 +77,7 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     with _open(path) as file:
         names = file.keys()
         for name in names:
-            if (dtype := file.get_slice(name).get_dtype()) not in DTYPES:
-                raise Malformed(f"tensor {name!r} has the unsupported dtype {dtype}")
+            _dtype(name, file.get_slice(name).get_dtype())
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
 
 
@@ -73,9 +89,9 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
-    """The tensors of the file that `model.init_from` names."""
+    """The tensors of the file that `model.init_from` names, mapped and read-only."""
     try:
-        return load(Path(path))[0]
+        return _map(Path(path))
     except OSError as error:
         raise JobError(
             f"model.init_from: cannot read {path}: {error.strerror or error}. "
@@ -86,6 +102,25 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
             f"model.init_from: cannot use {path}: {error}. "
             "Save the weights again as float32 in a safetensors file."
         ) from error
+
+
+def _map(path: Path) -> dict[str, np.ndarray]:
+    # The library checks the header against the file, but gives only copies of the tensors.
+    with _open(path), path.open("rb") as file:
+        mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = 8 + int.from_bytes(mapping[:8], "little")
+    tensors = {}
+    for name, entry in json.loads(mapping[8:start]).items():
+        if name != "__metadata__":
+            dtype, offset = _dtype(name, entry["dtype"]), start + entry["data_offsets"][0]
+            tensors[name] = np.ndarray(entry["shape"], dtype, mapping, offset)
+    return tensors
+
+
+def _dtype(name: str, stored: str) -> np.dtype[Any]:
+    if stored not in DTYPES:
+        raise Malformed(f"tensor {name!r} has the unsupported dtype {stored}")
+    return np.dtype("?" if stored == "BOOL" else f"<{stored[0].lower()}{int(stored[1:]) // 8}")
 
 
 def _as_stored(tensor: np.ndarray) -> np.ndarray:
