@@ -9,9 +9,10 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from singa_py.errors import JobError
+from singa_py.machine import group_settings, read_or_empty
 
 
 def allowed_cpus() -> set[int]:
@@ -45,7 +46,7 @@ def claim_cores(workers: int) -> Iterator[None]:
 
 def claiming_workers() -> int:
     """The workers of all commands, ours included, that claim the same cores as we have."""
-    names = _read(Path("/proc/net/unix"))
+    names = read_or_empty(Path("/proc/net/unix"))
     return sum(map(int, re.findall(rf"@{_grant_name()}-\w+-([0-9]{{1,4}})$", names, re.MULTILINE)))
 
 
@@ -78,25 +79,6 @@ def _grant_name() -> str:
     return f"singa-py-cores-{zlib.crc32(repr(grant).encode())}"
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            mount, files = "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        own = PurePosixPath(group.lstrip("/"))
-        for level in (own, *own.parents):
-            words = [word for name in files for word in _read(root / mount / level / name).split()]
-            # No quota is "max" in version 2 of control groups, and -1 in version 1.
-            if len(words) == 2 and words[0].isdigit():
-                yield int(words[0]) / int(words[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+def _quotas(root: Path) -> list[float]:
+    settings = group_settings("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"], root)
+    return [numbers[0] / numbers[1] for numbers in settings if len(numbers) == 2]

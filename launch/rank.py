@@ -23,6 +23,7 @@ from singa_py.launch.order import Task
 if TYPE_CHECKING:
     from singa_py.comm import Channel
     from singa_py.job import Job
+    from singa_py.job.memory import Load
     from singa_py.server.host import Host
     from singa_py.server.layout import Layout
     from singa_py.server.protocol import Header
@@ -74,10 +75,11 @@ class _Rank:
                 f"{task.role} listens on {channel.bound}, advertised as {channel.advertised}{joins}"
             )
         self._greetings += task.invitation.splitlines()
-        return self._train(job, channel)
+        return self._train(job, channel, _load_of(job, task))
 
     def _run_on_mpi(self, job: "Job", world: World) -> int:
         from singa_py.comm.mpi import MpiChannel
+        from singa_py.job.memory import Load
         from singa_py.server.protocol import Header
 
         job_file = Path(self._task.order.job_file)
@@ -92,12 +94,13 @@ class _Rank:
             threads=_threads_on_node(job_file, job, world),
         )
         channel = MpiChannel[Header](Header, world.comm) if world.size > 1 else None
-        status = self._train(job, channel)
+        load = Load(int(role == "worker"), (world.rank < layout.shards) / layout.shards)
+        status = self._train(job, channel, load)
         world.leave(job.cluster.timeout)
         self._lifeline.report("done", status)
         return status
 
-    def _train(self, job: "Job", channel: "Channel[Header] | None") -> int:
+    def _train(self, job: "Job", channel: "Channel[Header] | None", load: "Load") -> int:
         from singa_py.job import prepare
         from singa_py.launch.process import run_process
         from singa_py.server.coordinator import PeerFailed
@@ -105,7 +108,7 @@ class _Rank:
 
         try:
             status = run_process(
-                prepare(job), self._task, channel, lambda host: self._attach(host, job)
+                prepare(job, load), self._task, channel, lambda host: self._attach(host, job)
             )
         except Dropped as error:
             self._fail(describe(error), "dropped")
@@ -153,6 +156,16 @@ class _Rank:
             self._mpirun.defer_to_rank_zero()
         self._lifeline.report(ending, *failure)
         self._lifeline.wait_to_be_ended()
+
+
+def _load_of(job: "Job", task: Task) -> "Load":
+    from singa_py.job.memory import Load
+
+    if task.route.sockets and task.number is not None:  # the whole job is on this machine
+        return Load(job.cluster.workers or 1, 1)
+    if task.role == "worker":
+        return Load(1, 0)
+    return Load(0, 1 / max(job.cluster.servers, 1 if task.layout else 2))
 
 
 def _layout_of_world(job_file: Path, job: "Job", size: int) -> "Layout":

@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import struct
 from collections.abc import Callable
 from tokenize import TokenError
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
+from singa_py.machine import granted_memory
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MAX_AXES = 32
@@ -128,7 +128,7 @@ def _check_size(
     if count * header.dtype.itemsize > file.path.stat().st_size * ratio:
         raise file.error(_truncated(header))
     needed = count * dtype.itemsize
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = granted_memory()
     if needed > memory:
         raise file.error(
             f"its {header.shape} array needs {needed:,} bytes of memory, and this machine "

@@ -1,7 +1,6 @@
 """A job with its data read and every check passed: all that a process needs to take part."""
 
 import difflib
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from singa_py.errors import JobError
 from singa_py.job.code import Code
 from singa_py.job.identity import resolved
 from singa_py.job.images import augmented
+from singa_py.job.memory import Load, check_memory
 from singa_py.job.models import fit_model
 from singa_py.job.schema import Job, default_grain
 from singa_py.job.sources import load_source
@@ -22,6 +22,7 @@ from singa_py.nn.model import Model
 from singa_py.nn.weights import TRAINED
 from singa_py.random import Stream
 from singa_py.run import digest, read_tensors
+from singa_py.run.tensors import stretches
 
 MOST_STEPS = 2**32  # a step is one word of a random draw's address
 
@@ -38,7 +39,7 @@ class Training:
     steps: int
     grain: int
     initial: dict[str, np.ndarray]
-    """The tensors that `model.init_from` gives."""
+    """The tensors that `model.init_from` gives. A float32 sparse table stays in its file."""
     record: dict[str, Any]
     """The job as the run folder stores it."""
     encoding: Encoding
@@ -46,7 +47,7 @@ class Training:
     """What the reader inferred and noticed, as lines to print."""
 
 
-def prepare(job: Job) -> Training:
+def prepare(job: Job, load: Load | None = None) -> Training:
     """Raises JobError for anything that could be known to be wrong before training."""
     source, train = load_source(job), job.train
     shuffle = Stream(job.seed).split("shuffle") if train.shuffle else None
@@ -62,7 +63,8 @@ def prepare(job: Job) -> Training:
     data["train"] = augmented(job, source, data["train"])
     if isinstance(source.encoding.target, Quantity):
         model.tallies.rmse_unit = source.encoding.target.scale
-    _check_size(job, model, min(grain, max(map(len, data.values()))))
+    _check_trainable(job, model)
+    check_memory(job, model, min(grain, max(map(len, data.values()))), load)
     _check_early_stopping(job, model, data)
     initial, fingerprints = _initial_tensors(job, model.declarations), dict(source.fingerprints)
     if initial:
@@ -87,20 +89,10 @@ def prepare(job: Job) -> Training:
     )
 
 
-def _check_size(job: Job, model: Model, grain: int) -> None:
-    key, size = "model.python" if job.model.python else "model.layers", model.declarations.size
-    if not size(*TRAINED):
+def _check_trainable(job: Job, model: Model) -> None:
+    if not model.declarations.size(*TRAINED):
         problem = "there is nothing to train. Add a layer with parameters that are not frozen."
-        raise job.origin.error(key, problem)
-    weights = size("frozen", "dense") + size(*TRAINED) * (1 + len(job.updater.rule.states))
-    needed = 4 * (weights + 2 * grain * model.floats_per_example)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > memory:
-        raise job.origin.error(
-            key,
-            f"training needs at least {needed / 2**30:,.0f} GiB, and this machine has "
-            f"{memory / 2**30:,.0f}. Use smaller layers, or a smaller train.grain.",
-        )
+        raise job.origin.error("model.python" if job.model.python else "model.layers", problem)
 
 
 def _check_early_stopping(job: Job, model: Model, data: dict[str, Dataset]) -> None:
@@ -147,10 +139,11 @@ def _initial_tensors(job: Job, declared: Declarations) -> dict[str, np.ndarray]:
                 f"{declared[name].shape}. Change the layer, or take the tensor out of the file."
             )
         with np.errstate(over="ignore"):
-            values = tensor.astype(np.float32, copy=False)
-        if not np.isfinite(values).all():
+            values = tensor.astype(np.float32, copy=declared[name].kind != "sparse")
+        if not all(np.isfinite(part).all() for part in stretches(values)):
             raise refuse(f"holds NaN or infinity in {stored!r}. Name another file.")
-        if not np.array_equal(tensors.setdefault(name, values), values):
+        first = tensors.setdefault(name, values)
+        if first is not values and not all(map(np.array_equal, *map(stretches, (first, values)))):
             raise refuse(f"holds different values for {name!r} and a tensor tied to it. Keep one.")
     if not tensors:
         raise refuse("holds no tensors. Name another file.")

@@ -1,0 +1,39 @@
+"""What this machine, and the control groups of this process, allow."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def granted_memory(root: Path = Path("/")) -> int:
+    """The machine's bytes, cut down to the limits of our control group and of those above it."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = group_settings("memory", ["memory.limit_in_bytes"], ["memory.max"], root)
+    return min([physical, *(limit for (limit,) in limits)])
+
+
+def group_settings(
+    controller: str, version_1: list[str], version_2: list[str], root: Path
+) -> Iterator[list[int]]:
+    """The numbers in these files, for each of our control groups and ancestors that sets them."""
+    for line in read_or_empty(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            mount, files = root / "sys/fs/cgroup", version_2
+        elif controller in controllers.split(","):
+            mount, files = root / "sys/fs/cgroup" / controller, version_1
+        else:
+            continue
+        own = PurePosixPath(group.lstrip("/"))
+        for level in (own, *own.parents):
+            words = [word for name in files for word in read_or_empty(mount / level / name).split()]
+            # No limit is "max" in version 2, and -1 or a huge number in version 1.
+            if words and all(map(str.isdigit, words)):
+                yield [int(word) for word in words]
+
+
+def read_or_empty(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
