@@ -1,6 +1,5 @@
 """The folder of one run: who may use it, and in what order its files are written."""
 
-import fcntl
 import hashlib
 import math
 import os
@@ -18,6 +17,7 @@ import numpy as np
 from singa_py.errors import JobError, RunError
 from singa_py.run import checkpoints, durable, metrics, stored_job, trail
 from singa_py.run.checkpoints import Checkpoint
+from singa_py.run.claim import claim
 from singa_py.run.durable import PARTIAL, failure_stops_run
 from singa_py.run.health import PROCESSES, STATUS, Health
 from singa_py.run.rows import Layer
@@ -25,7 +25,6 @@ from singa_py.run.tensors import Malformed, digest, encode, read_metadata
 from singa_py.run.version import FORMAT, refuse_newer_format
 from singa_py.run.writer import Writer
 
-LOCK = ".singa-py.lock"
 JOB = "job.toml"
 METRICS = "metrics.jsonl"
 TRAIL = "trail.bin"
@@ -62,8 +61,7 @@ class RunFolder:
     def __enter__(self) -> Self:
         try:
             with ExitStack() as held:
-                self._make_or_recognise()
-                self._lock(held)
+                claim(self.path, JOB, held)
                 self._refuse_other_runs()
                 self._prepare()
                 self._health.begin(held)
@@ -171,38 +169,13 @@ class RunFolder:
         result: Mapping[str, Any],
     ) -> dict[str, Any]:
         """Write the model, then the result that vouches for it; return the full result."""
-        self.wait()
+        self._writer.close()  # a merge would only take the model's room
         full = {"format": FORMAT, "digest": digest(tensors), **result}
         described = {"format": FORMAT, "digest": full["digest"], **description}
         self._write(DESCRIPTION, _json(described | {"checksum": checksum_of(described)}))
         self._write(MODEL, *encode(tensors))
         self._write(RESULT, _json(full))
         return full
-
-    def _make_or_recognise(self) -> None:
-        """Come before the lock, so that not even its file is left in somebody else's folder."""
-        if self.path.exists() and not self.path.is_dir():
-            raise JobError(f"{self.path} is not a folder. Choose a folder for the run with --out.")
-        durable.make_directory(self.path)
-        # Only these two can exist before job.toml does.
-        names = {entry.name for entry in self.path.iterdir()} - {LOCK, JOB + PARTIAL}
-        if names and stored_job.read(self.path / JOB) is None:
-            raise JobError(
-                f"{self.path} is not empty and does not hold a singa-py run. "
-                "Choose a new or empty folder with --out."
-            )
-
-    def _lock(self, held: ExitStack) -> None:
-        # A file open for writing, not the directory, because NFS locks nothing else across hosts.
-        # It is never deleted: two runs could then each lock a file of that name.
-        file = held.enter_context((self.path / LOCK).open("ab"))
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise JobError(
-                f"{self.path} is in use by another singa-py run. "
-                "Wait for that run to end, or choose another folder with --out."
-            ) from None
 
     def _refuse_other_runs(self) -> None:
         """Refuse what we would spoil by going on: another job, or any file of a newer format."""
@@ -213,10 +186,8 @@ class RunFolder:
                 "To resume that run, undo these changes. "
                 "To start a new one, choose another folder with --out, or delete this one."
             )
-        for path in (
-            self.path / MODEL,
-            *checkpoints.newest_first(self.path / CHECKPOINTS).values(),
-        ):
+        saved = checkpoints.newest_first(self.path / CHECKPOINTS)
+        for path in (self.path / MODEL, *saved.values()):
             read_metadata(path)
         with suppress(Malformed):
             trail.read_names(self.path / TRAIL)

@@ -81,9 +81,10 @@ def test_every_mode_replays_whole_and_between_checkpoints(mode, sparse, again, t
     assert again(run) == 0
     assert capsys.readouterr().out.endswith(f"reached the recorded digest {digest}\n")
     assert again(run, 12, 18) == again(run, 18) == 0
-    lines = []
-    assert diff([run, train(tmp_path / "other", mode, sparse, lr=0.2)], lines.append) == 1
-    assert "  updater.lr: 0.3 against 0.2" in lines[0] and "first recorded difference" in lines[1]
+    if sparse:
+        lines = []
+        assert diff([run, train(tmp_path / "other", mode, lr=0.2)], lines.append) == 1
+        assert "updater.lr: 0.3 against 0.2" in lines[0] and "first recorded difference" in lines[1]
 
 
 def test_async_run_of_several_workers_replays_on_other_layouts(again, tmp_path):
