@@ -75,6 +75,7 @@ class Coordinator:
         self._now = self._status_at = 0.0
         self._has_begun = self._is_interrupted = self._has_ended = False
         self._restarts = 0
+        self._is_first_meeting = True  # after a fault, some workers may be gone for good
         self._clean_until: int | None = None  # the step that an audit has sent the run back to
         self._script = self._run()
         self.pulse = self._membership.pulse
@@ -92,6 +93,7 @@ class Coordinator:
             return
         if isinstance(body, Hello):
             self._membership.meet(sender, body, now)
+            self._is_first_meeting &= body.since is None
         elif isinstance(body, Beat):
             self._take_beat(sender, epoch, body)
         elif (entry := self._membership.hear(sender, epoch, None, now)) is None:
@@ -123,6 +125,7 @@ class Coordinator:
     def report_death(self, lineage: str, cause: str) -> None:
         """The launcher has told the user already."""
         self._recorder.log_fault(self._membership.step, cause)
+        self._is_first_meeting = False
         if (entry := self._roster.with_lineage(lineage)) is not None:
             self._membership.drop(entry, "died")
 
@@ -206,6 +209,7 @@ class Coordinator:
             recorder.introduce(roster)
         start, self._clean_until = recorder.resume(self._clean_until), None
         self._membership.step, self._has_begun = start.step, True
+        self._is_first_meeting = False
         cuts = section_cuts(training.model.declarations, self._section_floats)
         parts = cut_parameters(training.model.declarations, len(roster.shards), cuts)
         self._membership.begin_epoch(start.frozen, self._section_floats, self._now)
@@ -235,7 +239,7 @@ class Coordinator:
         """False if a signal comes first."""
         since, timeout = self._now, self._training.job.cluster.timeout
         notice_at = since + _NOTICE_SECONDS
-        while absent := ", ".join(self._roster.absent(with_workers=not self._has_begun)):
+        while absent := ", ".join(self._roster.absent(with_workers=self._is_first_meeting)):
             if self._is_interrupted:
                 return False
             if self._now - since > timeout:

@@ -92,7 +92,8 @@ class Dealer:
                 # Lateness that the worker did not see, such as a slow link, counts too.
                 seconds = now - dealt.at if dealt.is_replaced else dealt.seconds
                 dealt.worker.pace.measure(seconds / dealt.grains)
-            if is_round(self._training.job, work):
+            # A late answer may come of parameters that were changed as they were read.
+            if is_round(self._training.job, work) and work.number in self._open:
                 next_step = steps_of(self._training, work).stop
                 self._state_holders[dealt.task.run.start] = dealt.worker, next_step
         return True

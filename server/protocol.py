@@ -21,7 +21,6 @@ PROTOCOL = 1
 
 
 Audit = Literal["counted", "compared"] | None
-RowsKind = Literal["whole", "early", "patch"]
 
 
 class _Record(Struct, frozen=True, array_like=True):
@@ -77,6 +76,8 @@ class Commit(_Record, frozen=True):
     rate: float
     keep_from: int
     """The oldest version that may still be read."""
+    is_skipped: bool = False
+    """The step counts, but changes nothing."""
 
 
 class Effort(_Record, frozen=True):
@@ -87,6 +88,8 @@ class Effort(_Record, frozen=True):
     node: Span | None
     grains: int
     seconds: dict[str, float]
+    skipped: tuple[int, ...] = ()
+    """Steps of a round that were not finite."""
 
 
 class Hello(_Header, frozen=True):
@@ -218,7 +221,9 @@ class TableRows(_Header, frozen=True):
 
     pull: int
     shard: int
-    kind: RowsKind
+    version: int
+    """Of the rows, or of those that the patch is for."""
+    is_patch: bool
 
 
 class Contribution(_Header, frozen=True):

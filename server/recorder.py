@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -93,6 +94,9 @@ class Recorder:
         self.log_fault(steps_done, text)
         self.say(f"step {steps_done + 1}: {text}")
 
+    def tell_skipped(self, steps_done: int) -> None:
+        self.tell_fault(steps_done, "skipped, as its loss or gradient is NaN or infinite")
+
     def resume(self, before: int | None = None) -> Start:
         """From the last good checkpoint, of those up to step `before`, or the initial values."""
         checkpoint = self._folder.resume(self.say, before)
@@ -114,6 +118,8 @@ class Recorder:
         return start
 
     def count_effort(self, effort: Effort) -> None:
+        for step in effort.skipped:
+            self.tell_skipped(step)
         self._grains[effort.worker] += effort.grains
         own = self._seconds[effort.worker]
         for phase, seconds in effort.seconds.items():
@@ -161,6 +167,8 @@ class Recorder:
             return
         assert history.unlogged is not None
         means, scores = training.model.tallies.metrics(history.unlogged), self._scores(tallies)
+        if not history.unlogged.any():  # every step was skipped
+            means = dict.fromkeys(means, math.nan)
         now, workers = self._clock(), range(max([self._workers - 1, *self._grains]) + 1)
         each = [self._seconds[worker] for worker in workers]
         seconds = {"wall": now - self._logged_at}

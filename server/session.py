@@ -31,7 +31,7 @@ from singa_py.server.protocol import (
 from singa_py.server.recorder import Recorder, passes
 from singa_py.server.roster import Roster
 from singa_py.server.snapshots import Start
-from singa_py.server.stepper import norm_of, require_finite
+from singa_py.server.stepper import must_skip, norm_of, require_finite
 from singa_py.server.vault import Vault, Waiting
 
 _Scores = dict[str, np.ndarray]
@@ -166,14 +166,17 @@ class Session:
         regions = [[arrays[region] for arrays in reports] for region in range(1, len(reports[0]))]
         squares = np.concatenate([blocks for region in regions for blocks in region])
         norm = norm_of(squares)
-        require_finite(version, "the loss", tally[0])
-        require_finite(version, "the gradient's norm", norm)
+        is_skipped = must_skip(training.job, version, tally[0], norm)
         updater, own = training.job.updater, server_updater(training.job)
         rate = updater.schedule.rate(updater.lr, version - 1, training.steps)
         own_rate = own.lr if is_round(training.job, work) else rate
         keep_from = self._mode.keep_from(version, self._under_way)
-        self._commit = Commit(work.number, version, own.clip_factor(norm), own_rate, keep_from)
+        clip = own.clip_factor(norm)
+        self._commit = Commit(work.number, version, clip, own_rate, keep_from, is_skipped)
         self.version, history = version, self._history
+        if is_skipped:
+            self._recorder.tell_skipped(version - 1)
+            tally = np.zeros_like(tally)
         history.unlogged = tally if history.unlogged is None else history.unlogged + tally
         sizes = [sum(map(len, region)) for region in regions[1:]]
         self._recorder.count_step(work, version, rate, tally, norm, squares, sizes)

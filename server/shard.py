@@ -25,7 +25,6 @@ from singa_py.server.protocol import (
     Parameters,
     Pull,
     Report,
-    RowsKind,
     Seen,
     Send,
     State,
@@ -55,6 +54,7 @@ class _EarlyPull(NamedTuple):
     worker: Peer
     pull: Pull
     ids: tuple[np.ndarray, ...]
+    sent_at: int
     changed: list[np.ndarray]
     """For each of those ids, whether its row has changed since it was sent."""
 
@@ -152,7 +152,7 @@ class Shard:
         gathering, store = self._open.pop(commit.work), self._store
         mean = gathering.totals[0]
         store.commit(commit, gathering.sections, mean)
-        for group, states in gathering.group_states.items():
+        for group, states in () if commit.is_skipped else gathering.group_states.items():
             for name, slab in zip(group_planes(self._training.job, group), states, strict=True):
                 store.load(name, slab)
         for early in self._early:
@@ -163,19 +163,22 @@ class Shard:
                 patch = [
                     ids[changed] for ids, changed in zip(early.ids, early.changed, strict=True)
                 ]
-                self._send_rows(early.worker, early.pull, patch, "patch")
+                self._send_rows(early.worker, early.pull, patch, patch_for=early.sent_at)
         self._early = [early for early in self._early if early.pull.version > store.version]
 
     def _serve(self, worker: Peer, pull: Pull, ids: tuple[np.ndarray, ...]) -> None:
         """A version that is gone was wanted for work that is over, and gets no answer."""
-        if pull.version > self._store.version:
-            self._early.append(_EarlyPull(worker, pull, ids, [np.zeros(len(x), bool) for x in ids]))
-            self._send_rows(worker, pull, ids, "early")
-        elif self._store.has(pull.version):
-            self._send_rows(worker, pull, ids, "whole")
+        if pull.version > (version := self._store.version):
+            unchanged = [np.zeros(len(own), bool) for own in ids]
+            self._early.append(_EarlyPull(worker, pull, ids, version, unchanged))
+        elif not self._store.has(pull.version):
+            return
+        self._send_rows(worker, pull, ids)
 
     def _send_rows(
-        self, worker: Peer, pull: Pull, ids: Sequence[np.ndarray], kind: RowsKind
+        self, worker: Peer, pull: Pull, ids: Sequence[np.ndarray], patch_for: int | None = None
     ) -> None:
-        slabs = self._store.rows(ids, min(pull.version, self._store.version), pull.group)
-        self._send(worker, Message(TableRows(pull.number, self._part.shard, kind), pack(*slabs)))
+        version, is_patch = min(pull.version, self._store.version), patch_for is not None
+        named = version if patch_for is None else patch_for
+        header = TableRows(pull.number, self._part.shard, named, is_patch)
+        self._send(worker, Message(header, pack(*self._store.rows(ids, version, pull.group))))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from singa_py.errors import RunError
+from singa_py.job import Job
 from singa_py.kernels.program import Program
 from singa_py.kernels.sparse import Rows
 from singa_py.kernels.update import NUMBERS, divide_and_square
@@ -30,6 +31,14 @@ def require_finite(step: int, what: str, value: float) -> None:
     if not math.isfinite(value):
         state = "NaN" if math.isnan(value) else "infinite"
         raise RunError(f"step {step}: {what} is {state}, so the run stops. {CURE}")
+
+
+def must_skip(job: Job, step: int, loss: float, norm: float) -> bool:
+    """Raises RunError for a step that is not finite, unless the job would have it skipped."""
+    if job.train.on_nonfinite == "stop":
+        require_finite(step, "the loss", loss)
+        require_finite(step, "the gradient's norm", norm)
+    return not (math.isfinite(loss) and math.isfinite(norm))
 
 
 def norm_of(squares: np.ndarray) -> float:

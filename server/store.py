@@ -87,13 +87,15 @@ class Store:
             self._past[self.version] = Slab(self._lasting(), running, overwritten)
         for version in [version for version in self._past if version < commit.keep_from]:
             del self._past[version]
+        self.version, self._lasting_dense = commit.version, None
+        if commit.is_skipped:
+            return
         placed = self._placed(mean.tables)
         self.stepper.update(sections, placed, commit.clip, commit.rate, commit.version)
         self._mark(placed, is_saved=False)
         if running.size:
             tallies = self._training.model.tallies
             self._running[MODEL] = tallies.moved(running, mean.beside, self._is_local)
-        self.version, self._lasting_dense = commit.version, None
 
     def load(self, name: str, slab: Slab, is_saved: bool = False) -> None:
         """A slab of rows alone leaves the rest of the plane as it is."""

@@ -8,7 +8,7 @@ from singa_py.job import Training
 from singa_py.kernels.program import aligned
 from singa_py.kernels.sparse import Rows
 from singa_py.server.partition import NOTHING, Slab, cut_parameters
-from singa_py.server.stepper import Plane, Stepper, norm_of, require_finite
+from singa_py.server.stepper import Plane, Stepper, must_skip, norm_of
 from singa_py.workers.pulls import merged
 
 
@@ -23,6 +23,7 @@ class Group:
         self._stepper = Stepper(whole, self._planes, training.job.updater, scaled=True)
         self._start_rows = whole.no_rows
         self._rows = [whole.no_rows for _ in self._planes]
+        self.skipped: list[int] = []
         self._touched = [[rows.ids] for rows in whole.no_rows]
         self._tally = training.model.tallies.make([0.0] * len(training.model.tallies.names))
 
@@ -42,8 +43,9 @@ class Group:
         updater, tallies = training.job.updater, training.model.tallies
         squares = self._stepper.average([dense], tables, tallies.weight(tally))
         norm = norm_of(np.concatenate(squares))
-        require_finite(step + 1, "the loss", tally[0])
-        require_finite(step + 1, "the gradient's norm", norm)
+        if must_skip(training.job, step + 1, tally[0], norm):
+            self.skipped.append(step)
+            return
         placed = [
             Rows(held.ids.searchsorted(rows.ids), rows.values)
             for held, rows in zip(self._start_rows, tables, strict=True)

@@ -15,27 +15,28 @@ from singa_py.server.protocol import Pull, Send, TableRows
 class Pulled:
     """Rows on their way."""
 
-    def __init__(self, shards: int) -> None:
-        self._bases: list[list[Slab] | None] = [None] * shards
-        self._patches: list[list[Slab] | None] = [None] * shards
+    def __init__(self, shards: int, version: int) -> None:
+        self._version = version
+        self._heard: dict[tuple[int, int, bool], list[Slab]] = {}
+        self._by_shard: list[list[Slab]] = [[] for _ in range(shards)]
 
     @property
     def is_complete(self) -> bool:
-        return all(slabs is not None for slabs in (*self._bases, *self._patches))
+        return all(self._by_shard)
 
     def take(self, header: TableRows, slabs: list[Slab]) -> None:
-        if header.kind != "patch":
-            self._bases[header.shard] = slabs
-        if header.kind != "early":
-            self._patches[header.shard] = slabs if header.kind == "patch" else []
+        self._heard[header.shard, header.version, header.is_patch] = slabs
+        bases = self._heard.get((header.shard, header.version, False))
+        patches = self._heard.get((header.shard, header.version, True), [])
+        if bases and (patches or header.version == self._version):
+            for base, patch in zip(bases, patches, strict=False):
+                for rows, changed in zip(base.tables, patch.tables, strict=True):
+                    rows.values[rows.ids.searchsorted(changed.ids)] = changed.values
+            self._by_shard[header.shard] = bases
 
     def planes(self) -> list[list[Rows]]:
         """The model's rows of each table, then those of the group's updater states."""
-        for bases, patches in zip(self._bases, self._patches, strict=True):
-            for base, patch in zip(bases or (), patches or (), strict=False):
-                for rows, changed in zip(base.tables, patch.tables, strict=True):
-                    rows.values[rows.ids.searchsorted(changed.ids)] = changed.values
-        return [join(slabs).tables for slabs in zip(*filter(None, self._bases), strict=True)]
+        return [join(slabs).tables for slabs in zip(*self._by_shard, strict=True)]
 
 
 class Pulls:
@@ -46,7 +47,7 @@ class Pulls:
         self._awaited = weakref.WeakValueDictionary[int, Pulled]()
 
     def ask(self, ids: Sequence[np.ndarray], version: int, group: int | None = None) -> Pulled:
-        pull, pulled = Pull(next(self._numbers), version, group), Pulled(len(self._parts))
+        pull, pulled = Pull(next(self._numbers), version, group), Pulled(len(self._parts), version)
         self._awaited[pull.number] = pulled
         for part, shard in zip(self._parts, self._shards, strict=True):
             own = tuple(x[table.among(x)] for table, x in zip(part.tables, ids, strict=True))

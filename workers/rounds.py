@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from singa_py.comm import Message, Peer
 from singa_py.kernels.program import ceil_div
@@ -85,8 +86,10 @@ class Rounds:
         finally:
             del self._teams[task.number]
         change, states = group.result()
-        self._states[steps_of(self._training, work).stop, number] = [x.dense for x in states]
-        efforts = [bench.effort(task.number, task.run, team.own_grains)]
+        next_step = steps_of(self._training, work).stop
+        self._states.setdefault((next_step, number), [state.dense for state in states])
+        own = bench.effort(task.number, task.run, team.own_grains)
+        efforts = [replace(own, skipped=tuple(group.skipped))]
         for mate, seconds in team.seconds.items():
             efforts.append(Effort(mate, task.number, None, team.grains[mate], dict(seconds)))
         bench.outbox.send_rest(task, task.run, change, efforts, states)

@@ -261,6 +261,13 @@ class Train(_Table, frozen=True, kw_only=True):
             "gradient to 16 bits, and send that."
         ),
     ] = None
+    on_nonfinite: Annotated[
+        Literal["stop", "skip"],
+        Meta(
+            description="What a step does whose loss or gradient is NaN or infinite. A skipped "
+            "one is named, counts as a step, and changes no parameter, state or metric."
+        ),
+    ] = "stop"
     early_stopping: Annotated[
         EarlyStopping | None, Meta(description="When to stop before the last step.")
     ] = None

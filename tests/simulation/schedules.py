@@ -47,7 +47,9 @@ class Faults:
 
     def lose(self):
         self._world.loss = self._chance.choice([0.03, 0.3])
-        self._world.at(self._world.now + self._chance.uniform(0, 0.1), setattr, self._world, "loss", 0)
+        self._world.at(
+            self._world.now + self._chance.uniform(0, 0.1), setattr, self._world, "loss", 0
+        )
 
     def join(self):
         rank = self._world.layout.size + self._chance.randrange(10**6)

@@ -83,7 +83,7 @@ class World:
         name = f"{seat.lineage}#{next(self._numbers)}"
         machine = rank * self.machines // self.layout.size % self.machines
         process = self.processes[name] = Process(self, name, seat, machine, leads)
-        process.rank, lead = rank, None
+        process.rank, lead, is_replacement = rank, None, leads and FIRST in self.processes
         if leads:
             self.processes[FIRST] = process
             recorder = Recorder(self.training, self.folder, _Display(), lambda: self.now)
@@ -99,6 +99,8 @@ class World:
             process.member = Member(
                 self.training, wire, seat, 1, process.stopwatch, lambda _: None, lead
             )
+        if is_replacement:
+            process.member.coordinator.report_death("", "the coordinator died")
         process.member.greet()
         self.at(self.now + self.chance.uniform(0, BEAT_SECONDS), self._beat, process)
         if leads or self.training.job.train.mode == "local":
