@@ -7,6 +7,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that parallel workers end together on short ones."""
+    items.sort(key=lambda item: item.path.parent.name not in ("launch", "training"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def data_cache(tmp_path_factory):
     """Keeps prepared tables out of the user's cache."""
