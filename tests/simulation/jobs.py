@@ -6,8 +6,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from msgspec import convert
+from msgspec.structs import asdict, replace
 
 from singa_py.job import load_job, prepare
+from singa_py.job.schema import Cluster, Train
 from tests.simulation.world import run_alone
 from tests.training.harness import write_job
 
@@ -22,6 +25,7 @@ MODES = {
         "merge": "nesterov",
         "compression": "bfloat16",
     },
+    "hogwild": {"mode": "local", "groups": 2, "period": 3, "merge": "sum"},
     "async": {"mode": "async", "groups": 3, "compression": "bfloat16"},
     "bounded": {"mode": "async", "groups": 3, "staleness": 1},
 }
@@ -60,12 +64,10 @@ def _prepared(model, batch, grain):
 
 def tiny_job(model, mode, batch=10, grain=2, cluster=None, **train):
     """Jobs of one model and size share their data and captured plans."""
-    from msgspec import convert
-    from msgspec.structs import asdict, replace
+    return in_mode(_prepared(model, batch, grain), mode, cluster, **train)
 
-    from singa_py.job.schema import Cluster, Train
 
-    training = _prepared(model, batch, grain)
+def in_mode(training, mode, cluster=None, **train):
     usual = {"log_every": 1, "eval_every": 5, "checkpoint_every": 3}
     table = asdict(training.job.train) | usual | MODES[mode] | train
     job = replace(

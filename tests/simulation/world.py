@@ -23,7 +23,7 @@ from tests.simulation.folder import Folder
 FIRST = "first"
 _TICK_SECONDS = 0.1
 _TASK_SECONDS = 0.01
-_LONGEST_SECONDS = 3000
+_LONGEST_SECONDS = 400
 _SPARE = defaultdict(list)
 """Weights with their captured plans, by model. They pass to later processes, old values and all."""
 

@@ -1,0 +1,150 @@
+"""What each fault costs in simulated time, and how the run speaks of it."""
+
+import dataclasses
+import re
+import socket
+
+import pytest
+
+from singa_py.errors import JobError, RunError
+from singa_py.server.layout import Layout, Seat
+from tests.simulation.jobs import outcome, tiny_job
+from tests.simulation.world import World, run_alone
+
+HOST = socket.gethostname()
+
+
+def long_job(mode="sync", **cluster):
+    return dataclasses.replace(tiny_job("dense", mode, 16, cluster=cluster), steps=60)
+
+
+def process(world, name):
+    return next(x for x in world.live if f"{x.seat.role} {x.seat.number}" == name)
+
+
+def after_step(world, step, action):
+    def poll():
+        if world.folder.trail and world.folder.trail[-1][0] >= step:
+            action()
+        else:
+            world.at(world.now + 0.002, poll)
+
+    world.at(0, poll)
+
+
+@pytest.fixture(scope="module")
+def calm():
+    return outcome(run_alone(long_job()))
+
+
+@pytest.mark.parametrize(
+    "fault", [("is_alive", False), ("frozen_until", 1e9)], ids=["dies", "freezes"]
+)
+def test_a_lost_worker_costs_no_rollback_and_a_moment(fault, calm):
+    world = World(long_job(max_restarts=0), Layout(3, 1)).start_all()
+    after_step(world, 31, lambda: setattr(process(world, "worker 1"), *fault))
+    world.run()
+    assert outcome(world.folder) == calm
+    assert max(line["seconds"]["wall"] for line in world.folder.metrics) < 0.3
+    assert world.folder.metrics[-2]["grains"] == [4, 0, 4]
+
+
+def test_servers_wait_for_a_worker_to_join(calm):
+    world = World(long_job(max_restarts=0), Layout(1, 2)).start_all()
+    after_step(world, 20, lambda: setattr(process(world, "worker 0"), "is_alive", False))
+    world.at(100, world.start, Seat("worker", None, "late"), 9)
+    world.run()
+    assert outcome(world.folder) == calm
+    assert world.folder.faults == [
+        f"worker 0 on {HOST} is silent",
+        f"worker 0 on {HOST} is dropped after 20 s of silence",
+    ]
+
+
+def test_a_slow_worker_gets_less_until_it_recovers():
+    world = World(dataclasses.replace(long_job(), steps=250), Layout(2, 1)).start_all()
+    after_step(world, 1, lambda: setattr(process(world, "worker 1").stopwatch, "seconds", 0.2))
+    after_step(world, 40, lambda: setattr(process(world, "worker 1").stopwatch, "seconds", 0.01))
+    world.run()
+    assert world.folder.metrics[29]["grains"] == [8, 0]
+    assert world.folder.metrics[-2]["grains"] == [4, 4]
+
+
+def test_restarts_are_limited():
+    world = World(long_job(max_restarts=1), Layout(1, 2)).start_all()
+
+    def replace_server():
+        server = process(world, "server 1")
+        server.is_alive = False
+        world.start(server.seat, server.rank)
+
+    after_step(world, 10, replace_server)
+    after_step(world, 20, replace_server)
+    with pytest.raises(RunError, match=r"step 2\d: server 1 .* cluster.max_restarts \(1\)"):
+        world.run()
+
+
+def test_a_server_that_stays_silent_ends_the_run():
+    world = World(long_job(timeout=30), Layout(1, 2)).start_all()
+    after_step(world, 10, lambda: setattr(process(world, "server 1"), "is_alive", False))
+    with pytest.raises(RunError, match=r"step 1\d: server 1 .* silent for 30 s"):
+        world.run()
+
+
+def test_another_job_is_refused_by_its_difference():
+    world = World(long_job(), Layout(1, 1)).start_all()
+
+    def join_with_another_seed():
+        world.training = dataclasses.replace(
+            world.training, record=world.training.record | {"seed": 4}
+        )
+        world.start(Seat("worker", None, "other"), 9)
+
+    after_step(world, 2, join_with_another_seed)
+    with pytest.raises(JobError, match=r"\n  seed: 4 here, 3 in the run\n"):
+        world.run()
+
+
+@pytest.mark.parametrize("mode", ["sync", "stale", "local"])
+@pytest.mark.parametrize(("share", "from_step"), [(1, 0), (1, 7), (0.25, 2)])
+def test_a_worker_that_flips_a_bit_is_named_and_undone(mode, share, from_step):
+    world = World(
+        tiny_job("sparse", mode, cluster={"audit": share}, period=1 if mode == "local" else None),
+        Layout(3, 2),
+    ).start_all()
+
+    def go_wrong():
+        process(world, "worker 1").flips_bits = True
+
+    after_step(world, from_step, go_wrong) if from_step else world.at(1e-9, go_wrong)
+    world.run()
+    assert outcome(world.folder) == outcome(run_alone(world.training))
+    (fault,) = world.folder.faults
+    assert fault.startswith(f"worker 1 on {HOST} computes wrongly")
+    # Only the first piece of work is sure to be audited, unless all are.
+    clean = int(re.search(r"nothing after step (\d+) counts", fault)[1])
+    first_work = 3 if mode == "local" else 1
+    assert clean >= from_step if share == 1 else clean <= first_work
+
+
+def test_two_workers_that_differ_stop_the_run():
+    world = World(long_job(audit=0.1), Layout(2, 1)).start_all()
+    after_step(world, 3, lambda: setattr(process(world, "worker 1"), "flips_bits", True))
+    with pytest.raises(RunError, match=r"step 1\d: .*no third worker.*from step 2 on"):
+        world.run()
+
+
+def test_a_wrong_worker_that_holds_a_shard_fails_the_run():
+    world = World(long_job(audit=1), Layout(3, 0)).start_all()
+    after_step(world, 7, lambda: setattr(process(world, "worker 2"), "flips_bits", True))
+    with pytest.raises(RunError, match=r"worker 2 .* computes wrongly.*from step 1 on"):
+        world.run()
+    assert not world.folder.checkpoints
+
+
+def test_the_share_that_is_audited_is_computed_twice():
+    world = World(long_job(audit=0.25), Layout(2, 1)).start_all()
+    world.run()
+    plain = run_alone(long_job()).metrics
+    done, needed = (sum(sum(x["grains"]) for x in each) for each in (world.folder.metrics, plain))
+    assert done / needed == pytest.approx(1.25, abs=0.08)
