@@ -13,7 +13,7 @@ from singa_py.launch.ending import Failure, announce, describe
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.order import Network, Order
 from singa_py.launch.traces import names_folder
-from singa_py.launch.train import cluster_overrides, run, serve, work
+from singa_py.launch.train import cluster_overrides, run_as_command, serve, work
 
 _EXAMPLE_JOB = Path(singa_py.__file__).parent / "configs" / "digits.toml"
 
@@ -92,7 +92,7 @@ def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: 
     """
     order, mpirun = _order(**flags)._replace(after_fault=after_fault), find_mpirun()
     network = None if bind is None and key is None else Network(bind, key_file=key)
-    return conclude(lambda: run(order, mpirun, network), mpirun, after_fault is not None)
+    return conclude(lambda: run_as_command(order, mpirun, network), mpirun, after_fault is not None)
 
 
 @_commands.command("mpirun")

@@ -1,5 +1,7 @@
 """Runs a job, or a command's part in one: in this process, in children, or as an MPI rank."""
 
+import gc
+import importlib
 from pathlib import Path
 
 from singa_py.errors import JobError, RunError
@@ -17,6 +19,19 @@ def run(order: Order, mpirun: Mpirun | None, network: Network | None = None) -> 
     if mpirun and network:
         raise JobError("--bind and --key are for ZeroMQ, and these are MPI ranks. Leave them out.")
     return _supervise_mpi_rank(order, mpirun) if mpirun else _run_on_this_machine(order, network)
+
+
+def run_as_command(order: Order, mpirun: Mpirun | None, network: Network | None) -> int | Failure:
+    """`run` in a process of our own, whose garbage collector we may keep away from the modules.
+
+    It would spend 0.2 s on numba's, mostly at exit. A user's code loads later, and ends as usual.
+    """
+    if not mpirun:
+        gc.disable()
+        importlib.import_module("singa_py.job")
+        gc.freeze()
+        gc.enable()
+    return run(order, mpirun, network)
 
 
 def serve(order: Order, network: Network) -> int | Failure:
