@@ -26,6 +26,8 @@ from singa_py.server.protocol import (
     ForWorker,
     Header,
     Hello,
+    Order,
+    Parameters,
     Post,
     Pulse,
     Refusal,
@@ -136,9 +138,13 @@ class Member:
             return
         elif isinstance(body, ForWorker):
             if self._worker:
+                if isinstance(body, Parameters):
+                    self.step = max(self.step, body.task.work.version)
                 self._stopwatch.enter("communication")
                 self._worker.handle(sender, body, arrays)
         elif self._shard and (not number or self._link.accepts(number)):
+            if isinstance(body, Order) and body.commit:
+                self.step = body.commit.version
             self._stopwatch.enter("update")
             self._shard.handle(sender, body, arrays)
 
