@@ -44,6 +44,14 @@ class Child:
                 self.beat, self.first_step = beat, self.first_step or beat.step
         return values is not None
 
+    def is_frozen(self, patience: float) -> bool:
+        """Silence proves nothing while it starts: MPI or a reader may hold the interpreter."""
+        if self.silent_seconds <= patience or self.beat.frozen_after is not None:
+            return self.silent_seconds > patience
+        import psutil
+
+        return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+
     def send_signal(self, number: signal.Signals) -> None:
         if self._status is None:
             os.kill(self.pid, number)

@@ -24,7 +24,7 @@ class Beat(NamedTuple):
     name: str | None = None
     step: int = 0
     frozen_after: float | None = None
-    """None while the child starts, when long calls into libraries may hold its beats up."""
+    """None while the child starts."""
     signalled: bool = False
     """A stop signal has come that the child has not passed on to the job."""
     ending: Ending | None = None

@@ -1,5 +1,6 @@
 """The program of a supervised child: join the others, play one part, report how it ends."""
 
+import math
 import os
 import signal
 from pathlib import Path
@@ -111,7 +112,12 @@ class _Rank:
                 prepare(job, load), self._task, channel, lambda host: self._attach(host, job)
             )
         except Dropped as error:
-            self._fail(describe(error), "dropped")
+            if not self._world or channel is None:
+                self._fail(describe(error), "dropped")
+            # A rank cannot leave without ending the others, so it waits for their end.
+            say(f"{self._lifeline.name}: {error}")
+            channel.close(math.inf)
+            return 0
         except (Ended, PeerFailed) as error:
             if self._mpirun:
                 self._mpirun.defer()

@@ -14,7 +14,6 @@ from singa_py.launch.lifeline import BEAT_SECONDS
 from singa_py.launch.order import Task
 from singa_py.launch.restarts import Restarts, stopped_unsaved
 
-_SLOWEST_START_SECONDS = 60.0
 _LINGER_SECONDS = 3.0
 _LEFT = Failure(STOPPED, "left the job on a signal. The job goes on.")
 
@@ -45,7 +44,7 @@ class Supervisor:
         self._pids: list[int] = []
         self._is_stopping = self._has_trained = False
         self._outcome: int | Failure | None = None  # once a child has seen the run end
-        self._frozen_after = 0.0
+        self._frozen_after = 20.0  # until a child has read the job
 
     def __enter__(self) -> Self:
         stop_gently(self._stop)
@@ -114,6 +113,8 @@ class Supervisor:
         self._frozen_after = beat.frozen_after or self._frozen_after
         if beat.ending == "done":
             self._outcome = beat.status
+            if beat.status == STOPPED and not self._is_stopping:
+                self._stop()  # It may have given up on telling an absent coordinator.
         elif beat.ending == "told":
             # If the one who met the error is ours too, its own report follows.
             told = Failure(beat.status, f"the job failed{_after(child)}: {beat.message}")
@@ -146,8 +147,8 @@ class Supervisor:
         return None
 
     def _check_life(self, place: Place, child: Child, is_gone: bool) -> Failure | None:
-        patience = child.beat.frozen_after or max(self._frozen_after, _SLOWEST_START_SECONDS)
-        if not is_gone and child.silent_seconds <= patience:
+        patience = self._frozen_after
+        if not is_gone and not child.is_frozen(patience):
             return None
         status = self._children.pop(place).end()
         when = _after(child) or " before its first step"

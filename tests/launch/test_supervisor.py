@@ -10,7 +10,7 @@ from singa_py.launch.order import Order, Task
 from singa_py.launch.restarts import RESUMES, Restarts
 from tests.launch.scripted import play
 
-WAITS = "reach(1)"
+WAITS = ""
 
 
 @pytest.fixture
@@ -76,6 +76,12 @@ def test_a_slow_start_and_a_long_computation_are_no_freeze(watch):
         server="reach(1, frozen_after=1); time.sleep(2.5); end('done', 0)", worker=start
     )
     assert outcome == (0, [])
+
+
+def test_a_process_that_is_stopped_as_it_starts_is_replaced(watch):
+    server = "reach(1, frozen_after=1); until(lambda: host.deaths); end('done', 0)"
+    outcome, [notice] = watch(server=server, worker="life == 1 and die(signal.SIGSTOP)")
+    assert outcome == 0 and notice.startswith("worker froze before its first step")
 
 
 def test_an_error_is_not_retried_and_outranks_what_others_were_told(watch, tmp_path):

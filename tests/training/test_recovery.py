@@ -91,6 +91,18 @@ def test_an_exception_in_the_model_is_not_retried(mpi, paced):
     assert_lines(lines, r".*worker 0 \(rank 1\) after step \d+: .*ValueError: the model is broken")
 
 
+def test_a_rank_that_an_audit_drops_does_not_end_the_others(paced, undisturbed):
+    with mpirun(paced, 4, "--servers=1", "--set=cluster.audit=1") as run:
+        run.until_checkpoint()
+        paced.mislead(run.pids["worker 1"])
+        run.until(lambda: len(run.pids) == 3)
+        paced.hurry()
+        status, notices = run.finish()
+    assert status == 0
+    assert_lines(notices, r"worker 1 \(rank 2\): .*computes wrongly")
+    assert_same_bits(run, undisturbed)
+
+
 def test_mpirun_starts_the_ranks_again(paced, undisturbed):
     with mpirun(paced, 2, QUICK_TO_JUDGE) as run:
         run.until_further()
