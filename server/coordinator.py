@@ -124,7 +124,7 @@ class Coordinator:
 
     def report_death(self, lineage: str, cause: str) -> None:
         """The launcher has told the user already."""
-        self._recorder.log_fault(self._membership.step, cause)
+        self._recorder.log_fault(self.step if self._has_begun else None, cause)
         self._is_first_meeting = False
         if (entry := self._roster.with_lineage(lineage)) is not None:
             self._membership.drop(entry, "died")

@@ -87,8 +87,8 @@ class Recorder:
             {"step": step, "steps": self._training.steps, "state": state, "processes": processes}
         )
 
-    def log_fault(self, steps_done: int, text: str) -> None:
-        self._folder.log_fault(steps_done + 1, text)
+    def log_fault(self, steps_done: int | None, text: str) -> None:
+        self._folder.log_fault(None if steps_done is None else steps_done + 1, text)
 
     def tell_fault(self, steps_done: int, text: str) -> None:
         self.log_fault(steps_done, text)

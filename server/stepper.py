@@ -122,4 +122,4 @@ class Stepper:
 
 def _floats_at(address: int, count: int) -> np.ndarray:
     """A view that does not keep the memory alive, so that a kept program holds no gradient."""
-    return np.frombuffer((ctypes.c_float * count).from_address(address), np.float32)
+    return np.frombuffer(memoryview((ctypes.c_float * count).from_address(address)), np.float32)

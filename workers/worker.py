@@ -93,8 +93,8 @@ class Worker:
         return self._tasks[task.number]
 
     def _ask(self, split: str, step: int | None, run: Span, version: int) -> Pulled | None:
-        bench = self._bench
-        return bench.pulls and bench.pulls.ask(bench.nodes.rows_needed(split, step, run), version)
+        nodes, pulls = self._bench.nodes, self._bench.pulls
+        return pulls.ask(nodes.rows_needed(split, step, run), version) if pulls else None
 
     def _ask_ahead(self, task: Task) -> None:
         """For the same grains of the next step. In other modes the tasks themselves come early."""
@@ -133,7 +133,9 @@ class Worker:
         def tally_of(node: Span) -> Script[np.ndarray]:
             if bench.pulls and node.size > max(1, _EXAMPLES_A_PULL // self._training.grain):
                 left, right = node.halves()
-                return (yield from tally_of(left)) + (yield from tally_of(right))
+                tally = yield from tally_of(left)
+                tally += yield from tally_of(right)
+                return tally
             yield from reading.install(self._ask(split, None, node, work.version))
             tally = yield from with_rows(partial(bench.nodes.evaluate, split, node), reading.fetch)
             yield True
