@@ -2,13 +2,13 @@
 
 import hashlib
 import json
+import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from singa_py.errors import JobError
@@ -17,10 +17,15 @@ from singa_py.run.version import FORMAT, refuse_newer_format
 # Not plain "format", which other libraries read as the name of a framework.
 FORMAT_KEY = "singa_py_format"
 DTYPES = {"F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "BOOL"}
+_STRETCH = 1 << 22
 
 
 class Malformed(Exception):
     """A file's content cannot be used; the message says why."""
+
+
+class _Mapping(mmap.mmap):
+    """Of a file that is only read, so that its pages can be let go at any time."""
 
 
 def digest(tensors: Mapping[str, np.ndarray]) -> str:
@@ -29,13 +34,42 @@ def digest(tensors: Mapping[str, np.ndarray]) -> str:
     for name in sorted(tensors):
         tensor = _as_stored(tensors[name])
         hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
-        hasher.update(tensor.data)
+        for part in stretches(tensor):
+            hasher.update(part.data)
     return hasher.hexdigest()
 
 
-def encode(tensors: Mapping[str, np.ndarray], **metadata: str) -> bytes:
-    stored = {name: _as_stored(tensor) for name, tensor in tensors.items()}
-    return safetensors.numpy.save(stored, {FORMAT_KEY: str(FORMAT), **metadata})
+def stretches(tensor: np.ndarray) -> Iterator[np.ndarray]:
+    """Its values in order. Those of `read_tensors` leave memory again, a stretch at a time."""
+    flat = tensor.reshape(-1)
+    mapping = getattr(flat.base, "base", None)  # a view's base is the first array of its chain
+    for start in range(0, len(flat), _STRETCH):
+        yield flat[start : start + _STRETCH]
+        if isinstance(mapping, _Mapping):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def encode(tensors: Mapping[str, np.ndarray], **metadata: str) -> list[bytes | memoryview]:
+    """A safetensors file in pieces, which are the tensors' own memory.
+
+    The library's writer would copy them all, and hold the GIL while it did.
+    """
+    header: dict[str, object] = {"__metadata__": {FORMAT_KEY: str(FORMAT), **metadata}}
+    pieces: list[bytes | memoryview] = []
+    end = 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # keeps aligned
+        tensor = _as_stored(tensors[name])
+        kind, bits = tensor.dtype.kind.upper(), 8 * tensor.itemsize
+        start, end = end, end + tensor.nbytes
+        header[name] = {
+            "dtype": "BOOL" if kind == "B" else f"{kind}{bits}",
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
+        pieces.append(tensor.reshape(-1).view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little") + text, *pieces]
 
 
 def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -43,21 +77,21 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     with _open(path) as file:
         names = file.keys()
         for name in names:
-            if (dtype := file.get_slice(name).get_dtype()) not in DTYPES:
-                raise Malformed(f"tensor {name!r} has the unsupported dtype {dtype}")
+            _dtype(name, file.get_slice(name).get_dtype())
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
 
 
-def check_format(path: Path) -> None:
-    """Refuse a file of a newer format, from its header alone. A missing or broken one passes."""
-    with suppress(FileNotFoundError, Malformed), _open(path):
-        pass
+def read_metadata(path: Path) -> dict[str, str]:
+    """From the header alone. A newer format is refused; a missing or broken file has none."""
+    with suppress(FileNotFoundError, Malformed), _open(path) as file:
+        return file.metadata() or {}
+    return {}
 
 
 def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
-    """The tensors of the file that `model.init_from` names."""
+    """The tensors of the file that `model.init_from` names, mapped and read-only."""
     try:
-        return load(Path(path))[0]
+        return _map(Path(path))
     except OSError as error:
         raise JobError(
             f"model.init_from: cannot read {path}: {error.strerror or error}. "
@@ -70,8 +104,26 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
         ) from error
 
 
+def _map(path: Path) -> dict[str, np.ndarray]:
+    # The library checks the header against the file, but gives only copies of the tensors.
+    with _open(path), path.open("rb") as file:
+        mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = 8 + int.from_bytes(mapping[:8], "little")
+    tensors = {}
+    for name, entry in json.loads(mapping[8:start]).items():
+        if name != "__metadata__":
+            dtype, offset = _dtype(name, entry["dtype"]), start + entry["data_offsets"][0]
+            tensors[name] = np.ndarray(entry["shape"], dtype, mapping, offset)
+    return tensors
+
+
+def _dtype(name: str, stored: str) -> np.dtype[Any]:
+    if stored not in DTYPES:
+        raise Malformed(f"tensor {name!r} has the unsupported dtype {stored}")
+    return np.dtype("?" if stored == "BOOL" else f"<{stored[0].lower()}{int(stored[1:]) // 8}")
+
+
 def _as_stored(tensor: np.ndarray) -> np.ndarray:
-    # safetensors ignores strides, so it would save a transposed array's values out of order.
     return np.asarray(tensor, dtype=tensor.dtype.newbyteorder("<"), order="C")
 
 

@@ -1,0 +1,106 @@
+"""Where the records of two runs part. They can show a difference, but never prove equality."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.run import metrics, trail
+from singa_py.run.stretches import side_by_side
+from singa_py.run.tensors import Malformed
+
+_MOST_NAMED = 4
+_FIELDS = {"batch": "batch", "group": "group", "version": "version read", "rate": "rate"}
+
+
+class Parting(NamedTuple):
+    lines: list[str]
+    is_found: bool
+
+
+class _Found(NamedTuple):
+    first: int
+    last: int
+    how: str
+
+
+def some_of(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def find_parting(
+    trails: Sequence[Path], logs: Sequence[Path], by_rounds: bool, after_step: int = 0
+) -> Parting:
+    """What two trails say of the later steps, and two logs of metrics where the trails cannot.
+
+    In mode "local" a record stands for a round: the steps since the version that it read.
+    """
+    agreed, found = _compare_trails(trails, by_rounds, after_step)
+    spans = some_of([_span(*steps) for steps in agreed])
+    lines = [f"The trails agree on steps {spans}."] if agreed else []
+    unknown = 1 + (agreed[0][1] if agreed and agreed[0][0] == after_step + 1 else after_step)
+    if found is None or found.first > unknown:
+        found = min(filter(None, [found, _compare_logs(logs, unknown)]), default=None)
+    if found is None:
+        return Parting(lines or ["No step is in the trails of both."], False)
+    place = ("step " if found.first == found.last else "the round of steps ") + _span(*found[:2])
+    if found.first <= unknown:
+        return Parting([*lines, f"The first recorded difference is at {place}: {found.how}."], True)
+    gap = f"Step {unknown:,} is not in both trails, so they may part earlier."
+    return Parting([*lines, f"They differ at {place}: {found.how}.", gap], True)
+
+
+def _span(first: int, last: int) -> str:
+    return f"{first:,} to {last:,}" if first < last else f"{last:,}"
+
+
+def _compare_trails(
+    paths: Sequence[Path], by_rounds: bool, after_step: int
+) -> tuple[list[list[int]], _Found | None]:
+    """The spans of steps that agree, and then the first record that does not."""
+    agreed: list[list[int]] = []
+    try:
+        names = [trail.read_names(path) or [] for path in paths]
+    except Malformed:
+        return agreed, None
+    shared = [name for name in names[0] if name in names[1]]
+    columns = [[own.index(name) for name in shared] for own in names]
+    for a, b in _shared_steps(paths, after_step):
+        marks = a["marks"][:, columns[0]] != b["marks"][:, columns[1]]
+        differs = marks.any(axis=1) | (a[list(_FIELDS)] != b[list(_FIELDS)])
+        at = int(differs.argmax()) if differs.any() else len(a)
+        firsts = a["version"].astype(np.int64) + 1 if by_rounds else a["step"]
+        for first, last in zip(firsts[:at].tolist(), a["step"][:at].tolist(), strict=True):
+            if not agreed or agreed[-1][1] + 1 != first:
+                agreed.append([first, last])
+            agreed[-1][1] = last
+        if at < len(a):
+            ways = [
+                f"the {word} is {a[at][field]} against {b[at][field]}"
+                for field, word in _FIELDS.items()
+                if a[at][field] != b[at][field]
+            ]
+            if tensors := [shared[i] for i in np.flatnonzero(marks[at])]:
+                ways.append(f"the gradient of {some_of(tensors)}")
+            return agreed, _Found(int(firsts[at]), int(a["step"][at]), "; ".join(ways))
+    return agreed, None
+
+
+def _shared_steps(
+    paths: Sequence[Path], after_step: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for a, b in side_by_side([trail.read(path) for path in paths]):
+        steps, ours, theirs = np.intersect1d(a.ids, b.ids, return_indices=True)
+        if (later := steps > after_step).any():
+            yield a.values[ours[later]], b.values[theirs[later]]
+
+
+def _compare_logs(paths: Sequence[Path], first_step: int) -> _Found | None:
+    """The norm is of one step, unlike the loss, so it does not depend on how often a run logs."""
+    ours, theirs = ({line.step: line.gradient_norm for line in metrics.read(p)} for p in paths)
+    for step in sorted(ours.keys() & theirs.keys()):
+        if step >= first_step and ours[step] != theirs[step]:
+            return _Found(step, step, f"the gradient's norm is {ours[step]} against {theirs[step]}")
+    return None
