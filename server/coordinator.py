@@ -28,6 +28,7 @@ from singa_py.server.protocol import (
 from singa_py.server.recorder import Recorder
 from singa_py.server.roster import Entry
 from singa_py.server.session import Session
+from singa_py.server.shortcut import Shortcut
 from singa_py.server.snapshots import Start
 from singa_py.server.vault import Waiting
 
@@ -78,11 +79,16 @@ class Coordinator:
         self._is_first_meeting = True  # after a fault, some workers may be gone for good
         self._clean_until: int | None = None  # the step that an audit has sent the run back to
         self._script = self._run()
+        self.shortcut: Shortcut | None = None
         self.pulse = self._membership.pulse
 
     @property
     def step(self) -> int:
         return self._membership.step
+
+    @property
+    def can_go_on(self) -> bool:
+        return self._session is not None and self._session.can_go_on
 
     def handle(
         self, sender: Peer, header: Header, arrays: tuple[np.ndarray, ...], now: float
@@ -103,7 +109,7 @@ class Coordinator:
         elif entry.link.accepts(number) and self._session is not None:
             self._session.now = now
             self._session.handle(sender, body, arrays)
-        self._proceed()
+        self.proceed()
 
     def tick(self, now: float) -> None:
         if self._has_ended:
@@ -114,7 +120,7 @@ class Coordinator:
             entry = next(entry for entry in self._roster.shards if entry.link.has_lost)
             self.fault(f"the connection to {entry} broke")
             self._set_back(f"the connection to {entry} broke")
-        self._proceed()
+        self.proceed()
         if self._session is not None and not self._has_ended:
             self._session.watch()
         self._recorder.check_saves()
@@ -148,12 +154,15 @@ class Coordinator:
             self._session.dealer.lose(entry)
 
     def _take_beat(self, sender: Peer, epoch: int, beat: Beat) -> None:
-        self._is_interrupted |= beat.asks_to_stop and sender in self._roster.entries
+        if beat.asks_to_stop and sender in self._roster.entries:
+            self._is_interrupted = True
+            if self._session is not None:
+                self._session.stop()
         entry = self._membership.hear(sender, epoch, beat, self._now)
         if entry is not None and self._session is not None and not beat.has_computed:
             self._session.dealer.rests(entry)
 
-    def _proceed(self) -> None:
+    def proceed(self) -> None:
         if self._session is not None:
             self._session.now = self._now
         try:
@@ -213,6 +222,7 @@ class Coordinator:
         cuts = section_cuts(training.model.declarations, self._section_floats)
         parts = cut_parameters(training.model.declarations, len(roster.shards), cuts)
         self._membership.begin_epoch(start.frozen, self._section_floats, self._now)
+        stop_at = training.steps if self._lead.stop_at is None else self._lead.stop_at
         self._session = session = Session(
             training,
             start,
@@ -221,7 +231,7 @@ class Coordinator:
             roster,
             recorder,
             self._trust,
-            self._must_stop,
+            -1 if self._is_interrupted else stop_at,
         )
         # The first deal should be even, so it waits for every worker that is alive.
         while not all(
@@ -230,7 +240,7 @@ class Coordinator:
             yield
         yield from session.vault.load(start)
         del start
-        finished = yield from session.run()
+        finished = yield from session.run(self.shortcut)
         if not finished:
             recorder.stop()
         self.end(finished)
@@ -252,10 +262,6 @@ class Coordinator:
                 notice_at = math.inf
             yield
         return True
-
-    def _must_stop(self, version: int) -> bool:
-        stop_at = self._lead.stop_at
-        return self._is_interrupted or (stop_at is not None and version >= stop_at)
 
     def _mode(self, start: Start) -> InTurn:
         training = self._training

@@ -43,6 +43,10 @@ class Dealt:
     is_replaced: bool = False
 
 
+def busy_seconds(effort: Effort) -> float:
+    return effort.seconds["compute"] + effort.seconds["input"]
+
+
 class Dealer:
     def __init__(self, training: Training, roster: Roster) -> None:
         self._training, self._roster = training, roster
@@ -83,7 +87,7 @@ class Dealer:
         if dealt is None or effort.node not in dealt.nodes_left:
             return False
         dealt.nodes_left.remove(effort.node)
-        dealt.seconds += effort.seconds["compute"] + effort.seconds["input"]
+        dealt.seconds += busy_seconds(effort)
         dealt.grains += effort.grains
         if not dealt.nodes_left:
             self._release(dealt)

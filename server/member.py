@@ -36,6 +36,7 @@ from singa_py.server.protocol import (
 )
 from singa_py.server.roster import identity_of
 from singa_py.server.shard import Shard
+from singa_py.server.shortcut import Shortcut
 from singa_py.server.store import Store
 from singa_py.workers.bench import Bench
 from singa_py.workers.nodes import Nodes
@@ -150,10 +151,15 @@ class Member:
 
     @property
     def has_tasks(self) -> bool:
+        if self.coordinator and self.coordinator.can_go_on:
+            return True
         return self._worker is not None and self._worker.has_tasks
 
     def advance(self, now: float) -> bool:
         """Compute a little, if there is anything to compute."""
+        if self.coordinator and self.coordinator.can_go_on:
+            self.coordinator.proceed()
+            return True
         if self._worker is None:
             return False
         self._stopwatch.enter("communication")
@@ -240,4 +246,6 @@ class Member:
                 pulls,
             )
             self._worker = Worker(bench, parts, cuts)
+            if self.coordinator and self._holds_tables:
+                self.coordinator.shortcut = Shortcut(bench, store)
         self.beat()

@@ -191,7 +191,7 @@ class Best(_Header, frozen=True):
 
 
 class State(_Header, frozen=True):
-    """Shard to coordinator, in answer to Load, Keep or Fetch. A slab for each plane."""
+    """Shard to coordinator, in answer to Load, Keep, Fetch or Best. A slab for each plane."""
 
     planes: list[str]
 

@@ -1,7 +1,6 @@
 """The coordinator's link to the run folder and the terminal, and the rules for what is due when."""
 
 import contextlib
-import itertools
 import math
 import time
 from collections import Counter, defaultdict
@@ -62,7 +61,15 @@ class Recorder:
         )
         declared = training.model.declarations
         folder.name_tensors(list(declared.of_kind("dense", "sparse")))
-        self._blocks = [ceil_div(x.size, BLOCK) for x in declared.of_kind("dense").values()]
+        blocks = [ceil_div(x.size, BLOCK) for x in declared.of_kind("dense").values()]
+        self._first_blocks = np.cumsum([0, *blocks])[:-1]
+        train = training.job.train
+        self._held_out, self._eval_every = (
+            [x for x in training.data if x != "train"],
+            train.eval_every,
+        )
+        if "validation" in self._held_out and not (train.eval_every or train.early_stopping):
+            self._eval_every = training.batches.per_epoch
 
     def introduce(self, roster: Roster) -> None:
         self.list_processes(roster)
@@ -132,31 +139,31 @@ class Recorder:
         rate: float,
         tally: np.ndarray,
         norm: float,
-        squares: np.ndarray,
-        table_blocks: list[int],
+        squares: list[np.ndarray],
     ) -> None:
-        """`squares` are those of the gradient's blocks. Their bits give each tensor a mark."""
+        """`squares` are of the blocks: dense, then by table. Their bits give a tensor its mark."""
         training, self._numerics = self._training, NUMERICS
         self._latest = {"lr": rate, "gradient_norm": norm}
-        ends = list(itertools.accumulate(self._blocks + table_blocks, initial=0))
-        totals = np.zeros(len(squares) + 1, np.int64)
-        squares.view(np.int64).cumsum(out=totals[1:])
-        at_ends = totals[ends]
-        self._folder.record_step(
-            step, work.step, work.group, work.version, rate, at_ends[1:] - at_ends[:-1]
-        )
+        marks = np.add.reduceat(squares[0].view(np.int64), self._first_blocks)
+        if len(squares) > 1:
+            marks = np.append(marks, [table.view(np.int64).sum() for table in squares[1:]])
+        self._folder.record_step(step, work.step, work.group, work.version, rate, marks)
         examples = sum(map(training.batches.size, steps_of(training, work)))
-        self._display.advance(step, examples, tally[0] / training.model.tallies.weight(tally))
+        self._display.advance(step, examples, tally.item(0) / training.model.tallies.weight(tally))
+
+    def next_due(self, step: int) -> int:
+        """The next step after which something may be due, but for a checkpoint by time."""
+        training, train = self._training, self._training.job.train
+        judged = train.early_stopping and (train.early_stopping.every or training.batches.per_epoch)
+        intervals = train.log_every or _LOG_EVERY, self._eval_every, train.checkpoint_every, judged
+        return min(training.steps, *(step + every - step % every for every in intervals if every))
 
     def splits_due(self, before: int, step: int) -> list[str]:
         """All held-out sets at the end. Before it, the validation set, or the test set if asked."""
-        training, every = self._training, self._training.job.train.eval_every
-        held_out = [split for split in training.data if split != "train"]
-        if step == training.steps:
-            return held_out
-        if every is None and "validation" in held_out and not training.job.train.early_stopping:
-            every = training.batches.per_epoch
-        return held_out[:1] if every and passes(before, step, every) else []
+        if step == self._training.steps:
+            return self._held_out
+        every = self._eval_every
+        return self._held_out[:1] if every and passes(before, step, every) else []
 
     def log_if_due(
         self, before: int, step: int, history: History, tallies: Mapping[str, np.ndarray]

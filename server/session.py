@@ -5,7 +5,6 @@ bottom and still has no socket or clock.
 """
 
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,12 +12,11 @@ from singa_py.comm import Peer
 from singa_py.job import Training
 from singa_py.kernels.program import ceil_div
 from singa_py.server.audit import Auditor, Trust
-from singa_py.server.dealer import Dealer, Dealt
+from singa_py.server.dealer import Dealer, Dealt, busy_seconds
 from singa_py.server.modes import InTurn, is_round, server_updater, steps_of
 from singa_py.server.partition import Part
 from singa_py.server.protocol import (
     Audit,
-    Best,
     Commit,
     Done,
     FromShard,
@@ -30,6 +28,7 @@ from singa_py.server.protocol import (
 )
 from singa_py.server.recorder import Recorder, passes
 from singa_py.server.roster import Roster
+from singa_py.server.shortcut import Shortcut
 from singa_py.server.snapshots import Start
 from singa_py.server.stepper import must_skip, norm_of, require_finite
 from singa_py.server.vault import Vault, Waiting
@@ -51,10 +50,16 @@ class Session:
         roster: Roster,
         recorder: Recorder,
         trust: Trust,
-        must_stop: Callable[[int], bool],
+        stop_at: int,
     ) -> None:
         self._training, self._mode, self._roster = training, mode, roster
-        self._recorder, self._must_stop = recorder, must_stop
+        self._recorder, self._stop_at, self._updater = (
+            recorder,
+            stop_at,
+            server_updater(training.job),
+        )
+        self.can_go_on = False
+        """Whether it waits for nothing but to be resumed."""
         self.version, self._history, self.now = start.step, start.history, 0.0
         self._shards = {entry.peer: shard for shard, entry in enumerate(roster.shards)}
         self.vault = Vault(training, parts, [x.link for x in roster.shards], recorder, start.frozen)
@@ -93,13 +98,16 @@ class Session:
     def watch(self) -> None:
         self._order(self.dealer.watch(self.now))
 
-    def run(self) -> Waiting[bool]:
+    def stop(self) -> None:
+        self._stop_at = -1
+
+    def run(self, shortcut: Shortcut | None) -> Waiting[bool]:
         """Returns whether the run is finished, and not just stopped."""
         recorder, scores = self._recorder, _Scores()
         try:
-            while not self._is_over and not self._must_stop(self.version):
+            while not self._is_over and not self._must_stop:
                 before = self.version
-                yield from self._train()
+                yield from self._train_alone(shortcut) if shortcut else self._train()
                 if self.version == before:
                     break
                 scores = yield from self._evaluate_each(recorder.splits_due(before, self.version))
@@ -116,6 +124,10 @@ class Session:
         except _Deserted:
             return False
         return True
+
+    @property
+    def _must_stop(self) -> bool:
+        return self.version >= self._stop_at
 
     @property
     def _is_over(self) -> bool:
@@ -155,31 +167,46 @@ class Session:
             under_way.append(self._open(step, group, version, mode.leaves(step), None))
         while not (work := mode.choose(self.version, under_way, self._proceed())):
             yield
-            if self._must_stop(self.version):
+            if self._must_stop:
                 return
         under_way.remove(work)
-        self._count(work, self._close(work))
+        self._commit = self._count(work, self._close(work))
 
-    def _count(self, work: Work, reports: list[tuple[np.ndarray, ...]]) -> None:
-        training, steps = self._training, steps_of(self._training, work)
-        version, tally = self.version + len(steps), reports[0][0]
-        regions = [[arrays[region] for arrays in reports] for region in range(1, len(reports[0]))]
-        squares = np.concatenate([blocks for region in regions for blocks in region])
-        norm = norm_of(squares)
-        is_skipped = must_skip(training.job, version, tally[0], norm)
-        updater, own = training.job.updater, server_updater(training.job)
-        rate = updater.schedule.rate(updater.lr, version - 1, training.steps)
-        own_rate = own.lr if is_round(training.job, work) else rate
-        keep_from = self._mode.keep_from(version, self._under_way)
-        clip = own.clip_factor(norm)
-        self._commit = Commit(work.number, version, clip, own_rate, keep_from, is_skipped)
-        self.version, history = version, self._history
-        if is_skipped:
+    def _train_alone(self, shortcut: Shortcut) -> Waiting[None]:
+        """Steps up to the next that has something due, after the shard has done as it was told."""
+        while self.vault.is_busy:
+            yield
+        self.can_go_on = True
+        yield
+        self.can_go_on = False
+        stop = min(self._recorder.next_due(self.version), self._stop_at)
+        for step in shortcut.spell(self.version, stop):
+            work = Work(0, step, 0, step, self._mode.leaves(step))
+            shortcut.commit(self._count(work, [shortcut.report(work)]))
+        self._recorder.count_effort(effort := shortcut.effort())
+        self._roster.workers[0].pace.measure(busy_seconds(effort) / effort.grains)
+
+    def _count(self, work: Work, reports: list[tuple[np.ndarray, ...]]) -> Commit:
+        training, job, history = self._training, self._training.job, self._history
+        version = self.version = self.version + len(steps_of(training, work))
+        tally, *regions = reports[0]
+        if len(reports) > 1:
+            regions = [np.concatenate(each) for each in list(zip(*reports, strict=True))[1:]]
+        norm = norm_of(regions)
+        if is_skipped := must_skip(job, version, tally[0], norm):
             self._recorder.tell_skipped(version - 1)
             tally = np.zeros_like(tally)
+        rate = job.updater.schedule.rate(job.updater.lr, version - 1, training.steps)
         history.unlogged = tally if history.unlogged is None else history.unlogged + tally
-        sizes = [sum(map(len, region)) for region in regions[1:]]
-        self._recorder.count_step(work, version, rate, tally, norm, squares, sizes)
+        self._recorder.count_step(work, version, rate, tally, norm, regions)
+        return Commit(
+            work.number,
+            version,
+            self._updater.clip_factor(norm),
+            self._updater.lr if is_round(job, work) else rate,
+            self._mode.keep_from(version, self._under_way),
+            is_skipped,
+        )
 
     def _evaluate_each(self, splits: list[str]) -> Waiting[_Scores]:
         scores = {}
@@ -193,7 +220,7 @@ class Session:
         work = self._open(self.version, 0, self.version, leaves, split)
         while work not in self._proceed():
             yield
-            if self._must_stop(self.version) and all(x.is_silent for x in self._roster.workers):
+            if self._stop_at < 0 and all(x.is_silent for x in self._roster.workers):
                 raise _Deserted
         ((tally,),) = self._close(work)
         require_finite(self.version, f"the loss on the {split} set", tally[0])
@@ -211,7 +238,7 @@ class Session:
             score = training.model.tallies.metrics(scores["validation"])[rule.metric]
             history.standing = rule.judge(history.standing, step, score)
             if history.standing.step == step:
-                self.vault.tell_all(Best(restore=False))
+                self.vault.copy_best(restore=False)
 
     def _save(self) -> None:
         self._order([])
@@ -224,7 +251,7 @@ class Session:
             self.dealer.close(work, self.now)
         kept = self._history.standing.step or self.version
         if kept != self.version:
-            self.vault.tell_all(Best(restore=True))
+            self.vault.copy_best(restore=True)
             scores = {}
         unscored = [split for split in self._training.data if split not in ("train", *scores)]
         scores = scores | (yield from self._evaluate_each(unscored))

@@ -100,6 +100,7 @@ class Shard:
                 self._tell(State([MODEL]), pack(store.chunk(chunk)))
             case Best(restore=restore):
                 store.copy_best(restore)
+                self._tell(State([]), ())
 
     def _begin(self, task: Task, oldest: int) -> None:
         work, part = task.work, self._part

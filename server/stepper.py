@@ -4,19 +4,23 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.errors import RunError
 from singa_py.job import Job
+from singa_py.kernels.compiler import address
 from singa_py.kernels.program import Program
 from singa_py.kernels.sparse import Rows
 from singa_py.kernels.update import NUMBERS, divide_and_square
 from singa_py.optim.updaters import Updater
 from singa_py.server.partition import Part, block_rows
+from singa_py.tree import tree_sum
 
 CURE = "Lower updater.lr, set updater.clip_norm, or scale the data, and use a new --out."
 _MOST_PROGRAMS = 256
+_FEW_BLOCKS = 48  # which Python adds sooner than NumPy
 
 
 @dataclass
@@ -41,13 +45,20 @@ def must_skip(job: Job, step: int, loss: float, norm: float) -> bool:
     return not (math.isfinite(loss) and math.isfinite(norm))
 
 
-def norm_of(squares: np.ndarray) -> float:
-    """From the blocks' sums of squares, added by the tree. A zero for a sibling changes nothing."""
-    level = np.zeros(1 << (len(squares) - 1).bit_length())
-    level[: len(squares)] = squares
-    while len(level) > 1:
-        level = level[::2] + level[1::2]
-    return math.sqrt(level[0])
+def norm_of(regions: Sequence[np.ndarray]) -> float:
+    """From the blocks' sums of squares, added by the tree."""
+    level = regions[0] if len(regions) == 1 else np.concatenate(regions)
+    while len(level) > _FEW_BLOCKS:
+        level = np.concatenate([level[:-1:2] + level[1::2], level[len(level) // 2 * 2 :]])
+    return math.sqrt(tree_sum(level.tolist() or [0.0]))
+
+
+class _Programs(NamedTuple):
+    """For a dense gradient at some addresses."""
+
+    update: Program
+    averages: dict[float, Program]
+    """By the divisor."""
 
 
 class Stepper:
@@ -61,25 +72,26 @@ class Stepper:
         for scales, piece in zip(self._scales, pieces if scaled else (), strict=False):
             scales[1:3] = piece.decay_scale, piece.lr_scale
         self._numbers = np.empty_like(self._scales)
-        self._programs: dict[tuple[int, ...], Program] = {}
+        self._squares = np.empty(sum(len(section.edges) - 1 for section in self._sections))
+        self._programs: dict[tuple[int, ...], _Programs] = {}
 
     def average(
         self, sections: Sequence[np.ndarray], tables: Sequence[Rows], weight: float
     ) -> list[np.ndarray]:
         """Divide a gradient in place. Returns its blocks' sums of squares: dense, then by table."""
-        program = Program()
-        dense = np.empty(sum(len(section.edges) - 1 for section in self._sections))
-        squares, start = [dense], 0
-        for section, values in zip(self._sections, sections, strict=True):
-            stop = start + len(section.edges) - 1
-            divide_and_square(program, dense[start:stop], values, section.edges, weight)
-            start = stop
+        averages = self._programs_for(sections).averages
+        if weight not in averages:
+            if len(averages) > 1:  # an epoch has two sizes of batch, but masks make any number
+                averages.popitem()
+            averages[weight] = self._dense_average(sections, weight)
+        averages[weight].run()
+        squares = [self._squares.copy()]
         for table, rows in zip(self._part.tables, tables, strict=True):
             blocks = rows.ids // block_rows(table.columns)
             edges = np.flatnonzero(np.diff(blocks, prepend=-1, append=-2)) * table.columns
             squares.append(np.empty(len(edges) - 1))
-            divide_and_square(program, squares[-1], rows.values, edges, weight)
-        program.run()
+            divide_and_square(program := Program(), squares[-1], rows.values, edges, weight)
+            program.run()
         return squares
 
     def update(
@@ -93,8 +105,8 @@ class Stepper:
         """Make update number `count`, from 1. The ids of `tables` are places in the planes."""
         updater = self._updater
         numbers = clip, updater.weight_decay, rate, *updater.coefficients(count)
-        np.multiply(self._scales[:, : len(numbers)], numbers, out=self._numbers[:, : len(numbers)])
-        self._dense_update(sections).run()
+        np.multiply(self._scales, numbers + (0.0,) * (NUMBERS - len(numbers)), self._numbers)
+        self._programs_for(sections).update.run()
         for index, rows in enumerate(tables):
             if len(rows.ids):
                 program, own = Program(), self._numbers[index - len(tables)]
@@ -103,23 +115,37 @@ class Stepper:
                 )
                 program.run()
 
-    def _dense_update(self, sections: Sequence[np.ndarray]) -> Program:
+    def _programs_for(self, sections: Sequence[np.ndarray]) -> _Programs:
         """A gradient usually lies where an earlier one did, and then the same calls serve."""
-        addresses = tuple(values.ctypes.data for values in sections)
+        addresses = tuple(map(address, sections))
         if addresses not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
                 self._programs.clear()
-            program = self._programs[addresses] = Program()
-            numbers, first = iter(self._numbers), self._part.dense.start
-            for section, address in zip(self._sections, addresses, strict=True):
-                for tensor in section.tensors:
-                    start, stop = tensor.elements.start, tensor.elements.stop
-                    own = [plane.dense[start - first : stop - first] for plane in self._planes]
-                    at = address + 4 * (start - section.elements.start)
-                    self._updater.rule(program, own, _floats_at(at, stop - start), next(numbers))
+            self._programs[addresses] = _Programs(self._dense_update(sections), {})
         return self._programs[addresses]
 
+    def _dense_average(self, sections: Sequence[np.ndarray], weight: float) -> Program:
+        program, start = Program(), 0
+        for section, values in zip(self._sections, map(_unowned, sections), strict=True):
+            own = self._squares[start : (start := start + len(section.edges) - 1)]
+            divide_and_square(program, own, values, section.edges, weight)
+        return program
 
-def _floats_at(address: int, count: int) -> np.ndarray:
+    def _dense_update(self, sections: Sequence[np.ndarray]) -> Program:
+        program, numbers = Program(), iter(self._numbers)
+        for section, values in zip(self._sections, map(_unowned, sections), strict=True):
+            for tensor in section.tensors:
+                own = [_within(p.dense, self._part.dense, tensor.elements) for p in self._planes]
+                gradient = _within(values, section.elements, tensor.elements)
+                self._updater.rule(program, own, gradient, next(numbers))
+        return program
+
+
+def _within(values: np.ndarray, place: slice, wanted: slice) -> np.ndarray:
+    return values[wanted.start - place.start : wanted.stop - place.start]
+
+
+def _unowned(values: np.ndarray) -> np.ndarray:
     """A view that does not keep the memory alive, so that a kept program holds no gradient."""
-    return np.frombuffer(memoryview((ctypes.c_float * count).from_address(address)), np.float32)
+    memory = (ctypes.c_float * len(values)).from_address(address(values))
+    return np.frombuffer(memoryview(memory), np.float32)

@@ -60,6 +60,10 @@ class Store:
         stepped = [self._planes[name] for name in (MODEL, *state_planes(job))]
         self.stepper = Stepper(part, stepped, server_updater(job), scaled=not self._is_local)
 
+    @property
+    def running(self) -> np.ndarray:
+        return self._running[MODEL]
+
     def has(self, version: int) -> bool:
         return version == self.version or version in self._past
 
@@ -85,14 +89,15 @@ class Store:
         if commit.keep_from <= self.version:
             overwritten = self._read(MODEL, [rows.ids for rows in mean.tables])
             self._past[self.version] = Slab(self._lasting(), running, overwritten)
-        for version in [version for version in self._past if version < commit.keep_from]:
-            del self._past[version]
+        while self._past and (oldest := next(iter(self._past))) < commit.keep_from:
+            del self._past[oldest]
         self.version, self._lasting_dense = commit.version, None
         if commit.is_skipped:
             return
-        placed = self._placed(mean.tables)
+        placed = self._placed(mean.tables) if mean.tables else []
         self.stepper.update(sections, placed, commit.clip, commit.rate, commit.version)
-        self._mark(placed, is_saved=False)
+        if placed:
+            self._mark(placed, is_saved=False)
         if running.size:
             tallies = self._training.model.tallies
             self._running[MODEL] = tallies.moved(running, mean.beside, self._is_local)

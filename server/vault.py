@@ -11,7 +11,7 @@ from singa_py.job import Training
 from singa_py.server.links import Link
 from singa_py.server.modes import MODEL, planes_of
 from singa_py.server.partition import Part, Slab, join, pack
-from singa_py.server.protocol import Fetch, Keep, Load, State, ToShard
+from singa_py.server.protocol import Best, Fetch, Keep, Load, State, ToShard
 from singa_py.server.recorder import Recorder
 from singa_py.server.snapshots import Planes, Start, to_checkpoint
 from singa_py.server.stepper import CURE
@@ -71,6 +71,10 @@ class Vault:
 
         self.tell_all(Keep())
         self._takers.append(write)
+
+    def copy_best(self, restore: bool) -> None:
+        self.tell_all(Best(restore))
+        self._takers.append(lambda _: None)
 
     def model(self) -> Waiting[dict[str, np.ndarray]]:
         declared, chunk = self._training.model.declarations, 0

@@ -42,7 +42,7 @@ class Group:
         training, (dense, tally, tables) = self._training, gradient
         updater, tallies = training.job.updater, training.model.tallies
         squares = self._stepper.average([dense], tables, tallies.weight(tally))
-        norm = norm_of(np.concatenate(squares))
+        norm = norm_of(squares)
         if must_skip(training.job, step + 1, tally[0], norm):
             self.skipped.append(step)
             return

@@ -7,8 +7,10 @@ import numpy as np
 from singa_py.kernels.program import ceil_div
 from singa_py.random import Stream
 
+_WINDOW = 2048  # places that are shuffled at once, as a call costs more than a small batch does
 
-@dataclass(frozen=True)
+
+@dataclass
 class Batches:
     """The batch of a step is a pure function of the seed and the step, counted from 0."""
 
@@ -16,9 +18,9 @@ class Batches:
     batch: int
     shuffle: Stream | None
 
-    @property
-    def per_epoch(self) -> int:
-        return ceil_div(self.examples, self.batch)
+    def __post_init__(self) -> None:
+        self.per_epoch = ceil_div(self.examples, self.batch)
+        self._window: tuple[tuple[int, int] | None, np.ndarray] = None, np.empty(0, np.int64)
 
     def size(self, step: int) -> int:
         """The last batch of an epoch may be short."""
@@ -30,4 +32,12 @@ class Batches:
         start, stop = number * self.batch + start, number * self.batch + stop
         if self.shuffle is None:
             return np.arange(start, stop)
-        return self.shuffle.permutation(self.examples, start, stop, step=epoch)
+        first = start - start % _WINDOW
+        if stop > first + 2 * _WINDOW:
+            return self.shuffle.permutation(self.examples, start, stop, step=epoch)
+        if self._window[0] != (epoch, first):
+            last = min(self.examples, first + 2 * _WINDOW)
+            order = self.shuffle.permutation(self.examples, first, last, step=epoch)
+            order.flags.writeable = False
+            self._window = (epoch, first), order
+        return self._window[1][start - first : stop - first]

@@ -113,7 +113,11 @@ class Feed:
 
     def _copied(self, column: np.ndarray, dtype: type) -> np.ndarray:
         buffer = aligned((self.rows, *column.shape[1:]), dtype)
-        self._keep_filled(lambda: np.copyto(buffer, column[self._chosen], "unsafe"))
+
+        def refill() -> None:
+            buffer[...] = column[self._chosen]
+
+        self._keep_filled(refill)
         return buffer
 
     def _scaled(self, column: np.ndarray, scaling: Scaling) -> np.ndarray:
