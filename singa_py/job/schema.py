@@ -218,7 +218,7 @@ class Train(_Table, frozen=True, kw_only=True):
     mode: Annotated[
         Mode,
         Meta(
-            description="How steps overlap; it changes the result. docs/cluster.md compares the "
+            description="How steps overlap; it changes the result. docs/modes.md defines the "
             "four."
         ),
     ] = "sync"
