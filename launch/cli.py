@@ -80,6 +80,9 @@ def _order_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **ke
     "--bind", metavar="ADDRESS", help="Listen here, so that other hosts' workers can join."
 )
 @_key
+@click.option(
+    "--profile", is_flag=True, help="Print the time by phase and op, and write a Chrome trace."
+)
 @click.option("--after-fault", hidden=True)
 @_overrides
 def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: Any) -> int:
@@ -90,6 +93,7 @@ def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: 
 
     Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
     """
+    flags["overrides"] += ("cluster.profile=true",) * flags.pop("profile")
     order, mpirun = _order(**flags)._replace(after_fault=after_fault), find_mpirun()
     network = None if bind is None and key is None else Network(bind, key_file=key)
     return conclude(lambda: run_as_command(order, mpirun, network), mpirun, after_fault is not None)

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from singa_py.columns import aligned
 from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.program import ceil_div
 from singa_py.kernels.threads import set_threads
 from singa_py.launch import cores
-from singa_py.launch.columns import aligned
 from singa_py.report.layers import tabulate_layers
 from singa_py.report.page import write_report
 from singa_py.workers.rehearsal import check_repeatable

@@ -11,6 +11,7 @@ from singa_py.kernels.threads import set_threads
 from singa_py.launch.ending import STOPPED, say
 from singa_py.launch.order import Task
 from singa_py.launch.progress import Progress
+from singa_py.machine import keep_freed_memory
 from singa_py.run import RunFolder
 from singa_py.server.coordinator import Lead
 from singa_py.server.host import Host
@@ -28,6 +29,7 @@ def run_process(
 ) -> int:
     """Play the task's part, or every part if there is no channel, and return the exit status."""
     set_threads(task.threads)
+    keep_freed_memory()
     order, lead = task.order, None
     with ExitStack() as held:
         if task.layout is not None:

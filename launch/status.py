@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from singa_py.launch.columns import aligned
+from singa_py.columns import aligned
 from singa_py.run import health, metrics
 from singa_py.run.folder import METRICS
 from singa_py.run.health import Fault, Process

@@ -23,6 +23,7 @@ from singa_py.server.protocol import (
     Header,
     Hello,
     Post,
+    Profiled,
     Refusal,
 )
 from singa_py.server.recorder import Recorder
@@ -106,6 +107,8 @@ class Coordinator:
             return
         elif isinstance(body, Failed):
             raise PeerFailed(Failed(body.status, f"{entry.name}: {body.message}"))
+        elif isinstance(body, Profiled):
+            self._recorder.profile.add(entry.name, body)
         elif entry.link.accepts(number) and self._session is not None:
             self._session.now = now
             self._session.handle(sender, body, arrays)

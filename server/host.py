@@ -12,10 +12,12 @@ from contextlib import nullcontext
 from singa_py.comm import Channel, Message, Peer
 from singa_py.errors import RunError, UserError
 from singa_py.job import Training
+from singa_py.kernels.program import Program
 from singa_py.server.coordinator import Lead
 from singa_py.server.layout import COORDINATOR, Seat
 from singa_py.server.links import BEAT_SECONDS
 from singa_py.server.member import Member, Wire
+from singa_py.server.profile import Notes
 from singa_py.server.protocol import Failed, Header
 from singa_py.workers.stopwatch import Stopwatch
 
@@ -51,6 +53,7 @@ class Host:
         self._own_messages: deque[Message[Header]] = deque()
         self._deaths: deque[tuple[str, str]] = deque()
         self._signals = 0
+        self._notes = Notes() if training.job.cluster.profile else None
         if channel is None:
             wire = Wire(COORDINATOR, COORDINATOR, "", self._post, lambda _: None, is_alone=True)
         else:
@@ -85,6 +88,8 @@ class Host:
             while not has_ended.wait(BEAT_SECONDS):
                 member.beat()
 
+        if self._notes:
+            self._stopwatch.timer = Program.timer = self._notes.note
         member.greet()
         heart = threading.Thread(target=keep_beating, daemon=True)
         heart.start()
@@ -96,6 +101,7 @@ class Host:
                 member.fail(Failed(status, str(error)))
             raise
         finally:
+            Program.timer = None
             has_ended.set()
             heart.join()
 
@@ -141,6 +147,8 @@ class Host:
             member.beat()
         while self._deaths and member.coordinator:
             member.coordinator.report_death(*self._deaths.popleft())
+        if self._notes and (notes := self._notes.take()):
+            member.tell(notes)
         member.tick(now)
 
     def _post(self, to: Peer, message: Message[Header]) -> None:

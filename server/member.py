@@ -29,6 +29,7 @@ from singa_py.server.protocol import (
     Order,
     Parameters,
     Post,
+    Profiled,
     Pulse,
     Refusal,
     Stranger,
@@ -184,6 +185,9 @@ class Member:
         elif silence > _NOTICE_SECONDS and not self._has_noticed:
             self._has_noticed = True
             self._notify(f"waiting for {place}, for {timeout:g} s at most (cluster.timeout)")
+
+    def tell(self, notes: Profiled) -> None:
+        self._link.send(notes)
 
     def fail(self, failure: Failed) -> None:
         """End the whole run."""

@@ -149,6 +149,15 @@ class Failed(_Header, frozen=True):
     message: str
 
 
+class Profiled(_Header, frozen=True):
+    """A process to the coordinator, under `cluster.profile`."""
+
+    seconds: dict[str, float]
+    """By phase or op."""
+    spans: list[tuple[str, float, float]]
+    """The name, the time of day and the seconds."""
+
+
 class End(_Header, frozen=True):
     """Coordinator to every process."""
 
@@ -293,7 +302,7 @@ ToShard = Load | Order | Keep | Fetch | Best
 FromShard = State | Done | Seen | Report
 """These two kinds are numbered, since none may be lost. Any other may be, or come twice."""
 ForWorker = Parameters | TableRows | Share | Assist | Assisted
-ForCoordinator = FromShard | Hello | Beat | Failed
+ForCoordinator = FromShard | Hello | Beat | Failed | Profiled
 ForMember = Stranger | Refusal | Welcome | Pulse | End
 Body = ToShard | Pull | Contribution | ForWorker | ForCoordinator | ForMember
 

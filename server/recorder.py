@@ -18,6 +18,7 @@ from singa_py.run import Checkpoint, RunFolder
 from singa_py.server.announcements import count, describe_scores, introduction
 from singa_py.server.modes import steps_of
 from singa_py.server.partition import BLOCK
+from singa_py.server.profile import Profile
 from singa_py.server.protocol import Effort, Work
 from singa_py.server.roster import Entry, Roster
 from singa_py.server.snapshots import History, Start
@@ -54,6 +55,7 @@ class Recorder:
         self._saved_step, self._numerics = 0, NUMERICS  # of the latest step
         self._saved_at = self._logged_at = clock()
         self._latest: dict[str, float] = {}
+        self.profile, self._steps_counted = Profile(), 0
         self._workers, self._has_resumed = 1, False
         self._grains: Counter[int] = Counter()
         self._seconds: defaultdict[int, dict[str, float]] = defaultdict(
@@ -148,7 +150,9 @@ class Recorder:
         if len(squares) > 1:
             marks = np.append(marks, [table.view(np.int64).sum() for table in squares[1:]])
         self._folder.record_step(step, work.step, work.group, work.version, rate, marks)
-        examples = sum(map(training.batches.size, steps_of(training, work)))
+        steps = steps_of(training, work)
+        examples = sum(map(training.batches.size, steps))
+        self._steps_counted += len(steps)
         self._display.advance(step, examples, tally.item(0) / training.model.tallies.weight(tally))
 
     def next_due(self, step: int) -> int:
@@ -216,6 +220,7 @@ class Recorder:
         # Ctrl-C also ends whatever reads our output, and the run is safe by now.
         with contextlib.suppress(OSError):
             self._display.close()
+            self._show_profile()
             if not self._folder.keeps_trail:  # a replay's folder is temporary
                 self.say(f"stopped by a signal {after}. The same command resumes.")
 
@@ -228,6 +233,7 @@ class Recorder:
     ) -> None:
         training, say, scores = self._training, self.say, self._scores(tallies)
         self._display.close()
+        self._show_profile()
         result: dict[str, Any] = {"steps": steps, "numerics": self._numerics, **scores}
         if training.job.train.early_stopping is not None:
             result["best_step"] = kept
@@ -247,6 +253,12 @@ class Recorder:
         if not self._folder.keeps_trail:
             say(f"saved in {self._folder.path}")
         say(f"digest {digest}")
+
+    def _show_profile(self) -> None:
+        if self._training.job.cluster.profile:
+            for line in self.profile.tables(self._steps_counted):
+                self.say(line)
+            self.say(f"trace in {self._folder.write_trace(self.profile.trace())}")
 
     def _scores(self, tallies: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
         training = self._training

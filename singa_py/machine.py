@@ -1,5 +1,6 @@
 """What this machine, and the control groups of this process, allow."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -37,3 +38,11 @@ def read_or_empty(path: Path) -> str:
         return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
+
+
+def keep_freed_memory() -> None:
+    """Each step frees buffers that the next needs again, and glibc would have them fault anew."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 16 << 20)
+        mallopt(trim_threshold, 64 << 20)

@@ -1,6 +1,7 @@
 """Where a process's time goes."""
 
 import time
+from collections.abc import Callable
 
 PHASES = ("compute", "input", "update", "communication", "waiting")
 
@@ -11,11 +12,15 @@ class Stopwatch:
     def __init__(self) -> None:
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._phase, self._since = "waiting", time.perf_counter()
+        self.timer: Callable[[str, float, float], None] | None = None
+        """While profiling, it is told each phase with its start and stop."""
 
     def enter(self, phase: str) -> str:
         """Returns the phase that was left."""
         now = time.perf_counter()
         self._seconds[self._phase] += now - self._since
+        if self.timer is not None:
+            self.timer(self._phase, self._since, now)
         left, self._phase, self._since = self._phase, phase, now
         return left
 

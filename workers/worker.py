@@ -60,7 +60,8 @@ class Worker:
 
     @property
     def has_tasks(self) -> bool:
-        return bool(self._tasks or self._rounds.requests)
+        """Any whose parameters have all come."""
+        return any(all(x.parameters) for x in self._tasks.values()) or bool(self._rounds.requests)
 
     def advance(self, now: float) -> bool:
         """Do the next piece of the oldest task that can go on. False if none could."""

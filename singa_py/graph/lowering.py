@@ -76,6 +76,7 @@ class Values:
 
     def _forward(self, program: Program, nodes: Nodes, call: Call) -> Evaluated:
         op, inputs = call.merged_op(nodes), [self._batch(program, x) for x in call.operands]
+        program.name_calls(op.name)
         return Evaluated(call, op, inputs, op.forward(program, inputs))
 
     def _batch(self, program: Program, numbers: np.ndarray) -> np.ndarray:
@@ -179,6 +180,7 @@ def lower_backward(
     postponed: dict[Hashable, list[Backward]] = {}
 
     def add(op: Op, call: Call, back: Backward) -> None:
+        program.name_calls(op.name, " backward")
         parts = op.backward(back) if any(back.wanted) else ()
         for i in reversed(range(len(parts))):
             if (part := parts[i]) is not None and back.wanted[i]:

@@ -218,8 +218,7 @@ class Train(_Table, frozen=True, kw_only=True):
     mode: Annotated[
         Mode,
         Meta(
-            description="How steps overlap; it changes the result. docs/modes.md defines the "
-            "four."
+            description="How steps overlap; it changes the result. docs/modes.md defines the four."
         ),
     ] = "sync"
     staleness: Annotated[
@@ -344,6 +343,9 @@ class Cluster(_Table, frozen=True, kw_only=True):
             "compared.",
         ),
     ] = 0.0
+    profile: Annotated[
+        bool, Meta(description="Whether to print the time by phase and op, and write a trace.")
+    ] = False
 
     @property
     def frozen_after(self) -> float:

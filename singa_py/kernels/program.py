@@ -1,9 +1,11 @@
 """A list of kernel calls on fixed buffers, which can be run any number of times."""
 
+import itertools
 import math
 import operator
+import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from singa_py.kernels.compiler import Argument, Kernel, address
 from singa_py.kernels.strides import memory_order
 
 _CACHE_LINE = 64
+_WORD = 8
 _CHUNK_FLOATS = 1 << 16  # a program without an arena cuts its small buffers from these
 _MOST_TEMPLATES = 8192
 _TASKS_PER_THREAD = 4
@@ -59,7 +62,11 @@ class Arena:
 
 
 class Program:
+    timer: ClassVar[Callable[[str, float, float], None] | None] = None
+    """While profiling, it is told each name with the start and the stop of its calls."""
+
     def __init__(self, arena: Arena | None = None) -> None:
+        self._names: dict[int, str] = {}
         self._arena = arena
         self._buffers = 0
         self._chunk, self._chunk_used = np.empty(0, np.float32), 0
@@ -110,24 +117,38 @@ class Program:
         """The place after the calls so far."""
         return len(self._words)
 
+    def name_calls(self, name: str, suffix: str = "") -> None:
+        """What a profile calls those that follow."""
+        if Program.timer is not None:
+            self._names[self.position] = name + suffix
+
     def pause(self, action: Callable[[], None]) -> None:
         """Every run stops here for `action`, which may run other programs."""
         self._pauses.append((self.position, action))
 
     def run(self, pauses: Sequence[Pause] = ()) -> None:
         """`pauses` are for this run alone."""
-        if len(self._table) != len(self._words):
+        start, end = 0, len(self._words)
+        if len(self._table) != end:
             self._table = np.array(self._words, np.int64)
             self._table_address = address(self._table)
-        start = 0
-        for stop, action in sorted([*self._pauses, *pauses], key=operator.itemgetter(0)):
-            self._walk(start, stop)
-            action()
-            start = stop
-        self._walk(start, self.position)
+        if pauses or self._pauses:
+            for stop, action in sorted([*self._pauses, *pauses], key=operator.itemgetter(0)):
+                self._walk(start, stop)
+                action()
+                start = stop
+        self._walk(start, end)
 
     def _walk(self, start: int, stop: int) -> None:
-        threads.pool.walk(self._table_address + start * self._table.itemsize, stop - start)
+        if self._names and (timer := Program.timer) is not None:
+            edges = [start, *(at for at in self._names if start < at < stop), stop]
+            name = next((x for at, x in reversed(self._names.items()) if at <= start), "other")
+            for first, last in itertools.pairwise(edges):
+                name, began = self._names.get(first, name), time.perf_counter()
+                threads.pool.walk(self._table_address + first * _WORD, last - first)
+                timer(name, began, time.perf_counter())
+        else:
+            threads.pool.walk(self._table_address + start * _WORD, stop - start)
         for check in self._checks:
             check()
 

@@ -19,6 +19,7 @@ def sums_by_grain(
     program: Program, terms: Sequence[np.ndarray], rows: int, grain: int
 ) -> np.ndarray:
     """(terms, grains), which `program` fills with each term's sum over each grain of `rows`."""
+    program.name_calls("metrics")
     sums = np.empty((len(terms), ceil_div(rows, grain)))
     for out, term in zip(sums, terms, strict=True):
         # The terms of a single grain may have any batch size.

@@ -29,6 +29,7 @@ JOB = "job.toml"
 METRICS = "metrics.jsonl"
 TRAIL = "trail.bin"
 REPLAYED_TRAIL = "trail-replayed.bin"
+TRACE = "trace.json"
 MODEL = "model.safetensors"
 DESCRIPTION = "model.json"
 RESULT = "result.json"
@@ -155,6 +156,10 @@ class RunFolder:
     def list_processes(self, processes: Sequence[Mapping[str, object]]) -> None:
         self._write(PROCESSES, _json(processes))
 
+    def write_trace(self, trace: bytes) -> Path:
+        self._write(TRACE, trace)
+        return self.path / TRACE
+
     def scratch(self, shape: tuple[int, ...]) -> np.ndarray:
         """Zeros of float32 that lie on the folder's disk, in a file that goes when they do."""
         with failure_stops_run("write in", self.path), TemporaryFile(dir=self.path) as file:
@@ -199,7 +204,7 @@ class RunFolder:
 
     def _prepare(self) -> None:
         """Clear what a killed run left, and make what it had not made yet."""
-        for name in (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, RESULT):
+        for name in (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, RESULT, TRACE):
             (self.path / (name + PARTIAL)).unlink(missing_ok=True)
         for path in (self.path / CHECKPOINTS).rglob("*.safetensors" + PARTIAL):
             path.unlink()
