@@ -93,15 +93,24 @@ class World:
         if self.size < mpirun.least_size:
             raise _mismatch("another MPI", vendor)
 
-    def leave(self, timeout: float) -> None:
-        """End MPI, whose own wait for the other ranks has no deadline."""
-        from mpi4py import MPI
-
+    def wait_for_all(self, timeout: float) -> None:
+        """Call before `exit`, where MPI's own wait for the other ranks has no deadline."""
         from singa_py.comm.mpi import wait_until
 
         if not wait_until(self.comm.Ibarrier().Test, timeout):
             raise RunError(f"some rank did not end within {timeout:g} s of this one.")
+
+    def exit(self, status: int) -> None:
+        """End MPI and this process, which as a forked child cannot end the way Python does.
+
+        It must be C's exit: MPICH signs off from its launcher there, or else the job is killed.
+        """
+        import ctypes
+
+        from mpi4py import MPI
+
         MPI.Finalize()
+        ctypes.PyDLL(None).exit(status)
 
     def gather_on_node(self, cpus: set[int]) -> dict[int, set[int]]:
         """The `cpus` of every rank on this machine. All ranks call it."""

@@ -97,8 +97,9 @@ class _Rank:
         channel = MpiChannel[Header](Header, world.comm) if world.size > 1 else None
         load = Load(int(role == "worker"), (world.rank < layout.shards) / layout.shards)
         status = self._train(job, channel, load)
-        world.leave(job.cluster.timeout)
+        world.wait_for_all(job.cluster.timeout)
         self._lifeline.report("done", status)
+        world.exit(status)
         return status
 
     def _train(self, job: "Job", channel: "Channel[Header] | None", load: "Load") -> int:

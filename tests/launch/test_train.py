@@ -28,7 +28,8 @@ def test_local_mode_is_one_process_without_mpi_or_blas_threads(out):
         run.until_checkpoint()
         assert run.pids == {"worker 0": run.process.pid}
         process = Path(f"/proc/{run.process.pid}")
-        assert len(list(process.glob("task/*"))) == 1  # --threads=1 wins over --set.
+        # Ours, the heartbeat's and the checkpoint writer's: --threads=1 wins over --set.
+        assert len(list(process.glob("task/*"))) <= 3
         mapped = (process / "maps").read_text()
         assert "/numpy/" in mapped and "/zmq/" not in mapped and "/mpi4py/" not in mapped
 
