@@ -15,9 +15,12 @@ class Batches:
     examples: int
     batch: int
     shuffle: Stream | None
+    drop_last: bool = False
 
     @property
     def per_epoch(self) -> int:
+        if self.drop_last:
+            return self.examples // self.batch
         return ceil_div(self.examples, self.batch)
 
     def size(self, step: int) -> int:

@@ -215,6 +215,9 @@ class Train(_Table, frozen=True, kw_only=True):
     shuffle: Annotated[
         bool, Meta(description="Whether each epoch takes the examples in a new order.")
     ] = True
+    drop_last: Annotated[
+        bool, Meta(description="Whether each epoch leaves out its last batch if that is short.")
+    ] = False
     mode: Annotated[
         Mode,
         Meta(

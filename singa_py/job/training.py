@@ -51,7 +51,12 @@ def prepare(job: Job, load: Load | None = None) -> Training:
     """Raises JobError for anything that could be known to be wrong before training."""
     source, train = load_source(job), job.train
     shuffle = Stream(job.seed).split("shuffle") if train.shuffle else None
-    batches = Batches(len(source.splits["train"]), train.batch, shuffle)
+    batches = Batches(len(source.splits["train"]), train.batch, shuffle, train.drop_last)
+    if not batches.per_epoch:
+        problem = (
+            f"leaves no batch of the {batches.examples:,} examples. Use a smaller train.batch."
+        )
+        raise job.origin.error("train.drop_last", problem)
     grain = train.grain or default_grain(train.batch)
     steps = train.steps or (train.epochs or 1) * batches.per_epoch
     if steps > MOST_STEPS:
