@@ -1,5 +1,6 @@
 """The lines that a run prints about its job, its layout and its scores."""
 
+import platform
 from collections.abc import Iterator, Mapping
 
 from singa_py.job import Training
@@ -32,6 +33,11 @@ def introduction(training: Training, roster: Roster) -> Iterator[str]:
         + (f" and {count(servers, 'server')}" if servers else "")
         + (f" on {machines} machines" if machines > 1 else "")
     )
+    if (cpu := platform.machine()) != "x86_64":
+        yield (
+            f"Same bits has been checked on x86-64, and this CPU is {cpu}. To check it here, "
+            "use `singa-py replay` on a run from another machine."
+        )
     if train.steps and "train.epochs" in training.job.origin.overridden:
         yield "train.epochs has no effect, because the job has train.steps."
     if (spare := len(workers) - grains * (train.groups or 1)) > 0:
