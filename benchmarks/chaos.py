@@ -29,10 +29,10 @@ FLAGS = [
     "--set=cluster.max_restarts=1000",
 ]
 LAYOUTS = [
-    Layout("sockets", ("train", "--servers=2", "--workers=2"), processes=4, shards=2),
-    Layout("tcp", ("train", "--servers=2", "--workers=2", "--bind=127.0.0.1"), 4, 2),
-    Layout("allreduce", ("train", "--workers=3"), processes=3, shards=3),
     Layout("mpi", ("mpirun", "-n", "3", "--servers=2"), processes=3, shards=2),
+    Layout("allreduce", ("train", "--workers=3"), processes=3, shards=3),
+    Layout("tcp", ("train", "--servers=2", "--workers=2", "--bind=127.0.0.1"), 4, 2),
+    Layout("sockets", ("train", "--servers=2", "--workers=2"), processes=4, shards=2),
 ]
 FAULTS: dict[str, Callable[[Victim], None]] = {
     "SIGKILL to a worker": partial(Victim.kill, role="worker"),
