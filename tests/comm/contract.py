@@ -117,6 +117,21 @@ CASES = [
 ]
 
 
+def an_array_past_2_gib_arrives_intact(channel, peers):
+    """From the first peer to the second. Pages of zeros cost the sender no memory."""
+    size, own = 2**28 + 1001, peers.index(channel.me)
+    places = np.append(np.arange(1, size, 2**20 + 1), size - 1)
+    if own == 0:
+        array = np.zeros(size, np.int64)
+        array[places] = places
+        channel.send(peers[1], Message(Note(0), (array,)))
+        assert channel.receive(10 * WAIT)[1].header == Note(size)
+    elif own == 1:
+        (array,) = channel.receive(10 * WAIT)[1].arrays
+        channel.send(peers[0], Message(Note(len(array))))
+        assert np.count_nonzero(array) == len(places) and (array[places] == places).all()
+
+
 def envelope(route, header=None, arrays=()):
     return msgspec.msgpack.encode((route, header or Note(0), arrays))
 

@@ -16,7 +16,16 @@ from singa_py.comm.addresses import in_folder, make_socket_folder, over_tcp
 from singa_py.comm.keys import Key
 from singa_py.comm.zeromq import ZmqChannel
 from singa_py.errors import JobError
-from tests.comm.contract import CASES, WAIT, Header, Note, envelope, eventually, malformed
+from tests.comm.contract import (
+    CASES,
+    WAIT,
+    Header,
+    Note,
+    an_array_past_2_gib_arrives_intact,
+    envelope,
+    eventually,
+    malformed,
+)
 
 KEY, OTHER_KEY = Key(b"a" * 32), Key(b"b" * 32)
 ROUTE = ("stranger", "")
@@ -64,6 +73,14 @@ def test_contract(case, transport, folder, start):
     peers = [channel.me for channel in channels]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda channel: case(channel, peers), channels))
+
+
+def test_an_array_past_2_gib(folder, start):
+    """TCP differs only in having smaller frames."""
+    channels = [start(in_folder(folder, coordinates=first)) for first in (True, False)]
+    peers = [channel.me for channel in channels]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(an_array_past_2_gib_arrives_intact, channels, [peers] * 2))
 
 
 def test_messages_wait_for_a_coordinator_that_starts_late_and_close_delivers_them(folder, start):

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 from singa_py.comm import Message
-from tests.comm.contract import CASES, WAIT, Header, Note, Text, envelope, malformed
+from tests.comm.contract import (
+    CASES,
+    WAIT,
+    Header,
+    Note,
+    Text,
+    an_array_past_2_gib_arrives_intact,
+    envelope,
+    malformed,
+)
 
 pytestmark = pytest.mark.mpi(min_size=2)
 
@@ -23,6 +32,12 @@ def test_contract(case, chunk_bytes, mpi, world):
     with closing(mpi.MpiChannel(Header, world, chunk_bytes)) as channel:
         assert (channel.me, channel.first, channel.spans_hosts) == (world.Get_rank(), 0, False)
         case(channel, list(range(world.Get_size())))
+
+
+def test_an_array_past_2_gib(mpi, world):
+    with closing(mpi.MpiChannel(Header, world)) as channel:
+        an_array_past_2_gib_arrives_intact(channel, list(range(world.Get_size())))
+        world.Barrier()  # An idle rank's close would give up waiting.
 
 
 def test_malformed_messages_are_dropped(mpi, world):
