@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.kernels.program import ceil_div
 from singa_py.random import Stream
 
 _WINDOW = 2048  # places that are shuffled at once, as a call costs more than a small batch does
@@ -17,9 +16,11 @@ class Batches:
     examples: int
     batch: int
     shuffle: Stream | None
+    drop_last: bool = False
 
     def __post_init__(self) -> None:
-        self.per_epoch = ceil_div(self.examples, self.batch)
+        whole, rest = divmod(self.examples, self.batch)
+        self.per_epoch = whole + bool(rest and not self.drop_last)
         self._window: tuple[tuple[int, int] | None, np.ndarray] = None, np.empty(0, np.int64)
 
     def size(self, step: int) -> int:
