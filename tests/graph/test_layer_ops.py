@@ -103,6 +103,18 @@ def test_batch_norm_from_the_batch_takes_one_grain_on_any_threads():
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_recurrence_in_several_bands_and_without_a_history(name):
+    case = Case(*rows.recurrent_row(131, name, 5, 2, 19))
+    model, x, program = Model(case), normal(9, *case.shapes[0]), Program()
+    assert_plan_equals_eager(model, x, 32)
+    with separate_graph() as cg:
+        loss = model(x, 0)
+        (planned,) = capture(program, [loss], None, {})
+        program.run()
+        assert_same_bits(planned.ravel(), cg.get_value(loss).ravel())
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_recurrence_follows_its_stated_order(name):
     x, weight_ih, weight_hh, bias_ih, bias_hh = arrays = operands(LARGER[name])
     value = evaluate(LARGER[name], arrays)[0]

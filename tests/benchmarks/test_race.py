@@ -1,0 +1,61 @@
+"""The benchmark's bookkeeping, on contestants that only pretend to train."""
+
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+pytest.importorskip("psutil", reason="needs the extra `peers`")
+
+from benchmarks.chart import svg
+from benchmarks.contestants import Contestant
+from benchmarks.race import Record, race, step_ms
+from benchmarks.results import Results, Speeds, load_results
+from benchmarks.steps import foul
+from benchmarks.tables import markdown
+
+PRETEND = """
+import itertools, json, pathlib, sys, time
+out = pathlib.Path(sys.argv[1].removeprefix("--out="))
+out.mkdir()
+for n in itertools.count(1):
+    line = {"step": 4 * n, "loss": 1 / n, "parameters": 7, "seconds": {"wall": 0.5}}
+    with (out / "metrics.jsonl").open("a") as file:
+        print(json.dumps(line), file=file)
+    time.sleep(0.01)
+"""
+
+
+def test_a_race_goes_on_without_a_contestant_that_fails():
+    steady = Contestant("steady", [sys.executable, "-c", PRETEND])
+    broken = Contestant("broken", [sys.executable, "-c", "raise SystemExit('no compiler here')"])
+    records = race([broken, steady], rounds=2, seconds=0)
+    assert records["steady"].turns == [{"wall": 125}] * 2
+    assert foul(records["steady"], parameters=7) is None
+    assert "7 parameters" in foul(records["steady"], parameters=8)
+    assert foul(records["broken"], parameters=7).endswith("no compiler here\n")
+    assert "loss went" in foul(Record(losses=(1.0, float("nan"))), parameters=7)
+
+
+def test_the_window_that_holds_a_pause_does_not_count():
+    lines = [{"step": step, "seconds": {"wall": s}} for step, s in [(10, 99), (20, 1), (30, 3)]]
+    assert step_ms(lines) == {"wall": 200}
+
+
+def test_ratios_are_over_the_best_variant_that_counts(tmp_path):
+    def record(*times, failure=None):
+        return Record([{"wall": ms} for ms in times], (2.0, 1.0), failure=failure)
+
+    records = {
+        "singa-py local": record(1, 2, 9),
+        "singa-py MPI": record(4),
+        "PyTorch threads": record(12),
+        "PyTorch threads compiled": record(10),
+        "PyTorch DDP": record(16),
+        "PyTorch DDP compiled": record(1, failure="it did not learn"),
+    }
+    Results("a machine", {"adult": Speeds(records, 10**6, 1e9)}).save(tmp_path / "results.json")
+    results = load_results(tmp_path / "results.json", "a machine")
+    assert "| adult | 5.00 (4) | 4.00 (5, **missed**) | - |" in markdown(results)
+    assert "| 1.00 | 50% | 1 |" in markdown(results)
+    assert "5.00 (2 ms)" in ElementTree.fromstring(svg(results.speeds)).itertext()
