@@ -19,7 +19,7 @@ from benchmarks.contestants import Contestant
 Line = dict[str, Any]
 
 _POLL_SECONDS = 0.01
-_PATIENCE_SECONDS = 300  # torch.compile can take minutes with an empty cache
+_PATIENCE_SECONDS = 600  # torch.compile can take minutes with an empty cache
 _SECONDS_TO_END = 10
 
 

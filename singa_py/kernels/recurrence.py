@@ -18,7 +18,16 @@ from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.product import LINE, MULTIPLY_ADDS_PER_FLOAT, spaced_rows
 from singa_py.kernels.program import Program, ceil_div, split, task_count
-from singa_py.kernels.simd import Floats, Ints, inline, load_panel, prefetch, stack_floats, store
+from singa_py.kernels.simd import (
+    Floats,
+    Ints,
+    Vector,
+    inline,
+    load_panel,
+    prefetch,
+    stack_floats,
+    store,
+)
 from singa_py.kernels.strides import offsets, require, step
 from singa_py.kernels.target import TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.tile import SHORT_ROWS, multiply_short_tile, multiply_tile
@@ -66,7 +75,7 @@ def _multiply_band(
         i += height
 
 
-def _forward_kernel(name: str, gate_count: int, advance: Callable[..., None]) -> Kernel:
+def _forward_kernel(name: str, gate_count: int, advance: Callable[..., Vector]) -> Kernel:
     scratch, fetched = 2 * gate_count * _SUMS, ceil_div(_RECORD, gate_count)
 
     def body(
@@ -150,15 +159,15 @@ def _pack(program: Program, panels: np.ndarray, matrices: np.ndarray) -> None:
 
 def _every_steps_arguments(
     left: np.ndarray, panels: np.ndarray, units: int
-) -> tuple[np.ndarray | int, ...]:
-    """Those that both kernels begin with. `left` is one step's left operand of `panels`."""
+) -> tuple[int, tuple[np.ndarray | int, ...]]:
+    """The tasks, and what both kernels begin with. `left` is a step's left operand of `panels`."""
     batch, work = len(left), panels[0].size // MULTIPLY_ADDS_PER_FLOAT
     wanted = ceil_div(task_count(batch * len(panels) * work), len(panels))
     bands = max(ceil_div(batch, _MOST_EXAMPLES), min(wanted, batch // TILE_ROWS))
     band = ceil_div(batch, bands)
     tasks, share = split(len(panels) * ceil_div(batch, band), band * work)
     tables = offsets(left, slice(1), spare=TILE_ROWS), offsets(left, slice(1, 2))
-    return tasks, share, band, batch, units, *tables, panels
+    return tasks, (share, band, batch, units, *tables, panels)
 
 
 class Cell:
@@ -166,7 +175,7 @@ class Cell:
         self,
         name: str,
         gate_count: int,
-        advance: Callable[..., None],
+        advance: Callable[..., Vector],
         retreat: Callable[..., None],
         adds_halves: bool,
     ) -> None:
@@ -198,7 +207,7 @@ class Cell:
         copy(program, factors[:, :time, units :: features + 1], 1.0)
         records = program.buffer(1 + time if keeps_records else 2, count, batch, _RECORD)
         copy(program, records[0], 0.0)
-        tasks, *shared = _every_steps_arguments(factors[:, 0], panels, units)
+        tasks, shared = _every_steps_arguments(factors[:, 0], panels, units)
         for t in range(time):
             now, before = records[(t + 1) % len(records)], records[t % len(records)]
             rows = factors[:, t], width, factors[:, t + 1]
@@ -219,7 +228,7 @@ class Cell:
         copy(program, carried, 0.0)
         panels = program.buffer(count, self.gate_count, units, TILE_COLUMNS)
         _pack(program, panels, weight_hh.reshape(self.gate_count, units, units))
-        tasks, *shared = _every_steps_arguments(of_state[:, 0], panels, units)
+        tasks, shared = _every_steps_arguments(of_state[:, 0], panels, units)
         for t in reversed(range(time)):
             later = of_state[:, min(t + 1, time - 1)], t + 1 == time
             own = gradient[:, t], step(gradient, 0), carried, of_input[:, t], of_state[:, t]
