@@ -1,102 +1,117 @@
-"""The matrix product beside NumPy's BLAS, on the shapes that jobs train with.
+"""The matrix product beside NumPy's and PyTorch's: `python -m benchmarks.matmul FOLDER`."""
 
-    python -m benchmarks.matmul JOB... [--threads N]
-
-Every linear layer and convolution gives three products: its output and its two gradients, with
-operands transposed as training has them. A convolution counts as the plain product of its size.
-"""
-
-import argparse
 import math
-import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import click
 import numpy as np
-from threadpoolctl import threadpool_info, threadpool_limits
+import torch
+from threadpoolctl import threadpool_limits
 
-from singa_py.job import load_job, prepare
+from benchmarks.machine import describe_machine, take_cores
+from benchmarks.workloads import GOALS, make_workload
+from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.product import product
 from singa_py.kernels.program import Program, aligned
 from singa_py.kernels.threads import set_threads
 
-ROUNDS = 7
-BURST_SECONDS = 0.04
-SETTLE_SECONDS = 0.15  # both pools spin for a while after their work: let them fall asleep
+_BURST_SECONDS = 0.03
+_SETTLE_SECONDS = 0.15  # each pool spins for a while after its work: let it fall asleep
 
 
-def random_matrix(rows: int, columns: int) -> np.ndarray:
+class Shape(NamedTuple):
+    kind: str
+    rows: int
+    depth: int
+    columns: int
+
+    def operands(self) -> tuple[np.ndarray, np.ndarray]:
+        """Transposed as training has them."""
+        m, k, n = self[1:]
+        a = _random(k, m).T if self.kind == "weight gradient" else _random(m, k)
+        return a, _random(n, k).T if self.kind == "output" else _random(k, n)
+
+
+def _random(rows: int, columns: int) -> np.ndarray:
     matrix = aligned((rows, columns))
-    matrix[:] = np.random.default_rng(rows + columns).standard_normal((rows, columns))
+    np.random.default_rng(rows + columns).standard_normal(out=matrix, dtype=np.float32)
     return matrix
 
 
-def layer_sizes(path: Path) -> Iterator[tuple[int, int, int]]:
-    """(rows, inputs, outputs) of each layer with weights."""
-    training = prepare(load_job(path))
+def shapes(training: Training) -> Iterator[Shape]:
     nodes = training.model.sample_graph._nodes
     for node in nodes:
-        if node.op.name in ("linear", "conv2d"):
-            outputs, *inputs = nodes[node.inputs[1]].dim.shape
-            yield training.batches.batch * node.dim.size // outputs, math.prod(inputs), outputs
+        weights = {"linear": 1, "conv2d": 1, "lstm": 2}.get(node.op.name, 0)
+        for number in node.inputs[1 : 1 + weights]:
+            outputs, *others = nodes[number].dim.shape
+            features = node.dim.shape[0 if node.op.name == "conv2d" else -1]
+            rows, inputs = training.batches.batch * node.dim.size // features, math.prod(others)
+            yield Shape("output", rows, inputs, outputs)
+            yield Shape("weight gradient", outputs, rows, inputs)
+            if nodes[node.inputs[0]].needs_gradient:
+                yield Shape("input gradient", rows, outputs, inputs)
 
 
-def operands(path: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    for number, (rows, inputs, outputs) in enumerate(layer_sizes(path)):
-        x, weight = random_matrix(rows, inputs), random_matrix(outputs, inputs)
-        gradient = random_matrix(rows, outputs)
-        yield "output", x, weight.T
-        yield "weight gradient", gradient.T, x
-        if number > 0:
-            yield "input gradient", gradient, weight
-
-
-def seconds_per_call(call: Callable[[], object]) -> float:
-    time.sleep(SETTLE_SECONDS)
+def _seconds_per_call(call: Callable[[], object]) -> float:
+    time.sleep(_SETTLE_SECONDS)
     times: list[float] = []
-    while len(times) < 5 or sum(times) < BURST_SECONDS:
+    total = 0.0
+    while len(times) < 5 or total < _BURST_SECONDS:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
+        total += times[-1]
     return statistics.median(times)
 
 
-def compare(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
-    """Median seconds of our product and of NumPy's, over interleaved rounds."""
-    ours, theirs = aligned((len(a), b.shape[1])), aligned((len(a), b.shape[1]))
-    program = Program()
+def compare(shape: Shape, rounds: int) -> list[float]:
+    """Median seconds of our product, NumPy's and PyTorch's, over interleaved rounds."""
+    a, b = shape.operands()
+    ours, theirs = (aligned((shape.rows, shape.columns)) for _ in range(2))
+    program, (left, right, out) = Program(), map(torch.from_numpy, (a, b, theirs))
     product(program, ours, a, b)
-    rounds = [
-        (seconds_per_call(program.run), seconds_per_call(lambda: np.matmul(a, b, out=theirs)))
-        for _ in range(ROUNDS)
-    ]
+    calls = program.run, lambda: np.matmul(a, b, out=theirs), lambda: torch.mm(left, right, out=out)
+    times = [[_seconds_per_call(call) for call in calls] for _ in range(rounds)]
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
-    our_times, their_times = zip(*rounds, strict=True)
-    return statistics.median(our_times), statistics.median(their_times)
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", type=Path)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    options = parser.parse_args()
-    set_threads(options.threads)
-    threadpool_limits(options.threads)
-    for pool in threadpool_info():
-        print(f"{pool['internal_api']} {pool['version']} ({pool.get('architecture')})", end=", ")
-    print(f"{options.threads} threads")
-    print(f"{'job':14}{'product':17}{'M x K x N':>20}{'GFLOP/s':>9}{'NumPy':>8}{'ratio':>7}")
+@click.command(context_settings={"show_default": True})
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--job", "jobs", type=click.Choice(list(GOALS)), multiple=True, default=list(GOALS))
+@click.option("--rounds", type=click.IntRange(1), default=5)
+@click.option("--cores", type=click.IntRange(1), default=2)
+def main(folder: Path, jobs: Sequence[str], rounds: int, cores: int) -> None:
+    """Time the products of the jobs in FOLDER, which is as for benchmarks.steps.
+
+    Each weight of a linear layer, convolution or LSTM gives three plain products of its size: the
+    output and two gradients. Packing is included, and no operand has zeros to skip.
+    """
+    take_cores(cores)
+    set_threads(cores)
+    threadpool_limits(cores)
+    torch.set_num_threads(cores)
+    click.echo(f"{describe_machine()}. Speeds are in GFLOP/s.")
+    click.echo(f"{'job':18}{'product':16}{'M x K x N':>20}    ours   NumPy PyTorch  ratio")
     ratios = []
-    for path in options.jobs:
-        for kind, a, b in operands(path):
-            ours, theirs = compare(a, b)
-            ratios.append(theirs / ours)
-            shape, work = f"{len(a)} x {len(b)} x {b.shape[1]}", 2e-9 * len(a) * b.size
-            speeds = f"{work / ours:9.1f}{work / theirs:8.1f}{ratios[-1]:7.2f}"
-            print(f"{path.stem:14}{kind:17}{shape:>20}{speeds}", flush=True)
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
+    for job in jobs:
+        with tempfile.TemporaryDirectory() as scratch:
+            workload = make_workload(job, folder, Path(scratch))
+            distinct = dict.fromkeys(
+                shapes(prepare(load_job(workload.job_file, workload.overrides)))
+            )
+        for shape in distinct:
+            ours, *theirs = seconds = compare(shape, rounds)
+            ratios.append(min(theirs) / ours)
+            speeds = "".join(f"{2e-9 * math.prod(shape[1:]) / each:8.1f}" for each in seconds)
+            size = " x ".join(map(str, shape[1:]))
+            click.echo(f"{job:18}{shape.kind:16}{size:>20}{speeds}{ratios[-1]:7.2f}")
+    click.echo(f"geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
 
 
 if __name__ == "__main__":
