@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.kernels.compiler import Kernel
-from singa_py.kernels.copies import row_major, transpose
+from singa_py.kernels.copies import transpose
 from singa_py.kernels.functions import relu
 from singa_py.kernels.program import ByLayout, Program, ceil_div, task_count
 from singa_py.kernels.simd import Floats, Ints, inline, load, prefetch, splat, stack_floats, store
@@ -26,13 +26,21 @@ from singa_py.kernels.target import (
     TILE_SIZE,
     WIDTH,
 )
-from singa_py.kernels.tile import multiply_tile
+from singa_py.kernels.tile import multiply_narrow_tile, multiply_tile
 
 LINE = 16  # floats in a cache line
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
 MULTIPLY_ADDS_PER_FLOAT = 16  # what costs as much as touching one float, for sizing tasks
-_PAGE_STRIDE = 128  # floats: reading the left operand by this stride along k thrashes the cache
+_FEW_LANES = 2  # that are faster copied one by one than stored under a mask
+_PAGE_STRIDE = 64  # floats: reading the left operand by this stride along k thrashes the cache
+
+# A transposed left operand is packed too, a block at a time, as (row tile, k, row). Tiles lie an
+# odd number of cache lines apart.
+_LEFT_TILE_FLOATS = (ceil_div(BLOCK_DEPTH * TILE_ROWS + WIDTH, LINE) | 1) * LINE
+_LEFT_FLOATS = BLOCK_ROWS // TILE_ROWS * _LEFT_TILE_FLOATS
+_LEFT_ROWS = np.add.outer(range(0, _LEFT_FLOATS, _LEFT_TILE_FLOATS), range(TILE_ROWS)).ravel()
+_LEFT_COLUMNS = np.arange(BLOCK_DEPTH) * TILE_ROWS
 
 
 class Matrix(NamedTuple):
@@ -65,6 +73,19 @@ def pack_panel(
 
 
 @inline
+def _pack_left(packed: Floats, a: Floats, a_columns: Ints, rows: int, depth: int) -> None:
+    for k in range(depth):
+        source, target = a + a_columns[k], packed + k * TILE_ROWS
+        for i in range(0, rows, LINE):
+            prefetch(a + (a_columns[min(k + 4, depth - 1)] + i))
+        for i in range(0, rows, TILE_ROWS):
+            for j in range(0, TILE_ROWS, WIDTH):
+                # What is stored past the tile's rows is overwritten by the next k.
+                store(target + j, load(source + (i + j), rows - i - j), WIDTH)
+            target = target + _LEFT_TILE_FLOATS
+
+
+@inline
 def _prefetch_panel(b: Floats, k_step: int, column_step: int, start: int, stop: int) -> None:
     """Fetch the part of a panel that has k from `start` to `stop`, or as much of it."""
     for k in range(start, stop):
@@ -84,7 +105,13 @@ def store_row(
         value = load(sums + j, WIDTH)
         if has_bias:
             value = value + load(bias + j, count - j)
-        store(out + j, relu(value) if has_relu else value, count - j)
+        if has_relu:
+            value = relu(value)
+        if count - j > _FEW_LANES:
+            store(out + j, value, count - j)
+        else:
+            store(sums + j, value, WIDTH)
+            out[j], out[count - 1] = sums[j], sums[count - 1]
 
 
 @inline
@@ -110,6 +137,7 @@ def _finish(
 @Kernel
 def _blocks(
     task: int, table: Ints, out: Floats, out_rows: Ints, a: Floats, a_rows: Ints, a_columns: Ints,
+    packs_left: int, packed_rows: Ints, packed_columns: Ints,
     b: Floats, b_k_step: int, b_column_step: int, grain: int,
     bias: Floats, has_bias: int, has_relu: int,
 ) -> None:  # fmt: skip
@@ -117,12 +145,17 @@ def _blocks(
     out, a, b, k, k_stop = out + words[0], a + words[1], b + words[2], words[3], words[4]
     row_start, row_stop, column_start, column_stop = words[5], words[6], words[7], words[8]
     packed, tiles = stack_floats(_PANEL_FLOATS), stack_floats(_BLOCK_FLOATS)
+    packed_left = stack_floats(_LEFT_FLOATS)
     blocks = (k_stop - k + BLOCK_DEPTH - 1) // BLOCK_DEPTH
     few_rows = row_stop - row_start <= 2 * TILE_ROWS
     row_tiles = (row_stop - row_start + TILE_ROWS - 1) // TILE_ROWS
     for block in range(blocks):
         depth, is_last = (k_stop - k) // (blocks - block), block == blocks - 1
         tile, fetches = tiles, (depth + row_tiles - 1) // row_tiles
+        left, left_rows, left_columns = a, a_rows + row_start, a_columns + k
+        if packs_left:
+            _pack_left(packed_left, a + left_rows[0], left_columns, row_stop - row_start, depth)
+            left, left_rows, left_columns = packed_left, packed_rows, packed_columns
         for j in range(column_start, column_stop, TILE_COLUMNS):
             count = min(TILE_COLUMNS, column_stop - j)
             panel, panel_step = b + (k * b_k_step + j * b_column_step), b_k_step
@@ -141,9 +174,11 @@ def _blocks(
                 if is_last and depth > 32:
                     for row in range(i, i + rows):
                         prefetch(out + (out_rows[row] + j))
-                multiply_tile(
-                    tile, block > 0, a, a_rows + i, a_columns + k, panel, panel_step, depth, grain
-                )
+                operands = left, left_rows + (i - row_start), left_columns, panel, panel_step
+                if count > WIDTH:
+                    multiply_tile(tile, block > 0, *operands, depth, grain)
+                else:
+                    multiply_narrow_tile(tile, block > 0, *operands, depth, grain)
                 if is_last:
                     _finish(out + j, out_rows + i, tile, rows, count, bias + j, has_bias, has_relu)
                 if blocks > 1:
@@ -158,13 +193,23 @@ def cuts(size: int, pieces: int, multiple: int) -> list[tuple[int, int]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _task_table(matrices: tuple[Matrix, ...], rows: int, columns: int, wanted: int) -> np.ndarray:
+def _task_table(
+    matrices: tuple[Matrix, ...], rows: int, columns: int, wanted: int, packs_left: bool
+) -> np.ndarray:
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
     down = ceil_div(row_tiles, BLOCK_ROWS // TILE_ROWS)
     across = ceil_div(panels, BLOCK_COLUMNS // TILE_COLUMNS)
-    # Columns are cut first, because every cut of the rows packs the panels once more.
-    across = max(across, min(panels, ceil_div(wanted, len(matrices) * down)))
-    down = max(down, min(row_tiles, ceil_div(wanted // 2, len(matrices) * across)))
+    if packs_left:
+        # Any cut packs one of the operands once more, so blocks are kept near square.
+        while len(matrices) * down * across < wanted // 2 and (across < panels or down < row_tiles):
+            if across == panels or (down < row_tiles and rows * across >= columns * down):
+                down += 1
+            else:
+                across += 1
+    else:
+        # Columns are cut first, because every cut of the rows packs the panels once more.
+        across = max(across, min(panels, ceil_div(wanted, len(matrices) * down)))
+        down = max(down, min(row_tiles, ceil_div(wanted // 2, len(matrices) * across)))
     return np.array(
         [
             (*matrix, *row_cut, *column_cut)
@@ -195,15 +240,20 @@ def _emit(
     require(fits and readable and out.size * b.size > 0, "product", out, a, b)
     if bias is not None:
         require(bias.shape == out.shape[-1:] and contiguous(bias), "product", out, bias)
-    work = out.size * sum(matrix.k_stop - matrix.k_start for matrix in matrices)
-    wanted = task_count(work // MULTIPLY_ADDS_PER_FLOAT)
-    table = _task_table(tuple(matrices), out.size // b.shape[1], b.shape[1], wanted)
+    rows, columns = out.size // b.shape[1], b.shape[1]
+    depth = sum(matrix.k_stop - matrix.k_start for matrix in matrices)
+    multiply_adds = rows * depth * max(columns, TILE_COLUMNS)
+    wanted = task_count(multiply_adds // MULTIPLY_ADDS_PER_FLOAT + len(matrices) * out.size // 2)
+    is_transposed = row_axes == 1 and step(a, 0) == 1 and step(a, -1) >= _PAGE_STRIDE
+    packs_left = is_transposed and columns > 2 * TILE_COLUMNS
+    table = _task_table(tuple(matrices), rows, columns, wanted, packs_left)
     program.call(
         _blocks,
         len(table),
         table,
         *(out, offsets(out, slice(row_axes))),
         *(a, offsets(a, slice(row_axes), spare=TILE_ROWS), offsets(a, slice(row_axes, None))),
+        *(packs_left, _LEFT_ROWS, _LEFT_COLUMNS),
         *(b, step(b, 0), step(b, 1), grain),
         *(out if bias is None else bias, bias is not None, relu),
     )
@@ -215,12 +265,6 @@ def spaced_rows(program: Program, *shape: int) -> np.ndarray:
     return program.buffer(*shape[:-1], lines * LINE)[..., : shape[-1]]
 
 
-def _readable(program: Program, a: np.ndarray, columns: int) -> np.ndarray:
-    """A transposed matrix that many panels will read is worth copying first."""
-    is_slow = a.ndim == 2 and step(a, 1) >= _PAGE_STRIDE and columns > 2 * TILE_COLUMNS
-    return row_major(program, a) if is_slow else a
-
-
 @ByLayout
 def _product(
     program: Program,
@@ -230,7 +274,6 @@ def _product(
     bias: np.ndarray | None,
     relu: bool,
 ) -> None:
-    a = _readable(program, a, b.shape[1])
     _emit(program, [Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
 
 
@@ -274,6 +317,6 @@ def grain_product(
         Matrix(number * step(parts, 0), 0, 0, k, min(depth, k + span))
         for number, k in enumerate(range(0, depth, span))
     ]
-    _emit(program, matrices, parts[0], _readable(program, a, b.shape[1]), b, grain)
+    _emit(program, matrices, parts[0], a, b, grain)
     if parts is not out:
         add_by_tree(program, out, parts)

@@ -193,6 +193,9 @@ def _callable(kernel: Kernel) -> Callable[[Any, int], None]:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(kernel.address)
 
 
+_WalkArguments = ctypes.c_int64 * 3
+
+
 class Pool:
     """`threads` in all: the caller of `walk`, and helpers that sleep when there is no work."""
 
@@ -200,6 +203,9 @@ class Pool:
         self.threads = threads
         self._board = np.zeros(_UNCLAIMED + threads * _APART, np.int64)
         self._board_address = self._board.ctypes.data
+        # Kept, because making them anew takes as long as a small call.
+        self._arguments = _WalkArguments(0, 0, self._board_address)
+        self._arguments_address = ctypes.addressof(self._arguments)
         self._in_use = threading.Lock()
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         self._closed = False
@@ -217,13 +223,13 @@ class Pool:
 
     def walk(self, table_address: int, length: int) -> None:
         """Run a table. A second caller at the same time runs its own without help."""
-        arguments = (ctypes.c_int64 * 3)(table_address, length, self._board_address)
-        if not self._in_use.acquire(blocking=False):
-            _callable(_walk)(arguments, 1)
+        if not self._in_use.acquire(False):
+            _callable(_walk)(_WalkArguments(table_address, length, self._board_address), 1)
             return
         try:
             self._wake()
-            _callable(_walk)(arguments, self.threads)
+            self._arguments[0], self._arguments[1] = table_address, length
+            _callable(_walk)(self._arguments_address, self.threads)
         finally:
             self._in_use.release()
 

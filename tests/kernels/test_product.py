@@ -20,6 +20,7 @@ def test_the_reference_rounds_once():
 
 @given(sizes, st.integers(1, 700), sizes, st.booleans(), st.booleans(), threads)
 @example(300, 300, 210, True, True, 2)
+@example(530, 600, 49, True, False, 3)
 @example(530, 290, 200, False, False, 1)
 def test_an_element_is_one_chain(m, k, n, a_transposed, b_transposed, threads):
     set_threads(threads)
