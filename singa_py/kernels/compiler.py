@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
-from numba import cfunc, types
+from numba import types
 
 from singa_py.kernels import cache, target
-from singa_py.kernels.simd import I64, Lowering, PointerType, inline, intrinsic
+from singa_py.kernels.simd import I64, inline
 
 Argument = np.ndarray | int | float
 
@@ -39,23 +39,20 @@ def _linker() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
 
 
-def _argument_reader(kinds: list[Any]) -> Any:
-    @intrinsic
-    def read(typing: Any, words: Any) -> Lowering:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            arguments = []
-            for place, kind in enumerate(kinds):
-                word = builder.load(builder.gep(values[0], [I64(place)]))
-                if isinstance(kind, PointerType):
-                    word = builder.inttoptr(word, context.get_value_type(kind))
-                elif kind == types.float64:
-                    word = builder.bitcast(word, ir.DoubleType())
-                arguments.append(word)
-            return context.make_tuple(builder, signature.return_type, arguments)
-
-        return types.Tuple(kinds)(words), emit
-
-    return read
+def _entry(name: str, body: Any) -> str:
+    """The C function, in LLVM's text. Made by numba, it would have `body` optimised once more."""
+    context, kinds = body.target_context, body.signature.args
+    module = context.create_module(name)
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64]), name)
+    builder, (words, task) = ir.IRBuilder(entry.append_basic_block()), entry.args
+    arguments = [task]
+    for place, kind in enumerate(kinds[1:]):
+        pointer = context.get_value_type(kind).as_pointer()
+        arguments.append(builder.load(builder.bitcast(builder.gep(words, [I64(place)]), pointer)))
+    callee = context.declare_function(module, body.fndesc)
+    context.call_conv.call_function(builder, callee, types.none, kinds, arguments)
+    builder.ret_void()
+    return str(module)
 
 
 _word_at = ctypes.c_int64.from_address
@@ -117,24 +114,22 @@ class Kernel:
 
     def module(self) -> Any:
         """The optimised LLVM module, which exports the kernel alone and needs nothing of numba."""
-        body, read = inline(self._body), _argument_reader(self._kinds)
-
-        def entry(words: Any, task: int) -> None:
-            body(task, *read(words))
-
-        signature = types.void(types.CPointer(types.int64), types.int64)
-        compiled = cfunc(signature, fastmath=False, error_model="numpy")(entry)
-        module = llvm.parse_assembly(compiled.inspect_llvm())
+        function: Any = inline(self._body)
+        signature = (types.int64, *self._kinds)
+        function.compile(signature)
+        body = function.overloads[signature]
+        module = llvm.parse_assembly(body.library.get_llvm_str())
+        module.link_in(llvm.parse_assembly(_entry(self.name, body)))
         for symbol in (*module.functions, *module.global_variables):
-            if symbol.name == compiled.native_name:
-                symbol.name = self.name
-            elif not symbol.is_declaration:
+            if symbol.name != self.name and not symbol.is_declaration:
                 symbol.linkage = "internal"
         passes = llvm.create_new_module_pass_manager()
         passes.add_global_dead_code_eliminate_pass()
         tuning = llvm.create_pipeline_tuning_options()
         passes.run(module, llvm.create_pass_builder(target_machine(), tuning))
         needed = [function.name for function in module.functions if function.is_declaration]
+        # numba keeps each exception that the code may raise as a constant.
+        needed += ["an exception" for x in module.global_variables if "picklebuf" in x.name]
         if any(not name.startswith(("llvm.", "sched_yield")) for name in needed):
             raise TypeError(f"{self.name} can raise, allocate or call a library: it needs {needed}")
         return module
