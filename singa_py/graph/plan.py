@@ -1,7 +1,7 @@
 """Captures a graph that repeats into a program, which gives eager evaluation's bits faster.
 
-A plan reads parameters in place, fuses relu into its neighbours and, where no operation crosses
-examples, takes several grains in one call and adds their gradients by the tree.
+A plan reads parameters in place, fuses relu and pooling into their neighbours and, where no
+operation crosses examples, takes several grains in one call and adds their gradients by the tree.
 """
 
 from collections import Counter
@@ -15,6 +15,7 @@ from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.nodes import Node, Nodes
 from singa_py.graph.op import Op
 from singa_py.graph.ops.activations import RELU, FusedRelu
+from singa_py.graph.ops.pooled import fuse_pools
 from singa_py.graph.parameter import Parameter
 from singa_py.graph.zeros import expect_zeros
 from singa_py.kernels import elementwise
@@ -61,7 +62,7 @@ def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
     return all(map(fits, _nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)
 
 
-def _fuse_relus(nodes: Nodes, kept: set[int]) -> None:
+def _fuse(nodes: Nodes, kept: set[int]) -> None:
     uses = Counter([*kept, *(i for node in nodes for i in node.inputs)])
     user = {i: number for number, node in enumerate(nodes) for i in node.inputs}
 
@@ -76,6 +77,8 @@ def _fuse_relus(nodes: Nodes, kept: set[int]) -> None:
             fuse(number, only_user, op, in_backward_too=True)
         elif uses[source] == 1 and (op := nodes[source].op.with_relu_after()):
             fuse(number, source, op, in_backward_too=False)
+    expect_zeros(nodes)
+    fuse_pools(nodes, uses)
 
 
 def capture(
@@ -100,8 +103,7 @@ def capture(
             nodes.ops[number] = Input(op.parameter.value[None])
     if not gradients:
         nodes.ops = [op.without_backward() for op in nodes.ops]
-    _fuse_relus(nodes, kept={output._number for output in outputs})
-    expect_zeros(nodes)
+    _fuse(nodes, kept={output._number for output in outputs})
     values = Values()
     values.extend(program, nodes)
     if gradients:

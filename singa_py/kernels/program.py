@@ -1,10 +1,11 @@
 """A list of kernel calls on fixed buffers, which can be run any number of times."""
 
+import contextlib
 import itertools
 import math
 import operator
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -90,6 +91,13 @@ class Program:
             self._chunk, start = aligned((_CHUNK_FLOATS,)), 0
         self._chunk_used = start + count
         return self._chunk[start : start + count].reshape(shape)
+
+    @contextlib.contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """Buffers taken in here are for the calls in here: the arena then hands them out again."""
+        taken = self._buffers
+        yield
+        self._buffers = taken
 
     def buffer_like(self, array: np.ndarray) -> np.ndarray:
         """A buffer of the same shape, whose axes lie in memory in the same order."""

@@ -9,9 +9,10 @@ from singa_py import graph as g
 from singa_py.graph import Parameter
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
+from singa_py.graph.ops import pooled
 from singa_py.graph.ops.draws import dropout
 from singa_py.graph.plan import capture, takes_many_grains
-from singa_py.kernels.program import Program
+from singa_py.kernels.program import Arena, Program
 from singa_py.kernels.threads import set_threads
 from singa_py.random import Stream
 from tests.reference import assert_same_bits, normal, tree
@@ -92,7 +93,7 @@ def eager(model, x, grain):
 
 
 def assert_plan_equals_eager(model, x, grain):
-    program, buffer = Program(), np.zeros_like(x)
+    program, buffer = Program(Arena()), np.zeros_like(x)
     with separate_graph():
         loss = model(buffer, 0)
         gradients = {p: np.full_like(p.value, np.nan) for p in model.parameters.values()}
@@ -135,6 +136,14 @@ def test_layers_wide_enough_to_skip_zeros(stride, padding, threads, monkeypatch)
     set_threads(threads)
     model = Model([(move, 0) for move in ("block", "block", "layer", "dropout", "layer")])
     assert_plan_equals_eager(model, normal(0, 70, 2, 16, 12), grain=32)
+
+
+@pytest.mark.parametrize(("rows", "grain", "threads"), [(13, 2, 1), (13, 1, 3), (5, 8, 2)])
+def test_pooled_convolutions_in_many_pieces(rows, grain, threads, monkeypatch):
+    monkeypatch.setattr(pooled, "_FLOATS_PER_THREAD", 1)
+    set_threads(threads)
+    moves = "conv", "pool", "conv", "relu, pool", "conv", "relu, pool"  # the last filters are tied
+    assert_plan_equals_eager(Model([(move, 0) for move in moves]), normal(0, rows, 2, 6, 5), grain)
 
 
 def test_graphs_that_must_go_a_grain_at_a_time(monkeypatch):

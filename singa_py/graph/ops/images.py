@@ -15,11 +15,11 @@ from singa_py.kernels.sums import sum_grains
 from singa_py.kernels.windows import Pair, Window
 
 
-def _channels_last(program: Program, x: np.ndarray) -> np.ndarray:
+def channels_last(program: Program, x: np.ndarray) -> np.ndarray:
     return row_major(program, x.transpose(0, 2, 3, 1))
 
 
-def _channels_first(x: np.ndarray) -> np.ndarray:
+def channels_first(x: np.ndarray) -> np.ndarray:
     return x.transpose(0, 3, 1, 2)
 
 
@@ -52,7 +52,7 @@ class _Sliding(Op):
 
 
 @dataclass(frozen=True)
-class _Conv2d(_Sliding):
+class Conv2d(_Sliding):
     zeros_in_input: bool = False
     zeros_in_gradient: bool = False
     name = "conv2d"
@@ -65,33 +65,53 @@ class _Conv2d(_Sliding):
             raise self.misfit(inputs, f"the bias must be one vector of {filters.shape[0]}")
         return Dim((filters.shape[0], *positions), x.batch)
 
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        x, filters = inputs[0].transpose(0, 2, 3, 1), inputs[1][0]
+    def operands(
+        self, program: Program, inputs: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The padded images, the filters and the bias."""
+        x, padding = inputs[0].transpose(0, 2, 3, 1), self.window.padding
         bias = row_major(program, inputs[2][0]) if len(inputs) > 2 else None
-        padded = convolution.pad(program, x, self.window.padding, self.window.padding)
-        out = self.new_images(program, x, len(filters))
-        convolution.convolve(
-            program, out, padded, filters, self.window, bias, self.relu, self.zeros_in_input
-        )
-        return Result(_channels_first(out), (padded,))
+        return convolution.pad(program, x, padding, padding), inputs[1][0], bias
+
+    def convolve(
+        self, program: Program, padded: np.ndarray, filters: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        positions = self.window._replace(padding=(0, 0)).positions(*padded.shape[1:3])
+        out, skip = program.buffer(len(padded), *positions, len(filters)), self.zeros_in_input
+        convolution.convolve(program, out, padded, filters, self.window, bias, self.relu, skip)
+        return out
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        padded, filters, bias = self.operands(program, inputs)
+        return Result(channels_first(self.convolve(program, padded, filters, bias)), (padded,))
+
+    @staticmethod
+    def gradient_buffers(back: Backward) -> list[np.ndarray | None]:
+        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted[1:], 1)]
+        shape = back.inputs[0].transpose(0, 2, 3, 1).shape
+        return [channels_first(back.program.buffer(*shape)) if back.wanted[0] else None, *out]
+
+    def write_gradients(
+        self, back: Backward, out: Gradients, gradient: np.ndarray, padded: np.ndarray
+    ) -> None:
+        """Those of some whole grains, from their channels-last `gradient` and `padded` images."""
+        program, filters, skip = back.program, back.inputs[1][0], self.zeros_in_gradient
+        if out[1] is not None:
+            convolution.filter_gradient(
+                program, out[1], padded, gradient, self.window, back.grain, skip
+            )
+        if len(out) > 2 and out[2] is not None:
+            pixels = gradient.reshape(-1, len(filters))
+            sum_grains(program, out[2], pixels, back.grain * len(pixels) // len(gradient))
+        if out[0] is not None:
+            images = out[0].transpose(0, 2, 3, 1)
+            convolution.image_gradient(program, images, gradient, filters, self.window, skip)
 
     def backward(self, back: Backward) -> Gradients:
-        program, (padded,), filters = back.program, back.saved, back.inputs[1][0]
-        gradient, skip = _channels_last(program, back.gradient), self.zeros_in_gradient
-        out: list[np.ndarray | None] = [None] * len(back.inputs)
-        if back.wanted[1]:
-            out[1] = sums = back.buffer(1)
-            convolution.filter_gradient(
-                program, sums, padded, gradient, self.window, back.grain, skip
-            )
-        if back.wanted[2:] == [True]:
-            out[2] = sums = back.buffer(2)
-            pixels = gradient.reshape(-1, len(filters))
-            sum_grains(program, sums, pixels, back.grain * len(pixels) // len(gradient))
-        if back.wanted[0]:
-            images = program.buffer(*back.inputs[0].transpose(0, 2, 3, 1).shape)
-            convolution.image_gradient(program, images, gradient, filters, self.window, skip)
-            out[0] = _channels_first(images)
+        out = self.gradient_buffers(back)
+        with back.program.temporaries():
+            gradient = channels_last(back.program, back.gradient)
+            self.write_gradients(back, out, gradient, back.saved[0])
         return out
 
     def with_relu_after(self) -> Op:
@@ -109,20 +129,20 @@ class _Pool(_Sliding):
         return Dim((inputs[0].shape[0], *positions), inputs[0].batch)
 
 
-class _MaxPool2d(_Pool):
+class MaxPool2d(_Pool):
     name = "max_pool2d"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        x = _channels_last(program, inputs[0])
+        x = channels_last(program, inputs[0])
         out, winners = (self.new_images(program, x, x.shape[3]) for _ in range(2))
         pooling.max_pool(program, out, winners, x, self.window, self.relu)
-        return Result(_channels_first(out), (x, winners))
+        return Result(channels_first(out), (x, winners))
 
     def backward(self, back: Backward) -> Gradients:
         program, (x, winners) = back.program, back.saved
-        out, gradient = program.buffer(*x.shape), _channels_last(program, back.gradient)
+        out, gradient = program.buffer(*x.shape), channels_last(program, back.gradient)
         pooling.max_pool_gradient(program, out, gradient, winners, self.window)
-        return [_channels_first(out)]
+        return [channels_first(out)]
 
     def with_relu_before(self) -> Op:
         return replace(self, relu=True)
@@ -132,16 +152,16 @@ class _AvgPool2d(_Pool):
     name = "avg_pool2d"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        x = _channels_last(program, inputs[0])
+        x = channels_last(program, inputs[0])
         out = self.new_images(program, x, x.shape[3])
         pooling.average_pool(program, out, x, self.window)
-        return Result(_channels_first(out), (x,))
+        return Result(channels_first(out), (x,))
 
     def backward(self, back: Backward) -> Gradients:
         program, (x,) = back.program, back.saved
-        out, gradient = program.buffer(*x.shape), _channels_last(program, back.gradient)
+        out, gradient = program.buffer(*x.shape), channels_last(program, back.gradient)
         pooling.average_pool_gradient(program, out, gradient, self.window)
-        return [_channels_first(out)]
+        return [channels_first(out)]
 
 
 def _pool_window(
@@ -161,7 +181,7 @@ def conv2d(
     if len(filters.dim.shape) != 4:
         raise ValueError(f"conv2d of {x.dim} and {filters.dim}: the filters need four axes")
     window = Window(pair(filters.dim.shape[2:]), pair(stride), pair(padding))
-    return apply(_Conv2d(window), x, filters, *([] if bias is None else [bias]))
+    return apply(Conv2d(window), x, filters, *([] if bias is None else [bias]))
 
 
 def max_pool2d(
@@ -171,7 +191,7 @@ def max_pool2d(
     padding: int | Sequence[int] = 0,
 ) -> Expression:
     """The largest value of each window. The stride defaults to the kernel."""
-    return apply(_MaxPool2d(_pool_window(kernel, stride, padding)), x)
+    return apply(MaxPool2d(_pool_window(kernel, stride, padding)), x)
 
 
 def avg_pool2d(
