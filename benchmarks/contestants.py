@@ -33,7 +33,8 @@ def singa_command(
 ) -> list[str]:
     """A pause must neither look like a frozen process nor make a checkpoint fall due."""
     settings = [f"train.steps={steps}", f"train.log_every={log_every}", *overrides]
-    settings += [f"train.checkpoint_every={_ENDLESS}", "cluster.timeout=86400"]
+    settings.append(f"train.checkpoint_every={_ENDLESS}")
+    settings += ["cluster.timeout=86400", "cluster.freeze_timeout=43200"]
     return [*SINGA, "train", str(job_file), *(f"--set={setting}" for setting in settings)]
 
 

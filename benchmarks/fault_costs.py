@@ -29,7 +29,7 @@ from benchmarks.live import (
     undisturbed,
     wait_for,
 )
-from benchmarks.steps import describe_machine
+from benchmarks.machine import describe_machine
 from singa_py.job.schema import Train
 
 BATCH, EXAMPLES = 256, {"dense": 10_240, "sparse": 128_000}
@@ -248,7 +248,7 @@ PARTS = {part.__name__: part for part in (stalls, straggler, checkpoints, audits
     help="On the disk that checkpoints should go to.",
 )
 def main(rounds: int, only: tuple[str, ...], folder: str) -> None:
-    click.echo(describe_machine(sorted(os.sched_getaffinity(0))))
+    click.echo(describe_machine())
     click.echo(
         f"Medians of {rounds} rounds.\n\n| What | Measured | Target | Met |\n|---|---|---|---|"
     )

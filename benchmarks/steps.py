@@ -61,7 +61,8 @@ def main(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no paused process behind
     take_cores(cores)
     out.mkdir(parents=True, exist_ok=True)
-    results, failures = load_results(out / "results.json", describe_machine()), []
+    results = load_results(out / "results.json", describe_machine())
+    failures: list[str] = []
     if results.machine != describe_machine():
         raise click.UsageError(f"{out} holds results from {results.machine}. Give another --out.")
 

@@ -3,10 +3,6 @@
 import sys
 from xml.etree import ElementTree
 
-import pytest
-
-pytest.importorskip("psutil", reason="needs the extra `peers`")
-
 from benchmarks.chart import svg
 from benchmarks.contestants import Contestant
 from benchmarks.race import Record, race, step_ms
