@@ -91,7 +91,7 @@ def until_completed(slurm, number):
 
 
 @pytest.mark.parametrize(
-    ("name", "steps", "event"), [("digits", 2000, "preempted"), ("fashion-mlp", 200, "warned")]
+    ("name", "steps", "event"), [("digits", 1500, "preempted"), ("fashion-mlp", 200, "warned")]
 )
 def test_a_job_is_requeued_and_ends_with_local_modes_digest(
     name, steps, event, slurm, shared, tmp_path
