@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -32,6 +33,16 @@ def test_the_tightest_quota_limits_eight_cpus(group, files, cores, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert granted_cores(8, tmp_path) == cores
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an affinity mask")
+def test_the_affinity_mask_is_obeyed():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert granted_cores() == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def test_slurms_allocation_limits_them_too(monkeypatch, tmp_path):

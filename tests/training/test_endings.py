@@ -29,6 +29,19 @@ def test_a_signal_still_gives_75_when_the_reader_of_the_output_is_gone(tmp_path)
         assert run.finish() == (75, [])
 
 
+def test_a_closed_terminal_saves_the_run(tmp_path):
+    terminal, screen = os.openpty()
+    with Run(EXAMPLE, tmp_path, LOCAL, ENDLESS[0], stdout=screen, env={"TERM": "xterm"}) as run:
+        os.close(screen)
+        while b"loss" not in os.read(terminal, 1 << 16):
+            pass
+        os.close(terminal)
+        time.sleep(0.6)  # The bar may well be drawn again before the shell passes the hang-up on.
+        run.process.send_signal(signal.SIGHUP)
+        assert run.finish() == (75, [])
+    assert run.checkpoints
+
+
 def test_training_needs_no_standard_output(tmp_path):
     command = [*LOCAL.command(), "--out", tmp_path, "--set=train.steps=2"]
     subprocess.run(["sh", "-c", '"$@" >&-', "sh", *command], check=True)
