@@ -1,0 +1,61 @@
+"""The cost model's constants, from the CPU time of real processes and not from its test points."""
+
+import time
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from benchmarks.cluster.cost_model import Costs
+from benchmarks.cluster.runs import MLP_BYTES, Job, fashion, network, on_one_machine, over_zeromq
+from singa_py.server.protocol import Order, Task, Work
+from singa_py.tree import Span
+
+GRAINS = 8
+"""In a batch of the Fashion-MNIST jobs."""
+
+_FEW, _MANY = 2, 8
+_TINY = (
+    "--set=model.layers=[{type='avg_pool2d', kernel=7}, {type='flatten'}, "
+    "{type='linear', units=10}]",
+    "--set=train.batch=8",
+    "--set=train.grain=1",
+)
+
+
+def _servers_seconds(job: Job, workers: int, steps: int) -> list[float]:
+    """Each of two servers' CPU seconds for a step. The first is also the coordinator."""
+    job = [*job, "--set=train.log_every=10", "--set=train.steps=1000000"]
+    with network(2 + workers) as hosts, over_zeromq(job, hosts[:2], hosts[2:]) as run:
+
+        def reading(lines: int) -> tuple[int, list[float]]:
+            run.until_lines(lines)
+            used = [sum(psutil.Process(pid).cpu_times()[:2]) for pid in run.pids("server")]
+            return run.lines()[-1]["step"], used
+
+        first, before = reading(1)
+        last, after = reading((first + steps) // 10)
+    return [(b - a) / (last - first) for a, b in zip(before, after, strict=True)]
+
+
+def _listing_seconds() -> float:
+    name, work = "tcp://10.77.0.100:41234#0123456789abcdef", Work(0, 0, 0, 0, 1024)
+    order = Order(None, 0, [Task(i, work, name, Span(i, i + 1)) for i in range(1024)])
+    start = time.process_time()
+    for _ in range(100):
+        msgspec.msgpack.encode(order)
+    return (time.process_time() - start) / 100 / len(order.tasks)
+
+
+def calibrate(data: Path) -> Costs:
+    with on_one_machine(fashion("mlp", data, steps=100, log_every=20), "--threads=1") as run:
+        run.finish()
+        best = min((line["seconds"] for line in run.lines()), key=lambda x: x["wall"])
+    grain, update = (best["compute"] + best["input"]) / 20 / GRAINS, best["update"] / 20
+    # With a model of a few bytes, what grows with the workers is the cost of their messages.
+    few, many = (_servers_seconds([*fashion("mlp", data), *_TINY], n, 300) for n in (_FEW, _MANY))
+    first, exchange = ((b - a) / (_MANY - _FEW) for a, b in zip(few, many, strict=True))
+    real = _servers_seconds(fashion("mlp", data), _FEW, 40)
+    # Each of two shards sends half the model to each worker, and gets as much back.
+    byte = (real[1] - few[1] - update / 2) / (_FEW * MLP_BYTES)
+    return Costs(MLP_BYTES, grain, update, exchange, first - exchange, _listing_seconds(), byte)

@@ -1,0 +1,106 @@
+"""A model of the time of a step, for any mode and layout. It is arithmetic, and measures nothing.
+
+An update is a chain: parameters go out, workers compute, sums come back, shards update, and the
+coordinator decides. Each stage occupies one resource. With k updates under way at once, one takes
+the chain's time over k, or the time of the busiest resource if that is longer.
+
+Left out: gradients that travel during the backward pass, sums within a machine, stragglers, a
+switch that is slower than its links, evaluation and checkpoints.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from singa_py.server.shares import even_runs
+from singa_py.tree import Span, subtrees
+
+_HOPS = 4  # parameters, contribution, report, order
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds of one core, but for `model_bytes`."""
+
+    model_bytes: float
+    grain: float
+    """Forward and backward."""
+    update: float
+    """Of the whole model."""
+    exchange: float
+    """A small message in and one out, with what a shard does about them."""
+    dealing: float
+    """The coordinator's, for each worker in an update."""
+    listing: float
+    """For each task in each shard's order."""
+    byte: float
+    """To send or receive one, with encryption."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Each process has a host and a link to itself. With no servers, workers hold the shards."""
+
+    workers: int
+    servers: int
+    megabits: float
+    latency: float = 50e-6
+    cores: float = math.inf
+    """That all the workers share, when the hosts are one machine."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    grains: int
+    """In a batch."""
+    staleness: int = 0
+    groups: int = 1
+    period: int = 1
+    sent: float = 1
+    """What a sum weighs, in model sizes. In mode "local" it has the updater's states with it."""
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    """For a step, which is one batch."""
+    limit: str
+    """The busiest resource."""
+
+
+def estimate(costs: Costs, cluster: Cluster, mode: Mode) -> Estimate:
+    """In modes "local" and "async" each group has at least one worker, and in "local" just one."""
+    shards, is_local = cluster.servers or cluster.workers, mode.name == "local"
+    under_way = mode.groups if mode.name == "async" else mode.staleness + 1
+    teams = mode.groups if mode.name == "async" else 1
+    if is_local:
+        active = sums = mode.groups
+        own_sums, own = 1, mode.period * (mode.grains * costs.grain + costs.update)
+    else:
+        active = min(cluster.workers // teams, mode.grains)
+        runs = even_runs(mode.grains, active)
+        nodes = [len([*subtrees(run, Span(0, mode.grains))]) for run in runs]
+        sums, own_sums, own = sum(nodes), max(nodes), runs[0].size * costs.grain
+    compute = own * max(1, active / cluster.cores)
+
+    # The busier end of a transfer sets its time. What stays on a host does not travel.
+    away = 1 if cluster.servers else 1 - 1 / shards
+    size = costs.model_bytes * away * max(8e-6 / cluster.megabits, costs.byte)
+    out, back = size * max(1, active / shards), size * mode.sent * max(own_sums, sums / shards)
+    shard = (active + 1) * costs.exchange + costs.update / shards
+    worker = shards * costs.exchange
+    coordinator = shards * (costs.exchange + active * costs.listing) + active * costs.dealing
+    chain = out + compute + worker + back + shard + coordinator + _HOPS * cluster.latency
+
+    # A link carries both directions at once, and a worker's only its own team's share.
+    carried = size * max(1 / teams, active / shards), size * mode.sent * own_sums / teams
+    links = max(*carried, size * mode.sent * sums / shards)
+    busy = {
+        "compute": compute / teams,
+        "links": links if cluster.servers else links + carried[0],
+        "workers' messages": worker / teams,
+        "coordinator": coordinator + shard,  # it shares a process with shard 0
+    }
+    limit = max(busy, key=busy.__getitem__)
+    steps = mode.groups * mode.period if is_local else 1
+    return Estimate(max(chain / under_way, busy[limit]) / steps, limit)
