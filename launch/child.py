@@ -50,7 +50,7 @@ class Child:
             return self.silent_seconds > patience
         import psutil
 
-        return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return bool(psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
 
     def send_signal(self, number: signal.Signals) -> None:
         if self._status is None:

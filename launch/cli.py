@@ -8,23 +8,12 @@ from typing import Any
 import click
 
 import singa_py
+from singa_py.launch import options
 from singa_py.launch.command import conclude
 from singa_py.launch.ending import Failure, announce, describe
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.order import Network, Order
-from singa_py.launch.traces import names_folder
-from singa_py.launch.train import cluster_overrides, run_as_command, serve, work
-
-_EXAMPLE_JOB = Path(singa_py.__file__).parent / "configs" / "digits.toml"
-
-_job = click.argument("job", type=click.Path(path_type=Path, readable=False), default=_EXAMPLE_JOB)
-_overrides = click.option(
-    "--set",
-    "overrides",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="Change a key of the job, as in data.header=true. May be repeated.",
-)
+from singa_py.launch.train import cluster_overrides
+from singa_py.launch.training_commands import COMMANDS
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,92 +22,8 @@ def _commands() -> None:
     """Data-parallel training on CPUs that gives the same bits on any layout."""
 
 
-_out = click.option(
-    "--out",
-    type=click.Path(path_type=Path, file_okay=False),
-    metavar="DIR",
-    help="The run folder.  [default: runs/<name of JOB>]",
-)
-_workers = click.option("--workers", type=int, metavar="N", help="Worker processes.  [default: 1]")
-_threads = click.option(
-    "--threads", type=int, metavar="N", help="Threads a process.  [default: its share of the cores]"
-)
-_servers = click.option(
-    "--servers",
-    type=int,
-    metavar="N",
-    help="Dedicated parameter servers; with 0, each worker hosts a shard.  [default: 0]",
-)
-_key = click.option(
-    "--key", metavar="FILE", help="The job's key, from `singa-py keygen`. Needed off loopback."
-)
-_advertise = click.option(
-    "--advertise", metavar="ADDRESS", help="Where others reach us, if not where we listen."
-)
-_job_to_join = click.argument(
-    "job", type=click.Path(path_type=Path, readable=False), required=False
-)
-
-
-def _order(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: Any) -> Order:
-    changes = [*overrides, *cluster_overrides(**cluster)]
-    return Order(str(job), changes, str(out or Path("runs", job.stem)))
-
-
-def _order_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **keys: Any) -> Order:
-    job = job or (Path(join, "job.toml") if names_folder(join) else _EXAMPLE_JOB)
-    return _order(job, None, overrides, **keys)._replace(out="")
-
-
-@_commands.command("train")
-@_job
-@_out
-@_workers
-@_threads
-@_servers
-@click.option(
-    "--bind", metavar="ADDRESS", help="Listen here, so that other hosts' workers can join."
-)
-@_key
-@click.option("--after-fault", hidden=True)
-@_overrides
-def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: Any) -> int:
-    """Train the TOML job file JOB, or without it an example on handwritten digits.
-
-    The same command again resumes the run. --workers, --threads and --servers never change the
-    result. Under mpirun, the ranks are the workers and servers.
-
-    Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
-    """
-    order, mpirun = _order(**flags)._replace(after_fault=after_fault), find_mpirun()
-    network = None if bind is None and key is None else Network(bind, key_file=key)
-    return conclude(lambda: run_as_command(order, mpirun, network), mpirun, after_fault is not None)
-
-
-@_commands.command("mpirun")
-@_job
-@click.option(
-    "-n", "-np", "ranks", type=click.IntRange(1), required=True, metavar="N", help="MPI ranks."
-)
-@click.option(
-    "--hostfile",
-    type=click.Path(path_type=Path, exists=True, dir_okay=False),
-    help="The hosts, in the format of your MPI.",
-)
-@_out
-@click.option("--workers", type=int, hidden=True)
-@_threads
-@_servers
-@_overrides
-def _mpirun(ranks: int, hostfile: Path | None, **flags: Any) -> int:
-    """Train JOB on MPI ranks, and start them again if one dies or freezes.
-
-    It finds mpiexec, and gives it the flags that MPICH or Open MPI needs. MPIEXEC may name
-    another launcher, and MPIEXEC_FLAGS more flags. Exit status: as for train.
-    """
-    from singa_py.launch.mpirun import mpirun
-
-    return conclude(lambda: mpirun(_order(**flags), ranks, hostfile))
+for _command in COMMANDS:
+    _commands.add_command(_command)
 
 
 @_commands.command("keygen")
@@ -132,79 +37,6 @@ def _keygen(file: Path) -> int:
         return f"wrote {file}. Copy it to every host, and give it to every command with --key."
 
     return _print(write)
-
-
-@_commands.command("server")
-@_job_to_join
-@_out
-@click.option(
-    "--bind",
-    metavar="ADDRESS",
-    help="HOST:PORT to listen on; HOST may be an interface.  [default: a free port on loopback, or "
-    "with --join on the interface that leads there]",
-)
-@click.option(
-    "--servers", type=click.IntRange(1), metavar="N", help="Servers in all.  [default: 1]"
-)
-@click.option("--workers", type=int, metavar="N", help="Wait for this many before the first step.")
-@click.option("--join", metavar="ADDRESS", help="Be a further server of the one at this address.")
-@_advertise
-@_key
-@_threads
-@_overrides
-def _server(
-    job: Path | None, bind: str | None, advertise: str | None, join: str | None, key: str | None,
-    **flags: Any,
-) -> int:  # fmt: skip
-    """Hold the parameters of JOB, for workers that join from anywhere, in any order.
-
-    The first server keeps the run folder. Exit status: as for train.
-    """
-    if join is None:
-        order = _order(job or _EXAMPLE_JOB, **flags)
-    elif any(flags.pop(name) is not None for name in ("out", "servers", "workers")):
-        raise click.UsageError("--out, --servers and --workers are for the first server alone.")
-    else:
-        order = _order_to_join(job, join, **flags)
-    return conclude(lambda: serve(order, Network(bind, advertise, join, key)))
-
-
-@_commands.command("worker")
-@_job_to_join
-@click.option(
-    "--join",
-    required=True,
-    metavar="ADDRESS",
-    help="The first server's HOST:PORT, or the run folder of a job that is running.",
-)
-@click.option(
-    "--workers",
-    type=click.IntRange(1, 4096),
-    default=1,
-    metavar="N",
-    help="Worker processes.  [default: 1]",
-)
-@_threads
-@click.option("--preemptible", is_flag=True, help="On a signal, leave the job and do not stop it.")
-@click.option(
-    "--bind",
-    metavar="ADDRESS",
-    help="Where to listen.  [default: a free port on the interface that leads to the server]",
-)
-@_advertise
-@_key
-@_overrides
-def _worker(
-    bind: str | None, advertise: str | None, key: str | None, workers: int, preemptible: bool,
-    **flags: Any,
-) -> int:  # fmt: skip
-    """Compute for a server or a running train, which must have the same JOB and data.
-
-    When --join names a run folder, JOB defaults to the one in it. A signal saves and stops the
-    whole job, unless --preemptible is given. Exit status: as for train.
-    """
-    network = Network(bind, advertise, flags["join"], key)
-    return conclude(lambda: work(_order_to_join(**flags), network, workers, preemptible))
 
 
 @_commands.command("init")
@@ -224,7 +56,7 @@ def _worker(
     metavar="JOB",
     help="The job file to write.",
 )
-@_overrides
+@options.overrides
 def _init(data: str, target: str | None, task: Any, out: Path, overrides: tuple[str, ...]) -> int:
     """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
     from singa_py.job.starter import write_job
@@ -233,8 +65,8 @@ def _init(data: str, target: str | None, task: Any, out: Path, overrides: tuple[
 
 
 @_commands.command("check")
-@_job
-@_overrides
+@options.job
+@options.overrides
 def _check(job: Path, overrides: tuple[str, ...]) -> int:
     """Check JOB and its data, and print each layer's shape, parameters and operations."""
     from singa_py.launch.inspection import check
@@ -243,8 +75,8 @@ def _check(job: Path, overrides: tuple[str, ...]) -> int:
 
 
 @_commands.command("graph")
-@_job
-@_overrides
+@options.job
+@options.overrides
 def _graph(job: Path, overrides: tuple[str, ...]) -> int:
     """Write the computation graph of JOB's first examples to standard output, as Graphviz DOT."""
     from singa_py.launch.inspection import dot
@@ -260,7 +92,7 @@ _run_folder = click.argument("run", type=click.Path(path_type=Path, readable=Fal
 @click.argument("data", nargs=-1)
 @click.option("--top-k", default=5, show_default=True, metavar="K", help="For top-k accuracy.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@_overrides
+@options.overrides
 def _eval(
     run: Path, data: tuple[str, ...], top_k: int, as_json: bool, overrides: tuple[str, ...]
 ) -> int:
@@ -281,7 +113,7 @@ def _eval(
     metavar="FILE",
     help="The CSV file to write.",
 )
-@_overrides
+@options.overrides
 def _predict(run: Path, data: tuple[str, ...], out: Path, overrides: tuple[str, ...]) -> int:
     """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
     from singa_py.launch.using import predict
@@ -377,10 +209,10 @@ def _diff(runs: tuple[Path, Path]) -> int:
     metavar="STEP",
     help="The checkpoint to reach.  [default: the result, or else the last checkpoint]",
 )
-@_workers
-@_threads
-@_servers
-@_overrides
+@options.workers
+@options.threads
+@options.servers
+@options.overrides
 def _replay(
     run: Path, start: int, end: int | None, overrides: tuple[str, ...], **cluster: int | None
 ) -> int:

@@ -14,6 +14,7 @@ from singa_py.launch.lifeline import BEAT_SECONDS
 from singa_py.launch.order import Task
 from singa_py.launch.restarts import Restarts, stopped_unsaved
 
+_GATHER_SECONDS = 0.02  # or we would go through all the children for each one's every beat
 _LINGER_SECONDS = 3.0
 _LEFT = Failure(STOPPED, "left the job on a signal. The job goes on.")
 
@@ -99,7 +100,8 @@ class Supervisor:
         poll, before = select.poll(), time.monotonic()
         for descriptor in by_descriptor:
             poll.register(descriptor, select.POLLIN)
-        ready = poll.poll(1000 * BEAT_SECONDS)
+        time.sleep(_GATHER_SECONDS)
+        ready = poll.poll(1000 * (BEAT_SECONDS - _GATHER_SECONDS))
         # If it took longer we were suspended, and the children probably with us.
         seconds = min(time.monotonic() - before, BEAT_SECONDS)
         for child in by_descriptor.values():
