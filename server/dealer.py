@@ -16,6 +16,7 @@ from singa_py.server.shares import SAMPLES, even_runs, runs_by_speed, slowness
 from singa_py.tree import Span, subtrees
 
 _GRACE_SECONDS = 0.05
+_LATE = 2.0  # times the round trip of the median task of the same work
 _LEAST_SILENCE, FIRST_SILENCE = 1.5, 5.0
 _LOST_SECONDS = 10.0  # after which work that nobody computes must have lost a message
 _TRIAL_SECONDS, _TRIAL_STEPS = 2.0, 100  # between the chances that a slow worker gets
@@ -30,6 +31,8 @@ class _Open:
     since: float
     dealt: list["Dealt"] = field(default_factory=list)
     repeats: int = 0
+    round_trips: list[float] = field(default_factory=list)
+    """Of the tasks that are answered, quickest first."""
 
 
 @dataclass(eq=False)
@@ -89,9 +92,9 @@ class Dealer:
             self._release(dealt)
             work = dealt.task.work
             if dealt.grains:
-                # Lateness that the worker did not see, such as a slow link, counts too.
-                seconds = now - dealt.at if dealt.is_replaced else dealt.seconds
-                dealt.worker.pace.measure(seconds / dealt.grains)
+                if dealt.is_replaced:
+                    dealt.worker.pace.stall(dealt.at, now)
+                dealt.worker.pace.measure(self._seconds_for(dealt, now) / dealt.grains)
             # A late answer may come of parameters that were changed as they were read.
             if is_round(self._training.job, work) and work.number in self._open:
                 next_step = steps_of(self._training, work).stop
@@ -142,6 +145,19 @@ class Dealer:
                 backups += self._back_up(opened, overdue, now) if overdue else ()
         self._retry_slow_workers(now)
         return backups
+
+    def _seconds_for(self, dealt: Dealt, now: float) -> float:
+        """Lateness that the worker did not see, such as waiting for a core, counts if it is rare.
+
+        What all suffer, such as a busy server, says nothing about who should get the work.
+        """
+        opened, round_trip = self._open.get(dealt.task.work.number), now - dealt.at
+        if opened is None or dealt.is_replaced:
+            return round_trip
+        middle, trips = (len(opened.dealt) - 1) // 2, opened.round_trips
+        is_late = len(trips) > middle and round_trip - dealt.seconds > _LATE * trips[middle]
+        trips.append(round_trip)
+        return round_trip if is_late else dealt.seconds
 
     def _usual(self, kind: str | None) -> float | None:
         durations = self._durations.get(kind, ())

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from singa_py.tree import Span
 SAMPLES = 5
 """Times count by the median of this many, which a compilation or a hiccup does not move."""
 _ALIKE = 1.5  # speeds within this factor count as equal, as even runs make the fewest nodes
+_STUTTER_SECONDS = 0.25  # stalls so close together are no hiccups; a CPU quota makes one every 0.1
 
 
 class Pace:
@@ -18,7 +20,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=SAMPLES)
-        self._is_on_trial = False
+        self._is_on_trial, self._stalled_until = False, -math.inf
         self.seconds: float | None = None
 
     def measure(self, seconds: float) -> None:
@@ -26,6 +28,11 @@ class Pace:
         self._is_on_trial = False
         if len(self._samples) == SAMPLES:
             self.seconds = sorted(self._samples)[SAMPLES // 2]
+
+    def stall(self, since: float, until: float) -> None:
+        """A task was overdue. If the quick ones between stalls would hide it, go by it alone."""
+        self._is_on_trial |= 0 <= since - self._stalled_until < _STUTTER_SECONDS
+        self._stalled_until = until
 
     def retry(self) -> None:
         """Count as usual for one task, and go by that alone."""

@@ -70,6 +70,28 @@ def test_a_slow_worker_gets_less_until_it_recovers():
     assert world.folder.metrics[-2]["grains"] == [4, 4]
 
 
+@pytest.mark.parametrize(("running", "period"), [(0.003, 0.03), (0.012, 0.12)])
+def test_a_worker_that_runs_in_bursts_does_not_hold_up_the_other(running, period):
+    """As under a CPU quota. By its own stopwatch it is as fast as ever."""
+
+    def seconds(workers):
+        world = World(dataclasses.replace(long_job(), steps=700), Layout(workers, 1)).start_all()
+        world.delay = 0.0002
+
+        def throttle():
+            for worker in world.live:
+                worker.stopwatch.seconds = 0.001
+                if worker.seat.number == 1:
+                    worker.frozen_until = world.now + period - running
+            world.at(world.now + period, throttle)
+
+        after_step(world, 10, throttle)
+        world.run()
+        return sum(line["seconds"]["wall"] for line in world.folder.metrics[100:])
+
+    assert seconds(2) < 1.2 * seconds(1)
+
+
 def test_restarts_are_limited():
     world = World(long_job(max_restarts=1), Layout(1, 2)).start_all()
 
