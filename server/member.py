@@ -204,6 +204,10 @@ class Member:
                     self._link.expect(sent)
             case Welcome() if not 0 <= self._link.epoch - epoch < EPOCHS_A_COORDINATOR:
                 self._begin(epoch, body, *arrays)
+            case Welcome(number=number) if epoch == self._link.epoch and self._worker:
+                # It was dropped for its silence, and its number may have gone to another.
+                self._worker.renumber(number)
+                self.name = f"worker {number}"
             case Stranger():
                 self.greet()
             case Refusal(reason=reason, by_audit=by_audit):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from singa_py.columns import aligned
+from singa_py.kernels.compiler import Kernel
 from singa_py.server.protocol import Profiled
 from singa_py.workers.stopwatch import PHASES
 
@@ -18,13 +19,15 @@ class Notes:
     """One process's, since they were last taken."""
 
     def __init__(self) -> None:
-        self._room = _MOST_SPANS
+        self._room, self._loaded = _MOST_SPANS, Kernel.loading_seconds
         self._epoch = time.time() - time.perf_counter()  # hosts share only the time of day
         self._taken = Profiled({}, [])
 
     def note(self, name: str, start: float, stop: float) -> None:
-        seconds = self._taken.seconds
-        seconds[name] = seconds.get(name, 0.0) + stop - start
+        seconds, loading = self._taken.seconds, 0.0
+        if name in PHASES:  # the totals leave out what only a first step pays
+            loading, self._loaded = Kernel.loading_seconds - self._loaded, Kernel.loading_seconds
+        seconds[name] = seconds.get(name, 0.0) + stop - start - loading
         if self._room:
             self._room -= 1
             self._taken.spans.append((name, self._epoch + start, stop - start))

@@ -63,6 +63,9 @@ class Worker:
         """Any whose parameters have all come."""
         return any(all(x.parameters) for x in self._tasks.values()) or bool(self._rounds.requests)
 
+    def renumber(self, number: int) -> None:
+        self._bench.number = number
+
     def advance(self, now: float) -> bool:
         """Do the next piece of the oldest task that can go on. False if none could."""
         self._bench.now = now

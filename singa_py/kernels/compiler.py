@@ -9,6 +9,7 @@ import inspect
 import operator
 import struct
 import threading
+import time
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -88,6 +89,9 @@ class Kernel:
     any thread may take any of them. A kernel cannot raise or allocate.
     """
 
+    loading_seconds: typing.ClassVar[float] = 0.0
+    """Spent so far by this process on compiling kernels, or reading them from the cache."""
+
     def __init__(self, body: Callable[..., None], name: str | None = None) -> None:
         self.name = name or f"{body.__module__.rpartition('.')[2]}.{body.__name__.lstrip('_')}"
         self._body = body
@@ -107,9 +111,11 @@ class Kernel:
     @functools.cached_property
     def address(self) -> int:
         with _loading:
+            began = time.perf_counter()
             code = cache.cached(self.name, lambda: target_machine().emit_object(self.module()))
             _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
             _linker().finalize_object()
+            Kernel.loading_seconds += time.perf_counter() - began
             return int(_linker().get_function_address(self.name))
 
     def module(self) -> Any:

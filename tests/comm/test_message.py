@@ -71,8 +71,8 @@ def example(kind):
 
 
 ENVELOPES = [
-    REAL.encode("me", Message(example(kind), (np.zeros(2), np.zeros(1000))))[0]
-    for kind in inspect.type_info(protocol.Header).types
+    REAL.encode("me", Message((7, 1, example(kind)), (np.zeros(2), np.zeros(1000))))[0]
+    for kind in inspect.type_info(protocol.Body).types
 ]
 SIZES = [5000, 3000]
 
@@ -80,7 +80,7 @@ SIZES = [5000, 3000]
 def check(data, sizes):
     """Whatever is let through is well typed, and describes just the bytes that came."""
     if envelope := REAL.decode(data, sizes):
-        assert isinstance(envelope.header, typing.get_args(protocol.Header))
+        assert isinstance(envelope.header[2], typing.get_args(protocol.Body))
         awaited = [array for array in envelope.arrays if isinstance(array, Awaited)]
         for array in awaited:
             assert array.length * array.dtype.itemsize == sum(sizes[array.chunks])

@@ -14,8 +14,8 @@ from tests.simulation.world import World, run_alone
 HOST = socket.gethostname()
 
 
-def long_job(mode="sync", **cluster):
-    return dataclasses.replace(tiny_job("dense", mode, 16, cluster=cluster), steps=60)
+def long_job(steps=60, **cluster):
+    return tiny_job("dense", "sync", 16, steps, cluster)
 
 
 def process(world, name):
@@ -62,12 +62,34 @@ def test_servers_wait_for_a_worker_to_join(calm):
 
 
 def test_a_slow_worker_gets_less_until_it_recovers():
-    world = World(dataclasses.replace(long_job(), steps=250), Layout(2, 1)).start_all()
+    world = World(long_job(250), Layout(2, 1)).start_all()
     after_step(world, 1, lambda: setattr(process(world, "worker 1").stopwatch, "seconds", 0.2))
     after_step(world, 40, lambda: setattr(process(world, "worker 1").stopwatch, "seconds", 0.01))
     world.run()
     assert world.folder.metrics[29]["grains"] == [8, 0]
     assert world.folder.metrics[-2]["grains"] == [4, 4]
+
+
+@pytest.mark.parametrize(("running", "period"), [(0.003, 0.03), (0.012, 0.12)])
+def test_a_worker_that_runs_in_bursts_does_not_hold_up_the_other(running, period):
+    """As under a CPU quota. By its own stopwatch it is as fast as ever."""
+
+    def seconds(workers):
+        world = World(dataclasses.replace(long_job(), steps=700), Layout(workers, 1)).start_all()
+        world.delay = 0.0002
+
+        def throttle():
+            for worker in world.live:
+                worker.stopwatch.seconds = 0.001
+                if worker.seat.number == 1:
+                    worker.frozen_until = world.now + period - running
+            world.at(world.now + period, throttle)
+
+        after_step(world, 10, throttle)
+        world.run()
+        return sum(line["seconds"]["wall"] for line in world.folder.metrics[100:])
+
+    assert seconds(2) < 1.2 * seconds(1)
 
 
 def test_restarts_are_limited():

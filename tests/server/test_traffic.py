@@ -66,7 +66,7 @@ def test_late_layers_leave_before_early_ones(tmp_path):
 
 
 def test_a_worker_pulls_its_own_rows_a_step_ahead():
-    training = tiny_job("sparse", "sync", eval_every=None, steps=11)
+    training = tiny_job("sparse", "sync", eval_every=None)
     world = watched(training, Layout(1, 1))
     ids, batches = training.data["train"].columns["x"], training.batches
     wanted = [np.unique(ids[batches.ids(t, 0, batches.size(t))]) for t in range(3)]

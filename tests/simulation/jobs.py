@@ -44,7 +44,7 @@ MODELS = list(_LAYERS)
 
 
 @functools.cache
-def _prepared(model, batch, grain):
+def _prepared(model, batch):
     chance = np.random.default_rng(1)
 
     def examples(count):
@@ -54,17 +54,19 @@ def _prepared(model, batch, grain):
     job = {
         "seed": 3,
         "model": {"layers": _LAYERS[model], "loss": "cross_entropy"},
-        "train": {"batch": batch, "grain": grain, "steps": 11 if batch < 100 else 7},
+        "train": {"batch": batch, "grain": 2, "steps": 11},
         "updater": {"type": "adam", "lr": 0.05, "clip_norm": 0.3, "schedule": {"type": "cosine"}},
     }
     with tempfile.TemporaryDirectory() as folder:
-        splits = {"train": examples(3 * batch + 3), "validation": examples(2 * grain + 1)}
+        splits = {"train": examples(3 * batch + 3), "validation": examples(5)}
         return prepare(load_job(write_job(Path(folder), job, **splits)))
 
 
-def tiny_job(model, mode, batch=10, grain=2, cluster=None, **train):
+def tiny_job(model, mode, batch=10, steps=11, cluster=None, **train):
     """Jobs of one model and size share their data and captured plans."""
-    return in_mode(_prepared(model, batch, grain), mode, cluster, **train)
+    return dataclasses.replace(
+        in_mode(_prepared(model, batch), mode, cluster, **train), steps=steps
+    )
 
 
 def in_mode(training, mode, cluster=None, **train):
@@ -79,8 +81,8 @@ def in_mode(training, mode, cluster=None, **train):
 
 
 @functools.cache
-def undisturbed(model, mode, batch=10, grain=2):
-    return run_alone(tiny_job(model, mode, batch, grain))
+def undisturbed(model, mode, batch=10, steps=11):
+    return run_alone(tiny_job(model, mode, batch, steps))
 
 
 def outcome(folder):

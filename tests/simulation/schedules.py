@@ -33,7 +33,8 @@ class Faults:
         elif not victim.leads and chance.random() < 0.5:
             world.at(world.now + 0.01, self._report, victim)
         has_workers = any(x.seat.role == "worker" for x in world.live)
-        if victim.rank < world.layout.shards or not has_workers or chance.random() < 0.7:
+        is_needed = victim.rank < world.layout.shards or not has_workers or not world.folder.trail
+        if is_needed or chance.random() < 0.7:
             delay = chance.choice([0.02, 1.0, 6.0])
             world.at(world.now + delay, world.start, victim.seat, victim.rank, victim.leads)
 
@@ -84,11 +85,11 @@ def run_schedule(seed):
 
 def _run(seed):
     chance = random.Random(seed)
-    model, mode = chance.choice(MODELS), chance.choice([*MODES, "sync", "sync"])
-    workers, size = chance.choice([1, 2, 2, 3, 3, 4, 5, 7]), {}
+    model, mode = chance.choice([*MODELS, "dense"]), chance.choice([*MODES, "sync", "sync"])
+    workers, size = chance.choice([1, 2, 2, 3, 3, 4, 5, 7]), {"steps": 7}
     if seed % 100 == 99:
-        workers, size = chance.choice([32, 100, MOST_WORKERS]), {"batch": 512}
-    layout = Layout(workers, chance.choice([1, 2, 3] if size else [0, 1, 1, 2, 3]))
+        workers, size = chance.choice([32, 100, MOST_WORKERS]), {"batch": 512, "steps": 4}
+    layout = Layout(workers, chance.choice([1, 2, 3] if workers > 7 else [0, 1, 1, 2, 3]))
     audit = chance.choice([0, 0, 0, 0.4, 1])
     training = tiny_job(model, mode, cluster={"audit": audit}, **size)
     world = World(training, layout, seed, machines=chance.choice([1, 1, 2, 3]))
