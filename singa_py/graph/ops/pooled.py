@@ -56,7 +56,7 @@ class _PooledConv2d(Op):
         for number, piece in enumerate(pieces):
             grains = slice(piece.start // back.grain, piece.stop // back.grain)
             own = [None if of_images is None else of_images[piece]]
-            own += [x and x.place(number, grains) for x in parts]
+            own += [None if x is None else x.place(number, grains) for x in parts]
             with program.temporaries():
                 gradient = program.buffer(len(pooled[piece]), *positions, filters)
                 pooling.max_pool_gradient(
