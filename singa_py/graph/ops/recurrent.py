@@ -9,7 +9,7 @@ from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.copies import copy, row_major
-from singa_py.kernels.product import grain_product, product, spaced_rows
+from singa_py.kernels.product import grain_product, product
 from singa_py.kernels.program import Program
 from singa_py.kernels.recurrence import GRU, LSTM, Cell
 from singa_py.kernels.sums import sum_grains
@@ -24,8 +24,7 @@ def _parameter_gradients(
     """
     program, (batch, time, count) = back.program, sums.shape
     start, stop = min(span.start for _, span in outs), max(span.stop for _, span in outs)
-    left = spaced_rows(program, stop - start, batch * time)
-    copy(program, left.reshape(-1, batch, time), factors[:, :time, start:stop].transpose(2, 0, 1))
+    left = factors[:, :time, start:stop].transpose(2, 0, 1)
     # Made transposed, so that the larger operand is the one that is packed, and is read only once.
     parts = program.buffer(max(len(out) for out, _ in outs), stop - start, count)
     grain_product(program, parts, left, sums.reshape(-1, count), back.grain * time)
