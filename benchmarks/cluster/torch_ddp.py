@@ -29,7 +29,7 @@ def _examples(training: Training, split: str) -> tuple[Tensor, Tensor]:
 
 def _batches(examples: int, batch: int) -> Iterator[Tensor]:
     while True:
-        yield from torch.randperm(examples).split(batch)
+        yield from torch.randperm(examples).split(batch)  # type: ignore[no-untyped-call]
 
 
 @click.command()
@@ -55,7 +55,8 @@ def main(job_file: Path, overrides: list[str], out: Path, rank: int, ranks: int)
     since, batches = time.monotonic(), _batches(len(y), job.train.batch)
     for step in range(1, training.steps + 1):
         own = next(batches)[rank::ranks]
-        nn.functional.cross_entropy(model(x[own]), y[own]).backward()
+        loss = nn.functional.cross_entropy(model(x[own]), y[own])
+        loss.backward()  # type: ignore[no-untyped-call]
         adam.step()
         adam.zero_grad()
         schedule.step()
