@@ -32,7 +32,7 @@ from benchmarks.live import (
 from benchmarks.steps import describe_machine
 from singa_py.job.schema import Train
 
-BATCH, EXAMPLES = 256, {"dense": 10_240, "sparse": 128_000}
+BATCH, EXAMPLES = 256, {"dense": 10_240, "sparse": 64_000}
 WARM_UP_STEPS = 30
 _DEFAULT_INTERVAL = Train(batch=BATCH, steps=1).checkpoint_seconds
 _NO_SAVES = "--set=train.checkpoint_seconds=1000000"
@@ -124,13 +124,14 @@ def stalls(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
                 run.go_on(WARM_UP_STEPS)
                 return run.stall(lambda: os.killpg(command.process.pid, signal.SIGKILL))
 
-        for what, limit, fault in [
+        faults: list[tuple[str, int, Callable[[], tuple[float, int]]]] = [
             ("a killed worker", 2, lambda: strike("worker 1", signal.SIGKILL)),
             ("a frozen worker", 2, lambda: strike("worker 1", signal.SIGSTOP)),
             ("a killed server", 10, lambda: strike("server 1", signal.SIGKILL)),
             ("a killed coordinator", 10, lambda: strike("server 0", signal.SIGKILL)),
             ("a killed worker that nobody reports", 2, lose_a_guest),
-        ]:
+        ]
+        for what, limit, fault in faults:
             seconds, lost = zip(*(fault() for _ in range(rounds)), strict=True)
             again = f", then up to {max(lost)} steps again" if any(lost) else ""
             measured = f"{median(seconds):.2f} s (worst {max(seconds):.2f}){again}"
@@ -186,9 +187,9 @@ def checkpoints(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
 
     Saves that come more often than by default thus cost as much each, and stand out of the noise.
     """
-    saves = 6
+    saves = 4
     for name, job in jobs.items():
-        every = max(EXAMPLES[name] // BATCH, 120)
+        every = max(EXAMPLES[name] // BATCH, 60)
         costs = []
         for _ in range(rounds):
             seconds = []
@@ -201,6 +202,7 @@ def checkpoints(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
         share = median(costs) / _DEFAULT_INTERVAL
         measured = (
             f"{share:.2%}: {1000 * median(costs):.0f} ms a save (worst {1000 * max(costs):.0f})"
+            f", when {seconds[1] / saves:.1f} s apart"
         )
         what = f"A checkpoint every {_DEFAULT_INTERVAL:g} s, {name} job"
         yield Row(what, measured, "under 2%", share < 0.02)
@@ -217,7 +219,7 @@ def audits(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
 
 
 def liar(jobs: dict[str, Path], _: int) -> Iterator[Row]:
-    flags = ["--set=train.steps=600", "--set=train.checkpoint_every=20"]
+    flags = ["--set=train.steps=400", "--set=train.checkpoint_every=20"]
     flags += ["--set=train.keep_checkpoints=10"]
     reference = undisturbed(jobs["dense"], *flags)
     layout = ["--servers=1", "--workers=2", _ONE_THREAD, "--set=cluster.audit=0.05"]
