@@ -22,7 +22,7 @@ def _parameter_gradients(
 
     That of their `sums` is given. Both have a row for each time of each example.
     """
-    program, (batch, time, count) = back.program, sums.shape
+    program, (_, time, count) = back.program, sums.shape
     start, stop = min(span.start for _, span in outs), max(span.stop for _, span in outs)
     left = factors[:, :time, start:stop].transpose(2, 0, 1)
     # Made transposed, so that the larger operand is the one that is packed, and is read only once.
