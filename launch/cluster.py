@@ -92,6 +92,7 @@ def _listening(first: Task, network: Network) -> Task:
     words += [f"--set={item}" for item in order.overrides if not item.startswith(_COUNTS)]
     invitation = f"workers join with: singa-py worker {shlex.join(words)}"
     if first.role == "server" and (further := first.layout[1] - 1):
+        words.append(f"--set=cluster.servers={further + 1}")  # tells it its share of the memory
         invitation += f"\n{further} more server(s) must: singa-py server {shlex.join(words)}"
     return first._replace(route=route, invitation=invitation)
 

@@ -172,7 +172,9 @@ def _load_of(job: "Job", task: Task) -> "Load":
         return Load(job.cluster.workers or 1, 1)
     if task.role == "worker":
         return Load(1, 0)
-    return Load(0, 1 / max(job.cluster.servers, 1 if task.layout else 2))
+    # A further server knows its share only if its own job says how many there are.
+    servers = task.layout[1] if task.layout else job.cluster.servers
+    return Load(0, 1 / servers if servers else 0)
 
 
 def _layout_of_world(job_file: Path, job: "Job", size: int) -> "Layout":

@@ -167,7 +167,14 @@ class _Replay:
             )
 
     def _prepare(self) -> Training:
-        return prepare(load_job(Path(self._order.job_file), self._order.overrides))
+        job = load_job(Path(self._order.job_file), self._order.overrides)
+        try:
+            return prepare(job)
+        except JobError as error:
+            raise JobError(
+                f"{error}\nA replay needs the run's data. If that has moved, use --set "
+                "data.root=FOLDER. If it was arrays, save them and use --set data.train.x=FILE.npy."
+            ) from error
 
     @functools.cached_property
     def _training(self) -> Training:

@@ -90,7 +90,7 @@ def _lines(path: Path, report: _Report) -> list[str]:
     if report.state == "unknown":
         lines.append("It runs on another host, or was killed there. Ask on that host.")
     elif report.state in ("stopped", "killed"):
-        lines.append("The `singa-py train` command that began it resumes it.")
+        lines.append("The command that began it resumes it.")
     if report.processes:
         rows = [["process", "host", "pid", "health", "grains/s"], *map(_row, report.processes)]
         lines += ["", *aligned(rows, numeric={2, 4})]

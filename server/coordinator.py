@@ -9,12 +9,13 @@ import numpy as np
 from singa_py.comm import Peer
 from singa_py.errors import RunError
 from singa_py.job import Training
+from singa_py.run.parting import some_of
 from singa_py.server.audit import Caught, Trust
-from singa_py.server.dealer import FIRST_SILENCE
 from singa_py.server.layout import Layout
 from singa_py.server.membership import Membership
 from singa_py.server.modes import AsRecorded, AsTheyCome, InTurn
 from singa_py.server.partition import cut_parameters, section_cuts
+from singa_py.server.patience import Patience
 from singa_py.server.protocol import (
     Beat,
     End,
@@ -76,6 +77,7 @@ class Coordinator:
         self._session: Session | None = None
         self._now = self._status_at = 0.0
         self._has_begun = self._is_interrupted = self._has_ended = False
+        self._patience = Patience(training.job.cluster.frozen_after)
         self._restarts = 0
         self._is_first_meeting = True  # after a fault, some workers may be gone for good
         self._clean_until: int | None = None  # the step that an audit has sent the run back to
@@ -117,8 +119,8 @@ class Coordinator:
     def tick(self, now: float) -> None:
         if self._has_ended:
             return
-        self._now, session = now, self._session
-        self._membership.check(now, session.dealer.silence_allowed if session else FIRST_SILENCE)
+        self._now = now
+        self._membership.check(now, self._patience.silent_after)
         if any(entry.link.has_lost for entry in self._roster.shards):
             entry = next(entry for entry in self._roster.shards if entry.link.has_lost)
             self.fault(f"the connection to {entry} broke")
@@ -146,6 +148,9 @@ class Coordinator:
     def changed(self) -> None:
         if self._has_begun:
             self._recorder.list_processes(self._roster)
+
+    def say(self, text: str) -> None:
+        self._recorder.say(text)
 
     def fault(self, text: str) -> None:
         self._recorder.tell_fault(self._membership.step, text)
@@ -234,6 +239,7 @@ class Coordinator:
             roster,
             recorder,
             self._trust,
+            self._patience,
             -1 if self._is_interrupted else stop_at,
         )
         # The first deal should be even, so it waits for every worker that is alive.
@@ -252,7 +258,7 @@ class Coordinator:
         """False if a signal comes first."""
         since, timeout = self._now, self._training.job.cluster.timeout
         notice_at = since + _NOTICE_SECONDS
-        while absent := ", ".join(self._roster.absent(with_workers=self._is_first_meeting)):
+        while absent := some_of(self._roster.absent(with_workers=self._is_first_meeting)):
             if self._is_interrupted:
                 return False
             if self._now - since > timeout:

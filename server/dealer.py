@@ -4,21 +4,18 @@ Any worker can compute any leaf, and shards keep the first answer, so dealing tw
 """
 
 import itertools
-from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from singa_py.job import Training
 from singa_py.server.modes import is_round, steps_of
+from singa_py.server.patience import Patience
 from singa_py.server.protocol import Effort, Relay, Task, Work
 from singa_py.server.roster import Entry, Roster
-from singa_py.server.shares import SAMPLES, even_runs, runs_by_speed, slowness
+from singa_py.server.shares import even_runs, runs_by_speed, slowness
 from singa_py.tree import Span, subtrees
 
-_GRACE_SECONDS = 0.05
 _LATE = 2.0  # times the round trip of the median task of the same work
-_LEAST_SILENCE, FIRST_SILENCE = 1.5, 5.0
-_LOST_SECONDS = 10.0  # after which work that nobody computes must have lost a message
 _TRIAL_SECONDS, _TRIAL_STEPS = 2.0, 100  # between the chances that a slow worker gets
 
 
@@ -51,13 +48,12 @@ def busy_seconds(effort: Effort) -> float:
 
 
 class Dealer:
-    def __init__(self, training: Training, roster: Roster) -> None:
-        self._training, self._roster = training, roster
+    def __init__(self, training: Training, roster: Roster, patience: Patience) -> None:
+        self._training, self._roster, self._patience = training, roster, patience
         self._numbers = itertools.count()
         self._open: dict[int, _Open] = {}
         self._unfinished: dict[Entry, dict[int, Dealt]] = {}
         self._by_number: dict[int, Dealt] = {}
-        self._durations: dict[str | None, deque[float]] = {}
         self._state_holders: dict[int, tuple[Entry, int]] = {}
         """For each group, who has its updater state, and for which step."""
         self._tried_at = 0.0
@@ -71,8 +67,8 @@ class Dealer:
     def close(self, work: Work, now: float) -> None:
         done = self._open.pop(work.number, None)
         if done is not None and done.dealt and work.audit != "compared":
-            durations = self._durations.setdefault(work.evaluate, deque(maxlen=2 * SAMPLES - 1))
-            durations.append(now - done.dealt[0].at)
+            computing = max(dealt.seconds for dealt in done.dealt)
+            self._patience.record(work.evaluate, now - done.dealt[0].at, computing)
 
     def deal(self, now: float) -> list[Dealt]:
         """What waits, as far as there are workers for it."""
@@ -124,27 +120,21 @@ class Dealer:
             if dealt.task.work.number not in self._open:
                 self._release(dealt)
 
-    @property
-    def silence_allowed(self) -> float:
-        """On a slow link, beats wait behind a step's data."""
-        usual = self._usual(None)
-        return FIRST_SILENCE if usual is None else max(_LEAST_SILENCE, 2 * usual)
-
     def watch(self, now: float) -> list[Dealt]:
         """Give what is overdue to idle workers too, and begin again what has got lost."""
         backups: list[Dealt] = []
         for opened in self._open.values():
-            usual = self._usual(opened.work.evaluate)
+            kind = opened.work.evaluate
             owed = [dealt for dealt in opened.dealt if dealt.nodes_left]
-            lost_after = max(_LOST_SECONDS, 4 * (usual or 0)) * 2**opened.repeats
+            lost_after = self._patience.lost_after(kind) * 2**opened.repeats
             is_computed = any(x.worker.has_computed and not x.worker.is_silent for x in owed)
             if now - opened.since > lost_after and not opened.waiting and not is_computed:
                 for dealt in opened.dealt:
                     dealt.is_replaced = True
                     self._release(dealt)
                 opened.waiting, opened.repeats = [opened.run], opened.repeats + 1
-            if usual is not None:
-                due = now - 2 * usual - _GRACE_SECONDS
+            if (overdue_after := self._patience.overdue_after(kind)) is not None:
+                due = now - overdue_after
                 overdue = [dealt for dealt in owed if dealt.at < due and not dealt.is_replaced]
                 backups += self._back_up(opened, overdue, now) if overdue else ()
         self._retry_slow_workers(now)
@@ -163,13 +153,11 @@ class Dealer:
         trips.append(round_trip)
         return round_trip if is_late else dealt.seconds
 
-    def _usual(self, kind: str | None) -> float | None:
-        durations = self._durations.get(kind, ())
-        return sorted(durations)[len(durations) // 2] if len(durations) >= SAMPLES else None
-
     def _retry_slow_workers(self, now: float) -> None:
         """A worker with few grains or none could never show that it has recovered."""
-        if now - self._tried_at > max(_TRIAL_SECONDS, _TRIAL_STEPS * (self._usual(None) or 0)):
+        if now - self._tried_at > max(
+            _TRIAL_SECONDS, _TRIAL_STEPS * (self._patience.usual(None) or 0)
+        ):
             self._tried_at, paces = now, [worker.pace for worker in self._roster.workers]
             for pace, slow in zip(paces, slowness(paces), strict=True):
                 if slow > 1:

@@ -145,6 +145,7 @@ class Host:
         if self._signals:
             self._signals, member.asks_to_stop = 0, True
             member.beat()
+            return  # so that a coordinator here hears of it before it goes on
         while self._deaths and member.coordinator:
             member.coordinator.report_death(*self._deaths.popleft())
         if self._notes and (notes := self._notes.take()):

@@ -10,7 +10,7 @@ from singa_py.comm import Peer
 from singa_py.errors import RunError
 from singa_py.job import Training
 from singa_py.server.layout import Layout
-from singa_py.server.links import Link
+from singa_py.server.links import BEAT_SECONDS, Link
 from singa_py.server.protocol import Beat, Hello, Post, Pulse, Stranger, Welcome
 from singa_py.server.roster import Entry, Roster
 
@@ -21,6 +21,7 @@ _WELCOME_AGAIN_SECONDS = 5.0
 
 class Events(Protocol):
     def changed(self) -> None: ...
+    def say(self, text: str) -> None: ...
     def fault(self, text: str) -> None: ...
     def lost(self, entry: Entry, cause: str) -> None:
         """Nothing more can be expected of what it was given."""
@@ -40,6 +41,9 @@ class Membership:
         self._epoch = (1 + secrets.randbits(40)) * EPOCHS_A_COORDINATOR
         self._frozen: np.ndarray | None = None  # None between epochs
         self._section_floats = 0
+        self._surplus_since: dict[Peer, float] = {}
+        self._deserted_at: float | None = None
+        self._has_had_workers = False
         self.step = 0
 
     def end_epoch(self) -> None:
@@ -64,6 +68,11 @@ class Membership:
         if peer in roster.entries:
             return
         if (refusal := roster.refusal(hello)) is not None:
+            if roster.is_surplus(hello):
+                # It may be for a server that has just died. It will ask again.
+                asked_at = self._surplus_since.setdefault(peer, now)
+                if any(shard.heard_at < asked_at + BEAT_SECONDS for shard in roster.shards):
+                    return
             self._link(peer).send(refusal)
             who = f"a {hello.seat.role} on {hello.host}"
             self._events.fault(f"{who} is refused, as {refusal.reason}")
@@ -74,6 +83,7 @@ class Membership:
             self.drop(before, "was replaced")  # which may end the epoch
         entry = Entry(peer, hello, number, self._link(peer), now, now)
         roster.add(entry)
+        self._has_had_workers |= bool(roster.workers)
         self._welcome(entry, now)
         self._events.changed()
 
@@ -105,10 +115,11 @@ class Membership:
 
         A shard has nobody to stand in for it, so the run waits for it, or for its replacement.
         """
+        self._check_for_workers(now)
         cluster, shards = self._cluster, set(self.roster.shards)
         for entry in list(self.roster.entries.values()):
             silence = now - entry.heard_at
-            if entry not in shards and silence > cluster.frozen_after:
+            if entry not in shards and silence > max(cluster.frozen_after, patience):
                 self._events.fault(f"{entry} is dropped after {silence:.0f} s of silence")
                 self.drop(entry, "was dropped")
             elif silence > cluster.timeout:
@@ -121,6 +132,19 @@ class Membership:
                 if entry not in shards:
                     self._events.lost(entry, "is silent")
                 self._events.fault(f"{entry} is silent")
+
+    def _check_for_workers(self, now: float) -> None:
+        """Workers that have gone may come back at any time. That none ever came is a mistake."""
+        if self.roster.workers or self._frozen is None:
+            self._deserted_at = None
+        elif self._deserted_at is None:
+            self._deserted_at = now
+            self._events.say("waiting for a worker to join")
+        elif not self._has_had_workers and now - self._deserted_at > self._cluster.timeout:
+            raise RunError(
+                f"no worker joined within {self._cluster.timeout:g} s (cluster.timeout). Start one "
+                "with the command above, and see that no firewall stands between the hosts."
+            )
 
     def drop(self, entry: Entry, cause: str) -> None:
         self._events.lost(entry, cause)

@@ -80,12 +80,15 @@ class Roster:
                 + "".join(lines[:_MOST_DIFFERENCES])
                 + "Give every host the same files and the same singa-py."
             )
-        if hello.seat.role == "server" and self.number_for(hello) >= self.layout.servers:
+        if self.is_surplus(hello):
             return Refusal(
                 f"the run has all its servers, which are {self.layout.servers}. "
                 "To have more, start the first server again with --servers."
             )
         return None
+
+    def is_surplus(self, hello: Hello) -> bool:
+        return hello.seat.role == "server" and self.number_for(hello) >= self.layout.servers
 
     def predecessor(self, hello: Hello) -> Entry | None:
         """The process whose place this one takes: its lineage's, or a server that is silent."""

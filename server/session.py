@@ -15,6 +15,7 @@ from singa_py.server.audit import Auditor, Trust
 from singa_py.server.dealer import Dealer, Dealt, busy_seconds
 from singa_py.server.modes import InTurn, is_round, server_updater, steps_of
 from singa_py.server.partition import Part
+from singa_py.server.patience import Patience
 from singa_py.server.protocol import (
     Audit,
     Commit,
@@ -50,6 +51,7 @@ class Session:
         roster: Roster,
         recorder: Recorder,
         trust: Trust,
+        patience: Patience,
         stop_at: int,
     ) -> None:
         self._training, self._mode, self._roster = training, mode, roster
@@ -63,7 +65,7 @@ class Session:
         self.version, self._history, self.now = start.step, start.history, 0.0
         self._shards = {entry.peer: shard for shard, entry in enumerate(roster.shards)}
         self.vault = Vault(training, parts, [x.link for x in roster.shards], recorder, start.frozen)
-        self.dealer, self._numbers = Dealer(training, roster), itertools.count()
+        self.dealer, self._numbers = Dealer(training, roster, patience), itertools.count()
         pieces, share = sum(len(part.sections) for part in parts), training.job.cluster.audit
         self._auditor = Auditor(share, roster, self.dealer, trust, pieces, self._numbers.__next__)
         self._under_way: list[Work] = []
@@ -179,6 +181,8 @@ class Session:
         self.can_go_on = True
         yield
         self.can_go_on = False
+        if self._must_stop:
+            return
         stop = min(self._recorder.next_due(self.version), self._stop_at)
         for step in shortcut.spell(self.version, stop):
             work = Work(0, step, 0, step, self._mode.leaves(step))

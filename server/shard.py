@@ -153,7 +153,8 @@ class Shard:
         gathering, store = self._open.pop(commit.work), self._store
         mean = gathering.totals[0]
         store.commit(commit, gathering.sections, mean)
-        for group, states in () if commit.is_skipped else gathering.group_states.items():
+        # Even if the merge is skipped, as the workers keep the states that they sent.
+        for group, states in gathering.group_states.items():
             for name, slab in zip(group_planes(self._training.job, group), states, strict=True):
                 store.load(name, slab)
         for early in self._early:

@@ -50,7 +50,7 @@ def test_a_lost_worker_costs_no_rollback_and_a_moment(fault, calm):
 
 
 def test_servers_wait_for_a_worker_to_join(calm):
-    world = World(long_job(max_restarts=0), Layout(1, 2)).start_all()
+    world = World(long_job(max_restarts=0, timeout=50), Layout(1, 2)).start_all()
     after_step(world, 20, lambda: setattr(process(world, "worker 0"), "is_alive", False))
     world.at(100, world.start, Seat("worker", None, "late"), 9)
     world.run()
@@ -90,6 +90,39 @@ def test_a_worker_that_runs_in_bursts_does_not_hold_up_the_other(running, period
         return sum(line["seconds"]["wall"] for line in world.folder.metrics[100:])
 
     assert seconds(2) < 1.2 * seconds(1)
+
+
+@pytest.mark.parametrize(("transfer", "most"), [(6, 1.01), (25, 1.3)])
+def test_a_slow_link_is_no_fault_once_it_is_known(transfer, most):
+    world = World(tiny_job("dense", "diloco", steps=24, eval_every=99), Layout(2, 1), machines=3)
+    world.transfer = transfer
+    world.start_all().run()
+    # Six rounds out and back, and the parameters for the last evaluation.
+    assert world.now < most * 13 * transfer + 1
+    assert len(world.folder.faults) <= (0 if transfer < 20 else 4)
+
+
+def test_a_new_server_takes_a_dead_one_s_place_but_not_a_live_one_s(calm):
+    def run(is_alive):
+        world = World(long_job(), Layout(1, 2)).start_all()
+
+        def start_another():
+            process(world, "server 1").is_alive = is_alive
+            process(world, "worker 0").stopwatch.seconds = 0.1
+            world.start(Seat("server", None, "another"), 1)
+
+        after_step(world, 20, start_another)
+        world.run()
+        return outcome(world.folder)
+
+    assert run(is_alive=False) == calm
+    with pytest.raises(JobError, match="has all its servers"):
+        run(is_alive=True)
+
+
+def test_servers_give_up_if_no_worker_ever_joins():
+    with pytest.raises(RunError, match="no worker joined within 30 s"):
+        World(long_job(timeout=30), Layout(0, 1)).start_all().run()
 
 
 def test_restarts_are_limited():

@@ -6,7 +6,7 @@ import pytest
 from singa_py.errors import JobError, RunError
 from singa_py.job import load_job, prepare
 from singa_py.kernels.sparse import Rows
-from singa_py.server import bfloat16
+from singa_py.server import bfloat16, session
 from singa_py.server.layout import Layout
 from singa_py.server.partition import NOTHING, Slab
 from tests.simulation.folder import Folder
@@ -202,6 +202,12 @@ def test_a_step_that_is_not_finite_stops_the_run_or_is_skipped(mode, tmp_path):
         before, after = (alone.checkpoints[step].tensors for step in (1, 2))
         assert all(np.array_equal(before[name], after[name]) for name in before)
         assert not len(alone.checkpoints[2].rows["model/0.weight"][0])
+
+
+def test_a_skipped_merge_leaves_workers_and_servers_with_one_state(monkeypatch):
+    monkeypatch.setattr(session, "must_skip", lambda job, step, *_: step == 3)
+    training = tiny_job("dense", "local", period=1)
+    assert run_alone(training, run_alone(training, stop_at=3)).result == run_alone(training).result
 
 
 def test_bfloat16_rounds_to_the_nearest_even_and_keeps_nan():

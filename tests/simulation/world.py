@@ -14,7 +14,7 @@ from singa_py.server.coordinator import Lead
 from singa_py.server.layout import Layout, Seat
 from singa_py.server.links import BEAT_SECONDS
 from singa_py.server.member import Dropped, Member, Wire
-from singa_py.server.protocol import Contribution, Share
+from singa_py.server.protocol import Contribution, Parameters, Share
 from singa_py.server.recorder import Recorder
 from singa_py.workers.nodes import Nodes
 from singa_py.workers.stopwatch import PHASES
@@ -23,7 +23,7 @@ from tests.simulation.folder import Folder
 FIRST = "first"
 _TICK_SECONDS = 0.1
 _TASK_SECONDS = 0.01
-_LONGEST_SECONDS = 400
+_LONGEST_SECONDS = 900
 _SPARE = defaultdict(list)
 """Weights with their captured plans, by model. They pass to later processes, old values and all."""
 
@@ -64,6 +64,8 @@ class World:
         self.training, self.layout, self.machines = training, layout, machines
         self.chance, self.folder, self._lead = random.Random(seed), folder or Folder(), lead
         self.now, self.delay, self.loss, self.repeats = 0.0, 0.001, 0.0, 0.0
+        self.transfer = 0.0
+        """The seconds for which a model or its gradient holds up a link."""
         self.processes, self.sent = {}, []
         """`sent` has (sender, receiver, message) for all that crossed, if `is_watched`."""
         self.is_watched = self.is_alone = False
@@ -150,6 +152,8 @@ class World:
             return
         link = sender.name, receiver.name if receiver else to
         arrival = max(self._arrivals[link], self.now + chance.expovariate(1 / self.delay))
+        if isinstance(message.header[2], Parameters | Contribution) and message.arrays[0].size:
+            arrival += self.transfer
         self._arrivals[link] = arrival
         # The arrays are read only on arrival, so a sender that changes them too soon is found out.
         self.at(arrival, self._arrive, sender, to, message)
