@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from singa_py.errors import RunError, UserError
+from singa_py.errors import PeerLost, RunError, UserError
 
 STOPPED = 75
-FAULT = 70
+FAULT = PeerLost.status
 """Among ourselves: a process has died or frozen, and starting again may help."""
 LAST_WORD = "singa-py-failure "
 """Begins a line with a `Failure` in JSON, by which a rank tells `singa-py mpirun` of its end."""

@@ -1,7 +1,7 @@
 """The link between a supervisor and its child: a socket pair that carries lines of JSON.
 
-Down go the child's task and then, to a coordinator, the deaths of others. Up goes a `Beat` several
-times a second. Either side learns of the other's death when the socket closes.
+Down go the child's task and then, to a coordinator, the deaths of others or the job's failure. Up
+goes a `Beat` several times a second. Each side learns of the other's death when the socket closes.
 """
 
 import json
@@ -58,6 +58,7 @@ class Running(Protocol):
     @property
     def step(self) -> int: ...
     def report_death(self, lineage: str, cause: str) -> None: ...
+    def abort(self, status: int, message: str) -> None: ...
 
 
 class Lifeline:
@@ -95,7 +96,8 @@ class Lifeline:
         with self._lock:
             host = self._host
             while host and self._unhandled:
-                host.report_death(*self._unhandled.pop(0))
+                kind, *details = self._unhandled.pop(0)
+                (host.abort if kind == "failure" else host.report_death)(*details)
             name, step = (self.name or host.name, host.step) if host else (self.name, 0)
             self._link.send(Beat(name, step, self._frozen_after, self.signalled, **ending))
 

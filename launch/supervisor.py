@@ -3,6 +3,7 @@
 import select
 import signal
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -16,6 +17,8 @@ from singa_py.launch.restarts import Restarts, stopped_unsaved
 
 _GATHER_SECONDS = 0.02  # or we would go through all the children for each one's every beat
 _LINGER_SECONDS = 3.0
+_LEAVING_SECONDS = 30.0
+_ORPHANED = Failure(1, "the job that it joined has ended without a word: it failed, or was killed.")
 _LEFT = Failure(STOPPED, "left the job on a signal. The job goes on.")
 
 
@@ -71,13 +74,32 @@ class Supervisor:
         """Tell the coordinator, if it is a child of ours."""
         for place, child in self._children.items():
             if place.coordinates:
-                child.link.send([lineage, cause])
+                child.link.send(["death", lineage, cause])
 
     def watch(self) -> int | Failure:
         """The first failure that is not recovered from, or else the status of the job."""
+        outcome = self._watch()
+        if isinstance(outcome, Failure) and outcome.status != STOPPED:
+            self._pass_on(outcome)
+        return outcome
+
+    def _pass_on(self, failure: Failure) -> None:
+        """A coordinator of ours finishes its save, records the failure and tells remote peers."""
+        first = self._first_task
+        child = next((x for place, x in self._children.items() if place.coordinates), None)
+        if child is None and first and first.layout and self._has_trained:
+            traces.log_failure(first, failure.message)
+        if child is not None and child.beat.frozen_after is not None:
+            child.link.send(["failure", *failure])
+            until = time.monotonic() + _LINGER_SECONDS
+            while child.beat.ending is None and time.monotonic() < until:
+                if self._listen([child])[0]:
+                    return
+
+    def _watch(self) -> int | Failure:
         lingered = 0.0
         while self._children and lingered < _LINGER_SECONDS:
-            gone, seconds = self._listen()
+            gone, seconds = self._listen(self._children.values())
             # What a child has said comes before any death, which may be a consequence.
             for place, child in list(self._children.items()):
                 if failure := self._answer(place, child):
@@ -85,6 +107,8 @@ class Supervisor:
             for place, child in list(self._children.items()):
                 if failure := self._check_life(place, child, child in gone):
                     return failure
+            if self._outcome is None and self._first_task and traces.is_orphaned(self._first_task):
+                self._outcome = _ORPHANED  # unless a child has yet to report the end
             # A replacement that came too late would wait in vain to be told of the end.
             if self._outcome is not None and all(
                 child.beat.ending is None and not place.coordinates
@@ -94,9 +118,9 @@ class Supervisor:
         assert self._outcome is not None
         return self._outcome
 
-    def _listen(self) -> tuple[list[Child], float]:
+    def _listen(self, children: Iterable[Child]) -> tuple[list[Child], float]:
         """Wait a moment. Returns the children that are gone, and the time that counts as passed."""
-        by_descriptor = {child.link.socket.fileno(): child for child in self._children.values()}
+        by_descriptor = {child.link.socket.fileno(): child for child in children}
         poll, before = select.poll(), time.monotonic()
         for descriptor in by_descriptor:
             poll.register(descriptor, select.POLLIN)
@@ -120,7 +144,7 @@ class Supervisor:
         elif beat.ending == "told":
             # If the one who met the error is ours too, its own report follows.
             told = Failure(beat.status, f"the job failed{_after(child)}: {beat.message}")
-            self._outcome = self._outcome or told
+            self._outcome = told if self._outcome is _ORPHANED else self._outcome or told
         elif beat.ending == "dropped":
             dropped = Failure(beat.status, f"{_name(place, child)}: {beat.message}")
             return self._let_go(place, dropped, notice=dropped.message)
@@ -149,7 +173,8 @@ class Supervisor:
         return None
 
     def _check_life(self, place: Place, child: Child, is_gone: bool) -> Failure | None:
-        patience = self._frozen_after
+        # One that is leaving has no heartbeat while MPI winds down.
+        patience = max(self._frozen_after, _LEAVING_SECONDS if child.beat.ending else 0)
         if not is_gone and not child.is_frozen(patience):
             return None
         status = self._children.pop(place).end()

@@ -36,6 +36,18 @@ def read_address(run: Path) -> str:
         ) from None
 
 
+def is_orphaned(task: Task) -> bool:
+    """Whether the private sockets that it joined are gone, which never come back."""
+    return bool(task.route.sockets) and not os.path.isdir(task.route.sockets or "")
+
+
+def log_failure(task: Task, message: str) -> None:
+    """In place of a coordinator that is dead."""
+    from singa_py.run.health import Health
+
+    Health(Path(task.order.out)).log_fault(None, message)
+
+
 def remove(task: Task, pids: Collection[int]) -> None:
     """Only what is ours, or names one of `pids`: the folder may be in use by another run."""
     if task.owns_sockets and task.route.sockets:

@@ -13,6 +13,7 @@ from singa_py.errors import RunError
 from singa_py.server.dealer import Dealer, Dealt
 from singa_py.server.protocol import Seen, Work
 from singa_py.server.roster import Entry, Roster
+from singa_py.server.snapshots import ANY_HOST
 from singa_py.tree import Span
 
 _Answer = dict[tuple[Span, int, int], bytes]
@@ -24,19 +25,39 @@ class Caught(Exception):
         self.worker, self.work = worker, work
 
 
+class Undecided(RunError):
+    def __init__(self, message: str, clean: int) -> None:
+        super().__init__(message)
+        self.clean = clean
+
+
 class Trust:
-    """From which step on each lineage may have spoiled the run. It outlasts epochs."""
+    """From which version on each worker may have spoiled the run. It outlasts epochs.
+
+    Checkpoints carry it to later commands, which know an earlier worker only by its host.
+    """
 
     def __init__(self) -> None:
-        self._since: dict[str, int] = {}
+        self._by_lineage: dict[str, int] = {}
+        self._inherited: dict[str, int] = {}
+        self.by_host: dict[str, int] = {}
+        self.met: set[str] = set()
+        """The lineages that have been present for an audit."""
+
+    def inherit(self, by_host: dict[str, int]) -> None:
+        self._inherited, self.by_host = dict(by_host), dict(by_host)
 
     def doubt(self, worker: Entry, version: int) -> None:
-        self._since[worker.hello.seat.lineage] = self.clean_until(worker, version)
+        host, lineage = worker.hello.host, worker.hello.seat.lineage
+        if version < self._by_lineage.get(lineage, version + 1):
+            self._by_lineage[lineage] = version
+            self.by_host[host] = min(version, self.by_host.get(host, version))
 
     def clean_until(self, worker: Entry, version: int) -> int:
         """The last version that holds none of its unaudited answers."""
-        earlier = version if worker.hello.since is None else worker.hello.since
-        return min(version, earlier, self._since.get(worker.hello.seat.lineage, version))
+        own = self._by_lineage.get(worker.hello.seat.lineage, version)
+        earlier = (self._inherited.get(host, version) for host in (worker.hello.host, ANY_HOST))
+        return min(version, own, *earlier)
 
 
 @dataclass
@@ -66,17 +87,25 @@ class Auditor:
     ) -> None:
         self._share, self._roster, self._dealer, self._trust = share, roster, dealer, trust
         self._pieces_a_node, self._new_number = pieces_a_node, new_number
-        self._credit = 1 - share  # so that the first step is audited
+        self._credit = 0.0
         self._tasks: dict[int, dict[int, _Task]] = {}
         """Of audited work, by its number and theirs."""
         self._work_of: dict[int, int] = {}
         self._checks: list[_Check] = []
 
-    def wants_next(self) -> bool:
-        """Whole steps are audited, so that the workers check each other at the same time."""
+    def wants_next(self, is_last: bool) -> bool:
+        """Whole steps are audited, so that the workers check each other at the same time.
+
+        So is a newcomer's first, and the last, or a wrong worker could pass between two audits.
+        """
+        if not self._share:
+            return False
+        present = {x.hello.seat.lineage for x in self._roster.workers if x.is_ready}
         self._credit += self._share
-        wanted = self._share > 0 and self._credit >= 1 - 1e-9
-        self._credit -= wanted
+        wanted = self._credit >= 1 - 1e-9 or is_last or not present <= self._trust.met
+        if wanted:
+            self._credit = max(0.0, self._credit - 1)
+            self._trust.met |= present
         return wanted
 
     def note(self, dealt: Dealt) -> None:
@@ -85,7 +114,7 @@ class Auditor:
             pieces = len(dealt.nodes_left) * (1 if work.evaluate else self._pieces_a_node)
             self._tasks.setdefault(work.number, {})[number] = _Task(dealt, pieces)
             self._work_of[number] = work.number
-        elif self._share:
+        else:
             self._doubt(dealt.worker, work)
 
     def see(self, shard: int, seen: Seen) -> None:
@@ -151,17 +180,18 @@ class Auditor:
         # A checkpoint holds the verdict of early stopping on its own step.
         self._trust.doubt(worker, max(0, work.version - bool(work.evaluate)))
 
-    def _undecided(self, check: _Check) -> RunError:
+    def _undecided(self, check: _Check) -> Undecided:
         work, names = check.work, " and ".join(map(str, check.answers))
         clean = min(self._trust.clean_until(worker, work.step) for worker in check.answers)
         spoiled = ""
         if clean < work.step:
             spoiled = (
-                f" Unaudited answers of theirs count from step {clean + 1} on, so check the "
-                "checkpoints with `singa-py replay` on a sound machine."
+                f" Unaudited answers of theirs count from step {clean + 1} on, so later "
+                "checkpoints are set aside."
             )
         third = "no two agree" if len(check.answers) > 2 else "there is no third worker to decide"
-        return RunError(
+        return Undecided(
             f"step {work.step + 1}: {names} gave different answers for the same work, and {third}. "
-            f"One of them computes wrongly.{spoiled}"
+            f"One of them computes wrongly.{spoiled}",
+            clean,
         )

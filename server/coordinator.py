@@ -1,7 +1,6 @@
 """The coordinator admits processes, and begins a new epoch from a checkpoint after a setback."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,9 @@ from singa_py.comm import Peer
 from singa_py.errors import RunError
 from singa_py.job import Training
 from singa_py.run.parting import some_of
-from singa_py.server.audit import Caught, Trust
+from singa_py.server.audit import Caught, Trust, Undecided
 from singa_py.server.layout import Layout
+from singa_py.server.links import Wire
 from singa_py.server.membership import Membership
 from singa_py.server.modes import AsRecorded, AsTheyCome, InTurn
 from singa_py.server.partition import cut_parameters, section_cuts
@@ -23,7 +23,6 @@ from singa_py.server.protocol import (
     ForCoordinator,
     Header,
     Hello,
-    Post,
     Profiled,
     Refusal,
 )
@@ -37,6 +36,7 @@ from singa_py.server.vault import Waiting
 # A section of the gradient is worth a message of its own from this size on.
 _SECTION_FLOATS = {"across hosts": 1 << 15, "on one machine": 1 << 18}
 _NOTICE_SECONDS = 10.0
+_READY_SECONDS = 1.5
 _STATUS_SECONDS = 1.0
 
 
@@ -60,25 +60,20 @@ class PeerFailed(RunError):
 
 
 class Coordinator:
-    def __init__(
-        self,
-        training: Training,
-        lead: Lead,
-        post: Post,
-        forget: Callable[[Peer], None],
-        spans_hosts: bool,
-    ) -> None:
+    def __init__(self, training: Training, lead: Lead, wire: Wire) -> None:
         self._training, self._lead, self._recorder = training, lead, lead.recorder
-        self._membership = Membership(training, lead.layout, post, forget, self)
+        self._membership = Membership(training, lead.layout, wire, self)
         self._roster, self._trust = self._membership.roster, Trust()
-        self._section_floats = _SECTION_FLOATS["across hosts" if spans_hosts else "on one machine"]
+        self._section_floats = _SECTION_FLOATS[
+            "across hosts" if wire.spans_hosts else "on one machine"
+        ]
         if lead.layout == Layout(1, 0) or training.job.train.mode == "local":
             self._section_floats = 0
         self._session: Session | None = None
         self._now = self._status_at = 0.0
         self._has_begun = self._is_interrupted = self._has_ended = False
         self._patience = Patience(training.job.cluster.frozen_after)
-        self._restarts = 0
+        self._setbacks: list[str] = []
         self._is_first_meeting = True  # after a fault, some workers may be gone for good
         self._clean_until: int | None = None  # the step that an audit has sent the run back to
         self._script = self._run()
@@ -102,7 +97,7 @@ class Coordinator:
             return
         if isinstance(body, Hello):
             self._membership.meet(sender, body, now)
-            self._is_first_meeting &= body.since is None
+            self._is_first_meeting &= not body.has_taken_part
         elif isinstance(body, Beat):
             self._take_beat(sender, epoch, body)
         elif (entry := self._membership.hear(sender, epoch, None, now)) is None:
@@ -114,18 +109,18 @@ class Coordinator:
         elif entry.link.accepts(number) and self._session is not None:
             self._session.now = now
             self._session.handle(sender, body, arrays)
-        self.proceed()
+        self._proceed()
 
     def tick(self, now: float) -> None:
         if self._has_ended:
             return
         self._now = now
-        self._membership.check(now, self._patience.silent_after)
+        self._membership.check(now, self._patience.silent_after, self._is_interrupted)
         if any(entry.link.has_lost for entry in self._roster.shards):
             entry = next(entry for entry in self._roster.shards if entry.link.has_lost)
             self.fault(f"the connection to {entry} broke")
             self._set_back(f"the connection to {entry} broke")
-        self.proceed()
+        self._proceed()
         if self._session is not None and not self._has_ended:
             self._session.watch()
         self._recorder.check_saves()
@@ -170,23 +165,32 @@ class Coordinator:
         if entry is not None and self._session is not None and not beat.has_computed:
             self._session.dealer.rests(entry)
 
-    def proceed(self) -> None:
+    def _proceed(self) -> None:
+        """A session that can go on computes, which must wait until every message is read."""
+        if not self.can_go_on:
+            self.go_on()
+
+    def go_on(self) -> None:
         if self._session is not None:
             self._session.now = self._now
         try:
             next(self._script, None)
         except Caught as caught:
             self._dismiss(caught)
+        except Undecided as undecided:
+            self._recorder.set_aside(after=undecided.clean)
+            raise
         if self._session is not None:
             self._membership.step = self._session.version
 
     def _set_back(self, cause: str) -> None:
         if self._session is not None:
-            self._restarts += 1
-            if self._restarts > (most := self._training.job.cluster.max_restarts):
+            self._setbacks.append(f"step {self.step + 1}: {cause}")
+            if len(self._setbacks) > (most := self._training.job.cluster.max_restarts):
+                first = f" The first fault: {self._setbacks[0]}." if most else ""
                 raise RunError(
-                    f"step {self._membership.step + 1}: {cause}, and cluster.max_restarts ({most}) "
-                    "is used up. The same command resumes from the last checkpoint."
+                    f"{self._setbacks[-1]}, and cluster.max_restarts ({most}) is used up.{first} "
+                    "The same command resumes from the last checkpoint."
                 )
             self._begin_again()
 
@@ -202,7 +206,7 @@ class Coordinator:
             work.step, f"{verdict}. It is dropped, and nothing after step {clean} counts."
         )
         if worker in self._roster.shards:
-            self._recorder.resume(before=0)
+            self._recorder.set_aside(after=0)
             raise RunError(
                 f"step {work.step + 1}: {verdict}. It holds a shard, so nothing from step 1 on can "
                 "be trusted, and the checkpoints are set aside. Run the job without that machine."
@@ -225,6 +229,8 @@ class Coordinator:
         if not self._has_begun:
             recorder.introduce(roster)
         start, self._clean_until = recorder.resume(self._clean_until), None
+        if not self._has_begun:
+            self._trust.inherit(start.history.unaudited)
         self._membership.step, self._has_begun = start.step, True
         self._is_first_meeting = False
         cuts = section_cuts(training.model.declarations, self._section_floats)
@@ -242,9 +248,10 @@ class Coordinator:
             self._patience,
             -1 if self._is_interrupted else stop_at,
         )
-        # The first deal should be even, so it waits for every worker that is alive.
+        # The first deal should be even, so it gives every worker a moment to get ready.
+        until = self._now + _READY_SECONDS
         while not all(
-            x.is_ready or (x.is_silent and x not in roster.shards) for x in roster.entries.values()
+            x.is_ready for x in (roster.entries.values() if self._now < until else roster.shards)
         ):
             yield
         yield from session.vault.load(start)

@@ -91,10 +91,11 @@ class Dealer:
         if not dealt.nodes_left:
             self._release(dealt)
             work = dealt.task.work
+            seconds = self._seconds_for(dealt, now)
             if dealt.grains:
                 if dealt.is_replaced:
                     dealt.worker.pace.stall(dealt.at, now)
-                dealt.worker.pace.measure(self._seconds_for(dealt, now) / dealt.grains)
+                dealt.worker.pace.measure(seconds / dealt.grains)
             # A late answer may come of parameters that were changed as they were read.
             if is_round(self._training.job, work) and work.number in self._open:
                 next_step = steps_of(self._training, work).stop
@@ -133,10 +134,9 @@ class Dealer:
                     dealt.is_replaced = True
                     self._release(dealt)
                 opened.waiting, opened.repeats = [opened.run], opened.repeats + 1
-            if (overdue_after := self._patience.overdue_after(kind)) is not None:
-                due = now - overdue_after
-                overdue = [dealt for dealt in owed if dealt.at < due and not dealt.is_replaced]
-                backups += self._back_up(opened, overdue, now) if overdue else ()
+            due = now - self._patience.overdue_after(kind, opened.round_trips)
+            if overdue := [dealt for dealt in owed if dealt.at < due and not dealt.is_replaced]:
+                backups += self._back_up(opened, overdue, now)
         self._retry_slow_workers(now)
         return backups
 

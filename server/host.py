@@ -13,10 +13,10 @@ from singa_py.comm import Channel, Message, Peer
 from singa_py.errors import RunError, UserError
 from singa_py.job import Training
 from singa_py.kernels.program import Program
-from singa_py.server.coordinator import Lead
+from singa_py.server.coordinator import Lead, PeerFailed
 from singa_py.server.layout import COORDINATOR, Seat
-from singa_py.server.links import BEAT_SECONDS
-from singa_py.server.member import Member, Wire
+from singa_py.server.links import BEAT_SECONDS, Wire
+from singa_py.server.member import Member
 from singa_py.server.profile import Notes
 from singa_py.server.protocol import Failed, Header
 from singa_py.workers.stopwatch import Stopwatch
@@ -53,12 +53,19 @@ class Host:
         self._own_messages: deque[Message[Header]] = deque()
         self._deaths: deque[tuple[str, str]] = deque()
         self._signals = 0
+        self._failure: Failed | None = None
         self._notes = Notes() if training.job.cluster.profile else None
         if channel is None:
             wire = Wire(COORDINATOR, COORDINATOR, "", self._post, lambda _: None, is_alone=True)
         else:
             place = channel.me, channel.first, channel.node
-            wire = Wire(*place, self._post, channel.forget, channel.spans_hosts)
+            wire = Wire(
+                *place,
+                self._post,
+                channel.forget,
+                channel.spans_hosts,
+                is_fixed=channel.first == COORDINATOR,
+            )
         self._me = wire.me
         self._member = Member(training, wire, seat, threads, self._stopwatch, notify, lead)
 
@@ -79,6 +86,10 @@ class Host:
     def report_death(self, lineage: str, cause: str) -> None:
         """For the coordinator's process. Safe from any thread."""
         self._deaths.append((lineage, cause))
+
+    def abort(self, status: int, message: str) -> None:
+        """End the run with a failure that the launcher has seen. Safe from any thread."""
+        self._failure = Failed(status, message)
 
     def run(self) -> bool:
         """Take part until the run ends, and say whether it finished or was stopped."""
@@ -142,6 +153,8 @@ class Host:
 
     def _tick(self, now: float) -> None:
         member = self._member
+        if self._failure is not None:
+            raise PeerFailed(self._failure)
         if self._signals:
             self._signals, member.asks_to_stop = 0, True
             member.beat()

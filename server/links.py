@@ -1,8 +1,11 @@
-"""The numbered messages between the coordinator and one process, in one epoch.
+"""A process's way out, and its numbered messages to or from the coordinator in one epoch.
 
 A channel keeps order, and loses messages only when a connection breaks. So a loss is not mended
 here, only noticed; the run then goes back to a checkpoint.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +13,21 @@ from singa_py.comm import Message, Peer
 from singa_py.server.protocol import Body, Post
 
 BEAT_SECONDS = 0.5
+
+
+class Wire(NamedTuple):
+    """What a member knows of its channel."""
+
+    me: Peer
+    first: Peer
+    node: str
+    post: Post
+    forget: Callable[[Peer], None]
+    spans_hosts: bool = False
+    is_alone: bool = False
+    """No other process can ever join."""
+    is_fixed: bool = False
+    """No process can be replaced, as under MPI."""
 
 
 class Link:

@@ -1,24 +1,25 @@
 """One process of a run, without its sockets, threads or clock: its roles and their messages."""
 
+import math
 import os
 import socket
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.comm import Message, Peer
-from singa_py.errors import JobError, RunError
+from singa_py.errors import JobError, PeerLost, RunError
 from singa_py.job import Training
 from singa_py.nn.weights import Weights
 from singa_py.server.coordinator import Coordinator, Lead
 from singa_py.server.layout import Seat
-from singa_py.server.links import Link
+from singa_py.server.links import Link, Wire
 from singa_py.server.membership import EPOCHS_A_COORDINATOR
 from singa_py.server.partition import cut_parameters, section_cuts
 from singa_py.server.protocol import (
     Beat,
     Body,
+    Departed,
     End,
     Failed,
     ForCoordinator,
@@ -28,7 +29,6 @@ from singa_py.server.protocol import (
     Hello,
     Order,
     Parameters,
-    Post,
     Profiled,
     Pulse,
     Refusal,
@@ -61,19 +61,6 @@ class Ended(RunError):
         self.status = failure.status
 
 
-class Wire(NamedTuple):
-    """What a member knows of its channel."""
-
-    me: Peer
-    first: Peer
-    node: str
-    post: Post
-    forget: Callable[[Peer], None]
-    spans_hosts: bool = False
-    is_alone: bool = False
-    """No other process can ever join."""
-
-
 class Member:
     def __init__(
         self,
@@ -92,11 +79,10 @@ class Member:
             notify,
         )
         self._seat, self._threads = seat, threads
-        self._since: int | None = None
         self._link = Link(wire.first, 0, wire.post)
         self._shard: Shard | None = None
         self._worker: Worker | None = None
-        self._heard_at, self._has_noticed = 0.0, False
+        self._heard_at, self._has_noticed, self._lost_after = 0.0, False, math.inf
         self._is_computing = self._has_computed = self.asks_to_stop = False
         self.step = 0
         self.name: str | None = None
@@ -108,14 +94,12 @@ class Member:
         if seat.role == "worker":
             self._weights = Weights(training.model, whole_tables=self._holds_tables)
             self._nodes = Nodes(training, self._weights, stopwatch)
-        self.coordinator = lead and Coordinator(
-            training, lead, wire.post, wire.forget, wire.spans_hosts
-        )
+        self.coordinator = lead and Coordinator(training, lead, wire)
 
     def greet(self) -> None:
         identity, place = identity_of(self._training), (socket.gethostname(), self._wire.node)
         self._link.send(
-            Hello(identity, self._seat, *place, os.getpid(), self._threads, self._since)
+            Hello(identity, self._seat, *place, os.getpid(), self._threads, self.name is not None)
         )
 
     def beat(self) -> None:
@@ -159,7 +143,7 @@ class Member:
     def advance(self, now: float) -> bool:
         """Compute a little, if there is anything to compute."""
         if self.coordinator and self.coordinator.can_go_on:
-            self.coordinator.proceed()
+            self.coordinator.go_on()
             return True
         if self._worker is None:
             return False
@@ -177,6 +161,8 @@ class Member:
         place = f"the coordinator at {self._wire.first}" if self._wire.first else "rank 0"
         if self.asks_to_stop and silence > _NOTICE_SECONDS:
             self.finished = False
+        elif silence > self._lost_after:
+            raise PeerLost(f"rank 0 has been silent for {silence:.0f} s after step {self.step}")
         elif silence > timeout:
             raise RunError(
                 f"heard nothing from {place} for {timeout:g} s (cluster.timeout). See that it "
@@ -198,7 +184,10 @@ class Member:
 
     def _obey(self, epoch: int, body: ForMember, arrays: tuple[np.ndarray, ...]) -> None:
         match body:
-            case Pulse(sent=sent, step=step):
+            case Departed(peer=peer):
+                self._wire.forget(peer)
+            case Pulse(sent=sent, step=step, lost_after=lost_after):
+                self._lost_after = lost_after
                 self.step = step
                 if epoch == self._link.epoch:
                     self._link.expect(sent)
@@ -222,7 +211,6 @@ class Member:
         self._link = link = Link(self._wire.first, epoch, self._wire.post)
         self._shard = self._worker = None  # their memory is needed again
         self.step, self.name = welcome.step, f"{self._seat.role} {welcome.number}"
-        self._since = self.step if self._since is None else min(self._since, self.step)
         cuts = section_cuts(declared, welcome.section_floats)
         parts = cut_parameters(declared, len(welcome.shards), cuts)
 

@@ -1,17 +1,17 @@
 """The coordinator's side of joining, leaving and falling silent."""
 
+import math
 import secrets
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
 from singa_py.comm import Peer
-from singa_py.errors import RunError
+from singa_py.errors import PeerLost, RunError, StoppedUnsaved
 from singa_py.job import Training
 from singa_py.server.layout import Layout
-from singa_py.server.links import BEAT_SECONDS, Link
-from singa_py.server.protocol import Beat, Hello, Post, Pulse, Stranger, Welcome
+from singa_py.server.links import BEAT_SECONDS, Link, Wire
+from singa_py.server.protocol import Beat, Departed, Hello, Pulse, Stranger, Welcome
 from singa_py.server.roster import Entry, Roster
 
 EPOCHS_A_COORDINATOR = 1 << 20
@@ -28,16 +28,9 @@ class Events(Protocol):
 
 
 class Membership:
-    def __init__(
-        self,
-        training: Training,
-        layout: Layout,
-        post: Post,
-        forget: Callable[[Peer], None],
-        events: Events,
-    ) -> None:
+    def __init__(self, training: Training, layout: Layout, wire: Wire, events: Events) -> None:
         self.roster, self._cluster = Roster(training, layout), training.job.cluster
-        self._post, self._forget, self._events = post, forget, events
+        self._wire, self._events, self._lost_after = wire, events, math.inf
         self._epoch = (1 + secrets.randbits(40)) * EPOCHS_A_COORDINATOR
         self._frozen: np.ndarray | None = None  # None between epochs
         self._section_floats = 0
@@ -61,7 +54,7 @@ class Membership:
         """Safe from another thread."""
         for entry in list(self.roster.entries.values()):
             link = entry.link
-            link.send(Pulse(link.sent, self.step))
+            link.send(Pulse(link.sent, self.step, self._lost_after))
 
     def meet(self, peer: Peer, hello: Hello, now: float) -> None:
         roster = self.roster
@@ -110,18 +103,30 @@ class Membership:
             self._welcome(entry, now)
         return None
 
-    def check(self, now: float, patience: float) -> None:
+    def check(self, now: float, patience: float, is_stopping: bool) -> None:
         """A worker silent for `patience` loses its tasks, and is dropped when it counts as frozen.
 
         A shard has nobody to stand in for it, so the run waits for it, or for its replacement.
         """
         self._check_for_workers(now)
         cluster, shards = self._cluster, set(self.roster.shards)
+        frozen_after = max(cluster.frozen_after, patience)
+        hopeless_after = 1.5 * frozen_after  # by then its own launcher would have acted
+        self._lost_after = hopeless_after if self._wire.is_fixed else math.inf
         for entry in list(self.roster.entries.values()):
             silence = now - entry.heard_at
-            if entry not in shards and silence > max(cluster.frozen_after, patience):
+            if entry not in shards and silence > frozen_after:
                 self._events.fault(f"{entry} is dropped after {silence:.0f} s of silence")
                 self.drop(entry, "was dropped")
+            elif is_stopping and silence > hopeless_after:
+                raise StoppedUnsaved(
+                    f"stopped by a signal without saving, as {entry} is silent. "
+                    "The same command resumes from the last checkpoint."
+                )
+            elif silence > self._lost_after:
+                raise PeerLost(
+                    f"{entry} has been silent for {silence:.0f} s after step {self.step}"
+                )
             elif silence > cluster.timeout:
                 raise RunError(
                     f"step {self.step + 1}: {entry} has been silent for {cluster.timeout:g} s "
@@ -149,11 +154,13 @@ class Membership:
     def drop(self, entry: Entry, cause: str) -> None:
         self._events.lost(entry, cause)
         self.roster.remove(entry)
-        self._forget(entry.peer)
+        self._wire.forget(entry.peer)
+        for other in self.roster.entries.values():
+            other.link.send(Departed(entry.peer))
         self._events.changed()
 
     def _link(self, peer: Peer) -> Link:
-        return Link(peer, self._epoch, self._post)
+        return Link(peer, self._epoch, self._wire.post)
 
     def _welcome(self, entry: Entry, now: float) -> None:
         if self._frozen is None:

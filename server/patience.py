@@ -2,11 +2,12 @@
 
 import statistics
 from collections import defaultdict, deque
+from collections.abc import Sequence
 
 from singa_py.server.shares import SAMPLES
 
 _KEPT = 2 * SAMPLES - 1
-_GRACE_SECONDS = 0.05
+_GRACE_SECONDS, _FIRST_GRACE_SECONDS = 0.05, 1.5
 _LEAST_SILENCE = 1.5
 _LEAST_LOSS_SECONDS = 10.0
 
@@ -28,9 +29,11 @@ class Patience:
         durations = self._durations[kind]
         return statistics.median_high(durations) if len(durations) >= SAMPLES else None
 
-    def overdue_after(self, kind: str | None) -> float | None:
-        usual = self.usual(kind)
-        return None if usual is None else 2 * usual + _GRACE_SECONDS
+    def overdue_after(self, kind: str | None, answered_in: Sequence[float]) -> float:
+        """Until it is known what is usual, the other tasks of the same work are the measure."""
+        if (usual := self.usual(kind)) is not None:
+            return 2 * usual + _GRACE_SECONDS
+        return 4 * max(answered_in) + _FIRST_GRACE_SECONDS if answered_in else self.lost_after(kind)
 
     def lost_after(self, kind: str | None) -> float:
         """Work that nobody computes for so long must have lost a message."""

@@ -101,8 +101,8 @@ class Hello(_Header, frozen=True):
     node: str
     pid: int
     threads: int
-    since: int | None = None
-    """The earliest step at which it has taken part, under an earlier coordinator."""
+    has_taken_part: bool = False
+    """Under an earlier coordinator, or before it was dropped."""
 
 
 class Stranger(_Header, frozen=True):
@@ -140,6 +140,14 @@ class Pulse(_Header, frozen=True):
 
     sent: int
     step: int
+    lost_after: float
+    """The silence after which a process that cannot be replaced is given up."""
+
+
+class Departed(_Header, frozen=True):
+    """Coordinator to every process: let go of what is queued for this one."""
+
+    peer: Peer
 
 
 class Failed(_Header, frozen=True):
@@ -303,7 +311,7 @@ FromShard = State | Done | Seen | Report
 """These two kinds are numbered, since none may be lost. Any other may be, or come twice."""
 ForWorker = Parameters | TableRows | Share | Assist | Assisted
 ForCoordinator = FromShard | Hello | Beat | Failed | Profiled
-ForMember = Stranger | Refusal | Welcome | Pulse | End
+ForMember = Stranger | Refusal | Welcome | Pulse | Departed | End
 Body = ToShard | Pull | Contribution | ForWorker | ForCoordinator | ForMember
 
 Header = tuple[int, int, Body]

@@ -126,6 +126,9 @@ class Recorder:
         self._seconds.clear()
         return start
 
+    def set_aside(self, after: int) -> None:
+        self._folder.resume(self.say, before=after)
+
     def count_effort(self, effort: Effort) -> None:
         for step in effort.skipped:
             self.tell_skipped(step)

@@ -7,6 +7,7 @@ bottom and still has no socket or clock.
 import itertools
 
 import numpy as np
+from msgspec.structs import replace
 
 from singa_py.comm import Peer
 from singa_py.job import Training
@@ -17,7 +18,6 @@ from singa_py.server.modes import InTurn, is_round, server_updater, steps_of
 from singa_py.server.partition import Part
 from singa_py.server.patience import Patience
 from singa_py.server.protocol import (
-    Audit,
     Commit,
     Done,
     FromShard,
@@ -54,7 +54,7 @@ class Session:
         patience: Patience,
         stop_at: int,
     ) -> None:
-        self._training, self._mode, self._roster = training, mode, roster
+        self._training, self._mode, self._roster, self._trust = training, mode, roster, trust
         self._recorder, self._stop_at, self._updater = (
             recorder,
             stop_at,
@@ -138,8 +138,10 @@ class Session:
         return is_stalled or self.version == self._training.steps
 
     def _open(self, step: int, group: int, version: int, leaves: int, split: str | None) -> Work:
-        audit: Audit = "counted" if self._auditor.wants_next() else None
-        work = Work(next(self._numbers), step, group, version, leaves, split, audit)
+        work = Work(next(self._numbers), step, group, version, leaves, split)
+        is_last = not split and steps_of(self._training, work).stop == self._training.steps
+        if self._auditor.wants_next(is_last):
+            work = replace(work, audit="counted")
         self._reports[work.number] = work, {}
         self.dealer.open(work, self.now)
         return work
@@ -183,6 +185,7 @@ class Session:
         self.can_go_on = False
         if self._must_stop:
             return
+        self._trust.doubt(self._roster.workers[0], self.version)
         stop = min(self._recorder.next_due(self.version), self._stop_at)
         for step in shortcut.spell(self.version, stop):
             work = Work(0, step, 0, step, self._mode.leaves(step))
@@ -248,6 +251,7 @@ class Session:
         self._order([])
         if self._recorder.begin_save(self.version):
             self._history.owed = self._mode.owed(self._under_way)
+            self._history.unaudited = dict(self._trust.by_host)
             self.vault.save(self.version, self._history.progress())
 
     def _finish(self, scores: _Scores) -> Waiting[None]:

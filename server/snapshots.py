@@ -18,6 +18,7 @@ from singa_py.server.modes import BEST, MODEL, PAST
 from singa_py.server.partition import NOTHING, Slab
 
 Planes = dict[str, Slab]
+ANY_HOST = "*"
 
 
 @dataclass
@@ -29,12 +30,15 @@ class History:
     standing: Standing = field(default_factory=Standing)
     owed: list[int] = field(default_factory=list)
     """In mode "async": batches that were begun and have not counted."""
+    unaudited: dict[str, int] = field(default_factory=dict)
+    """For each host, the last version without an unaudited answer of its workers."""
 
     def progress(self) -> dict[str, Any]:
         return {
             "unlogged": None if self.unlogged is None else self.unlogged.tolist(),
             "early_stopping": msgspec.to_builtins(self.standing),
             "async": self.owed,
+            "unaudited": self.unaudited,
         }
 
 
@@ -71,6 +75,7 @@ class Start:
                 None if unlogged is None else np.array(unlogged),
                 standing,
                 progress.get("async", []),
+                progress.get("unaudited", {ANY_HOST: 0}),
             )
         self.frozen = self._flat(MODEL, "frozen")
 

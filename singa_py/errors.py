@@ -17,3 +17,18 @@ class RunError(UserError):
     """A valid job could not go on."""
 
     status = 1
+
+
+class PeerLost(RunError):
+    """A process is gone that only starting all of them again can replace.
+
+    Its status tells our own launchers to do that, and users see it as 1.
+    """
+
+    status = 70
+
+
+class StoppedUnsaved(RunError):
+    """A signal has stopped a run that could not be saved. It resumes from its last checkpoint."""
+
+    status = 75

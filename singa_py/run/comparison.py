@@ -15,8 +15,8 @@ Initial = Callable[[str, np.ndarray], np.ndarray]
 """The initial values of some rows of the named table."""
 
 _WEIGHT_PLANES = ("model/", "best/")  # the rows of all others begin as zeros
-# What is under way in mode "async" depends on timing, and what is not logged yet on log_every.
-_INCIDENTAL_PROGRESS = {"async", "unlogged"}
+# These depend on timing, on who computed, and on log_every.
+_INCIDENTAL_PROGRESS = {"async", "unaudited", "unlogged"}
 _BLOCK = 1 << 20
 
 

@@ -3,11 +3,13 @@
 import dataclasses
 import re
 import socket
+from functools import partial
 
 import pytest
 
-from singa_py.errors import JobError, RunError
+from singa_py.errors import JobError, PeerLost, RunError, StoppedUnsaved
 from singa_py.server.layout import Layout, Seat
+from tests.simulation.folder import Folder
 from tests.simulation.jobs import outcome, tiny_job
 from tests.simulation.world import World, run_alone
 
@@ -20,6 +22,10 @@ def long_job(steps=60, **cluster):
 
 def process(world, name):
     return next(x for x in world.live if f"{x.seat.role} {x.seat.number}" == name)
+
+
+def make_wrong(world, name):
+    process(world, name).flips_bits = True
 
 
 def after_step(world, step, action):
@@ -52,9 +58,12 @@ def test_a_lost_worker_costs_no_rollback_and_a_moment(fault, calm):
 def test_servers_wait_for_a_worker_to_join(calm):
     world = World(long_job(max_restarts=0, timeout=50), Layout(1, 2)).start_all()
     after_step(world, 20, lambda: setattr(process(world, "worker 0"), "is_alive", False))
+    forgotten = []
+    world.at(99, lambda: forgotten.extend(len(x.forgotten) > 0 for x in world.live))
     world.at(100, world.start, Seat("worker", None, "late"), 9)
     world.run()
     assert outcome(world.folder) == calm
+    assert forgotten == [True, True]
     assert world.folder.faults == [
         f"worker 0 on {HOST} is silent",
         f"worker 0 on {HOST} is dropped after 20 s of silence",
@@ -135,7 +144,9 @@ def test_restarts_are_limited():
 
     after_step(world, 10, replace_server)
     after_step(world, 20, replace_server)
-    with pytest.raises(RunError, match=r"step 2\d: server 1 .* cluster.max_restarts \(1\)"):
+    with pytest.raises(
+        RunError, match=r"step 2\d: server 1 .*max_restarts \(1\).* first fault: step 1\d"
+    ):
         world.run()
 
 
@@ -186,6 +197,60 @@ def test_two_workers_that_differ_stop_the_run():
     world = World(long_job(audit=0.1), Layout(2, 1)).start_all()
     after_step(world, 3, lambda: setattr(process(world, "worker 1"), "flips_bits", True))
     with pytest.raises(RunError, match=r"step 1\d: .*no third worker.*from step 2 on"):
+        world.run()
+    assert not world.folder.checkpoints
+
+
+def test_doubts_outlast_a_resume(calm):
+    folder = Folder()
+    for stop_at in (10, None):
+        world = World(long_job(audit=0.05), Layout(3, 1), folder=folder, stop_at=stop_at)
+        after_step(world.start_all(), 3, partial(make_wrong, world, "worker 1"))
+        world.run()
+    assert "nothing after step 1 counts" in world.folder.faults[-1]
+    assert outcome(world.folder) == calm
+
+
+def test_a_newcomer_is_audited_at_once(calm):
+    world = World(long_job(audit=0.001), Layout(2, 1)).start_all()
+
+    def join():
+        world.start(Seat("worker", None, "late"), 9).flips_bits = True
+
+    after_step(world, 30, join)
+    world.run()
+    assert "worker 2" in world.folder.faults[0] and "nothing after step 3" in world.folder.faults[0]
+    assert outcome(world.folder) == calm
+
+
+@pytest.mark.parametrize("step", [1, 5], ids=["before any step is usual", "in an evaluation"])
+def test_a_stuck_worker_with_a_heartbeat_is_passed_by(step, calm):
+    world = World(long_job(), Layout(2, 1)).start_all()
+
+    def stick():
+        stuck = process(world, "worker 1")
+        stuck.busy_until, stuck.member._is_computing = 1e9, True
+
+    after_step(world, step, stick)
+    world.run()
+    assert outcome(world.folder) == calm and world.now < 4
+
+
+def test_a_stop_does_not_wait_for_a_dead_server():
+    world = World(long_job(), Layout(1, 2)).start_all()
+    after_step(world, 10, lambda: setattr(process(world, "server 1"), "is_alive", False))
+    after_step(world, 10, lambda: setattr(process(world, "worker 0").member, "asks_to_stop", True))
+    with pytest.raises(StoppedUnsaved, match="without saving, as server 1"):
+        world.run()
+    assert world.now < 32
+
+
+@pytest.mark.parametrize(("victim", "named"), [("worker 1", "worker 1"), ("worker 0", "rank 0")])
+def test_a_lost_host_ends_a_run_whose_processes_are_fixed(victim, named):
+    world = World(tiny_job("dense", "local", steps=900), Layout(2, 0))
+    world.is_fixed = True
+    after_step(world.start_all(), 300, lambda: setattr(process(world, victim), "is_alive", False))
+    with pytest.raises(PeerLost, match=rf"{named} .*silent for 30 s after step \d\d\d"):
         world.run()
 
 

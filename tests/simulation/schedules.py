@@ -1,4 +1,4 @@
-"""Seeded schedules of delay, repetition, loss, partition, freezing, crashes and joins.
+"""Seeded schedules of delay, repetition, loss, partition, freezing, crashes, joins and stops.
 
 python -m tests.simulation.schedules FIRST STOP    # runs the seeds from FIRST, up to STOP
 """
@@ -6,8 +6,10 @@ python -m tests.simulation.schedules FIRST STOP    # runs the seeds from FIRST, 
 import random
 import sys
 from collections import Counter
+from contextlib import suppress
 from unittest import mock
 
+from singa_py.errors import StoppedUnsaved
 from singa_py.server.layout import Layout, Seat
 from singa_py.server.modes import steps_of
 from singa_py.server.recorder import Recorder
@@ -59,6 +61,13 @@ class Faults:
     def slow_down(self):
         self._victim().stopwatch.seconds *= self._chance.choice([3, 10, 100])
 
+    def stall(self):
+        """Its heartbeat goes on."""
+        self._victim().busy_until = self._world.now + self._duration()
+
+    def stop(self):
+        self._victim().member.asks_to_stop = True
+
     def _victim(self):
         return self._chance.choice(self._world.live)
 
@@ -72,7 +81,7 @@ class Faults:
             first.member.coordinator.report_death(victim.seat.lineage, "it was killed")
 
 
-KINDS = ["crash", "crash", "freeze", "partition", "lose", "join", "slow_down"]
+KINDS = ["crash", "crash", "freeze", "partition", "lose", "join", "slow_down", "stall", "stop"]
 
 
 def run_schedule(seed):
@@ -117,7 +126,12 @@ def _run(seed):
     world.start_all(spread=chance.choice([0, 0.02, 2.0]))
     arm(0)
     with mock.patch.object(Recorder, "count_step", check_step):
-        assert world.run(), "the run stopped"
+        with suppress(StoppedUnsaved):
+            world.run()
+        if world.folder.result is None:
+            assert struck["stop"], "the run stopped unasked"
+            due.clear()
+            assert World(training, Layout(2, 1), seed, folder=world.folder).start_all().run()
     expected = _replayed(training, world.folder) if "async" in MODES[mode].values() else None
     assert outcome(world.folder) == outcome(expected or undisturbed(model, mode, **size))
     return struck + Counter({"schedules": 1, f"of {workers} workers": workers > 7})

@@ -12,8 +12,8 @@ from singa_py.comm import Message
 from singa_py.server import member as members
 from singa_py.server.coordinator import Lead
 from singa_py.server.layout import Layout, Seat
-from singa_py.server.links import BEAT_SECONDS
-from singa_py.server.member import Dropped, Member, Wire
+from singa_py.server.links import BEAT_SECONDS, Wire
+from singa_py.server.member import Dropped, Member
 from singa_py.server.protocol import Contribution, Parameters, Share
 from singa_py.server.recorder import Recorder
 from singa_py.workers.nodes import Nodes
@@ -55,7 +55,7 @@ class Process:
         self.stopwatch, self.born = _Stopwatch(), world.now
         self.is_alive, self.is_awake, self.flips_bits = True, False, False
         self.busy_until = self.frozen_until = self.cut_off_until = 0.0
-        self.inbox = []
+        self.inbox, self.forgotten = [], []
         self.member = None
 
 
@@ -68,7 +68,7 @@ class World:
         """The seconds for which a model or its gradient holds up a link."""
         self.processes, self.sent = {}, []
         """`sent` has (sender, receiver, message) for all that crossed, if `is_watched`."""
-        self.is_watched = self.is_alone = False
+        self.is_watched = self.is_alone = self.is_fixed = False
         self._events, self._numbers, self._arrivals = [], itertools.count(), defaultdict(float)
         self._borrowed = []
 
@@ -95,7 +95,16 @@ class World:
             self._post(process, to, message)
 
         first, spans = name if leads else FIRST, self.machines > 1
-        wire = Wire(name, first, str(machine), post, lambda _: None, spans, self.is_alone)
+        wire = Wire(
+            name,
+            first,
+            str(machine),
+            post,
+            process.forgotten.append,
+            spans,
+            self.is_alone,
+            self.is_fixed,
+        )
         weights, nodes = self._borrow() if seat.role == "worker" else (None, None)
         with mock.patch.multiple(members, Weights=lambda *_, **__: weights, Nodes=lambda *_: nodes):
             process.member = Member(
@@ -176,8 +185,8 @@ class World:
 
     def _serve(self, process):
         """As a host does: every message that waits, and then a little computing."""
-        if self.now < process.frozen_until:
-            self.at(process.frozen_until, self._serve, process)
+        if self.now < (until := max(process.frozen_until, process.busy_until)):
+            self.at(until, self._serve, process)
             return
         member, age = process.member, self.now - process.born
         try:
@@ -199,7 +208,8 @@ class World:
     def _tick(self, process):
         if process.is_alive:
             if self.now >= max(process.frozen_until, process.busy_until) and not process.inbox:
-                process.member.tick(self.now - process.born)
+                if process.member.finished is None:
+                    process.member.tick(self.now - process.born)
                 if process.member.has_tasks:
                     self._wake(process)
             self.at(self.now + _TICK_SECONDS, self._tick, process)
