@@ -1,5 +1,6 @@
 """Which character set a text file is in."""
 
+import re
 from typing import Literal
 
 CodePage = Literal[
@@ -14,6 +15,8 @@ _CODE_PAGES = ["cp1252", "cp932", "gb18030"]
 
 def character_set(head: bytes, code_page: str | None = None) -> str | None:
     """That of a file which starts with `head`: Unicode, or a code page. None if it is not text."""
+    if re.fullmatch(rb"[\t\n\r -~]+", head):  # chardet's models would take 25 MB to say so
+        return code_page or "utf-8"
     import chardet
 
     found = chardet.detect(

@@ -49,8 +49,9 @@ def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Exa
             "Give more text, or change data.context or data.holdout."
         )
     x, y, stride = ids[:-1], ids[1:], 1 if overlap else context
-    padding = (0, -len(x) % stride)
-    sources = {"x": np.pad(x, padding), "y": np.pad(y, padding, constant_values=IGNORED)}
+    if spare := -len(x) % stride:
+        x, y = np.pad(x, (0, spare)), np.pad(y, (0, spare), constant_values=IGNORED)
+    sources = {"x": x, "y": y}
     views = {name: sliding_window_view(flat, context)[::stride] for name, flat in sources.items()}
-    places = np.arange(len(views["x"])) * stride
+    places = np.arange(0, len(views["x"]) * stride, stride)
     return Examples(dict(views), dict.fromkeys(sources, file), places, "character", sources)
