@@ -10,7 +10,7 @@ from singa_py.errors import RunError
 from singa_py.graph.held import RowsMissing as RowsMissing
 from singa_py.job import Training
 from singa_py.kernels import elementwise
-from singa_py.kernels.program import Program
+from singa_py.kernels.program import Program, ceil_div
 from singa_py.kernels.sparse import sum_rows
 from singa_py.nn.weights import Weights
 from singa_py.tree import Span
@@ -58,6 +58,9 @@ class Nodes:
         self._size = model.declarations.size("dense")
         self._pool = Pool(self._size)
         self._most_grains = model.grains_per_pass(training.grain)
+        # A pass wider than a step's would set the peak of memory.
+        step_grains = ceil_div(training.batches.batch, training.grain)
+        self._most_evaluated = min(self._most_grains, step_grains)
         self._has_tables = bool(model.declarations.of_kind("sparse"))
 
     def rows_needed(self, split: str, step: int | None, run: Span) -> list[np.ndarray]:
@@ -128,7 +131,7 @@ class Nodes:
         return Sums(left.dense, Outcome(total.tally, total.tables))
 
     def _evaluate(self, split: str, node: Span) -> np.ndarray:
-        if node.size > self._most_grains:
+        if node.size > self._most_evaluated:
             left, right = (self._evaluate(split, half) for half in node.halves())
             left += right
             return left
