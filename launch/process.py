@@ -7,6 +7,7 @@ from pathlib import Path
 from singa_py.comm import Channel
 from singa_py.job import Training
 from singa_py.job.identity import identity
+from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.threads import set_threads
 from singa_py.launch.ending import STOPPED, say
 from singa_py.launch.order import Task
@@ -19,6 +20,8 @@ from singa_py.server.layout import Layout, Seat
 from singa_py.server.protocol import Header
 from singa_py.server.recorder import Recorder
 from singa_py.workers.rehearsal import check_repeatable
+
+COMPILING = "compiling kernels for this CPU. They are kept, so later runs start at once."
 
 
 def run_process(
@@ -33,6 +36,8 @@ def run_process(
     order, lead = task.order, None
     with ExitStack() as held:
         if task.layout is not None:
+            Kernel.before_compiling = lambda: say(COMPILING)
+            held.callback(setattr, Kernel, "before_compiling", None)
             check_repeatable(training)
             keep = training.job.train.keep_checkpoints
             folder = held.enter_context(RunFolder(Path(order.out), training.record, identity, keep))

@@ -6,9 +6,8 @@ Those of `math` and NumPy call the system's libm, which differs from machine to 
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from numba import njit
-
 from singa_py.kernels import functions, simd
+from singa_py.kernels.deferred import Deferred, numba
 from singa_py.kernels.simd import add_lanes, splat_one
 
 __all__ = ["exp", "fma", "log", "sigmoid", "tanh"]
@@ -17,7 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., float])
 
 
 def _compiled(function: _Function) -> _Function:
-    return cast(_Function, njit(fastmath=False, forceinline=True)(function))
+    return cast(_Function, Deferred(function, lambda f: numba.njit(f, forceinline=True)))
 
 
 @_compiled

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.deferred import cgutils, types
 from singa_py.kernels.program import Program, ceil_div, split
 from singa_py.kernels.simd import (
     BUNDLE,

@@ -9,13 +9,13 @@ import contextlib
 import fcntl
 import functools
 import hashlib
+import importlib.metadata
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
-import numba
 
 from singa_py.kernels import target
 
@@ -26,7 +26,7 @@ _CHECKSUM_BYTES = 32
 def _fingerprint() -> str:
     settings = (
         (target.TRIPLE, target.CPU, target.FEATURES, target.WIDTH),
-        (numba.__version__, llvmlite.__version__, numba.config.OPT),
+        (importlib.metadata.version("numba"), llvmlite.__version__, os.environ.get("NUMBA_OPT")),
     )
     digest = hashlib.sha256(repr(settings).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):

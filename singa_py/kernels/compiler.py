@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
-from numba import types
 
 from singa_py.kernels import cache, target
-from singa_py.kernels.simd import I64, inline
+from singa_py.kernels.deferred import numba_types, types
+from singa_py.kernels.simd import I64, inlined
 
 Argument = np.ndarray | int | float
 
@@ -67,12 +67,18 @@ def address(array: np.ndarray) -> int:
     return _word_at(id(array) + _DATA).value
 
 
-def _packer(kind: Any) -> Callable[[Any], int]:
-    if kind == types.int64:
+def _numba_type(annotation: Any) -> Any:
+    if annotation in (int, float):
+        return types.int64 if annotation is int else types.float64
+    return numba_types.PointerType(getattr(types, typing.get_args(annotation)[1]))
+
+
+def _packer(annotation: Any) -> Callable[[Any], int]:
+    if annotation is int:
         return operator.index
-    if kind == types.float64:
+    if annotation is float:
         return lambda number: int.from_bytes(struct.pack("<d", number), "little", signed=True)
-    dtype = np.dtype(str(kind.dtype))
+    dtype = np.dtype(typing.get_args(annotation)[1])
 
     def pack(array: np.ndarray) -> int:
         if array.dtype is not dtype and array.dtype != dtype:
@@ -91,16 +97,14 @@ class Kernel:
 
     loading_seconds: typing.ClassVar[float] = 0.0
     """Spent so far by this process on compiling kernels, or reading them from the cache."""
+    before_compiling: typing.ClassVar[Callable[[], None] | None] = None
+    """Called once, before the next kernel that is not in the cache."""
 
     def __init__(self, body: Callable[..., None], name: str | None = None) -> None:
         self.name = name or f"{body.__module__.rpartition('.')[2]}.{body.__name__.lstrip('_')}"
         self._body = body
-        scalars = {int: types.int64, float: types.float64}
-        self._kinds = [
-            scalars.get(parameter.annotation) or typing.get_args(parameter.annotation)[1]
-            for parameter in list(inspect.signature(body).parameters.values())[1:]
-        ]
-        self._packers = [_packer(kind) for kind in self._kinds]
+        self._annotations = [x.annotation for x in inspect.signature(body).parameters.values()][1:]
+        self._packers = [_packer(annotation) for annotation in self._annotations]
 
     def pack(self, arguments: tuple[Argument, ...]) -> list[int]:
         """The arguments as 64-bit words. An array is passed as its first element's address."""
@@ -112,16 +116,22 @@ class Kernel:
     def address(self) -> int:
         with _loading:
             began = time.perf_counter()
-            code = cache.cached(self.name, lambda: target_machine().emit_object(self.module()))
+            code = cache.cached(self.name, self._compile)
             _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
             _linker().finalize_object()
             Kernel.loading_seconds += time.perf_counter() - began
             return int(_linker().get_function_address(self.name))
 
+    def _compile(self) -> bytes:
+        if notify := Kernel.before_compiling:
+            Kernel.before_compiling = None
+            notify()
+        return bytes(target_machine().emit_object(self.module()))
+
     def module(self) -> Any:
         """The optimised LLVM module, which exports the kernel alone and needs nothing of numba."""
-        function: Any = inline(self._body)
-        signature = (types.int64, *self._kinds)
+        function = inlined(self._body)
+        signature = (types.int64, *map(_numba_type, self._annotations))
         function.compile(signature)
         body = function.overloads[signature]
         module = llvm.parse_assembly(body.library.get_llvm_str())

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.deferred import types
 from singa_py.kernels.program import ByLayout, Program, ceil_div, split
 from singa_py.kernels.simd import (
     I64,

@@ -13,7 +13,6 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.kernels import scalars
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, split
 from singa_py.kernels.simd import Doubles, inline
@@ -116,7 +115,7 @@ def _exp_of_pair(x: Pair) -> float:
 
 
 @inline
-def _log_as_pair(x: Pair) -> Pair:
+def log_as_pair(x: Pair) -> Pair:
     """For finite x > 0. Good to 68 bits, since `power` multiplies the error by up to 745."""
     lifted = 54 if x[0] < _SMALLEST_NORMAL else 0
     e = (_bits(_scale(x[0], lifted)) - _SQRT_HALF_BITS >> 52) - lifted
@@ -134,7 +133,7 @@ def _log_as_pair(x: Pair) -> Pair:
 def _log_of_pair(x: Pair) -> float:
     if not 0 < x[0] < math.inf:
         return math.inf if x[0] > 0 else -math.inf if x[0] == 0 else math.nan
-    return _log_as_pair(x)[0]
+    return log_as_pair(x)[0]
 
 
 class _Function:
@@ -203,9 +202,5 @@ def power(x: float, y: float) -> float:
     elif x == 0 or abs(x) == math.inf or abs(y) > _SATURATING:
         size = math.inf if (abs(x) > 1) == (y > 0) else 0.0
     else:
-        size = _exp_of_pair(_multiply((y, 0.0), _log_as_pair((abs(x), 0.0))))
+        size = _exp_of_pair(_multiply((y, 0.0), log_as_pair((abs(x), 0.0))))
     return -size if _bits(x) < 0 and is_whole and whole & 1 else size
-
-
-cos_pi = _Function(scalars.cos_pi)
-"""cos(pi * x) for x in [0, 1], within 1e-15."""

@@ -20,7 +20,7 @@ _FEISTEL_LEAST_BITS = 10  # a narrower network would favour some orders of a sho
 
 
 @inline
-def _block(c0: int, c1: int, c2: int, c3: int, k0: int, k1: int) -> tuple[int, int, int, int]:
+def block_words(c0: int, c1: int, c2: int, c3: int, k0: int, k1: int) -> tuple[int, int, int, int]:
     for _ in range(10):
         p, q = 0xD2511F53 * c0, 0xCD9E8D57 * c2
         c0, c1, c2, c3 = (
@@ -42,7 +42,7 @@ def _uniform(
     start, stop = task * share, min(examples * blocks, (task + 1) * share)
     for row in range(start // blocks, (stop - 1) // blocks + 1):
         for block in range(max(0, start - row * blocks), min(blocks, stop - row * blocks)):
-            words = _block(block & _WORD, block >> 32, address[1] + row, address[0], k0, k1)
+            words = block_words(block & _WORD, block >> 32, address[1] + row, address[0], k0, k1)
             for i in range(4):
                 if 4 * block + i < positions:
                     out[row * positions + 4 * block + i] = (words[i] >> 8) * (1 / 2**24)
@@ -64,7 +64,7 @@ def _words(
         place = places + 4 * row
         step, example, block, column = place[0], place[1], place[2], -place[3]
         while column < count:
-            for word in _block(block & _WORD, block >> 32, example, step, k0, k1):
+            for word in block_words(block & _WORD, block >> 32, example, step, k0, k1):
                 if 0 <= column < count:
                     out[row * count + column] = word
                 column += 1
@@ -98,9 +98,9 @@ def _shuffle(
     low_bits = bits // 2
     low_mask, high_mask = (1 << low_bits) - 1, (1 << bits - low_bits) - 1
     keys = (
-        _block(0, 0, example, step, k0, k1),
-        _block(1, 0, example, step, k0, k1),
-        _block(2, 0, example, step, k0, k1),
+        block_words(0, 0, example, step, k0, k1),
+        block_words(1, 0, example, step, k0, k1),
+        block_words(2, 0, example, step, k0, k1),
     )
     for i in range(count):
         value = start + i

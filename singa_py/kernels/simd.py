@@ -4,15 +4,12 @@ Arithmetic carries no fast-math flags, so LLVM may neither reorder nor contract 
 beside a vector is rounded to float32 and copied to every lane.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
-from numba import extending, njit, types
-from numba.core import cgutils
-from numba.extending import lower_builtin, models, register_model, type_callable
 
+from singa_py.kernels.deferred import Deferred, cgutils, extending, numba, numba_types, types
 from singa_py.kernels.target import TILE_COLUMNS, WIDTH
 
 LANES = 16
@@ -24,56 +21,40 @@ BUNDLE = 32
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 
-class PointerType(types.CPointer):
-    """A pointer with C's arithmetic and no bounds check."""
-
-    def __init__(self, dtype: Any) -> None:
-        super().__init__(dtype)
-        self.name = f"pointer({dtype})"
-
-
-class VectorType(types.Type):
-    def __init__(self, width: int, is_mask: bool = False) -> None:
-        self.width, self.is_mask = width, is_mask
-        super().__init__(f"{'mask' if is_mask else 'vector'}{width}")
-
-
-register_model(PointerType)(models.PointerModel)
-
-
-@register_model(VectorType)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: VectorType) -> None:
-        element = ir.IntType(1) if vector.is_mask else F32
-        super().__init__(manager, vector, ir.VectorType(element, vector.width))
-
-
 # Annotations for kernels. Those of an entry point also say how its arguments are passed.
-Floats: TypeAlias = Annotated[Any, PointerType(types.float32)]
-Doubles: TypeAlias = Annotated[Any, PointerType(types.float64)]
-Ints: TypeAlias = Annotated[Any, PointerType(types.int64)]
-Bytes: TypeAlias = Annotated[Any, PointerType(types.uint8)]
+Floats: TypeAlias = Annotated[Any, "float32"]
+Doubles: TypeAlias = Annotated[Any, "float64"]
+Ints: TypeAlias = Annotated[Any, "int64"]
+Bytes: TypeAlias = Annotated[Any, "uint8"]
 Vector: TypeAlias = Any
 Lowering: TypeAlias = tuple[Any, Callable[..., Any]]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def inline(function: _Function) -> _Function:
-    """Compile `function` into the kernels that call it."""
-    compile_ = njit(
+def inlined(function: Callable[..., Any]) -> Any:
+    return numba.njit(
+        function,
         fastmath=False,
         error_model="numpy",
         forceinline=True,
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
     )
-    return cast(_Function, compile_(function))
+
+
+def inline(function: _Function) -> _Function:
+    """Compile `function` into the kernels that call it."""
+    return cast(_Function, Deferred(function, inlined))
 
 
 def intrinsic(define: Callable[..., Lowering]) -> Callable[..., Any]:
     """`define` takes its arguments' types, and returns a signature and a function that emits IR."""
-    return cast(Callable[..., Any], extending.intrinsic(define))
+    return Deferred(define, lambda function: extending.intrinsic(function))
+
+
+def _intrinsic_of_constants(define: Callable[..., Lowering]) -> Callable[..., Any]:
+    return Deferred(define, lambda function: extending.intrinsic(prefer_literal=True)(function))
 
 
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -102,55 +83,10 @@ def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
 
 
-def _as_vectors(context: Any, builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> Any:
-    width = next(kind.width for kind in kinds if isinstance(kind, VectorType))
-    return [
-        value
-        if isinstance(kind, VectorType)
-        else emit_splat(builder, context.cast(builder, value, kind, types.float32), width)
-        for kind, value in zip(kinds, values, strict=True)
-    ]
-
-
-def _define(
-    function: Any, arity: int, emit: Callable[..., Any], *, gives_mask: bool = False
-) -> None:
-    """Teach numba `function` on any mix of vectors and scalars that holds a vector."""
-
-    def result(*kinds: Any) -> Any:
-        vectors = [kind for kind in kinds if isinstance(kind, VectorType)]
-        return VectorType(vectors[0].width, gives_mask) if vectors else None
-
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(builder, *_as_vectors(context, builder, signature.args, values))
-
-    typers = [lambda a: result(a), lambda a, b: result(a, b), lambda a, b, c: result(a, b, c)]
-    type_callable(function)(lambda context: typers[arity - 1])
-    for place in range(arity):
-        later = [types.Any] * (arity - place - 1)
-        lower_builtin(function, *[types.Number] * place, VectorType, *later)(lower)
-
-
 def _primitive(emit: Callable[..., Any]) -> Callable[..., Vector]:
     """Turn a function that emits IR into a function of vectors that kernels can call."""
-    _define(emit, emit.__code__.co_argcount - 1, emit)
-    return emit
-
-
-def _comparison(symbol: str) -> Callable[..., Any]:
-    # As in Python, only != holds for NaN.
-    compare = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered
-    return lambda builder, a, b: compare(builder, symbol, a, b)
-
-
-_define(operator.add, 2, ir.IRBuilder.fadd)
-_define(operator.sub, 2, ir.IRBuilder.fsub)
-_define(operator.mul, 2, ir.IRBuilder.fmul)
-_define(operator.truediv, 2, ir.IRBuilder.fdiv)
-_define(operator.neg, 1, ir.IRBuilder.fneg)
-_define(operator.or_, 2, ir.IRBuilder.or_, gives_mask=True)
-for _name, _symbol in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
-    _define(getattr(operator, _name), 2, _comparison(_symbol), gives_mask=True)
+    arity = emit.__code__.co_argcount - 1
+    return Deferred(emit, lambda function: numba_types.define(function, arity, emit))
 
 
 @_primitive
@@ -198,20 +134,6 @@ def mantissa(builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.or_(fraction, words(0x3F800000)), x.type)
 
 
-@type_callable(operator.add)
-def _type_pointer_sum(context: Any) -> Any:
-    def typer(pointer: Any, offset: Any) -> Any:
-        fits = isinstance(pointer, PointerType) and isinstance(offset, types.Integer)
-        return pointer if fits else None
-
-    return typer
-
-
-@lower_builtin(operator.add, PointerType, types.Integer)
-def _lower_pointer_sum(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    return builder.gep(values[0], [values[1]])
-
-
 def _first_lanes(builder: Any, count: Any, width: int) -> Any:
     numbers = ir.VectorType(I32, width)(list(range(width)))
     return builder.icmp_signed("<", numbers, emit_splat(builder, builder.trunc(count, I32), width))
@@ -237,7 +159,7 @@ def _loader(width: int) -> Any:
                     builder.store(loaded, result)
             return builder.load(result)
 
-        return VectorType(width)(pointer, types.int64), emit
+        return numba_types.VectorType(width)(pointer, types.int64), emit
 
     return load
 
@@ -248,7 +170,7 @@ def _splatter(width: int) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return emit_splat(builder, values[0], width)
 
-        return VectorType(width)(types.float32), emit
+        return numba_types.VectorType(width)(types.float32), emit
 
     return splat
 
@@ -329,7 +251,7 @@ def has_negative_zero(typing: Any, vector: Any) -> Lowering:
     return types.boolean(vector), emit
 
 
-@extending.intrinsic(prefer_literal=True)
+@_intrinsic_of_constants
 def stack_floats(typing: Any, count: Any) -> Lowering:
     """Scratch for a constant number of floats, aligned to a cache line."""
 
@@ -339,4 +261,4 @@ def stack_floats(typing: Any, count: Any) -> Lowering:
         scratch.align = 64
         return scratch
 
-    return PointerType(types.float32)(count), emit
+    return numba_types.PointerType(types.float32)(count), emit

@@ -3,14 +3,14 @@
 import os
 
 from llvmlite import binding as llvm
-from numba import config
 
 from singa_py.errors import JobError
 
 TRIPLE: str = llvm.get_process_triple()
-CPU: str = config.CPU_NAME or llvm.get_host_cpu_name()
-FEATURES: str = (
-    llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# numba reads these two variables in the same way.
+CPU: str = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+FEATURES: str = os.environ.get(
+    "NUMBA_CPU_FEATURES", "" if CPU.lower() == "generic" else llvm.get_host_cpu_features().flatten()
 )
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))

@@ -13,16 +13,14 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.deferred import cgutils, numba_types, types
 from singa_py.kernels.simd import (
     I32,
     I64,
     Ints,
     Lowering,
-    PointerType,
     call_llvm,
     inline,
     intrinsic,
@@ -91,7 +89,7 @@ def _ints_at(typing: Any, address: Any) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], I64.as_pointer())
 
-    return PointerType(types.int64)(types.int64), emit
+    return numba_types.PointerType(types.int64)(types.int64), emit
 
 
 @intrinsic

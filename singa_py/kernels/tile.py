@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
+from singa_py.kernels.deferred import cgutils, types
 from singa_py.kernels.simd import (
     F32,
     I64,

@@ -13,13 +13,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding as llvm
-from numba import cfunc, njit, types
-from numba.core.caching import NullCache
-from numba.core.errors import NumbaError
-from numba.extending import is_jitted
-from numba.np.arrayobj import populate_array
 
 from singa_py.kernels.compiler import Argument, Kernel, address
+from singa_py.kernels.deferred import arrayobj, caching, extending, numba, types
 from singa_py.kernels.program import Program, split
 from singa_py.kernels.simd import F32, I64, Lowering, inline, intrinsic
 from singa_py.kernels.strides import contiguous, require
@@ -48,14 +44,14 @@ def _reached(function: Any, seen: set[int]) -> Iterator[Any]:
     if id(function) in seen:
         return
     seen.add(id(function))
-    if is_jitted(function):
+    if extending.is_jitted(function):
         yield function
     source = getattr(function, "py_func", function)
     names = list(_names(source.__code__))
     found = [source.__globals__.get(name) for name in names]
     found += inspect.getclosurevars(source).nonlocals.values()
     for value in found:
-        if is_jitted(value):
+        if extending.is_jitted(value):
             yield from _reached(value, seen)
         elif inspect.ismodule(value):
             members = (vars(value).get(name) for name in names)
@@ -64,7 +60,9 @@ def _reached(function: Any, seen: set[int]) -> Iterator[Any]:
 
 def _refuse_unsafe_options(name: str, function: Any) -> None:
     for reached in _reached(function, set()):
-        options = reached.targetoptions | {"cache": not isinstance(reached._cache, NullCache)}
+        options = reached.targetoptions | {
+            "cache": not isinstance(reached._cache, caching.NullCache)
+        }
         for option, harm in [
             ("fastmath", "gives other bits on another CPU"),
             ("parallel", "gives other bits on another number of threads"),
@@ -90,7 +88,9 @@ def _example_reader(kinds: Sequence[Any], starts: Sequence[int], shape_at: int) 
                 shape = [word(start + shape_at + axis) for axis in range(kind.ndim)]
                 strides = list(itertools.accumulate(shape[:0:-1], builder.mul, initial=I64(4)))
                 array = context.make_array(kind)(context, builder)
-                populate_array(array, data, shape, strides[::-1], itemsize=I64(4), meminfo=None)
+                arrayobj.populate_array(
+                    array, data, shape, strides[::-1], itemsize=I64(4), meminfo=None
+                )
                 arrays.append(array._getvalue())
             return context.make_tuple(builder, signature.return_type, arrays)
 
@@ -117,10 +117,10 @@ class UserKernel(Kernel):
             types.Array(types.float32, rank, "C", readonly=place >= outputs)
             for place, rank in enumerate(ranks)
         ]
-        compile_ = njit(tuple(kinds), fastmath=False, error_model="numpy", boundscheck=True)
+        compile_ = numba.njit(tuple(kinds), fastmath=False, error_model="numpy", boundscheck=True)
         try:
             self.checked = checked = compile_(getattr(function, "py_func", function))
-        except NumbaError as error:
+        except numba.NumbaError as error:
             raise TypeError(
                 f"{name} does not compile for arrays of {ranks} axes: {error}"
             ) from None
@@ -146,7 +146,7 @@ class UserKernel(Kernel):
 
         succeeds = inline(attempt)
         signature = types.void(types.CPointer(types.int64), types.int64)
-        self._compiled = cfunc(signature, fastmath=False, error_model="numpy")(entry)
+        self._compiled = numba.cfunc(signature, fastmath=False, error_model="numpy")(entry)
         self.address = self._compiled.address
         if _LOOSE_MATH.search(self._compiled.inspect_llvm()):
             raise ValueError(
@@ -167,7 +167,7 @@ class UserFunction:
     """A function of one example's outputs and then its inputs, compiled for each mix of ranks."""
 
     def __init__(self, name: str, function: Callable[..., None]) -> None:
-        if not (inspect.isfunction(function) or is_jitted(function)):
+        if not (inspect.isfunction(function) or extending.is_jitted(function)):
             raise TypeError(f"{name} must be a Python or numba.njit function, not {function!r}")
         _refuse_unsafe_options(name, function)
         self._name = name

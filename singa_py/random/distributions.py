@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import DTypeLike
 
-from singa_py.kernels import doubles, elementwise
+from singa_py.kernels import doubles, elementwise, philox
+from singa_py.kernels.normal import normal
 from singa_py.kernels.program import Program
 from singa_py.random.arguments import LARGEST_INT, finite, float_dtype, real, whole
 
@@ -17,11 +18,26 @@ _WORD = 0xFFFFFFFF
 
 class Distribution(ABC):
     dtype: np.dtype
+
+    @abstractmethod
+    def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
+        """Values to be rounded to `dtype`. Row r starts at a step, an example and a position."""
+
+
+class _FromWords(Distribution):
     words_per_value: int
 
     @abstractmethod
     def values(self, words: np.ndarray) -> np.ndarray:
-        """A value for each row of 32-bit words, to be rounded to `dtype`."""
+        """A value for each row of 32-bit words."""
+
+    def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
+        width = self.words_per_value
+        places = np.column_stack([addresses[:, :2], *np.divmod(addresses[:, 2] * width, 4)])
+        words, program = np.empty((len(addresses), count * width), np.int64), Program()
+        philox.words(program, words, key, places)
+        program.run()
+        return self.values(words.reshape(-1, width)).reshape(-1, count)
 
 
 def _fraction(words: np.ndarray) -> np.ndarray:
@@ -30,7 +46,7 @@ def _fraction(words: np.ndarray) -> np.ndarray:
     return fraction
 
 
-class Uniform(Distribution):
+class Uniform(_FromWords):
     def __init__(self, low: float, high: float, dtype: DTypeLike) -> None:
         self.dtype = float_dtype(dtype)
         self.words_per_value = 2 if self.dtype == np.float64 else 1
@@ -63,22 +79,20 @@ class Uniform(Distribution):
 class Normal(Distribution):
     """Box and Muller's cosine half. The tails reach 8.57 deviations."""
 
-    words_per_value = 4
-
     def __init__(self, mean: float, std: float, dtype: DTypeLike) -> None:
         self.dtype = float_dtype(dtype)
         self._mean, self._std = finite("mean", mean, self.dtype), finite("std", std, self.dtype)
         if std < 0:
             raise ValueError(f"std is 0 or more, not {std}")
 
-    def values(self, words: np.ndarray) -> np.ndarray:
-        radius = np.sqrt(-2 * doubles.log(1 - _fraction(words)))
-        cosine = doubles.cos_pi(_fraction(words[:, 2:]))
-        values: np.ndarray = radius * cosine * self._std + self._mean
+    def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
+        values, program = np.empty((len(addresses), count)), Program()
+        normal(program, values, key, addresses, self._mean, self._std)
+        program.run()
         return values
 
 
-class Exponential(Distribution):
+class Exponential(_FromWords):
     words_per_value = 2
 
     def __init__(self, lam: float, dtype: DTypeLike) -> None:
@@ -92,7 +106,7 @@ class Exponential(Distribution):
         return values
 
 
-class Bernoulli(Distribution):
+class Bernoulli(_FromWords):
     dtype = np.dtype(bool)
     words_per_value = 2
 
@@ -105,7 +119,7 @@ class Bernoulli(Distribution):
         return _fraction(words) < self._p
 
 
-class Integers(Distribution):
+class Integers(_FromWords):
     """low + floor(span * u) for a 128-bit u, so two values' chances differ by 2 ** -128 at most."""
 
     dtype = np.dtype(np.int64)

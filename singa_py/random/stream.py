@@ -103,16 +103,5 @@ class Stream:
             rows, moved = max(1, _PIECE // count), addresses + np.array([0, 0, column])
             for row in range(0, len(out), rows):
                 piece = out[row : row + rows, column : column + _PIECE]
-                self._fill(piece, distribution, moved[row : row + rows])
+                piece[...] = distribution.draw(self.key, moved[row : row + rows], piece.shape[1])
         return out.reshape(starts.shape + shape)
-
-    def _fill(
-        self, out: np.ndarray, distribution: distributions.Distribution, addresses: np.ndarray
-    ) -> None:
-        """Row r gets the values from addresses[r] on: a step, an example and a position."""
-        width = distribution.words_per_value
-        places = np.column_stack([addresses[:, :2], *np.divmod(addresses[:, 2] * width, 4)])
-        words, program = np.empty((len(out), out.shape[1] * width), np.int64), Program()
-        philox.words(program, words, self.key, places)
-        program.run()
-        out[...] = distribution.values(words.reshape(-1, width)).reshape(out.shape)

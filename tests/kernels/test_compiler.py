@@ -49,6 +49,19 @@ def test_processes_of_two_cpus_fill_one_empty_cache_at_once(folder):
     assert len(list(folder.glob("*/philox.shuffle.o"))) == 2
 
 
+def test_only_an_empty_cache_is_announced_and_needs_numba(folder):
+    script = """
+import sys
+import singa_py.launch.process as process
+process.Kernel.before_compiling = lambda: print("compiling")
+from singa_py.random import Stream
+Stream(1).permutation(9)
+print("numba" in sys.modules)
+"""
+    outputs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert outputs == ["compiling\nTrue\n", "False\n"]
+
+
 def test_a_kernel_that_could_raise_is_refused():
     def body(task: int, out: Floats, step: int) -> None:
         for i in range(0, 9, step):  # raises if step is 0

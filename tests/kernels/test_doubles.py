@@ -100,11 +100,6 @@ def test_a_power_that_float64_can_hold_is_exact():
     assert doubles.power(-1.2, 3) == -doubles.power(1.2, 3) == pytest.approx(-1.728, 1e-15)
 
 
-def test_cos_pi():
-    x = np.linspace(0, 1, 1001)
-    np.testing.assert_allclose(doubles.cos_pi(x), np.cos(np.pi * x), rtol=0, atol=1e-15)
-
-
 def test_any_shape_layout_and_dtype_gives_a_new_array():
     x = np.arange(6, dtype=np.float32).reshape(2, 3).T[::-1]
     assert_same(doubles.power(x, [[[2]], [[1]]]), np.float64([x * x, x]))

@@ -8,14 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from singa_py.random import Stream
-from singa_py.random.distributions import Bernoulli, Exponential, Integers, Normal, Uniform
+from singa_py.random.distributions import Bernoulli, Exponential, Integers, Uniform
 
 COUNT = 200_000
 FLOATS = [np.float16, np.float32, np.float64]
 ENDS = np.array([[0] * 4, [2**32 - 1] * 4])
 WORDS = np.concatenate([ENDS, np.random.default_rng(0).integers(0, 2**32, (200, 4))])
-U, V = (np.array([((a << 32) + b >> 11) / 2**53 for a, b in pairs.tolist()])
-        for pairs in (WORDS[:, :2], WORDS[:, 2:]))  # fmt: skip
+U = np.array([((a << 32) + b >> 11) / 2**53 for a, b in WORDS[:, :2].tolist()])
 
 
 @pytest.fixture
@@ -27,8 +26,9 @@ def test_each_formula():
     np.testing.assert_array_equal(Uniform(0, 1, np.float64).values(WORDS), U)
     np.testing.assert_array_equal(Bernoulli(0.3).values(WORDS), U < 0.3)
     np.testing.assert_allclose(Exponential(3, np.float64).values(WORDS), -np.log1p(-U) / 3, 1e-15)
-    normal = 1 + 2 * np.sqrt(-2 * np.log1p(-U)) * np.cos(np.pi * V)
-    np.testing.assert_allclose(Normal(1, 2, np.float64).values(WORDS), normal, 0, 1e-14)
+    u, v = Stream(1).uniform((200, 2), dtype=np.float64).T
+    normal = 1 + 2 * np.sqrt(-2 * np.log1p(-u)) * np.cos(np.pi * v)
+    np.testing.assert_allclose(Stream(1).normal(200, 1, 2, dtype=np.float64), normal, 0, 1e-14)
 
 
 def test_the_extreme_words_give_what_the_ends_should():

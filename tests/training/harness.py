@@ -22,6 +22,7 @@ import tomli_w
 from safetensors.numpy import load_file
 
 from singa_py.comm.addresses import make_socket_folder
+from singa_py.launch.process import COMPILING
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 EXAMPLE = CHECKOUT / "configs/digits.toml"
@@ -125,6 +126,7 @@ class Command:
         self.stdout, errors = self.process.communicate(timeout=WAIT)
         wait_for(lambda: not self._has_processes())
         assert not list(self.tmpdir.glob("singa-py-*")), "sockets were left behind"
+        errors = errors.replace(f"singa-py: {COMPILING}\n", "")
         self.warnings = [line for line in errors.splitlines() if "warning:" in line]
         messages = [line for line in errors.splitlines() if line not in self.warnings]
         return self.process.returncode, messages
