@@ -66,7 +66,15 @@ class Faults:
         self._victim().busy_until = self._world.now + self._duration()
 
     def stop(self):
-        self._victim().member.asks_to_stop = True
+        """One that cannot reach the coordinator gives up and leaves, and is started again."""
+        victim = self._victim()
+        victim.member.asks_to_stop = True
+        self._world.at(self._world.now + 60, self._start_again, victim)
+
+    def _start_again(self, process):
+        if process.is_alive and process.member.finished is not None:
+            process.is_alive = False
+            self._world.start(process.seat, process.rank)
 
     def _victim(self):
         return self._chance.choice(self._world.live)
