@@ -36,7 +36,7 @@ from singa_py.server.vault import Waiting
 # A section of the gradient is worth a message of its own from this size on.
 _SECTION_FLOATS = {"across hosts": 1 << 15, "on one machine": 1 << 18}
 _NOTICE_SECONDS = 10.0
-_READY_SECONDS = 1.5
+_READY_SECONDS = 5.0
 _STATUS_SECONDS = 1.0
 
 
@@ -250,8 +250,8 @@ class Coordinator:
         )
         # The first deal should be even, so it gives every worker a moment to get ready.
         until = self._now + _READY_SECONDS
-        while not all(
-            x.is_ready for x in (roster.entries.values() if self._now < until else roster.shards)
+        while not all(x.is_ready for x in roster.shards) or (
+            self._now < until and not all(x.is_ready or x.is_silent for x in roster.workers)
         ):
             yield
         yield from session.vault.load(start)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from singa_py.server.shares import SAMPLES
 
 _KEPT = 2 * SAMPLES - 1
-_GRACE_SECONDS, _FIRST_GRACE_SECONDS = 0.05, 1.5
+_GRACE_SECONDS, _FIRST_GRACE_SECONDS = 0.05, 5.0
 _LEAST_SILENCE = 1.5
 _LEAST_LOSS_SECONDS = 10.0
 

@@ -120,9 +120,10 @@ def test_a_regressor_and_its_workers(show, regressor):
     drawn = read_off(chart(page, "residual"), "path.cloud")
     assert drawn == pytest.approx((residuals.min(), residuals.max()), abs=0.05)
 
-    workers = page.locator(".worker small").all_inner_texts()
-    assert [text.rpartition(", ")[2] for text in workers] == ["60 grains", "60 grains", "stood by"]
-    lines = read_lines(regressor)
+    workers, lines = page.locator(".worker small").all_inner_texts(), read_lines(regressor)
+    grains = np.sum([line["grains"] for line in lines], axis=0)
+    shown = [f"{count} grains" if count else "stood by" for count in grains]
+    assert [text.rpartition(", ")[2] for text in workers] == shown and sum(grains) >= 120
     for phase in ("compute", "waiting"):
         mean = np.mean([own[phase] for own in lines[3]["worker_seconds"]])
         assert mean == pytest.approx(lines[3]["seconds"][phase], abs=2e-6)

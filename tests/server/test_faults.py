@@ -233,7 +233,7 @@ def test_a_stuck_worker_with_a_heartbeat_is_passed_by(step, calm):
 
     after_step(world, step, stick)
     world.run()
-    assert outcome(world.folder) == calm and world.now < 4
+    assert outcome(world.folder) == calm and world.now < 8
 
 
 def test_a_stop_does_not_wait_for_a_dead_server():

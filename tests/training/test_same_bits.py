@@ -56,9 +56,11 @@ def test_any_layout(layout, reference, tmp_path):
     run = train(job, tmp_path / "run", layout)
     assert_same_bits(run, local)
     assert f"of {layout.threads} thread" in run.stdout
+    sharers = np.count_nonzero(np.sum([line["grains"] for line in run.metrics], axis=0))
+    assert sharers >= min(2, layout.workers)
     for line, alone in zip(run.metrics, local.metrics, strict=True):
-        even_shares = np.array_split(range(*alone["grains"]), layout.workers)
-        assert line["grains"] == [len(share) for share in even_shares]
+        # A late worker's grains may be computed twice.
+        assert len(line["grains"]) == layout.workers and sum(line["grains"]) >= sum(alone["grains"])
 
 
 def test_any_cpu(reference, tmp_path):
