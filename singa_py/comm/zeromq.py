@@ -191,14 +191,8 @@ class ZmqChannel(Channel[H]):
         return outbox
 
     def _drop(self, peer: Peer) -> None:
-        if peer not in self._links:
-            return
-        if peer == self.first and self._endpoints.join:
-            # This socket stays, since another thread may be polling its handshakes.
-            outbox = self._links[peer][0]
-            outbox.disconnect(self.first)
-            outbox.connect(self.first)
-        else:
+        # The way to the coordinator stays: its successor is there too, and handshakes are watched.
+        if peer in self._links and not (peer == self.first and self._endpoints.join):
             self._links.pop(peer)[0].close()
 
     def _read(self) -> tuple[Peer, Message[H]] | None:

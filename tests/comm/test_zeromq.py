@@ -115,14 +115,14 @@ def test_a_frozen_coordinator_is_no_refusal_and_close_gives_up_on_it(start):
 
 def test_forget_lets_go_of_what_is_queued(folder, start):
     channel = start(in_folder(folder, coordinates=False))
-    for peer in (f"ipc://{folder}/absent#1", channel.first):
-        array = np.zeros(100_000)
-        lent = weakref.ref(array)
-        channel.send(peer, Message(Note(0), (array,)))
-        del array
-        assert lent() is not None
-        channel.forget(peer)
-        eventually(lambda lent=lent: lent() is None)
+    peer, array = f"ipc://{folder}/absent#1", np.zeros(100_000)
+    lent = weakref.ref(array)
+    channel.send(peer, Message(Note(0), (array,)))
+    del array
+    assert lent() is not None
+    channel.forget(peer)
+    eventually(lambda: lent() is None)
+    channel.forget(channel.first)
     greet(channel, channel.first, start(in_folder(folder, coordinates=True)))
 
 
