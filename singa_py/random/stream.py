@@ -14,7 +14,7 @@ from singa_py.random.arguments import LARGEST_INT, Shape, sizes, whole, wholes
 
 _LAST_WORD = 2**32 - 1  # a step and an example each fill one word of the counter
 _LAST_START = 2**60  # leaves room in an int64 for the number of any value's first word
-_PIECE = 16384  # values made at a time, so that their words stay in cache
+_PIECE = 65536  # values made at a time: enough to share among threads, and few enough for a cache
 
 
 class Stream:
