@@ -88,7 +88,7 @@ class MpiChannel(Channel[H]):
         self._announced: dict[int, list[tuple[MPI.Message, int]]] = defaultdict(list)
         self._arriving: dict[int, deque[_Arrival[H]]] = {}
         self._arrived: deque[tuple[int, Message[H]]] = deque()
-        self._closed = False
+        self._closed = self._is_computing = False
         self._unattended = threading.Event()
         self._mover = threading.Thread(target=self._keep_moving, name="mpi", daemon=True)
         self._mover.start()
@@ -102,6 +102,8 @@ class MpiChannel(Channel[H]):
             requests.append(self._comm.Isend(envelope, to, _ENVELOPE))
             if not MPI.Request.Testall(requests):
                 self._sending.setdefault(to, deque()).append(requests)
+                if self._is_computing:
+                    self._unattended.set()
 
     def receive(self, timeout: float) -> tuple[Peer, Message[H]] | None:
         if self._arrived or self._advance_until(lambda: self._arrived, timeout):
@@ -112,10 +114,14 @@ class MpiChannel(Channel[H]):
     def computing(self) -> Iterator[None]:
         if self._sending and not self.spans_hosts:
             self._advance_until(lambda: not self._sending, _HAND_OVER_SECONDS)
-        self._unattended.set()
+        # On one machine, receiving meanwhile would only take the same core's time earlier.
+        if self._sending or self.spans_hosts:
+            self._unattended.set()
+        self._is_computing = True
         try:
             yield
         finally:
+            self._is_computing = False
             self._unattended.clear()
 
     def forget(self, peer: Peer) -> None:
