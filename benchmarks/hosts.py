@@ -65,7 +65,8 @@ class Hosts(list[Host]):
 
     def shape(self, megabits: float) -> None:
         """Hold each host's link to this many Mbit/s in each direction."""
-        burst = max(16_000, round(megabits * 250))  # Two milliseconds' worth.
+        # Below 64 KB the kernel would cut up every packet, and spend the cores on that.
+        burst = max(80_000, round(megabits * 250))
         bucket = f"root tbf rate {round(megabits * 1000)}kbit burst {burst} latency 50ms"
         _run("tc", self._switch, [f"qdisc replace dev {host.name} {bucket}" for host in self])
         for host in self:
