@@ -192,7 +192,7 @@ class Dealer:
                 yield from self._share(opened, dealt.task.run, idle[start:stop], now)
 
     def _share(self, opened: _Open, run: Span, workers: list[Entry], now: float) -> list[Dealt]:
-        work, slownesses = opened.work, slowness([worker.pace for worker in workers])
+        work, slownesses = opened.work, self._slownesses(workers, run)
         if work.audit == "compared":
             # Answers compare only if they are cut alike.
             fastest = min(
@@ -211,6 +211,16 @@ class Dealer:
         is_plain = not (opened.dealt or work.audit or work.evaluate)
         relays = self._relays(work, shares) if is_plain and len(shares) > 1 else {}
         return [self._give(opened, x, own, now, relays.get(x.hello.node)) for x, own in shares]
+
+    def _slownesses(self, workers: list[Entry], run: Span) -> list[float]:
+        """Uneven runs are more nodes to send, which on a slow link costs more than they save."""
+        paces = [worker.pace for worker in workers]
+        known = [pace.seconds for pace in paces if pace.seconds] or [0.0]
+        saved = (max(known) - min(known)) * run.size / len(workers)
+        is_worth_it = (
+            self._training.job.train.mode == "local" or saved > self._patience.least_transfer / 2
+        )
+        return slowness(paces) if is_worth_it else [1.0] * len(workers)
 
     def _share_groups(
         self,

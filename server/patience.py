@@ -42,6 +42,11 @@ class Patience:
         return max(_LEAST_LOSS_SECONDS, seconds)
 
     @property
+    def least_transfer(self) -> float:
+        """Of the latest steps, the time that was not computing."""
+        return min(self._transfers, default=0.0)
+
+    @property
     def silent_after(self) -> float:
         """A heartbeat waits behind its process's data, for as long as the link makes it."""
         if not self._transfers:

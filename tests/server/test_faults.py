@@ -111,6 +111,14 @@ def test_a_slow_link_is_no_fault_once_it_is_known(transfer, most):
     assert len(world.folder.faults) <= (0 if transfer < 20 else 4)
 
 
+def test_on_a_slow_link_runs_stay_even():
+    world = World(long_job(20), Layout(2, 1)).start_all()
+    world.transfer = 0.3
+    after_step(world, 1, lambda: setattr(process(world, "worker 1").stopwatch, "seconds", 0.03))
+    world.run()
+    assert world.folder.metrics[-2]["grains"] == [4, 4]
+
+
 def test_a_new_server_takes_a_dead_one_s_place_but_not_a_live_one_s(calm):
     def run(is_alive):
         world = World(long_job(), Layout(1, 2)).start_all()
