@@ -4,16 +4,15 @@ Linux only: private memory is RssAnon in /proc, read every 20 ms. Mapped files d
 """
 
 import contextlib
-import os
-import re
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import click
 import numpy as np
+
+from benchmarks.command import SINGA_PY, Command, resident_megabytes
+from benchmarks.markdown import heads, row
 
 LIMIT_MB = 1000
 NUMBERS, BLOCK_ROWS = 24, 20_000
@@ -39,10 +38,10 @@ def write_table(path: Path, megabytes: float) -> int:
     """One block of numbers with gaps, a category and an id, repeated. Returns the row count."""
     random = np.random.default_rng(0)
     lines = []
-    for row in random.normal(size=(BLOCK_ROWS, NUMBERS)).tolist():
-        cells = [f"{value:.5f}" if abs(value) < 3 else "" for value in row]
+    for values in random.normal(size=(BLOCK_ROWS, NUMBERS)).tolist():
+        cells = [f"{value:.5f}" if abs(value) < 3 else "" for value in values]
         cells += [f"region {random.integers(8)}", str(random.integers(5000))]
-        lines.append(",".join([*cells, "yes" if row[0] + row[1] > 0 else "no"]) + "\n")
+        lines.append(",".join([*cells, "yes" if values[0] + values[1] > 0 else "no"]) + "\n")
     block = "".join(lines).encode()
     repeats = max(1, round(megabytes * 1e6 / len(block)))
     names = [*(f"n{i}" for i in range(NUMBERS)), "region", "shop_id", "label"]
@@ -56,8 +55,8 @@ def private_megabytes(pid: int) -> dict[int, float]:
     """Of a process and all its descendants."""
     found = {}
     with contextlib.suppress(OSError):
-        if size := re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
-            found[pid] = int(size[1]) * 1024 / 1e6
+        if size := resident_megabytes(pid, "RssAnon"):
+            found[pid] = size
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
             for child in children.read_text().split():
                 found |= private_megabytes(int(child))
@@ -68,19 +67,15 @@ def train(folder: Path, workers: int) -> tuple[float, list[float]]:
     """The seconds from the command's start to a finished cache entry, and each process's peak."""
     job, cache = folder / "job.toml", folder / "cache"
     job.write_text(JOB)
-    command = [sys.executable, "-m", "singa_py", "train", str(job), "--out", str(folder / "run")]
-    environment = os.environ | {"SINGA_PY_DATA_CACHE": str(cache)}
+    words = [*SINGA_PY, "train", str(job), "--out", str(folder / "run"), "--workers", str(workers)]
     peaks: dict[int, float] = {}
     start = time.time()
-    with subprocess.Popen(
-        [*command, "--workers", str(workers)], env=environment, stdout=subprocess.DEVNULL
-    ) as process:
-        while process.poll() is None:
-            for pid, size in private_megabytes(process.pid).items():
+    with Command(*words, environment={"SINGA_PY_DATA_CACHE": str(cache)}) as command:
+        while not command.has_ended:
+            for pid, size in private_megabytes(command.process.pid).items():
                 peaks[pid] = max(size, peaks.get(pid, 0))
             time.sleep(0.02)
-    if process.returncode:
-        raise click.ClickException(f"training ended with status {process.returncode}")
+        command.finish(0)
     (checksums,) = cache.glob("*/checksums")
     return checksums.stat().st_mtime - start, list(peaks.values())
 
@@ -95,15 +90,15 @@ def train(folder: Path, workers: int) -> tuple[float, list[float]]:
     help="On a disk with room for 2.5 times the table.",
 )
 def main(megabytes: float, workers: int, folder: str) -> None:
-    print("| CSV, MB | rows | preparation, s | MB/s | peak private MB of each process |")
-    print("|---:|---:|---:|---:|---|")
+    names = "CSV, MB", "rows", "preparation, s", "MB/s", "peak private MB of each process"
+    heads(*names, right=range(4))
     for size in (megabytes / 10, megabytes):
         with tempfile.TemporaryDirectory(prefix="big-table-", dir=folder) as scratch:
             rows = write_table(table := Path(scratch, "table.csv"), size)
             size = table.stat().st_size / 1e6
             seconds, peaks = train(Path(scratch).resolve(), workers)
         each = ", ".join(f"{peak:.0f}" for peak in peaks)
-        print(f"| {size:,.0f} | {rows:,} | {seconds:.1f} | {size / seconds:.0f} | {each} |")
+        row(f"{size:,.0f}", f"{rows:,}", f"{seconds:.1f}", f"{size / seconds:.0f}", each)
         if max(peaks) >= LIMIT_MB:
             raise click.ClickException(f"a process took {LIMIT_MB} MB or more")
 

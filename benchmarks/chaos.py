@@ -18,8 +18,11 @@ from pathlib import Path
 
 import click
 
+from benchmarks.command import Broken
 from benchmarks.faults import Finished, Layout, Victim
-from benchmarks.live import Broken, Folder, dense_job, sparse_job, undisturbed
+from benchmarks.made_up_jobs import dense_job, require_same_bits, sparse_job, undisturbed
+from benchmarks.markdown import heads, row
+from benchmarks.run_folder import Folder
 
 STEPS = 1500
 FLAGS = [
@@ -91,7 +94,7 @@ def campaign(
             victim = Victim(layout, job, STEPS, folder, FLAGS, chance, started)
             try:
                 disturb(victim, faults, chance)
-                folder.require_bits_of(reference)
+                require_same_bits(folder, reference)
             except Broken as broken:
                 story = f"{victim.command.output}\n{folder.faults}"
                 raise Broken(f"{broken.message}\nStill to strike: {faults}\n{story}") from None
@@ -126,9 +129,9 @@ def main(seed: int, only: tuple[str, ...], scratch: Path | None) -> None:
             faults = faults_for(layout, name)
             runs += campaign(layout, job, reference, disk, faults, f"{seed} {name} {layout.name}")
             struck[name].update(faults)
-    click.echo("| Fault | Dense job | Sparse job |\n|---|---:|---:|")
+    heads("Fault", "Dense job", "Sparse job", right=(1, 2))
     for fault in FAULTS:
-        click.echo(f"| {fault} | {struck['dense'][fault]} | {struck['sparse'][fault]} |")
+        row(fault, struck["dense"][fault], struck["sparse"][fault])
     click.echo(
         f"\nSeed {seed}: {sum(each.total() for each in struck.values())} faults in {runs} runs. "
         "Each run ended with the undisturbed result and metrics, and left no process."

@@ -3,17 +3,20 @@
 import os
 import sys
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.command import SINGA_PY
+from benchmarks.running import Run
 from benchmarks.workloads import Workload
 
-SINGA = [sys.executable, "-m", "singa_py"]
 LOCAL, MPI, ZEROMQ, JAX = "singa-py local", "singa-py MPI", "singa-py ZeroMQ", "JAX"
 PYTORCH, DDP = "PyTorch", "PyTorch DDP"  # how the names of their variants begin
 
 _ENDLESS = 10**9
+_PATIENCE_SECONDS = 600  # torch.compile can take minutes with an empty cache
 # Stops glibc from handing a peer's activations back to the system, and faulting them in again,
 # on every step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
@@ -27,6 +30,19 @@ class Contestant:
     command: list[str]
     environment: Mapping[str, str] = field(default_factory=dict)
 
+    @contextmanager
+    def running(self) -> Iterator[Run]:
+        with Run(
+            lambda out: [[*self.command, f"--out={out}"]],
+            self.environment,
+            poll_seconds=0.01,
+            patience=_PATIENCE_SECONDS,
+        ) as run:
+            try:
+                yield run
+            finally:
+                run.commands[0].stop()
+
 
 def singa_command(
     job_file: Path, overrides: Sequence[str], log_every: int, steps: int = _ENDLESS
@@ -35,7 +51,7 @@ def singa_command(
     settings = [f"train.steps={steps}", f"train.log_every={log_every}", *overrides]
     settings.append(f"train.checkpoint_every={_ENDLESS}")
     settings += ["cluster.timeout=86400", "cluster.freeze_timeout=43200"]
-    return [*SINGA, "train", str(job_file), *(f"--set={setting}" for setting in settings)]
+    return [*SINGA_PY, "train", str(job_file), *(f"--set={setting}" for setting in settings)]
 
 
 def peer_command(peer: str, workload: Workload) -> list[str]:

@@ -5,7 +5,6 @@ Every figure is taken from outside, by the lines of a running job's metrics. Lea
 
 import os
 import re
-import shutil
 import signal
 import sys
 import tempfile
@@ -19,17 +18,11 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.live import (
-    SINGA_PY,
-    Broken,
-    Command,
-    Folder,
-    dense_job,
-    sparse_job,
-    undisturbed,
-    wait_for,
-)
+from benchmarks.command import PATIENCE_SECONDS, SINGA_PY, Broken, Command, wait_for
 from benchmarks.machine import describe_machine
+from benchmarks.made_up_jobs import dense_job, require_same_bits, sparse_job, undisturbed
+from benchmarks.markdown import heads, row
+from benchmarks.running import Run
 from singa_py.job.schema import Train
 
 BATCH, EXAMPLES = 256, {"dense": 10_240, "sparse": 64_000}
@@ -46,14 +39,14 @@ class Row(NamedTuple):
     is_met: bool | None = None
 
 
-class Run:
-    def __init__(self, command: Command, folder: Folder) -> None:
-        self.command, self.folder = command, folder
-
-    def until(self, what: str, condition: Callable[[], object]) -> None:
-        wait_for(what, lambda: self.command.has_ended or condition(), pause=0.02)
-        if self.command.has_ended:
-            raise Broken(f"the run ended before {what}:\n{self.command.output}")
+class TimedRun(Run):
+    def __init__(self, job: Path, *flags: str) -> None:
+        super().__init__(
+            lambda out: [[*SINGA_PY, "train", job, "--out", out, *flags]],
+            within=job.parent,
+            patience=PATIENCE_SECONDS,
+        )
+        (self.command,) = self.commands
 
     def go_on(self, steps: int) -> None:
         goal = self.folder.step + steps
@@ -95,15 +88,12 @@ class Run:
 
 
 @contextmanager
-def running(job: Path, *flags: str) -> Iterator[Run]:
-    out = job.with_name("run")
-    with Command(*SINGA_PY, "train", job, "--out", out, *flags) as command:
-        run = Run(command, Folder(out))
+def running(job: Path, *flags: str) -> Iterator[TimedRun]:
+    with TimedRun(job, *flags) as run:
         run.go_on(WARM_UP_STEPS)
         yield run
-        command.process.kill()
-        command.finish(-signal.SIGKILL, 0)
-    shutil.rmtree(out)
+        run.command.process.kill()
+        run.command.finish(-signal.SIGKILL, 0)
 
 
 def stalls(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
@@ -228,7 +218,7 @@ def liar(jobs: dict[str, Path], _: int) -> Iterator[Row]:
             joined = run.folder.step
             run.command.finish(0)
             command.finish(1)
-        run.folder.require_bits_of(reference)
+        require_same_bits(run.folder, reference)
         caught = re.search(r"step (\d+): worker 2 .* computes wrongly", run.command.output)
         if caught is None:
             raise Broken(f"the wrong worker was not named:\n{run.command.output}")
@@ -251,9 +241,8 @@ PARTS = {part.__name__: part for part in (stalls, straggler, checkpoints, audits
 )
 def main(rounds: int, only: tuple[str, ...], folder: str) -> None:
     click.echo(describe_machine())
-    click.echo(
-        f"Medians of {rounds} rounds.\n\n| What | Measured | Target | Met |\n|---|---|---|---|"
-    )
+    click.echo(f"Medians of {rounds} rounds.\n")
+    heads("What", "Measured", "Target", "Met")
     with tempfile.TemporaryDirectory(prefix="fault-costs-", dir=folder) as name:
         scratch, train = Path(name).resolve(), {"batch": BATCH, "steps": 10**8}
         jobs = {
@@ -263,7 +252,7 @@ def main(rounds: int, only: tuple[str, ...], folder: str) -> None:
         for part in only or PARTS:
             for what, measured, target, is_met in PARTS[part](jobs, rounds):
                 verdict = {True: "yes", False: "NO", None: ""}[is_met]
-                click.echo(f"| {what} | {measured} | {target} | {verdict} |")
+                row(what, measured, target, verdict)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ from typing import Literal, NamedTuple, TypeVar
 import psutil
 from safetensors import safe_open
 
-from benchmarks.live import SINGA_PY, Broken, Command, Folder, wait_for
+from benchmarks.command import SINGA_PY, Broken, Command, wait_for
+from benchmarks.run_folder import Folder
 
 Role = Literal["worker", "shard", "coordinator"]
 """A worker holds no shard, and a shard is any but the coordinator's."""

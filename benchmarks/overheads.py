@@ -6,15 +6,8 @@ import time
 from dataclasses import dataclass, replace
 from statistics import median
 
-from benchmarks.contestants import (
-    LOCAL,
-    PYTORCH,
-    SINGA,
-    Contestant,
-    singa_command,
-    torch_variants,
-)
-from benchmarks.running import Running
+from benchmarks.command import SINGA_PY, resident_megabytes
+from benchmarks.contestants import LOCAL, PYTORCH, Contestant, singa_command, torch_variants
 from benchmarks.workloads import Workload
 
 _REPEATS = 3
@@ -42,7 +35,7 @@ class Memory:
 def help_seconds() -> float:
     def once() -> float:
         start = time.perf_counter()
-        subprocess.run([*SINGA, "--help"], stdout=subprocess.DEVNULL, check=True)
+        subprocess.run([*SINGA_PY, "--help"], stdout=subprocess.DEVNULL, check=True)
         return time.perf_counter() - start
 
     return median(once() for _ in range(_REPEATS))
@@ -55,8 +48,8 @@ def measure_start(workload: Workload) -> Start:
     def once(cache: str) -> float:
         environment = {"SINGA_PY_CACHE": cache, "SINGA_PY_DATA_CACHE": f"{cache}/data"}
         start = time.perf_counter()
-        with Running(Contestant(LOCAL, command, environment)) as running:
-            running.wait_for_lines(1)
+        with Contestant(LOCAL, command, environment).running() as run:
+            run.until_lines(1)
             return time.perf_counter() - start
 
     with tempfile.TemporaryDirectory() as cache:
@@ -69,13 +62,20 @@ def measure_memory(workload: Workload, cores: int) -> Memory:
 
     def ours(steps: int) -> float:
         command = singa_command(workload.job_file, workload.overrides, workload.window, steps)
-        with Running(Contestant(LOCAL, command)) as running:
-            return running.peak_megabytes_at_end()
+        with Contestant(LOCAL, command).running() as run:
+            process, peaks = run.commands[0].process, list[float]()
+
+            def note_peak() -> bool:
+                peaks.append(resident_megabytes(process.pid))
+                return process.poll() == 0
+
+            run.until("its result", note_peak)
+        return max(peaks)
 
     def theirs(contestant: Contestant) -> float:
-        with Running(replace(contestant, environment={})) as running:
-            running.wait_for_lines(_SHORT_RUN_WINDOWS)
-            return running.peak_megabytes()
+        with replace(contestant, environment={}).running() as run:
+            run.until_lines(_SHORT_RUN_WINDOWS)
+            return resident_megabytes(run.commands[0].process.pid)
 
     ours(1)  # so that no measured run has a kernel to compile
     steps = _SHORT_RUN_WINDOWS * workload.window

@@ -4,14 +4,17 @@ Each is started once and is paused between its turns, so it imports and compiles
 """
 
 import contextlib
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import click
 
+from benchmarks.command import Broken
 from benchmarks.contestants import Contestant
-from benchmarks.running import ContestantError, Line, Running
+from benchmarks.run_folder import Line
+from benchmarks.running import Run
 
 _WARM_UP_WINDOWS = 2
 _LEAST_WINDOWS = 2  # timed in a turn
@@ -37,13 +40,13 @@ def step_ms(lines: Sequence[Line]) -> dict[str, float]:
     }
 
 
-def _take_turn(running: Running, record: Record, seconds: float) -> None:
-    before = len(running.lines())
-    running.resume()
+def _take_turn(run: Run, record: Record, seconds: float) -> None:
+    before = run.folder.line_count
+    run.send(signal.SIGCONT)
     time.sleep(seconds)
-    running.wait_for_lines(before + 1 + _LEAST_WINDOWS)
-    running.pause()
-    lines = running.lines()
+    run.until_lines(before + 1 + _LEAST_WINDOWS)
+    run.send(signal.SIGSTOP)
+    lines = run.folder.metrics
     turn = lines[before:]  # its first window holds the pause, and warms the caches again
     record.turns.append(step_ms(turn))
     record.losses = lines[0]["loss"], sum(line["loss"] for line in turn) / len(turn)
@@ -51,11 +54,11 @@ def _take_turn(running: Running, record: Record, seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def _dropping_out(name: str, record: Record, running: Running) -> Iterator[None]:
+def _dropping_out(name: str, record: Record, run: Run) -> Iterator[None]:
     try:
         yield
-    except ContestantError as error:
-        running.pause()
+    except Broken as error:
+        run.send(signal.SIGSTOP)
         record.failure = str(error)
         click.echo(f"{name} drops out: {error}", err=True)
 
@@ -63,19 +66,19 @@ def _dropping_out(name: str, record: Record, running: Running) -> Iterator[None]
 def race(contestants: Sequence[Contestant], rounds: int, seconds: float) -> dict[str, Record]:
     records = {contestant.name: Record() for contestant in contestants}
     with contextlib.ExitStack() as stack:
-        field: dict[str, Running] = {}
+        field: dict[str, Run] = {}
         for contestant in contestants:
             name, start = contestant.name, time.monotonic()
-            field[name] = running = stack.enter_context(Running(contestant))
-            with _dropping_out(name, records[name], running):
-                running.wait_for_lines(_WARM_UP_WINDOWS)
-                running.pause()
+            field[name] = run = stack.enter_context(contestant.running())
+            with _dropping_out(name, records[name], run):
+                run.until_lines(_WARM_UP_WINDOWS)
+                run.send(signal.SIGSTOP)
                 click.echo(f"  {name} is warm after {time.monotonic() - start:.1f} s", err=True)
         for number in range(1, rounds + 1):
-            for name, running in field.items():
+            for name, run in field.items():
                 if not records[name].failure:
-                    with _dropping_out(name, records[name], running):
-                        _take_turn(running, records[name], seconds)
+                    with _dropping_out(name, records[name], run):
+                        _take_turn(run, records[name], seconds)
             times = (f"{x.turns[-1]['wall']:.3g}" for x in records.values() if not x.failure)
             click.echo(f"  round {number}, ms a step: {', '.join(times)}", err=True)
     return records

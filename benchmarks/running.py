@@ -1,115 +1,70 @@
-"""A contestant's command while it runs: its lines of metrics, its memory, and a way to pause it."""
+"""Commands that train one job together, and the temporary run folder that shows how far it is."""
 
-import contextlib
-import json
-import os
-import re
-import shlex
-import signal
-import subprocess
+import math
 import tempfile
 import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import psutil
-
-from benchmarks.contestants import Contestant
-
-Line = dict[str, Any]
-
-_POLL_SECONDS = 0.01
-_PATIENCE_SECONDS = 600  # torch.compile can take minutes with an empty cache
-_SECONDS_TO_END = 10
+from benchmarks.command import Broken, Command, wait_for
+from benchmarks.run_folder import Folder
 
 
-class ContestantError(Exception):
-    """A command ended, fell silent or did not train as it should."""
+class Run:
+    """Leaving its `with` block kills the commands and removes the folder."""
 
-
-class Running:
-    """Leaving its `with` block ends the command and all that it started."""
-
-    def __init__(self, contestant: Contestant) -> None:
-        self._scratch = tempfile.TemporaryDirectory()
-        self._output, out = Path(self._scratch.name, "output"), Path(self._scratch.name, "run")
-        self._metrics, self._command = out / "metrics.jsonl", [*contestant.command, f"--out={out}"]
-        self._paused: list[psutil.Process] = []
-        with self._output.open("w") as output:
-            self._process = subprocess.Popen(
-                self._command,
-                env={**os.environ, **contestant.environment},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+    def __init__(
+        self,
+        commands: Callable[[Path], Iterable[Sequence[str | Path]]],
+        environment: Mapping[str, str] | None = None,
+        *,
+        within: Path | None = None,
+        poll_seconds: float = 0.02,
+        patience: float = math.inf,
+    ) -> None:
+        """`commands` is given the run folder, beside which it may keep files."""
+        self._poll_seconds, self._patience = poll_seconds, patience
+        with ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=within))
+            self.folder, self.began = Folder(Path(scratch, "run")), time.monotonic()
+            self.commands = [
+                stack.enter_context(Command(*words, environment=environment))
+                for words in commands(self.folder.path)
+            ]
+            self._started = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        family = self._family()
-        _send(family, signal.SIGTERM)
-        self.resume()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SECONDS_TO_END)
-        _send(family, signal.SIGKILL)
-        self._process.wait()
-        self._scratch.cleanup()
+        self._started.close()
 
-    def pause(self) -> None:
-        """Parents stop first and go on last, so that none sees its children stopped."""
-        self._paused = self._family()
-        _send(self._paused, signal.SIGSTOP)
+    def send(self, number: int) -> None:
+        for command in self.commands:
+            command.send(number)
 
-    def resume(self) -> None:
-        _send(self._paused[::-1], signal.SIGCONT)
-        self._paused = []
+    def until(self, what: str, condition: Callable[[], object]) -> float:
+        """The time at which it came true."""
 
-    def lines(self) -> list[Line]:
-        text = self._metrics.read_text() if self._metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        def has_happened() -> bool:
+            statuses = [command.process.poll() for command in self.commands]
+            if condition():
+                return True
+            if any(statuses) or None not in statuses:
+                raise Broken(f"the run ended before {what}")
+            return False
 
-    def wait_for_lines(self, count: int) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not self._metrics.exists() or self._metrics.read_bytes().count(b"\n") < count:
-            if self._process.poll() is not None:
-                raise self._error(f"ended with status {self._process.returncode}")
-            if time.monotonic() > deadline:
-                raise self._error(f"logged too little in {_PATIENCE_SECONDS} s")
-            time.sleep(_POLL_SECONDS)
+        try:
+            wait_for(what, has_happened, self._poll_seconds, self._patience)
+        except Broken as broken:
+            stories = (command.story for command in self.commands)
+            raise Broken("\n".join([broken.message, *stories])) from None
+        return time.monotonic()
 
-    def peak_megabytes(self) -> float:
-        """The first process's resident memory at its highest so far; 0 once it has ended.
+    def until_lines(self, count: int) -> float:
+        return self.until(f"line {count} of its metrics", lambda: self.folder.line_count >= count)
 
-        `wait4` would not do: its figure is never below the memory of the parent.
-        """
-        status = Path(f"/proc/{self._process.pid}/status").read_text()
-        peak = re.search(r"VmHWM:\s*(\d+) kB", status)
-        return int(peak[1]) * 1024 / 1e6 if peak else 0.0
-
-    def peak_megabytes_at_end(self) -> float:
-        peak = 0.0
-        while self._process.poll() is None:
-            peak = max(peak, self.peak_megabytes())
-            time.sleep(_POLL_SECONDS)
-        if self._process.returncode:
-            raise self._error(f"ended with status {self._process.returncode}")
-        return peak
-
-    def _family(self) -> list[psutil.Process]:
-        if self._process.poll() is not None:
-            return []
-        first = psutil.Process(self._process.pid)
-        return [first, *first.children(recursive=True)]
-
-    def _error(self, what: str) -> ContestantError:
-        output = self._output.read_text(errors="replace")[-2000:]
-        return ContestantError(f"{shlex.join(self._command)} {what}:\n{output}")
-
-
-def _send(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
+    def finish(self) -> None:
+        self.until("its result", lambda: all(x.process.poll() == 0 for x in self.commands))

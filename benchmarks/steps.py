@@ -1,6 +1,5 @@
 """singa-py beside PyTorch and JAX on six jobs: `python -m benchmarks.steps FOLDER`."""
 
-import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +7,12 @@ from pathlib import Path
 import click
 
 from benchmarks.chart import svg
+from benchmarks.command import Broken
 from benchmarks.contestants import Contestant, everyone
 from benchmarks.machine import describe_machine, peak_multiply_adds, take_cores
 from benchmarks.overheads import help_seconds, measure_memory, measure_start
 from benchmarks.race import Record, race
 from benchmarks.results import Speeds, load_results
-from benchmarks.running import ContestantError
 from benchmarks.tables import markdown
 from benchmarks.workloads import GOALS, Workload, make_workload
 from singa_py.errors import JobError
@@ -58,7 +57,6 @@ def main(
     The transformer is that of configs/, on the LSTM's text, and the data of clicks is generated.
     Each measurement replaces its like in OUT's results.json, tables.md and chart.svg.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no paused process behind
     take_cores(cores)
     out.mkdir(parents=True, exist_ok=True)
     results = load_results(out / "results.json", describe_machine())
@@ -83,7 +81,7 @@ def main(
             try:
                 with tempfile.TemporaryDirectory() as scratch:
                     measure(part, job, make_workload(job, folder, Path(scratch)))
-            except (ContestantError, JobError, OSError) as error:
+            except (Broken, JobError, OSError) as error:
                 failures.append(f"{job}, {part}: {error}")
             results.save(out / "results.json")
             (out / "tables.md").write_text(markdown(results))

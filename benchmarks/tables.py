@@ -1,9 +1,10 @@
 """Results as Markdown, with each target beside its figure."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from statistics import median
 
 from benchmarks.contestants import DDP, JAX, LOCAL, MPI, PYTORCH, ZEROMQ
+from benchmarks.markdown import table
 from benchmarks.race import Record
 from benchmarks.results import Results, Speeds
 from benchmarks.workloads import GOALS
@@ -11,11 +12,6 @@ from benchmarks.workloads import GOALS
 _ZEROMQ_NEAR_MPI = {"fashion-cnn": 1 / 1.15, "shakespeare-lstm": 1 / 1.15}
 _HALF_THE_MEMORY = dict.fromkeys(["adult", "fashion-mlp", "fashion-cnn", "shakespeare-lstm"], 0.5)
 _WARM_SECONDS, _COLD_SECONDS, _HELP_SECONDS = 1.5, 30, 0.3
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    first, *rest = (f"| {' | '.join(row)} |" for row in [heads, *rows])
-    return "\n".join([first, "|---" * len(heads) + "|", *rest])
 
 
 def _figure(value: float | None, least: float | None = None, most: float | None = None) -> str:
@@ -40,7 +36,7 @@ def _ratios(speeds: Mapping[str, Speeds]) -> str:
         ]
         for job, x in speeds.items()
     ]
-    return _table([*heads, "ZeroMQ over DDP", "ZeroMQ over MPI"], rows)
+    return table([*heads, "ZeroMQ over DDP", "ZeroMQ over MPI"], rows)
 
 
 def _times(speeds: Mapping[str, Speeds]) -> str:
@@ -51,7 +47,7 @@ def _times(speeds: Mapping[str, Speeds]) -> str:
         times = [_figure(ms) for ms in [*map(x.best_ms, kinds), at_peak]]
         rows.append([job, *times, share, f"{x.peak / 1e9:.0f}"])
     heads = ["Arithmetic at the peak", "Local's share of the peak", "Peak, G multiply-adds/s"]
-    return _table(["ms a step", *kinds, *heads], rows)
+    return table(["ms a step", *kinds, *heads], rows)
 
 
 def contestants_table(title: str, records: Mapping[str, Record]) -> str:
@@ -70,7 +66,7 @@ def contestants_table(title: str, records: Mapping[str, Record]) -> str:
                 ", ".join(f"{p} {median(turn[p] for turn in record.turns):.2f}" for p in phases),
             ]
         )
-    return _table([title, "ms a step: median (least-most)", "Loss: first, last", "Phases"], rows)
+    return table([title, "ms a step: median (least-most)", "Loss: first, last", "Phases"], rows)
 
 
 def _starts(results: Results) -> str:
@@ -79,7 +75,7 @@ def _starts(results: Results) -> str:
         for job, start in results.starts.items()
     ]
     rows.append(["`--help`", _figure(results.help_seconds, most=_HELP_SECONDS), "-"])
-    return _table(["Seconds to the first step", "Warm cache", "Empty cache"], rows)
+    return table(["Seconds to the first step", "Warm cache", "Empty cache"], rows)
 
 
 def _memory(results: Results) -> str:
@@ -92,7 +88,7 @@ def _memory(results: Results) -> str:
         for job, x in results.memory.items()
     ]
     heads = ["Peak MB", "Steps", "singa-py", "Ten times the steps", PYTORCH, "Over PyTorch's"]
-    return _table(heads, rows)
+    return table(heads, rows)
 
 
 def markdown(results: Results) -> str:

@@ -30,8 +30,9 @@ def _servers_seconds(job: Job, workers: int, steps: int) -> list[float]:
 
         def reading(lines: int) -> tuple[int, list[float]]:
             run.until_lines(lines)
-            used = [sum(psutil.Process(pid).cpu_times()[:2]) for pid in run.pids("server")]
-            return run.lines()[-1]["step"], used
+            servers = map(psutil.Process, run.folder.pids_of("server"))
+            used = [sum(server.cpu_times()[:2]) for server in servers]
+            return run.folder.metrics[-1]["step"], used
 
         first, before = reading(1)
         last, after = reading((first + steps) // 10)
@@ -50,7 +51,7 @@ def _listing_seconds() -> float:
 def calibrate(data: Path) -> Costs:
     with on_one_machine(fashion("mlp", data, steps=100, log_every=20), "--threads=1") as run:
         run.finish()
-        best = min((line["seconds"] for line in run.lines()), key=lambda x: x["wall"])
+        best = min((line["seconds"] for line in run.folder.metrics), key=lambda x: x["wall"])
     grain, update = (best["compute"] + best["input"]) / 20 / GRAINS, best["update"] / 20
     # With a model of a few bytes, what grows with the workers is the cost of their messages.
     few, many = (_servers_seconds([*fashion("mlp", data), *_TINY], n, 300) for n in (_FEW, _MANY))

@@ -6,23 +6,23 @@ from pathlib import Path
 import click
 
 from benchmarks.cluster.runs import (
-    Run,
     data_folder,
     fashion,
-    heads,
     network,
     on_one_machine,
     over_mpi,
     over_zeromq,
-    row,
 )
+from benchmarks.markdown import heads, row
+from benchmarks.running import Run
 
 
 def compare(mode: str, layouts: dict[str, Callable[[], Run]]) -> bool:
     digests = set()
     for name, start in layouts.items():
         with start() as run:
-            result = run.finish()
+            run.finish()
+            result = run.folder.result
         digests.add(result["digest"])
         row(mode, name, result["steps"], result["test"]["accuracy"], f"`{result['digest'][:16]}`")
     return len(digests) == 1

@@ -8,7 +8,8 @@ import click
 
 from benchmarks.cluster.calibration import GRAINS, calibrate
 from benchmarks.cluster.cost_model import Cluster, Costs, Mode, estimate
-from benchmarks.cluster.runs import cores, data_folder, fashion, heads, network, over_zeromq, row
+from benchmarks.cluster.runs import cores, data_folder, fashion, network, over_zeromq
+from benchmarks.markdown import heads, row
 
 _WITH_ADAM = 2.5  # a change in bfloat16, and two states in float32
 _SYNC = Mode("sync", GRAINS)
@@ -42,7 +43,7 @@ def measure(data: Path, mode: Mode, cluster: Cluster) -> float:
         over_zeromq(job, hosts[: cluster.servers], hosts[cluster.servers :]) as run,
     ):
         run.until_lines(4 if mode.name == "local" else 6)
-        first, *rest = run.lines()
+        first, *rest = run.folder.metrics
     seconds: float = sum(line["seconds"]["wall"] for line in rest)
     return seconds / int(rest[-1]["step"] - first["step"])
 

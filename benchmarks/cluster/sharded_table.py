@@ -1,6 +1,5 @@
 """A big sparse table beside a small one: `python -m benchmarks.cluster.sharded_table`."""
 
-import re
 import signal
 import tempfile
 from contextlib import ExitStack
@@ -11,7 +10,10 @@ from statistics import median
 import click
 import numpy as np
 
-from benchmarks.cluster.runs import Run, heads, on_one_machine, row
+from benchmarks.cluster.runs import on_one_machine
+from benchmarks.command import resident_megabytes
+from benchmarks.markdown import heads, row
+from benchmarks.running import Run
 
 FIELDS, BATCH, WINDOW = 26, 512, 10
 _WINDOWS_A_TURN = 5
@@ -75,44 +77,35 @@ def write_job(folder: Path, rows: int, steps: int, save_at: int) -> int:
 
 def take_turn(run: Run, figures: Figures) -> None:
     """The window that holds the pause does not count."""
-    before = len(run.lines())
+    before = run.folder.line_count
     run.send(signal.SIGCONT)
     run.until_lines(before + 1 + _WINDOWS_A_TURN)
     run.send(signal.SIGSTOP)
-    figures.steps += [x["seconds"]["wall"] / WINDOW for x in run.lines()[before + 1 :]]
+    figures.steps += [x["seconds"]["wall"] / WINDOW for x in run.folder.metrics[before + 1 :]]
 
 
 def conclude(run: Run, figures: Figures, steps: int, save_at: int) -> None:
-    pids = {role: run.pids(role) for role in ("worker", "server")}
+    pids = {role: run.folder.pids_of(role) for role in ("worker", "server")}
     figures.megabytes = {role: [0] * len(own) for role, own in pids.items()}
 
     def note_peaks() -> bool:
         for role, own in pids.items():
-            peaks = zip(figures.megabytes[role], map(_peak_megabytes, own), strict=True)
+            peaks = zip(figures.megabytes[role], map(resident_megabytes, own), strict=True)
             figures.megabytes[role] = list(map(max, peaks))
-        return (run.out / "result.json").exists()
+        return (run.folder.path / "result.json").exists()
 
     run.send(signal.SIGCONT)
     due = run.until_lines(save_at // WINDOW)
-    figures.checkpoint = (
-        run.until(lambda: any(run.out.glob("checkpoints/step-*.safetensors"))) - due
-    )
+    saves = run.folder.path / "checkpoints"
+    saved = run.until("a checkpoint", lambda: any(saves.glob("step-*.safetensors")))
+    figures.checkpoint = saved - due
     note_peaks()
     run.until_lines(steps // WINDOW)
-    figures.stall = max(x["seconds"]["wall"] for x in run.lines()[save_at // WINDOW :])
-    run.until(note_peaks)
-    last_line, result = (run.out / name for name in ("metrics.jsonl", "result.json"))
+    figures.stall = max(x["seconds"]["wall"] for x in run.folder.metrics[save_at // WINDOW :])
+    run.until("its result", note_peaks)
+    last_line, result = (run.folder.path / name for name in ("metrics.jsonl", "result.json"))
     figures.finish = result.stat().st_mtime - last_line.stat().st_mtime
     run.finish()
-
-
-def _peak_megabytes(pid: int) -> float:
-    """Resident, with the mapped pages of files. 0 once the process has ended."""
-    try:
-        peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    except OSError:
-        return 0
-    return int(peak[1]) * 1024 / 1e6 if peak else 0
 
 
 def measure(sizes: list[int], turns: int) -> list[Figures]:

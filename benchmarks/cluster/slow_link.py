@@ -10,19 +10,11 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.cluster.runs import (
-    Job,
-    Line,
-    Run,
-    data_folder,
-    fashion,
-    heads,
-    network,
-    on_one_machine,
-    over_mpi,
-    row,
-)
+from benchmarks.cluster.runs import Job, data_folder, fashion, network, on_one_machine, over_mpi
 from benchmarks.hosts import Hosts
+from benchmarks.markdown import heads, row
+from benchmarks.run_folder import Line
+from benchmarks.running import Run
 
 _HOSTS = 4
 _EVAL_EVERY = 50
@@ -57,8 +49,8 @@ def up_to(lines: list[Line], accuracy: float) -> list[Line]:
 
 
 def arrive(run: Run, hosts: Hosts, accuracy: float) -> Arrival:
-    elapsed = run.until(lambda: up_to(run.lines(), accuracy)) - run.began
-    sent, lines = max(host.sent_bytes() for host in hosts), up_to(run.lines(), accuracy)
+    elapsed = run.until("the accuracy", lambda: up_to(run.folder.metrics, accuracy)) - run.began
+    sent, lines = max(host.sent_bytes() for host in hosts), up_to(run.folder.metrics, accuracy)
     run.send(signal.SIGKILL)
     seconds = sum(line["seconds"]["wall"] for line in lines)
     return Arrival(lines[-1]["step"], elapsed - seconds, seconds, sent / 1e6)

@@ -5,16 +5,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks.cluster.runs import (
-    MLP_BYTES,
-    Job,
-    data_folder,
-    fashion,
-    heads,
-    network,
-    over_zeromq,
-    row,
-)
+from benchmarks.cluster.runs import MLP_BYTES, Job, data_folder, fashion, network, over_zeromq
+from benchmarks.markdown import heads, row
 
 _UPDATES = 10
 
