@@ -59,7 +59,7 @@ class Faults:
         self._world.start(Seat("worker", None, f"joiner {rank}"), rank)
 
     def slow_down(self):
-        self._victim().stopwatch.seconds *= self._chance.choice([3, 10, 100])
+        self._victim().stopwatch.seconds = self._chance.choice([0.03, 0.1, 1.0])
 
     def stall(self):
         """Its heartbeat goes on."""
