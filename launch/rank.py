@@ -106,7 +106,7 @@ class _Rank:
         from singa_py.job import prepare
         from singa_py.launch.process import run_process
         from singa_py.server.coordinator import PeerFailed
-        from singa_py.server.member import Dropped, Ended
+        from singa_py.server.member import Dropped
 
         try:
             status = run_process(
@@ -119,7 +119,7 @@ class _Rank:
             say(f"{self._lifeline.name}: {error}")
             channel.close(math.inf)
             return 0
-        except (Ended, PeerFailed) as error:
+        except PeerFailed as error:
             if self._mpirun:
                 self._mpirun.defer()
             elif channel is not None:

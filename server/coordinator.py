@@ -52,7 +52,7 @@ class Lead(NamedTuple):
 
 
 class PeerFailed(RunError):
-    """Another process met an error in the job itself."""
+    """The run ends with a failure that another process met, and has told us of."""
 
     def __init__(self, failure: Failed) -> None:
         super().__init__(failure.message)

@@ -11,7 +11,7 @@ from singa_py.comm import Message, Peer
 from singa_py.errors import JobError, PeerLost, RunError
 from singa_py.job import Training
 from singa_py.nn.weights import Weights
-from singa_py.server.coordinator import Coordinator, Lead
+from singa_py.server.coordinator import Coordinator, Lead, PeerFailed
 from singa_py.server.layout import Seat
 from singa_py.server.links import Link, Wire
 from singa_py.server.membership import EPOCHS_A_COORDINATOR
@@ -51,14 +51,6 @@ _NOTICE_SECONDS = 10.0
 
 class Dropped(RunError):
     """An audit found this process wrong. The run goes on without it."""
-
-
-class Ended(RunError):
-    """The coordinator has ended the run with this failure."""
-
-    def __init__(self, failure: Failed) -> None:
-        super().__init__(failure.message)
-        self.status = failure.status
 
 
 class Member:
@@ -203,7 +195,7 @@ class Member:
                 raise Dropped(reason) if by_audit else JobError(f"refused, as {reason}")
             case End(finished=finished, failure=failure):
                 if failure is not None:
-                    raise Ended(failure)
+                    raise PeerFailed(failure)
                 self.finished = finished
 
     def _begin(self, epoch: int, welcome: Welcome, frozen: np.ndarray) -> None:
