@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from singa_py.kernels.atomics import APART, atomic_add, atomic_read, atomic_write, rest
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.deferred import cgutils, numba_types, types
 from singa_py.kernels.simd import (
@@ -29,51 +30,9 @@ from singa_py.kernels.target import IS_ARM, IS_X86
 
 # A row of the table: these words, then the kernel's arguments.
 _ADDRESS, _TASKS, _ROW_LENGTH, ROW_HEADER = range(4)
-# The board that the threads share ends with each one's count of unclaimed tasks. Words that
-# different threads write are _APART, in different cache lines.
-_APART = 16
-_CALLS, _ROW, _WALKING, _DONE, _UNCLAIMED = 0, 1, 2, _APART, 2 * _APART
-_SPINS_BEFORE_YIELD = 64
+# The board that the threads share ends with each one's count of unclaimed tasks.
+_CALLS, _ROW, _WALKING, _DONE, _UNCLAIMED = 0, 1, 2, APART, 2 * APART
 _SPINS_BEFORE_SLEEP = 4000  # a millisecond or so: longer than Python takes between two programs
-
-
-@intrinsic
-def _atomic_read(typing: Any, word: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load_atomic(values[0], "acquire", 8)
-
-    return types.int64(word), emit
-
-
-@intrinsic
-def _atomic_write(typing: Any, word: Any, value: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store_atomic(values[1], values[0], "release", 8)
-
-    return types.void(word, types.int64), emit
-
-
-@intrinsic
-def _atomic_add(typing: Any, word: Any, amount: Any) -> Lowering:
-    """Returns what the word held before."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", *values, "acq_rel")
-
-    return types.int64(word, types.int64), emit
-
-
-@intrinsic
-def _rest(typing: Any, spins: Any) -> Lowering:
-    """One turn of a wait. A long one offers the core to others, in case cores are short."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        if IS_X86:
-            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
-        with builder.if_then(builder.icmp_signed(">", values[0], I64(_SPINS_BEFORE_YIELD))):
-            call_llvm(builder, "sched_yield", I32)
-
-    return types.void(types.int64), emit
 
 
 @intrinsic
@@ -131,14 +90,14 @@ _IEEE_MODE = 0x1F80 if IS_X86 else 0
 def _take_tasks(board: Ints, thread: int, threads: int) -> None:
     for turn in range(threads):
         owner = (thread + turn) % threads
-        unclaimed = board + (_UNCLAIMED + owner * _APART)
-        while _atomic_read(unclaimed) > 0:
-            left = _atomic_add(unclaimed, -1)
+        unclaimed = board + (_UNCLAIMED + owner * APART)
+        while atomic_read(unclaimed) > 0:
+            left = atomic_add(unclaimed, -1)
             if left > 0:
                 # The walker cannot move on while this task is open, so the row is the task's own.
                 row = _ints_at(board[_ROW])
                 _invoke(row, (owner + 1) * row[_TASKS] // threads - left)
-                _atomic_add(board + _DONE, 1)
+                atomic_add(board + _DONE, 1)
 
 
 @inline
@@ -147,19 +106,19 @@ def _share_out(row: Ints, board: Ints, threads: int) -> None:
     board[_ROW], board[_DONE] = _address_of(row), 0
     for owner in range(threads):
         stretch = (owner + 1) * tasks // threads - owner * tasks // threads
-        _atomic_write(board + (_UNCLAIMED + owner * _APART), stretch)
-    _atomic_add(board + _CALLS, 1)
+        atomic_write(board + (_UNCLAIMED + owner * APART), stretch)
+    atomic_add(board + _CALLS, 1)
     _take_tasks(board, 0, threads)
     spins = 0
-    while _atomic_read(board + _DONE) < tasks:
+    while atomic_read(board + _DONE) < tasks:
         spins += 1
-        _rest(spins)
+        rest(spins)
 
 
 @Kernel
 def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
     callers_mode = _swap_float_mode(_IEEE_MODE)
-    _atomic_add(board + _WALKING, threads - 1)
+    atomic_add(board + _WALKING, threads - 1)
     start = 0
     while start < length:
         row = table + start
@@ -169,7 +128,7 @@ def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
             for task in range(row[_TASKS]):
                 _invoke(row, task)
         start += row[_ROW_LENGTH]
-    _atomic_add(board + _WALKING, 1 - threads)
+    atomic_add(board + _WALKING, 1 - threads)
     _swap_float_mode(callers_mode)
 
 
@@ -177,13 +136,13 @@ def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
 def _help(thread: int, board: Ints, threads: int) -> None:
     _swap_float_mode(_IEEE_MODE)
     spins, seen = 0, -1
-    while spins < _SPINS_BEFORE_SLEEP or _atomic_read(board + _WALKING):
-        calls = _atomic_read(board + _CALLS)
+    while spins < _SPINS_BEFORE_SLEEP or atomic_read(board + _WALKING):
+        calls = atomic_read(board + _CALLS)
         if calls != seen:
             _take_tasks(board, thread, threads)
             spins, seen = 0, calls
         spins += 1
-        _rest(spins)
+        rest(spins)
 
 
 @functools.cache
@@ -199,7 +158,7 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._board = np.zeros(_UNCLAIMED + threads * _APART, np.int64)
+        self._board = np.zeros(_UNCLAIMED + threads * APART, np.int64)
         self._board_address = self._board.ctypes.data
         # Kept, because making them anew takes as long as a small call.
         self._arguments = _WalkArguments(0, 0, self._board_address)
