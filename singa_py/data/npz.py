@@ -57,8 +57,13 @@ def members(file: DataFile) -> dict[str, DataFile]:
         }
 
 
-def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 4 and shape[3] in _CHANNELS and shape[1] not in _CHANNELS
+def with_channels_first(examples: Examples, name: str) -> Examples:
+    shape = examples.x.shape
+    if len(shape) != 4 or shape[3] not in _CHANNELS or shape[1] in _CHANNELS:
+        return examples
+    note = f"{name} has shape {shape}, and is taken as images with their channels last."
+    planes = np.ascontiguousarray(examples.x.transpose(0, 3, 1, 2))
+    return replace(examples.with_column("x", planes), notes=[note])
 
 
 class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
@@ -88,9 +93,4 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
                 f"holds the arrays {list(arrays)}, but needs x and y, or x{own} and y{own}. "
                 "Name them as in numpy.savez(file, x=inputs, y=targets)."
             )
-        examples = read_arrays(x, y, mask, self.keep_integers)
-        if not _has_channels_last(shape := examples.x.shape):
-            return examples
-        note = f"x{suffix} has shape {shape}, and is taken as images with their channels last."
-        planes = np.ascontiguousarray(examples.x.transpose(0, 3, 1, 2))
-        return replace(examples.with_column("x", planes), notes=[note])
+        return with_channels_first(read_arrays(x, y, mask, self.keep_integers), f"x{suffix}")
