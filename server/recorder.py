@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
@@ -15,6 +16,7 @@ from singa_py.job.description import describe
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.program import ceil_div
 from singa_py.run import Checkpoint, RunFolder
+from singa_py.run.snapshot import write_snapshot
 from singa_py.server.announcements import count, describe_scores, introduction
 from singa_py.server.modes import steps_of
 from singa_py.server.partition import BLOCK
@@ -66,12 +68,13 @@ class Recorder:
         blocks = [ceil_div(x.size, BLOCK) for x in declared.of_kind("dense").values()]
         self._first_blocks = np.cumsum([0, *blocks])[:-1]
         train = training.job.train
-        self._held_out, self._eval_every = (
-            [x for x in training.data if x != "train"],
-            train.eval_every,
-        )
-        if "validation" in self._held_out and not (train.eval_every or train.early_stopping):
-            self._eval_every = training.batches.per_epoch
+        self._held_out = [x for x in training.data if x != "train"]
+        usual = None if train.early_stopping else training.batches.per_epoch
+        if "validation" in self._held_out:
+            intervals = {"validation": train.eval_every or usual, "test": train.test_every}
+        else:
+            intervals = {"test": train.test_every or train.eval_every}
+        self._eval_every = {x: every for x in self._held_out if (every := intervals[x])}
 
     def introduce(self, roster: Roster) -> None:
         self.list_processes(roster)
@@ -162,15 +165,15 @@ class Recorder:
         """The next step after which something may be due, but for a checkpoint by time."""
         training, train = self._training, self._training.job.train
         judged = train.early_stopping and (train.early_stopping.every or training.batches.per_epoch)
-        intervals = train.log_every or _LOG_EVERY, self._eval_every, train.checkpoint_every, judged
+        evaluated = self._eval_every.values()
+        intervals = train.log_every or _LOG_EVERY, *evaluated, train.checkpoint_every, judged
         return min(training.steps, *(step + every - step % every for every in intervals if every))
 
     def splits_due(self, before: int, step: int) -> list[str]:
-        """All held-out sets at the end. Before it, the validation set, or the test set if asked."""
+        """All held-out sets at the end. Before it, each on its own interval."""
         if step == self._training.steps:
             return self._held_out
-        every = self._eval_every
-        return self._held_out[:1] if every and passes(before, step, every) else []
+        return [x for x, every in self._eval_every.items() if passes(before, step, every)]
 
     def log_if_due(
         self, before: int, step: int, history: History, tallies: Mapping[str, np.ndarray]
@@ -249,6 +252,9 @@ class Recorder:
         tensors |= {
             alias: tensors[name] for alias, name in training.model.declarations.ties.items()
         }
+        if (pattern := training.job.train.snapshot) and not self._folder.keeps_trail:
+            last = (training.job.train.first_step or 0) + steps
+            say(write_snapshot(Path(pattern.replace("{step}", str(last))), tensors))
         description = msgspec.to_builtins(describe(training))
         digest = self._folder.finish(tensors, description, result)["digest"]
         for split in scores:

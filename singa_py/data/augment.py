@@ -1,4 +1,4 @@
-"""Random changes to the images of a training batch."""
+"""Random changes to the images of a training batch, and the crop that other batches get."""
 
 from dataclasses import dataclass
 
@@ -16,9 +16,21 @@ class Augmentation:
     flip: bool
     stream: Stream
 
-    def apply(self, program: Program, images: np.ndarray, address: np.ndarray) -> np.ndarray:
+    def apply(
+        self, program: Program, images: np.ndarray, side: int | None, address: np.ndarray
+    ) -> np.ndarray:
         """`address` holds the step, and the first image's place in the global batch."""
-        out, draws = aligned(images.shape), aligned((len(images), 3))
+        out, draws = _cut_from(images, side), aligned((len(images), 3))
         philox.uniform(program, draws, self.stream.key, address)
         crop_and_flip(program, out, images, draws, self.padding, self.flip)
         return out
+
+
+def top_left(program: Program, images: np.ndarray, side: int) -> np.ndarray:
+    out, draws = _cut_from(images, side), np.zeros((len(images), 3), np.float32)
+    crop_and_flip(program, out, images, draws, padding=0, flip=False)
+    return out
+
+
+def _cut_from(images: np.ndarray, side: int | None) -> np.ndarray:
+    return aligned((*images.shape[:-2], side, side) if side else images.shape)

@@ -42,3 +42,34 @@ class Batches:
             order.flags.writeable = False
             self._window = (epoch, first), order
         return self._window[1][start - first : stop - first]
+
+
+@dataclass
+class Wrapping(Batches):
+    """File order as one endless ring, which starts after `skip` examples."""
+
+    skip: int = 0
+
+    def size(self, step: int) -> int:
+        return self.batch
+
+    def ids(self, step: int, start: int, stop: int) -> np.ndarray:
+        first = (self.skip + step * self.batch) % self.examples
+        return (first + np.arange(start, stop)) % self.examples
+
+
+@dataclass
+class Lanes(Batches):
+    """Of a text with a window at every character: each row reads on through a share of its own."""
+
+    context: int = 1
+
+    def __post_init__(self) -> None:
+        self._share = (self.examples + self.context) // self.batch
+        self.per_epoch = (self._share - 1) // self.context  # a window ends with one more target
+
+    def size(self, step: int) -> int:
+        return self.batch
+
+    def ids(self, step: int, start: int, stop: int) -> np.ndarray:
+        return np.arange(start, stop) * self._share + step % self.per_epoch * self.context

@@ -56,9 +56,11 @@ class TextEncoding(Encoding, tag="text", frozen=True, kw_only=True):
     vocabulary: str
     """The characters, in the order of their ids."""
     context: int
+    is_bytes: bool = False
+    """Whether a character of the vocabulary stands for the byte with its number."""
 
     def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
-        ids = text.read_ids(files, self.vocabulary)
+        ids = text.read_ids(files, self.vocabulary, self.is_bytes)
         return text.windows(ids, self.context, files[0], overlap=False)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.data.augment import Augmentation
+from singa_py.data.augment import Augmentation, top_left
 from singa_py.data.examples import Column, pick
 from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
@@ -123,8 +123,11 @@ class Feed:
     def _scaled(self, column: np.ndarray, scaling: Scaling) -> np.ndarray:
         buffer, program = aligned((self.rows, *column.shape[1:])), Program()
         gather_scaled(program, buffer, column, self._chosen, *scaling.spread(column.shape[1:]))
+        side = scaling.crop_to
         if self._dataset.augmentation and self._address is not None:
-            buffer = self._dataset.augmentation.apply(program, buffer, self._address)
+            buffer = self._dataset.augmentation.apply(program, buffer, side, self._address)
+        elif side:
+            buffer = top_left(program, buffer, side)
         self._keep_filled(program.run)
         return buffer
 

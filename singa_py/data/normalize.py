@@ -10,11 +10,13 @@ from singa_py.kernels.rows import power_sums
 
 
 class Scaling(NamedTuple):
-    """Float32 values for each column or channel, or one for all."""
+    """Float32 values for each column, channel or element, or one for all."""
 
     shift: np.ndarray
     scale: np.ndarray
     by_last_axis: bool = False
+    crop_to: int | None = None
+    """The side of the square that is then cut from an image."""
 
     def spread(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """The shift and scale of every element of an example."""

@@ -10,6 +10,8 @@ from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.graph.ops.losses import IGNORED
 
+_LONGEST_VOCABULARY = 512  # more than there are bytes, so a longer file shows a repeat
+
 
 def read_characters(file: DataFile) -> np.ndarray:
     """The code points of a UTF-8 file, in which every line ending counts as one line feed."""
@@ -21,20 +23,42 @@ def read_characters(file: DataFile) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def read_ids(files: Sequence[DataFile], vocabulary: str) -> np.ndarray:
-    """The characters of the files, end to end, as places in a sorted vocabulary."""
+def read_vocabulary(file: DataFile) -> str:
+    """A file's bytes, each as the character with its number."""
+    with file.open() as stream:
+        listed = stream.read(_LONGEST_VOCABULARY).decode("latin-1")
+    vocabulary = "".join(dict.fromkeys(listed))
+    # An editor may have added a line's end that is listed already.
+    if not listed or not listed.startswith(vocabulary) or listed[len(vocabulary) :].strip("\r\n"):
+        raise file.error(
+            "a vocabulary is each byte of the text once, with nothing between them. Write it so, "
+            "or remove data.vocabulary to take the text's own characters."
+        )
+    return vocabulary
+
+
+def read_ids(files: Sequence[DataFile], vocabulary: str, is_bytes: bool) -> np.ndarray:
+    """The characters or bytes of the files, end to end, as places in a vocabulary."""
     known, parts = np.array([ord(character) for character in vocabulary]), []
+    order = known.argsort()
     for file in files:
-        codes = read_characters(file)
+        codes = _read_bytes(file) if is_bytes else read_characters(file)
         if (unseen := ~np.isin(codes, known)).any():
             first = int(unseen.argmax())
             line = np.count_nonzero(codes[:first] == ord("\n")) + 1
-            raise file.error(
-                f"line {line}: training never saw the character {chr(codes[first])!r}. "
-                "Remove or replace it."
+            problem = (
+                f"data.vocabulary lacks the byte {bytes([codes[first]])!r}"
+                if is_bytes
+                else f"training never saw the character {chr(codes[first])!r}"
             )
-        parts.append(known.searchsorted(codes))
+            raise file.error(f"line {line}: {problem}. Remove or replace it.")
+        parts.append(order[known.searchsorted(codes, sorter=order)])
     return np.concatenate(parts)
+
+
+def _read_bytes(file: DataFile) -> np.ndarray:
+    with file.open() as stream:
+        return np.frombuffer(stream.read(), np.uint8)
 
 
 def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Examples:

@@ -1,5 +1,7 @@
 """The inputs of an ONNX graph: the columns that the model reads, as they are before scaling."""
 
+import math
+
 import numpy as np
 from onnx import TensorProto
 
@@ -48,6 +50,11 @@ class NamedFeed(Feed):
             name = b.add("Cast", name, to=kind)
         if scaling is not None:
             along = (-1, *[1] * (0 if scaling.by_last_axis else len(form.shape) - 1))
+            if len(scaling.shift) == math.prod(form.shape):
+                along = form.shape
             name = b.add("Sub", name, Stored(scaling.shift.reshape(along), "shift"))
             name = b.add("Div", name, Stored(scaling.scale.reshape(along), "scale"))
+            if side := scaling.crop_to:
+                name = b.add("Slice", name, [0, 0], [side, side], [-2, -1])
+                return Value(name, (*form.shape[:-2], side, side))
         return Value(name, form.shape)

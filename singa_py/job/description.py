@@ -31,10 +31,11 @@ class StoredScaling(Struct, frozen=True):
     shift: list[float]
     scale: list[float]
     by_last_axis: bool
+    crop_to: int | None = None
 
     def restore(self) -> Scaling:
         shift, scale = np.array([self.shift, self.scale], np.float32)
-        return Scaling(shift, scale, self.by_last_axis)
+        return Scaling(shift, scale, self.by_last_axis, self.crop_to)
 
 
 class Description(Struct, frozen=True):
@@ -53,7 +54,10 @@ class Description(Struct, frozen=True):
 def describe(training: Training) -> Description:
     train, model = training.data["train"], training.record["model"]
     scaling = train.scaling and StoredScaling(
-        train.scaling.shift.tolist(), train.scaling.scale.tolist(), train.scaling.by_last_axis
+        train.scaling.shift.tolist(),
+        train.scaling.scale.tolist(),
+        train.scaling.by_last_axis,
+        train.scaling.crop_to,
     )
     encoding: Any = training.encoding
     return Description(

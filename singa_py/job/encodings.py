@@ -5,6 +5,7 @@ from singa_py.data.encoding import ArrayEncoding, PythonEncoding, TextEncoding
 from singa_py.data.images import ImageEncoding
 from singa_py.data.libsvm import LibsvmEncoding
 from singa_py.data.npz import NpzEncoding
+from singa_py.data.stores import KvFileEncoding, TextFileEncoding
 from singa_py.data.tables.encoding import TableEncoding
 
 AnyEncoding = (
@@ -16,4 +17,6 @@ AnyEncoding = (
     | LibsvmEncoding
     | NpzEncoding
     | TableEncoding
+    | KvFileEncoding
+    | TextFileEncoding
 )

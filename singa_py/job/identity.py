@@ -14,6 +14,8 @@ _WITHOUT_EFFECT = {
     "cluster",
     "train.epochs",  # train.steps wins
     "train.eval_every",
+    "train.test_every",
+    "train.snapshot",
     "train.checkpoint_every",
     "train.checkpoint_seconds",
     "train.keep_checkpoints",
@@ -27,6 +29,7 @@ _WITHOUT_EFFECT = {
         f"data.{key}"
         for key in ("format", "missing", "labels", "columns", "code_page", "separator")
     ),
+    *(f"data.{key}" for key in ("delimiters", "vocabulary")),
     "model.init_from",
     "model.python",
 }
@@ -48,7 +51,12 @@ def identity(resolved: dict[str, Any]) -> dict[str, object]:
     # A key that is newer than a stored run counts as having had its default.
     with suppress(msgspec.ValidationError):
         resolved = _plain(msgspec.to_builtins(msgspec.convert(resolved, JobFile)))
-    return dict(leaves(resolved, without=_WITHOUT_EFFECT))
+    files = {f"data.{key}" for key in ("mean", "std") if _is_path(resolved.get("data"), key)}
+    return dict(leaves(resolved, without=_WITHOUT_EFFECT | files))
+
+
+def _is_path(table: object, key: str) -> bool:
+    return isinstance(table, dict) and isinstance(table.get(key), str)
 
 
 def _plain(value: Any) -> Any:

@@ -15,6 +15,8 @@ from singa_py.job.schema import Job
 from singa_py.job.splits import Source, fingerprints_of, holdout_rows, with_holdout
 from singa_py.random import Stream
 
+_NOT_IMAGES = "is for images: an x of bytes or floats, as (N, H, W) or (N, C, H, W). Remove it."
+
 
 def load(job: Job, files: dict[str, list[DataFile]]) -> Source:
     listings = {split: list_pictures(own) for split, own in files.items()}
@@ -38,24 +40,36 @@ def load_cifar(job: Job, files: dict[str, list[DataFile]]) -> Source:
     return Source(splits, {}, fingerprints_of(splits), encoding)
 
 
-def augmented(job: Job, source: Source, train: Dataset) -> Dataset:
-    """The training set with the job's crops and flips, in whatever format its images came."""
-    data, x = job.data, train.columns.get("x")
+def check_crops(job: Job, source: Source) -> None:
+    data, x = job.data, source.splits["train"].columns.get("x")
     if data.resize is not None and type(source.encoding) is not ImageEncoding:
         raise job.origin.error("data.resize", "is for picture files, and none is given. Remove it.")
-    padding, flip = data.crop or 0, bool(data.flip)
-    if not padding and not flip:
-        return train
-    if not isinstance(x, np.ndarray) or x.ndim not in (3, 4) or train.scaling is None:
-        raise job.origin.error(
-            "data.crop" if padding else "data.flip",
-            "is for images: an x of bytes or floats, as (N, H, W) or (N, C, H, W). Remove it.",
-        )
-    if padding >= min(x.shape[-2:]):
+    if not (key := _augmenting_key(job)):
+        return
+    if not isinstance(x, np.ndarray) or x.ndim not in (3, 4):
+        raise job.origin.error(key, _NOT_IMAGES)
+    height, width = x.shape[-2:]
+    if (data.crop or 0) >= min(height, width):
         raise job.origin.error(
             "data.crop",
-            f"is the padding, and {padding} pixels could push all of an image of {x.shape[-2]} x "
-            f"{x.shape[-1]} out of view. Lower it: an eighth of the side is usual.",
+            f"is the padding, and {data.crop} pixels could push all of an image of {height} x "
+            f"{width} out of view. Lower it: an eighth of the side is usual.",
         )
+    if (data.crop_to or 0) > min(height, width):
+        problem = f"{data.crop_to} is more than a side of the {height} x {width} images. Lower it."
+        raise job.origin.error("data.crop_to", problem)
+
+
+def augmented(job: Job, train: Dataset) -> Dataset:
+    """The training set with the job's crops and flips, in whatever format its images came."""
+    if not (key := _augmenting_key(job)):
+        return train
+    if train.scaling is None:
+        raise job.origin.error(key, _NOT_IMAGES)
     stream = Stream(job.seed).split("augment")
-    return replace(train, augmentation=Augmentation(padding, flip, stream))
+    augmentation = Augmentation(job.data.crop or 0, bool(job.data.flip), stream)
+    return replace(train, augmentation=augmentation)
+
+
+def _augmenting_key(job: Job) -> str | None:
+    return next((f"data.{x}" for x in ("crop", "crop_to", "flip") if getattr(job.data, x)), None)

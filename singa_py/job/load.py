@@ -13,7 +13,8 @@ from msgspec.structs import asdict, replace
 from singa_py.data.decoding import character_set
 from singa_py.errors import JobError
 from singa_py.job.overrides import apply_override
-from singa_py.job.schema import ArrayFiles, Data, Job, JobFile, Model, Origin, Train
+from singa_py.job.reading import check_reading
+from singa_py.job.schema import STORES, ArrayFiles, Data, Job, JobFile, Model, Origin, Train
 from singa_py.job.validate import InvalidKey, convert
 
 _MAX_BYTES = 1 << 20
@@ -58,6 +59,9 @@ def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = 
     data, model = stated.data, stated.model
     return replace(
         Job(**asdict(stated), origin=origin),
+        train=replace(
+            stated.train, snapshot=stated.train.snapshot and absolute(stated.train.snapshot)
+        ),
         data=replace(data, root=absolute(data.root), python=located(data.python)),
         model=replace(
             model,
@@ -118,10 +122,12 @@ def _check_agreement(job: JobFile) -> None:
     if (data.format == "text") != (data.context is not None):
         problem = 'goes with format = "text", as the characters in a window. Give both or neither.'
         raise InvalidKey("data.context", problem)
-    if data.format == "text" or not tables:
+    check_reading(job)
+    if data.format in ("text", *STORES) or not tables:
         spelling = ("header", "separator", "decimal", "missing", "labels", "code_page")
         for name in ("target", "columns", *spelling):
-            if getattr(data, name) != getattr(Data(), name):
+            is_used = name == "header" and data.format == "textfile"
+            if getattr(data, name) != getattr(Data(), name) and not is_used:
                 raise InvalidKey(f"data.{name}", "is for CSV files, and none is given. Remove it.")
 
 

@@ -180,11 +180,15 @@ def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling |
     x = source.splits["train"].columns.get("x")
     if x is None or isinstance(x, list) or x.dtype == np.int64:
         return None
-    scaling = normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
+    if job.data.normalize == "fixed":
+        assert source.scaling is not None
+        scaling = source.scaling
+    else:
+        scaling = normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
     if isinstance(source.encoding, TableEncoding):
         # Standardised, the flag of a rare category would be huge.
         return scaling.only_for(source.encoding.is_measured)
-    return scaling
+    return scaling._replace(crop_to=job.data.crop_to)
 
 
 def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, Dataset]:

@@ -19,9 +19,10 @@ Count = Annotated[int, Meta(ge=1)]
 PathText = Annotated[str, Meta(min_length=1)]
 Side = Annotated[int, Meta(ge=1, le=2**14)]
 Paths = PathText | Annotated[tuple[PathText, ...], Meta(min_length=1)]
-Format = Literal["table", "images", "cifar", "libsvm", "npz", "text"]
+Format = Literal["table", "images", "cifar", "libsvm", "npz", "text", "kvfile", "textfile"]
 Mode = Literal["sync", "stale", "local", "async"]
 
+STORES = ("kvfile", "textfile")
 SPLITS = ("train", "validation", "test")
 _MAX_DEFAULT_GRAIN = 32
 
@@ -73,10 +74,32 @@ class Data(_Table, frozen=True, kw_only=True):
         dict[str, Any], Meta(description="The keyword arguments of that function.")
     ] = {}
     format: Annotated[
-        Format | None, Meta(description="How the files are read. All but text are recognised.")
+        Format | None,
+        Meta(description="How the files are read. Text and stores are not recognised."),
     ] = None
     context: Annotated[
         Count | None, Meta(description='For `format = "text"`: the characters in a window.')
+    ] = None
+    vocabulary: Annotated[
+        PathText | None,
+        Meta(
+            description='For `format = "text"`: a file that holds each byte of the text once. The'
+            " text is then read as bytes, whose ids are their places in that file."
+        ),
+    ] = None
+    shape: Annotated[
+        Annotated[tuple[Count, ...], Meta(min_length=1, max_length=8)] | None,
+        Meta(description='For `"kvfile"` and `"textfile"`, required: the shape of one example.'),
+    ] = None
+    labelled: Annotated[
+        bool | None, Meta(description="Whether a store's records have labels; by default they do.")
+    ] = None
+    delimiters: Annotated[
+        PathText | None,
+        Meta(
+            description='For `"textfile"`: the characters that split a line. By default comma, '
+            "semicolon, space and tab."
+        ),
     ] = None
     target: Annotated[
         str | int,
@@ -120,13 +143,26 @@ class Data(_Table, frozen=True, kw_only=True):
         ),
     ] = None
     normalize: Annotated[
-        Literal["standard", "unit", "none"],
+        Literal["standard", "unit", "fixed", "none"],
         Meta(
-            description='`"standard"` is per column or channel, fitted on the training set, and '
-            '`"unit"` is bytes over 255. A constant column is only centred, and ids '
-            "are never scaled."
+            description='`"standard"` is per column or channel, fitted on the training set, '
+            '`"unit"` is bytes over 255, and `"fixed"` is (x - `mean`) / `std` * `scale`. A '
+            "constant column is only centred, and ids are never scaled."
         ),
     ] = "standard"
+    mean: Annotated[
+        float | PathText | None,
+        Meta(
+            description='For `"fixed"`: a number, or a store of one record with a mean for each '
+            "value. By default 0."
+        ),
+    ] = None
+    std: Annotated[
+        float | PathText | None, Meta(description='For `"fixed"`: like `mean`. By default 1.')
+    ] = None
+    scale: Annotated[
+        float | None, Meta(description='For `"fixed"`: the last factor. By default 1.')
+    ] = None
     resize: Annotated[
         Side | Annotated[tuple[Side, ...], Meta(min_length=2, max_length=2)] | None,
         Meta(
@@ -139,6 +175,13 @@ class Data(_Table, frozen=True, kw_only=True):
         Meta(
             description="In training, pad each image by this many pixels on every side, "
             "and cut out its own size at a random place.",
+        ),
+    ] = None
+    crop_to: Annotated[
+        Side | None,
+        Meta(
+            description="Cut a square with this side from each image: at a random place in "
+            "training, and otherwise at the top left."
         ),
     ] = None
     flip: Annotated[
@@ -218,6 +261,25 @@ class Train(_Table, frozen=True, kw_only=True):
     drop_last: Annotated[
         bool, Meta(description="Whether each epoch leaves out its last batch if that is short.")
     ] = False
+    order: Annotated[
+        Literal["wrap", "lanes"] | None,
+        Meta(
+            description='With `shuffle = false`. `"wrap"` fills the last batch from the start of '
+            'the set, and reads on from there. `"lanes"` gives each row of the batch '
+            "its own share of a text, to read window after window."
+        ),
+    ] = None
+    random_skip: Annotated[
+        Annotated[int, Meta(ge=0, le=2**32)] | None,
+        Meta(description='For `"wrap"`: begin after a random number of examples, from 0 to this.'),
+    ] = None
+    first_step: Annotated[
+        Annotated[int, Meta(ge=0, le=2**32)] | None,
+        Meta(
+            description="The step of the rate's schedule at which the run begins, to go on from "
+            "earlier training. `steps` counts from there."
+        ),
+    ] = None
     mode: Annotated[
         Mode,
         Meta(
@@ -279,6 +341,17 @@ class Train(_Table, frozen=True, kw_only=True):
             description="Steps between evaluations of the validation set, or else of the test "
             "set; by default an epoch, if there is a validation set. Both are "
             "evaluated at the end."
+        ),
+    ] = None
+    test_every: Annotated[
+        Count | None,
+        Meta(description="Steps between evaluations of the test set, whatever other set there is."),
+    ] = None
+    snapshot: Annotated[
+        PathText | None,
+        Meta(
+            description="A file, from the job file's folder, that also gets the finished model. "
+            "`{step}` in it stands for `first_step` plus the steps taken."
         ),
     ] = None
     checkpoint_every: Annotated[

@@ -3,20 +3,17 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from singa_py.data import text
-from singa_py.data.columns import check_plain, from_columns
-from singa_py.data.encoding import ArrayEncoding, Encoding, PythonEncoding, TextEncoding
-from singa_py.data.examples import Examples
+from singa_py.data.columns import from_columns
+from singa_py.data.encoding import ArrayEncoding, PythonEncoding
 from singa_py.data.files import DataFile, expand
 from singa_py.data.picture_files import ENDINGS
-from singa_py.job import images, libsvm, npz, tables
+from singa_py.job import images, libsvm, npz, stores, tables, texts
+from singa_py.job.absent import Absent
 from singa_py.job.code import load_code
-from singa_py.job.schema import SPLITS, ArrayFiles, Job
-from singa_py.job.splits import Source, check_shapes, fingerprints_of, held_out_count, with_holdout
+from singa_py.job.schema import SPLITS, STORES, ArrayFiles, Job
+from singa_py.job.splits import Source, check_shapes, source_of, with_holdout
+from singa_py.run import digest
 
 _Files = dict[str, list[DataFile]]
 
@@ -25,16 +22,30 @@ _LIBSVM_LINE = re.compile(rb"^[ \t]*[-+.\w]+([ \t]+(qid|\d+):[-+.\deE]+)+[ \t]*(
 _SNIFFED_BYTES = 1 << 16
 
 
-def load_source(job: Job) -> Source:
+def load_source(job: Job, absent: Absent | None = None) -> Source:
+    """Where `absent` allows it and the job states enough, blanks stand in for absent files."""
+    absent = absent or Absent()
+    source = _read(job, absent)
+    if job.data.normalize != "fixed":
+        return source
+    scaling = stores.fixed_scaling(job, source.splits["train"].columns.get("x"), absent)
+    if isinstance(job.data.mean, str) or isinstance(job.data.std, str):
+        source.fingerprints["scaling"] = digest({"shift": scaling.shift, "scale": scaling.scale})
+    return source._replace(scaling=scaling)
+
+
+def _read(job: Job, absent: Absent) -> Source:
     if job.data.python:
         return _call_python(job, job.data.python)
     files = {split: files_of(job, split) for split in job.data.splits()}
     if isinstance(job.data.train, ArrayFiles):
         return _load_arrays(job, files)
     name = job.data.format or format_of(files["train"][0])
+    if name in ("text", *STORES):
+        load = texts.load if name == "text" else stores.load
+        return load(job, files, absent)
     readers: dict[str, Callable[[Job, _Files], Source]] = {
         "table": tables.load,
-        "text": _load_text,
         "images": images.load,
         "cifar": images.load_cifar,
         "libsvm": libsvm.load,
@@ -69,41 +80,11 @@ def format_of(file: DataFile) -> str:
     return "libsvm" if _LIBSVM_LINE.match(first) else "table"
 
 
-def _source(splits: dict[str, Examples], facts: dict[str, Any], encoding: Encoding) -> Source:
-    fingerprints = fingerprints_of(splits)
-    if facts:
-        any_file = next(iter(splits["train"].files.values()))
-        fingerprints["facts"] = check_plain("facts", facts, any_file)
-    return Source(splits, facts, fingerprints, encoding)
-
-
 def _load_arrays(job: Job, files: _Files) -> Source:
     encoding = ArrayEncoding(keep_integers=job.model.may_read_ids)
     splits = {split: encoding.read(own, need_targets=True) for split, own in files.items()}
     check_shapes(splits)
-    return _source(with_holdout(job, splits), {}, encoding)
-
-
-def _load_text(job: Job, files: _Files) -> Source:
-    """The vocabulary is the characters of all splits, in the order of their bytes."""
-    first = {split: own[0] for split, own in files.items()}
-    texts = {
-        split: np.concatenate([text.read_characters(file) for file in own])
-        for split, own in files.items()
-    }
-    known = np.unique(np.concatenate([np.unique(codes) for codes in texts.values()]))
-    if job.data.holdout is not None:
-        kept = len(texts["train"]) - held_out_count(job, len(texts["train"]))
-        texts["train"], texts["test"] = np.split(texts["train"], [kept])
-        first["test"] = first["train"]
-    context, vocabulary = job.data.context, "".join(map(chr, known))
-    assert context is not None
-    splits = {
-        split: text.windows(known.searchsorted(codes), context, first[split], split == "train")
-        for split, codes in texts.items()
-    }
-    encoding = TextEncoding(vocabulary=vocabulary, context=context)
-    return _source(splits, {"vocabulary": vocabulary}, encoding)
+    return source_of(with_holdout(job, splits), {}, encoding)
 
 
 def _call_python(job: Job, reference: str) -> Source:
@@ -131,4 +112,4 @@ def _call_python(job: Job, reference: str) -> Source:
         if split in made
     }
     check_shapes(splits)
-    return _source(with_holdout(job, splits), facts, PythonEncoding())
+    return source_of(with_holdout(job, splits), facts, PythonEncoding())

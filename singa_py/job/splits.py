@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from singa_py.data.columns import check_plain
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples, fingerprint
+from singa_py.data.normalize import Scaling
 from singa_py.job.schema import Job
 from singa_py.random import Stream
 
@@ -16,6 +18,16 @@ class Source(NamedTuple):
     facts: dict[str, Any]
     fingerprints: dict[str, str]
     encoding: Encoding
+    scaling: Scaling | None = None
+    """If the job states it."""
+
+
+def source_of(splits: dict[str, Examples], facts: dict[str, Any], encoding: Encoding) -> Source:
+    fingerprints = fingerprints_of(splits)
+    if facts:
+        any_file = next(iter(splits["train"].files.values()))
+        fingerprints["facts"] = check_plain("facts", facts, any_file)
+    return Source(splits, facts, fingerprints, encoding)
 
 
 def fingerprints_of(splits: dict[str, Examples]) -> dict[str, str]:

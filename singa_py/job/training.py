@@ -2,6 +2,7 @@
 
 import difflib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,18 @@ from singa_py.data.batches import Batches
 from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.feed import Dataset
 from singa_py.errors import JobError
+from singa_py.job.absent import Absent
 from singa_py.job.code import Code
 from singa_py.job.identity import resolved
-from singa_py.job.images import augmented
+from singa_py.job.images import augmented, check_crops
 from singa_py.job.memory import Load, check_memory
 from singa_py.job.models import fit_model
+from singa_py.job.order import batches_of
 from singa_py.job.schema import Job, default_grain
 from singa_py.job.sources import load_source
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.model import Model
 from singa_py.nn.weights import TRAINED
-from singa_py.random import Stream
 from singa_py.run import digest, read_tensors
 from singa_py.run.tensors import stretches
 
@@ -45,18 +47,22 @@ class Training:
     encoding: Encoding
     remarks: list[str]
     """What the reader inferred and noticed, as lines to print."""
+    absent: list[Path]
+    """The files that were not there to read."""
+
+    def rate(self, step: int) -> float:
+        updater, first = self.job.updater, self.job.train.first_step or 0
+        return updater.schedule.rate(updater.lr, first + step, first + self.steps)
 
 
-def prepare(job: Job, load: Load | None = None) -> Training:
-    """Raises JobError for anything that could be known to be wrong before training."""
-    source, train = load_source(job), job.train
-    shuffle = Stream(job.seed).split("shuffle") if train.shuffle else None
-    batches = Batches(len(source.splits["train"]), train.batch, shuffle, train.drop_last)
-    if not batches.per_epoch:
-        problem = (
-            f"leaves no batch of the {batches.examples:,} examples. Use a smaller train.batch."
-        )
-        raise job.origin.error("train.drop_last", problem)
+def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) -> Training:
+    """Raises JobError for anything that could be known to be wrong before training.
+
+    With `may_lack_files`, the result may hold blanks, and is only for describing the model.
+    """
+    absent = Absent(may_lack_files)
+    source, train = load_source(job, absent), job.train
+    batches = batches_of(job, len(source.splits["train"]))
     grain = train.grain or default_grain(train.batch)
     steps = train.steps or (train.epochs or 1) * batches.per_epoch
     if steps > MOST_STEPS:
@@ -64,14 +70,18 @@ def prepare(job: Job, load: Load | None = None) -> Training:
         raise job.origin.error(
             key, f"{steps:,} steps is past the limit. Use {MOST_STEPS:,} at most."
         )
+    check_crops(job, source)
     model, data, code = fit_model(job, source, grain)
-    data["train"] = augmented(job, source, data["train"])
+    data["train"] = augmented(job, data["train"])
     if isinstance(source.encoding.target, Quantity):
         model.tallies.rmse_unit = source.encoding.target.scale
     _check_trainable(job, model)
     check_memory(job, model, min(grain, max(map(len, data.values()))), load)
     _check_early_stopping(job, model, data)
-    initial, fingerprints = _initial_tensors(job, model.declarations), dict(source.fingerprints)
+    initial, fingerprints = (
+        _initial_tensors(job, model.declarations, absent),
+        dict(source.fingerprints),
+    )
     if initial:
         fingerprints["init_from"] = digest(initial)
     if code:
@@ -90,7 +100,8 @@ def prepare(job: Job, load: Load | None = None) -> Training:
         initial=initial,
         record=record,
         encoding=source.encoding,
-        remarks=[*source.encoding.describe(), *notes],
+        remarks=[*source.encoding.describe(), *notes, *absent.describe()],
+        absent=absent.paths,
     )
 
 
@@ -114,10 +125,10 @@ def _check_early_stopping(job: Job, model: Model, data: dict[str, Dataset]) -> N
         raise job.origin.error("train.early_stopping.metric", problem)
 
 
-def _initial_tensors(job: Job, declared: Declarations) -> dict[str, np.ndarray]:
+def _initial_tensors(job: Job, declared: Declarations, absent: Absent) -> dict[str, np.ndarray]:
     """A layer that the file leaves out starts at random; a tensor that fits nothing is an error."""
     path = job.model.init_from
-    if path is None:
+    if path is None or absent.lacks(Path(path)):
         return {}
 
     def refuse(problem: str) -> Exception:

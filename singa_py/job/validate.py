@@ -112,15 +112,16 @@ class _Checker:
         # The same table under another `type`, as momentum is sgd's and not adam's.
         tags = [str(other.tag) for table, other in homes if table == key.partition("[")[0]]
         everywhere = [known for _, other in self._homes for known in _keys(other)]
+        close = _nearest(name, everywhere, cutoff=0.8)
         if tags and struct.tag:
             hint = f" It belongs to {struct.tag_field} {_choices(tags)}, not {_show(struct.tag)}."
         elif homes:
             hint = f" It belongs {_place(homes[0][0])}."
-        elif near := _nearest(name, here):
+        elif near := _nearest(name, here, cutoff=0.8 if close else 0.6):
             hint = f" Did you mean {near}?"
-        elif near := _nearest(name, everywhere, cutoff=0.8):
-            table = next(table for table, other in self._homes if near in _keys(other))
-            hint = f" Did you mean {near}, {_place(table)}?"
+        elif close:
+            table = next(table for table, other in self._homes if close in _keys(other))
+            hint = f" Did you mean {close}, {_place(table)}?"
         else:
             hint = ""
         return f"unknown key.{hint} The keys here are {', '.join(here)}."

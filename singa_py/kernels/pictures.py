@@ -1,6 +1,7 @@
 """Resizing pictures, in whole numbers alone, and shifting and mirroring them at random."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -60,31 +61,34 @@ def resized(picture: np.ndarray, height: int, width: int) -> np.ndarray:
 
 @Kernel
 def _crop_and_flip(
-    task: int, share: int, out: Floats, x: Floats, images: int, rows: int, height: int, width: int,
-    draws: Floats, padding: int, may_flip: int,
+    task: int, share: int, out: Floats, x: Floats, images: int, planes: int, height: int,
+    width: int, new_height: int, new_width: int, draws: Floats, padding: int, may_flip: int,
 ) -> None:  # fmt: skip
+    tops, lefts = 2 * padding + height - new_height + 1, 2 * padding + width - new_width + 1
     for image in range(task * share, min(images, (task + 1) * share)):
-        down = int(np.float64(draws[3 * image]) * (2 * padding + 1)) - padding
-        right = int(np.float64(draws[3 * image + 1]) * (2 * padding + 1)) - padding
+        down = int(np.float64(draws[3 * image]) * tops) - padding
+        right = int(np.float64(draws[3 * image + 1]) * lefts) - padding
         flips = may_flip != 0 and draws[3 * image + 2] < 0.5
-        for row in range(image * rows, (image + 1) * rows):
-            target, source = out + row * width, x + ((row + down) * width + right)
-            for j in range(width):
-                target[j] = 0.0
-            if 0 <= row % height + down < height:
-                for j in range(max(0, -right), min(width, width - right)):
-                    target[width - 1 - j if flips else j] = source[j]
+        for plane in range(image * planes, (image + 1) * planes):
+            for i in range(new_height):
+                target = out + (plane * new_height + i) * new_width
+                source = x + ((plane * height + i + down) * width + right)
+                for j in range(new_width):
+                    target[j] = 0.0
+                if 0 <= i + down < height:
+                    for j in range(max(0, -right), min(new_width, width - right)):
+                        target[new_width - 1 - j if flips else j] = source[j]
 
 
 def crop_and_flip(
     program: Program, out: np.ndarray, x: np.ndarray, draws: np.ndarray, padding: int, flip: bool
 ) -> None:
-    """Pad each image (..., height, width) with zeros, cut out its old size, and perhaps mirror it.
+    """Pad each image (..., height, width) with zeros, cut out `out`'s size, and perhaps mirror it.
 
     An image's three `draws` from [0, 1) pick the top edge, the left edge, and the mirror if < 1/2.
     """
-    fits = x.ndim > 2 and out.shape == x.shape and draws.shape == (len(x), 3)
+    fits = x.ndim > 2 and out.shape[:-2] == x.shape[:-2] and draws.shape == (len(x), 3)
     require(fits and contiguous(out, x, draws), "crop_and_flip", out, x, draws)
     tasks, share = split(len(x), x[0].size)
-    sizes = len(x), x[0].size // x.shape[-1], *x.shape[-2:]
+    sizes = len(x), math.prod(x.shape[1:-2]), *x.shape[-2:], *out.shape[-2:]
     program.call(_crop_and_flip, tasks, share, out, x, *sizes, draws, padding, flip)

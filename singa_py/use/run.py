@@ -153,6 +153,8 @@ class Run:
         self._need_output()
         # A character that was only ever a target may have no row in the embedding.
         vocabulary = encoding.vocabulary[: max(self._description.columns["x"].extremes or ()) + 1]
+        if encoding.is_bytes:
+            prompt = prompt.encode(errors="surrogateescape").decode("latin-1")
         _check_sampling(prompt, vocabulary, length, temperature, top_k, seed)
         stream = Stream(seed).split("sample")
         # With no prompt, the text begins as if after a line's end.
@@ -168,7 +170,8 @@ class Run:
                 scores = next(iter(forward)).outputs[0][0, len(recent) - 1, : len(vocabulary)]
                 uniform = stream.uniform(1, dtype=np.float64, start=number).item()
                 ids.append(draw(scores, temperature, top_k, uniform))
-        return prompt + "".join(vocabulary[i] for i in ids[start:])
+        text = prompt + "".join(vocabulary[i] for i in ids[start:])
+        return text.encode("latin-1").decode(errors="replace") if encoding.is_bytes else text
 
     def _need_output(self) -> None:
         if self._description.output_shape is None:
