@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from singa_py.graph.op import Shape
 from singa_py.graph.parameter import Parameter
+from singa_py.kernels import devices
 from singa_py.kernels.program import Program
 from singa_py.kernels.row_index import RowIndex
 from singa_py.kernels.rows import take_rows
@@ -56,7 +57,7 @@ class HeldTable(Parameter):
 
     def _take_now(self, out: np.ndarray, ids: np.ndarray) -> None:
         self._index = self._index or RowIndex(self.rows.ids)
-        places, program = self._index.places(ids), Program()
+        places, program = self._index.places(ids), devices.program_on(out)
         if places.min() < 0:
             raise self._missing(np.unique(ids[places < 0]))
         take_rows(program, out, self.rows.values, places)

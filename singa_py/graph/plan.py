@@ -62,7 +62,7 @@ def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
     return all(map(fits, _nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)
 
 
-def _fuse(nodes: Nodes, kept: set[int]) -> None:
+def _fuse(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
     uses = Counter([*kept, *(i for node in nodes for i in node.inputs)])
     user = {i: number for number, node in enumerate(nodes) for i in node.inputs}
 
@@ -77,8 +77,9 @@ def _fuse(nodes: Nodes, kept: set[int]) -> None:
             fuse(number, only_user, op, in_backward_too=True)
         elif uses[source] == 1 and (op := nodes[source].op.with_relu_after()):
             fuse(number, source, op, in_backward_too=False)
-    expect_zeros(nodes)
-    fuse_pools(nodes, uses)
+    if not on_gpu:  # these two serve a CPU's branches and caches
+        expect_zeros(nodes)
+        fuse_pools(nodes, uses)
 
 
 def capture(
@@ -103,7 +104,7 @@ def capture(
             nodes.ops[number] = Input(op.parameter.value[None])
     if not gradients:
         nodes.ops = [op.without_backward() for op in nodes.ops]
-    _fuse(nodes, kept={output._number for output in outputs})
+    _fuse(nodes, kept={output._number for output in outputs}, on_gpu=program.on_gpu)
     values = Values()
     values.extend(program, nodes)
     if gradients:

@@ -122,10 +122,14 @@ class Kernel:
             Kernel.loading_seconds += time.perf_counter() - began
             return int(_linker().get_function_address(self.name))
 
-    def _compile(self) -> bytes:
+    @staticmethod
+    def announce_compiling() -> None:
         if notify := Kernel.before_compiling:
             Kernel.before_compiling = None
             notify()
+
+    def _compile(self) -> bytes:
+        self.announce_compiling()
         return bytes(target_machine().emit_object(self.module()))
 
     def module(self) -> Any:

@@ -13,8 +13,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa_py.kernels import devices
 from singa_py.kernels.compiler import Kernel
-from singa_py.kernels.program import Program, split
+from singa_py.kernels.program import split
 from singa_py.kernels.simd import Doubles, inline
 
 Pair = tuple[float, float]
@@ -154,7 +155,7 @@ class _Function:
             raise TypeError(f"{self._kernel.name} takes {self._arity} operands")
         arrays = np.broadcast_arrays(*operands)
         flat = [np.require(array, np.float64, ["C", "A"]) for array in arrays]
-        out, program = np.empty(arrays[0].shape), Program()
+        out, program = np.empty(arrays[0].shape), devices.program()
         tasks, share = split(out.size, _COST)
         program.call(self._kernel, tasks, share, out.size, out, flat[0], flat[-1])
         program.run()

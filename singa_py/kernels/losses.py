@@ -17,6 +17,7 @@ from singa_py.kernels.simd import (
     keep_first,
     load_lanes,
     magnitude,
+    meet,
     splat_lanes,
     store,
 )
@@ -72,7 +73,8 @@ def _softmax_loss(
                 fma(load_lanes(slope + j, classes - j) / total, mass, -target),
                 classes - j,
             )
-        slope[label] -= own
+        meet()
+        store(slope + label, splat_lanes(slope[label] - own), 1)
 
 
 @Kernel

@@ -6,7 +6,7 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, split
-from singa_py.kernels.simd import Floats, Ints, Vector, inline, load, select, splat, store
+from singa_py.kernels.simd import Floats, Ints, Vector, inline, load, meet, select, splat, store
 from singa_py.kernels.strides import contiguous, require
 from singa_py.kernels.target import WIDTH
 from singa_py.kernels.windows import Window
@@ -64,6 +64,7 @@ def _route(
         y, target = line % height + top, out + line * row_floats
         for c in range(0, row_floats, WIDTH):
             store(target + c, splat(0.0), row_floats - c)
+        meet()
         for row in range(max(0, (y - tall) // down + 1), min(rows, y // down + 1)):
             first_tap = (y - row * down) * wide
             first_window = (line // height * rows + row) * columns
@@ -157,7 +158,7 @@ def max_pool(
     """Each window's largest value, after relu if asked, and in `winners` which tap held it."""
     geometry, lines = _geometry(window, x, out, winners), len(x) * out.shape[1]
     tasks, share = split(lines, x[0, 0].size * window.size[0])
-    if _halves(window, x):
+    if _halves(window, x) and not program.on_gpu:
         program.call(_maximum_of_four, tasks, share, lines, *out.shape[2:], x, out, winners, relu)
     else:
         program.call(_maximum, tasks, share, *geometry, x, out, winners, relu)
@@ -168,7 +169,7 @@ def max_pool_gradient(
 ) -> None:
     """A pixel adds up the gradients of the windows that it won, row by row, from +0."""
     geometry, arrays = _geometry(window, out, gradient, winners), (out, gradient, winners)
-    if _halves(window, out):
+    if _halves(window, out) and not program.on_gpu:
         lines = len(out) * gradient.shape[1]
         tasks, share = split(lines, 2 * out[0, 0].size)
         program.call(_route_to_four, tasks, share, lines, *gradient.shape[2:], *arrays)

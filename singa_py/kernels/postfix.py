@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from singa_py.kernels import devices, elementwise
 from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.copies import copy
 from singa_py.kernels.program import Program, ceil_div, split
 from singa_py.kernels.simd import Floats, Ints, inline, load, splat, stack_floats, store
 from singa_py.kernels.strides import memory_order, merge_axes, require
@@ -105,6 +107,19 @@ def _is_disturbed(operand: np.ndarray, out: np.ndarray) -> bool:
     return not is_same and np.may_share_memory(operand, out, _OVERLAP_EFFORT)  # type: ignore[arg-type]
 
 
+def _call_by_call(program: Program, out: np.ndarray, steps: Sequence[Step]) -> None:
+    formulas = elementwise.add, elementwise.subtract, elementwise.multiply, elementwise.divide
+    stack: list[np.ndarray] = []
+    for step in steps:
+        if isinstance(step, np.ndarray):
+            stack.append(step)
+        else:
+            pair = stack[-2:][:: -1 if step >= SWAPPED else 1]
+            stack[-2:] = [formulas[step % SWAPPED](program, *pair)]
+    copy(program, out, stack[0])
+    program.run()
+
+
 def evaluate(out: np.ndarray, steps: Sequence[Step]) -> None:
     """Write the value of `steps`, as if every operand were read before `out` is written.
 
@@ -121,16 +136,20 @@ def evaluate(out: np.ndarray, steps: Sequence[Step]) -> None:
     require(bool(fits), "a formula", out, *operands)
     if out.size == 0:
         return
+    program = devices.program_on(out, *operands)
     if not _is_one_to_one(out) or any(_is_disturbed(x, out) for x in operands):
         staged = np.empty(out.shape, np.float32)
         evaluate(staged, steps)
         out[...] = staged
         return
+    if program.on_gpu:
+        _call_by_call(program, out, steps)
+        return
     out, *operands = merge_axes(out, *(np.broadcast_to(x, out.shape) for x in operands))
     places = np.array([(x.ctypes.data - out.ctypes.data, *x.strides) for x in (out, *operands)])
     items = out.size // out.shape[-1] * ceil_div(out.shape[-1], _STRIP)
     tasks, share = split(items, min(out.shape[-1], _STRIP) * len(operands))
-    program, shape = Program(), np.array(out.shape)
+    shape = np.array(out.shape)
     program.call(
         _interpret, tasks, share, items, out, shape, out.ndim, places // 4, codes, len(codes)
     )

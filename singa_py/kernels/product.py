@@ -240,6 +240,10 @@ def _emit(
     require(fits and readable and out.size * b.size > 0, "product", out, a, b)
     if bias is not None:
         require(bias.shape == out.shape[-1:] and contiguous(bias), "product", out, bias)
+    if program.on_gpu:
+        from singa_py.kernels.gpu.product import multiply
+
+        return multiply(program, matrices, out, a, b, bias, relu)
     rows, columns = out.size // b.shape[1], b.shape[1]
     depth = sum(matrix.k_stop - matrix.k_start for matrix in matrices)
     multiply_adds = rows * depth * max(columns, TILE_COLUMNS)
@@ -309,7 +313,8 @@ def grain_product(
     require(len(out) in (1, ceil_div(depth, grain)), "grain_product", out, a, b)
     span = grain
     # As many levels of the tree as fit in a block are added inside the tile, at almost no cost.
-    while len(out) == 1 and span < depth and min(2 * span, depth) <= BLOCK_DEPTH:
+    adds_in_tile = len(out) == 1 and not program.on_gpu
+    while adds_in_tile and span < depth and min(2 * span, depth) <= BLOCK_DEPTH:
         span *= 2
     count = ceil_div(depth, span)
     parts = out if len(out) == count else program.buffer(count, *out.shape[1:])

@@ -56,6 +56,9 @@ class Arena:
     def __init__(self) -> None:
         self._slots: dict[int, np.ndarray] = {}
 
+    def program(self) -> "Program":
+        return Program(self)
+
     def floats(self, slot: int, count: int) -> np.ndarray:
         if slot not in self._slots or self._slots[slot].size < count:
             self._slots[slot] = aligned((count,))
@@ -63,6 +66,7 @@ class Arena:
 
 
 class Program:
+    on_gpu: ClassVar[bool] = False
     timer: ClassVar[Callable[[str, float, float], None] | None] = None
     """While profiling, it is told each name with the start and the stop of its calls."""
 
@@ -153,12 +157,15 @@ class Program:
             name = next((x for at, x in reversed(self._names.items()) if at <= start), "other")
             for first, last in itertools.pairwise(edges):
                 name, began = self._names.get(first, name), time.perf_counter()
-                threads.pool.walk(self._table_address + first * _WORD, last - first)
+                self._execute(first, last)
                 timer(name, began, time.perf_counter())
         else:
-            threads.pool.walk(self._table_address + start * _WORD, stop - start)
+            self._execute(start, stop)
         for check in self._checks:
             check()
+
+    def _execute(self, start: int, stop: int) -> None:
+        threads.pool.walk(self._table_address + start * _WORD, stop - start)
 
 
 class _Template(NamedTuple):
@@ -190,6 +197,9 @@ class ByLayout:
                 addresses.append(address(x))
                 x = x.shape, x.strides, x.dtype
             layouts.append(x)
+        if program.on_gpu:
+            self._emit(program, *arguments)
+            return
         template = self._templates.get(tuple(layouts))
         if template is None:
             self._learn(program, arguments, addresses, tuple(layouts))

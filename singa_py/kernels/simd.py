@@ -215,6 +215,11 @@ def prefetch(typing: Any, pointer: Any) -> Lowering:
     return types.void(pointer), emit
 
 
+@inline
+def meet() -> None:
+    """Comes before a lane touches what another has. On a GPU, lanes are threads, and wait here."""
+
+
 @intrinsic
 def keep_first(typing: Any, vector: Any, count: Any) -> Lowering:
     """The first `count` lanes, and +0 in the others."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from singa_py.kernels import devices
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, split
 from singa_py.kernels.simd import Floats, Ints, inline, load, stack_floats, store
@@ -149,8 +150,8 @@ def sum_rows(parts: Sequence[Rows], grains: Sequence[np.ndarray] | None = None) 
     program.run()
     # One or two parts are read where they lie.
     *earlier, last = [np.ascontiguousarray(part.values) for part in parts if len(part.ids)]
-    first = np.concatenate(earlier) if earlier[1:] else (*earlier, last)[0]
-    runs, program = int(found[0]), Program()
+    first = np.concatenate([*map(devices.to_host, earlier)]) if earlier[1:] else (*earlier, last)[0]
+    runs, program = int(found[0]), devices.program_on(first, last)
     out, (tasks, share) = np.empty((runs, columns), np.float32), split(runs, columns)
     program.call(
         _add_runs, tasks, share, runs, edges, order, keys, columns, first, len(first), last, out

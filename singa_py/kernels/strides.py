@@ -10,7 +10,9 @@ def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], spare: int) -> np
     table = np.zeros(1, np.int64)
     for size, stride in zip(shape, strides, strict=True):
         table = np.add.outer(table, np.arange(size, dtype=np.int64) * (stride // 4)).ravel()
-    return np.concatenate([table, table[-1:].repeat(spare)])
+    table = np.concatenate([table, table[-1:].repeat(spare)])
+    table.flags.writeable = False
+    return table
 
 
 def offsets(floats: np.ndarray, axes: slice, spare: int = 0) -> np.ndarray:

@@ -31,7 +31,7 @@ class PlannedPass:
         arena: Arena,
         gradients: Mapping[Parameter, np.ndarray | RowGradient],
     ) -> None:
-        self.program = program = Program(arena)
+        self.program = program = arena.program()
         self.finals: dict[Parameter, int] = {}
         """The position in the program from which each gradient is final."""
         values = capture(

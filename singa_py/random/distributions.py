@@ -8,9 +8,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import DTypeLike
 
-from singa_py.kernels import doubles, elementwise, philox
+from singa_py.kernels import devices, doubles, elementwise, philox
 from singa_py.kernels.normal import normal
-from singa_py.kernels.program import Program
 from singa_py.random.arguments import LARGEST_INT, finite, float_dtype, real, whole
 
 _WORD = 0xFFFFFFFF
@@ -34,7 +33,7 @@ class _FromWords(Distribution):
     def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
         width = self.words_per_value
         places = np.column_stack([addresses[:, :2], *np.divmod(addresses[:, 2] * width, 4)])
-        words, program = np.empty((len(addresses), count * width), np.int64), Program()
+        words, program = np.empty((len(addresses), count * width), np.int64), devices.program()
         philox.words(program, words, key, places)
         program.run()
         return self.values(words.reshape(-1, width)).reshape(-1, count)
@@ -67,7 +66,7 @@ class Uniform(_FromWords):
         if self.dtype == np.float64:
             values: np.ndarray = _fraction(words) * self._width + self._low
         else:
-            values, program = (words[:, 0] >> 8).astype(np.float32) / 2**24, Program()
+            values, program = (words[:, 0] >> 8).astype(np.float32) / 2**24, devices.program()
             elementwise.multiply_add.into(program, values, values, self._width, self._low)
             program.run()
         # Rounding must not carry a value out of the interval.
@@ -86,7 +85,7 @@ class Normal(Distribution):
             raise ValueError(f"std is 0 or more, not {std}")
 
     def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
-        values, program = np.empty((len(addresses), count)), Program()
+        values, program = np.empty((len(addresses), count)), devices.program()
         normal(program, values, key, addresses, self._mean, self._std)
         program.run()
         return values

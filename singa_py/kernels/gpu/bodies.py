@@ -1,0 +1,159 @@
+"""Kernels whose tasks on the CPU are too large for a GPU: here an item is one output.
+
+Each takes the arguments of the CPU's kernel that it names, and keeps that kernel's order of sums.
+"""
+
+from collections.abc import Callable
+
+from singa_py.kernels import gates
+from singa_py.kernels.gpu.primitives import Single, double, fma, single, stack_floats
+from singa_py.kernels.philox import block_words
+from singa_py.kernels.simd import Doubles, Floats, Ints
+from singa_py.kernels.target import TILE_COLUMNS
+
+_RECORD = gates.RECORD_ROWS * TILE_COLUMNS
+_LEVELS = 64  # of the tree, at most
+
+
+def transpose(
+    item: int, rows: int, columns: int,
+    out: Floats, out_starts: Ints, out_step: int, x: Floats, x_starts: Ints, x_step: int,
+) -> None:  # fmt: skip
+    matrix, i, j = item // (rows * columns), item % rows, item // rows % columns
+    out[out_starts[matrix] + j * out_step + i] = x[x_starts[matrix] + i * x_step + j]
+
+
+def tally(item: int, out: Doubles, x: Floats, count: int, grain: int) -> None:
+    total = 0.0
+    for i in range(item * grain, min(count, (item + 1) * grain)):
+        total += double(x[i])
+    out[item] = total
+
+
+def label_weights(item: int, classes: int, labels: Ints, weights: Floats, out: Floats) -> None:
+    out[item] = weights[labels[item]] if 0 <= labels[item] < classes else single(0.0)
+
+
+def gather_scaled(
+    item: int, out: Floats, ids: Ints, table: Floats, rows: int, columns: int,
+    shift: Floats, scale: Floats,
+) -> None:  # fmt: skip
+    row, j = ids[item // columns], item % columns
+    if 0 <= row < rows:
+        out[item] = (single(table[row * columns + j]) - shift[j]) / scale[j]
+
+
+def add_rows(
+    item: int, share: int, tables: Floats, rows: int, columns: int, ids: Ints, count: int, x: Floats
+) -> None:
+    """A thread owns one column of one grain's table, so it needs no atomic."""
+    grain, j = item // columns, item % columns
+    for i in range(grain * share, min(count, (grain + 1) * share)):
+        if 0 <= ids[i] < rows:
+            tables[(grain * rows + ids[i]) * columns + j] += x[i * columns + j]
+
+
+def crop_and_flip(
+    item: int, out: Floats, x: Floats, rows: int, height: int, width: int,
+    draws: Floats, padding: int, may_flip: int,
+) -> None:  # fmt: skip
+    row, j, own = item // width, item % width, draws + item // (rows * width) * 3
+    down = int(double(own[0]) * (2 * padding + 1)) - padding
+    right = int(double(own[1]) * (2 * padding + 1)) - padding
+    column = (width - 1 - j if may_flip != 0 and own[2] < 0.5 else j) + right
+    is_inside = 0 <= row % height + down < height and 0 <= column < width
+    out[item] = x[(row + down) * width + column] if is_inside else single(0.0)
+
+
+def words(item: int, out: Ints, count: int, places: Ints, k0: int, k1: int) -> None:
+    place = places + item // count * 4
+    word = place[3] + item % count
+    block = place[2] + word // 4
+    found = block_words(block & 0xFFFFFFFF, block >> 32, place[1], place[0], k0, k1)
+    out[item] = found[word % 4]
+
+
+def sparse_product(
+    item: int, out: Floats, starts: Ints, features: Ints, values: Floats,
+    weight: Floats, units: int, width: int,
+) -> None:  # fmt: skip
+    row, factors, total = item // units, weight + item % units * width, single(0.0)
+    for entry in range(starts[row], starts[row + 1]):
+        total = fma(values[entry], factors[features[entry]], total)
+    out[item] = total
+
+
+def sparse_weight_gradient(
+    item: int, out: Floats, units: int, width: int, gradient: Floats, rows: int, starts: Ints,
+    features: Ints, values: Floats, row_of: Ints, by_feature: Ints, grain: int, only: int,
+) -> None:  # fmt: skip
+    """The threads at a feature's first entry add up all of its entries, one unit each."""
+    place, unit, entries = item // units, item % units, starts[rows]
+    if place >= entries:
+        return
+    feature, is_last = features[by_feature[place]], False
+    if place and features[by_feature[place - 1]] == feature:
+        return
+    held, total = stack_floats(_LEVELS), single(0.0)
+    for level in range(_LEVELS):
+        held[level] = 0.0
+    while not is_last:
+        entry, place = by_feature[place], place + 1
+        number = row_of[entry] // grain
+        if only < 0 or only == number:
+            total = fma(gradient[row_of[entry] * units + unit], values[entry], total)
+        is_last = place == entries or features[by_feature[place]] != feature
+        apart = 2 * (rows // grain + 1) if is_last else number ^ row_of[by_feature[place]] // grain
+        if apart:
+            total, level = total + 0.0, 0
+            while apart > 1:
+                total, held[level] = held[level] + total, 0.0
+                level, apart = level + 1, apart >> 1
+            if not is_last:
+                held[level], total = total, single(0.0)
+    out[unit * width + feature] = total
+
+
+def recurrent_step(gate_count: int, advance: Callable[..., Single]) -> Callable[..., None]:
+    chains = 2 * gate_count
+
+    def body(
+        item: int, batch: int, units: int, rows: Ints, panels: Floats,
+        now: Floats, before: Floats, factors: Floats, width: int, states: Floats,
+    ) -> None:  # fmt: skip
+        example, unit, sums = item // units, item % units, stack_floats(chains)
+        panel, lane, own = unit // TILE_COLUMNS, unit % TILE_COLUMNS, factors + rows[example]
+        weights = panels + (panel * gate_count * width * TILE_COLUMNS + lane)
+        for part in range(2):
+            for gate in range(gate_count):
+                sums[2 * gate + part] = 0.0
+            for k in range(units + 1 if part else 0, width if part else units + 1):
+                for gate in range(gate_count):
+                    weight = weights[(gate * width + k) * TILE_COLUMNS]
+                    sums[2 * gate + part] = fma(own[k], weight, sums[2 * gate + part])
+        record = (panel * batch + example) * _RECORD + lane
+        states[rows[example] + unit] = advance(now + record, before + record, sums + 1, sums, 2)
+
+    return body
+
+
+def recurrent_step_back(gate_count: int, retreat: Callable[..., None]) -> Callable[..., None]:
+    def body(
+        item: int, batch: int, units: int, rows: Ints, panels: Floats,
+        now: Floats, before: Floats, later: Floats, is_last: int,
+        gradient: Floats, gradient_step: int, carried: Floats, of_input: Floats, of_state: Floats,
+    ) -> None:  # fmt: skip
+        example, unit, total = item // units, item % units, single(0.0)
+        panel, lane, row = unit // TILE_COLUMNS, unit % TILE_COLUMNS, rows[example]
+        weights = panels + (panel * gate_count * units * TILE_COLUMNS + lane)
+        for k in range(0 if is_last else gate_count * units):
+            total = fma(later[row + k], weights[k * TILE_COLUMNS], total)
+        own = panel * batch + example
+        record = own * _RECORD + lane
+        retreat(
+            gradient[example * gradient_step + unit] + total, carried + (own * TILE_COLUMNS + lane),
+            now + record, before + record, of_input + (row + unit), of_state + (row + unit),
+            units, 1,
+        )  # fmt: skip
+
+    return body

@@ -1,0 +1,146 @@
+"""The calls to NVIDIA's driver. All go to the default stream, so they run in order."""
+
+import functools
+import hashlib
+import importlib.metadata
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as api
+
+from singa_py.errors import RunError
+from singa_py.kernels import cache
+from singa_py.kernels.compiler import Kernel, address
+from singa_py.kernels.devices import NoRoom, Unavailable
+from singa_py.kernels.gpu.forms import GpuKernel
+from singa_py.kernels.program import ceil_div
+
+_OLDEST_DRIVER, _OLDEST_CAPABILITY = 12000, (7, 0)
+_MOST_BLOCKS = 2**31 - 1
+_Result, _Attribute = api.CUresult, api.CUdevice_attribute
+
+
+def _checked(returned: tuple[Any, ...], what: str) -> Any:
+    if returned[0] == _Result.CUDA_ERROR_OUT_OF_MEMORY:
+        raise NoRoom(what)
+    if returned[0] != _Result.CUDA_SUCCESS:
+        raise RunError(f"the GPU's driver reports {returned[0].name} in {what}.")
+    return returned[-1]
+
+
+def count_gpus() -> int:
+    try:
+        (status,) = api.cuInit(0)
+    except RuntimeError:
+        raise Unavailable("no NVIDIA driver was found. Install one for CUDA 12 or later") from None
+    if status == _Result.CUDA_ERROR_NO_DEVICE:
+        return 0
+    if status != _Result.CUDA_SUCCESS:
+        raise Unavailable(f"NVIDIA's driver does not start ({status.name}). See nvidia-smi")
+    if _checked(api.cuDriverGetVersion(), "giving its version") < _OLDEST_DRIVER:
+        raise Unavailable("NVIDIA's driver is too old. Install one for CUDA 12 or later")
+    return int(_checked(api.cuDeviceGetCount(), "counting the GPUs"))
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """What the cache's own leaves out."""
+    digest = hashlib.sha256(importlib.metadata.version("numba-cuda").encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class Driver:
+    def __init__(self, number: int) -> None:
+        what = f"opening gpu({number})"
+        device = _checked(api.cuDeviceGet(number), what)
+        self.name = _checked(api.cuDeviceGetName(256, device), what).partition(b"\0")[0].decode()
+        major = _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        minor = _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+        self._capability: tuple[int, int] = (
+            _checked(api.cuDeviceGetAttribute(major, device), what),
+            _checked(api.cuDeviceGetAttribute(minor, device), what),
+        )
+        if self._capability < _OLDEST_CAPABILITY:
+            raise Unavailable(f"{self.name} is too old. Choose one of compute capability 7.0 or more")
+        self._context = _checked(api.cuDevicePrimaryCtxRetain(device), what)
+        self._functions: dict[GpuKernel, Any] = {}
+
+    def _call(self, what: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Any thread may come here, and each has a current context of its own."""
+        _checked(api.cuCtxSetCurrent(self._context), what)
+        return _checked(function(*arguments), what)
+
+    def free_bytes(self) -> int:
+        return int(self._call("measuring its memory", lambda: api.cuMemGetInfo()[:2]))
+
+    def allocate(self, size: int) -> int:
+        return int(self._call(f"taking {size:,} bytes", api.cuMemAlloc, size))
+
+    def allocate_managed(self, size: int) -> int:
+        """One address for the CPU and the GPU. The driver moves each page to its last user."""
+        everywhere = api.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL.value
+        return int(self._call(f"taking {size:,} bytes", api.cuMemAllocManaged, size, everywhere))
+
+    def allocate_pinned(self, size: int) -> int:
+        portable = api.CU_MEMHOSTALLOC_PORTABLE
+        return int(self._call(f"pinning {size:,} bytes", api.cuMemHostAlloc, size, portable))
+
+    def free(self, start: int) -> None:
+        """The collector calls this, perhaps after a failure that has been reported already."""
+        api.cuCtxPushCurrent(self._context)
+        api.cuMemFree(start)
+        api.cuCtxPopCurrent()
+
+    def free_pinned(self, start: int) -> None:
+        api.cuCtxPushCurrent(self._context)
+        api.cuMemFreeHost(start)
+        api.cuCtxPopCurrent()
+
+    def upload(self, target: int, pinned: int, size: int) -> None:
+        self._call("a copy to the GPU", api.cuMemcpyHtoD, target, pinned, size)
+
+    def download(self, pinned: int, source: int, size: int) -> None:
+        self._call("a copy from the GPU", api.cuMemcpyDtoH, pinned, source, size)
+
+    def prepare(self, kernel: GpuKernel, items: int, words: list[int]) -> Callable[[], None]:
+        teams_in_block = kernel.threads_in_block // kernel.team
+        blocks = min(_MOST_BLOCKS, ceil_div(items, teams_in_block))
+        values = np.array([items, teams_in_block, blocks * teams_in_block, *words], np.int64)
+        geometry = blocks, 1, 1, kernel.threads_in_block, 1, 1, 0
+        pointers = address(values) + 8 * np.arange(len(values))
+        arguments = self._function(kernel), *geometry, api.CUstream(0), address(pointers), 0
+
+        def launch(kept_alive: object = (values, pointers)) -> None:
+            _checked(api.cuLaunchKernel(*arguments), kernel.name)
+
+        return launch
+
+    def run(self, launches: list[Callable[[], None]]) -> None:
+        """Returns when they are done."""
+        _checked(api.cuCtxSetCurrent(self._context), "a kernel")
+        for launch in launches:
+            launch()
+        _checked(api.cuCtxSynchronize(), "a kernel")
+
+    def _function(self, kernel: GpuKernel) -> Any:
+        if kernel not in self._functions:
+            began, what = time.perf_counter(), f"loading {kernel.name}"
+            name = "{}.sm_{}{}.{}".format(kernel.name, *self._capability, _fingerprint())
+            code = np.frombuffer(cache.cached(name, lambda: self._compile(kernel)), np.uint8).copy()
+            module = self._call(what, api.cuModuleLoadData, address(code))
+            symbol = kernel.symbol.encode()
+            self._functions[kernel] = self._call(what, api.cuModuleGetFunction, module, symbol)
+            Kernel.loading_seconds += time.perf_counter() - began
+        return self._functions[kernel]
+
+    def _compile(self, kernel: GpuKernel) -> bytes:
+        from singa_py.kernels.gpu.compiler import cubin, llvm_modules, ptx
+
+        Kernel.announce_compiling()
+        capability = self._capability
+        return cubin(ptx(llvm_modules(kernel, capability), capability), capability)

@@ -1,0 +1,140 @@
+"""How each kernel runs on a GPU: its items, the threads that share one, and what it writes.
+
+Most keep the CPU's source, with a `share` of one item for each team. See `vectors.py`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from singa_py.errors import JobError
+from singa_py.kernels import attention
+from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.gpu import bodies, product
+from singa_py.kernels.gpu.translation import Translator
+from singa_py.kernels.program import ceil_div
+from singa_py.kernels.simd import LANES
+
+_THREADS_IN_BLOCK = 128
+
+
+class _Form(NamedTuple):
+    writes: str
+    items: Callable[..., int]
+    """Of the call's arguments that it names, and of `tasks`."""
+    team: int = 1
+    body: Callable[..., None] | None = None
+    """Instead of the CPU's."""
+    make_body: Callable[..., Callable[..., None]] | None = None
+    """Likewise, from the names that the CPU's closes over."""
+    constants: Mapping[str, int] = {}
+
+
+def _each(size: int) -> int:
+    return size
+
+
+def _rows(rows: int) -> int:
+    return rows
+
+
+# By a kernel's name, or else by the class or function that makes its family.
+_FORMS = {
+    "attention.mix": _Form(
+        "out", lambda matrices, time: matrices * ceil_div(time, attention._BAND), LANES
+    ),
+    "attention.softmax": _Form("x", _rows, LANES),
+    "attention.softmax_gradient": _Form("x", _rows, LANES),
+    "batch_norm.affine": _Form("out", _rows, LANES),
+    "batch_norm.block_sums": _Form("sums products", lambda blocks: blocks, LANES),
+    "copies.matrices": _Form(
+        "out", lambda matrices, rows, columns: matrices * rows * columns, body=bodies.transpose
+    ),
+    "copies.rows": _Form("out", _each),
+    "distributions.softmax": _Form("out", _rows, LANES),
+    "distributions.softmax_gradient": _Form("out", _rows, LANES),
+    "doubles._Function": _Form("out", _each),
+    "elementwise.Elementwise": _Form("out", _each),
+    "layer_norm.backward": _Form("out", _rows, LANES),
+    "layer_norm.forward": _Form("out standard scales", _rows, LANES),
+    "losses.hits": _Form("out", _rows),
+    "losses.label_weights": _Form("out", _rows, body=bodies.label_weights),
+    "losses.softmax_loss": _Form("losses slopes", _rows, LANES),
+    "normal.draw": _Form("out angles", _each),
+    "philox.uniform": _Form("out", lambda examples, positions: examples * ceil_div(positions, 4)),
+    "philox.words": _Form("out", lambda rows, count: rows * count, body=bodies.words),
+    "picks.add_picked": _Form(
+        "out", lambda examples, group, outer: ceil_div(examples, group) * outer
+    ),
+    "picks.first_largest": _Form("out", _rows),
+    "picks.pick": _Form("out", lambda examples, outer: examples * outer),
+    "pictures.crop_and_flip": _Form("out", lambda out: out.size, body=bodies.crop_and_flip),
+    "pooling.boxes": _Form("out", lambda images, rows: images * rows, LANES),
+    "pooling.maximum": _Form("out winners", lambda images, rows: images * rows, LANES),
+    "pooling.route": _Form("out", lambda images, height: images * height, LANES),
+    "product.large_tiles": _Form("out", lambda tasks: tasks, product.LARGE_SIDE**2),
+    "product.small_tiles": _Form("out", lambda tasks: tasks, product.SMALL_SIDE**2),
+    "recurrence._backward_kernel": _Form(
+        "carried of_input of_state",
+        lambda batch, units: batch * units,
+        make_body=bodies.recurrent_step_back,
+    ),
+    "recurrence._forward_kernel": _Form(
+        "now states", lambda batch, units: batch * units, make_body=bodies.recurrent_step
+    ),
+    "rows._gather_kernel": _Form("out", lambda out: out.size, body=bodies.gather_scaled),
+    "rows.add_rows": _Form("tables", lambda tasks, columns: tasks * columns, body=bodies.add_rows),
+    "rows.take_rows": _Form("out", lambda count: count, LANES),
+    "sparse.add_runs": _Form("out", lambda runs: runs, constants={"_STACK_FLOATS": 64}),
+    "sparse_product.forward": _Form("out", lambda out: out.size, body=bodies.sparse_product),
+    "sparse_product.weight_gradient": _Form(
+        "out", lambda values, units: len(values) * units, body=bodies.sparse_weight_gradient
+    ),
+    "sums.along_rows": _Form("out", _rows, LANES),
+    "sums.down_grains": _Form(
+        "out", lambda rows, grain, columns: ceil_div(rows, grain) * columns, constants={"_STRIP": 1}
+    ),
+    "sums.tally": _Form("out", lambda out: out.size, body=bodies.tally),
+    "sums.tree": _Form("out parts", lambda columns: columns, constants={"_STRIP": 1}),
+    "update.Rule": _Form("weights first second", _each),
+    "update.divide_and_square": _Form("x out", lambda blocks: blocks, LANES),
+}
+
+
+def _named(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+    code = function.__code__
+    return function(*(values[name] for name in code.co_varnames[: code.co_argcount]))
+
+
+class GpuKernel:
+    def __init__(self, kernel: Kernel, form: _Form) -> None:
+        self.name, self.symbol, self._form = kernel.name, kernel.name.replace(".", "_"), form
+        # A larger team is a whole block, and has its shared memory.
+        self.threads_in_block = _THREADS_IN_BLOCK if form.team <= LANES else form.team
+        self.team, self._body = form.team, form.body or kernel._body
+        if form.make_body:
+            self._body = _named(form.make_body, inspect.getclosurevars(kernel._body).nonlocals)
+        self._given = list(inspect.signature(kernel._body).parameters)[1:]
+        names = list(inspect.signature(self._body).parameters)[1:]
+        self._leading = (1,) if self._body is kernel._body and names[0] == "share" else ()
+        self.places = [self._given.index(name) for name in names[len(self._leading) :]]
+        """Of its arguments, among those of the call."""
+        self.annotations = [kernel._annotations[place] for place in self.places]
+        self.writes = [self._given[place] in form.writes.split() for place in self.places]
+
+    def entry(self, translator: Translator) -> Callable[..., None]:
+        return translator.entry(self._body, self.team, self._form.constants, self._leading)
+
+    def items(self, tasks: int, arguments: tuple[Any, ...]) -> int:
+        values = dict(zip(self._given, arguments, strict=True), tasks=tasks)
+        return int(_named(self._form.items, values))
+
+
+@functools.cache
+def gpu_kernel(kernel: Kernel) -> GpuKernel:
+    if type(kernel) is Kernel:
+        family = f"{kernel.name.partition('.')[0]}.{kernel._body.__qualname__.partition('.')[0]}"
+        if form := _FORMS.get(kernel.name) or _FORMS.get(family):
+            return GpuKernel(kernel, form)
+    raise JobError(f'{kernel.name} runs on the CPU alone. Leave it out, or use the device "cpu".')

@@ -1,0 +1,111 @@
+"""A GPU's memory. A *resident* array has a lasting copy there, and is moved only when it must be."""
+
+import bisect
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from singa_py.kernels.compiler import address
+
+if TYPE_CHECKING:
+    from singa_py.kernels.gpu.driver import Driver
+    from singa_py.kernels.gpu.simulator import Simulator
+
+ALIGNMENT = 256  # of any allocation. A copy keeps its array's place in a stretch of this size.
+_PIECE = 1 << 24  # bytes of a resident array that go through pinned memory at a time
+
+Newest = Literal["host", "device", "both"]
+
+
+class Allocation:
+    def __init__(self, start: int, size: int, free: Callable[[int], None]) -> None:
+        self.start, self.size = start, size
+        weakref.finalize(self, free, start).atexit = False
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        """For memory that the CPU can reach. NumPy keeps this object while an array needs it."""
+        return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.start, False)}
+
+
+class Region:
+    """The host's addresses from `start` to `stop`, and their copy."""
+
+    def __init__(self, start: int, stop: int, copy: Allocation | None, newest: Newest) -> None:
+        """Managed memory has no `copy`."""
+        self.start, self.stop, self.copy, self.newest = start, stop, copy, newest
+        self.shift = copy.start - start + start % ALIGNMENT if copy else 0
+
+
+class Gpu:
+    def __init__(self, number: int, driver: "Driver | Simulator") -> None:
+        self.number, self.driver = number, driver
+        self.in_use = threading.RLock()
+        self._regions: list[Region] = []
+        self._staging: tuple[Allocation, Allocation] | None = None
+        self._gone: list[Region] = []  # the collector may come at any time, so it only notes them
+
+    def allocate(self, size: int) -> Allocation:
+        return Allocation(self.driver.allocate(size), size, self.driver.free)
+
+    def pinned(self, size: int) -> Allocation:
+        return Allocation(self.driver.allocate_pinned(size), size, self.driver.free_pinned)
+
+    def managed(self, size: int) -> np.ndarray:
+        """Bytes that are resident, and that NumPy can also read and write at any time."""
+        memory = np.asarray(Allocation(self.driver.allocate_managed(size), size, self.driver.free))
+        self._enter(memory, Region(address(memory), address(memory) + size, None, "both"))
+        return memory
+
+    def place(self, array: np.ndarray, newest: Newest) -> None:
+        """Make it resident, for as long as its memory lasts."""
+        if array.size and not self.region(*(bounds := byte_bounds(array))):
+            copy = self.allocate(bounds[1] - bounds[0] + bounds[0] % ALIGNMENT)
+            self._enter(array, Region(*bounds, copy, newest))
+
+    def region(self, start: int, stop: int) -> Region | None:
+        with self.in_use:
+            while self._gone:
+                self._regions.remove(self._gone.pop())
+            number = bisect.bisect_right(self._regions, start, key=lambda region: region.start) - 1
+            found = self._regions[number] if number >= 0 else None
+        return found if found and stop <= found.stop else None
+
+    def staging(self, size: int) -> tuple[Allocation, Allocation]:
+        """Pinned memory, and as much on the GPU. Every transfer uses them."""
+        if self._staging is None or self._staging[0].size < size:
+            size = 1 << max(16, (size - 1).bit_length())
+            self._staging = self.pinned(size), self.allocate(size)
+        return self._staging
+
+    def refresh(self, region: Region, side: Literal["host", "device"]) -> None:
+        if region.newest in (side, "both") or region.copy is None:
+            return
+        with self.in_use:
+            for start in range(region.start, region.stop, _PIECE):
+                size = min(_PIECE, region.stop - start)
+                pinned = self.staging(size)[0].start
+                if side == "device":
+                    ctypes.memmove(pinned, start, size)
+                    self.driver.upload(start + region.shift, pinned, size)
+                else:
+                    self.driver.download(pinned, start + region.shift, size)
+                    ctypes.memmove(start, pinned, size)
+        region.newest = "both"
+
+    def _enter(self, array: np.ndarray, region: Region) -> None:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        weakref.finalize(array, self._forget, region).atexit = False
+        with self.in_use:
+            self.region(0, 0)  # which drops those whose addresses this one may have
+            bisect.insort(self._regions, region, key=lambda region: region.start)
+
+    def _forget(self, region: Region) -> None:
+        self._gone.append(region)
+        region.copy = None

@@ -1,0 +1,126 @@
+"""The matrix product, tiled in shared memory and registers. An output is still one chain along k.
+
+A block of threads makes one tile of one matrix, so the grains of a weight's gradient, which are
+matrices of one call, run side by side. No term is padded, since even +0 could change a -0.
+"""
+
+import numpy as np
+
+from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.functions import relu
+from singa_py.kernels.gpu.primitives import barrier, fma, shared_floats, single, stack_floats, thread
+from singa_py.kernels.product import Matrix
+from singa_py.kernels.program import Program, ceil_div
+from singa_py.kernels.simd import Floats, Ints, inline
+from singa_py.kernels.strides import offsets, step
+
+SMALL_SIDE, LARGE_SIDE = 8, 16
+"""Of the square of threads in a block. Each holds a square of outputs half as wide."""
+
+_DEPTH = 16  # of the stretch of k that is in shared memory
+_QUAD = 4  # neighbours, which one instruction reads from shared memory
+_FEWEST_LARGE_TILES = 128  # that keep a large GPU busy
+_MATRIX_WORDS = len(Matrix._fields)
+
+
+def _of_side(side: int, name: str) -> Kernel:
+    each, threads = side // 2, side * side
+    tile, outputs = side * each, each * each
+    pitch = tile + _QUAD  # which spreads a column over the banks
+    floats, loads = 2 * _DEPTH * pitch, _DEPTH * tile // threads
+
+    @inline
+    def place(number: int, i: int) -> int:
+        """The row, or column, of a thread's output i."""
+        return (i // _QUAD * side + number) * _QUAD + i % _QUAD
+
+    @inline
+    def source(turn: int, along_k: int) -> tuple[int, int]:
+        """A line of the tile and a k, such that neighbouring threads read neighbouring floats."""
+        n = thread() + turn * threads
+        return (n // _DEPTH, n % _DEPTH) if along_k else (n % tile, n // tile)
+
+    def body(
+        item: int, matrices: Ints, rows: int, columns: int, out: Floats, out_rows: Ints,
+        a: Floats, a_rows: Ints, a_columns: Ints, a_along_k: int,
+        b: Floats, b_k_step: int, b_column_step: int, bias: Floats, has_bias: int, has_relu: int,
+    ) -> None:  # fmt: skip
+        down, across = (rows + tile - 1) // tile, (columns + tile - 1) // tile
+        matrix = matrices + item // (down * across) * _MATRIX_WORDS
+        row, column = item // across % down * tile, item % across * tile
+        out, a, b, k, k_stop = out + matrix[0], a + matrix[1], b + matrix[2], matrix[3], matrix[4]
+        height, width, y, x = rows - row, columns - column, thread() // side, thread() % side
+        left, sums = shared_floats(floats), stack_floats(outputs)
+        right = left + _DEPTH * pitch
+        for i in range(outputs):
+            sums[i] = 0.0
+        has_outputs = y * _QUAD < height and x * _QUAD < width
+        while k < k_stop:
+            depth = min(_DEPTH, k_stop - k)
+            for turn in range(loads):
+                # What lies past an edge is left as it was, and reaches only sums that are dropped.
+                i, d = source(turn, a_along_k)
+                if i < height and d < depth:
+                    left[d * pitch + i] = a[a_rows[row + i] + a_columns[k + d]]
+                j, d = source(turn, b_column_step - 1)
+                if j < width and d < depth:
+                    right[d * pitch + j] = b[(k + d) * b_k_step + (column + j) * b_column_step]
+            barrier()
+            for d in range(depth if has_outputs else 0):
+                for i in range(each):
+                    factor = left[d * pitch + place(y, i)]
+                    for j in range(each):
+                        n = i * each + j
+                        sums[n] = fma(factor, right[d * pitch + place(x, j)], sums[n])
+            barrier()
+            k += _DEPTH
+        for i in range(each):
+            for j in range(each):
+                if place(y, i) < height and place(x, j) < width:
+                    value, own = single(sums[i * each + j]), column + place(x, j)
+                    if has_bias:
+                        value = value + bias[own]
+                    out[out_rows[row + place(y, i)] + own] = relu(value) if has_relu else value
+
+    return Kernel(body, f"product.{name}")
+
+
+small_tiles, large_tiles = _of_side(SMALL_SIDE, "small_tiles"), _of_side(LARGE_SIDE, "large_tiles")
+
+
+def multiply(
+    program: Program,
+    matrices: list[Matrix],
+    out: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    bias: np.ndarray | None,
+    relu: bool,
+) -> None:
+    """`out` (*rows, N), `a` (*rows, *k) and `b` (K, N) show the layout of each of `matrices`."""
+    row_axes, rows, columns = out.ndim - 1, out.size // b.shape[1], b.shape[1]
+
+    def tiles(side: int) -> int:
+        tile = side * side // 2
+        return len(matrices) * ceil_div(rows, tile) * ceil_div(columns, tile)
+
+    fills = 2 * len(matrices) * out.size >= tiles(LARGE_SIDE) * (LARGE_SIDE**2 // 2) ** 2
+    is_large = fills and tiles(LARGE_SIDE) >= _FEWEST_LARGE_TILES
+    table = np.array(matrices, np.int64)
+    table.flags.writeable = False
+    left = offsets(a, slice(row_axes)), offsets(a, slice(row_axes, None)), step(a, -1) == 1
+    program.call(
+        large_tiles if is_large else small_tiles,
+        tiles(LARGE_SIDE if is_large else SMALL_SIDE),
+        *(table, rows, columns, _with_others(out, table[:, 0]), offsets(out, slice(row_axes))),
+        *(_with_others(a, table[:, 1]), *left),
+        *(_with_others(b, table[:, 2]), step(b, 0), step(b, 1)),
+        *(b if bias is None else bias, bias is not None, relu),
+    )
+
+
+def _with_others(first: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """A view that also spans the other matrices, so that all of them get to the GPU."""
+    shape = 2, 2, *first.shape
+    strides = 4 * int(starts.min()), 4 * int(starts.max()), *first.strides
+    return np.lib.stride_tricks.as_strided(first, shape, strides)

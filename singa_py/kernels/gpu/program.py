@@ -1,0 +1,143 @@
+"""A program whose calls are launches on a GPU.
+
+Any array may be an argument. Those that are not resident are *visitors*: they go to the GPU in one
+copy before each stretch of calls, and the written ones come back in one copy after it.
+"""
+
+import bisect
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from singa_py.kernels.compiler import Argument, Kernel
+from singa_py.kernels.gpu.forms import GpuKernel, gpu_kernel
+from singa_py.kernels.gpu.memory import ALIGNMENT, Allocation, Gpu, Region
+from singa_py.kernels.program import Arena, Program
+
+
+class _Span(NamedTuple):
+    start: int
+    stop: int
+    is_written: bool
+
+
+class _Call(NamedTuple):
+    kernel: GpuKernel
+    items: int
+    words: list[int]
+    spans: dict[int, _Span]
+    """The memory that an array reaches, by the place of its word."""
+
+
+def _joined(spans: list[_Span]) -> list[_Span]:
+    """Arrays that overlap must do so on the GPU too."""
+    joined: list[_Span] = []
+    for span in sorted(spans):
+        if joined and span.start < (last := joined[-1]).stop:
+            stop, is_written = max(last.stop, span.stop), last.is_written or span.is_written
+            joined[-1] = _Span(last.start, stop, is_written)
+        else:
+            joined.append(span)
+    return joined
+
+
+class _Stretch:
+    """Calls that no pause comes between."""
+
+    def __init__(self, gpu: Gpu, calls: Sequence[_Call]) -> None:
+        self._gpu, self._calls = gpu, [call for call in calls if call.items]
+        spans = {span for call in self._calls for span in call.spans.values()}
+        self._homes = {span: gpu.region(span.start, span.stop) for span in spans}
+        self._residents: set[Region] = set(filter(None, self._homes.values()))
+        self._written = {home for span, home in self._homes.items() if home and span.is_written}
+        self._visitors = _joined([span for span, home in self._homes.items() if not home])
+        self._places: dict[_Span, int] = {}
+        self._size = self._returning = 0
+        for span in sorted(self._visitors, key=lambda span: not span.is_written):
+            self._places[span] = self._size + (span.start - self._size) % ALIGNMENT
+            self._size = self._places[span] + span.stop - span.start
+            self._returning = self._size if span.is_written else self._returning
+        self._staged_in: Allocation | None = None
+        self._launches: list[Callable[[], None]] = []
+
+    def run(self) -> None:
+        gpu, driver = self._gpu, self._gpu.driver
+        with gpu.in_use:
+            for region in self._residents:
+                gpu.refresh(region, "device")
+            pinned, staged = gpu.staging(self._size)
+            if staged is not self._staged_in:
+                self._launches = [self._prepare(call, staged) for call in self._calls]
+                self._staged_in = staged
+            for span, place in self._places.items():
+                ctypes.memmove(pinned.start + place, span.start, span.stop - span.start)
+            if self._size:
+                driver.upload(staged.start, pinned.start, self._size)
+            for region in self._written:
+                region.newest = "device"
+            driver.run(self._launches)
+            if self._returning:
+                driver.download(pinned.start, staged.start, self._returning)
+            for span, place in self._places.items():
+                if span.is_written:
+                    ctypes.memmove(span.start, pinned.start + place, span.stop - span.start)
+
+    def _prepare(self, call: _Call, staged: Allocation) -> Callable[[], None]:
+        words = list(call.words)
+        for place, span in call.spans.items():
+            if home := self._homes[span]:
+                words[place] += home.shift
+            else:
+                after = bisect.bisect_right(self._visitors, span.start, key=lambda x: x.start)
+                visitor = self._visitors[after - 1]
+                words[place] += staged.start + self._places[visitor] - visitor.start
+        return self._gpu.driver.prepare(call.kernel, call.items, words)
+
+
+class GpuArena(Arena):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self._gpu = gpu
+
+    def program(self) -> Program:
+        return GpuProgram(self._gpu, self)
+
+    def floats(self, slot: int, count: int) -> np.ndarray:
+        floats = super().floats(slot, count)
+        self._gpu.place(self._slots[slot], "both")
+        return floats
+
+
+class GpuProgram(Program):
+    on_gpu = True
+
+    def __init__(self, gpu: Gpu, arena: GpuArena) -> None:
+        super().__init__(arena)
+        self._gpu = gpu
+        self._calls: list[_Call] = []
+        self._stretches: dict[tuple[int, int], _Stretch] = {}
+
+    def call(self, kernel: Kernel, tasks: int, *arguments: Argument) -> None:
+        form, packed = gpu_kernel(kernel), kernel.pack(arguments)
+        words, spans = [packed[place] for place in form.places], {}
+        for number, (place, is_written) in enumerate(zip(form.places, form.writes, strict=True)):
+            if not isinstance(array := arguments[place], np.ndarray):
+                continue
+            if array.flags.owndata and not array.flags.writeable:  # such as a table of offsets
+                self._gpu.place(array, "host")
+            if array.size:
+                spans[number] = _Span(*byte_bounds(array), is_written)
+            else:
+                words[number] = 0
+        self._calls.append(_Call(form, form.items(tasks, arguments), words, spans))
+        self._words.append(tasks)  # a position counts calls here
+        self._kept_alive.append(arguments)
+
+    def _execute(self, start: int, stop: int) -> None:
+        if start < stop:
+            if (start, stop) not in self._stretches:
+                self._stretches[start, stop] = _Stretch(self._gpu, self._calls[start:stop])
+            self._stretches[start, stop].run()

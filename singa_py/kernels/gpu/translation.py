@@ -1,0 +1,83 @@
+"""Reads a kernel's source anew for the GPU, so that its formulas are written once.
+
+A copy of the function gets other globals: the words of `simd.py` become those of `vectors.py`, the
+width of a vector becomes that of a team, and each inline function is translated in turn.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from singa_py.kernels import distributions, normal, simd
+from singa_py.kernels.deferred import Deferred
+from singa_py.kernels.gpu import primitives, vectors
+from singa_py.kernels.gpu.primitives import block, thread
+
+_WIDTHS = ("WIDTH", "BUNDLE")
+_WORDS: dict[Any, Any] = {
+    **dict.fromkeys([simd.load, simd.load_lanes, simd.load_bundle, simd.load_panel], vectors.load),
+    **dict.fromkeys([simd.splat, simd.splat_lanes, simd.splat_bundle], primitives.single),
+    np.float32: primitives.single,
+    simd.fma: primitives.fma,
+    simd.select: primitives.select,
+    simd.sqrt: primitives.sqrt,
+    simd.magnitude: primitives.magnitude,
+    simd.meet: primitives.meet,
+    simd.stack_floats: primitives.stack_floats,
+    simd.store: vectors.store,
+    simd.keep_first: vectors.keep_first,
+    simd.add_lanes: vectors.add_lanes,
+    simd.prefetch: vectors.prefetch,
+    simd.power_of_two: vectors.power_of_two,
+    simd.exponent: vectors.exponent,
+    simd.mantissa: vectors.mantissa,
+    distributions._largest: vectors.largest,
+    normal._sqrt: primitives.double_sqrt,
+}
+
+
+class Translator:
+    def __init__(self, decorate: Callable[[Any], Any]) -> None:
+        """`decorate` makes a function that GPU code can call."""
+        self._decorate = decorate
+        self._known: dict[tuple[Deferred, int], Any] = {}
+
+    def entry(
+        self, function: Any, team: int, constants: Mapping[str, int], leading: tuple[int, ...]
+    ) -> Callable[..., None]:
+        """A kernel in which teams take items, and call `function(item, *leading, *arguments)`."""
+        body = self._copy(function, team, constants)
+
+        def entry(items: int, teams_in_block: int, teams: int, arguments: tuple[int, ...]) -> None:
+            item = block() * teams_in_block + thread() // team
+            while item < items:
+                body(item, *(leading + arguments))
+                item += teams
+
+        return entry
+
+    def _copy(self, function: Any, team: int, constants: Mapping[str, int]) -> Any:
+        names, known = function.__code__.co_names, function.__globals__
+        scope = {name: self._value(known[name], team, names) for name in names if name in known}
+        scope |= {"__name__": function.__module__, **dict.fromkeys(_WIDTHS, team), **constants}
+        cells = [CellType(self._value(x.cell_contents, team)) for x in function.__closure__ or ()]
+        copy = FunctionType(function.__code__, scope, None, function.__defaults__, tuple(cells))
+        return self._decorate(copy)
+
+    def _value(self, value: Any, team: int, names: tuple[str, ...] = ()) -> Any:
+        if inspect.ismodule(value):
+            module, members = ModuleType(value.__name__), vars(value)
+            vars(module).update({x: self._value(members[x], team) for x in names if x in members})
+            return module
+        if callable(value):
+            value = _WORDS.get(value, value)
+        if not isinstance(value, Deferred):
+            return value
+        if value._decorate is not simd.inlined:
+            raise TypeError(f"{value._function.__name__} is a CPU's own, and has no GPU form")
+        if (value, team) not in self._known:
+            self._known[value, team] = self._copy(value._function, team, {})
+        return self._known[value, team]

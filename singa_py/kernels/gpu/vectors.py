@@ -1,0 +1,75 @@
+"""The vocabulary of `simd.py` on a GPU, where a vector is a *team* of WIDTH threads, a lane each.
+
+A team is one thread, or the LANES threads of half a warp.
+"""
+
+from singa_py.kernels.gpu.primitives import (
+    Single,
+    bits_of,
+    from_bits,
+    other_lane,
+    single,
+    thread,
+    whole,
+)
+from singa_py.kernels.simd import Floats, inline
+from singa_py.kernels.target import WIDTH
+
+
+@inline
+def load(x: Floats, count: int) -> Single:
+    lane = thread() & WIDTH - 1
+    return x[lane] if lane < count else single(0.0)
+
+
+@inline
+def store(out: Floats, value: Single, count: int) -> None:
+    lane = thread() & WIDTH - 1
+    if lane < count:
+        out[lane] = value
+
+
+@inline
+def keep_first(value: Single, count: int) -> Single:
+    return value if thread() & WIDTH - 1 < count else single(0.0)
+
+
+@inline
+def add_lanes(value: Single) -> Single:
+    """Every lane gets the sum, since lower + upper is upper + lower."""
+    gap = WIDTH // 2
+    while gap:
+        value, gap = value + other_lane(value, gap), gap >> 1
+    return value
+
+
+@inline
+def largest(x: Floats, count: int) -> Single:
+    """NaN is passed over."""
+    best, gap = from_bits(0xFF800000), WIDTH // 2
+    for j in range(thread() & WIDTH - 1, count, WIDTH):
+        best = x[j] if x[j] > best else best
+    while gap:
+        other = other_lane(best, gap)
+        best, gap = other if other > best else best, gap >> 1
+    return best
+
+
+@inline
+def prefetch(place: Floats) -> None:
+    """A GPU hides a wait behind its other threads."""
+
+
+@inline
+def power_of_two(n: Single) -> Single:
+    return from_bits(whole(n) + 127 << 23)
+
+
+@inline
+def exponent(x: Single) -> Single:
+    return single((bits_of(x) >> 23) - 127)
+
+
+@inline
+def mantissa(x: Single) -> Single:
+    return from_bits(bits_of(x) & 0x007FFFFF | 0x3F800000)
