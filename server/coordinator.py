@@ -10,8 +10,10 @@ from singa_py.errors import RunError
 from singa_py.job import Training
 from singa_py.run.parting import some_of
 from singa_py.server.audit import Caught, Trust, Undecided
+from singa_py.server.commons import region_for
 from singa_py.server.layout import Layout
 from singa_py.server.links import Wire
+from singa_py.server.lockstep import Lockstep
 from singa_py.server.membership import Membership
 from singa_py.server.modes import AsRecorded, AsTheyCome, InTurn
 from singa_py.server.partition import cut_parameters, section_cuts
@@ -77,7 +79,7 @@ class Coordinator:
         self._is_first_meeting = True  # after a fault, some workers may be gone for good
         self._clean_until: int | None = None  # the step that an audit has sent the run back to
         self._script = self._run()
-        self.shortcut: Shortcut | None = None
+        self.shortcut: Shortcut | Lockstep | None = None
         self.pulse = self._membership.pulse
 
     @property
@@ -233,9 +235,11 @@ class Coordinator:
             self._trust.inherit(start.history.unaudited)
         self._membership.step, self._has_begun = start.step, True
         self._is_first_meeting = False
-        cuts = section_cuts(training.model.declarations, self._section_floats)
+        commons = region_for(training, roster)
+        section_floats = 0 if commons else self._section_floats
+        cuts = section_cuts(training.model.declarations, section_floats)
         parts = cut_parameters(training.model.declarations, len(roster.shards), cuts)
-        self._membership.begin_epoch(start.frozen, self._section_floats, self._now)
+        self._membership.begin_epoch(start.frozen, section_floats, commons, self._now)
         stop_at = training.steps if self._lead.stop_at is None else self._lead.stop_at
         self._session = session = Session(
             training,
@@ -255,7 +259,7 @@ class Coordinator:
         ):
             yield
         yield from session.vault.load(start)
-        del start
+        del start, commons
         finished = yield from session.run(self.shortcut)
         if not finished:
             recorder.stop()

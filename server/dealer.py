@@ -43,7 +43,7 @@ class Dealt:
     is_replaced: bool = False
 
 
-def busy_seconds(effort: Effort) -> float:
+def _busy_seconds(effort: Effort) -> float:
     return effort.seconds["compute"] + effort.seconds["input"]
 
 
@@ -86,7 +86,7 @@ class Dealer:
         if dealt is None or effort.node not in dealt.nodes_left:
             return False
         dealt.nodes_left.remove(effort.node)
-        dealt.seconds += busy_seconds(effort)
+        dealt.seconds += _busy_seconds(effort)
         dealt.grains += effort.grains
         if not dealt.nodes_left:
             self._release(dealt)
@@ -101,6 +101,14 @@ class Dealer:
                 next_step = steps_of(self._training, work).stop
                 self._state_holders[dealt.task.run.start] = dealt.worker, next_step
         return True
+
+    def measure_spell(self, efforts: list[Effort], steps: int) -> None:
+        """Of steps that were not dealt one by one: an effort from each shard's worker."""
+        for worker, effort in zip(self._roster.shards, efforts, strict=True):
+            if effort.grains:
+                worker.pace.measure(_busy_seconds(effort) / effort.grains)
+        seconds, computing = sum(efforts[0].seconds.values()), max(map(_busy_seconds, efforts))
+        self._patience.record(None, seconds / steps, computing / steps)
 
     def lose(self, worker: Entry) -> None:
         """Even a task that shard 0 has heard of may not have reached the other shards."""
@@ -192,7 +200,7 @@ class Dealer:
                 yield from self._share(opened, dealt.task.run, idle[start:stop], now)
 
     def _share(self, opened: _Open, run: Span, workers: list[Entry], now: float) -> list[Dealt]:
-        work, slownesses = opened.work, self._slownesses(workers, run)
+        work, slownesses = opened.work, self.slownesses(workers, run)
         if work.audit == "compared":
             # Answers compare only if they are cut alike.
             fastest = min(
@@ -212,7 +220,7 @@ class Dealer:
         relays = self._relays(work, shares) if is_plain and len(shares) > 1 else {}
         return [self._give(opened, x, own, now, relays.get(x.hello.node)) for x, own in shares]
 
-    def _slownesses(self, workers: list[Entry], run: Span) -> list[float]:
+    def slownesses(self, workers: list[Entry], run: Span) -> list[float]:
         """Uneven runs are more nodes to send, which on a slow link costs more than they save."""
         paces = [worker.pace for worker in workers]
         known = [pace.seconds for pace in paces if pace.seconds] or [0.0]

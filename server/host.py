@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from singa_py.comm import Channel, Message, Peer
+from singa_py.comm.region import try_region
 from singa_py.errors import RunError, UserError
 from singa_py.job import Training
 from singa_py.kernels.program import Program
@@ -58,6 +59,7 @@ class Host:
         if channel is None:
             wire = Wire(COORDINATOR, COORDINATOR, "", self._post, lambda _: None, is_alone=True)
         else:
+            self._door = try_region(1)
             place = channel.me, channel.first, channel.node
             wire = Wire(
                 *place,
@@ -65,6 +67,7 @@ class Host:
                 channel.forget,
                 channel.spans_hosts,
                 is_fixed=channel.first == COORDINATOR,
+                door=self._door and self._door.handle,
             )
         self._me = wire.me
         self._member = Member(training, wire, seat, threads, self._stopwatch, notify, lead)

@@ -10,10 +10,12 @@ import numpy as np
 from singa_py.comm import Message, Peer
 from singa_py.errors import JobError, PeerLost, RunError
 from singa_py.job import Training
-from singa_py.nn.weights import Weights
+from singa_py.nn.weights import Memory, Weights
+from singa_py.server.commons import Commons
 from singa_py.server.coordinator import Coordinator, Lead, PeerFailed
 from singa_py.server.layout import Seat
 from singa_py.server.links import Link, Wire
+from singa_py.server.lockstep import Lockstep
 from singa_py.server.membership import EPOCHS_A_COORDINATOR
 from singa_py.server.partition import cut_parameters, section_cuts
 from singa_py.server.protocol import (
@@ -32,6 +34,7 @@ from singa_py.server.protocol import (
     Profiled,
     Pulse,
     Refusal,
+    Spell,
     Stranger,
     Welcome,
 )
@@ -39,6 +42,7 @@ from singa_py.server.roster import identity_of
 from singa_py.server.shard import Shard
 from singa_py.server.shortcut import Shortcut
 from singa_py.server.store import Store
+from singa_py.server.vault import Waiting
 from singa_py.workers.bench import Bench
 from singa_py.workers.nodes import Nodes
 from singa_py.workers.outbox import Outbox
@@ -83,15 +87,17 @@ class Member:
         # In step, nothing reads old values, so a shard may update its worker's weights in place.
         self._shares_weights = seat.role == "worker" and training.job.train.mode == "sync"
         self._holds_tables = self._shares_weights and wire.is_alone
-        if seat.role == "worker":
-            self._weights = Weights(training.model, whole_tables=self._holds_tables)
-            self._nodes = Nodes(training, self._weights, stopwatch)
+        self._own: tuple[Weights, Nodes] | None = None
+        self._lockstep: Lockstep | None = None
+        self._spell: Waiting[None] | None = None
+        self._identity = identity_of(training)
         self.coordinator = lead and Coordinator(training, lead, wire)
 
     def greet(self) -> None:
-        identity, place = identity_of(self._training), (socket.gethostname(), self._wire.node)
+        place = socket.gethostname(), self._wire.node, os.getpid()
+        has_taken_part, door = self.name is not None, self._wire.door
         self._link.send(
-            Hello(identity, self._seat, *place, os.getpid(), self._threads, self.name is not None)
+            Hello(self._identity, self._seat, *place, self._threads, has_taken_part, door)
         )
 
     def beat(self) -> None:
@@ -121,6 +127,9 @@ class Member:
                 self._stopwatch.enter("communication")
                 self._worker.handle(sender, body, arrays)
         elif self._shard and (not number or self._link.accepts(number)):
+            if isinstance(body, Spell) and self._lockstep:
+                self._spell = self._follow(self._lockstep, body)
+                return
             if isinstance(body, Order) and body.commit:
                 self.step = body.commit.version
             self._stopwatch.enter("update")
@@ -128,7 +137,7 @@ class Member:
 
     @property
     def has_tasks(self) -> bool:
-        if self.coordinator and self.coordinator.can_go_on:
+        if self._spell or (self.coordinator and self.coordinator.can_go_on):
             return True
         return self._worker is not None and self._worker.has_tasks
 
@@ -136,6 +145,9 @@ class Member:
         """Compute a little, if there is anything to compute."""
         if self.coordinator and self.coordinator.can_go_on:
             self.coordinator.go_on()
+            return True
+        if self._spell:
+            next(self._spell, None)
             return True
         if self._worker is None:
             return False
@@ -198,42 +210,71 @@ class Member:
                     raise PeerFailed(failure)
                 self.finished = finished
 
+    def _follow(self, lockstep: Lockstep, spell: Spell) -> Waiting[None]:
+        self.step = spell.first
+        yield from lockstep.follow(spell)
+        self._spell = None
+
     def _begin(self, epoch: int, welcome: Welcome, frozen: np.ndarray) -> None:
         training, declared = self._training, self._training.model.declarations
+        is_shared = welcome.commons is not None and welcome.shard is not None
+        try:
+            memory = welcome.commons.open() if welcome.commons and is_shared else None
+        except FileNotFoundError:
+            return  # that epoch is over already
+        except OSError as error:
+            raise RunError(
+                f"cannot share memory with worker 0: {error.strerror}. Use --servers 1."
+            ) from None
         self._link = link = Link(self._wire.first, epoch, self._wire.post)
-        self._shard = self._worker = None  # their memory is needed again
+        # Their memory is needed again.
+        self._shard = self._worker = self._lockstep = self._spell = None
+        if self.coordinator:
+            self.coordinator.shortcut = None
         self.step, self.name = welcome.step, f"{self._seat.role} {welcome.number}"
         cuts = section_cuts(declared, welcome.section_floats)
         parts = cut_parameters(declared, len(welcome.shards), cuts)
+        commons = Commons(training, parts, memory) if memory else None
+        in_place = self._holds_tables or commons is not None
 
         def send(to: Peer, message: Message[Body]) -> None:
             before = self._stopwatch.enter("communication")
             self._wire.post(to, Message((epoch, 0, message.header), message.arrays))
             self._stopwatch.enter(before)
 
-        if welcome.shard is not None:
-            part = parts[welcome.shard]
-            dense = self._weights.dense[part.dense] if self._shares_weights else None
-            store = Store(
-                part, training, dense, self._weights.tables if self._holds_tables else None
-            )
-            self._shard = Shard(part, store, training, send, link.send_numbered)
         if self._seat.role == "worker":
-            self._weights.frozen[:] = frozen
+            weights, nodes = self._equip((commons.dense, commons.tables) if commons else None)
+            weights.frozen[:] = frozen
             outbox = Outbox(training.job, parts, cuts, welcome.shards, send)
-            must_pull = parts[0].tables and not self._holds_tables
-            pulls = Pulls(parts, welcome.shards, send) if must_pull else None
+            pulls = Pulls(parts, welcome.shards, send) if parts[0].tables and not in_place else None
             bench = Bench(
                 welcome.number,
                 training,
-                self._weights,
-                self._nodes,
+                weights,
+                nodes,
                 self._stopwatch,
                 send,
                 outbox,
                 pulls,
+                in_place,
             )
             self._worker = Worker(bench, parts, cuts)
-            if self.coordinator and self._holds_tables:
-                self.coordinator.shortcut = Shortcut(bench, store)
+        if welcome.shard is not None:
+            part = parts[welcome.shard]
+            dense = weights.dense[part.dense] if self._shares_weights else None
+            tables = part.views_of(weights.tables) if in_place else None
+            store = Store(part, training, dense, tables)
+            self._shard = Shard(part, store, training, send, link.send_numbered)
+            self._lockstep = commons and Lockstep(bench, store, part, commons)
+            if self.coordinator and in_place:
+                self.coordinator.shortcut = self._lockstep or Shortcut(bench, store)
         self.beat()
+
+    def _equip(self, shared: Memory | None) -> tuple[Weights, Nodes]:
+        """Those in private memory last from epoch to epoch, and so do their plans."""
+        if self._own and not shared:
+            return self._own
+        weights = Weights(self._training.model, self._holds_tables or bool(shared), shared)
+        equipment = weights, Nodes(self._training, weights, self._stopwatch)
+        self._own = None if shared else equipment
+        return equipment

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from singa_py.comm import Peer
+from singa_py.comm.region import Region
 from singa_py.errors import PeerLost, RunError, StoppedUnsaved
 from singa_py.job import Training
 from singa_py.server.layout import Layout
@@ -34,19 +35,22 @@ class Membership:
         self._epoch = (1 + secrets.randbits(40)) * EPOCHS_A_COORDINATOR
         self._frozen: np.ndarray | None = None  # None between epochs
         self._section_floats = 0
+        self._commons: Region | None = None
         self._surplus_since: dict[Peer, float] = {}
         self._deserted_at: float | None = None
         self._has_had_workers = False
         self.step = 0
 
     def end_epoch(self) -> None:
-        self._epoch, self._frozen = self._epoch + 1, None
+        self._epoch, self._frozen, self._commons = self._epoch + 1, None, None
         for entry in self.roster.entries.values():
             entry.link, entry.is_ready = self._link(entry.peer), False
             entry.welcomes = 0
 
-    def begin_epoch(self, frozen: np.ndarray, section_floats: int, now: float) -> None:
-        self._frozen, self._section_floats = frozen, section_floats
+    def begin_epoch(
+        self, frozen: np.ndarray, section_floats: int, commons: Region | None, now: float
+    ) -> None:
+        self._frozen, self._section_floats, self._commons = frozen, section_floats, commons
         for entry in self.roster.entries.values():
             self._welcome(entry, now)
 
@@ -168,6 +172,7 @@ class Membership:
         shards = self.roster.shards
         shard = shards.index(entry) if entry in shards else None
         peers = [holder.peer for holder in shards]
-        welcome = Welcome(peers, entry.number, shard, self._section_floats, self.step)
+        commons = self._commons.handle if self._commons else None
+        welcome = Welcome(peers, entry.number, shard, self._section_floats, self.step, commons)
         entry.link.send(welcome, (self._frozen,))
         entry.answered_at, entry.welcomes = now, entry.welcomes + 1

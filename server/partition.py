@@ -78,6 +78,10 @@ class Part(NamedTuple):
     def rows_of(self, tables: Iterable[Rows]) -> list[Rows]:
         return [table.share_of(rows) for table, rows in zip(self.tables, tables, strict=True)]
 
+    def views_of(self, tables: Iterable[np.ndarray]) -> list[np.ndarray]:
+        pairs = zip(self.tables, tables, strict=True)
+        return [whole[table.rows.start : table.rows.stop] for table, whole in pairs]
+
     def share_of(self, slab: Slab) -> Slab:
         beside = NOTHING if self.shard else slab.beside
         return Slab(slab.dense[self.dense], beside, self.rows_of(slab.tables))

@@ -13,10 +13,11 @@ from typing import Literal
 from msgspec import Struct
 
 from singa_py.comm import Message, Peer
+from singa_py.comm.region import Handle
 from singa_py.server.layout import Seat
 from singa_py.tree import Span
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Rises when a message changes, so that peers of two releases are refused and not misread."""
 
 
@@ -103,6 +104,8 @@ class Hello(_Header, frozen=True):
     threads: int
     has_taken_part: bool = False
     """Under an earlier coordinator, or before it was dropped."""
+    door: Handle | None = None
+    """A coordinator that can reach this can share memory with the process."""
 
 
 class Stranger(_Header, frozen=True):
@@ -122,6 +125,8 @@ class Welcome(_Header, frozen=True):
     shard: int | None
     section_floats: int
     step: int
+    commons: Handle | None = None
+    """With it, steps are taken in spells."""
 
 
 class Beat(_Header, frozen=True):
@@ -180,6 +185,14 @@ class Order(_Header, frozen=True):
     oldest: int
     """Work with a lower number is over."""
     tasks: list[Task]
+
+
+class Spell(_Header, frozen=True):
+    """Coordinator to the other shards: take steps in shared memory, until a verdict ends them."""
+
+    first: int
+    slowness: tuple[float, ...]
+    """Of each worker, by which the grains are shared out."""
 
 
 class Load(_Header, frozen=True):
@@ -306,7 +319,7 @@ class Report(_Header, frozen=True):
     work: int
 
 
-ToShard = Load | Order | Keep | Fetch | Best
+ToShard = Load | Order | Spell | Keep | Fetch | Best
 FromShard = State | Done | Seen | Report
 """These two kinds are numbered, since none may be lost. Any other may be, or come twice."""
 ForWorker = Parameters | TableRows | Share | Assist | Assisted

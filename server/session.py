@@ -13,7 +13,8 @@ from singa_py.comm import Peer
 from singa_py.job import Training
 from singa_py.kernels.program import ceil_div
 from singa_py.server.audit import Auditor, Trust
-from singa_py.server.dealer import Dealer, Dealt, busy_seconds
+from singa_py.server.dealer import Dealer, Dealt
+from singa_py.server.lockstep import Lockstep
 from singa_py.server.modes import InTurn, is_round, server_updater, steps_of
 from singa_py.server.partition import Part
 from singa_py.server.patience import Patience
@@ -24,6 +25,7 @@ from singa_py.server.protocol import (
     Order,
     Report,
     Seen,
+    Spell,
     State,
     Work,
 )
@@ -33,6 +35,7 @@ from singa_py.server.shortcut import Shortcut
 from singa_py.server.snapshots import Start
 from singa_py.server.stepper import must_skip, norm_of, require_finite
 from singa_py.server.vault import Vault, Waiting
+from singa_py.tree import Span
 
 _Scores = dict[str, np.ndarray]
 
@@ -103,13 +106,13 @@ class Session:
     def stop(self) -> None:
         self._stop_at = -1
 
-    def run(self, shortcut: Shortcut | None) -> Waiting[bool]:
+    def run(self, shortcut: Shortcut | Lockstep | None) -> Waiting[bool]:
         """Returns whether the run is finished, and not just stopped."""
         recorder, scores = self._recorder, _Scores()
         try:
             while not self._is_over and not self._must_stop:
                 before = self.version
-                yield from self._train_alone(shortcut) if shortcut else self._train()
+                yield from self._train_spell(shortcut) if shortcut else self._train()
                 if self.version == before:
                     break
                 scores = yield from self._evaluate_each(recorder.splits_due(before, self.version))
@@ -176,22 +179,37 @@ class Session:
         under_way.remove(work)
         self._commit = self._count(work, self._close(work))
 
-    def _train_alone(self, shortcut: Shortcut) -> Waiting[None]:
-        """Steps up to the next that has something due, after the shard has done as it was told."""
+    def _train_spell(self, shortcut: Shortcut | Lockstep) -> Waiting[None]:
+        """Steps up to the next that has something due, after the shards have done as told."""
         while self.vault.is_busy:
             yield
         self.can_go_on = True
         yield
+        if not self._must_stop:
+            yield from self._spell(
+                shortcut, min(self._recorder.next_due(self.version), self._stop_at)
+            )
         self.can_go_on = False
-        if self._must_stop:
-            return
-        self._trust.doubt(self._roster.workers[0], self.version)
-        stop = min(self._recorder.next_due(self.version), self._stop_at)
-        for step in shortcut.spell(self.version, stop):
-            work = Work(0, step, 0, step, self._mode.leaves(step))
-            shortcut.commit(self._count(work, [shortcut.report(work)]))
-        self._recorder.count_effort(effort := shortcut.effort())
-        self._roster.workers[0].pace.measure(busy_seconds(effort) / effort.grains)
+
+    def _spell(self, shortcut: Shortcut | Lockstep, stop: int) -> Waiting[None]:
+        first, workers = self.version, self._roster.shards
+        for worker in workers:
+            self._trust.doubt(worker, first)
+
+        def count(step: int, reports: list[tuple[np.ndarray, ...]]) -> Commit:
+            return self._count(Work(0, step, 0, step, self._mode.leaves(step)), reports)
+
+        if isinstance(shortcut, Shortcut):
+            efforts = [shortcut.run(first, stop, count)]
+        else:
+            slowness = self.dealer.slownesses(workers, Span(0, self._mode.leaves(first)))
+            spell = Spell(first, tuple(slowness))
+            for worker in workers[1:]:
+                worker.link.send_numbered(spell)
+            efforts = yield from shortcut.lead(spell, stop, count)
+        for effort in efforts:
+            self._recorder.count_effort(effort)
+        self.dealer.measure_spell(efforts, self.version - first)
 
     def _count(self, work: Work, reports: list[tuple[np.ndarray, ...]]) -> Commit:
         training, job, history = self._training, self._training.job, self._history

@@ -4,49 +4,46 @@ The plan, the tree, the updater and the decisions are those of any other layout.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.server.protocol import Commit, Effort, Work
+from singa_py.kernels.program import ceil_div
+from singa_py.server.protocol import Commit, Effort
 from singa_py.server.store import Store
 from singa_py.server.sums import slab_of
 from singa_py.tree import Span
 from singa_py.workers.bench import Bench
 
-_SPELL_SECONDS = 0.05  # for which signals wait
+SPELL_SECONDS = 0.05
+"""A spell is the steps between two looks at messages and signals. It has at least one."""
+
+Count = Callable[[int, list[tuple[np.ndarray, ...]]], Commit]
+"""The coordinator's verdict on a step, from the arrays of each shard's Report."""
 
 
 class Shortcut:
     def __init__(self, bench: Bench, store: Store) -> None:
         """The store's model is the bench's weights."""
         self._bench, self._store = bench, store
-        self._tallies = bench.training.model.tallies
-        self._grains = 0
 
-    def spell(self, first: int, stop: int) -> Iterator[int]:
-        """As many of these steps as fit a moment, and at least one."""
-        until = time.monotonic() + _SPELL_SECONDS
+    def run(self, first: int, stop: int, count: Count) -> Effort:
+        """One spell, which ends before step `stop`."""
+        until, grains = time.monotonic() + SPELL_SECONDS, 0
         for step in range(first, stop):
-            yield step
+            grains += self._step(step, count)
             if time.monotonic() > until:
-                return
+                break
+        return self._bench.effort(0, None, grains)
 
-    def report(self, work: Work) -> tuple[np.ndarray, ...]:
-        """Compute a step's gradient. Returns the arrays of a shard's Report."""
-        bench, store = self._bench, self._store
+    def _step(self, step: int, count: Count) -> int:
+        bench, store, training = self._bench, self._store, self._bench.training
         if bench.weights.running.size:
             bench.weights.running[:] = store.running
-        self._mean = mean = slab_of(bench.nodes.train(work.step, Span(0, work.leaves)))
-        self._grains += work.leaves
+        leaves = ceil_div(training.batches.size(step), training.grain)
+        mean = slab_of(bench.nodes.train(step, Span(0, leaves)))
         bench.stopwatch.enter("update")
-        weight = self._tallies.weight(mean.beside)
-        return mean.beside, *store.stepper.average([mean.dense], mean.tables, weight)
-
-    def commit(self, commit: Commit) -> None:
-        self._store.commit(commit, [self._mean.dense], self._mean)
-        del self._mean  # so that the next step can have its buffer
-
-    def effort(self) -> Effort:
-        grains, self._grains = self._grains, 0
-        return self._bench.effort(0, None, grains)
+        weight = training.model.tallies.weight(mean.beside)
+        squares = store.stepper.average([mean.dense], mean.tables, weight)
+        store.commit(count(step, [(mean.beside, *squares)]), [mean.dense], mean)
+        return leaves

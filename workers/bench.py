@@ -35,12 +35,14 @@ class Bench:
     send: Send
     outbox: Outbox
     pulls: Pulls | None
-    """None without sparse tables, or if this process is the whole run and holds them."""
+    """None without sparse tables, or if it reads them in place."""
+    reads_in_place: bool
+    """Whether the weights are those that the shards update, which only they may write."""
     now: float = 0.0
 
     def install(self, shares: Sequence[Slab], rows: list[Rows]) -> None:
         start = 0
-        for share in shares:
+        for share in () if self.reads_in_place else shares:
             self.weights.dense[start : (start := start + len(share.dense))] = share.dense
         self.weights.running[:] = shares[0].beside
         if self.pulls:

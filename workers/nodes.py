@@ -15,7 +15,7 @@ from singa_py.kernels.sparse import sum_rows
 from singa_py.nn.weights import Weights
 from singa_py.tree import Span
 from singa_py.workers.passes import EagerPasses, Outcome, PlannedPasses, Task, Watch
-from singa_py.workers.pool import Pool
+from singa_py.workers.pool import Loan, Pool
 from singa_py.workers.stopwatch import Stopwatch
 
 OnFinal = Callable[[int, np.ndarray], None]
@@ -76,9 +76,14 @@ class Nodes:
         return ids
 
     def train(
-        self, step: int, node: Span, cuts: Sequence[int] = (), on_final: OnFinal | None = None
+        self,
+        step: int,
+        node: Span,
+        cuts: Sequence[int] = (),
+        on_final: OnFinal | None = None,
+        into: np.ndarray | None = None,
     ) -> Sums:
-        """The dense gradient is not written again while any view of it is alive.
+        """The dense gradient goes `into` a lasting array, or one that is lent while it has views.
 
         `cuts` part it into sections. `on_final` gets the number and a view of each but the first,
         as soon as the node's sum of it is final, and may read the view but not write to it.
@@ -86,7 +91,7 @@ class Nodes:
         edges = [0, *cuts, self._size] if on_final else [0, self._size]
         sections = [slice(*pair) for pair in itertools.pairwise(edges)]
         try:
-            return self._train(step, node, sections, on_final or _ignore)
+            return self._train(step, node, sections, on_final or _ignore, into)
         except RowsMissing as missing:
             raise self._all_missing(missing, "train", step, node) from None
 
@@ -97,11 +102,18 @@ class Nodes:
         except RowsMissing as missing:
             raise self._all_missing(missing, split, None, node) from None
 
-    def _train(self, step: int, node: Span, sections: list[slice], on_final: OnFinal) -> Sums:
+    def _train(
+        self,
+        step: int,
+        node: Span,
+        sections: list[slice],
+        on_final: OnFinal,
+        into: np.ndarray | None = None,
+    ) -> Sums:
         if node.size > self._most_grains:
-            return self._train_halves(step, node, sections, on_final)
+            return self._train_halves(step, node, sections, on_final, into)
         self._stopwatch.enter("input")
-        loan = self._pool.lend()
+        loan = self._pool.lend() if into is None else Loan(into, into)
 
         def finish(number: int) -> None:
             loan.settle(sections[number])
@@ -114,11 +126,16 @@ class Nodes:
         return Sums(loan.array, outcome)
 
     def _train_halves(
-        self, step: int, node: Span, sections: list[slice], on_final: OnFinal
+        self,
+        step: int,
+        node: Span,
+        sections: list[slice],
+        on_final: OnFinal,
+        into: np.ndarray | None,
     ) -> Sums:
         """The left half is finished first. The right half's sections are added as they come."""
         first, second = node.halves()
-        left = self._train(step, first, [slice(0, self._size)], _ignore)
+        left = self._train(step, first, [slice(0, self._size)], _ignore, into)
 
         def add_section(number: int, right: np.ndarray) -> None:
             total = left.dense[sections[number]]

@@ -38,11 +38,12 @@ class Tallies:
         self._running = declarations.of_kind("running")
         self._spans = declarations.spans("running")
         self._weights_start = len(names) + declarations.size("running")
+        self.size = self._weights_start + len(self._running)
 
     def make(
         self, sums: Sequence[float], moves: Iterable[tuple[str, np.ndarray, int]] = ()
     ) -> np.ndarray:
-        tally = np.zeros(self._weights_start + len(self._running))
+        tally = np.zeros(self.size)
         tally[: len(self.names)] = sums
         for name, value, weight in moves:
             tally[len(self.names) :][self._spans[name]] += value.ravel().astype(np.float64) * weight

@@ -12,6 +12,8 @@ from singa_py.nn.declarations import Kind
 from singa_py.nn.model import Model
 
 TRAINED: tuple[Kind, ...] = ("dense", "sparse")
+Memory = tuple[np.ndarray, list[np.ndarray]]
+"""For the dense parameters, and for each sparse table."""
 
 
 class Weights:
@@ -20,12 +22,16 @@ class Weights:
     Without `whole_tables`, a sparse table has only the rows that `hold` was last given.
     """
 
-    def __init__(self, model: Model, whole_tables: bool = True) -> None:
+    def __init__(
+        self, model: Model, whole_tables: bool = True, memory: Memory | None = None
+    ) -> None:
         self._model, self.declarations = model, model.declarations
         size, sparse = self.declarations.size, self.declarations.of_kind("sparse")
-        self.dense, self.frozen = aligned((size("dense"),)), aligned((size("frozen"),))
-        self.running = aligned((size("running"),))
-        self.tables = [aligned((x.shape[0], x.columns)) for x in sparse.values() if whole_tables]
+        self.frozen, self.running = aligned((size("frozen"),)), aligned((size("running"),))
+        self.dense, self.tables = memory or (
+            aligned((size("dense"),)),
+            [aligned((x.shape[0], x.columns)) for x in sparse.values() if whole_tables],
+        )
         views = self.declarations.views
         self._whole = views(self.dense, "dense") | views(self.frozen, "frozen")
         self._whole |= views(self.running, "running")

@@ -1,0 +1,59 @@
+"""Memory that processes of one Linux machine share.
+
+It has no name in any folder, so only its user's processes can open it, through the one that made
+it, and it goes with the last of them however they end.
+"""
+
+import mmap
+import os
+import secrets
+import sys
+import weakref
+from typing import NamedTuple
+
+
+class Handle(NamedTuple):
+    pid: int
+    descriptor: int
+    token: str
+    """Tells the region from whatever has these numbers later, or in another container."""
+
+    @property
+    def is_reachable(self) -> bool:
+        try:
+            return self._is_at(f"/proc/{self.pid}/fd/{self.descriptor}")
+        except OSError:
+            return False
+
+    def open(self) -> mmap.mmap:
+        """Raises FileNotFoundError if its maker has let go of it."""
+        if self._is_at(path := f"/proc/{self.pid}/fd/{self.descriptor}"):
+            with open(path, "r+b") as file:
+                if self._is_at(f"/proc/self/fd/{file.fileno()}"):
+                    return mmap.mmap(file.fileno(), 0)
+        raise FileNotFoundError(path)
+
+    def _is_at(self, path: str) -> bool:
+        return os.readlink(path) == f"/memfd:singa-py-{self.token} (deleted)"
+
+
+class Region:
+    """Zeros, which others can open while this object lives. Only touched pages take memory."""
+
+    def __init__(self, size: int) -> None:
+        if sys.platform != "linux":
+            raise OSError("memory is shared only on Linux")
+        token = secrets.token_hex(16)
+        self.handle = Handle(os.getpid(), os.memfd_create(f"singa-py-{token}"), token)
+        weakref.finalize(self, os.close, self.handle.descriptor)
+        os.ftruncate(self.handle.descriptor, size)
+
+
+def try_region(size: int) -> Region | None:
+    """None where the system or its limits allow none so large."""
+    try:
+        region = Region(size)
+        region.handle.open().close()
+    except OSError:
+        return None
+    return region
