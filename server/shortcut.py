@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.kernels.program import ceil_div
+from singa_py.kernels.program import aligned, ceil_div
 from singa_py.server.protocol import Commit, Effort
 from singa_py.server.store import Store
+from singa_py.server.stride import Stride, is_worth_it
 from singa_py.server.sums import slab_of
 from singa_py.tree import Span
 from singa_py.workers.bench import Bench
@@ -25,25 +26,50 @@ Count = Callable[[int, list[tuple[np.ndarray, ...]]], Commit]
 class Shortcut:
     def __init__(self, bench: Bench, store: Store) -> None:
         """The store's model is the bench's weights."""
-        self._bench, self._store = bench, store
+        self._bench, self._store, self._training = bench, store, bench.training
+        self._gradient = aligned(bench.weights.dense.shape)
+        self._may_stride = is_worth_it(bench.training)
+        self._stride: Stride | None = None
 
-    def run(self, first: int, stop: int, count: Count) -> Effort:
+    def run(self, step: int, stop: int, count: Count) -> Effort:
         """One spell, which ends before step `stop`."""
-        until, grains = time.monotonic() + SPELL_SECONDS, 0
-        for step in range(first, stop):
-            grains += self._step(step, count)
-            if time.monotonic() > until:
-                break
-        return self._bench.effort(0, None, grains)
+        until, first = time.monotonic() + SPELL_SECONDS, step
+        while step < stop and (step == first or time.monotonic() < until):
+            step += self._take_stride(step, stop, count) or self._take_step(step, count)
+        return self._bench.effort(0, None, sum(map(self._leaves, range(first, step))))
 
-    def _step(self, step: int, count: Count) -> int:
-        bench, store, training = self._bench, self._store, self._bench.training
+    def _leaves(self, step: int) -> int:
+        return ceil_div(self._training.batches.size(step), self._training.grain)
+
+    def _take_step(self, step: int, count: Count) -> int:
+        bench, store, batches = self._bench, self._store, self._training.batches
         if bench.weights.running.size:
             bench.weights.running[:] = store.running
-        leaves = ceil_div(training.batches.size(step), training.grain)
-        mean = slab_of(bench.nodes.train(step, Span(0, leaves)))
+        root = Span(0, self._leaves(step))
+        mean = slab_of(bench.nodes.train(step, root, into=self._gradient))
         bench.stopwatch.enter("update")
-        weight = training.model.tallies.weight(mean.beside)
+        weight = self._training.model.tallies.weight(mean.beside)
         squares = store.stepper.average([mean.dense], mean.tables, weight)
         store.commit(count(step, [(mean.beside, *squares)]), [mean.dense], mean)
-        return leaves
+        if self._may_stride and batches.size(step) == batches.batch:
+            self._may_stride = False
+            if plan := bench.nodes.compiled_plan(step, root, self._gradient):
+                self._stride = Stride(self._training, plan, self._gradient, store.stepper, weight)
+        return 1
+
+    def _take_stride(self, first: int, stop: int, count: Count) -> int:
+        """Returns the number of steps. After one wrong guess there are no more strides."""
+        enter = self._bench.stopwatch.enter
+        enter("input")
+        if self._stride is None or not (steps := self._stride.load(first, stop)):
+            return 0
+        enter("compute")
+        reports = self._stride.run(len(steps))
+        enter("update")
+        if reports is None:
+            self._stride = None
+            return 0
+        for step, report in zip(steps, reports, strict=True):
+            count(step, [report])
+        self._store.advance_to(steps.stop)
+        return len(steps)

@@ -64,15 +64,16 @@ class _Programs(NamedTuple):
 class Stepper:
     def __init__(self, part: Part, planes: list[Plane], updater: Updater, scaled: bool) -> None:
         """`planes` are the weights and the updater's states. Layers' scales apply if `scaled`."""
-        self._part, self._planes, self._updater = part, planes, updater
+        self._part, self.planes, self._updater = part, planes, updater
         self._sections = list(part.sections.values())
         pieces = [tensor.declaration for section in self._sections for tensor in section.tensors]
         pieces += [table.declaration for table in part.tables]
-        self._scales = np.ones((len(pieces), NUMBERS))
-        for scales, piece in zip(self._scales, pieces if scaled else (), strict=False):
+        self.scales = np.ones((len(pieces), NUMBERS))
+        for scales, piece in zip(self.scales, pieces if scaled else (), strict=False):
             scales[1:3] = piece.decay_scale, piece.lr_scale
-        self._numbers = np.empty_like(self._scales)
-        self._squares = np.empty(sum(len(section.edges) - 1 for section in self._sections))
+        self._numbers = np.empty_like(self.scales)
+        self.blocks = sum(len(section.edges) - 1 for section in self._sections)
+        self._squares = np.empty(self.blocks)
         self._programs: dict[tuple[int, ...], _Programs] = {}
 
     def average(
@@ -83,7 +84,8 @@ class Stepper:
         if weight not in averages:
             if len(averages) > 1:  # an epoch has two sizes of batch, but masks make any number
                 averages.popitem()
-            averages[weight] = self._dense_average(sections, weight)
+            averages[weight] = Program()
+            self.append_average(averages[weight], sections, weight, self._squares)
         averages[weight].run()
         squares = [self._squares.copy()]
         for table, rows in zip(self._part.tables, tables, strict=True):
@@ -105,14 +107,12 @@ class Stepper:
         """Make update number `count`, from 1. The ids of `tables` are places in the planes."""
         updater = self._updater
         numbers = clip, updater.weight_decay, rate, *updater.coefficients(count)
-        np.multiply(self._scales, numbers + (0.0,) * (NUMBERS - len(numbers)), self._numbers)
+        np.multiply(self.scales, numbers + (0.0,) * (NUMBERS - len(numbers)), self._numbers)
         self._programs_for(sections).update.run()
         for index, rows in enumerate(tables):
             if len(rows.ids):
                 program, own = Program(), self._numbers[index - len(tables)]
-                updater.rule(
-                    program, [p.tables[index].reshape(-1) for p in self._planes], rows, own
-                )
+                updater.rule(program, [p.tables[index].reshape(-1) for p in self.planes], rows, own)
                 program.run()
 
     def _programs_for(self, sections: Sequence[np.ndarray]) -> _Programs:
@@ -121,24 +121,29 @@ class Stepper:
         if addresses not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
                 self._programs.clear()
-            self._programs[addresses] = _Programs(self._dense_update(sections), {})
+            self.append_update(update := Program(), sections, self._numbers)
+            self._programs[addresses] = _Programs(update, {})
         return self._programs[addresses]
 
-    def _dense_average(self, sections: Sequence[np.ndarray], weight: float) -> Program:
-        program, start = Program(), 0
+    def append_average(
+        self, program: Program, sections: Sequence[np.ndarray], weight: float, squares: np.ndarray
+    ) -> None:
+        """The dense part of `average`."""
+        start = 0
         for section, values in zip(self._sections, map(_unowned, sections), strict=True):
-            own = self._squares[start : (start := start + len(section.edges) - 1)]
+            own = squares[start : (start := start + len(section.edges) - 1)]
             divide_and_square(program, own, values, section.edges, weight)
-        return program
 
-    def _dense_update(self, sections: Sequence[np.ndarray]) -> Program:
-        program, numbers = Program(), iter(self._numbers)
+    def append_update(
+        self, program: Program, sections: Sequence[np.ndarray], numbers: np.ndarray
+    ) -> None:
+        """The dense part of `update`. When it runs, `numbers` is `scales` times the updater's."""
+        by_tensor = iter(numbers)
         for section, values in zip(self._sections, map(_unowned, sections), strict=True):
             for tensor in section.tensors:
-                own = [_within(p.dense, self._part.dense, tensor.elements) for p in self._planes]
+                own = [_within(p.dense, self._part.dense, tensor.elements) for p in self.planes]
                 gradient = _within(values, section.elements, tensor.elements)
-                self._updater.rule(program, own, gradient, next(numbers))
-        return program
+                self._updater.rule(program, own, gradient, next(by_tensor))
 
 
 def _within(values: np.ndarray, place: slice, wanted: slice) -> np.ndarray:

@@ -91,7 +91,7 @@ class Store:
             self._past[self.version] = Slab(self._lasting(), running, overwritten)
         while self._past and (oldest := next(iter(self._past))) < commit.keep_from:
             del self._past[oldest]
-        self.version, self._lasting_dense = commit.version, None
+        self.advance_to(commit.version)
         if commit.is_skipped:
             return
         placed = self._placed(mean.tables) if mean.tables else []
@@ -101,6 +101,10 @@ class Store:
         if running.size:
             tallies = self._training.model.tallies
             self._running[MODEL] = tallies.moved(running, mean.beside, self._is_local)
+
+    def advance_to(self, version: int) -> None:
+        """The planes are that version's, or are about to be."""
+        self.version, self._lasting_dense = version, None
 
     def load(self, name: str, slab: Slab, is_saved: bool = False) -> None:
         """A slab of rows alone leaves the rest of the plane as it is."""

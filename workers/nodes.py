@@ -14,7 +14,7 @@ from singa_py.kernels.program import Program, ceil_div
 from singa_py.kernels.sparse import sum_rows
 from singa_py.nn.weights import Weights
 from singa_py.tree import Span
-from singa_py.workers.passes import EagerPasses, Outcome, PlannedPasses, Task, Watch
+from singa_py.workers.passes import EagerPasses, Outcome, Plan, PlannedPasses, Task, Watch
 from singa_py.workers.pool import Loan, Pool
 from singa_py.workers.stopwatch import Stopwatch
 
@@ -94,6 +94,13 @@ class Nodes:
             return self._train(step, node, sections, on_final or _ignore, into)
         except RowsMissing as missing:
             raise self._all_missing(missing, "train", step, node) from None
+
+    def compiled_plan(self, step: int, node: Span, into: np.ndarray) -> Plan | None:
+        """What `train` runs, if that is a single plan that needs no Python."""
+        if not isinstance(self._passes, PlannedPasses) or node.size > self._most_grains:
+            return None
+        plan = self._passes.plan(self._task("train", step, node)._replace(dense=into))
+        return None if plan.program.needs_python or plan.feed.program.needs_python else plan
 
     def evaluate(self, split: str, node: Span) -> np.ndarray:
         """The tally of a node over the split's grains, in file order."""

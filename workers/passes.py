@@ -56,7 +56,7 @@ def _tally(tallies: Tallies, computed: Computed, moves: Sequence[Move]) -> np.nd
     return tallies.make([tree_sum(grains) for grains in computed.sums.tolist()], moved)
 
 
-class _Plan:
+class Plan:
     def __init__(self, training: Training, weights: Weights, task: Task, arena: Arena) -> None:
         model, parameters, grain = training.model, weights.parameters, training.grain
         self.address = None if task.address is None else np.array(task.address, np.int64)
@@ -73,6 +73,7 @@ class _Plan:
             wanted = {parameters[name]: out for name, out in gradients.items()}
             moved = [move.value for move in self._moves]
             self._pass = PlannedPass([*terms.values()], moved, self.feed.rows, grain, arena, wanted)
+        self.program, self.sums = self._pass.program, self._pass.computed.sums
         self._finals = [
             (span, self._pass.finals[parameters[name]])
             for name, span in model.declarations.spans("dense").items()
@@ -80,13 +81,13 @@ class _Plan:
         ]
 
     def run(self, watches: Sequence[Watch]) -> Outcome:
-        self._pass.program.run([(self._final(section), call) for section, call in watches])
+        self.program.run([(self._final(section), call) for section, call in watches])
         tally = _tally(self._tallies, self._pass.computed, self._moves)
         return Outcome(tally, [table.total() for table in self._tables])
 
     def _final(self, section: slice) -> int:
         inside = (at for x, at in self._finals if x.start < section.stop and section.start < x.stop)
-        return max(inside, default=self._pass.program.position)
+        return max(inside, default=self.program.position)
 
 
 class PlannedPasses:
@@ -95,7 +96,7 @@ class PlannedPasses:
     def __init__(self, training: Training, weights: Weights, stopwatch: Stopwatch) -> None:
         self._training, self._weights, self._stopwatch = training, weights, stopwatch
         self._arena = Arena()
-        self._plans: dict[tuple[str, int, int], _Plan] = {}
+        self._plans: dict[tuple[str, int, int], Plan] = {}
         self._sources: dict[bool, list[Sources]] = {}
 
     def rows_needed(self, task: Task) -> list[np.ndarray]:
@@ -104,11 +105,14 @@ class PlannedPasses:
             self._sources[is_training] = static_sources(self._training.model, dataset, is_training)
         return [table.ids(dataset, task.chosen) for table in self._sources[is_training]]
 
-    def run(self, task: Task, watches: Sequence[Watch] = ()) -> Outcome:
+    def plan(self, task: Task) -> Plan:
         key = task.split, len(task.chosen), id(task.dense)
         if key not in self._plans:
-            self._plans[key] = _Plan(self._training, self._weights, task, self._arena)
-        plan = self._plans[key]
+            self._plans[key] = Plan(self._training, self._weights, task, self._arena)
+        return self._plans[key]
+
+    def run(self, task: Task, watches: Sequence[Watch] = ()) -> Outcome:
+        plan = self.plan(task)
         if plan.address is not None and task.address is not None:
             plan.address[:] = task.address
         plan.feed.load(task.chosen)

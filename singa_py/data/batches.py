@@ -6,7 +6,7 @@ import numpy as np
 
 from singa_py.random import Stream
 
-_WINDOW = 2048  # places that are shuffled at once, as a call costs more than a small batch does
+_WINDOW = 4096  # places that are shuffled at once, as a call costs more than a small batch does
 
 
 @dataclass
@@ -33,11 +33,12 @@ class Batches:
         start, stop = number * self.batch + start, number * self.batch + stop
         if self.shuffle is None:
             return np.arange(start, stop)
-        first = start - start % _WINDOW
-        if stop > first + 2 * _WINDOW:
+        if self.batch > _WINDOW // 2:
             return self.shuffle.permutation(self.examples, start, stop, step=epoch)
+        length = _WINDOW - _WINDOW % self.batch
+        first = start - start % length
         if self._window[0] != (epoch, first):
-            last = min(self.examples, first + 2 * _WINDOW)
+            last = min(self.examples, first + length)
             order = self.shuffle.permutation(self.examples, first, last, step=epoch)
             order.flags.writeable = False
             self._window = (epoch, first), order

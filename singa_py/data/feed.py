@@ -11,7 +11,7 @@ from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import Ids
 from singa_py.kernels.program import Program, aligned
-from singa_py.kernels.rows import gather_scaled
+from singa_py.kernels.rows import gather_scaled, take_rows
 from singa_py.kernels.sparse_product import SparseBatch
 from singa_py.tensor import SelectTensor, Table, Tensor, TensorContainer
 
@@ -42,13 +42,13 @@ class Feed:
         It is read again at each `load`.
         """
         self.rows, self._address = len(chosen), address
-        self._dataset, self._chosen, self._grain = dataset, np.array(chosen, np.int64), grain
-        self._refills: list[Callable[[], object]] = []
+        self._dataset, self.chosen, self._grain = dataset, np.array(chosen, np.int64), grain
+        self.program = Program()
+        """Fills buffers from `chosen`: all of them, unless it `needs_python`."""
 
     def load(self, chosen: np.ndarray) -> None:
-        self._chosen[:] = chosen
-        for refill in self._refills:
-            refill()
+        self.chosen[:] = chosen
+        self.program.run()
 
     def floats(self, column: str | SelectTensor) -> np.ndarray:
         """(rows, *shape), where one number an example has shape (1,)."""
@@ -89,9 +89,9 @@ class Feed:
             if isinstance(column, SparseRows) or (name == "x" and scaling is not None):
                 table[name] = Tensor(self.floats(name))
             elif isinstance(column, list):
-                table[name] = pick(column, self._chosen)
+                table[name] = pick(column, self.chosen)
             else:
-                table[name] = Tensor(column[self._chosen])
+                table[name] = Tensor(column[self.chosen])
         return table
 
     def _array(self, name: str) -> np.ndarray:
@@ -104,28 +104,35 @@ class Feed:
     def _sparse_rows(self, name: str) -> SparseRows:
         column, scaling = self._dataset.columns[name], self._dataset.scaling
         assert isinstance(column, SparseRows)
-        rows = column[self._chosen]
+        rows = column[self.chosen]
         return rows if scaling is None else rows.divided(scaling.scale)
 
-    def _keep_filled(self, refill: Callable[[], object]) -> None:
+    def _keep_filled(self, refill: Callable[[], None]) -> None:
         refill()
-        self._refills.append(refill)
+        self.program.pause(refill)
+
+    def _keep_filled_by(self, calls: Program) -> None:
+        calls.run()
+        self.program.extend(calls)
 
     def _copied(self, column: np.ndarray, dtype: type) -> np.ndarray:
         buffer = aligned((self.rows, *column.shape[1:]), dtype)
 
-        def refill() -> None:
-            buffer[...] = column[self._chosen]
-
-        self._keep_filled(refill)
+        if column.dtype == dtype and column.flags.c_contiguous and column.size:
+            # Taking rows of floats keeps their bits, so it serves for whole numbers too.
+            out, table = (x.reshape(len(x), -1).view(np.float32) for x in (buffer, column))
+            take_rows(program := Program(), out, table, self.chosen)
+            self._keep_filled_by(program)
+        else:
+            self._keep_filled(lambda: np.copyto(buffer, column[self.chosen], "unsafe"))
         return buffer
 
     def _scaled(self, column: np.ndarray, scaling: Scaling) -> np.ndarray:
         buffer, program = aligned((self.rows, *column.shape[1:])), Program()
-        gather_scaled(program, buffer, column, self._chosen, *scaling.spread(column.shape[1:]))
+        gather_scaled(program, buffer, column, self.chosen, *scaling.spread(column.shape[1:]))
         if self._dataset.augmentation and self._address is not None:
             buffer = self._dataset.augmentation.apply(program, buffer, self._address)
-        self._keep_filled(program.run)
+        self._keep_filled_by(program)
         return buffer
 
     def _selected(self, selector: SelectTensor) -> np.ndarray:
@@ -134,7 +141,7 @@ class Feed:
         def refill() -> None:
             # A transformer sees one grain at a time, however many are in hand.
             for start in range(0, self.rows, self._grain):
-                chosen = self._chosen[start : start + self._grain]
+                chosen = self.chosen[start : start + self._grain]
                 address = None if self._address is None else self._address + np.array([0, start])
                 grain = Feed(self._dataset, chosen, self._grain, address)
                 values = np.asarray(selector.forward(grain.table()))

@@ -112,6 +112,17 @@ class Program:
         self._words += [kernel.address, tasks, row_length, *kernel.pack(arguments)]
         self._kept_alive.append(arguments)
 
+    def extend(self, other: "Program") -> None:
+        """Append the calls that `other` has now."""
+        if other.needs_python:
+            raise ValueError("a program's pauses and checks cannot be appended to another")
+        self._words += other._words
+        self._kept_alive += other._kept_alive
+
+    @property
+    def needs_python(self) -> bool:
+        return bool(self._pauses or self._checks)
+
     def keep(self, array: np.ndarray) -> None:
         """Keep alive an array that a call reaches through a table of offsets."""
         self._kept_alive.append((array,))
@@ -136,18 +147,22 @@ class Program:
 
     def run(self, pauses: Sequence[Pause] = ()) -> None:
         """`pauses` are for this run alone."""
-        start, end = 0, len(self._words)
-        if len(self._table) != end:
-            self._table = np.array(self._words, np.int64)
-            self._table_address = address(self._table)
+        start = 0
         if pauses or self._pauses:
             for stop, action in sorted([*self._pauses, *pauses], key=operator.itemgetter(0)):
                 self._walk(start, stop)
                 action()
                 start = stop
-        self._walk(start, end)
+        self._walk(start, len(self._words))
+
+    def run_until(self, position: int) -> None:
+        """For a program without pauses."""
+        self._walk(0, position)
 
     def _walk(self, start: int, stop: int) -> None:
+        if len(self._table) != len(self._words):
+            self._table = np.array(self._words, np.int64)
+            self._table_address = address(self._table)
         if self._names and (timer := Program.timer) is not None:
             edges = [start, *(at for at in self._names if start < at < stop), stop]
             name = next((x for at, x in reversed(self._names.items()) if at <= start), "other")

@@ -12,6 +12,7 @@ from singa_py.kernels.target import WIDTH
 
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
 ROWS_AHEAD = 16  # a row of a large table is a cache miss, so several must be on their way
+_LONG_ROWS_AHEAD, _PREFETCHED_COLUMNS = 4, 1024
 _LINE = 16  # floats in a cache line
 
 
@@ -23,11 +24,16 @@ def prefetch_row(row: Floats, columns: int) -> None:
 
 
 def _gather_kernel(source: Any, name: str) -> Kernel:
+    per_line = 4 * _LINE // np.dtype(name).itemsize
+
     def body(
         task: int, share: int, out: Floats, count: int, ids: Ints, table: source, rows: int,
         columns: int, shift: Floats, scale: Floats,
     ) -> None:  # fmt: skip
         for i in range(task * share, min(count, (task + 1) * share)):
+            ahead = table + ids[min(count - 1, i + _LONG_ROWS_AHEAD)] * columns
+            for j in range(0, min(columns, _PREFETCHED_COLUMNS), per_line):
+                prefetch(ahead + j)
             if 0 <= ids[i] < rows:
                 target, row = out + i * columns, table + ids[i] * columns
                 for j in range(columns):
