@@ -67,7 +67,7 @@ class Host:
                 channel.forget,
                 channel.spans_hosts,
                 is_fixed=channel.first == COORDINATOR,
-                door=self._door and self._door.handle,
+                door=self._door.handle if self._door else None,
             )
         self._me = wire.me
         self._member = Member(training, wire, seat, threads, self._stopwatch, notify, lead)

@@ -265,7 +265,7 @@ class Member:
             tables = part.views_of(weights.tables) if in_place else None
             store = Store(part, training, dense, tables)
             self._shard = Shard(part, store, training, send, link.send_numbered)
-            self._lockstep = commons and Lockstep(bench, store, part, commons)
+            self._lockstep = Lockstep(bench, store, part, commons) if commons else None
             if self.coordinator and in_place:
                 self.coordinator.shortcut = self._lockstep or Shortcut(bench, store)
         self.beat()

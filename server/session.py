@@ -221,7 +221,7 @@ class Session:
         if is_skipped := must_skip(job, version, tally[0], norm):
             self._recorder.tell_skipped(version - 1)
             tally = np.zeros_like(tally)
-        rate = job.updater.schedule.rate(job.updater.lr, version - 1, training.steps)
+        rate = training.rate(version - 1)
         history.unlogged = tally if history.unlogged is None else history.unlogged + tally
         self._recorder.count_step(work, version, rate, tally, norm, regions)
         return Commit(

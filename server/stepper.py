@@ -89,8 +89,12 @@ class Stepper:
         averages[weight].run()
         squares = [self._squares.copy()]
         for table, rows in zip(self._part.tables, tables, strict=True):
-            blocks = rows.ids // block_rows(table.columns)
-            edges = np.flatnonzero(np.diff(blocks, prepend=-1, append=-2)) * table.columns
+            blocks, is_edge = (
+                rows.ids // block_rows(table.columns),
+                np.ones(len(rows.ids) + 1, bool),
+            )
+            np.not_equal(blocks[1:], blocks[:-1], is_edge[1:-1])
+            edges = np.flatnonzero(is_edge) * table.columns
             squares.append(np.empty(len(edges) - 1))
             divide_and_square(program := Program(), squares[-1], rows.values, edges, weight)
             program.run()
@@ -106,8 +110,7 @@ class Stepper:
     ) -> None:
         """Make update number `count`, from 1. The ids of `tables` are places in the planes."""
         updater = self._updater
-        numbers = clip, updater.weight_decay, rate, *updater.coefficients(count)
-        np.multiply(self.scales, numbers + (0.0,) * (NUMBERS - len(numbers)), self._numbers)
+        np.multiply(self.scales, updater.numbers(clip, rate, count), self._numbers)
         self._programs_for(sections).update.run()
         for index, rows in enumerate(tables):
             if len(rows.ids):

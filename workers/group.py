@@ -50,7 +50,7 @@ class Group:
             Rows(held.ids.searchsorted(rows.ids), rows.values)
             for held, rows in zip(self._start_rows, tables, strict=True)
         ]
-        rate = updater.schedule.rate(updater.lr, step, training.steps)
+        rate = training.rate(step)
         count = step // (training.job.train.groups or 1) + 1
         self._stepper.update([dense], placed, updater.clip_factor(norm), rate, count)
         for touched, rows in zip(self._touched, tables, strict=True):

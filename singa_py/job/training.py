@@ -46,6 +46,9 @@ class Training:
     remarks: list[str]
     """What the reader inferred and noticed, as lines to print."""
 
+    def rate(self, step: int) -> float:
+        return self.job.updater.schedule.rate(self.job.updater.lr, step, self.steps)
+
 
 def prepare(job: Job, load: Load | None = None) -> Training:
     """Raises JobError for anything that could be known to be wrong before training."""

@@ -41,6 +41,11 @@ class Updater(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknow
         """What the rule takes after the rate, for update number `count`, from 1."""
         raise NotImplementedError
 
+    def numbers(self, clip: float, rate: float, count: int) -> tuple[float, ...]:
+        """All that the rule reads; see `update.NUMBERS`."""
+        first = clip, self.weight_decay, rate, *self.coefficients(count)
+        return first + (0.0,) * (update.NUMBERS - len(first))
+
     def clip_factor(self, norm: float) -> float:
         return 1.0 if self.clip_norm is None else min(1.0, self.clip_norm / (norm + 1e-6))
 
