@@ -87,7 +87,8 @@ class Member:
         # In step, nothing reads old values, so a shard may update its worker's weights in place.
         self._shares_weights = seat.role == "worker" and training.job.train.mode == "sync"
         self._holds_tables = self._shares_weights and wire.is_alone
-        self._own: tuple[Weights, Nodes] | None = None
+        if seat.role == "worker":
+            self._private = self._equip(self._holds_tables)
         self._lockstep: Lockstep | None = None
         self._spell: Waiting[None] | None = None
         self._identity = identity_of(training)
@@ -243,7 +244,9 @@ class Member:
             self._stopwatch.enter(before)
 
         if self._seat.role == "worker":
-            weights, nodes = self._equip((commons.dense, commons.tables) if commons else None)
+            weights, nodes = (
+                self._equip(True, (commons.dense, commons.tables)) if commons else self._private
+            )
             weights.frozen[:] = frozen
             outbox = Outbox(training.job, parts, cuts, welcome.shards, send)
             pulls = Pulls(parts, welcome.shards, send) if parts[0].tables and not in_place else None
@@ -270,11 +273,6 @@ class Member:
                 self.coordinator.shortcut = self._lockstep or Shortcut(bench, store)
         self.beat()
 
-    def _equip(self, shared: Memory | None) -> tuple[Weights, Nodes]:
-        """Those in private memory last from epoch to epoch, and so do their plans."""
-        if self._own and not shared:
-            return self._own
-        weights = Weights(self._training.model, self._holds_tables or bool(shared), shared)
-        equipment = weights, Nodes(self._training, weights, self._stopwatch)
-        self._own = None if shared else equipment
-        return equipment
+    def _equip(self, whole_tables: bool, memory: Memory | None = None) -> tuple[Weights, Nodes]:
+        weights = Weights(self._training.model, whole_tables, memory)
+        return weights, Nodes(self._training, weights, self._stopwatch)

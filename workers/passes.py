@@ -14,6 +14,7 @@ from singa_py.graph.computation import separate_graph
 from singa_py.graph.held import RowsMissing
 from singa_py.graph.plan import RowGradient
 from singa_py.job import Training
+from singa_py.kernels.compiler import address
 from singa_py.kernels.program import Arena
 from singa_py.kernels.sparse import Rows
 from singa_py.nn.passes import Computed, EagerPass, PlannedPass
@@ -106,7 +107,7 @@ class PlannedPasses:
         return [table.ids(dataset, task.chosen) for table in self._sources[is_training]]
 
     def plan(self, task: Task) -> Plan:
-        key = task.split, len(task.chosen), id(task.dense)
+        key = task.split, len(task.chosen), 0 if task.dense is None else address(task.dense)
         if key not in self._plans:
             self._plans[key] = Plan(self._training, self._weights, task, self._arena)
         return self._plans[key]

@@ -12,10 +12,10 @@ _ARRIVALS, _AWAITED, _HAVE_COME = range(3)
 
 
 @Kernel
-def _meet(_: int, counts: Ints, me: int, state: Ints) -> None:
+def _meet(_: int, counts: Ints, me: int, state: Ints, most_spins: int) -> None:
     atomic_write(counts + me * APART, state[_ARRIVALS])
     other, spins = 0, 0
-    while other < state[_AWAITED] and spins < _MOST_SPINS:
+    while other < state[_AWAITED] and spins < most_spins:
         if atomic_read(counts + other * APART) >= state[_ARRIVALS]:
             other += 1
         else:
@@ -28,7 +28,7 @@ class Barrier:
     def __init__(self, counts: np.ndarray, me: int) -> None:
         """`counts` (processes, APART) is shared, and starts as zeros."""
         state, self._program = np.zeros(3, np.int64), Program()
-        self._program.call(_meet, 1, counts, me, state)
+        self._program.call(_meet, 1, counts, me, state, _MOST_SPINS)
         self._state = state.data
 
     def arrive(self, awaited: int) -> bool:

@@ -69,6 +69,8 @@ class World:
         self.processes, self.sent = {}, []
         """`sent` has (sender, receiver, message) for all that crossed, if `is_watched`."""
         self.is_watched = self.is_alone = self.is_fixed = False
+        self.door = None
+        """With one, workers share real memory, and real time decides how long a spell is."""
         self._events, self._numbers, self._arrivals = [], itertools.count(), defaultdict(float)
         self._borrowed = []
 
@@ -104,6 +106,7 @@ class World:
             spans,
             self.is_alone,
             self.is_fixed,
+            self.door,
         )
         weights, nodes = self._borrow() if seat.role == "worker" else (None, None)
         with mock.patch.multiple(members, Weights=lambda *_, **__: weights, Nodes=lambda *_: nodes):

@@ -1,0 +1,120 @@
+"""Steps that need no messages give the bits of those that do."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from singa_py.comm.region import Handle, Region
+from singa_py.errors import RunError
+from singa_py.job import load_job, prepare
+from singa_py.kernels import barrier
+from singa_py.server import commons
+from singa_py.server.dealer import Dealer
+from singa_py.server.layout import Layout
+from singa_py.server.protocol import Contribution, Spell
+from singa_py.server.stride import Stride
+from tests.simulation.jobs import MODELS, in_mode, outcome, tiny_job, undisturbed
+from tests.simulation.world import World, run_alone
+from tests.training.harness import write_job
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares memory")
+RARELY = {"log_every": 50, "eval_every": 70, "checkpoint_every": 90}
+
+
+def run_with_door(training, layout, door, machines=1):
+    """The run folder, and the kinds of message that trained."""
+    world = World(training, layout, machines=machines)
+    world.door, world.is_watched = door, True
+    world.start_all().run()
+    bodies = [message.header[2] for _, _, message in world.sent]
+    trained = [x for x in bodies if isinstance(x, Contribution) and not x.work.evaluate]
+    return world.folder, {type(x) for x in bodies if isinstance(x, Spell)} | {*map(type, trained)}
+
+
+@needs_linux
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "slowness", [(1, 1), (1, 1, 1), (3, 1, 0.6), (50, 1), (1, 50), (1,) * 7], ids=str
+)
+def test_any_deal_in_shared_memory(model, slowness, monkeypatch):
+    expected = outcome(undisturbed(model, "sync"))
+    monkeypatch.setattr(barrier, "_MOST_SPINS", 1)  # here the others come only once it has yielded
+    monkeypatch.setattr(Dealer, "slownesses", lambda *_: slowness)
+    door, layout = Region(1), Layout(len(slowness), 0)
+    folder, kinds = run_with_door(tiny_job(model, "sync"), layout, door.handle)
+    assert kinds == {Spell}
+    assert outcome(folder) == expected
+    assert [sum(line["grains"]) for line in folder.metrics[:4]] == [5, 5, 5, 2]
+
+
+@needs_linux
+@pytest.mark.parametrize("obstacle", ["container", "machines", "servers", "audit", "limit"])
+def test_messages_serve_where_memory_is_not_shared(obstacle, monkeypatch):
+    region = Region(1)
+    door = Handle(*region.handle[:2], "another") if obstacle == "container" else region.handle
+    if obstacle == "limit":
+        monkeypatch.setattr(commons, "try_region", lambda size: None)
+    training = tiny_job("sparse", "sync", cluster={"audit": 0.5 * (obstacle == "audit")})
+    layout = Layout(2, int(obstacle == "servers"))
+    folder, kinds = run_with_door(training, layout, door, 1 + (obstacle == "machines"))
+    assert kinds == {Contribution}
+    assert outcome(folder) == outcome(undisturbed("sparse", "sync"))
+
+
+def small_job(folder, spoil=None, **train):
+    """With dropout and a schedule, so that each step differs, and a short last batch."""
+    chance = np.random.default_rng(2)
+    x = chance.normal(size=(403, 5)).astype(np.float32)
+    y, loss = (x[:, 0] > 0).astype(np.int64), {"type": "cross_entropy"}
+    if spoil == "overflow":
+        x[100] = 3e38
+    elif spoil == "weight":
+        y[100], loss["ignore_index"] = -1, -1
+    layers = [{"type": "linear", "units": 30}, {"type": "dropout"}, {"type": "linear", "units": 2}]
+    job = {
+        "data": {"normalize": "none"},
+        "model": {"layers": layers, "loss": loss},
+        "train": {"batch": 10, "grain": 2, "steps": 100, "shuffle": not spoil},
+        "updater": {"type": "adam", "lr": 0.05, "schedule": {"type": "cosine"}},
+    }
+    training = prepare(load_job(write_job(folder, job, train=(x, y), test=(x[:9], y[:9]))))
+    return in_mode(training, "sync", **RARELY, **train)
+
+
+@pytest.fixture
+def strides(monkeypatch):
+    """The length of each, or None for one that was undone."""
+    lengths, run = [], Stride.run
+
+    def watched(stride, count):
+        reports = run(stride, count)
+        lengths.append(reports and count)
+        return reports
+
+    monkeypatch.setattr(Stride, "run", watched)
+    return lengths
+
+
+def by_messages(training):
+    return run_with_door(training, Layout(1, 1), None)[0]
+
+
+def test_strides_stop_at_short_batches_and_at_what_is_due(tmp_path, strides):
+    training = small_job(tmp_path)
+    assert outcome(run_alone(training)) == outcome(by_messages(training))
+    assert strides == [32, 7, 9, 20, 11, 8, 10]
+
+
+@pytest.mark.parametrize("spoil", ["overflow", "weight"])
+def test_a_stride_that_guessed_wrongly_is_undone(tmp_path, strides, spoil):
+    training = small_job(tmp_path, spoil, on_nonfinite="skip")
+    folder, expected = run_alone(training), by_messages(training)
+    assert (outcome(folder), folder.faults) == (outcome(expected), expected.faults)
+    assert strides == [None] and len(folder.faults) == 3 * (spoil == "overflow")
+
+
+def test_a_stride_names_the_step_that_is_not_finite(tmp_path, strides):
+    with pytest.raises(RunError, match=r"^step 11: "):
+        run_alone(small_job(tmp_path, "overflow"))
+    assert strides == [None]
