@@ -4,49 +4,72 @@ The plan, the tree, the updater and the decisions are those of any other layout.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.server.protocol import Commit, Effort, Work
+from singa_py.kernels.program import aligned, ceil_div
+from singa_py.server.protocol import Commit, Effort
 from singa_py.server.store import Store
+from singa_py.server.stride import Stride, is_worth_it
 from singa_py.server.sums import slab_of
 from singa_py.tree import Span
 from singa_py.workers.bench import Bench
 
-_SPELL_SECONDS = 0.05  # for which signals wait
+SPELL_SECONDS = 0.05
+"""A spell is the steps between two looks at messages and signals. It has at least one."""
+
+Count = Callable[[int, list[tuple[np.ndarray, ...]]], Commit]
+"""The coordinator's verdict on a step, from the arrays of each shard's Report."""
 
 
 class Shortcut:
     def __init__(self, bench: Bench, store: Store) -> None:
         """The store's model is the bench's weights."""
-        self._bench, self._store = bench, store
-        self._tallies = bench.training.model.tallies
-        self._grains = 0
+        self._bench, self._store, self._training = bench, store, bench.training
+        self._gradient = aligned(bench.weights.dense.shape)
+        self._may_stride = is_worth_it(bench.training)
+        self._stride: Stride | None = None
 
-    def spell(self, first: int, stop: int) -> Iterator[int]:
-        """As many of these steps as fit a moment, and at least one."""
-        until = time.monotonic() + _SPELL_SECONDS
-        for step in range(first, stop):
-            yield step
-            if time.monotonic() > until:
-                return
+    def run(self, step: int, stop: int, count: Count) -> Effort:
+        """One spell, which ends before step `stop`."""
+        until, first = time.monotonic() + SPELL_SECONDS, step
+        while step < stop and (step == first or time.monotonic() < until):
+            step += self._take_stride(step, stop, count) or self._take_step(step, count)
+        return self._bench.effort(0, None, sum(map(self._leaves, range(first, step))))
 
-    def report(self, work: Work) -> tuple[np.ndarray, ...]:
-        """Compute a step's gradient. Returns the arrays of a shard's Report."""
-        bench, store = self._bench, self._store
+    def _leaves(self, step: int) -> int:
+        return ceil_div(self._training.batches.size(step), self._training.grain)
+
+    def _take_step(self, step: int, count: Count) -> int:
+        bench, store, batches = self._bench, self._store, self._training.batches
         if bench.weights.running.size:
             bench.weights.running[:] = store.running
-        self._mean = mean = slab_of(bench.nodes.train(work.step, Span(0, work.leaves)))
-        self._grains += work.leaves
+        root = Span(0, self._leaves(step))
+        mean = slab_of(bench.nodes.train(step, root, into=self._gradient))
         bench.stopwatch.enter("update")
-        weight = self._tallies.weight(mean.beside)
-        return mean.beside, *store.stepper.average([mean.dense], mean.tables, weight)
+        weight = self._training.model.tallies.weight(mean.beside)
+        squares = store.stepper.average([mean.dense], mean.tables, weight)
+        store.commit(count(step, [(mean.beside, *squares)]), [mean.dense], mean)
+        if self._may_stride and batches.size(step) == batches.batch:
+            self._may_stride = False
+            if plan := bench.nodes.compiled_plan(step, root, self._gradient):
+                self._stride = Stride(self._training, plan, self._gradient, store.stepper, weight)
+        return 1
 
-    def commit(self, commit: Commit) -> None:
-        self._store.commit(commit, [self._mean.dense], self._mean)
-        del self._mean  # so that the next step can have its buffer
-
-    def effort(self) -> Effort:
-        grains, self._grains = self._grains, 0
-        return self._bench.effort(0, None, grains)
+    def _take_stride(self, first: int, stop: int, count: Count) -> int:
+        """Returns the number of steps. After one wrong guess there are no more strides."""
+        enter = self._bench.stopwatch.enter
+        enter("input")
+        if self._stride is None or not (steps := self._stride.load(first, stop)):
+            return 0
+        enter("compute")
+        reports = self._stride.run(len(steps))
+        enter("update")
+        if reports is None:
+            self._stride = None
+            return 0
+        for step, report in zip(steps, reports, strict=True):
+            count(step, [report])
+        self._store.advance_to(steps.stop)
+        return len(steps)

@@ -54,6 +54,9 @@ class Training:
         updater, first = self.job.updater, self.job.train.first_step or 0
         return updater.schedule.rate(updater.lr, first + step, first + self.steps)
 
+    def rate(self, step: int) -> float:
+        return self.job.updater.schedule.rate(self.job.updater.lr, step, self.steps)
+
 
 def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) -> Training:
     """Raises JobError for anything that could be known to be wrong before training.
