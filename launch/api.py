@@ -11,7 +11,7 @@ from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch import cores
 from singa_py.launch.ending import STOPPED, Failure, announce, describe, own_stop_signals
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.order import Order
+from singa_py.launch.order import Order, default_out
 from singa_py.launch.train import cluster_overrides, run
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def train(
     mpirun = find_mpirun()
     with tempfile.TemporaryDirectory(prefix="singa-py-job-") as scratch, own_stop_signals():
         job_file = _write_job(job, Path(scratch)) if isinstance(job, Mapping) else Path(job)
-        folder = Path("runs", job_file.stem) if out is None else Path(out)
+        folder = default_out(job_file) if out is None else Path(out)
         try:
             outcome = run(Order(str(job_file), overrides, str(folder)), mpirun)
         except (UserError, OSError) as error:

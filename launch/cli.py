@@ -84,6 +84,55 @@ def _graph(job: Path, overrides: tuple[str, ...]) -> int:
     return _print(lambda: dot(job, list(overrides)))
 
 
+_file = click.Path(path_type=Path, readable=False)
+
+
+@_commands.command("convert")
+@click.argument("sources", metavar="JOB.conf | DATA...", nargs=-1, required=True)
+@click.option(
+    "-o", "--out", type=_file, required=True, metavar="FILE", help="JOB.toml, or FILE.bin."
+)
+@options.overrides
+@click.option("--mean", type=_file, metavar="FILE", help="Also write the mean image's record here.")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "validation", "test"]),
+    help="Which arrays of an .npz file that has several.",
+)
+@click.option(
+    "--classes",
+    type=_file,
+    metavar="FILE",
+    help="A picture folder's classes, one a line: read if it exists, and else written.  "
+    "[default: classes.txt beside FILE.bin]",
+)
+@click.option(
+    "--resize", type=click.IntRange(1, 2**14), metavar="N", help="Stretch pictures to N by N."
+)
+@click.option(
+    "--shuffle/--no-shuffle", default=None, help="[default: shuffle what is sorted by class]"
+)
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", help="Of the shuffle.")
+def _convert(sources: tuple[str, ...], out: Path, overrides: tuple[str, ...], **flags: Any) -> int:
+    """Write SINGA's JOB.conf as a TOML job, or labelled images as a KVFile for such a job.
+
+    DATA is a picture folder, CIFAR batches, an .npz file, or IMAGES LABELS as IDX or .npy files.
+    --set is for a job, and the other options are for DATA.
+    """
+    given = {name: value for name, value in flags.items() if value is not None}
+    if out.suffix == ".toml" or sources[0].endswith(".conf"):
+        if given or sources[1:] or out.suffix == ".bin":
+            raise click.UsageError("a job is converted alone, as in: JOB.conf -o JOB.toml")
+        from singa_py.jobconf.conversion import convert_job
+
+        return _print(lambda: convert_job(Path(sources[0]), out, overrides))
+    if overrides:
+        raise click.UsageError("--set is for a job, as in: JOB.conf -o JOB.toml --set seed=1")
+    from singa_py.job.conversion import convert_data
+
+    return _print(lambda: convert_data(sources, out, **given))
+
+
 _run_folder = click.argument("run", type=click.Path(path_type=Path, readable=False))
 
 

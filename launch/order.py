@@ -1,6 +1,12 @@
 """What a command is asked to do, and what it asks of each child."""
 
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+
+def default_out(job: Path) -> Path:
+    """SINGA's files are nearly all named job.conf, so their folders tell them apart."""
+    return Path("runs", (job.name == "job.conf" and job.resolve().parent.name) or job.stem)
 
 
 class Order(NamedTuple):

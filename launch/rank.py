@@ -57,8 +57,8 @@ class _Rank:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             from singa_py.job import load_job
 
-            order = self._task.order
-            job = load_job(Path(order.job_file), order.overrides, self._task.job_text)
+            order, ranks = self._task.order, self._world.size if self._world else None
+            job = load_job(Path(order.job_file), order.overrides, self._task.job_text, ranks)
             return self._run_on_mpi(job, self._world) if self._world else self._run_on_zeromq(job)
         except Exception as error:
             self._fail(describe(error), "failed")

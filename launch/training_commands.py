@@ -8,7 +8,7 @@ import click
 from singa_py.launch import options
 from singa_py.launch.command import conclude
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.order import Network, Order
+from singa_py.launch.order import Network, Order, default_out
 from singa_py.launch.traces import names_folder
 from singa_py.launch.train import cluster_overrides, run_as_command, serve, work
 
@@ -25,7 +25,7 @@ _job_to_join = click.argument(
 
 def _order(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: Any) -> Order:
     changes = [*overrides, *cluster_overrides(**cluster)]
-    return Order(str(job), changes, str(out or Path("runs", job.stem)))
+    return Order(str(job), changes, str(out or default_out(job)))
 
 
 def _order_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **keys: Any) -> Order:
@@ -49,7 +49,7 @@ def _order_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **ke
 @click.option("--after-fault", hidden=True)
 @options.overrides
 def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: Any) -> int:
-    """Train the TOML job file JOB, or without it an example on handwritten digits.
+    """Train JOB, a TOML job or a job.conf of SINGA, or without it an example on handwritten digits.
 
     The same command again resumes the run. --workers, --threads and --servers never change the
     result. Under mpirun, the ranks are the workers and servers.

@@ -6,7 +6,7 @@ import os
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict, replace
 
@@ -16,6 +16,9 @@ from singa_py.job.overrides import apply_override
 from singa_py.job.reading import check_reading
 from singa_py.job.schema import STORES, ArrayFiles, Data, Job, JobFile, Model, Origin, Train
 from singa_py.job.validate import InvalidKey, convert
+
+if TYPE_CHECKING:
+    from singa_py.jobconf import Translation
 
 _MAX_BYTES = 1 << 20
 # The keys that a table needs without `python`, may have only without it, and only with it.
@@ -31,18 +34,45 @@ _MODE_KEYS = {
 }
 
 
-def load_job(path: Path, overrides: Sequence[str] = (), text: str | None = None) -> Job:
+def load_job(
+    path: Path, overrides: Sequence[str] = (), text: str | None = None, ranks: int | None = None
+) -> Job:
     """Read and check a job file, with each KEY=VALUE of `overrides` applied in turn.
 
     `text` is what `read_job` gave earlier: a pipe can be read only once, and a file may be edited.
+    `ranks` is the size of an MPI world, which wins over the layout of a job.conf.
     """
-    return job_from_dict(_parse(path, read_job(path) if text is None else text), path, overrides)
+    text = read_job(path) if text is None else text
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        from singa_py import jobconf  # protobuf is slow to import
+
+        if not jobconf.is_job_conf(path, text):
+            raise JobError(
+                f"{path}: not valid TOML: {error}. Correct it there: write key = value, "
+                "each key once, with strings in quotes."
+            ) from None
+    else:
+        return job_from_dict(table, path, overrides)
+    return job_from_translation(jobconf.translate(str(path), text, ranks), overrides)
 
 
 def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = ()) -> Job:
     """The job that a file at `path` would describe if it held `table`."""
+    return _job(table, Origin(str(path)), path.parent, overrides)
+
+
+def job_from_translation(translation: "Translation", overrides: Sequence[str]) -> Job:
+    """Paths in `overrides` start from the working folder, as those of a job.conf do."""
+    file, table, places, notices = translation
+    return _job(table, Origin(file, places=places, notices=tuple(notices)), Path(), overrides)
+
+
+def _job(table: dict[str, Any], origin: Origin, folder: Path, overrides: Sequence[str]) -> Job:
     table = copy.deepcopy(table)
-    origin = Origin(str(path), tuple(apply_override(table, item, str(path)) for item in overrides))
+    overridden = tuple(apply_override(table, item, origin.file) for item in overrides)
+    origin = replace(origin, overridden=overridden)
     try:
         stated = convert(table, JobFile)
         _check_agreement(stated)
@@ -50,7 +80,7 @@ def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = 
         raise origin.error(error.key, error.problem) from None
 
     def absolute(name: str) -> str:
-        return os.path.realpath(path.parent / os.path.expanduser(name))
+        return os.path.realpath(folder / os.path.expanduser(name))
 
     def located(reference: str | None) -> str | None:
         file, _, function = (reference or "").rpartition(":")
@@ -83,16 +113,6 @@ def read_job(path: Path) -> str:
     except UnicodeDecodeError:
         raise JobError(
             f"{path}: not UTF-8 or other text. Give a TOML job file saved as UTF-8."
-        ) from None
-
-
-def _parse(path: Path, text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise JobError(
-            f"{path}: not valid TOML: {error}. Correct it there: write key = value, "
-            "each key once, with strings in quotes."
         ) from None
 
 

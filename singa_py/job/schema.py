@@ -461,10 +461,16 @@ class Origin(Struct, frozen=True):
 
     file: str
     overridden: tuple[str, ...] = ()
+    places: dict[str, str] = {}
+    """For a job that was translated: where a key, and all within it, stands in the file."""
+    notices: tuple[str, ...] = ()
+    """What the translation has to say."""
 
     def where(self, key: str) -> str:
         """The start of a message about a dotted key, such as "job.toml: train.batch"."""
         from_set = any(_within(key, other) or _within(other, key) for other in self.overridden)
+        if not from_set and (tables := [other for other in self.places if _within(key, other)]):
+            return f"{self.places[max(tables, key=len)]} (as {key})"
         return f"{self.file}: {key}" + (" (from --set)" if from_set else "")
 
     def error(self, key: str, problem: str) -> JobError:

@@ -163,12 +163,12 @@ def _recipe(source: Source, classes: int | None, kind: str) -> str:
 
 def _line(key: str, value: Any) -> str:
     """One line of TOML, whatever the value holds."""
-    return f"{key} = {_inline(value)}" + (f"  # {_COMMENTS[key]}" if key in _COMMENTS else "")
+    return f"{key} = {inline(value)}" + (f"  # {_COMMENTS[key]}" if key in _COMMENTS else "")
 
 
-def _inline(value: Any) -> str:
+def inline(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_inline(k)} = {_inline(v)}' for k, v in value.items())} }}"
+        return f"{{ {', '.join(f'{inline(k)} = {inline(v)}' for k, v in value.items())} }}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_inline, value))}]"
+        return f"[{', '.join(map(inline, value))}]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")

@@ -1,0 +1,71 @@
+"""The cluster block, as a mode that decides the result and a layout that does not."""
+
+from typing import NamedTuple
+
+from singa_py.jobconf.block import Block, Keys
+
+_WITHOUT_EFFECT = {
+    "start_port": "ports are chosen freely, or by --bind",
+    "poll_time": "a process wakes when a message arrives",
+    "share_memory": "processes share no memory",
+}
+
+
+class Groups(NamedTuple):
+    count: int
+    workers: int
+    """In each of them."""
+
+
+def groups_of(cluster: Block) -> Groups:
+    return Groups(cluster.at_least("nworker_groups", 1), cluster.at_least("nworkers_per_group", 1))
+
+
+def mode(cluster: Block) -> Keys:
+    groups, replicas = cluster["nworker_groups"], cluster.at_least("nserver_groups", 1)
+    if groups % replicas:
+        problem = f"{replicas} cannot share out {groups} worker group(s) evenly. Use a divisor."
+        raise cluster.error("nserver_groups", problem)
+    if replicas == 1:
+        cluster.ignore("sync_freq", "there is one server group")
+    if groups == 1:
+        return {}
+    steps = f"Steps are counted over all groups, so there are {groups} times train_steps."
+    if replicas == 1:
+        text = f'Downpour, as mode "async", whose result depends on timing. {steps}'
+        cluster.notice("nworker_groups", text)
+        return {"mode": "async", "groups": cluster.placed("nworker_groups")}
+    text = f'distributed Hogwild, as mode "local", in which all groups merge at once. {steps}'
+    cluster.notice("nserver_groups", text)
+    return {
+        "mode": "local",
+        "groups": cluster.placed("nserver_groups"),
+        "period": cluster.placed("sync_freq"),
+        "merge": "sum",
+    }
+
+
+def layout(cluster: Block, ranks: int | None) -> Keys:
+    """Under MPI, the ranks that are not servers are the workers, and at least one must be."""
+    keys, (groups, workers) = {}, groups_of(cluster)
+    if groups * workers > 1 and ranks is None:
+        keys["workers"] = groups * workers
+    servers = cluster["nserver_groups"] * cluster.at_least("nservers_per_group", 1)
+    if cluster["server_worker_separate"]:
+        keys["servers"] = servers if ranks is None else min(servers, ranks - 1)
+    elif servers != groups * workers:
+        reason = "each worker hosts a shard unless server_worker_separate is true"
+        cluster.ignore("nservers_per_group", reason)
+    for name in ("nworkers_per_procs", "nservers_per_procs"):
+        if cluster[name] != 1:
+            cluster.ignore(name, "each is a process of its own")
+    for name, reason in _WITHOUT_EFFECT.items():
+        cluster.ignore(name, reason)
+    return keys
+
+
+def device(job: Block) -> Keys:
+    """The keys of [cluster] for the list `gpu`."""
+    if job["gpu"]:
+        job.notice("gpu", "training on the CPU instead.")
+    return {}

@@ -1,0 +1,146 @@
+"""The nets of all phases, as the one model and the splits of an ordinary job."""
+
+from typing import NamedTuple
+
+from singa_py.jobconf import inputs, objective, params, unrolling
+from singa_py.jobconf.block import Block, Keys, Placed
+from singa_py.jobconf.layers import tensor_names
+from singa_py.jobconf.phases import INPUTS, Phase
+from singa_py.jobconf.stack import Stack, Step, merged
+
+SPLITS = {"validate": "validation", "test": "test"}
+_PHASES = {"validate": "kVal", "test": "kTest"}
+_PREDICT = "left out. `singa-py predict` writes what a finished run computes."
+_LEFT_OUT = dict.fromkeys(("kCSVOutput", "kRecordOutput", "kArgSort"), _PREDICT) | {
+    "kAccuracy": "left out. A softmax loss reports the accuracy itself."
+}
+
+
+class Built(NamedTuple):
+    data: Keys
+    place_of_data: str
+    model: Keys
+    train: Keys
+
+
+def translate(job: Block, workers: int) -> Built:
+    net, batch = job["neuralnet"], job["train_one_batch"]
+    copies = unrolling.copies_of(net, batch["alg"])
+    phase = Phase(net, "kTrain")
+    if not (goal := _objective(phase, batch, copies)):
+        wanted = "kRBMHid" if batch["alg"] == "kCD" else "kSoftmaxLoss or kEuclideanLoss"
+        raise batch.error("alg", f"{batch['alg']} needs a {wanted} layer in kTrain. Add one.")
+    train = Stack(phase, goal)
+    data = {"train": train.input.path}
+    evaluated = []
+    for event, split in SPLITS.items():
+        if job.at_least(f"{event}_steps", 0):
+            job.notice(f"{event}_steps", "each evaluation takes the whole set.")
+            evaluated.append(stack := _evaluation(Phase(net, _PHASES[event]), job, train, copies))
+            data[split] = stack.input.path
+    stacks = [train, *evaluated]
+    for stack in stacks:
+        unrolling.check(net, stack)
+    _account_for_layers(net, stacks)
+
+    steps = _one_list(train, evaluated)
+    model = {
+        "layers": _with_tensors(steps, train),
+        "loss": Placed(_one_loss(train, evaluated), goal.layers[0].place()),
+    }
+    batches = inputs.batches(train.input, workers)
+    if any(step.keys["type"] == "batch_norm" for step in steps):
+        # Statistics are a worker's in SINGA, and a grain's here.
+        batches["grain"] = -(-batches["batch"].value // workers)
+    return Built(data | train.input.form, train.input.layer.place(), model, batches)
+
+
+def _objective(phase: Phase, batch: Block, copies: int) -> objective.Objective | None:
+    is_cd = batch["alg"] == "kCD"
+    found = phase.of_type("kRBMHid") if is_cd else phase.of_type(*objective.LOSSES)
+    if len(found) > 1:
+        cure = "Train one a job, and chain them with checkpoint_path." if is_cd else "Keep one."
+        raise found[1].error(
+            "type", f"a second {'RBM' if is_cd else 'loss'} in {phase.name}. {cure}"
+        )
+    if not found:
+        return None
+    if is_cd:
+        return objective.of_rbm(phase, found[0], batch)
+    return objective.of_loss(phase, found[0], copies)
+
+
+def _evaluation(phase: Phase, job: Block, train: Stack, copies: int) -> Stack:
+    goal = _objective(phase, job["train_one_batch"], copies)
+    if not goal and train.objective.labels and (accuracies := phase.of_type("kAccuracy")):
+        goal = objective.of_accuracy(phase, accuracies[0], train.objective)
+    if not goal or not phase.of_type(*INPUTS):
+        steps = "test_steps" if phase.name == "kTest" else "validate_steps"
+        lacking = "an input layer" if goal else "a loss or kAccuracy layer"
+        raise job.error(steps, f"{phase.name} lacks {lacking}. Add one, or remove {steps}.")
+    stack = Stack(phase, goal)
+    ours, theirs = stack.input.form, train.input.form
+    for key in sorted((ours.keys() | theirs.keys()) - {"flip"}):
+        if ours.get(key) != theirs.get(key):
+            problem = f"its {key} differs from that of kTrain. Prepare all phases' data alike."
+            raise stack.input.layer.error("", problem)
+    if stack.input.layer != train.input.layer:
+        inputs.ignore_batches(stack.input)
+    return stack
+
+
+def _one_list(train: Stack, evaluated: list[Stack]) -> list[Step]:
+    first, *others = [merged(train, stack) for stack in evaluated or [train]]
+    if any([step.keys for step in other] != [step.keys for step in first] for other in others):
+        problem = "kVal and kTest reach it through different layers. Give both one net."
+        raise evaluated[-1].objective.layers[0].error("", problem)
+    return first
+
+
+def _one_loss(train: Stack, evaluated: list[Stack]) -> Keys:
+    """There is one top k, and that of the last phase matters most."""
+    loss = (evaluated or [train])[-1].loss
+    for stack in (train, *evaluated):
+        if stack.loss | {"top_k": None} != train.loss | {"top_k": None}:
+            problem = "it differs from the loss of kTrain. Give all phases one loss."
+            raise stack.objective.layers[0].error("", problem)
+        if stack.loss.get("top_k") != loss.get("top_k"):
+            text = f"accuracy is that of the top {loss['top_k'].value} in every phase."
+            stack.objective.layers[0].notice("type", text)
+    return loss
+
+
+def _with_tensors(steps: list[Step], train: Stack) -> list[Placed]:
+    shared = params.Params(train.phase.layers.values(), set(train.used))
+    result = []
+    for layer, keys in steps:
+        if names := tensor_names(keys):
+            blocks = params.of_layer(layer, len(names))
+            keys = keys | {"tensors": dict(zip(names, map(shared.keys, blocks), strict=True))}
+        result.append(Placed(keys, layer.place()))
+    if train.loss["type"] == "contrastive_divergence":
+        visible, hidden = train.objective.layers
+        result.append(Placed(objective.rbm_layer(visible, hidden, shared), visible.place()))
+    return result
+
+
+def _account_for_layers(net: Block, stacks: list[Stack]) -> None:
+    used = {layer for stack in stacks for layer in stack.used}
+    present = {layer for stack in stacks for layer in stack.phase.layers.values()}
+    _check_partition(net)
+    for layer in net["layer"]:
+        if layer in used:
+            _check_partition(layer)
+            layer.ignore("share_src_blobs", "memory is planned for the whole net")
+        elif layer in present:
+            layer.leave_out(_LEFT_OUT.get(layer["type"], "left out, as no loss depends on it."))
+        else:
+            layer.leave_out("left out, as its phase has no steps.")
+
+
+def _check_partition(block: Block) -> None:
+    if block["partition_dim"] not in (-1, 0, 1):
+        raise block.error("partition_dim", "must be 0 for the batch, 1 for features, or -1.")
+    if block["partition_dim"]:
+        text = "training the same model data-parallel: every worker has the whole layer."
+        block.notice("partition_dim", text)

@@ -1,0 +1,62 @@
+"""Where each field stands in the text, which the protobuf library does not tell.
+
+This checks nothing and accepts any text, so it also serves files that do not parse.
+"""
+
+import re
+from collections import Counter
+from itertools import pairwise
+from typing import NamedTuple
+
+Key = tuple[str | int, ...]
+"""Each field's name from the top, followed by how many of that name came before it."""
+
+_TOKEN = re.compile(
+    r"""\#.*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?"""
+    r"|\[\s*[A-Za-z_][\w.]*\s*\](?=\s*[:{<])|[\w.+-]+|\S"
+)
+_DEEPEST = 16  # no job is, and a key is as long as its field is deep
+
+
+class Entry(NamedTuple):
+    key: Key
+    line: int
+    column: int
+    value: str
+    """The first token after the name and its colon."""
+
+    @property
+    def name(self) -> str:
+        return str(self.key[-2])
+
+
+def outline(text: str) -> list[Entry]:
+    tokens = [
+        (match[0], line, match.start() + 1)
+        for line, content in enumerate(text.split("\n"), 1)
+        for match in _TOKEN.finditer(content)
+        if not match[0].startswith("#")
+    ]
+    words = [token[0] for token in tokens] + ["", ""]
+    entries: list[Entry] = []
+    seen = Counter[Key]()
+    inside: Key = ()
+    name = ""
+
+    def add(line: int, column: int, value: str) -> None:
+        entries.append(Entry((*inside, name, seen[*inside, name]), line, column, value))
+        seen[*inside, name] += 1
+
+    for index, (word, following) in enumerate(pairwise(words[:-1])):
+        if word in ("{", "<"):
+            if not entries or len(inside) > 2 * _DEEPEST:
+                break
+            if words[index - 1] == ",":  # a further item of [{ ... }, { ... }]
+                add(*tokens[index][1:], word)
+            inside = entries[-1].key
+        elif word in ("}", ">"):
+            name, inside = str(inside[-2]) if inside else "", inside[:-2]
+        elif following in (":", "{", "<") and word not in (":", ",", "["):
+            name = word
+            add(*tokens[index][1:], words[index + 2] if following == ":" else following)
+    return entries

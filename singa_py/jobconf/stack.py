@@ -1,0 +1,109 @@
+"""One phase's layers from its input to its objective, as an ordered list of ours."""
+
+from typing import NamedTuple
+
+from singa_py.jobconf import inputs, layers
+from singa_py.jobconf.block import Block, Keys
+from singa_py.jobconf.objective import Objective
+from singa_py.jobconf.phases import Phase
+
+_FLATTENING = ("linear", "softmax")
+_COLUMNS = ("x", "y", "mask")
+
+
+class Step(NamedTuple):
+    layer: Block
+    keys: Keys
+
+
+class Stack:
+    def __init__(self, phase: Phase, objective: Objective) -> None:
+        self.phase, self.objective, self.loss = phase, objective, dict(objective.keys)
+        self.steps: dict[str, Step] = {}
+        """By our layers' names."""
+        self.used = list(objective.layers)
+        """Every layer of SINGA's that is accounted for."""
+        path = phase.path_to(objective.source)
+        is_preprocessed = path[0]["type"] != "kCharRNN" and [
+            layer["type"] for layer in path[1:2]
+        ] == ["kImagePreprocess"]
+        self._start = path[: 1 + is_preprocessed]
+        self.input = inputs.translate(path[0], path[1] if is_preprocessed else None)
+        self.used += self._start
+        if objective.labels:
+            self._check_labels(objective.labels)
+        if objective.target:
+            self.loss["target"], _ = self._add(phase.path_to(objective.target))
+        last, is_vector = self._add(path)
+        # Our loss takes the last layer, and SINGA's takes each example as one vector.
+        is_rbm = objective.layers[0]["type"] == "kRBMVis"
+        if not is_rbm and (not is_vector or last != self._last()):
+            self._append(objective.layers[0], {"type": "flatten"}, last, "flat_output")
+
+    def _last(self) -> str:
+        return next(reversed(self.steps), "x")
+
+    def _add(self, path: list[Block]) -> tuple[str, bool]:
+        """Returns the name of the path's end, and whether an example is a vector there."""
+        if path[: len(self._start)] != self._start:
+            problem = f'both must start from the layer "{self._start[-1]["name"]}".'
+            raise self.objective.layers[0].error("srclayers", problem)
+        is_text = self.input.is_text
+        source, is_vector = "x", is_text or len(self.input.form["shape"].value) == 1
+        for layer in path[len(self._start) :]:
+            keys = layers.translate(layer)
+            if keys["type"] == "gru" and not is_text:
+                raise layer.error("type", "kGRU needs the sequences of a kCharRNN layer.")
+            if keys["type"] in _FLATTENING and not is_vector:
+                source = self._append(layer, {"type": "flatten"}, source, f"{layer['name']}_input")
+                is_vector = True
+            if keys["type"] in ("embedding", "one_hot"):
+                is_vector = is_text
+            source = self._append(layer, keys, source, layer["name"])
+            self.used.append(layer)
+        return source, is_vector
+
+    def _append(self, layer: Block, keys: Keys, source: str, name: str) -> str:
+        while name in _COLUMNS or (name != layer["name"] and name in self.phase.layers):
+            name += "_"
+        if name not in self.steps:
+            wiring = {} if source == self._last() else {"inputs": [source]}
+            self.steps[name] = Step(layer, {"type": keys["type"], "name": name} | keys | wiring)
+        return name
+
+    def _check_labels(self, labels: Block) -> None:
+        first = self.input.layer
+        if not self.input.is_text:
+            fits, wanted = labels == first, f'the input layer "{first["name"]}"'
+        else:
+            fits = labels["type"] == "kRNNLabel" and self.phase.sources(labels, 1) == [first]
+            wanted = f'a kRNNLabel layer on "{first["name"]}"'
+        if not fits:
+            problem = f"the second gives the labels, so it must be {wanted}."
+            raise self.objective.layers[0].error("srclayers", problem)
+        self.used.append(labels)
+
+
+def merged(train: Stack, evaluation: Stack) -> list[Step]:
+    """One list for both, in which a layer that only one of them has is marked with its phase."""
+    steps, ahead = [], list(evaluation.steps)
+
+    def add_own(name: str) -> None:
+        layer, keys = evaluation.steps[name]
+        if name in train.steps or layers.tensor_names(keys):
+            raise layer.error("", "training has no such layer at this place. Give both one net.")
+        steps.append(Step(layer, keys | {"phase": "evaluation"}))
+
+    for name, (layer, keys) in train.steps.items():
+        if name not in ahead:
+            steps.append(Step(layer, keys | {"phase": "train"}))
+            continue
+        while (other := ahead.pop(0)) != name:
+            add_own(other)
+        if evaluation.steps[name].keys != keys:
+            problem = "it differs from the training layer of this name. Give both one setting."
+            raise evaluation.steps[name].layer.error("", problem)
+        steps.append(Step(layer, keys))
+    for name in ahead:
+        add_own(name)
+    return steps

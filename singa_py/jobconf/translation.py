@@ -1,0 +1,114 @@
+"""A whole job.conf: its own fields, and its blocks put together."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from singa_py.jobconf import cluster, net, updater
+from singa_py.jobconf.block import Block, Document, Keys, Placed
+from singa_py.jobconf.parse import parse
+
+_EVERY = {
+    "disp": "log_every",
+    "validate": "eval_every",
+    "test": "test_every",
+    "checkpoint": "checkpoint_every",
+}
+_WITHOUT_EFFECT = {
+    "warmup_steps": "SINGA does not train in them either",
+    "reset_param_version": "loaded parameters carry no version",
+    "resume": "the same command always resumes a run",
+    "id": "a run is known by its folder",
+    "debug": "`singa-py report` and --profile show what a run did",
+    "num_openblas_threads": "--threads sets the threads, by default one a core",
+}
+
+
+class Translation(NamedTuple):
+    file: str
+    table: dict[str, Any]
+    """What a TOML job would hold. It is the same from any folder."""
+    places: dict[str, str]
+    """For dotted keys of the table, where they came from in the file."""
+    notices: list[str]
+
+
+def is_job_conf(path: Path, text: str) -> bool:
+    """For a text that is not TOML. A pipe has no suffix to go by."""
+    return path.suffix == ".conf" or bool(re.search(r"\bneuralnet\s*(:\s*)?[{<]", text))
+
+
+def translate(file: str, text: str, ranks: int | None = None) -> Translation:
+    document = Document(file, text)
+    job = parse(document, text)
+    groups = cluster.groups_of(job["cluster"])
+    built = net.translate(job, groups.workers)
+    if paths := job["checkpoint_path"]:
+        built.model["init_from"] = job.placed("checkpoint_path", list(map(os.path.abspath, paths)))
+    layout = cluster.layout(job["cluster"], ranks)
+    table = {
+        "data": Placed({"root": os.getcwd(), **built.data}, built.place_of_data),
+        "model": job.placed("neuralnet", built.model),
+        "train": _length(job, groups.count)
+        | built.train
+        | cluster.mode(job["cluster"])
+        | _cadence(job, groups.count, built.data)
+        | _snapshot(job, groups.count),
+        "updater": job.placed("updater", updater.translate(job["updater"], groups)),
+        "cluster": job.placed("cluster", layout | cluster.device(job)),
+    }
+    for name, reason in _WITHOUT_EFFECT.items():
+        job.ignore(name, reason)
+    heading = f"{file}: translated from the SINGA job {job['name'] or Path(file).stem!r}."
+    job.ignore_unread()
+    places: dict[str, str] = {}
+    return Translation(file, _unwrap(table, "", places), places, [heading, *document.notices()])
+
+
+def _length(job: Block, groups: int) -> Keys:
+    """Every group of SINGA takes all the steps, whereas ours share them out."""
+    first = job.at_least("step", 0)
+    steps = job.at_least("train_steps", first + 1) - first
+    start = {"first_step": job.placed("step", first * groups)} if first else {}
+    return {"steps": job.placed("train_steps", steps * groups), **start}
+
+
+def _cadence(job: Block, groups: int, data: Keys) -> Keys:
+    keys = {}
+    for event, key in _EVERY.items():
+        every, after = f"{event}_freq", f"{event}_after"
+        if event in net.SPLITS and net.SPLITS[event] not in data:
+            for name in (every, after):
+                job.ignore(name, f"{event}_steps is 0")
+        elif period := job.at_least(every, 0):
+            keys[key] = job.placed(every, period * groups)
+            if job[after] not in (0, period):
+                job.ignore(after, f"it happens at every multiple of {every}")
+    if "checkpoint_every" in keys:
+        text = "these go to the run folder, and only the last step's to the workspace."
+        job.notice("checkpoint_freq", text)
+    return keys
+
+
+def _snapshot(job: Block, groups: int) -> Keys:
+    """The file that SINGA leaves at the end, which the next job's checkpoint_path names."""
+    if not (workspace := job["cluster"]["workspace"]):
+        return {}
+    step = "{step}" if groups == 1 else job["train_steps"]
+    path = os.path.abspath(os.path.join(workspace, "checkpoint", f"step{step}-worker0"))
+    return {"snapshot": job["cluster"].placed("workspace", path)}
+
+
+def _unwrap(value: Any, key: str, places: dict[str, str]) -> Any:
+    if isinstance(value, Placed):
+        places[key] = value.place
+        return _unwrap(value.value, key, places)
+    if isinstance(value, dict):
+        return {
+            name: _unwrap(entry, f"{key}.{name}".lstrip("."), places)
+            for name, entry in value.items()
+        }
+    if isinstance(value, list):
+        return [_unwrap(entry, f"{key}[{index}]", places) for index, entry in enumerate(value)]
+    return value

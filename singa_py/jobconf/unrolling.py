@@ -1,0 +1,36 @@
+"""Checks that an unrolled net means what a pass over whole sequences computes."""
+
+from singa_py.jobconf.block import Block
+from singa_py.jobconf.stack import Stack
+
+
+def copies_of(net: Block, algorithm: str) -> int:
+    copies = net.at_least("unroll_len", 1)
+    if copies > 1 and algorithm != "kBPTT":
+        raise net.error("unroll_len", f"alg is {algorithm}. An unrolled net needs kBPTT.")
+    return copies
+
+
+def check(net: Block, stack: Stack) -> None:
+    copies, first = net["unroll_len"], stack.input.layer
+    if stack.input.is_text and stack.input.form["context"].value != copies:
+        problem = f"must be the net's unroll_len, which is {copies}. Make them equal."
+        raise first["char_rnn_conf"].error("unroll_len", problem)
+    if copies > 1 and not stack.input.is_text:
+        raise first.error("type", "an unrolled net reads text. Use kCharRNN.")
+
+    def own(layer: Block) -> int:
+        return int(layer["unroll_len"] if "unroll_len" in layer else copies)
+
+    for layer in stack.used:
+        if own(layer) != copies and (layer != first or own(layer) != 1):
+            raise layer.error("unroll_len", f"must be the net's, which is {copies}. Remove it.")
+        if any(layer["shift"]):
+            raise layer.error("shift", "a layer reads its source at the same time step. Remove it.")
+        for name, connection in zip(layer["srclayers"], layer["unroll_conn_type"], strict=False):
+            is_spread = own(stack.phase.layers[name]) < own(layer)
+            if connection != (wanted := "kUnrollOneToAll" if is_spread else "kUnrollOneToOne"):
+                problem = f'{connection} is not supported for the source "{name}". Use {wanted}.'
+                raise layer.error("unroll_conn_type", problem)
+        if len(layer["unroll_conn_type"]) > len(layer["srclayers"]):
+            raise layer.error("unroll_conn_type", "give at most one for each of srclayers.")
