@@ -7,6 +7,7 @@ from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.program import ceil_div
 from singa_py.kernels.threads import set_threads
 from singa_py.launch import cores
+from singa_py.launch.ending import say
 from singa_py.report.layers import tabulate_layers
 from singa_py.report.page import write_report
 from singa_py.workers.rehearsal import check_repeatable
@@ -18,7 +19,7 @@ def _describe_model(training: Training) -> list[str]:
 
 
 def check(job_file: Path, overrides: list[str]) -> str:
-    training = prepare(load_job(job_file, overrides))
+    training = prepare(load_job(job_file, overrides), may_lack_files=True)
     check_repeatable(training)
     sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in training.data.items())
     batch = training.batches.size(0)
@@ -27,7 +28,7 @@ def check(job_file: Path, overrides: list[str]) -> str:
         [
             *training.remarks,
             *_describe_model(training),
-            f"Examples: {sizes}.",
+            *[f"Examples: {sizes}."] * (not training.absent),
             f"Steps: {training.steps:,}, each on {batch:,} examples in {grains:,} grain(s), "
             f"which is work for up to {grains:,} worker(s).",
         ]
@@ -35,7 +36,10 @@ def check(job_file: Path, overrides: list[str]) -> str:
 
 
 def dot(job_file: Path, overrides: list[str]) -> str:
-    return prepare(load_job(job_file, overrides)).model.sample_graph.to_dot()
+    training = prepare(load_job(job_file, overrides), may_lack_files=True)
+    for notice in training.job.origin.notices:
+        say(notice)
+    return training.model.sample_graph.to_dot()
 
 
 def report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> str:

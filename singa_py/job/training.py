@@ -100,7 +100,7 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
         initial=initial,
         record=record,
         encoding=source.encoding,
-        remarks=[*source.encoding.describe(), *notes, *absent.describe()],
+        remarks=[*job.origin.notices, *source.encoding.describe(), *notes, *absent.describe()],
         absent=absent.paths,
     )
 

@@ -1,4 +1,4 @@
-"""What SINGA took and we do not, recognised before parsing so that it is named and not just unknown."""
+"""What SINGA took and we do not. It is found before parsing, which would only call it unknown."""
 
 from singa_py.jobconf.outline import Entry
 

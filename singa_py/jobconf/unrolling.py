@@ -12,7 +12,7 @@ def copies_of(net: Block, algorithm: str) -> int:
 
 
 def check(net: Block, stack: Stack) -> None:
-    copies, first = net["unroll_len"], stack.input.layer
+    copies, first = net.at_least("unroll_len", 1), stack.input.layer
     if stack.input.is_text and stack.input.form["context"].value != copies:
         problem = f"must be the net's unroll_len, which is {copies}. Make them equal."
         raise first["char_rnn_conf"].error("unroll_len", problem)
@@ -20,7 +20,7 @@ def check(net: Block, stack: Stack) -> None:
         raise first.error("type", "an unrolled net reads text. Use kCharRNN.")
 
     def own(layer: Block) -> int:
-        return int(layer["unroll_len"] if "unroll_len" in layer else copies)
+        return layer.at_least("unroll_len", 1) if "unroll_len" in layer else copies
 
     for layer in stack.used:
         if own(layer) != copies and (layer != first or own(layer) != 1):
