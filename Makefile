@@ -31,7 +31,7 @@ docs: .venv/installed-mpi
 
 # What `test` and `lint` need, in one go. Python compiles the few modules that they import.
 install-all: | $(BIN)/pip
-	$(INSTALL) '.[mpi,test,peers]' --no-compile
+	$(INSTALL) '.[cuda,mpi,test,peers]' --no-compile
 	touch .venv/installed-mpi .venv/installed-test .venv/installed-peers
 
 $(BIN)/pip:

@@ -28,6 +28,7 @@ def train(
     workers: int | None = None,
     threads: int | None = None,
     servers: int | None = None,
+    device: str | None = None,
 ) -> dict[str, Any]:
     """Train a job, or resume it, as `singa-py train` does, and return what result.json holds.
 
@@ -36,7 +37,7 @@ def train(
     the file>, or runs/job. Raises JobError for a bad job or data, RunError for a failure, and
     KeyboardInterrupt after a signal has saved and stopped the run.
     """
-    overrides = cluster_overrides(workers=workers, threads=threads, servers=servers)
+    overrides = cluster_overrides(workers=workers, threads=threads, servers=servers, device=device)
     mpirun = find_mpirun()
     with tempfile.TemporaryDirectory(prefix="singa-py-job-") as scratch, own_stop_signals():
         job_file = _write_job(job, Path(scratch)) if isinstance(job, Mapping) else Path(job)

@@ -26,6 +26,9 @@ workers = click.option("--workers", type=int, metavar="N", help="Worker processe
 threads = click.option(
     "--threads", type=int, metavar="N", help="Threads a process.  [default: its share of the cores]"
 )
+device = click.option(
+    "--device", metavar="DEVICE", help="Where workers compute: cpu or gpu(N).  [default: cpu]"
+)
 servers = click.option(
     "--servers",
     type=int,

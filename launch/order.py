@@ -61,6 +61,8 @@ class Task(NamedTuple):
     """A stop signal ends this process alone, instead of the job."""
     invitation: str = ""
     """For the coordinator to print: how to join it."""
+    local_rank: int = 0
+    """Under mpirun, its number among this machine's workers."""
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Task":

@@ -7,8 +7,10 @@ from pathlib import Path
 from singa_py.comm import Channel
 from singa_py.job import Training
 from singa_py.job.identity import identity
+from singa_py.kernels import devices
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.threads import set_threads
+from singa_py.launch.device import choose_gpu
 from singa_py.launch.ending import STOPPED, say
 from singa_py.launch.order import Task
 from singa_py.launch.progress import Progress
@@ -21,7 +23,7 @@ from singa_py.server.protocol import Header
 from singa_py.server.recorder import Recorder
 from singa_py.workers.rehearsal import check_repeatable
 
-COMPILING = "compiling kernels for this CPU. They are kept, so later runs start at once."
+COMPILING = "compiling kernels for this machine. They are kept, so later runs start at once."
 
 
 def run_process(
@@ -35,6 +37,7 @@ def run_process(
     keep_freed_memory()
     order, lead = task.order, None
     with ExitStack() as held:
+        held.enter_context(devices.using(choose_gpu(training, task, is_alone=channel is None)))
         if task.layout is not None:
             Kernel.before_compiling = lambda: say(COMPILING)
             held.callback(setattr, Kernel, "before_compiling", None)

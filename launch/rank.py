@@ -87,12 +87,14 @@ class _Rank:
         layout = _layout_of_world(job_file, job, world.size)
         self._lifeline.name = name = full_name(layout, world.rank)
         role, number = layout.role(world.rank)
+        cpus_by_rank = world.gather_on_node(cores.allowed_cpus())
         self._task = self._task._replace(
             role=role,
             number=number,
             lineage=name,
             layout=(layout.workers, layout.servers) if world.rank == 0 else None,
-            threads=_threads_on_node(job_file, job, world),
+            threads=_threads_on_node(job_file, job, world, cpus_by_rank),
+            local_rank=sum(layout.servers <= rank < world.rank for rank in cpus_by_rank),
         )
         channel = MpiChannel[Header](Header, world.comm) if world.size > 1 else None
         load = Load(int(role == "worker"), (world.rank < layout.shards) / layout.shards)
@@ -194,9 +196,10 @@ def _layout_of_world(job_file: Path, job: "Job", size: int) -> "Layout":
     return Layout(size - servers, servers)
 
 
-def _threads_on_node(job_file: Path, job: "Job", world: World) -> int:
-    own_cpus = cores.allowed_cpus()
-    cpus_by_rank = world.gather_on_node(own_cpus)
+def _threads_on_node(
+    job_file: Path, job: "Job", world: World, cpus_by_rank: dict[int, set[int]]
+) -> int:
+    own_cpus = cpus_by_rank[world.rank]
     granted = cores.granted_cores(len(set().union(*cpus_by_rank.values())))
     workers = [rank for rank in cpus_by_rank if rank >= job.cluster.servers]
     share = cores.default_threads(granted, max(1, len(workers)))

@@ -48,8 +48,8 @@ def work(order: Order, network: Network, workers: int, may_leave: bool) -> int |
         return cluster.work(order, network, workers, may_leave)
 
 
-def cluster_overrides(**counts: int | None) -> list[str]:
-    return [f"cluster.{key}={count}" for key, count in counts.items() if count is not None]
+def cluster_overrides(**keys: int | str | None) -> list[str]:
+    return [f"cluster.{key}={value}" for key, value in keys.items() if value is not None]
 
 
 def _supervise_mpi_rank(order: Order, mpirun: Mpirun) -> int | Failure:

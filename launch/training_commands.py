@@ -38,6 +38,7 @@ def _order_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **ke
 @options.out
 @options.workers
 @options.threads
+@options.device
 @options.servers
 @click.option(
     "--bind", metavar="ADDRESS", help="Listen here, so that other hosts' workers can join."
@@ -51,8 +52,8 @@ def _order_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **ke
 def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: Any) -> int:
     """Train JOB, a TOML job or a job.conf of SINGA, or without it an example on handwritten digits.
 
-    The same command again resumes the run. --workers, --threads and --servers never change the
-    result. Under mpirun, the ranks are the workers and servers.
+    The same command again resumes the run. --workers, --threads, --device and --servers never
+    change the result. Under mpirun, the ranks are the workers and servers.
 
     Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
     """
@@ -75,6 +76,7 @@ def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: 
 @options.out
 @click.option("--workers", type=int, hidden=True)
 @options.threads
+@options.device
 @options.servers
 @options.overrides
 def _mpirun(ranks: int, hostfile: Path | None, **flags: Any) -> int:
@@ -139,6 +141,7 @@ def _server(
     help="Worker processes.  [default: 1]",
 )
 @options.threads
+@options.device
 @click.option("--preemptible", is_flag=True, help="On a signal, leave the job and do not stop it.")
 @click.option(
     "--bind",

@@ -106,6 +106,8 @@ def region_for(training: Training, roster: Roster) -> Region | None:
     job, doors = training.job, [entry.hello.door for entry in roster.workers]
     if job.train.mode != "sync" or job.cluster.audit or roster.workers != roster.shards:
         return None
+    if job.cluster.gpu is not None:  # it could not read a table in place
+        return None
     if len(doors) < 2 or len({entry.hello.node for entry in roster.workers}) > 1:
         return None
     if not all(door and door.is_reachable for door in doors):

@@ -10,6 +10,7 @@ import numpy as np
 from singa_py.comm import Message, Peer
 from singa_py.errors import JobError, PeerLost, RunError
 from singa_py.job import Training
+from singa_py.kernels import devices
 from singa_py.nn.weights import Memory, Weights
 from singa_py.server.commons import Commons
 from singa_py.server.coordinator import Coordinator, Lead, PeerFailed
@@ -247,7 +248,7 @@ class Member:
             weights, nodes = (
                 self._equip(True, (commons.dense, commons.tables)) if commons else self._private
             )
-            weights.frozen[:] = frozen
+            devices.to_host(weights.frozen, to_write=True)[:] = frozen
             outbox = Outbox(training.job, parts, cuts, welcome.shards, send)
             pulls = Pulls(parts, welcome.shards, send) if parts[0].tables and not in_place else None
             bench = Bench(
@@ -275,4 +276,7 @@ class Member:
 
     def _equip(self, whole_tables: bool, memory: Memory | None = None) -> tuple[Weights, Nodes]:
         weights = Weights(self._training.model, whole_tables, memory)
+        devices.make_resident(weights.frozen)
+        if self._holds_tables:  # so no step sends a message
+            devices.make_resident(weights.dense, *weights.tables)
         return weights, Nodes(self._training, weights, self._stopwatch)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from singa_py.kernels import devices
 from singa_py.kernels.program import aligned, ceil_div
 from singa_py.server.protocol import Commit, Effort
 from singa_py.server.store import Store
@@ -28,7 +29,8 @@ class Shortcut:
         """The store's model is the bench's weights."""
         self._bench, self._store, self._training = bench, store, bench.training
         self._gradient = aligned(bench.weights.dense.shape)
-        self._may_stride = is_worth_it(bench.training)
+        devices.make_resident(self._gradient)
+        self._may_stride = is_worth_it(bench.training) and not devices.current
         self._stride: Stride | None = None
 
     def run(self, step: int, stop: int, count: Count) -> Effort:

@@ -10,6 +10,7 @@ import numpy as np
 
 from singa_py.errors import RunError
 from singa_py.job import Job
+from singa_py.kernels import devices
 from singa_py.kernels.compiler import address
 from singa_py.kernels.program import Program
 from singa_py.kernels.sparse import Rows
@@ -84,7 +85,7 @@ class Stepper:
         if weight not in averages:
             if len(averages) > 1:  # an epoch has two sizes of batch, but masks make any number
                 averages.popitem()
-            averages[weight] = Program()
+            averages[weight] = devices.program_on(*sections)
             self.append_average(averages[weight], sections, weight, self._squares)
         averages[weight].run()
         squares = [self._squares.copy()]
@@ -114,7 +115,8 @@ class Stepper:
         self._programs_for(sections).update.run()
         for index, rows in enumerate(tables):
             if len(rows.ids):
-                program, own = Program(), self._numbers[index - len(tables)]
+                program = devices.program_on(self.planes[0].tables[index])
+                own = self._numbers[index - len(tables)]
                 updater.rule(program, [p.tables[index].reshape(-1) for p in self.planes], rows, own)
                 program.run()
 
@@ -124,7 +126,8 @@ class Stepper:
         if addresses not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
                 self._programs.clear()
-            self.append_update(update := Program(), sections, self._numbers)
+            update = devices.program_on(self.planes[0].dense)
+            self.append_update(update, sections, self._numbers)
             self._programs[addresses] = _Programs(update, {})
         return self._programs[addresses]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from singa_py.job import Training
+from singa_py.kernels import devices
 from singa_py.kernels.program import aligned
 from singa_py.kernels.sparse import Rows
 from singa_py.server.modes import (
@@ -43,7 +44,7 @@ class Store:
             self._new_dense() if dense is None else dense, tables or self._new_tables()
         )
         for table, values in zip(part.tables, self.model.tables, strict=True):
-            self._draw(table, values)
+            self._draw(table, devices.to_host(values, to_write=True))
         self._planes = {MODEL: self.model}
         for name in planes_of(job)[1:]:
             plane = self._planes[name] = Plane(self._new_dense(), self._new_tables())
@@ -58,6 +59,8 @@ class Store:
         self._unsaved = [np.zeros(len(table.rows), bool) for table in part.tables]
         self._since_best = [np.zeros_like(x) for x in self._unsaved if job.train.early_stopping]
         stepped = [self._planes[name] for name in (MODEL, *state_planes(job))]
+        if any(map(devices.home, (self.model.dense, *self.model.tables))):
+            devices.make_resident(*(x for plane in stepped for x in (plane.dense, *plane.tables)))
         self.stepper = Stepper(part, stepped, server_updater(job), scaled=not self._is_local)
 
     @property
@@ -113,11 +116,11 @@ class Store:
             return
         plane, placed = self._planes[name], self._placed(slab.tables)
         if slab.dense.size:
-            plane.dense[:], self._lasting_dense = slab.dense, None
+            devices.to_host(plane.dense, to_write=True)[:], self._lasting_dense = slab.dense, None
         if slab.beside.size or name not in self._running:
             self._running[name] = slab.beside
         for values, rows in zip(plane.tables, placed, strict=True):
-            values[rows.ids] = rows.values
+            devices.to_host(values, to_write=True)[rows.ids] = rows.values
         self._mark(placed, is_saved)
 
     def changes(self) -> dict[str, Slab]:
@@ -147,16 +150,16 @@ class Store:
 
     def _lasting(self) -> np.ndarray:
         if self._lasting_dense is None:
-            self._lasting_dense = self.model.dense.copy()
+            self._lasting_dense = devices.to_host(self.model.dense).copy()
         return self._lasting_dense
 
     def _copy(self, name: str, ids: Sequence[np.ndarray]) -> Slab:
-        dense = self._planes[name].dense.copy()
+        dense = devices.to_host(self._planes[name].dense).copy()
         return Slab(dense, self._running.get(name, NOTHING), self._read(name, ids))
 
     def _read(self, name: str, ids: Sequence[np.ndarray]) -> list[Rows]:
         return [
-            Rows(own, values.take(own - table.rows.start, axis=0))
+            Rows(own, devices.to_host(values).take(own - table.rows.start, axis=0))
             for table, values, own in zip(
                 self._part.tables, self._planes[name].tables, ids, strict=True
             )

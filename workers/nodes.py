@@ -9,8 +9,8 @@ import numpy as np
 from singa_py.errors import RunError
 from singa_py.graph.held import RowsMissing as RowsMissing
 from singa_py.job import Training
-from singa_py.kernels import elementwise
-from singa_py.kernels.program import Program, ceil_div
+from singa_py.kernels import devices, elementwise
+from singa_py.kernels.program import ceil_div
 from singa_py.kernels.sparse import sum_rows
 from singa_py.nn.weights import Weights
 from singa_py.tree import Span
@@ -27,7 +27,7 @@ def _ignore(number: int, section: np.ndarray) -> None:
 
 def _add(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
     if out.size:
-        program = Program()
+        program = devices.program_on(out, left, right)
         elementwise.add.into(program, out, left, right)
         program.run()
 
@@ -56,7 +56,8 @@ class Nodes:
             training, weights, stopwatch
         )
         self._size = model.declarations.size("dense")
-        self._pool = Pool(self._size)
+        # Resident weights are updated where they are, so their gradient need not leave either.
+        self._pool = Pool(self._size, is_resident=devices.home(weights.dense) is not None)
         self._most_grains = model.grains_per_pass(training.grain)
         # A pass wider than a step's would set the peak of memory.
         step_grains = ceil_div(training.batches.batch, training.grain)

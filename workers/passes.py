@@ -14,6 +14,7 @@ from singa_py.graph.computation import separate_graph
 from singa_py.graph.held import RowsMissing
 from singa_py.graph.plan import RowGradient
 from singa_py.job import Training
+from singa_py.kernels import devices
 from singa_py.kernels.compiler import address
 from singa_py.kernels.program import Arena
 from singa_py.kernels.sparse import Rows
@@ -53,7 +54,8 @@ class Outcome(NamedTuple):
 
 
 def _tally(tallies: Tallies, computed: Computed, moves: Sequence[Move]) -> np.ndarray:
-    moved = [(m.name, x, m.weight) for m, x in zip(moves, computed.values, strict=True)]
+    values = map(devices.to_host, computed.values)
+    moved = [(m.name, x, m.weight) for m, x in zip(moves, values, strict=True)]
     return tallies.make([tree_sum(grains) for grains in computed.sums.tolist()], moved)
 
 
@@ -61,7 +63,7 @@ class Plan:
     def __init__(self, training: Training, weights: Weights, task: Task, arena: Arena) -> None:
         model, parameters, grain = training.model, weights.parameters, training.grain
         self.address = None if task.address is None else np.array(task.address, np.int64)
-        self.feed = Feed(training.data[task.split], task.chosen, grain, self.address)
+        self.feed = Feed(training.data[task.split], task.chosen, grain, self.address, for_plan=True)
         self._tallies = model.tallies
         gradients: dict[str, np.ndarray | RowGradient] = {}
         if task.dense is not None:
@@ -96,7 +98,7 @@ class PlannedPasses:
 
     def __init__(self, training: Training, weights: Weights, stopwatch: Stopwatch) -> None:
         self._training, self._weights, self._stopwatch = training, weights, stopwatch
-        self._arena = Arena()
+        self._arena = devices.arena()
         self._plans: dict[tuple[str, int, int], Plan] = {}
         self._sources: dict[bool, list[Sources]] = {}
 

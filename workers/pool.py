@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from singa_py.kernels import devices
 from singa_py.kernels.program import aligned
 
 MOST_BUFFERS = 8  # a plan writes to one fixed buffer, so each of them has plans of its own
@@ -19,12 +20,12 @@ class Loan(NamedTuple):
     def settle(self, section: slice) -> None:
         """Call this for each section, once the pass has written it."""
         if not np.may_share_memory(self.place, self.array):
-            self.array[section] = self.place[section]
+            self.array[section] = devices.to_host(self.place)[section]
 
 
 class Pool:
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, is_resident: bool = False) -> None:
+        self._size, self._is_resident = size, is_resident
         self._buffers: list[np.ndarray] = []
         self._loans: dict[int, weakref.ref[np.ndarray]] = {}
 
@@ -35,6 +36,8 @@ class Pool:
             number += 1
         if number == len(self._buffers):
             self._buffers.append(aligned((self._size,)))
+            if self._is_resident:
+                devices.make_resident(self._buffers[-1])
         place = self._buffers[number]
         if number == MOST_BUFFERS - 1:
             return Loan(place, aligned((self._size,)))

@@ -10,6 +10,7 @@ from singa_py.data.examples import Column, pick
 from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import Ids
+from singa_py.kernels import devices
 from singa_py.kernels.program import Program, aligned
 from singa_py.kernels.rows import gather_scaled, take_rows
 from singa_py.kernels.sparse_product import SparseBatch
@@ -35,12 +36,18 @@ class Feed:
     """Some examples of a data set. Each buffer that it has handed out follows `load`."""
 
     def __init__(
-        self, dataset: Dataset, chosen: np.ndarray, grain: int, address: np.ndarray | None = None
+        self,
+        dataset: Dataset,
+        chosen: np.ndarray,
+        grain: int,
+        address: np.ndarray | None = None,
+        for_plan: bool = False,
     ) -> None:
         """In training, `address` holds the step and the first example's place in its batch.
 
-        It is read again at each `load`.
+        It is read again at each `load`. A feed `for_plan` may keep its scaled inputs on a GPU.
         """
+        self._is_for_plan = for_plan
         self.rows, self._address = len(chosen), address
         self._dataset, self.chosen, self._grain = dataset, np.array(chosen, np.int64), grain
         self.program = Program()
@@ -113,7 +120,10 @@ class Feed:
 
     def _keep_filled_by(self, calls: Program) -> None:
         calls.run()
-        self.program.extend(calls)
+        if calls.on_gpu:
+            self.program.pause(calls.run)
+        else:
+            self.program.extend(calls)
 
     def _copied(self, column: np.ndarray, dtype: type) -> np.ndarray:
         buffer = aligned((self.rows, *column.shape[1:]), dtype)
@@ -128,7 +138,9 @@ class Feed:
         return buffer
 
     def _scaled(self, column: np.ndarray, scaling: Scaling) -> np.ndarray:
-        buffer, program = aligned((self.rows, *column.shape[1:])), Program()
+        is_resident = self._is_for_plan and devices.make_resident_if_small(column)
+        program = devices.program() if is_resident else Program()
+        buffer = program.buffer(self.rows, *column.shape[1:])
         gather_scaled(program, buffer, column, self.chosen, *scaling.spread(column.shape[1:]))
         side = scaling.crop_to
         if self._dataset.augmentation and self._address is not None:

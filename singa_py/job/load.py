@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -122,6 +123,8 @@ def _check_agreement(job: JobFile) -> None:
     _check_kind(data, "data", _DATA_KINDS)
     _check_kind(job.model, "model", _MODEL_KINDS)
     _check_mode(train)
+    if not re.fullmatch(r"cpu|[cg]pu\([0-9]{1,9}\)", device := job.cluster.device):
+        raise InvalidKey("cluster.device", f'{device!r} is no device. Write "cpu" or, say, "gpu(0)".')
     if train.epochs is None and train.steps is None:
         raise InvalidKey("train.epochs", "missing. Add it, or train.steps, as a whole number.")
     if train.grain is not None and train.grain > train.batch:

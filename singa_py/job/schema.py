@@ -390,6 +390,13 @@ class Cluster(_Table, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=4096)] | None,
         Meta(description="Threads in each worker; by default a share of the granted cores."),
     ] = None
+    device: Annotated[
+        str,
+        Meta(
+            description='Where workers compute: `"cpu"`, or a GPU such as `"gpu(0)"`, which is '
+            "experimental. Under mpirun, a machine's further workers take the GPUs after it.",
+        ),
+    ] = "cpu"
     timeout: Annotated[
         float,
         Meta(gt=0, le=1_000_000, description="Seconds that a process waits for an absent peer."),
@@ -422,6 +429,11 @@ class Cluster(_Table, frozen=True, kw_only=True):
     profile: Annotated[
         bool, Meta(description="Whether to print the time by phase and op, and write a trace.")
     ] = False
+
+    @property
+    def gpu(self) -> int | None:
+        """The number in `device`, if that is a GPU."""
+        return int(self.device[4:-1]) if self.device.startswith("gpu") else None
 
     @property
     def frozen_after(self) -> float:

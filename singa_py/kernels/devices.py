@@ -73,7 +73,11 @@ def open_gpu(number: int, later: int = 0) -> "Gpu":
 
 @contextlib.contextmanager
 def using(gpu: "Gpu | None") -> Iterator[None]:
+    """Make it the current device for a while. None changes nothing."""
     global current
+    if gpu is None:
+        yield
+        return
     before, current = current, gpu
     try:
         yield
@@ -105,6 +109,10 @@ def home(array: np.ndarray) -> "Gpu | None":
     return None
 
 
+def pinned_for(array: np.ndarray) -> "Gpu | None":
+    return next((gpu for gpu in _opened.values() if gpu.has_pinned(array)), None)
+
+
 def program_on(*arrays: np.ndarray) -> Program:
     """On the GPU if any of them is resident, and otherwise on the CPU."""
     for array in arrays if _opened else ():
@@ -120,9 +128,10 @@ def make_resident(*arrays: np.ndarray) -> None:
             current.place(array, "host")
 
 
-def make_resident_if_small(array: np.ndarray) -> None:
+def make_resident_if_small(array: np.ndarray) -> bool:
     if current and _SHARE_FOR_DATA * array.nbytes <= current.driver.free_bytes():
         current.place(array, "host")
+    return home(array) is not None
 
 
 def to_host(array: np.ndarray, to_write: bool = False) -> np.ndarray:

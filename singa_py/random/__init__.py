@@ -1,9 +1,9 @@
 """Counter-based random streams: a draw has an address, so there is no state to share or save."""
 
-from singa_py.random.context import Context, cpu, cpu_pinned, gpu
 from singa_py.random.exponential import RandomExponentialParam, random_exponential, seed
 from singa_py.random.sequential import Random
 from singa_py.random.stream import Stream
+from singa_py.tensor.context import Context, cpu, cpu_pinned, gpu
 
 __all__ = [
     "Context",

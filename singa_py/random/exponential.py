@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
 from numpy.typing import DTypeLike
 
+from singa_py.kernels import devices
 from singa_py.random.arguments import Shape, float_dtype, sizes
-from singa_py.random.context import Context, require_available
 from singa_py.random.sequential import Destination, Random, memory_of
+from singa_py.tensor.context import Context, as_context, empty, gpu_of
 from singa_py.tensor.strided import Tensor
 
 _random = Random(0)
@@ -65,16 +65,16 @@ def random_exponential(
         if any(argument is not None for argument in (shape, dtype, ctx, out)):
             raise ValueError("random_exponential takes a parameter object or arguments, not both")
         return random_exponential(lam.lam, lam.shape, lam.dtype, lam.ctx, lam.out)
-    if ctx is not None:
-        require_available(ctx)
+    gpu = gpu_of(ctx := as_context(ctx))
     if out is None:
         if shape is None:
             raise ValueError("random_exponential needs a shape or an out")
-        out = Tensor(np.empty(sizes(shape), float_dtype("float32" if dtype is None else dtype)))
+        out = Tensor(empty(sizes(shape), float_dtype("float32" if dtype is None else dtype), ctx))
     memory = memory_of(out)
     if shape is not None and sizes(shape) != memory.shape:
         raise ValueError(f"random_exponential: the shape is {shape}, but out's is {memory.shape}")
     if dtype is not None and float_dtype(dtype) != memory.dtype:
         raise ValueError(f"random_exponential: the dtype is {dtype}, but out's is {memory.dtype}")
-    _random.sample_exponential(memory, lam)
+    with devices.using(gpu):
+        _random.sample_exponential(memory, lam)
     return out

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from singa_py.kernels import devices
 from singa_py.random.arguments import Shape, real, sizes
 from singa_py.random.stream import Stream
+from singa_py.tensor.context import Context, as_context, empty
 from singa_py.tensor.strided import Tensor
 
 Destination = Tensor | np.ndarray
@@ -46,15 +48,15 @@ class Random:
         """Fill `dst` with exponential values of the rate `lam`."""
         self._fill(dst, Stream.exponential, lam)
 
-    def uniform(self, shape: Shape) -> Tensor:
+    def uniform(self, shape: Shape, ctx: Context | str | None = None) -> Tensor:
         """A new float32 tensor from [0, 1)."""
-        result = Tensor(np.empty(sizes(shape), np.float32))
+        result = Tensor(empty(sizes(shape), np.float32, as_context(ctx)))
         self.sample_uniform(result)
         return result
 
-    def gaussian(self, shape: Shape) -> Tensor:
+    def gaussian(self, shape: Shape, ctx: Context | str | None = None) -> Tensor:
         """A new float32 tensor of standard normal values."""
-        result = Tensor(np.empty(sizes(shape), np.float32))
+        result = Tensor(empty(sizes(shape), np.float32, as_context(ctx)))
         self.sample_gaussian(result)
         return result
 
@@ -63,7 +65,7 @@ class Random:
         counts: bool = True,
     ) -> None:  # fmt: skip
         memory = memory_of(dst)
-        with self._drawing:
+        with self._drawing, devices.using(devices.home(memory)):
             stream = self._stream.split(self._draws)
             memory[...] = draw(stream, memory.shape, *settings, dtype=memory.dtype)
             self._draws += counts

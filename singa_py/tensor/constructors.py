@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from singa_py.kernels import doubles, philox
 from singa_py.kernels.program import Program
 from singa_py.tensor.arrays import Sizes, as_array, as_dtype, as_shape, as_target
+from singa_py.tensor.context import Context
 from singa_py.tensor.strided import Tensor, view_of
 
 
@@ -30,14 +31,14 @@ def scalar(v: float | str, *, dtype: DTypeLike | None = None) -> Tensor:
     return Tensor(value.copy())
 
 
-def zeros(*sizes: Sizes, dtype: DTypeLike | None = None) -> Tensor:
+def zeros(*sizes: Sizes, dtype: DTypeLike | None = None, ctx: Context | str | None = None) -> Tensor:
     """Contiguous zeros. The sizes come separately or in one list."""
-    return Tensor(as_shape(*sizes), dtype=dtype)
+    return Tensor(as_shape(*sizes), dtype=dtype, ctx=ctx)
 
 
-def ones(*sizes: Sizes, dtype: DTypeLike | None = None) -> Tensor:
+def ones(*sizes: Sizes, dtype: DTypeLike | None = None, ctx: Context | str | None = None) -> Tensor:
     """Contiguous ones. The sizes come separately or in one list."""
-    return Tensor(np.ones(as_shape(*sizes), as_dtype(dtype)))
+    return Tensor(np.ones(as_shape(*sizes), as_dtype(dtype)), ctx=ctx)
 
 
 def _flat(data: Any, dtype: DTypeLike | None) -> np.ndarray:

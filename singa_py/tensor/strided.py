@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from singa_py.kernels import postfix
 from singa_py.tensor.arrays import as_array, as_dtype, as_shape
+from singa_py.tensor.context import Context, as_context, context_of, moved
 from singa_py.tensor.formula import Operand, assign, combine
 
 
@@ -25,12 +26,12 @@ class Tensor(Operand):
     | `Tensor(formula)` | Its value. |
 
     New memory is float32 unless `dtype` says otherwise. `np.asarray(t)` shares the memory.
+    With `ctx`, values that lie elsewhere are copied there.
     """
 
-    dev_cpu = True
-    """Whether the memory is the CPU's."""
-
-    def __init__(self, *source: Any, dtype: DTypeLike | None = None) -> None:
+    def __init__(
+        self, *source: Any, dtype: DTypeLike | None = None, ctx: Context | str | None = None
+    ) -> None:
         self._array: np.ndarray
         self._storage: np.ndarray | None = None
         self._is_empty = False
@@ -45,6 +46,18 @@ class Tensor(Operand):
                 self._array = as_array(data, dtype)
             case _:
                 self._array = np.zeros(as_shape(*source), as_dtype(dtype))
+        if ctx is not None and (array := moved(self._array, as_context(ctx))) is not self._array:
+            self._array, self._storage = array, None
+
+    @property
+    def ctx(self) -> Context:
+        """Where the memory lies."""
+        return context_of(self._array)
+
+    @property
+    def dev_cpu(self) -> bool:
+        """Whether the memory is the CPU's."""
+        return self.ctx.device_type != "gpu"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,8 +127,10 @@ class Tensor(Operand):
         return view_of(self.storage, matrix)
 
     def copy(self) -> "Tensor":
-        """A contiguous tensor with memory of its own."""
-        return Tensor(dtype=self.dtype) if self._is_empty else Tensor(self._array.copy())
+        """A contiguous tensor with memory of its own, in the same context."""
+        if self._is_empty:
+            return Tensor(dtype=self.dtype)
+        return Tensor(self._array.copy(), ctx=self.ctx)
 
     def item(self) -> Any:
         """The only element, as a Python number or string."""

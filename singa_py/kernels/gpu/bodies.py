@@ -15,6 +15,28 @@ _RECORD = gates.RECORD_ROWS * TILE_COLUMNS
 _LEVELS = 64  # of the tree, at most
 
 
+def elementwise(arity: int, apply: Callable[..., Single]) -> Callable[..., None]:
+    def body(
+        item: int, columns: int, out: Floats, out_rows: Ints,
+        a: Floats, a_rows: Ints, a_stride: int,
+        b: Floats, b_rows: Ints, b_stride: int,
+        c: Floats, c_rows: Ints, c_stride: int,
+    ) -> None:  # fmt: skip
+        i, j = item // columns, item % columns
+        x = a[a_rows[i] + j * a_stride], b[b_rows[i] + j * b_stride], c[c_rows[i] + j * c_stride]
+        out[out_rows[i] + j] = apply(*x[:arity])
+
+    return body
+
+
+def copy(
+    item: int, columns: int,
+    out: Floats, out_starts: Ints, out_step: int, x: Floats, x_starts: Ints, x_step: int,
+) -> None:  # fmt: skip
+    i, j = item // columns, item % columns
+    out[out_starts[i] + j * out_step] = x[x_starts[i] + j * x_step]
+
+
 def transpose(
     item: int, rows: int, columns: int,
     out: Floats, out_starts: Ints, out_step: int, x: Floats, x_starts: Ints, x_step: int,
@@ -54,15 +76,16 @@ def add_rows(
 
 
 def crop_and_flip(
-    item: int, out: Floats, x: Floats, rows: int, height: int, width: int,
-    draws: Floats, padding: int, may_flip: int,
+    item: int, out: Floats, x: Floats, planes: int, height: int, width: int,
+    new_height: int, new_width: int, draws: Floats, padding: int, may_flip: int,
 ) -> None:  # fmt: skip
-    row, j, own = item // width, item % width, draws + item // (rows * width) * 3
-    down = int(double(own[0]) * (2 * padding + 1)) - padding
-    right = int(double(own[1]) * (2 * padding + 1)) - padding
-    column = (width - 1 - j if may_flip != 0 and own[2] < 0.5 else j) + right
-    is_inside = 0 <= row % height + down < height and 0 <= column < width
-    out[item] = x[(row + down) * width + column] if is_inside else single(0.0)
+    plane, i, j = item // (new_height * new_width), item // new_width % new_height, item % new_width
+    own = draws + plane // planes * 3
+    down = int(double(own[0]) * (2 * padding + height - new_height + 1)) - padding
+    right = int(double(own[1]) * (2 * padding + width - new_width + 1)) - padding
+    row, column = i + down, (new_width - 1 - j if may_flip != 0 and own[2] < 0.5 else j) + right
+    is_inside = 0 <= row < height and 0 <= column < width
+    out[item] = x[(plane * height + row) * width + column] if is_inside else single(0.0)
 
 
 def words(item: int, out: Ints, count: int, places: Ints, k0: int, k1: int) -> None:

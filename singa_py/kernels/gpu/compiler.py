@@ -233,12 +233,8 @@ def llvm_modules(kernel: GpuKernel, capability: tuple[int, int]) -> list[str]:
 
 
 def ptx(modules: list[str], capability: tuple[int, int], options: Any = EXACT) -> str:
-    """No libdevice is linked, so a call of a library's function cannot go unnoticed."""
-    unit = nvvm.CompilationUnit({"arch": "compute_{}{}".format(*capability), **options})
-    for module in modules:
-        unit.add_module(nvvm.llvm_replace(module).encode())
-    unit.verify()
-    return str(unit.compile().decode().rstrip("\0"))
+    arch = "compute_{}{}".format(*capability)
+    return str(nvvm.compile_ir(modules, arch=arch, **options).decode().rstrip("\0"))
 
 
 def cubin(text: str, capability: tuple[int, int]) -> bytes:

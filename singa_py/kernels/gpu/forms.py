@@ -51,11 +51,11 @@ _FORMS = {
     "copies.matrices": _Form(
         "out", lambda matrices, rows, columns: matrices * rows * columns, body=bodies.transpose
     ),
-    "copies.rows": _Form("out", _each),
+    "copies.rows": _Form("out", _each, body=bodies.copy),
     "distributions.softmax": _Form("out", _rows, LANES),
     "distributions.softmax_gradient": _Form("out", _rows, LANES),
     "doubles._Function": _Form("out", _each),
-    "elementwise.Elementwise": _Form("out", _each),
+    "elementwise.Elementwise": _Form("out", _each, make_body=bodies.elementwise),
     "layer_norm.backward": _Form("out", _rows, LANES),
     "layer_norm.forward": _Form("out standard scales", _rows, LANES),
     "losses.hits": _Form("out", _rows),

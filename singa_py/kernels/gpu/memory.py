@@ -47,6 +47,7 @@ class Gpu:
         self.number, self.driver = number, driver
         self.in_use = threading.RLock()
         self._regions: list[Region] = []
+        self._pinned_arrays = weakref.WeakValueDictionary[int, np.ndarray]()
         self._staging: tuple[Allocation, Allocation] | None = None
         self._gone: list[Region] = []  # the collector may come at any time, so it only notes them
 
@@ -56,7 +57,15 @@ class Gpu:
     def pinned(self, size: int) -> Allocation:
         return Allocation(self.driver.allocate_pinned(size), size, self.driver.free_pinned)
 
-    def managed(self, size: int) -> np.ndarray:
+    def pinned_bytes(self, size: int) -> np.ndarray:
+        memory = np.asarray(self.pinned(size))
+        self._pinned_arrays[address(memory)] = memory
+        return memory
+
+    def has_pinned(self, array: np.ndarray) -> bool:
+        return any(np.may_share_memory(array, x) for x in self._pinned_arrays.values())
+
+    def managed_bytes(self, size: int) -> np.ndarray:
         """Bytes that are resident, and that NumPy can also read and write at any time."""
         memory = np.asarray(Allocation(self.driver.allocate_managed(size), size, self.driver.free))
         self._enter(memory, Region(address(memory), address(memory) + size, None, "both"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.functions import relu
-from singa_py.kernels.gpu.primitives import barrier, fma, shared_floats, single, stack_floats, thread
+from singa_py.kernels.gpu.primitives import barrier, fma, shared_floats, stack_floats, thread
 from singa_py.kernels.product import Matrix
 from singa_py.kernels.program import Program, ceil_div
 from singa_py.kernels.simd import Floats, Ints, inline
@@ -75,17 +75,31 @@ def _of_side(side: int, name: str) -> Kernel:
             barrier()
             k += _DEPTH
         for i in range(each):
-            for j in range(each):
-                if place(y, i) < height and place(x, j) < width:
-                    value, own = single(sums[i * each + j]), column + place(x, j)
-                    if has_bias:
-                        value = value + bias[own]
-                    out[out_rows[row + place(y, i)] + own] = relu(value) if has_relu else value
+            if place(y, i) < height:
+                target = out + (out_rows[row + place(y, i)] + column)
+                for j in range(each):
+                    if (own := place(x, j)) < width:
+                        value = sums[j] + bias[column + own] if has_bias else sums[j]
+                        target[own] = relu(value) if has_relu else value
+            # Registers take no index, so the next row moves up in case this loop stays a loop.
+            for n in range(outputs - each):
+                sums[n] = sums[n + each]
 
     return Kernel(body, f"product.{name}")
 
 
 small_tiles, large_tiles = _of_side(SMALL_SIDE, "small_tiles"), _of_side(LARGE_SIDE, "large_tiles")
+
+
+def _tiles(side: int, rows: int, columns: int) -> int:
+    return ceil_div(rows, side * side // 2) * ceil_div(columns, side * side // 2)
+
+
+def _is_large(matrices: int, rows: int, columns: int) -> bool:
+    """Whether large tiles would be many, and at least half full."""
+    large, small = _tiles(LARGE_SIDE, rows, columns), _tiles(SMALL_SIDE, rows, columns)
+    small_in_large = (LARGE_SIDE // SMALL_SIDE) ** 4
+    return matrices * large >= _FEWEST_LARGE_TILES and 2 * small >= large * small_in_large
 
 
 def multiply(
@@ -99,19 +113,13 @@ def multiply(
 ) -> None:
     """`out` (*rows, N), `a` (*rows, *k) and `b` (K, N) show the layout of each of `matrices`."""
     row_axes, rows, columns = out.ndim - 1, out.size // b.shape[1], b.shape[1]
-
-    def tiles(side: int) -> int:
-        tile = side * side // 2
-        return len(matrices) * ceil_div(rows, tile) * ceil_div(columns, tile)
-
-    fills = 2 * len(matrices) * out.size >= tiles(LARGE_SIDE) * (LARGE_SIDE**2 // 2) ** 2
-    is_large = fills and tiles(LARGE_SIDE) >= _FEWEST_LARGE_TILES
+    is_large = _is_large(len(matrices), rows, columns)
     table = np.array(matrices, np.int64)
     table.flags.writeable = False
     left = offsets(a, slice(row_axes)), offsets(a, slice(row_axes, None)), step(a, -1) == 1
     program.call(
         large_tiles if is_large else small_tiles,
-        tiles(LARGE_SIDE if is_large else SMALL_SIDE),
+        len(matrices) * _tiles(LARGE_SIDE if is_large else SMALL_SIDE, rows, columns),
         *(table, rows, columns, _with_others(out, table[:, 0]), offsets(out, slice(row_axes))),
         *(_with_others(a, table[:, 1]), *left),
         *(_with_others(b, table[:, 2]), step(b, 0), step(b, 1)),

@@ -1,0 +1,11 @@
+import pytest
+
+from singa_py.kernels import devices
+from tests.gpu.machine import SIMULATED
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Two simulated GPUs, which no other test has used."""
+    monkeypatch.setenv(SIMULATED, "2")
+    monkeypatch.setattr(devices, "_opened", {})
