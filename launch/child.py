@@ -26,7 +26,7 @@ class Child:
         self.link = Link(near)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            if _is_single_threaded():
+            if _is_single_threaded() and not _may_hold_a_gpu():
                 self.pid = _fork(program, far, [self, *siblings])
             else:
                 self.pid = _spawn(program, far)
@@ -76,6 +76,11 @@ def describe_status(status: int) -> str:
 def _is_single_threaded() -> bool:
     """Only then is a fork safe. It spares each child, and each replacement, a second of imports."""
     return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
+
+
+def _may_hold_a_gpu() -> bool:
+    """Once NVIDIA's driver has started, it refuses a forked child."""
+    return "cuda.bindings.driver" in sys.modules
 
 
 def _fork(program: Program, far: socket.socket, children: list[Child]) -> int:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from singa_py.jobconf.block import Block, Keys
+from singa_py.kernels import devices
 
 _WITHOUT_EFFECT = {
     "start_port": "ports are chosen freely, or by --bind",
@@ -66,6 +67,13 @@ def layout(cluster: Block, ranks: int | None) -> Keys:
 
 def device(job: Block) -> Keys:
     """The keys of [cluster] for the list `gpu`."""
-    if job["gpu"]:
-        job.notice("gpu", "training on the CPU instead.")
-    return {}
+    if not (numbers := job["gpu"]):
+        return {}
+    try:
+        devices.require_some_gpu()
+    except devices.Unavailable as error:
+        job.notice("gpu", f"training on the CPU instead, as {error}.")
+        return {}
+    if len(set(numbers)) > 1:
+        job.notice("gpu", "the workers share the first. Under mpirun, each takes its own.")
+    return {"device": job.placed("gpu", f"gpu({numbers[0]})")}

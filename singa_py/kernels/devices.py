@@ -38,8 +38,7 @@ class NoRoom(RunError, MemoryError):
         )
 
 
-def count_gpus() -> int:
-    """Raises Unavailable if it cannot tell. After this, a fork of the process can use no GPU."""
+def _count_gpus() -> int:
     if not importlib.util.find_spec("numba_cuda"):
         raise Unavailable("the extra `cuda` is missing. Run pip install 'singa-py[cuda]'")
     if simulated := os.environ.get(_SIMULATED):
@@ -51,11 +50,16 @@ def count_gpus() -> int:
     return driver.count_gpus()
 
 
+def require_some_gpu() -> int:
+    """Their number. Raises Unavailable. After this, a fork of the process can use no GPU."""
+    if not (count := _count_gpus()):
+        raise Unavailable("the driver finds no GPU. See nvidia-smi and CUDA_VISIBLE_DEVICES")
+    return count
+
+
 def open_gpu(number: int, later: int = 0) -> "Gpu":
     """That GPU, or the one `later` places after it, going round. Raises Unavailable."""
-    if not (count := count_gpus()):
-        raise Unavailable("the driver finds no GPU. See nvidia-smi and CUDA_VISIBLE_DEVICES")
-    if number >= count:
+    if number >= (count := require_some_gpu()):
         raise Unavailable(f"this machine has {count} GPU(s). Choose gpu(0) to gpu({count - 1})")
     if (number := (number + later) % count) not in _opened:
         from singa_py.kernels.gpu.memory import Gpu

@@ -46,7 +46,7 @@ def floats(*shape, seed=0):
 def instances(kind):
 
 
-    return [x for x in gc.get_objects() if isinstance(x, kind)]
+    return [x for x in gc.get_objects() if type(x) is kind]
 
 
 @work

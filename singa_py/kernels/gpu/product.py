@@ -78,8 +78,10 @@ def _of_side(side: int, name: str) -> Kernel:
             if place(y, i) < height:
                 target = out + (out_rows[row + place(y, i)] + column)
                 for j in range(each):
-                    if (own := place(x, j)) < width:
-                        value = sums[j] + bias[column + own] if has_bias else sums[j]
+                    value, own = sums[j], place(x, j)
+                    if own < width:
+                        if has_bias:
+                            value = value + bias[column + own]
                         target[own] = relu(value) if has_relu else value
             # Registers take no index, so the next row moves up in case this loop stays a loop.
             for n in range(outputs - each):
