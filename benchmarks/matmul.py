@@ -58,7 +58,6 @@ def shapes(training: Training) -> Iterator[Shape]:
 
 
 def _seconds_per_call(call: Callable[[], object]) -> float:
-    time.sleep(_SETTLE_SECONDS)
     times: list[float] = []
     total = 0.0
     while len(times) < 5 or total < _BURST_SECONDS:
@@ -69,16 +68,29 @@ def _seconds_per_call(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def compare(shape: Shape, rounds: int) -> list[float]:
-    """Median seconds of our product, NumPy's and PyTorch's, over interleaved rounds."""
+def _calls(shape: Shape) -> list[Callable[[], object]]:
+    """Our product, NumPy's and PyTorch's, each checked once."""
     a, b = shape.operands()
-    ours, theirs = (aligned((shape.rows, shape.columns)) for _ in range(2))
-    program, (left, right, out) = Program(), map(torch.from_numpy, (a, b, theirs))
-    product(program, ours, a, b)
-    calls = program.run, lambda: np.matmul(a, b, out=theirs), lambda: torch.mm(left, right, out=out)
-    times = [[_seconds_per_call(call) for call in calls] for _ in range(rounds)]
-    np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    out, expected = aligned((shape.rows, shape.columns)), a @ b
+    program, (left, right, result) = Program(), map(torch.from_numpy, (a, b, out))
+    product(program, out, a, b)
+    calls = program.run, lambda: np.matmul(a, b, out=out), lambda: torch.mm(left, right, out=result)
+    for call in calls:
+        out[:] = 0
+        call()
+        np.testing.assert_array_less(np.abs(out - expected).max(), 1e-4 * np.abs(expected).max())
+    return list(calls)
+
+
+def compare(shapes: Sequence[Shape], rounds: int) -> np.ndarray:
+    """(shape, library): median seconds over rounds, in which each library has a turn at all."""
+    libraries = list(zip(*map(_calls, shapes), strict=True))
+    times = np.empty((rounds, len(libraries), len(shapes)))
+    for turns in times:
+        for turn, calls in zip(turns, libraries, strict=True):
+            time.sleep(_SETTLE_SECONDS)
+            turn[:] = [_seconds_per_call(call) for call in calls]
+    return np.transpose(np.median(times, 0))
 
 
 @click.command(context_settings={"show_default": True})
@@ -102,11 +114,10 @@ def main(folder: Path, jobs: Sequence[str], rounds: int, cores: int) -> None:
     for job in jobs:
         with tempfile.TemporaryDirectory() as scratch:
             workload = make_workload(job, folder, Path(scratch))
-            distinct = dict.fromkeys(
-                shapes(prepare(load_job(workload.job_file, workload.overrides)))
-            )
-        for shape in distinct:
-            ours, *theirs = seconds = compare(shape, rounds)
+            training = prepare(load_job(workload.job_file, workload.overrides))
+        distinct = list(dict.fromkeys(shapes(training)))
+        for shape, seconds in zip(distinct, compare(distinct, rounds), strict=True):
+            ours, *theirs = seconds
             ratios.append(min(theirs) / ours)
             speeds = "".join(f"{2e-9 * math.prod(shape[1:]) / each:8.1f}" for each in seconds)
             size = " x ".join(map(str, shape[1:]))
