@@ -8,7 +8,6 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.functions import exp
-from singa_py.kernels.product import MULTIPLY_ADDS_PER_FLOAT
 from singa_py.kernels.program import Program, ceil_div, split
 from singa_py.kernels.simd import (
     LANES,
@@ -27,6 +26,7 @@ from singa_py.kernels.simd import (
 )
 from singa_py.kernels.strides import offsets, require, step
 from singa_py.kernels.target import WIDTH
+from singa_py.kernels.tasks import MULTIPLY_ADDS_PER_FLOAT
 
 _BAND = 4  # rows of a product held in registers, as two vectors each
 _SOFTMAX_COST = 8  # in floats touched, for sizing tasks

@@ -104,7 +104,7 @@ def softmax_loss(
     rows, classes = labels.size, x.shape[-1]
     fits = losses.size == rows and slopes.size == x.size == rows * classes == rows * weights.size
     require(fits and contiguous(losses, slopes, x, labels, weights), "softmax_loss", x, labels)
-    tasks, share = split(rows, _EXP_COST * classes)
+    tasks, share = split(rows, _EXP_COST * max(classes, LANES))
     inputs = x, labels, weights, smoothing
     program.call(_softmax_loss, tasks, share, rows, classes, *inputs, losses, slopes)
 

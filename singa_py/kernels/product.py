@@ -6,15 +6,26 @@ an image. The right operand is packed, a panel at a time.
 
 import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
 
+from singa_py.kernels import threads
 from singa_py.kernels.compiler import Kernel
-from singa_py.kernels.copies import transpose
+from singa_py.kernels.copies import copy, transpose
 from singa_py.kernels.functions import relu
 from singa_py.kernels.program import ByLayout, Program, ceil_div, task_count
-from singa_py.kernels.simd import Floats, Ints, inline, load, prefetch, splat, stack_floats, store
+from singa_py.kernels.simd import (
+    Floats,
+    Ints,
+    claim,
+    inline,
+    load,
+    load_panel,
+    prefetch,
+    splat,
+    stack_floats,
+    store,
+)
 from singa_py.kernels.strides import contiguous, offsets, require, step
 from singa_py.kernels.sums import add_by_tree
 from singa_py.kernels.target import (
@@ -23,15 +34,22 @@ from singa_py.kernels.target import (
     BLOCK_ROWS,
     TILE_COLUMNS,
     TILE_ROWS,
-    TILE_SIZE,
     WIDTH,
 )
-from singa_py.kernels.tile import multiply_narrow_tile, multiply_tile
+from singa_py.kernels.tasks import MULTIPLY_ADDS_PER_FLOAT, TASK_WORDS, Matrix, cuts, task_table
+from singa_py.kernels.tile import (
+    multiply_narrow_tile,
+    multiply_short_tile,
+    multiply_tile,
+    tile_height,
+)
 
 LINE = 16  # floats in a cache line
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
-MULTIPLY_ADDS_PER_FLOAT = 16  # what costs as much as touching one float, for sizing tasks
+_SMALL_FLOATS = 1 << 15  # of a weight, which is then quicker to move between cores than the batch
+_REPAYING_ROWS = 32  # for which a task packs such a weight anew
+_STEPS_AHEAD = 12  # along k, of fetching a left operand that is being packed
 _FEW_LANES = 2  # that are faster copied one by one than stored under a mask
 _PAGE_STRIDE = 64  # floats: reading the left operand by this stride along k thrashes the cache
 
@@ -43,28 +61,14 @@ _LEFT_ROWS = np.add.outer(range(0, _LEFT_FLOATS, _LEFT_TILE_FLOATS), range(TILE_
 _LEFT_COLUMNS = np.arange(BLOCK_DEPTH) * TILE_ROWS
 
 
-class Matrix(NamedTuple):
-    """One of the products of a call: where its operands start, and its stretch of k."""
-
-    out: int
-    a: int
-    b: int
-    k_start: int
-    k_stop: int
-
-
-_TASK_WORDS = len(Matrix._fields) + 4  # and the task's rows and columns
-
-
 @inline
-def pack_panel(
+def _pack_panel(
     panel: Floats, b: Floats, k_step: int, column_step: int, depth: int, count: int
 ) -> None:
     # Spare columns are zeroed, as leftovers could be subnormal and slow.
     if column_step == 1:
         for k in range(depth):
-            for j in range(0, TILE_COLUMNS, WIDTH):
-                store(panel + (k * TILE_COLUMNS + j), load(b + (k * k_step + j), count - j), WIDTH)
+            store(panel + k * TILE_COLUMNS, load_panel(b + k * k_step, count), TILE_COLUMNS)
         return
     if count < TILE_COLUMNS:
         for j in range(0, depth * TILE_COLUMNS, WIDTH):
@@ -77,7 +81,7 @@ def _pack_left(packed: Floats, a: Floats, a_columns: Ints, rows: int, depth: int
     for k in range(depth):
         source, target = a + a_columns[k], packed + k * TILE_ROWS
         for i in range(0, rows, LINE):
-            prefetch(a + (a_columns[min(k + 4, depth - 1)] + i))
+            prefetch(a + (a_columns[min(k + _STEPS_AHEAD, depth - 1)] + i))
         for i in range(0, rows, TILE_ROWS):
             for j in range(0, TILE_ROWS, WIDTH):
                 # What is stored past the tile's rows is overwritten by the next k.
@@ -98,40 +102,30 @@ def _prefetch_panel(b: Floats, k_step: int, column_step: int, start: int, stop: 
 
 
 @inline
-def store_row(
-    out: Floats, sums: Floats, count: int, bias: Floats, has_bias: int, has_relu: int
-) -> None:
-    for j in range(0, count, WIDTH):
-        value = load(sums + j, WIDTH)
-        if has_bias:
-            value = value + load(bias + j, count - j)
-        if has_relu:
-            value = relu(value)
-        if count - j > _FEW_LANES:
-            store(out + j, value, count - j)
-        else:
-            store(sums + j, value, WIDTH)
-            out[j], out[count - 1] = sums[j], sums[count - 1]
+def _prefetch_rows(a: Floats, a_rows: Ints, rows: int, a_columns: Ints, depth: int) -> None:
+    for i in range(rows):
+        for k in range(0, depth, LINE):
+            prefetch(a + (a_rows[i] + a_columns[k]))
 
 
 @inline
-def _store_tile(
-    out: Floats, out_rows: Ints, tile: Floats, rows: int, count: int,
-    bias: Floats, has_bias: int, has_relu: int,
+def _store_part(
+    tile: Floats, rows: int, count: int,
+    out: Floats, out_rows: Ints, bias: Floats, has_bias: bool, has_relu: bool,
 ) -> None:  # fmt: skip
     for i in range(rows):
-        store_row(out + out_rows[i], tile + i * TILE_COLUMNS, count, bias, has_bias, has_relu)
-
-
-@inline
-def _finish(
-    out: Floats, out_rows: Ints, tile: Floats, rows: int, count: int,
-    bias: Floats, has_bias: int, has_relu: int,
-) -> None:  # fmt: skip
-    if rows == TILE_ROWS and count == TILE_COLUMNS:
-        _store_tile(out, out_rows, tile, TILE_ROWS, TILE_COLUMNS, bias, has_bias, has_relu)
-    else:
-        _store_tile(out, out_rows, tile, rows, count, bias, has_bias, has_relu)
+        row, sums = out + out_rows[i], tile + i * TILE_COLUMNS
+        for j in range(0, count, WIDTH):
+            value = load(sums + j, WIDTH)
+            if has_bias:
+                value = value + load(bias + j, count - j)
+            if has_relu:
+                value = relu(value)
+            if count - j > _FEW_LANES:
+                store(row + j, value, count - j)
+            else:
+                store(sums + j, value, WIDTH)
+                row[j], row[count - 1] = sums[j], sums[count - 1]
 
 
 @Kernel
@@ -141,7 +135,7 @@ def _blocks(
     b: Floats, b_k_step: int, b_column_step: int, grain: int,
     bias: Floats, has_bias: int, has_relu: int,
 ) -> None:  # fmt: skip
-    words = table + task * _TASK_WORDS
+    words = table + task * TASK_WORDS
     out, a, b, k, k_stop = out + words[0], a + words[1], b + words[2], words[3], words[4]
     row_start, row_stop, column_start, column_stop = words[5], words[6], words[7], words[8]
     packed, tiles = stack_floats(_PANEL_FLOATS), stack_floats(_BLOCK_FLOATS)
@@ -156,69 +150,75 @@ def _blocks(
         if packs_left:
             _pack_left(packed_left, a + left_rows[0], left_columns, row_stop - row_start, depth)
             left, left_rows, left_columns = packed_left, packed_rows, packed_columns
-        for j in range(column_start, column_stop, TILE_COLUMNS):
-            count = min(TILE_COLUMNS, column_stop - j)
+        for column in range(column_start, column_stop, TILE_COLUMNS):
+            j, count = column, min(TILE_COLUMNS, column_stop - column)
+            if count > WIDTH and column > column_start:
+                # A last panel overlaps its neighbour, which is quicker than masks.
+                j, count = column + count - TILE_COLUMNS, TILE_COLUMNS
             panel, panel_step = b + (k * b_k_step + j * b_column_step), b_k_step
             following = panel + TILE_COLUMNS * b_column_step
             if j + count == column_stop:
                 following = b + ((k + depth) * b_k_step + column_start * b_column_step)
             if not (few_rows and b_column_step == 1 and count == TILE_COLUMNS):
-                pack_panel(packed, panel, b_k_step, b_column_step, depth, count)
+                _pack_panel(packed, panel, b_k_step, b_column_step, depth, count)
                 panel, panel_step = packed, TILE_COLUMNS
-            fetched = 0
-            for i in range(row_start, row_stop, TILE_ROWS):
-                rows = min(TILE_ROWS, row_stop - i)
+            i, fetched = row_start, 0
+            while i < row_stop:
+                height = tile_height(row_stop - i) if count > WIDTH else TILE_ROWS
+                rows = min(height, row_stop - i)
                 if not few_rows and fetched < depth:
                     _prefetch_panel(following, b_k_step, b_column_step, fetched, fetched + fetches)
                     fetched += fetches
                 if is_last and depth > 32:
-                    for row in range(i, i + rows):
-                        prefetch(out + (out_rows[row] + j))
-                operands = left, left_rows + (i - row_start), left_columns, panel, panel_step
-                if count > WIDTH:
-                    multiply_tile(tile, block > 0, *operands, depth, grain)
+                    for row in range(TILE_ROWS):
+                        claim(out + (out_rows[i + row] + j))
+                if column == column_start and not packs_left:
+                    later = min(TILE_ROWS, row_stop - i - rows)
+                    _prefetch_rows(a, a_rows + (i + rows), later, left_columns, depth)
+                factors = left, left_rows + (i - row_start), left_columns, panel, panel_step
+                operands = (tile, block > 0, *factors, depth, grain)
+                where = out + j, out_rows + i, bias + j, has_bias != 0, has_relu != 0
+                is_final = is_last and rows == height and count == TILE_COLUMNS
+                if count <= WIDTH:
+                    multiply_narrow_tile(*operands, ())
+                elif height == TILE_ROWS:
+                    multiply_tile(*operands, (is_final, *where))
                 else:
-                    multiply_narrow_tile(tile, block > 0, *operands, depth, grain)
-                if is_last:
-                    _finish(out + j, out_rows + i, tile, rows, count, bias + j, has_bias, has_relu)
+                    multiply_short_tile(*operands, (is_final, *where))
+                if is_last and not is_final:
+                    _store_part(tile, rows, count, *where)
                 if blocks > 1:
-                    tile = tile + TILE_SIZE
+                    tile = tile + height * TILE_COLUMNS
+                i += height
         k += depth
-
-
-def cuts(size: int, pieces: int, multiple: int) -> list[tuple[int, int]]:
-    units = ceil_div(size, multiple)
-    edges = [min(size, units * piece // pieces * multiple) for piece in range(pieces + 1)]
-    return [(edges[i], edges[i + 1]) for i in range(pieces)]
 
 
 @functools.lru_cache(maxsize=1024)
 def _task_table(
-    matrices: tuple[Matrix, ...], rows: int, columns: int, wanted: int, packs_left: bool
+    matrices: tuple[Matrix, ...], rows: int, columns: int, packs_left: bool, thread_count: int
 ) -> np.ndarray:
+    count, depth = len(matrices), sum(matrix.k_stop - matrix.k_start for matrix in matrices)
+    multiply_adds = rows * depth * max(columns, TILE_COLUMNS)
+    wanted = task_count(multiply_adds // MULTIPLY_ADDS_PER_FLOAT + count * rows * columns // 2)
+    needed = max(wanted // 2, min(wanted, thread_count))  # even if it takes more packing
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
     down = ceil_div(row_tiles, BLOCK_ROWS // TILE_ROWS)
     across = ceil_div(panels, BLOCK_COLUMNS // TILE_COLUMNS)
-    if packs_left:
+    if depth * columns <= _SMALL_FLOATS and rows >= _REPAYING_ROWS * thread_count:
+        # A thread keeps to the rows that it had in the call before, which are in its cache.
+        down = max(down, min(row_tiles, ceil_div(needed, count)))
+    elif packs_left:
         # Any cut packs one of the operands once more, so blocks are kept near square.
-        while len(matrices) * down * across < wanted // 2 and (across < panels or down < row_tiles):
+        while count * down * across < needed and (across < panels or down < row_tiles):
             if across == panels or (down < row_tiles and rows * across >= columns * down):
                 down += 1
             else:
                 across += 1
     else:
         # Columns are cut first, because every cut of the rows packs the panels once more.
-        across = max(across, min(panels, ceil_div(wanted, len(matrices) * down)))
-        down = max(down, min(row_tiles, ceil_div(wanted // 2, len(matrices) * across)))
-    return np.array(
-        [
-            (*matrix, *row_cut, *column_cut)
-            for matrix in matrices
-            for row_cut in cuts(rows, down, TILE_ROWS)
-            for column_cut in cuts(columns, across, TILE_COLUMNS)
-        ],
-        np.int64,
-    )
+        across = max(across, min(panels, ceil_div(wanted, count * down)))
+        down = max(down, min(row_tiles, ceil_div(needed, count * across)))
+    return task_table(matrices, cuts(rows, down, 2), cuts(columns, across, TILE_COLUMNS))
 
 
 def _emit(
@@ -241,17 +241,14 @@ def _emit(
     if bias is not None:
         require(bias.shape == out.shape[-1:] and contiguous(bias), "product", out, bias)
     rows, columns = out.size // b.shape[1], b.shape[1]
-    depth = sum(matrix.k_stop - matrix.k_start for matrix in matrices)
-    multiply_adds = rows * depth * max(columns, TILE_COLUMNS)
-    wanted = task_count(multiply_adds // MULTIPLY_ADDS_PER_FLOAT + len(matrices) * out.size // 2)
     is_transposed = row_axes == 1 and step(a, 0) == 1 and step(a, -1) >= _PAGE_STRIDE
     packs_left = is_transposed and columns > 2 * TILE_COLUMNS
-    table = _task_table(tuple(matrices), rows, columns, wanted, packs_left)
+    table = _task_table(tuple(matrices), rows, columns, packs_left, threads.pool.threads)
     program.call(
         _blocks,
         len(table),
         table,
-        *(out, offsets(out, slice(row_axes))),
+        *(out, offsets(out, slice(row_axes), spare=TILE_ROWS)),
         *(a, offsets(a, slice(row_axes), spare=TILE_ROWS), offsets(a, slice(row_axes, None))),
         *(packs_left, _LEFT_ROWS, _LEFT_COLUMNS),
         *(b, step(b, 0), step(b, 1), grain),
@@ -265,6 +262,12 @@ def spaced_rows(program: Program, *shape: int) -> np.ndarray:
     return program.buffer(*shape[:-1], lines * LINE)[..., : shape[-1]]
 
 
+def _is_quicker_transposed(a: np.ndarray, b: np.ndarray) -> bool:
+    """Vectors lie along a row of the result, so a narrow one would leave lanes idle."""
+    is_narrow = b.shape[1] < TILE_COLUMNS <= len(a) and len(b) >= BLOCK_DEPTH
+    return is_narrow and a.ndim == 2 and step(a, 0) == 1
+
+
 @ByLayout
 def _product(
     program: Program,
@@ -274,7 +277,12 @@ def _product(
     bias: np.ndarray | None,
     relu: bool,
 ) -> None:
-    _emit(program, [Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
+    if bias is None and not relu and _is_quicker_transposed(a, b):
+        transposed = program.buffer(*out.shape[::-1])
+        _product(program, transposed, b.T, a.T, None, False)
+        copy(program, out, transposed.T)
+    else:
+        _emit(program, [Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
 
 
 def product(
@@ -307,9 +315,16 @@ def grain_product(
     """
     depth = len(b)
     require(len(out) in (1, ceil_div(depth, grain)), "grain_product", out, a, b)
+    if _is_quicker_transposed(a, b):
+        transposed = program.buffer(*out.mT.shape)
+        grain_product(program, transposed, b.T, a.T, grain)
+        copy(program, out, transposed.mT)
+        return
     span = grain
     # As many levels of the tree as fit in a block are added inside the tile, at almost no cost.
     while len(out) == 1 and span < depth and min(2 * span, depth) <= BLOCK_DEPTH:
+        if out.size <= _SMALL_FLOATS and ceil_div(depth, 2 * span) < threads.pool.threads:
+            break  # each thread takes the grains that it has in its cache
         span *= 2
     count = ceil_div(depth, span)
     parts = out if len(out) == count else program.buffer(count, *out.shape[1:])

@@ -19,7 +19,8 @@ _WORD = 8
 _CHUNK_FLOATS = 1 << 16  # a program without an arena cuts its small buffers from these
 _MOST_TEMPLATES = 8192
 _TASKS_PER_THREAD = 4
-_SMALLEST_TASK = 8192  # in floats touched: below this, handing a task over costs more than it saves
+_SMALLEST_TASK = 2048  # in floats touched: below this, handing a task over costs more than it saves
+_SMALLEST_SPARE_TASK = 1 << 15  # that another thread may take, at the cost of moving its data
 
 Pause = tuple[int, Callable[[], None]]
 """A position in a program, and what Python does there."""
@@ -39,9 +40,10 @@ def ceil_div(count: int, size: int) -> int:
 
 def task_count(work: int) -> int:
     """How many tasks to cut `work` floats into, so that the threads end together."""
-    if threads.pool.threads == 1:
-        return 1
-    return max(1, min(threads.pool.threads * _TASKS_PER_THREAD, work // _SMALLEST_TASK))
+    count = threads.pool.threads
+    if count > 1:
+        count *= max(1, min(_TASKS_PER_THREAD, work // (count * _SMALLEST_SPARE_TASK)))
+    return max(1, min(count, work // _SMALLEST_TASK))
 
 
 def split(items: int, work_per_item: int, multiple: int = 1) -> tuple[int, int]:

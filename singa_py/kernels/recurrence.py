@@ -16,7 +16,7 @@ import numpy as np
 from singa_py.kernels import gates
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.copies import copy, row_major
-from singa_py.kernels.product import LINE, MULTIPLY_ADDS_PER_FLOAT, spaced_rows
+from singa_py.kernels.product import LINE, spaced_rows
 from singa_py.kernels.program import Program, ceil_div, split, task_count
 from singa_py.kernels.simd import (
     Floats,
@@ -30,7 +30,8 @@ from singa_py.kernels.simd import (
 )
 from singa_py.kernels.strides import offsets, require, step
 from singa_py.kernels.target import TILE_COLUMNS, TILE_ROWS
-from singa_py.kernels.tile import SHORT_ROWS, multiply_short_tile, multiply_tile
+from singa_py.kernels.tasks import MULTIPLY_ADDS_PER_FLOAT
+from singa_py.kernels.tile import multiply_short_tile, multiply_tile, tile_height
 
 _RECORD = gates.RECORD_ROWS * TILE_COLUMNS
 _MOST_EXAMPLES = 64  # in a band
@@ -62,16 +63,14 @@ def _multiply_band(
     following, share = panel + depth * TILE_COLUMNS, (depth + count - 1) // count * TILE_COLUMNS
     i = 0
     while i < count:
-        tile, height = sums + i * TILE_COLUMNS, TILE_ROWS
+        tile, height = sums + i * TILE_COLUMNS, tile_height(count - i)
         _fetch(following + i * share, TILE_ROWS * share)
         _fetch(wanted + i * wanted_floats, TILE_ROWS * wanted_floats)
-        if 0 < (count - i) % TILE_ROWS <= SHORT_ROWS:
-            height = SHORT_ROWS
-            multiply_short_tile(
-                tile, resume, a, rows + i, columns, panel, TILE_COLUMNS, depth, depth
-            )
+        operands = tile, resume, a, rows + i, columns, panel, TILE_COLUMNS, depth, depth, ()
+        if height == TILE_ROWS:
+            multiply_tile(*operands)
         else:
-            multiply_tile(tile, resume, a, rows + i, columns, panel, TILE_COLUMNS, depth, depth)
+            multiply_short_tile(*operands)
         i += height
 
 

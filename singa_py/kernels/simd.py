@@ -202,17 +202,24 @@ def store(typing: Any, pointer: Any, vector: Any, count: Any) -> Lowering:
     return types.void(pointer, vector, types.int64), emit
 
 
-@intrinsic
-def prefetch(typing: Any, pointer: Any) -> Lowering:
-    """Start fetching a cache line. Any address will do: it cannot fault."""
+def _prefetcher(for_writing: bool) -> Any:
+    @intrinsic
+    def prefetch(typing: Any, pointer: Any) -> Lowering:
+        """Start fetching a cache line. Any address will do: it cannot fault."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        for_reading, second_level, data = I32(0), I32(2), I32(1)
-        call_llvm(
-            builder, "llvm.prefetch.p0", ir.VoidType(), *values, for_reading, second_level, data
-        )
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            purpose, second_level, data = I32(int(for_writing)), I32(2), I32(1)
+            call_llvm(
+                builder, "llvm.prefetch.p0", ir.VoidType(), *values, purpose, second_level, data
+            )
 
-    return types.void(pointer), emit
+        return types.void(pointer), emit
+
+    return prefetch
+
+
+# The second also takes the line away from other cores, for which a store would have to wait.
+prefetch, claim = _prefetcher(for_writing=False), _prefetcher(for_writing=True)
 
 
 @intrinsic
@@ -242,13 +249,21 @@ def add_lanes(typing: Any, vector: Any) -> Lowering:
 
 
 @intrinsic
-def has_negative_zero(typing: Any, vector: Any) -> Lowering:
+def has_negative_zero(typing: Any, vectors: Any) -> Lowering:
+    """In any of a tuple of vectors. As an integer, -0 is the least of all."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words, lanes = ir.VectorType(I32, vector.width), ir.IntType(vector.width)
-        found = builder.icmp_signed("==", builder.bitcast(values[0], words), words(-(2**31)))
+        words, lanes = ir.VectorType(I32, WIDTH), ir.IntType(WIDTH)
+        least = words(0)
+        for vector in cgutils.unpack_tuple(builder, values[0]):
+            for start in range(0, vector.type.count, WIDTH):
+                part = emit_shuffle(builder, vector, vector, range(start, start + WIDTH))
+                name = f"llvm.smin.v{WIDTH}i32"
+                least = call_llvm(builder, name, words, least, builder.bitcast(part, words))
+        found = builder.icmp_signed("==", least, words(-(2**31)))
         return builder.icmp_signed("!=", builder.bitcast(found, lanes), lanes(0))
 
-    return types.boolean(vector), emit
+    return types.boolean(vectors), emit
 
 
 @_intrinsic_of_constants

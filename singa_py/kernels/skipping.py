@@ -17,7 +17,8 @@ from singa_py.kernels import threads
 from singa_py.kernels.bitmaps import WORD, bits, lowest_bit, nonzeros, word_at
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.copies import row_major, transpose
-from singa_py.kernels.product import LINE, MULTIPLY_ADDS_PER_FLOAT, Matrix, cuts, store_row
+from singa_py.kernels.functions import relu
+from singa_py.kernels.product import LINE
 from singa_py.kernels.program import Program, ceil_div, task_count
 from singa_py.kernels.simd import (
     BUNDLE,
@@ -35,18 +36,21 @@ from singa_py.kernels.simd import (
 )
 from singa_py.kernels.strides import contiguous, offsets, require, step
 from singa_py.kernels.sums import add_by_tree
+from singa_py.kernels.tasks import MULTIPLY_ADDS_PER_FLOAT, TASK_WORDS, Matrix, cuts, task_table
 
 _STRIP = 3 * BUNDLE  # twelve of AVX2's sixteen registers
 _PANEL_FLOATS = WORD * _STRIP  # stays in the first-level cache
+_PANEL_AND_STRIP = _PANEL_FLOATS + _STRIP
 _SUMS_FLOATS = 512 * _STRIP
 _MOST_CHAINS = 8  # that one task adds by the tree
 _FEWEST_ROWS = 24  # that repay the packing
 _ROWS_AHEAD = 4
-_TASK_WORDS = len(Matrix._fields) + 4
+
+_Strip = tuple[Vector, Vector, Vector]
 
 
 @inline
-def _load_strip(x: Floats, width: int) -> tuple[Vector, Vector, Vector]:
+def _load_strip(x: Floats, width: int) -> _Strip:
     second = load_bundle(x + BUNDLE, BUNDLE) if width > BUNDLE else splat_bundle(0.0)
     third = load_bundle(x + 2 * BUNDLE, BUNDLE) if width > 2 * BUNDLE else splat_bundle(0.0)
     return load_bundle(x, BUNDLE), second, third
@@ -74,39 +78,72 @@ def _pack(
 
 
 @inline
+def _store_strip(x: Floats, strip: _Strip, width: int, count: int) -> None:
+    store(x, strip[0], count if width == BUNDLE else BUNDLE)
+    if width > BUNDLE:
+        store(x + BUNDLE, strip[1], count - BUNDLE if width == 2 * BUNDLE else BUNDLE)
+    if width > 2 * BUNDLE:
+        store(x + 2 * BUNDLE, strip[2], count - 2 * BUNDLE)
+
+
+@inline
+def _add_strips(left: _Strip, right: _Strip) -> _Strip:
+    return left[0] + right[0], left[1] + right[1], left[2] + right[2]
+
+
+@inline
+def _add_terms(strip: _Strip, terms: int, factors: Floats, panel: Floats, width: int) -> _Strip:
+    x, y, z = strip
+    while terms:
+        k = lowest_bit(terms)
+        terms &= terms - 1
+        p, q, r = _load_strip(panel + k * width, width)
+        x, y, z = fma(p, factors[k], x), fma(q, factors[k], y), fma(r, factors[k], z)
+    return x, y, z
+
+
+@inline
 def _add_panel(
-    sums: Floats, rows: int, resume: bool, merges: int,
+    sums: Floats, rows: int, resume: bool, merges: int, sibling: int,
     a: Floats, bitmap: Ints, a_rows: Ints, a_column: int, depth: int, skips: bool,
-    needed: Floats, needed_rows: Ints, needed_count: int, panel: Floats, width: int,
-) -> None:  # fmt: skip
+    needed: Floats, needed_rows: Ints, needed_count: int,
+    is_final: bool, out: Floats, out_rows: Ints, count: int, bias: Floats, has_relu: int,
+    panel: Floats, width: int,
+) -> bool:  # fmt: skip
     """Continue each row's chain, then add it to the `merges` finished ones that wait before it.
 
-    Meanwhile the rows that are `needed` next are fetched.
+    The terms that `sibling` marks are a chain of their own, which is added to the others' first.
+    Meanwhile the rows that are `needed` next are fetched. Returns whether a final sum was -0.
     """
-    every, zero = ~(-2 << (depth - 1)), splat_bundle(0.0)
+    every, zero, spare = ~(-2 << (depth - 1)), splat_bundle(0.0), panel + _PANEL_FLOATS
+    is_in_doubt = False
     for i in range(rows):
         for k in range(0, WORD, LINE):
             prefetch(a + (a_rows[i + _ROWS_AHEAD] + a_column + k))
         if i < needed_count:
             for j in range(0, width, LINE):
                 prefetch(needed + (needed_rows[i] + j))
-        place, strip = a_rows[i] + a_column, sums + i * width
+        place, held = a_rows[i] + a_column, sums + i * width
         terms, factors = word_at(bitmap, place) & every if skips else every, a + place
-        x, y, z = _load_strip(strip, width) if resume else (zero, zero, zero)
-        while terms:
-            k = lowest_bit(terms)
-            terms &= terms - 1
-            p, q, r = _load_strip(panel + k * width, width)
-            x, y, z = fma(p, factors[k], x), fma(q, factors[k], y), fma(r, factors[k], z)
+        strip = _load_strip(held, width) if resume else (zero, zero, zero)
+        strip = _add_terms(strip, terms & ~sibling, factors, panel, width)
+        if sibling & every:
+            _store_strip(spare, strip, width, width)
+            strip = _add_terms((zero, zero, zero), terms & sibling, factors, panel, width)
+            strip = _add_strips(_load_strip(spare, width), strip)
         for _ in range(merges):
-            strip = strip + -rows * width
-            p, q, r = _load_strip(strip, width)
-            x, y, z = p + x, q + y, r + z
-        store(strip, x, BUNDLE)
-        if width > BUNDLE:
-            store(strip + BUNDLE, y, BUNDLE)
-        if width > 2 * BUNDLE:
-            store(strip + 2 * BUNDLE, z, BUNDLE)
+            held = held + -rows * width
+            strip = _add_strips(_load_strip(held, width), strip)
+        if not is_final:
+            _store_strip(held, strip, width, width)
+            continue
+        x, y, z = strip  # what lies past the width must stay unused, to be compiled away
+        in_use = x, y if width > BUNDLE else x, z if width > 2 * BUNDLE else x
+        is_in_doubt |= has_negative_zero(in_use)
+        x, y, z = _add_strips(strip, _load_strip(bias, width))
+        strip = (relu(x), relu(y), relu(z)) if has_relu else (x, y, z)
+        _store_strip(out + out_rows[i], strip, width, count)
+    return is_in_doubt
 
 
 @Kernel
@@ -116,14 +153,22 @@ def _strips(
     b: Floats, b_rows: Ints, b_columns: Ints, column_step: int, grain: int,
     bias: Floats, has_bias: int, has_relu: int,
 ) -> None:  # fmt: skip
-    words = table + task * _TASK_WORDS
+    words = table + task * TASK_WORDS
     k_start, k_stop, first, column = words[3], words[4], words[5], words[7]
     rows, count = words[6] - first, words[8] - column
     out, out_rows, a_rows = out + (words[0] + column), out_rows + first, a_rows + first
     b, width = b + (words[2] + b_columns[column]), (count + BUNDLE - 1) // BUNDLE * BUNDLE
-    panel, sums = stack_floats(_PANEL_FLOATS), stack_floats(_SUMS_FLOATS)
+    panel, sums = stack_floats(_PANEL_AND_STRIP), stack_floats(_SUMS_FLOATS)
+    biases = stack_floats(_STRIP)
+    for j in range(0, width, BUNDLE):
+        value = load_bundle(bias + (column + j), count - j) if has_bias else splat_bundle(-0.0)
+        store(biases + j, value, BUNDLE)  # x + -0 is x
+    # Two short chains share a panel, and count as one from there on.
+    sibling = 0
+    if run == 2 * grain <= min(WORD, k_stop - k_start):
+        sibling, grain = -1 << grain, run
     for attempt in range(2):
-        k, chain_start, chains, held = k_start, k_start, 0, 0
+        k, chain_start, chains, held, is_in_doubt = k_start, k_start, 0, 0, False
         while k < k_stop:
             chain_stop = min(k_stop, chain_start + grain)
             depth = min(WORD, chain_stop - k, run - k % run)
@@ -142,21 +187,16 @@ def _strips(
                 needed = b, b_rows + k, min(depth, k_stop - k)
             else:
                 needed = b + k, b_columns, count
+            ending = k == k_stop, out, out_rows, count, biases, has_relu
             # Each width is compiled apart, so that the strip stays in registers.
-            arguments = (strips, rows, resume, merges, *left, *needed, panel)
+            arguments = (strips, rows, resume, merges, sibling, *left, *needed, *ending, panel)
             if width == _STRIP:
-                _add_panel(*arguments, _STRIP)
+                is_in_doubt = _add_panel(*arguments, _STRIP)
             elif width == BUNDLE:
-                _add_panel(*arguments, BUNDLE)
+                is_in_doubt = _add_panel(*arguments, BUNDLE)
             else:
-                _add_panel(*arguments, 2 * BUNDLE)
-        is_sure = True
-        for i in range(rows):
-            strip = sums + i * width
-            for j in range(0, width, BUNDLE):
-                is_sure &= not has_negative_zero(load_bundle(strip + j, BUNDLE))
-            store_row(out + out_rows[i], strip, count, bias + column, has_bias, has_relu)
-        if is_sure:
+                is_in_doubt = _add_panel(*arguments, 2 * BUNDLE)
+        if not is_in_doubt:
             return
 
 
@@ -168,15 +208,7 @@ def _task_table(matrices: list[Matrix], rows: int, columns: int, grain: int) -> 
     wanted = task_count(rows * columns * sum(depths) // MULTIPLY_ADDS_PER_FLOAT)
     if len(matrices) * len(strips) * down < wanted:
         down = max(down, min(threads.pool.threads, rows // _FEWEST_ROWS))
-    return np.array(
-        [
-            (*matrix, *row_cut, *strip)
-            for matrix in matrices
-            for row_cut in cuts(rows, down, 1)
-            for strip in strips
-        ],
-        np.int64,
-    )
+    return task_table(matrices, cuts(rows, down, 1), strips)
 
 
 def _emit(
@@ -245,7 +277,8 @@ def grain_products(
         for i in range(len(b))
     ]
     # All rows of one panel's stretch of k are put side by side.
-    run = next((n for n in (WORD, BUNDLE) if grain % n == depth % n == 0), depth)
+    chains = 2 * grain if span > grain else grain
+    run = next((n for n in (WORD, BUNDLE) if chains % n == depth % n == 0), depth)
     a = row_major(program, a.reshape(len(a), -1, run).swapaxes(0, 1)).swapaxes(0, 1)
     _emit(program, matrices, parts[0, 0], a, b[0], grain)
     if parts is not out:

@@ -14,6 +14,8 @@ from singa_py.kernels.product import grain_product, product
 from singa_py.kernels.program import Program
 from singa_py.kernels.sums import sum_grains
 
+_SMALLEST_SKIPPED = 1 << 15  # weights: with fewer, finding the zeros costs what it saves
+
 
 def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
     return row_major(program, x).reshape(-1, x.shape[-1])
@@ -38,7 +40,8 @@ class _Linear(Op):
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         x, weight, *bias = (_as_rows(program, array) for array in inputs)
         out = program.buffer(len(x), len(weight))
-        multiply = skipping.product if self.zeros_in_input else product
+        skips = self.zeros_in_input and weight.size >= _SMALLEST_SKIPPED
+        multiply = skipping.product if skips else product
         multiply(program, out, x, weight.T, bias[0][0] if bias else None, self.relu)
         return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight))
 
@@ -48,11 +51,12 @@ class _Linear(Op):
         gradient = _as_rows(program, back.gradient)
         grain_rows = back.grain * len(x) // len(back.value)
         out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
+        skips = self.zeros_in_gradient and weight.size >= _SMALLEST_SKIPPED
         if out[0] is not None:
-            multiply = skipping.product if self.zeros_in_gradient else product
+            multiply = skipping.product if skips else product
             multiply(program, out[0].reshape(x.shape), gradient, weight)
         if out[1] is not None:
-            if self.zeros_in_gradient and skipping.repays(len(weight), grain_rows, x.shape[1]):
+            if skips and skipping.repays(len(weight), grain_rows, x.shape[1]):
                 skipping.grain_products(program, out[1][:, None], gradient.T, x[None], grain_rows)
             else:
                 grain_product(program, out[1], gradient.T, x, grain_rows)
