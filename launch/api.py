@@ -98,7 +98,7 @@ def _write_job(job: Mapping[str, Any], scratch: Path) -> Path:
                 'Code is named as "file.py:function".'
             )
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        is_path = key in _PATH_KEYS and isinstance(value, str)
+        is_path = key.partition("[")[0] in _PATH_KEYS and isinstance(value, str)
         return os.path.abspath(os.path.expanduser(value)) if is_path else value
 
     table = plain(job, "")

@@ -70,7 +70,7 @@ class Stepper:
         pieces += [table.declaration for table in part.tables]
         self._scales = np.ones((len(pieces), NUMBERS))
         for scales, piece in zip(self._scales, pieces if scaled else (), strict=False):
-            scales[1:3] = piece.decay_scale, piece.lr_scale
+            scales[:3] = piece.gradient_scale, piece.decay_scale, piece.lr_scale
         self._numbers = np.empty_like(self._scales)
         self._squares = np.empty(sum(len(section.edges) - 1 for section in self._sections))
         self._programs: dict[tuple[int, ...], _Programs] = {}
@@ -104,8 +104,7 @@ class Stepper:
     ) -> None:
         """Make update number `count`, from 1. The ids of `tables` are places in the planes."""
         updater = self._updater
-        numbers = clip, updater.weight_decay, rate, *updater.coefficients(count)
-        np.multiply(self._scales, numbers + (0.0,) * (NUMBERS - len(numbers)), self._numbers)
+        np.multiply(self._scales, updater.numbers(clip, rate, count), self._numbers)
         self._programs_for(sections).update.run()
         for index, rows in enumerate(tables):
             if len(rows.ids):

@@ -178,6 +178,11 @@ def _layer_norm(b: Builder, step: Step) -> str:
     return b.add("LayerNormalization", step.x, *ones, *step.weights, epsilon=step.op.eps)
 
 
+def _local_response_norm(b: Builder, step: Step) -> str:
+    op = step.op
+    return b.add("LRN", step.x, size=op.size, alpha=op.alpha, beta=op.beta, bias=op.k)
+
+
 def _batch_norm(b: Builder, step: Step) -> str:
     weight, bias, moments = step.weights
     mean, variance = map(Stored, moments.array, ("running_mean", "running_var"))
@@ -253,6 +258,7 @@ RULES: dict[str, Rule] = {
     "linear": _linear,
     "matmul": _matmul,
     "layer_norm": _layer_norm,
+    "local_response_norm": _local_response_norm,
     "batch_norm": _batch_norm,
     "attention": _attention,
 }

@@ -112,6 +112,16 @@ def capture(
     return [row_major(program, values[output._number]) for output in outputs]
 
 
+def _operands_with_gradients(nodes: Nodes) -> list[int]:
+    """Those of the nodes that the last one's gradient passes through, once for each use."""
+    operands, reached = [], {len(nodes) - 1}
+    for number in reversed(range(len(nodes))):
+        if number in reached and (node := nodes[number]).needs_gradient:
+            operands += node.inputs
+            reached.update(node.inputs)
+    return operands
+
+
 def _capture_backward(
     program: Program,
     nodes: Nodes,
@@ -123,7 +133,8 @@ def _capture_backward(
 ) -> None:
     root = nodes[-1].dim
     grains = ceil_div(root.batch, grain or root.batch)
-    uses = Counter(learned[i].parameter for node in nodes for i in node.inputs if i in learned)
+    operands = _operands_with_gradients(nodes)
+    uses = Counter(learned[i].parameter for i in operands if i in learned)
 
     def destination(number: int) -> np.ndarray | None:
         if not isinstance(learned.get(number), Whole) or not nodes[number].needs_gradient:

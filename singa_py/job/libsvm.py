@@ -20,7 +20,7 @@ def load(job: Job, files: dict[str, list[DataFile]]) -> Source:
 
 
 def _target(job: Job, train: Lines) -> Classes | Quantity | None:
-    if job.model.python:
+    if job.model.python or not job.model.reads_y:
         return None
     is_quantity = isinstance(job.model.full_loss, Mse)
     return libsvm.fit_quantity(train) if is_quantity else libsvm.fit_classes(train)

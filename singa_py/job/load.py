@@ -87,6 +87,7 @@ def _job(table: dict[str, Any], origin: Origin, folder: Path, overrides: Sequenc
         return reference and f"{absolute(file)}:{function}"
 
     data, model = stated.data, stated.model
+    start = model.init_from
     return replace(
         Job(**asdict(stated), origin=origin),
         train=replace(
@@ -95,7 +96,9 @@ def _job(table: dict[str, Any], origin: Origin, folder: Path, overrides: Sequenc
         data=replace(data, root=absolute(data.root), python=located(data.python)),
         model=replace(
             model,
-            init_from=model.init_from and absolute(model.init_from),
+            init_from=absolute(start)
+            if isinstance(start, str)
+            else start and (*map(absolute, start),),
             python=located(model.python),
         ),
     )

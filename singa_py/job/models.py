@@ -21,7 +21,7 @@ from singa_py.job.code import Code, load_code
 from singa_py.job.schema import Job
 from singa_py.job.splits import Source
 from singa_py.nn.layer_list import LayerList, LayerMisfit
-from singa_py.nn.layers import Embedding
+from singa_py.nn.layers import Embedding, IdReader
 from singa_py.nn.losses import CrossEntropy, Loss, Mse
 from singa_py.nn.model import Function, Model
 
@@ -76,10 +76,13 @@ def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerLi
 
 def _fit_layers(job: Job, source: Source) -> Fitted:
     splits, loss = source.splits, job.model.full_loss
-    if "y" not in splits["train"].columns:
-        raise job.origin.error(
-            "data.python", "a list of layers needs targets. Return a column 'y'."
-        )
+    if loss.reads_y and "y" not in splits["train"].columns:
+        if job.data.python:
+            raise job.origin.error(
+                "data.python", "a list of layers needs targets. Return a column 'y'."
+            )
+        problem = 'needs targets, and the data has none. Give labelled data, or "mse" a `target`.'
+        raise job.origin.error("model.loss", problem)
     layers = layers_of(job, source.encoding, splits["train"].columns)
 
     def convert(name: str, form: Callable[[Examples], Column]) -> None:
@@ -100,13 +103,12 @@ def _fit_layers(job: Job, source: Source) -> Fitted:
             convert(name, functools.partial(_as_input, layers=layers, name=name))
         scaling = _scaling(job, source, layers.reads_time)
         shape = first_call(layers.output).model.output_dim.shape
-        if isinstance(source.encoding, TableEncoding) and isinstance(
-            source.encoding.target, Classes
-        ):
+        target = source.encoding.target if isinstance(source.encoding, TableEncoding) else None
+        if loss.reads_y and isinstance(target, Classes):
             # The reader has checked every label, and a table's columns may be too long to copy.
-            each = _check_classes(job, source.encoding.target.labels, shape)
+            each = _check_classes(job, target.labels, shape)
             convert("y", lambda examples: examples.y.reshape(-1, *each))
-        else:
+        elif loss.reads_y:
             convert("y", lambda examples: _as_targets(job, loss, examples, shape))
         if "mask" in splits["train"].columns:
             convert("mask", lambda examples: forms.mask_weights(examples, shape[:-1]))
@@ -120,9 +122,10 @@ def _fit_layers(job: Job, source: Source) -> Fitted:
 
 
 def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
-    tables = [layer for layer in layers.readers[name] if isinstance(layer, Embedding)]
+    tables = [layer for layer in layers.readers[name] if isinstance(layer, IdReader)]
     if tables:
-        return forms.row_ids(examples, name, min((t.rows for t in tables if t.rows), default=None))
+        counts = [table.id_count for table in tables if table.id_count]
+        return forms.row_ids(examples, name, min(counts, default=None))
     if isinstance(examples.columns[name], SparseRows):
         return examples.columns[name]
     column = examples.array(name)
@@ -162,8 +165,9 @@ def _check_classes(job: Job, labels: list[str], shape: Shape) -> Shape:
 
 
 def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int) -> None:
-    if not all(isinstance(layer, Embedding) for layer in layers.readers.get("x", [])):
-        raise job.origin.error("model.layers", "text is ids. Begin with an embedding layer.")
+    if not all(isinstance(layer, IdReader) for layer in layers.readers.get("x", [])):
+        problem = "text is ids. Begin with an embedding layer, or one_hot."
+        raise job.origin.error("model.layers", problem)
     if shape[:-1] != (job.data.context,) or shape[-1] < characters:
         raise job.origin.error(
             "model.layers",

@@ -10,7 +10,7 @@ from singa_py.data.decoding import CodePage
 from singa_py.data.tables.fields import ColumnRule, Kind
 from singa_py.errors import JobError
 from singa_py.nn.layer_list import AnyLayer
-from singa_py.nn.layers import Embedding
+from singa_py.nn.layers import IdReader
 from singa_py.nn.losses import AnyLoss, Loss, LossName
 from singa_py.optim import AnyUpdater
 from singa_py.optim.stopping import EarlyStopping
@@ -217,16 +217,21 @@ class Model(_Table, frozen=True, kw_only=True):
         bool, Meta(description="Whether that function's graph is always the same.")
     ] = False
     init_from: Annotated[
-        PathText | None,
+        Paths | None,
         Meta(
-            description="A safetensors file of initial values. Tensors that it lacks start at "
-            "random; one that fits nothing is refused."
+            description="Initial values: a safetensors file, a finished run's folder or a SINGA "
+            "checkpoint. Tensors that it lacks start at random; one that fits nothing is refused. "
+            "Of a list, later files win, and unknown names are skipped."
         ),
     ] = None
 
     @property
     def may_read_ids(self) -> bool:
-        return not self.layers or any(isinstance(layer, Embedding) for layer in self.layers)
+        return not self.layers or any(isinstance(layer, IdReader) for layer in self.layers)
+
+    @property
+    def reads_y(self) -> bool:
+        return self.loss is None or self.full_loss.reads_y
 
     @property
     def full_loss(self) -> Loss:

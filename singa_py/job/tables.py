@@ -14,7 +14,7 @@ from singa_py.data.tables.fields import ColumnRule, Spelling, Wanted
 from singa_py.job.schema import Job
 from singa_py.job.splits import Source, held_out_count
 from singa_py.kernels import NUMERICS
-from singa_py.nn.layers import Embedding
+from singa_py.nn.layers import IdReader
 from singa_py.nn.losses import BinaryCrossEntropy, CrossEntropy, Mse
 from singa_py.random import Stream
 
@@ -71,7 +71,7 @@ def _settings(job: Job) -> _Settings:
     # A column that an embedding reads by name holds ids, whatever it looks like.
     own = {"x", "y", *(layer.name for layer in layers)}
     for layer in layers:
-        for name in layer.inputs or () if isinstance(layer, Embedding) else ():
+        for name in layer.inputs or () if isinstance(layer, IdReader) else ():
             if name not in own and not name.removesuffix("_ids").isdigit():
                 name = {"x_ids": "x", "y_ids": "y", "mask_ids": "mask"}.get(name, name)
                 if name not in rules or rules[name].type == "category":
@@ -84,6 +84,8 @@ def _settings(job: Job) -> _Settings:
 
 
 def _wanted(job: Job) -> Wanted:
+    if not job.model.reads_y:
+        return "as it looks"
     match job.model.layers and job.model.full_loss:
         case Mse():
             return "quantity"

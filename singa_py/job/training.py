@@ -1,6 +1,5 @@
 """A job with its data read and every check passed: all that a process needs to take part."""
 
-import difflib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,21 +9,19 @@ import numpy as np
 from singa_py.data.batches import Batches
 from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.feed import Dataset
-from singa_py.errors import JobError
 from singa_py.job.absent import Absent
 from singa_py.job.code import Code
 from singa_py.job.identity import resolved
 from singa_py.job.images import augmented, check_crops
+from singa_py.job.initial import initial_tensors
 from singa_py.job.memory import Load, check_memory
 from singa_py.job.models import fit_model
 from singa_py.job.order import batches_of
 from singa_py.job.schema import Job, default_grain
 from singa_py.job.sources import load_source
-from singa_py.nn.declarations import Declarations
 from singa_py.nn.model import Model
 from singa_py.nn.weights import TRAINED
-from singa_py.run import digest, read_tensors
-from singa_py.run.tensors import stretches
+from singa_py.run import digest
 
 MOST_STEPS = 2**32  # a step is one word of a random draw's address
 
@@ -73,15 +70,13 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
     check_crops(job, source)
     model, data, code = fit_model(job, source, grain)
     data["train"] = augmented(job, data["train"])
-    if isinstance(source.encoding.target, Quantity):
+    if isinstance(source.encoding.target, Quantity) and job.model.reads_y:
         model.tallies.rmse_unit = source.encoding.target.scale
     _check_trainable(job, model)
     check_memory(job, model, min(grain, max(map(len, data.values()))), load)
     _check_early_stopping(job, model, data)
-    initial, fingerprints = (
-        _initial_tensors(job, model.declarations, absent),
-        dict(source.fingerprints),
-    )
+    initial, origins = initial_tensors(job, model.declarations, absent)
+    fingerprints = dict(source.fingerprints)
     if initial:
         fingerprints["init_from"] = digest(initial)
     if code:
@@ -100,7 +95,13 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
         initial=initial,
         record=record,
         encoding=source.encoding,
-        remarks=[*job.origin.notices, *source.encoding.describe(), *notes, *absent.describe()],
+        remarks=[
+            *job.origin.notices,
+            *source.encoding.describe(),
+            *notes,
+            *origins,
+            *absent.describe(),
+        ],
         absent=absent.paths,
     )
 
@@ -123,44 +124,3 @@ def _check_early_stopping(job: Job, model: Model, data: dict[str, Dataset]) -> N
     if rule.metric not in (known := model.tallies.metric_names):
         problem = f"this model has no metric {rule.metric!r}. Use one of {known}."
         raise job.origin.error("train.early_stopping.metric", problem)
-
-
-def _initial_tensors(job: Job, declared: Declarations, absent: Absent) -> dict[str, np.ndarray]:
-    """A layer that the file leaves out starts at random; a tensor that fits nothing is an error."""
-    path = job.model.init_from
-    if path is None or absent.lacks(Path(path)):
-        return {}
-
-    def refuse(problem: str) -> Exception:
-        return job.origin.error("model.init_from", f"{path} {problem}")
-
-    tensors: dict[str, np.ndarray] = {}
-    try:
-        in_file = read_tensors(path)
-    except JobError as error:
-        raise JobError(f"{job.origin.file}: {error}") from error
-    for stored, tensor in sorted(in_file.items()):
-        name = declared.ties.get(stored, stored)
-        if name.endswith(".num_batches_tracked"):  # PyTorch's batch norm counts; ours has no need
-            continue
-        if name not in declared:
-            nearest = difflib.get_close_matches(name, declared, n=1, cutoff=0)[0]
-            raise refuse(
-                f"holds {name!r}, which the model lacks (the nearest is {nearest!r}). "
-                "Give its layer that `name`, or take the tensor out of the file."
-            )
-        if tensor.shape != declared[name].shape:
-            raise refuse(
-                f"holds {stored!r} with shape {tensor.shape}, but the model's has "
-                f"{declared[name].shape}. Change the layer, or take the tensor out of the file."
-            )
-        with np.errstate(over="ignore"):
-            values = tensor.astype(np.float32, copy=declared[name].kind != "sparse")
-        if not all(np.isfinite(part).all() for part in stretches(values)):
-            raise refuse(f"holds NaN or infinity in {stored!r}. Name another file.")
-        first = tensors.setdefault(name, values)
-        if first is not values and not all(map(np.array_equal, *map(stretches, (first, values)))):
-            raise refuse(f"holds different values for {name!r} and a tensor tied to it. Keep one.")
-    if not tensors:
-        raise refuse("holds no tensors. Name another file.")
-    return tensors

@@ -1,5 +1,6 @@
 """Formulas applied to every element, with NumPy's broadcasting."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -111,6 +112,16 @@ def multiply_add(a: Vector, b: Vector, c: Vector) -> Vector:
 @Elementwise
 def value_if_below(x: Vector, bound: Vector, value: Vector) -> Vector:
     return select(x < bound, value, 0.0)
+
+
+@Elementwise
+def gaussian(u: Vector, v: Vector) -> Vector:
+    """A standard normal value from two uniform ones of [0, 1), by Box and Muller's cosine half."""
+    angle = (0.5 - v) * math.pi
+    series = splat(1.0)
+    for n in range(12, 0, -2):
+        series = 1.0 - series * angle * angle / (n * (n + 1))
+    return simd.sqrt(functions.log(1.0 - u) * -2.0) * (angle * series)
 
 
 @Elementwise

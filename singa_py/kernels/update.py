@@ -31,8 +31,9 @@ from singa_py.kernels.target import WIDTH
 # State decays towards subnormals, which are slow. Far above them it has ceased to matter.
 _TINY = 1e-35
 _MOST_STATES = 2
-NUMBERS = 8
-"""A rule reads the clip factor, the weight decay, the rate, then its own coefficients."""
+NUMBERS = 10
+"""A rule reads the gradient's factor, the weight decay, the rate, five coefficients of its own,
+and then the gradient's low and high bounds, which apply before its factor if they differ."""
 _FIRST_ROW = np.zeros(1, np.int64)
 
 
@@ -87,6 +88,7 @@ class Rule:
         ) -> None:  # fmt: skip
             clip, decay, rate = numbers[0], numbers[1], numbers[2]
             coefficients = numbers[3], numbers[4], numbers[5], numbers[6], numbers[7]
+            low, high = numbers[8], numbers[9]
             start, stop = task * share, min(size, (task + 1) * share)
             last = (stop - 1) // columns
             for row in range(start // columns, last + 1):
@@ -100,7 +102,10 @@ class Rule:
                 end = min(columns, stop - row * columns)
                 for j in range(max(0, start - row * columns), end, WIDTH):
                     i, count = place + j, end - j
-                    w, g = load(weights + i, count), load(gradient + j, count) * clip
+                    w, g = load(weights + i, count), load(gradient + j, count)
+                    if low < high:
+                        g = select(g < low, low, select(g > high, high, g))
+                    g = g * clip
                     if decoupled:
                         w = w * (1 - rate * decay)
                     else:
@@ -157,11 +162,33 @@ def _nesterov(
     return fma(fma(velocity, c[0], g), -rate, w), velocity, b
 
 
+def _momentum_of_moves(
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    velocity = fma(velocity, c[0], g * rate)
+    return w - velocity, velocity, b
+
+
+def _nesterov_of_moves(
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    move = g * rate
+    velocity = fma(velocity, c[0], move)
+    return w - fma(velocity, c[0], move), velocity, b
+
+
 def _adagrad(
     w: Vector, g: Vector, squares: Vector, b: Vector, rate: float, c: _Numbers
 ) -> _Updated:
     squares = fma(g, g, squares)
     return fma(g / (sqrt(squares) + c[0]), -rate, w), squares, b
+
+
+def _adagrad_in_root(
+    w: Vector, g: Vector, squares: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    squares = fma(g, g, squares)
+    return fma(g / sqrt(squares + c[0]), -rate, w), squares, b
 
 
 @inline
@@ -175,6 +202,15 @@ def _rmsprop(
     alpha, eps, keep = c[:3]
     square = _mean_square(square, g, alpha)
     velocity = fma(velocity, keep, g / (sqrt(square) + eps))
+    return fma(velocity, -rate, w), square, velocity
+
+
+def _rmsprop_in_root(
+    w: Vector, g: Vector, square: Vector, velocity: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    alpha, eps, keep = c[:3]
+    square = _mean_square(square, g, alpha)
+    velocity = fma(velocity, keep, g / sqrt(square + eps))
     return fma(velocity, -rate, w), square, velocity
 
 
@@ -194,10 +230,28 @@ def _adam(w: Vector, g: Vector, mean: Vector, square: Vector, rate: float, c: _N
     return fma(move, -rate / correction, w), mean, square
 
 
+def _adam_in_root(
+    w: Vector, g: Vector, mean: Vector, square: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    beta1, beta2, eps, correction, root_correction = c
+    mean, square = fma(g - mean, 1 - beta1, mean), _mean_square(square, g, beta2)
+    move = mean / sqrt(square * (root_correction * root_correction) + eps)
+    return fma(move, -rate / correction, w), mean, square
+
+
 def _adamax(w: Vector, g: Vector, mean: Vector, peak: Vector, rate: float, c: _Numbers) -> _Updated:
     beta1, beta2, eps, correction = c[:4]
     mean, faded, size = fma(g - mean, 1 - beta1, mean), peak * beta2, magnitude(g) + eps
     peak = select(size > faded, size, faded)
+    return fma(mean / peak, -rate / correction, w), mean, peak
+
+
+def _adamax_after_max(
+    w: Vector, g: Vector, mean: Vector, peak: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    beta1, beta2, eps, correction = c[:4]
+    mean, faded, size = fma(g - mean, 1 - beta1, mean), peak * beta2, magnitude(g)
+    peak = select(size > faded, size, faded) + eps
     return fma(mean / peak, -rate / correction, w), mean, peak
 
 
@@ -210,3 +264,10 @@ adadelta = Rule("adadelta", _adadelta, "square", "moved")
 adam = Rule("adam", _adam, "mean", "square")
 adamw = Rule("adamw", _adam, "mean", "square", decoupled=True)
 adamax = Rule("adamax", _adamax, "mean", "peak")
+momentum_of_moves = Rule("momentum_of_moves", _momentum_of_moves, "velocity")
+nesterov_of_moves = Rule("nesterov_of_moves", _nesterov_of_moves, "velocity")
+adagrad_in_root = Rule("adagrad_in_root", _adagrad_in_root, "squares")
+rmsprop_in_root = Rule("rmsprop_in_root", _rmsprop_in_root, "square", "velocity")
+adam_in_root = Rule("adam_in_root", _adam_in_root, "mean", "square")
+adamw_in_root = Rule("adamw_in_root", _adam_in_root, "mean", "square", decoupled=True)
+adamax_after_max = Rule("adamax_after_max", _adamax_after_max, "mean", "peak")

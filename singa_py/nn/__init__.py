@@ -1,6 +1,6 @@
 """What a model written in Python is built from: its scope, initial values and layers."""
 
-from singa_py.nn.image_layers import AvgPool2d, Conv2d, MaxPool2d
+from singa_py.nn.image_layers import AvgPool2d, Conv2d, LocalResponseNorm, MaxPool2d
 from singa_py.nn.initial import Constant, Normal, Uniform
 from singa_py.nn.layers import BatchNorm, Embedding, LayerNorm, Linear
 from singa_py.nn.scope import Scope
@@ -16,6 +16,7 @@ __all__ = [
     "Gru",
     "LayerNorm",
     "Linear",
+    "LocalResponseNorm",
     "Lstm",
     "MaxPool2d",
     "Normal",

@@ -21,6 +21,7 @@ class Declaration(NamedTuple):
     decay_scale: float = 1.0
     momentum: float = 0.0
     """For a running tensor: the share of the way that it moves in a step."""
+    gradient_scale: float = 1.0
 
     @property
     def size(self) -> int:

@@ -2,12 +2,14 @@
 
 from typing import Annotated
 
+import numpy as np
 from msgspec import Meta
 
 from singa_py import graph
 from singa_py.graph import Expression
 from singa_py.graph.ops.images import pair
-from singa_py.nn.layer import Layer, Size, weight_and_bias
+from singa_py.graph.ops.local_response import local_response_norm
+from singa_py.nn.layer import Layer, Positive, Size, weight_and_bias
 from singa_py.nn.scope import Scope
 
 Margin = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -49,7 +51,33 @@ class MaxPool2d(_Pool, tag="max_pool2d", frozen=True):
 
 
 class AvgPool2d(_Pool, tag="avg_pool2d", frozen=True):
-    """Each window's mean, padding included."""
+    """Each window's mean."""
+
+    count_padding: Annotated[
+        bool, Meta(description="Whether padding counts as zeros, or is left out of the mean.")
+    ] = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
-        return graph.avg_pool2d(x, self.kernel, self.stride, self.padding)
+        means = graph.avg_pool2d(x, self.kernel, self.stride, self.padding)
+        if self.count_padding or not any(pair(self.padding)):
+            return means
+        size, stride = pair(self.kernel), pair(self.stride or self.kernel)
+        ratios = []
+        for axis, padding in enumerate(pair(self.padding)):
+            starts = np.arange(means.dim.shape[axis + 1]) * stride[axis] - padding
+            inside = np.minimum(starts + size[axis], x.dim.shape[axis + 1]) - starts.clip(0)
+            ratios.append(size[axis] / inside)
+        factors = ratios[0][:, None] * ratios[1]
+        return means * graph.current_graph().add_input(factors.shape, factors.ravel())
+
+
+class LocalResponseNorm(Layer, tag="local_response_norm", frozen=True):
+    """x / (k + alpha / size * sum(x * x)) ** beta, over a window of neighbouring channels."""
+
+    size: Annotated[Size, Meta(description="The channels in the centred window; odd.")]
+    alpha: Annotated[Positive, Meta(description="Multiplies the mean square.")] = 1e-4
+    beta: Annotated[Positive, Meta(description="The exponent.")] = 0.75
+    k: Annotated[Positive, Meta(description="Added before the power is taken.")] = 1.0
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return local_response_norm(x, self.size, self.alpha, self.beta, self.k)

@@ -14,22 +14,24 @@ from singa_py.random import Stream
 
 @dataclass(frozen=True)
 class Uniform:
-    """From -`bound` to `bound`."""
+    """From `mean - bound` to `mean + bound`."""
 
     bound: float
+    mean: float = 0.0
 
     def __call__(self, shape: Shape, stream: Stream, start: ArrayLike = 0) -> np.ndarray:
-        return stream.uniform(shape, -self.bound, self.bound, start=start)
+        return stream.uniform(shape, self.mean - self.bound, self.mean + self.bound, start=start)
 
 
 @dataclass(frozen=True)
 class Normal:
-    """Gaussian about 0."""
+    """Gaussian about `mean`."""
 
     std: float = 1.0
+    mean: float = 0.0
 
     def __call__(self, shape: Shape, stream: Stream, start: ArrayLike = 0) -> np.ndarray:
-        return stream.normal(shape, std=self.std, start=start)
+        return stream.normal(shape, self.mean, self.std, start=start)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Constant:
 
     def __call__(self, shape: Shape, stream: Stream, start: ArrayLike = 0) -> np.ndarray:
         return np.full((*np.shape(start), *shape), self.value, np.float32)
+
+
+@dataclass(frozen=True)
+class Loaded(Constant):
+    """Stands in for values that a file must give."""
 
 
 Initial = Uniform | Normal | Constant

@@ -1,7 +1,7 @@
 """What all layers share. Formulas, initial distributions and tensor names are PyTorch's."""
 
 import math
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -11,6 +11,7 @@ from singa_py.graph.op import Shape
 from singa_py.kernels.sparse_product import SparseBatch
 from singa_py.nn.initial import Uniform
 from singa_py.nn.scope import Scope, Visit
+from singa_py.nn.tensor_settings import TensorSettings
 
 Name = Annotated[str, Meta(min_length=1)]
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -46,6 +47,17 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
     frozen: Annotated[bool, Meta(description="Keeps its tensors as they start.")] = False
     lr_scale: Annotated[NonNegative, Meta(description="Multiplies the updater's rate.")] = 1.0
     decay_scale: Annotated[NonNegative, Meta(description="Multiplies the weight decay.")] = 1.0
+    tensors: Annotated[
+        dict[str, TensorSettings] | None,
+        Meta(description="Settings for single tensors, such as `weight` and `bias`."),
+    ] = None
+    phase: Annotated[
+        Literal["train", "evaluation"] | None,
+        Meta(
+            description="Acts only then, and otherwise passes its first input on, whose shape it "
+            "must keep."
+        ),
+    ] = None
 
     _joins: ClassVar[bool] = False
     """Whether it takes several inputs."""
@@ -62,13 +74,29 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
             scales = {"lr_scale": self.lr_scale, "decay_scale": self.decay_scale}
             scope = scope.child(self.name, frozen=self.frozen, tie=self.tie, **scales)
         call, declared = scope._call, len(scope._call.declarations)
-        result = self._build(scope, *inputs)  # type: ignore[arg-type]
+        call.settings |= {scope._prefix + name: x for name, x in (self.tensors or {}).items()}
+        first_asked = len(call.asked)
+        result = self._build_in_phase(scope, *inputs)
         if self.name is None and len(call.declarations) > declared:
             raise ValueError(f"{kind} has parameters, so it needs a name")
         if call.may_declare and self.name is not None:
             nodes = range(first_node, len(current_graph()._nodes))
-            call.visits.append(Visit(scope._prefix[:-1], kind, nodes, result.dim))
+            new = list(call.declarations)[declared:]
+            call.visits.append(Visit(scope._prefix[:-1], kind, nodes, result.dim, new))
+            own = [name.removeprefix(scope._prefix) for name in call.asked[first_asked:]]
+            if unknown := [name for name in self.tensors or () if name not in own]:
+                raise ValueError(f"{kind} has no tensor {unknown[0]!r}; its tensors are {own}")
         return result
+
+    def _build_in_phase(self, scope: Scope, *inputs: Any) -> Expression:
+        if self.phase is None:
+            return self._build(scope, *inputs)
+        x, acts = inputs[0], (self.phase == "train") == scope.training
+        # The first call builds it in any case, to learn its tensors.
+        result = self._build(scope, *inputs) if acts or scope._call.may_declare else x
+        if not isinstance(x, Expression) or result.dim != x.dim:
+            raise ValueError("a layer with a `phase` must keep the shape of a dense input")
+        return result if acts else x
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         raise NotImplementedError

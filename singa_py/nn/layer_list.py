@@ -9,19 +9,21 @@ from msgspec.structs import replace
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
 from singa_py.kernels.sparse_product import SparseBatch
-from singa_py.nn import image_layers, layers, sequence_layers
+from singa_py.nn import image_layers, layers, rbm, sequence_layers
 from singa_py.nn.layer import Layer
-from singa_py.nn.losses import BinaryCrossEntropy, Loss, Terms
+from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Mse, Net, Terms
 from singa_py.nn.scope import Scope
 from singa_py.tensor import Table
 
 AnyLayer = (
     layers.Linear
     | layers.Embedding
+    | layers.OneHot
     | layers.Relu
     | layers.Gelu
     | layers.Tanh
     | layers.Sigmoid
+    | layers.Softmax
     | layers.Dropout
     | layers.Flatten
     | layers.Add
@@ -31,11 +33,13 @@ AnyLayer = (
     | image_layers.Conv2d
     | image_layers.MaxPool2d
     | image_layers.AvgPool2d
+    | image_layers.LocalResponseNorm
     | sequence_layers.Lstm
     | sequence_layers.Gru
     | sequence_layers.Positions
     | sequence_layers.Attention
     | sequence_layers.Transformer
+    | rbm.Rbm
 )
 
 
@@ -74,14 +78,20 @@ class LayerList:
                 raise LayerMisfit(position, f"an earlier layer or a column is also named {name!r}")
             for source in inputs:
                 _check_known(position, "input", source, [*self.layers, *columns])
-                if source in embeddings and not isinstance(layer, layers.Embedding):
+                if source in embeddings and not isinstance(layer, layers.IdReader):
                     raise LayerMisfit(position, f"{source!r} holds ids, which need an embedding")
                 if source in columns:
                     self.readers.setdefault(source, []).append(layer)
             if layer.tie:
                 _check_known(position, "layer to tie to", layer.tie, list(self.layers))
+            if isinstance(loss, ContrastiveDivergence) and position < len(stated) - 1:
+                layer = replace(layer, frozen=True)
             self.layers[name], previous = replace(layer, name=name, inputs=inputs), name
         used = {previous, *(x for layer in self.layers.values() for x in layer.inputs or ())}
+        self._last = len(stated) - 1
+        if isinstance(loss, Mse) and not loss.reads_y:
+            _check_known(self._last, "loss's target", loss.target, [*self.layers, *columns])
+            used.add(loss.target)
         for position, name in enumerate(self.layers, self._first):
             if name not in used:
                 raise LayerMisfit(position, f"no later layer has {name!r} among its `inputs`")
@@ -91,16 +101,23 @@ class LayerList:
         return any(layer._reads_time for layer in self.layers.values())
 
     def output(self, batch: Table, scope: Scope) -> Expression:
+        return self._forward(scope)[0]
+
+    def _forward(self, scope: Scope) -> tuple[Expression, Net]:
         values: dict[str, Expression] = {}
 
-        def read(source: str, layer: Layer) -> Expression | Ids | SparseBatch:
-            if isinstance(layer, layers.Embedding) and source not in self.layers:
-                return scope.ids(source)
-            if isinstance(layer, layers.Linear) and (rows := scope._call.inputs.sparse(source)):
-                return rows
+        def value(source: str) -> Expression:
             if source not in values:
                 values[source] = scope.input(source)
             return values[source]
+
+        def read(source: str, layer: Layer) -> Expression | Ids | SparseBatch:
+            if isinstance(layer, layers.IdReader) and source not in self.layers:
+                return scope.ids(source)
+            takes_sparse = isinstance(layer, layers.Linear) and not layer.transpose
+            if takes_sparse and (rows := scope._call.inputs.sparse(source)):
+                return rows
+            return value(source)
 
         for position, (name, layer) in enumerate(self.layers.items(), self._first):
             ties = len(scope._call.declarations.ties)
@@ -113,12 +130,15 @@ class LayerList:
                 raise LayerMisfit(position, f"it has no tensor in common with {layer.tie!r} to tie")
         # This loss includes the sigmoid, which is more exact, so a final one is not applied twice.
         if isinstance(self._loss, BinaryCrossEntropy) and isinstance(layer, layers.Sigmoid):
-            return values[(layer.inputs or ())[0]]
-        return values[name]
+            name = (layer.inputs or ())[0]
+        return values[name], Net(layer, value)
 
     def __call__(self, batch: Table, scope: Scope) -> Terms:
-        output = self.output(batch, scope)
-        terms = self._loss.terms(output, scope)
+        output, net = self._forward(scope)
+        try:
+            terms = self._loss.terms(output, scope, net)
+        except ValueError as error:
+            raise LayerMisfit(self._last, str(error)) from error
         if self._is_masked:
             mask = scope.input("mask")
             terms = {name: term * mask for name, term in terms.items()}

@@ -1,8 +1,10 @@
 """Layers for values of any kind."""
 
 import functools
+import math
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from msgspec import Meta
 
 from singa_py import graph
@@ -10,7 +12,7 @@ from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
 from singa_py.graph.ops.sparse_linear import sparse_linear
 from singa_py.kernels.sparse_product import SparseBatch
-from singa_py.nn.initial import Constant, Normal
+from singa_py.nn.initial import Constant, Normal, Uniform
 from singa_py.nn.layer import Layer, NonNegative, Positive, Share, Size, weight_and_bias
 from singa_py.nn.scope import Scope
 
@@ -20,14 +22,43 @@ class Linear(Layer, tag="linear", frozen=True):
 
     units: Annotated[Size, Meta(description="The number of outputs.")]
     bias: Annotated[bool, Meta(description="Whether to add a learned bias.")] = True
+    transpose: Annotated[
+        bool,
+        Meta(
+            description="The weight has a row for each input, not for each output, so that a "
+            "decoder can share its encoder's."
+        ),
+    ] = False
 
     def _build(self, scope: Scope, x: Expression | SparseBatch) -> Expression:
+        if self.transpose:
+            assert isinstance(x, Expression)
+            initial = Uniform(1 / math.sqrt(width := x.dim.shape[-1]))
+            product = graph.matmul(x, scope.parameter("weight", [width, self.units], initial))
+            return (
+                product + scope.parameter("bias", [self.units], initial) if self.bias else product
+            )
         if isinstance(x, SparseBatch):
             return sparse_linear(x, *weight_and_bias(scope, (self.units, x.width), self.bias))
         return graph.linear(x, *weight_and_bias(scope, (self.units, x.dim.shape[-1]), self.bias))
 
 
-class Embedding(Layer, tag="embedding", frozen=True):
+class IdReader(Layer, frozen=True):
+    """A layer whose input is a column of ids."""
+
+    @property
+    def id_count(self) -> int | None:
+        """None if the data decides."""
+        raise NotImplementedError
+
+    def _count_for(self, x: Any) -> int:
+        if not isinstance(x, Ids):
+            kind = self.__struct_config__.tag
+            raise ValueError(f"{kind} takes a column of ids from the data, not a layer's output")
+        return self.id_count or max(x.extremes) + 1
+
+
+class Embedding(IdReader, tag="embedding", frozen=True):
     """A learned row for each id of a column."""
 
     units: Annotated[Size, Meta(description="The length of a row.")]
@@ -43,11 +74,30 @@ class Embedding(Layer, tag="embedding", frozen=True):
     ] = False
     std: Annotated[NonNegative, Meta(description="The initial standard deviation.")] = 1.0
 
+    @property
+    def id_count(self) -> int | None:
+        return self.rows
+
     def _build(self, scope: Scope, x: Any) -> Expression:
-        if not isinstance(x, Ids):
-            raise ValueError("embedding takes a column of ids from the data, not a layer's output")
-        shape = self.rows or max(x.extremes) + 1, self.units
+        shape = self._count_for(x), self.units
         return graph.embedding(scope.table("weight", shape, Normal(self.std), self.sparse), x)
+
+
+class OneHot(IdReader, tag="one_hot", frozen=True):
+    """For each id of a column, a vector of zeros with a 1 in that place."""
+
+    classes: Annotated[int, Meta(ge=1, le=2**24, description="The length of a vector.")]
+
+    @property
+    def id_count(self) -> int | None:
+        return self.classes
+
+    def _build(self, scope: Scope, x: Any) -> Expression:
+        count = self._count_for(x)
+        x.check("one_hot", count)
+        assert self.inputs is not None
+        numbers = graph.reshape(scope.input(self.inputs[0]), (*x.dim.shape, 1))
+        return graph.equal(numbers, graph.current_graph().add_input((count,), np.arange(count)))
 
 
 class Relu(Layer, tag="relu", frozen=True):
@@ -69,10 +119,14 @@ class Gelu(Layer, tag="gelu", frozen=True):
 
 
 class Tanh(Layer, tag="tanh", frozen=True):
-    """The hyperbolic tangent."""
+    """scale * tanh(slope * x)"""
+
+    scale: Annotated[Positive, Meta(description="Multiplies the result.")] = 1.0
+    slope: Annotated[Positive, Meta(description="Multiplies the argument.")] = 1.0
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
-        return graph.tanh(x)
+        result = graph.tanh(x if self.slope == 1 else x * self.slope)
+        return result if self.scale == 1 else result * self.scale
 
 
 class Sigmoid(Layer, tag="sigmoid", frozen=True):
@@ -80,6 +134,13 @@ class Sigmoid(Layer, tag="sigmoid", frozen=True):
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.sigmoid(x)
+
+
+class Softmax(Layer, tag="softmax", frozen=True):
+    """Shares that add up to 1 along the last axis. `cross_entropy` applies its own."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return graph.softmax(x)
 
 
 class Dropout(Layer, tag="dropout", frozen=True):

@@ -1,20 +1,36 @@
 """The losses of a job file. Each gives the terms that a model returns; see `Tallies`."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from singa_py import graph
-from singa_py.graph import Expression
+from singa_py.graph import Expression, Ids
 from singa_py.graph.ops.losses import label_weights
-from singa_py.nn.layer import NonNegative, Positive, Share
+from singa_py.graph.ops.steering import scale_gradient, stop_gradient
+from singa_py.nn.layer import Layer, Name, NonNegative, Positive, Share, Size
+from singa_py.nn.rbm import Rbm
 from singa_py.nn.scope import Scope
 
 Terms = dict[str, Expression]
 
 
+class Net(NamedTuple):
+    """What a loss may use besides the output."""
+
+    last: Layer
+    value: Callable[[str], Expression]
+    """Of a layer or a column."""
+
+
 class Loss(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
-    def terms(self, output: Expression, scope: Scope) -> Terms:
+    @property
+    def reads_y(self) -> bool:
+        """False if the model learns without targets from the data."""
+        return True
+
+    def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         """Values for each position of an example: every axis of `output` but the last."""
         raise NotImplementedError
 
@@ -32,15 +48,47 @@ class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
     ignore_index: Annotated[
         int | None, Meta(description="Labels with this value do not count.")
     ] = None
+    scale: Annotated[
+        Positive,
+        Meta(
+            description="Multiplies the loss and its gradient. The length of a sequence gives "
+            "the sum over time."
+        ),
+    ] = 1.0
+    top_k: Annotated[
+        Size, Meta(description="`accuracy` counts a label that is among this many best scores.")
+    ] = 1
+    ties: Annotated[
+        Literal["first", "last"],
+        Meta(description="Which class of those with equal scores ranks higher in `accuracy`."),
+    ] = "first"
+    accuracy_scale: Annotated[Positive, Meta(description="Multiplies `accuracy`.")] = 1.0
 
-    def terms(self, output: Expression, scope: Scope) -> Terms:
+    def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         labels = scope.ids("y")
+        loss = graph.cross_entropy(output, labels, self.class_weights, self.label_smoothing)
         return {
-            "loss": graph.cross_entropy(output, labels, self.class_weights, self.label_smoothing),
-            "accuracy": graph.is_correct(output, labels),
+            "loss": _times(loss, self.scale),
+            "accuracy": _times(self._hits(output, labels), self.accuracy_scale),
             "weight": label_weights(output, labels, self.class_weights),
             "metric_weight": label_weights(output, labels, None),
         }
+
+    def _hits(self, scores: Expression, labels: Ids) -> Expression:
+        if (self.top_k, self.ties) == (1, "first"):
+            return graph.is_correct(scores, labels)
+        *positions, classes = scores.dim.shape
+        numbers = graph.current_graph().add_input((classes,), range(classes))
+        # Weighing each class by its number makes the labels a node.
+        label = graph.reshape(label_weights(scores, labels, (*range(classes),)), (*positions, 1))
+        own = graph.sum(graph.where(graph.equal(numbers, label), scores, 0.0), -1, keepdims=True)
+        wins_ties = numbers < label if self.ties == "first" else numbers > label
+        behind = graph.sum(graph.where(wins_ties, scores < own, scores <= own), -1)
+        return (behind > max(0, classes - self.top_k)) * label_weights(scores, labels, None)
+
+
+def _times(x: Expression, factor: float) -> Expression:
+    return x if factor == 1 else x * factor
 
 
 def _mean_of_outputs(each: Expression) -> Expression:
@@ -55,9 +103,37 @@ def _with_unit_weights(terms: Terms) -> Terms:
 class Mse(Loss, tag="mse", frozen=True):
     """The mean squared error. The target is a number for each output. The metric is `rmse`."""
 
-    def terms(self, output: Expression, scope: Scope) -> Terms:
-        squares = _mean_of_outputs(graph.square(output - scope.input("y")))
-        return _with_unit_weights({"loss": squares, "rmse": squares})
+    target: Annotated[
+        Name,
+        Meta(
+            description='The column or layer to match, such as `"x"` for an autoencoder. It gets '
+            "no gradient."
+        ),
+    ] = "y"
+    reduction: Annotated[
+        Literal["mean", "sum"], Meta(description="How an example's squared errors are combined.")
+    ] = "mean"
+    gradient_scale: Annotated[
+        Positive, Meta(description="Multiplies the gradient, and not the loss that is shown.")
+    ] = 1.0
+
+    @property
+    def reads_y(self) -> bool:
+        return self.target == "y"
+
+    def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
+        target = net.value(self.target)
+        if not self.reads_y:
+            if target.dim.size != output.dim.size:
+                raise ValueError(
+                    f"its shape {output.dim.shape} does not match the {target.dim.shape} of the "
+                    f"loss's target {self.target!r}"
+                )
+            target = graph.reshape(stop_gradient(target), output.dim.shape)
+        squares = _mean_of_outputs(graph.square(output - target))
+        loss = _times(squares, output.dim.size if self.reduction == "sum" else 1)
+        loss = scale_gradient(loss, self.gradient_scale)
+        return _with_unit_weights({"loss": loss, "rmse": squares})
 
 
 class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
@@ -71,7 +147,7 @@ class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
         Positive, Meta(description="Multiplies the loss of positive targets.")
     ] = 1.0
 
-    def terms(self, output: Expression, scope: Scope) -> Terms:
+    def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         targets = scope.input("y")
         losses = graph.binary_cross_entropy(output, targets, self.pos_weight)
         is_right = graph.where(output > 0, targets > 0.5, targets <= 0.5)
@@ -79,5 +155,27 @@ class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
         return _with_unit_weights(means)
 
 
-AnyLoss = CrossEntropy | Mse | BinaryCrossEntropy
-LossName = Literal["cross_entropy", "mse", "binary_cross_entropy"]
+class ContrastiveDivergence(Loss, tag="contrastive_divergence", frozen=True):
+    """Trains the last layer, an `rbm`, with no targets. The layers before it are frozen.
+
+    The loss shown is the sum of an example's squared errors in its first reconstruction. The
+    metric is `rmse`. Evaluation reconstructs from the hidden means, and samples nothing.
+    """
+
+    steps: Annotated[int, Meta(ge=1, le=1000, description="The Gibbs steps of a chain.")] = 1
+
+    @property
+    def reads_y(self) -> bool:
+        return False
+
+    def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
+        if not isinstance(net.last, Rbm) or net.last.phase:
+            raise ValueError("contrastive_divergence needs an rbm, in both phases, as last layer")
+        assert net.last.inputs is not None
+        x = net.value(net.last.inputs[0])
+        error = net.last.divergence(scope, x, output, self.steps)
+        return _with_unit_weights({"loss": error, "rmse": error / x.dim.size})
+
+
+AnyLoss = CrossEntropy | Mse | BinaryCrossEntropy | ContrastiveDivergence
+LossName = Literal["cross_entropy", "mse", "binary_cross_entropy", "contrastive_divergence"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from singa_py.graph import Expression, Parameter, current_graph, leaves, mul
+from singa_py.graph import Expression, Parameter, current_graph, leaves, mul, reshape
 from singa_py.graph.computation import apply
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Dim
@@ -18,8 +18,11 @@ from singa_py.graph.ops.draws import ExampleDraws, dropout
 from singa_py.kernels.sparse_product import SparseBatch
 from singa_py.nn.declarations import Declaration, Declarations, Kind
 from singa_py.nn.initial import Constant, Initial
+from singa_py.nn.tensor_settings import TensorSettings
 from singa_py.random import Stream
 from singa_py.tensor import SelectTensor, Table
+
+_PLAIN = TensorSettings()
 
 
 class Inputs(Protocol):
@@ -48,6 +51,8 @@ class Visit(NamedTuple):
     kind: str
     nodes: range
     dim: Dim
+    tensors: list[str]
+    """Those that it was the first to ask for."""
 
 
 @dataclass
@@ -67,6 +72,14 @@ class Call:
     draws: dict[tuple[str, int], ExampleDraws] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
     visits: list[Visit] = field(default_factory=list)
+    settings: dict[str, TensorSettings] = field(default_factory=dict)
+    """What layers say of their tensors, by the names that those would otherwise have."""
+    asked: list[str] = field(default_factory=list)
+    """Such a name for each request of a tensor."""
+
+    def kept_as(self, name: str) -> str:
+        name = self.settings.get(name, _PLAIN).name or name
+        return self.declarations.ties.get(name, name)
 
     def data_node(self, array: np.ndarray) -> Expression:
         """A plan refills it. In a dynamic graph it is a constant, which leaves batching free."""
@@ -136,14 +149,18 @@ class Scope:
 
     def parameter(self, name: str, shape: Sequence[int], initial: Initial) -> Expression:
         """The node of the parameter with this name. Asking twice gives the same one."""
-        return self._node(self._declare(name, shape, initial, "dense"))
+        node = self._node(self._declare(name, shape, initial, "dense"))
+        return node if node.dim.shape == tuple(shape) else reshape(node, shape)
 
     def table(
         self, name: str, shape: Sequence[int], initial: Initial, sparse: bool = False
     ) -> Parameter:
         """A parameter for look-ups. Of a `sparse` one, a step handles only the touched rows."""
         kind: Kind = "sparse" if sparse else "dense"
-        return self._call.parameters[self._declare(name, shape, initial, kind)]
+        full = self._declare(name, shape, initial, kind)
+        if (known := self._call.declarations[full].shape) != tuple(shape):
+            raise ValueError(f"the table {full!r} has shape {known}, not {tuple(shape)}")
+        return self._call.parameters[full]
 
     def dropout(self, x: Expression, p: float, example: int | None = None) -> Expression:
         """In training, zero each element with probability `p` and scale the others to match.
@@ -172,8 +189,7 @@ class Scope:
         return self._node(self._declare(name, (size,), Constant(start), "running", momentum))
 
     def _move(self, name: str, value: Expression, weight: int) -> None:
-        name = self._prefix + name
-        self._call.moves.append(Move(self._call.declarations.ties.get(name, name), value, weight))
+        self._call.moves.append(Move(self._call.kept_as(self._prefix + name), value, weight))
 
     def _node(self, name: str) -> Expression:
         nodes = self._call.nodes
@@ -187,10 +203,12 @@ class Scope:
         """The full name under which the tensor is kept."""
         call, known = self._call, self._call.declarations
         full, sizes = self._prefix + name, tuple(map(operator.index, shape))
-        partner = known.ties.get(self._tie + name, self._tie + name)
-        if call.may_declare and self._tie and partner in known:
+        own, partner = call.settings.get(full, _PLAIN), call.kept_as(self._tie + name)
+        call.asked.append(full)
+        if call.may_declare and self._tie and partner in known and not own.name:
             known.ties[full] = partner
-        full = known.ties.get(full, full)
+        full, initial = call.kept_as(full), own.init.of(sizes) if own.init else initial
+        lr_scale, decay_scale = self._lr_scale * own.lr_scale, self._decay_scale * own.decay_scale
         if full not in known:
             if not call.may_declare:
                 raise ValueError(
@@ -201,12 +219,13 @@ class Scope:
                 raise ValueError(f"{full!r} needs sizes from 1, and a Uniform, Normal or Constant")
             kind = "frozen" if self._frozen else kind
             known[full] = Declaration(
-                sizes, initial, kind, self._lr_scale, self._decay_scale, momentum
+                sizes, initial, kind, lr_scale, decay_scale, momentum, own.gradient_scale
             )
             # Zeros that take no memory: nothing is allocated until the whole model is known.
             call.parameters[full] = known[full].over(np.broadcast_to(np.float32(0), sizes))
         found = known[full]
-        asked = (self._lr_scale, found.lr_scale), (self._decay_scale, found.decay_scale)
+        asked = [(lr_scale, found.lr_scale), (decay_scale, found.decay_scale)]
+        asked += [(own.gradient_scale, found.gradient_scale)]
         if any(scale not in (1, has) for scale, has in asked) or (
             (self._frozen and found.kind in ("dense", "sparse"))
             or (kind, found.kind) == ("sparse", "dense")
@@ -214,6 +233,11 @@ class Scope:
             raise ValueError(
                 f"{full!r} is shared, so set frozen, sparse and scales where it is first used"
             )
-        if known[full].shape != sizes:
+        if own.init and initial != found.initial:
+            raise ValueError(f"{full!r} is shared, so set its init where it is first used")
+        if found.kind != "frozen" and (kind == "running") != (found.kind == "running"):
+            raise ValueError(f"{full!r} cannot be both a parameter and a running statistic")
+        may_reshape = own.name and kind != "running" and math.prod(sizes) == found.size
+        if found.shape != sizes and not may_reshape:
             raise ValueError(f"the parameter {full!r} has shape {known[full].shape}, not {sizes}")
         return full

@@ -41,8 +41,27 @@ class Lstm(_Recurrent, tag="lstm", frozen=True):
 class Gru(_Recurrent, tag="gru", frozen=True):
     """A GRU from zero state: its output at every time, or with `last` at the final one."""
 
+    separate_gates: Annotated[
+        bool,
+        Meta(
+            description="Each gate `r`, `z` and `n` has its own tensors, and a single bias beside "
+            "the input's product: `weight_ir`, `weight_hr`, `bias_r` and so on."
+        ),
+    ] = False
+
     def _build(self, scope: Scope, x: Expression) -> Expression:
-        return self._run(graph.gru, 3, scope, x)
+        if not self.separate_gates:
+            return self._run(graph.gru, 3, scope, x)
+        units, initial = self.units, Uniform(1 / math.sqrt(self.units))
+        shapes = {"weight_i": [units, x.dim.shape[-1]], "weight_h": [units, units]}
+        if self.bias:
+            shapes["bias_"] = [units]
+        joined = [
+            graph.concat([scope.parameter(name + gate, shape, initial) for gate in "rzn"])
+            for name, shape in shapes.items()
+        ]
+        states = graph.gru(x, *joined)
+        return states[-1] if self.last else states
 
 
 class Positions(Layer, tag="positions", frozen=True):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from singa_py.kernels import doubles
 from singa_py.kernels.scalars import cos_pi, power
 
 Rate = Annotated[float, Meta(ge=0)]
@@ -50,9 +51,16 @@ class Linear(Schedule, tag="linear", frozen=True):
     """A line from `lr` down to `min_lr`, which the step after the last would reach."""
 
     min_lr: Annotated[Rate, Meta(description="Where the rate ends.")] = 0.0
+    span: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(
+            description="Reach `min_lr` at this step instead, from above or below. The line goes "
+            "on past it, even below 0."
+        ),
+    ] = None
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
-        return lr + (self.min_lr - lr) * step / steps
+        return lr + (self.min_lr - lr) * step / (self.span or steps)
 
 
 class Step(Schedule, tag="step", frozen=True):
@@ -66,12 +74,45 @@ class Step(Schedule, tag="step", frozen=True):
 
 
 class Exponential(Schedule, tag="exponential", frozen=True):
-    """The rate is multiplied by `gamma` after every step."""
+    """The rate falls smoothly, by the factor `gamma` in every `span` steps."""
 
     gamma: Annotated[Factor, Meta(description="The factor.")]
+    span: Annotated[int, Meta(ge=1, description="The steps that it takes.")] = 1
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
-        return lr * power(self.gamma, step)
+        whole, rest = divmod(step, self.span)
+        rate = lr * power(self.gamma, whole)
+        return rate * float(doubles.power(self.gamma, rest / self.span)) if rest else rate
 
 
-AnySchedule = Constant | Cosine | Linear | Step | Exponential
+class Inverse(Schedule, tag="inverse", frozen=True):
+    """The rate is `lr / (1 + gamma * step) ** power`."""
+
+    gamma: Annotated[float, Meta(ge=0, description="One over the time constant, in steps.")]
+    power: Annotated[float, Meta(ge=0, description="The exponent.")] = 1.0
+
+    def _decayed(self, lr: float, step: int, steps: int) -> float:
+        return lr * float(doubles.power(1 + self.gamma * step, -self.power))
+
+
+class Piecewise(Schedule, tag="piecewise", frozen=True):
+    """The rate is `lr` at first, and then that of the last of `steps` that has been reached."""
+
+    steps: Annotated[
+        tuple[Annotated[int, Meta(ge=0)], ...], Meta(description="Where the rate changes, from 0.")
+    ]
+    rates: Annotated[tuple[Rate, ...], Meta(description="The rate from each of those steps on.")]
+
+    def __post_init__(self) -> None:
+        if len(self.steps) != len(self.rates):
+            raise ValueError(
+                f"there are {len(self.steps)} steps and {len(self.rates)} rates. "
+                "Give a rate for each step."
+            )
+
+    def _decayed(self, lr: float, step: int, steps: int) -> float:
+        pieces = zip(self.steps, self.rates, strict=True)
+        return [lr, *(rate for start, rate in pieces if start <= step)][-1]
+
+
+AnySchedule = Constant | Cosine | Linear | Step | Exponential | Inverse | Piecewise

@@ -58,7 +58,8 @@ def tabulate_layers(model: Model, is_python: bool) -> LayerTable:
     for name in dict.fromkeys(visit.name for visit in outermost):
         visits = [visit for visit in outermost if visit.name == name]
         numbers = [i for visit in visits for i in visit.nodes]
-        size = sum(learned.pop(n).size for n in list(learned) if n.startswith(f"{name}."))
+        own = [n for n in learned if n.startswith(f"{name}.") or n in visits[0].tensors]
+        size = sum(learned.pop(n).size for n in own)
         rows.append([name, visits[0].kind, str(visits[0].dim.shape), f"{size:,}", *work(numbers)])
         covered.update(numbers)
     rows += [

@@ -33,9 +33,10 @@ def conform(
 ) -> Dataset:
     """Without targets the model is given zeros for them, and no mask means a mask of ones."""
     columns: dict[str, Column] = {}
+    needs_y = with_targets and (loss is None or loss.reads_y)
     for name, form in description.columns.items():
         is_given, shape = name in examples.columns, description.output_shape or ()
-        if name == "y" and not with_targets and form.dtype != "list":
+        if name == "y" and not needs_y and form.dtype != "list":
             columns[name] = form.blank(len(examples))
         elif name == "mask" and not is_given and form.dtype != "list":
             columns[name] = np.ones((len(examples), *form.shape), form.dtype)

@@ -49,6 +49,8 @@ class Readout:
 
 def readout_of(encoding: Encoding, loss: Loss | None, shape: tuple[int, ...]) -> Readout:
     """A model in Python has no `loss`, so its targets alone say whether it scores classes."""
+    if loss is not None and not loss.reads_y:
+        return Readout("values")
     target, width = encoding.target, shape[-1]
     labels = target.labels if isinstance(target, Classes) else None
     if isinstance(encoding, TextEncoding):

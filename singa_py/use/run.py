@@ -91,10 +91,11 @@ class Run:
         if top_k < 1:
             raise JobError(f"top_k must be at least 1, not {top_k}.")
         trained, description = self._trained, self._description
-        examples = self._held_out() if data is None else given.read(description, data, True)
+        reads_y = trained.job.model.reads_y
+        examples = self._held_out() if data is None else given.read(description, data, reads_y)
         dataset = conform(description, trained.loss, examples, with_targets=True)
         y, mask = dataset.columns.get("y"), dataset.columns.get("mask")
-        metrics, sums = self._metrics(len(dataset), top_k), []
+        metrics, sums = self._metrics(len(dataset), top_k) if reads_y else None, []
         with trained.explaining(examples):
             model, weights = trained.built_for(dataset)
             for batch in Forward(model, weights, dataset, trained.grain, self._readout.nodes, True):
@@ -105,7 +106,7 @@ class Run:
                     if isinstance(mask, np.ndarray):
                         shares *= mask[batch.rows].ravel()
                     metrics.add(batch.outputs, y[batch.rows], shares)
-        if isinstance(target := description.encoding.target, Quantity):
+        if isinstance(target := description.encoding.target, Quantity) and reads_y:
             model.tallies.rmse_unit = target.scale
         tally = model.tallies.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
         found = {"count": len(dataset), "notes": examples.notes}

@@ -86,10 +86,13 @@ STACKS = {
             layer("gelu", approximate="tanh"),
             layer("dropout"),
             layer("layer_norm", eps=0.1),
-            layer("tanh", name="c"),
+            layer("tanh", name="c", scale=1.7, slope=0.6),
             layer("sigmoid", inputs=["a"], name="d"),
             layer("add", inputs=["b", "c", "d"], name="e"),
-            layer("concat", inputs=["e", "x"]),
+            layer("rbm", units=6, phase="evaluation"),
+            layer("linear", units=6, transpose=True, tensors={"weight": {"name": "3.weight"}}),
+            layer("softmax", name="f"),
+            layer("concat", inputs=["e", "f", "x"]),
         ],
     ),
     "images": (
@@ -101,6 +104,8 @@ STACKS = {
             layer("relu", name="b"),
             layer("concat", inputs=["a", "b"]),
             layer("avg_pool2d", kernel=[2, 3], padding=1),
+            layer("local_response_norm", size=3, alpha=0.5, beta=0.6, k=2),
+            layer("avg_pool2d", kernel=2, padding=1, count_padding=False),
         ],
     ),
     "sequences": (
@@ -117,6 +122,10 @@ STACKS = {
         ],
     ),
     "ids": (random.integers(0, 9, (ROWS, 2)), [layer("embedding", units=3, sparse=True)]),
+    "one_hot": (
+        random.integers(0, 9, (ROWS, 2)),
+        [layer("one_hot", classes=11), layer("gru", units=4, separate_gates=True)],
+    ),
 }
 ENDING = [layer("flatten"), layer("linear", units=3)]
 

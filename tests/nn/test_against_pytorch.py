@@ -98,6 +98,29 @@ SERIES_TO_SERIES = {
     "peer_loss": of_each_output(F.mse_loss),
 }
 CASES = {
+    "local_response_and_unpadded_mean": Case(
+        [
+            layer("conv2d", filters=19, kernel=[1, 2]),
+            layer("local_response_norm", size=5, alpha=3, beta=0.6, k=0.5),
+            layer("avg_pool2d", kernel=[3, 2], stride=[2, 1], padding=1, count_padding=False),
+            layer("conv2d", filters=2, kernel=1),
+            layer("local_response_norm", size=7, alpha=1),
+            layer("flatten"),
+            layer("softmax"),
+            linear(3),
+        ],
+        lambda: nn.Sequential(
+            nn.Conv2d(2, 19, (1, 2)),
+            nn.LocalResponseNorm(5, 3, 0.6, 0.5),
+            nn.AvgPool2d((3, 2), (2, 1), 1, count_include_pad=False),
+            nn.Conv2d(19, 2, 1),
+            nn.LocalResponseNorm(7, 1),
+            nn.Flatten(),
+            nn.Softmax(-1),
+            nn.Linear(30, 3),
+        ),
+        x=IMAGES,
+    ),
     "activations": Case(
         [
             linear(9),

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from singa_py.kernels.sparse import Rows
-from singa_py.kernels.update import NUMBERS
 from singa_py.optim import schedules, updaters
 from singa_py.optim.stopping import EarlyStopping, Standing
 from tests.reference import assert_same_bits, normal, run
@@ -33,8 +32,7 @@ def torch():
 
 
 def update(updater, arrays, gradient, step, clip=1.0):
-    numbers = [clip, updater.weight_decay, updater.lr, *updater.coefficients(step + 1)]
-    run(updater.rule, arrays, gradient, np.pad(numbers, (0, NUMBERS - len(numbers))))
+    run(updater.rule, arrays, gradient, np.array(updater.numbers(clip, updater.lr, step + 1)))
 
 
 @pytest.mark.parametrize("clip_norm", [None, 3.0])

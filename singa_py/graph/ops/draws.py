@@ -42,6 +42,33 @@ def dropout(x: Expression, p: float, stream: Stream, address: np.ndarray) -> Exp
     return mul(x, apply(_DropoutMask(1 - p, stream, address), x))
 
 
+@dataclass
+class _Noise(Op):
+    stream: Stream
+    address: np.ndarray
+    is_gaussian: bool
+    name = "noise"
+    is_differentiable = False
+    draws_by_place = True
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        out = program.buffer(*inputs[0].shape)
+        philox.uniform(program, out, self.stream.key, self.address)
+        if self.is_gaussian:
+            angles = program.buffer(*out.shape)
+            philox.uniform(program, angles, self.stream.split("angles").key, self.address)
+            elementwise.gaussian.into(program, out, out, angles)
+        return Result(out)
+
+
+def noise_like(x: Expression, stream: Stream, address: np.ndarray, gaussian: bool) -> Expression:
+    """Standard normal values, or uniform ones from [0, 1). `address` is as for `dropout`."""
+    return apply(_Noise(stream, address, gaussian), x)
+
+
 class ExampleDraws:
     """Dropout masks for the many small nodes of one example, cut in turn from bulk draws."""
 

@@ -1,0 +1,108 @@
+"""What a job may say of a single tensor of a layer."""
+
+import math
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from singa_py.graph.op import Shape
+from singa_py.nn import initial
+
+# Products of these stay well within float32.
+_Number = Annotated[float, Meta(ge=-1e9, le=1e9)]
+_Scale = Annotated[float, Meta(ge=0)]
+
+
+class _Init(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def of(self, shape: Shape) -> initial.Initial:
+        raise NotImplementedError
+
+
+class ConstantInit(_Init, tag="constant", frozen=True):
+    """One value everywhere."""
+
+    value: Annotated[_Number, Meta(description="That value.")] = 0.0
+
+    def of(self, shape: Shape) -> initial.Initial:
+        return initial.Constant(self.value)
+
+
+class LoadedInit(_Init, tag="loaded", frozen=True):
+    """The job is refused unless `model.init_from` gives the values."""
+
+    def of(self, shape: Shape) -> initial.Initial:
+        return initial.Loaded()
+
+
+class _Drawn(_Init, frozen=True, kw_only=True):
+    scale: Annotated[_Number, Meta(description="Multiplies each draw.")] = 1.0
+    fan: Annotated[
+        Literal["in", "in_out"] | None,
+        Meta(
+            description="Divides each draw by the root of the length of the tensor's rows, or of "
+            "that plus their number. A row is all but the first axis."
+        ),
+    ] = None
+
+    def factor(self, shape: Shape) -> float:
+        if self.fan is None:
+            return self.scale
+        if len(shape) < 2:
+            raise ValueError(f"an init with `fan` needs a matrix, not the shape {shape}")
+        rows = shape[0] if self.fan == "in_out" else 0
+        return self.scale / math.sqrt(math.prod(shape[1:]) + rows)
+
+
+class NormalInit(_Drawn, tag="normal", frozen=True, kw_only=True):
+    """Gaussian draws."""
+
+    mean: Annotated[_Number, Meta(description="Their mean.")] = 0.0
+    std: Annotated[float, Meta(ge=0, le=1e9, description="Their standard deviation.")] = 1.0
+
+    def of(self, shape: Shape) -> initial.Initial:
+        factor = self.factor(shape)
+        return initial.Normal(self.std * abs(factor), self.mean * factor)
+
+
+class UniformInit(_Drawn, tag="uniform", frozen=True, kw_only=True):
+    """Even draws from a range."""
+
+    low: Annotated[_Number, Meta(description="Its start.")] = -1.0
+    high: Annotated[_Number, Meta(description="Its end.")] = 1.0
+
+    def __post_init__(self) -> None:
+        if self.low > self.high:
+            raise ValueError("low is above high. Swap them.")
+
+    def of(self, shape: Shape) -> initial.Initial:
+        half = self.factor(shape) / 2
+        return initial.Uniform((self.high - self.low) * abs(half), (self.high + self.low) * half)
+
+
+class TensorSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Settings for one tensor. Those of a shared one stand where it is first used."""
+
+    name: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(
+            description="Its whole name, in `model.safetensors` and in `init_from`. Tensors of "
+            "one name are one tensor, and must have equally many elements."
+        ),
+    ] = None
+    init: Annotated[
+        ConstantInit | NormalInit | UniformInit | LoadedInit | None,
+        Meta(description="How it starts, in place of the layer's own way."),
+    ] = None
+    lr_scale: Annotated[_Scale, Meta(description="Multiplies the layer's `lr_scale`.")] = 1.0
+    decay_scale: Annotated[_Scale, Meta(description="Multiplies the layer's `decay_scale`.")] = 1.0
+    gradient_scale: Annotated[
+        _Scale,
+        Meta(
+            description="Multiplies its gradient, after clipping and before the weight decay. "
+            "The gradients of n uses add up, so 1/n gives their mean."
+        ),
+    ] = 1.0
+
+    def __post_init__(self) -> None:
+        if self.name == "__metadata__":
+            raise ValueError("safetensors keeps the name __metadata__ for itself. Choose another.")
