@@ -114,7 +114,8 @@ def capture(
 
 def _operands_with_gradients(nodes: Nodes) -> list[int]:
     """Those of the nodes that the last one's gradient passes through, once for each use."""
-    operands, reached = [], {len(nodes) - 1}
+    operands: list[int] = []
+    reached = {len(nodes) - 1}
     for number in reversed(range(len(nodes))):
         if number in reached and (node := nodes[number]).needs_gradient:
             operands += node.inputs
