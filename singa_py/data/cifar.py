@@ -68,4 +68,7 @@ def _records(file: DataFile) -> tuple[_Kind, np.ndarray]:
             if not (wrong := records[:, kind.label_bytes - 1] >= kind.classes).any():
                 return kind, records
             problem = f"row {wrong.argmax()} has a label that CIFAR-{kind.classes} lacks"
-    raise file.error(f"{problem}. Download the binary version again, or correct data.format.")
+    raise file.error(
+        f"{problem}. Download the binary version again or, if this is a KVFile, set "
+        'data.format = "kvfile" and data.shape.'
+    )

@@ -40,7 +40,7 @@ class KvFileEncoding(StoreEncoding, tag="kvfile", frozen=True, kw_only=True):
 
 
 class TextFileEncoding(StoreEncoding, tag="textfile", frozen=True, kw_only=True):
-    delimiters: str
+    delimiters: str | None
     header: bool | None
     unit: ClassVar[Unit] = "line"
 

@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 def read_records(
     file: DataFile,
     shape: tuple[int, ...],
-    delimiters: str,
+    delimiters: str | None,
     header: bool | None,
     labelled: bool | None,
 ) -> Iterator[Record]:
@@ -52,12 +52,10 @@ def read_records(
 
 
 def _lines(
-    file: DataFile, shape: tuple[int, ...], delimiters: str
+    file: DataFile, shape: tuple[int, ...], delimiters: str | None
 ) -> Iterator[tuple[int, list[str]]]:
     """The cells that are not empty, of each line that has some."""
     longest = _MOST_CHARACTERS_A_VALUE * math.prod(shape) + _MOST_OTHER_CHARACTERS
-    first = delimiters[0]
-    unify = str.maketrans({'"': None} | dict.fromkeys(delimiters, first))
     with file.open() as stream:
         head = stream.read(_HEAD_BYTES)
         if (encoding := character_set(head) if head else "utf-8") is None:
@@ -70,8 +68,16 @@ def _lines(
                     f"line {line}: is far too long for data.shape = {list(shape)}. Correct the "
                     "shape, or give each example a line."
                 )
-            if cells := list(filter(str.strip, content.translate(unify).split(first))):
+            if cells := _cells(content, delimiters):
                 yield line, cells
+
+
+def _cells(content: str, delimiters: str | None) -> list[str]:
+    # Just one by default, so that a decimal comma between semicolons makes no two numbers.
+    first, *others = delimiters or next((x for x in ";,\t" if x in content), " ")
+    for other in others:
+        content = content.replace(other, first)
+    return list(filter(str.strip, content.replace('"', "").split(first)))
 
 
 def _numbers(file: DataFile, line: int, cells: list[str]) -> np.ndarray:

@@ -56,7 +56,7 @@ def convert_data(
         x = as_bytes_if_exact(x)
     if shuffle is None:
         # A store is read in file order, so each class must not come all at once.
-        shuffle = kind == "images" or np.count_nonzero(y[1:] != y[:-1]) < len(np.unique(y))
+        shuffle = kind == "images" or int(np.count_nonzero(y[1:] != y[:-1])) < len(np.unique(y))
     order = Stream(seed).split("convert").permutation(len(y)) if shuffle else np.arange(len(y))
     lines = [
         *examples.notes,

@@ -97,8 +97,8 @@ class Data(_Table, frozen=True, kw_only=True):
     delimiters: Annotated[
         PathText | None,
         Meta(
-            description='For `"textfile"`: the characters that split a line. By default comma, '
-            "semicolon, space and tab."
+            description='For `"textfile"`: the characters that split a line. By default the '
+            "first of semicolon, comma, tab and space that it holds."
         ),
     ] = None
     target: Annotated[

@@ -15,8 +15,6 @@ from singa_py.job.schema import Job
 from singa_py.job.splits import Source, fingerprints_of, with_holdout
 from singa_py.machine import granted_memory
 
-_DELIMITERS = ",; \t"
-
 
 def load(job: Job, files: dict[str, list[DataFile]], absent: Absent) -> Source:
     shape = job.data.shape
@@ -42,7 +40,7 @@ def _encoding(job: Job, shape: tuple[int, ...], header: bool | None) -> StoreEnc
     labelled = job.data.labelled is not False
     if job.data.format != "textfile":
         return KvFileEncoding(shape=shape, labelled=labelled)
-    delimiters = job.data.delimiters or _DELIMITERS
+    delimiters = job.data.delimiters
     return TextFileEncoding(shape=shape, labelled=labelled, delimiters=delimiters, header=header)
 
 

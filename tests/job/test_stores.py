@@ -66,6 +66,7 @@ SPELLINGS = {
     "blank-lines": b"\n" + CSV.replace("\n", ",\n ,,,\n\n").encode(),
     "header": b"label,a,b,c\n" + CSV.strip().encode(),
     "spaces": CSV.replace(",", " ;\t").encode(),
+    "columns": CSV.replace(",", "   ").encode(),
     "quotes": b'"1.0","0","2.5","-3"\n"0","4","5","60"\n',
 }
 
@@ -88,7 +89,7 @@ def test_text_store_options(tmp_path):
     ("line", "message"),
     [
         ("1,2,,4", "has 3 cell.*a label and 3 value"),
-        ("1;2,5;3;4", "has 5 cell"),
+        ("1;2,5;3;4", "cell 2, '2,5', is not"),
         ("1,2,n/a,4", "cell 3, 'n/a', is not a finite"),
         ("1,2,3,1e39", "cell 4, '1e39', is not a finite"),
         ("0.5,2,3,4", "the label 0.5 is not a whole"),
