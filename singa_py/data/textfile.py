@@ -74,10 +74,10 @@ def _lines(
 
 def _cells(content: str, delimiters: str | None) -> list[str]:
     # Just one by default, so that a decimal comma between semicolons makes no two numbers.
-    first, *others = delimiters or next((x for x in ";,\t" if x in content), " ")
-    for other in others:
-        content = content.replace(other, first)
-    return list(filter(str.strip, content.replace('"', "").split(first)))
+    delimiters = delimiters or next((x for x in ";,\t" if x in content), " ")
+    for other in delimiters[1:]:
+        content = content.replace(other, delimiters[0])
+    return list(filter(str.strip, content.replace('"', "").split(delimiters[0])))
 
 
 def _numbers(file: DataFile, line: int, cells: list[str]) -> np.ndarray:

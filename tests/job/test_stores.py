@@ -225,3 +225,12 @@ def test_a_text_store_is_predicted_with_or_without_labels(tmp_path):
     one, other = (run.predict(tmp_path / name).probabilities for name in ("a.csv", "b.csv"))
     np.testing.assert_array_equal(one, other)
     assert run.evaluate(tmp_path / "a.csv")["count"] == 2
+
+
+def test_an_autoencoder_needs_no_labels(root):
+    data = FIXED | {"shape": [40], "labelled": False, "test": "train.bin"}
+    job = table(root, data, loss={"type": "mse", "target": "x"}, units=40)
+    singa_py.train(job, root / "run", threads=1)
+    run = singa_py.load(root / "run")
+    errors = run.predict(root / "train.bin").values - ((X - MEAN) / 128).reshape(14, -1)
+    assert run.evaluate()["loss"] == pytest.approx((errors**2).mean(), rel=1e-5)
