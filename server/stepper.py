@@ -71,7 +71,7 @@ class Stepper:
         pieces += [table.declaration for table in part.tables]
         self.scales = np.ones((len(pieces), NUMBERS))
         for scales, piece in zip(self.scales, pieces if scaled else (), strict=False):
-            scales[1:3] = piece.decay_scale, piece.lr_scale
+            scales[:3] = piece.gradient_scale, piece.decay_scale, piece.lr_scale
         self._numbers = np.empty_like(self.scales)
         self.blocks = sum(len(section.edges) - 1 for section in self._sections)
         self._squares = np.empty(self.blocks)

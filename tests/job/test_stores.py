@@ -66,6 +66,7 @@ SPELLINGS = {
     "blank-lines": b"\n" + CSV.replace("\n", ",\n ,,,\n\n").encode(),
     "header": b"label,a,b,c\n" + CSV.strip().encode(),
     "spaces": CSV.replace(",", " ;\t").encode(),
+    "columns": CSV.replace(",", "   ").encode(),
     "quotes": b'"1.0","0","2.5","-3"\n"0","4","5","60"\n',
 }
 
@@ -88,7 +89,7 @@ def test_text_store_options(tmp_path):
     ("line", "message"),
     [
         ("1,2,,4", "has 3 cell.*a label and 3 value"),
-        ("1;2,5;3;4", "has 5 cell"),
+        ("1;2,5;3;4", "cell 2, '2,5', is not"),
         ("1,2,n/a,4", "cell 3, 'n/a', is not a finite"),
         ("1,2,3,1e39", "cell 4, '1e39', is not a finite"),
         ("0.5,2,3,4", "the label 0.5 is not a whole"),
@@ -224,3 +225,12 @@ def test_a_text_store_is_predicted_with_or_without_labels(tmp_path):
     one, other = (run.predict(tmp_path / name).probabilities for name in ("a.csv", "b.csv"))
     np.testing.assert_array_equal(one, other)
     assert run.evaluate(tmp_path / "a.csv")["count"] == 2
+
+
+def test_an_autoencoder_needs_no_labels(root):
+    data = FIXED | {"shape": [40], "labelled": False, "test": "train.bin"}
+    job = table(root, data, loss={"type": "mse", "target": "x"}, units=40)
+    singa_py.train(job, root / "run", threads=1)
+    run = singa_py.load(root / "run")
+    errors = run.predict(root / "train.bin").values - ((X - MEAN) / 128).reshape(14, -1)
+    assert run.evaluate()["loss"] == pytest.approx((errors**2).mean(), rel=1e-5)
