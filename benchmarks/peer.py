@@ -8,7 +8,7 @@ import argparse
 import json
 import time
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,9 @@ class Examples:
         """What to subtract, and what then to divide by."""
         if "scaling" in arrays:
             self.scaling = arrays["scaling"].tolist()
+
+    def convert(self, to_tensor: Callable[[np.ndarray], Any]) -> None:
+        self.x, self.y = to_tensor(self.x), to_tensor(self.y)
 
     def rows_of(self, embedding: dict[str, Any]) -> int:
         return int(embedding.get("rows") or self.x.max() + 1)

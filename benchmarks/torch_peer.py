@@ -68,9 +68,14 @@ def train(rank: int, options: Namespace) -> None:
     torch.set_num_threads(options.threads)
     torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
     torch.manual_seed(rank)
+    if options.deterministic:
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.allow_tf32 = False  # products have it off already
     examples = Examples(options.examples, options.job)
     model: nn.Module
-    model = objective = Objective(examples, options)
+    model = objective = Objective(examples, options).to(options.device)
+    if options.device != "cpu":
+        examples.convert(lambda array: torch.tensor(array, device=options.device))
     if options.processes > 1:
         model = nn.parallel.DistributedDataParallel(
             objective, gradient_as_bucket_view=True, static_graph=objective.table is None
@@ -79,7 +84,7 @@ def train(rank: int, options: Namespace) -> None:
     clip_norm = options.job["updater"].get("clip_norm")
     log = Log(options.out, options.log_every, sum(x.numel() for x in parameters))
     for x, y in examples.batches(rank, options.processes):
-        loss = model(torch.from_numpy(x), torch.from_numpy(y))
+        loss = model(torch.as_tensor(x), torch.as_tensor(y))
         loss.backward()
         if clip_norm:
             nn.utils.clip_grad_norm_(parameters, clip_norm, foreach=True)
@@ -88,7 +93,7 @@ def train(rank: int, options: Namespace) -> None:
         for parameter in parameters:
             parameter.grad = None
         if rank == 0:
-            log.count_step(loss.item())
+            log.count_step(loss.item() if options.device == "cpu" else loss.detach())
 
 
 def train_in_group(rank: int, options: Namespace) -> None:
@@ -107,6 +112,8 @@ def main() -> None:
     arguments.add_argument("--processes", type=int, default=1, help="more than one uses DDP")
     arguments.add_argument("--channels-last", action="store_true")
     arguments.add_argument("--compiled", action="store_true", help="use torch.compile")
+    arguments.add_argument("--device", default="cpu", help="such as cuda:0, which holds the data")
+    arguments.add_argument("--deterministic", action="store_true", help="and without TF32")
     options = arguments.parse_args()
     if options.processes == 1:
         train(0, options)
