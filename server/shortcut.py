@@ -30,7 +30,7 @@ class Shortcut:
         self._bench, self._store, self._training = bench, store, bench.training
         self._gradient = aligned(bench.weights.dense.shape)
         devices.make_resident(self._gradient)
-        self._may_stride = is_worth_it(bench.training) and not devices.current
+        self._may_stride = is_worth_it(bench.training)
         self._stride: Stride | None = None
 
     def run(self, step: int, stop: int, count: Count) -> Effort:

@@ -120,7 +120,7 @@ class Feed:
 
     def _keep_filled_by(self, calls: Program) -> None:
         calls.run()
-        if calls.on_gpu:
+        if calls.needs_python:
             self.program.pause(calls.run)
         else:
             self.program.extend(calls)
@@ -141,7 +141,10 @@ class Feed:
         is_resident = self._is_for_plan and devices.make_resident_if_small(column)
         program = devices.program() if is_resident else Program()
         buffer = program.buffer(self.rows, *column.shape[1:])
-        gather_scaled(program, buffer, column, self.chosen, *scaling.spread(column.shape[1:]))
+        spread = scaling.spread(column.shape[1:])
+        if is_resident:
+            devices.make_resident(*spread)
+        gather_scaled(program, buffer, column, self.chosen, *spread)
         side = scaling.crop_to
         if self._dataset.augmentation and self._address is not None:
             buffer = self._dataset.augmentation.apply(program, buffer, side, self._address)

@@ -34,7 +34,7 @@ class NoRoom(RunError, MemoryError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"the GPU is out of memory in {what}. Free some, choose another GPU, or make the model "
-            "or train.grain smaller."
+            "or train.batch smaller."
         )
 
 

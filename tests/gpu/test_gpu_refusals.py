@@ -51,7 +51,7 @@ def test_what_the_driver_says(refusal, monkeypatch, status, words):
     def start(flags):
         if status is None:
             raise RuntimeError("no libcuda.so.1")
-        return (driver.CUresult[status],)
+        return (getattr(driver.CUresult, status),)
 
     monkeypatch.setattr(driver, "cuInit", start)
     monkeypatch.setattr(driver, "cuDriverGetVersion", lambda: (driver.CUresult(0), 11080))

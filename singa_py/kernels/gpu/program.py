@@ -120,6 +120,10 @@ class GpuProgram(Program):
         self._calls: list[_Call] = []
         self._stretches: dict[tuple[int, int], _Stretch] = {}
 
+    @property
+    def needs_python(self) -> bool:
+        return True
+
     def call(self, kernel: Kernel, tasks: int, *arguments: Argument) -> None:
         form, packed = gpu_kernel(kernel), kernel.pack(arguments)
         words, spans = [packed[place] for place in form.places], {}
