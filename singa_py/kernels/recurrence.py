@@ -5,7 +5,7 @@ which are packed once for all steps, and applies the gates while the sums are in
 share out units before examples, so each reads only its own part of the weights.
 
 A step's *factors* are [state, 1, input, 1]. A bias is thus the last term of its product's chain,
-which rounds as adding it would, and one product gives the gradients of weights and biases.
+which rounds as adding it would, and one product gives the gradients of both weights.
 """
 
 from collections.abc import Callable

@@ -139,6 +139,16 @@ def test_recurrence_follows_its_stated_order(name):
         assert_same_bits(value[:, t], h)
 
 
+def test_the_gradient_of_a_recurrent_bias_keeps_the_sign_of_a_zero(cg):
+    # At the first step the forget gate meets c = 0, so its gradient is a zero with the loss's sign.
+    weights = [cg.add_parameters(Parameter(normal(i, 12, 3))) for i in range(2)]
+    biases = [Parameter(normal(i, 12)) for i in range(2)]
+    x = cg.add_input(Dim((1, 3), 5), normal(2, 5, 1, 3))
+    cg.backward(-g.sum_batch(g.sum(g.lstm(x, *weights, *map(cg.add_parameters, biases)))))
+    for bias in biases:
+        assert_same_bits(bias.gradient[3:6], np.full(3, -0.0, np.float32))
+
+
 @pytest.mark.parametrize("seen", [1, 6, 17, 36])
 def test_later_positions_take_no_part_in_causal_attention(cg, seen):
     qkv = normal(0, 37, 108)

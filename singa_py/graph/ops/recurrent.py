@@ -10,12 +10,12 @@ from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.product import grain_product, product
-from singa_py.kernels.program import Program
+from singa_py.kernels.program import Program, ceil_div
 from singa_py.kernels.recurrence import GRU, LSTM, Cell
 from singa_py.kernels.sums import sum_grains
 
 
-def _parameter_gradients(
+def _weight_gradients(
     back: Backward, sums: np.ndarray, factors: np.ndarray, outs: list[tuple[np.ndarray, slice]]
 ) -> None:
     """Fill each of `outs` with the gradient of the weights of its stretch of the factors.
@@ -34,6 +34,15 @@ def _parameter_gradients(
             copy(program, out.reshape(own.shape), own)
         else:  # a tied neighbour needed each grain's gradient
             sum_grains(program, out, row_major(program, own), 1)
+
+
+def _bias_gradients(back: Backward, sums: np.ndarray, outs: list[np.ndarray]) -> None:
+    """Not from the product with the factors: its chain starts from +0, and would lose a -0."""
+    batch, time, count = sums.shape
+    by_grain = back.program.buffer(ceil_div(batch, back.grain), count)
+    sum_grains(back.program, by_grain, sums.reshape(-1, count), back.grain * time)
+    for out in outs:
+        sum_grains(back.program, out, by_grain, 1)
 
 
 @dataclass(frozen=True)
@@ -75,15 +84,13 @@ class _Recurrent(Op):
         if out[0] is not None:
             product(program, out[0], halves[0], weight_ih)
         units, width = weight_hh.shape[1], factors.shape[2]
-        of_weights = slice(units + 1, width - 1), slice(0, units)
-        of_biases = slice(width - 1, width), slice(units, units + 1)
-        spans = [*enumerate(of_weights), *((half, of_biases[half]) for half in self.biases)]
-        by_sums: dict[int, list[tuple[np.ndarray, slice]]] = {}
-        for target, (half, span) in zip(out[1:], spans, strict=True):
-            if target is not None:
-                by_sums.setdefault(0 if halves[0] is halves[1] else half, []).append((target, span))
-        for half, outs in by_sums.items():
-            _parameter_gradients(back, halves[half], factors, outs)
+        spans = slice(units + 1, width - 1), slice(0, units)
+        for served in [(0, 1)] if halves[0] is halves[1] else [(0,), (1,)]:
+            sums, of_biases = halves[served[0]], zip(self.biases, out[3:], strict=True)
+            if weights := [(x, spans[i]) for i in served if (x := out[1 + i]) is not None]:
+                _weight_gradients(back, sums, factors, weights)
+            if biases := [x for i, x in of_biases if i in served and x is not None]:
+                _bias_gradients(back, sums, biases)
         return out
 
     def without_backward(self) -> Op:
@@ -110,7 +117,7 @@ def lstm(
         c = fma(sigmoid(f), c, sigmoid(i) * tanh(g))
         h = sigmoid(o) * tanh(c)
 
-    A weight's or bias's gradient is one chain over a grain's examples, each from its first step.
+    The gradient of a weight or bias adds a grain's examples in order, each from its first step.
     """
     return _recur(LSTM, (x, weight_ih, weight_hh), bias_ih, bias_hh)
 
@@ -131,6 +138,6 @@ def gru(
         n = tanh(fma(sigmoid(xr + hr), hn, xn))
         h = fma(sigmoid(xz + hz), h - n, n)
 
-    A weight's or bias's gradient is one chain over a grain's examples, each from its first step.
+    The gradient of a weight or bias adds a grain's examples in order, each from its first step.
     """
     return _recur(GRU, (x, weight_ih, weight_hh), bias_ih, bias_hh)
