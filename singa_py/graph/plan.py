@@ -22,7 +22,7 @@ from singa_py.kernels import elementwise
 from singa_py.kernels.copies import copy, row_major
 from singa_py.kernels.program import Program, ceil_div
 from singa_py.kernels.rows import add_rows
-from singa_py.kernels.sparse import Rows, sum_rows
+from singa_py.kernels.sparse import Rows, RowSums
 from singa_py.kernels.sums import add_by_tree
 
 
@@ -32,6 +32,7 @@ class RowGradient:
     def __init__(self, columns: int) -> None:
         self._uses = [Rows.none(columns)]
         self._grains = [self._uses[0].ids]
+        self._sums: RowSums | None = None
 
     def add_use(self, rows: Rows, ids_in_grain: int) -> None:
         self._uses.append(rows)
@@ -39,7 +40,8 @@ class RowGradient:
 
     def total(self) -> Rows:
         """The touched rows' sums, from the plan's last run."""
-        return sum_rows(self._uses, self._grains)
+        self._sums = self._sums or RowSums(self._uses, self._grains)
+        return self._sums.total()
 
 
 def _nodes_for(outputs: Sequence[Expression]) -> Nodes:

@@ -7,6 +7,7 @@ import numpy as np
 
 from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.program import Program, split
+from singa_py.kernels.rows import ROWS_AHEAD, prefetch_row
 from singa_py.kernels.simd import Floats, Ints, inline, load, stack_floats, store
 from singa_py.kernels.strides import require
 from singa_py.kernels.target import WIDTH
@@ -66,10 +67,22 @@ def _radix_sort(order: Ints, keys: Ints, count: int, bits: int, spare: Ints) -> 
 
 @Kernel
 def _group(
-    task: int, keys: Ints, count: int, bits: int, levels: int, spare: Ints,
+    task: int, leaves: Ints, levels: int, count: int, keys: Ints, spare: Ints,
     order: Ints, edges: Ints, ids: Ints, runs: Ints,
 ) -> None:  # fmt: skip
-    """Sorts the entries. Row ids[i] then has those from edges[i], for i below runs[0]."""
+    """Sorts the entries. Row ids[i] then has those from edges[i], for i below runs[0].
+
+    `keys` come as rows, and get each entry's leaf appended. A negative row gives -1 runs.
+    """
+    used, bits = 0, 0
+    for i in range(count):
+        keys[i] = keys[i] << levels | leaves[i]
+        used |= keys[i]
+    if used < 0:
+        runs[0] = -1
+        return
+    while used >> bits:
+        bits += 1
     falls, middle = 0, count
     for i in range(1, count):
         if keys[i] < keys[i - 1]:
@@ -102,6 +115,8 @@ def _add_runs(
     stack = stack_floats(_STACK_FLOATS)
     for run in range(task * share, min(runs, (task + 1) * share)):
         start, stop = edges[run], edges[run + 1]
+        ahead = order[edges[min(runs - 1, run + ROWS_AHEAD)]]
+        prefetch_row(_entry(ahead, columns, first, in_first, second), columns)
         for j in range(0, columns, WIDTH):
             total = load(_entry(order[start], columns, first, in_first, second) + j, columns - j)
             # The left siblings that wait on the stack, as a bit for the level of each.
@@ -126,34 +141,45 @@ def _add_runs(
             store(out + (run * columns + j), total, columns - j)
 
 
+class RowSums:
+    """`sum_rows`, made ready for parts whose arrays are filled again and again."""
+
+    def __init__(self, parts: Sequence[Rows], grains: Sequence[np.ndarray] | None = None) -> None:
+        self._columns = columns = parts[0].values.shape[1]
+        fits = all(part.values.shape == (len(part.ids), columns) for part in parts)
+        require(fits, "sum_rows", *(part.values for part in parts))
+        self._parts = [part for part in parts if len(part.ids)]
+        count = sum(len(part.ids) for part in parts)
+        leaves = np.concatenate(grains) if grains else np.zeros(count, np.int64)
+        require(leaves.shape == (count,), "sum_rows", leaves)
+        levels = int(leaves.max(initial=0)).bit_length() if grains else 0
+        self._keys, self._order, self._edges, self._ids = np.empty((4, count + 1), np.int64)
+        spare, self._runs = np.empty(count + (1 << _DIGIT_BITS), np.int64), np.empty(1, np.int64)
+        self._sorting, found = Program(), (self._order, self._edges, self._ids, self._runs)
+        self._sorting.call(_group, 1, leaves, levels, count, self._keys, spare, *found)
+
+    def total(self) -> Rows:
+        """In new arrays."""
+        if not self._parts:
+            return Rows.none(self._columns)
+        np.concatenate([part.ids for part in self._parts], out=self._keys[:-1])
+        self._sorting.run()
+        runs, columns, program = int(self._runs[0]), self._columns, Program()
+        require(runs > 0, "sum_rows", self._keys)
+        # One or two parts are read where they lie.
+        *earlier, last = [np.ascontiguousarray(part.values) for part in self._parts]
+        first = np.concatenate(earlier) if earlier[1:] else (*earlier, last)[0]
+        out, (tasks, share) = np.empty((runs, columns), np.float32), split(runs, columns)
+        entries = self._edges, self._order, self._keys, columns, first, len(first), last
+        program.call(_add_runs, tasks, share, runs, *entries, out)
+        program.run()
+        return Rows(self._ids[:runs].copy(), out)
+
+
 def sum_rows(parts: Sequence[Rows], grains: Sequence[np.ndarray] | None = None) -> Rows:
     """Each touched row's sum, in the order of `parts` and of their entries.
 
     With `grains`, the number of each entry's grain, those sums are made for each grain and then
     added by the tree. A row that a sibling lacks moves up unchanged.
     """
-    keys, columns = np.concatenate([part.ids for part in parts]), parts[0].values.shape[1]
-    fits = all(part.values.shape == (len(part.ids), columns) for part in parts)
-    require(fits and keys.min(initial=0) >= 0, "sum_rows", *(part.values for part in parts))
-    if not (count := len(keys)):
-        return Rows.none(columns)
-    levels = 0
-    if grains:
-        leaves = np.concatenate(grains)
-        levels = int(leaves.max()).bit_length()
-        keys = keys << levels | leaves
-    order, edges, ids = (np.empty(count + 1, np.int64) for _ in range(3))
-    spare, found = np.empty(count + (1 << _DIGIT_BITS), np.int64), np.empty(1, np.int64)
-    program, bits = Program(), int(keys.max()).bit_length()
-    program.call(_group, 1, keys, count, bits, levels, spare, order, edges, ids, found)
-    program.run()
-    # One or two parts are read where they lie.
-    *earlier, last = [np.ascontiguousarray(part.values) for part in parts if len(part.ids)]
-    first = np.concatenate(earlier) if earlier[1:] else (*earlier, last)[0]
-    runs, program = int(found[0]), Program()
-    out, (tasks, share) = np.empty((runs, columns), np.float32), split(runs, columns)
-    program.call(
-        _add_runs, tasks, share, runs, edges, order, keys, columns, first, len(first), last, out
-    )
-    program.run()
-    return Rows(ids[:runs], out)
+    return RowSums(parts, grains).total()
