@@ -39,4 +39,4 @@ TILE_SIZE = TILE_ROWS * TILE_COLUMNS
 # cache while BLOCK_ROWS x BLOCK_DEPTH of the left operand streams from the second.
 BLOCK_DEPTH = 288
 BLOCK_ROWS = 264
-BLOCK_COLUMNS = 192
+BLOCK_COLUMNS = 512
