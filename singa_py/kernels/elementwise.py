@@ -197,13 +197,3 @@ def magnitude_gradient(gradient: Vector, x: Vector) -> Vector:
 @Elementwise
 def power_gradient(gradient: Vector, x: Vector, p: Vector) -> Vector:
     return gradient * (p * functions.power(x, p - 1.0))
-
-
-@Elementwise
-def gelu_gradient(gradient: Vector, x: Vector) -> Vector:
-    return gradient * functions.gelu_slope(x)
-
-
-@Elementwise
-def tanh_gelu_gradient(gradient: Vector, x: Vector) -> Vector:
-    return gradient * functions.tanh_gelu_slope(x)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from singa_py.kernels import elementwise, scalars
+from singa_py.kernels import elementwise, scalars, slopes
 from tests.reference import assert_same_bits, run
 
 # Every 1,009th float, of both signs.
@@ -54,12 +54,12 @@ def test_gelu_and_its_slope_are_within_the_stated_bounds():
     exact = np.float64(x)
     below, density = special.ndtr(exact), np.exp(-(exact**2) / 2) / math.sqrt(2 * math.pi)
     assert (units_off(run(elementwise.gelu, x), exact * below) <= 8 + exact**2).all()
-    assert np.abs(run(elementwise.gelu_gradient, 1.0, x) - below - exact * density).max() <= 3e-7
+    assert np.abs(run(slopes.gelu, x)[1] - below - exact * density).max() <= 3e-7
     scale = 2 * math.sqrt(2 / math.pi)
     gate = special.expit(scale * (exact + 0.044715 * exact**3))
     slope = gate + exact * gate * (1 - gate) * scale * (1 + 3 * 0.044715 * exact**2)
     assert np.abs(run(elementwise.tanh_gelu, x) / exact - gate).max() <= 2e-7
-    assert np.abs(run(elementwise.tanh_gelu_gradient, 1.0, x) - slope).max() <= 2e-6
+    assert np.abs(run(slopes.tanh_gelu, x)[1] - slope).max() <= 2e-6
 
 
 @pytest.mark.parametrize("p", [-2.5, 0.125, 1.75])

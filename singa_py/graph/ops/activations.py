@@ -1,14 +1,14 @@
 """Functions of one element."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
-from singa_py.kernels import elementwise
+from singa_py.kernels import elementwise, slopes
 from singa_py.kernels.elementwise import Elementwise
 from singa_py.kernels.program import Program
 
@@ -41,11 +41,35 @@ _EXP = _Activation("exp", elementwise.exp, elementwise.multiply)
 _SQRT = _Activation("sqrt", elementwise.sqrt, elementwise.sqrt_gradient)
 _LOG = _Activation("log", elementwise.log, elementwise.divide, from_result=False)
 _ABS = _Activation("abs", elementwise.magnitude, elementwise.magnitude_gradient, from_result=False)
+
+
+@dataclass(eq=False)
+class _SavesSlopes(Op):
+    name: str
+    function: Elementwise
+    with_slope: slopes.WithSlope | None
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        if self.with_slope is None:
+            return Result(self.function(program, inputs[0]))
+        value, slope = self.with_slope(program, inputs[0])
+        return Result(value, (slope,))
+
+    def backward(self, back: Backward) -> Gradients:
+        gradient = back.program.buffer_like(back.value)
+        elementwise.multiply.into(back.program, gradient, back.gradient, *back.saved)
+        return [gradient]
+
+    def without_backward(self) -> Op:
+        return replace(self, with_slope=None)
+
+
 _GELUS = {
-    "none": _Activation("gelu", elementwise.gelu, elementwise.gelu_gradient, from_result=False),
-    "tanh": _Activation(
-        "tanh_gelu", elementwise.tanh_gelu, elementwise.tanh_gelu_gradient, from_result=False
-    ),
+    "none": _SavesSlopes("gelu", elementwise.gelu, slopes.gelu),
+    "tanh": _SavesSlopes("tanh_gelu", elementwise.tanh_gelu, slopes.tanh_gelu),
 }
 
 
