@@ -87,7 +87,9 @@ def time_product(number: int, size: int, rounds: int) -> Misses:
 
     ours, theirs = _seconds(program.run, rounds), _seconds(cublas, rounds)
     markdown.heads("Size", "singa-py TFLOP/s", "cuBLAS TFLOP/s", "Ratio")
-    markdown.row(size, *(f"{2e-12 * size**3 / x:.3g}" for x in (ours, theirs)), f"{theirs / ours:.2f}")
+    markdown.row(
+        size, *(f"{2e-12 * size**3 / x:.3g}" for x in (ours, theirs)), f"{theirs / ours:.2f}"
+    )
     rows, on_cpu = slice(None, None, max(1, size // _CHECKED_ROWS)), Program()
     product(on_cpu, expected := on_cpu.buffer(*a[rows].shape), a[rows], b)
     on_cpu.run()

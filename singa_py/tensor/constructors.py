@@ -31,7 +31,9 @@ def scalar(v: float | str, *, dtype: DTypeLike | None = None) -> Tensor:
     return Tensor(value.copy())
 
 
-def zeros(*sizes: Sizes, dtype: DTypeLike | None = None, ctx: Context | str | None = None) -> Tensor:
+def zeros(
+    *sizes: Sizes, dtype: DTypeLike | None = None, ctx: Context | str | None = None
+) -> Tensor:
     """Contiguous zeros. The sizes come separately or in one list."""
     return Tensor(as_shape(*sizes), dtype=dtype, ctx=ctx)
 

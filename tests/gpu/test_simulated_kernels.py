@@ -18,6 +18,7 @@ from singa_py.kernels import (
     pictures,
     product,
     rows,
+    slopes,
     sparse_product,
     sums,
     update,
@@ -45,7 +46,6 @@ def floats(*shape, seed=0):
 
 def instances(kind):
 
-
     return [x for x in gc.get_objects() if type(x) is kind]
 
 
@@ -55,7 +55,8 @@ def formulas(program):
     x = [np.append(np.roll(EDGES, i), 3 * floats(21, seed=i)).reshape(3, 11) for i in range(3)]
     x[1] = x[1][:, ::-1]
     found = [f for f in instances(Elementwise) if f.kernel.name in known]
-    return [f(program, *x[: f._arity]) for f in sorted(found, key=lambda f: f.kernel.name)]
+    results = [f(program, *x[: f._arity]) for f in sorted(found, key=lambda f: f.kernel.name)]
+    return [*results, *slopes.gelu(program, x[0]), *slopes.tanh_gelu(program, x[0])]
 
 
 @work
@@ -179,7 +180,9 @@ _SIMULATED_CASES = [
 ]
 WORK |= {x.name: of_graph(x.ours, x.shapes) for x in CASES if x.name in _SIMULATED_CASES}
 WORK |= {
-    "conv2d": of_graph(lambda x, w: g.conv2d(x, w, None, (2, 1), 1), [(3, 2, 4, 3), (1, 3, 2, 3, 2)]),
+    "conv2d": of_graph(
+        lambda x, w: g.conv2d(x, w, None, (2, 1), 1), [(3, 2, 4, 3), (1, 3, 2, 3, 2)]
+    ),
     "max_pool2d": of_graph(lambda x: g.max_pool2d(g.relu(x), 2, 1, 1), [(2, 17, 2, 3)]),
     "avg_pool2d": of_graph(lambda x: g.avg_pool2d(x, 2), [(2, 3, 3, 4)]),
     "attention": of_graph(lambda x: g.attention(x, 1, True), [(2, 5, 9)]),
@@ -189,7 +192,9 @@ WORK |= {
 
 def bits(arrays):
     """A GPU's NaN has other bits than a CPU's."""
-    return [np.where(x != x, np.nan, x).astype(x.dtype).tobytes() for x in map(devices.to_host, arrays)]
+    return [
+        np.where(x != x, np.nan, x).astype(x.dtype).tobytes() for x in map(devices.to_host, arrays)
+    ]
 
 
 def computed(name, program):
@@ -239,5 +244,7 @@ def test_the_simulators_fma_rounds_once():
     for a, b, c in [*hard, *floats(200, 3).tolist(), (2**-75, 2**-75, 2**-149)]:
         exact, ours = Fraction(a) * Fraction(b) + Fraction(c), fma(a, b, c)
         others = [np.nextafter(ours, np.float32(way)) for way in (-np.inf, np.inf)]
-        assert all(abs(exact - Fraction(float(ours))) <= abs(exact - Fraction(float(x))) for x in others)
+        assert all(
+            abs(exact - Fraction(float(ours))) <= abs(exact - Fraction(float(x))) for x in others
+        )
     assert all(fma(a, b, c) != np.float32(a * b + c) for a, b, c in hard)

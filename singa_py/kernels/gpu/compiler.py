@@ -87,7 +87,9 @@ def _lowering(takes: tuple[Any, ...], emit: Callable[..., Any]) -> Callable[...,
     return lower
 
 
-def _primitive(function: Any, result: Any, takes: tuple[Any, ...], emit: Callable[..., Any]) -> None:
+def _primitive(
+    function: Any, result: Any, takes: tuple[Any, ...], emit: Callable[..., Any]
+) -> None:
     _teach(function, len(takes), lambda *kinds: result)
     lower_builtin(function, *[types.Any] * len(takes))(_lowering(takes, emit))
 
@@ -159,7 +161,9 @@ _primitive(primitives.from_bits, _SINGLE, (types.uint32,), lambda b, x: b.bitcas
 _primitive(primitives.whole, _INT, _ONE, lambda b, x: b.sext(b.fptosi(x, I32), I64))
 _primitive(primitives.block, _INT, (), _register("ctaid.x"))
 _primitive(primitives.thread, _INT, (), _register("tid.x"))
-_primitive(primitives.barrier, types.none, (), lambda b: _call(b, "llvm.nvvm.barrier0", ir.VoidType()))
+_primitive(
+    primitives.barrier, types.none, (), lambda b: _call(b, "llvm.nvvm.barrier0", ir.VoidType())
+)
 _primitive(primitives.meet, types.none, (), _meet)
 _primitive(primitives.other_lane, _SINGLE, (_SINGLE, types.int32), _other_lane)
 

@@ -66,7 +66,9 @@ class Driver:
             _checked(api.cuDeviceGetAttribute(minor, device), what),
         )
         if self._capability < _OLDEST_CAPABILITY:
-            raise Unavailable(f"{self.name} is too old. Choose one of compute capability 7.0 or more")
+            raise Unavailable(
+                f"{self.name} is too old. Choose one of compute capability 7.0 or more"
+            )
         self._context = _checked(api.cuDevicePrimaryCtxRetain(device), what)
         self._functions: dict[GpuKernel, Any] = {}
 

@@ -86,6 +86,7 @@ _FORMS = {
     "rows._gather_kernel": _Form("out", lambda out: out.size, body=bodies.gather_scaled),
     "rows.add_rows": _Form("tables", lambda tasks, columns: tasks * columns, body=bodies.add_rows),
     "rows.take_rows": _Form("out", lambda count: count, LANES),
+    "slopes.WithSlope": _Form("out slopes", _each),
     "sparse.add_runs": _Form("out", lambda runs: runs, constants={"_STACK_FLOATS": 64}),
     "sparse_product.forward": _Form("out", lambda out: out.size, body=bodies.sparse_product),
     "sparse_product.weight_gradient": _Form(

@@ -1,4 +1,4 @@
-"""A GPU's memory. A *resident* array has a lasting copy there, and is moved only when it must be."""
+"""A GPU's memory. A *resident* array has a lasting copy there, and moves only when it must."""
 
 import bisect
 import ctypes

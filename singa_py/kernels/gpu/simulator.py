@@ -1,6 +1,6 @@
 """A stand-in for the driver, which runs the kernels' Python in numba's simulator. It is for tests.
 
-Its memory is apart from the host's, starts as NaN, and is reached only by copies from pinned memory.
+Its memory is apart from the host's, starts as NaN, and is copied only to or from pinned memory.
 """
 
 import ctypes
