@@ -166,9 +166,13 @@ def _line(key: str, value: Any) -> str:
     return f"{key} = {inline(value)}" + (f"  # {_COMMENTS[key]}" if key in _COMMENTS else "")
 
 
+def _key(name: str) -> str:
+    return tomli_w.dumps({name: 0}).removesuffix(" = 0\n")
+
+
 def inline(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{inline(k)} = {inline(v)}' for k, v in value.items())} }}"
+        return f"{{ {', '.join(f'{_key(k)} = {inline(v)}' for k, v in value.items())} }}"
     if isinstance(value, list):
         return f"[{', '.join(map(inline, value))}]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")

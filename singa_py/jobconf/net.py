@@ -106,19 +106,27 @@ def _one_loss(train: Stack, evaluated: list[Stack]) -> Keys:
             raise stack.objective.layers[0].error("", problem)
         if stack.loss.get("top_k") != loss.get("top_k"):
             text = f"accuracy is that of the top {loss['top_k'].value} in every phase."
-            stack.objective.layers[0].notice("type", text)
+            last = stack.objective.layers[0]
+            conf = last["argsort_conf" if last["type"] == "kAccuracy" else "softmaxloss_conf"]
+            conf.notice("topk", text)
     return loss
 
 
 def _with_tensors(steps: list[Step], train: Stack) -> list[Placed]:
-    shared = params.Params(train.phase.layers.values(), set(train.used))
+    is_rbm = train.loss["type"] == "contrastive_divergence"
+    holders = [layer for layer, keys in steps if tensor_names(keys)]
+    holders += train.objective.layers * is_rbm
+    for layer in train.used:
+        if layer not in holders:
+            layer.ignore("param", "this type of layer has none")
+    shared = params.Params(train.phase.layers.values(), holders)
     result = []
     for layer, keys in steps:
         if names := tensor_names(keys):
             blocks = params.of_layer(layer, len(names))
             keys = keys | {"tensors": dict(zip(names, map(shared.keys, blocks), strict=True))}
         result.append(Placed(keys, layer.place()))
-    if train.loss["type"] == "contrastive_divergence":
+    if is_rbm:
         visible, hidden = train.objective.layers
         result.append(Placed(objective.rbm_layer(visible, hidden, shared), visible.place()))
     return result

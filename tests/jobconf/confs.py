@@ -53,7 +53,8 @@ neuralnet {{
     char_rnn_conf {{ path: "input.txt" vocab_path: "vocab.txt" batchsize: 4 unroll_len: 5 }} }}
   layer {{ name: "label" type: kRNNLabel srclayers: "data" unroll_conn_type: kUnrollOneToAll }}
   layer {{ name: "in" type: kOneHot srclayers: "data" onehot_conf {{ vocab_size: 7 }} }}
-  layer {{ name: "gru" type: kGRU srclayers: "in" gru_conf {{ dim_hidden: 4 }} {_GRU_PARAMS} }}
+  layer {{ name: "gru" type: kGRU srclayers: "in" gru_conf {{ dim_hidden: 4 bias_term: false }}
+    {_GRU_PARAMS} }}
   layer {{ name: "ip" type: kInnerProduct srclayers: "gru" innerproduct_conf {{ num_output: 7 }}
     param {{ name: "w" init {{ type: kConstant value: 0 }} }}
     param {{ name: "b" init {{ type: kConstant value: 0 }} }} }}

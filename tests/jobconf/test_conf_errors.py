@@ -35,7 +35,12 @@ CASES = {
     "same param": (IMAGES, 'name: "b2"', '@name: "b1"', "use share_from"),
     "no owner": (AUTOENCODER, 'share_from: "w"', '@share_from: "v"', 'no param "v"'),
     "own owner": (AUTOENCODER, '{ name: "w" }', '{ name: "w" @share_from: "w" }', "circle"),
-    "few params": (AUTOENCODER, 'param { name: "w" } param { name: "b" }', '@param { name: "w" }', "takes 2 param"),
+    "few params": (
+        AUTOENCODER,
+        'param { name: "w" } param { name: "b" }',
+        '@param { name: "w" }',
+        "takes 2 param",
+    ),
     "no loss": (RBM, "alg: kCD", "@alg: kBP", "needs a kSoftmaxLoss or kEuclideanLoss"),
     "two sizes": (RBM, '"vis" rbm_conf { hdim: 4', '"vis" rbm_conf { @hdim: 5', "must be that"),
     "shifted": (TEXT, "type: kGRU", "type: kGRU @shift: 1", "same time step"),

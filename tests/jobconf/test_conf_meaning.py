@@ -100,7 +100,10 @@ def test_a_tied_autoencoder_follows_the_formulas(kind):
             confs.AUTOENCODER,
             *("kSGD learning_rate { base_lr: 0.25 }", updater),
             *("rbm/checkpoint/step5-worker0", "start"),
-            *("train_steps: 1", 'step: 1 train_steps: 7 cluster { nworkers_per_group: 2 workspace: "."}'),
+            *(
+                "train_steps: 1",
+                'step: 1 train_steps: 7 cluster { nworkers_per_group: 2 workspace: "."}',
+            ),
             *('name: "b"', 'name: "b" lr_scale: 2 wd_scale: 0.5'),
         )
     )

@@ -19,24 +19,28 @@ UPDATERS = [
 ]
 
 
-def change(message, field):
-    """Another value than the present one. A block gets its required fields."""
+def other_values(message, field):
+    value = getattr(message, field.name)
+    old = (value[0] if value else None) if field.is_repeated else value
+    if field.message_type:
+        return [None]
+    if field.enum_type:
+        return [number for number in field.enum_type.values_by_number if number != old]
+    if field.type == field.TYPE_STRING:
+        return [f"{old or ''}z"]
+    return [not old] if field.type == field.TYPE_BOOL else [(old or 0) + 5, 0]
+
+
+def change(message, field, new):
+    """A block is added, with its required fields."""
     value = getattr(message, field.name)
     if field.message_type:
         block = value.add() if field.is_repeated else value
         block.SetInParent()
         for inner in field.message_type.fields:
             if inner.is_required:
-                change(block, inner)
-        return
-    old = (value[0] if value else None) if field.is_repeated else value
-    if field.enum_type:
-        new = ((old or 0) + 1) % len(field.enum_type.values)
-    elif field.type == field.TYPE_STRING:
-        new = f"{old or ''}z"
-    else:
-        new = not old if field.type == field.TYPE_BOOL else (old or 0) + 5
-    if field.is_repeated:
+                change(block, inner, other_values(block, inner)[0])
+    elif field.is_repeated:
         value[:1] = [new]
     else:
         setattr(message, field.name, new)
@@ -55,7 +59,10 @@ def outcome(job):
     return table, {notice.split(": ", 1)[1] for notice in notices}
 
 
-def is_noticed(job, before, name):
+def is_noticed(original, before, index, field, new):
+    job, name = job_class()(), field.name
+    job.CopyFrom(original)
+    change(list(blocks(job))[index], field, new)
     try:
         table, notices = outcome(job)
     except JobError:
@@ -81,19 +88,13 @@ def test_every_field_of_the_schema_counts():
                     tried.add((kind, field.name))
                     continue
                 tried.add((kind, field.name))
-                changed = job_class()()
-                changed.CopyFrom(job)
-                change(list(blocks(changed))[index], field)
-                if not is_noticed(changed, before, field.name):
+                values = other_values(block, field)
+                if not any(is_noticed(job, before, index, field, new) for new in values):
                     silent.append((getattr(block, "name", "") or kind, field.name))
     messages = job.DESCRIPTOR.file.message_types_by_name
     assert tried == {(name, field.name) for name in MESSAGES for field in messages[name].fields}
-    # These change nothing in SINGA either: a name that nobody uses, and the cuDNN twin of a type.
-    assert set(silent) == {("loss", "name"), ("accuracy", "name"), ("Param", "name")} | {
-        ("loss", "type"),
-        ("norm", "type"),
-        ("tanh", "type"),
-    }
+    # These names are ones that nothing refers to.
+    assert set(silent) == {("loss", "name"), ("accuracy", "name"), ("Param", "name")}
 
 
 def test_every_layer_type_is_translated_or_named_on_the_way_to_the_loss():
