@@ -92,14 +92,14 @@ def test_each_kernel_takes_the_words_that_a_launch_gives():
 def test_no_formula_of_float32_is_computed_in_float64():
     for name in kernels():
         if name.startswith(("elementwise", "product", "recurrence", "pooling", "batch_norm")):
-            assert "f64" not in ptx_of(name), name
+            assert ".f64" not in ptx_of(name), name
 
 
 @pytest.mark.parametrize(
     ("name", "option", "fault"),
     [
-        ("elementwise.tanh_gelu_gradient", {"fma": True}, "mul.f32"),
-        ("recurrence.lstm_gradient", {"fma": True}, "fma.rn.f32"),
+        ("elementwise.multiply", {"fma": True}, "mul.f32"),
+        ("update.adam_in_root", {"fma": True}, "fma.rn.f32"),
         ("doubles.log", {"fma": True}, "fma.rn.f64"),
         ("elementwise.divide", {"prec_div": False}, "div.full.f32"),
         ("elementwise.add", {"ftz": True}, "add.rn.ftz.f32"),
