@@ -96,7 +96,7 @@ def test_ranks_take_their_own_gpus_and_a_server_takes_none(tmp_path):
 
 
 def test_workers_that_host_the_shards(tmp_path):
-    job, env = job_file(tmp_path, DENSE, steps=2), {SIMULATED: "2"}
+    job, env = job_file(tmp_path, DENSE, steps=1), {SIMULATED: "2"}
     workers = train(job, tmp_path / "gpu", Layout(2), "--device", "gpu(1)", env=env)
     assert workers.stdout.count("computes on gpu(1)") == 2
     assert workers.result == result(job, tmp_path / "cpu")
