@@ -20,7 +20,7 @@ from singa_py.kernels.product import product
 from singa_py.kernels.program import Program, aligned
 from singa_py.kernels.threads import set_threads
 
-_BURST_SECONDS = 0.03
+_BURST_SECONDS = 0.015
 _SETTLE_SECONDS = 0.15  # each pool spins for a while after its work: let it fall asleep
 
 
@@ -89,6 +89,7 @@ def compare(shapes: Sequence[Shape], rounds: int) -> np.ndarray:
     for turns in times:
         for turn, calls in zip(turns, libraries, strict=True):
             time.sleep(_SETTLE_SECONDS)
+            _seconds_per_call(calls[0])  # while its own pool wakes
             turn[:] = [_seconds_per_call(call) for call in calls]
     return np.transpose(np.median(times, 0))
 
@@ -96,7 +97,7 @@ def compare(shapes: Sequence[Shape], rounds: int) -> np.ndarray:
 @click.command(context_settings={"show_default": True})
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--job", "jobs", type=click.Choice(list(GOALS)), multiple=True, default=list(GOALS))
-@click.option("--rounds", type=click.IntRange(1), default=5)
+@click.option("--rounds", type=click.IntRange(1), default=7)
 @click.option("--cores", type=click.IntRange(1), default=2)
 def main(folder: Path, jobs: Sequence[str], rounds: int, cores: int) -> None:
     """Time the products of the jobs in FOLDER, which is as for benchmarks.steps.
