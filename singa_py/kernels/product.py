@@ -38,6 +38,7 @@ from singa_py.kernels.target import (
 )
 from singa_py.kernels.tasks import MULTIPLY_ADDS_PER_FLOAT, TASK_WORDS, Matrix, cuts, task_table
 from singa_py.kernels.tile import (
+    NARROW_ROWS,
     multiply_narrow_tile,
     multiply_short_tile,
     multiply_tile,
@@ -49,6 +50,8 @@ _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
 _SMALL_FLOATS = 1 << 15  # of a weight, which is then quicker to move between cores than the batch
 _REPAYING_ROWS = 32  # for which a task packs such a weight anew
+_SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
+_LEAST_SHARED = 1 << 14  # work, in floats, for which each of two threads would pack
 _STEPS_AHEAD = 12  # along k, of fetching a left operand that is being packed
 _FEW_LANES = 2  # that are faster copied one by one than stored under a mask
 _PAGE_STRIDE = 64  # floats: reading the left operand by this stride along k thrashes the cache
@@ -113,19 +116,18 @@ def _store_part(
     tile: Floats, rows: int, count: int,
     out: Floats, out_rows: Ints, bias: Floats, has_bias: bool, has_relu: bool,
 ) -> None:  # fmt: skip
-    for i in range(rows):
-        row, sums = out + out_rows[i], tile + i * TILE_COLUMNS
-        for j in range(0, count, WIDTH):
-            value = load(sums + j, WIDTH)
-            if has_bias:
-                value = value + load(bias + j, count - j)
-            if has_relu:
-                value = relu(value)
-            if count - j > _FEW_LANES:
-                store(row + j, value, count - j)
+    for j in range(0, count, WIDTH):
+        column, left = tile + j, count - j
+        term = load(bias + j, left) if has_bias else splat(-0.0)  # x + -0 is x
+        for place in range(0, rows * TILE_COLUMNS if has_bias or has_relu else 0, TILE_COLUMNS):
+            value = load(column + place, WIDTH) + term
+            store(column + place, relu(value) if has_relu else value, WIDTH)
+        for i in range(rows):
+            row, sums = out + (out_rows[i] + j), column + i * TILE_COLUMNS
+            if left > _FEW_LANES:
+                store(row, load(sums, WIDTH), left)
             else:
-                store(sums + j, value, WIDTH)
-                row[j], row[count - 1] = sums[j], sums[count - 1]
+                row[0], row[left - 1] = sums[0], sums[left - 1]
 
 
 @Kernel
@@ -162,19 +164,20 @@ def _blocks(
             if not (few_rows and b_column_step == 1 and count == TILE_COLUMNS):
                 _pack_panel(packed, panel, b_k_step, b_column_step, depth, count)
                 panel, panel_step = packed, TILE_COLUMNS
-            i, fetched = row_start, 0
+            i, fetched, prefetches = row_start, 0, depth >= _SHORT_DEPTH and count > WIDTH
             while i < row_stop:
-                height = tile_height(row_stop - i) if count > WIDTH else TILE_ROWS
+                height = tile_height(row_stop - i) if count > WIDTH else NARROW_ROWS
                 rows = min(height, row_stop - i)
-                if not few_rows and fetched < depth:
-                    _prefetch_panel(following, b_k_step, b_column_step, fetched, fetched + fetches)
-                    fetched += fetches
-                if is_last and depth > 32:
-                    for row in range(TILE_ROWS):
+                if prefetches:
+                    if not few_rows and fetched < depth:
+                        stop = fetched + fetches
+                        _prefetch_panel(following, b_k_step, b_column_step, fetched, stop)
+                        fetched = stop
+                    for row in range(TILE_ROWS if is_last else 0):
                         claim(out + (out_rows[i + row] + j))
-                if column == column_start and not packs_left:
-                    later = min(TILE_ROWS, row_stop - i - rows)
-                    _prefetch_rows(a, a_rows + (i + rows), later, left_columns, depth)
+                    if column == column_start and not packs_left:
+                        later = min(TILE_ROWS, row_stop - i - rows)
+                        _prefetch_rows(a, a_rows + (i + rows), later, left_columns, depth)
                 factors = left, left_rows + (i - row_start), left_columns, panel, panel_step
                 operands = (tile, block > 0, *factors, depth, grain)
                 where = out + j, out_rows + i, bias + j, has_bias != 0, has_relu != 0
@@ -199,12 +202,16 @@ def _task_table(
 ) -> np.ndarray:
     count, depth = len(matrices), sum(matrix.k_stop - matrix.k_start for matrix in matrices)
     multiply_adds = rows * depth * max(columns, TILE_COLUMNS)
-    wanted = task_count(multiply_adds // MULTIPLY_ADDS_PER_FLOAT + count * rows * columns // 2)
+    work = multiply_adds // MULTIPLY_ADDS_PER_FLOAT + count * rows * columns // 2
+    wanted = task_count(work) if work >= _LEAST_SHARED else 1
     needed = max(wanted // 2, min(wanted, thread_count))  # even if it takes more packing
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
     down = ceil_div(row_tiles, BLOCK_ROWS // TILE_ROWS)
+    if count == 1 and down >= thread_count:
+        down += -down % thread_count  # so that the threads end together
     across = ceil_div(panels, BLOCK_COLUMNS // TILE_COLUMNS)
-    if depth * columns <= _SMALL_FLOATS and rows >= _REPAYING_ROWS * thread_count:
+    is_small = depth >= _SHORT_DEPTH and depth * columns <= _SMALL_FLOATS
+    if is_small and rows >= _REPAYING_ROWS * thread_count:
         # A thread keeps to the rows that it had in the call before, which are in its cache.
         down = max(down, min(row_tiles, ceil_div(needed, count)))
     elif packs_left:
@@ -249,7 +256,7 @@ def _emit(
         len(table),
         table,
         *(out, offsets(out, slice(row_axes), spare=TILE_ROWS)),
-        *(a, offsets(a, slice(row_axes), spare=TILE_ROWS), offsets(a, slice(row_axes, None))),
+        *(a, offsets(a, slice(row_axes), spare=NARROW_ROWS), offsets(a, slice(row_axes, None))),
         *(packs_left, _LEFT_ROWS, _LEFT_COLUMNS),
         *(b, step(b, 0), step(b, 1), grain),
         *(out if bias is None else bias, bias is not None, relu),

@@ -18,9 +18,10 @@ from singa_py.kernels.simd import (
     inline,
     intrinsic,
 )
-from singa_py.kernels.target import TILE_COLUMNS, TILE_ROWS, TILE_SIZE, TILE_VECTORS, UNROLL, WIDTH
+from singa_py.kernels.target import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, UNROLL, WIDTH
 
 SHORT_ROWS = TILE_ROWS - 2  # so that a mix of both tiles fits any even number of rows but the least
+NARROW_ROWS = 8  # of one vector each: enough chains to hide the latency of a multiply-add
 
 
 def _tile(height: int, vectors: int, *kinds: Any) -> Lowering:
@@ -47,7 +48,7 @@ def _tile(height: int, vectors: int, *kinds: Any) -> Lowering:
 
         def places(number: Any) -> list[tuple[Any, Any]]:
             """Each sum, with its place in a waiting tile."""
-            start = at(tile, builder.mul(number, I64(TILE_SIZE)))
+            start = at(tile, builder.mul(number, I64(height * TILE_COLUMNS)))
             return [
                 (total, at(start, i // vectors * TILE_COLUMNS + i % vectors * WIDTH))
                 for i, total in enumerate(sums)
@@ -144,7 +145,7 @@ def _of_size(height: int, vectors: int = TILE_VECTORS) -> Callable[..., None]:
 
 
 multiply_tile, multiply_short_tile = _of_size(TILE_ROWS), _of_size(SHORT_ROWS)
-multiply_narrow_tile = _of_size(TILE_ROWS, 1)
+multiply_narrow_tile = _of_size(NARROW_ROWS, 1)
 
 
 @inline
