@@ -200,14 +200,19 @@ def _strips(
             return
 
 
-def _task_table(matrices: list[Matrix], rows: int, columns: int, grain: int) -> np.ndarray:
+def _task_table(
+    matrices: list[Matrix], rows: int, columns: int, grain: int, run: int
+) -> np.ndarray:
     strips = cuts(columns, ceil_div(columns, _STRIP), BUNDLE)
-    depths = [matrix.k_stop - matrix.k_start for matrix in matrices]
+    depths, count = [matrix.k_stop - matrix.k_start for matrix in matrices], threads.pool.threads
     levels = ceil_div(max(depths), grain).bit_length()
+    if run == 2 * grain <= WORD:  # a pair of chains is finished within one panel
+        levels = max(1, ceil_div(max(depths), run).bit_length() - 1)
     down = ceil_div(rows, _SUMS_FLOATS // (levels * _STRIP))
+    tasks = len(matrices) * len(strips) * down
     wanted = task_count(rows * columns * sum(depths) // MULTIPLY_ADDS_PER_FLOAT)
-    if len(matrices) * len(strips) * down < wanted:
-        down = max(down, min(threads.pool.threads, rows // _FEWEST_ROWS))
+    if tasks < wanted or tasks % count:
+        down = max(down, min(down + -down % count, rows // _FEWEST_ROWS))
     return task_table(matrices, cuts(rows, down, 1), strips)
 
 
@@ -229,7 +234,7 @@ def _emit(
     require(fits and readable and out.size * b.size > 0, "skipping", out, a, b)
     if bias is not None:
         require(bias.shape == (columns,) and contiguous(bias), "skipping", out, bias)
-    table = _task_table(matrices, out.size // columns, columns, grain)
+    table = _task_table(matrices, out.size // columns, columns, grain, a.shape[-1])
     program.call(
         _strips,
         len(table),

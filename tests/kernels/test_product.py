@@ -22,6 +22,8 @@ def test_the_reference_rounds_once():
 @example(300, 300, 210, True, True, 2)
 @example(530, 600, 49, True, False, 3)
 @example(530, 290, 200, False, False, 1)
+@example(32, 300, 9, True, False, 2)  # made transposed
+@example(7, 300, 541, False, True, 1)
 def test_an_element_is_one_chain(m, k, n, a_transposed, b_transposed, threads):
     set_threads(threads)
     a = normal(1, k, m).T if a_transposed else normal(1, m, k)
@@ -40,6 +42,7 @@ def test_bias_and_relu_come_after_the_chain(m, k, n):
 
 @given(sizes, st.integers(1, 700), sizes, st.sampled_from([1, 3, 8, 32, 150, 300]), threads)
 @example(7, 700, 17, 1, 1)
+@example(40, 300, 3, 32, 2)
 def test_grains_are_chains_added_by_the_tree(m, k, n, grain, threads):
     set_threads(threads)
     a, b = normal(1, k, m).T, normal(2, k, n)

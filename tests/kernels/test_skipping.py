@@ -35,6 +35,8 @@ def test_an_element_is_one_chain(m, k, n, b_transposed, threads):
 @given(sizes, depths, sizes, st.sampled_from([3, 32, 50, 64, 150]), threads)
 @example(140, 352, 33, 32, 1)
 @example(33, 256, 100, 128, 2)
+@example(260, 448, 96, 32, 1)  # two chains in a panel
+@example(520, 96, 96, 16, 1)
 def test_grains_are_chains_added_by_the_tree(m, k, n, grain, threads):
     set_threads(threads)
     a, b = with_zeros(1, k, m).T, normal(4, 2, k, n)
