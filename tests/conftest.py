@@ -20,6 +20,14 @@ def data_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_real_gpu():
+    """So that the tests mean the same on every machine. `benchmarks.gpu` checks a real one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference jobs and real data that may lie beside the checkout."""

@@ -59,8 +59,8 @@ def test_the_parameter_objects_setters_chain():
     expected = first_draw(4, 3, np.float64)
     assert random_exponential(param).tolist() == expected
     assert random_exponential(param.set_out(out)) is out
-    with pytest.raises(ValueError, match=r"gpu\(98\) is not available"):
-        random_exponential(param.set_ctx(gpu(98)))
+    with pytest.raises(ValueError, match=r"gpu\(1\) is not available"):
+        random_exponential(param.set_ctx(gpu(1)))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_the_parameter_objects_setters_chain():
         ({"dtype": "int32"}, "dtype is"),
         *[({"ctx": ctx}, "ctx is") for ctx in ("cpu", "cpu()", "cpu(-1)", "cpu(0) ", "", 0, cpu)],
         ({"ctx": "tpu(0)"}, "a device is"),
-        *[({"ctx": ctx}, r"gpu\(99\) is not available") for ctx in ("gpu(99)", gpu(99))],
+        *[({"ctx": ctx}, r"gpu\(0\) is not available") for ctx in ("gpu(0)", gpu())],
         ({"out": Tensor(1, 2)}, r"shape is 2, but out's is \(1, 2\)"),
         ({"out": Tensor(2), "dtype": "float64"}, "float64, but out's is float32"),
         ({"out": Tensor(2, dtype="int32")}, "dtype is"),
