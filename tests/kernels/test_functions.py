@@ -79,3 +79,11 @@ def test_scalar_functions_agree_with_libm():
     )
     for exponent in (0, 1, 2, 77, 12345):
         assert scalars.power(0.999, exponent) == pytest.approx(0.999**exponent, rel=1e-11)
+
+
+def test_a_value_and_its_slope_keep_any_layout():
+    x = np.linspace(-4, 4, 210, dtype=np.float32).reshape(5, 6, 7)
+    for view in (x.transpose(2, 0, 1), x[:, ::2].T, np.broadcast_to(x[:, :1], x.shape)):
+        value, slope = run(slopes.gelu, view)
+        np.testing.assert_array_equal(value, run(elementwise.gelu, view))
+        np.testing.assert_array_equal(slope, run(slopes.gelu, view.copy())[1])
