@@ -42,8 +42,7 @@ class DataFile:
                     yield stream
         except FileNotFoundError:
             raise self.error(
-                "no such file. Correct the path: it starts from data.root, "
-                "which starts from the job file's folder."
+                "no such file. Correct the path, or data.root, where a relative one starts."
             ) from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise self.error(

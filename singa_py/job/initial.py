@@ -69,11 +69,10 @@ def _read(job: Job, path: Path) -> _File:
         from singa_py.data.blobs import read_blobs  # protobuf is slow to import
 
         return _File(path, read_blobs(DataFile(path, where)), has_our_shapes=False)
-    is_run = os.path.isdir(path)
     try:
-        tensors = read_finished(path).tensors if is_run else read_tensors(path)
+        tensors = read_finished(path).tensors if os.path.isdir(path) else read_tensors(path)
     except JobError as error:
-        raise JobError(f"{where if is_run else job.origin.file}: {error}") from error
+        raise JobError(f"{where}: {str(error).removeprefix('model.init_from: ')}") from error
     return _File(path, tensors, has_our_shapes=True)
 
 

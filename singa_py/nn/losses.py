@@ -78,6 +78,8 @@ class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
         if (self.top_k, self.ties) == (1, "first"):
             return graph.is_correct(scores, labels)
         *positions, classes = scores.dim.shape
+        if classes > 2**24:  # their numbers must be exact as floats
+            raise ValueError(f"top_k and ties can rank {2**24:,} classes, not {classes:,}")
         numbers = graph.current_graph().add_input((classes,), range(classes))
         # Weighing each class by its number makes the labels a node.
         label = graph.reshape(label_weights(scores, labels, (*range(classes),)), (*positions, 1))

@@ -95,7 +95,8 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
     except OSError as error:
         raise JobError(
             f"model.init_from: cannot read {path}: {error.strerror or error}. "
-            "Name a safetensors file, such as the model.safetensors of a run."
+            "Name a safetensors file, such as the model.safetensors of a run, "
+            "or first train the job that writes this one."
         ) from error
     except Malformed as error:
         raise JobError(
