@@ -123,7 +123,7 @@ def _convert(sources: tuple[str, ...], out: Path, overrides: tuple[str, ...], **
     if out.suffix == ".toml" or sources[0].endswith(".conf"):
         if given or sources[1:] or out.suffix == ".bin":
             raise click.UsageError("a job is converted alone, as in: JOB.conf -o JOB.toml")
-        from singa_py.jobconf.conversion import convert_job
+        from singa_py.launch.convert import convert_job
 
         return _print(lambda: convert_job(Path(sources[0]), out, overrides))
     if overrides:

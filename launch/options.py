@@ -20,7 +20,7 @@ out = click.option(
     "--out",
     type=click.Path(path_type=Path, file_okay=False),
     metavar="DIR",
-    help="The run folder.  [default: runs/<name of JOB>]",
+    help="The run folder.  [default: runs/<name of JOB, or of a job.conf's folder>]",
 )
 workers = click.option("--workers", type=int, metavar="N", help="Worker processes.  [default: 1]")
 threads = click.option(

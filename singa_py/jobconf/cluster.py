@@ -12,7 +12,7 @@ _WITHOUT_EFFECT = {
 
 
 class Groups(NamedTuple):
-    count: int
+    number: int
     workers: int
     """In each of them."""
 

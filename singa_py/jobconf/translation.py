@@ -50,11 +50,11 @@ def translate(file: str, text: str, ranks: int | None = None) -> Translation:
     table = {
         "data": Placed({"root": os.getcwd(), **built.data}, built.place_of_data),
         "model": job.placed("neuralnet", built.model),
-        "train": _length(job, groups.count)
+        "train": _length(job, groups.number)
         | built.train
         | cluster.mode(job["cluster"])
-        | _cadence(job, groups.count, built.data)
-        | _snapshot(job, groups.count),
+        | _cadence(job, groups.number, built.data)
+        | _snapshot(job, groups.number),
         "updater": job.placed("updater", updater.translate(job["updater"], groups)),
         "cluster": job.placed("cluster", layout | cluster.device(job)),
     }

@@ -8,6 +8,8 @@ def copies_of(net: Block, algorithm: str) -> int:
     copies = net.at_least("unroll_len", 1)
     if copies > 1 and algorithm != "kBPTT":
         raise net.error("unroll_len", f"alg is {algorithm}. An unrolled net needs kBPTT.")
+    if copies > 1:
+        net.notice("unroll_len", f"loss and accuracy are sums over {copies} places, as in SINGA.")
     return copies
 
 

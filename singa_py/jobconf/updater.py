@@ -7,7 +7,7 @@ _UNCLIPPED = ("kAdaDelta", "kAdam", "kAdamMax")
 
 
 def translate(updater: Block, groups: Groups) -> Keys:
-    keys = _rule(updater) | _rate(updater["learning_rate"], groups.count)
+    keys = _rule(updater) | _rate(updater["learning_rate"], groups.number)
     if updater["weight_decay"]:
         keys["weight_decay"] = updater.placed("weight_decay")
     low, high = updater["clip_low"], updater["clip_high"]

@@ -55,6 +55,12 @@ CASES = {
         '@layer { name: "pool"',
         'layer "pool" (as model.layers[1])',
     ),
+    "absurd size": (
+        edited(IMAGES, "num_output: 3", "num_output: 20000000"),
+        'layer { name: "ip"',
+        '@layer { name: "ip"',
+        "not 20,000,000",
+    ),
     "unlike data": (
         edited(IMAGES, "std_value: 255 } }", "} }"),
         'layer { name: "data" type: kRecordInput include: kTest',

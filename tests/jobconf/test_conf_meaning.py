@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import singa_py
 from singa_py.job import load_job, prepare
-from singa_py.jobconf.conversion import convert_job
+from singa_py.launch.convert import convert_job
 from tests.jobconf import confs
 from tests.jobconf.confs import edited
 
@@ -129,6 +129,8 @@ def test_a_tied_autoencoder_follows_the_formulas(kind):
 
 def test_a_chain_finds_what_the_job_before_it_left():
     confs.write_data()
+    with pytest.raises(singa_py.JobError, match=r"next.conf:2:1: checkpoint_path .* first train"):
+        train(confs.AUTOENCODER, "next")
     train(confs.RBM, "first")
     left = load_file("rbm/checkpoint/step5-worker0")
     initial = prepare(load_job(Path("next.conf"), text=confs.AUTOENCODER)).initial

@@ -11,7 +11,7 @@ from singa_py.errors import JobError
 from singa_py.job.load import job_from_translation, read_job
 from singa_py.job.overrides import apply_override
 from singa_py.job.starter import inline
-from singa_py.jobconf.translation import translate
+from singa_py.jobconf import translate
 
 # The paths that start from a TOML job's own folder.
 _PATHS = [
