@@ -11,7 +11,7 @@ from singa_py.errors import JobError
 from singa_py.job.load import job_from_translation, read_job
 from singa_py.job.overrides import apply_override
 from singa_py.job.starter import inline
-from singa_py.jobconf import translate
+from singa_py.jobconf import is_job_conf, translate
 
 # The paths that start from a TOML job's own folder.
 _PATHS = [
@@ -27,7 +27,9 @@ def convert_job(conf: Path, out: Path, overrides: Sequence[str]) -> str:
     """Write the job, and return what to tell the user."""
     if os.path.lexists(out):
         raise JobError(f"{out} exists already. Delete it, or choose another name with -o.")
-    translation = translate(str(conf), read_job(conf))
+    if not is_job_conf(conf, source := read_job(conf)):
+        raise JobError(f"{conf} is no job.conf of SINGA. Give one, or for images use -o FILE.bin.")
+    translation = translate(str(conf), source)
     job, table = job_from_translation(translation, overrides), copy.deepcopy(translation.table)
     for override in overrides:
         apply_override(table, override, str(conf))

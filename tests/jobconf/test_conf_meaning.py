@@ -156,6 +156,8 @@ def test_a_conversion_gives_the_same_digest_from_another_folder(tmp_path, monkey
     assert (tmp_path / "last").read_bytes() == Path("../out/checkpoint/step6-worker0").read_bytes()
     with pytest.raises(singa_py.JobError, match="exists already"):
         convert_job(Path("../job.conf"), Path("../elsewhere/job.toml"), [])
+    with pytest.raises(singa_py.JobError, match=r"is no job\.conf"):
+        convert_job(Path("../elsewhere/job.toml"), Path("twice.toml"), [])
 
 
 def test_layers_are_sorted_and_one_phase_may_have_more():
