@@ -85,7 +85,7 @@ class Lockstep:
             deal = self._deal(ceil_div(training.batches.size(step), training.grain), spell.slowness)
             for node, slot in deal.own:
                 sums = bench.nodes.train(step, node, into=slot.dense)
-                slot.put(sums.tally, sums.tables)
+                slot.put(sums.beside, sums.tables)
                 grains += node.size
             yield from self._meet(everyone, "update")
             mean = self._add_up(deal)
@@ -128,7 +128,7 @@ class Lockstep:
     def _make_deal(self, leaves: int, slowness: tuple[float, ...]) -> _Deal:
         own, pairs, slots = [], list[tuple[int, int]](), list[Slot]()
 
-        def pair(left: int, right: int, _parent: Span) -> int:
+        def pair(left: int, right: int) -> int:
             pairs.append((left, right))
             return left
 

@@ -9,6 +9,7 @@ import numpy as np
 from singa_py.comm import Message, Peer
 from singa_py.job import Training
 from singa_py.server import bfloat16
+from singa_py.server.contributions import slabs_of
 from singa_py.server.modes import MODEL, group_planes, is_round
 from singa_py.server.partition import Part, Slab, pack
 from singa_py.server.protocol import (
@@ -33,8 +34,8 @@ from singa_py.server.protocol import (
     Work,
 )
 from singa_py.server.store import Store
-from singa_py.server.sums import add_slabs, slabs_of
 from singa_py.tree import PartialSums
+from singa_py.workers.sums import add_slabs
 
 
 class _Gathering:

@@ -12,8 +12,7 @@ from singa_py.kernels import devices
 from singa_py.kernels.program import aligned, ceil_div
 from singa_py.server.protocol import Commit, Effort
 from singa_py.server.store import Store
-from singa_py.server.stride import Stride, is_worth_it
-from singa_py.server.sums import slab_of
+from singa_py.server.stride import Stride, may_stride
 from singa_py.tree import Span
 from singa_py.workers.bench import Bench
 
@@ -30,14 +29,17 @@ class Shortcut:
         self._bench, self._store, self._training = bench, store, bench.training
         self._gradient = aligned(bench.weights.dense.shape)
         devices.make_resident(self._gradient)
-        self._may_stride = is_worth_it(bench.training)
+        self._may_stride = may_stride(bench.training)
         self._stride: Stride | None = None
+        self._step_seconds = SPELL_SECONDS
 
     def run(self, step: int, stop: int, count: Count) -> Effort:
         """One spell, which ends before step `stop`."""
-        until, first = time.monotonic() + SPELL_SECONDS, step
-        while step < stop and (step == first or time.monotonic() < until):
+        first, began = step, time.monotonic()
+        stop = min(stop, first + max(1, round(SPELL_SECONDS / self._step_seconds)))
+        while step < stop and (step == first or time.monotonic() < began + SPELL_SECONDS):
             step += self._take_stride(step, stop, count) or self._take_step(step, count)
+        self._step_seconds = max(time.monotonic() - began, 1e-6) / (step - first)
         return self._bench.effort(0, None, sum(map(self._leaves, range(first, step))))
 
     def _leaves(self, step: int) -> int:
@@ -48,7 +50,7 @@ class Shortcut:
         if bench.weights.running.size:
             bench.weights.running[:] = store.running
         root = Span(0, self._leaves(step))
-        mean = slab_of(bench.nodes.train(step, root, into=self._gradient))
+        mean = bench.nodes.train(step, root, into=self._gradient)
         bench.stopwatch.enter("update")
         weight = self._training.model.tallies.weight(mean.beside)
         squares = store.stepper.average([mean.dense], mean.tables, weight)
@@ -60,18 +62,17 @@ class Shortcut:
         return 1
 
     def _take_stride(self, first: int, stop: int, count: Count) -> int:
-        """Returns the number of steps. After one wrong guess there are no more strides."""
+        """Returns the number of steps. After one that stopped early there are no more strides."""
         enter = self._bench.stopwatch.enter
         enter("input")
-        if self._stride is None or not (steps := self._stride.load(first, stop)):
+        if self._stride is None or not (loaded := self._stride.load(first, stop)):
             return 0
         enter("compute")
-        reports = self._stride.run(len(steps))
+        reports = self._stride.run(loaded)
         enter("update")
-        if reports is None:
+        if len(reports) < loaded:
             self._stride = None
-            return 0
-        for step, report in zip(steps, reports, strict=True):
+        for step, report in enumerate(reports, first):
             count(step, [report])
-        self._store.advance_to(steps.stop)
-        return len(steps)
+        self._store.advance_to(first + len(reports))
+        return len(reports)

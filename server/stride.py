@@ -1,30 +1,26 @@
-"""Many steps of a small model in one compiled call, as Python would take a third of their time.
+"""Many steps in one compiled call, which spares a small model most of Python's time.
 
-A stride decides nothing. It guesses that each step is finite, is not clipped and weighs as much as
-the one before, and is undone if it guessed wrongly.
+A stride decides nothing. It stops before the update of a step that is not finite, or whose grains
+weigh otherwise than usual, and leaves that step to be taken on its own.
 """
-
-from collections.abc import Iterator
 
 import numpy as np
 
 from singa_py.job import Training
 from singa_py.kernels.copies import copy
-from singa_py.kernels.program import Program, aligned
+from singa_py.kernels.guard import Guard
+from singa_py.kernels.program import Program
 from singa_py.server.stepper import Stepper
 from singa_py.tree import tree_sum
 from singa_py.workers.passes import Plan
 
-MOST_STEPS = 32
-_MOST_PARAMETERS, _MOST_VALUES = 1 << 17, 1 << 18  # which keep a stride about as short as a spell
+_MOST_STEPS = 32
 
 
-def is_worth_it(training: Training) -> bool:
-    model, size = training.model, training.model.declarations.size
-    values = training.batches.batch * model.floats_per_example
-    is_small = size("dense") + size("frozen") <= _MOST_PARAMETERS and values <= _MOST_VALUES
-    is_plain = not size("sparse", "running") and training.job.updater.clip_norm is None
-    return is_small and is_plain and not training.job.cluster.profile
+def may_stride(training: Training) -> bool:
+    """Not if Python has a part in every update."""
+    job, size = training.job, training.model.declarations.size
+    return not (size("sparse", "running") or job.updater.clip_norm or job.cluster.profile)
 
 
 def _words(array: np.ndarray) -> np.ndarray:
@@ -36,55 +32,50 @@ class Stride:
     def __init__(
         self, training: Training, plan: Plan, gradient: np.ndarray, stepper: Stepper, weight: float
     ) -> None:
-        """`plan` takes a whole batch, leaves its `gradient`, and needs no Python."""
-        self._training, self._stepper, self._weight = training, stepper, weight
-        self._chosen = np.empty((MOST_STEPS, plan.feed.rows), np.int64)
-        self._addresses = np.zeros((MOST_STEPS, 2), np.int64)
-        self._numbers = np.empty((MOST_STEPS, *stepper.scales.shape))
-        self._sums = np.empty((MOST_STEPS, *plan.sums.shape))
-        self._squares = np.empty((MOST_STEPS, stepper.blocks))
-        self._planes = [(plane.dense, aligned(gradient.shape)) for plane in stepper.planes]
+        """`plan` needs no Python, and has just left the `gradient` of a whole batch of `weight`."""
+        self._training, self._plan, self._gradient = training, plan, gradient
+        self._stepper, self._weight = stepper, weight
+        self._chosen = np.empty((_MOST_STEPS, plan.feed.rows), np.int64)
+        self._addresses = np.zeros((_MOST_STEPS, 2), np.int64)
+        self._numbers = np.empty((_MOST_STEPS, *stepper.scales.shape))
+        self._sums = np.empty((_MOST_STEPS, *plan.sums.shape))
+        self._squares = np.empty((_MOST_STEPS, stepper.blocks))
+        self._weights = plan.sums[training.model.tallies.names.index("weight")]
         self._program, self._ends = Program(), list[int]()
-        assert plan.address is not None
-        for i in range(MOST_STEPS):
-            copy(self._program, _words(plan.feed.chosen), _words(self._chosen[i]))
-            copy(self._program, _words(plan.address), _words(self._addresses[i]))
-            self._program.extend(plan.feed.program)
-            self._program.extend(plan.program)
-            copy(self._program, _words(self._sums[i]), _words(plan.sums))
-            stepper.append_average(self._program, [gradient], weight, self._squares[i])
-            stepper.append_update(self._program, [gradient], self._numbers[i])
-            self._ends.append(self._program.position)
+        self._guard = Guard(self._program, self._weights)
 
-    def load(self, first: int, stop: int) -> range:
-        """Prepare as many of these steps as it can take, which may be none."""
-        training, batches, updater = (
-            self._training,
-            self._training.batches,
-            self._training.job.updater,
-        )
+    def load(self, first: int, stop: int) -> int:
+        """Prepare as many of these steps as it can take, and return their number."""
+        training, batches = self._training, self._training.batches
         numbers = []
-        for i, step in enumerate(range(first, min(stop, first + MOST_STEPS))):
+        for i, step in enumerate(range(first, min(stop, first + _MOST_STEPS))):
             if batches.size(step) < batches.batch:
                 break
             self._chosen[i] = batches.ids(step, 0, batches.batch)
-            numbers.append(updater.numbers(1.0, training.rate(step), step + 1))
+            numbers.append(training.job.updater.numbers(1.0, training.rate(step), step + 1))
         if count := len(numbers):
             self._addresses[:count, 0] = range(first, first + count)
             np.multiply(self._stepper.scales, np.array(numbers)[:, None], self._numbers[:count])
-        return range(first, first + count)
+        while len(self._ends) < count:
+            self._append_step(len(self._ends))
+        return count
 
-    def run(self, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]] | None:
-        """Each step's tally and squares; or None, with nothing changed, for a wrong guess."""
-        for values, before in self._planes:
-            before[:] = values
-        self._program.run_until(self._ends[count - 1])
-        with np.errstate(invalid="ignore"):
-            tallies = tree_sum(list(self._sums[:count].transpose(2, 0, 1))).copy()
-        squares, weights = self._squares[:count], map(self._training.model.tallies.weight, tallies)
-        is_finite = np.isfinite(tallies[:, 0]).all() and np.isfinite(squares).all()
-        if is_finite and all(weight == self._weight for weight in weights):
-            return zip(tallies, squares, strict=True)
-        for values, before in self._planes:
-            values[:] = before
-        return None
+    def run(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The tally and the squares of each step that it took. The squares last until the next."""
+        taken = self._guard.run_until(self._ends[count - 1])
+        with np.errstate(invalid="ignore"):  # a metric may be infinite
+            tallies = tree_sum(list(self._sums[:taken].transpose(2, 0, 1))).copy()
+        return list(zip(tallies, self._squares[:taken], strict=True))
+
+    def _append_step(self, i: int) -> None:
+        program, plan, gradient = self._program, self._plan, [self._gradient]
+        assert plan.address is not None
+        copy(program, _words(plan.feed.chosen), _words(self._chosen[i]))
+        copy(program, _words(plan.address), _words(self._addresses[i]))
+        program.extend(plan.feed.program)
+        program.extend(plan.program)
+        copy(program, _words(self._sums[i]), _words(plan.sums))
+        self._stepper.append_average(program, gradient, self._weight, self._squares[i])
+        self._guard.append(self._squares[i], plan.sums[0], self._weights)
+        self._stepper.append_update(program, gradient, self._numbers[i])
+        self._ends.append(program.position)

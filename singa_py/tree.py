@@ -52,8 +52,8 @@ def tree_sum(leaves: Sequence[_Term]) -> _Term:
 class PartialSums(Generic[_Value]):
     """Collects nodes in any order, adding each to its sibling as soon as both are there."""
 
-    def __init__(self, leaves: int, add: Callable[[_Value, _Value, Span], _Value]) -> None:
-        """`add` takes the sums of two siblings, and their parent."""
+    def __init__(self, leaves: int, add: Callable[[_Value, _Value], _Value]) -> None:
+        """`add` takes the sums of two siblings."""
         self._root = Span(0, leaves)
         self._add = add
         self._held: dict[Span, _Value] = {}
@@ -81,4 +81,4 @@ class PartialSums(Generic[_Value]):
             left, right = parent.halves()
             if left not in self._held or right not in self._held:
                 break
-            self._held[parent] = self._add(self._held.pop(left), self._held.pop(right), parent)
+            self._held[parent] = self._add(self._held.pop(left), self._held.pop(right))

@@ -33,7 +33,7 @@ def test_any_deals_in_any_order_give_the_one_sum(grains, worker_counts, random):
     runs = [run for workers in worker_counts for run in even_runs(grains, workers)]
     nodes = [node for run in runs for node in subtrees(run, root)]
     random.shuffle(nodes)
-    sums, covered = PartialSums(grains, lambda left, right, parent: left + right), set()
+    sums, covered = PartialSums(grains, lambda left, right: left + right), set()
     for node in nodes:
         sums.offer(node, written(node))
         covered.update(range(*node))

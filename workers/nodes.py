@@ -9,41 +9,21 @@ import numpy as np
 from singa_py.errors import RunError
 from singa_py.graph.held import RowsMissing as RowsMissing
 from singa_py.job import Training
-from singa_py.kernels import devices, elementwise
+from singa_py.kernels import devices
 from singa_py.kernels.program import ceil_div
-from singa_py.kernels.sparse import sum_rows
 from singa_py.nn.weights import Weights
+from singa_py.server.partition import Slab
 from singa_py.tree import Span
 from singa_py.workers.passes import EagerPasses, Outcome, Plan, PlannedPasses, Task, Watch
 from singa_py.workers.pool import Loan, Pool
 from singa_py.workers.stopwatch import Stopwatch
+from singa_py.workers.sums import add_slabs, add_to
 
 OnFinal = Callable[[int, np.ndarray], None]
 
 
 def _ignore(number: int, section: np.ndarray) -> None:
     pass
-
-
-def _add(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
-    if out.size:
-        program = devices.program_on(out, left, right)
-        elementwise.add.into(program, out, left, right)
-        program.run()
-
-
-class Sums:
-    """A node's dense gradient, its sparse tables' and its tally."""
-
-    def __init__(self, dense: np.ndarray, outcome: Outcome) -> None:
-        self.dense, (self.tally, self.tables) = dense, outcome
-
-    def add(self, right: "Sums", out: np.ndarray | None = None) -> "Sums":
-        """The parent of two siblings. Its dense gradient overwrites `out`, or else this one's."""
-        out = self.dense if out is None else out
-        _add(out, self.dense, right.dense)
-        tables = [sum_rows(pair) for pair in zip(self.tables, right.tables, strict=True)]
-        return Sums(out, Outcome(self.tally + right.tally, tables))
 
 
 class Nodes:
@@ -83,7 +63,7 @@ class Nodes:
         cuts: Sequence[int] = (),
         on_final: OnFinal | None = None,
         into: np.ndarray | None = None,
-    ) -> Sums:
+    ) -> Slab:
         """The dense gradient goes `into` a lasting array, or one that is lent while it has views.
 
         `cuts` part it into sections. `on_final` gets the number and a view of each but the first,
@@ -117,7 +97,7 @@ class Nodes:
         sections: list[slice],
         on_final: OnFinal,
         into: np.ndarray | None = None,
-    ) -> Sums:
+    ) -> Slab:
         if node.size > self._most_grains:
             return self._train_halves(step, node, sections, on_final, into)
         self._stopwatch.enter("input")
@@ -131,7 +111,7 @@ class Nodes:
         task = self._task("train", step, node)._replace(dense=loan.place)
         outcome = self._run(task, f"step {step + 1}", watches)
         loan.settle(sections[0])
-        return Sums(loan.array, outcome)
+        return Slab(loan.array, *outcome)
 
     def _train_halves(
         self,
@@ -140,20 +120,19 @@ class Nodes:
         sections: list[slice],
         on_final: OnFinal,
         into: np.ndarray | None,
-    ) -> Sums:
+    ) -> Slab:
         """The left half is finished first. The right half's sections are added as they come."""
         first, second = node.halves()
         left = self._train(step, first, [slice(0, self._size)], _ignore, into)
 
         def add_section(number: int, right: np.ndarray) -> None:
             total = left.dense[sections[number]]
-            _add(total, total, right)
+            add_to(total, right)
             on_final(number, total)
 
         right = self._train(step, second, sections, add_section)
-        heads = [Sums(x.dense[sections[0]], Outcome(x.tally, x.tables)) for x in (left, right)]
-        total = heads[0].add(heads[1])
-        return Sums(left.dense, Outcome(total.tally, total.tables))
+        heads = (x._replace(dense=x.dense[sections[0]]) for x in (left, right))
+        return add_slabs(*heads)._replace(dense=left.dense)
 
     def _evaluate(self, split: str, node: Span) -> np.ndarray:
         if node.size > self._most_evaluated:

@@ -9,9 +9,10 @@ from singa_py.job import Training
 from singa_py.kernels.program import aligned
 from singa_py.kernels.sparse import Rows
 from singa_py.nn.weights import Weights
-from singa_py.workers.nodes import Sums
+from singa_py.server.partition import Slab
 from singa_py.workers.passes import EagerPasses, PlannedPasses, Task
 from singa_py.workers.stopwatch import Stopwatch
+from singa_py.workers.sums import add_slabs
 
 _IMPURE = (
     "the first grain gave different results when computed twice, so no run could be repeated. "
@@ -44,7 +45,7 @@ class _Rehearsal:
             )
             for start in range(0, min(self._count, grains * grain), grain)
         ]
-        return _bits(functools.reduce(Sums.add, (self._run(passes, task) for task in tasks)))
+        return _bits(functools.reduce(add_slabs, (self._run(passes, task) for task in tasks)))
 
     def by_plan(self, grains: int, learning: bool) -> list[bytes]:
         """Captured on other examples and another step, so that whatever it froze shows."""
@@ -55,11 +56,11 @@ class _Rehearsal:
         self._run(passes, other)
         return _bits(self._run(passes, task))
 
-    def _run(self, passes: EagerPasses | PlannedPasses, task: Task) -> Sums:
+    def _run(self, passes: EagerPasses | PlannedPasses, task: Task) -> Slab:
         dense = np.empty(0, np.float32) if task.dense is None else task.dense
         while True:
             try:
-                return Sums(dense, passes.run(task))
+                return Slab(dense, *passes.run(task))
             except RowsMissing as missing:
                 self._hold_too(missing.ids)
 
@@ -73,8 +74,8 @@ class _Rehearsal:
         self._weights.hold(tables)
 
 
-def _bits(sums: Sums) -> list[bytes]:
-    return [x.tobytes() for x in (sums.dense, sums.tally, *(x for t in sums.tables for x in t))]
+def _bits(sums: Slab) -> list[bytes]:
+    return [x.tobytes() for x in (sums.dense, sums.beside, *(x for t in sums.tables for x in t))]
 
 
 def _fault(training: Training) -> str | None:

@@ -13,12 +13,12 @@ from singa_py.server.modes import steps_of
 from singa_py.server.partition import Slab, cut_parameters, join, pack
 from singa_py.server.protocol import Assist, Assisted, Effort, Task
 from singa_py.server.shares import even_runs
-from singa_py.server.sums import add_slabs, slab_of
 from singa_py.tree import PartialSums, Span, subtrees
 from singa_py.workers.bench import Bench, Script, arrival, with_rows
 from singa_py.workers.group import Group, rows_at
 from singa_py.workers.nodes import RowsMissing
 from singa_py.workers.pulls import Pulled, missing
+from singa_py.workers.sums import add_slabs
 
 _GRACE_SECONDS = 0.1
 
@@ -102,7 +102,7 @@ class Rounds:
         bench.install([model], model.tables)
         for node in subtrees(request.run, Span(0, request.leaves)):
             try:
-                gradient = slab_of(bench.nodes.train(request.step, node))
+                gradient = bench.nodes.train(request.step, node)
             except RowsMissing:
                 break  # only the asker has them, and computes the rest itself
             answer = Assisted(request.step, node, bench.effort(request.task, None, node.size))
@@ -157,5 +157,5 @@ class Rounds:
             if not team.sums.covers(node):
                 bench.install([group.model], group.model.tables)
                 sums = yield from with_rows(partial(bench.nodes.train, team.step, node), fetch)
-                team.sums.offer(node, slab_of(sums))
+                team.sums.offer(node, sums)
                 team.own_grains += node.size

@@ -18,7 +18,6 @@ from singa_py.server.protocol import (
     TableRows,
     Task,
 )
-from singa_py.server.sums import slab_of
 from singa_py.tree import Span, subtrees
 from singa_py.workers.bench import Bench, Reading, Script, with_rows
 from singa_py.workers.pulls import Pulled
@@ -128,7 +127,7 @@ class Worker:
             compute = partial(bench.nodes.train, work.step, node, self._cuts, on_final)
             sums = yield from with_rows(compute, reading.fetch)
             effort = bench.effort(task.number, node, node.size)
-            bench.outbox.send_rest(task, node, slab_of(sums), [effort])
+            bench.outbox.send_rest(task, node, sums, [effort])
 
     def _evaluate(self, task: Task, split: str, parameters: list[list[Slab]]) -> Script[None]:
         bench, work = self._bench, task.work

@@ -118,6 +118,11 @@ class Program:
         self._words += [kernel.address, tasks, row_length, *kernel.pack(arguments)]
         self._kept_alive.append(arguments)
 
+    def stop_if(self, flag: np.ndarray) -> None:
+        """A run without pauses ends here, unless the first int64 of `flag` is 0 by then."""
+        self._words += [threads.STOP_IF, 0, threads.ROW_HEADER + 1, address(flag)]
+        self.keep(flag)
+
     def extend(self, other: "Program") -> None:
         """Append the calls that `other` has now."""
         if other.needs_python:

@@ -30,6 +30,8 @@ from singa_py.kernels.target import IS_ARM, IS_X86
 
 # A row of the table: these words, then the kernel's arguments.
 _ADDRESS, _TASKS, _ROW_LENGTH, ROW_HEADER = range(4)
+STOP_IF = 0
+"""In place of an address: the walk ends here unless the row's argument points at 0."""
 # The board that the threads share ends with each one's count of unclaimed tasks.
 _CALLS, _ROW, _WALKING, _DONE, _UNCLAIMED = 0, 1, 2, APART, 2 * APART
 _SPINS_BEFORE_SLEEP = 4000  # a millisecond or so: longer than Python takes between two programs
@@ -122,7 +124,10 @@ def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
     start = 0
     while start < length:
         row = table + start
-        if threads > 1 and row[_TASKS] > 1:
+        if row[_ADDRESS] == STOP_IF:
+            if _ints_at(row[ROW_HEADER])[0]:
+                break
+        elif threads > 1 and row[_TASKS] > 1:
             _share_out(row, board, threads)
         else:
             for task in range(row[_TASKS]):
@@ -164,7 +169,7 @@ class Pool:
         self._arguments = _WalkArguments(0, 0, self._board_address)
         self._arguments_address = ctypes.addressof(self._arguments)
         self._in_use = threading.Lock()
-        self._alarms = [threading.Event() for _ in range(threads - 1)]
+        self._sleepers: list[threading.Event] = []
         self._closed = False
         for thread in range(1, threads):
             threading.Thread(
@@ -172,32 +177,41 @@ class Pool:
             ).start()
 
     def _serve(self, thread: int, help_: Callable[[Any, int], None]) -> None:
-        alarm = self._alarms[thread - 1]
+        alarm = threading.Event()
         while not self._closed:
-            alarm.wait()
+            # A walk may have begun while this thread waited for the GIL, and would not wake it.
+            if not self._in_use.locked():
+                self._sleepers.append(alarm)
+                if not self._closed:
+                    alarm.wait()
+                alarm.clear()
             help_((ctypes.c_int64 * 2)(self._board_address, self.threads), thread)
-            alarm.clear()
+
+    @functools.cached_property
+    def _walk(self) -> Callable[[Any, int], None]:
+        return _callable(_walk)
 
     def walk(self, table_address: int, length: int) -> None:
         """Run a table. A second caller at the same time runs its own without help."""
         if not self._in_use.acquire(False):
-            _callable(_walk)(_WalkArguments(table_address, length, self._board_address), 1)
+            self._walk(_WalkArguments(table_address, length, self._board_address), 1)
             return
         try:
-            self._wake()
+            if self._sleepers:
+                self._wake()
             self._arguments[0], self._arguments[1] = table_address, length
-            _callable(_walk)(self._arguments_address, self.threads)
+            self._walk(self._arguments_address, self.threads)
         finally:
             self._in_use.release()
 
     def _wake(self) -> None:
-        for alarm in self._alarms:
-            if not alarm.is_set():
-                alarm.set()
+        while self._sleepers:
+            self._sleepers.pop().set()
 
     def close(self) -> None:
         self._closed = True
-        self._wake()
+        with self._in_use:
+            self._wake()
 
 
 pool = Pool(1)

@@ -22,7 +22,7 @@ Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
 _RESERVED = {"step", "count", "lr", "gradient_norm", "grains", "seconds", "validation", "test"}
 # A pass takes as many grains as these allow: more rows use each weight better, until the values
 # no longer fit in the caches.
-_MOST_ROWS = 256
+_MOST_ROWS = 512
 _MOST_FLOATS = 2**24
 
 

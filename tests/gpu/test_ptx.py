@@ -16,6 +16,7 @@ HOPPER, VOLTA = (9, 0), (7, 0)
 # None of these can be in a GPU's plan, for the reason given.
 CPU_ALONE = {
     "threads": ["threads.help", "threads.walk", "barrier.meet"],
+    "many steps in one call": ["guard.check"],
     "reading and ordering data": [
         "philox.shuffle",
         "pictures.resample",

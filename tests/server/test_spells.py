@@ -9,7 +9,7 @@ from singa_py.comm.region import Handle, Region
 from singa_py.errors import RunError
 from singa_py.job import load_job, prepare
 from singa_py.kernels import barrier
-from singa_py.server import commons
+from singa_py.server import commons, shortcut
 from singa_py.server.dealer import Dealer
 from singa_py.server.layout import Layout
 from singa_py.server.protocol import Contribution, Spell
@@ -84,14 +84,15 @@ def small_job(folder, spoil=None, **train):
 
 @pytest.fixture
 def strides(monkeypatch):
-    """The length of each, or None for one that was undone."""
+    """The steps that each took. Time ends no spell."""
     lengths, run = [], Stride.run
 
     def watched(stride, count):
         reports = run(stride, count)
-        lengths.append(reports and count)
+        lengths.append(len(reports))
         return reports
 
+    monkeypatch.setattr(shortcut, "SPELL_SECONDS", 1e6)
     monkeypatch.setattr(Stride, "run", watched)
     return lengths
 
@@ -107,14 +108,14 @@ def test_strides_stop_at_short_batches_and_at_what_is_due(tmp_path, strides):
 
 
 @pytest.mark.parametrize("spoil", ["overflow", "weight"])
-def test_a_stride_that_guessed_wrongly_is_undone(tmp_path, strides, spoil):
+def test_a_stride_leaves_an_unusual_step_to_be_taken_alone(tmp_path, strides, spoil):
     training = small_job(tmp_path, spoil, on_nonfinite="skip")
     folder, expected = run_alone(training), by_messages(training)
     assert (outcome(folder), folder.faults) == (outcome(expected), expected.faults)
-    assert strides == [None] and len(folder.faults) == 3 * (spoil == "overflow")
+    assert strides == [9] and len(folder.faults) == 3 * (spoil == "overflow")
 
 
 def test_a_stride_names_the_step_that_is_not_finite(tmp_path, strides):
     with pytest.raises(RunError, match=r"^step 11: "):
         run_alone(small_job(tmp_path, "overflow"))
-    assert strides == [None]
+    assert strides == [9]

@@ -86,7 +86,7 @@ def rows_of(whole, ids):
 
 
 def arrays(sums):
-    return [sums.dense, sums.tally, *(x for table in sums.tables for x in table)]
+    return [sums.dense, sums.beside, *(x for table in sums.tables for x in table)]
 
 
 def assert_same_sums(ours, expected):

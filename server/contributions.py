@@ -1,4 +1,4 @@
-"""A contribution's arrays as slabs, and the sum of two."""
+"""A contribution's arrays as slabs."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,6 @@ import numpy as np
 from singa_py.server import bfloat16
 from singa_py.server.partition import NOTHING, Part, Slab, pack
 from singa_py.server.protocol import Contribution
-from singa_py.tree import Span
-from singa_py.workers.nodes import Sums
-from singa_py.workers.passes import Outcome
-
-
-def add_slabs(left: Slab, right: Slab, _parent: Span) -> Slab:
-    """The parent of two siblings, over the left one's dense gradient."""
-    first, second = (Sums(x.dense, Outcome(x.beside, x.tables)) for x in (left, right))
-    return slab_of(first.add(second))
-
-
-def slab_of(sums: Sums) -> Slab:
-    return Slab(sums.dense, sums.tally, sums.tables)
 
 
 def arrays_of(section: int, slabs: Sequence[Slab]) -> tuple[np.ndarray, ...]:
