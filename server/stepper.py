@@ -21,7 +21,7 @@ from singa_py.tree import tree_sum
 
 CURE = "Lower updater.lr, set updater.clip_norm, or scale the data, and use a new --out."
 _MOST_PROGRAMS = 256
-_FEW_BLOCKS = 48  # which Python adds sooner than NumPy
+_FEW_BLOCKS = 16  # which Python adds sooner than NumPy
 
 
 @dataclass
@@ -50,7 +50,8 @@ def norm_of(regions: Sequence[np.ndarray]) -> float:
     """From the blocks' sums of squares, added by the tree."""
     level = regions[0] if len(regions) == 1 else np.concatenate(regions)
     while len(level) > _FEW_BLOCKS:
-        level = np.concatenate([level[:-1:2] + level[1::2], level[len(level) // 2 * 2 :]])
+        level, right = level[::2].copy(), level[1::2]
+        level[: len(right)] += right
     return math.sqrt(tree_sum(level.tolist() or [0.0]))
 
 
@@ -90,10 +91,8 @@ class Stepper:
         averages[weight].run()
         squares = [self._squares.copy()]
         for table, rows in zip(self._part.tables, tables, strict=True):
-            blocks, is_edge = (
-                rows.ids // block_rows(table.columns),
-                np.ones(len(rows.ids) + 1, bool),
-            )
+            blocks = rows.ids // block_rows(table.columns)
+            is_edge = np.ones(len(blocks) + 1, bool)
             np.not_equal(blocks[1:], blocks[:-1], is_edge[1:-1])
             edges = np.flatnonzero(is_edge) * table.columns
             squares.append(np.empty(len(edges) - 1))
