@@ -182,7 +182,13 @@ def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int
 
 def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling | None:
     x = source.splits["train"].columns.get("x")
-    if x is None or isinstance(x, list) or x.dtype == np.int64:
+    if x is None or isinstance(x, list):
+        return None
+    if x.dtype == np.int64:
+        for key, neutral in {"mean": 0, "std": 1, "scale": 1}.items():
+            if getattr(job.data, key) not in (None, neutral):
+                problem = "x holds ids, which are never scaled. Remove it, and number them from 0."
+                raise job.origin.error(f"data.{key}", problem)
         return None
     if job.data.normalize == "fixed":
         assert source.scaling is not None

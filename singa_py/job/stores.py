@@ -11,20 +11,15 @@ from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
 from singa_py.data.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
 from singa_py.job.absent import Absent
+from singa_py.job.memory import check_batch
 from singa_py.job.schema import Job
 from singa_py.job.splits import Source, fingerprints_of, with_holdout
-from singa_py.machine import granted_memory
 
 
 def load(job: Job, files: dict[str, list[DataFile]], absent: Absent) -> Source:
     shape = job.data.shape
     assert shape is not None
-    if (needed := 4 * job.train.batch * math.prod(shape)) > (memory := granted_memory()):
-        raise job.origin.error(
-            "data.shape",
-            f"a batch of it takes {needed:,} bytes, and this machine grants {memory:,}. "
-            "Correct the shape, or lower train.batch.",
-        )
+    check_batch(job, "data.shape", 4 * math.prod(shape) + 16)  # with its label and place
     encoding, splits = _encoding(job, shape, job.data.header), {}
     for split, own in files.items():
         if absent.lacks(*(file.path for file in own)):

@@ -6,6 +6,7 @@ from singa_py.data import text
 from singa_py.data.encoding import TextEncoding
 from singa_py.data.files import DataFile
 from singa_py.job.absent import Absent
+from singa_py.job.memory import check_batch
 from singa_py.job.schema import Job
 from singa_py.job.splits import Source, held_out_count, source_of
 
@@ -48,7 +49,9 @@ def _by_file(
     vocabulary, texts = "\n" if is_unlisted else text.read_vocabulary(listing), {}
     for split, own in files.items():
         if absent.lacks(*(file.path for file in own)) or is_unlisted:
-            texts[split] = np.zeros(job.train.batch * ((job.data.context or 0) + 1), np.int64)
+            window = (job.data.context or 0) + 1
+            check_batch(job, "data.context", 16 * window)  # ids, and the places of their windows
+            texts[split] = np.zeros(job.train.batch * window, np.int64)
         else:
             texts[split] = text.read_ids(own, vocabulary, is_bytes=True)
     return vocabulary, texts

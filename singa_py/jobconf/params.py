@@ -56,9 +56,10 @@ class Params:
 
 
 def _initial(param: Block) -> Keys:
-    if "init" not in param:
-        return {"type": "loaded"}
     init = param["init"]
+    if "type" not in init:
+        param.ignore("init", "it has no type, so the param must be loaded")
+        return {"type": "loaded"}
     kind, scale = init["type"], init["value"]
     if kind == "kConstant":
         return {"type": "constant", "value": init.placed("value")}

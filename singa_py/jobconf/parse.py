@@ -51,9 +51,10 @@ def _name_problem(entry: Entry, message: Any, reason: str) -> str | None:
     if "should not have multiple" in reason:
         return "stated twice. Remove one."
     field = message.fields_by_name.get(entry.name)
-    if field and field.enum_type and f"has no value named {entry.value}" in reason:
+    wrong = re.search(r"has no value (?:named|with number) (.*)", reason)
+    if field and field.enum_type and wrong:
         known = list(field.enum_type.values_by_name)
-        return f"{entry.value} is not known.{_hint(entry.value, known)} Use {', '.join(known)}."
+        return f"{wrong[1]} is not known.{_hint(wrong[1], known)} Use {', '.join(known)}."
     return None
 
 

@@ -68,7 +68,7 @@ MESSAGES = {
         activation_conf:Activation embedding_conf:Embedding gru_conf:Gru rbm_conf:Rbm
         softmaxloss_conf:SoftmaxLoss argsort_conf:ArgSort""",
     "Param": "name:string init:Init lr_scale:double=1 wd_scale:double=1 share_from:string",
-    "Init": "type:InitType! value:double=1 mean:double std:double=1 low:double=-1 high:double=1",
+    "Init": "type:InitType value:double=1 mean:double std:double=1 low:double=-1 high:double=1",
     "Store": """backend:string path:string batchsize:int* shape:int* mean_file:string
         std_file:string mean_value:double std_value:double random_skip:int has_label:bool=true
         separator:string=, prefetching:bool encoded:bool""",
@@ -90,6 +90,7 @@ MESSAGES = {
     "ArgSort": "topk:int=1",
 }
 
+_FIRST_ENUM_NUMBER = -(2**31)  # the library also takes a number, and none of SINGA's may pass
 _FIELD = re.compile(r"(\w+):(\w+)([!*]?)(?:=(.+))?")
 _Field = descriptor_pb2.FieldDescriptorProto
 _LABELS = {"": _Field.LABEL_OPTIONAL, "!": _Field.LABEL_REQUIRED, "*": _Field.LABEL_REPEATED}
@@ -106,7 +107,7 @@ def job_class() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="job.proto", syntax="proto2")
     for name, values in ENUMS.items():
         enum = file.enum_type.add(name=name)
-        for number, value in enumerate(values.split()):
+        for number, value in enumerate(values.split(), _FIRST_ENUM_NUMBER):
             enum.value.add(name=value, number=number)
     for name, fields in MESSAGES.items():
         message = file.message_type.add(name=name)

@@ -31,8 +31,11 @@ def check(net: Block, stack: Stack) -> None:
             raise layer.error("shift", "a layer reads its source at the same time step. Remove it.")
         for name, connection in zip(layer["srclayers"], layer["unroll_conn_type"], strict=False):
             is_spread = own(stack.phase.layers[name]) < own(layer)
-            if connection != (wanted := "kUnrollOneToAll" if is_spread else "kUnrollOneToOne"):
+            wanted = "kUnrollOneToAll" if is_spread else "kUnrollOneToOne"
+            if connection != wanted and copies > 1:
                 problem = f'{connection} is not supported for the source "{name}". Use {wanted}.'
                 raise layer.error("unroll_conn_type", problem)
+        if copies == 1:
+            layer.ignore("unroll_conn_type", "the net is not unrolled")
         if len(layer["unroll_conn_type"]) > len(layer["srclayers"]):
             raise layer.error("unroll_conn_type", "give at most one for each of srclayers.")

@@ -8,7 +8,6 @@ from singa_py.kernels import doubles
 from singa_py.kernels.scalars import cos_pi, power
 
 Rate = Annotated[float, Meta(ge=0)]
-Factor = Annotated[float, Meta(gt=0, le=1)]
 
 
 class Schedule(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -67,7 +66,7 @@ class Step(Schedule, tag="step", frozen=True):
     """The rate is multiplied by `gamma` after every `step_size` steps."""
 
     step_size: Annotated[int, Meta(ge=1, description="Steps between changes.")]
-    gamma: Annotated[Factor, Meta(description="The factor.")] = 0.1
+    gamma: Annotated[float, Meta(ge=0, description="The factor.")] = 0.1
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
         return lr * power(self.gamma, step // self.step_size)
@@ -76,7 +75,7 @@ class Step(Schedule, tag="step", frozen=True):
 class Exponential(Schedule, tag="exponential", frozen=True):
     """The rate falls smoothly, by the factor `gamma` in every `span` steps."""
 
-    gamma: Annotated[Factor, Meta(description="The factor.")]
+    gamma: Annotated[float, Meta(gt=0, le=1, description="The factor.")]
     span: Annotated[int, Meta(ge=1, description="The steps that it takes.")] = 1
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:

@@ -153,7 +153,7 @@ def test_lanes_read_on_and_restart(root):
     ("data", "train", "message"),
     [
         ({"format": "kvfile", "train": "train.bin"}, {}, "data.shape: missing"),
-        (STORE | {"shape": [2**40]}, {}, "data.shape: a batch of it takes"),
+        (STORE | {"shape": [2**40]}, {}, "data.shape: a batch takes"),
         (STORE | {"format": "cifar"}, {}, 'data.shape: needs data.format = "kvfile" or'),
         (STORE | {"mean": 1}, {}, 'data.mean: needs data.normalize = "fixed"'),
         (STORE | {"crop_to": 5}, {}, "data.crop_to: 5 is more than a side"),
