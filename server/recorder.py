@@ -13,6 +13,7 @@ import numpy as np
 
 from singa_py.job import Training
 from singa_py.job.description import describe
+from singa_py.job.snapshots import next_snapshot, snapshot_path
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.program import ceil_div
 from singa_py.run import Checkpoint, RunFolder
@@ -167,7 +168,15 @@ class Recorder:
         judged = train.early_stopping and (train.early_stopping.every or training.batches.per_epoch)
         evaluated = self._eval_every.values()
         intervals = train.log_every or _LOG_EVERY, *evaluated, train.checkpoint_every, judged
-        return min(training.steps, *(step + every - step % every for every in intervals if every))
+        due = [step + every - step % every for every in intervals if every]
+        return min(next_snapshot(train, step, training.steps), *due)
+
+    def snapshot_due(self, before: int, step: int) -> bool:
+        return next_snapshot(self._training.job.train, before, self._training.steps) <= step
+
+    def snapshot(self, step: int, tensors: dict[str, np.ndarray]) -> None:
+        if (path := snapshot_path(self._training.job.train, step)) and not self._folder.keeps_trail:
+            self.say(write_snapshot(Path(path), tensors))
 
     def splits_due(self, before: int, step: int) -> list[str]:
         """All held-out sets at the end. Before it, each on its own interval."""
@@ -248,13 +257,7 @@ class Recorder:
             result["normalize"] = {"shift": scaling.shift.tolist(), "scale": scaling.scale.tolist()}
         if training.job.data.format == "text":
             result["vocabulary"] = training.facts["vocabulary"]
-        # PyTorch's state holds a tied tensor under each of its names.
-        tensors |= {
-            alias: tensors[name] for alias, name in training.model.declarations.ties.items()
-        }
-        if (pattern := training.job.train.snapshot) and not self._folder.keeps_trail:
-            last = (training.job.train.first_step or 0) + steps
-            say(write_snapshot(Path(pattern.replace("{step}", str(last))), tensors))
+        self.snapshot(steps, tensors)
         description = msgspec.to_builtins(describe(training))
         digest = self._folder.finish(tensors, description, result)["digest"]
         for split in scores:

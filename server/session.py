@@ -115,6 +115,9 @@ class Session:
                 scores = yield from self._evaluate_each(recorder.splits_due(before, self.version))
                 yield from self._judge(before, scores)
                 recorder.log_if_due(before, self.version, self._history, scores)
+                if recorder.snapshot_due(before, self.version) and not self._is_over:
+                    self._order([])
+                    recorder.snapshot(self.version, (yield from self.vault.model()))
                 if recorder.checkpoint_due(before, self.version, self.vault.is_busy):
                     self._save()
             self._save()

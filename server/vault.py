@@ -90,7 +90,8 @@ class Vault:
                     slab.beside, "running"
                 )
             if not any(len(rows.ids) for rows in slab.tables):
-                return tensors
+                # PyTorch's state holds a tied tensor under each of its names.
+                return tensors | {alias: tensors[name] for alias, name in declared.ties.items()}
             for table, rows in zip(tables.values(), slab.tables, strict=True):
                 table.reshape(len(table), -1)[rows.ids] = rows.values
             chunk += 1

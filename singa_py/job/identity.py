@@ -16,6 +16,8 @@ _WITHOUT_EFFECT = {
     "train.eval_every",
     "train.test_every",
     "train.snapshot",
+    "train.snapshot_every",
+    "train.snapshot_after",
     "train.checkpoint_every",
     "train.checkpoint_seconds",
     "train.keep_checkpoints",

@@ -31,15 +31,14 @@ class _File(NamedTuple):
 
 def initial_tensors(job: Job, declared: Declarations, absent: Absent) -> tuple[Tensors, list[str]]:
     """The tensors, and for a list of files a line on what each gave."""
-    named = job.model.init_from or ()
-    paths = [Path(named)] if isinstance(named, str) else [*map(Path, named)]
+    paths = [*map(Path, job.model.initial_paths)]
     present = [path for path in paths if not absent.lacks(path)]
     tensors: Tensors = {}
     remarks: list[str] = []
     for path in reversed(present):
         given, unknown = _fitting(job, declared, _read(job, path), taken=tensors)
         tensors |= given
-        if isinstance(named, str):
+        if isinstance(job.model.init_from, str):
             _refuse_leftovers(job, declared, path, given, unknown)
         else:
             skipped = f"; the model has no {reprlib.repr(unknown)}" if unknown else ""

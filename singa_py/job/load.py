@@ -146,6 +146,9 @@ def _check_agreement(job: JobFile) -> None:
         problem = 'goes with format = "text", as the characters in a window. Give both or neither.'
         raise InvalidKey("data.context", problem)
     check_reading(job)
+    for name, other in ("snapshot_every", "snapshot"), ("snapshot_after", "snapshot_every"):
+        if getattr(train, name) and not getattr(train, other):
+            raise InvalidKey(f"train.{name}", f"needs train.{other}. Set that, or remove this.")
     if data.format in ("text", *STORES) or not tables:
         spelling = ("header", "separator", "decimal", "missing", "labels", "code_page")
         for name in ("target", "columns", *spelling):

@@ -226,6 +226,10 @@ class Model(_Table, frozen=True, kw_only=True):
     ] = None
 
     @property
+    def initial_paths(self) -> tuple[str, ...]:
+        return (self.init_from,) if isinstance(self.init_from, str) else self.init_from or ()
+
+    @property
     def may_read_ids(self) -> bool:
         return not self.layers or any(isinstance(layer, IdReader) for layer in self.layers)
 
@@ -358,6 +362,16 @@ class Train(_Table, frozen=True, kw_only=True):
             description="A file, from the job file's folder, that also gets the finished model. "
             "`{step}` in it stands for `first_step` plus the steps taken."
         ),
+    ] = None
+    snapshot_every: Annotated[
+        Count | None,
+        Meta(
+            description="Also write `snapshot` on the way, whenever `{step}` is `snapshot_after` "
+            "plus a multiple of this."
+        ),
+    ] = None
+    snapshot_after: Annotated[
+        Count | None, Meta(description="The `{step}` of the first of those; by default 0.")
     ] = None
     checkpoint_every: Annotated[
         Count | None,

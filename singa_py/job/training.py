@@ -18,6 +18,7 @@ from singa_py.job.memory import Load, check_memory
 from singa_py.job.models import fit_model
 from singa_py.job.order import batches_of
 from singa_py.job.schema import Job, default_grain
+from singa_py.job.snapshots import check_snapshots
 from singa_py.job.sources import load_source
 from singa_py.nn.model import Model
 from singa_py.nn.weights import TRAINED
@@ -67,6 +68,7 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
         raise job.origin.error(
             key, f"{steps:,} steps is past the limit. Use {MOST_STEPS:,} at most."
         )
+    check_snapshots(job, steps)
     check_crops(job, source)
     model, data, code = fit_model(job, source, grain)
     data["train"] = augmented(job, data["train"])

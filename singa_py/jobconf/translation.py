@@ -83,21 +83,26 @@ def _cadence(job: Block, groups: int, data: Keys) -> Keys:
                 job.ignore(name, f"{event}_steps is 0")
         elif period := job.at_least(every, 0):
             keys[key] = job.placed(every, period * groups)
-            if job[after] not in (0, period):
+            if event != "checkpoint" and job[after] not in (0, period):
                 job.ignore(after, f"it happens at every multiple of {every}")
-    if "checkpoint_every" in keys:
-        text = "these go to the run folder, and only the last step's to the workspace."
-        job.notice("checkpoint_freq", text)
     return keys
 
 
 def _snapshot(job: Block, groups: int) -> Keys:
-    """The file that SINGA leaves at the end, which the next job's checkpoint_path names."""
+    """The files that SINGA leaves, which the next job's checkpoint_path names."""
     if not (workspace := job["cluster"]["workspace"]):
         return {}
     step = "{step}" if groups == 1 else job["train_steps"]
     path = os.path.abspath(os.path.join(workspace, "checkpoint", f"step{step}-worker0"))
-    return {"snapshot": job["cluster"].placed("workspace", path)}
+    keys = {"snapshot": job["cluster"].placed("workspace", path)}
+    if job["checkpoint_freq"] and groups > 1:
+        text = "with several worker groups, only the last step's model goes to the workspace."
+        job.notice("checkpoint_freq", text)
+    elif job["checkpoint_freq"]:
+        keys["snapshot_every"] = job.placed("checkpoint_freq")
+        if job["checkpoint_after"]:
+            keys["snapshot_after"] = job.placed("checkpoint_after")
+    return keys
 
 
 def _unwrap(value: Any, key: str, places: dict[str, str]) -> Any:

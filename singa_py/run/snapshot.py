@@ -1,4 +1,4 @@
-"""A copy of a finished model outside its run folder, for other jobs to start from."""
+"""A copy of a model outside its run folder, for other jobs to start from."""
 
 from collections.abc import Mapping
 from pathlib import Path

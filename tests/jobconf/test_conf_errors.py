@@ -12,10 +12,19 @@ from singa_py.job import load_job
 from singa_py.launch.inspection import check
 from tests.jobconf.confs import AUTOENCODER, IMAGES, RBM, TEXT, edited
 
+IDS = """train_steps: 1 train_one_batch { alg: kBP } updater { type: kSGD }
+neuralnet {
+  layer { name: "data" type: kCSVInput store_conf { path: "ids.csv" batchsize: 4 shape: 1 } }
+  layer { name: "rows" type: kEmbedding srclayers: "data" embedding_conf { vocab_size: 5 }
+    param { init { type: kGaussian } } }
+  layer { name: "loss" type: kSoftmaxLoss srclayers: ["rows", "data"] }
+}"""
 # In each edit, @ marks where the message must point.
 CASES = {
     "unknown field": (IMAGES, "num_filters", "@num_filter", "Did you mean num_filters?"),
     "unknown enum": (IMAGES, "type: kReLU", "@type: kRelu", 'layer "relu": type: kRelu is not'),
+    "enum by number": (RBM, "type: kSGD", "@type: 1", "1 is not known. Use kSGD"),
+    "number in a list": (IMAGES, "include: kTrain", "@include: [kTrain, 0]", "0 is not known"),
     "no colon": (IMAGES, "momentum: 0.5", "momentum @0.5", 'syntax error: Expected ":"'),
     "no quotes": (IMAGES, '"out"', "@out", "syntax error"),
     "not an integer": (IMAGES, "train_steps: 6", "train_steps: @6.5", "syntax error"),
@@ -61,6 +70,25 @@ CASES = {
         '@layer { name: "ip"',
         "not 20,000,000",
     ),
+    "absurd text batch": (
+        TEXT.replace("unroll_len: 5", "unroll_len: 1000000"),
+        "batchsize: 4",
+        "@batchsize: 2000000000",
+        "a batch takes",
+    ),
+    "own start at the end": (
+        AUTOENCODER,
+        "train_steps: 1",
+        'train_steps: 5 cluster { @workspace: "rbm" }',
+        "which the run starts from",
+    ),
+    "own start on the way": (
+        AUTOENCODER,
+        "train_steps: 1",
+        'step: 2 train_steps: 9 checkpoint_freq: 5 cluster { @workspace: "rbm" }',
+        "which the run starts from",
+    ),
+    "scaled ids": (IDS, "shape: 1", "shape: 1 @mean_value: 1", "never scaled"),
     "unlike data": (
         edited(IMAGES, "std_value: 255 } }", "} }"),
         'layer { name: "data" type: kRecordInput include: kTest',

@@ -138,6 +138,36 @@ def test_a_chain_finds_what_the_job_before_it_left():
     assert all(np.array_equal(initial[name], left[name]) and left[name].any() for name in left)
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_workspace_gets_the_model_of_each_checkpoint_step(workers):
+    confs.write_data()
+    cadence = "step: 1 train_steps: 12 checkpoint_freq: 3 checkpoint_after: 5"
+    Path("long.conf").write_text(edited(confs.RBM, "train_steps: 5", cadence))
+    singa_py.train("long.conf", workers=workers, threads=1)
+    left = {path.name: path.read_bytes() for path in Path("rbm/checkpoint").iterdir()}
+    assert left.keys() == {f"step{step}-worker0" for step in (5, 8, 11, 12)}
+    train(edited(confs.RBM, "train_steps: 5", "step: 1 train_steps: 8"))
+    assert left["step8-worker0"] == Path("job/model.safetensors").read_bytes()
+
+
+def test_a_job_may_go_on_from_a_step_in_its_own_workspace():
+    text = 'step: 5 train_steps: 12 checkpoint_freq: 5 cluster { workspace: "rbm" }'
+    job = load_job(Path("job.conf"), text=edited(confs.AUTOENCODER, "train_steps: 1", text))
+    assert prepare(job, may_lack_files=True).steps == 7
+
+
+def test_rare_but_legal_settings():
+    def translated(text, *pairs):
+        return load_job(Path("job.conf"), text=edited(text, *pairs))
+
+    rising = translated(confs.IMAGES, "gamma: 0.5", "gamma: 1.5")
+    assert rising.updater.schedule.rate(2, step=9, steps=10) == 2 * 1.5**2
+    untyped = translated(confs.AUTOENCODER, 'name: "b"', 'name: "b" init { value: 0 }')
+    assert untyped.model == translated(confs.AUTOENCODER).model
+    assert "param.init: no effect" in untyped.origin.notices[-1]
+    assert translated(confs.TEXT, *["unroll_len: 5", "unroll_len: 1"] * 2).data.context == 1
+
+
 @pytest.mark.parametrize("text", [confs.TEXT, confs.EMBEDDED], ids=["one-hot", "embedding"])
 def test_an_unrolled_loss_is_a_sum_over_time(text):
     confs.write_data()
