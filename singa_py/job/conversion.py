@@ -25,7 +25,6 @@ from singa_py.random import Stream
 from singa_py.run.durable import make_directory, sync
 
 _CLASSES = "classes.txt"
-_LONGEST_SIDE = 2**14
 
 
 def convert_data(
@@ -42,8 +41,8 @@ def convert_data(
     """Write the files, and return what to tell the user."""
     files = expand(names, Path(), "convert")
     kind = _kind_of(files)
-    _check_options(kind, split, classes, resize, seed)
-    classes = classes or out.with_name(_CLASSES)
+    _check_options(kind, split, classes, resize)
+    classes = classes or out.parent / _CLASSES
     lists_classes = kind == "images" and not classes.exists()
     _check_new([out, *filter(None, [mean]), *[classes] * lists_classes])
     if kind == "images":
@@ -90,18 +89,12 @@ def _kind_of(files: list[DataFile]) -> str:
     return "arrays"
 
 
-def _check_options(
-    kind: str, split: str | None, classes: Path | None, resize: int | None, seed: int
-) -> None:
+def _check_options(kind: str, split: str | None, classes: Path | None, resize: int | None) -> None:
     for option, value in ("--classes", classes), ("--resize", resize):
         if value is not None and kind != "images":
             raise JobError(f"{option} is for picture files, and none is given. Leave it out.")
-    if split is not None and (kind != "npz" or split not in SUFFIXES):
-        raise JobError(f"--split is for a .npz file, and is one of {', '.join(SUFFIXES)}.")
-    if resize is not None and not 1 <= resize <= _LONGEST_SIDE:
-        raise JobError(f"--resize must be from 1 to {_LONGEST_SIDE:,}, not {resize}.")
-    if not 0 <= seed < 2**64:
-        raise JobError(f"--seed must be from 0 to 2**64 - 1, not {seed}.")
+    if split is not None and kind != "npz":
+        raise JobError("--split is for a .npz file, and none is given. Leave it out.")
 
 
 def _check_new(paths: list[Path]) -> None:

@@ -109,13 +109,13 @@ def read_job(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
-            raise JobError(f"{path}: over 1 MiB, too long for a job. Give a TOML job file.")
+            raise JobError(f"{path}: over 1 MiB, too long for a job. Give a job file.")
         return io.TextIOWrapper(io.BytesIO(content), character_set(content)).read()
     except OSError as error:
-        raise JobError(f"{path}: {error.strerror}. Give the path of a TOML job file.") from None
+        raise JobError(f"{path}: {error.strerror}. Give the path of a job file.") from None
     except UnicodeDecodeError:
         raise JobError(
-            f"{path}: not UTF-8 or other text. Give a TOML job file saved as UTF-8."
+            f"{path}: not UTF-8 or other text. Give a job file saved as UTF-8."
         ) from None
 
 

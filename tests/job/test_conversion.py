@@ -94,6 +94,11 @@ def test_refusals(names, options, message):
     assert not OUT.parent.exists()
 
 
+def test_a_folder_is_no_output():
+    with pytest.raises(JobError, match="exists already"):
+        convert_data(["batch_0.bin"], Path())
+
+
 def test_a_full_disk_leaves_nothing(monkeypatch):
     def fail(file, examples):
         file.write(b"half")
