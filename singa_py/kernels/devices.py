@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _SIMULATED = "SINGA_PY_SIMULATED_GPUS"
 _SHARE_FOR_DATA = 4  # a column stays on the GPU if this many of it would fit
 
-current: "Gpu | None" = None
+_current = ContextVar["Gpu | None"]("current", default=None)
 _opened: dict[int, "Gpu"] = {}
 
 
@@ -60,7 +61,8 @@ def require_some_gpu() -> int:
 def open_gpu(number: int, later: int = 0) -> "Gpu":
     """That GPU, or the one `later` places after it, going round. Raises Unavailable."""
     if number >= (count := require_some_gpu()):
-        raise Unavailable(f"this machine has {count} GPU(s). Choose gpu(0) to gpu({count - 1})")
+        choices = f"gpu(0) to gpu({count - 1})" if count > 1 else "gpu(0)"
+        raise Unavailable(f"this machine has {count} GPU(s). Choose {choices}")
     if (number := (number + later) % count) not in _opened:
         from singa_py.kernels.gpu.memory import Gpu
 
@@ -77,16 +79,12 @@ def open_gpu(number: int, later: int = 0) -> "Gpu":
 
 @contextlib.contextmanager
 def using(gpu: "Gpu | None") -> Iterator[None]:
-    """Make it the current device for a while. None changes nothing."""
-    global current
-    if gpu is None:
-        yield
-        return
-    before, current = current, gpu
+    """Make it this thread's current device for a while. None changes nothing."""
+    before = _current.set(gpu or _current.get())
     try:
         yield
     finally:
-        current = before
+        _current.reset(before)
 
 
 def _arena_on(gpu: "Gpu") -> Arena:
@@ -97,12 +95,12 @@ def _arena_on(gpu: "Gpu") -> Arena:
 
 def arena() -> Arena:
     """On the current device. A GPU's buffers are resident."""
-    return _arena_on(current) if current else Arena()
+    return _arena_on(gpu) if (gpu := _current.get()) else Arena()
 
 
 def program() -> Program:
     """On the current device."""
-    return _arena_on(current).program() if current else Program()
+    return _arena_on(gpu).program() if (gpu := _current.get()) else Program()
 
 
 def home(array: np.ndarray) -> "Gpu | None":
@@ -127,14 +125,14 @@ def program_on(*arrays: np.ndarray) -> Program:
 
 def make_resident(*arrays: np.ndarray) -> None:
     """On the current device, if that is a GPU."""
-    if current:
+    if gpu := _current.get():
         for array in arrays:
-            current.place(array, "host")
+            gpu.place(array, "host")
 
 
 def make_resident_if_small(array: np.ndarray) -> bool:
-    if current and _SHARE_FOR_DATA * array.nbytes <= current.driver.free_bytes():
-        current.place(array, "host")
+    if (gpu := _current.get()) and _SHARE_FOR_DATA * array.nbytes <= gpu.driver.free_bytes():
+        gpu.place(array, "host")
     return home(array) is not None
 
 

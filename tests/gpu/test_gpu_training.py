@@ -65,7 +65,7 @@ def test_a_run_moves_between_devices(job, tmp_path, simulated):
     for name, first, then in [("there", [], [ON_GPU]), ("back", [ON_GPU], [])]:
         result(job, tmp_path / name, *first, stop_at=2 if first else 1)
         assert result(job, tmp_path / name, *then) == expected
-    assert devices.current is None and devices.open_gpu(0).driver.copied
+    assert not devices.program().on_gpu and devices.open_gpu(0).driver.copied
 
 
 def test_weights_state_and_data_stay_there(tmp_path, simulated, monkeypatch):
