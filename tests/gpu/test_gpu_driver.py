@@ -23,7 +23,7 @@ def answer(monkeypatch):
     answer("cuDriverGetVersion", lambda: 12040)
     answer("cuDeviceGetCount", lambda: 1)
     answer("cuDeviceGetName", lambda size, device: b"Card\0".ljust(size))
-    answer("cuDeviceGetAttribute", lambda which, device: 8 if "MAJOR" in which.name else 6)
+    answer("cuDeviceGetAttribute", lambda *_: 8)  # the compiler knows 8.7, and no 8.8
     for name in "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent", "cuCtxSynchronize":
         answer(name, lambda *_: None)
     return answer
@@ -61,7 +61,16 @@ def test_its_failures_are_plain(answer):
     answer("cuCtxSynchronize", lambda: None, "CUDA_ERROR_ILLEGAL_ADDRESS")
     with pytest.raises(RunError, match="reports CUDA_ERROR_ILLEGAL_ADDRESS in a kernel"):
         driver.run([])
-    answer("cuDeviceGetAttribute", lambda *_: 6)
-    devices._opened.clear()
-    with pytest.raises(devices.Unavailable, match="Card is too old"):
+
+
+@pytest.mark.parametrize("major", [6, 11, 13])
+def test_a_gpu_that_the_compiler_does_not_know(answer, major):
+    answer("cuDeviceGetAttribute", lambda which, device: major if "MAJOR" in which.name else 0)
+    with pytest.raises(devices.Unavailable, match=f"Card has compute capability {major}.0"):
+        devices.open_gpu(0)
+
+
+def test_a_gpu_that_another_process_holds(answer):
+    answer("cuDevicePrimaryCtxRetain", lambda device: None, "CUDA_ERROR_DEVICE_UNAVAILABLE")
+    with pytest.raises(devices.Unavailable, match="full or in exclusive mode"):
         devices.open_gpu(0)

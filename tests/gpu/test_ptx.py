@@ -11,7 +11,7 @@ from tests.gpu.machine import all_kernels, gpu_kernels, needs_the_extra
 
 pytestmark = needs_the_extra
 
-HOPPER, VOLTA = (9, 0), (7, 0)
+VOLTA, HOPPER, BLACKWELL = (7, 0), (9, 0), (12, 0)  # NVVM has another back end for the last
 
 # None of these can be in a GPU's plan, for the reason given.
 CPU_ALONE = {
@@ -115,12 +115,13 @@ def test_a_product_keeps_its_tile_in_shared_memory_and_registers(name, outputs):
     assert ptx.count("fma.rn.f32") >= outputs and "ld.shared" in ptx and ".local" not in ptx
 
 
-@pytest.mark.parametrize("capability", [VOLTA, HOPPER])
+@pytest.mark.parametrize("capability", [VOLTA, HOPPER, BLACKWELL])
 def test_ptx_becomes_machine_code(capability):
     from singa_py.kernels.gpu.compiler import cubin, ptx
 
     for name in "product.small_tiles", "sums.along_rows":
-        code = cubin(ptx(modules(name), capability), capability)
+        code = cubin(text := ptx(modules(name), capability), capability)
+        assert not faults(text)
         assert code.startswith(b"\x7fELF") and kernels()[name].symbol.encode() in code
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as api
+from cuda.bindings import nvrtc
 
 from singa_py.errors import RunError
 from singa_py.kernels import cache
@@ -18,7 +19,7 @@ from singa_py.kernels.devices import NoRoom, Unavailable
 from singa_py.kernels.gpu.forms import GpuKernel
 from singa_py.kernels.program import ceil_div
 
-_OLDEST_DRIVER, _OLDEST_CAPABILITY = 12000, (7, 0)
+_OLDEST_DRIVER, _OLDEST_MAJOR = 12000, 7
 _MOST_BLOCKS = 2**31 - 1
 _Result, _Attribute = api.CUresult, api.CUdevice_attribute
 
@@ -54,22 +55,35 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:16]
 
 
+def _target(name: str, major: int, minor: int) -> tuple[int, int]:
+    """The compute capability to compile for. Machine code also runs on later minor versions."""
+    known = [divmod(int(x), 10) for x in nvrtc.nvrtcGetSupportedArchs()[1]]
+    known = [x for x in known if x[0] >= _OLDEST_MAJOR]
+    if not (fitting := [x for x in known if (major, 0) <= x <= (major, minor)]):
+        majors = ", ".join(dict.fromkeys(f"{x[0]}.x" for x in known))
+        raise Unavailable(f"{name} has compute capability {major}.{minor}. Choose one of {majors}")
+    return max(fitting)
+
+
 class Driver:
     def __init__(self, number: int) -> None:
         what = f"opening gpu({number})"
         device = _checked(api.cuDeviceGet(number), what)
         self.name = _checked(api.cuDeviceGetName(256, device), what).partition(b"\0")[0].decode()
-        major = _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-        minor = _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-        self._capability: tuple[int, int] = (
-            _checked(api.cuDeviceGetAttribute(major, device), what),
-            _checked(api.cuDeviceGetAttribute(minor, device), what),
-        )
-        if self._capability < _OLDEST_CAPABILITY:
-            raise Unavailable(
-                f"{self.name} is too old. Choose one of compute capability 7.0 or more"
+        major, minor = (
+            _checked(api.cuDeviceGetAttribute(attribute, device), what)
+            for attribute in (
+                _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
-        self._context = _checked(api.cuDevicePrimaryCtxRetain(device), what)
+        )
+        self._capability = _target(self.name, major, minor)
+        status, self._context = api.cuDevicePrimaryCtxRetain(device)
+        if status != _Result.CUDA_SUCCESS:
+            raise Unavailable(
+                f"{self.name} takes no further process ({status.name}). See in nvidia-smi whether "
+                "it is full or in exclusive mode"
+            )
         self._functions: dict[GpuKernel, Any] = {}
 
     def _call(self, what: str, function: Callable[..., Any], *arguments: Any) -> Any:
