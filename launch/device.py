@@ -1,21 +1,31 @@
 """Opens the GPU that a worker is to compute on, or says before training why it cannot."""
 
+import contextlib
+import gc
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from singa_py.job import Training
 from singa_py.kernels import devices
+from singa_py.kernels.program import aligned, ceil_div
 from singa_py.launch.order import Task
+from singa_py.nn.weights import Weights
+from singa_py.tree import Span
+from singa_py.workers import passes
+from singa_py.workers.nodes import RowsMissing
+from singa_py.workers.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from singa_py.kernels.gpu.memory import Gpu
 
 
 def choose_gpu(training: Training, task: Task, is_alone: bool) -> "Gpu | None":
-    """Raises JobError. A process that is the whole run also keeps the updater's state there."""
-    job, model = training.job, training.model
+    """Raises JobError."""
+    job = training.job
     if job.cluster.gpu is None or task.role != "worker":
         return None
-    if not model.is_static:
+    if not training.model.is_static:
         raise job.origin.error(
             "cluster.device",
             "a GPU runs plans, and this model builds a new graph for each grain. "
@@ -26,15 +36,38 @@ def choose_gpu(training: Training, task: Task, is_alone: bool) -> "Gpu | None":
     except devices.Unavailable as error:
         message = f'{job.cluster.device} is not available: {error}, or use the device "cpu".'
         raise job.origin.error("cluster.device", message) from None
-    size, name = model.declarations.size, f"gpu({gpu.number}), {gpu.driver.name}"
-    floats = size("frozen") + 2 * size("dense") + 2 * training.grain * model.floats_per_example
-    if is_alone and job.train.mode == "sync":
-        floats += size("sparse") + len(job.updater.rule.states) * size("dense", "sparse")
-    if 4 * floats > (free := gpu.driver.free_bytes()):
+    name, free = f"gpu({gpu.number}), {gpu.driver.name}", gpu.driver.free_bytes()
+    try:
+        _try_for_size(training, gpu, is_whole_run=is_alone and job.train.mode == "sync")
+    except devices.NoRoom:
         raise job.origin.error(
             "cluster.device",
-            f"training needs at least {4 * floats / 2**20:,.1f} MiB on {name}, which has "
-            f"{free / 2**20:,.1f} free. Choose another GPU, or smaller layers or train.grain.",
-        )
+            f"training needs more than the {free / 2**20:,.1f} MiB that are free on {name}. "
+            "Choose another GPU, or smaller layers or train.batch.",
+        ) from None
+    except Exception as error:
+        if training.code is None:
+            raise
+        raise job.origin.error("model.python", training.code.describe(error)) from error
+    gc.collect()  # a plan has cycles, and its memory is needed again
     print(f"worker {task.number or 0} computes on {name} (experimental)", flush=True)
     return gpu
+
+
+def _try_for_size(training: Training, gpu: "Gpu", is_whole_run: bool) -> None:
+    """Take the memory of a step, while no run folder has fixed the job's sizes.
+
+    Where work is dealt out, a pass may be as small as one grain.
+    """
+    model, grain, size = training.model, training.grain, training.model.declarations.size
+    floats, rows = size("frozen") + 2 * size("dense"), training.batches.size(0)
+    if is_whole_run:
+        floats += size("sparse") + len(training.job.updater.rule.states) * size("dense", "sparse")
+    node = Span(0, ceil_div(rows, grain) if is_whole_run else 1)
+    while node.size > model.grains_per_pass(grain):
+        node = node.halves()[0]
+    chosen = np.arange(min(rows, node.size * grain, training.batches.examples))
+    _reserved = gpu.allocate(4 * max(1, floats))
+    with devices.using(gpu), contextlib.suppress(RowsMissing):
+        plans = passes.PlannedPasses(training, Weights(model, whole_tables=False), Stopwatch())
+        plans.plan(passes.Task("train", chosen, (0, 0), aligned((size("dense"),))))

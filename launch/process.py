@@ -37,10 +37,11 @@ def run_process(
     keep_freed_memory()
     order, lead = task.order, None
     with ExitStack() as held:
-        held.enter_context(devices.using(choose_gpu(training, task, is_alone=channel is None)))
         if task.layout is not None:
             Kernel.before_compiling = lambda: say(COMPILING)
             held.callback(setattr, Kernel, "before_compiling", None)
+        held.enter_context(devices.using(choose_gpu(training, task, is_alone=channel is None)))
+        if task.layout is not None:
             check_repeatable(training)
             keep = training.job.train.keep_checkpoints
             folder = held.enter_context(RunFolder(Path(order.out), training.record, identity, keep))

@@ -1,5 +1,6 @@
 """Tiny jobs, trained by the command on simulated GPUs, end with the CPU's bits."""
 
+import gc
 import json
 
 import numpy as np
@@ -115,14 +116,39 @@ def test_a_wrong_index_is_refused_before_training(tmp_path):
 
 
 def test_too_little_memory(tmp_path, simulated):
-    job, driver = job_file(tmp_path, DENSE), devices.open_gpu(0).driver
-    driver.size = 200
-    with pytest.raises(JobError, match=r"cluster.device.*needs at least 0.0 MiB on gpu\(0\)"):
+    """The weights are 0.4 MB, and a step has a gradient of them for each of its 8 grains."""
+    x, y = np.zeros((8, 100), np.float32), np.zeros(8, np.float32)
+    layers = [{"type": "linear", "units": 1000}, {"type": "linear", "units": 1}]
+    job = {
+        "model": {"layers": layers, "loss": "mse"},
+        "train": {"batch": 8, "grain": 1, "steps": 1},
+    }
+    job = write_job(tmp_path, job | {"updater": {"type": "sgd"}}, train=(x, y))
+    driver = devices.open_gpu(0).driver
+    for mebibytes in 0.5, 3.0:
+        gc.collect()
+        driver.size += int(mebibytes * 2**20) - driver.free_bytes()
+        with pytest.raises(JobError, match=rf"device.*more than the {mebibytes} MiB .* gpu\(0\)"):
+            singa_py.train(job, tmp_path / "run", device="gpu(0)")
+        assert not (tmp_path / "run").exists()
+    driver.size, driver.run = 6 * 2**20, lambda launches: None  # room for one step, and not two
+    with pytest.raises(RunError, match="step 1: the gradient's norm is NaN"):
         singa_py.train(job, tmp_path / "run", device="gpu(0)")
-    assert not (tmp_path / "run").exists()
-    driver.size = 10_000  # which passes the estimate
-    with pytest.raises(RunError, match="the GPU is out of memory in taking"):
-        singa_py.train(job, tmp_path / "run", device="gpu(0)")
+
+
+def test_layers_that_are_made_of_other_ops(tmp_path, simulated):
+    layers = [
+        {"type": "one_hot", "classes": 3},
+        {"type": "local_response_norm", "size": 3},
+        {"type": "rbm", "units": 2, "gaussian": True},
+    ]
+    job = {
+        "model": {"layers": layers, "loss": "contrastive_divergence"},
+        "updater": {"type": "sgd"},
+    }
+    job |= {"train": {"batch": 4, "grain": 2, "steps": 1}}
+    job = write_job(tmp_path, job, train=(np.arange(8).reshape(4, 2, 1) % 3, np.zeros(4)))
+    assert result(job, tmp_path / "gpu", ON_GPU) == result(job, tmp_path / "cpu")
 
 
 def test_data_that_does_not_fit_is_gathered_on_the_host(tmp_path, simulated, monkeypatch):
