@@ -70,6 +70,7 @@ def train(rank: int, options: Namespace) -> None:
     torch.manual_seed(rank)
     if options.deterministic:
         torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.allow_tf32 = False  # products have it off already
     examples = Examples(options.examples, options.job)
     model: nn.Module

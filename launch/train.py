@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import json
 from pathlib import Path
 
 from singa_py.errors import JobError, RunError
@@ -49,6 +50,8 @@ def work(order: Order, network: Network, workers: int, may_leave: bool) -> int |
 
 
 def cluster_overrides(**keys: int | str | None) -> list[str]:
+    if keys.get("device") is not None:  # so that even "0" is read as text
+        keys["device"] = json.dumps(str(keys["device"]))
     return [f"cluster.{key}={value}" for key, value in keys.items() if value is not None]
 
 

@@ -24,7 +24,7 @@ def refusal(tmp_path, monkeypatch):
     return message
 
 
-@pytest.mark.parametrize("device", ["gpu", "cuda:0", "gpu(-1)", "cpu_pinned(0)", "gpu(0)x"])
+@pytest.mark.parametrize("device", ["0", "gpu", "cuda:0", "gpu(-1)", "cpu_pinned(0)", "gpu(0)x"])
 def test_no_such_device(refusal, device):
     assert f"{device!r} is no device" in refusal(device)
 

@@ -1,4 +1,5 @@
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -60,6 +61,12 @@ def test_draws_are_the_cpus(launched):
         results.append([x.tolist() for x in draws])
     assert results[0] == results[1] == results[2]
     assert launched == ["philox.words", "doubles.log", "normal.draw"]
+
+
+def test_another_threads_draws_stay_on_the_cpu(launched):
+    with devices.using(devices.open_gpu(1)), ThreadPoolExecutor() as others:
+        others.submit(Random(3).gaussian, 5).result()
+    assert not launched
 
 
 def test_a_wrong_index():
