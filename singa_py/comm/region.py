@@ -6,10 +6,13 @@ it, and it goes with the last of them however they end.
 
 import mmap
 import os
+import resource
 import secrets
 import sys
 import weakref
 from typing import NamedTuple
+
+_SHARE_OF_ADDRESSES = 1 / 8
 
 
 class Handle(NamedTuple):
@@ -41,8 +44,9 @@ class Region:
     """Zeros, which others can open while this object lives. Only touched pages take memory."""
 
     def __init__(self, size: int) -> None:
-        if sys.platform != "linux":
-            raise OSError("memory is shared only on Linux")
+        # A Python that was built for an old C library lacks the call, even on a new system.
+        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+            raise OSError("this Python cannot share memory")
         token = secrets.token_hex(16)
         self.handle = Handle(os.getpid(), os.memfd_create(f"singa-py-{token}"), token)
         weakref.finalize(self, os.close, self.handle.descriptor)
@@ -50,7 +54,13 @@ class Region:
 
 
 def try_region(size: int) -> Region | None:
-    """None where the system or its limits allow none so large."""
+    """None where the system or its limits allow none so large.
+
+    Untouched pages count against `ulimit -v`, under which most room must be left for other things.
+    """
+    addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if addresses != resource.RLIM_INFINITY and size > _SHARE_OF_ADDRESSES * addresses:
+        return None
     try:
         region = Region(size)
         region.handle.open().close()

@@ -42,3 +42,12 @@ def test_a_region_past_a_limit_is_not_made():
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert len(os.listdir("/proc/self/fd")) <= len(open_before)
+
+
+def test_a_region_leaves_room_under_a_limit_on_addresses():
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 40, limits[1]))
+    try:
+        assert try_region(1 << 30) and not try_region(1 << 39)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
