@@ -84,7 +84,7 @@ class Coordinator:
 
     @property
     def step(self) -> int:
-        return self._membership.step
+        return session.version if (session := self._session) else self._membership.step
 
     @property
     def can_go_on(self) -> bool:

@@ -74,8 +74,7 @@ class Host:
 
     @property
     def step(self) -> int:
-        coordinator = self._member.coordinator
-        return coordinator.step if coordinator else self._member.step
+        return self._member.steps_done
 
     @property
     def name(self) -> str | None:

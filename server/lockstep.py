@@ -52,6 +52,10 @@ class Lockstep:
         self._total = aligned((part.dense.stop - part.dense.start,))
         self._deal = functools.lru_cache(_MOST_DEALS)(self._make_deal)
 
+    @property
+    def version(self) -> int:
+        return self._store.version
+
     def lead(self, spell: Spell, stop: int, count: Count) -> Waiting[list[Effort]]:
         until, desks = time.monotonic() + SPELL_SECONDS, self._commons.desks
 

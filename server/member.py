@@ -1,5 +1,6 @@
 """One process of a run, without its sockets, threads or clock: its roles and their messages."""
 
+import gc
 import math
 import os
 import socket
@@ -94,6 +95,13 @@ class Member:
         self._spell: Waiting[None] | None = None
         self._identity = identity_of(training)
         self.coordinator = lead and Coordinator(training, lead, wire)
+
+    @property
+    def steps_done(self) -> int:
+        """Safe from another thread. In a spell, no message tells of the steps."""
+        if self.coordinator:
+            return self.coordinator.step
+        return lockstep.version if (lockstep := self._lockstep) and self._spell else self.step
 
     def greet(self) -> None:
         place = socket.gethostname(), self._wire.node, os.getpid()
@@ -213,9 +221,8 @@ class Member:
                 self.finished = finished
 
     def _follow(self, lockstep: Lockstep, spell: Spell) -> Waiting[None]:
-        self.step = spell.first
         yield from lockstep.follow(spell)
-        self._spell = None
+        self.step, self._spell = lockstep.version, None
 
     def _begin(self, epoch: int, welcome: Welcome, frozen: np.ndarray) -> None:
         training, declared = self._training, self._training.model.declarations
@@ -229,10 +236,7 @@ class Member:
                 f"cannot share memory with worker 0: {error.strerror}. Use --servers 1."
             ) from None
         self._link = link = Link(self._wire.first, epoch, self._wire.post)
-        # Their memory is needed again.
-        self._shard = self._worker = self._lockstep = self._spell = None
-        if self.coordinator:
-            self.coordinator.shortcut = None
+        self._drop_roles()
         self.step, self.name = welcome.step, f"{self._seat.role} {welcome.number}"
         cuts = section_cuts(declared, welcome.section_floats)
         parts = cut_parameters(declared, len(welcome.shards), cuts)
@@ -273,6 +277,15 @@ class Member:
             if self.coordinator and in_place:
                 self.coordinator.shortcut = self._lockstep or Shortcut(bench, store)
         self.beat()
+
+    def _drop_roles(self) -> None:
+        """Their memory is needed again."""
+        had_commons = self._lockstep is not None
+        self._shard = self._worker = self._lockstep = self._spell = None
+        if self.coordinator:
+            self.coordinator.shortcut = None
+        if had_commons:
+            gc.collect()  # one view in a cycle would keep all of the last epoch's commons
 
     def _equip(self, whole_tables: bool, memory: Memory | None = None) -> tuple[Weights, Nodes]:
         weights = Weights(self._training.model, whole_tables, memory)

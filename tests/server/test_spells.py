@@ -14,6 +14,7 @@ from singa_py.server.dealer import Dealer
 from singa_py.server.layout import Layout
 from singa_py.server.protocol import Contribution, Spell
 from singa_py.server.stride import Stride
+from singa_py.workers.nodes import Nodes
 from tests.simulation.jobs import MODELS, in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone
 from tests.training.harness import write_job
@@ -60,6 +61,22 @@ def test_messages_serve_where_memory_is_not_shared(obstacle, monkeypatch):
     folder, kinds = run_with_door(training, layout, door, 1 + (obstacle == "machines"))
     assert kinds == {Contribution}
     assert outcome(folder) == outcome(undisturbed("sparse", "sync"))
+
+
+@needs_linux
+def test_each_worker_knows_its_step_within_a_spell(monkeypatch):
+    monkeypatch.setattr(barrier, "_MOST_SPINS", 1)
+    world, door = World(tiny_job("dense", "sync", **RARELY), Layout(2, 0)), Region(1)
+    known, train = [], Nodes.train
+
+    def watched(nodes, step, *arguments, **options):
+        known.append((step, {process.member.steps_done for process in world.processes.values()}))
+        return train(nodes, step, *arguments, **options)
+
+    monkeypatch.setattr(Nodes, "train", watched)
+    world.door = door.handle
+    world.start_all().run()
+    assert len(known) > 20 and all(steps == {step} for step, steps in known)
 
 
 def small_job(folder, spoil=None, **train):
