@@ -6,6 +6,7 @@ import pytest
 from singa_py.job import load_job, prepare
 from singa_py.launch.order import Order, Task
 from singa_py.launch.process import run_process
+from singa_py.server import commons
 from singa_py.server.layout import Layout
 from singa_py.server.protocol import Header
 from tests.training.golden import STORED, job_file
@@ -13,10 +14,14 @@ from tests.training.golden import STORED, job_file
 pytestmark = pytest.mark.mpi(min_size=2)
 
 
-@pytest.mark.parametrize("servers", [0, 1])
-def test_ranks_share_the_work_and_give_the_bits_of_local_mode(servers, world, tmp_path):
+@pytest.mark.parametrize(("servers", "may_share"), [(0, True), (0, False), (1, True)])
+def test_ranks_share_the_work_and_give_the_bits_of_local_mode(
+    servers, may_share, world, tmp_path, monkeypatch
+):
     from singa_py.comm.mpi import MpiChannel
 
+    if not may_share:
+        monkeypatch.setattr(commons, "try_region", lambda size: None)
     # Each rank has its own copy of the files, as on hosts that share no disk.
     job = load_job(job_file("images", tmp_path), [f"cluster.servers={servers}"])
     out = tmp_path / "run"

@@ -43,10 +43,13 @@ class Layout(NamedTuple):
     servers: int = 0
     threads: int = 1
     mpi: bool = False
+    unshared: bool = False
+    """Workers without servers send their gradients, as between hosts, and share no memory."""
 
     def __str__(self):
         transport = "mpi" if self.mpi else "zeromq" if self.workers + self.servers > 1 else "local"
-        return f"{transport}-{self.workers}w{self.servers}s{self.threads}t"
+        sizes = f"{self.workers}w{self.servers}s{self.threads}t"
+        return f"{transport}-{sizes}" + "-unshared" * self.unshared
 
     def command(self):
         command = [*SINGA_PY, "train"]
@@ -193,6 +196,9 @@ class Run(Command):
     """A started `singa-py train`."""
 
     def __init__(self, job, out, layout=LOCAL, *flags, **options):
+        if layout.unshared:
+            path = f"{Path(__file__).with_name('unshared')}:{CHECKOUT}"
+            options["env"] = {"PYTHONPATH": path, **(options.get("env") or {})}
         super().__init__(*layout.command(), job, "--out", out, *flags, out=out, **options)
 
 

@@ -31,6 +31,6 @@ def test_sparse_tables_and_running_statistics_resume_on_another_layout(tmp_path)
     run = train(job, out, Layout(workers=2, servers=3), "--set=train.checkpoint_every=19")
     assert outcome(run) == GOLDEN["tables"]
     run.checkpoints[48].unlink()
-    run = train(job, out, Layout(workers=3, mpi=True))
+    run = train(job, out, Layout(workers=3, mpi=True, unshared=True))
     assert "after step 38" in run.stdout
     assert outcome(run) == GOLDEN["tables"]

@@ -3,7 +3,9 @@
 import os
 import re
 import signal
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -46,11 +48,18 @@ def test_workers_and_servers_are_replaced(paced, undisturbed):
     assert all(f"(rank {rank})" in faults.read_text() for rank in range(4))
 
 
-def test_restarts_run_out_and_the_same_command_resumes(paced, undisturbed):
-    layout, flag = Layout(workers=2), "--set=cluster.max_restarts=1"
+def regions_of(pid):
+    return Path(f"/proc/{pid}/maps").read_text().count("/memfd:singa-py-")
+
+
+@pytest.mark.parametrize("unshared", [False, True])
+def test_restarts_run_out_and_the_same_command_resumes(unshared, paced, undisturbed):
+    layout, flag = Layout(workers=2, unshared=unshared), "--set=cluster.max_restarts=1"
     with Run(paced.job, paced.out, layout, flag) as run:
         run.until_further()
         run.strike("worker 1", signal.SIGKILL)
+        if sys.platform == "linux":  # the first epoch's memory is given back
+            assert regions_of(run.pids["worker 0"]) == (not unshared)
         os.kill(run.pids["worker 0"], signal.SIGKILL)
         status, lines = run.finish()
     assert status == 1 and not run.pids

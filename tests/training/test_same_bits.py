@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -19,8 +20,10 @@ CLIP_NORM = 0.5
 LAYOUTS = [
     Layout(threads=2),
     Layout(threads=3),
-    *(Layout(workers, servers) for workers in (2, 3) for servers in (0, 1, 2)),
-    Layout(workers=2, threads=2, mpi=True),
+    Layout(workers=2),
+    Layout(workers=3, unshared=True),
+    *(Layout(workers, servers) for workers in (2, 3) for servers in (1, 2)),
+    Layout(workers=2, threads=2, mpi=True, unshared=True),
     Layout(workers=3, servers=1, mpi=True),
 ]
 # Training examples, batch and steps. The grain is 32, 8 and 8.
@@ -56,6 +59,9 @@ def test_any_layout(layout, reference, tmp_path):
     run = train(job, tmp_path / "run", layout)
     assert_same_bits(run, local)
     assert f"of {layout.threads} thread" in run.stdout
+    if layout.workers > 1 and sys.platform == "linux":
+        has_sent = run.metrics[1]["seconds"]["communication"] > 0
+        assert has_sent == (layout.unshared or layout.servers > 0)
     sharers = np.count_nonzero(np.sum([line["grains"] for line in run.metrics], axis=0))
     assert sharers >= min(2, layout.workers)
     for line, alone in zip(run.metrics, local.metrics, strict=True):
