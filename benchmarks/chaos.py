@@ -56,6 +56,7 @@ FAULTS: dict[str, Callable[[Victim], None]] = {
     "SIGKILL to the command": Victim.kill_the_command,
 }
 _HASTE = 0.3  # how often a fault does not wait for the recovery from the one before
+_MOST_MISSES = 5  # whole runs in which no fault strikes; one in shared memory is soon over
 
 
 def faults_for(layout: Layout, job: str) -> list[str]:
@@ -87,7 +88,7 @@ def campaign(
 ) -> int:
     """Deal out `faults` over as many runs as that takes, and return their number."""
     chance, runs, folder = random.Random(seed), 0, Folder(disk / "run")
-    faults = chance.sample(faults, len(faults))
+    faults, misses = chance.sample(faults, len(faults)), 0
     while left := len(faults):
         click.echo(f"{job.parent.name} job, layout {layout.name}", err=True)
         with ExitStack() as started:
@@ -98,8 +99,8 @@ def campaign(
             except Broken as broken:
                 story = f"{victim.command.output}\n{folder.faults}"
                 raise Broken(f"{broken.message}\nStill to strike: {faults}\n{story}") from None
-        if len(faults) == left:
-            raise click.ClickException(f"a whole run ended before this could strike: {faults[-1]}")
+        if (misses := misses + (len(faults) == left)) == _MOST_MISSES:
+            raise click.ClickException(f"{misses} runs ended before this struck: {faults[-1]}")
         shutil.rmtree(folder.path)
         runs += 1
     return runs

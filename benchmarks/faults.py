@@ -110,7 +110,7 @@ class Victim:
                 os.kill(pid, signal.SIGCONT)
             return False
 
-        self._until("a save", is_caught_writing, pause=0.001)
+        self._until("a save", is_caught_writing, pause=0)  # it may last under a millisecond
         self._strike(pid, signal.SIGKILL)
 
     def damage(self, part: Literal["checkpoint", "rows"]) -> None:
