@@ -80,7 +80,7 @@ def test_nothing_is_unpickled_or_evaluated():
 
 
 def test_each_worker_tells_where_its_time_went(job, tmp_path):
-    [line] = train(job, tmp_path / "run", Layout(workers=2)).metrics
+    [line] = train(job, tmp_path / "run", Layout(workers=2, unshared=True)).metrics
     for phase in ("compute", "input", "update", "communication", "waiting"):
         each = [own[phase] for own in line["worker_seconds"]]
         assert len(each) == 2 and sum(each) > 0
