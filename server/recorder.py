@@ -25,6 +25,8 @@ from singa_py.server.profile import Profile
 from singa_py.server.protocol import Effort, Work
 from singa_py.server.roster import Entry, Roster
 from singa_py.server.snapshots import History, Start
+from singa_py.server.stepper import norm_of
+from singa_py.server.stride import Taken
 from singa_py.workers.stopwatch import PHASES
 
 _LOG_EVERY = 100
@@ -151,9 +153,8 @@ class Recorder:
         squares: list[np.ndarray],
     ) -> None:
         """`squares` are of the blocks: dense, then by table. Their bits give a tensor its mark."""
-        training, self._numerics = self._training, NUMERICS
-        self._latest = {"lr": rate, "gradient_norm": norm}
-        marks = np.add.reduceat(squares[0].view(np.int64), self._first_blocks)
+        training, marks = self._training, self._dense_marks(squares[0])
+        self._note_latest(rate, norm)
         if len(squares) > 1:
             marks = np.append(marks, [table.view(np.int64).sum() for table in squares[1:]])
         self._folder.record_step(step, work.step, work.group, work.version, rate, marks)
@@ -161,6 +162,23 @@ class Recorder:
         examples = sum(map(training.batches.size, steps))
         self._steps_counted += len(steps)
         self._display.advance(step, examples, tally.item(0) / training.model.tallies.weight(tally))
+
+    def count_stride(self, first: int, taken: Taken) -> None:
+        """As `count_step` for each of the steps after `first`, with fewer calls."""
+        training, (rates, tallies, squares) = self._training, taken
+        self._note_latest(rates[-1], norm_of([squares[-1]]))
+        losses = (tallies[:, 0] / training.model.tallies.weight(tallies[0])).tolist()
+        steps = zip(rates, self._dense_marks(squares), losses, strict=True)
+        for step, (rate, marks, loss) in enumerate(steps, first):
+            self._folder.record_step(step + 1, step, 0, step, rate, marks)
+            self._display.advance(step + 1, training.batches.batch, loss)
+        self._steps_counted += len(rates)
+
+    def _note_latest(self, rate: float, norm: float) -> None:
+        self._latest, self._numerics = {"lr": rate, "gradient_norm": norm}, NUMERICS
+
+    def _dense_marks(self, squares: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(squares.view(np.int64), self._first_blocks, axis=-1)
 
     def next_due(self, step: int) -> int:
         """The next step after which something may be due, but for a checkpoint by time."""

@@ -34,6 +34,7 @@ from singa_py.server.roster import Roster
 from singa_py.server.shortcut import Shortcut
 from singa_py.server.snapshots import Start
 from singa_py.server.stepper import must_skip, norm_of, require_finite
+from singa_py.server.stride import Taken
 from singa_py.server.vault import Vault, Waiting
 from singa_py.tree import Span
 
@@ -203,7 +204,7 @@ class Session:
             return self._count(Work(0, step, 0, step, self._mode.leaves(step)), reports)
 
         if isinstance(shortcut, Shortcut):
-            efforts = [shortcut.run(first, stop, count)]
+            efforts = [shortcut.run(first, stop, count, self._count_stride)]
         else:
             slowness = self.dealer.slownesses(workers, Span(0, self._mode.leaves(first)))
             spell = Spell(first, tuple(slowness))
@@ -213,6 +214,14 @@ class Session:
         for effort in efforts:
             self._recorder.count_effort(effort)
         self.dealer.measure_spell(efforts, self.version - first)
+
+    def _count_stride(self, taken: Taken) -> None:
+        """Steps that needed no verdict."""
+        first, self.version = self.version, self.version + len(taken.rates)
+        earlier = [] if self._history.unlogged is None else [self._history.unlogged]
+        # Unlike a sum, this adds in order.
+        self._history.unlogged = np.add.accumulate(np.vstack([*earlier, taken.tallies]))[-1]
+        self._recorder.count_stride(first, taken)
 
     def _count(self, work: Work, reports: list[tuple[np.ndarray, ...]]) -> Commit:
         training, job, history = self._training, self._training.job, self._history

@@ -12,7 +12,7 @@ from singa_py.kernels import devices
 from singa_py.kernels.program import aligned, ceil_div
 from singa_py.server.protocol import Commit, Effort
 from singa_py.server.store import Store
-from singa_py.server.stride import Stride, may_stride
+from singa_py.server.stride import Stride, Taken, may_stride
 from singa_py.tree import Span
 from singa_py.workers.bench import Bench
 
@@ -21,6 +21,7 @@ SPELL_SECONDS = 0.05
 
 Count = Callable[[int, list[tuple[np.ndarray, ...]]], Commit]
 """The coordinator's verdict on a step, from the arrays of each shard's Report."""
+CountStride = Callable[[Taken], None]
 
 
 class Shortcut:
@@ -33,12 +34,12 @@ class Shortcut:
         self._stride: Stride | None = None
         self._step_seconds = SPELL_SECONDS
 
-    def run(self, step: int, stop: int, count: Count) -> Effort:
+    def run(self, step: int, stop: int, count: Count, count_stride: CountStride) -> Effort:
         """One spell, which ends before step `stop`."""
         first, began = step, time.monotonic()
         stop = min(stop, first + max(1, round(SPELL_SECONDS / self._step_seconds)))
         while step < stop and (step == first or time.monotonic() < began + SPELL_SECONDS):
-            step += self._take_stride(step, stop, count) or self._take_step(step, count)
+            step += self._take_stride(step, stop, count_stride) or self._take_step(step, count)
         self._step_seconds = max(time.monotonic() - began, 1e-6) / (step - first)
         return self._bench.effort(0, None, sum(map(self._leaves, range(first, step))))
 
@@ -61,18 +62,18 @@ class Shortcut:
                 self._stride = Stride(self._training, plan, self._gradient, store.stepper, weight)
         return 1
 
-    def _take_stride(self, first: int, stop: int, count: Count) -> int:
+    def _take_stride(self, first: int, stop: int, count_stride: CountStride) -> int:
         """Returns the number of steps. After one that stopped early there are no more strides."""
         enter = self._bench.stopwatch.enter
         enter("input")
         if self._stride is None or not (loaded := self._stride.load(first, stop)):
             return 0
         enter("compute")
-        reports = self._stride.run(loaded)
+        taken = self._stride.run(loaded)
         enter("update")
-        if len(reports) < loaded:
+        if (steps := len(taken.rates)) < loaded:
             self._stride = None
-        for step, report in enumerate(reports, first):
-            count(step, [report])
-        self._store.advance_to(first + len(reports))
-        return len(reports)
+        if steps:
+            count_stride(taken)
+            self._store.advance_to(first + steps)
+        return steps

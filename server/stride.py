@@ -4,6 +4,8 @@ A stride decides nothing. It stops before the update of a step that is not finit
 weigh otherwise than usual, and leaves that step to be taken on its own.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from singa_py.job import Training
@@ -14,7 +16,15 @@ from singa_py.server.stepper import Stepper
 from singa_py.tree import tree_sum
 from singa_py.workers.passes import Plan
 
-_MOST_STEPS = 32
+_MOST_STEPS = 50  # half of the usual steps between two lines of metrics
+
+
+class Taken(NamedTuple):
+    """The steps of a stride, each a whole batch. The squares last until the next stride."""
+
+    rates: list[float]
+    tallies: np.ndarray
+    squares: np.ndarray
 
 
 def may_stride(training: Training) -> bool:
@@ -41,31 +51,33 @@ class Stride:
         self._sums = np.empty((_MOST_STEPS, *plan.sums.shape))
         self._squares = np.empty((_MOST_STEPS, stepper.blocks))
         self._weights = plan.sums[training.model.tallies.names.index("weight")]
+        self._rates: list[float] = []
         self._program, self._ends = Program(), list[int]()
         self._guard = Guard(self._program, self._weights)
 
     def load(self, first: int, stop: int) -> int:
         """Prepare as many of these steps as it can take, and return their number."""
         training, batches = self._training, self._training.batches
-        numbers = []
-        for i, step in enumerate(range(first, min(stop, first + _MOST_STEPS))):
-            if batches.size(step) < batches.batch:
-                break
-            self._chosen[i] = batches.ids(step, 0, batches.batch)
-            numbers.append(training.job.updater.numbers(1.0, training.rate(step), step + 1))
-        if count := len(numbers):
-            self._addresses[:count, 0] = range(first, first + count)
+        steps = range(first, min(stop, first + _MOST_STEPS))
+        epoch_end = first + (-1 - first) % batches.per_epoch
+        if batches.size(epoch_end) < batches.batch:
+            steps = steps[: epoch_end - first]
+        self._rates = list(map(training.rate, steps))
+        if count := len(steps):
+            self._chosen[:count] = [batches.ids(step, 0, batches.batch) for step in steps]
+            self._addresses[:count, 0] = steps
+            updates, numbers_for = enumerate(self._rates, first + 1), training.job.updater.numbers
+            numbers = [numbers_for(1.0, rate, update) for update, rate in updates]
             np.multiply(self._stepper.scales, np.array(numbers)[:, None], self._numbers[:count])
         while len(self._ends) < count:
             self._append_step(len(self._ends))
         return count
 
-    def run(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The tally and the squares of each step that it took. The squares last until the next."""
+    def run(self, count: int) -> Taken:
         taken = self._guard.run_until(self._ends[count - 1])
         with np.errstate(invalid="ignore"):  # a metric may be infinite
             tallies = tree_sum(list(self._sums[:taken].transpose(2, 0, 1))).copy()
-        return list(zip(tallies, self._squares[:taken], strict=True))
+        return Taken(self._rates[:taken], tallies, self._squares[:taken])
 
     def _append_step(self, i: int) -> None:
         program, plan, gradient = self._program, self._plan, [self._gradient]

@@ -15,6 +15,7 @@ from singa_py.server.layout import Layout
 from singa_py.server.protocol import Contribution, Spell
 from singa_py.server.stride import Stride
 from singa_py.workers.nodes import Nodes
+from tests.simulation.folder import Folder
 from tests.simulation.jobs import MODELS, in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone
 from tests.training.harness import write_job
@@ -105,9 +106,9 @@ def strides(monkeypatch):
     lengths, run = [], Stride.run
 
     def watched(stride, count):
-        reports = run(stride, count)
-        lengths.append(len(reports))
-        return reports
+        taken = run(stride, count)
+        lengths.append(len(taken.rates))
+        return taken
 
     monkeypatch.setattr(shortcut, "SPELL_SECONDS", 1e6)
     monkeypatch.setattr(Stride, "run", watched)
@@ -118,10 +119,13 @@ def by_messages(training):
     return run_with_door(training, Layout(1, 1), None)[0]
 
 
-def test_strides_stop_at_short_batches_and_at_what_is_due(tmp_path, strides):
-    training = small_job(tmp_path)
+def test_strides_stop_at_short_batches_and_at_what_is_due(tmp_path, strides, monkeypatch):
+    training, told = small_job(tmp_path), []
+    monkeypatch.setattr(Folder, "record_step", lambda _, *x: told.append((*x[:-1], [*x[-1]])))
+    monkeypatch.setattr("tests.simulation.world._Display.advance", lambda _, *x: told.append(x))
     assert outcome(run_alone(training)) == outcome(by_messages(training))
-    assert strides == [32, 7, 9, 20, 11, 8, 10]
+    assert told[:200] == told[200:]
+    assert strides == [39, 9, 20, 11, 8, 10]
 
 
 @pytest.mark.parametrize("spoil", ["overflow", "weight"])
