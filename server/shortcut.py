@@ -59,7 +59,9 @@ class Shortcut:
         if self._may_stride and batches.size(step) == batches.batch:
             self._may_stride = False
             if plan := bench.nodes.compiled_plan(step, root, self._gradient):
-                self._stride = Stride(self._training, plan, self._gradient, store.stepper, weight)
+                self._stride = Stride(
+                    self._training, bench.nodes, plan, self._gradient, store.stepper
+                )
         return 1
 
     def _take_stride(self, first: int, stop: int, count_stride: CountStride) -> int:

@@ -9,14 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.job import Training
+from singa_py.kernels import threads
 from singa_py.kernels.copies import copy
 from singa_py.kernels.guard import Guard
-from singa_py.kernels.program import Program
+from singa_py.kernels.program import Program, aligned
+from singa_py.kernels.sums import add_by_tree
 from singa_py.server.stepper import Stepper
-from singa_py.tree import tree_sum
+from singa_py.tree import Span, tree_sum
+from singa_py.workers.nodes import Nodes
 from singa_py.workers.passes import Plan
 
 _MOST_STEPS = 50  # half of the usual steps between two lines of metrics
+_MOST_FLOATS_BY_THREAD = 1 << 18  # of dense parameters and of the values of a batch
 
 
 class Taken(NamedTuple):
@@ -33,27 +37,47 @@ def may_stride(training: Training) -> bool:
     return not (size("sparse", "running") or job.updater.clip_norm or job.cluster.profile)
 
 
-def _words(array: np.ndarray) -> np.ndarray:
-    """For the kernel that copies floats, which keeps their bits."""
-    return array.reshape(-1).view(np.float32)
+def _copy(program: Program, out: np.ndarray, x: np.ndarray) -> None:
+    """Of any type, as the kernel that copies floats keeps their bits."""
+    copy(program, out.view(np.float32), x.view(np.float32))
+
+
+def _nodes_by_thread(training: Training, leaves: int) -> list[Span]:
+    """A node for each thread, or none if the threads should share every call instead.
+
+    A small model's calls are shorter than the time that their data takes to change cores.
+    """
+    model, count = training.model, threads.pool.threads
+    floats = model.declarations.size("dense") + training.batches.batch * model.floats_per_example
+    size, rest = divmod(leaves, count)
+    if count == 1 or floats > _MOST_FLOATS_BY_THREAD or rest or size.bit_count() != 1:
+        return []
+    return [Span(start, start + size) for start in range(0, leaves, size)]
 
 
 class Stride:
     def __init__(
-        self, training: Training, plan: Plan, gradient: np.ndarray, stepper: Stepper, weight: float
+        self, training: Training, nodes: Nodes, whole: Plan, gradient: np.ndarray, stepper: Stepper
     ) -> None:
-        """`plan` needs no Python, and has just left the `gradient` of a whole batch of `weight`."""
-        self._training, self._plan, self._gradient = training, plan, gradient
-        self._stepper, self._weight = stepper, weight
-        self._chosen = np.empty((_MOST_STEPS, plan.feed.rows), np.int64)
-        self._addresses = np.zeros((_MOST_STEPS, 2), np.int64)
+        """`whole` needs no Python, and has just left the `gradient` of a whole batch."""
+        self._training, self._gradient, self._stepper = training, gradient, stepper
+        tallies, leaves = training.model.tallies, whole.sums.shape[1]
+        self._weight = tallies.weight(tree_sum(list(whole.sums.T)))
+        self._weights_row = tallies.names.index("weight")
+        spans = _nodes_by_thread(training, leaves)
+        self._parts = aligned((len(spans), gradient.size))
+        self._plans = {
+            span: nodes.lone_plan(0, span, part)
+            for span, part in zip(spans, self._parts, strict=True)
+        } or {Span(0, leaves): whole}
+        self._chosen = np.empty((_MOST_STEPS, whole.feed.rows), np.int64)
+        self._steps = np.empty((_MOST_STEPS, 1), np.int64)
         self._numbers = np.empty((_MOST_STEPS, *stepper.scales.shape))
-        self._sums = np.empty((_MOST_STEPS, *plan.sums.shape))
+        self._sums = np.empty((_MOST_STEPS, *whole.sums.shape))
         self._squares = np.empty((_MOST_STEPS, stepper.blocks))
-        self._weights = plan.sums[training.model.tallies.names.index("weight")]
         self._rates: list[float] = []
         self._program, self._ends = Program(), list[int]()
-        self._guard = Guard(self._program, self._weights)
+        self._guard = Guard(self._program, whole.sums[self._weights_row])
 
     def load(self, first: int, stop: int) -> int:
         """Prepare as many of these steps as it can take, and return their number."""
@@ -65,7 +89,7 @@ class Stride:
         self._rates = list(map(training.rate, steps))
         if count := len(steps):
             self._chosen[:count] = [batches.ids(step, 0, batches.batch) for step in steps]
-            self._addresses[:count, 0] = steps
+            self._steps[:count, 0] = steps
             updates, numbers_for = enumerate(self._rates, first + 1), training.job.updater.numbers
             numbers = [numbers_for(1.0, rate, update) for update, rate in updates]
             np.multiply(self._stepper.scales, np.array(numbers)[:, None], self._numbers[:count])
@@ -80,14 +104,24 @@ class Stride:
         return Taken(self._rates[:taken], tallies, self._squares[:taken])
 
     def _append_step(self, i: int) -> None:
-        program, plan, gradient = self._program, self._plan, [self._gradient]
-        assert plan.address is not None
-        copy(program, _words(plan.feed.chosen), _words(self._chosen[i]))
-        copy(program, _words(plan.address), _words(self._addresses[i]))
-        program.extend(plan.feed.program)
-        program.extend(plan.program)
-        copy(program, _words(self._sums[i]), _words(plan.sums))
+        program, gradient, sums = self._program, [self._gradient], self._sums[i]
+        passes = [self._pass(i, node, plan) for node, plan in self._plans.items()]
+        if len(passes) == 1:
+            program.extend(*passes)
+        else:
+            program.side_by_side(passes)
+            add_by_tree(program, self._gradient, self._parts)
         self._stepper.append_average(program, gradient, self._weight, self._squares[i])
-        self._guard.append(self._squares[i], plan.sums[0], self._weights)
+        self._guard.append(self._squares[i], sums[0], sums[self._weights_row])
         self._stepper.append_update(program, gradient, self._numbers[i])
         self._ends.append(program.position)
+
+    def _pass(self, i: int, node: Span, plan: Plan) -> Program:
+        program, grain = Program(), self._training.grain
+        assert plan.address is not None
+        _copy(program, plan.feed.chosen, self._chosen[i, node.start * grain : node.stop * grain])
+        _copy(program, plan.address[:1], self._steps[i])
+        program.extend(plan.feed.program)
+        program.extend(plan.program)
+        _copy(program, self._sums[i, :, node.start : node.stop], plan.sums)
+        return program

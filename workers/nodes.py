@@ -10,7 +10,8 @@ from singa_py.errors import RunError
 from singa_py.graph.held import RowsMissing as RowsMissing
 from singa_py.job import Training
 from singa_py.kernels import devices
-from singa_py.kernels.program import ceil_div
+from singa_py.kernels.program import Arena, ceil_div
+from singa_py.kernels.threads import as_one_thread
 from singa_py.nn.weights import Weights
 from singa_py.server.partition import Slab
 from singa_py.tree import Span
@@ -82,6 +83,12 @@ class Nodes:
             return None
         plan = self._passes.plan(self._task("train", step, node)._replace(dense=into))
         return None if plan.program.needs_python or plan.feed.program.needs_python else plan
+
+    def lone_plan(self, step: int, node: Span, into: np.ndarray) -> Plan:
+        """For a single thread, and with buffers of its own, so that it can run beside others."""
+        task = self._task("train", step, node)._replace(dense=into)
+        with as_one_thread():
+            return Plan(self._training, self._weights, task, Arena())
 
     def evaluate(self, split: str, node: Span) -> np.ndarray:
         """The tally of a node over the split's grains, in file order."""

@@ -130,6 +130,13 @@ class Program:
         self._words += other._words
         self._kept_alive += other._kept_alive
 
+    def side_by_side(self, others: Sequence["Program"]) -> None:
+        """One call, in which each of `others` is run by a single thread. They need no Python."""
+        tables = [np.array(other._words, np.int64) for other in others]
+        self._kept_alive += [tables, *(kept for other in others for kept in other._kept_alive)]
+        places = np.array([(address(table), len(table)) for table in tables], np.int64)
+        self.call(threads.walk_own_table, len(tables), places)
+
     @property
     def needs_python(self) -> bool:
         return bool(self._pauses or self._checks)

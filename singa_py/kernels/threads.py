@@ -5,10 +5,11 @@ asleep or descheduled holds nobody up. Each thread starts on the same stretch of
 tasks, whose data its cache may still hold, and then takes what the others have left.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -138,6 +139,17 @@ def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
 
 
 @Kernel
+def walk_own_table(task: int, tables: Ints) -> None:
+    """`tables` has an address and a length for each task."""
+    table, start = _ints_at(tables[2 * task]), 0
+    while start < tables[2 * task + 1]:
+        row = table + start
+        for each in range(row[_TASKS]):
+            _invoke(row, each)
+        start += row[_ROW_LENGTH]
+
+
+@Kernel
 def _help(thread: int, board: Ints, threads: int) -> None:
     _swap_float_mode(_IEEE_MODE)
     spins, seen = 0, -1
@@ -223,3 +235,14 @@ def set_threads(threads: int) -> None:
     if threads != pool.threads:
         pool.close()
         pool = Pool(threads)
+
+
+@contextlib.contextmanager
+def as_one_thread() -> Iterator[None]:
+    """Calls that are appended in here are cut into tasks for a single thread."""
+    global pool
+    before, pool = pool, Pool(1)
+    try:
+        yield
+    finally:
+        pool = before

@@ -8,7 +8,8 @@ import pytest
 from singa_py.comm.region import Handle, Region
 from singa_py.errors import RunError
 from singa_py.job import load_job, prepare
-from singa_py.kernels import barrier
+from singa_py.kernels import barrier, threads
+from singa_py.kernels.program import Program
 from singa_py.server import commons, shortcut
 from singa_py.server.dealer import Dealer
 from singa_py.server.layout import Layout
@@ -80,7 +81,7 @@ def test_each_worker_knows_its_step_within_a_spell(monkeypatch):
     assert len(known) > 20 and all(steps == {step} for step, steps in known)
 
 
-def small_job(folder, spoil=None, **train):
+def small_job(folder, spoil=None, batch=10, **train):
     """With dropout and a schedule, so that each step differs, and a short last batch."""
     chance = np.random.default_rng(2)
     x = chance.normal(size=(403, 5)).astype(np.float32)
@@ -93,7 +94,7 @@ def small_job(folder, spoil=None, **train):
     job = {
         "data": {"normalize": "none"},
         "model": {"layers": layers, "loss": loss},
-        "train": {"batch": 10, "grain": 2, "steps": 100, "shuffle": not spoil},
+        "train": {"batch": batch, "grain": 2, "steps": 100, "shuffle": not spoil},
         "updater": {"type": "adam", "lr": 0.05, "schedule": {"type": "cosine"}},
     }
     training = prepare(load_job(write_job(folder, job, train=(x, y), test=(x[:9], y[:9]))))
@@ -126,6 +127,28 @@ def test_strides_stop_at_short_batches_and_at_what_is_due(tmp_path, strides, mon
     assert outcome(run_alone(training)) == outcome(by_messages(training))
     assert told[:200] == told[200:]
     assert strides == [39, 9, 20, 11, 8, 10]
+
+
+@pytest.mark.parametrize(
+    ("batch", "count", "passes"), [(15, 2, 2), (15, 4, 4), (10, 5, 5), (12, 3, 3), (12, 2, None)]
+)
+def test_threads_take_a_node_each_if_the_nodes_are_alike(
+    tmp_path, monkeypatch, batch, count, passes
+):
+    training, seen, side_by_side = small_job(tmp_path, batch=batch), set(), Program.side_by_side
+    expected, before = outcome(by_messages(training)), threads.pool.threads
+
+    def watched(program, others):
+        seen.add(len(others))
+        side_by_side(program, others)
+
+    monkeypatch.setattr(Program, "side_by_side", watched)
+    threads.set_threads(count)
+    try:
+        assert outcome(run_alone(training)) == expected
+    finally:
+        threads.set_threads(before)
+    assert seen == ({passes} if passes else set())
 
 
 @pytest.mark.parametrize("spoil", ["overflow", "weight"])
