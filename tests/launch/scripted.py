@@ -17,6 +17,9 @@ class Host:
     def report_death(self, lineage, cause):
         self.deaths.append((lineage, cause))
 
+    def abort(self, status, message):
+        """A supervisor passes a failure on just before it ends the child, which may yet read it."""
+
 
 def play(lifeline):
     """Runs the task's `job_text` as Python, where `life` counts this place's processes from 1."""
