@@ -150,7 +150,7 @@ class Victim:
 
         wait_for("the full disk to end the run", has_failed)
         ballast.unlink()
-        self._resume_after(1, guests_end_with=1, last_words=os.strerror(errno.ENOSPC))
+        self._resume_after(1, guests_end_with=[1], last_words=os.strerror(errno.ENOSPC))
 
     def stop(self) -> None:
         """A stop signal to one process, but not to a guest, which would only leave."""
@@ -159,14 +159,15 @@ class Victim:
         self._require_live()
         number = self._chance.choice([signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
         self._strike(self._chance.choice(own), number)
-        self._resume_after(75, guests_end_with=75, last_words="The same command resumes")
+        self._resume_after(75, guests_end_with=[75], last_words="The same command resumes")
 
     def kill_the_command(self) -> None:
         self.recover()
         self.command.process.kill()
         for guest in self._guests:
             guest.process.terminate()
-        self._resume_after(-signal.SIGKILL, guests_end_with=75, last_words="")
+        # A guest may see that the job is gone before it sees its own signal.
+        self._resume_after(-signal.SIGKILL, guests_end_with=[75, 1], last_words="")
 
     @property
     def _size(self) -> int:
@@ -178,13 +179,13 @@ class Victim:
     def _start(self) -> None:
         self.command = self._run(*self._layout.words, self._job, "--out", self._folder.path)
 
-    def _resume_after(self, status: int, guests_end_with: int, last_words: str) -> None:
+    def _resume_after(self, status: int, guests_end_with: list[int], last_words: str) -> None:
         self.command.finish(status, 0)
         if self.command.process.returncode == 0:
             raise Finished
         if last_words not in self.command.output.splitlines()[-1]:
             raise Broken(f"the last message does not say {last_words!r}")
-        self._end_guests(guests_end_with)
+        self._end_guests(*guests_end_with)
         self._start()
         self.recover()
 
