@@ -4,7 +4,6 @@ import platform
 from collections.abc import Iterator, Mapping
 
 from singa_py.job import Training
-from singa_py.kernels.program import ceil_div
 from singa_py.server.roster import Roster
 
 
@@ -19,7 +18,7 @@ def describe_scores(split: str, scores: Mapping[str, float]) -> str:
 
 def introduction(training: Training, roster: Roster) -> Iterator[str]:
     train, workers, servers = training.job.train, roster.workers, roster.layout.servers
-    grains = ceil_div(training.batches.size(0), training.grain)
+    grains = training.grains(0)
     yield from training.remarks
     yield (
         f"{count(training.model.declarations.size('dense', 'sparse'), 'parameter')}, "

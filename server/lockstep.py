@@ -14,7 +14,7 @@ import numpy as np
 
 from singa_py.kernels import elementwise
 from singa_py.kernels.barrier import Barrier
-from singa_py.kernels.program import Program, aligned, ceil_div
+from singa_py.kernels.program import Program, aligned
 from singa_py.kernels.sparse import sum_rows
 from singa_py.server.commons import Commons, Slot
 from singa_py.server.partition import Part, Slab
@@ -86,7 +86,7 @@ class Lockstep:
             yield from self._meet(everyone, "input")
             if running.size:
                 running[:] = commons.running
-            deal = self._deal(ceil_div(training.batches.size(step), training.grain), spell.slowness)
+            deal = self._deal(training.grains(step), spell.slowness)
             for node, slot in deal.own:
                 sums = bench.nodes.train(step, node, into=slot.dense)
                 slot.put(sums.beside, sums.tables)

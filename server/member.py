@@ -226,9 +226,9 @@ class Member:
 
     def _begin(self, epoch: int, welcome: Welcome, frozen: np.ndarray) -> None:
         training, declared = self._training, self._training.model.declarations
-        is_shared = welcome.commons is not None and welcome.shard is not None
+        handle = None if welcome.shard is None else welcome.commons
         try:
-            memory = welcome.commons.open() if welcome.commons and is_shared else None
+            memory = handle.open() if handle else None
         except FileNotFoundError:
             return  # that epoch is over already
         except OSError as error:

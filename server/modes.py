@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from singa_py.errors import RunError
 from singa_py.job import Job, Training
-from singa_py.kernels.program import ceil_div
 from singa_py.optim.updaters import Nesterov, Sgd, Updater
 from singa_py.server.protocol import Work
 
@@ -74,7 +73,7 @@ class InTurn:
         training = self._training
         if training.job.train.mode == "local":
             return min(training.job.train.groups or 1, training.steps - step)
-        return ceil_div(training.batches.size(step), training.grain)
+        return training.grains(step)
 
     def openings(self, version: int, under_way: list[Work]) -> Iterator[Opening]:
         """The steps to begin, now that the parameters are at `version`."""

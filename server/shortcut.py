@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from singa_py.kernels import devices
-from singa_py.kernels.program import aligned, ceil_div
+from singa_py.kernels.program import aligned
 from singa_py.server.protocol import Commit, Effort
 from singa_py.server.store import Store
 from singa_py.server.stride import Stride, Taken, may_stride
@@ -41,16 +41,13 @@ class Shortcut:
         while step < stop and (step == first or time.monotonic() < began + SPELL_SECONDS):
             step += self._take_stride(step, stop, count_stride) or self._take_step(step, count)
         self._step_seconds = max(time.monotonic() - began, 1e-6) / (step - first)
-        return self._bench.effort(0, None, sum(map(self._leaves, range(first, step))))
-
-    def _leaves(self, step: int) -> int:
-        return ceil_div(self._training.batches.size(step), self._training.grain)
+        return self._bench.effort(0, None, sum(map(self._training.grains, range(first, step))))
 
     def _take_step(self, step: int, count: Count) -> int:
         bench, store, batches = self._bench, self._store, self._training.batches
         if bench.weights.running.size:
             bench.weights.running[:] = store.running
-        root = Span(0, self._leaves(step))
+        root = Span(0, self._training.grains(step))
         mean = bench.nodes.train(step, root, into=self._gradient)
         bench.stopwatch.enter("update")
         weight = self._training.model.tallies.weight(mean.beside)

@@ -8,7 +8,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from singa_py.comm import Message, Peer
-from singa_py.kernels.program import ceil_div
 from singa_py.server.modes import steps_of
 from singa_py.server.partition import Slab, cut_parameters, join, pack
 from singa_py.server.protocol import Assist, Assisted, Effort, Task
@@ -114,7 +113,7 @@ class Rounds:
         return steps_of(self._training, task.work)[task.run.start :: groups]
 
     def _grains(self, step: int) -> Span:
-        return Span(0, ceil_div(self._training.batches.size(step), self._training.grain))
+        return Span(0, self._training.grains(step))
 
     def _gradient(self, task: Task, group: Group, team: _Team, step: int) -> Script[Slab]:
         """What a mate has not answered in twice the time of our own share, we compute too."""

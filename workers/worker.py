@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.comm import Peer
-from singa_py.kernels.program import ceil_div
 from singa_py.server.modes import is_round
 from singa_py.server.partition import NOTHING, Part, Slab
 from singa_py.server.protocol import (
@@ -104,7 +103,7 @@ class Worker:
         training, step = self._training, task.work.step + 1
         if training.job.train.mode != "sync" or task.work.audit == "compared":
             return
-        leaves = ceil_div(training.batches.size(step), training.grain)
+        leaves = training.grains(step)
         if step < training.steps and leaves == task.work.leaves:
             pulled = self._ask("train", step, task.run, step)
             self._ahead = {(step, task.run): pulled} if pulled else {}

@@ -20,6 +20,7 @@ from singa_py.job.order import batches_of
 from singa_py.job.schema import Job, default_grain
 from singa_py.job.snapshots import check_snapshots
 from singa_py.job.sources import load_source
+from singa_py.kernels.program import ceil_div
 from singa_py.nn.model import Model
 from singa_py.nn.weights import TRAINED
 from singa_py.run import digest
@@ -47,6 +48,9 @@ class Training:
     """What the reader inferred and noticed, as lines to print."""
     absent: list[Path]
     """The files that were not there to read."""
+
+    def grains(self, step: int) -> int:
+        return ceil_div(self.batches.size(step), self.grain)
 
     def rate(self, step: int) -> float:
         updater, first = self.job.updater, self.job.train.first_step or 0
