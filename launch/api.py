@@ -65,7 +65,7 @@ def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run"
     It needs no training data. `overrides` say how new tables are written, as `--set` does, such as
     "data.decimal=,". Raises JobError for a run that is unfinished, damaged or too new.
     """
-    from singa_py.kernels.threads import set_threads
+    from singa_py.kernels.runtime.threads import set_threads
     from singa_py.use import Run
 
     set_threads(cores.granted_cores())

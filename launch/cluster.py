@@ -6,17 +6,18 @@ from pathlib import Path
 
 # Imported before any child is forked, so that none has to.
 import singa_py.comm.zeromq
-import singa_py.launch.process  # noqa: F401
+import singa_py.launch.rank.process  # noqa: F401
 from singa_py.comm.addresses import make_socket_folder
 from singa_py.job import Job, load_job
-from singa_py.job.load import read_job
-from singa_py.launch import cores, routes
+from singa_py.job.spec.load import read_job
+from singa_py.launch import cores
 from singa_py.launch.ending import Failure, say
 from singa_py.launch.order import Network, Order, Route, Task
-from singa_py.launch.rank import full_name, play
-from singa_py.launch.restarts import Restarts
-from singa_py.launch.supervisor import Place, Supervisor
-from singa_py.server.layout import Layout
+from singa_py.launch.rank import routes
+from singa_py.launch.rank.rank import full_name, play
+from singa_py.launch.supervise.restarts import Restarts
+from singa_py.launch.supervise.supervisor import Place, Supervisor
+from singa_py.step.layout import Layout
 
 _COUNTS = ("cluster.workers=", "cluster.servers=", "cluster.threads=")
 

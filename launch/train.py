@@ -10,9 +10,9 @@ from singa_py.launch import cores
 from singa_py.launch.ending import FAULT, Failure, say, stop_gently
 from singa_py.launch.mpi import Mpirun
 from singa_py.launch.order import Network, Order, Task
-from singa_py.launch.rank import play
-from singa_py.launch.restarts import RESUMES
-from singa_py.launch.supervisor import Place, Supervisor
+from singa_py.launch.rank.rank import play
+from singa_py.launch.supervise.restarts import RESUMES
+from singa_py.launch.supervise.supervisor import Place, Supervisor
 
 
 def run(order: Order, mpirun: Mpirun | None, network: Network | None = None) -> int | Failure:
@@ -67,7 +67,7 @@ def _supervise_mpi_rank(order: Order, mpirun: Mpirun) -> int | Failure:
 
 def _run_on_this_machine(order: Order, network: Network | None) -> int | Failure:
     from singa_py.job import load_job, prepare
-    from singa_py.job.load import read_job
+    from singa_py.job.spec.load import read_job
 
     job_file = Path(order.job_file)
     text = read_job(job_file)
@@ -90,7 +90,7 @@ def _run_on_this_machine(order: Order, network: Network | None) -> int | Failure
         with cores.claim_cores(workers):
             return train_in_children(job, task, network)
 
-    from singa_py.launch.process import run_process
+    from singa_py.launch.rank.process import run_process
 
     training = prepare(job)
     if warning:

@@ -11,7 +11,7 @@ import numpy as np
 
 from singa_py.comm import Message, Peer
 from singa_py.comm.region import Handle
-from singa_py.server.protocol import Body, Post
+from singa_py.step.protocol import Body, Post
 
 BEAT_SECONDS = 0.5
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from singa_py.comm import Peer
 from singa_py.job import Training
-from singa_py.job.identity import identity
+from singa_py.job.spec.identity import identity
 from singa_py.kernels import NUMERICS
-from singa_py.server.layout import Layout, Role
 from singa_py.server.links import Link
-from singa_py.server.protocol import PROTOCOL, Hello, Refusal
-from singa_py.server.shares import Pace
+from singa_py.step.layout import Layout, Role
+from singa_py.step.protocol import PROTOCOL, Hello, Refusal
+from singa_py.step.shares import Pace
 
 _MOST_DIFFERENCES = 8
 

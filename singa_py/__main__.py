@@ -1,4 +1,4 @@
-from singa_py.launch.cli import main
+from singa_py.launch.cli.commands import main
 
 if __name__ == "__main__":
     main()

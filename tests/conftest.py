@@ -22,7 +22,7 @@ def data_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_real_gpu():
-    """So that the tests mean the same on every machine. `benchmarks.gpu` checks a real one."""
+    """So that the tests mean the same on every machine. A benchmark checks a real one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from singa_py.kernels.program import Program
+from singa_py.kernels.runtime.program import Program
 
 
 def fma(a, b, c):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from singa_py.server.shares import even_runs
+from singa_py.step.shares import even_runs
 from singa_py.tree import PartialSums, Span, subtrees, tree_sum
 
 

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from singa_py.comm import Message, Peer
 from singa_py.job import Job
-from singa_py.server import bfloat16
-from singa_py.server.contributions import arrays_of, slabs_of
-from singa_py.server.modes import is_round
-from singa_py.server.partition import NOTHING, Part, Slab
-from singa_py.server.protocol import Contribution, Effort, Send, Share, Task
+from singa_py.step import bfloat16
+from singa_py.step.contributions import arrays_of, slabs_of
+from singa_py.step.modes import is_round
+from singa_py.step.partition import NOTHING, Part, Slab
+from singa_py.step.protocol import Contribution, Effort, Send, Share, Task
+from singa_py.step.sums import add_slabs
 from singa_py.tree import PartialSums, Span, subtrees
-from singa_py.workers.sums import add_slabs
 
 
 class Outbox:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from singa_py.comm import Message, Peer
-from singa_py.kernels.sparse import Rows
-from singa_py.server.partition import Part, Slab, join
-from singa_py.server.protocol import Pull, Send, TableRows
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.step.partition import Part, Slab, join
+from singa_py.step.protocol import Pull, Send, TableRows
 
 
 class Pulled:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.comm import Peer
-from singa_py.server.modes import is_round
-from singa_py.server.partition import NOTHING, Part, Slab
-from singa_py.server.protocol import (
+from singa_py.step.modes import is_round
+from singa_py.step.partition import NOTHING, Part, Slab
+from singa_py.step.protocol import (
     Assist,
     Assisted,
     ForWorker,
@@ -18,9 +18,9 @@ from singa_py.server.protocol import (
     Task,
 )
 from singa_py.tree import Span, subtrees
-from singa_py.workers.bench import Bench, Reading, Script, with_rows
+from singa_py.workers.context import Bench, Reading, Script, with_rows
+from singa_py.workers.local_sgd.rounds import Rounds
 from singa_py.workers.pulls import Pulled
-from singa_py.workers.rounds import Rounds
 
 _EXAMPLES_A_PULL = 4096  # in evaluation, whose run of grains may touch a whole table
 

@@ -8,7 +8,7 @@ import psutil
 
 from benchmarks.cluster.cost_model import Costs
 from benchmarks.cluster.runs import MLP_BYTES, Job, fashion, network, on_one_machine, over_zeromq
-from singa_py.server.protocol import Order, Task, Work
+from singa_py.step.protocol import Order, Task, Work
 from singa_py.tree import Span
 
 GRAINS = 8

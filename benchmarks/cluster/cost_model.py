@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from singa_py.server.shares import even_runs
+from singa_py.step.shares import even_runs
 from singa_py.tree import Span, subtrees
 
 _HOPS = 4  # parameters, contribution, report, order

@@ -13,8 +13,8 @@ from benchmarks.cluster.runs import (
     over_mpi,
     over_zeromq,
 )
-from benchmarks.markdown import heads, row
-from benchmarks.running import Run
+from benchmarks.harness.markdown import heads, row
+from benchmarks.harness.running import Run
 
 
 def compare(mode: str, layouts: dict[str, Callable[[], Run]]) -> bool:

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 import singa_py
-from benchmarks.command import SINGA_PY
-from benchmarks.hosts import INTERFACE, Host, Hosts, HostsUnavailable, make_hosts
-from benchmarks.running import Run
+from benchmarks.harness.command import SINGA_PY
+from benchmarks.harness.hosts import INTERFACE, Host, Hosts, HostsUnavailable, make_hosts
+from benchmarks.harness.running import Run
 from singa_py.comm.keys import make_key
 
 Job = Sequence[str]

@@ -9,7 +9,7 @@ import click
 from benchmarks.cluster.calibration import GRAINS, calibrate
 from benchmarks.cluster.cost_model import Cluster, Costs, Mode, estimate
 from benchmarks.cluster.runs import cores, data_folder, fashion, network, over_zeromq
-from benchmarks.markdown import heads, row
+from benchmarks.harness.markdown import heads, row
 
 _WITH_ADAM = 2.5  # a change in bfloat16, and two states in float32
 _SYNC = Mode("sync", GRAINS)

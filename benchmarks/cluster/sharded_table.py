@@ -11,9 +11,9 @@ import click
 import numpy as np
 
 from benchmarks.cluster.runs import on_one_machine
-from benchmarks.command import resident_megabytes
-from benchmarks.markdown import heads, row
-from benchmarks.running import Run
+from benchmarks.harness.command import resident_megabytes
+from benchmarks.harness.markdown import heads, row
+from benchmarks.harness.running import Run
 
 FIELDS, BATCH, WINDOW = 26, 512, 10
 _WINDOWS_A_TURN = 5

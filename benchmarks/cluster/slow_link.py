@@ -11,10 +11,10 @@ from typing import NamedTuple
 import click
 
 from benchmarks.cluster.runs import Job, data_folder, fashion, network, on_one_machine, over_mpi
-from benchmarks.hosts import Hosts
-from benchmarks.markdown import heads, row
-from benchmarks.run_folder import Line
-from benchmarks.running import Run
+from benchmarks.harness.hosts import Hosts
+from benchmarks.harness.markdown import heads, row
+from benchmarks.harness.run_folder import Line
+from benchmarks.harness.running import Run
 
 _HOSTS = 4
 _EVAL_EVERY = 50

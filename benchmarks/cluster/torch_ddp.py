@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
-from benchmarks.hosts import INTERFACE
-from benchmarks.torch_layers import torch_model
+from benchmarks.harness.hosts import INTERFACE
+from benchmarks.peers.torch_layers import torch_model
 from singa_py.job import Training, load_job, prepare
 
 

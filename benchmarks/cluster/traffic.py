@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from benchmarks.cluster.runs import MLP_BYTES, Job, data_folder, fashion, network, over_zeromq
-from benchmarks.markdown import heads, row
+from benchmarks.harness.markdown import heads, row
 
 _UPDATES = 10
 

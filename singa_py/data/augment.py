@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.kernels import philox
-from singa_py.kernels.pictures import crop_and_flip
-from singa_py.kernels.program import Program
+from singa_py.kernels.nn.pictures import crop_and_flip
+from singa_py.kernels.random import philox
+from singa_py.kernels.runtime.program import Program
 from singa_py.random import Stream
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from singa_py.errors import JobError
-from singa_py.kernels import cache as kernel_cache
+from singa_py.kernels.runtime import cache as kernel_cache
 
 _CHECKSUMS = "checksums"
 _KEPT_SECONDS = 14 * 24 * 3600

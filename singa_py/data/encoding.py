@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from singa_py.data import text
-from singa_py.data.arrays import read_arrays
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
+from singa_py.data.formats import text
+from singa_py.data.formats.arrays import read_arrays
 
 
 class Classes(Struct, tag="classes", frozen=True):
@@ -24,7 +24,7 @@ class Quantity(Struct, tag="quantity", frozen=True):
 
 
 class Encoding(Struct, tag_field="format", frozen=True, kw_only=True):
-    """Each reader has a subclass, which is listed in job/encodings.py."""
+    """Each reader has a subclass, which is listed in job/sources/encodings.py."""
 
     target: Classes | Quantity | None = None
     """With None, the targets are used as they are stored."""

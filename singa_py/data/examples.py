@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from singa_py.data.files import DataFile
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
-from singa_py.graph.ops.losses import IGNORED
+from singa_py.graph.ops.nn.losses import IGNORED
 
 Column = NDArray[Any] | list[Any] | SparseRows
 

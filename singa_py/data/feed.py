@@ -10,10 +10,10 @@ from singa_py.data.examples import Column, pick
 from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import Ids
-from singa_py.kernels import devices
-from singa_py.kernels.program import Program, aligned
-from singa_py.kernels.rows import gather_scaled, take_rows
-from singa_py.kernels.sparse_product import SparseBatch
+from singa_py.kernels.indexing.rows import gather_scaled, take_rows
+from singa_py.kernels.matmul.sparse_product import SparseBatch
+from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.program import Program, aligned
 from singa_py.tensor import SelectTensor, Table, Tensor, TensorContainer
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from singa_py.data.sparse import SparseRows
-from singa_py.kernels.rows import power_sums
+from singa_py.kernels.indexing.rows import power_sums
 
 
 class Scaling(NamedTuple):

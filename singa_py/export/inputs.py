@@ -8,7 +8,7 @@ from onnx import TensorProto
 from singa_py.data.feed import Feed
 from singa_py.export.builder import Builder, NotExportable, Stored, Value
 from singa_py.graph import Ids
-from singa_py.job.description import Description
+from singa_py.job.building.description import Description
 from singa_py.tensor import SelectTensor
 from singa_py.use.conform import dataset_of
 

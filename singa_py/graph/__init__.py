@@ -1,17 +1,24 @@
 """The computation graph, with reverse-mode gradients."""
 
 from singa_py.graph import kernel_math
-from singa_py.graph.checker import check_op
+from singa_py.graph.check.checker import check_op
 from singa_py.graph.computation import ComputationGraph, current_graph
 from singa_py.graph.expression import Expression
 from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Index
 from singa_py.graph.op import Dim
-from singa_py.graph.ops.activations import abs, exp, gelu, log, relu, sigmoid, sqrt, tanh
-from singa_py.graph.ops.arithmetic import add, div, mul, square, sub
-from singa_py.graph.ops.attention import attention
-from singa_py.graph.ops.batches import as_batch
-from singa_py.graph.ops.choices import (
+from singa_py.graph.ops.linalg.matmul import matmul
+from singa_py.graph.ops.linalg.products import linear
+from singa_py.graph.ops.nn.attention import attention
+from singa_py.graph.ops.nn.distributions import log_softmax, softmax
+from singa_py.graph.ops.nn.embedding import embedding
+from singa_py.graph.ops.nn.images import avg_pool2d, conv2d, max_pool2d
+from singa_py.graph.ops.nn.losses import binary_cross_entropy, cross_entropy, is_correct
+from singa_py.graph.ops.nn.norms import batch_moments, batch_norm, layer_norm
+from singa_py.graph.ops.nn.recurrent import gru, lstm
+from singa_py.graph.ops.pointwise.activations import abs, exp, gelu, log, relu, sigmoid, sqrt, tanh
+from singa_py.graph.ops.pointwise.arithmetic import add, div, mul, square, sub
+from singa_py.graph.ops.pointwise.choices import (
     clamp,
     equal,
     greater,
@@ -23,17 +30,10 @@ from singa_py.graph.ops.choices import (
     not_equal,
     where,
 )
-from singa_py.graph.ops.distributions import log_softmax, softmax
-from singa_py.graph.ops.embedding import embedding
-from singa_py.graph.ops.images import avg_pool2d, conv2d, max_pool2d
-from singa_py.graph.ops.indexing import take
-from singa_py.graph.ops.losses import binary_cross_entropy, cross_entropy, is_correct
-from singa_py.graph.ops.matmul import matmul
-from singa_py.graph.ops.norms import batch_moments, batch_norm, layer_norm
-from singa_py.graph.ops.products import linear
-from singa_py.graph.ops.recurrent import gru, lstm
-from singa_py.graph.ops.reductions import max, mean, mean_batch, sum, sum_batch
-from singa_py.graph.ops.shapes import concat, reshape, stack, transpose
+from singa_py.graph.ops.shape.batches import as_batch
+from singa_py.graph.ops.shape.indexing import take
+from singa_py.graph.ops.shape.reductions import max, mean, mean_batch, sum, sum_batch
+from singa_py.graph.ops.shape.shapes import concat, reshape, stack, transpose
 from singa_py.graph.ops.user import define_op
 from singa_py.graph.parameter import Parameter
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa_py.graph.batching.groups import Groups
 from singa_py.graph.expression import Expression
-from singa_py.graph.groups import Groups
 from singa_py.graph.leaves import Constant, Index, Learned, Lookup, Whole
 from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Dim, Op, Shape
 from singa_py.graph.parameter import Parameter
-from singa_py.kernels.program import Program
+from singa_py.kernels.runtime.program import Program
 
 
 def _checked_dim(dim: Dim | Shape) -> Dim:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from singa_py.graph import ops  # its modules import this one, so they are looked up at each call
-from singa_py.graph.groups import Group
+from singa_py.graph.batching.groups import Group
 from singa_py.graph.nodes import Node
 from singa_py.graph.op import Dim
 
@@ -37,55 +37,55 @@ class Expression:
     def __bool__(self) -> bool:
         raise TypeError(f"{self} is neither true nor false: use `where`, or get its value")
 
-    def __getitem__(self, key: "ops.indexing.Key | tuple[ops.indexing.Key, ...]") -> "Expression":
-        return ops.indexing.view(self, key)
+    def __getitem__(self, key: "ops.shape.indexing.Key | tuple[ops.indexing.Key, ...]") -> "Expression":
+        return ops.shape.indexing.view(self, key)
 
     def __add__(self, other: "Expression | float") -> "Expression":
-        return ops.arithmetic.add(self, other)
+        return ops.pointwise.arithmetic.add(self, other)
 
     def __radd__(self, other: float) -> "Expression":
-        return ops.arithmetic.add(other, self)
+        return ops.pointwise.arithmetic.add(other, self)
 
     def __sub__(self, other: "Expression | float") -> "Expression":
-        return ops.arithmetic.sub(self, other)
+        return ops.pointwise.arithmetic.sub(self, other)
 
     def __rsub__(self, other: float) -> "Expression":
-        return ops.arithmetic.sub(other, self)
+        return ops.pointwise.arithmetic.sub(other, self)
 
     def __mul__(self, other: "Expression | float") -> "Expression":
-        return ops.arithmetic.mul(self, other)
+        return ops.pointwise.arithmetic.mul(self, other)
 
     def __rmul__(self, other: float) -> "Expression":
-        return ops.arithmetic.mul(other, self)
+        return ops.pointwise.arithmetic.mul(other, self)
 
     def __truediv__(self, other: "Expression | float") -> "Expression":
-        return ops.arithmetic.div(self, other)
+        return ops.pointwise.arithmetic.div(self, other)
 
     def __rtruediv__(self, other: float) -> "Expression":
-        return ops.arithmetic.div(other, self)
+        return ops.pointwise.arithmetic.div(other, self)
 
     def __matmul__(self, other: "Expression") -> "Expression":
-        return ops.matmul.matmul(self, other)
+        return ops.linalg.matmul.matmul(self, other)
 
     def __pow__(self, exponent: float) -> "Expression":
-        return ops.arithmetic.power(self, exponent)
+        return ops.pointwise.arithmetic.power(self, exponent)
 
     def __neg__(self) -> "Expression":
-        return ops.arithmetic.mul(self, -1.0)
+        return ops.pointwise.arithmetic.mul(self, -1.0)
 
     def __abs__(self) -> "Expression":
-        return ops.activations.abs(self)
+        return ops.pointwise.activations.abs(self)
 
     # == stays identity, so that an expression can be a key or be looked for in a list.
 
     def __lt__(self, other: "Expression | float") -> "Expression":
-        return ops.choices.less(self, other)
+        return ops.pointwise.choices.less(self, other)
 
     def __le__(self, other: "Expression | float") -> "Expression":
-        return ops.choices.less_equal(self, other)
+        return ops.pointwise.choices.less_equal(self, other)
 
     def __gt__(self, other: "Expression | float") -> "Expression":
-        return ops.choices.greater(self, other)
+        return ops.pointwise.choices.greater(self, other)
 
     def __ge__(self, other: "Expression | float") -> "Expression":
-        return ops.choices.greater_equal(self, other)
+        return ops.pointwise.choices.greater_equal(self, other)

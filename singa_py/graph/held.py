@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 
 from singa_py.graph.op import Shape
 from singa_py.graph.parameter import Parameter
-from singa_py.kernels import devices
-from singa_py.kernels.program import Program
-from singa_py.kernels.row_index import RowIndex
-from singa_py.kernels.rows import take_rows
-from singa_py.kernels.sparse import Rows
+from singa_py.kernels.indexing.row_index import RowIndex
+from singa_py.kernels.indexing.rows import take_rows
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.program import Program
 
 
 class RowsMissing(Exception):

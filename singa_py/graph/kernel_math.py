@@ -6,9 +6,9 @@ Those of `math` and NumPy call the system's libm, which differs from machine to 
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from singa_py.kernels import functions, simd
-from singa_py.kernels.deferred import Deferred, numba
-from singa_py.kernels.simd import add_lanes, splat_one
+from singa_py.kernels.lang import functions, simd
+from singa_py.kernels.lang.deferred import Deferred, numba
+from singa_py.kernels.lang.simd import add_lanes, splat_one
 
 __all__ = ["exp", "fma", "log", "sigmoid", "tanh"]
 

@@ -11,9 +11,9 @@ import numpy as np
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Dim, Op, Result
 from singa_py.graph.parameter import Parameter
-from singa_py.kernels.copies import copy, row_major
-from singa_py.kernels.program import Program
-from singa_py.kernels.sparse import Rows
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.pointwise.copies import copy, row_major
+from singa_py.kernels.runtime.program import Program
 
 
 @dataclass

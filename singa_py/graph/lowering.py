@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from singa_py.graph.batching.schedule import Call, Schedule
 from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Backward, Op, Result
-from singa_py.graph.schedule import Call, Schedule
-from singa_py.kernels import elementwise
-from singa_py.kernels.copies import copy
-from singa_py.kernels.gather import gather, scatter_add
-from singa_py.kernels.program import Program
+from singa_py.kernels.indexing.gather import gather, scatter_add
+from singa_py.kernels.pointwise import elementwise
+from singa_py.kernels.pointwise.copies import copy
+from singa_py.kernels.runtime.program import Program
 
 
 class Evaluated(NamedTuple):

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from singa_py.graph.groups import Group
+from singa_py.graph.batching.groups import Group
 from singa_py.graph.op import Dim, Op
 
 

@@ -13,9 +13,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from singa_py.kernels.copies import row_major
-from singa_py.kernels.program import Program
-from singa_py.kernels.sums import sum_grains
+from singa_py.kernels.pointwise.copies import row_major
+from singa_py.kernels.pointwise.sums import sum_grains
+from singa_py.kernels.runtime.program import Program
 
 Shape = tuple[int, ...]
 Gradients = Sequence[np.ndarray | None]

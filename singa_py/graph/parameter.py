@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_py.graph.op import Shape
-from singa_py.kernels import elementwise
-from singa_py.kernels.copies import copy, row_major
-from singa_py.kernels.program import Program
-from singa_py.kernels.rows import add_rows, take_rows
-from singa_py.kernels.sparse import Rows, sum_rows
+from singa_py.kernels.indexing.rows import add_rows, take_rows
+from singa_py.kernels.indexing.sparse import Rows, sum_rows
+from singa_py.kernels.pointwise import elementwise
+from singa_py.kernels.pointwise.copies import copy, row_major
+from singa_py.kernels.runtime.program import Program
 
 
 class Parameter:

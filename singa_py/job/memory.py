@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from singa_py.job.schema import Job
+from singa_py.job.spec.schema import Job
 from singa_py.machine import granted_memory
 from singa_py.nn.model import Model
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from singa_py.jobconf.block import Block, Keys
-from singa_py.kernels import devices
+from singa_py.kernels.runtime import devices
 
 _WITHOUT_EFFECT = {
     "start_port": "ports are chosen freely, or by --bind",

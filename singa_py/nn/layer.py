@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from singa_py.graph import Expression, current_graph
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Shape
-from singa_py.kernels.sparse_product import SparseBatch
+from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn.initial import Uniform
 from singa_py.nn.scope import Scope, Visit
 from singa_py.nn.tensor_settings import TensorSettings

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
-from singa_py.kernels.sparse_product import SparseBatch
+from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn import image_layers, layers, rbm, sequence_layers
 from singa_py.nn.layer import Layer
 from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Mse, Net, Terms

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from singa_py import graph
 from singa_py.graph import Expression, Ids
-from singa_py.graph.ops.losses import label_weights
-from singa_py.graph.ops.steering import scale_gradient, stop_gradient
+from singa_py.graph.ops.nn.losses import label_weights
+from singa_py.graph.ops.pointwise.steering import scale_gradient, stop_gradient
 from singa_py.nn.layer import Layer, Name, NonNegative, Positive, Share, Size
 from singa_py.nn.rbm import Rbm
 from singa_py.nn.scope import Scope

@@ -9,7 +9,7 @@ import numpy as np
 from singa_py import graph
 from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
-from singa_py.graph.plan import takes_many_grains
+from singa_py.graph.plan.capture import takes_many_grains
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.scope import Call, Inputs, Move, Scope
 from singa_py.nn.tally import Tallies

@@ -7,8 +7,8 @@ import numpy as np
 
 from singa_py import graph
 from singa_py.graph import Expression, Parameter
-from singa_py.graph.plan import RowGradient, capture
-from singa_py.kernels.program import Arena, Program
+from singa_py.graph.plan.capture import RowGradient, capture
+from singa_py.kernels.runtime.program import Arena, Program
 from singa_py.nn.tally import sums_by_grain
 
 

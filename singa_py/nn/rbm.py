@@ -7,8 +7,8 @@ from msgspec import Meta
 
 from singa_py import graph
 from singa_py.graph import Expression
-from singa_py.graph.ops.draws import noise_like
-from singa_py.graph.ops.steering import contrast
+from singa_py.graph.ops.nn.draws import noise_like
+from singa_py.graph.ops.pointwise.steering import contrast
 from singa_py.nn.initial import Constant, Uniform
 from singa_py.nn.layer import Layer, Size
 from singa_py.nn.scope import Scope

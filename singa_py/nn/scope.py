@@ -14,8 +14,8 @@ from singa_py.graph import Expression, Parameter, current_graph, leaves, mul, re
 from singa_py.graph.computation import apply
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Dim
-from singa_py.graph.ops.draws import ExampleDraws, dropout
-from singa_py.kernels.sparse_product import SparseBatch
+from singa_py.graph.ops.nn.draws import ExampleDraws, dropout
+from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn.declarations import Declaration, Declarations, Kind
 from singa_py.nn.initial import Constant, Initial
 from singa_py.nn.tensor_settings import TensorSettings

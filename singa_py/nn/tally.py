@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from singa_py.kernels.program import Program, ceil_div
-from singa_py.kernels.sums import tally_grains
+from singa_py.kernels.pointwise.sums import tally_grains
+from singa_py.kernels.runtime.program import Program, ceil_div
 from singa_py.nn.declarations import Declarations
 
 DIVISORS = ("weight", "metric_weight")

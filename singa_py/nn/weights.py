@@ -6,8 +6,8 @@ import numpy as np
 
 from singa_py.graph import Parameter
 from singa_py.graph.held import HeldTable
-from singa_py.kernels.program import aligned
-from singa_py.kernels.sparse import Rows
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.runtime.program import aligned
 from singa_py.nn.declarations import Kind
 from singa_py.nn.model import Model
 

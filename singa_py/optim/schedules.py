@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from singa_py.kernels import doubles
-from singa_py.kernels.scalars import cos_pi, power
+from singa_py.kernels.lang.scalars import cos_pi, power
+from singa_py.kernels.pointwise import doubles
 
 Rate = Annotated[float, Meta(ge=0)]
 

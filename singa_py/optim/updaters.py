@@ -5,8 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from singa_py.kernels import update
-from singa_py.kernels.scalars import power
+from singa_py.kernels.lang.scalars import power
+from singa_py.kernels.nn import update
 from singa_py.optim.schedules import AnySchedule, Constant
 
 NonNegative = Annotated[float, Meta(ge=0)]

@@ -8,8 +8,10 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import DTypeLike
 
-from singa_py.kernels import devices, doubles, elementwise, philox
-from singa_py.kernels.normal import normal
+from singa_py.kernels.pointwise import doubles, elementwise
+from singa_py.kernels.random import philox
+from singa_py.kernels.random.normal import normal
+from singa_py.kernels.runtime import devices
 from singa_py.random.arguments import LARGEST_INT, finite, float_dtype, real, whole
 
 _WORD = 0xFFFFFFFF

@@ -5,7 +5,7 @@ from typing import Self
 
 from numpy.typing import DTypeLike
 
-from singa_py.kernels import devices
+from singa_py.kernels.runtime import devices
 from singa_py.random.arguments import Shape, float_dtype, sizes
 from singa_py.random.sequential import Destination, Random, memory_of
 from singa_py.tensor.context import Context, as_context, empty, gpu_of

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.kernels import devices
+from singa_py.kernels.runtime import devices
 from singa_py.random.arguments import Shape, real, sizes
 from singa_py.random.stream import Stream
 from singa_py.tensor.context import Context, as_context, empty

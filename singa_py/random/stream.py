@@ -7,8 +7,8 @@ import struct
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from singa_py.kernels import philox
-from singa_py.kernels.program import Program, aligned
+from singa_py.kernels.random import philox
+from singa_py.kernels.runtime.program import Program, aligned
 from singa_py.random import distributions
 from singa_py.random.arguments import LARGEST_INT, Shape, sizes, whole, wholes
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from singa_py.job.schema import SPLITS
+from singa_py.job.spec.schema import SPLITS
 from singa_py.report.axes import Chart, Trace, linear_axis, thin, value_axis
 from singa_py.report.runs import Run
 

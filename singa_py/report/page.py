@@ -12,7 +12,7 @@ from singa_py.report.events import write_events
 from singa_py.report.findings import examine
 from singa_py.report.runs import Run, read_runs
 from singa_py.report.times import stretches
-from singa_py.workers.stopwatch import PHASES
+from singa_py.step.stopwatch import PHASES
 
 _HEADING = b"<!DOCTYPE html>\n<!-- singa-py report -->\n"
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from singa_py.job.identity import leaves
+from singa_py.job.spec.identity import leaves
 from singa_py.report.findings import Evaluation, Findings
 from singa_py.report.runs import Run
 

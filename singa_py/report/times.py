@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from singa_py.report.runs import Line
-from singa_py.workers.stopwatch import PHASES
+from singa_py.step.stopwatch import PHASES
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike
 
-from singa_py.kernels import doubles, philox
-from singa_py.kernels.program import Program
+from singa_py.kernels.pointwise import doubles
+from singa_py.kernels.random import philox
+from singa_py.kernels.runtime.program import Program
 from singa_py.tensor.arrays import Sizes, as_array, as_dtype, as_shape, as_target
 from singa_py.tensor.context import Context
 from singa_py.tensor.strided import Tensor, view_of

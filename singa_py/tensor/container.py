@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from singa_py.kernels.program import aligned, ceil_div
+from singa_py.kernels.runtime.program import aligned, ceil_div
 from singa_py.tensor.arrays import Sizes, as_shape
 from singa_py.tensor.strided import Tensor
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import DTypeLike
 
-from singa_py.kernels import devices
+from singa_py.kernels.runtime import devices
 
 if TYPE_CHECKING:
     from singa_py.kernels.gpu.memory import Gpu

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.kernels import postfix
+from singa_py.kernels.pointwise import postfix
 from singa_py.tensor.arrays import as_array
 
 _NAMES = {

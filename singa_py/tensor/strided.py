@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike
 
-from singa_py.kernels import postfix
+from singa_py.kernels.pointwise import postfix
 from singa_py.tensor.arrays import as_array, as_dtype, as_shape
 from singa_py.tensor.context import Context, as_context, context_of, moved
 from singa_py.tensor.formula import Operand, assign, combine

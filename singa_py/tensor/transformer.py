@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.kernels import doubles
+from singa_py.kernels.pointwise import doubles
 from singa_py.tensor.arrays import as_array
 from singa_py.tensor.strided import Tensor
 from singa_py.tensor.table import transformed

@@ -8,8 +8,8 @@ from singa_py.data.examples import Column, Examples
 from singa_py.data.feed import Dataset
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import extremes_of
-from singa_py.graph.ops.losses import IGNORED
-from singa_py.job.description import ColumnForm, Description
+from singa_py.graph.ops.nn.losses import IGNORED
+from singa_py.job.building.description import ColumnForm, Description
 from singa_py.nn.losses import CrossEntropy, Loss, Mse
 
 

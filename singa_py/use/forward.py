@@ -11,7 +11,7 @@ import numpy as np
 from singa_py.data.feed import Dataset, Feed
 from singa_py.graph import Expression
 from singa_py.graph.computation import separate_graph
-from singa_py.kernels.program import Arena
+from singa_py.kernels.runtime.program import Arena
 from singa_py.nn.model import Model
 from singa_py.nn.passes import Computed, EagerPass, PlannedPass
 from singa_py.nn.weights import Weights

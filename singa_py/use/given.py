@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.data.columns import from_columns
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile, expand
-from singa_py.data.tables.encoding import TableEncoding
-from singa_py.job.description import Description
+from singa_py.data.formats.columns import from_columns
+from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.job.building.description import Description
 
 
 def files_of(data: object) -> list[DataFile] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.kernels.program import ceil_div
+from singa_py.kernels.runtime.program import ceil_div
 from singa_py.use.readout import Readout
 
 _MOST_PAIRS = 2000

@@ -10,7 +10,7 @@ import numpy as np
 from singa_py.data.encoding import Quantity, TextEncoding
 from singa_py.data.examples import Examples
 from singa_py.errors import JobError
-from singa_py.job.sources import load_source
+from singa_py.job.sources.sources import load_source
 from singa_py.random import Stream
 from singa_py.tree import tree_sum
 from singa_py.use import given

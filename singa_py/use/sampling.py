@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from singa_py.kernels import doubles
+from singa_py.kernels.pointwise import doubles
 
 
 def draw(scores: np.ndarray, temperature: float, top_k: int | None, uniform: float) -> int:

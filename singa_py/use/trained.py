@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset, Feed
-from singa_py.data.tables.encoding import TableEncoding
-from singa_py.data.tables.fields import Spelling
+from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.data.formats.tables.fields import Spelling
 from singa_py.errors import JobError
-from singa_py.job.code import Code, load_code
-from singa_py.job.description import Description
-from singa_py.job.load import job_from_dict
-from singa_py.job.models import layers_of
+from singa_py.job.building.description import Description
+from singa_py.job.building.models import layers_of
+from singa_py.job.sources.code import Code, load_code
+from singa_py.job.spec.load import job_from_dict
 from singa_py.nn.model import Function, Model
 from singa_py.nn.weights import Weights
 from singa_py.run import plain

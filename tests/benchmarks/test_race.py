@@ -3,12 +3,12 @@
 import sys
 from xml.etree import ElementTree
 
-from benchmarks.chart import svg
-from benchmarks.contestants import Contestant
-from benchmarks.race import Record, race, step_ms
-from benchmarks.results import Results, Speeds, load_results
-from benchmarks.steps import foul
-from benchmarks.tables import markdown
+from benchmarks.speed.chart import svg
+from benchmarks.speed.contestants import Contestant
+from benchmarks.speed.race import Record, race, step_ms
+from benchmarks.speed.results import Results, Speeds, load_results
+from benchmarks.speed.steps import foul
+from benchmarks.speed.tables import markdown
 
 PRETEND = """
 import itertools, json, pathlib, sys, time

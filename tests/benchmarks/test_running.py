@@ -6,10 +6,10 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.command import Broken, Command, wait_for
-from benchmarks.markdown import heads, row
-from benchmarks.run_folder import Folder
-from benchmarks.running import Run
+from benchmarks.harness.command import Broken, Command, wait_for
+from benchmarks.harness.markdown import heads, row
+from benchmarks.harness.run_folder import Folder
+from benchmarks.harness.running import Run
 
 
 def test_a_pause_reaches_children_and_the_end_reaches_orphans():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.hosts import HostsUnavailable, make_hosts
+from benchmarks.harness.hosts import HostsUnavailable, make_hosts
 from singa_py.comm.keys import make_key
 from tests.comm.contract import sample_arrays
 

@@ -11,7 +11,7 @@ from msgspec import inspect
 
 from singa_py.comm import Message
 from singa_py.comm.message import Awaited, Codec
-from singa_py.server import protocol
+from singa_py.step import protocol
 from tests.comm.contract import Header, Note
 
 CODEC = Codec(Header, str, chunk_bytes=5000)

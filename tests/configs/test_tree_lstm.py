@@ -46,7 +46,7 @@ def unfused(state):
 
 def test_loss_and_gradients_are_pytorchs(root):
     torch = pytest.importorskip("torch", reason="PyTorch is the reference")
-    from benchmarks.torch_tree_lstm import TreeLstm
+    from benchmarks.peers.torch_tree_lstm import TreeLstm
 
     torch.manual_seed(0)
     peer, trees = TreeLstm(8, 6, 0.0), tree_lstm.load(root)["train"]["tree"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from singa_py.kernels import philox
+from singa_py.kernels.random import philox
 from tests.reference import run
 
 

@@ -9,11 +9,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from singa_py.data import records
-from singa_py.data.blobs import read_blobs
 from singa_py.data.files import DataFile
-from singa_py.data.kvfile import write_records
-from singa_py.data.stores import KvFileEncoding
+from singa_py.data.formats import records
+from singa_py.data.formats.singa.blobs import read_blobs
+from singa_py.data.formats.singa.kvfile import write_records
+from singa_py.data.formats.singa.stores import KvFileEncoding
 from singa_py.errors import JobError
 
 PIXELS = b"\x08\x02\x08\x02\x10\x07\x1a\x04\x00\x01\x80\xff"

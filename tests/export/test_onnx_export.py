@@ -15,7 +15,7 @@ import onnxruntime
 import pytest
 
 import singa_py
-from singa_py.launch.cli import _commands
+from singa_py.launch.cli.commands import _commands
 from singa_py.nn.layer_list import AnyLayer
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -1,6 +1,6 @@
 import pytest
 
-from singa_py.kernels import devices
+from singa_py.kernels.runtime import devices
 from tests.gpu.machine import SIMULATED
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import singa_py.kernels
 from singa_py.errors import JobError
-from singa_py.kernels.compiler import Kernel
+from singa_py.kernels.runtime.compiler import Kernel
 
 SIMULATED = "SINGA_PY_SIMULATED_GPUS"
 
@@ -20,9 +20,9 @@ needs_the_extra = pytest.mark.skipif(
 
 def all_kernels():
     """Those that singa-py defines, by name."""
-    for module in pkgutil.iter_modules(singa_py.kernels.__path__):
-        if module.name != "numba_types":
-            importlib.import_module(f"singa_py.kernels.{module.name}")
+    for module in pkgutil.walk_packages(singa_py.kernels.__path__, "singa_py.kernels."):
+        if not module.name.endswith("numba_types") and ".gpu." not in module.name:
+            importlib.import_module(module.name)
     importlib.import_module("singa_py.kernels.gpu.product")
     importlib.import_module("singa_py.job")
     found = [x for x in gc.get_objects() if type(x) is Kernel and _is_ours(x._body)]

@@ -1,7 +1,7 @@
 import pytest
 
 from singa_py.job import load_job
-from singa_py.launch.inspection import check
+from singa_py.launch.cli.inspection import check
 from tests.gpu.machine import SIMULATED, needs_the_extra
 from tests.jobconf.confs import RBM
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from singa_py import random, tensor
-from singa_py.kernels import devices
+from singa_py.kernels.runtime import devices
 from singa_py.random import Random, cpu, cpu_pinned, gpu, random_exponential
 from singa_py.tensor import Tensor
 from tests.gpu.machine import needs_the_extra

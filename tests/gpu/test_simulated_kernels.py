@@ -8,23 +8,15 @@ import numpy as np
 import pytest
 
 from singa_py import graph as g
-from singa_py.graph.trial import Trial, WatchedProgram
-from singa_py.kernels import (
-    devices,
-    doubles,
-    losses,
-    philox,
-    picks,
-    pictures,
-    product,
-    rows,
-    slopes,
-    sparse_product,
-    sums,
-    update,
-)
-from singa_py.kernels.elementwise import Elementwise
-from singa_py.kernels.sparse import Rows, sum_rows
+from singa_py.graph.check.trial import Trial, WatchedProgram
+from singa_py.kernels.indexing import picks, rows
+from singa_py.kernels.indexing.sparse import Rows, sum_rows
+from singa_py.kernels.matmul import product, sparse_product
+from singa_py.kernels.nn import losses, pictures, update
+from singa_py.kernels.pointwise import doubles, slopes, sums
+from singa_py.kernels.pointwise.elementwise import Elementwise
+from singa_py.kernels.random import philox
+from singa_py.kernels.runtime import devices
 from singa_py.random import Stream
 from tests.gpu.machine import SIMULATED, gpu_kernels, needs_the_extra
 from tests.graph.op_cases import CASES

@@ -6,7 +6,7 @@ Each is (name, shapes, ours, theirs), for a batch of `n`.
 import numpy as np
 
 from singa_py import graph as g
-from singa_py.graph.ops.norms import batch_moments
+from singa_py.graph.ops.nn.norms import batch_moments
 
 
 def recurrent_row(n, kind, time, features, units, biases=("bias_ih", "bias_hh")):

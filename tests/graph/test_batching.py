@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from singa_py import graph as g
 from singa_py.graph import Dim, Index, Parameter
+from singa_py.graph.batching.schedule import Schedule
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
 from singa_py.graph.op import Op, Result
-from singa_py.graph.ops.draws import dropout
-from singa_py.graph.schedule import Schedule
-from singa_py.kernels.threads import set_threads
+from singa_py.graph.ops.nn.draws import dropout
+from singa_py.kernels.runtime.threads import set_threads
 from singa_py.random import Stream
 from tests.reference import assert_same_bits, normal
 

@@ -9,11 +9,11 @@ from singa_py import graph as g
 from singa_py.graph import Dim, Parameter
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
-from singa_py.graph.ops.norms import batch_moments
-from singa_py.graph.plan import capture, takes_many_grains
-from singa_py.kernels import elementwise
-from singa_py.kernels.program import Program
-from singa_py.kernels.threads import set_threads
+from singa_py.graph.ops.nn.norms import batch_moments
+from singa_py.graph.plan.capture import capture, takes_many_grains
+from singa_py.kernels.pointwise import elementwise
+from singa_py.kernels.runtime.program import Program
+from singa_py.kernels.runtime.threads import set_threads
 from tests.graph import layer_op_cases as rows
 from tests.graph.op_cases import Case
 from tests.graph.test_ops import assert_matches_pytorch, evaluate

@@ -10,7 +10,7 @@ from singa_py.graph import Dim, Ids, Parameter
 from singa_py.graph.computation import apply
 from singa_py.graph.leaves import Input
 from singa_py.graph.lowering import Values
-from singa_py.kernels.program import Program
+from singa_py.kernels.runtime.program import Program
 from tests.graph.op_cases import Case
 from tests.graph.test_ops import evaluate
 from tests.reference import assert_same_bits, chain, normal

@@ -9,11 +9,12 @@ from singa_py import graph as g
 from singa_py.graph import Parameter
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
-from singa_py.graph.ops import pooled, products
-from singa_py.graph.ops.draws import dropout
-from singa_py.graph.plan import capture, takes_many_grains
-from singa_py.kernels.program import Arena, Program
-from singa_py.kernels.threads import set_threads
+from singa_py.graph.ops.linalg import products
+from singa_py.graph.ops.nn.draws import dropout
+from singa_py.graph.plan import pooled
+from singa_py.graph.plan.capture import capture, takes_many_grains
+from singa_py.kernels.runtime.program import Arena, Program
+from singa_py.kernels.runtime.threads import set_threads
 from singa_py.random import Stream
 from tests.reference import assert_same_bits, normal, tree
 

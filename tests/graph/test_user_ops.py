@@ -11,8 +11,9 @@ from singa_py import graph as g
 from singa_py.graph import Dim, Parameter, kernel_math
 from singa_py.graph.computation import apply
 from singa_py.graph.op import Op, Result
-from singa_py.kernels import elementwise, threads
-from singa_py.kernels.sums import sum_grains
+from singa_py.kernels.pointwise import elementwise
+from singa_py.kernels.pointwise.sums import sum_grains
+from singa_py.kernels.runtime import threads
 from tests.graph.test_plan import MOVES, Model, assert_plan_equals_eager
 from tests.reference import assert_same_bits, fma, normal, run
 

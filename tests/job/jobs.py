@@ -1,6 +1,6 @@
 """A small valid job for tests to vary."""
 
-from singa_py.job.load import load_job
+from singa_py.job.spec.load import load_job
 
 JOB = """\
 [data]

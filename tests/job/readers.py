@@ -1,8 +1,8 @@
 """Jobs for the tests of readers, which differ in their [data] tables."""
 
 from singa_py.data.files import DataFile
-from singa_py.job.load import job_from_dict
-from singa_py.job.sources import load_source
+from singa_py.job.sources.sources import load_source
+from singa_py.job.spec.load import job_from_dict
 
 
 def table(root, data, loss="cross_entropy", layers=({"type": "flatten"},), units=2):

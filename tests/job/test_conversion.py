@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from singa_py.data.stores import KvFileEncoding
+from singa_py.data.formats.singa.stores import KvFileEncoding
 from singa_py.errors import JobError
-from singa_py.job import conversion
-from singa_py.job.conversion import convert_data
+from singa_py.job.tools import conversion
+from singa_py.job.tools.conversion import convert_data
 from tests.job.readers import files
 
 X = np.random.default_rng(0).integers(0, 256, (12, 3, 32, 32), np.uint8)

@@ -3,7 +3,7 @@ import tomllib
 import pytest
 import tomli_w
 
-from singa_py.job.identity import identity, resolved
+from singa_py.job.spec.identity import identity, resolved
 from tests.job.jobs import load
 
 

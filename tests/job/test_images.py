@@ -9,11 +9,11 @@ from PIL import Image
 
 import singa_py
 from singa_py import JobError
-from singa_py.data.decode import decode, form_of
 from singa_py.data.feed import Feed
-from singa_py.data.images import likely_form
+from singa_py.data.formats.images.decode import decode, form_of
+from singa_py.data.formats.images.images import likely_form
 from singa_py.job import prepare
-from singa_py.job.encodings import AnyEncoding
+from singa_py.job.sources.encodings import AnyEncoding
 from tests.job.readers import files, job, source, table
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 8, 3), np.uint8)
@@ -89,11 +89,11 @@ def test_other_sizes_are_resized_and_counted(root):
 def test_large_folders_are_decoded_once_and_known_by_content(root, monkeypatch):
     in_memory = source(root, train="train", resize=5)
     monkeypatch.setenv("SINGA_PY_DATA_CACHE", str(root / "cache"))
-    monkeypatch.setattr("singa_py.data.pixels._MOST_UNCACHED_BYTES", 100)
+    monkeypatch.setattr("singa_py.data.formats.images.pixels._MOST_UNCACHED_BYTES", 100)
     assert source(root, train="train", resize=5).fingerprints == in_memory.fingerprints
     (root / "train").rename(root / "moved")
     with monkeypatch.context() as patch:
-        patch.delattr("singa_py.data.decode.decode")
+        patch.delattr("singa_py.data.formats.images.decode.decode")
         cached = source(root, train="moved", resize=5)
     assert cached.fingerprints == in_memory.fingerprints
     assert cached.splits["train"].notes == ["12 picture(s) were resized to 5 x 5."]

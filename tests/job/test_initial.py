@@ -5,9 +5,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from singa_py import JobError
-from singa_py.data.protos import message
-from singa_py.job.load import load_job
-from singa_py.job.training import prepare
+from singa_py.data.formats.singa.protos import message
+from singa_py.job.building.training import prepare
+from singa_py.job.spec.load import load_job
 from tests.nn.small_jobs import layer, prepared, trained, write_job
 from tests.reference import assert_same_bits, normal
 

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 from jsonschema import Draft7Validator
 
-from singa_py.job.json_schema import job_schema
-from singa_py.job.overrides import apply_override
-from singa_py.job.reference import reference_text
-from singa_py.launch.cli import _commands
+from singa_py.job.spec.overrides import apply_override
+from singa_py.job.tools.json_schema import job_schema
+from singa_py.job.tools.reference import reference_text
+from singa_py.launch.cli.commands import _commands
 from tests.job.jobs import JOB
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from singa_py.errors import JobError
-from singa_py.job.load import job_from_dict, load_job
-from singa_py.job.schema import Cluster, default_grain
+from singa_py.job.spec.load import job_from_dict, load_job
+from singa_py.job.spec.schema import Cluster, default_grain
 from tests.job.jobs import JOB, load
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 import singa_py
 from singa_py import JobError
 from singa_py.job import load_job, prepare
-from singa_py.job.starter import write_job
+from singa_py.job.tools.starter import write_job
 from singa_py.random import Stream
 from tests.training.harness import CHECKOUT
 

@@ -9,11 +9,11 @@ from safetensors.numpy import load_file
 
 import singa_py
 from singa_py.data.feed import Feed
-from singa_py.data.kvfile import write_records
+from singa_py.data.formats.singa.kvfile import write_records
 from singa_py.errors import JobError
-from singa_py.job.identity import identity
-from singa_py.job.load import job_from_dict
-from singa_py.job.training import prepare
+from singa_py.job.building.training import prepare
+from singa_py.job.spec.identity import identity
+from singa_py.job.spec.load import job_from_dict
 from tests.job.readers import source, table
 from tests.use.runs import command
 

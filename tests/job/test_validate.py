@@ -5,7 +5,7 @@ from typing import Annotated
 import pytest
 from msgspec import Meta, Struct
 
-from singa_py.job.validate import InvalidKey, convert
+from singa_py.job.spec.validate import InvalidKey, convert
 
 Share = Annotated[float, Meta(ge=0, lt=1, description="any extra metadata is ignored")]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from singa_py.data.kvfile import write_records
+from singa_py.data.formats.singa.kvfile import write_records
 
 IMAGES = """name: "images"
 train_steps: 6 test_steps: 1 test_freq: 3 disp_freq: 2

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from singa_py.errors import JobError
 from singa_py.job import load_job
-from singa_py.launch.inspection import check
+from singa_py.launch.cli.inspection import check
 from tests.jobconf.confs import AUTOENCODER, IMAGES, RBM, TEXT, edited
 
 IDS = """train_steps: 1 train_one_batch { alg: kBP } updater { type: kSGD }

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import singa_py
 from singa_py.job import load_job, prepare
-from singa_py.launch.convert import convert_job
+from singa_py.launch.cli.convert import convert_job
 from tests.jobconf import confs
 from tests.jobconf.confs import edited
 

@@ -8,7 +8,7 @@ import pytest
 
 from singa_py.errors import JobError
 from singa_py.job import load_job, prepare
-from singa_py.launch.inspection import check, dot
+from singa_py.launch.cli.inspection import check, dot
 from tests.training.harness import LOCAL, SINGA_PY, Command, Layout, assert_same_bits, train
 
 REFUSED = {

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from singa_py.kernels import cache
-from singa_py.kernels.compiler import Kernel
-from singa_py.kernels.simd import Floats
+from singa_py.kernels.lang.simd import Floats
+from singa_py.kernels.runtime import cache
+from singa_py.kernels.runtime.compiler import Kernel
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_processes_of_two_cpus_fill_one_empty_cache_at_once(folder):
 def test_only_an_empty_cache_is_announced_and_needs_numba(folder):
     script = """
 import sys
-import singa_py.launch.process as process
+import singa_py.launch.rank.process as process
 process.Kernel.before_compiling = lambda: print("compiling")
 from singa_py.random import Stream
 Stream(1).permutation(9)
@@ -74,7 +74,8 @@ def test_a_kernel_that_could_raise_is_refused():
 CROSS_COMPILE = """
 import sys
 from llvmlite import binding as llvm
-from singa_py.kernels import compiler, product
+from singa_py.kernels.matmul import product
+from singa_py.kernels.runtime import compiler
 module = product._blocks.module()
 llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
 machine = compiler.target_machine(sys.argv[1], sys.argv[2], "")

@@ -7,7 +7,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from singa_py.kernels import doubles
+from singa_py.kernels.pointwise import doubles
 
 COUNT = 600
 RNG = np.random.default_rng(0)

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from singa_py.kernels import elementwise, scalars, slopes
+from singa_py.kernels.lang import scalars
+from singa_py.kernels.pointwise import elementwise, slopes
 from tests.reference import assert_same_bits, run
 
 # Every 1,009th float, of both signs.

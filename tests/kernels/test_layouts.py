@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from singa_py.kernels import elementwise, sums
-from singa_py.kernels.copies import copy
-from singa_py.kernels.threads import set_threads
+from singa_py.kernels.pointwise import elementwise, sums
+from singa_py.kernels.pointwise.copies import copy
+from singa_py.kernels.runtime.threads import set_threads
 from tests.reference import assert_same_bits, normal, run, tree
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 8, 17, 35]), min_size=1, max_size=3)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from singa_py.kernels.pictures import resized
+from singa_py.kernels.nn.pictures import resized
 
 
 @pytest.mark.parametrize("old", [(1, 1), (7, 5), (32, 32), (301, 97)])

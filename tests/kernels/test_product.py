@@ -3,8 +3,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from singa_py.kernels.product import batched_product, grain_product, product
-from singa_py.kernels.threads import set_threads
+from singa_py.kernels.matmul.product import batched_product, grain_product, product
+from singa_py.kernels.runtime.threads import set_threads
 from tests.reference import assert_same_bits, chain, fma, normal, run, tree
 
 sizes = st.integers(1, 70)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from singa_py.kernels import skipping
-from singa_py.kernels.threads import set_threads
+from singa_py.kernels.matmul import skipping
+from singa_py.kernels.runtime.threads import set_threads
 from tests.reference import assert_same_bits, chain, normal, run, tree
 
 sizes, depths, threads = st.integers(32, 110), st.integers(32, 300), st.integers(1, 3)

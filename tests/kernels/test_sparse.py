@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from singa_py.kernels.sparse import Rows, sum_rows
+from singa_py.kernels.indexing.sparse import Rows, sum_rows
 from tests.reference import assert_same_bits, normal
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from singa_py.kernels.program import Program
-from singa_py.kernels.sparse_product import SparseBatch, sparse_grain_product, sparse_product
+from singa_py.kernels.matmul.sparse_product import SparseBatch, sparse_grain_product, sparse_product
+from singa_py.kernels.runtime.program import Program
 from singa_py.tree import tree_sum
 
 

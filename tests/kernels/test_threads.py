@@ -3,9 +3,9 @@ import threading
 import numpy as np
 import pytest
 
-from singa_py.kernels import elementwise
-from singa_py.kernels.program import Program
-from singa_py.kernels.threads import set_threads
+from singa_py.kernels.pointwise import elementwise
+from singa_py.kernels.runtime.program import Program
+from singa_py.kernels.runtime.threads import set_threads
 from tests.reference import assert_same_bits, run
 
 

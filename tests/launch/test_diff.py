@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from singa_py.launch.cli import _commands
+from singa_py.launch.cli.commands import _commands
 from singa_py.run import Checkpoint
 from tests.run.folders import flip_bit, folder_at, record
 from tests.run.sample_runs import SAMPLES

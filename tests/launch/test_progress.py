@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from singa_py.launch.progress import Progress
+from singa_py.launch.rank.progress import Progress
 
 
 def started(total_steps, steps_done, clock=time.monotonic):
@@ -96,7 +96,7 @@ def test_dumb_terminal_gets_lines(capsys, terminal):
 
 def test_pipe_gets_each_line_at_once_and_never_loads_rich():
     program = (
-        "import os, sys; from singa_py.launch.progress import Progress\n"
+        "import os, sys; from singa_py.launch.rank.progress import Progress\n"
         "progress = Progress(1); progress.start(0)\n"
         "progress.say(str('rich' in sys.modules)); os._exit(0)"
     )

@@ -15,9 +15,9 @@ import pytest
 
 import singa_py
 from singa_py.errors import JobError, UserError
-from singa_py.launch.diff import diff
+from singa_py.launch.cli.diff import diff
+from singa_py.launch.cli.replay import replay
 from singa_py.launch.ending import own_stop_signals
-from singa_py.launch.replay import replay
 from singa_py.optim.updaters import Updater
 from singa_py.run import RunFolder, checkpoints
 from tests.run.folders import flip_bit

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from singa_py.errors import JobError
-from singa_py.launch.mpirun import launcher_command
+from singa_py.launch.supervise.mpirun import launcher_command
 from tests.training.harness import CHECKOUT, SINGA_PY, Command
 
 OPEN_MPI = ["--bind-to", "none", "--oversubscribe"] + ["--allow-run-as-root"] * (os.geteuid() == 0)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from singa_py.errors import JobError, RunError
-from singa_py.launch.status import status
+from singa_py.launch.cli.status import status
 from tests.run.folders import folder_at, with_rows
 from tests.run.sample_runs import SAMPLES
 

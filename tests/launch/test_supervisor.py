@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from singa_py.launch import supervisor
 from singa_py.launch.ending import FAULT, STOPPED_EARLY
 from singa_py.launch.order import Order, Task
-from singa_py.launch.restarts import RESUMES, Restarts
+from singa_py.launch.supervise import supervisor
+from singa_py.launch.supervise.restarts import RESUMES, Restarts
 from tests.launch.scripted import play
 
 WAITS = ""

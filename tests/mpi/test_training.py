@@ -5,10 +5,10 @@ import pytest
 
 from singa_py.job import load_job, prepare
 from singa_py.launch.order import Order, Task
-from singa_py.launch.process import run_process
-from singa_py.server import commons
-from singa_py.server.layout import Layout
-from singa_py.server.protocol import Header
+from singa_py.launch.rank.process import run_process
+from singa_py.server.runtime import shared_memory as commons
+from singa_py.step.layout import Layout
+from singa_py.step.protocol import Header
 from tests.training.golden import STORED, job_file
 
 pytestmark = pytest.mark.mpi(min_size=2)

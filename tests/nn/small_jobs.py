@@ -5,9 +5,9 @@ import tomli_w
 from safetensors.numpy import load_file
 
 import singa_py
-from singa_py.job.load import load_job
-from singa_py.job.training import prepare
-from singa_py.workers.rehearsal import _Rehearsal
+from singa_py.job.building.training import prepare
+from singa_py.job.spec.load import load_job
+from singa_py.workers.determinism import _Rehearsal
 
 SEED = 5
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from singa_py.kernels.sparse import Rows
+from singa_py.kernels.indexing.sparse import Rows
 from singa_py.optim import schedules, updaters
 from singa_py.optim.stopping import EarlyStopping, Standing
 from tests.reference import assert_same_bits, normal, run

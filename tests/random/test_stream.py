@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from singa_py.kernels import philox
+from singa_py.kernels.random import philox
 from singa_py.random import Stream
 from tests.reference import assert_same_bits, fma, run
 

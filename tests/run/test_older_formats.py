@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import singa_py
-from singa_py.launch.inspection import report
+from singa_py.launch.cli.inspection import report
 from tests.run.sample_runs import SAMPLES
 
 pytestmark = pytest.mark.parametrize(

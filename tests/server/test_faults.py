@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from singa_py.errors import JobError, PeerLost, RunError, StoppedUnsaved
-from singa_py.server.layout import Layout, Seat
+from singa_py.step.layout import Layout, Seat
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import outcome, tiny_job
 from tests.simulation.world import World, run_alone

@@ -5,10 +5,11 @@ import pytest
 
 from singa_py.errors import JobError, RunError
 from singa_py.job import load_job, prepare
-from singa_py.kernels.sparse import Rows
-from singa_py.server import bfloat16, session
-from singa_py.server.layout import Layout
-from singa_py.server.partition import NOTHING, Slab
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.server.coordinator import session
+from singa_py.step import bfloat16
+from singa_py.step.layout import Layout
+from singa_py.step.partition import NOTHING, Slab
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import MODELS, MODES, in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone

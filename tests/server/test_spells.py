@@ -8,14 +8,15 @@ import pytest
 from singa_py.comm.region import Handle, Region
 from singa_py.errors import RunError
 from singa_py.job import load_job, prepare
-from singa_py.kernels import barrier, threads
-from singa_py.kernels.program import Program
-from singa_py.server import commons, shortcut
-from singa_py.server.dealer import Dealer
-from singa_py.server.layout import Layout
-from singa_py.server.protocol import Contribution, Spell
-from singa_py.server.stride import Stride
-from singa_py.workers.nodes import Nodes
+from singa_py.kernels.runtime import barrier, threads
+from singa_py.kernels.runtime.program import Program
+from singa_py.server.runtime import shared_memory as commons
+from singa_py.server.runtime import shortcut
+from singa_py.server.runtime.fused_steps import Stride
+from singa_py.server.scheduler.scheduler import Dealer
+from singa_py.step.executor import Nodes
+from singa_py.step.layout import Layout
+from singa_py.step.protocol import Contribution, Spell
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import MODELS, in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from singa_py.job import load_job, prepare
-from singa_py.server.layout import Layout
-from singa_py.server.protocol import Assisted, Contribution, Parameters, Pull, TableRows
-from singa_py.server.shares import runs_by_speed
+from singa_py.step.layout import Layout
+from singa_py.step.protocol import Assisted, Contribution, Parameters, Pull, TableRows
+from singa_py.step.shares import runs_by_speed
 from tests.simulation.jobs import in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone
 from tests.training.harness import write_job

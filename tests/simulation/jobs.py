@@ -10,7 +10,7 @@ from msgspec import convert
 from msgspec.structs import asdict, replace
 
 from singa_py.job import load_job, prepare
-from singa_py.job.schema import Cluster, Train
+from singa_py.job.spec.schema import Cluster, Train
 from tests.simulation.world import run_alone
 from tests.training.harness import write_job
 

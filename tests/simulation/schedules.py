@@ -10,9 +10,9 @@ from contextlib import suppress
 from unittest import mock
 
 from singa_py.errors import StoppedUnsaved
-from singa_py.server.layout import Layout, Seat
-from singa_py.server.modes import steps_of
-from singa_py.server.recorder import Recorder
+from singa_py.server.reporting.recorder import Recorder
+from singa_py.step.layout import Layout, Seat
+from singa_py.step.modes import steps_of
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import MODELS, MODES, outcome, tiny_job, undisturbed
 from tests.simulation.world import FIRST, World, run_alone

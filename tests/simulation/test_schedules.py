@@ -5,7 +5,10 @@ import textwrap
 
 import pytest
 
-from singa_py.server import dealer, links, modes, shard, store
+from singa_py.server import links
+from singa_py.server.scheduler import scheduler as dealer
+from singa_py.server.shard import shard, store
+from singa_py.step import modes
 from singa_py.tree import PartialSums
 from tests.simulation.schedules import run_schedule
 

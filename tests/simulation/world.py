@@ -9,15 +9,15 @@ from unittest import mock
 import numpy as np
 
 from singa_py.comm import Message
-from singa_py.server import member as members
-from singa_py.server.coordinator import Lead
-from singa_py.server.layout import Layout, Seat
+from singa_py.server.coordinator.coordinator import Lead
 from singa_py.server.links import BEAT_SECONDS, Wire
-from singa_py.server.member import Dropped, Member
-from singa_py.server.protocol import Contribution, Parameters, Share
-from singa_py.server.recorder import Recorder
-from singa_py.workers.nodes import Nodes
-from singa_py.workers.stopwatch import PHASES
+from singa_py.server.reporting.recorder import Recorder
+from singa_py.server.runtime import node as members
+from singa_py.server.runtime.node import Dropped, Member
+from singa_py.step.executor import Nodes
+from singa_py.step.layout import Layout, Seat
+from singa_py.step.protocol import Contribution, Parameters, Share
+from singa_py.step.stopwatch import PHASES
 from tests.simulation.folder import Folder
 
 FIRST = "first"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from singa_py import tensor
-from singa_py.kernels import cache, threads
+from singa_py.kernels.runtime import cache, threads
 from singa_py.tensor import Formula, Tensor, TensorContainer
 
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.truediv]

@@ -22,7 +22,7 @@ import tomli_w
 from safetensors.numpy import load_file
 
 from singa_py.comm.addresses import make_socket_folder
-from singa_py.launch.process import COMPILING
+from singa_py.launch.rank.process import COMPILING
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 EXAMPLE = CHECKOUT / "configs/digits.toml"

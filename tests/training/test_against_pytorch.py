@@ -53,7 +53,7 @@ def train_in_pytorch(job, model, x, y):
 
 
 def compare(job, splits, folder):
-    from benchmarks.torch_layers import torch_model
+    from benchmarks.peers.torch_layers import torch_model
 
     def tensors(split):
         x, seen = (splits[name][0] for name in (split, "train"))

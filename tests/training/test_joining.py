@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.hosts import INTERFACE, HostsUnavailable, make_hosts
+from benchmarks.harness.hosts import INTERFACE, HostsUnavailable, make_hosts
 from singa_py.comm.keys import make_key
 from tests.training.harness import SINGA_PY, Command, Layout, Run, assert_same_bits
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import singa_py
-from singa_py.launch.cli import main
+from singa_py.launch.cli.commands import main
 
 
 def linear(units):

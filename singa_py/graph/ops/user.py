@@ -9,9 +9,9 @@ import numpy as np
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
-from singa_py.kernels.copies import row_major
-from singa_py.kernels.program import Program
-from singa_py.kernels.user import UserFunction
+from singa_py.kernels.pointwise.copies import row_major
+from singa_py.kernels.runtime.program import Program
+from singa_py.kernels.runtime.user import UserFunction
 
 
 @dataclass(eq=False)

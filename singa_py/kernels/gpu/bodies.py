@@ -5,11 +5,11 @@ Each takes the arguments of the CPU's kernel that it names, and keeps that kerne
 
 from collections.abc import Callable
 
-from singa_py.kernels import gates
 from singa_py.kernels.gpu.primitives import Single, double, fma, single, stack_floats
-from singa_py.kernels.philox import block_words
-from singa_py.kernels.simd import Doubles, Floats, Ints
-from singa_py.kernels.target import TILE_COLUMNS
+from singa_py.kernels.lang.simd import Doubles, Floats, Ints
+from singa_py.kernels.lang.target import TILE_COLUMNS
+from singa_py.kernels.nn import gates
+from singa_py.kernels.random.philox import block_words
 
 _RECORD = gates.RECORD_ROWS * TILE_COLUMNS
 _LEVELS = 64  # of the tree, at most

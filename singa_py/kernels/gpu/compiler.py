@@ -19,7 +19,7 @@ from numba.cuda.extending import lower_builtin, lower_cast, models, register_mod
 from singa_py.kernels.gpu import primitives
 from singa_py.kernels.gpu.forms import GpuKernel
 from singa_py.kernels.gpu.translation import Translator
-from singa_py.kernels.simd import F32, I32, I64, LANES
+from singa_py.kernels.lang.simd import F32, I32, I64, LANES
 
 EXACT = {"opt": 3, "fma": False, "ftz": False, "prec_div": True, "prec_sqrt": True}
 """Without `fma`, NVVM also gives each sum and product a rounding mode, which binds ptxas."""

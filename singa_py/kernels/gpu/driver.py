@@ -13,11 +13,11 @@ from cuda.bindings import driver as api
 from cuda.bindings import nvrtc
 
 from singa_py.errors import RunError
-from singa_py.kernels import cache
-from singa_py.kernels.compiler import Kernel, address
-from singa_py.kernels.devices import NoRoom, Unavailable
 from singa_py.kernels.gpu.forms import GpuKernel
-from singa_py.kernels.program import ceil_div
+from singa_py.kernels.runtime import cache
+from singa_py.kernels.runtime.compiler import Kernel, address
+from singa_py.kernels.runtime.devices import NoRoom, Unavailable
+from singa_py.kernels.runtime.program import ceil_div
 
 _OLDEST_DRIVER, _OLDEST_MAJOR = 12000, 7
 _MOST_BLOCKS = 2**31 - 1

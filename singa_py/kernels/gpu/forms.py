@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from singa_py.errors import JobError
-from singa_py.kernels import attention
-from singa_py.kernels.compiler import Kernel
 from singa_py.kernels.gpu import bodies, product
 from singa_py.kernels.gpu.translation import Translator
-from singa_py.kernels.program import ceil_div
-from singa_py.kernels.simd import LANES
+from singa_py.kernels.lang.simd import LANES
+from singa_py.kernels.nn import attention
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import ceil_div
 
 _THREADS_IN_BLOCK = 128
 

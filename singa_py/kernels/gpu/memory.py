@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from singa_py.kernels.compiler import address
+from singa_py.kernels.runtime.compiler import address
 
 if TYPE_CHECKING:
     from singa_py.kernels.gpu.driver import Driver

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from singa_py.kernels.compiler import Argument, Kernel
 from singa_py.kernels.gpu.forms import GpuKernel, gpu_kernel
 from singa_py.kernels.gpu.memory import ALIGNMENT, Allocation, Gpu, Region
-from singa_py.kernels.program import Arena, Program
+from singa_py.kernels.runtime.compiler import Argument, Kernel
+from singa_py.kernels.runtime.program import Arena, Program
 
 
 class _Span(NamedTuple):

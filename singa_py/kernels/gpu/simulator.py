@@ -13,12 +13,12 @@ from typing import Any, get_args
 import numpy as np
 from numba.cuda.simulator.kernel import FakeCUDAKernel
 
-from singa_py.kernels.compiler import address
-from singa_py.kernels.devices import NoRoom
 from singa_py.kernels.gpu import primitives
 from singa_py.kernels.gpu.forms import GpuKernel
 from singa_py.kernels.gpu.translation import Translator
-from singa_py.kernels.program import aligned, ceil_div
+from singa_py.kernels.runtime.compiler import address
+from singa_py.kernels.runtime.devices import NoRoom
+from singa_py.kernels.runtime.program import aligned, ceil_div
 
 _TEAMS_IN_BLOCK, _MOST_BLOCKS = 2, 2  # a simulated thread is a Python thread, so they are few
 _SWITCH_SECONDS = 1e-5  # the simulator polls its barriers, and would hold the GIL for 5 ms

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.kernels import distributions, normal, simd
-from singa_py.kernels.deferred import Deferred
 from singa_py.kernels.gpu import primitives, vectors
 from singa_py.kernels.gpu.primitives import block, thread
+from singa_py.kernels.lang import simd
+from singa_py.kernels.lang.deferred import Deferred
+from singa_py.kernels.nn import distributions
+from singa_py.kernels.random import normal
 
 _WIDTHS = ("WIDTH", "BUNDLE")
 _WORDS: dict[Any, Any] = {

@@ -12,8 +12,8 @@ from singa_py.kernels.gpu.primitives import (
     thread,
     whole,
 )
-from singa_py.kernels.simd import Floats, inline
-from singa_py.kernels.target import WIDTH
+from singa_py.kernels.lang.simd import Floats, inline
+from singa_py.kernels.lang.target import WIDTH
 
 
 @inline

@@ -1,7 +1,7 @@
 """Jobs on small tables, for the tests of this folder."""
 
-from singa_py.job.load import job_from_dict
-from singa_py.job.sources import load_source
+from singa_py.job.sources.sources import load_source
+from singa_py.job.spec.load import job_from_dict
 
 
 def job_for(folder, content, loss="cross_entropy", layers=None, **data):

@@ -8,9 +8,9 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from singa_py.data.tables import delimited, formats
+from singa_py.data.formats.tables import delimited, formats
 from singa_py.errors import JobError
-from singa_py.job.load import load_job
+from singa_py.job.spec.load import load_job
 from tests.data.tables.tables import read, values
 from tests.job.jobs import JOB, load
 

@@ -6,7 +6,7 @@ import pytest
 
 from singa_py.data.files import DataFile
 from singa_py.errors import JobError
-from singa_py.job.splits import holdout_rows
+from singa_py.job.sources.splits import holdout_rows
 from tests.data.tables.tables import job_for, read, values
 
 

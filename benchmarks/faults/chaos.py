@@ -1,0 +1,150 @@
+"""Faults on real processes, which must change no bit: `python -m benchmarks.faults.chaos`.
+
+Linux only. The run folders lie on a small tmpfs in a private mount namespace, so that their disk
+can really be filled. The seed fixes the faults and their order; the clock, where they land.
+"""
+
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+import click
+
+from benchmarks.faults.injection import Finished, Layout, Victim
+from benchmarks.harness.command import Broken
+from benchmarks.harness.made_up_jobs import dense_job, require_same_bits, sparse_job, undisturbed
+from benchmarks.harness.markdown import heads, row
+from benchmarks.harness.run_folder import Folder
+
+STEPS = 1500
+FLAGS = [
+    "--threads=1",
+    "--set=cluster.freeze_timeout=3",
+    "--set=cluster.timeout=60",
+    "--set=cluster.max_restarts=1000",
+]
+LAYOUTS = [
+    Layout("mpi", ("mpirun", "-n", "3", "--servers=2"), processes=3, shards=2),
+    Layout("allreduce", ("train", "--workers=3"), processes=3, shards=3),
+    Layout("tcp", ("train", "--servers=2", "--workers=2", "--bind=127.0.0.1"), 4, 2),
+    Layout("sockets", ("train", "--servers=2", "--workers=2"), processes=4, shards=2),
+]
+FAULTS: dict[str, Callable[[Victim], None]] = {
+    "SIGKILL to a worker": partial(Victim.kill, role="worker"),
+    "SIGSTOP to a worker": partial(Victim.freeze, role="worker"),
+    "SIGSTOP and SIGCONT to a worker": partial(Victim.pause, role="worker"),
+    "A worker joins": Victim.join,
+    "A worker leaves": Victim.leave,
+    "SIGKILL to a shard's process": partial(Victim.kill, role="shard"),
+    "SIGSTOP to a shard's process": partial(Victim.freeze, role="shard"),
+    "SIGKILL to the coordinator": partial(Victim.kill, role="coordinator"),
+    "SIGSTOP to the coordinator": partial(Victim.freeze, role="coordinator"),
+    "SIGSTOP and SIGCONT to the coordinator": partial(Victim.pause, role="coordinator"),
+    "SIGKILL during a save": Victim.kill_in_a_save,
+    "A damaged newest checkpoint": partial(Victim.damage, part="checkpoint"),
+    "A damaged newest row file": partial(Victim.damage, part="rows"),
+    "A full disk": Victim.fill_the_disk,
+    "A stop signal to one process": Victim.stop,
+    "SIGKILL to the command": Victim.kill_the_command,
+}
+_HASTE = 0.3  # how often a fault does not wait for the recovery from the one before
+_MOST_MISSES = 5  # whole runs in which no fault strikes; one in shared memory is soon over
+
+
+def faults_for(layout: Layout, job: str) -> list[str]:
+    names = [name for name in FAULTS if job == "sparse" or "row file" not in name]
+    if layout.name == "allreduce":  # every worker holds a shard
+        return [name for name in names if "worker" not in name]
+    if layout.name == "mpi":  # any fault starts all ranks again
+        return [name for name in names if name.startswith(("SIGKILL", "SIGSTOP to the", "A full"))]
+    return [*names, "SIGKILL to a worker", "SIGKILL to a shard's process"]
+
+
+def disturb(victim: Victim, faults: list[str], chance: random.Random) -> None:
+    """Strike until the run ends, and take from `faults` those that struck."""
+    is_hasty = False
+    with suppress(Finished):
+        victim.recover()
+        while faults:
+            FAULTS[faults[-1]](victim)
+            click.echo(f"  {faults.pop()}", err=True)
+            if is_hasty := not is_hasty and chance.random() < _HASTE:
+                time.sleep(chance.uniform(0, 0.3))
+            else:
+                victim.recover()
+    victim.finish()
+
+
+def campaign(
+    layout: Layout, job: Path, reference: Folder, disk: Path, faults: list[str], seed: str
+) -> int:
+    """Deal out `faults` over as many runs as that takes, and return their number."""
+    chance, runs, folder = random.Random(seed), 0, Folder(disk / "run")
+    faults, misses = chance.sample(faults, len(faults)), 0
+    while left := len(faults):
+        click.echo(f"{job.parent.name} job, layout {layout.name}", err=True)
+        with ExitStack() as started:
+            victim = Victim(layout, job, STEPS, folder, FLAGS, chance, started)
+            try:
+                disturb(victim, faults, chance)
+                require_same_bits(folder, reference)
+            except Broken as broken:
+                story = f"{victim.command.output}\n{folder.faults}"
+                raise Broken(f"{broken.message}\nStill to strike: {faults}\n{story}") from None
+        if (misses := misses + (len(faults) == left)) == _MOST_MISSES:
+            raise click.ClickException(f"{misses} runs ended before this struck: {faults[-1]}")
+        shutil.rmtree(folder.path)
+        runs += 1
+    return runs
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--seed", type=int, default=0)
+@click.option("--only", multiple=True, type=click.Choice([layout.name for layout in LAYOUTS]))
+@click.option("--scratch", type=click.Path(path_type=Path), hidden=True)
+def main(seed: int, only: tuple[str, ...], scratch: Path | None) -> None:
+    """Exits with 1 if a run hangs, leaves a process, or differs from the undisturbed one."""
+    if scratch is None:
+        with tempfile.TemporaryDirectory(prefix="chaos-") as folder:
+            again = [
+                sys.executable,
+                "-m",
+                "benchmarks.faults.chaos",
+                *sys.argv[1:],
+                "--scratch",
+                folder,
+            ]
+            sys.exit(subprocess.call(["unshare", "--mount", "--map-root-user", *again]))
+    (disk := scratch / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk], check=True)
+    train = {"steps": STEPS, "batch": 32, "checkpoint_every": 23, "eval_every": 50}
+    jobs = {
+        "dense": dense_job(scratch, [64, 128], 1001, **train),
+        "sparse": sparse_job(scratch, 20_000, 1001, **train),
+    }
+    struck, runs = {name: Counter[str]() for name in jobs}, 0
+    for name, job in jobs.items():
+        reference = undisturbed(job)
+        for layout in (layout for layout in LAYOUTS if not only or layout.name in only):
+            faults = faults_for(layout, name)
+            runs += campaign(layout, job, reference, disk, faults, f"{seed} {name} {layout.name}")
+            struck[name].update(faults)
+    heads("Fault", "Dense job", "Sparse job", right=(1, 2))
+    for fault in FAULTS:
+        row(fault, struck["dense"][fault], struck["sparse"][fault])
+    click.echo(
+        f"\nSeed {seed}: {sum(each.total() for each in struck.values())} faults in {runs} runs. "
+        "Each run ended with the undisturbed result and metrics, and left no process."
+    )
+
+
+if __name__ == "__main__":
+    main()

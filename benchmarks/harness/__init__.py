@@ -1,0 +1,1 @@
+"""What the benchmarks share: starting commands, reading runs and printing tables."""

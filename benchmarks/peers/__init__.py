@@ -1,0 +1,1 @@
+"""The same jobs in PyTorch and JAX."""

@@ -1,0 +1,1 @@
+"""The measurements of speed, start-up and memory."""

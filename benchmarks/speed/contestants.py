@@ -1,0 +1,94 @@
+"""The commands that train a workload. Each takes `--out FOLDER`, and logs to a metrics.jsonl."""
+
+import os
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.harness.command import SINGA_PY
+from benchmarks.harness.running import Run
+from benchmarks.speed.workloads import Workload
+
+LOCAL, MPI, ZEROMQ, JAX = "singa-py local", "singa-py MPI", "singa-py ZeroMQ", "JAX"
+PYTORCH, DDP = "PyTorch", "PyTorch DDP"  # how the names of their variants begin
+
+_ENDLESS = 10**9
+_PATIENCE_SECONDS = 600  # torch.compile can take minutes with an empty cache
+# Stops glibc from handing a peer's activations back to the system, and faulting them in again,
+# on every step.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+# These only shorten the start of torch.compile: no pool of compilers, and no trial programs.
+_QUICK_COMPILER = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    command: list[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    @contextmanager
+    def running(self) -> Iterator[Run]:
+        with Run(
+            lambda out: [[*self.command, f"--out={out}"]],
+            self.environment,
+            poll_seconds=0.01,
+            patience=_PATIENCE_SECONDS,
+        ) as run:
+            try:
+                yield run
+            finally:
+                run.commands[0].stop()
+
+
+def singa_command(
+    job_file: Path, overrides: Sequence[str], log_every: int, steps: int = _ENDLESS
+) -> list[str]:
+    """A pause must neither look like a frozen process nor make a checkpoint fall due."""
+    settings = [f"train.steps={steps}", f"train.log_every={log_every}", *overrides]
+    settings.append(f"train.checkpoint_every={_ENDLESS}")
+    settings += ["cluster.timeout=86400", "cluster.freeze_timeout=43200"]
+    return [*SINGA_PY, "train", str(job_file), *(f"--set={setting}" for setting in settings)]
+
+
+def peer_command(peer: str, workload: Workload) -> list[str]:
+    files = str(workload.job_file), str(workload.peer_data)
+    return [
+        sys.executable,
+        "-m",
+        f"benchmarks.peers.{peer}",
+        *files,
+        f"--log-every={workload.window}",
+    ]
+
+
+def torch_variants(workload: Workload, kind: str, flag: str) -> list[Contestant]:
+    layers = tomllib.loads(workload.job_file.read_text())["model"]["layers"]
+    convolves = any(layer["type"] == "conv2d" for layer in layers)
+    variants = [[], ["channels-last"]] if convolves else [[]]
+    variants += [[*variant, "compiled"] for variant in variants]
+    return [
+        Contestant(
+            " ".join([kind, *variant]),
+            [*peer_command("torch_peer", workload), flag, *(f"--{word}" for word in variant)],
+            KEEP_FREED_MEMORY | _QUICK_COMPILER,
+        )
+        for variant in variants
+    ]
+
+
+def everyone(workload: Workload, cores: int) -> list[Contestant]:
+    train = singa_command(workload.job_file, workload.overrides, workload.window)
+    # The mpich wheel puts mpirun beside Python, which need not be on the path.
+    path = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])}
+    return [
+        Contestant(LOCAL, train),
+        *torch_variants(workload, f"{PYTORCH} threads", f"--threads={cores}"),
+        Contestant(JAX, peer_command("jax_peer", workload), KEEP_FREED_MEMORY),
+        Contestant(MPI, ["mpirun", "-n", str(cores), *train], path),
+        *torch_variants(workload, DDP, f"--processes={cores}"),
+        Contestant(ZEROMQ, [*train, f"--workers={cores}"]),
+    ]

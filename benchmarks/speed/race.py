@@ -1,0 +1,84 @@
+"""Contestants take short turns on the same cores, so a slow spell of the machine falls on all.
+
+Each is started once and is paused between its turns, so it imports and compiles only once.
+"""
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import click
+
+from benchmarks.harness.command import Broken
+from benchmarks.harness.run_folder import Line
+from benchmarks.harness.running import Run
+from benchmarks.speed.contestants import Contestant
+
+_WARM_UP_WINDOWS = 2
+_LEAST_WINDOWS = 2  # timed in a turn
+
+
+@dataclass
+class Record:
+    turns: list[dict[str, float]] = field(default_factory=list)
+    """Milliseconds a step, for "wall" and any phases that the contestant logs."""
+    losses: tuple[float, float] | None = None
+    """The mean of the first window, and of the latest turn."""
+    parameters: int | None = None
+    """Peers log how many they have."""
+    failure: str | None = None
+
+
+def step_ms(lines: Sequence[Line]) -> dict[str, float]:
+    """The mean over the windows that follow the first line."""
+    steps = lines[-1]["step"] - lines[0]["step"]
+    return {
+        phase: 1000 * sum(line["seconds"][phase] for line in lines[1:]) / steps
+        for phase in lines[-1]["seconds"]
+    }
+
+
+def _take_turn(run: Run, record: Record, seconds: float) -> None:
+    before = run.folder.line_count
+    run.send(signal.SIGCONT)
+    time.sleep(seconds)
+    run.until_lines(before + 1 + _LEAST_WINDOWS)
+    run.send(signal.SIGSTOP)
+    lines = run.folder.metrics
+    turn = lines[before:]  # its first window holds the pause, and warms the caches again
+    record.turns.append(step_ms(turn))
+    record.losses = lines[0]["loss"], sum(line["loss"] for line in turn) / len(turn)
+    record.parameters = lines[0].get("parameters")
+
+
+@contextlib.contextmanager
+def _dropping_out(name: str, record: Record, run: Run) -> Iterator[None]:
+    try:
+        yield
+    except Broken as error:
+        run.send(signal.SIGSTOP)
+        record.failure = str(error)
+        click.echo(f"{name} drops out: {error}", err=True)
+
+
+def race(contestants: Sequence[Contestant], rounds: int, seconds: float) -> dict[str, Record]:
+    records = {contestant.name: Record() for contestant in contestants}
+    with contextlib.ExitStack() as stack:
+        field: dict[str, Run] = {}
+        for contestant in contestants:
+            name, start = contestant.name, time.monotonic()
+            field[name] = run = stack.enter_context(contestant.running())
+            with _dropping_out(name, records[name], run):
+                run.until_lines(_WARM_UP_WINDOWS)
+                run.send(signal.SIGSTOP)
+                click.echo(f"  {name} is warm after {time.monotonic() - start:.1f} s", err=True)
+        for number in range(1, rounds + 1):
+            for name, run in field.items():
+                if not records[name].failure:
+                    with _dropping_out(name, records[name], run):
+                        _take_turn(run, records[name], seconds)
+            times = (f"{x.turns[-1]['wall']:.3g}" for x in records.values() if not x.failure)
+            click.echo(f"  round {number}, ms a step: {', '.join(times)}", err=True)
+    return records

@@ -1,0 +1,53 @@
+"""All that `benchmarks.speed.steps` has measured, as it is kept in results.json."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+import msgspec
+
+from benchmarks.speed.overheads import Memory, Start
+from benchmarks.speed.race import Record
+
+
+@dataclass
+class Speeds:
+    records: dict[str, Record]
+    multiply_adds: int
+    """Of a step."""
+    peak: float
+    """The machine's multiply-adds a second, at the time."""
+
+    def best_ms(self, kind: str) -> float | None:
+        """The least median step time among the contestants whose names begin with `kind`."""
+        times = [
+            median(turn["wall"] for turn in record.turns)
+            for name, record in self.records.items()
+            if name.startswith(kind) and not record.failure
+        ]
+        return min(times, default=None)
+
+    def speed(self, kind: str, over: str) -> float | None:
+        ours, theirs = self.best_ms(kind), self.best_ms(over)
+        return theirs / ours if ours and theirs else None
+
+
+@dataclass
+class Results:
+    machine: str
+    speeds: dict[str, Speeds] = field(default_factory=dict)
+    starts: dict[str, Start] = field(default_factory=dict)
+    memory: dict[str, Memory] = field(default_factory=dict)
+    help_seconds: float | None = None
+
+    def save(self, path: Path) -> None:
+        draft = path.with_suffix(".draft")
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(self)))
+        draft.replace(path)
+
+
+def load_results(path: Path, machine: str) -> Results:
+    """Those of earlier commands, which this one adds to."""
+    if not path.exists():
+        return Results(machine)
+    return msgspec.json.decode(path.read_bytes(), type=Results)

@@ -1,0 +1,309 @@
+"""The `singa-py` command. It imports nothing heavy, so that --help answers at once."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import singa_py
+from singa_py.launch.cli import options
+from singa_py.launch.cli.command import conclude
+from singa_py.launch.cli.training_commands import COMMANDS
+from singa_py.launch.ending import Failure, announce, describe
+from singa_py.launch.mpi import find_mpirun
+from singa_py.launch.train import cluster_overrides
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="singa-py", message="%(prog)s %(version)s")
+def _commands() -> None:
+    """Data-parallel training on CPUs that gives the same bits on any layout."""
+
+
+for _command in COMMANDS:
+    _commands.add_command(_command)
+
+
+@_commands.command("keygen")
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+def _keygen(file: Path) -> int:
+    """Write a new key to FILE. Whoever has it can join the job and read its traffic."""
+    from singa_py.comm.keys import make_key
+
+    def write() -> str:
+        make_key(file)
+        return f"wrote {file}. Copy it to every host, and give it to every command with --key."
+
+    return _print(write)
+
+
+@_commands.command("init")
+@click.argument("data")
+@click.option("--target", metavar="COLUMN", help="For a table: a name, or a position from 0 or -1.")
+@click.option(
+    "--task",
+    type=click.Choice(["classification", "regression", "text"], case_sensitive=False),
+    help="[default: what the data looks like]",
+)
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(path_type=Path, readable=False),
+    default="job.toml",
+    show_default=True,
+    metavar="JOB",
+    help="The job file to write.",
+)
+@options.overrides
+def _init(data: str, target: str | None, task: Any, out: Path, overrides: tuple[str, ...]) -> int:
+    """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
+    from singa_py.job.tools.starter import write_job
+
+    return _print(lambda: write_job(data, target, task, out, list(overrides)))
+
+
+@_commands.command("check")
+@options.job
+@options.overrides
+def _check(job: Path, overrides: tuple[str, ...]) -> int:
+    """Check JOB and its data, and print each layer's shape, parameters and operations."""
+    from singa_py.launch.cli.inspection import check
+
+    return _print(lambda: check(job, list(overrides)))
+
+
+@_commands.command("graph")
+@options.job
+@options.overrides
+def _graph(job: Path, overrides: tuple[str, ...]) -> int:
+    """Write the computation graph of JOB's first examples to standard output, as Graphviz DOT."""
+    from singa_py.launch.cli.inspection import dot
+
+    return _print(lambda: dot(job, list(overrides)))
+
+
+_file = click.Path(path_type=Path, readable=False)
+
+
+@_commands.command("convert")
+@click.argument("sources", metavar="JOB.conf | DATA...", nargs=-1, required=True)
+@click.option(
+    "-o", "--out", type=_file, required=True, metavar="FILE", help="JOB.toml, or FILE.bin."
+)
+@options.overrides
+@click.option("--mean", type=_file, metavar="FILE", help="Also write the mean image's record here.")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "validation", "test"]),
+    help="Which arrays of an .npz file that has several.",
+)
+@click.option(
+    "--classes",
+    type=_file,
+    metavar="FILE",
+    help="A picture folder's classes, one a line: read if it exists, and else written.  "
+    "[default: classes.txt beside FILE.bin]",
+)
+@click.option(
+    "--resize", type=click.IntRange(1, 2**14), metavar="N", help="Stretch pictures to N by N."
+)
+@click.option(
+    "--shuffle/--no-shuffle", default=None, help="[default: shuffle what is sorted by class]"
+)
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", help="Of the shuffle.")
+def _convert(sources: tuple[str, ...], out: Path, overrides: tuple[str, ...], **flags: Any) -> int:
+    """Write SINGA's JOB.conf as a TOML job, or labelled images as a KVFile for such a job.
+
+    DATA is a picture folder, CIFAR batches, an .npz file, or IMAGES LABELS as IDX or .npy files.
+    --set is for a job, and the other options are for DATA.
+    """
+    given = {name: value for name, value in flags.items() if value is not None}
+    if out.suffix == ".toml" or sources[0].endswith(".conf"):
+        if given or sources[1:] or out.suffix == ".bin":
+            raise click.UsageError("a job is converted alone, as in: JOB.conf -o JOB.toml")
+        from singa_py.launch.cli.convert import convert_job
+
+        return _print(lambda: convert_job(Path(sources[0]), out, overrides))
+    if overrides:
+        raise click.UsageError("--set is for a job, as in: JOB.conf -o JOB.toml --set seed=1")
+    from singa_py.job.tools.conversion import convert_data
+
+    return _print(lambda: convert_data(sources, out, **given))
+
+
+_run_folder = click.argument("run", type=click.Path(path_type=Path, readable=False))
+
+
+@_commands.command("eval")
+@_run_folder
+@click.argument("data", nargs=-1)
+@click.option("--top-k", default=5, show_default=True, metavar="K", help="For top-k accuracy.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@options.overrides
+def _eval(
+    run: Path, data: tuple[str, ...], top_k: int, as_json: bool, overrides: tuple[str, ...]
+) -> int:
+    """Measure the model in the folder RUN on DATA, or on the set that its job held out."""
+    from singa_py.launch.cli.using import evaluate
+
+    return _print(lambda: evaluate(run, list(data), top_k, as_json, list(overrides)))
+
+
+@_commands.command("predict")
+@_run_folder
+@click.argument("data", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(path_type=Path, readable=False),
+    required=True,
+    metavar="FILE",
+    help="The CSV file to write.",
+)
+@options.overrides
+def _predict(run: Path, data: tuple[str, ...], out: Path, overrides: tuple[str, ...]) -> int:
+    """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
+    from singa_py.launch.cli.using import predict
+
+    return _print(lambda: predict(run, list(data), out, list(overrides)))
+
+
+@_commands.command("sample")
+@_run_folder
+@click.option("--prompt", default="", help="The text to go on from.")
+@click.option("--length", default=500, show_default=True, help="Characters to add.")
+@click.option("--temperature", default=1.0, show_default=True, help="0 takes the likeliest.")
+@click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest characters.")
+@click.option("--seed", default=0, show_default=True, help="The same seed gives the same text.")
+def _sample(run: Path, **settings: Any) -> int:
+    """Print text from the text model in the folder RUN."""
+    return _print(lambda: singa_py.load(run).sample(**settings))
+
+
+@_commands.command("export")
+@_run_folder
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+def _export(run: Path, file: Path) -> int:
+    """Write the model in the folder RUN to FILE, as ONNX with a free batch axis."""
+    from singa_py.export.command import export
+
+    return _print(lambda: export(run, file))
+
+
+@_commands.command("report")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(path_type=Path, dir_okay=False),
+    default="report.html",
+    show_default=True,
+    help="The page to write.",
+)
+@click.option(
+    "--tensorboard",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="DIR",
+    help="Also write each run's metrics here, as TensorBoard events.",
+)
+def _report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> int:
+    """Write one HTML page with the results, curves, model and timings of each run folder RUN."""
+    from singa_py.launch.cli.inspection import report
+
+    return _print(lambda: report(runs, out, tensorboard))
+
+
+@_commands.command("status")
+@_run_folder
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def _status(run: Path, as_json: bool) -> int:
+    """Print the step of the run in the folder RUN, its processes' health and speed, and faults."""
+    from singa_py.launch.cli.status import status
+
+    return _print(lambda: status(run, as_json))
+
+
+@_commands.command("diff")
+@click.argument("runs", metavar="RUN RUN", nargs=2, type=click.Path(path_type=Path, readable=False))
+def _diff(runs: tuple[Path, Path]) -> int:
+    """Name the first step and tensor in which two runs differ, and what differs in their jobs.
+
+    Exit status: 0 the same, 1 different, 2 trouble.
+    """
+    from singa_py.launch.cli.diff import TROUBLE, diff
+
+    try:
+        return diff(runs, lambda line: print(line, flush=True))
+    except Exception as error:
+        announce(describe(error))
+        return TROUBLE
+
+
+@_commands.command("replay")
+@_run_folder
+@click.option(
+    "--from",
+    "start",
+    type=click.IntRange(0),
+    default=0,
+    metavar="STEP",
+    help="The checkpoint to start from.  [default: the beginning]",
+)
+@click.option(
+    "--to",
+    "end",
+    type=click.IntRange(1),
+    metavar="STEP",
+    help="The checkpoint to reach.  [default: the result, or else the last checkpoint]",
+)
+@options.workers
+@options.threads
+@options.servers
+@options.overrides
+def _replay(
+    run: Path, start: int, end: int | None, overrides: tuple[str, ...], **cluster: int | None
+) -> int:
+    """Compute the run in the folder RUN again, elsewhere, and check that it comes out the same.
+
+    Exit status: 0 the same, 1 different or failed, 2 cannot be replayed, 75 stopped by a signal.
+    """
+    changes, mpirun = [*overrides, *cluster_overrides(**cluster)], find_mpirun()
+
+    def check() -> int | Failure:
+        from singa_py.launch.cli.replay import replay
+
+        return replay(run, start, end, changes, mpirun)
+
+    return conclude(check, mpirun)
+
+
+@_commands.command("schema")
+def _schema() -> int:
+    """Print the JSON Schema of job files, for editors."""
+    from singa_py.job.tools.json_schema import schema_text
+
+    return _print(schema_text)
+
+
+def _print(make_text: Callable[[], str]) -> int:
+    try:
+        print(make_text(), flush=True)
+    except Exception as error:
+        announce(failure := describe(error))
+        return failure.status
+    return 0
+
+
+def main() -> None:
+    try:
+        sys.exit(_commands(prog_name="singa-py", standalone_mode=False))
+    except click.ClickException as error:
+        mpirun = find_mpirun()
+        if mpirun:
+            mpirun.defer_to_rank_zero()
+        error.show()
+        if mpirun:
+            mpirun.abort(error.exit_code)
+        sys.exit(error.exit_code)

@@ -1,0 +1,69 @@
+"""`singa-py convert JOB.conf`: a translation as a TOML job, laid out for people."""
+
+import copy
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from singa_py.errors import JobError
+from singa_py.job.spec.load import job_from_translation, read_job
+from singa_py.job.spec.overrides import apply_override
+from singa_py.job.tools.starter import inline
+from singa_py.jobconf import is_job_conf, translate
+
+# The paths that start from a TOML job's own folder.
+_PATHS = [
+    ("data", "root"),
+    ("data", "python"),
+    ("model", "init_from"),
+    ("model", "python"),
+    ("train", "snapshot"),
+]
+
+
+def convert_job(conf: Path, out: Path, overrides: Sequence[str]) -> str:
+    """Write the job, and return what to tell the user."""
+    if os.path.lexists(out):
+        raise JobError(f"{out} exists already. Delete it, or choose another name with -o.")
+    if not is_job_conf(conf, source := read_job(conf)):
+        raise JobError(f"{conf} is no job.conf of SINGA. Give one, or for images use -o FILE.bin.")
+    translation = translate(str(conf), source)
+    job, table = job_from_translation(translation, overrides), copy.deepcopy(translation.table)
+    for override in overrides:
+        apply_override(table, override, str(conf))
+    for name, key in _PATHS:
+        if absolute := getattr(getattr(job, name), key):
+            table[name][key] = list(absolute) if isinstance(absolute, tuple) else absolute
+    text = "\n".join([*_comments(translation.notices), *_tables(table), ""])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with out.open("x", encoding="utf-8") as file:
+        file.write(text)
+    return "\n".join([*translation.notices, f"wrote {out}. Next: singa-py train {out}"])
+
+
+def _comments(notices: list[str]) -> Iterator[str]:
+    for notice in notices:
+        printable = "".join(each if each.isprintable() else "?" for each in notice)
+        yield from (f"# {line}" for line in textwrap.wrap(printable, 98, subsequent_indent="  "))
+
+
+def _tables(job: dict[str, Any]) -> Iterator[str]:
+    """Each layer is a table of its own, with a line for each key and for each tensor."""
+    yield from _pairs({key: value for key, value in job.items() if not isinstance(value, dict)})
+    for name, keys in job.items():
+        if keys and isinstance(keys, dict):
+            yield f"\n[{name}]"
+            yield from _pairs({key: value for key, value in keys.items() if key != "layers"})
+            for layer in keys.get("layers", ()):
+                yield f"\n[[{name}.layers]]"
+                yield from _pairs(layer)
+
+
+def _pairs(keys: dict[str, Any]) -> Iterator[str]:
+    for key, value in keys.items():
+        if key == "tensors":
+            yield from _pairs({f"tensors.{name}": each for name, each in value.items()})
+        else:
+            yield f"{key} = {inline(value)}"

@@ -1,0 +1,189 @@
+"""`singa-py replay`: computes a run again in a temporary folder, and compares what comes out."""
+
+import functools
+import itertools
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from singa_py.errors import JobError, RunError, UserError
+from singa_py.job import Training, load_job, prepare
+from singa_py.job.spec.identity import identity
+from singa_py.kernels import NUMERICS
+from singa_py.launch.ending import STOPPED, Failure, ignore_stop_signals, on_stop_signal
+from singa_py.launch.mpi import Mpirun
+from singa_py.launch.order import Order
+from singa_py.launch.train import run
+from singa_py.run import checkpoints, digest, stored_job, trail
+from singa_py.run.checkpoints import Checkpoint
+from singa_py.run.comparison import compare_checkpoints, compare_tensors
+from singa_py.run.finished import read_finished
+from singa_py.run.folder import CHECKPOINTS, JOB, METRICS, REPLAYED_TRAIL, TRAIL
+from singa_py.run.onlooker import Onlooker
+from singa_py.run.parting import find_parting
+from singa_py.run.tensors import Malformed
+
+_ROWS_A_DRAW = 1 << 16
+
+
+class _Stopped(UserError):
+    status = STOPPED
+
+
+def _stop(_: object = None) -> NoReturn:
+    raise _Stopped("the replay was stopped by a signal, and has shown nothing.")
+
+
+def replay(
+    path: Path, start: int, end: int | None, overrides: Sequence[str], mpirun: Mpirun | None
+) -> int | Failure:
+    """Status 0 if the steps after `start` lead to the checkpoint of `end`, or to the run's end."""
+    order = Order(str(path / JOB), list(overrides), "", replay=True)
+    if mpirun and mpirun.rank:  # only the coordinator's rank has a folder, and gives the verdict
+        outcome = run(order, mpirun)
+        return 0 if outcome == STOPPED else outcome
+    on_stop_signal(_stop)
+    # Not a TemporaryDirectory, which a forked child would remove as it exits.
+    scratch = Path(tempfile.mkdtemp(prefix="singa-py-replay-"))
+    try:
+        return _Replay(Onlooker(path), start, end, order, scratch).run(mpirun)
+    finally:
+        ignore_stop_signals()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class _Replay:
+    """All that it needs of a run in progress is copied first, since that may prune or roll back."""
+
+    def __init__(
+        self, source: Onlooker, start: int, end: int | None, order: Order, scratch: Path
+    ) -> None:
+        self._source, self._start, self._out = source, start, scratch / "run"
+        if end is None and not source.is_finished:
+            if not source.saved:
+                raise JobError(f"{source.path} has no checkpoint to reach. Train it further.")
+            end = max(source.saved)
+        if end is not None and end <= start:
+            raise JobError(f"--from {start}: the replay ends at step {end}. Name an earlier step.")
+        self._order = order._replace(out=str(self._out), stop_at=end)
+        (self._out / CHECKPOINTS).mkdir(parents=True)
+        if start:
+            self._copy_checkpoint(start, self._out / CHECKPOINTS)
+        self._goal: Checkpoint | str
+        if end is None:
+            finished = read_finished(source.path)
+            self._goal = finished.result["digest"]
+            self._end, self._numerics = finished.result["steps"], finished.result["numerics"]
+        else:
+            self._goal = self._copy_checkpoint(end, scratch)
+            self._end, self._numerics = end, self._goal.numerics
+        for name in (JOB, TRAIL):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(source.path / name, self._out / name)
+        self._check_order()
+        self._check_job()
+
+    def run(self, mpirun: Mpirun | None) -> int | Failure:
+        stretch = f"steps {self._start + 1:,} to {self._end:,} of {self._source.path}"
+        print(f"replaying {stretch}", flush=True)
+        outcome = run(self._order, mpirun)
+        on_stop_signal(_stop)
+        if isinstance(outcome, Failure):
+            if outcome.status == RunError.status:
+                print(*self._parting(), sep="\n")
+            return outcome
+        replayed = Onlooker(self._out)
+        if not replayed.is_finished and self._order.stop_at not in replayed.saved:
+            _stop()
+        if (miss := self._miss(replayed)) is None:
+            goal = f"digest {self._goal}" if isinstance(self._goal, str) else "state"
+            print(f"The replay of {stretch} reached the recorded {goal}")
+            return 0
+        print("The record against the replay:", *self._parting(), miss, sep="\n")
+        cause = f" It has numerics version {self._numerics}, and this singa-py {NUMERICS}."
+        return Failure(
+            RunError.status,
+            f"the replay of {stretch} did not reach what the run recorded."
+            + cause * (self._numerics != NUMERICS),
+        )
+
+    def _miss(self, replayed: Onlooker) -> str | None:
+        if isinstance(self._goal, str):
+            model = read_finished(self._out).tensors
+            if digest(model) == self._goal:
+                return None
+            differences = compare_tensors(read_finished(self._source.path).tensors, model)
+            return f"Final models: {differences.describe()}."
+        if self._end not in replayed.saved:
+            return f"The replay stopped early, after step {max(replayed.saved):,}."
+        state = replayed.checkpoint(self._end)
+        differences = compare_checkpoints(self._goal, state, replayed.mode, self._initial)
+        heading = f"Checkpoints of step {self._end:,}"
+        return f"{heading}: {differences.describe()}." if differences.found else None
+
+    def _parting(self) -> list[str]:
+        trails = self._out / TRAIL, self._out / REPLAYED_TRAIL
+        logs = self._source.path / METRICS, self._out / METRICS
+        return find_parting(trails, logs, self._source.mode == "local", self._start).lines
+
+    def _copy_checkpoint(self, step: int, directory: Path) -> Checkpoint:
+        source = self._source
+        if step not in source.saved:
+            kept = ", ".join(map(str, sorted(source.saved))) or "none"
+            raise JobError(
+                f"{source.path} has no checkpoint of step {step}. Name one that it kept: {kept}."
+            )
+        try:
+            return checkpoints.copy(source.saved[step], directory)
+        except Malformed as error:
+            raise JobError(
+                f"Checkpoint {source.saved[step]} is damaged: {error}. "
+                "Choose another with --from or --to."
+            ) from None
+
+    def _check_order(self) -> None:
+        if self._source.mode != "async":
+            return
+        order = trail.order(self._out / TRAIL, self._start)
+        known = self._start + sum(1 for _ in itertools.islice(order, self._end - self._start))
+        if known < self._end:
+            raise JobError(
+                f"{self._source.path / TRAIL} lacks step {known + 1}, and an async run needs its "
+                "recorded order. Restore that file, or choose other steps with --from and --to."
+            )
+
+    def _check_job(self) -> None:
+        ours = identity(self._prepare().record)
+        if differences := stored_job.differences(identity(self._source.job), ours):
+            raise JobError(
+                f"This is not the job that {self._source.path} ran:\n{differences}"
+                "Give it the files that it had, as with --set data.root=FOLDER, and change no "
+                "key that decides the result."
+            )
+
+    def _prepare(self) -> Training:
+        job = load_job(Path(self._order.job_file), self._order.overrides)
+        try:
+            return prepare(job)
+        except JobError as error:
+            raise JobError(
+                f"{error}\nA replay needs the run's data. If that has moved, use --set "
+                "data.root=FOLDER. If it was arrays, save them and use --set data.train.x=FILE.npy."
+            ) from error
+
+    @functools.cached_property
+    def _training(self) -> Training:
+        """Read again only if needed, so that no second copy of the data is held while training."""
+        return self._prepare()
+
+    def _initial(self, name: str, ids: np.ndarray) -> np.ndarray:
+        if (given := self._training.initial.get(name)) is not None:
+            return given.take(ids, axis=0)
+        draw = self._training.model.initial_rows
+        runs = np.split(ids, np.flatnonzero(np.diff(ids // _ROWS_A_DRAW)) + 1)
+        return np.concatenate([draw(name, int(r[0]), int(r[-1]) + 1)[r - r[0]] for r in runs])

@@ -1,0 +1,73 @@
+"""Opens the GPU that a worker is to compute on, or says before training why it cannot."""
+
+import contextlib
+import gc
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from singa_py.job import Training
+from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.program import aligned, ceil_div
+from singa_py.launch.order import Task
+from singa_py.nn.weights import Weights
+from singa_py.step import passes
+from singa_py.step.executor import RowsMissing
+from singa_py.step.stopwatch import Stopwatch
+from singa_py.tree import Span
+
+if TYPE_CHECKING:
+    from singa_py.kernels.gpu.memory import Gpu
+
+
+def choose_gpu(training: Training, task: Task, is_alone: bool) -> "Gpu | None":
+    """Raises JobError."""
+    job = training.job
+    if job.cluster.gpu is None or task.role != "worker":
+        return None
+    if not training.model.is_static:
+        raise job.origin.error(
+            "cluster.device",
+            "a GPU runs plans, and this model builds a new graph for each grain. "
+            'Set model.static = true if its graph is always the same, or use the device "cpu".',
+        )
+    try:
+        gpu = devices.open_gpu(job.cluster.gpu, later=task.local_rank)
+    except devices.Unavailable as error:
+        message = f'{job.cluster.device} is not available: {error}, or use the device "cpu".'
+        raise job.origin.error("cluster.device", message) from None
+    name, free = f"gpu({gpu.number}), {gpu.driver.name}", gpu.driver.free_bytes()
+    try:
+        _try_for_size(training, gpu, is_whole_run=is_alone and job.train.mode == "sync")
+    except devices.NoRoom:
+        raise job.origin.error(
+            "cluster.device",
+            f"training needs more than the {free / 2**20:,.1f} MiB that are free on {name}. "
+            "Choose another GPU, or smaller layers or train.batch.",
+        ) from None
+    except Exception as error:
+        if training.code is None:
+            raise
+        raise job.origin.error("model.python", training.code.describe(error)) from error
+    gc.collect()  # a plan has cycles, and its memory is needed again
+    print(f"worker {task.number or 0} computes on {name} (experimental)", flush=True)
+    return gpu
+
+
+def _try_for_size(training: Training, gpu: "Gpu", is_whole_run: bool) -> None:
+    """Take the memory of a step, while no run folder has fixed the job's sizes.
+
+    Where work is dealt out, a pass may be as small as one grain.
+    """
+    model, grain, size = training.model, training.grain, training.model.declarations.size
+    floats, rows = size("frozen") + 2 * size("dense"), training.batches.size(0)
+    if is_whole_run:
+        floats += size("sparse") + len(training.job.updater.rule.states) * size("dense", "sparse")
+    node = Span(0, ceil_div(rows, grain) if is_whole_run else 1)
+    while node.size > model.grains_per_pass(grain):
+        node = node.halves()[0]
+    chosen = np.arange(min(rows, node.size * grain, training.batches.examples))
+    _reserved = gpu.allocate(4 * max(1, floats))
+    with devices.using(gpu), contextlib.suppress(RowsMissing):
+        plans = passes.PlannedPasses(training, Weights(model, whole_tables=False), Stopwatch())
+        plans.plan(passes.Task("train", chosen, (0, 0), aligned((size("dense"),))))

@@ -1,0 +1,129 @@
+"""`singa-py mpirun`: start MPI's launcher with the flags it needs, and again after a fault."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from singa_py.errors import JobError, RunError
+from singa_py.launch.ending import FAULT, LAST_WORD, STOPPED, Failure, stop_gently
+from singa_py.launch.order import Order
+from singa_py.launch.supervise.child import describe_status
+from singa_py.launch.supervise.restarts import Restarts, stopped_unsaved
+
+_LAST_OUTPUT_SECONDS = 2.0
+# Becomes the launcher, beside a watcher that stops it if our end of the pipe closes unannounced.
+_GUARD = 'exec 3<&0 </dev/null; (read -r _ <&3 || kill -TERM $$) >/dev/null 2>&1 & exec "$@" 3<&-'
+
+
+def mpirun(order: Order, ranks: int, hostfile: Path | None) -> int | Failure:
+    """Run `singa-py train` for `order` on `ranks` ranks."""
+    train = [sys.executable, "-P", "-m", "singa_py", "train", f"--out={order.out}"]
+    train += [f"--set={override}" for override in order.overrides]
+    command = [*launcher_command(ranks, hostfile), *train]
+    attempts, restarts, cause = _Attempts(Path(command[0]).name), None, ""
+    while True:
+        outcome = attempts.run([*command, f"--after-fault={cause}", "--", order.job_file])
+        if isinstance(outcome, int) or outcome.status != FAULT:
+            return outcome
+        cause = outcome.message
+        if not attempts.is_stopping:
+            restarts = restarts or Restarts(_most_restarts(order))
+            if failure := restarts.roll_back(cause):
+                return failure
+        if attempts.is_stopping:
+            return stopped_unsaved(cause)
+
+
+def launcher_command(ranks: int, hostfile: Path | None) -> list[str]:
+    # An mpiexec beside Python belongs to the MPI that its mpi4py loads.
+    folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    chosen = os.environ.get("MPIEXEC")
+    mpiexec = shutil.which(chosen) if chosen else shutil.which("mpiexec", path=folders)
+    if mpiexec is None:
+        raise JobError(
+            f"{chosen or 'mpiexec'} was not found. "
+            "Load your cluster's MPI, or run: pip install mpich"
+        )
+    answer = subprocess.run([mpiexec, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
+    version, flags, hosts = answer.stdout + answer.stderr, [], "-f"
+    # Ranks run threads, so they must not be bound to one core each.
+    if b"Open MPI" in version or b"OpenRTE" in version:
+        flags, hosts = ["--bind-to", "none", "--oversubscribe"], "--hostfile"
+        flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        # It gives ranks a terminal even when we have none, and a log is no place for a bar.
+        flags += ["-x", "TERM=dumb"] * (not os.isatty(1))
+    elif b"HYDRA" in version:
+        flags = ["-bind-to", "none"]
+    flags += [hosts, str(hostfile)] if hostfile else []
+    return [mpiexec, *flags, *os.environ.get("MPIEXEC_FLAGS", "").split(), "-n", str(ranks)]
+
+
+def _most_restarts(order: Order) -> int:
+    """Not read before it is needed, as the imports would delay every start."""
+    from singa_py.job import load_job
+
+    return load_job(Path(order.job_file), order.overrides).cluster.max_restarts
+
+
+class _Attempts:
+    """Runs one launcher at a time, and passes stop signals to it."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.is_stopping = name, False
+        self._process: subprocess.Popen[bytes] | None = None
+        stop_gently(self._stop)
+
+    def run(self, command: list[str]) -> int | Failure:
+        """The first failure that a rank reports, or else what the launcher's status means."""
+        # In a session of its own, as Open MPI answers Ctrl-C by killing ranks before they save.
+        process = self._process = subprocess.Popen(
+            ["sh", "-c", _GUARD, "sh", *command],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert process.stdin
+        failures: list[Failure] = []
+        relay = threading.Thread(target=_relay, args=(process.stderr, failures), daemon=True)
+        relay.start()
+        try:
+            if self.is_stopping:
+                self._stop()
+            status = process.wait()
+        finally:
+            process.kill()
+            with suppress(OSError), process.stdin:
+                process.stdin.write(b"\n")
+        relay.join(_LAST_OUTPUT_SECONDS)  # An ssh that the launcher started may keep the pipe open.
+        if failures or status in (0, STOPPED):
+            return failures[0] if failures else status
+        # These two are a launcher's own complaints, or those of ranks that could not start.
+        is_refusal = status in (RunError.status, JobError.status)
+        ending = f"{self._name} {describe_status(status)}"
+        return Failure(status, f"{ending}.") if is_refusal else Failure(FAULT, ending)
+
+    def _stop(self, _: object = None) -> None:
+        self.is_stopping = True
+        if self._process:
+            # The one signal that MPICH, Open MPI and srun all pass on to the ranks.
+            self._process.send_signal(signal.SIGUSR1)
+
+
+def _relay(errors: IO[bytes], failures: list[Failure]) -> None:
+    """Pass the launcher's standard error on, but for the ranks' last words."""
+    with errors:
+        for line in errors:
+            text, _, last_word = line.partition(LAST_WORD.encode())
+            try:
+                failures.append(Failure(*json.loads(last_word)))
+            except (ValueError, TypeError):
+                text = line
+            with suppress(OSError):
+                os.write(2, text)

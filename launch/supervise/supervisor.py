@@ -1,0 +1,218 @@
+"""Watches child processes: replaces those that die or freeze, and ends them all together."""
+
+import select
+import signal
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from singa_py.errors import JobError
+from singa_py.launch.ending import FAULT, STOPPED, STOPPED_EARLY, Failure, say, stop_gently
+from singa_py.launch.order import Task
+from singa_py.launch.supervise import traces
+from singa_py.launch.supervise.child import Child, Program, describe_status
+from singa_py.launch.supervise.lifeline import BEAT_SECONDS
+from singa_py.launch.supervise.restarts import Restarts, stopped_unsaved
+
+_GATHER_SECONDS = 0.02  # or we would go through all the children for each one's every beat
+_LINGER_SECONDS = 3.0
+_LEAVING_SECONDS = 30.0
+_ORPHANED = Failure(1, "the job that it joined has ended without a word: it failed, or was killed.")
+_LEFT = Failure(STOPPED, "left the job on a signal. The job goes on.")
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A part in the job, which one process after another may play."""
+
+    name: str
+    task: Task = field(repr=False)
+    holds_state: bool = True
+
+    @property
+    def coordinates(self) -> bool:
+        return self.task.layout is not None
+
+
+class Supervisor:
+    """A context in which stop signals go to the children, and whose end is theirs too.
+
+    Without `restarts` nothing is replaced: a death or a freeze is a failure of status FAULT.
+    """
+
+    def __init__(self, program: Program, restarts: Restarts | None) -> None:
+        self._program, self._restarts = program, restarts
+        self._first_task: Task | None = None
+        self._children: dict[Place, Child] = {}
+        self._pids: list[int] = []
+        self._is_stopping = self._has_trained = False
+        self._outcome: int | Failure | None = None  # once a child has seen the run end
+        self._frozen_after = 20.0  # until a child has read the job
+
+    def __enter__(self) -> Self:
+        stop_gently(self._stop)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for child in self._children.values():
+            child.send_signal(signal.SIGKILL)
+        for child in self._children.values():
+            child.end()
+        if self._first_task:
+            traces.remove(self._first_task, self._pids)
+
+    def start(self, place: Place) -> None:
+        """If the coordinator is to be among the children, start it first."""
+        self._first_task = self._first_task or place.task
+        child = self._children[place] = Child(self._program, place.task, self._children.values())
+        self._pids.append(child.pid)
+        if self._is_stopping:
+            child.send_signal(signal.SIGTERM)
+
+    def _report_death(self, lineage: str, cause: str) -> None:
+        """Tell the coordinator, if it is a child of ours."""
+        for place, child in self._children.items():
+            if place.coordinates:
+                child.link.send(["death", lineage, cause])
+
+    def watch(self) -> int | Failure:
+        """The first failure that is not recovered from, or else the status of the job."""
+        outcome = self._watch()
+        if isinstance(outcome, Failure) and outcome.status != STOPPED:
+            self._pass_on(outcome)
+        return outcome
+
+    def _pass_on(self, failure: Failure) -> None:
+        """A coordinator of ours finishes its save, records the failure and tells remote peers."""
+        first = self._first_task
+        child = next((x for place, x in self._children.items() if place.coordinates), None)
+        if child is None and first and first.layout and self._has_trained:
+            traces.log_failure(first, failure.message)
+        if child is not None and child.beat.frozen_after is not None:
+            child.link.send(["failure", *failure])
+            until = time.monotonic() + _LINGER_SECONDS
+            while child.beat.ending is None and time.monotonic() < until:
+                if self._listen([child])[0]:
+                    return
+
+    def _watch(self) -> int | Failure:
+        lingered = 0.0
+        while self._children and lingered < _LINGER_SECONDS:
+            gone, seconds = self._listen(self._children.values())
+            # What a child has said comes before any death, which may be a consequence.
+            for place, child in list(self._children.items()):
+                if failure := self._answer(place, child):
+                    return failure
+            for place, child in list(self._children.items()):
+                if failure := self._check_life(place, child, child in gone):
+                    return failure
+            if self._outcome is None and self._first_task and traces.is_orphaned(self._first_task):
+                self._outcome = _ORPHANED  # unless a child has yet to report the end
+            # A replacement that came too late would wait in vain to be told of the end.
+            if self._outcome is not None and all(
+                child.beat.ending is None and not place.coordinates
+                for place, child in self._children.items()
+            ):
+                lingered += seconds
+        assert self._outcome is not None
+        return self._outcome
+
+    def _listen(self, children: Iterable[Child]) -> tuple[list[Child], float]:
+        """Wait a moment. Returns the children that are gone, and the time that counts as passed."""
+        by_descriptor = {child.link.socket.fileno(): child for child in children}
+        poll, before = select.poll(), time.monotonic()
+        for descriptor in by_descriptor:
+            poll.register(descriptor, select.POLLIN)
+        time.sleep(_GATHER_SECONDS)
+        ready = poll.poll(1000 * (BEAT_SECONDS - _GATHER_SECONDS))
+        # If it took longer we were suspended, and the children probably with us.
+        seconds = min(time.monotonic() - before, BEAT_SECONDS)
+        for child in by_descriptor.values():
+            child.silent_seconds += seconds
+        heard = [by_descriptor[descriptor] for descriptor, _ in ready]
+        return [child for child in heard if not child.listen()], seconds
+
+    def _answer(self, place: Place, child: Child) -> Failure | None:
+        beat = child.beat
+        self._has_trained |= beat.step > 0
+        self._frozen_after = beat.frozen_after or self._frozen_after
+        if beat.ending == "done":
+            self._outcome = beat.status
+            if beat.status == STOPPED and not self._is_stopping:
+                self._stop()  # It may have given up on telling an absent coordinator.
+        elif beat.ending == "told":
+            # If the one who met the error is ours too, its own report follows.
+            told = Failure(beat.status, f"the job failed{_after(child)}: {beat.message}")
+            self._outcome = told if self._outcome is _ORPHANED else self._outcome or told
+        elif beat.ending == "dropped":
+            dropped = Failure(beat.status, f"{_name(place, child)}: {beat.message}")
+            return self._let_go(place, dropped, notice=dropped.message)
+        elif beat.ending == "failed":
+            return self._failure(place, child)
+        elif beat.signalled and place.task.may_leave:
+            return self._let_go(place, _LEFT, notice=None)
+        elif beat.signalled and not self._has_trained and self._outcome is None:
+            return STOPPED_EARLY
+        elif beat.signalled and not self._is_stopping:
+            self._stop()
+        return None
+
+    def _failure(self, place: Place, child: Child) -> Failure:
+        beat = child.beat
+        if beat.status == JobError.status and self._restarts:
+            return Failure(beat.status, beat.message)  # Any child on this machine says the same.
+        return Failure(beat.status, f"{_name(place, child)}{_after(child)}: {beat.message}")
+
+    def _let_go(self, place: Place, if_last: Failure, notice: str | None) -> Failure | None:
+        self._children.pop(place).end()
+        if not self._children and self._outcome is None:
+            return if_last
+        if notice:
+            say(notice)
+        return None
+
+    def _check_life(self, place: Place, child: Child, is_gone: bool) -> Failure | None:
+        # One that is leaving has no heartbeat while MPI winds down.
+        patience = max(self._frozen_after, _LEAVING_SECONDS if child.beat.ending else 0)
+        if not is_gone and not child.is_frozen(patience):
+            return None
+        status = self._children.pop(place).end()
+        when = _after(child) or " before its first step"
+        what = f"{describe_status(status)}{when}"
+        if not is_gone:
+            what = f"froze{when} (silent for {patience:g} s; see cluster.freeze_timeout)"
+        cause = f"{_name(place, child)} {what}"
+        if self._outcome is None:
+            return self._recover(place, child, cause)
+        if self._outcome == STOPPED and place.coordinates and child.beat.ending is None:
+            return stopped_unsaved(cause)
+        return None
+
+    def _recover(self, place: Place, child: Child, cause: str) -> Failure | None:
+        if self._restarts is None:
+            return Failure(FAULT, cause)
+        if place.holds_state:
+            failure = self._restarts.roll_back(cause)
+        else:
+            made_progress = child.beat.step != child.first_step
+            failure = self._restarts.replace(cause, place.task.lineage, made_progress)
+        if failure is None:
+            self._report_death(place.task.lineage, cause)
+            self.start(place)
+            if place.coordinates:
+                self._report_death("", cause)  # It has the same lineage, and is alive.
+        return failure
+
+    def _stop(self, _: object = None) -> None:
+        self._is_stopping = True
+        for child in self._children.values():
+            child.send_signal(signal.SIGTERM)
+
+
+def _after(child: Child) -> str:
+    return f" after step {child.beat.step}" if child.beat.step else ""
+
+
+def _name(place: Place, child: Child) -> str:
+    return place.name if place.task.number is not None else child.beat.name or place.name

@@ -1,0 +1,1 @@
+"""Moving the run's state between the shards and checkpoints."""

@@ -1,0 +1,1 @@
+"""Which worker computes which grains, and when a task counts as late or lost."""

@@ -1,0 +1,1 @@
+"""A shard: part of the parameters, with its updater state."""

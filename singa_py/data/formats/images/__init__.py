@@ -1,0 +1,1 @@
+"""Pictures: folders of files, and CIFAR's batches."""

@@ -1,0 +1,1 @@
+"""LIBSVM's sparse text format."""

@@ -1,0 +1,96 @@
+"""Examples from the arrays that numpy.savez has put in one file."""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from singa_py.data.encoding import Encoding
+from singa_py.data.examples import Examples
+from singa_py.data.files import DataFile
+from singa_py.data.formats.arrays import read_arrays
+from singa_py.errors import JobError
+
+SUFFIXES = {
+    "train": ("_train",),
+    "validation": ("_validation", "_valid", "_val"),
+    "test": ("_test",),
+}
+"""What follows x, y and mask in the names of a split's own arrays."""
+_CHANNELS = (1, 3, 4)
+
+
+@contextmanager
+def _archive(file: DataFile) -> Iterator[zipfile.ZipFile]:
+    with DataFile.open(file) as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                yield archive
+        except (zipfile.BadZipFile, NotImplementedError) as error:
+            raise file.error(
+                f"this is not a whole .npz file ({error}). Save it again with numpy.savez."
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Member(DataFile):
+    name: str
+
+    def error(self, problem: str) -> JobError:
+        return super().error(f"{self.name.removesuffix('.npy')}: {problem}")
+
+    @contextmanager
+    def open(self) -> Iterator[zipfile.ZipExtFile]:
+        with _archive(self) as archive, archive.open(self.name) as stream:
+            assert isinstance(stream, zipfile.ZipExtFile)
+            yield stream
+
+
+def members(file: DataFile) -> dict[str, DataFile]:
+    """The arrays, by their names in lower case."""
+    with _archive(file) as archive:
+        return {
+            name.removesuffix(".npy").lower(): _Member(file.path, file.named_by, name)
+            for name in archive.namelist()
+        }
+
+
+def with_channels_first(examples: Examples, name: str) -> Examples:
+    shape = examples.x.shape
+    if len(shape) != 4 or shape[3] not in _CHANNELS or shape[1] in _CHANNELS:
+        return examples
+    note = f"{name} has shape {shape}, and is taken as images with their channels last."
+    planes = np.ascontiguousarray(examples.x.transpose(0, 3, 1, 2))
+    return replace(examples.with_column("x", planes), notes=[note])
+
+
+class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
+    keep_integers: bool
+
+    def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
+        return self.read_split(files, "test", need_targets)
+
+    def read_split(self, files: Sequence[DataFile], split: str, need_targets: bool) -> Examples:
+        parts = [self._read_one(file, split, need_targets) for file in files]
+        if len(parts) == 1:
+            return parts[0]
+        kinds = [{n: (p.array(n).shape[1:], p.array(n).dtype.name) for n in p.files} for p in parts]
+        for file, kind in zip(files, kinds, strict=True):
+            if kind != kinds[0]:
+                raise file.error(f"holds {kind}, but {files[0].path} {kinds[0]}. Save them alike.")
+        columns = {name: np.concatenate([part.array(name) for part in parts]) for name in kinds[0]}
+        return replace(parts[0], columns=dict(columns), places=np.arange(len(columns["x"])))
+
+    def _read_one(self, file: DataFile, split: str, need_targets: bool) -> Examples:
+        arrays = members(file)
+        suffix = next((s for s in SUFFIXES[split] if f"x{s}" in arrays), "")
+        x, y, mask = (arrays.get(name + suffix) for name in ("x", "y", "mask"))
+        if x is None or (y is None and need_targets):
+            own = SUFFIXES[split][0]
+            raise file.error(
+                f"holds the arrays {list(arrays)}, but needs x and y, or x{own} and y{own}. "
+                "Name them as in numpy.savez(file, x=inputs, y=targets)."
+            )
+        return with_channels_first(read_arrays(x, y, mask, self.keep_integers), f"x{suffix}")

@@ -1,0 +1,1 @@
+"""Apache SINGA's stores and checkpoints."""

@@ -1,0 +1,94 @@
+"""Apache SINGA's text store: on each line perhaps a label, and then an example's values."""
+
+import io
+import math
+import re
+import reprlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from singa_py.data.decoding import character_set
+from singa_py.data.files import DataFile
+from singa_py.data.formats.records import Record, as_bytes_if_exact
+
+_HEAD_BYTES = 1 << 16
+_MOST_CHARACTERS_A_VALUE = 64
+_MOST_OTHER_CHARACTERS = 1 << 12
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+
+
+def read_records(
+    file: DataFile,
+    shape: tuple[int, ...],
+    delimiters: str | None,
+    header: bool | None,
+    labelled: bool | None,
+) -> Iterator[Record]:
+    """The first line shows what `header` or `labelled` leaves open."""
+    count = math.prod(shape)
+    for line, cells in _lines(file, shape, delimiters):
+        if header is None:
+            header = not any(map(_NUMBER.fullmatch, cells))
+        if header:
+            header = False
+            continue
+        if labelled is None:
+            labelled = len(cells) != count
+        if len(cells) != count + labelled:
+            raise file.error(
+                f"line {line}: has {len(cells):,} cell(s), but needs {'a label and ' * labelled}"
+                f"{count:,} value(s) for data.shape = {list(shape)}. Correct the line, or "
+                "data.shape, data.labelled or data.delimiters."
+            )
+        numbers = _numbers(file, line, cells)
+        label = numbers.item(0) if labelled else 0
+        if label % 1 or abs(label) >= 2**31:
+            raise file.error(
+                f"line {line}: the label {cells[0].strip()} is not a whole number of 32 bits. "
+                "Begin each line with its class number."
+            )
+        yield Record(as_bytes_if_exact(numbers[labelled:].astype(np.float32)), int(label), line)
+
+
+def _lines(
+    file: DataFile, shape: tuple[int, ...], delimiters: str | None
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells that are not empty, of each line that has some."""
+    longest = _MOST_CHARACTERS_A_VALUE * math.prod(shape) + _MOST_OTHER_CHARACTERS
+    with file.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+        if (encoding := character_set(head) if head else "utf-8") is None:
+            raise file.error("this is not text. Correct the path, or data.format.")
+        stream.seek(0)
+        text = io.TextIOWrapper(stream, encoding, errors="replace")
+        for line, content in enumerate(iter(lambda: text.readline(longest), ""), 1):
+            if len(content) == longest:
+                raise file.error(
+                    f"line {line}: is far too long for data.shape = {list(shape)}. Correct the "
+                    "shape, or give each example a line."
+                )
+            if cells := _cells(content, delimiters):
+                yield line, cells
+
+
+def _cells(content: str, delimiters: str | None) -> list[str]:
+    # Just one by default, so that a decimal comma between semicolons makes no two numbers.
+    delimiters = delimiters or next((x for x in ";,\t" if x in content), " ")
+    for other in delimiters[1:]:
+        content = content.replace(other, delimiters[0])
+    return list(filter(str.strip, content.replace('"', "").split(delimiters[0])))
+
+
+def _numbers(file: DataFile, line: int, cells: list[str]) -> np.ndarray:
+    try:
+        numbers = np.array(cells, np.float64)
+    except ValueError:
+        numbers = np.array([float(x) if _NUMBER.fullmatch(x) else math.nan for x in cells])
+    if not (fits := abs(numbers) <= np.finfo(np.float32).max).all():
+        wrong = int(fits.argmin())
+        raise file.error(
+            f"line {line}: cell {wrong + 1}, {reprlib.repr(cells[wrong].strip())}, is not a "
+            "finite float32. Write a number such as 0.5, or remove the line."
+        )
+    return numbers

@@ -1,0 +1,154 @@
+"""Opening a table, which its first bytes show to be Parquet, JSON Lines or CSV."""
+
+import codecs
+import contextlib
+import io
+import json
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from singa_py.data.decoding import character_set
+from singa_py.data.files import DataFile
+from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, texts
+from singa_py.data.formats.tables.delimited import open_delimited
+from singa_py.data.formats.tables.dialect import Hints
+from singa_py.data.formats.tables.fields import plain
+
+_HEAD_BYTES = 1 << 20
+_JSON = re.compile(r'[\s\[]*\{\s*["}]')
+# Numbers stay text, so that they are read exactly as those of a CSV file are.
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+
+
+@contextlib.contextmanager
+def open_sheet(
+    file: DataFile, code_page: str | None, hints: Hints, optional: Sequence[str] = ()
+) -> Iterator[Sheet]:
+    """The `optional` columns are empty in a JSON Lines file that never has their keys."""
+    with contextlib.ExitStack() as stack:
+        # What goes wrong while the caller holds a chunk is not this file's fault.
+        parts = stack.enter_context(contextlib.closing(_read(file, code_page, hints, optional)))
+        sheet = next(parts)
+        sheet.chunks = parts
+        if sheet.names:
+            sheet.names = [name.strip() or f"unnamed_{at}" for at, name in enumerate(sheet.names)]
+            name, count = Counter(sheet.names).most_common(1)[0]
+            if count > 1:
+                raise file.error(
+                    f"{count} columns are named {reprlib.repr(name)}. "
+                    "Keep one header row, with a different name for each column."
+                )
+        yield sheet
+
+
+def _read(file: DataFile, code_page: str | None, hints: Hints, optional: Sequence[str]) -> Any:
+    """Yields the sheet, and then its chunks."""
+    with file.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+        stream.seek(0)
+        try:
+            if head.startswith(b"PAR1\x15"):
+                sheet = _open_parquet(file, stream)
+            else:
+                sheet = _open_text(file, stream, character_set(head, code_page), hints, optional)
+            chunks = sheet.chunks
+            yield sheet
+            yield from chunks
+        except UnicodeError as error:
+            raise file.error(
+                f"part of it is not text in the character set of the rest ({error}). "
+                'Save it as UTF-8, or name its code page, as in data.code_page = "cp1252".'
+            ) from None
+        except (pa.ArrowException, OSError) as error:
+            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                raise
+            raise file.error(f"it is truncated or damaged ({error}). Export it again.") from None
+
+
+def _open_text(
+    file: DataFile, stream: Any, characters: str | None, hints: Hints, optional: Sequence[str]
+) -> Sheet:
+    if characters is None:
+        raise file.error(
+            "this is neither text nor Parquet. Save a spreadsheet as CSV; IDX and .npy files "
+            'are given in pairs, as in train = { x = "x.npy", y = "y.npy" }.'
+        )
+    text = io.TextIOWrapper(stream, characters)
+    is_json = _JSON.match(text.read(1000))
+    text.seek(0)
+    sheet = _open_json(file, text, optional) if is_json else open_delimited(file, text, hints)
+    if not codecs.lookup(characters).name.startswith("utf"):
+        sheet.notes.append(f"the text is read as {characters}; data.code_page can name another.")
+    return sheet
+
+
+def _open_parquet(file: DataFile, stream: Any) -> Sheet:
+    table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+    names = table.schema_arrow.names
+
+    def chunks() -> Iterator[Chunk]:
+        first = 1
+        for batch in table.iter_batches(max(1, CHUNK_BYTES // 8 // len(names)), use_threads=False):
+            yield Chunk(batch.columns, np.arange(first, first + len(batch)))
+            first += len(batch)
+
+    return Sheet(file, names, len(names), "row", chunks())
+
+
+def _open_json(file: DataFile, text: TextIO, optional: Sequence[str]) -> Sheet:
+    blocks = _objects(file, text)
+    opening = next(blocks)
+    keys = dict.fromkeys(chain.from_iterable(opening.values()))
+    present = set(map(plain, keys))
+    absent = [name for name in optional if plain(name) not in present]
+    keys |= dict.fromkeys(absent)
+
+    def chunks() -> Iterator[Chunk]:
+        for block in chain([opening], blocks):
+            if strange := set(chain.from_iterable(block.values())).difference(keys):
+                key = min(strange)
+                raise file.error(
+                    f"line {next(n for n, row in block.items() if key in row)} has the key "
+                    f"{reprlib.repr(key)}, which the first lines lack. Add it there, as null."
+                )
+            columns = [_as_text([row.get(key) for row in block.values()]) for key in keys]
+            yield Chunk(columns, np.array(list(block)))
+
+    if not keys:
+        raise file.error("its objects have no keys. Export the table again.")
+    notes = [f"the first lines lack the key {name!r}, which counts as missing." for name in absent]
+    return Sheet(file, list(keys), len(keys), "line", chunks(), notes=notes)
+
+
+def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]]:
+    """Blocks of objects, by line. Arrow's reader would refuse a column of numbers and "NA"."""
+    first = 1
+    while lines := text.readlines(CHUNK_BYTES):
+        block = {}
+        for number, line in enumerate(lines, first):
+            if not line.isspace():
+                with contextlib.suppress(ValueError, RecursionError):
+                    block[number] = _DECODER.decode(line)
+                if not isinstance(block.get(number), dict):
+                    raise file.error(
+                        f"line {number} ({reprlib.repr(line.strip())}) is not a JSON object. "
+                        "Write one whole object on each line, with no brackets or commas between."
+                    )
+        if block:
+            yield block
+        first += len(lines)
+
+
+def _as_text(values: list[Any]) -> pa.Array:
+    try:
+        return texts(values)
+    except pa.ArrowTypeError:
+        return texts(v if v is None or isinstance(v, str) else json.dumps(v) for v in values)

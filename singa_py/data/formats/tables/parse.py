@@ -1,0 +1,231 @@
+"""The first pass: files of any format become one file of typed columns, with every cell checked."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from singa_py.data.examples import Unit
+from singa_py.data.files import DataFile
+from singa_py.data.formats.tables.cells import (
+    LAST_EXACT_DOUBLE,
+    Cells,
+    Chunk,
+    Sheet,
+    matches,
+    rule,
+    texts,
+    without_missing,
+)
+from singa_py.data.formats.tables.dates import Dates
+from singa_py.data.formats.tables.dialect import Hints
+from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.data.formats.tables.fields import DateOrder, Field, Spelling, find_column, plain
+from singa_py.data.formats.tables.formats import open_sheet
+from singa_py.data.formats.tables.numbers import Numbers
+
+_Habit = TypeVar("_Habit")
+
+
+class Rows(NamedTuple):
+    file: int
+    places: np.ndarray
+    columns: dict[str, pa.Array]
+    """Float32 numbers and float64 seconds, NaN if missing; or categories, "" if missing."""
+
+
+@dataclass
+class Parsed:
+    path: Path
+    files: Sequence[DataFile]
+    has_targets: bool
+    count: int = 0
+    units: list[Unit] = field(default_factory=list)
+    file_of_chunk: list[int] = field(default_factory=list)
+    orders: dict[str, dict[str, DateOrder | None]] = field(default_factory=dict)
+    """Of each column of dates, by their shape."""
+    marks: dict[str, str | None] = field(default_factory=dict)
+    """Of decimals, by the separator."""
+    spellings: dict[str, str | None] = field(default_factory=dict)
+    """Of the labels that are whole numbers. In all three, None stands for several."""
+    notes: list[str] = field(default_factory=list)
+
+    def rows(self, chosen: np.ndarray | None = None) -> Iterator[Rows]:
+        """The chunks, with the rows for which `chosen` is true."""
+        start = 0
+        with pa.OSFile(str(self.path)) as source:
+            for file, batch in zip(self.file_of_chunk, pa.ipc.open_stream(source), strict=True):
+                start += (count := len(batch))
+                if chosen is not None:
+                    batch = batch.filter(pa.array(chosen[start - count : start]))
+                if len(batch):
+                    places, *columns = batch.columns
+                    named = dict(zip(batch.schema.names[1:], columns, strict=True))
+                    yield Rows(file, places.to_numpy(), named)
+
+
+def positions(sheet: Sheet, table: TableEncoding, names: list[str], has_targets: bool) -> list[int]:
+    """Where the columns stand in a file: by name if it has the table's names, else in order."""
+    known = set(map(plain, table.names))
+    if sheet.names and (table.has_header or known.intersection(map(plain, sheet.names))):
+        found = [find_column(sheet.file, sheet.names, name, "data.train has") for name in names]
+        if len(set(found)) == len(found):
+            return found
+    elif sheet.width == len(table.names):
+        may_be_one = sheet.width == 2 and sheet.separator in (",", " ") and not has_targets
+        if may_be_one and table.has_header:
+            raise sheet.file.error(
+                f"has no header, so {sheet.separator!r} may stand between two columns or within "
+                "the cells of one. Put the names of its columns on the first line."
+            )
+        return [table.names.index(name) for name in names]
+    elif sheet.width == len(table.names) - 1 and not has_targets:
+        others = [name for name in table.names if name != table.target_field.name]
+        return [others.index(name) for name in names]
+    raise sheet.file.error(
+        f"has {sheet.width} columns that do not match the {len(table.names)} of data.train. "
+        "Give both tables the same columns."
+    )
+
+
+def hints_for(table: TableEncoding) -> Hints:
+    return Hints(table.spelling, table.names, is_new=False)
+
+
+def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targets: bool) -> Parsed:
+    target = table.target_field if has_targets else None
+    fields = table.inputs + ([target] if target else [])
+    names, parsed = [field.name for field in fields], Parsed(path, files, has_targets)
+    types = {"number": pa.float32(), "date": pa.float64()}
+    schema = pa.schema(
+        [("", pa.int64()), *((f.name, types.get(f.kind, pa.string())) for f in fields)]
+    )
+    notes: Counter[str] = Counter()
+    parsed.marks = dict(table.marks)
+    parsed.orders = {f.name: dict(f.shown_orders) for f in fields if f.kind == "date"}
+    optional = [f.name for f in table.inputs if f.had_gaps and table.has_header]
+    with pa.ipc.new_stream(str(path), schema) as writer:
+        for number, file in enumerate(files):
+            with open_sheet(file, table.spelling.code_page, hints_for(table), optional) as sheet:
+                found = positions(sheet, table, names, has_targets)
+                reader = _Reader(sheet, table.spelling, fields, found, target, parsed)
+                for chunk in sheet.chunks:
+                    writer.write(pa.record_batch([chunk.places, *reader.read(chunk)], schema))
+                    parsed.file_of_chunk.append(number)
+                    parsed.count += len(chunk.places)
+            parsed.units.append(sheet.unit)
+            notes.update(sheet.notes)
+            if not table.is_fitted:
+                reader.record_habits()
+    if not parsed.count:
+        raise files[0].error("has a header but no examples. Export the table again.")
+    parsed.notes = [f"in {n} file(s), {note}" if files[1:] else note for note, n in notes.items()]
+    return parsed
+
+
+def canonical(text: pa.Array) -> pa.Array:
+    """3 is the same category when it is saved as 3.0 or +3, and é however it is composed."""
+    if pc.string_is_ascii(text).false_count:
+        # Arrow's own normalisation does not compose.
+        cells = text.to_pylist()
+        text = texts(c and unicodedata.normalize("NFC", c).replace("\xa0", " ") for c in cells)
+    return pc.replace_substring_regex(text, r"^\+?(-?[0-9]+)(?:[.,]00?)?$", r"\1")
+
+
+def renamed(text: pa.Array, labels: dict[str, str]) -> pa.Array:
+    if not labels:
+        return text
+    found = pc.index_in(canonical(text), canonical(texts(map(str.strip, labels))))
+    return pc.coalesce(texts(labels.values()).take(found), text)
+
+
+def _record(habits: dict[str, _Habit | None], key: str, habit: _Habit) -> None:
+    if habits.setdefault(key, habit) != habit:
+        habits[key] = None
+
+
+class _Reader:
+    """Types the chunks of one file."""
+
+    def __init__(
+        self,
+        sheet: Sheet,
+        spelling: Spelling,
+        fields: list[Field],
+        found: list[int],
+        target: Field | None,
+        parsed: Parsed,
+    ) -> None:
+        self._parsed = parsed
+        self._sheet, self._spelling, self._target = sheet, spelling, target
+        self._fields = list(zip(fields, found, strict=True))
+        self._numbers = Numbers(sheet, spelling.decimal, spelling.missing, parsed.marks)
+        self._dates = {
+            f.name: Dates(f.order, parsed.orders[f.name]) for f in fields if f.kind == "date"
+        }
+
+    def record_habits(self) -> None:
+        """What this file showed settles doubt in later ones."""
+        if self._numbers.separator and self._numbers.mark:
+            _record(self._parsed.marks, self._numbers.separator, self._numbers.mark)
+        for name, dates in self._dates.items():
+            if dates.shape and len(dates.orders) == 1:
+                _record(self._parsed.orders[name], dates.shape, dates.orders[0])
+
+    def read(self, chunk: Chunk) -> list[pa.Array | np.ndarray]:
+        columns = [(f, Cells(self._sheet, chunk, at, f.name)) for f, at in self._fields]
+        self._numbers.settle([cells for f, cells in columns if f.kind in ("number", "whole")])
+        return [
+            self._targets(field, cells) if field is self._target else self._inputs(field, cells)
+            for field, cells in columns
+        ]
+
+    def _inputs(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
+        if field.kind == "number":
+            return self._numbers.read(cells, cells.text).astype(np.float32)
+        if field.kind == "date":
+            text = without_missing(cells.text, self._spelling.missing)
+            return self._dates[field.name].read(cells, text)
+        return self._categories(cells.text)
+
+    def _categories(self, text: pa.Array) -> pa.Array:
+        encoded = pc.dictionary_encode(text)
+        markers = canonical(texts(self._spelling.missing)).to_pylist()
+        kept = without_missing(canonical(encoded.dictionary), markers)
+        return kept.take(encoded.indices).fill_null("")
+
+    def _targets(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
+        text = renamed(cells.text, self._spelling.labels)
+        if field.kind != "number":
+            written = pc.unique(text).drop_null()
+            written = written.filter(matches(written, "[-+]?[0-9]+(?:[.,]00?)?"))
+            for label, own in zip(canonical(written).to_pylist(), written.to_pylist(), strict=True):
+                _record(self._parsed.spellings, label, own)
+        missing = "is a missing target. Fill it in or remove the row."
+        if field.kind == "category":
+            labels = self._categories(text)
+            if (wrong := pc.equal(labels, "")).true_count:
+                raise cells.error(wrong, f"{missing} If it is a class, rename it in data.labels.")
+            return labels
+        cure = ""
+        if field.kind == "number":
+            as_category = rule(field.name, "category")
+            cure = f'To predict classes, set model.loss = "cross_entropy" and {as_category}.'
+        values = self._numbers.read(cells, text, cure)
+        if (wrong := np.isnan(values)).any():
+            raise cells.error(wrong, missing)
+        if field.kind == "number":
+            return values.astype(np.float32)
+        if (wrong := (values % 1 != 0) | (abs(values) >= LAST_EXACT_DOUBLE)).any():
+            raise cells.error(
+                wrong,
+                'is not a whole number. Check that this is the target; set model.loss = "mse" to '
+                f"predict a quantity, or {rule(field.name, 'category')}.",
+            )
+        return pa.array(values.astype(np.int64)).cast(pa.string())

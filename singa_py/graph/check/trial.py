@@ -1,0 +1,134 @@
+"""Runs a function of expressions on given arrays, eagerly or as a plan, for `check_op`."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.graph.computation import apply, current_graph, separate_graph
+from singa_py.graph.expression import Expression
+from singa_py.graph.ids import Ids
+from singa_py.graph.leaves import Input
+from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops.shape.reductions import sum, sum_batch
+from singa_py.graph.parameter import Parameter
+from singa_py.graph.plan.capture import capture, takes_many_grains
+from singa_py.kernels.pointwise.copies import copy
+from singa_py.kernels.runtime.compiler import Argument, Kernel
+from singa_py.kernels.runtime.program import Program
+from singa_py.kernels.runtime.user import UserKernel
+
+Outcome = dict[int | None, np.ndarray]
+"""The value under None, and each float operand's gradient under its position."""
+
+
+class _Tap(Op):
+    """An input that keeps its gradient. Its operand, a parameter, only makes that wanted."""
+
+    name = "input"
+    is_data = True
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.gradient = array, np.zeros_like(array)
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return Dim(self.array.shape[1:], len(self.array))
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(self.array)
+
+    def backward(self, back: Backward) -> Gradients:
+        copy(back.program, self.gradient, back.gradient)
+        return [None]
+
+
+class WatchedProgram(Program):
+    """Fills its buffers beforehand, and remembers users' kernels."""
+
+    def __init__(self, fill: float) -> None:
+        super().__init__()
+        self.fill = fill
+        self.user_kernels: list[UserKernel] = []
+
+    def buffer(self, *shape: int) -> np.ndarray:
+        buffer = super().buffer(*shape)
+        buffer.fill(self.fill)
+        return buffer
+
+    def call(self, kernel: Kernel, tasks: int, *arguments: Argument) -> None:
+        if isinstance(kernel, UserKernel):
+            self.user_kernels.append(kernel)
+        super().call(kernel, tasks, *arguments)
+
+
+class _Built(NamedTuple):
+    value: Expression
+    parameters: dict[int, Parameter]
+    """One for each float operand: itself if it is shared, and otherwise that of its tap."""
+    taps: dict[int, _Tap]
+
+    def outcome(self, value: np.ndarray, gradient: Callable[[Parameter], np.ndarray]) -> Outcome:
+        return {None: value} | {
+            i: self.taps[i].gradient if i in self.taps else gradient(parameter)[None]
+            for i, parameter in self.parameters.items()
+        }
+
+
+class Trial:
+    """The gradients are those of the value's sum, weighted by `weights`.
+
+    An operand of one row is shared. `rows` chooses examples from the others, and may repeat them.
+    """
+
+    def __init__(self, function: Callable[..., Expression], operands: list[np.ndarray]) -> None:
+        self._function, self.operands = function, operands
+        self.all_rows = np.arange(max(map(len, operands)))
+        with separate_graph() as graph:
+            value = self._build(operands, self.all_rows).value
+            shape, batch = value.dim
+            self.crosses_examples = any(node.op.crosses_examples for node in graph._prefix(value))
+            self.takes_many_grains = takes_many_grains([value], len(self.all_rows))
+        self.weights = np.random.default_rng(0).standard_normal((batch, *shape), np.float32)
+
+    def _build(self, operands: list[np.ndarray], rows: np.ndarray) -> _Built:
+        arguments: list[Expression | Ids] = []
+        parameters, taps = {}, {}
+        for i, array in enumerate(operands):
+            if array.dtype != np.float32:
+                arguments.append(Ids.of(_choose(array, rows)))
+                continue
+            parameters[i] = Parameter(array[0])
+            leaf = current_graph().add_parameters(parameters[i])
+            if len(array) > 1:
+                taps[i] = _Tap(array[rows])
+                leaf = apply(taps[i], leaf)
+            arguments.append(leaf)
+        return _Built(self._function(*arguments), parameters, taps)
+
+    def _loss(self, value: Expression, rows: np.ndarray) -> Expression:
+        return sum(value * apply(Input(_choose(self.weights, rows))))
+
+    def value(self, operands: list[np.ndarray]) -> np.ndarray:
+        with separate_graph() as graph:
+            value = graph.get_value(self._build(operands, self.all_rows).value)
+        return value.reshape(self.weights.shape)
+
+    def eager(self, rows: np.ndarray) -> Outcome:
+        with separate_graph() as graph:
+            built = self._build(self.operands, rows)
+            graph.backward(sum_batch(self._loss(built.value, rows)))
+            value = graph.get_value(built.value).reshape(-1, *self.weights.shape[1:])
+        return built.outcome(value, lambda parameter: parameter.gradient)
+
+    def planned(self, program: WatchedProgram, rows: np.ndarray, grain: int) -> Outcome:
+        with separate_graph():
+            built = self._build(self.operands, rows)
+            gradients = {p: np.full_like(p.value, program.fill) for p in built.parameters.values()}
+            outputs = [self._loss(built.value, rows), built.value]
+            _, value = capture(program, outputs, grain, gradients)
+        program.run()
+        return built.outcome(value, gradients.__getitem__)
+
+
+def _choose(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return array[rows] if len(array) > 1 else array

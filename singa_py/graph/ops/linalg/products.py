@@ -1,0 +1,79 @@
+"""The product with a layer's weight."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from singa_py.graph.computation import apply
+from singa_py.graph.expression import Expression
+from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.kernels.matmul import skipping
+from singa_py.kernels.matmul.product import grain_product, product
+from singa_py.kernels.pointwise.copies import row_major
+from singa_py.kernels.pointwise.sums import sum_grains
+from singa_py.kernels.runtime.program import Program
+
+_SMALLEST_SKIPPED = 1 << 15  # weights: with fewer, finding the zeros costs what it saves
+
+
+def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
+    return row_major(program, x).reshape(-1, x.shape[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Linear(Op):
+    relu: bool = False
+    zeros_in_input: bool = False
+    zeros_in_gradient: bool = False
+    name = "linear"
+    postpones_shared_gradients = True
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        x, weight, *bias = inputs
+        if len(weight.shape) != 2 or weight.shape[1] != x.shape[-1] or weight.batch > 1:
+            raise self.misfit(inputs, f"the weight must be one matrix of {x.shape[-1]} columns")
+        if bias and bias[0] != Dim(weight.shape[:1]):
+            raise self.misfit(inputs, f"the bias must be one vector of {weight.shape[0]}")
+        return Dim((*x.shape[:-1], weight.shape[0]), x.batch)
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        x, weight, *bias = (_as_rows(program, array) for array in inputs)
+        out = program.buffer(len(x), len(weight))
+        skips = self.zeros_in_input and weight.size >= _SMALLEST_SKIPPED
+        multiply = skipping.product if skips else product
+        multiply(program, out, x, weight.T, bias[0][0] if bias else None, self.relu)
+        return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight))
+
+    def backward(self, back: Backward) -> Gradients:
+        program = back.program
+        x, weight = back.saved or (_as_rows(program, array) for array in back.inputs[:2])
+        gradient = _as_rows(program, back.gradient)
+        grain_rows = back.grain * len(x) // len(back.value)
+        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
+        skips = self.zeros_in_gradient and weight.size >= _SMALLEST_SKIPPED
+        if out[0] is not None:
+            multiply = skipping.product if skips else product
+            multiply(program, out[0].reshape(x.shape), gradient, weight)
+        if out[1] is not None:
+            if skips and skipping.repays(len(weight), grain_rows, x.shape[1]):
+                skipping.grain_products(program, out[1][:, None], gradient.T, x[None], grain_rows)
+            else:
+                grain_product(program, out[1], gradient.T, x, grain_rows)
+        if len(out) > 2 and out[2] is not None:
+            sum_grains(program, out[2], gradient, grain_rows)
+        return out
+
+    def with_relu_after(self) -> Op:
+        return dataclasses.replace(self, relu=True)
+
+    def expecting_zeros(self, in_input: bool, in_gradient: bool) -> Op:
+        return dataclasses.replace(self, zeros_in_input=in_input, zeros_in_gradient=in_gradient)
+
+
+_LINEAR = _Linear()
+
+
+def linear(x: Expression, weight: Expression, bias: Expression | None = None) -> Expression:
+    """x @ weight.T + bias along the last axis, with the weight in PyTorch's layout."""
+    return apply(_LINEAR, x, weight) if bias is None else apply(_LINEAR, x, weight, bias)

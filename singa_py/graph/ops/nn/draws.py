@@ -1,0 +1,98 @@
+"""Random values, addressed so that any worker can draw any example's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from singa_py.graph.computation import apply
+from singa_py.graph.expression import Expression
+from singa_py.graph.leaves import Constant
+from singa_py.graph.op import Dim, Op, Result
+from singa_py.graph.ops.pointwise.arithmetic import mul
+from singa_py.kernels.pointwise import elementwise
+from singa_py.kernels.random import philox
+from singa_py.kernels.runtime.program import Program
+from singa_py.random import Stream
+
+
+@dataclass
+class _DropoutMask(Op):
+    keep: float
+    stream: Stream
+    address: np.ndarray
+    name = "dropout_mask"
+    is_differentiable = False
+    draws_by_place = True
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        mask = program.buffer(*inputs[0].shape)
+        philox.uniform(program, mask, self.stream.key, self.address)
+        elementwise.value_if_below.into(program, mask, mask, self.keep, _scale(self.keep))
+        return Result(mask)
+
+
+def dropout(x: Expression, p: float, stream: Stream, address: np.ndarray) -> Expression:
+    """Zero each element with probability `p`, and scale the others by 1 / (1 - p).
+
+    `address` holds the step, and the place in the global batch of the first example of `x`.
+    """
+    return mul(x, apply(_DropoutMask(1 - p, stream, address), x))
+
+
+@dataclass
+class _Noise(Op):
+    stream: Stream
+    address: np.ndarray
+    is_gaussian: bool
+    name = "noise"
+    is_differentiable = False
+    draws_by_place = True
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        out = program.buffer(*inputs[0].shape)
+        philox.uniform(program, out, self.stream.key, self.address)
+        if self.is_gaussian:
+            angles = program.buffer(*out.shape)
+            philox.uniform(program, angles, self.stream.split("angles").key, self.address)
+            elementwise.gaussian.into(program, out, out, angles)
+        return Result(out)
+
+
+def noise_like(x: Expression, stream: Stream, address: np.ndarray, gaussian: bool) -> Expression:
+    """Standard normal values, or uniform ones from [0, 1). `address` is as for `dropout`."""
+    return apply(_Noise(stream, address, gaussian), x)
+
+
+class ExampleDraws:
+    """Dropout masks for the many small nodes of one example, cut in turn from bulk draws."""
+
+    _BULK = 8192
+
+    def __init__(self, stream: Stream, address: np.ndarray) -> None:
+        self._stream, self._address = stream, address
+        self._bulks, self._used, self._draws = 0, 0, np.empty(0, np.float32)
+        self._masks: dict[float, np.ndarray] = {}  # of the whole bulk, for each probability
+
+    def mask(self, dim: Dim, p: float) -> Expression:
+        count = dim.batch * dim.size
+        if self._used + count > len(self._draws):
+            self._draws, program = np.empty(max(count, self._BULK), np.float32), Program()
+            key = self._stream.split(str(self._bulks)).key
+            philox.uniform(program, self._draws[None], key, self._address)
+            program.run()
+            self._bulks, self._used, self._masks = self._bulks + 1, 0, {}
+        if p not in self._masks:
+            self._masks[p] = (self._draws < 1 - p) * np.float32(_scale(1 - p))
+        start, self._used = self._used, self._used + count
+        return apply(Constant(self._masks[p][start : self._used].reshape(dim.batch, *dim.shape)))
+
+
+def _scale(keep: float) -> float:
+    return 1 / keep if keep else 0.0

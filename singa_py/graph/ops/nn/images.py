@@ -1,0 +1,207 @@
+"""Convolution and pooling of (channels, height, width) examples, kept channels-last in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from singa_py.graph.computation import apply
+from singa_py.graph.expression import Expression
+from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.kernels.nn import convolution, pooling
+from singa_py.kernels.nn.windows import Pair, Window
+from singa_py.kernels.pointwise.copies import row_major
+from singa_py.kernels.pointwise.sums import sum_grains
+from singa_py.kernels.runtime.program import Program
+
+
+def channels_last(program: Program, x: np.ndarray) -> np.ndarray:
+    return row_major(program, x.transpose(0, 2, 3, 1))
+
+
+def channels_first(x: np.ndarray) -> np.ndarray:
+    return x.transpose(0, 3, 1, 2)
+
+
+def pair(size: int | Sequence[int]) -> Pair:
+    down, across = size if isinstance(size, Sequence) else (size, size)
+    return down, across
+
+
+@dataclass(frozen=True)
+class _Sliding(Op):
+    window: Window
+    relu: bool = False
+
+    def positions(self, inputs: Sequence[Dim]) -> Pair:
+        size, stride, padding = self.window
+        if len(inputs[0].shape) != 3:
+            raise self.misfit(inputs[:1], "it needs examples of (channels, height, width)")
+        if min(*size, *stride) < 1 or min(padding) < 0:
+            raise self.misfit(inputs[:1], "kernel and stride start at 1, and padding at 0")
+        positions = self.window.positions(*inputs[0].shape[1:])
+        if min(positions) < 1:
+            raise self.misfit(
+                inputs[:1],
+                f"a kernel of {size} is larger than the padded (channels, height, width)",
+            )
+        return positions
+
+    def new_images(self, program: Program, x: np.ndarray, channels: int) -> np.ndarray:
+        return program.buffer(len(x), *self.window.positions(*x.shape[1:3]), channels)
+
+
+@dataclass(frozen=True)
+class Conv2d(_Sliding):
+    zeros_in_input: bool = False
+    zeros_in_gradient: bool = False
+    name = "conv2d"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        (x, filters, *bias), positions = inputs, self.positions(inputs)
+        if filters.shape[1] != x.shape[0] or filters.batch > 1:
+            raise self.misfit(inputs, f"it needs one set of filters, of {x.shape[0]} channels")
+        if bias and bias[0] != Dim(filters.shape[:1]):
+            raise self.misfit(inputs, f"the bias must be one vector of {filters.shape[0]}")
+        return Dim((filters.shape[0], *positions), x.batch)
+
+    def operands(
+        self, program: Program, inputs: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The padded images, the filters and the bias."""
+        x, padding = inputs[0].transpose(0, 2, 3, 1), self.window.padding
+        bias = row_major(program, inputs[2][0]) if len(inputs) > 2 else None
+        return convolution.pad(program, x, padding, padding), inputs[1][0], bias
+
+    def convolve(
+        self, program: Program, padded: np.ndarray, filters: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        positions = self.window._replace(padding=(0, 0)).positions(*padded.shape[1:3])
+        out, skip = program.buffer(len(padded), *positions, len(filters)), self.zeros_in_input
+        convolution.convolve(program, out, padded, filters, self.window, bias, self.relu, skip)
+        return out
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        padded, filters, bias = self.operands(program, inputs)
+        return Result(channels_first(self.convolve(program, padded, filters, bias)), (padded,))
+
+    @staticmethod
+    def gradient_buffers(back: Backward) -> list[np.ndarray | None]:
+        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted[1:], 1)]
+        shape = back.inputs[0].transpose(0, 2, 3, 1).shape
+        return [channels_first(back.program.buffer(*shape)) if back.wanted[0] else None, *out]
+
+    def write_gradients(
+        self, back: Backward, out: Gradients, gradient: np.ndarray, padded: np.ndarray
+    ) -> None:
+        """Those of some whole grains, from their channels-last `gradient` and `padded` images."""
+        program, filters, skip = back.program, back.inputs[1][0], self.zeros_in_gradient
+        if out[1] is not None:
+            convolution.filter_gradient(
+                program, out[1], padded, gradient, self.window, back.grain, skip
+            )
+        if len(out) > 2 and out[2] is not None:
+            pixels = gradient.reshape(-1, len(filters))
+            sum_grains(program, out[2], pixels, back.grain * len(pixels) // len(gradient))
+        if out[0] is not None:
+            images = out[0].transpose(0, 2, 3, 1)
+            convolution.image_gradient(program, images, gradient, filters, self.window, skip)
+
+    def backward(self, back: Backward) -> Gradients:
+        out = self.gradient_buffers(back)
+        with back.program.temporaries():
+            gradient = channels_last(back.program, back.gradient)
+            self.write_gradients(back, out, gradient, back.saved[0])
+        return out
+
+    def with_relu_after(self) -> Op:
+        return replace(self, relu=True)
+
+    def expecting_zeros(self, in_input: bool, in_gradient: bool) -> Op:
+        return replace(self, zeros_in_input=in_input, zeros_in_gradient=in_gradient)
+
+
+class _Pool(_Sliding):
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        positions, (size, _, padding) = self.positions(inputs), self.window
+        if any(2 * pad > extent for pad, extent in zip(padding, size, strict=True)):
+            raise self.misfit(inputs, f"a padding of {padding} is more than half the kernel")
+        return Dim((inputs[0].shape[0], *positions), inputs[0].batch)
+
+
+class MaxPool2d(_Pool):
+    name = "max_pool2d"
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        x = channels_last(program, inputs[0])
+        out, winners = (self.new_images(program, x, x.shape[3]) for _ in range(2))
+        pooling.max_pool(program, out, winners, x, self.window, self.relu)
+        return Result(channels_first(out), (x, winners))
+
+    def backward(self, back: Backward) -> Gradients:
+        program, (x, winners) = back.program, back.saved
+        out, gradient = program.buffer(*x.shape), channels_last(program, back.gradient)
+        pooling.max_pool_gradient(program, out, gradient, winners, self.window)
+        return [channels_first(out)]
+
+    def with_relu_before(self) -> Op:
+        return replace(self, relu=True)
+
+
+class _AvgPool2d(_Pool):
+    name = "avg_pool2d"
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        x = channels_last(program, inputs[0])
+        out = self.new_images(program, x, x.shape[3])
+        pooling.average_pool(program, out, x, self.window)
+        return Result(channels_first(out), (x,))
+
+    def backward(self, back: Backward) -> Gradients:
+        program, (x,) = back.program, back.saved
+        out, gradient = program.buffer(*x.shape), channels_last(program, back.gradient)
+        pooling.average_pool_gradient(program, out, gradient, self.window)
+        return [channels_first(out)]
+
+
+def _pool_window(
+    kernel: int | Sequence[int], stride: int | Sequence[int] | None, padding: int | Sequence[int]
+) -> Window:
+    return Window(pair(kernel), pair(kernel if stride is None else stride), pair(padding))
+
+
+def conv2d(
+    x: Expression,
+    filters: Expression,
+    bias: Expression | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+) -> Expression:
+    """Cross-correlation with `filters` of shape (filters, channels, height, width)."""
+    if len(filters.dim.shape) != 4:
+        raise ValueError(f"conv2d of {x.dim} and {filters.dim}: the filters need four axes")
+    window = Window(pair(filters.dim.shape[2:]), pair(stride), pair(padding))
+    return apply(Conv2d(window), x, filters, *([] if bias is None else [bias]))
+
+
+def max_pool2d(
+    x: Expression,
+    kernel: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+) -> Expression:
+    """The largest value of each window. The stride defaults to the kernel."""
+    return apply(MaxPool2d(_pool_window(kernel, stride, padding)), x)
+
+
+def avg_pool2d(
+    x: Expression,
+    kernel: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+) -> Expression:
+    """The mean of each window, in which padding counts as zeros. The stride defaults to the kernel.
+
+    The pixels are added row by row, and then divided by the kernel's size.
+    """
+    return apply(_AvgPool2d(_pool_window(kernel, stride, padding)), x)

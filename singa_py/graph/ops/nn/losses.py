@@ -1,0 +1,147 @@
+"""Losses of scores. Each gives a value for every position, for the caller to add up."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from singa_py.graph.computation import apply
+from singa_py.graph.expression import Expression
+from singa_py.graph.ids import Ids
+from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.kernels.nn import losses
+from singa_py.kernels.pointwise import elementwise
+from singa_py.kernels.pointwise.copies import row_major
+from singa_py.kernels.runtime.program import Program
+
+IGNORED = -100
+"""The label of a position that takes no part, such as padding."""
+
+
+class _AgainstLabels(Op):
+    """Takes scores (*positions, classes) and holds labels (*positions)."""
+
+    def __init__(
+        self, labels: Ids, class_weights: tuple[float, ...] | None = None, smoothing: float = 0.0
+    ) -> None:
+        self.labels, self.class_weights, self.smoothing = labels, class_weights, smoothing
+        self.is_data, self.merge_key = labels.is_data, (class_weights, smoothing)
+
+    def merged(self, ops: Sequence[Self]) -> Op:
+        labels = Ids.joined([op.labels for op in ops])
+        return type(self)(labels, self.class_weights, self.smoothing)
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        (*positions, classes), batch = inputs[0]
+        if self.labels.dim != (tuple(positions), batch):
+            raise self.misfit(inputs, f"it needs a label for each row, not {self.labels.dim}")
+        if self.class_weights is not None and len(self.class_weights) != classes:
+            raise self.misfit(inputs, f"it has {len(self.class_weights)} class weights")
+        self.labels.check(self.name, classes, allowed=IGNORED)
+        return Dim(tuple(positions) or (1,), batch)
+
+    def weights(self, scores: np.ndarray) -> np.ndarray:
+        return np.array(self.class_weights or np.ones(scores.shape[-1]), np.float32)
+
+    def buffer(self, program: Program, scores: np.ndarray) -> np.ndarray:
+        return program.buffer(len(scores), *(scores.shape[1:-1] or (1,)))
+
+
+class _CrossEntropy(_AgainstLabels):
+    name = "cross_entropy"
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        x = row_major(program, inputs[0])
+        out, slopes = self.buffer(program, x), program.buffer(*x.shape)
+        labels, weights = self.labels.array, self.weights(x)
+        losses.softmax_loss(program, out, slopes, x, labels, weights, self.smoothing)
+        return Result(out, (slopes,))
+
+    def backward(self, back: Backward) -> Gradients:
+        (slopes,) = back.saved
+        gradient = back.gradient if slopes.ndim == 2 else back.gradient[..., None]
+        return [elementwise.multiply(back.program, slopes, gradient)]
+
+
+class _IsCorrect(_AgainstLabels):
+    name = "is_correct"
+    is_differentiable = False
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        out = self.buffer(program, inputs[0])
+        losses.hits(program, out, row_major(program, inputs[0]), self.labels.array)
+        return Result(out)
+
+
+class _LabelWeights(_AgainstLabels):
+    name = "label_weights"
+    is_differentiable = False
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        out = self.buffer(program, inputs[0])
+        losses.label_weights(program, out, self.labels.array, self.weights(inputs[0]))
+        return Result(out)
+
+
+@dataclass(frozen=True)
+class _BinaryCrossEntropy(Op):
+    pos_weight: float
+    name = "binary_cross_entropy"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        if inputs[0] != inputs[1]:
+            raise self.misfit(inputs, "it needs a target for each score")
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(losses.logistic_loss(program, *inputs, self.pos_weight))
+
+    def backward(self, back: Backward) -> Gradients:
+        slopes = losses.logistic_slope(back.program, *back.inputs, self.pos_weight)
+        return [elementwise.multiply(back.program, slopes, back.gradient), None]
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_cross_entropy(label: int) -> Op:
+    """A recursive model asks for a loss at every node, and a known op is quicker to add."""
+    return _CrossEntropy(Ids.of(label))
+
+
+def cross_entropy(
+    scores: Expression,
+    labels: Ids | ArrayLike,
+    class_weights: Sequence[float] | None = None,
+    label_smoothing: float = 0.0,
+) -> Expression:
+    """-log softmax(scores)[label] along the last axis, with PyTorch's weights and smoothing.
+
+    `labels` has shape (batch, *positions), or is one number. A label of -100 gives 0.
+    """
+    if type(labels) is int and class_weights is None and not label_smoothing:
+        return apply(_plain_cross_entropy(labels), scores)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    weights = None if class_weights is None else tuple(class_weights)
+    return apply(_CrossEntropy(Ids.of(labels), weights, label_smoothing), scores)
+
+
+def is_correct(scores: Expression, labels: Ids | ArrayLike) -> Expression:
+    """1 where the first largest score along the last axis is the label's, else 0."""
+    return apply(_IsCorrect(Ids.of(labels)), scores)
+
+
+def label_weights(
+    scores: Expression, labels: Ids, class_weights: tuple[float, ...] | None
+) -> Expression:
+    """What each position adds to the divisor of a mean cross-entropy."""
+    return apply(_LabelWeights(labels, class_weights), scores)
+
+
+def binary_cross_entropy(
+    scores: Expression, targets: Expression, pos_weight: float = 1.0
+) -> Expression:
+    """The loss of each sigmoid(score) against its target from 0 to 1, which gets no gradient."""
+    return apply(_BinaryCrossEntropy(pos_weight), scores, targets)

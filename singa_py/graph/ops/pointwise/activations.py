@@ -1,0 +1,132 @@
+"""Functions of one element."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from singa_py.graph.computation import apply
+from singa_py.graph.expression import Expression
+from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.kernels.pointwise import elementwise, slopes
+from singa_py.kernels.pointwise.elementwise import Elementwise
+from singa_py.kernels.runtime.program import Program
+
+
+@dataclass(eq=False)
+class _Activation(Op):
+    name: str
+    function: Elementwise
+    gradient: Elementwise
+    """Takes the gradient of the result, and the result or else the argument."""
+    from_result: bool = True
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(self.function(program, inputs[0]))
+
+    def backward(self, back: Backward) -> Gradients:
+        gradient = back.program.buffer_like(back.value)
+        known = back.value if self.from_result else back.inputs[0]
+        self.gradient.into(back.program, gradient, back.gradient, known)
+        return [gradient]
+
+
+RELU = _Activation("relu", elementwise.relu, elementwise.relu_gradient)
+_TANH = _Activation("tanh", elementwise.tanh, elementwise.tanh_gradient)
+_SIGMOID = _Activation("sigmoid", elementwise.sigmoid, elementwise.sigmoid_gradient)
+_EXP = _Activation("exp", elementwise.exp, elementwise.multiply)
+_SQRT = _Activation("sqrt", elementwise.sqrt, elementwise.sqrt_gradient)
+_LOG = _Activation("log", elementwise.log, elementwise.divide, from_result=False)
+_ABS = _Activation("abs", elementwise.magnitude, elementwise.magnitude_gradient, from_result=False)
+
+
+@dataclass(eq=False)
+class _SavesSlopes(Op):
+    name: str
+    function: Elementwise
+    with_slope: slopes.WithSlope | None
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        if self.with_slope is None:
+            return Result(self.function(program, inputs[0]))
+        value, slope = self.with_slope(program, inputs[0])
+        return Result(value, (slope,))
+
+    def backward(self, back: Backward) -> Gradients:
+        gradient = back.program.buffer_like(back.value)
+        elementwise.multiply.into(back.program, gradient, back.gradient, *back.saved)
+        return [gradient]
+
+    def without_backward(self) -> Op:
+        return replace(self, with_slope=None)
+
+
+_GELUS = {
+    "none": _SavesSlopes("gelu", elementwise.gelu, slopes.gelu),
+    "tanh": _SavesSlopes("tanh_gelu", elementwise.tanh_gelu, slopes.tanh_gelu),
+}
+
+
+@dataclass(frozen=True)
+class FusedRelu(Op):
+    """What is left in a plan of a relu that a neighbour computes."""
+
+    in_backward_too: bool
+    name = "relu"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(inputs[0])
+
+    def backward(self, back: Backward) -> Gradients:
+        return [back.gradient] if self.in_backward_too else RELU.backward(back)
+
+
+def relu(x: Expression) -> Expression:
+    """Each element, or 0 where it is negative. The gradient at 0 is 0."""
+    return apply(RELU, x)
+
+
+def tanh(x: Expression) -> Expression:
+    """The hyperbolic tangent of each element."""
+    return apply(_TANH, x)
+
+
+def sigmoid(x: Expression) -> Expression:
+    """1 / (1 + exp(-x)) of each element."""
+    return apply(_SIGMOID, x)
+
+
+def exp(x: Expression) -> Expression:
+    """e to the power of each element."""
+    return apply(_EXP, x)
+
+
+def log(x: Expression) -> Expression:
+    """The natural logarithm of each element."""
+    return apply(_LOG, x)
+
+
+def sqrt(x: Expression) -> Expression:
+    """The square root of each element."""
+    return apply(_SQRT, x)
+
+
+def abs(x: Expression) -> Expression:
+    """The magnitude of each element. The gradient at 0 is 0."""
+    return apply(_ABS, x)
+
+
+def gelu(x: Expression, approximate: str = "none") -> Expression:
+    """x times the standard normal distribution's share below x, or with "tanh" its usual fit."""
+    if approximate not in _GELUS:
+        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    return apply(_GELUS[approximate], x)

@@ -1,0 +1,109 @@
+"""A convolution and the max pooling after it, as a plan runs them: a few images at a time.
+
+The convolution's value and its gradient are the largest arrays of a network. Here they only ever
+exist in pieces, which stay in the cache from one call to the next and share one buffer.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from singa_py.graph.nodes import Nodes
+from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops.nn.images import Conv2d, MaxPool2d, channels_first, channels_last
+from singa_py.graph.ops.pointwise.activations import FusedRelu
+from singa_py.kernels.nn import pooling
+from singa_py.kernels.pointwise.sums import add_by_tree
+from singa_py.kernels.runtime import threads
+from singa_py.kernels.runtime.program import Program, ceil_div
+
+_FLOATS_PER_THREAD = 1 << 17  # of a piece
+
+
+@dataclass(frozen=True)
+class _PooledConv2d(Op):
+    conv: Conv2d
+    pool: MaxPool2d
+    between: Dim
+    name = "conv2d"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return self.pool.dim([self.conv.dim(inputs)])
+
+    def _pieces(self, grain: int) -> list[slice]:
+        """Each has a grain or more for every thread, and is a node of the tree."""
+        grains = threads.pool.threads * ceil_div(_FLOATS_PER_THREAD, grain * self.between.size)
+        size = grain << (grains - 1).bit_length()
+        return [slice(start, start + size) for start in range(0, self.between.batch, size)]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        padded, filters, bias = self.conv.operands(program, inputs)
+        shape = len(padded), *self.pool.positions([self.between]), len(filters)
+        out, winners = program.buffer(*shape), program.buffer(*shape)
+        for piece in self._pieces(grain=1):
+            with program.temporaries():
+                x = self.conv.convolve(program, padded[piece], filters, bias)
+                window, relu = self.pool.window, self.pool.relu
+                pooling.max_pool(program, out[piece], winners[piece], x, window, relu)
+        return Result(channels_first(out), (padded, winners))
+
+    def backward(self, back: Backward) -> Gradients:
+        program, (padded, winners), pieces = back.program, back.saved, self._pieces(back.grain)
+        pooled, (filters, *positions) = channels_last(program, back.gradient), self.between.shape
+        of_images, *of_weights = out = self.conv.gradient_buffers(back)
+        parts = [_Parts(program, x, len(pieces)) if x is not None else None for x in of_weights]
+        for number, piece in enumerate(pieces):
+            grains = slice(piece.start // back.grain, piece.stop // back.grain)
+            own = [None if of_images is None else of_images[piece]]
+            own += [None if x is None else x.place(number, grains) for x in parts]
+            with program.temporaries():
+                gradient = program.buffer(len(pooled[piece]), *positions, filters)
+                pooling.max_pool_gradient(
+                    program, gradient, pooled[piece], winners[piece], self.pool.window
+                )
+                self.conv.write_gradients(back, own, gradient, padded[piece])
+        for x in filter(None, parts):
+            x.add_up(program)
+        return out
+
+
+class _Parts:
+    """Where the pieces leave a weight's gradient. `out` has a row for each grain, or their sum."""
+
+    def __init__(self, program: Program, out: np.ndarray, pieces: int) -> None:
+        self._out = out
+        self._sums = program.buffer(pieces, *out.shape[1:]) if len(out) < pieces else None
+
+    def place(self, number: int, grains: slice) -> np.ndarray:
+        return self._out[grains] if self._sums is None else self._sums[number, None]
+
+    def add_up(self, program: Program) -> None:
+        if self._sums is not None:
+            add_by_tree(program, self._out, self._sums)
+
+
+class _AlreadyPooled(Op):
+    name = "max_pool2d"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(inputs[0])
+
+    def backward(self, back: Backward) -> Gradients:
+        return [back.gradient]
+
+
+def fuse_pools(nodes: Nodes, uses: Counter[int]) -> None:
+    for number, node in enumerate(nodes):
+        if not isinstance(node.op, MaxPool2d):
+            continue
+        (source,) = node.inputs
+        if nodes.ops[source] == FusedRelu(in_backward_too=True):
+            (source,) = nodes[source].inputs
+        if isinstance(conv := nodes.ops[source], Conv2d) and uses[source] == 1:
+            nodes.ops[source] = _PooledConv2d(conv, node.op, nodes[source].dim)
+            nodes.ops[number] = _AlreadyPooled()

@@ -1,0 +1,1 @@
+"""From a job and its examples to a `Training`."""

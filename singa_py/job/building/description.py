@@ -1,0 +1,78 @@
+"""model.json: all that rebuilds a trained model without its training data."""
+
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from singa_py.data.examples import Column
+from singa_py.data.normalize import Scaling
+from singa_py.job.building.training import Training
+from singa_py.job.sources.encodings import AnyEncoding
+from singa_py.run import plain
+
+
+class ColumnForm(Struct, frozen=True):
+    """How the model takes one example of a column."""
+
+    dtype: Literal["uint8", "int64", "float32", "list"]
+    shape: tuple[int, ...]
+    extremes: tuple[int, ...] | None
+    """Of whole numbers, over all splits. They size an embedding that states no rows."""
+
+    def blank(self, rows: int) -> Column:
+        """A stand-in for a column whose values do not matter."""
+        if self.dtype == "list":
+            return [None] * rows
+        return np.zeros((rows, *self.shape), self.dtype)
+
+
+class StoredScaling(Struct, frozen=True):
+    shift: list[float]
+    scale: list[float]
+    by_last_axis: bool
+    crop_to: int | None = None
+
+    def restore(self) -> Scaling:
+        shift, scale = np.array([self.shift, self.scale], np.float32)
+        return Scaling(shift, scale, self.by_last_axis, self.crop_to)
+
+
+class Description(Struct, frozen=True):
+    model: dict[str, Any]
+    """The job's [model] table without its paths, safe here from edits to job.toml."""
+    code: str | None
+    """The fingerprint of a model in Python."""
+    encoding: AnyEncoding
+    scaling: StoredScaling | None
+    columns: dict[str, ColumnForm]
+    output_shape: tuple[int, ...] | None
+    facts: Any
+    """As `plain.pack` gives them."""
+
+
+def describe(training: Training) -> Description:
+    train, model = training.data["train"], training.record["model"]
+    scaling = train.scaling and StoredScaling(
+        train.scaling.shift.tolist(),
+        train.scaling.scale.tolist(),
+        train.scaling.by_last_axis,
+        train.scaling.crop_to,
+    )
+    encoding: Any = training.encoding
+    return Description(
+        {key: value for key, value in model.items() if key not in ("python", "init_from")},
+        training.code.fingerprint if training.code else None,
+        encoding,
+        scaling,
+        {name: _form(column, train.extremes.get(name)) for name, column in train.columns.items()},
+        training.model.output_shape,
+        plain.pack(training.facts),
+    )
+
+
+def _form(column: Column, extremes: tuple[int, ...] | None) -> ColumnForm:
+    if isinstance(column, list):
+        return ColumnForm("list", (), None)
+    dtype: Any = column.dtype.name
+    return ColumnForm(dtype, column.shape[1:], extremes and tuple(sorted(set(extremes))))

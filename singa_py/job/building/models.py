@@ -1,0 +1,218 @@
+"""Fits a job's model to its data: the columns as the model takes them, and the first call."""
+
+import contextlib
+import functools
+import reprlib
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_py.data import examples as forms
+from singa_py.data import normalize
+from singa_py.data.encoding import Classes, Encoding
+from singa_py.data.examples import Column, Examples
+from singa_py.data.feed import Dataset, Feed
+from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.data.sparse import SparseRows
+from singa_py.graph.ids import extremes_of
+from singa_py.graph.op import Shape
+from singa_py.job.sources.code import Code, load_code
+from singa_py.job.sources.splits import Source
+from singa_py.job.spec.schema import Job
+from singa_py.nn.layer_list import LayerList, LayerMisfit
+from singa_py.nn.layers import Embedding, IdReader
+from singa_py.nn.losses import CrossEntropy, Loss, Mse
+from singa_py.nn.model import Function, Model
+
+_Splits = dict[str, Examples]
+_STATIC_SAMPLE = np.zeros(2, np.int64)  # more than one row, to tell batches from shared values
+_MOST_DENSE_ROWS = 1024
+_EMBEDDING_STD = 0.02  # so that an id with few examples, or none, says little
+
+
+class Fitted(NamedTuple):
+    model: Model
+    data: dict[str, Dataset]
+    code: Code | None
+
+
+def fit_model(job: Job, source: Source, grain: int) -> Fitted:
+    if job.model.python is None:
+        with _naming_the_layer(job):
+            return _fit_layers(job, source)
+    code = load_code(job, "model.python", job.model.python, job.model.options)
+    data = _datasets(source.splits, _scaling(job, source, is_sequence=False))
+    rows = _STATIC_SAMPLE if job.model.static else np.arange(min(grain, len(data["train"])))
+    try:
+        sample = Feed(data["train"], rows, grain)
+        return Fitted(
+            Model(code.function, job.model.static, job.seed, source.facts, sample), data, code
+        )
+    except Exception as error:
+        raise job.origin.error("model.python", code.describe(error)) from error
+
+
+@contextlib.contextmanager
+def _naming_the_layer(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except LayerMisfit as error:
+        cure = "Change this layer, or those before it."
+        raise job.origin.error(f"model.layers[{error.position}]", f"{error}. {cure}") from error
+
+
+def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerList:
+    """The job's layers, after those that embed a table's columns of ids."""
+    assert job.model.layers is not None
+    embeddings = {}
+    for field in encoding.embedded if isinstance(encoding, TableEncoding) else ():
+        assert field.units is not None
+        rows = len(field.categories) + 1
+        is_large = rows > _MOST_DENSE_ROWS
+        embeddings[field.key] = Embedding(field.units, rows, is_large, _EMBEDDING_STD)
+    return LayerList(job.model.layers, job.model.full_loss, columns, embeddings)
+
+
+def _fit_layers(job: Job, source: Source) -> Fitted:
+    splits, loss = source.splits, job.model.full_loss
+    if loss.reads_y and "y" not in splits["train"].columns:
+        if job.data.python:
+            raise job.origin.error(
+                "data.python", "a list of layers needs targets. Return a column 'y'."
+            )
+        problem = 'needs targets, and the data has none. Give labelled data, or "mse" a `target`.'
+        raise job.origin.error("model.loss", problem)
+    layers = layers_of(job, source.encoding, splits["train"].columns)
+
+    def convert(name: str, form: Callable[[Examples], Column]) -> None:
+        for split, examples in splits.items():
+            splits[split] = examples.with_column(name, form(examples))
+
+    def first_call(function: Function) -> Fitted:
+        data = _datasets(splits, scaling)
+        sample = Feed(data["train"], _STATIC_SAMPLE, 1)
+        return Fitted(Model(function, True, job.seed, source.facts, sample), data, None)
+
+    if job.data.format == "text":
+        scaling = None
+        shape = first_call(layers.output).model.output_dim.shape
+        _check_text_model(job, layers, shape, len(source.facts["vocabulary"]))
+    else:
+        for name in layers.readers:
+            convert(name, functools.partial(_as_input, layers=layers, name=name))
+        scaling = _scaling(job, source, layers.reads_time)
+        shape = first_call(layers.output).model.output_dim.shape
+        target = source.encoding.target if isinstance(source.encoding, TableEncoding) else None
+        if loss.reads_y and isinstance(target, Classes):
+            # The reader has checked every label, and a table's columns may be too long to copy.
+            each = _check_classes(job, target.labels, shape)
+            convert("y", lambda examples: examples.y.reshape(-1, *each))
+        elif loss.reads_y:
+            convert("y", lambda examples: _as_targets(job, loss, examples, shape))
+        if "mask" in splits["train"].columns:
+            convert("mask", lambda examples: forms.mask_weights(examples, shape[:-1]))
+    if isinstance(loss, CrossEntropy) and len(weights := loss.class_weights or ()) not in (
+        0,
+        shape[-1],
+    ):
+        problem = f"has {len(weights)} weights, for {shape[-1]} classes. Give one for each."
+        raise job.origin.error("model.loss.class_weights", problem)
+    return first_call(layers)
+
+
+def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
+    tables = [layer for layer in layers.readers[name] if isinstance(layer, IdReader)]
+    if tables:
+        counts = [table.id_count for table in tables if table.id_count]
+        return forms.row_ids(examples, name, min(counts, default=None))
+    if isinstance(examples.columns[name], SparseRows):
+        return examples.columns[name]
+    column = examples.array(name)
+    column = column.astype(np.float32) if column.dtype == np.int64 else column
+    # Examples of two axes are images of one channel, unless the model reads sequences.
+    return column[:, None] if column.ndim == 3 and not layers.reads_time else column
+
+
+def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> Column:
+    if len(shape) > 1 and examples.y[0].size not in (np.prod(shape[:-1]), np.prod(shape)):
+        raise job.origin.error(
+            "model.layers",
+            f"each example ends with shape {shape}, but has {examples.y[0].size} target(s). "
+            'Put { type = "flatten" } before the first linear layer, '
+            "or last = true on an lstm or gru.",
+        )
+    if isinstance(loss, CrossEntropy):
+        return forms.class_labels(examples, shape[-1], shape[:-1], loss.ignore_index)
+    return (forms.regression_targets if isinstance(loss, Mse) else forms.probabilities)(
+        examples, *shape
+    )
+
+
+def _check_classes(job: Job, labels: list[str], shape: Shape) -> Shape:
+    """The shape in which the loss takes an example's class."""
+    found = f"the training rows have {len(labels):,} class(es), {reprlib.repr(labels)}"
+    is_binary = not isinstance(job.model.full_loss, CrossEntropy)
+    if is_binary and len(labels) != 2:
+        raise job.origin.error("model.loss", f'{found}, not two. Use "cross_entropy".')
+    if shape != (units := 1 if is_binary else len(labels),):
+        raise job.origin.error(
+            "model.layers",
+            f"each example ends with shape {shape}, but {found}. Give the last layer {units} "
+            "unit(s), or check data.target and data.labels.",
+        )
+    return (1,) if is_binary else ()
+
+
+def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int) -> None:
+    if not all(isinstance(layer, IdReader) for layer in layers.readers.get("x", [])):
+        problem = "text is ids. Begin with an embedding layer, or one_hot."
+        raise job.origin.error("model.layers", problem)
+    if shape[:-1] != (job.data.context,) or shape[-1] < characters:
+        raise job.origin.error(
+            "model.layers",
+            f"each window ends with shape {shape}, but needs a score for each of the text's "
+            f"{characters} characters at each of {job.data.context} places. End with a linear "
+            f"layer of {characters} units.",
+        )
+    loss = job.model.full_loss
+    if not isinstance(loss, CrossEntropy) or loss.ignore_index is not None:
+        raise job.origin.error("model.loss", 'text takes "cross_entropy", with no ignore_index.')
+
+
+def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling | None:
+    x = source.splits["train"].columns.get("x")
+    if x is None or isinstance(x, list):
+        return None
+    if x.dtype == np.int64:
+        for key, neutral in {"mean": 0, "std": 1, "scale": 1}.items():
+            if getattr(job.data, key) not in (None, neutral):
+                problem = "x holds ids, which are never scaled. Remove it, and number them from 0."
+                raise job.origin.error(f"data.{key}", problem)
+        return None
+    if job.data.normalize == "fixed":
+        assert source.scaling is not None
+        scaling = source.scaling
+    else:
+        scaling = normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
+    if isinstance(source.encoding, TableEncoding):
+        # Standardised, the flag of a rare category would be huge.
+        return scaling.only_for(source.encoding.is_measured)
+    return scaling._replace(crop_to=job.data.crop_to)
+
+
+def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
+    extremes = {}
+    for name, column in splits["train"].columns.items():
+        if isinstance(column, np.ndarray) and (name != "x" or column.dtype.kind != "f"):
+            arrays = [examples.values(name) for examples in splits.values()]
+            parts = [part for array in arrays for part in forms.stretches(array)]
+            if all(part.dtype.kind != "f" or not (part % 1).any() for part in parts):
+                extremes[name] = tuple(n for part in parts for n in extremes_of(part))
+    datasets = {}
+    for split, examples in splits.items():
+        x = examples.columns.get("x")
+        if scaling is not None and isinstance(x, np.ndarray) and x.dtype == np.int64:
+            examples = examples.with_column("x", examples.x.astype(np.float32))
+        datasets[split] = Dataset(examples.columns, scaling, extremes)
+    return datasets

@@ -1,0 +1,1 @@
+"""From a job's [data] table to examples."""

@@ -1,0 +1,1 @@
+"""The job file: its schema, its rules and its identity."""

@@ -1,0 +1,1 @@
+"""Commands that write job files, data and the job reference."""

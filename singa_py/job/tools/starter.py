@@ -1,0 +1,178 @@
+"""`singa-py init`: a first job for some data.
+
+The data is read as training will read it, so whatever is wrong with it is said now.
+"""
+
+import os
+import textwrap
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tomli_w
+
+from singa_py.data.encoding import Classes
+from singa_py.data.examples import Examples
+from singa_py.data.files import DataFile, expand
+from singa_py.data.formats.images import images
+from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
+from singa_py.errors import JobError
+from singa_py.job.sources.sources import format_of, load_source
+from singa_py.job.sources.splits import Source
+from singa_py.job.spec.load import job_from_dict
+from singa_py.job.spec.overrides import apply_override
+from singa_py.job.tools import recipes
+
+Task = Literal["classification", "regression", "text"]
+
+_SEED = 1  # it decides the holdout, so the data is read with the one that the job gets
+_LARGEST_SIDE = 64
+_MOST_GUESSED_CLASSES = 100
+_SPLIT_FOLDERS = {
+    "train": ["train"],
+    "validation": ["validation", "valid", "val"],
+    "test": ["test"],
+}
+_COMMENTS = {
+    "root": "where the data's paths start, seen from this file",
+    "target": "the column to predict",
+    "holdout": "the share that is kept back to test on",
+    "context": "characters that the model sees at a time",
+    "crop": "shift training pictures by up to this many pixels",
+    "flip": "mirror some; turn it off if left and right matter, as in writing",
+}
+
+
+def write_job(
+    data: str, target: str | None, task: Task | None, out: Path, overrides: list[str]
+) -> str:
+    """Write the job, and return what to tell the user."""
+    if os.path.lexists(out):
+        raise JobError(f"{out} exists already. Delete it, or choose another name with -o.")
+    if any(not override.strip().startswith("data.") for override in overrides):
+        raise JobError(
+            "init's --set takes keys of data, such as data.header. Edit the job for others."
+        )
+    files = expand([data], Path(), "init")
+    kind = "text" if task == "text" else format_of(files[0])
+    if kind == "table" and target is None and files[0].path.suffix.lower() in (".txt", ".md"):
+        kind = "text"
+    if (kind == "table") != (target is not None):
+        cure = (
+            "Name the column to predict with --target" if kind == "table" else "Leave --target out"
+        )
+        raise files[0].error(f"this reads as {kind} data. {cure}.")
+    if task == "regression" and kind in ("text", "images", "cifar"):
+        raise files[0].error(f"{kind} data has classes. Leave --task out.")
+
+    table: dict[str, Any] = {"seed": _SEED, "data": _data_keys(data, files, kind, target, out)}
+    for override in overrides:
+        apply_override(table, override, str(out))
+    source = _read(table, out, task)
+    classes = _classes(source, task)
+    is_guessed = task is None and kind in ("table", "libsvm", "npz")
+    if is_guessed:
+        # Now that the task is known, the target is read as training will read it.
+        source = _read(table, out, "classification" if classes else "regression")
+    found = source.encoding.describe()
+    heading = [line for text in found for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
+    text = "\n".join(
+        [
+            *(f"# {line}" for line in heading[:12]),
+            f"seed = {_SEED}\n\n[data]",
+            *(_line(key, value) for key, value in table["data"].items()),
+            "",
+            _recipe(source, classes, kind),
+        ]
+    )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with out.open("x", encoding="utf-8") as file:
+        file.write(text)
+    guess = f"Task: {'classification' if classes else 'regression'}. --task settles it otherwise."
+    return "\n".join([*found, *[guess] * is_guessed, f"wrote {out}. Next: singa-py train {out}"])
+
+
+def _data_keys(
+    data: str, files: list[DataFile], kind: str, target: str | None, out: Path
+) -> dict[str, Any]:
+    path = os.path.expanduser(data)
+    root = os.path.relpath(os.getcwd(), os.path.realpath(out.parent))
+    keys: dict[str, Any] = {} if os.path.isabs(path) or root == "." else {"root": root}
+    keys["train"] = path
+    if kind == "text":
+        return keys | {"format": "text", "context": 64, "holdout": 0.1}
+    if kind == "images":
+        inside = {entry.name.lower(): entry.name for entry in files[0].path.glob("*/")}
+        if len(files) == 1 and "train" in inside:
+            for split, names in _SPLIT_FOLDERS.items():
+                if name := next((inside[n] for n in names if n in inside), None):
+                    keys[split] = os.path.join(path, name)
+            files = [DataFile(files[0].path / inside["train"], files[0].named_by)]
+        _, *size = images.likely_form(files)
+        keys["resize"] = [max(1, min(n, n * _LARGEST_SIDE // max(size))) for n in size]
+    if kind in ("images", "cifar"):
+        keys |= {"crop": min(keys.get("resize", [32])) // 16, "flip": True}
+    if target is not None:
+        keys["target"] = int(target) if target.removeprefix("-").isdecimal() else target
+    return keys if "test" in keys else keys | {"holdout": 0.2}
+
+
+def _read(table: dict[str, Any], out: Path, task: Task | None) -> Source:
+    """Readers learn the task from the loss; this one leaves it to what the target looks like."""
+    losses = {None: "binary_cross_entropy", "regression": "mse"}
+    model = {"layers": [{"type": "linear", "units": 1}], "loss": losses.get(task, "cross_entropy")}
+    draft = table | {"model": model, "train": {"batch": 1, "steps": 1}, "updater": {"type": "sgd"}}
+    return load_source(job_from_dict(draft, out))
+
+
+def _classes(source: Source, task: Task | None) -> int | None:
+    """How many there are, or None for a quantity."""
+    target, train = source.encoding.target, source.splits["train"]
+    if task == "regression" or "vocabulary" in source.facts:
+        return None
+    if isinstance(target, Classes):
+        return len(target.labels) if task or _look_like_classes(target.labels, train) else None
+    if train.y[0].size > 1:
+        raise train.files["y"].error("init takes one target an example. Write this job by hand.")
+    labels = np.concatenate([examples.y.ravel() for examples in source.splits.values()])
+    are_numbers_of_classes = labels.min() == 0 and not (labels % 1).any()
+    if are_numbers_of_classes:  # counts thin out into rare values
+        rows = np.unique(labels, return_counts=True)[1]
+        are_numbers_of_classes = len(rows) <= 2 or rows.min() >= FEWEST_IN_CLASS
+    if task or (target is None and are_numbers_of_classes and labels.max() < _MOST_GUESSED_CLASSES):
+        return int(labels.max()) + 1
+    return None
+
+
+def _look_like_classes(labels: list[str], train: Examples) -> bool:
+    """A LIBSVM file's labels are all numbers, whether they name classes or measure something."""
+    if isinstance(train.columns.get("x"), np.ndarray | None):
+        return True
+    return len(labels) <= _MOST_GUESSED_CLASSES and all(float(label) % 1 == 0 for label in labels)
+
+
+def _recipe(source: Source, classes: int | None, kind: str) -> str:
+    train = source.splits["train"]
+    if kind == "text":
+        return recipes.for_text(len(train), len(source.facts["vocabulary"]))
+    x = train.columns.get("x")
+    if isinstance(x, np.ndarray) and x.ndim > 2:
+        return recipes.for_images(len(train), classes, min(x.shape[-2:]))
+    return recipes.for_rows(len(train), classes, is_sparse=kind == "libsvm")
+
+
+def _line(key: str, value: Any) -> str:
+    """One line of TOML, whatever the value holds."""
+    return f"{key} = {inline(value)}" + (f"  # {_COMMENTS[key]}" if key in _COMMENTS else "")
+
+
+def _key(name: str) -> str:
+    return tomli_w.dumps({name: 0}).removesuffix(" = 0\n")
+
+
+def inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_key(k)} = {inline(v)}' for k, v in value.items())} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(inline, value))}]"
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")

@@ -1,0 +1,1 @@
+"""Reading and writing rows or entries by their ids."""

@@ -1,0 +1,55 @@
+"""Finds where a table's rows lie among the few that are in hand, by a hash table of their ids."""
+
+import numpy as np
+
+from singa_py.kernels.lang.simd import Ints, inline
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import Program, split
+from singa_py.kernels.runtime.strides import contiguous, require
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, which spreads runs of ids
+
+
+@inline
+def _first_slot(row: int, bits: int) -> int:
+    return np.int64(np.uint64(row) * _GOLDEN >> np.uint64(64 - bits))  # type: ignore[return-value]
+
+
+@Kernel
+def _enter(task: int, slots: Ints, bits: int, held: Ints, count: int) -> None:
+    for place in range(count):
+        slot = _first_slot(held[place], bits)
+        while slots[slot] >= 0:
+            slot = (slot + 1) & ((1 << bits) - 1)
+        slots[slot] = place
+
+
+@Kernel
+def _find(
+    task: int, share: int, out: Ints, count: int, ids: Ints, slots: Ints, bits: int, held: Ints
+) -> None:
+    for i in range(task * share, min(count, (task + 1) * share)):
+        slot = _first_slot(ids[i], bits)
+        while slots[slot] >= 0 and held[slots[slot]] != ids[i]:
+            slot = (slot + 1) & ((1 << bits) - 1)
+        out[i] = slots[slot]
+
+
+class RowIndex:
+    """Over distinct `held` ids. Its size follows their number, not the table's."""
+
+    def __init__(self, held: np.ndarray) -> None:
+        self._held = np.array(held, np.int64)
+        self._bits = (3 * len(held) + 1).bit_length()  # two slots in three stay empty
+        self._slots, program = np.full(1 << self._bits, -1, np.int64), Program()
+        program.call(_enter, 1, self._slots, self._bits, self._held, len(held))
+        program.run()
+
+    def places(self, ids: np.ndarray) -> np.ndarray:
+        """Where each of `ids` is among those held, or -1."""
+        require(contiguous(ids), "places", ids)
+        out, program = np.empty(ids.shape, np.int64), Program()
+        tasks, share = split(ids.size, 1)
+        program.call(_find, tasks, share, out, ids.size, ids, self._slots, self._bits, self._held)
+        program.run()
+        return out

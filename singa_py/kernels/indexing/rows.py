@@ -1,0 +1,151 @@
+"""Rows picked by number: batches from a data set, and look-ups in a table."""
+
+from typing import Any
+
+import numpy as np
+
+from singa_py.kernels.lang.simd import Bytes, Doubles, Floats, Ints, inline, load, prefetch, store
+from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import Program, ceil_div, split
+from singa_py.kernels.runtime.strides import contiguous, require
+
+_MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
+ROWS_AHEAD = 16  # a row of a large table is a cache miss, so several must be on their way
+_LONG_ROWS_AHEAD, _PREFETCHED_COLUMNS = 4, 1024
+_LINE = 16  # floats in a cache line
+
+
+@inline
+def prefetch_row(row: Floats, columns: int) -> None:
+    """Its first two lines. The CPU follows a longer row by itself."""
+    prefetch(row)
+    prefetch(row + (min(columns, 2 * _LINE) - 1))
+
+
+def _gather_kernel(source: Any, name: str) -> Kernel:
+    per_line = 4 * _LINE // np.dtype(name).itemsize
+
+    def body(
+        task: int, share: int, out: Floats, count: int, ids: Ints, table: source, rows: int,
+        columns: int, shift: Floats, scale: Floats,
+    ) -> None:  # fmt: skip
+        for i in range(task * share, min(count, (task + 1) * share)):
+            ahead = table + ids[min(count - 1, i + _LONG_ROWS_AHEAD)] * columns
+            for j in range(0, min(columns, _PREFETCHED_COLUMNS), per_line):
+                prefetch(ahead + j)
+            if 0 <= ids[i] < rows:
+                target, row = out + i * columns, table + ids[i] * columns
+                for j in range(columns):
+                    target[j] = (np.float32(row[j]) - shift[j]) / scale[j]
+
+    return Kernel(body, f"rows.gather_{name}")
+
+
+def _power_sums_kernel(source: Any, name: str) -> Kernel:
+    def body(
+        task: int,
+        out: Doubles,
+        table: source,
+        rows: int,
+        columns: int,
+        centre: Doubles,
+        square: int,
+    ) -> None:
+        sums = out + task * columns
+        for j in range(columns):
+            sums[j] = 0.0
+        for i in range(task * _MOMENT_ROWS, min(rows, (task + 1) * _MOMENT_ROWS)):
+            row = table + i * columns
+            for j in range(columns):
+                deviation = np.float64(row[j]) - centre[j]
+                sums[j] += deviation * deviation if square else deviation
+
+    return Kernel(body, f"rows.power_sums_{name}")
+
+
+_SOURCES = {"float32": Floats, "uint8": Bytes}
+_GATHER = {name: _gather_kernel(source, name) for name, source in _SOURCES.items()}
+_POWER_SUMS = {name: _power_sums_kernel(source, name) for name, source in _SOURCES.items()}
+
+
+def gather_scaled(
+    program: Program,
+    out: np.ndarray,
+    table: np.ndarray,
+    ids: np.ndarray,
+    shift: np.ndarray,
+    scale: np.ndarray,
+) -> None:
+    """out[i] = (table[ids[i]] - shift) / scale, from floats or bytes."""
+    columns = table[0].size
+    fits = out.size == ids.size * columns and shift.size == scale.size == columns
+    require(fits and contiguous(out, table, ids, shift, scale), "gather_scaled", out, table, ids)
+    tasks, share = split(ids.size, columns)
+    source = (table, len(table), columns)
+    program.call(_GATHER[table.dtype.name], tasks, share, out, ids.size, ids, *source, shift, scale)
+
+
+def power_sums(table: np.ndarray, centre: np.ndarray, square: bool) -> np.ndarray:
+    """Float64 sums down each column of `table - centre`, or of its squares.
+
+    The result has a row for each stretch of rows, summed in order; the caller adds those.
+    """
+    columns = table[0].size
+    require(centre.size == columns and contiguous(table, centre), "power_sums", table, centre)
+    out = np.empty((ceil_div(len(table), _MOMENT_ROWS), columns))
+    program = Program()
+    kernel = _POWER_SUMS[table.dtype.name]
+    program.call(kernel, len(out), out, table, len(table), columns, centre, square)
+    program.run()
+    return out
+
+
+@Kernel
+def _take_rows(
+    task: int,
+    share: int,
+    out: Floats,
+    count: int,
+    ids: Ints,
+    table: Floats,
+    rows: int,
+    columns: int,
+) -> None:
+    for i in range(task * share, min(count, (task + 1) * share)):
+        prefetch_row(table + ids[min(count - 1, i + ROWS_AHEAD)] * columns, columns)
+        if 0 <= ids[i] < rows:
+            target, row = out + i * columns, table + ids[i] * columns
+            for j in range(0, columns, WIDTH):
+                store(target + j, load(row + j, columns - j), columns - j)
+
+
+def take_rows(program: Program, out: np.ndarray, table: np.ndarray, ids: np.ndarray) -> None:
+    """out[i] = table[ids[i]]"""
+    columns = table[0].size
+    fits = out.size == ids.size * columns
+    require(fits and contiguous(out, table, ids), "take_rows", out, table, ids)
+    tasks, share = split(ids.size, columns)
+    program.call(_take_rows, tasks, share, out, ids.size, ids, table, len(table), columns)
+
+
+@Kernel
+def _add_rows(
+    task: int, share: int, tables: Floats, rows: int, columns: int, ids: Ints, count: int, x: Floats
+) -> None:
+    for i in range(task * share, min(count, (task + 1) * share)):
+        if 0 <= ids[i] < rows:
+            target, row = tables + (task * rows + ids[i]) * columns, x + i * columns
+            for j in range(0, columns, WIDTH):
+                total = load(target + j, columns - j) + load(row + j, columns - j)
+                store(target + j, total, columns - j)
+
+
+def add_rows(
+    program: Program, tables: np.ndarray, ids: np.ndarray, x: np.ndarray, grain: int
+) -> None:
+    """tables[i // grain, ids[i]] += x[i], in the order of i."""
+    rows, columns = tables.shape[1], tables[0, 0].size
+    fits = x.size == ids.size * columns and len(tables) == ceil_div(ids.size, grain)
+    require(fits and contiguous(tables, ids, x), "add_rows", tables, ids, x)
+    program.call(_add_rows, len(tables), grain, tables, rows, columns, ids, ids.size, x)

@@ -1,0 +1,1 @@
+"""What kernels are written in: pointers, vectors, their functions and the target CPU."""

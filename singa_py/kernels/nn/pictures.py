@@ -1,0 +1,94 @@
+"""Resizing pictures, in whole numbers alone, and shifting and mirroring them at random."""
+
+import functools
+import math
+
+import numpy as np
+
+from singa_py.kernels.lang.simd import Bytes, Floats, Ints
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import Program, split
+from singa_py.kernels.runtime.strides import contiguous, require
+
+
+@Kernel
+def _resample(
+    task: int, share: int, out: Bytes, size: int, x: Bytes, length: int, blocks: int, inner: int,
+    spans: Ints, weights: Ints, taps: int,
+) -> None:  # fmt: skip
+    for item in range(task * share, min(blocks * size, (task + 1) * share)):
+        block, i = item // size, item % size
+        first, count, whole = spans[3 * i], spans[3 * i + 1], spans[3 * i + 2]
+        source, weight = x + (block * length + first) * inner, weights + i * taps
+        for j in range(inner):
+            total = whole // 2
+            for k in range(count):
+                total += weight[k] * np.int64(source[k * inner + j])
+            out[item * inner + j] = total // whole
+
+
+@functools.lru_cache(maxsize=64)
+def _triangles(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each new pixel: its first old pixel, their number and their total weight; the weights."""
+    # In units of 1 / (2 * size) old pixels, every centre is a whole number.
+    centres, radius = (2 * np.arange(size) + 1) * length, 2 * max(length, size)
+    first = np.maximum((centres - radius - size) // (2 * size) + 1, 0)
+    old = first[:, None] + np.arange(radius // size + 1)
+    weights = np.maximum(radius - abs((2 * old + 1) * size - centres[:, None]), 0) * (old < length)
+    return np.stack([first, (weights > 0).sum(1), weights.sum(1)], axis=1), weights
+
+
+def resized(picture: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Bytes (height, width, channels), by a bilinear filter that widens to cover what it shrinks.
+
+    The width goes first. Each pass is an exact weighted mean, rounded half up.
+    """
+    fits = picture.ndim == 3 and picture.size > 0 and min(height, width) > 0
+    require(fits and contiguous(picture), "resized", picture)
+    program = Program()
+    for axis, size in (1, width), (0, height):
+        if (length := picture.shape[axis]) != size:
+            out = np.empty((*picture.shape[:axis], size, *picture.shape[axis + 1 :]), np.uint8)
+            blocks = len(picture) if axis else 1
+            inner, (spans, weights) = out.size // (blocks * size), _triangles(length, size)
+            tasks, share = split(blocks * size, inner * weights.shape[1])
+            source, filters = (picture, length, blocks, inner), (spans, weights, weights.shape[1])
+            program.call(_resample, tasks, share, out, size, *source, *filters)
+            picture = out
+    program.run()
+    return picture
+
+
+@Kernel
+def _crop_and_flip(
+    task: int, share: int, out: Floats, x: Floats, images: int, planes: int, height: int,
+    width: int, new_height: int, new_width: int, draws: Floats, padding: int, may_flip: int,
+) -> None:  # fmt: skip
+    tops, lefts = 2 * padding + height - new_height + 1, 2 * padding + width - new_width + 1
+    for image in range(task * share, min(images, (task + 1) * share)):
+        down = int(np.float64(draws[3 * image]) * tops) - padding
+        right = int(np.float64(draws[3 * image + 1]) * lefts) - padding
+        flips = may_flip != 0 and draws[3 * image + 2] < 0.5
+        for plane in range(image * planes, (image + 1) * planes):
+            for i in range(new_height):
+                target = out + (plane * new_height + i) * new_width
+                source = x + ((plane * height + i + down) * width + right)
+                for j in range(new_width):
+                    target[j] = 0.0
+                if 0 <= i + down < height:
+                    for j in range(max(0, -right), min(new_width, width - right)):
+                        target[new_width - 1 - j if flips else j] = source[j]
+
+
+def crop_and_flip(
+    program: Program, out: np.ndarray, x: np.ndarray, draws: np.ndarray, padding: int, flip: bool
+) -> None:
+    """Pad each image (..., height, width) with zeros, cut out `out`'s size, and perhaps mirror it.
+
+    An image's three `draws` from [0, 1) pick the top edge, the left edge, and the mirror if < 1/2.
+    """
+    fits = x.ndim > 2 and out.shape[:-2] == x.shape[:-2] and draws.shape == (len(x), 3)
+    require(fits and contiguous(out, x, draws), "crop_and_flip", out, x, draws)
+    tasks, share = split(len(x), x[0].size)
+    sizes = len(x), math.prod(x.shape[1:-2]), *x.shape[-2:], *out.shape[-2:]
+    program.call(_crop_and_flip, tasks, share, out, x, *sizes, draws, padding, flip)

@@ -1,0 +1,273 @@
+"""The last two passes over a step's gradient: its mean and norm, then the fused update."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from singa_py.kernels.indexing.rows import ROWS_AHEAD, prefetch_row
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.lang.simd import (
+    LANES,
+    Doubles,
+    Floats,
+    Ints,
+    Vector,
+    add_lanes,
+    fma,
+    inline,
+    load,
+    load_lanes,
+    magnitude,
+    select,
+    splat_lanes,
+    sqrt,
+    store,
+)
+from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import Program, split
+from singa_py.kernels.runtime.strides import contiguous, require
+
+# State decays towards subnormals, which are slow. Far above them it has ceased to matter.
+_TINY = 1e-35
+_MOST_STATES = 2
+NUMBERS = 10
+"""A rule reads the gradient's factor, the weight decay, the rate, five coefficients of its own,
+and then the gradient's low and high bounds, which apply before its factor if they differ."""
+_FIRST_ROW = np.zeros(1, np.int64)
+
+
+@Kernel
+def _divide_and_square(
+    task: int, share: int, blocks: int, edges: Ints, x: Floats, divisor: float, out: Doubles
+) -> None:
+    for block in range(task * share, min(blocks, (task + 1) * share)):
+        stop, total = edges[block + 1], splat_lanes(0.0)
+        for i in range(edges[block], stop, LANES):
+            value = load_lanes(x + i, stop - i) / divisor
+            store(x + i, value, stop - i)
+            total = fma(value, value, total)
+        out[block] = add_lanes(total)
+
+
+def divide_and_square(
+    program: Program, squares: np.ndarray, x: np.ndarray, edges: np.ndarray, divisor: float
+) -> None:
+    """x /= divisor, and the sum of squares of each block x[edges[i]:edges[i + 1]]."""
+    fits = len(edges) == len(squares) + 1 and edges[0] == 0 and edges[-1] == x.size
+    require(fits and contiguous(squares, x, edges), "divide_and_square", squares, x, edges)
+    tasks, share = split(len(squares), x.size // max(1, len(squares)))
+    program.call(_divide_and_square, tasks, share, len(squares), edges, x, divisor, squares)
+
+
+@inline
+def _flush(state: Vector) -> Vector:
+    return select(magnitude(state) < _TINY, 0.0, state)
+
+
+_Numbers = tuple[float, ...]
+_Updated = tuple[Vector, Vector, Vector]
+
+
+class Rule:
+    """An updater's formula as one pass over a tensor.
+
+    The formula takes a weight, its clipped gradient, two state values, the rate and coefficients,
+    and returns the new weight and state. Only the states that have names are stored. Weight decay
+    is added to the gradient first or, if `decoupled`, shrinks the weight.
+    """
+
+    def __init__(
+        self, name: str, formula: Callable[..., _Updated], *states: str, decoupled: bool = False
+    ) -> None:
+        self.states, stored, apply = states, len(states), inline(formula)
+
+        def body(
+            task: int, share: int, size: int, columns: int, ids: Ints, gradients: Floats,
+            weights: Floats, first: Floats, second: Floats, numbers: Doubles,
+        ) -> None:  # fmt: skip
+            clip, decay, rate = numbers[0], numbers[1], numbers[2]
+            coefficients = numbers[3], numbers[4], numbers[5], numbers[6], numbers[7]
+            low, high = numbers[8], numbers[9]
+            start, stop = task * share, min(size, (task + 1) * share)
+            last = (stop - 1) // columns
+            for row in range(start // columns, last + 1):
+                ahead = ids[min(last, row + ROWS_AHEAD)] * columns
+                prefetch_row(weights + ahead, columns)
+                if stored > 0:
+                    prefetch_row(first + ahead, columns)
+                if stored > 1:
+                    prefetch_row(second + ahead, columns)
+                gradient, place = gradients + row * columns, ids[row] * columns
+                end = min(columns, stop - row * columns)
+                for j in range(max(0, start - row * columns), end, WIDTH):
+                    i, count = place + j, end - j
+                    w, g = load(weights + i, count), load(gradient + j, count)
+                    if low < high:
+                        g = select(g < low, low, select(g > high, high, g))
+                    g = g * clip
+                    if decoupled:
+                        w = w * (1 - rate * decay)
+                    else:
+                        g = fma(w, decay, g)
+                    a, b = load(first + i, count), load(second + i, count)
+                    w, a, b = apply(w, g, a, b, rate, coefficients)
+                    store(weights + i, w, count)
+                    if stored > 0:
+                        store(first + i, _flush(a), count)
+                    if stored > 1:
+                        store(second + i, _flush(b), count)
+
+        self._kernel = Kernel(body, f"update.{name}")
+
+    def __call__(
+        self,
+        program: Program,
+        arrays: list[np.ndarray],
+        gradient: np.ndarray | Rows,
+        numbers: np.ndarray,
+    ) -> None:
+        """Update flat `arrays`, the weights and then the states: all of them, or the given rows.
+
+        `numbers` is read when the call runs.
+        """
+        ids, values = gradient if isinstance(gradient, Rows) else (_FIRST_ROW, gradient[None])
+        columns, size = values.shape[1], arrays[0].size
+        fits = len(arrays) == 1 + len(self.states) and all(x.size == size for x in arrays)
+        fits = fits and len(ids) == len(values) and 0 <= ids.min() <= ids.max() < size // columns
+        fits = fits and numbers.size == NUMBERS and contiguous(*arrays, ids, values, numbers)
+        require(fits, self._kernel.name, *arrays, ids, values)
+        tasks, share = split(values.size, len(arrays) + 1, multiple=LANES)
+        arrays = arrays + arrays[:1] * (_MOST_STATES - len(self.states))
+        program.call(
+            self._kernel, tasks, share, values.size, columns, ids, values, *arrays, numbers
+        )
+
+
+def _sgd(w: Vector, g: Vector, a: Vector, b: Vector, rate: float, _: _Numbers) -> _Updated:
+    return fma(g, -rate, w), a, b
+
+
+def _momentum(
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    velocity = fma(velocity, c[0], g)
+    return fma(velocity, -rate, w), velocity, b
+
+
+def _nesterov(
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    velocity = fma(velocity, c[0], g)
+    return fma(fma(velocity, c[0], g), -rate, w), velocity, b
+
+
+def _momentum_of_moves(
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    velocity = fma(velocity, c[0], g * rate)
+    return w - velocity, velocity, b
+
+
+def _nesterov_of_moves(
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    move = g * rate
+    velocity = fma(velocity, c[0], move)
+    return w - fma(velocity, c[0], move), velocity, b
+
+
+def _adagrad(
+    w: Vector, g: Vector, squares: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    squares = fma(g, g, squares)
+    return fma(g / (sqrt(squares) + c[0]), -rate, w), squares, b
+
+
+def _adagrad_in_root(
+    w: Vector, g: Vector, squares: Vector, b: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    squares = fma(g, g, squares)
+    return fma(g / sqrt(squares + c[0]), -rate, w), squares, b
+
+
+@inline
+def _mean_square(mean: Vector, x: Vector, keep: float) -> Vector:
+    return fma(x * (1 - keep), x, mean * keep)
+
+
+def _rmsprop(
+    w: Vector, g: Vector, square: Vector, velocity: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    alpha, eps, keep = c[:3]
+    square = _mean_square(square, g, alpha)
+    velocity = fma(velocity, keep, g / (sqrt(square) + eps))
+    return fma(velocity, -rate, w), square, velocity
+
+
+def _rmsprop_in_root(
+    w: Vector, g: Vector, square: Vector, velocity: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    alpha, eps, keep = c[:3]
+    square = _mean_square(square, g, alpha)
+    velocity = fma(velocity, keep, g / sqrt(square + eps))
+    return fma(velocity, -rate, w), square, velocity
+
+
+def _adadelta(
+    w: Vector, g: Vector, square: Vector, moved: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    rho, eps = c[:2]
+    square = _mean_square(square, g, rho)
+    move = sqrt(moved + eps) / sqrt(square + eps) * g
+    return fma(move, -rate, w), square, _mean_square(moved, move, rho)
+
+
+def _adam(w: Vector, g: Vector, mean: Vector, square: Vector, rate: float, c: _Numbers) -> _Updated:
+    beta1, beta2, eps, correction, root_correction = c
+    mean, square = fma(g - mean, 1 - beta1, mean), _mean_square(square, g, beta2)
+    move = mean / fma(sqrt(square), root_correction, eps)
+    return fma(move, -rate / correction, w), mean, square
+
+
+def _adam_in_root(
+    w: Vector, g: Vector, mean: Vector, square: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    beta1, beta2, eps, correction, root_correction = c
+    mean, square = fma(g - mean, 1 - beta1, mean), _mean_square(square, g, beta2)
+    move = mean / sqrt(square * (root_correction * root_correction) + eps)
+    return fma(move, -rate / correction, w), mean, square
+
+
+def _adamax(w: Vector, g: Vector, mean: Vector, peak: Vector, rate: float, c: _Numbers) -> _Updated:
+    beta1, beta2, eps, correction = c[:4]
+    mean, faded, size = fma(g - mean, 1 - beta1, mean), peak * beta2, magnitude(g) + eps
+    peak = select(size > faded, size, faded)
+    return fma(mean / peak, -rate / correction, w), mean, peak
+
+
+def _adamax_after_max(
+    w: Vector, g: Vector, mean: Vector, peak: Vector, rate: float, c: _Numbers
+) -> _Updated:
+    beta1, beta2, eps, correction = c[:4]
+    mean, faded, size = fma(g - mean, 1 - beta1, mean), peak * beta2, magnitude(g)
+    peak = select(size > faded, size, faded) + eps
+    return fma(mean / peak, -rate / correction, w), mean, peak
+
+
+sgd = Rule("sgd", _sgd)
+momentum = Rule("momentum", _momentum, "velocity")
+nesterov = Rule("nesterov", _nesterov, "velocity")
+adagrad = Rule("adagrad", _adagrad, "squares")
+rmsprop = Rule("rmsprop", _rmsprop, "square", "velocity")
+adadelta = Rule("adadelta", _adadelta, "square", "moved")
+adam = Rule("adam", _adam, "mean", "square")
+adamw = Rule("adamw", _adam, "mean", "square", decoupled=True)
+adamax = Rule("adamax", _adamax, "mean", "peak")
+momentum_of_moves = Rule("momentum_of_moves", _momentum_of_moves, "velocity")
+nesterov_of_moves = Rule("nesterov_of_moves", _nesterov_of_moves, "velocity")
+adagrad_in_root = Rule("adagrad_in_root", _adagrad_in_root, "squares")
+rmsprop_in_root = Rule("rmsprop_in_root", _rmsprop_in_root, "square", "velocity")
+adam_in_root = Rule("adam_in_root", _adam_in_root, "mean", "square")
+adamw_in_root = Rule("adamw_in_root", _adam_in_root, "mean", "square", decoupled=True)
+adamax_after_max = Rule("adamax_after_max", _adamax_after_max, "mean", "peak")

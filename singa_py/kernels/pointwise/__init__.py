@@ -1,0 +1,1 @@
+"""Element-wise formulas, copies and sums."""

@@ -1,0 +1,38 @@
+"""Functions whose slope shares most of their arithmetic, so that one pass gives both."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from singa_py.kernels.lang import functions
+from singa_py.kernels.lang.simd import Floats, Vector, load, store
+from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.pointwise.copies import row_major
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import Program, split
+from singa_py.kernels.runtime.strides import memory_order
+
+_Formula = Callable[[Vector], Vector]
+
+
+class WithSlope:
+    def __init__(self, name: str, function: _Formula, slope: _Formula) -> None:
+        def body(task: int, share: int, size: int, out: Floats, slopes: Floats, x: Floats) -> None:
+            for i in range(task * share, min(size, (task + 1) * share), WIDTH):
+                argument = load(x + i, size - i)
+                value, its_slope = function(argument), slope(argument)
+                store(out + i, value, size - i)
+                store(slopes + i, its_slope, size - i)
+
+        self.kernel = Kernel(body, f"slopes.{name}")
+
+    def __call__(self, program: Program, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values and the slopes, in new buffers that are laid out like `x`."""
+        out, slopes = program.buffer_like(x), program.buffer_like(x)
+        dense = row_major(program, x.transpose(memory_order(x)))
+        program.call(self.kernel, *split(x.size, 1, multiple=WIDTH), x.size, out, slopes, dense)
+        return out, slopes
+
+
+gelu = WithSlope("gelu", functions.gelu, functions.gelu_slope)
+tanh_gelu = WithSlope("tanh_gelu", functions.tanh_gelu, functions.tanh_gelu_slope)

@@ -1,0 +1,132 @@
+"""Sums, each in its one stated order."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from singa_py.kernels.lang.simd import (
+    BUNDLE,
+    LANES,
+    Doubles,
+    Floats,
+    add_lanes,
+    load,
+    load_bundle,
+    load_lanes,
+    splat_bundle,
+    splat_lanes,
+    store,
+)
+from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.pointwise.copies import row_major
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import Program, ceil_div, split
+from singa_py.kernels.runtime.strides import contiguous, require, step
+
+_STRIP = 512  # columns summed together, so that their running sums stay in the first-level cache
+_BAND = 8  # rows that are added in registers. More would be too many streams to prefetch.
+
+
+@Kernel
+def _down_grains(
+    task: int, share: int, out: Floats, x: Floats, x_step: int, rows: int, columns: int, grain: int
+) -> None:
+    strips = (columns + _STRIP - 1) // _STRIP
+    for item in range(task * share, min((rows + grain - 1) // grain * strips, (task + 1) * share)):
+        number, start = item // strips, item % strips * _STRIP
+        count, first = min(_STRIP, columns - start), number * grain
+        total = out + (number * columns + start)
+        stop = min(rows, first + grain)
+        for band in range(first, stop, _BAND):
+            for j in range(0, count, BUNDLE):
+                # -0 + x is x, even for x = -0.
+                value = load_bundle(total + j, count - j) if band > first else splat_bundle(-0.0)
+                for row in range(band, min(stop, band + _BAND)):
+                    value = value + load_bundle(x + (row * x_step + start + j), count - j)
+                store(total + j, value, count - j)
+
+
+@Kernel
+def _tree(task: int, share: int, out: Floats, parts: Floats, rows: int, columns: int) -> None:
+    for start in range(task * share, min(columns, (task + 1) * share), _STRIP):
+        count, gap = min(_STRIP, columns - start), 1
+        while gap < rows:
+            for pair in range((rows + gap - 1) // (2 * gap)):
+                left = parts + (2 * gap * pair * columns + start)
+                right, total = left + gap * columns, left if 2 * gap < rows else out + start
+                for j in range(0, count, WIDTH):
+                    value = load(left + j, count - j) + load(right + j, count - j)
+                    store(total + j, value, count - j)
+            gap *= 2
+
+
+def add_by_tree(program: Program, out: np.ndarray, parts: np.ndarray) -> None:
+    """Add two or more `parts` pairwise by position, using them as scratch."""
+    fits = len(parts) > 1 and out.size * len(parts) == parts.size
+    require(fits and contiguous(out, parts), "add_by_tree", out, parts)
+    tasks, share = split(out.size, len(parts), multiple=_STRIP)
+    program.call(_tree, tasks, share, out, parts, len(parts), out.size)
+
+
+def sum_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> None:
+    """Add the rows of `x` in order, `grain` at a time.
+
+    `out` has a row for each grain, or a single row for their sum by the tree.
+    """
+    grains, columns = ceil_div(len(x), grain), x[0].size
+    fits = len(out) in (1, grains) and out[0].size == columns
+    require(fits and contiguous(out, x[:1]), "sum_grains", out, x)
+    parts = out if len(out) == grains else program.buffer(grains, columns)
+    tasks, share = split(grains * ceil_div(columns, _STRIP), grain * min(columns, _STRIP))
+    program.call(_down_grains, tasks, share, parts, x, step(x, 0), len(x), columns, grain)
+    if parts is not out:
+        add_by_tree(program, out, parts)
+
+
+@Kernel
+def _along_rows(task: int, share: int, out: Floats, x: Floats, rows: int, columns: int) -> None:
+    for row in range(task * share, min(rows, (task + 1) * share)):
+        total = splat_lanes(0.0)
+        for j in range(0, columns, LANES):
+            total = total + load_lanes(x + (row * columns + j), columns - j)
+        out[row] = add_lanes(total)
+
+
+def sum_each_row(program: Program, out: np.ndarray, x: np.ndarray) -> None:
+    """Element j of a row is added to lane j % LANES, and then the lanes are added."""
+    require(out.size == len(x) and contiguous(out, x), "sum_each_row", out, x)
+    tasks, share = split(len(x), x[0].size)
+    program.call(_along_rows, tasks, share, out, x, len(x), x[0].size)
+
+
+def sum_axes(program: Program, x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    """The sums over ascending `axes`, which are kept with size 1.
+
+    Terms are taken in row-major order. They go by lanes if no later axis is longer than 1, and
+    otherwise are added one by one, so that either way the vectors lie along the last axis.
+    """
+    last = axes[-1]
+    count, inner = math.prod(x.shape[axis] for axis in axes), math.prod(x.shape[last + 1 :])
+    terms = row_major(program, np.moveaxis(x, axes, range(last + 1 - len(axes), last + 1)))
+    out = program.buffer(*(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+    if inner == 1:
+        sum_each_row(program, out, terms.reshape(-1, count))
+    else:
+        sum_grains(program, out.reshape(-1, inner), terms.reshape(-1, inner), count)
+    return out
+
+
+@Kernel
+def _tally(_: int, out: Doubles, x: Floats, count: int, grain: int) -> None:
+    for number in range((count + grain - 1) // grain):
+        total = 0.0
+        for i in range(number * grain, min(count, (number + 1) * grain)):
+            total += x[i]
+        out[number] = total
+
+
+def tally_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> None:
+    """Each grain's sum of `x`, in order and in float64, which keeps counts exact."""
+    require(out.size == ceil_div(len(x), grain) and contiguous(out, x), "tally_grains", out, x)
+    program.call(_tally, 1, out, x, x.size, grain * x[0].size)

@@ -1,0 +1,1 @@
+"""Philox, and the draws made from it."""

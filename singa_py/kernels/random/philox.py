@@ -1,0 +1,131 @@
+"""Philox4x32-10, and the draws made from it.
+
+A draw's counter is (position // 4 as two words, example, step), and it is word position % 4 of
+that block. An `address` is an array (step, first example) that is read when the call runs.
+"""
+
+import numpy as np
+
+from singa_py.kernels.lang.simd import Floats, Ints, inline
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import Program, split
+from singa_py.kernels.runtime.strides import contiguous, require
+
+Key = tuple[int, int]
+
+_WORD = 0xFFFFFFFF
+_DRAW_COST = 8  # in floats touched, for sizing tasks
+_FEISTEL_BLOCKS = 3  # each keys four rounds
+_FEISTEL_LEAST_BITS = 10  # a narrower network would favour some orders of a short list
+
+
+@inline
+def block_words(c0: int, c1: int, c2: int, c3: int, k0: int, k1: int) -> tuple[int, int, int, int]:
+    for _ in range(10):
+        p, q = 0xD2511F53 * c0, 0xCD9E8D57 * c2
+        c0, c1, c2, c3 = (
+            (q >> 32 ^ c1 ^ k0) & _WORD,
+            q & _WORD,
+            (p >> 32 ^ c3 ^ k1) & _WORD,
+            p & _WORD,
+        )
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return c0, c1, c2, c3
+
+
+@Kernel
+def _uniform(
+    task: int, share: int, out: Floats, examples: int, positions: int, address: Ints,
+    k0: int, k1: int,
+) -> None:  # fmt: skip
+    blocks = (positions + 3) // 4
+    start, stop = task * share, min(examples * blocks, (task + 1) * share)
+    for row in range(start // blocks, (stop - 1) // blocks + 1):
+        for block in range(max(0, start - row * blocks), min(blocks, stop - row * blocks)):
+            words = block_words(block & _WORD, block >> 32, address[1] + row, address[0], k0, k1)
+            for i in range(4):
+                if 4 * block + i < positions:
+                    out[row * positions + 4 * block + i] = (words[i] >> 8) * (1 / 2**24)
+
+
+def uniform(program: Program, out: np.ndarray, key: Key, address: np.ndarray) -> None:
+    """Multiples of 2 ** -24 from [0, 1). Each row of `out` is an example's."""
+    require(contiguous(out) and address.shape == (2,), "uniform", out, address)
+    positions = out[0].size
+    tasks, share = split(len(out) * ((positions + 3) // 4), 4 * _DRAW_COST)
+    program.call(_uniform, tasks, share, out, len(out), positions, address, *key)
+
+
+@Kernel
+def _words(
+    task: int, share: int, out: Ints, rows: int, count: int, places: Ints, k0: int, k1: int
+) -> None:
+    for row in range(task * share, min(rows, (task + 1) * share)):
+        place = places + 4 * row
+        step, example, block, column = place[0], place[1], place[2], -place[3]
+        while column < count:
+            for word in block_words(block & _WORD, block >> 32, example, step, k0, k1):
+                if 0 <= column < count:
+                    out[row * count + column] = word
+                column += 1
+            block += 1
+
+
+def words(program: Program, out: np.ndarray, key: Key, places: np.ndarray) -> None:
+    """Consecutive 32-bit words, one in each int64 of `out`.
+
+    Row r starts at places[r]: a step, an example, a block's 64 bits and a word of that block.
+    """
+    fits = out.ndim == 2 and places.shape == (len(out), 4)
+    require(fits and contiguous(out, places), "words", out, places)
+    tasks, share = split(len(out), out.shape[1] * _DRAW_COST)
+    program.call(_words, tasks, share, out, *out.shape, places, *key)
+
+
+@inline
+def _scramble(half: int, key: int) -> int:
+    mixed = (half ^ key << 16) * 0x2545F4914F6CDD1D + key
+    return (mixed ^ mixed >> 29) * 0x5851F42D4C957F2D >> 32
+
+
+@Kernel
+def _shuffle(
+    _: int, out: Ints, count: int, size: int, step: int, example: int, start: int, k0: int, k1: int
+) -> None:
+    bits = _FEISTEL_LEAST_BITS
+    while size - 1 >> bits:
+        bits += 1
+    low_bits = bits // 2
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << bits - low_bits) - 1
+    keys = (
+        block_words(0, 0, example, step, k0, k1),
+        block_words(1, 0, example, step, k0, k1),
+        block_words(2, 0, example, step, k0, k1),
+    )
+    for i in range(count):
+        value = start + i
+        while True:
+            high, low = value >> low_bits, value & low_mask
+            for block in range(_FEISTEL_BLOCKS):
+                a, b, c, d = keys[block]
+                high ^= _scramble(low, a) & high_mask
+                low ^= _scramble(high, b) & low_mask
+                high ^= _scramble(low, c) & high_mask
+                low ^= _scramble(high, d) & low_mask
+            value = high << low_bits | low
+            if value < size:
+                break
+        out[i] = value
+
+
+def shuffle(
+    program: Program, out: np.ndarray, size: int, key: Key, step: int, start: int, example: int = 0
+) -> None:
+    """Places `start` onwards of a random order of range(size), each computed on its own.
+
+    A Feistel network keyed by Philox permutes the next power of two, and is applied again until
+    it lands below `size`. So a shuffle of any length takes no memory.
+    """
+    require(contiguous(out) and 0 <= start <= size - out.size, "shuffle", out)
+    if size:
+        program.call(_shuffle, 1, out, out.size, size, step, example, start, *key)

@@ -1,0 +1,43 @@
+"""A barrier for processes that share memory. What one wrote before it, the others see after."""
+
+import numpy as np
+
+from singa_py.kernels.lang.simd import Ints
+from singa_py.kernels.runtime.atomics import APART, atomic_read, atomic_write, rest
+from singa_py.kernels.runtime.compiler import Kernel
+from singa_py.kernels.runtime.program import Program
+
+_MOST_SPINS = 4000  # a millisecond or so
+_ARRIVALS, _AWAITED, _HAVE_COME = range(3)
+
+
+@Kernel
+def _meet(_: int, counts: Ints, me: int, state: Ints, most_spins: int) -> None:
+    atomic_write(counts + me * APART, state[_ARRIVALS])
+    other, spins = 0, 0
+    while other < state[_AWAITED] and spins < most_spins:
+        if atomic_read(counts + other * APART) >= state[_ARRIVALS]:
+            other += 1
+        else:
+            spins += 1
+            rest(spins)
+    state[_HAVE_COME] = other == state[_AWAITED]
+
+
+class Barrier:
+    def __init__(self, counts: np.ndarray, me: int) -> None:
+        """`counts` (processes, APART) is shared, and starts as zeros."""
+        state, self._program = np.zeros(3, np.int64), Program()
+        self._program.call(_meet, 1, counts, me, state, _MOST_SPINS)
+        self._state = state.data
+
+    def arrive(self, awaited: int) -> bool:
+        """Come to the next meeting, and wait a moment for the first `awaited` processes."""
+        self._state[_ARRIVALS] += 1
+        self._state[_AWAITED] = awaited
+        return self.have_come()
+
+    def have_come(self) -> bool:
+        """Wait another moment."""
+        self._program.run()
+        return bool(self._state[_HAVE_COME])

@@ -1,0 +1,248 @@
+"""The loop that walks a table of calls without the GIL, and the lasting threads that help it.
+
+A call is over when its tasks are done, not when every thread has come by, so a thread that is
+asleep or descheduled holds nobody up. Each thread starts on the same stretch of every call's
+tasks, whose data its cache may still hold, and then takes what the others have left.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from singa_py.kernels.lang.deferred import cgutils, numba_types, types
+from singa_py.kernels.lang.simd import (
+    I32,
+    I64,
+    Ints,
+    Lowering,
+    call_llvm,
+    inline,
+    intrinsic,
+)
+from singa_py.kernels.lang.target import IS_ARM, IS_X86
+from singa_py.kernels.runtime.atomics import APART, atomic_add, atomic_read, atomic_write, rest
+from singa_py.kernels.runtime.compiler import Kernel
+
+# A row of the table: these words, then the kernel's arguments.
+_ADDRESS, _TASKS, _ROW_LENGTH, ROW_HEADER = range(4)
+STOP_IF = 0
+"""In place of an address: the walk ends here unless the row's argument points at 0."""
+# The board that the threads share ends with each one's count of unclaimed tasks.
+_CALLS, _ROW, _WALKING, _DONE, _UNCLAIMED = 0, 1, 2, APART, 2 * APART
+_SPINS_BEFORE_SLEEP = 4000  # a millisecond or so: longer than Python takes between two programs
+
+
+@intrinsic
+def _address_of(typing: Any, pointer: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], I64)
+
+    return types.int64(pointer), emit
+
+
+@intrinsic
+def _ints_at(typing: Any, address: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], I64.as_pointer())
+
+    return numba_types.PointerType(types.int64)(types.int64), emit
+
+
+@intrinsic
+def _invoke(typing: Any, row: Any, task: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        function = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64])
+        address = builder.inttoptr(builder.load(values[0]), function.as_pointer())
+        builder.call(address, [builder.gep(values[0], [I64(ROW_HEADER)]), values[1]])
+
+    return types.void(row, types.int64), emit
+
+
+@intrinsic
+def _swap_float_mode(typing: Any, mode: Any) -> Lowering:
+    """Set the floating-point control register, and return what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if IS_ARM:
+            before = call_llvm(builder, "llvm.aarch64.get.fpcr", I64)
+            call_llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), values[0])
+            return before
+        if not IS_X86:
+            return values[0]
+        register = cgutils.alloca_once(builder, I32)
+        call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), register)
+        before = builder.zext(builder.load(register), I64)
+        builder.store(builder.trunc(values[0], I32), register)
+        call_llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), register)
+        return before
+
+    return types.int64(types.int64), emit
+
+
+# Round to nearest and keep subnormals, whatever another library has set on this thread.
+_IEEE_MODE = 0x1F80 if IS_X86 else 0
+
+
+@inline
+def _take_tasks(board: Ints, thread: int, threads: int) -> None:
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        unclaimed = board + (_UNCLAIMED + owner * APART)
+        while atomic_read(unclaimed) > 0:
+            left = atomic_add(unclaimed, -1)
+            if left > 0:
+                # The walker cannot move on while this task is open, so the row is the task's own.
+                row = _ints_at(board[_ROW])
+                _invoke(row, (owner + 1) * row[_TASKS] // threads - left)
+                atomic_add(board + _DONE, 1)
+
+
+@inline
+def _share_out(row: Ints, board: Ints, threads: int) -> None:
+    tasks = row[_TASKS]
+    board[_ROW], board[_DONE] = _address_of(row), 0
+    for owner in range(threads):
+        stretch = (owner + 1) * tasks // threads - owner * tasks // threads
+        atomic_write(board + (_UNCLAIMED + owner * APART), stretch)
+    atomic_add(board + _CALLS, 1)
+    _take_tasks(board, 0, threads)
+    spins = 0
+    while atomic_read(board + _DONE) < tasks:
+        spins += 1
+        rest(spins)
+
+
+@Kernel
+def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
+    callers_mode = _swap_float_mode(_IEEE_MODE)
+    atomic_add(board + _WALKING, threads - 1)
+    start = 0
+    while start < length:
+        row = table + start
+        if row[_ADDRESS] == STOP_IF:
+            if _ints_at(row[ROW_HEADER])[0]:
+                break
+        elif threads > 1 and row[_TASKS] > 1:
+            _share_out(row, board, threads)
+        else:
+            for task in range(row[_TASKS]):
+                _invoke(row, task)
+        start += row[_ROW_LENGTH]
+    atomic_add(board + _WALKING, 1 - threads)
+    _swap_float_mode(callers_mode)
+
+
+@Kernel
+def walk_own_table(task: int, tables: Ints) -> None:
+    """`tables` has an address and a length for each task."""
+    table, start = _ints_at(tables[2 * task]), 0
+    while start < tables[2 * task + 1]:
+        row = table + start
+        for each in range(row[_TASKS]):
+            _invoke(row, each)
+        start += row[_ROW_LENGTH]
+
+
+@Kernel
+def _help(thread: int, board: Ints, threads: int) -> None:
+    _swap_float_mode(_IEEE_MODE)
+    spins, seen = 0, -1
+    while spins < _SPINS_BEFORE_SLEEP or atomic_read(board + _WALKING):
+        calls = atomic_read(board + _CALLS)
+        if calls != seen:
+            _take_tasks(board, thread, threads)
+            spins, seen = 0, calls
+        spins += 1
+        rest(spins)
+
+
+@functools.cache
+def _callable(kernel: Kernel) -> Callable[[Any, int], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(kernel.address)
+
+
+_WalkArguments = ctypes.c_int64 * 3
+
+
+class Pool:
+    """`threads` in all: the caller of `walk`, and helpers that sleep when there is no work."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._board = np.zeros(_UNCLAIMED + threads * APART, np.int64)
+        self._board_address = self._board.ctypes.data
+        # Kept, because making them anew takes as long as a small call.
+        self._arguments = _WalkArguments(0, 0, self._board_address)
+        self._arguments_address = ctypes.addressof(self._arguments)
+        self._in_use = threading.Lock()
+        self._sleepers: list[threading.Event] = []
+        self._closed = False
+        for thread in range(1, threads):
+            threading.Thread(
+                target=self._serve, args=(thread, _callable(_help)), daemon=True
+            ).start()
+
+    def _serve(self, thread: int, help_: Callable[[Any, int], None]) -> None:
+        alarm = threading.Event()
+        while not self._closed:
+            # A walk may have begun while this thread waited for the GIL, and would not wake it.
+            if not self._in_use.locked():
+                self._sleepers.append(alarm)
+                if not self._closed:
+                    alarm.wait()
+                alarm.clear()
+            help_((ctypes.c_int64 * 2)(self._board_address, self.threads), thread)
+
+    @functools.cached_property
+    def _walk(self) -> Callable[[Any, int], None]:
+        return _callable(_walk)
+
+    def walk(self, table_address: int, length: int) -> None:
+        """Run a table. A second caller at the same time runs its own without help."""
+        if not self._in_use.acquire(False):
+            self._walk(_WalkArguments(table_address, length, self._board_address), 1)
+            return
+        try:
+            if self._sleepers:
+                self._wake()
+            self._arguments[0], self._arguments[1] = table_address, length
+            self._walk(self._arguments_address, self.threads)
+        finally:
+            self._in_use.release()
+
+    def _wake(self) -> None:
+        while self._sleepers:
+            self._sleepers.pop().set()
+
+    def close(self) -> None:
+        self._closed = True
+        with self._in_use:
+            self._wake()
+
+
+pool = Pool(1)
+
+
+def set_threads(threads: int) -> None:
+    """Choose how many threads run this process's kernels. No result depends on it."""
+    global pool
+    if threads != pool.threads:
+        pool.close()
+        pool = Pool(threads)
+
+
+@contextlib.contextmanager
+def as_one_thread() -> Iterator[None]:
+    """Calls that are appended in here are cut into tasks for a single thread."""
+    global pool
+    before, pool = pool, Pool(1)
+    try:
+        yield
+    finally:
+        pool = before

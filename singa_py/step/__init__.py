@@ -1,0 +1,1 @@
+"""One training step, written once for workers, servers and every layout."""

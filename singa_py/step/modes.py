@@ -1,0 +1,158 @@
+"""What `train.mode` decides: which steps are under way, what they read, and which counts next.
+
+A step is one batch in every mode. Mode "local" is the synchronous one on another scale: its
+leaves are groups, a leaf's gradient is minus the group's change, and the merge is its updater.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from singa_py.errors import RunError
+from singa_py.job import Job, Training
+from singa_py.optim.updaters import Nesterov, Sgd, Updater
+from singa_py.step.protocol import Work
+
+MODEL, BEST, PAST = "model", "best", "past/"
+"""The names of planes. The last is followed by a version."""
+
+
+def is_round(job: Job, work: Work) -> bool:
+    return job.train.mode == "local" and work.evaluate is None
+
+
+def server_updater(job: Job) -> Updater:
+    train = job.train
+    if train.mode != "local":
+        return job.updater
+    if train.merge != "nesterov":
+        return Sgd(lr=1.0)
+    momentum = 0.9 if train.outer_momentum is None else train.outer_momentum
+    return Nesterov(lr=train.outer_lr or 0.7, momentum=momentum)
+
+
+def state_planes(job: Job) -> list[str]:
+    owner = "outer" if job.train.mode == "local" else "updater"
+    return [f"{owner}/{state}" for state in server_updater(job).rule.states]
+
+
+def group_planes(job: Job, group: int) -> list[str]:
+    return [f"group{group}/{state}" for state in job.updater.rule.states]
+
+
+def planes_of(job: Job) -> list[str]:
+    """All that shards hold, but for past versions."""
+    groups = range(job.train.groups or 0) if job.train.mode == "local" else ()
+    best = [BEST] if job.train.early_stopping else []
+    return [MODEL, *state_planes(job), *(x for g in groups for x in group_planes(job, g)), *best]
+
+
+def steps_of(training: Training, work: Work) -> range:
+    """The batches that a piece of work trains on. In a round, groups take them in turn."""
+    train = training.job.train
+    length = (train.groups or 1) * train.period if train.period else 1
+    return range(work.step, min(work.step + length, training.steps))
+
+
+class Opening(NamedTuple):
+    step: int
+    group: int
+    version: int
+
+
+class InTurn:
+    """Modes "sync", "stale" and "local": all follows from the job."""
+
+    def __init__(self, training: Training, version: int) -> None:
+        train = training.job.train
+        self._training, self._staleness = training, train.staleness or 0
+        self._stride = (train.groups or 1) * (train.period or 1)
+        self._next = version
+
+    def leaves(self, step: int) -> int:
+        training = self._training
+        if training.job.train.mode == "local":
+            return min(training.job.train.groups or 1, training.steps - step)
+        return training.grains(step)
+
+    def openings(self, version: int, under_way: list[Work]) -> Iterator[Opening]:
+        """The steps to begin, now that the parameters are at `version`."""
+        while self._next < self._training.steps and self._next <= version + self._staleness:
+            yield Opening(self._next, 0, max(0, self._next - self._staleness))
+            self._next += self._stride
+
+    def choose(self, version: int, under_way: list[Work], complete: list[Work]) -> Work | None:
+        """Which of those that are complete, in the order that they became so, counts next."""
+        return under_way[0] if under_way[0] in complete else None
+
+    def keep_from(self, version: int, under_way: list[Work]) -> int:
+        """The oldest version that may still be read."""
+        return max(0, version - self._staleness)
+
+    def owed(self, under_way: list[Work]) -> list[int]:
+        """For a checkpoint: what a resumed run cannot tell from its step."""
+        return []
+
+
+class AsTheyCome(InTurn):
+    """Mode "async". A group that is free takes the next batch and the newest parameters."""
+
+    def __init__(self, training: Training, version: int, owed: list[int]) -> None:
+        """`owed` are the batches that were begun before `version`, and have not counted."""
+        super().__init__(training, version + len(owed))
+        self._owed, self._bound = list(owed), training.job.train.staleness
+        self._groups = training.job.train.groups or 1
+        self._turns = itertools.cycle(range(self._groups))
+
+    def openings(self, version: int, under_way: list[Work]) -> Iterator[Opening]:
+        busy = {work.group for work in under_way}
+        most = self._groups if self._bound is None else min(self._groups, self._bound + 1)
+        while len(busy) < most and (self._owed or self._next < self._training.steps):
+            busy.add(group := next(group for group in self._turns if group not in busy))
+            if not self._owed:
+                self._owed.append(self._next)
+                self._next += 1
+            yield Opening(self._owed.pop(0), group, version)
+
+    def choose(self, version: int, under_way: list[Work], complete: list[Work]) -> Work | None:
+        """One waits if the others could not all count within the bound after it."""
+        for work in complete:
+            others = (other for other in under_way if other is not work)
+            if self._bound is None or all(
+                place - other.version <= self._bound
+                for place, other in enumerate(others, version + 1)
+            ):
+                return work
+        return None
+
+    def keep_from(self, version: int, under_way: list[Work]) -> int:
+        return under_way[0].version if under_way else version
+
+    def owed(self, under_way: list[Work]) -> list[int]:
+        return sorted([*self._owed, *(work.step for work in under_way)])
+
+
+class AsRecorded(InTurn):
+    """Mode "async" in a replay."""
+
+    def __init__(
+        self, training: Training, version: int, order: Iterable[tuple[int, int, int]]
+    ) -> None:
+        super().__init__(training, version)
+        self._first, self._order = version, [Opening(*entry) for entry in order]
+        reads = [opening.version for opening in reversed(self._order)]
+        self._oldest_reads = list(itertools.accumulate(reads, min))[::-1]
+
+    def openings(self, version: int, under_way: list[Work]) -> Iterator[Opening]:
+        ahead = version + (self._training.job.train.groups or 1)
+        for opening in self._order[self._next - self._first : ahead - self._first]:
+            if opening.version > version:
+                break
+            yield opening
+            self._next += 1
+        if self._next == version:
+            raise RunError(f"the order of updates is not recorded from step {version + 1} on.")
+
+    def keep_from(self, version: int, under_way: list[Work]) -> int:
+        place = version - self._first
+        return min([version, *self._oldest_reads[place : place + 1]])
