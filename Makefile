@@ -22,7 +22,7 @@ lint: .venv/installed-mpi .venv/installed-test .venv/installed-peers
 
 docs: .venv/installed-mpi
 	$(BIN)/singa-py schema > docs/job.schema.json
-	$(BIN)/python -X utf8 -m singa_py.job.tools.reference > docs/job-reference.md
+	$(BIN)/python -X utf8 -m singa_py.job.tools.reference > docs/reference/job-reference.md
 
 # The stem names an extra of pyproject.toml.
 .venv/installed-%: pyproject.toml | $(BIN)/pip

@@ -1,4 +1,4 @@
-"""The promises of docs/reliability.md that no other test covers, and that page's list of tests."""
+"""The promises of docs/reference/reliability.md that no other test covers."""
 
 import re
 import sys
@@ -39,7 +39,7 @@ def job(tmp_path):
 
 
 def test_every_pitfall_names_tests_that_exist():
-    page = (CHECKOUT / "docs/reliability.md").read_text()
+    page = (CHECKOUT / "docs/reference/reliability.md").read_text()
     rows = re.findall(r"^\| (\d+) \|.*\|(.*)\|$", page, re.MULTILINE)
     assert [int(number) for number, _ in rows] == list(range(1, 23))
     for _, cell in rows:

@@ -1,1 +1,1 @@
-"""The measurements of docs/scaling.md. They need Linux, and most need root for their hosts."""
+"""The measurements of docs/reference/scaling.md. They need Linux, and most need root."""

@@ -5,14 +5,14 @@ from singa_py.jobconf.outline import Entry
 _OLDER = (
     "this is the schema of SINGA before v0.3. Move the fields of model { } to the top, write "
     "test_freq, disp_freq, train_one_batch { alg: }, learning_rate { } and init { }, and read "
-    "the data with a kRecordInput layer. docs/singa.md lists the changes."
+    "the data with a kRecordInput layer. docs/guides/singa.md lists the changes."
 )
 _OLDER_FIELDS = {
     *("test_frequency", "display_frequency", "checkpoint_frequency", "validation_frequency"),
     *("lr_change", "init_method", "pcd_k", "rbmvis_conf", "rbmhid_conf"),
 }
 _IN_PYTHON = (
-    "Write the model as a Python function, for model.python in a TOML job (docs/models.md)."
+    "Write the model as a Python function, for model.python in a TOML job (docs/guides/models.md)."
 )
 _USER_CODE = {
     "layer": ("layer", _IN_PYTHON),

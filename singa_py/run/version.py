@@ -1,4 +1,4 @@
-"""The version that the files of a run carry; docs/run-folder.md describes the format."""
+"""The version that the files of a run carry; docs/reference/run-folder.md describes the format."""
 
 from pathlib import Path
 

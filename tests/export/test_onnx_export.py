@@ -208,7 +208,7 @@ def test_a_table_encoded_as_the_manual_says(tmp_path):
     rows[1] |= {"colour": "unseen", "user name": "unseen"}
     export(run, tmp_path / "first.onnx")
     facts, manual = metadata(onnx.load(tmp_path / "first.onnx")), {}
-    page = (ROOT / "docs/export.md").read_text("utf-8")
+    page = (ROOT / "docs/guides/export.md").read_text("utf-8")
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], manual)
     inputs = manual["encode"](facts["encoding"], rows)
     assert set(inputs) == {"x", "user name", "y_ids"} and facts["classes"] == ["a", "b"]

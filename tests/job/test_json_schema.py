@@ -28,7 +28,7 @@ def accepts(*overrides):
 def test_the_committed_copies_are_current():
     printed = CliRunner().invoke(_commands, ["schema"]).output
     assert (ROOT / "docs/job.schema.json").read_text("utf-8") == printed, "run `make docs`"
-    reference = (ROOT / "docs/job-reference.md").read_text("utf-8")
+    reference = (ROOT / "docs/reference/job-reference.md").read_text("utf-8")
     assert reference == reference_text() + "\n", "run `make docs`"
 
 

@@ -292,7 +292,7 @@ class Train(_Table, frozen=True, kw_only=True):
     mode: Annotated[
         Mode,
         Meta(
-            description="How steps overlap; it changes the result. docs/modes.md defines the four."
+            description="How steps overlap; it changes the result. See docs/reference/modes.md."
         ),
     ] = "sync"
     staleness: Annotated[

@@ -11,7 +11,7 @@ _INTRODUCTION = """\
 
 <!-- Generated from the types of singa_py/job/spec/schema.py by `make docs`. -->
 
-Every key of a [job file](jobs.md). A default of "none" means that the key may be left out.
+Every key of a [job file](../guides/jobs.md). A default of "none" means that the key is optional.
 """
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 

@@ -10,10 +10,19 @@ import pytest
 
 from singa_py.graph import current_graph
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["graph.md", "models.md", "random.md", "tensors.md", "using.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "guides/graph.md",
+        "guides/models.md",
+        "guides/using.md",
+        "reference/random.md",
+        "reference/tensors.md",
+    ],
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     current_graph().reset()
