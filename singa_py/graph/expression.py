@@ -37,7 +37,9 @@ class Expression:
     def __bool__(self) -> bool:
         raise TypeError(f"{self} is neither true nor false: use `where`, or get its value")
 
-    def __getitem__(self, key: "ops.shape.indexing.Key | tuple[ops.indexing.Key, ...]") -> "Expression":
+    def __getitem__(
+        self, key: "ops.shape.indexing.Key | tuple[ops.indexing.Key, ...]"
+    ) -> "Expression":
         return ops.shape.indexing.view(self, key)
 
     def __add__(self, other: "Expression | float") -> "Expression":

@@ -8,7 +8,7 @@ import pytest
 from singa_py.data import cache
 from singa_py.errors import JobError
 from singa_py.job import prepare
-from tests.data.tables.tables import job_for, read, values
+from tests.data.formats.tables.tables import job_for, read, values
 
 
 @pytest.fixture

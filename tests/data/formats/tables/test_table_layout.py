@@ -2,7 +2,7 @@ import pytest
 
 from singa_py.data.files import DataFile
 from singa_py.errors import JobError
-from tests.data.tables.tables import read, values
+from tests.data.formats.tables.tables import read, values
 
 
 def rows(line, count=40):

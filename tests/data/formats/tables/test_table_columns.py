@@ -13,7 +13,7 @@ from singa_py.data.formats.tables.fit import exact_sum
 from singa_py.errors import JobError
 from singa_py.job import prepare
 from singa_py.job.sources.splits import holdout_rows
-from tests.data.tables.tables import job_for, read, values
+from tests.data.formats.tables.tables import job_for, read, values
 
 MIXED = "size,colour,y\n1,red,no\n-999,Blue,yes\n4,NA,no\n,red,yes\n"
 

@@ -7,7 +7,7 @@ import pytest
 from singa_py.data.files import DataFile
 from singa_py.errors import JobError
 from singa_py.job.sources.splits import holdout_rows
-from tests.data.tables.tables import job_for, read, values
+from tests.data.formats.tables.tables import job_for, read, values
 
 
 def new(folder, source, content=None):

@@ -11,7 +11,7 @@ import pytest
 from singa_py.data.formats.tables import delimited, formats
 from singa_py.errors import JobError
 from singa_py.job.spec.load import load_job
-from tests.data.tables.tables import read, values
+from tests.data.formats.tables.tables import read, values
 from tests.job.jobs import JOB, load
 
 CLEAN = "a,b,label\n1.5,-2,0\n3,4.25,1\n"
