@@ -14,11 +14,11 @@ from singa_py.data.encoding import Classes, Encoding
 from singa_py.data.examples import Column, Examples
 from singa_py.data.feed import Dataset, Feed
 from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.data.loading import Source
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import extremes_of
 from singa_py.graph.op import Shape
 from singa_py.job.sources.code import Code, load_code
-from singa_py.job.sources.splits import Source
 from singa_py.job.spec.schema import Job
 from singa_py.nn.layer_list import LayerList, LayerMisfit
 from singa_py.nn.layers import Embedding, IdReader

@@ -9,9 +9,9 @@ import numpy as np
 from singa_py.data.batches import Batches
 from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.feed import Dataset
+from singa_py.job.building.batches import batches_of
 from singa_py.job.building.initial import initial_tensors
 from singa_py.job.building.models import fit_model
-from singa_py.job.building.order import batches_of
 from singa_py.job.building.snapshots import check_snapshots
 from singa_py.job.memory import Load, check_memory
 from singa_py.job.sources.absent import Absent

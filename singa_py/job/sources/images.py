@@ -11,7 +11,7 @@ from singa_py.data.files import DataFile
 from singa_py.data.formats.images import cifar
 from singa_py.data.formats.images.images import ImageEncoding, usual_form
 from singa_py.data.formats.images.picture_files import Listing, classes_of, list_pictures
-from singa_py.job.sources.splits import Source, fingerprints_of, holdout_rows, with_holdout
+from singa_py.data.loading import Source, fingerprints_of, holdout_rows, with_holdout
 from singa_py.job.spec.schema import Job
 from singa_py.random import Stream
 

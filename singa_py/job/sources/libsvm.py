@@ -2,9 +2,9 @@
 
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.files import DataFile
-from singa_py.data.formats.libsvm import libsvm
-from singa_py.data.formats.libsvm.libsvm_text import Lines, read_lines
-from singa_py.job.sources.splits import Source, fingerprints_of, holdout_rows
+from singa_py.data.formats import libsvm
+from singa_py.data.formats.libsvm_text import Lines, read_lines
+from singa_py.data.loading import Source, fingerprints_of, holdout_rows
 from singa_py.job.spec.schema import Job
 from singa_py.nn.losses import Mse
 

@@ -2,7 +2,7 @@
 
 from singa_py.data.files import DataFile
 from singa_py.data.formats.npz import SUFFIXES, NpzEncoding, members
-from singa_py.job.sources.splits import Source, check_shapes, fingerprints_of, with_holdout
+from singa_py.data.loading import Source, check_shapes, fingerprints_of, with_holdout
 from singa_py.job.spec.schema import Job
 
 

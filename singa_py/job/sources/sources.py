@@ -8,10 +8,11 @@ from singa_py.data.encoding import ArrayEncoding, PythonEncoding
 from singa_py.data.files import DataFile, expand
 from singa_py.data.formats.columns import from_columns
 from singa_py.data.formats.images.picture_files import ENDINGS
-from singa_py.job.sources import images, libsvm, npz, stores, tables, texts
+from singa_py.data.formats.tables import load as tables
+from singa_py.data.loading import Source, check_shapes, source_of, with_holdout
+from singa_py.job.sources import images, libsvm, npz, stores, texts
 from singa_py.job.sources.absent import Absent
 from singa_py.job.sources.code import load_code
-from singa_py.job.sources.splits import Source, check_shapes, source_of, with_holdout
 from singa_py.job.spec.schema import SPLITS, STORES, ArrayFiles, Job
 from singa_py.run import digest
 

@@ -8,11 +8,11 @@ import numpy as np
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
 from singa_py.data.formats.singa.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
+from singa_py.data.loading import Source, fingerprints_of, with_holdout
 from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
 from singa_py.job.memory import check_batch
 from singa_py.job.sources.absent import Absent
-from singa_py.job.sources.splits import Source, fingerprints_of, with_holdout
 from singa_py.job.spec.schema import Job
 
 

@@ -5,9 +5,9 @@ import numpy as np
 from singa_py.data.encoding import TextEncoding
 from singa_py.data.files import DataFile
 from singa_py.data.formats import text
+from singa_py.data.loading import Source, held_out_count, source_of
 from singa_py.job.memory import check_batch
 from singa_py.job.sources.absent import Absent
-from singa_py.job.sources.splits import Source, held_out_count, source_of
 from singa_py.job.spec.schema import Job
 
 _Texts = dict[str, np.ndarray]

@@ -16,9 +16,9 @@ from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
 from singa_py.data.formats.images import images
 from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
+from singa_py.data.loading import Source
 from singa_py.errors import JobError
 from singa_py.job.sources.sources import format_of, load_source
-from singa_py.job.sources.splits import Source
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.tools import recipes

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import singa_py
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.fit import exact_sum
+from singa_py.data.loading import holdout_rows
 from singa_py.errors import JobError
 from singa_py.job import prepare
-from singa_py.job.sources.splits import holdout_rows
 from tests.data.formats.tables.tables import job_for, read, values
 
 MIXED = "size,colour,y\n1,red,no\n-999,Blue,yes\n4,NA,no\n,red,yes\n"

@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 
 from singa_py.data.files import DataFile
+from singa_py.data.loading import holdout_rows
 from singa_py.errors import JobError
-from singa_py.job.sources.splits import holdout_rows
 from tests.data.formats.tables.tables import job_for, read, values
 
 

@@ -14,7 +14,7 @@ from singa_py.data.formats.images.decode import decode, form_of
 from singa_py.data.formats.images.images import likely_form
 from singa_py.job import prepare
 from singa_py.job.sources.encodings import AnyEncoding
-from tests.job.readers import files, job, source, table
+from tests.data.formats.readers import files, job, source, table
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 8, 3), np.uint8)
 

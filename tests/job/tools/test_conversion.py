@@ -11,7 +11,7 @@ from singa_py.data.formats.singa.stores import KvFileEncoding
 from singa_py.errors import JobError
 from singa_py.job.tools import conversion
 from singa_py.job.tools.conversion import convert_data
-from tests.job.readers import files
+from tests.data.formats.readers import files
 
 X = np.random.default_rng(0).integers(0, 256, (12, 3, 32, 32), np.uint8)
 Y = np.arange(12, dtype=np.uint8) % 3

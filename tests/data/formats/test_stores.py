@@ -14,7 +14,7 @@ from singa_py.errors import JobError
 from singa_py.job.building.training import prepare
 from singa_py.job.spec.identity import identity
 from singa_py.job.spec.load import job_from_dict
-from tests.job.readers import source, table
+from tests.data.formats.readers import source, table
 from tests.use.runs import command
 
 X = np.random.default_rng(0).integers(0, 256, (14, 2, 5, 4), np.uint8)

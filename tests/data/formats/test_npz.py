@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from singa_py import JobError
-from tests.job.readers import files, source
+from tests.data.formats.readers import files, source
 
 X, Y = np.arange(40.0).reshape(10, 4), np.arange(10) % 2
 

@@ -10,7 +10,7 @@ import singa_py
 from singa_py import JobError
 from singa_py.data.feed import Feed
 from singa_py.job import prepare
-from tests.job.readers import files, job, source, table
+from tests.data.formats.readers import files, job, source, table
 from tests.training.harness import CHECKOUT
 
 CLEAN = "+1 1:0.5 3:-2\n-1 2:1\n+1\n"

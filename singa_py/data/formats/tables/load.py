@@ -11,7 +11,7 @@ from singa_py.data.examples import Examples, fingerprint
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.encoding import Stored, TableEncoding
 from singa_py.data.formats.tables.fields import ColumnRule, Spelling, Wanted
-from singa_py.job.sources.splits import Source, held_out_count
+from singa_py.data.loading import Source, held_out_count
 from singa_py.job.spec.schema import Job
 from singa_py.kernels import NUMERICS
 from singa_py.nn.layers import IdReader

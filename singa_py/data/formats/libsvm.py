@@ -9,7 +9,7 @@ import numpy as np
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
-from singa_py.data.formats.libsvm.libsvm_text import NUMBER, Lines, read_lines
+from singa_py.data.formats.libsvm_text import NUMBER, Lines, read_lines
 from singa_py.data.sparse import SparseRows
 
 _SHOWN_CLASSES = 20

@@ -1,1 +1,0 @@
-"""LIBSVM's sparse text format."""
