@@ -7,10 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import tomlkit
+from tomlkit.items import AoT, Table
+
 from singa_py.errors import JobError
 from singa_py.job.spec.load import job_from_translation, read_job
 from singa_py.job.spec.overrides import apply_override
-from singa_py.job.tools.starter import inline
+from singa_py.job.tools.toml_text import inline
 from singa_py.jobconf import is_job_conf, translate
 
 # The paths that start from a TOML job's own folder.
@@ -36,7 +39,7 @@ def convert_job(conf: Path, out: Path, overrides: Sequence[str]) -> str:
     for name, key in _PATHS:
         if absolute := getattr(getattr(job, name), key):
             table[name][key] = list(absolute) if isinstance(absolute, tuple) else absolute
-    text = "\n".join([*_comments(translation.notices), *_tables(table), ""])
+    text = "\n".join([*_comments(translation.notices), "", _toml(table)])
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("x", encoding="utf-8") as file:
         file.write(text)
@@ -49,21 +52,22 @@ def _comments(notices: list[str]) -> Iterator[str]:
         yield from (f"# {line}" for line in textwrap.wrap(printable, 98, subsequent_indent="  "))
 
 
-def _tables(job: dict[str, Any]) -> Iterator[str]:
-    """Each layer is a table of its own, with a line for each key and for each tensor."""
-    yield from _pairs({key: value for key, value in job.items() if not isinstance(value, dict)})
-    for name, keys in job.items():
-        if keys and isinstance(keys, dict):
-            yield f"\n[{name}]"
-            yield from _pairs({key: value for key, value in keys.items() if key != "layers"})
-            for layer in keys.get("layers", ()):
-                yield f"\n[[{name}.layers]]"
-                yield from _pairs(layer)
+def _toml(job: dict[str, Any]) -> str:
+    """Top-level values such as `seed` come first, and empty tables are left out."""
+    values = {key: value for key, value in job.items() if not isinstance(value, dict)}
+    tables = {key: _table(keys) for key, keys in job.items() if keys and key not in values}
+    return tomlkit.dumps(values | tables)
 
 
-def _pairs(keys: dict[str, Any]) -> Iterator[str]:
+def _table(keys: dict[str, Any]) -> Table:
+    """A line for each key and for each tensor, and then a [[table]] for each layer."""
+    table = tomlkit.table()
     for key, value in keys.items():
         if key == "tensors":
-            yield from _pairs({f"tensors.{name}": each for name, each in value.items()})
-        else:
-            yield f"{key} = {inline(value)}"
+            for name, settings in value.items():
+                table.add(tomlkit.key([key, name]), inline(settings))
+        elif key != "layers":
+            table.add(key, inline(value))
+    if "layers" in keys:
+        table.add(tomlkit.nl()).add("layers", AoT([_table(layer) for layer in keys["layers"]]))
+    return table

@@ -1,10 +1,9 @@
 """The job reference, as Markdown, from the JSON Schema."""
 
-import json
 from collections.abc import Iterator
-from typing import Any
 
 from singa_py.job.tools.json_schema import Schema, job_schema
+from singa_py.job.tools.toml_text import inline
 
 _INTRODUCTION = """\
 # Job reference
@@ -60,7 +59,9 @@ class _Reference:
             home = self._homes.setdefault(names, full)
             if names and home == full:
                 inner[full] = [self._tables[name] for name in names]
-            default = f"`{_toml(schema['default'])}`" if "default" in schema else "none"
+            default = (
+                f"`{inline(schema['default']).as_string()}`" if "default" in schema else "none"
+            )
             cells = [
                 f"`{key}`",
                 _type(schema, f"[table](#{home.replace('.', '')})"),
@@ -96,7 +97,7 @@ def _type(schema: Schema, link: str) -> str:
         case {"anyOf": options}:
             return ", or ".join(dict.fromkeys(_type(option, link) for option in options))
         case {"enum": values}:
-            return ", ".join(f"`{_toml(value)}`" for value in values)
+            return ", ".join(f"`{inline(value).as_string()}`" for value in values)
         case {"items": items}:
             least, most = schema.get("minItems"), schema.get("maxItems")
             count = f"{least} " if most else f"{least} or more " if least else ""
@@ -110,12 +111,6 @@ def _type(schema: Schema, link: str) -> str:
 
 def _bound(number: float) -> str:
     return "2^31" if number == 2**31 else f"{number:,}"
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict) and value:
-        return f"{{ {', '.join(f'{key} = {_toml(x)}' for key, x in value.items())} }}"
-    return json.dumps(value)
 
 
 if __name__ == "__main__":

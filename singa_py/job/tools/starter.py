@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import tomli_w
 
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
@@ -22,6 +21,7 @@ from singa_py.job.sources.sources import format_of, load_source
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.tools import recipes
+from singa_py.job.tools.toml_text import inline
 
 Task = Literal["classification", "regression", "text"]
 
@@ -163,16 +163,5 @@ def _recipe(source: Source, classes: int | None, kind: str) -> str:
 
 def _line(key: str, value: Any) -> str:
     """One line of TOML, whatever the value holds."""
-    return f"{key} = {inline(value)}" + (f"  # {_COMMENTS[key]}" if key in _COMMENTS else "")
-
-
-def _key(name: str) -> str:
-    return tomli_w.dumps({name: 0}).removesuffix(" = 0\n")
-
-
-def inline(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_key(k)} = {inline(v)}' for k, v in value.items())} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(inline, value))}]"
-    return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")
+    comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS else ""
+    return f"{key} = {inline(value).as_string()}{comment}"
