@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from singa_py.column_names import STANDARD_COLUMNS
 from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch import cores
 from singa_py.launch.ending import STOPPED, Failure, announce, describe, own_stop_signals
@@ -17,7 +18,7 @@ from singa_py.launch.train import cluster_overrides, run
 if TYPE_CHECKING:
     from singa_py.use import Run
 
-_ARRAY_KEYS = {f"data.{s}.{c}" for s in ("train", "validation", "test") for c in ("x", "y", "mask")}
+_ARRAY_KEYS = {f"data.{s}.{c}" for s in ("train", "validation", "test") for c in STANDARD_COLUMNS}
 _PATH_KEYS = {"data.root", "data.python", "model.python", "model.init_from"}
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.files import DataFile
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
@@ -46,11 +47,11 @@ class Examples:
 
     @property
     def x(self) -> NDArray[Any]:
-        return self.array("x")
+        return self.array(INPUT)
 
     @property
     def y(self) -> NDArray[Any]:
-        return self.array("y")
+        return self.array(TARGET)
 
     def array(self, name: str) -> NDArray[Any]:
         column = self.columns[name]
@@ -107,16 +108,16 @@ def class_labels(
     examples: Examples, classes: int, positions: tuple[int, ...] = (), ignored: int | None = None
 ) -> NDArray[np.int64]:
     """The targets as (N, *positions) class numbers below `classes`, or the mark to ignore."""
-    y, labels = examples.y, _shaped(examples, "y", positions)
+    y, labels = examples.y, _shaped(examples, TARGET, positions)
     if labels is None:
         wanted = f"class numbers of shape {positions}" if positions else "one class number"
-        raise examples.files["y"].error(
+        raise examples.files[TARGET].error(
             f"each example has targets of shape {y.shape[1:]}, but this loss takes {wanted}. "
             'Store class numbers (the argmax of one-hot rows), or set model.loss = "mse".'
         )
     if (wrong := y % 1 != 0).any():
         raise examples.error(
-            "y",
+            TARGET,
             wrong,
             "the label {} is not a whole number. Check that this is the target, "
             'or set model.loss = "mse" to predict a quantity.',
@@ -126,7 +127,7 @@ def class_labels(
         if y[wrong][0] > 0:
             cure += f", or give the last layer {int(y.max()) + 1} units"
         problem = f"is out of range: the model has {classes} outputs, for labels 0 to {classes - 1}"
-        raise examples.error("y", wrong, f"the label {{}} {problem}. {cure}.")
+        raise examples.error(TARGET, wrong, f"the label {{}} {problem}. {cure}.")
     return np.where(labels == ignored, IGNORED, labels.astype(np.int64))
 
 
@@ -134,13 +135,13 @@ def regression_targets(examples: Examples, *shape: int) -> NDArray[np.float32]:
     """The targets as (N, *shape) values."""
     found, width = math.prod(examples.y.shape[1:]), math.prod(shape)
     if found != width:
-        raise examples.files["y"].error(
+        raise examples.files[TARGET].error(
             f"each example has {found} target value(s), but the model has {width} output(s). "
             f"Give the last layer {found} unit(s), or, if the targets are class numbers, "
             'set model.loss = "cross_entropy".'
         )
-    if examples.y.ndim > 2 and len(shape) > 1 and _shaped(examples, "y", shape) is None:
-        raise examples.files["y"].error(
+    if examples.y.ndim > 2 and len(shape) > 1 and _shaped(examples, TARGET, shape) is None:
+        raise examples.files[TARGET].error(
             f"each example's targets have shape {examples.y.shape[1:]}, but the model's output "
             f"has {shape}. Store them in that shape."
         )
@@ -150,19 +151,19 @@ def regression_targets(examples: Examples, *shape: int) -> NDArray[np.float32]:
 def probabilities(examples: Examples, *shape: int) -> NDArray[np.float32]:
     targets = regression_targets(examples, *shape)
     if (wrong := (examples.y < 0) | (examples.y > 1)).any():
-        raise examples.error("y", wrong, "the target {} is not from 0 to 1. Store 0 or 1.")
+        raise examples.error(TARGET, wrong, "the target {} is not from 0 to 1. Store 0 or 1.")
     return targets
 
 
 def mask_weights(examples: Examples, positions: tuple[int, ...]) -> NDArray[np.float32]:
-    mask = _shaped(examples, "mask", positions or (1,))
+    mask = _shaped(examples, MASK, positions or (1,))
     if mask is None:
-        raise examples.files["mask"].error(
-            f"each example's mask has shape {examples.array('mask').shape[1:]}, but its loss has "
+        raise examples.files[MASK].error(
+            f"each example's mask has shape {examples.array(MASK).shape[1:]}, but its loss has "
             f"{positions or 'one value'}. Give one weight for each of those."
         )
-    if (wrong := examples.array("mask") < 0).any():
-        raise examples.error("mask", wrong, "the mask {} is negative. Store 1 or 0, or a weight.")
+    if (wrong := examples.array(MASK) < 0).any():
+        raise examples.error(MASK, wrong, "the mask {} is negative. Store 1 or 0, or a weight.")
     return mask.astype(np.float32, copy=False)
 
 
@@ -188,11 +189,11 @@ def fingerprint(examples: Examples) -> str:
     """SHA-256 of the decoded values, whatever the path, compression, byte order or dialect."""
     digest = hashlib.sha256()
     for name, column in sorted(examples.columns.items()):
-        if name not in ("x", "y"):
+        if name not in (INPUT, TARGET):
             digest.update(repr(name).encode())
         if name in examples.sources:
             column = examples.sources[name]
-        elif name == "y" and isinstance(column, np.ndarray):
+        elif name == TARGET and isinstance(column, np.ndarray):
             # Labels are the same whether stored as integers or floats, as (N,) or as (N, 1).
             digest.update(f"float64{len(column), column[0].size}".encode())
             for stretch in stretches(column):

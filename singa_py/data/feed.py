@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from singa_py.column_names import INPUT
 from singa_py.data.augment import Augmentation, top_left
 from singa_py.data.examples import Column, pick
 from singa_py.data.normalize import Scaling
@@ -64,7 +65,7 @@ class Feed:
         elif isinstance(self._dataset.columns.get(column), SparseRows):
             buffer = aligned(self._sparse_rows(column).shape)
             self._keep_filled(lambda: np.copyto(buffer, self._sparse_rows(column).dense()))
-        elif column == "x" and self._dataset.scaling is not None:
+        elif column == INPUT and self._dataset.scaling is not None:
             buffer = self._scaled(self._array(column), self._dataset.scaling)
         else:
             buffer = self._copied(self._array(column), np.float32)
@@ -93,7 +94,7 @@ class Feed:
         """A copy of the columns: a Tensor for an array, and a list for a list."""
         table, scaling = Table(), self._dataset.scaling
         for name, column in self._dataset.columns.items():
-            if isinstance(column, SparseRows) or (name == "x" and scaling is not None):
+            if isinstance(column, SparseRows) or (name == INPUT and scaling is not None):
                 table[name] = Tensor(self.floats(name))
             elif isinstance(column, list):
                 table[name] = pick(column, self.chosen)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from singa_py.column_names import TARGET
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples, fingerprint
 from singa_py.data.formats.columns import check_plain
@@ -76,12 +77,12 @@ def _check_like(examples: Examples, train: Examples) -> None:
         if isinstance(column, list) and isinstance(train.columns[name], list):
             continue
         ours, theirs = examples.array(name)[0], train.array(name)[0]
-        if name == "y" and ours.size != theirs.size:
+        if name == TARGET and ours.size != theirs.size:
             raise examples.files[name].error(
                 f"each example has {ours.size} target value(s), but those of data.train "
                 f"have {theirs.size}. Give every split targets of one shape."
             )
-        if name != "y" and ours.shape != theirs.shape:
+        if name != TARGET and ours.shape != theirs.shape:
             raise examples.files[name].error(
                 f"each example has shape {ours.shape}, but those of data.train have "
                 f"{theirs.shape}. Give every split examples of one shape."

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from onnx import TensorProto
 
+from singa_py.column_names import INPUT
 from singa_py.data.feed import Feed
 from singa_py.export.builder import Builder, NotExportable, Stored, Value
 from singa_py.graph import Ids
@@ -40,7 +41,7 @@ class NamedFeed(Feed):
         if isinstance(column, SelectTensor):
             raise NotExportable("a SelectTensor has no ONNX form. Write it with the graph's ops.")
         b, form = self._b, self._forms[column]
-        scaling = self._dataset.scaling if column == "x" else None
+        scaling = self._dataset.scaling if column == INPUT else None
         dtype = np.int64 if form.dtype == "int64" else np.float32
         if column not in self._inputs:
             self._inputs[column] = b.input(column, dtype, form.shape)

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.jobconf import inputs, layers
 from singa_py.jobconf.block import Block, Keys
 from singa_py.jobconf.objective import Objective
 from singa_py.jobconf.phases import Phase
 
 _FLATTENING = ("linear", "softmax")
-_COLUMNS = ("x", "y", "mask")
 
 
 class Step(NamedTuple):
@@ -41,7 +41,7 @@ class Stack:
             self._append(objective.layers[0], {"type": "flatten"}, last, "flat_output")
 
     def _last(self) -> str:
-        return next(reversed(self.steps), "x")
+        return next(reversed(self.steps), INPUT)
 
     def _add(self, path: list[Block]) -> tuple[str, bool]:
         """Returns the name of the path's end, and whether an example is a vector there."""
@@ -49,7 +49,7 @@ class Stack:
             problem = f'both must start from the layer "{self._start[-1]["name"]}".'
             raise self.objective.layers[0].error("srclayers", problem)
         is_text = self.input.is_text
-        source, is_vector = "x", is_text or len(self.input.form["shape"].value) == 1
+        source, is_vector = INPUT, is_text or len(self.input.form["shape"].value) == 1
         for layer in path[len(self._start) :]:
             keys = layers.translate(layer)
             if keys["type"] == "gru" and not is_text:
@@ -64,7 +64,7 @@ class Stack:
         return source, is_vector
 
     def _append(self, layer: Block, keys: Keys, source: str, name: str) -> str:
-        while name in _COLUMNS or (name != layer["name"] and name in self.phase.layers):
+        while name in STANDARD_COLUMNS or (name != layer["name"] and name in self.phase.layers):
             name += "_"
         if name not in self.steps:
             wiring = {} if source == self._last() else {"inputs": [source]}

@@ -6,12 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
 from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn import image_layers, layers, rbm, sequence_layers
 from singa_py.nn.layer import Layer
-from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Mse, Net, Terms
+from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Net, Terms
 from singa_py.nn.scope import Scope
 from singa_py.tensor import Table
 
@@ -44,6 +45,8 @@ AnyLayer = (
 
 
 class LayerMisfit(ValueError):
+    """The layer at `position` of the job's list does not fit its inputs or the loss."""
+
     def __init__(self, position: int, reason: str) -> None:
         super().__init__(reason)
         self.position = position
@@ -52,8 +55,9 @@ class LayerMisfit(ValueError):
 class LayerList:
     """A layer's name defaults to its position, and its input to the layer before, or column x.
 
-    `embeddings` has a layer for each column of ids. Those of the columns that no stated layer reads
-    come first, and are joined to x.
+    `embeddings` offers a layer for each column of ids. If no layer of the job reads such a column,
+    its embedding is put first, and its output is concatenated with x.
+    `readers` says which columns the model reads, and with which layers.
     """
 
     def __init__(
@@ -63,17 +67,17 @@ class LayerList:
         columns: Collection[str],
         embeddings: Mapping[str, Layer],
     ) -> None:
-        self._loss, self._is_masked = loss, "mask" in columns
+        self._loss, self._is_masked = loss, MASK in columns
         self.layers: dict[str, Layer] = {}
-        # For each column in use, the layers that read it.
         self.readers: dict[str, list[Layer]] = {}
-        added = _joined_to_x(stated, embeddings, has_x="x" in columns)
+        added = _implicit_embeddings(stated, embeddings, has_x=INPUT in columns)
         self._first = -len(added)
-        previous = x = added[-1].name or "x" if added else "x"
+        x = (added[-1].name or INPUT) if added else INPUT
+        previous = x
         for position, layer in enumerate([*added, *stated], self._first):
             name, inputs = layer.name or str(position), layer.inputs or (previous,)
             if position >= 0:
-                inputs = tuple(x if source == "x" else source for source in inputs)
+                inputs = tuple(x if source == INPUT else source for source in inputs)
             if name in self.layers or name in columns:
                 raise LayerMisfit(position, f"an earlier layer or a column is also named {name!r}")
             for source in inputs:
@@ -89,9 +93,10 @@ class LayerList:
             self.layers[name], previous = replace(layer, name=name, inputs=inputs), name
         used = {previous, *(x for layer in self.layers.values() for x in layer.inputs or ())}
         self._last = len(stated) - 1
-        if isinstance(loss, Mse) and not loss.reads_y:
-            _check_known(self._last, "loss's target", loss.target, [*self.layers, *columns])
-            used.add(loss.target)
+        for source in loss.reads:
+            if source != TARGET:  # a missing target column has a message of its own
+                _check_known(self._last, "loss's target", source, [*self.layers, *columns])
+                used.add(source)
         for position, name in enumerate(self.layers, self._first):
             if name not in used:
                 raise LayerMisfit(position, f"no later layer has {name!r} among its `inputs`")
@@ -124,7 +129,7 @@ class LayerList:
             try:
                 values[name] = layer(scope, *(read(source, layer) for source in layer.inputs or ()))
             except (ValueError, IndexError) as error:
-                # The batch here is only a sample's, and would puzzle the reader.
+                # The batch size in the message is that of a sample, not the job's.
                 raise LayerMisfit(position, re.sub(r" x batch \d+", "", str(error))) from error
             if layer.tie and scope._call.may_declare and len(scope._call.declarations.ties) == ties:
                 raise LayerMisfit(position, f"it has no tensor in common with {layer.tie!r} to tie")
@@ -140,27 +145,29 @@ class LayerList:
         except ValueError as error:
             raise LayerMisfit(self._last, str(error)) from error
         if self._is_masked:
-            mask = scope.input("mask")
+            mask = scope.input(MASK)
             terms = {name: term * mask for name, term in terms.items()}
         return terms | {"output": output}
 
 
-def _joined_to_x(
+def _implicit_embeddings(
     stated: Sequence[Layer], embeddings: Mapping[str, Layer], has_x: bool
 ) -> list[Layer]:
-    """The layers to put first. The last of them stands for x."""
+    """The layers to put first. The job's layers read the last of these in place of x."""
     read = {
-        *(stated[0].inputs or ["x"]),
+        *(stated[0].inputs or [INPUT]),
         *(name for layer in stated for name in layer.inputs or ()),
     }
     unread = {f"{column}_embedding": column for column in embeddings if column not in read}
-    if not unread or "x" not in read:
+    if not unread or INPUT not in read:
         return []
     added = [
         replace(embeddings[column], name=name, inputs=(column,)) for name, column in unread.items()
     ]
-    joined = ("x", *unread) if has_x else tuple(unread)
-    return [*added, layers.Concat(name="x_and_embeddings", inputs=joined)] if joined[1:] else added
+    joined = (INPUT, *unread) if has_x else tuple(unread)
+    if len(joined) > 1:
+        added.append(layers.Concat(name="x_and_embeddings", inputs=joined))
+    return added
 
 
 def _check_known(position: int, what: str, name: str, known: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""The losses of a job file. Each gives the terms that a model returns; see `Tallies`."""
+"""The losses of a job file. Each gives the loss and metric terms that a model returns."""
 
 from collections.abc import Callable
 from typing import Annotated, Literal, NamedTuple
@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from singa_py import graph
+from singa_py.column_names import TARGET
 from singa_py.graph import Expression, Ids
 from singa_py.graph.ops.nn.losses import label_weights
 from singa_py.graph.ops.pointwise.steering import scale_gradient, stop_gradient
@@ -21,17 +22,22 @@ class Net(NamedTuple):
 
     last: Layer
     value: Callable[[str], Expression]
-    """Of a layer or a column."""
+    """Gives the value of a layer or a column, by its name."""
 
 
 class Loss(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
+    def reads(self) -> tuple[str, ...]:
+        """The columns, or layers, that the loss compares with the model's output."""
+        return (TARGET,)
+
+    @property
     def reads_y(self) -> bool:
         """False if the model learns without targets from the data."""
-        return True
+        return TARGET in self.reads
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
-        """Values for each position of an example: every axis of `output` but the last."""
+        """The loss and its metrics, each with the shape of `output` less its last axis."""
         raise NotImplementedError
 
 
@@ -65,7 +71,7 @@ class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
     accuracy_scale: Annotated[Positive, Meta(description="Multiplies `accuracy`.")] = 1.0
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
-        labels = scope.ids("y")
+        labels = scope.ids(TARGET)
         loss = graph.cross_entropy(output, labels, self.class_weights, self.label_smoothing)
         return {
             "loss": _times(loss, self.scale),
@@ -81,7 +87,7 @@ class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
         if classes > 2**24:  # their numbers must be exact as floats
             raise ValueError(f"top_k and ties can rank {2**24:,} classes, not {classes:,}")
         numbers = graph.current_graph().add_input((classes,), range(classes))
-        # Weighing each class by its number makes the labels a node.
+        # The labels are ids, not a graph node. Weighting each class by its number gives one.
         label = graph.reshape(label_weights(scores, labels, (*range(classes),)), (*positions, 1))
         own = graph.sum(graph.where(graph.equal(numbers, label), scores, 0.0), -1, keepdims=True)
         wins_ties = numbers < label if self.ties == "first" else numbers > label
@@ -111,7 +117,7 @@ class Mse(Loss, tag="mse", frozen=True):
             description='The column or layer to match, such as `"x"` for an autoencoder. It gets '
             "no gradient."
         ),
-    ] = "y"
+    ] = TARGET
     reduction: Annotated[
         Literal["mean", "sum"], Meta(description="How an example's squared errors are combined.")
     ] = "mean"
@@ -120,8 +126,8 @@ class Mse(Loss, tag="mse", frozen=True):
     ] = 1.0
 
     @property
-    def reads_y(self) -> bool:
-        return self.target == "y"
+    def reads(self) -> tuple[str, ...]:
+        return (self.target,)
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         target = net.value(self.target)
@@ -150,7 +156,7 @@ class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
     ] = 1.0
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
-        targets = scope.input("y")
+        targets = scope.input(TARGET)
         losses = graph.binary_cross_entropy(output, targets, self.pos_weight)
         is_right = graph.where(output > 0, targets > 0.5, targets <= 0.5)
         means = {"loss": _mean_of_outputs(losses), "accuracy": _mean_of_outputs(is_right)}
@@ -167,8 +173,8 @@ class ContrastiveDivergence(Loss, tag="contrastive_divergence", frozen=True):
     steps: Annotated[int, Meta(ge=1, le=1000, description="The Gibbs steps of a chain.")] = 1
 
     @property
-    def reads_y(self) -> bool:
-        return False
+    def reads(self) -> tuple[str, ...]:
+        return ()
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         if not isinstance(net.last, Rbm) or net.last.phase:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data import examples as forms
 from singa_py.data.encoding import TextEncoding
 from singa_py.data.examples import Column, Examples
@@ -36,24 +37,24 @@ def conform(
     needs_y = with_targets and (loss is None or loss.reads_y)
     for name, form in description.columns.items():
         is_given, shape = name in examples.columns, description.output_shape or ()
-        if name == "y" and not needs_y and form.dtype != "list":
+        if name == TARGET and not needs_y and form.dtype != "list":
             columns[name] = form.blank(len(examples))
-        elif name == "mask" and not is_given and form.dtype != "list":
+        elif name == MASK and not is_given and form.dtype != "list":
             columns[name] = np.ones((len(examples), *form.shape), form.dtype)
         elif not is_given:
             raise next(iter(examples.files.values())).error(
                 f"the model needs the column {name!r}, but there is only "
                 f"{list(examples.columns)}. Add it."
             )
-        elif name == "y" and loss is not None:
+        elif name == TARGET and loss is not None:
             columns[name] = _targets(description, loss, examples, shape)
-        elif name == "mask" and loss is not None:
+        elif name == MASK and loss is not None:
             columns[name] = forms.mask_weights(examples, shape[:-1])
         else:
-            is_scaled = name == "x" and description.scaling is not None
+            is_scaled = name == INPUT and description.scaling is not None
             columns[name] = _input(examples, name, form, is_scaled)
-    if with_targets and "mask" in examples.columns and "mask" not in columns:
-        raise examples.files["mask"].error("this run was trained with no mask. Leave it out.")
+    if with_targets and MASK in examples.columns and MASK not in columns:
+        raise examples.files[MASK].error("this run was trained with no mask. Leave it out.")
     return dataset_of(description, columns)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile, expand
@@ -34,11 +35,11 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
 
         return read_frame(description.encoding, data, need_targets)
     # A data frame is no Mapping, but it has keys.
-    columns = dict(data) if hasattr(data, "keys") else {"x": data}
-    if "y" in columns and need_targets:
-        columns["y"] = _encoded(description.encoding.target, columns["y"])
-    elif "y" in description.columns and description.columns["y"].dtype != "list":
-        columns.pop("y", None)
+    columns = dict(data) if hasattr(data, "keys") else {INPUT: data}
+    if TARGET in columns and need_targets:
+        columns[TARGET] = _encoded(description.encoding.target, columns[TARGET])
+    elif TARGET in description.columns and description.columns[TARGET].dtype != "list":
+        columns.pop(TARGET, None)
     for name in columns:
         if name in description.columns and description.columns[name].dtype != "list":
             columns[name] = _array(name, columns[name])
@@ -58,7 +59,7 @@ def _array(name: str, values: Any) -> np.ndarray:
 def _encoded(target: Classes | Quantity | None, y: Any) -> Any:
     """Targets in the user's labels or units, as the model learned them."""
     if isinstance(target, Quantity):
-        return (_array("y", y).astype(np.float64) - target.shift) / target.scale
+        return (_array(TARGET, y).astype(np.float64) - target.shift) / target.scale
     if target is None:
         return y
     numbers: dict[str | float, int] = {}

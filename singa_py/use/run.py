@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.encoding import Quantity, TextEncoding
 from singa_py.data.examples import Examples
 from singa_py.errors import JobError
@@ -94,7 +95,7 @@ class Run:
         reads_y = trained.job.model.reads_y
         examples = self._held_out() if data is None else given.read(description, data, reads_y)
         dataset = conform(description, trained.loss, examples, with_targets=True)
-        y, mask = dataset.columns.get("y"), dataset.columns.get("mask")
+        y, mask = dataset.columns.get(TARGET), dataset.columns.get(MASK)
         metrics, sums = self._metrics(len(dataset), top_k) if reads_y else None, []
         with trained.explaining(examples):
             model, weights = trained.built_for(dataset)
@@ -153,7 +154,7 @@ class Run:
             raise JobError(f"{trained.folder} was not trained on text. Use predict, not sample.")
         self._need_output()
         # A character that was only ever a target may have no row in the embedding.
-        vocabulary = encoding.vocabulary[: max(self._description.columns["x"].extremes or ()) + 1]
+        vocabulary = encoding.vocabulary[: max(self._description.columns[INPUT].extremes or ()) + 1]
         if encoding.is_bytes:
             prompt = prompt.encode(errors="surrogateescape").decode("latin-1")
         _check_sampling(prompt, vocabulary, length, temperature, top_k, seed)
@@ -161,7 +162,7 @@ class Run:
         # With no prompt, the text begins as if after a line's end.
         ids = [vocabulary.index(c) for c in prompt] or [max(0, vocabulary.find("\n"))]
         start, window = len(ids), np.zeros((1, encoding.context), np.int64)
-        dataset = dataset_of(self._description, {"x": window, "y": np.zeros_like(window)})
+        dataset = dataset_of(self._description, {INPUT: window, TARGET: np.zeros_like(window)})
         with trained.explaining(None):
             forward = Forward(*trained.built_for(dataset), dataset, 1, lambda x: [x], False)
             for number in range(length):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.machine import granted_memory
@@ -44,18 +45,21 @@ def read_arrays(
     def compact(stored: np.dtype[Any]) -> type:
         return np.uint8 if stored == np.uint8 else exact(stored) if keep_integers else np.float32
 
-    given = {"x": x_file, "y": y_file, "mask": mask_file}
+    given = {INPUT: x_file, TARGET: y_file, MASK: mask_file}
     files = {name: file for name, file in given.items() if file}
-    columns = {name: _read(file, compact if name == "x" else exact) for name, file in files.items()}
-    count = len(columns["x"])
+    columns = {
+        name: _read(file, compact if name == INPUT else exact) for name, file in files.items()
+    }
+    count = len(columns[INPUT])
     for name, column in columns.items():
         if len(column) != count:
+            entries = "targets" if name == TARGET else "rows"
             raise files[name].error(
-                f"holds {len(column):,} {'targets' if name == 'y' else 'rows'}, but {x_file.path} "
-                f"holds {count:,} examples. Give x and {name} files that belong together."
+                f"holds {len(column):,} {entries}, but {x_file.path} holds {count:,} examples. "
+                f"Give x and {name} files that belong together."
             )
-    if columns["x"].ndim == 1:
-        columns["x"] = columns["x"].reshape(-1, 1)
+    if columns[INPUT].ndim == 1:
+        columns[INPUT] = columns[INPUT].reshape(-1, 1)
     return Examples(dict(columns), files, np.arange(count, dtype=np.int64), "row")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
@@ -38,9 +39,9 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
         sparse = SparseRows(
             kept.searchsorted(x.starts), features[kept], x.values[kept], self.features
         )
-        columns: dict[str, Column] = {"x": sparse}
+        columns: dict[str, Column] = {INPUT: sparse}
         if need_targets:
-            columns["y"] = self._targets(lines)
+            columns[TARGET] = self._targets(lines)
         files = dict.fromkeys(columns, lines.files[0])
         return Examples(columns, files, lines.numbers, "line", notes=notes)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
@@ -63,7 +64,7 @@ def with_channels_first(examples: Examples, name: str) -> Examples:
         return examples
     note = f"{name} has shape {shape}, and is taken as images with their channels last."
     planes = np.ascontiguousarray(examples.x.transpose(0, 3, 1, 2))
-    return replace(examples.with_column("x", planes), notes=[note])
+    return replace(examples.with_column(INPUT, planes), notes=[note])
 
 
 class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
@@ -81,12 +82,12 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
             if kind != kinds[0]:
                 raise file.error(f"holds {kind}, but {files[0].path} {kinds[0]}. Save them alike.")
         columns = {name: np.concatenate([part.array(name) for part in parts]) for name in kinds[0]}
-        return replace(parts[0], columns=dict(columns), places=np.arange(len(columns["x"])))
+        return replace(parts[0], columns=dict(columns), places=np.arange(len(columns[INPUT])))
 
     def _read_one(self, file: DataFile, split: str, need_targets: bool) -> Examples:
         arrays = members(file)
         suffix = next((s for s in SUFFIXES[split] if f"x{s}" in arrays), "")
-        x, y, mask = (arrays.get(name + suffix) for name in ("x", "y", "mask"))
+        x, y, mask = (arrays.get(name + suffix) for name in STANDARD_COLUMNS)
         if x is None or (y is None and need_targets):
             own = SUFFIXES[split][0]
             raise file.error(

@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data import cache
 from singa_py.data.examples import Column, Examples, Unit
 from singa_py.data.files import DataFile
@@ -53,7 +54,7 @@ def collect(
     labels, places, sources = index.T.copy()
     is_bytes = len(content) == len(labels) * np.prod(shape)
     x = content.view(np.uint8 if is_bytes else np.float32).reshape(-1, *shape)
-    columns: dict[str, Column] = {"x": x, "y": labels}
+    columns: dict[str, Column] = {INPUT: x, TARGET: labels}
     starts = [(int(sources.searchsorted(number)), file) for number, file in enumerate(files)]
     return Examples(columns, dict.fromkeys(columns, files[0]), places, unit, starts=starts)
 

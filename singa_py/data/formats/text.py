@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.graph.ops.nn.losses import IGNORED
@@ -75,7 +76,7 @@ def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Exa
     x, y, stride = ids[:-1], ids[1:], 1 if overlap else context
     if spare := -len(x) % stride:
         x, y = np.pad(x, (0, spare)), np.pad(y, (0, spare), constant_values=IGNORED)
-    sources = {"x": x, "y": y}
+    sources = {INPUT: x, TARGET: y}
     views = {name: sliding_window_view(flat, context)[::stride] for name, flat in sources.items()}
-    places = np.arange(0, len(views["x"]) * stride, stride)
+    places = np.arange(0, len(views[INPUT]) * stride, stride)
     return Examples(dict(views), dict.fromkeys(sources, file), places, "character", sources)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data import examples as forms
 from singa_py.data import normalize
 from singa_py.data.encoding import Classes, Encoding
@@ -76,7 +77,7 @@ def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerLi
 
 def _fit_layers(job: Job, source: Source) -> Fitted:
     splits, loss = source.splits, job.model.full_loss
-    if loss.reads_y and "y" not in splits["train"].columns:
+    if loss.reads_y and TARGET not in splits["train"].columns:
         if job.data.python:
             raise job.origin.error(
                 "data.python", "a list of layers needs targets. Return a column 'y'."
@@ -107,11 +108,11 @@ def _fit_layers(job: Job, source: Source) -> Fitted:
         if loss.reads_y and isinstance(target, Classes):
             # The reader has checked every label, and a table's columns may be too long to copy.
             each = _check_classes(job, target.labels, shape)
-            convert("y", lambda examples: examples.y.reshape(-1, *each))
+            convert(TARGET, lambda examples: examples.y.reshape(-1, *each))
         elif loss.reads_y:
-            convert("y", lambda examples: _as_targets(job, loss, examples, shape))
-        if "mask" in splits["train"].columns:
-            convert("mask", lambda examples: forms.mask_weights(examples, shape[:-1]))
+            convert(TARGET, lambda examples: _as_targets(job, loss, examples, shape))
+        if MASK in splits["train"].columns:
+            convert(MASK, lambda examples: forms.mask_weights(examples, shape[:-1]))
     if isinstance(loss, CrossEntropy) and len(weights := loss.class_weights or ()) not in (
         0,
         shape[-1],
@@ -165,7 +166,7 @@ def _check_classes(job: Job, labels: list[str], shape: Shape) -> Shape:
 
 
 def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int) -> None:
-    if not all(isinstance(layer, IdReader) for layer in layers.readers.get("x", [])):
+    if not all(isinstance(layer, IdReader) for layer in layers.readers.get(INPUT, [])):
         problem = "text is ids. Begin with an embedding layer, or one_hot."
         raise job.origin.error("model.layers", problem)
     if shape[:-1] != (job.data.context,) or shape[-1] < characters:
@@ -181,7 +182,7 @@ def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int
 
 
 def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling | None:
-    x = source.splits["train"].columns.get("x")
+    x = source.splits["train"].columns.get(INPUT)
     if x is None or isinstance(x, list):
         return None
     if x.dtype == np.int64:
@@ -204,15 +205,15 @@ def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling |
 def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
     extremes = {}
     for name, column in splits["train"].columns.items():
-        if isinstance(column, np.ndarray) and (name != "x" or column.dtype.kind != "f"):
+        if isinstance(column, np.ndarray) and (name != INPUT or column.dtype.kind != "f"):
             arrays = [examples.values(name) for examples in splits.values()]
             parts = [part for array in arrays for part in forms.stretches(array)]
             if all(part.dtype.kind != "f" or not (part % 1).any() for part in parts):
                 extremes[name] = tuple(n for part in parts for n in extremes_of(part))
     datasets = {}
     for split, examples in splits.items():
-        x = examples.columns.get("x")
+        x = examples.columns.get(INPUT)
         if scaling is not None and isinstance(x, np.ndarray) and x.dtype == np.int64:
-            examples = examples.with_column("x", examples.x.astype(np.float32))
+            examples = examples.with_column(INPUT, examples.x.astype(np.float32))
         datasets[split] = Dataset(examples.columns, scaling, extremes)
     return datasets

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from singa_py.column_names import INPUT
 from singa_py.data.augment import Augmentation
 from singa_py.data.encoding import Classes
 from singa_py.data.feed import Dataset
@@ -41,7 +42,7 @@ def load_cifar(job: Job, files: dict[str, list[DataFile]]) -> Source:
 
 
 def check_crops(job: Job, source: Source) -> None:
-    data, x = job.data, source.splits["train"].columns.get("x")
+    data, x = job.data, source.splits["train"].columns.get(INPUT)
     if data.resize is not None and type(source.encoding) is not ImageEncoding:
         raise job.origin.error("data.resize", "is for picture files, and none is given. Remove it.")
     if not (key := _augmenting_key(job)):

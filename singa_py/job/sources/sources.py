@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data.encoding import ArrayEncoding, PythonEncoding
 from singa_py.data.files import DataFile, expand
 from singa_py.data.formats.columns import from_columns
@@ -29,7 +30,7 @@ def load_source(job: Job, absent: Absent | None = None) -> Source:
     source = _read(job, absent)
     if job.data.normalize != "fixed":
         return source
-    scaling = stores.fixed_scaling(job, source.splits["train"].columns.get("x"), absent)
+    scaling = stores.fixed_scaling(job, source.splits["train"].columns.get(INPUT), absent)
     if isinstance(job.data.mean, str) or isinstance(job.data.std, str):
         source.fingerprints["scaling"] = digest({"shift": scaling.shift, "scale": scaling.scale})
     return source._replace(scaling=scaling)
@@ -61,7 +62,7 @@ def files_of(job: Job, split: str) -> list[DataFile]:
     if isinstance(named, ArrayFiles):
         return [
             DataFile(data.path(name), job.origin.where(f"data.{split}.{key}"))
-            for key in ("x", "y", "mask")
+            for key in STANDARD_COLUMNS
             if (name := getattr(named, key))
         ]
     patterns = [named] if isinstance(named, str) else named

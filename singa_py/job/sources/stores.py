@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
 from singa_py.data.formats.singa.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
@@ -40,9 +41,9 @@ def _encoding(job: Job, shape: tuple[int, ...], header: bool | None) -> StoreEnc
 
 
 def _blank(encoding: StoreEncoding, count: int, file: DataFile) -> Examples:
-    columns: dict[str, Column] = {"x": np.zeros((count, *encoding.shape), np.uint8)}
+    columns: dict[str, Column] = {INPUT: np.zeros((count, *encoding.shape), np.uint8)}
     if encoding.labelled:
-        columns["y"] = np.zeros(count, np.int64)
+        columns[TARGET] = np.zeros(count, np.int64)
     return Examples(columns, dict.fromkeys(columns, file), np.arange(count), encoding.unit)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
@@ -137,7 +138,7 @@ def _read_others(kind: str, files: list[DataFile], split: str | None) -> Example
     if kind == "cifar":
         return cifar.fit(files[0]).read(files, need_targets=True)
     if kind == "arrays":
-        return with_channels_first(read_arrays(files[0], files[1]), "x")
+        return with_channels_first(read_arrays(files[0], files[1]), INPUT)
     names = members(files[0])
     held = [name for name, ends in SUFFIXES.items() if any(f"x{end}" in names for end in ends)]
     if split not in held and (split or len(held) > 1):
@@ -149,15 +150,15 @@ def _read_others(kind: str, files: list[DataFile], split: str | None) -> Example
 
 def _class_numbers(examples: Examples) -> np.ndarray:
     y = examples.y
-    if "mask" in examples.columns:
-        raise examples.files["mask"].error("a record has no place for a mask. Leave it out.")
+    if MASK in examples.columns:
+        raise examples.files[MASK].error("a record has no place for a mask. Leave it out.")
     if y[0].size != 1:
-        raise examples.files["y"].error(
+        raise examples.files[TARGET].error(
             f"each example has targets of shape {y.shape[1:]}, but a record has one label. Give "
             "the images first, and then their class numbers (the argmax of one-hot rows)."
         )
     if (wrong := (y % 1 != 0) | (y < 0) | (y >= 2**31)).any():
-        raise examples.error("y", wrong, "the label {} is no class number. Number them from 0.")
+        raise examples.error(TARGET, wrong, "the label {} is no class number. Number them from 0.")
     return y.ravel().astype(np.int64)
 
 

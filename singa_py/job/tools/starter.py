@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
@@ -133,7 +134,7 @@ def _classes(source: Source, task: Task | None) -> int | None:
     if isinstance(target, Classes):
         return len(target.labels) if task or _look_like_classes(target.labels, train) else None
     if train.y[0].size > 1:
-        raise train.files["y"].error("init takes one target an example. Write this job by hand.")
+        raise train.files[TARGET].error("init takes one target an example. Write this job by hand.")
     labels = np.concatenate([examples.y.ravel() for examples in source.splits.values()])
     are_numbers_of_classes = labels.min() == 0 and not (labels % 1).any()
     if are_numbers_of_classes:  # counts thin out into rare values
@@ -146,7 +147,7 @@ def _classes(source: Source, task: Task | None) -> int | None:
 
 def _look_like_classes(labels: list[str], train: Examples) -> bool:
     """A LIBSVM file's labels are all numbers, whether they name classes or measure something."""
-    if isinstance(train.columns.get("x"), np.ndarray | None):
+    if isinstance(train.columns.get(INPUT), np.ndarray | None):
         return True
     return len(labels) <= _MOST_GUESSED_CLASSES and all(float(label) % 1 == 0 for label in labels)
 
@@ -155,7 +156,7 @@ def _recipe(source: Source, classes: int | None, kind: str) -> str:
     train = source.splits["train"]
     if kind == "text":
         return recipes.for_text(len(train), len(source.facts["vocabulary"]))
-    x = train.columns.get("x")
+    x = train.columns.get(INPUT)
     if isinstance(x, np.ndarray) and x.ndim > 2:
         return recipes.for_images(len(train), classes, min(x.shape[-2:]))
     return recipes.for_rows(len(train), classes, is_sparse=kind == "libsvm")

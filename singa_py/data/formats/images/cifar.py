@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
@@ -40,7 +41,7 @@ class CifarEncoding(ImageEncoding, tag="cifar", frozen=True, kw_only=True):
             batches.append(records)
         x = np.concatenate([batch[:, kind.label_bytes :] for batch in batches])
         y = np.concatenate([batch[:, kind.label_bytes - 1] for batch in batches], dtype=np.int64)
-        columns = {"x": x.reshape(-1, *_SHAPE), "y": y}
+        columns = {INPUT: x.reshape(-1, *_SHAPE), TARGET: y}
         return Examples(dict(columns), dict.fromkeys(columns, files[0]), np.arange(len(y)), "row")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Encoding
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
@@ -26,11 +27,11 @@ class ImageEncoding(Encoding, tag="images", frozen=True, kw_only=True):
 
     def encode(self, listing: Listing, need_targets: bool) -> Examples:
         pictures = listing.pictures
-        targets: dict[str, Column] = {"y": self._class_numbers(pictures)} if need_targets else {}
+        targets: dict[str, Column] = {TARGET: self._class_numbers(pictures)} if need_targets else {}
         x, notes = pixels_of([picture.file for picture in pictures], Form(*self.shape))
         return Examples(
-            {"x": x, **targets},
-            dict.fromkeys(["x", *targets], pictures[0].file),
+            {INPUT: x, **targets},
+            dict.fromkeys([INPUT, *targets], pictures[0].file),
             np.arange(len(pictures)),
             "row",
             notes=listing.notes + notes,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+from singa_py.column_names import INPUT
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples, Unit
 from singa_py.data.files import DataFile
@@ -26,7 +27,7 @@ class StoreEncoding(Encoding, frozen=True, kw_only=True):
         read = functools.partial(self.records, labelled=labelled)
         examples = collect(files, read, f"{self} {labelled}", self.shape, self.unit)
         if not labelled:
-            return replace(examples, columns={"x": examples.x}, files={"x": files[0]})
+            return replace(examples, columns={INPUT: examples.x}, files={INPUT: files[0]})
         return examples if examples.y.any() else replace(examples, notes=["Every label is 0."])
 
 

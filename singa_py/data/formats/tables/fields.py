@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from singa_py.column_names import STANDARD_COLUMNS
 from singa_py.data.files import DataFile
 
 Kind = Literal["number", "category", "id", "date", "ignore"]
@@ -17,7 +18,6 @@ Wanted = Task | Literal["as it looks", "as stored"]
 
 DATE_PARTS = ("days", "month", "weekday", "hour")
 FEWEST_IN_CLASS = 3  # rows, for whole numbers to be guessed to be classes
-_RESERVED = ("x", "y", "mask")
 
 
 class ColumnRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -83,7 +83,11 @@ class Field(Struct, frozen=True, omit_defaults=True):
     @property
     def key(self) -> str:
         """The name of its column of ids, which must not be that of a layer's position."""
-        return f"{self.name}_ids" if self.name in _RESERVED or self.name.isdigit() else self.name
+        return (
+            f"{self.name}_ids"
+            if self.name in STANDARD_COLUMNS or self.name.isdigit()
+            else self.name
+        )
 
 
 def plain(name: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data import cache
 from singa_py.data.examples import Examples, fingerprint
 from singa_py.data.files import DataFile
@@ -69,11 +70,11 @@ def _settings(job: Job) -> _Settings:
             problem = f"{name!r}: `units` is for a category or an id, and `order` for a date."
             raise job.origin.error("data.columns", f"{problem} Remove it, or change the type.")
     # A column that an embedding reads by name holds ids, whatever it looks like.
-    own = {"x", "y", *(layer.name for layer in layers)}
+    own = {INPUT, TARGET, *(layer.name for layer in layers)}
     for layer in layers:
         for name in layer.inputs or () if isinstance(layer, IdReader) else ():
             if name not in own and not name.removesuffix("_ids").isdigit():
-                name = {"x_ids": "x", "y_ids": "y", "mask_ids": "mask"}.get(name, name)
+                name = {"x_ids": INPUT, "y_ids": TARGET, "mask_ids": MASK}.get(name, name)
                 if name not in rules or rules[name].type == "category":
                     rules[name] = ColumnRule("id")
     spelling = Spelling(

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.formats.tables.cells import as_numpy, texts
 from singa_py.data.formats.tables.encoding import Stored, TableEncoding
@@ -24,7 +25,11 @@ def store(
 ) -> Stored:
     """Write the `chosen` rows into `folder`."""
     count = parsed.count if chosen is None else int(np.count_nonzero(chosen))
-    names = ["x"] * bool(table.width) + [f.key for f in table.embedded] + ["y"] * parsed.has_targets
+    names = (
+        [INPUT] * bool(table.width)
+        + [f.key for f in table.embedded]
+        + [TARGET] * parsed.has_targets
+    )
     stored = Stored(split, names, parsed.units[0], [], [])
     encoder = _Encoder(table, parsed, is_holdout=chosen is not None and split != "train")
     sizes, step = [0] * len(parsed.files), max(1, _MOST_VALUES // max(1, table.width))

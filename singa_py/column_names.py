@@ -1,0 +1,11 @@
+"""The names of the columns that readers make, and that layers and losses read by default.
+
+Job files, models in Python and run folders spell these names out, so they cannot change.
+"""
+
+from typing import Final
+
+INPUT: Final = "x"
+TARGET: Final = "y"
+MASK: Final = "mask"
+STANDARD_COLUMNS: Final = (INPUT, TARGET, MASK)
