@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from singa_py.column_names import STANDARD_COLUMNS
 from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch import cores
-from singa_py.launch.ending import STOPPED, Failure, announce, describe, own_stop_signals
+from singa_py.launch.exits import STOPPED, Failure, print_failure, describe, restoring_stop_signals
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.order import Order, default_out
+from singa_py.launch.specs import RunSpec, default_out
 from singa_py.launch.train import cluster_overrides, run
 
 if TYPE_CHECKING:
@@ -40,15 +40,15 @@ def train(
     """
     overrides = cluster_overrides(workers=workers, threads=threads, servers=servers, device=device)
     mpirun = find_mpirun()
-    with tempfile.TemporaryDirectory(prefix="singa-py-job-") as scratch, own_stop_signals():
+    with tempfile.TemporaryDirectory(prefix="singa-py-job-") as scratch, restoring_stop_signals():
         job_file = _write_job(job, Path(scratch)) if isinstance(job, Mapping) else Path(job)
         folder = default_out(job_file) if out is None else Path(out)
         try:
-            outcome = run(Order(str(job_file), overrides, str(folder)), mpirun)
+            outcome = run(RunSpec(str(job_file), overrides, str(folder)), mpirun)
         except (UserError, OSError) as error:
             outcome = describe(error)
     if isinstance(outcome, Failure) and mpirun:
-        announce(outcome)
+        print_failure(outcome)
         mpirun.abort(outcome.status)
     status, message = outcome if isinstance(outcome, Failure) else (outcome, "")
     if status == STOPPED:

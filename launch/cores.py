@@ -54,7 +54,7 @@ def default_threads(cores: int, workers: int) -> int:
     return max(1, cores // workers)
 
 
-def refuse_absurd(job_file: Path, key: str, count: int, cores: int) -> None:
+def check_count(job_file: Path, key: str, count: int, cores: int) -> None:
     """A slip of the finger must not fill the machine's memory with processes or threads."""
     most = max(64, 4 * cores)
     if count > most:

@@ -7,22 +7,22 @@ from pathlib import Path
 
 from singa_py.errors import JobError, RunError
 from singa_py.launch import cores
-from singa_py.launch.ending import FAULT, Failure, say, stop_gently
+from singa_py.launch.exits import FAULT, Failure, say, stop_gracefully
 from singa_py.launch.mpi import Mpirun
-from singa_py.launch.order import Network, Order, Task
-from singa_py.launch.rank.rank import play
+from singa_py.launch.rank.rank import run_rank
+from singa_py.launch.specs import NetworkFlags, RunSpec, ProcessSpec
 from singa_py.launch.supervise.restarts import RESUMES
 from singa_py.launch.supervise.supervisor import Place, Supervisor
 
 
-def run(order: Order, mpirun: Mpirun | None, network: Network | None = None) -> int | Failure:
+def run(run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None = None) -> int | Failure:
     """Run the job to its end. `network` is for a job that other hosts may join."""
     if mpirun and network:
         raise JobError("--bind and --key are for ZeroMQ, and these are MPI ranks. Leave them out.")
-    return _supervise_mpi_rank(order, mpirun) if mpirun else _run_on_this_machine(order, network)
+    return _supervise_mpi_rank(run_spec, mpirun) if mpirun else _run_on_this_machine(run_spec, network)
 
 
-def run_as_command(order: Order, mpirun: Mpirun | None, network: Network | None) -> int | Failure:
+def run_as_command(run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None) -> int | Failure:
     """`run` in a process of our own, whose garbage collector we may keep away from the modules.
 
     It would spend 0.2 s on numba's, mostly at exit. A user's code loads later, and ends as usual.
@@ -32,21 +32,21 @@ def run_as_command(order: Order, mpirun: Mpirun | None, network: Network | None)
         importlib.import_module("singa_py.job")
         gc.freeze()
         gc.enable()
-    return run(order, mpirun, network)
+    return run(run_spec, mpirun, network)
 
 
-def serve(order: Order, network: Network) -> int | Failure:
+def serve(run_spec: RunSpec, network: NetworkFlags) -> int | Failure:
     from singa_py.launch import cluster
 
-    return cluster.serve(order, network)
+    return cluster.serve(run_spec, network)
 
 
-def work(order: Order, network: Network, workers: int, may_leave: bool) -> int | Failure:
+def work(run_spec: RunSpec, network: NetworkFlags, workers: int, may_leave: bool) -> int | Failure:
     # Claimed before the slow imports and counted after, so commands started together are seen.
     with cores.claim_cores(workers):
         from singa_py.launch import cluster
 
-        return cluster.work(order, network, workers, may_leave)
+        return cluster.work(run_spec, network, workers, may_leave)
 
 
 def cluster_overrides(**keys: int | str | None) -> list[str]:
@@ -55,44 +55,44 @@ def cluster_overrides(**keys: int | str | None) -> list[str]:
     return [f"cluster.{key}={value}" for key, value in keys.items() if value is not None]
 
 
-def _supervise_mpi_rank(order: Order, mpirun: Mpirun) -> int | Failure:
+def _supervise_mpi_rank(run_spec: RunSpec, mpirun: Mpirun) -> int | Failure:
     """The rank runs as our child, so that someone is left to name it if it dies or freezes."""
-    with Supervisor(play, None) as supervisor:
-        supervisor.start(Place(f"rank {mpirun.rank}", Task(order)))
+    with Supervisor(run_rank, None) as supervisor:
+        supervisor.start(Place(f"rank {mpirun.rank}", ProcessSpec(run_spec)))
         outcome = supervisor.watch()
-    if isinstance(outcome, Failure) and outcome.status == FAULT and order.after_fault is None:
+    if isinstance(outcome, Failure) and outcome.status == FAULT and run_spec.after_fault is None:
         return Failure(RunError.status, f"{outcome.message}. {RESUMES}")
     return outcome
 
 
-def _run_on_this_machine(order: Order, network: Network | None) -> int | Failure:
+def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int | Failure:
     from singa_py.job import load_job, prepare
     from singa_py.job.spec.load import read_job
 
-    job_file = Path(order.job_file)
+    job_file = Path(run_spec.job_file)
     text = read_job(job_file)
-    job = load_job(job_file, order.overrides, text)
+    job = load_job(job_file, run_spec.overrides, text)
     workers, servers = job.cluster.workers or 1, job.cluster.servers
     granted = cores.granted_cores()
     threads = job.cluster.threads or cores.default_threads(granted, workers)
-    cores.refuse_absurd(job_file, "cluster.workers (--workers)", workers, granted)
-    cores.refuse_absurd(job_file, "cluster.servers (--servers)", servers, granted)
-    cores.refuse_absurd(job_file, "cluster.threads (--threads)", threads, granted)
+    cores.check_count(job_file, "cluster.workers (--workers)", workers, granted)
+    cores.check_count(job_file, "cluster.servers (--servers)", servers, granted)
+    cores.check_count(job_file, "cluster.threads (--threads)", threads, granted)
     if network and not servers:
         raise JobError("only a job with dedicated servers can be joined. Add --servers 1.")
     warning = cores.fit_warning(granted, workers, servers, threads)
-    task = Task(order, text, number=0, layout=(workers, servers), threads=threads)
+    spec = ProcessSpec(run_spec, text, number=0, layout=(workers, servers), threads=threads)
     if workers + servers > 1:
         from singa_py.launch.cluster import train_in_children
 
         if warning:
             say(warning)
         with cores.claim_cores(workers):
-            return train_in_children(job, task, network)
+            return train_in_children(job, spec, network)
 
     from singa_py.launch.rank.process import run_process
 
     training = prepare(job)
     if warning:
         say(warning)
-    return run_process(training, task, None, lambda host: stop_gently(lambda _: host.interrupt()))
+    return run_process(training, spec, None, lambda host: stop_gracefully(lambda _: host.interrupt()))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.comm import Message, Peer
-from singa_py.comm.region import Handle
+from singa_py.comm.segment import SegmentHandle
 from singa_py.step.protocol import Body, Post
 
 BEAT_SECONDS = 0.5
@@ -29,7 +29,7 @@ class Wire(NamedTuple):
     """No other process can ever join."""
     is_fixed: bool = False
     """No process can be replaced, as under MPI."""
-    door: Handle | None = None
+    door: SegmentHandle | None = None
 
 
 class Link:

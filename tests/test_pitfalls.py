@@ -99,7 +99,7 @@ def test_nonsense_is_dropped_and_a_worker_that_flips_a_bit_is_caught(tmp_path):
             for head, chunks in malformed(("stranger", "")):
                 stranger.send_multipart([head, *chunks])
         joining = ["worker", "--join", paced.out, "--threads=1"]
-        with Command(sys.executable, "-m", "benchmarks.faults.liar", *joining) as liar:
+        with Command(sys.executable, "-m", "benchmarks.faults.faulty_worker", *joining) as liar:
             status, [message] = liar.finish()
         assert status == 1 and "worker 2" in message and "computes wrongly" in message
         paced.hurry()

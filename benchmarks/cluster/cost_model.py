@@ -29,7 +29,7 @@ class Costs:
     """Of the whole model."""
     exchange: float
     """A small message in and one out, with what a shard does about them."""
-    dealing: float
+    scheduling: float
     """The coordinator's, for each worker in an update."""
     listing: float
     """For each task in each shard's order."""
@@ -89,7 +89,7 @@ def estimate(costs: Costs, cluster: Cluster, mode: Mode) -> Estimate:
     out, back = size * max(1, active / shards), size * mode.sent * max(own_sums, sums / shards)
     shard = (active + 1) * costs.exchange + costs.update / shards
     worker = shards * costs.exchange
-    coordinator = shards * (costs.exchange + active * costs.listing) + active * costs.dealing
+    coordinator = shards * (costs.exchange + active * costs.listing) + active * costs.scheduling
     chain = out + compute + worker + back + shard + coordinator + _HOPS * cluster.latency
 
     # A link carries both directions at once, and a worker's only its own team's share.

@@ -84,7 +84,7 @@ def take_turn(run: Run, figures: Figures) -> None:
     figures.steps += [x["seconds"]["wall"] / WINDOW for x in run.folder.metrics[before + 1 :]]
 
 
-def conclude(run: Run, figures: Figures, steps: int, save_at: int) -> None:
+def finish_run(run: Run, figures: Figures, steps: int, save_at: int) -> None:
     pids = {role: run.folder.pids_of(role) for role in ("worker", "server")}
     figures.megabytes = {role: [0] * len(own) for role, own in pids.items()}
 
@@ -124,7 +124,7 @@ def measure(sizes: list[int], turns: int) -> list[Figures]:
             for run, figures in runs:
                 take_turn(run, figures)
         for run, figures in runs:
-            conclude(run, figures, steps, save_at)
+            finish_run(run, figures, steps, save_at)
     return [figures for _, figures in runs]
 
 

@@ -21,7 +21,7 @@ _EVAL_EVERY = 50
 _BUSY = 2  # the first contestants, which need the cores to themselves
 
 
-class Arrival(NamedTuple):
+class TimeToAccuracy(NamedTuple):
     step: int
     start_seconds: float
     seconds: float
@@ -48,12 +48,12 @@ def up_to(lines: list[Line], accuracy: float) -> list[Line]:
     return []
 
 
-def arrive(run: Run, hosts: Hosts, accuracy: float) -> Arrival:
+def time_to_accuracy(run: Run, hosts: Hosts, accuracy: float) -> TimeToAccuracy:
     elapsed = run.until("the accuracy", lambda: up_to(run.folder.metrics, accuracy)) - run.began
     sent, lines = max(host.sent_bytes() for host in hosts), up_to(run.folder.metrics, accuracy)
     run.send(signal.SIGKILL)
     seconds = sum(line["seconds"]["wall"] for line in lines)
-    return Arrival(lines[-1]["step"], elapsed - seconds, seconds, sent / 1e6)
+    return TimeToAccuracy(lines[-1]["step"], elapsed - seconds, seconds, sent / 1e6)
 
 
 @click.command(context_settings={"show_default": True})
@@ -70,7 +70,7 @@ def main(data: Path, megabits: float, accuracy: float, together: bool) -> None:
     jobs = {x: fashion(x, data, eval_every=_EVAL_EVERY) for x in ("mlp", "stale", "local")}
     with on_one_machine(fashion("local", data, steps=4), "--threads=1") as run:
         run.finish()  # so that nobody has a kernel to compile
-    contestants: dict[str, Callable[[Hosts], Run]] = {
+    trainers: dict[str, Callable[[Hosts], Run]] = {
         "`sync` in one process, no link": lambda _: on_one_machine(jobs["mlp"]),
         "`local`": lambda hosts: over_mpi(jobs["local"], hosts),
         "PyTorch DDP": lambda hosts: over_gloo(jobs["mlp"], hosts),
@@ -78,19 +78,19 @@ def main(data: Path, megabits: float, accuracy: float, together: bool) -> None:
         # With two steps under way, sums go to servers while parameters come from them.
         "`stale`": lambda hosts: over_mpi(jobs["stale"], hosts, servers=2),
     }
-    arrivals = {}
+    futures = {}
     with ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(len(contestants)))
-        for place, (name, start) in enumerate(contestants.items()):
+        threads = stack.enter_context(ThreadPoolExecutor(len(trainers)))
+        for place, (name, start) in enumerate(trainers.items()):
             click.echo(name, err=True)
             hosts = stack.enter_context(network(_HOSTS, megabits))
             run = stack.enter_context(start(hosts))
-            arrivals[name] = threads.submit(arrive, run, hosts, accuracy)
+            futures[name] = threads.submit(time_to_accuracy, run, hosts, accuracy)
             if together and place >= _BUSY:
                 run.until_lines(1)  # so that starts do not slow each other
             else:
-                arrivals[name].result()
-        results = {name: arrival.result() for name, arrival in arrivals.items()}
+                futures[name].result()
+        results = {name: future.result() for name, future in futures.items()}
 
     sync = results["`sync`"]
     names = "Steps", "Start, s", "Training, s", "Over `sync`", "With the start", "MB from a host"

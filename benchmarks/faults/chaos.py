@@ -18,11 +18,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks.faults.injection import Finished, Layout, Victim
-from benchmarks.harness.command import Broken
-from benchmarks.harness.made_up_jobs import dense_job, require_same_bits, sparse_job, undisturbed
+from benchmarks.faults.injection import Finished, Layout, FaultInjector
+from benchmarks.harness.command import BenchmarkError
 from benchmarks.harness.markdown import heads, row
 from benchmarks.harness.run_folder import Folder
+from benchmarks.harness.synthetic_jobs import dense_job, require_same_bits, sparse_job, reference_run
 
 STEPS = 1500
 FLAGS = [
@@ -37,25 +37,25 @@ LAYOUTS = [
     Layout("tcp", ("train", "--servers=2", "--workers=2", "--bind=127.0.0.1"), 4, 2),
     Layout("sockets", ("train", "--servers=2", "--workers=2"), processes=4, shards=2),
 ]
-FAULTS: dict[str, Callable[[Victim], None]] = {
-    "SIGKILL to a worker": partial(Victim.kill, role="worker"),
-    "SIGSTOP to a worker": partial(Victim.freeze, role="worker"),
-    "SIGSTOP and SIGCONT to a worker": partial(Victim.pause, role="worker"),
-    "A worker joins": Victim.join,
-    "A worker leaves": Victim.leave,
-    "SIGKILL to a shard's process": partial(Victim.kill, role="shard"),
-    "SIGSTOP to a shard's process": partial(Victim.freeze, role="shard"),
-    "SIGKILL to the coordinator": partial(Victim.kill, role="coordinator"),
-    "SIGSTOP to the coordinator": partial(Victim.freeze, role="coordinator"),
-    "SIGSTOP and SIGCONT to the coordinator": partial(Victim.pause, role="coordinator"),
-    "SIGKILL during a save": Victim.kill_in_a_save,
-    "A damaged newest checkpoint": partial(Victim.damage, part="checkpoint"),
-    "A damaged newest row file": partial(Victim.damage, part="rows"),
-    "A full disk": Victim.fill_the_disk,
-    "A stop signal to one process": Victim.stop,
-    "SIGKILL to the command": Victim.kill_the_command,
+FAULTS: dict[str, Callable[[FaultInjector], None]] = {
+    "SIGKILL to a worker": partial(FaultInjector.kill, role="worker"),
+    "SIGSTOP to a worker": partial(FaultInjector.freeze, role="worker"),
+    "SIGSTOP and SIGCONT to a worker": partial(FaultInjector.pause, role="worker"),
+    "A worker joins": FaultInjector.join,
+    "A worker leaves": FaultInjector.leave,
+    "SIGKILL to a shard's process": partial(FaultInjector.kill, role="shard"),
+    "SIGSTOP to a shard's process": partial(FaultInjector.freeze, role="shard"),
+    "SIGKILL to the coordinator": partial(FaultInjector.kill, role="coordinator"),
+    "SIGSTOP to the coordinator": partial(FaultInjector.freeze, role="coordinator"),
+    "SIGSTOP and SIGCONT to the coordinator": partial(FaultInjector.pause, role="coordinator"),
+    "SIGKILL during a save": FaultInjector.kill_in_a_save,
+    "A damaged newest checkpoint": partial(FaultInjector.damage, part="checkpoint"),
+    "A damaged newest row file": partial(FaultInjector.damage, part="rows"),
+    "A full disk": FaultInjector.fill_the_disk,
+    "A stop signal to one process": FaultInjector.stop,
+    "SIGKILL to the command": FaultInjector.kill_the_command,
 }
-_HASTE = 0.3  # how often a fault does not wait for the recovery from the one before
+_OVERLAP_SHARE = 0.3  # how often a fault does not wait for the recovery from the one before
 _MOST_MISSES = 5  # whole runs in which no fault strikes; one in shared memory is soon over
 
 
@@ -68,37 +68,37 @@ def faults_for(layout: Layout, job: str) -> list[str]:
     return [*names, "SIGKILL to a worker", "SIGKILL to a shard's process"]
 
 
-def disturb(victim: Victim, faults: list[str], chance: random.Random) -> None:
+def inject_all(injector: FaultInjector, faults: list[str], rng: random.Random) -> None:
     """Strike until the run ends, and take from `faults` those that struck."""
-    is_hasty = False
+    overlaps = False
     with suppress(Finished):
-        victim.recover()
+        injector.recover()
         while faults:
-            FAULTS[faults[-1]](victim)
+            FAULTS[faults[-1]](injector)
             click.echo(f"  {faults.pop()}", err=True)
-            if is_hasty := not is_hasty and chance.random() < _HASTE:
-                time.sleep(chance.uniform(0, 0.3))
+            if overlaps := not overlaps and rng.random() < _OVERLAP_SHARE:
+                time.sleep(rng.uniform(0, 0.3))
             else:
-                victim.recover()
-    victim.finish()
+                injector.recover()
+    injector.finish()
 
 
-def campaign(
+def run_faults(
     layout: Layout, job: Path, reference: Folder, disk: Path, faults: list[str], seed: str
 ) -> int:
     """Deal out `faults` over as many runs as that takes, and return their number."""
-    chance, runs, folder = random.Random(seed), 0, Folder(disk / "run")
-    faults, misses = chance.sample(faults, len(faults)), 0
+    rng, runs, folder = random.Random(seed), 0, Folder(disk / "run")
+    faults, misses = rng.sample(faults, len(faults)), 0
     while left := len(faults):
         click.echo(f"{job.parent.name} job, layout {layout.name}", err=True)
         with ExitStack() as started:
-            victim = Victim(layout, job, STEPS, folder, FLAGS, chance, started)
+            injector = FaultInjector(layout, job, STEPS, folder, FLAGS, rng, started)
             try:
-                disturb(victim, faults, chance)
+                inject_all(injector, faults, rng)
                 require_same_bits(folder, reference)
-            except Broken as broken:
-                story = f"{victim.command.output}\n{folder.faults}"
-                raise Broken(f"{broken.message}\nStill to strike: {faults}\n{story}") from None
+            except BenchmarkError as error:
+                summary = f"{injector.command.output}\n{folder.faults}"
+                raise BenchmarkError(f"{error.message}\nStill to strike: {faults}\n{summary}") from None
         if (misses := misses + (len(faults) == left)) == _MOST_MISSES:
             raise click.ClickException(f"{misses} runs ended before this struck: {faults[-1]}")
         shutil.rmtree(folder.path)
@@ -130,18 +130,18 @@ def main(seed: int, only: tuple[str, ...], scratch: Path | None) -> None:
         "dense": dense_job(scratch, [64, 128], 1001, **train),
         "sparse": sparse_job(scratch, 20_000, 1001, **train),
     }
-    struck, runs = {name: Counter[str]() for name in jobs}, 0
+    injected, runs = {name: Counter[str]() for name in jobs}, 0
     for name, job in jobs.items():
-        reference = undisturbed(job)
+        reference = reference_run(job)
         for layout in (layout for layout in LAYOUTS if not only or layout.name in only):
             faults = faults_for(layout, name)
-            runs += campaign(layout, job, reference, disk, faults, f"{seed} {name} {layout.name}")
-            struck[name].update(faults)
+            runs += run_faults(layout, job, reference, disk, faults, f"{seed} {name} {layout.name}")
+            injected[name].update(faults)
     heads("Fault", "Dense job", "Sparse job", right=(1, 2))
     for fault in FAULTS:
-        row(fault, struck["dense"][fault], struck["sparse"][fault])
+        row(fault, injected["dense"][fault], injected["sparse"][fault])
     click.echo(
-        f"\nSeed {seed}: {sum(each.total() for each in struck.values())} faults in {runs} runs. "
+        f"\nSeed {seed}: {sum(each.total() for each in injected.values())} faults in {runs} runs. "
         "Each run ended with the undisturbed result and metrics, and left no process."
     )
 

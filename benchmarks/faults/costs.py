@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.harness.command import PATIENCE_SECONDS, SINGA_PY, Broken, Command, wait_for
+from benchmarks.harness.command import TIMEOUT_SECONDS, SINGA_PY, BenchmarkError, Command, wait_for
 from benchmarks.harness.machine import describe_machine
-from benchmarks.harness.made_up_jobs import dense_job, require_same_bits, sparse_job, undisturbed
 from benchmarks.harness.markdown import heads, row
 from benchmarks.harness.running import Run
+from benchmarks.harness.synthetic_jobs import dense_job, require_same_bits, sparse_job, reference_run
 from singa_py.job.spec.schema import Train
 
 BATCH, EXAMPLES = 256, {"dense": 10_240, "sparse": 64_000}
@@ -44,11 +44,11 @@ class TimedRun(Run):
         super().__init__(
             lambda out: [[*SINGA_PY, "train", job, "--out", out, *flags]],
             within=job.parent,
-            patience=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
         )
         (self.command,) = self.commands
 
-    def go_on(self, steps: int) -> None:
+    def advance(self, steps: int) -> None:
         goal = self.folder.step + steps
         self.until(f"step {goal}", lambda: self.folder.step >= goal)
 
@@ -60,7 +60,7 @@ class TimedRun(Run):
         return (time.monotonic() - start) / (self.folder.step - first)
 
     @contextmanager
-    def guest(self, program: tuple[str, ...] = SINGA_PY) -> Iterator[tuple[Command, int]]:
+    def joiner(self, program: tuple[str, ...] = SINGA_PY) -> Iterator[tuple[Command, int]]:
         """A worker that another command starts, and its process id."""
         before = set(self.folder.pids.values())
         with Command(*program, "worker", "--join", self.folder.path, _ONE_THREAD) as command:
@@ -68,12 +68,12 @@ class TimedRun(Run):
             (pid,) = set(self.folder.pids.values()) - before
             yield command, pid
 
-    def stall(self, strike: Callable[[], object]) -> tuple[float, int]:
+    def stall(self, inject: Callable[[], object]) -> tuple[float, int]:
         """The longest time without a new step, until the run is well past; and the steps lost."""
         lowest = last = start = self.folder.step
-        longest, struck_at = 0.0, time.monotonic()
-        risen_at = struck_at
-        strike()
+        longest, injected_at = 0.0, time.monotonic()
+        risen_at = injected_at
+        inject()
 
         def is_past() -> bool:
             nonlocal lowest, last, longest, risen_at
@@ -81,7 +81,7 @@ class TimedRun(Run):
             if step > last:
                 longest, risen_at = max(longest, now - risen_at), now
             lowest, last = min(lowest, step), step
-            return step > start + WARM_UP_STEPS and now > struck_at + 1
+            return step > start + WARM_UP_STEPS and now > injected_at + 1
 
         wait_for("training to go on", is_past, pause=0.005)
         return longest, start - lowest
@@ -90,7 +90,7 @@ class TimedRun(Run):
 @contextmanager
 def running(job: Path, *flags: str) -> Iterator[TimedRun]:
     with TimedRun(job, *flags) as run:
-        run.go_on(WARM_UP_STEPS)
+        run.advance(WARM_UP_STEPS)
         yield run
         run.command.process.kill()
         run.command.finish(-signal.SIGKILL, 0)
@@ -100,26 +100,26 @@ def stalls(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
     flags = ["--set=train.checkpoint_seconds=1", "--set=cluster.max_restarts=1000"]
     with running(jobs["dense"], "--servers=2", "--workers=2", _ONE_THREAD, *flags) as run:
 
-        def strike(name: str, number: signal.Signals) -> tuple[float, int]:
+        def inject(name: str, number: signal.Signals) -> tuple[float, int]:
             pid = run.folder.pids[name]
             stall = run.stall(lambda: os.kill(pid, number))
             if number == signal.SIGSTOP:
                 os.kill(pid, signal.SIGKILL)
             run.until("a replacement", lambda: run.folder.pids.get(name, pid) != pid)
-            run.go_on(WARM_UP_STEPS)
+            run.advance(WARM_UP_STEPS)
             return stall
 
-        def lose_a_guest() -> tuple[float, int]:
-            with run.guest() as (command, _):
-                run.go_on(WARM_UP_STEPS)
+        def lose_a_joiner() -> tuple[float, int]:
+            with run.joiner() as (command, _):
+                run.advance(WARM_UP_STEPS)
                 return run.stall(lambda: os.killpg(command.process.pid, signal.SIGKILL))
 
         faults: list[tuple[str, int, Callable[[], tuple[float, int]]]] = [
-            ("a killed worker", 2, lambda: strike("worker 1", signal.SIGKILL)),
-            ("a frozen worker", 2, lambda: strike("worker 1", signal.SIGSTOP)),
-            ("a killed server", 10, lambda: strike("server 1", signal.SIGKILL)),
-            ("a killed coordinator", 10, lambda: strike("server 0", signal.SIGKILL)),
-            ("a killed worker that nobody reports", 2, lose_a_guest),
+            ("a killed worker", 2, lambda: inject("worker 1", signal.SIGKILL)),
+            ("a frozen worker", 2, lambda: inject("worker 1", signal.SIGSTOP)),
+            ("a killed server", 10, lambda: inject("server 1", signal.SIGKILL)),
+            ("a killed coordinator", 10, lambda: inject("server 0", signal.SIGKILL)),
+            ("a killed worker that nobody reports", 2, lose_a_joiner),
         ]
         for what, limit, fault in faults:
             seconds, lost = zip(*(fault() for _ in range(rounds)), strict=True)
@@ -156,12 +156,12 @@ def straggler(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
     for _ in range(rounds):
         with running(jobs["dense"], "--servers=1", "--workers=1", _ONE_THREAD, _NO_SAVES) as run:
             alone, fast = run.step_seconds(3), run.folder.pids["worker 0"]
-            with run.guest() as (_, slow):
-                run.go_on(WARM_UP_STEPS)
+            with run.joiner() as (_, slow):
+                run.advance(WARM_UP_STEPS)
                 with slowed_tenfold(slow):
                     both = run.step_seconds(5)
                     os.kill(fast, signal.SIGSTOP)
-                    run.go_on(5)
+                    run.advance(5)
                     ratios.append((both / alone, run.step_seconds(1) / alone, alone))
                     os.kill(fast, signal.SIGCONT)
     both, slow_alone, alone = map(median, zip(*ratios, strict=True))
@@ -185,7 +185,7 @@ def checkpoints(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
             seconds = []
             for flag in (f"--set=train.checkpoint_every={every}", _NO_SAVES):
                 with running(job, flag) as run:
-                    run.go_on((saves + 1) * every - run.folder.step)
+                    run.advance((saves + 1) * every - run.folder.step)
                     lines = run.folder.metrics[every - 1 : (saves + 1) * every - 1]
                     seconds.append(sum(line["seconds"]["wall"] for line in lines))
             costs.append((seconds[0] - seconds[1]) / saves)
@@ -208,26 +208,26 @@ def audits(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
             yield Row(f"A step with `cluster.audit` = {share}", measured)
 
 
-def liar(jobs: dict[str, Path], _: int) -> Iterator[Row]:
+def faulty_worker(jobs: dict[str, Path], _: int) -> Iterator[Row]:
     flags = ["--set=train.steps=400", "--set=train.checkpoint_every=20"]
     flags += ["--set=train.keep_checkpoints=10"]
-    reference = undisturbed(jobs["dense"], *flags)
+    reference = reference_run(jobs["dense"], *flags)
     layout = ["--servers=1", "--workers=2", _ONE_THREAD, "--set=cluster.audit=0.05"]
     with running(jobs["dense"], *layout, *flags) as run:
-        with run.guest((sys.executable, "-m", "benchmarks.faults.liar")) as (command, _):
+        with run.joiner((sys.executable, "-m", "benchmarks.faults.faulty_worker")) as (command, _):
             joined = run.folder.step
             run.command.finish(0)
             command.finish(1)
         require_same_bits(run.folder, reference)
         caught = re.search(r"step (\d+): worker 2 .* computes wrongly", run.command.output)
         if caught is None:
-            raise Broken(f"the wrong worker was not named:\n{run.command.output}")
+            raise BenchmarkError(f"the wrong worker was not named:\n{run.command.output}")
     measured = f"named {int(caught[1]) - joined} steps after it joined; the undisturbed digest"
     what = "A worker that flips one bit of each answer, with `cluster.audit` = 0.05"
     yield Row(what, measured, "caught", True)
 
 
-PARTS = {part.__name__: part for part in (stalls, straggler, checkpoints, audits, liar)}
+PARTS = {part.__name__: part for part in (stalls, straggler, checkpoints, audits, faulty_worker)}
 
 
 @click.command(context_settings={"show_default": True})

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, TypeVar
 import psutil
 from safetensors import safe_open
 
-from benchmarks.harness.command import SINGA_PY, Broken, Command, wait_for
+from benchmarks.harness.command import SINGA_PY, BenchmarkError, Command, wait_for
 from benchmarks.harness.run_folder import Folder
 
 Role = Literal["worker", "shard", "coordinator"]
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
     shards: int
 
 
-class Victim:
+class FaultInjector:
     def __init__(
         self,
         layout: Layout,
@@ -44,13 +44,13 @@ class Victim:
         steps: int,
         folder: Folder,
         flags: Sequence[str],
-        chance: random.Random,
+        rng: random.Random,
         started: ExitStack,
     ) -> None:
         self._layout, self._job, self._steps, self._folder = layout, job, steps, folder
-        self._flags, self._chance, self._started = flags, chance, started
-        self._guests: list[Command] = []
-        self._struck: set[int] = set()
+        self._flags, self._rng, self._started = flags, rng, started
+        self._joiners: list[Command] = []
+        self._signalled: set[int] = set()
         self._start()
 
     def recover(self) -> None:
@@ -58,17 +58,17 @@ class Victim:
 
         def is_whole() -> bool:
             pids = set(self._folder.pids.values())
-            return len(pids - self._struck) == len(pids) == self._size
+            return len(pids - self._signalled) == len(pids) == self._size
 
         self._until("every process to be there", is_whole)
         # Steps of before the fault may still be in the metrics, but then they do not grow.
-        goal = self._folder.step + self._chance.randint(3, 40)
+        goal = self._folder.step + self._rng.randint(3, 40)
         self._until("training to go on", lambda: self._folder.step > goal)
 
     def finish(self) -> None:
         self.command.finish(0)
         # One that was still starting hears of no end, and gives up after cluster.timeout.
-        self._end_guests(0, 1, 2)
+        self._end_joiners(0, 1, 2)
 
     def kill(self, role: Role) -> None:
         self._signal(role, signal.SIGKILL)
@@ -78,24 +78,24 @@ class Victim:
 
     def pause(self, role: Role) -> None:
         pid = self._signal(role, signal.SIGSTOP)
-        time.sleep(self._chance.uniform(0.1, 1))
+        time.sleep(self._rng.uniform(0.1, 1))
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)
-            self._struck.remove(pid)
+            self._signalled.remove(pid)
 
     def join(self) -> None:
         where = ["--join", str(self._folder.path), "--preemptible"]
-        self._guests.append(self._run("worker", self._job, *where))
+        self._joiners.append(self._run("worker", self._job, *where))
         self.recover()
 
     def leave(self) -> None:
-        if not self._guests:
+        if not self._joiners:
             self.join()
         self.recover()
-        guest = self._guests.pop()
-        self._struck.update(guest.pids())
-        guest.process.terminate()
-        guest.finish(75, 0)
+        joiner = self._joiners.pop()
+        self._signalled.update(joiner.pids())
+        joiner.process.terminate()
+        joiner.finish(75, 0)
         self._require_live()
 
     def kill_in_a_save(self) -> None:
@@ -111,7 +111,7 @@ class Victim:
             return False
 
         self._until("a save", is_caught_writing, pause=0)  # it may last under a millisecond
-        self._strike(pid, signal.SIGKILL)
+        self._inject(pid, signal.SIGKILL)
 
     def damage(self, part: Literal["checkpoint", "rows"]) -> None:
         """Spoil the newest checkpoint, and kill the coordinator so that it is needed."""
@@ -125,12 +125,12 @@ class Victim:
                 layer = json.loads(file.metadata()["rows"])[-1]
             path = saves / "rows" / f"{layer[0]['sha256']}.safetensors"
         content = bytearray(path.read_bytes())
-        place = self._chance.randrange(len(content) // 2, len(content))
+        place = self._rng.randrange(len(content) // 2, len(content))
         content[place] ^= 1
-        path.write_bytes(self._chance.choice([content, content[:place]]))
+        path.write_bytes(self._rng.choice([content, content[:place]]))
         report = f"{newest} is damaged"
         before = self._folder.faults.count(report)
-        self._strike(pid, signal.SIGKILL)
+        self._inject(pid, signal.SIGKILL)
         self._until("the damage to be told", lambda: self._folder.faults.count(report) > before)
 
     def fill_the_disk(self) -> None:
@@ -150,28 +150,28 @@ class Victim:
 
         wait_for("the full disk to end the run", has_failed)
         ballast.unlink()
-        self._resume_after(1, guests_end_with=[1], last_words=os.strerror(errno.ENOSPC))
+        self._resume_after(1, joiners_end_with=[1], last_message=os.strerror(errno.ENOSPC))
 
     def stop(self) -> None:
         """A stop signal to one process, but not to a guest, which would only leave."""
         self.recover()
         own = sorted({*self._folder.pids.values()} & {*self.command.pids()})
         self._require_live()
-        number = self._chance.choice([signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-        self._strike(self._chance.choice(own), number)
-        self._resume_after(75, guests_end_with=[75], last_words="The same command resumes")
+        number = self._rng.choice([signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+        self._inject(self._rng.choice(own), number)
+        self._resume_after(75, joiners_end_with=[75], last_message="The same command resumes")
 
     def kill_the_command(self) -> None:
         self.recover()
         self.command.process.kill()
-        for guest in self._guests:
-            guest.process.terminate()
+        for joiner in self._joiners:
+            joiner.process.terminate()
         # A guest may see that the job is gone before it sees its own signal.
-        self._resume_after(-signal.SIGKILL, guests_end_with=[75, 1], last_words="")
+        self._resume_after(-signal.SIGKILL, joiners_end_with=[75, 1], last_message="")
 
     @property
     def _size(self) -> int:
-        return self._layout.processes + len(self._guests)
+        return self._layout.processes + len(self._joiners)
 
     def _run(self, *words: str | Path) -> Command:
         return self._started.enter_context(Command(*SINGA_PY, *words, *self._flags))
@@ -179,19 +179,19 @@ class Victim:
     def _start(self) -> None:
         self.command = self._run(*self._layout.words, self._job, "--out", self._folder.path)
 
-    def _resume_after(self, status: int, guests_end_with: list[int], last_words: str) -> None:
+    def _resume_after(self, status: int, joiners_end_with: list[int], last_message: str) -> None:
         self.command.finish(status, 0)
         if self.command.process.returncode == 0:
             raise Finished
-        if last_words not in self.command.output.splitlines()[-1]:
-            raise Broken(f"the last message does not say {last_words!r}")
-        self._end_guests(*guests_end_with)
+        if last_message not in self.command.output.splitlines()[-1]:
+            raise BenchmarkError(f"the last message does not say {last_message!r}")
+        self._end_joiners(*joiners_end_with)
         self._start()
         self.recover()
 
-    def _end_guests(self, *statuses: int) -> None:
-        while self._guests:
-            self._guests.pop().finish(*statuses)
+    def _end_joiners(self, *statuses: int) -> None:
+        while self._joiners:
+            self._joiners.pop().finish(*statuses)
 
     def _require_live(self) -> None:
         if self.command.has_ended or self._folder.step >= self._steps:
@@ -213,17 +213,17 @@ class Victim:
         def sound() -> list[int]:
             pids = list(self._folder.pids.values())
             listed = pids[places[role]] if len(pids) >= self._layout.processes else []
-            return [pid for pid in listed if pid not in self._struck and psutil.pid_exists(pid)]
+            return [pid for pid in listed if pid not in self._signalled and psutil.pid_exists(pid)]
 
-        return self._chance.choice(self._until(f"a {role} to strike", sound))
+        return self._rng.choice(self._until(f"a {role} to strike", sound))
 
     def _signal(self, role: Role, number: signal.Signals) -> int:
-        self._strike(pid := self._pick(role), number)
+        self._inject(pid := self._pick(role), number)
         self._require_live()
         return pid
 
-    def _strike(self, pid: int, number: signal.Signals) -> None:
-        self._struck.add(pid)
+    def _inject(self, pid: int, number: signal.Signals) -> None:
+        self._signalled.add(pid)
         os.kill(pid, number)
 
 

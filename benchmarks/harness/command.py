@@ -18,7 +18,7 @@ import click
 import psutil
 
 SINGA_PY = sys.executable, "-m", "singa_py"
-PATIENCE_SECONDS = 120.0
+TIMEOUT_SECONDS = 120.0
 """Whatever takes longer hangs."""
 
 _SECONDS_TO_STOP = 10
@@ -26,7 +26,7 @@ _MARK = "SINGA_PY_BENCHMARK"
 _Value = TypeVar("_Value")
 
 
-class Broken(click.ClickException):
+class BenchmarkError(click.ClickException):
     """A command ended, fell silent or did not keep a promise."""
 
 
@@ -34,12 +34,12 @@ def wait_for(
     what: str,
     condition: Callable[[], _Value | None],
     pause: float = 0.01,
-    patience: float = PATIENCE_SECONDS,
+    timeout: float = TIMEOUT_SECONDS,
 ) -> _Value:
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise Broken(f"waited {patience:g} s for {what}")
+            raise BenchmarkError(f"waited {timeout:g} s for {what}")
         time.sleep(pause)
     return value
 
@@ -90,7 +90,7 @@ class Command:
         return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     @property
-    def story(self) -> str:
+    def summary(self) -> str:
         """What it is, how it stands, and its last words."""
         state = f"ended with status {self.process.returncode}" if self.has_ended else "still runs"
         return f"{self._words} {state}:\n{self.output[-2000:]}"
@@ -119,7 +119,7 @@ class Command:
         wait_for("the command to end", lambda: self.has_ended)
         wait_for("its processes to end", lambda: not self.pids(), pause=0.1)
         if self.process.returncode not in statuses or "Traceback" in self.output:
-            raise Broken(f"a command ended with status {self.process.returncode}:\n{self.output}")
+            raise BenchmarkError(f"a command ended with status {self.process.returncode}:\n{self.output}")
 
 
 def _send(pids: Iterable[int], number: int) -> None:

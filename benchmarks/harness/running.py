@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from benchmarks.harness.command import Broken, Command, wait_for
+from benchmarks.harness.command import BenchmarkError, Command, wait_for
 from benchmarks.harness.run_folder import Folder
 
 
@@ -22,10 +22,10 @@ class Run:
         *,
         within: Path | None = None,
         poll_seconds: float = 0.02,
-        patience: float = math.inf,
+        timeout: float = math.inf,
     ) -> None:
         """`commands` is given the run folder, beside which it may keep files."""
-        self._poll_seconds, self._patience = poll_seconds, patience
+        self._poll_seconds, self._timeout = poll_seconds, timeout
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=within))
             self.folder, self.began = Folder(Path(scratch, "run")), time.monotonic()
@@ -53,14 +53,14 @@ class Run:
             if condition():
                 return True
             if any(statuses) or None not in statuses:
-                raise Broken(f"the run ended before {what}")
+                raise BenchmarkError(f"the run ended before {what}")
             return False
 
         try:
-            wait_for(what, has_happened, self._poll_seconds, self._patience)
-        except Broken as broken:
-            stories = (command.story for command in self.commands)
-            raise Broken("\n".join([broken.message, *stories])) from None
+            wait_for(what, has_happened, self._poll_seconds, self._timeout)
+        except BenchmarkError as error:
+            stories = (command.summary for command in self.commands)
+            raise BenchmarkError("\n".join([error.message, *stories])) from None
         return time.monotonic()
 
     def until_lines(self, count: int) -> float:

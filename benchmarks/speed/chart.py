@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from benchmarks.speed.contestants import DDP, JAX, LOCAL, MPI, PYTORCH, ZEROMQ
 from benchmarks.speed.results import Speeds
+from benchmarks.speed.trainers import DDP, JAX, LOCAL, MPI, PYTORCH, ZEROMQ
 
 _COLOURS = {
     LOCAL: "#0b5cad",

@@ -15,8 +15,8 @@ import torch
 from benchmarks.harness import markdown
 from benchmarks.harness.command import SINGA_PY
 from benchmarks.harness.running import Run
-from benchmarks.speed.contestants import Contestant, peer_command, singa_command
 from benchmarks.speed.race import race
+from benchmarks.speed.trainers import Trainer, peer_command, singa_command
 from benchmarks.speed.workloads import Workload, make_workload
 from singa_py.kernels.matmul.product import product
 from singa_py.kernels.runtime import devices
@@ -104,12 +104,12 @@ def time_steps(number: int, workloads: dict[str, Workload], rounds: int) -> Miss
     for name, workload in workloads.items():
         ours = singa_command(workload.job_file, workload.overrides, workload.window)
         peer = [*peer_command("torch_peer", workload), f"--device=cuda:{number}"]
-        contestants = [
-            Contestant(_OURS, [*ours, f"--device=gpu({number})"]),
-            Contestant(_EXACT, [*peer, "--deterministic"], {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}),
-            Contestant(_DEFAULT, peer),
+        trainers = [
+            Trainer(_OURS, [*ours, f"--device=gpu({number})"]),
+            Trainer(_EXACT, [*peer, "--deterministic"], {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}),
+            Trainer(_DEFAULT, peer),
         ]
-        records = race(contestants, rounds, seconds=1.0)
+        records = race(trainers, rounds, seconds=1.0)
         times = {
             who: statistics.median(turn["wall"] for turn in record.turns)
             for who, record in records.items()

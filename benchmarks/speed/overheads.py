@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks.harness.command import SINGA_PY, resident_megabytes
-from benchmarks.speed.contestants import LOCAL, PYTORCH, Contestant, singa_command, torch_variants
+from benchmarks.speed.trainers import LOCAL, PYTORCH, Trainer, singa_command, torch_variants
 from benchmarks.speed.workloads import Workload
 
 _REPEATS = 3
@@ -48,7 +48,7 @@ def measure_start(workload: Workload) -> Start:
     def once(cache: str) -> float:
         environment = {"SINGA_PY_CACHE": cache, "SINGA_PY_DATA_CACHE": f"{cache}/data"}
         start = time.perf_counter()
-        with Contestant(LOCAL, command, environment).running() as run:
+        with Trainer(LOCAL, command, environment).running() as run:
             run.until_lines(1)
             return time.perf_counter() - start
 
@@ -62,7 +62,7 @@ def measure_memory(workload: Workload, cores: int) -> Memory:
 
     def ours(steps: int) -> float:
         command = singa_command(workload.job_file, workload.overrides, workload.window, steps)
-        with Contestant(LOCAL, command).running() as run:
+        with Trainer(LOCAL, command).running() as run:
             process, peaks = run.commands[0].process, list[float]()
 
             def note_peak() -> bool:
@@ -72,8 +72,8 @@ def measure_memory(workload: Workload, cores: int) -> Memory:
             run.until("its result", note_peak)
         return max(peaks)
 
-    def theirs(contestant: Contestant) -> float:
-        with replace(contestant, environment={}).running() as run:
+    def theirs(trainer: Trainer) -> float:
+        with replace(trainer, environment={}).running() as run:
             run.until_lines(_SHORT_RUN_WINDOWS)
             return resident_megabytes(run.commands[0].process.pid)
 

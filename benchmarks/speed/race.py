@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import click
 
-from benchmarks.harness.command import Broken
+from benchmarks.harness.command import BenchmarkError
 from benchmarks.harness.run_folder import Line
 from benchmarks.harness.running import Run
-from benchmarks.speed.contestants import Contestant
+from benchmarks.speed.trainers import Trainer
 
 _WARM_UP_WINDOWS = 2
 _LEAST_WINDOWS = 2  # timed in a turn
@@ -54,30 +54,30 @@ def _take_turn(run: Run, record: Record, seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def _dropping_out(name: str, record: Record, run: Run) -> Iterator[None]:
+def _recording_failure(name: str, record: Record, run: Run) -> Iterator[None]:
     try:
         yield
-    except Broken as error:
+    except BenchmarkError as error:
         run.send(signal.SIGSTOP)
         record.failure = str(error)
         click.echo(f"{name} drops out: {error}", err=True)
 
 
-def race(contestants: Sequence[Contestant], rounds: int, seconds: float) -> dict[str, Record]:
-    records = {contestant.name: Record() for contestant in contestants}
+def race(trainers: Sequence[Trainer], rounds: int, seconds: float) -> dict[str, Record]:
+    records = {trainer.name: Record() for trainer in trainers}
     with contextlib.ExitStack() as stack:
-        field: dict[str, Run] = {}
-        for contestant in contestants:
-            name, start = contestant.name, time.monotonic()
-            field[name] = run = stack.enter_context(contestant.running())
-            with _dropping_out(name, records[name], run):
+        runs: dict[str, Run] = {}
+        for trainer in trainers:
+            name, start = trainer.name, time.monotonic()
+            runs[name] = run = stack.enter_context(trainer.running())
+            with _recording_failure(name, records[name], run):
                 run.until_lines(_WARM_UP_WINDOWS)
                 run.send(signal.SIGSTOP)
                 click.echo(f"  {name} is warm after {time.monotonic() - start:.1f} s", err=True)
         for number in range(1, rounds + 1):
-            for name, run in field.items():
+            for name, run in runs.items():
                 if not records[name].failure:
-                    with _dropping_out(name, records[name], run):
+                    with _recording_failure(name, records[name], run):
                         _take_turn(run, records[name], seconds)
             times = (f"{x.turns[-1]['wall']:.3g}" for x in records.values() if not x.failure)
             click.echo(f"  round {number}, ms a step: {', '.join(times)}", err=True)

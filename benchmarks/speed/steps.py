@@ -6,21 +6,21 @@ from pathlib import Path
 
 import click
 
-from benchmarks.harness.command import Broken
+from benchmarks.harness.command import BenchmarkError
 from benchmarks.harness.machine import describe_machine, peak_multiply_adds, take_cores
 from benchmarks.speed.chart import svg
-from benchmarks.speed.contestants import Contestant, everyone
 from benchmarks.speed.overheads import help_seconds, measure_memory, measure_start
 from benchmarks.speed.race import Record, race
 from benchmarks.speed.results import Speeds, load_results
 from benchmarks.speed.tables import markdown
+from benchmarks.speed.trainers import Trainer, all_trainers
 from benchmarks.speed.workloads import GOALS, Workload, make_workload
 from singa_py.errors import JobError
 
 _PARTS = "speed", "start", "memory"
 
 
-def foul(record: Record, parameters: int) -> str | None:
+def invalid_reason(record: Record, parameters: int) -> str | None:
     """Why a contestant's times do not count, if they do not."""
     if record.parameters not in (None, parameters):
         return f"it has {record.parameters:,} parameters, and the job {parameters:,}"
@@ -30,12 +30,12 @@ def foul(record: Record, parameters: int) -> str | None:
 
 
 def measure_speeds(
-    workload: Workload, contestants: Sequence[Contestant], rounds: int, turn: float
+    workload: Workload, trainers: Sequence[Trainer], rounds: int, turn: float
 ) -> Speeds:
     peak = peak_multiply_adds()
-    records = race(contestants, rounds, turn)
+    records = race(trainers, rounds, turn)
     for record in records.values():
-        record.failure = foul(record, workload.parameters)
+        record.failure = invalid_reason(record, workload.parameters)
     return Speeds(records, workload.multiply_adds, max(peak, peak_multiply_adds()))
 
 
@@ -66,7 +66,7 @@ def main(
 
     def measure(part: str, job: str, workload: Workload) -> None:
         if part == "speed":
-            chosen = [x for x in everyone(workload, cores) if _is_among(x.name, only)]
+            chosen = [x for x in all_trainers(workload, cores) if _is_among(x.name, only)]
             results.speeds[job] = speeds = measure_speeds(workload, chosen, rounds, turn)
             records = speeds.records.items()
             failures.extend(f"{job}, {name}: {x.failure}" for name, x in records if x.failure)
@@ -81,7 +81,7 @@ def main(
             try:
                 with tempfile.TemporaryDirectory() as scratch:
                     measure(part, job, make_workload(job, folder, Path(scratch)))
-            except (Broken, JobError, OSError) as error:
+            except (BenchmarkError, JobError, OSError) as error:
                 failures.append(f"{job}, {part}: {error}")
             results.save(out / "results.json")
             (out / "tables.md").write_text(markdown(results))

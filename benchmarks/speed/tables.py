@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from statistics import median
 
 from benchmarks.harness.markdown import table
-from benchmarks.speed.contestants import DDP, JAX, LOCAL, MPI, PYTORCH, ZEROMQ
 from benchmarks.speed.race import Record
 from benchmarks.speed.results import Results, Speeds
+from benchmarks.speed.trainers import DDP, JAX, LOCAL, MPI, PYTORCH, ZEROMQ
 from benchmarks.speed.workloads import GOALS
 
 _ZEROMQ_NEAR_MPI = {"fashion-cnn": 1 / 1.15, "shakespeare-lstm": 1 / 1.15}
@@ -50,7 +50,7 @@ def _times(speeds: Mapping[str, Speeds]) -> str:
     return table(["ms a step", *kinds, *heads], rows)
 
 
-def contestants_table(title: str, records: Mapping[str, Record]) -> str:
+def trainers_table(title: str, records: Mapping[str, Record]) -> str:
     rows = []
     for name, record in records.items():
         if record.failure or not record.losses:
@@ -99,5 +99,5 @@ def markdown(results: Results) -> str:
         parts.append(_starts(results))
     if results.memory:
         parts.append(_memory(results))
-    parts += [contestants_table(job, x.records) for job, x in results.speeds.items()]
+    parts += [trainers_table(job, x.records) for job, x in results.speeds.items()]
     return "\n\n".join(parts) + "\n"

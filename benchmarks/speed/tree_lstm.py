@@ -10,23 +10,23 @@ from pathlib import Path
 import click
 
 from benchmarks.harness.machine import describe_machine, take_cores
-from benchmarks.speed.contestants import KEEP_FREED_MEMORY, Contestant, singa_command
 from benchmarks.speed.race import race
-from benchmarks.speed.tables import contestants_table
+from benchmarks.speed.tables import trainers_table
+from benchmarks.speed.trainers import KEEP_FREED_MEMORY, Trainer, singa_command
 
 JOB = Path(__file__).parents[2] / "configs" / "sst-tree-lstm.toml"
 WINDOW = 1  # steps from one line of metrics to the next
 TURN_SECONDS = 10
 
 
-def contestants(root: Path, threads: int) -> list[Contestant]:
+def trainers(root: Path, threads: int) -> list[Trainer]:
     ours = singa_command(JOB, [f"data.root={json.dumps(str(root.resolve()))}"], WINDOW)
     theirs = [sys.executable, "-m", "benchmarks.peers.torch_tree_lstm", str(JOB), str(root)]
     theirs.append(f"--log-every={WINDOW}")
     flag = f"--threads={threads}"
     return [
-        Contestant(f"singa-py, threads = {threads}", [*ours, flag]),
-        Contestant(f"PyTorch, threads = {threads}", [*theirs, flag], KEEP_FREED_MEMORY),
+        Trainer(f"singa-py, threads = {threads}", [*ours, flag]),
+        Trainer(f"PyTorch, threads = {threads}", [*theirs, flag], KEEP_FREED_MEMORY),
     ]
 
 
@@ -38,8 +38,8 @@ def main(root: Path, rounds: int, cores: int) -> None:
     """Time both trainers on the treebank in ROOT. Leave the machine idle meanwhile."""
     take_cores(cores)
     click.echo(describe_machine())
-    everyone = [one for threads in sorted({1, cores}) for one in contestants(root, threads)]
-    click.echo(contestants_table(JOB.stem, race(everyone, rounds, TURN_SECONDS)))
+    both = [one for threads in sorted({1, cores}) for one in trainers(root, threads)]
+    click.echo(trainers_table(JOB.stem, race(both, rounds, TURN_SECONDS)))
 
 
 if __name__ == "__main__":

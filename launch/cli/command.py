@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from singa_py.launch.ending import (
-    LAST_WORD,
+from singa_py.launch.exits import (
+    FAILURE_PREFIX,
     STOPPED_EARLY,
     Failure,
-    announce,
+    print_failure,
     describe,
-    finish_output,
+    flush_output,
     ignore_stop_signals,
     on_stop_signal,
     say,
@@ -20,7 +20,7 @@ from singa_py.launch.ending import (
 from singa_py.launch.mpi import Mpirun
 
 
-def conclude(
+def run_command(
     work: Callable[[], int | Failure], mpirun: Mpirun | None = None, is_relayed: bool = False
 ) -> int:
     """Do `work`, say what went wrong if anything did, and return the exit status.
@@ -32,7 +32,7 @@ def conclude(
     os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
     try:
         outcome = work()
-        finish_output()
+        flush_output()
     except Exception as error:
         outcome = describe(error)
     ignore_stop_signals()
@@ -40,9 +40,9 @@ def conclude(
         return outcome
     if is_relayed:
         with suppress(OSError):
-            os.write(2, f"{LAST_WORD}{json.dumps(outcome)}\n".encode())
+            os.write(2, f"{FAILURE_PREFIX}{json.dumps(outcome)}\n".encode())
     else:
-        announce(outcome)
+        print_failure(outcome)
     if mpirun:
         mpirun.abort(outcome.status)
     return outcome.status

@@ -9,9 +9,9 @@ import click
 
 import singa_py
 from singa_py.launch.cli import options
-from singa_py.launch.cli.command import conclude
+from singa_py.launch.cli.command import run_command
 from singa_py.launch.cli.training_commands import COMMANDS
-from singa_py.launch.ending import Failure, announce, describe
+from singa_py.launch.exits import Failure, print_failure, describe
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.train import cluster_overrides
 
@@ -57,11 +57,11 @@ def _keygen(file: Path) -> int:
     help="The job file to write.",
 )
 @options.overrides
-def _init(data: str, target: str | None, task: Any, out: Path, overrides: tuple[str, ...]) -> int:
+def _init(data: str, target: str | None, spec: Any, out: Path, overrides: tuple[str, ...]) -> int:
     """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
     from singa_py.job.tools.starter import write_job
 
-    return _print(lambda: write_job(data, target, task, out, list(overrides)))
+    return _print(lambda: write_job(data, target, spec, out, list(overrides)))
 
 
 @_commands.command("check")
@@ -232,13 +232,13 @@ def _diff(runs: tuple[Path, Path]) -> int:
 
     Exit status: 0 the same, 1 different, 2 trouble.
     """
-    from singa_py.launch.cli.diff import TROUBLE, diff
+    from singa_py.launch.cli.diff import ERROR, diff
 
     try:
         return diff(runs, lambda line: print(line, flush=True))
     except Exception as error:
-        announce(describe(error))
-        return TROUBLE
+        print_failure(describe(error))
+        return ERROR
 
 
 @_commands.command("replay")
@@ -276,7 +276,7 @@ def _replay(
 
         return replay(run, start, end, changes, mpirun)
 
-    return conclude(check, mpirun)
+    return run_command(check, mpirun)
 
 
 @_commands.command("schema")
@@ -291,7 +291,7 @@ def _print(make_text: Callable[[], str]) -> int:
     try:
         print(make_text(), flush=True)
     except Exception as error:
-        announce(failure := describe(error))
+        print_failure(failure := describe(error))
         return failure.status
     return 0
 

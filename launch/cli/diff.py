@@ -13,7 +13,7 @@ from singa_py.run.onlooker import Onlooker
 from singa_py.run.parting import find_parting
 from singa_py.run.tensors import Malformed
 
-SAME, DIFFERENT, TROUBLE = 0, 1, JobError.status
+SAME, DIFFERENT, ERROR = 0, 1, JobError.status
 
 
 def diff(paths: Sequence[Path], say: Callable[[str], None]) -> int:

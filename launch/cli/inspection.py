@@ -7,7 +7,7 @@ from singa_py.job import Training, load_job, prepare
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.kernels.runtime.threads import set_threads
 from singa_py.launch import cores
-from singa_py.launch.ending import say
+from singa_py.launch.exits import say
 from singa_py.report.layers import tabulate_layers
 from singa_py.report.page import write_report
 from singa_py.workers.determinism import check_repeatable

@@ -15,9 +15,9 @@ from singa_py.errors import JobError, RunError, UserError
 from singa_py.job import Training, load_job, prepare
 from singa_py.job.spec.identity import identity
 from singa_py.kernels import NUMERICS
-from singa_py.launch.ending import STOPPED, Failure, ignore_stop_signals, on_stop_signal
+from singa_py.launch.exits import STOPPED, Failure, ignore_stop_signals, on_stop_signal
 from singa_py.launch.mpi import Mpirun
-from singa_py.launch.order import Order
+from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run
 from singa_py.run import checkpoints, digest, stored_job, trail
 from singa_py.run.checkpoints import Checkpoint
@@ -28,7 +28,7 @@ from singa_py.run.onlooker import Onlooker
 from singa_py.run.parting import find_parting
 from singa_py.run.tensors import Malformed
 
-_ROWS_A_DRAW = 1 << 16
+_ROWS_PER_DRAW = 1 << 16
 
 
 class _Stopped(UserError):
@@ -43,15 +43,15 @@ def replay(
     path: Path, start: int, end: int | None, overrides: Sequence[str], mpirun: Mpirun | None
 ) -> int | Failure:
     """Status 0 if the steps after `start` lead to the checkpoint of `end`, or to the run's end."""
-    order = Order(str(path / JOB), list(overrides), "", replay=True)
+    run_spec = RunSpec(str(path / JOB), list(overrides), "", replay=True)
     if mpirun and mpirun.rank:  # only the coordinator's rank has a folder, and gives the verdict
-        outcome = run(order, mpirun)
+        outcome = run(run_spec, mpirun)
         return 0 if outcome == STOPPED else outcome
     on_stop_signal(_stop)
     # Not a TemporaryDirectory, which a forked child would remove as it exits.
     scratch = Path(tempfile.mkdtemp(prefix="singa-py-replay-"))
     try:
-        return _Replay(Onlooker(path), start, end, order, scratch).run(mpirun)
+        return _Replay(Onlooker(path), start, end, run_spec, scratch).run(mpirun)
     finally:
         ignore_stop_signals()
         shutil.rmtree(scratch, ignore_errors=True)
@@ -61,7 +61,7 @@ class _Replay:
     """All that it needs of a run in progress is copied first, since that may prune or roll back."""
 
     def __init__(
-        self, source: Onlooker, start: int, end: int | None, order: Order, scratch: Path
+        self, source: Onlooker, start: int, end: int | None, run_spec: RunSpec, scratch: Path
     ) -> None:
         self._source, self._start, self._out = source, start, scratch / "run"
         if end is None and not source.is_finished:
@@ -70,7 +70,7 @@ class _Replay:
             end = max(source.saved)
         if end is not None and end <= start:
             raise JobError(f"--from {start}: the replay ends at step {end}. Name an earlier step.")
-        self._order = order._replace(out=str(self._out), stop_at=end)
+        self._run_spec = run_spec._replace(out=str(self._out), stop_at=end)
         (self._out / CHECKPOINTS).mkdir(parents=True)
         if start:
             self._copy_checkpoint(start, self._out / CHECKPOINTS)
@@ -89,30 +89,30 @@ class _Replay:
         self._check_job()
 
     def run(self, mpirun: Mpirun | None) -> int | Failure:
-        stretch = f"steps {self._start + 1:,} to {self._end:,} of {self._source.path}"
-        print(f"replaying {stretch}", flush=True)
-        outcome = run(self._order, mpirun)
+        steps = f"steps {self._start + 1:,} to {self._end:,} of {self._source.path}"
+        print(f"replaying {steps}", flush=True)
+        outcome = run(self._run_spec, mpirun)
         on_stop_signal(_stop)
         if isinstance(outcome, Failure):
             if outcome.status == RunError.status:
                 print(*self._parting(), sep="\n")
             return outcome
         replayed = Onlooker(self._out)
-        if not replayed.is_finished and self._order.stop_at not in replayed.saved:
+        if not replayed.is_finished and self._run_spec.stop_at not in replayed.saved:
             _stop()
-        if (miss := self._miss(replayed)) is None:
+        if (miss := self._mismatch(replayed)) is None:
             goal = f"digest {self._goal}" if isinstance(self._goal, str) else "state"
-            print(f"The replay of {stretch} reached the recorded {goal}")
+            print(f"The replay of {steps} reached the recorded {goal}")
             return 0
         print("The record against the replay:", *self._parting(), miss, sep="\n")
         cause = f" It has numerics version {self._numerics}, and this singa-py {NUMERICS}."
         return Failure(
             RunError.status,
-            f"the replay of {stretch} did not reach what the run recorded."
+            f"the replay of {steps} did not reach what the run recorded."
             + cause * (self._numerics != NUMERICS),
         )
 
-    def _miss(self, replayed: Onlooker) -> str | None:
+    def _mismatch(self, replayed: Onlooker) -> str | None:
         if isinstance(self._goal, str):
             model = read_finished(self._out).tensors
             if digest(model) == self._goal:
@@ -149,8 +149,8 @@ class _Replay:
     def _check_order(self) -> None:
         if self._source.mode != "async":
             return
-        order = trail.order(self._out / TRAIL, self._start)
-        known = self._start + sum(1 for _ in itertools.islice(order, self._end - self._start))
+        updates = trail.order(self._out / TRAIL, self._start)
+        known = self._start + sum(1 for _ in itertools.islice(updates, self._end - self._start))
         if known < self._end:
             raise JobError(
                 f"{self._source.path / TRAIL} lacks step {known + 1}, and an async run needs its "
@@ -167,7 +167,7 @@ class _Replay:
             )
 
     def _prepare(self) -> Training:
-        job = load_job(Path(self._order.job_file), self._order.overrides)
+        job = load_job(Path(self._run_spec.job_file), self._run_spec.overrides)
         try:
             return prepare(job)
         except JobError as error:
@@ -185,5 +185,5 @@ class _Replay:
         if (given := self._training.initial.get(name)) is not None:
             return given.take(ids, axis=0)
         draw = self._training.model.initial_rows
-        runs = np.split(ids, np.flatnonzero(np.diff(ids // _ROWS_A_DRAW)) + 1)
+        runs = np.split(ids, np.flatnonzero(np.diff(ids // _ROWS_PER_DRAW)) + 1)
         return np.concatenate([draw(name, int(r[0]), int(r[-1]) + 1)[r - r[0]] for r in runs])

@@ -17,7 +17,7 @@ _QUIET_SECONDS = 10  # a run writes its status about once a second
 _MOST_FAULTS = 20
 
 
-class _Report(msgspec.Struct):
+class _Status(msgspec.Struct):
     state: str
     step: int
     steps: int | None
@@ -30,11 +30,11 @@ class _Report(msgspec.Struct):
 
 
 def status(path: Path, as_json: bool) -> str:
-    report = _look(path)
+    report = _read_status(path)
     return msgspec.json.encode(report).decode() if as_json else "\n".join(_lines(path, report))
 
 
-def _look(path: Path) -> _Report:
+def _read_status(path: Path) -> _Status:
     is_alive = health.is_alive(path)  # first, so that a run which ends meanwhile is not "stopped"
     run, told, listed = Onlooker(path), health.read_status(path), health.read_processes(path)
     if is_alive:
@@ -56,7 +56,7 @@ def _look(path: Path) -> _Report:
     else:
         fate = "unknown" if state in ("killed", "unknown") else "ended"
         processes = [msgspec.structs.replace(process, health=fate) for process in processes]
-    return _Report(
+    return _Status(
         state=state,
         step=step,
         steps=run.job.get("train", {}).get("steps"),
@@ -76,7 +76,7 @@ def _state_of_format_1(coordinator: Process) -> str:
     return "running" if Path(f"/proc/{coordinator.pid}").exists() else "killed"
 
 
-def _lines(path: Path, report: _Report) -> list[str]:
+def _lines(path: Path, report: _Status) -> list[str]:
     activity = f" ({report.activity})" if report.activity else ""
     total = f" of {report.steps:,}" if report.steps else ""
     saved = (

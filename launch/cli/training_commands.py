@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from singa_py.launch.cli import options
-from singa_py.launch.cli.command import conclude
+from singa_py.launch.cli.command import run_command
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.order import Network, Order, default_out
-from singa_py.launch.supervise.traces import names_folder
+from singa_py.launch.specs import NetworkFlags, RunSpec, default_out
+from singa_py.launch.supervise.discovery import names_folder
 from singa_py.launch.train import cluster_overrides, run_as_command, serve, work
 
 _key = click.option(
@@ -23,14 +23,14 @@ _job_to_join = click.argument(
 )
 
 
-def _order(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: Any) -> Order:
+def _run_spec(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: Any) -> RunSpec:
     changes = [*overrides, *cluster_overrides(**cluster)]
-    return Order(str(job), changes, str(out or default_out(job)))
+    return RunSpec(str(job), changes, str(out or default_out(job)))
 
 
-def _order_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **keys: Any) -> Order:
+def _run_spec_to_join(job: Path | None, join: str, overrides: tuple[str, ...], **keys: Any) -> RunSpec:
     job = job or (Path(join, "job.toml") if names_folder(join) else options.EXAMPLE_JOB)
-    return _order(job, None, overrides, **keys)._replace(out="")
+    return _run_spec(job, None, overrides, **keys)._replace(out="")
 
 
 @click.command("train")
@@ -58,9 +58,9 @@ def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: 
     Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
     """
     flags["overrides"] += ("cluster.profile=true",) * flags.pop("profile")
-    order, mpirun = _order(**flags)._replace(after_fault=after_fault), find_mpirun()
-    network = None if bind is None and key is None else Network(bind, key_file=key)
-    return conclude(lambda: run_as_command(order, mpirun, network), mpirun, after_fault is not None)
+    run_spec, mpirun = _run_spec(**flags)._replace(after_fault=after_fault), find_mpirun()
+    network = None if bind is None and key is None else NetworkFlags(bind, key_file=key)
+    return run_command(lambda: run_as_command(run_spec, mpirun, network), mpirun, after_fault is not None)
 
 
 @click.command("mpirun")
@@ -87,7 +87,7 @@ def _mpirun(ranks: int, hostfile: Path | None, **flags: Any) -> int:
     """
     from singa_py.launch.supervise.mpirun import mpirun
 
-    return conclude(lambda: mpirun(_order(**flags), ranks, hostfile))
+    return run_command(lambda: mpirun(_run_spec(**flags), ranks, hostfile))
 
 
 @click.command("server")
@@ -117,12 +117,12 @@ def _server(
     The first server keeps the run folder. Exit status: as for train.
     """
     if join is None:
-        order = _order(job or options.EXAMPLE_JOB, **flags)
+        run_spec = _run_spec(job or options.EXAMPLE_JOB, **flags)
     elif any(flags.pop(name) is not None for name in ("out", "servers", "workers")):
         raise click.UsageError("--out, --servers and --workers are for the first server alone.")
     else:
-        order = _order_to_join(job, join, **flags)
-    return conclude(lambda: serve(order, Network(bind, advertise, join, key)))
+        run_spec = _run_spec_to_join(job, join, **flags)
+    return run_command(lambda: serve(run_spec, NetworkFlags(bind, advertise, join, key)))
 
 
 @click.command("worker")
@@ -160,8 +160,8 @@ def _worker(
     When --join names a run folder, JOB defaults to the one in it. A signal saves and stops the
     whole job, unless --preemptible is given. Exit status: as for train.
     """
-    network = Network(bind, advertise, flags["join"], key)
-    return conclude(lambda: work(_order_to_join(**flags), network, workers, preemptible))
+    network = NetworkFlags(bind, advertise, flags["join"], key)
+    return run_command(lambda: work(_run_spec_to_join(**flags), network, workers, preemptible))
 
 
 COMMANDS = (_train, _mpirun, _server, _worker)

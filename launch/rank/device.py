@@ -9,7 +9,7 @@ import numpy as np
 from singa_py.job import Training
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import aligned, ceil_div
-from singa_py.launch.order import Task
+from singa_py.launch.specs import ProcessSpec
 from singa_py.nn.weights import Weights
 from singa_py.step import passes
 from singa_py.step.executor import RowsMissing
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from singa_py.kernels.gpu.memory import Gpu
 
 
-def choose_gpu(training: Training, task: Task, is_alone: bool) -> "Gpu | None":
+def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | None":
     """Raises JobError."""
     job = training.job
-    if job.cluster.gpu is None or task.role != "worker":
+    if job.cluster.gpu is None or spec.role != "worker":
         return None
     if not training.model.is_static:
         raise job.origin.error(
@@ -32,7 +32,7 @@ def choose_gpu(training: Training, task: Task, is_alone: bool) -> "Gpu | None":
             'Set model.static = true if its graph is always the same, or use the device "cpu".',
         )
     try:
-        gpu = devices.open_gpu(job.cluster.gpu, later=task.local_rank)
+        gpu = devices.open_gpu(job.cluster.gpu, later=spec.local_rank)
     except devices.Unavailable as error:
         message = f'{job.cluster.device} is not available: {error}, or use the device "cpu".'
         raise job.origin.error("cluster.device", message) from None
@@ -50,7 +50,7 @@ def choose_gpu(training: Training, task: Task, is_alone: bool) -> "Gpu | None":
             raise
         raise job.origin.error("model.python", training.code.describe(error)) from error
     gc.collect()  # a plan has cycles, and its memory is needed again
-    print(f"worker {task.number or 0} computes on {name} (experimental)", flush=True)
+    print(f"worker {spec.number or 0} computes on {name} (experimental)", flush=True)
     return gpu
 
 

@@ -10,10 +10,10 @@ from singa_py.job.spec.identity import identity
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.threads import set_threads
-from singa_py.launch.ending import STOPPED, say
-from singa_py.launch.order import Task
+from singa_py.launch.exits import STOPPED, say
 from singa_py.launch.rank.device import choose_gpu
 from singa_py.launch.rank.progress import Progress
+from singa_py.launch.specs import ProcessSpec
 from singa_py.machine import keep_freed_memory
 from singa_py.run import RunFolder
 from singa_py.server.coordinator.coordinator import Lead
@@ -28,14 +28,14 @@ COMPILING = "compiling kernels for this machine. They are kept, so later runs st
 
 def run_process(
     training: Training,
-    task: Task,
+    task: ProcessSpec,
     channel: Channel[Header] | None,
     before_running: Callable[[Host], None],
 ) -> int:
     """Play the task's part, or every part if there is no channel, and return the exit status."""
     set_threads(task.threads)
     keep_freed_memory()
-    order, lead = task.order, None
+    order, lead = task.run, None
     with ExitStack() as held:
         if task.layout is not None:
             Kernel.before_compiling = lambda: say(COMPILING)

@@ -19,7 +19,7 @@ class Progress:
         self._total_steps = total_steps
         self._clock = clock
         self._weighted_loss = self._weight = 0.0
-        self._display: _Lines | _Bar = _Lines()
+        self._display: _PlainOutput | _Bar = _PlainOutput()
 
     def start(self, steps_done: int) -> None:
         if sys.stdout and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
@@ -31,7 +31,7 @@ class Progress:
     def close(self) -> None:
         """Take the bar away. Text may still be said."""
         self._display.close()
-        self._display = _Lines()
+        self._display = _PlainOutput()
 
     def advance(self, step: int, examples: int, loss: float) -> None:
         """Note that `step` steps are done, the last on `examples` examples with this mean loss."""
@@ -63,7 +63,7 @@ class Progress:
         )
 
 
-class _Lines:
+class _PlainOutput:
     interval = 5.0
 
     def show(self, step: int, status: str) -> None:

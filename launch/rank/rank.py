@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, NoReturn
 
 from singa_py.errors import JobError
 from singa_py.launch import cores
-from singa_py.launch.ending import (
+from singa_py.launch.exits import (
     STOP_SIGNALS,
     Failure,
     describe,
-    finish_output,
+    flush_output,
     ignore_stop_signals,
     on_stop_signal,
     say,
 )
 from singa_py.launch.mpi import Mpirun, World, find_mpirun
-from singa_py.launch.order import Task
-from singa_py.launch.supervise import traces
-from singa_py.launch.supervise.lifeline import Ending, Lifeline
+from singa_py.launch.specs import ProcessSpec
+from singa_py.launch.supervise import discovery
+from singa_py.launch.supervise.control_socket import ExitReason, ControlSocket
 
 if TYPE_CHECKING:
     from singa_py.comm import Channel
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from singa_py.step.protocol import Header
 
 
-def play(lifeline: Lifeline) -> int:
-    return _Rank(lifeline).run()
+def run_rank(control: ControlSocket) -> int:
+    return _Rank(control).run()
 
 
 def full_name(layout: "Layout", rank: int) -> str:
@@ -42,13 +42,13 @@ def full_name(layout: "Layout", rank: int) -> str:
 class _Rank:
     """Heavy imports wait until the lifeline is held, and until their failure can be reported."""
 
-    def __init__(self, lifeline: Lifeline) -> None:
-        self._lifeline, self._task = lifeline, Task.from_json(lifeline.task)
-        lifeline.tidy = lambda: traces.remove(self._task, [os.getpid()])
+    def __init__(self, control: ControlSocket) -> None:
+        self._control, self._task = control, ProcessSpec.from_json(control.spec)
+        control.clean_up = lambda: discovery.remove(self._task, [os.getpid()])
         self._mpirun: Mpirun | None = find_mpirun() if self._task.job_text is None else None
         self._world: World | None = None
         self._host: Host | None = None
-        self._greetings: list[str] = []
+        self._banner: list[str] = []
 
     def run(self) -> int:
         try:
@@ -58,8 +58,8 @@ class _Rank:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             from singa_py.job import load_job
 
-            order, ranks = self._task.order, self._world.size if self._world else None
-            job = load_job(Path(order.job_file), order.overrides, self._task.job_text, ranks)
+            run_spec, ranks = self._task.run, self._world.size if self._world else None
+            job = load_job(Path(run_spec.job_file), run_spec.overrides, self._task.job_text, ranks)
             return self._run_on_mpi(job, self._world) if self._world else self._run_on_zeromq(job)
         except Exception as error:
             self._fail(describe(error), "failed")
@@ -69,24 +69,24 @@ class _Rank:
         from singa_py.launch.rank.routes import endpoints
         from singa_py.step.protocol import Header
 
-        task = self._task
-        channel = ZmqChannel[Header](Header, endpoints(task.route, task.layout is not None))
-        if task.route.sockets is None:
-            joins = f", and joins {channel.first}" if task.layout is None else ""
-            self._greetings.append(
-                f"{task.role} listens on {channel.bound}, advertised as {channel.advertised}{joins}"
+        spec = self._task
+        channel = ZmqChannel[Header](Header, endpoints(spec.route, spec.layout is not None))
+        if spec.route.sockets is None:
+            joins = f", and joins {channel.first}" if spec.layout is None else ""
+            self._banner.append(
+                f"{spec.role} listens on {channel.bound}, advertised as {channel.advertised}{joins}"
             )
-        self._greetings += task.invitation.splitlines()
-        return self._train(job, channel, _load_of(job, task))
+        self._banner += spec.join_hint.splitlines()
+        return self._train(job, channel, _load_of(job, spec))
 
     def _run_on_mpi(self, job: "Job", world: World) -> int:
         from singa_py.comm.mpi import MpiChannel
         from singa_py.job.memory import Load
         from singa_py.step.protocol import Header
 
-        job_file = Path(self._task.order.job_file)
+        job_file = Path(self._task.run.job_file)
         layout = _layout_of_world(job_file, job, world.size)
-        self._lifeline.name = name = full_name(layout, world.rank)
+        self._control.name = name = full_name(layout, world.rank)
         role, number = layout.role(world.rank)
         cpus_by_rank = world.gather_on_node(cores.allowed_cpus())
         self._task = self._task._replace(
@@ -101,7 +101,7 @@ class _Rank:
         load = Load(int(role == "worker"), (world.rank < layout.shards) / layout.shards)
         status = self._train(job, channel, load)
         world.wait_for_all(job.cluster.timeout)
-        self._lifeline.report("done", status)
+        self._control.report("done", status)
         world.exit(status)
         return status
 
@@ -119,7 +119,7 @@ class _Rank:
             if not self._world or channel is None:
                 self._fail(describe(error), "dropped")
             # A rank cannot leave without ending the others, so it waits for their end.
-            say(f"{self._lifeline.name}: {error}")
+            say(f"{self._control.name}: {error}")
             channel.close(math.inf)
             return 0
         except PeerFailed as error:
@@ -127,56 +127,56 @@ class _Rank:
                 self._mpirun.defer()
             elif channel is not None:
                 channel.close()
-            self._lifeline.report("told", *describe(error))
+            self._control.report("peer_failed", *describe(error))
             return error.status
         except Exception:
             if channel is not None and not self._world:
                 channel.close()  # so that the word on our failure gets out
             raise
         ignore_stop_signals()
-        finish_output()
+        flush_output()
         if not self._world:
-            self._lifeline.report("done", status)
+            self._control.report("done", status)
         if channel is not None:
             channel.close()
         return status
 
     def _attach(self, host: "Host", job: "Job") -> None:
-        if self._task.invitation:
-            traces.write_address(self._task)
-        for line in self._greetings:
+        if self._task.join_hint:
+            discovery.write_address(self._task)
+        for line in self._banner:
             print(line, flush=True)
         self._host = host
-        if self._lifeline.signalled:
+        if self._control.signalled:
             self._answer_signal()
-        self._lifeline.attach(host, job.cluster.frozen_after)
+        self._control.attach(host, job.cluster.frozen_after)
 
     def _answer_signal(self, _: object = None) -> None:
         """Until there is a host to tell the job, the supervisor decides what the signal ends."""
         if self._host is None or self._task.may_leave:
-            self._lifeline.signalled = True
+            self._control.signalled = True
         else:
             self._host.interrupt()
 
-    def _fail(self, failure: Failure, ending: Ending) -> NoReturn:
+    def _fail(self, failure: Failure, exit_reason: ExitReason) -> NoReturn:
         ignore_stop_signals()
         if self._world:
             self._world.defer_to_lower_ranks()
         elif self._mpirun:
             self._mpirun.defer_to_rank_zero()
-        self._lifeline.report(ending, *failure)
-        self._lifeline.wait_to_be_ended()
+        self._control.report(exit_reason, *failure)
+        self._control.wait_to_be_killed()
 
 
-def _load_of(job: "Job", task: Task) -> "Load":
+def _load_of(job: "Job", spec: ProcessSpec) -> "Load":
     from singa_py.job.memory import Load
 
-    if task.route.sockets and task.number is not None:  # the whole job is on this machine
+    if spec.route.sockets and spec.number is not None:  # the whole job is on this machine
         return Load(job.cluster.workers or 1, 1)
-    if task.role == "worker":
+    if spec.role == "worker":
         return Load(1, 0)
     # A further server knows its share only if its own job says how many there are.
-    servers = task.layout[1] if task.layout else job.cluster.servers
+    servers = spec.layout[1] if spec.layout else job.cluster.servers
     return Load(0, 1 / servers if servers else 0)
 
 
@@ -206,7 +206,7 @@ def _threads_on_node(
     share = cores.default_threads(granted, max(1, len(workers)))
     # mpirun may have bound this rank to fewer cores than its share.
     threads = job.cluster.threads or min(share, len(own_cpus))
-    cores.refuse_absurd(job_file, "cluster.threads (--threads)", threads, granted)
+    cores.check_count(job_file, "cluster.threads (--threads)", threads, granted)
     servers = len(cpus_by_rank) - len(workers)
     warning = cores.fit_warning(granted, len(workers), servers, threads)
     if warning and world.rank == job.cluster.servers:

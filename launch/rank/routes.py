@@ -7,11 +7,11 @@ from pathlib import Path
 from singa_py.comm.addresses import Endpoints, Tcp, in_folder, over_tcp
 from singa_py.comm.keys import Key, read_key
 from singa_py.errors import JobError
-from singa_py.launch.order import Network, Route
-from singa_py.launch.supervise.traces import names_folder, read_address
+from singa_py.launch.specs import NetworkFlags, Route
+from singa_py.launch.supervise.discovery import names_folder, read_address
 
 
-def to_listen(network: Network) -> Route:
+def to_listen(network: NetworkFlags) -> Route:
     """For a coordinator. A free port is chosen here, once, as a replacement must use it too."""
     key = _key(network)
     bind, advertise, _, _ = over_tcp(bind=network.bind, advertise=network.advertise, key=key)
@@ -21,7 +21,7 @@ def to_listen(network: Network) -> Route:
     return Route(bind=str(bind), advertise=str(advertise), secret=_secret(key))
 
 
-def to_join(network: Network) -> Route:
+def to_join(network: NetworkFlags) -> Route:
     """For any other process. `--join` is an address, or the folder of a job that is running."""
     assert network.join is not None
     join = read_address(Path(network.join)) if names_folder(network.join) else network.join
@@ -41,7 +41,7 @@ def endpoints(route: Route, coordinates: bool) -> Endpoints:
     return over_tcp(join=route.join, bind=route.bind, advertise=route.advertise, key=key)
 
 
-def _to_join_privately(network: Network, sockets: Path) -> Route:
+def _to_join_privately(network: NetworkFlags, sockets: Path) -> Route:
     if network.bind or network.advertise or network.key_file:
         raise JobError(
             f"--join {network.join}: that job uses private sockets, so leave out --bind, "
@@ -55,7 +55,7 @@ def _to_join_privately(network: Network, sockets: Path) -> Route:
     return Route(sockets=str(sockets))
 
 
-def _key(network: Network) -> Key | None:
+def _key(network: NetworkFlags) -> Key | None:
     return None if network.key_file is None else read_key(Path(network.key_file))
 
 

@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from singa_py.errors import RunError
-from singa_py.launch.ending import STOP_SIGNALS, finish_output
-from singa_py.launch.supervise.lifeline import Beat, Lifeline, Link
+from singa_py.launch.exits import STOP_SIGNALS, flush_output
+from singa_py.launch.supervise.control_socket import Heartbeat, ControlSocket, JsonSocket
 
-Program = Callable[[Lifeline], int]
+Program = Callable[[ControlSocket], int]
 """A module's function, which gives the exit status. It starts with the stop signals blocked."""
 
 
 class Child:
-    def __init__(self, program: Program, task: object, siblings: Iterable["Child"]) -> None:
-        self.beat, self.silent_seconds = Beat(), 0.0
+    def __init__(self, program: Program, spec: object, siblings: Iterable["Child"]) -> None:
+        self.heartbeat, self.silent_seconds = Heartbeat(), 0.0
         self.first_step = 0
         """The first step that it heard of, so a later one shows that it took part."""
         self._status: int | None = None
         near, far = socket.socketpair()
-        self.link = Link(near)
+        self.connection = JsonSocket(near)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             if _is_single_threaded() and not _may_hold_a_gpu():
@@ -33,21 +33,21 @@ class Child:
         finally:
             far.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self.link.send(task)
+        self.connection.send(spec)
 
     def listen(self) -> bool:
         """Take in what it has sent, and say whether it is still there."""
-        values = self.link.receive()
+        values = self.connection.receive()
         self.silent_seconds = 0.0
-        for beat in map(Beat._make, values or ()):
-            if self.beat.ending is None:
-                self.beat, self.first_step = beat, self.first_step or beat.step
+        for heartbeat in map(Heartbeat._make, values or ()):
+            if self.heartbeat.exit_reason is None:
+                self.heartbeat, self.first_step = heartbeat, self.first_step or heartbeat.step
         return values is not None
 
-    def is_frozen(self, patience: float) -> bool:
+    def is_frozen(self, timeout: float) -> bool:
         """Silence proves nothing while it starts: MPI or a reader may hold the interpreter."""
-        if self.silent_seconds <= patience or self.beat.frozen_after is not None:
-            return self.silent_seconds > patience
+        if self.silent_seconds <= timeout or self.heartbeat.frozen_after is not None:
+            return self.silent_seconds > timeout
         import psutil
 
         return bool(psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
@@ -62,7 +62,7 @@ class Child:
             os.kill(self.pid, signal.SIGKILL)
             self._status = -signal.SIGKILL  # from here on the pid may be somebody else's
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-            self.link.socket.close()
+            self.connection.socket.close()
         return self._status
 
 
@@ -84,12 +84,12 @@ def _may_hold_a_gpu() -> bool:
 
 
 def _fork(program: Program, far: socket.socket, children: list[Child]) -> int:
-    finish_output()
+    flush_output()
     if pid := os.fork():
         return pid
     # While we held these, no child would see the supervisor die.
     for child in children:
-        child.link.socket.close()
+        child.connection.socket.close()
     serve(program, far.detach())
 
 
@@ -109,8 +109,8 @@ def serve(program: Program, descriptor: int) -> NoReturn:
     status = RunError.status
     try:
         os.set_inheritable(descriptor, False)
-        status = program(Lifeline(descriptor))
-        finish_output()
+        status = program(ControlSocket(descriptor))
+        flush_output()
     except BaseException:
         traceback.print_exc()
     finally:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO
 
 from singa_py.errors import JobError, RunError
-from singa_py.launch.ending import FAULT, LAST_WORD, STOPPED, Failure, stop_gently
-from singa_py.launch.order import Order
+from singa_py.launch.exits import FAULT, FAILURE_PREFIX, STOPPED, Failure, stop_gracefully
+from singa_py.launch.specs import RunSpec
 from singa_py.launch.supervise.child import describe_status
 from singa_py.launch.supervise.restarts import Restarts, stopped_unsaved
 
@@ -22,19 +22,19 @@ _LAST_OUTPUT_SECONDS = 2.0
 _GUARD = 'exec 3<&0 </dev/null; (read -r _ <&3 || kill -TERM $$) >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
-def mpirun(order: Order, ranks: int, hostfile: Path | None) -> int | Failure:
-    """Run `singa-py train` for `order` on `ranks` ranks."""
-    train = [sys.executable, "-P", "-m", "singa_py", "train", f"--out={order.out}"]
-    train += [f"--set={override}" for override in order.overrides]
+def mpirun(run_spec: RunSpec, ranks: int, hostfile: Path | None) -> int | Failure:
+    """Run `singa-py train` for `run_spec` on `ranks` ranks."""
+    train = [sys.executable, "-P", "-m", "singa_py", "train", f"--out={run_spec.out}"]
+    train += [f"--set={override}" for override in run_spec.overrides]
     command = [*launcher_command(ranks, hostfile), *train]
     attempts, restarts, cause = _Attempts(Path(command[0]).name), None, ""
     while True:
-        outcome = attempts.run([*command, f"--after-fault={cause}", "--", order.job_file])
+        outcome = attempts.run([*command, f"--after-fault={cause}", "--", run_spec.job_file])
         if isinstance(outcome, int) or outcome.status != FAULT:
             return outcome
         cause = outcome.message
         if not attempts.is_stopping:
-            restarts = restarts or Restarts(_most_restarts(order))
+            restarts = restarts or Restarts(_most_restarts(run_spec))
             if failure := restarts.roll_back(cause):
                 return failure
         if attempts.is_stopping:
@@ -65,11 +65,11 @@ def launcher_command(ranks: int, hostfile: Path | None) -> list[str]:
     return [mpiexec, *flags, *os.environ.get("MPIEXEC_FLAGS", "").split(), "-n", str(ranks)]
 
 
-def _most_restarts(order: Order) -> int:
+def _most_restarts(run_spec: RunSpec) -> int:
     """Not read before it is needed, as the imports would delay every start."""
     from singa_py.job import load_job
 
-    return load_job(Path(order.job_file), order.overrides).cluster.max_restarts
+    return load_job(Path(run_spec.job_file), run_spec.overrides).cluster.max_restarts
 
 
 class _Attempts:
@@ -78,7 +78,7 @@ class _Attempts:
     def __init__(self, name: str) -> None:
         self._name, self.is_stopping = name, False
         self._process: subprocess.Popen[bytes] | None = None
-        stop_gently(self._stop)
+        stop_gracefully(self._stop)
 
     def run(self, command: list[str]) -> int | Failure:
         """The first failure that a rank reports, or else what the launcher's status means."""
@@ -106,8 +106,8 @@ class _Attempts:
             return failures[0] if failures else status
         # These two are a launcher's own complaints, or those of ranks that could not start.
         is_refusal = status in (RunError.status, JobError.status)
-        ending = f"{self._name} {describe_status(status)}"
-        return Failure(status, f"{ending}.") if is_refusal else Failure(FAULT, ending)
+        exit_reason = f"{self._name} {describe_status(status)}"
+        return Failure(status, f"{exit_reason}.") if is_refusal else Failure(FAULT, exit_reason)
 
     def _stop(self, _: object = None) -> None:
         self.is_stopping = True
@@ -120,9 +120,9 @@ def _relay(errors: IO[bytes], failures: list[Failure]) -> None:
     """Pass the launcher's standard error on, but for the ranks' last words."""
     with errors:
         for line in errors:
-            text, _, last_word = line.partition(LAST_WORD.encode())
+            text, _, report = line.partition(FAILURE_PREFIX.encode())
             try:
-                failures.append(Failure(*json.loads(last_word)))
+                failures.append(Failure(*json.loads(report)))
             except (ValueError, TypeError):
                 text = line
             with suppress(OSError):

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from singa_py.errors import RunError
-from singa_py.launch.ending import STOPPED, Failure, say
+from singa_py.launch.exits import STOPPED, Failure, say
 
 RESUMES = "The same command resumes from the last checkpoint."
-_MOST_FRUITLESS = 5
+_MOST_WITHOUT_PROGRESS = 5
 
 
 def stopped_unsaved(cause: str) -> Failure:
@@ -18,7 +18,7 @@ class Restarts:
 
     def __init__(self, most: int) -> None:
         self._most, self._used = most, 0
-        self._fruitless: Counter[str] = Counter()
+        self._without_progress: Counter[str] = Counter()
         self._first_cause: str | None = None
 
     def roll_back(self, cause: str) -> Failure | None:
@@ -32,9 +32,9 @@ class Restarts:
 
     def replace(self, cause: str, lineage: str, made_progress: bool) -> Failure | None:
         """For a worker that held none. That is free, unless its successors achieve nothing."""
-        self._fruitless[lineage] = 0 if made_progress else self._fruitless[lineage] + 1
-        if self._fruitless[lineage] == _MOST_FRUITLESS:
-            return self._give_up(cause, f"{_MOST_FRUITLESS} in a row have got no further")
+        self._without_progress[lineage] = 0 if made_progress else self._without_progress[lineage] + 1
+        if self._without_progress[lineage] == _MOST_WITHOUT_PROGRESS:
+            return self._give_up(cause, f"{_MOST_WITHOUT_PROGRESS} in a row have got no further")
         self._first_cause = self._first_cause or cause
         say(f"{cause}. Starting another.")
         return None

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from singa_py.errors import JobError
-from singa_py.launch.ending import FAULT, STOPPED, STOPPED_EARLY, Failure, say, stop_gently
-from singa_py.launch.order import Task
-from singa_py.launch.supervise import traces
+from singa_py.launch.exits import FAULT, STOPPED, STOPPED_EARLY, Failure, say, stop_gracefully
+from singa_py.launch.specs import ProcessSpec
+from singa_py.launch.supervise import discovery
 from singa_py.launch.supervise.child import Child, Program, describe_status
-from singa_py.launch.supervise.lifeline import BEAT_SECONDS
+from singa_py.launch.supervise.control_socket import HEARTBEAT_SECONDS
 from singa_py.launch.supervise.restarts import Restarts, stopped_unsaved
 
 _GATHER_SECONDS = 0.02  # or we would go through all the children for each one's every beat
@@ -27,12 +27,12 @@ class Place:
     """A part in the job, which one process after another may play."""
 
     name: str
-    task: Task = field(repr=False)
+    spec: ProcessSpec = field(repr=False)
     holds_state: bool = True
 
     @property
     def coordinates(self) -> bool:
-        return self.task.layout is not None
+        return self.spec.layout is not None
 
 
 class Supervisor:
@@ -43,7 +43,7 @@ class Supervisor:
 
     def __init__(self, program: Program, restarts: Restarts | None) -> None:
         self._program, self._restarts = program, restarts
-        self._first_task: Task | None = None
+        self._first_spec: ProcessSpec | None = None
         self._children: dict[Place, Child] = {}
         self._pids: list[int] = []
         self._is_stopping = self._has_trained = False
@@ -51,7 +51,7 @@ class Supervisor:
         self._frozen_after = 20.0  # until a child has read the job
 
     def __enter__(self) -> Self:
-        stop_gently(self._stop)
+        stop_gracefully(self._stop)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -59,13 +59,13 @@ class Supervisor:
             child.send_signal(signal.SIGKILL)
         for child in self._children.values():
             child.end()
-        if self._first_task:
-            traces.remove(self._first_task, self._pids)
+        if self._first_spec:
+            discovery.remove(self._first_spec, self._pids)
 
     def start(self, place: Place) -> None:
         """If the coordinator is to be among the children, start it first."""
-        self._first_task = self._first_task or place.task
-        child = self._children[place] = Child(self._program, place.task, self._children.values())
+        self._first_spec = self._first_spec or place.spec
+        child = self._children[place] = Child(self._program, place.spec, self._children.values())
         self._pids.append(child.pid)
         if self._is_stopping:
             child.send_signal(signal.SIGTERM)
@@ -74,25 +74,25 @@ class Supervisor:
         """Tell the coordinator, if it is a child of ours."""
         for place, child in self._children.items():
             if place.coordinates:
-                child.link.send(["death", lineage, cause])
+                child.connection.send(["death", lineage, cause])
 
     def watch(self) -> int | Failure:
         """The first failure that is not recovered from, or else the status of the job."""
         outcome = self._watch()
         if isinstance(outcome, Failure) and outcome.status != STOPPED:
-            self._pass_on(outcome)
+            self._tell_coordinator(outcome)
         return outcome
 
-    def _pass_on(self, failure: Failure) -> None:
+    def _tell_coordinator(self, failure: Failure) -> None:
         """A coordinator of ours finishes its save, records the failure and tells remote peers."""
-        first = self._first_task
+        first = self._first_spec
         child = next((x for place, x in self._children.items() if place.coordinates), None)
         if child is None and first and first.layout and self._has_trained:
-            traces.log_failure(first, failure.message)
-        if child is not None and child.beat.frozen_after is not None:
-            child.link.send(["failure", *failure])
+            discovery.log_failure(first, failure.message)
+        if child is not None and child.heartbeat.frozen_after is not None:
+            child.connection.send(["failure", *failure])
             until = time.monotonic() + _LINGER_SECONDS
-            while child.beat.ending is None and time.monotonic() < until:
+            while child.heartbeat.exit_reason is None and time.monotonic() < until:
                 if self._listen([child])[0]:
                     return
 
@@ -105,13 +105,13 @@ class Supervisor:
                 if failure := self._answer(place, child):
                     return failure
             for place, child in list(self._children.items()):
-                if failure := self._check_life(place, child, child in gone):
+                if failure := self._check_alive(place, child, child in gone):
                     return failure
-            if self._outcome is None and self._first_task and traces.is_orphaned(self._first_task):
+            if self._outcome is None and self._first_spec and discovery.is_orphaned(self._first_spec):
                 self._outcome = _ORPHANED  # unless a child has yet to report the end
             # A replacement that came too late would wait in vain to be told of the end.
             if self._outcome is not None and all(
-                child.beat.ending is None and not place.coordinates
+                child.heartbeat.exit_reason is None and not place.coordinates
                 for place, child in self._children.items()
             ):
                 lingered += seconds
@@ -120,51 +120,51 @@ class Supervisor:
 
     def _listen(self, children: Iterable[Child]) -> tuple[list[Child], float]:
         """Wait a moment. Returns the children that are gone, and the time that counts as passed."""
-        by_descriptor = {child.link.socket.fileno(): child for child in children}
+        by_descriptor = {child.connection.socket.fileno(): child for child in children}
         poll, before = select.poll(), time.monotonic()
         for descriptor in by_descriptor:
             poll.register(descriptor, select.POLLIN)
         time.sleep(_GATHER_SECONDS)
-        ready = poll.poll(1000 * (BEAT_SECONDS - _GATHER_SECONDS))
+        ready = poll.poll(1000 * (HEARTBEAT_SECONDS - _GATHER_SECONDS))
         # If it took longer we were suspended, and the children probably with us.
-        seconds = min(time.monotonic() - before, BEAT_SECONDS)
+        seconds = min(time.monotonic() - before, HEARTBEAT_SECONDS)
         for child in by_descriptor.values():
             child.silent_seconds += seconds
         heard = [by_descriptor[descriptor] for descriptor, _ in ready]
         return [child for child in heard if not child.listen()], seconds
 
     def _answer(self, place: Place, child: Child) -> Failure | None:
-        beat = child.beat
-        self._has_trained |= beat.step > 0
-        self._frozen_after = beat.frozen_after or self._frozen_after
-        if beat.ending == "done":
-            self._outcome = beat.status
-            if beat.status == STOPPED and not self._is_stopping:
+        heartbeat = child.heartbeat
+        self._has_trained |= heartbeat.step > 0
+        self._frozen_after = heartbeat.frozen_after or self._frozen_after
+        if heartbeat.exit_reason == "done":
+            self._outcome = heartbeat.status
+            if heartbeat.status == STOPPED and not self._is_stopping:
                 self._stop()  # It may have given up on telling an absent coordinator.
-        elif beat.ending == "told":
+        elif heartbeat.exit_reason == "peer_failed":
             # If the one who met the error is ours too, its own report follows.
-            told = Failure(beat.status, f"the job failed{_after(child)}: {beat.message}")
+            told = Failure(heartbeat.status, f"the job failed{_after(child)}: {heartbeat.message}")
             self._outcome = told if self._outcome is _ORPHANED else self._outcome or told
-        elif beat.ending == "dropped":
-            dropped = Failure(beat.status, f"{_name(place, child)}: {beat.message}")
-            return self._let_go(place, dropped, notice=dropped.message)
-        elif beat.ending == "failed":
+        elif heartbeat.exit_reason == "dropped":
+            dropped = Failure(heartbeat.status, f"{_name(place, child)}: {heartbeat.message}")
+            return self._remove(place, dropped, notice=dropped.message)
+        elif heartbeat.exit_reason == "failed":
             return self._failure(place, child)
-        elif beat.signalled and place.task.may_leave:
-            return self._let_go(place, _LEFT, notice=None)
-        elif beat.signalled and not self._has_trained and self._outcome is None:
+        elif heartbeat.signalled and place.spec.may_leave:
+            return self._remove(place, _LEFT, notice=None)
+        elif heartbeat.signalled and not self._has_trained and self._outcome is None:
             return STOPPED_EARLY
-        elif beat.signalled and not self._is_stopping:
+        elif heartbeat.signalled and not self._is_stopping:
             self._stop()
         return None
 
     def _failure(self, place: Place, child: Child) -> Failure:
-        beat = child.beat
-        if beat.status == JobError.status and self._restarts:
-            return Failure(beat.status, beat.message)  # Any child on this machine says the same.
-        return Failure(beat.status, f"{_name(place, child)}{_after(child)}: {beat.message}")
+        heartbeat = child.heartbeat
+        if heartbeat.status == JobError.status and self._restarts:
+            return Failure(heartbeat.status, heartbeat.message)  # Any child on this machine says the same.
+        return Failure(heartbeat.status, f"{_name(place, child)}{_after(child)}: {heartbeat.message}")
 
-    def _let_go(self, place: Place, if_last: Failure, notice: str | None) -> Failure | None:
+    def _remove(self, place: Place, if_last: Failure, notice: str | None) -> Failure | None:
         self._children.pop(place).end()
         if not self._children and self._outcome is None:
             return if_last
@@ -172,20 +172,20 @@ class Supervisor:
             say(notice)
         return None
 
-    def _check_life(self, place: Place, child: Child, is_gone: bool) -> Failure | None:
+    def _check_alive(self, place: Place, child: Child, is_gone: bool) -> Failure | None:
         # One that is leaving has no heartbeat while MPI winds down.
-        patience = max(self._frozen_after, _LEAVING_SECONDS if child.beat.ending else 0)
-        if not is_gone and not child.is_frozen(patience):
+        timeout = max(self._frozen_after, _LEAVING_SECONDS if child.heartbeat.exit_reason else 0)
+        if not is_gone and not child.is_frozen(timeout):
             return None
         status = self._children.pop(place).end()
         when = _after(child) or " before its first step"
         what = f"{describe_status(status)}{when}"
         if not is_gone:
-            what = f"froze{when} (silent for {patience:g} s; see cluster.freeze_timeout)"
+            what = f"froze{when} (silent for {timeout:g} s; see cluster.freeze_timeout)"
         cause = f"{_name(place, child)} {what}"
         if self._outcome is None:
             return self._recover(place, child, cause)
-        if self._outcome == STOPPED and place.coordinates and child.beat.ending is None:
+        if self._outcome == STOPPED and place.coordinates and child.heartbeat.exit_reason is None:
             return stopped_unsaved(cause)
         return None
 
@@ -195,10 +195,10 @@ class Supervisor:
         if place.holds_state:
             failure = self._restarts.roll_back(cause)
         else:
-            made_progress = child.beat.step != child.first_step
-            failure = self._restarts.replace(cause, place.task.lineage, made_progress)
+            made_progress = child.heartbeat.step != child.first_step
+            failure = self._restarts.replace(cause, place.spec.lineage, made_progress)
         if failure is None:
-            self._report_death(place.task.lineage, cause)
+            self._report_death(place.spec.lineage, cause)
             self.start(place)
             if place.coordinates:
                 self._report_death("", cause)  # It has the same lineage, and is alive.
@@ -211,8 +211,8 @@ class Supervisor:
 
 
 def _after(child: Child) -> str:
-    return f" after step {child.beat.step}" if child.beat.step else ""
+    return f" after step {child.heartbeat.step}" if child.heartbeat.step else ""
 
 
 def _name(place: Place, child: Child) -> str:
-    return place.name if place.task.number is not None else child.beat.name or place.name
+    return place.name if place.spec.number is not None else child.heartbeat.name or place.name

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from singa_py.comm import Peer
-from singa_py.comm.region import Region
+from singa_py.comm.segment import SharedSegment
 from singa_py.errors import PeerLost, RunError, StoppedUnsaved
 from singa_py.job import Training
 from singa_py.server.links import BEAT_SECONDS, Link, Wire
@@ -35,7 +35,7 @@ class Membership:
         self._epoch = (1 + secrets.randbits(40)) * EPOCHS_A_COORDINATOR
         self._frozen: np.ndarray | None = None  # None between epochs
         self._section_floats = 0
-        self._commons: Region | None = None
+        self._commons: SharedSegment | None = None
         self._surplus_since: dict[Peer, float] = {}
         self._deserted_at: float | None = None
         self._has_had_workers = False
@@ -48,7 +48,7 @@ class Membership:
             entry.welcomes = 0
 
     def begin_epoch(
-        self, frozen: np.ndarray, section_floats: int, commons: Region | None, now: float
+        self, frozen: np.ndarray, section_floats: int, commons: SharedSegment | None, now: float
     ) -> None:
         self._frozen, self._section_floats, self._commons = frozen, section_floats, commons
         for entry in self.roster.entries.values():

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from singa_py.comm import Channel, Message, Peer
-from singa_py.comm.region import try_region
+from singa_py.comm.segment import try_segment
 from singa_py.errors import RunError, UserError
 from singa_py.job import Training
 from singa_py.kernels.runtime.program import Program
@@ -59,7 +59,7 @@ class Host:
         if channel is None:
             wire = Wire(COORDINATOR, COORDINATOR, "", self._post, lambda _: None, is_alone=True)
         else:
-            self._door = try_region(1)
+            self._door = try_segment(1)
             place = channel.me, channel.first, channel.node
             wire = Wire(
                 *place,

@@ -6,7 +6,7 @@ from mmap import PAGESIZE, mmap
 
 import numpy as np
 
-from singa_py.comm.region import Region, try_region
+from singa_py.comm.segment import SharedSegment, try_segment
 from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.atomics import APART
@@ -98,7 +98,7 @@ class Commons:
         self.size = carve.size
 
 
-def region_for(training: Training, roster: Roster) -> Region | None:
+def region_for(training: Training, roster: Roster) -> SharedSegment | None:
     """None unless the run is synchronous workers that host the shards, and can share memory.
 
     An audit compares messages, so it needs them.
@@ -113,4 +113,4 @@ def region_for(training: Training, roster: Roster) -> Region | None:
     if not all(door and door.is_reachable for door in doors):
         return None
     parts = cut_parameters(training.model.declarations, len(doors))
-    return try_region(Commons(training, parts, None).size)
+    return try_segment(Commons(training, parts, None).size)

@@ -11,7 +11,7 @@ from singa_py.comm.keys import Key
 from singa_py.errors import JobError
 
 # A server hangs up on a wrong key without a word, but so does one that dies just then.
-_HANG_UPS = 5
+_MOST_HANG_UPS = 5
 
 
 class Curve:
@@ -30,11 +30,11 @@ class Curve:
         """The authenticator's question: may the proven owner of this public key connect?"""
         return client == self._public
 
-    def guard(self, inbox: zmq.Socket[bytes]) -> None:
+    def secure_inbox(self, inbox: zmq.Socket[bytes]) -> None:
         inbox.curve_secretkey = self._secret
         inbox.curve_server = True
 
-    def equip(self, outbox: zmq.Socket[bytes]) -> None:
+    def secure_outbox(self, outbox: zmq.Socket[bytes]) -> None:
         outbox.curve_secretkey = self._secret
         outbox.curve_publickey = outbox.curve_serverkey = self._public
 
@@ -42,7 +42,7 @@ class Curve:
         self._authenticator.stop()
 
 
-class Handshakes:
+class HandshakeMonitor:
     """Watches the link to the coordinator. Make it before that connects."""
 
     def __init__(self, outbox: zmq.Socket[bytes], address: str, has_key: bool) -> None:
@@ -62,7 +62,7 @@ class Handshakes:
             self._hang_ups = 0
             return
         self._hang_ups += 1
-        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._hang_ups < _HANG_UPS:
+        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._hang_ups < _MOST_HANG_UPS:
             return
         cause = (
             "the server has another key, or none. Give both the same file with --key"

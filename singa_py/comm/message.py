@@ -26,7 +26,7 @@ class Message(Generic[H]):
     arrays: tuple[NDArray[Any], ...] = ()
 
 
-class Awaited(NamedTuple):
+class ChunkedArray(NamedTuple):
     """An array whose bytes are in the chunks of these places."""
 
     dtype: np.dtype[Any]
@@ -37,7 +37,7 @@ class Awaited(NamedTuple):
 class Envelope(NamedTuple, Generic[H]):
     route: Any
     header: H
-    arrays: list[NDArray[Any] | Awaited]
+    arrays: list[NDArray[Any] | ChunkedArray]
 
 
 class Codec(Generic[H]):
@@ -86,7 +86,7 @@ class Codec(Generic[H]):
             route, header, described = self._decoder.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
-        arrays: list[NDArray[Any] | Awaited] = []
+        arrays: list[NDArray[Any] | ChunkedArray] = []
         used = 0
         for code, content in described:
             dtype = _DTYPES[code]
@@ -101,5 +101,5 @@ class Codec(Generic[H]):
                     return None
                 left -= sizes[used]
                 used += 1
-            arrays.append(Awaited(dtype, content, slice(start, used)))
+            arrays.append(ChunkedArray(dtype, content, slice(start, used)))
         return Envelope(route, header, arrays) if used == len(sizes) else None

@@ -15,7 +15,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from singa_py.comm.channel import CLOSE_SECONDS, Channel, Peer, this_node
-from singa_py.comm.message import Awaited, Codec, H, Message
+from singa_py.comm.message import ChunkedArray, Codec, H, Message
 from singa_py.errors import RunError
 
 _CHUNK, _ENVELOPE = 0, 1
@@ -46,7 +46,7 @@ def wait_until(done: Callable[[], object], timeout: float) -> bool:
 
 
 @dataclass(slots=True)
-class _Arrival(Generic[H]):
+class _Incoming(Generic[H]):
     """`requests` fill `envelope`. Then that is None, and they fill `message` from `chunks`."""
 
     requests: list[MPI.Request]
@@ -86,12 +86,12 @@ class MpiChannel(Channel[H]):
         self._forgotten: list[list[MPI.Request]] = []
         # For each sender: chunks that await their envelope, then messages whose data is moving.
         self._announced: dict[int, list[tuple[MPI.Message, int]]] = defaultdict(list)
-        self._arriving: dict[int, deque[_Arrival[H]]] = {}
+        self._arriving: dict[int, deque[_Incoming[H]]] = {}
         self._arrived: deque[tuple[int, Message[H]]] = deque()
         self._closed = self._is_computing = False
-        self._unattended = threading.Event()
-        self._mover = threading.Thread(target=self._keep_moving, name="mpi", daemon=True)
-        self._mover.start()
+        self._needs_progress = threading.Event()
+        self._progress_thread = threading.Thread(target=self._keep_advancing, name="mpi", daemon=True)
+        self._progress_thread.start()
 
     def send(self, to: Peer, message: Message[H]) -> None:
         envelope, chunks = self._codec.encode(None, message)
@@ -103,7 +103,7 @@ class MpiChannel(Channel[H]):
             if not MPI.Request.Testall(requests):
                 self._sending.setdefault(to, deque()).append(requests)
                 if self._is_computing:
-                    self._unattended.set()
+                    self._needs_progress.set()
 
     def receive(self, timeout: float) -> tuple[Peer, Message[H]] | None:
         if self._arrived or self._advance_until(lambda: self._arrived, timeout):
@@ -116,13 +116,13 @@ class MpiChannel(Channel[H]):
             self._advance_until(lambda: not self._sending, _HAND_OVER_SECONDS)
         # On one machine, receiving meanwhile would only take the same core's time earlier.
         if self._sending or self.spans_hosts:
-            self._unattended.set()
+            self._needs_progress.set()
         self._is_computing = True
         try:
             yield
         finally:
             self._is_computing = False
-            self._unattended.clear()
+            self._needs_progress.clear()
 
     def forget(self, peer: Peer) -> None:
         with self._lock:
@@ -134,19 +134,19 @@ class MpiChannel(Channel[H]):
             if self._closed:
                 return
             self._closed = True
-        self._unattended.set()
-        self._mover.join()
+        self._needs_progress.set()
+        self._progress_thread.join()
         if self._advance_until(lambda: not self._sending, timeout):
             # Go on receiving until all have closed, or a late send to this rank would never end.
             everyone = self._comm.Ibarrier()
             if self._advance_until(everyone.Test, deadline - time.monotonic()):
                 self._comm.Free()
 
-    def _keep_moving(self) -> None:
-        while self._unattended.wait() and not self._closed:
+    def _keep_advancing(self) -> None:
+        while self._needs_progress.wait() and not self._closed:
             busy = self._sending or self._arriving
             time.sleep(_BUSY_TICK_SECONDS if busy else _IDLE_TICK_SECONDS)
-            if self._unattended.is_set():
+            if self._needs_progress.is_set():
                 self._advance()
 
     def _advance_until(self, done: Callable[[], object], timeout: float) -> bool:
@@ -180,28 +180,28 @@ class MpiChannel(Channel[H]):
                 self._announced[sender].append((part, nbytes))
                 continue
             envelope = bytearray(nbytes)
-            arrival: _Arrival[H] = _Arrival(
+            incoming: _Incoming[H] = _Incoming(
                 [part.Irecv(envelope)], envelope, self._announced.pop(sender, [])
             )
-            self._arriving.setdefault(sender, deque()).append(arrival)
+            self._arriving.setdefault(sender, deque()).append(incoming)
 
     def _finish_arrivals(self) -> None:
         for sender, queue in list(self._arriving.items()):
             while queue and MPI.Request.Testall(queue[0].requests):
-                arrival = queue[0]
-                if arrival.envelope is not None:
-                    self._open(arrival, arrival.envelope)
-                    if arrival.requests:
+                incoming = queue[0]
+                if incoming.envelope is not None:
+                    self._open(incoming, incoming.envelope)
+                    if incoming.requests:
                         continue
                 queue.popleft()
-                if arrival.message is not None:
-                    self._arrived.append((sender, arrival.message))
+                if incoming.message is not None:
+                    self._arrived.append((sender, incoming.message))
             if not queue:
                 del self._arriving[sender]
 
-    def _open(self, arrival: _Arrival[H], data: bytearray) -> None:
+    def _open(self, incoming: _Incoming[H], data: bytearray) -> None:
         """Ask for the chunks: into the message's arrays, or into scrap space if it is malformed."""
-        sizes = [size for _, size in arrival.chunks]
+        sizes = [size for _, size in incoming.chunks]
         envelope = self._codec.decode(data, sizes)
         targets: list[NDArray[Any]] = []
         if envelope is None:
@@ -209,13 +209,13 @@ class MpiChannel(Channel[H]):
         else:
             arrays = []
             for part in envelope.arrays:
-                if isinstance(part, Awaited):
+                if isinstance(part, ChunkedArray):
                     part = np.empty(part.length, part.dtype)
                     targets += self._codec.cut(part)
                 arrays.append(part)
-            arrival.message = Message(envelope.header, tuple(arrays))
-        arrival.envelope = None
-        arrival.requests = [
+            incoming.message = Message(envelope.header, tuple(arrays))
+        incoming.envelope = None
+        incoming.requests = [
             chunk.Irecv((target, MPI.BYTE))
-            for (chunk, _), target in zip(arrival.chunks, targets, strict=True)
+            for (chunk, _), target in zip(incoming.chunks, targets, strict=True)
         ]

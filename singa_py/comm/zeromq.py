@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from singa_py.comm.addresses import Address, Endpoints, Tcp
 from singa_py.comm.channel import CLOSE_SECONDS, Channel, Peer, this_node
-from singa_py.comm.curve import Curve, Handshakes
-from singa_py.comm.message import Awaited, Codec, H, Message
+from singa_py.comm.curve import Curve, HandshakeMonitor
+from singa_py.comm.message import ChunkedArray, Codec, H, Message
 from singa_py.errors import JobError
 
 # ZeroMQ allocates what a frame claims even before its sender has shown a key, so frames on TCP
@@ -88,7 +88,7 @@ class ZmqChannel(Channel[H]):
         self._poller.register(self._inbox, zmq.POLLIN)
         if join:
             outbox = self._make_outbox(self.first, join)
-            self._handshakes = Handshakes(outbox, self.first, key is not None)
+            self._handshakes = HandshakeMonitor(outbox, self.first, key is not None)
             self._poller.register(self._handshakes.events, zmq.POLLIN)
             outbox.connect(self.first)
 
@@ -145,7 +145,7 @@ class ZmqChannel(Channel[H]):
                 return
             for outbox, address in self._links.values():
                 left = deadline - time.monotonic()
-                outbox.linger = 0 if left <= 0 or _is_vacant(address) else math.ceil(1000 * left)
+                outbox.linger = 0 if left <= 0 or _has_no_listener(address) else math.ceil(1000 * left)
             self._links.clear()
             if self._curve:
                 self._curve.stop()
@@ -153,7 +153,7 @@ class ZmqChannel(Channel[H]):
 
     def _listen(self, address: Address) -> None:
         if self._curve:
-            self._curve.guard(self._inbox)
+            self._curve.secure_inbox(self._inbox)
         self._inbox.ipv6 = isinstance(address, Tcp) and address.ip.version == 6
         try:
             self._inbox.bind(str(address))
@@ -186,7 +186,7 @@ class ZmqChannel(Channel[H]):
         outbox.handshake_ivl = 0
         outbox.maxmsgsize = _TCP_FRAME_BYTES
         if self._curve:
-            self._curve.equip(outbox)
+            self._curve.secure_outbox(outbox)
         self._links[peer] = outbox, address
         return outbox
 
@@ -207,7 +207,7 @@ class ZmqChannel(Channel[H]):
         (sender, nonce), header, parts = envelope
         if nonce and nonce != self._nonce:
             return None
-        arrays = [_join(part, chunks) if isinstance(part, Awaited) else part for part in parts]
+        arrays = [_join(part, chunks) if isinstance(part, ChunkedArray) else part for part in parts]
         return sender, Message(header, tuple(arrays))
 
 
@@ -227,14 +227,14 @@ def _make_context() -> "zmq.Context[zmq.Socket[bytes]]":
     return context
 
 
-def _join(array: Awaited, chunks: list[memoryview]) -> NDArray[Any]:
+def _join(array: ChunkedArray, chunks: list[memoryview]) -> NDArray[Any]:
     own = chunks[array.chunks]
     whole = np.frombuffer(own[0] if len(own) == 1 else np.concatenate(own).data, array.dtype)
     # A large frame has memory of its own; a small one lies anywhere in a read buffer.
     return whole if whole.flags.aligned else whole.copy()
 
 
-def _is_vacant(address: Address) -> bool:
+def _has_no_listener(address: Address) -> bool:
     """Whether nothing listens there. ZeroMQ does not say, and would wait for it to return."""
     try:
         if isinstance(address, Tcp):

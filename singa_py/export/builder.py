@@ -27,7 +27,7 @@ class Value(NamedTuple):
     shape: Shape
 
 
-class Stored(NamedTuple):
+class Initializer(NamedTuple):
     """A tensor that all examples share, which has no batch axis."""
 
     array: np.ndarray
@@ -38,7 +38,7 @@ class Stored(NamedTuple):
         return self.array.shape
 
 
-Operand = Value | Stored
+Operand = Value | Initializer
 Argument = Operand | str | float | Sequence[int]
 """A string names a node's result. A number is stored as float32, and a list as int64."""
 
@@ -91,14 +91,14 @@ class Builder:
         match argument:
             case Value(name=name) | str(name):
                 return name
-            case Stored(array, label):
+            case Initializer(array, label):
                 # By content, so that a tensor is in the file once however many layers use it.
                 key = array.dtype.str, array.shape, hashlib.sha256(np.ravel(array).data).digest()
                 if key not in self._stored:
                     self._stored[key] = self._new_name(label), array
                 return self._stored[key][0]
         dtype = np.int64 if isinstance(argument, Sequence) else np.float32
-        return self._name(Stored(np.array(argument, dtype)))
+        return self._name(Initializer(np.array(argument, dtype)))
 
     def _new_name(self, label: str) -> str:
         self._uses[label] += 1

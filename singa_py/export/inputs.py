@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from singa_py.column_names import INPUT
 from singa_py.data.feed import Feed
-from singa_py.export.builder import Builder, NotExportable, Stored, Value
+from singa_py.export.builder import Builder, NotExportable, Initializer, Value
 from singa_py.graph import Ids
 from singa_py.job.building.description import Description
 from singa_py.tensor import SelectTensor
@@ -53,8 +53,8 @@ class NamedFeed(Feed):
             along = (-1, *[1] * (0 if scaling.by_last_axis else len(form.shape) - 1))
             if len(scaling.shift) == math.prod(form.shape):
                 along = form.shape
-            name = b.add("Sub", name, Stored(scaling.shift.reshape(along), "shift"))
-            name = b.add("Div", name, Stored(scaling.scale.reshape(along), "scale"))
+            name = b.add("Sub", name, Initializer(scaling.shift.reshape(along), "shift"))
+            name = b.add("Div", name, Initializer(scaling.scale.reshape(along), "scale"))
             if side := scaling.crop_to:
                 name = b.add("Slice", name, [0, 0], [side, side], [-2, -1])
                 return Value(name, (*form.shape[:-2], side, side))

@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from singa_py.export.builder import Builder, NotExportable, Stored, Value
+from singa_py.export.builder import Builder, NotExportable, Initializer, Value
 from singa_py.export.inputs import NamedFeed
 from singa_py.export.translation import translate
 from singa_py.graph.computation import separate_graph
@@ -43,6 +43,6 @@ def _add_values(b: Builder, readout: Readout, scores: Value) -> None:
         return
     # In float32, a large shift would swallow the model's precision.
     wide = b.add("Cast", values, to=TensorProto.DOUBLE)
-    scaled = b.add("Mul", wide, Stored(np.array(readout.quantity.scale), "target_scale"))
-    shifted = b.add("Add", scaled, Stored(np.array(readout.quantity.shift), "target_shift"))
+    scaled = b.add("Mul", wide, Initializer(np.array(readout.quantity.scale), "target_scale"))
+    shifted = b.add("Add", scaled, Initializer(np.array(readout.quantity.shift), "target_shift"))
     b.output("values", Value(shifted, values.shape), np.float64)

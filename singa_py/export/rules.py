@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from singa_py.export.builder import Builder, NotExportable, Operand, Stored, Value
+from singa_py.export.builder import Builder, NotExportable, Operand, Initializer, Value
 from singa_py.graph.op import Shape
 
 
-class Step(NamedTuple):
+class OpCall(NamedTuple):
     """A node whose value differs from example to example. Its ids, if any, are the last operand."""
 
     op: Any
@@ -28,15 +28,15 @@ class Step(NamedTuple):
         return x
 
     @property
-    def weights(self) -> list[Stored]:
-        weights = [x for x in self.operands[1:] if isinstance(x, Stored)]
+    def weights(self) -> list[Initializer]:
+        weights = [x for x in self.operands[1:] if isinstance(x, Initializer)]
         if len(weights) < len(self.operands) - 1:
             raise NotExportable(f"the weights of its {self.op.name} depend on the examples.")
         return weights
 
 
-Rule = Callable[[Builder, Step], str]
-"""Adds nodes, and names the one that holds the result, of shape (batch, *step.shape)."""
+Rule = Callable[[Builder, OpCall], str]
+"""Adds nodes, and names the one that holds the result, of shape (batch, *call.shape)."""
 
 
 def _with_rank(b: Builder, x: Operand, rank: int) -> Operand:
@@ -44,11 +44,11 @@ def _with_rank(b: Builder, x: Operand, rank: int) -> Operand:
     return b.reshape(x, (1,) * (rank - len(x.shape)) + x.shape) if isinstance(x, Value) else x
 
 
-def _broadcast(b: Builder, step: Step) -> list[Operand]:
-    operands = [_with_rank(b, x, len(step.shape)) for x in step.operands]
-    for place, bits in enumerate(step.op.numbers):
+def _broadcast(b: Builder, call: OpCall) -> list[Operand]:
+    operands = [_with_rank(b, x, len(call.shape)) for x in call.operands]
+    for place, bits in enumerate(call.op.numbers):
         if bits is not None:
-            operands.insert(place, Stored(np.frombuffer(bits, np.float32)))
+            operands.insert(place, Initializer(np.frombuffer(bits, np.float32)))
     return operands
 
 
@@ -59,24 +59,24 @@ def _with_batch(b: Builder, x: Operand, batched: Value) -> Value:
     return Value(b.add("Expand", x, shape), x.shape)
 
 
-def _unary(kind: str, b: Builder, step: Step) -> str:
-    return b.add(kind, step.x)
+def _unary(kind: str, b: Builder, call: OpCall) -> str:
+    return b.add(kind, call.x)
 
 
-def _binary(kind: str, b: Builder, step: Step) -> str:
-    return b.add(kind, *_broadcast(b, step))
+def _binary(kind: str, b: Builder, call: OpCall) -> str:
+    return b.add(kind, *_broadcast(b, call))
 
 
-def _comparison(kind: str, b: Builder, step: Step) -> str:
-    return b.add("Cast", _binary(kind, b, step), to=TensorProto.FLOAT)
+def _comparison(kind: str, b: Builder, call: OpCall) -> str:
+    return b.add("Cast", _binary(kind, b, call), to=TensorProto.FLOAT)
 
 
-def _not_equal(b: Builder, step: Step) -> str:
-    return b.add("Sub", 1.0, _comparison("Equal", b, step))
+def _not_equal(b: Builder, call: OpCall) -> str:
+    return b.add("Sub", 1.0, _comparison("Equal", b, call))
 
 
-def _where(b: Builder, step: Step) -> str:
-    condition, chosen, other = _broadcast(b, step)
+def _where(b: Builder, call: OpCall) -> str:
+    condition, chosen, other = _broadcast(b, call)
     return b.add("Where", b.add("Equal", condition, 0.0), other, chosen)
 
 
@@ -84,149 +84,149 @@ def _gated(b: Builder, x: Value, gate: str) -> str:
     return b.add("Mul", b.add("Mul", x, b.add("Add", gate, 1.0)), 0.5)
 
 
-def _gelu(b: Builder, step: Step) -> str:
-    return _gated(b, step.x, b.add("Erf", b.add("Div", step.x, math.sqrt(2))))
+def _gelu(b: Builder, call: OpCall) -> str:
+    return _gated(b, call.x, b.add("Erf", b.add("Div", call.x, math.sqrt(2))))
 
 
-def _tanh_gelu(b: Builder, step: Step) -> str:
-    cubic = b.add("Add", step.x, b.add("Mul", b.add("Pow", step.x, 3.0), 0.044715))
-    return _gated(b, step.x, b.add("Tanh", b.add("Mul", cubic, math.sqrt(2 / math.pi))))
+def _tanh_gelu(b: Builder, call: OpCall) -> str:
+    cubic = b.add("Add", call.x, b.add("Mul", b.add("Pow", call.x, 3.0), 0.044715))
+    return _gated(b, call.x, b.add("Tanh", b.add("Mul", cubic, math.sqrt(2 / math.pi))))
 
 
-def _softmax(kind: str, b: Builder, step: Step) -> str:
-    return b.add(kind, step.x, axis=step.op.axis + 1)
+def _softmax(kind: str, b: Builder, call: OpCall) -> str:
+    return b.add(kind, call.x, axis=call.op.axis + 1)
 
 
-def _sum(b: Builder, step: Step) -> str:
-    return b.reshape(b.add("ReduceSum", step.x, step.op.axes), step.shape).name
+def _sum(b: Builder, call: OpCall) -> str:
+    return b.reshape(b.add("ReduceSum", call.x, call.op.axes), call.shape).name
 
 
-def _max(b: Builder, step: Step) -> str:
-    return b.reshape(b.add("ReduceMax", step.x, axes=step.op.axes), step.shape).name
+def _max(b: Builder, call: OpCall) -> str:
+    return b.reshape(b.add("ReduceMax", call.x, axes=call.op.axes), call.shape).name
 
 
-def _reshape(b: Builder, step: Step) -> str:
-    return b.reshape(step.x, step.shape).name
+def _reshape(b: Builder, call: OpCall) -> str:
+    return b.reshape(call.x, call.shape).name
 
 
-def _transpose(b: Builder, step: Step) -> str:
-    return b.add("Transpose", step.x, perm=[0, *(axis + 1 for axis in step.op.axes)])
+def _transpose(b: Builder, call: OpCall) -> str:
+    return b.add("Transpose", call.x, perm=[0, *(axis + 1 for axis in call.op.axes)])
 
 
-def _parts(b: Builder, step: Step) -> list[Value]:
-    batched = next(x for x in step.operands if isinstance(x, Value))
-    return [_with_batch(b, x, batched) for x in step.operands]
+def _parts(b: Builder, call: OpCall) -> list[Value]:
+    batched = next(x for x in call.operands if isinstance(x, Value))
+    return [_with_batch(b, x, batched) for x in call.operands]
 
 
-def _concat(b: Builder, step: Step) -> str:
-    return b.add("Concat", *_parts(b, step), axis=step.op.axis + 1)
+def _concat(b: Builder, call: OpCall) -> str:
+    return b.add("Concat", *_parts(b, call), axis=call.op.axis + 1)
 
 
-def _stack(b: Builder, step: Step) -> str:
-    axis = step.op.axis + 1
-    return b.add("Concat", *(b.add("Unsqueeze", x, [axis]) for x in _parts(b, step)), axis=axis)
+def _stack(b: Builder, call: OpCall) -> str:
+    axis = call.op.axis + 1
+    return b.add("Concat", *(b.add("Unsqueeze", x, [axis]) for x in _parts(b, call)), axis=axis)
 
 
-def _index(b: Builder, step: Step) -> str:
-    picks = [range(p, p + 1) if isinstance(p, int) else p for p in step.op.picks if p is not None]
+def _index(b: Builder, call: OpCall) -> str:
+    picks = [range(p, p + 1) if isinstance(p, int) else p for p in call.op.picks if p is not None]
     # A range that runs backwards through 0 stops below it, which ONNX would count from the end.
     stops = [p.stop if p.stop >= 0 else np.iinfo(np.int64).min for p in picks]
     starts, axes, steps = [p.start for p in picks], range(-len(picks), 0), [p.step for p in picks]
-    return b.reshape(b.add("Slice", step.x, starts, stops, axes, steps), step.shape).name
+    return b.reshape(b.add("Slice", call.x, starts, stops, axes, steps), call.shape).name
 
 
-def _take(b: Builder, step: Step) -> str:
-    axis, (x, *ids) = step.op.axis, step.operands
-    if not ids or isinstance(ids[0], Stored):
-        taken = b.add("Gather", x, ids[0] if ids else step.op.indices, axis=axis + 1)
-        return b.reshape(taken, step.shape).name
+def _take(b: Builder, call: OpCall) -> str:
+    axis, (x, *ids) = call.op.axis, call.operands
+    if not ids or isinstance(ids[0], Initializer):
+        taken = b.add("Gather", x, ids[0] if ids else call.op.indices, axis=axis + 1)
+        return b.reshape(taken, call.shape).name
     around = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     rows = b.add("Transpose", b.reshape(_with_batch(b, x, ids[0]), around), perm=[0, 2, 1, 3])
     taken = b.add("GatherND", rows, b.reshape(ids[0], (math.prod(ids[0].shape), 1)), batch_dims=1)
-    return b.reshape(b.add("Transpose", taken, perm=[0, 2, 1, 3]), step.shape).name
+    return b.reshape(b.add("Transpose", taken, perm=[0, 2, 1, 3]), call.shape).name
 
 
-def _embedding(b: Builder, step: Step) -> str:
-    table, ids = step.operands
+def _embedding(b: Builder, call: OpCall) -> str:
+    table, ids = call.operands
     rows = Value(b.add("Gather", table, ids), ids.shape + table.shape[1:])
-    return b.reshape(rows, step.shape).name
+    return b.reshape(rows, call.shape).name
 
 
-def _linear(b: Builder, step: Step) -> str:
+def _linear(b: Builder, call: OpCall) -> str:
     # Gemm takes the weight as it is stored, so an embedding can share it.
-    rows = b.add("Gemm", b.reshape(step.x, step.x.shape[-1:]), *step.weights, transB=1)
-    return b.reshape(Value(rows, step.shape[-1:]), step.shape).name
+    rows = b.add("Gemm", b.reshape(call.x, call.x.shape[-1:]), *call.weights, transB=1)
+    return b.reshape(Value(rows, call.shape[-1:]), call.shape).name
 
 
-def _matmul(b: Builder, step: Step) -> str:
-    left, right = step.operands
+def _matmul(b: Builder, call: OpCall) -> str:
+    left, right = call.operands
     if isinstance(right, Value) and len(right.shape) == 1:
         right = b.reshape(right, (*right.shape, 1))
     rank = max(2, len(left.shape), len(right.shape))
     product = b.add("MatMul", _with_rank(b, left, rank), _with_rank(b, right, rank))
-    return b.reshape(product, step.shape).name
+    return b.reshape(product, call.shape).name
 
 
-def _sliding(kind: str, b: Builder, step: Step, **attributes: int) -> str:
-    size, stride, padding = step.op.window
+def _sliding(kind: str, b: Builder, call: OpCall, **attributes: int) -> str:
+    size, stride, padding = call.op.window
     window = {"kernel_shape": size, "strides": stride, "pads": 2 * padding}
-    return b.add(kind, step.x, *step.weights, **window, **attributes)
+    return b.add(kind, call.x, *call.weights, **window, **attributes)
 
 
-def _layer_norm(b: Builder, step: Step) -> str:
-    ones = [] if step.op.has_weight else [Stored(np.ones(step.shape[-1], np.float32))]
-    return b.add("LayerNormalization", step.x, *ones, *step.weights, epsilon=step.op.eps)
+def _layer_norm(b: Builder, call: OpCall) -> str:
+    ones = [] if call.op.has_weight else [Initializer(np.ones(call.shape[-1], np.float32))]
+    return b.add("LayerNormalization", call.x, *ones, *call.weights, epsilon=call.op.eps)
 
 
-def _local_response_norm(b: Builder, step: Step) -> str:
-    op = step.op
-    return b.add("LRN", step.x, size=op.size, alpha=op.alpha, beta=op.beta, bias=op.k)
+def _local_response_norm(b: Builder, call: OpCall) -> str:
+    op = call.op
+    return b.add("LRN", call.x, size=op.size, alpha=op.alpha, beta=op.beta, bias=op.k)
 
 
-def _batch_norm(b: Builder, step: Step) -> str:
-    weight, bias, moments = step.weights
-    mean, variance = map(Stored, moments.array, ("running_mean", "running_var"))
-    return b.add("BatchNormalization", step.x, weight, bias, mean, variance, epsilon=step.op.eps)
+def _batch_norm(b: Builder, call: OpCall) -> str:
+    weight, bias, moments = call.weights
+    mean, variance = map(Initializer, moments.array, ("running_mean", "running_var"))
+    return b.add("BatchNormalization", call.x, weight, bias, mean, variance, epsilon=call.op.eps)
 
 
-def _recurrent(kind: str, order: list[int], b: Builder, step: Step, **attributes: int) -> str:
+def _recurrent(kind: str, order: list[int], b: Builder, call: OpCall, **attributes: int) -> str:
     """`order` says where we, like PyTorch, keep each of ONNX's gates."""
 
     def reordered(array: np.ndarray) -> np.ndarray:
         return array.reshape(len(order), -1)[order].reshape(1, *array.shape)
 
-    units, (weight_ih, weight_hh, *given) = step.shape[1], step.weights
+    units, (weight_ih, weight_hh, *given) = call.shape[1], call.weights
     biases = np.zeros((2, len(order) * units), np.float32)
-    for half, bias in zip(step.op.biases, given, strict=True):
+    for half, bias in zip(call.op.biases, given, strict=True):
         biases[half] = reordered(bias.array)[0]
     states = b.add(
         kind,
-        b.add("Transpose", step.x, perm=[1, 0, 2]),
-        *(Stored(reordered(weight.array), weight.label) for weight in (weight_ih, weight_hh)),
-        Stored(biases.reshape(1, -1), "biases"),
+        b.add("Transpose", call.x, perm=[1, 0, 2]),
+        *(Initializer(reordered(weight.array), weight.label) for weight in (weight_ih, weight_hh)),
+        Initializer(biases.reshape(1, -1), "biases"),
         hidden_size=units,
         **attributes,
     )
     return b.add("Transpose", b.add("Squeeze", states, [1]), perm=[1, 0, 2])
 
 
-def _attention(b: Builder, step: Step) -> str:
-    (time, width), heads = step.shape, step.op.heads
-    parts = b.reshape(step.x, (time, 3, heads, width // heads))
+def _attention(b: Builder, call: OpCall) -> str:
+    (time, width), heads = call.shape, call.op.heads
+    parts = b.reshape(call.x, (time, 3, heads, width // heads))
 
     def part(position: int, *axes: int) -> str:
-        picked = b.add("Gather", parts, Stored(np.array(position, np.int64)), axis=2)
+        picked = b.add("Gather", parts, Initializer(np.array(position, np.int64)), axis=2)
         return b.add("Transpose", picked, perm=axes)
 
     products = b.add("MatMul", part(0, 0, 2, 1, 3), part(1, 0, 2, 3, 1))
     scores = b.add("Mul", products, 1 / math.sqrt(width // heads))
-    if step.op.causal:
-        scores = b.add("Where", Stored(np.tri(time, dtype=bool), "causal"), scores, -math.inf)
+    if call.op.causal:
+        scores = b.add("Where", Initializer(np.tri(time, dtype=bool), "causal"), scores, -math.inf)
     mixed = b.add("MatMul", b.add("Softmax", scores, axis=-1), part(2, 0, 2, 1, 3))
-    return b.reshape(b.add("Transpose", mixed, perm=[0, 2, 1, 3]), step.shape).name
+    return b.reshape(b.add("Transpose", mixed, perm=[0, 2, 1, 3]), call.shape).name
 
 
-def _each(rule: Callable[[str, Builder, Step], str], **kinds: str) -> dict[str, Rule]:
+def _each(rule: Callable[[str, Builder, OpCall], str], **kinds: str) -> dict[str, Rule]:
     return {name: functools.partial(rule, kind) for name, kind in kinds.items()}
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from singa_py.export.builder import Builder, NotExportable, Operand, Stored, Value
-from singa_py.export.rules import RULES, Step
+from singa_py.export.builder import Builder, NotExportable, Operand, Initializer, Value
+from singa_py.export.rules import RULES, OpCall
 from singa_py.graph import Expression, Ids, Parameter, current_graph
 from singa_py.graph.leaves import Embedding, Input, Whole
 from singa_py.graph.ops.user import _UserOp
@@ -28,8 +28,8 @@ def translate(
             needed.update(nodes[number].inputs)
     values: dict[int, Value] = {}
 
-    def stored(parameter: Parameter) -> Stored:
-        return Stored(parameter.value, labels.get(parameter, "constant"))
+    def stored(parameter: Parameter) -> Initializer:
+        return Initializer(parameter.value, labels.get(parameter, "constant"))
 
     def operand(number: int) -> Operand:
         node = nodes[number]
@@ -39,12 +39,12 @@ def translate(
             return stored(node.op.parameter)
         if node.dim.batch > 1:
             raise NotExportable(f"its {node.op.name} has a fixed batch of {node.dim.batch}.")
-        return Stored(graph.get_value(graph._expression(number)))
+        return Initializer(graph.get_value(graph._expression(number)))
 
     def ids(given: Ids) -> Operand:
         if not given.is_data and len(given.array) > 1:
             raise NotExportable(f"it has ids for a fixed batch of {len(given.array)}.")
-        return column_in(given.array) if given.is_data else Stored(given.array[0])
+        return column_in(given.array) if given.is_data else Initializer(given.array[0])
 
     for number in sorted(needed):
         op, inputs, (shape, _) = nodes[number][:3]
@@ -62,7 +62,7 @@ def translate(
             operands = [stored(op.parameter), ids(op.ids)]
         elif isinstance(indices := getattr(op, "indices", None), Ids):
             operands.append(ids(indices))
-        values[number] = Value(RULES[op.name](b, Step(op, operands, shape)), shape)
+        values[number] = Value(RULES[op.name](b, OpCall(op, operands, shape)), shape)
     if any(result._number not in values for result in results):
         raise NotExportable("its output does not depend on the examples.")
     return [values[result._number] for result in results]

@@ -5,13 +5,13 @@ from contextlib import closing
 from pathlib import Path
 
 from singa_py.errors import JobError
-from singa_py.report.runs import Run
+from singa_py.report.runs import RunLog
 
 # TensorBoard reads any file with "tfevents" in its name. One name means no step stands twice.
 _FILE = "events.out.tfevents.singa-py"
 
 
-def write_events(run: Run, folder: Path) -> None:
+def write_events(run: RunLog, folder: Path) -> None:
     try:
         from tensorboardX import RecordWriter
         from tensorboardX.proto.event_pb2 import Event

@@ -7,11 +7,11 @@ import jinja2
 
 from singa_py.errors import JobError
 from singa_py.report import tables
+from singa_py.report.analysis import analyse
 from singa_py.report.curves import curve_charts, splits_drawn
 from singa_py.report.events import write_events
-from singa_py.report.findings import examine
-from singa_py.report.runs import Run, read_runs
-from singa_py.report.times import stretches
+from singa_py.report.runs import RunLog, read_runs
+from singa_py.report.times import step_ranges
 from singa_py.step.stopwatch import PHASES
 
 _HEADING = b"<!DOCTYPE html>\n<!-- singa-py report -->\n"
@@ -44,7 +44,7 @@ def _refuse_other_files(out: Path) -> None:
                 raise JobError(f"{out} exists and is not a report. Name another file with -o.")
 
 
-def _render(runs: Sequence[Run]) -> str:
+def _render(runs: Sequence[RunLog]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("singa_py.report"),
         autoescape=True,
@@ -53,16 +53,16 @@ def _render(runs: Sequence[Run]) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"duration": tables.duration, "grouped": "{:,}".format}
-    findings = [examine(run, colour) for colour, run in enumerate(runs)]
+    analyses = [analyse(run, colour) for colour, run in enumerate(runs)]
     differing, agreeing = tables.job_keys(runs)
     return templates.get_template("page.html").render(
         runs=runs,
-        results=tables.results(runs, findings),
+        results=tables.results(runs, analyses),
         differing=differing,
         agreeing=agreeing,
         charts=curve_charts(runs),
         splits=splits_drawn(runs),
-        findings=findings,
-        times=[stretches(run.lines) for run in runs],
+        analyses=analyses,
+        times=[step_ranges(run.lines) for run in runs],
         phases=PHASES,
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.report.axes import Axis, Chart, Point, Trace, linear_axis
+from singa_py.report.charts import Axis, Chart, Point, Series, linear_axis
 
 _MOST_CLASSES = 20
 _WORST_CLASSES = 10
@@ -22,7 +22,7 @@ class TrueClass:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class ConfusionMatrix:
     rows: list[TrueClass]
     hidden: int
     mistakes: list[tuple[str, str, int]]
@@ -33,7 +33,7 @@ class Matrix:
         return any(len(row.label) > 3 for row in self.rows) and len(self.rows) > 2
 
 
-def confusion_matrix(labels: Sequence[str], counts: np.ndarray) -> Matrix:
+def confusion_matrix(labels: Sequence[str], counts: np.ndarray) -> ConfusionMatrix:
     """`counts` is indexed [true, predicted]. Of many classes, those with most errors are shown."""
     totals = counts.sum(1)
     shown = np.arange(len(labels))
@@ -45,7 +45,7 @@ def confusion_matrix(labels: Sequence[str], counts: np.ndarray) -> Matrix:
         rows.append(TrueClass(labels[true], cells + [total - sum(cells)] * bool(hidden), total))
     pairs = zip(*counts.nonzero(), strict=True)
     errors = [(labels[i], labels[j], int(counts[i, j])) for i, j in pairs if i != j]
-    return Matrix(rows, hidden, sorted(errors, key=lambda error: -error[2])[:_MISTAKES])
+    return ConfusionMatrix(rows, hidden, sorted(errors, key=lambda error: -error[2])[:_MISTAKES])
 
 
 def residual_charts(pairs: np.ndarray, colour: int) -> list[Chart]:
@@ -56,8 +56,8 @@ def residual_charts(pairs: np.ndarray, colour: int) -> list[Chart]:
     reach = float(np.abs(residuals).max())
     y = linear_axis(-reach, reach)
     points = list(zip(predicted.tolist(), residuals.tolist(), strict=True))
-    zero = Trace("no error", colour, "guide", [(x.low, 0), (x.high, 0)])
-    cloud = Trace("examples", colour, "cloud", points, is_joined=False, has_dots=True)
+    zero = Series("no error", colour, "guide", [(x.low, 0), (x.high, 0)])
+    cloud = Series("examples", colour, "cloud", points, is_joined=False, has_dots=True)
     return [
         Chart("residual (actual - predicted)", "predicted", x, y, [zero, cloud]),
         _histogram(residuals, y, colour),
@@ -70,5 +70,5 @@ def _histogram(residuals: np.ndarray, x: Axis, colour: int) -> Chart:
     for count, left, right in zip(counts.tolist(), edges[:-1], edges[1:], strict=True):
         outline += [(left, count), (right, count)]
     y = linear_axis(0, int(counts.max()), whole=True)
-    trace = Trace("examples", colour, "area", [*outline, (x.high, 0)])
-    return Chart("examples with each residual", "residual", x, y, [trace])
+    each = Series("examples", colour, "area", [*outline, (x.high, 0)])
+    return Chart("examples with each residual", "residual", x, y, [each])

@@ -25,13 +25,13 @@ class _Scored(msgspec.Struct, kw_only=True):
         return {split: scores for split, scores in splits.items() if scores}
 
 
-class Result(_Scored):
+class FinalResult(_Scored):
     steps: int
     digest: str
     best_step: int | None = None
 
 
-class Line(_Scored):
+class LoggedStep(_Scored):
     step: int
     grains: list[int]
     seconds: dict[str, float]
@@ -43,46 +43,46 @@ class Line(_Scored):
 
 
 @dataclass
-class Run:
+class RunLog:
     name: str
     path: Path
     job: dict[str, Any]
-    result: Result | None = None
-    lines: list[Line] = field(default_factory=list)
+    result: FinalResult | None = None
+    lines: list[LoggedStep] = field(default_factory=list)
     curves: dict[str, dict[str, list[tuple[int, float]]]] = field(default_factory=dict)
     """The (step, value) pairs of each metric, and within it of each split."""
     notes: list[str] = field(default_factory=list)
     """What is missing, and why."""
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
+def read_runs(paths: Sequence[Path]) -> list[RunLog]:
     """Each is named by its path from the folder that holds them all."""
     distinct = {Path(os.path.abspath(path)): path for path in paths}
     parent = os.path.commonpath([absolute.parent for absolute in distinct])
     return [_read(str(absolute.relative_to(parent)), path) for absolute, path in distinct.items()]
 
 
-def _read(name: str, path: Path) -> Run:
+def _read(name: str, path: Path) -> RunLog:
     job = stored_job.read(path / JOB)
     if job is None:
         problem = "is not the folder of a run" if path.exists() else "does not exist"
         raise JobError(f"{path} {problem}. Name a folder that `singa-py train --out` wrote.")
-    run = Run(name, path, job)
+    run = RunLog(name, path, job)
     _read_result(run)
     _read_metrics(run)
     return run
 
 
-def _read_result(run: Run) -> None:
+def _read_result(run: RunLog) -> None:
     try:
-        run.result = msgspec.json.decode((run.path / RESULT).read_bytes(), type=Result)
+        run.result = msgspec.json.decode((run.path / RESULT).read_bytes(), type=FinalResult)
     except FileNotFoundError:
         run.notes.append("Training has not finished, so there are no final results.")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         run.notes.append(f"{RESULT} is damaged ({error}). Training again writes it anew.")
 
 
-def _read_metrics(run: Run) -> None:
+def _read_metrics(run: RunLog) -> None:
     if not (run.path / METRICS).exists():
         run.notes.append(f"{METRICS} is missing, so there are no curves or times.")
         return
@@ -102,8 +102,8 @@ def _read_metrics(run: Run) -> None:
         run.notes.append("No step has been logged, so there are no curves or times.")
 
 
-def _add_line(run: Run, record: Any) -> None:
-    line = msgspec.convert(record, Line)
+def _add_line(run: RunLog, record: Any) -> None:
+    line = msgspec.convert(record, LoggedStep)
     run.lines.append(line)
     for split, scores in {"train": record, **line.held_out()}.items():
         for metric, value in scores.items():

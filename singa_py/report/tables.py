@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from singa_py.job.spec.identity import leaves
-from singa_py.report.findings import Evaluation, Findings
-from singa_py.report.runs import Run
+from singa_py.report.analysis import Evaluation, Analysis
+from singa_py.report.runs import RunLog
 
-Rows = dict[str, list[str | None]]
+Comparison = dict[str, list[str | None]]
 """By heading, a cell for each run; None where a run has no such thing."""
 
 _HASH_CHARACTERS = 12
@@ -27,13 +27,13 @@ def figure(value: float | None) -> str:
     return f"{value:,.4f}" if 0.001 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def results(runs: Sequence[Run], findings: Sequence[Findings]) -> Rows:
-    return _side_by_side(list(map(_scores, runs, findings))) | _side_by_side(
-        list(map(_course, runs))
+def results(runs: Sequence[RunLog], analyses: Sequence[Analysis]) -> Comparison:
+    return _side_by_side(list(map(_scores, runs, analyses))) | _side_by_side(
+        list(map(_summary, runs))
     )
 
 
-def job_keys(runs: Sequence[Run]) -> tuple[Rows, Rows]:
+def job_keys(runs: Sequence[RunLog]) -> tuple[Comparison, Comparison]:
     """The keys in which the jobs differ, and those in which they agree."""
     rows = _side_by_side(
         [
@@ -45,8 +45,8 @@ def job_keys(runs: Sequence[Run]) -> tuple[Rows, Rows]:
     return differing, {key: cells[:1] for key, cells in rows.items() if key not in differing}
 
 
-def _scores(run: Run, findings: Findings) -> dict[str, str]:
-    cells, again = dict[str, str](), findings.evaluation
+def _scores(run: RunLog, analyses: Analysis) -> dict[str, str]:
+    cells, again = dict[str, str](), analyses.evaluation
     for split, stored in (run.result.held_out() if run.result else {}).items():
         more = again.scores if isinstance(again, Evaluation) and again.split == split else {}
         scores = more | stored
@@ -56,7 +56,7 @@ def _scores(run: Run, findings: Findings) -> dict[str, str]:
     return cells
 
 
-def _course(run: Run) -> dict[str, str]:
+def _summary(run: RunLog) -> dict[str, str]:
     cells = {}
     if losses := run.curves.get("loss", {}).get("train"):
         cells["last training loss"] = figure(losses[-1][1])
@@ -75,7 +75,7 @@ def _course(run: Run) -> dict[str, str]:
     return cells
 
 
-def _side_by_side(columns: Sequence[Mapping[str, str]]) -> Rows:
+def _side_by_side(columns: Sequence[Mapping[str, str]]) -> Comparison:
     headings: list[str] = []
     for column in columns:
         place = len(headings)

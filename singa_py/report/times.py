@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from singa_py.report.runs import Line
+from singa_py.report.runs import LoggedStep
 from singa_py.step.stopwatch import PHASES
 
 
@@ -20,7 +20,7 @@ class WorkerTime:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StepRange:
     """Steps that were trained by one number of workers. A run that was resized has several."""
 
     first_step: int
@@ -28,8 +28,8 @@ class Stretch:
     workers: list[WorkerTime]
 
 
-def stretches(lines: Sequence[Line]) -> list[Stretch]:
-    found: list[Stretch] = []
+def step_ranges(lines: Sequence[LoggedStep]) -> list[StepRange]:
+    found: list[StepRange] = []
     for (_, has_each), group in groupby(lines, lambda x: (len(x.grains), bool(x.worker_seconds))):
         own = list(group)
         grains = [sum(each) for each in zip(*(line.grains for line in own), strict=True)]
@@ -42,7 +42,7 @@ def stretches(lines: Sequence[Line]) -> list[Stretch]:
         else:  # logged by a release that kept only the mean
             mean = _sum([line.seconds for line in own])
             workers = [WorkerTime(f"mean of {len(grains)}", sum(grains) // len(grains), mean)]
-        found.append(Stretch(found[-1].last_step + 1 if found else 1, own[-1].step, workers))
+        found.append(StepRange(found[-1].last_step + 1 if found else 1, own[-1].step, workers))
     return found
 
 

@@ -13,7 +13,7 @@ from typing import Literal
 from msgspec import Struct
 
 from singa_py.comm import Message, Peer
-from singa_py.comm.region import Handle
+from singa_py.comm.segment import SegmentHandle
 from singa_py.step.layout import Seat
 from singa_py.tree import Span
 
@@ -104,7 +104,7 @@ class Hello(_Header, frozen=True):
     threads: int
     has_taken_part: bool = False
     """Under an earlier coordinator, or before it was dropped."""
-    door: Handle | None = None
+    door: SegmentHandle | None = None
     """A coordinator that can reach this can share memory with the process."""
 
 
@@ -125,7 +125,7 @@ class Welcome(_Header, frozen=True):
     shard: int | None
     section_floats: int
     step: int
-    commons: Handle | None = None
+    commons: SegmentHandle | None = None
     """With it, steps are taken in spells."""
 
 

@@ -1,14 +1,14 @@
-"""The benchmark's bookkeeping, on contestants that only pretend to train."""
+"""The benchmark's bookkeeping, on trainers that only pretend to train."""
 
 import sys
 from xml.etree import ElementTree
 
 from benchmarks.speed.chart import svg
-from benchmarks.speed.contestants import Contestant
 from benchmarks.speed.race import Record, race, step_ms
 from benchmarks.speed.results import Results, Speeds, load_results
-from benchmarks.speed.steps import foul
+from benchmarks.speed.steps import invalid_reason
 from benchmarks.speed.tables import markdown
+from benchmarks.speed.trainers import Trainer
 
 PRETEND = """
 import itertools, json, pathlib, sys, time
@@ -22,15 +22,15 @@ for n in itertools.count(1):
 """
 
 
-def test_a_race_goes_on_without_a_contestant_that_fails():
-    steady = Contestant("steady", [sys.executable, "-c", PRETEND])
-    broken = Contestant("broken", [sys.executable, "-c", "raise SystemExit('no compiler here')"])
+def test_a_race_goes_on_without_a_trainer_that_fails():
+    steady = Trainer("steady", [sys.executable, "-c", PRETEND])
+    broken = Trainer("broken", [sys.executable, "-c", "raise SystemExit('no compiler here')"])
     records = race([broken, steady], rounds=2, seconds=0)
     assert records["steady"].turns == [{"wall": 125}] * 2
-    assert foul(records["steady"], parameters=7) is None
-    assert "7 parameters" in foul(records["steady"], parameters=8)
-    assert foul(records["broken"], parameters=7).endswith("no compiler here\n")
-    assert "loss went" in foul(Record(losses=(1.0, float("nan"))), parameters=7)
+    assert invalid_reason(records["steady"], parameters=7) is None
+    assert "7 parameters" in invalid_reason(records["steady"], parameters=8)
+    assert invalid_reason(records["broken"], parameters=7).endswith("no compiler here\n")
+    assert "loss went" in invalid_reason(Record(losses=(1.0, float("nan"))), parameters=7)
 
 
 def test_the_window_that_holds_a_pause_does_not_count():

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.harness.command import Broken, Command, wait_for
+from benchmarks.harness.command import BenchmarkError, Command, wait_for
 from benchmarks.harness.markdown import heads, row
 from benchmarks.harness.run_folder import Folder
 from benchmarks.harness.running import Run
@@ -22,13 +22,13 @@ def test_a_pause_reaches_children_and_the_end_reaches_orphans():
         command.process.kill()
         command.process.wait()
         wait_for("the orphan", lambda: command.pids() == [child.pid])
-    wait_for("the orphan to end", lambda: not command.pids(), patience=30)
+    wait_for("the orphan to end", lambda: not command.pids(), timeout=30)
 
 
 def test_one_failed_command_ends_the_wait_for_a_run(tmp_path):
     commands = [["sleep", "60"], [sys.executable, "-c", "raise SystemExit('no room')"]]
     with (
-        pytest.raises(Broken, match=r"(?s)before line 1.*still runs.*status 1:\nno room"),
+        pytest.raises(BenchmarkError, match=r"(?s)before line 1.*still runs.*status 1:\nno room"),
         Run(lambda _: commands, within=tmp_path) as run,
     ):
         run.until_lines(1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from singa_py.comm import Message
-from singa_py.comm.message import Awaited, Codec
+from singa_py.comm.message import ChunkedArray, Codec
 from singa_py.step import protocol
 from tests.comm.contract import Header, Note
 
@@ -23,8 +23,8 @@ def test_small_arrays_ride_in_the_envelope_and_large_ones_are_cut():
     data, chunks = CODEC.encode("me", Message(Note(7), (large, np.arange(3, dtype=np.uint16))))
     assert [chunk.nbytes for chunk in chunks] == [5000, 5000, 2000]
     assert b"".join(chunks) == large.tobytes()
-    route, header, (awaited, small) = CODEC.decode(data, [5000, 5000, 2000])
-    assert (route, header, awaited) == ("me", Note(7), (np.float64, 1500, slice(0, 3)))
+    route, header, (chunked, small) = CODEC.decode(data, [5000, 5000, 2000])
+    assert (route, header, chunked) == ("me", Note(7), (np.float64, 1500, slice(0, 3)))
     np.testing.assert_array_equal(small, np.array([0, 1, 2], np.uint16), strict=True)
     assert CODEC.decode(data, [5000, 2000, 5000]) is None
 
@@ -81,10 +81,10 @@ def check(data, sizes):
     """Whatever is let through is well typed, and describes just the bytes that came."""
     if envelope := REAL.decode(data, sizes):
         assert isinstance(envelope.header[2], typing.get_args(protocol.Body))
-        awaited = [array for array in envelope.arrays if isinstance(array, Awaited)]
-        for array in awaited:
+        chunked = [array for array in envelope.arrays if isinstance(array, ChunkedArray)]
+        for array in chunked:
             assert array.length * array.dtype.itemsize == sum(sizes[array.chunks])
-        assert [size for array in awaited for size in sizes[array.chunks]] == sizes
+        assert [size for array in chunked for size in sizes[array.chunks]] == sizes
     return envelope
 
 

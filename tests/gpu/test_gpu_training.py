@@ -9,8 +9,8 @@ import pytest
 import singa_py
 from singa_py.errors import JobError, RunError
 from singa_py.kernels.runtime import devices
-from singa_py.launch.ending import STOPPED, own_stop_signals
-from singa_py.launch.order import Order
+from singa_py.launch.exits import STOPPED, restoring_stop_signals
+from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run
 from tests.gpu.machine import SIMULATED, needs_the_extra
 from tests.training.harness import Layout, assert_same_bits, fail, train, write_job
@@ -53,8 +53,8 @@ def job_file(folder, job, **keys):
 
 
 def result(job, out, *overrides, stop_at=None):
-    with own_stop_signals():
-        status = run(Order(str(job), ["cluster.threads=1", *overrides], str(out), stop_at), None)
+    with restoring_stop_signals():
+        status = run(RunSpec(str(job), ["cluster.threads=1", *overrides], str(out), stop_at), None)
     assert status == (STOPPED if stop_at else 0)
     return None if stop_at else json.loads((out / "result.json").read_text())
 

@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from singa_py.launch.order import Task
+from singa_py.launch.specs import ProcessSpec
 
 
 class Host:
@@ -21,32 +21,32 @@ class Host:
         """A supervisor passes a failure on just before it ends the child, which may yet read it."""
 
 
-def play(lifeline):
+def run_script(control):
     """Runs the task's `job_text` as Python, where `life` counts this place's processes from 1."""
-    task, host = Task.from_json(lifeline.task), Host()
-    lives = Path(task.order.out, task.lineage)
+    spec, host = ProcessSpec.from_json(control.spec), Host()
+    lives = Path(spec.run.out, spec.lineage)
     with lives.open("a") as file:
         file.write("x")
 
     def reach(step, frozen_after=600):
         host.step = step
-        lifeline.attach(host, frozen_after)
+        control.attach(host, frozen_after)
 
     def until(condition):
         while not condition():
             time.sleep(0.01)
 
     def end(*report):
-        lifeline.report(*report)
+        control.report(*report)
         os._exit(0)
 
     def fail(*report):
-        lifeline.report(*report)
-        lifeline.wait_to_be_ended()
+        control.report(*report)
+        control.wait_to_be_killed()
 
     def die(number=signal.SIGKILL):
         os.kill(os.getpid(), number)
 
     life = lives.stat().st_size
-    exec(task.job_text, globals() | locals())
-    lifeline.wait_to_be_ended()
+    exec(spec.job_text, globals() | locals())
+    control.wait_to_be_killed()

@@ -4,11 +4,11 @@ import socket
 
 import pytest
 
-from singa_py.launch.ending import FAULT, STOPPED_EARLY
-from singa_py.launch.order import Order, Task
+from singa_py.launch.exits import FAULT, STOPPED_EARLY
+from singa_py.launch.specs import RunSpec, ProcessSpec
 from singa_py.launch.supervise import supervisor
 from singa_py.launch.supervise.restarts import RESUMES, Restarts
-from tests.launch.scripted import play
+from tests.launch.scripted import run_script
 
 WAITS = ""
 
@@ -16,16 +16,16 @@ WAITS = ""
 @pytest.fixture
 def watch(tmp_path, monkeypatch, capfd):
     """Gives the outcome and the notices. The server coordinates, and workers hold no state."""
-    monkeypatch.setattr(supervisor, "stop_gently", lambda _: None)  # They are pytest's here.
+    monkeypatch.setattr(supervisor, "stop_gracefully", lambda _: None)  # They are pytest's here.
     monkeypatch.setattr(supervisor, "_LINGER_SECONDS", 0.3)
 
     def run(restarts=3, may_leave=False, **scripts):
         policy = None if restarts is None else Restarts(restarts)
-        with supervisor.Supervisor(play, policy) as running:
+        with supervisor.Supervisor(run_script, policy) as running:
             for name, script in scripts.items():
-                task = Task(Order("", [], str(tmp_path)), script, lineage=name, may_leave=may_leave)
-                task = task._replace(layout=(1, 1) if name == "server" else None)
-                running.start(supervisor.Place(name, task, holds_state=name == "server"))
+                spec = ProcessSpec(RunSpec("", [], str(tmp_path)), script, lineage=name, may_leave=may_leave)
+                spec = spec._replace(layout=(1, 1) if name == "server" else None)
+                running.start(supervisor.Place(name, spec, holds_state=name == "server"))
             outcome = running.watch()
         return outcome, capfd.readouterr().err.replace("singa-py: ", "").splitlines()
 
@@ -88,10 +88,10 @@ def test_an_error_is_not_retried_and_outranks_what_others_were_told(watch, tmp_p
     told = tmp_path / "told"
     outcome = watch(
         server=f"reach(3); until(Path({str(told)!r}).exists); fail('failed', 1, 'disk full')",
-        worker=f"lifeline.report('told', 1, 'disk full'); Path({str(told)!r}).touch(); os._exit(1)",
+        worker=f"control.report('peer_failed', 1, 'disk full'); Path({str(told)!r}).touch(); os._exit(1)",
     )
     assert outcome == ((1, "server after step 3: disk full"), [])
-    assert watch(worker="end('told', 1, 'disk full')") == ((1, "the job failed: disk full"), [])
+    assert watch(worker="end('peer_failed', 1, 'disk full')") == ((1, "the job failed: disk full"), [])
 
 
 def test_a_dropped_worker_is_not_replaced(watch, tmp_path):
@@ -108,7 +108,7 @@ def test_without_restarts_a_death_is_a_fault(watch):
 
 
 def test_a_signal_before_training_ends_all_unless_the_child_may_leave(watch):
-    signalled = "lifeline.signalled = True"
+    signalled = "control.signalled = True"
     assert watch(server="", worker=signalled) == (STOPPED_EARLY, [])
     left = (75, "left the job on a signal. The job goes on.")
     assert watch(may_leave=True, one=signalled, two=signalled) == (left, [])

@@ -4,8 +4,8 @@ from contextlib import closing
 import pytest
 
 from singa_py.job import load_job, prepare
-from singa_py.launch.order import Order, Task
 from singa_py.launch.rank.process import run_process
+from singa_py.launch.specs import RunSpec, ProcessSpec
 from singa_py.server.runtime import shared_memory as commons
 from singa_py.step.layout import Layout
 from singa_py.step.protocol import Header
@@ -21,14 +21,14 @@ def test_ranks_share_the_work_and_give_the_bits_of_local_mode(
     from singa_py.comm.mpi import MpiChannel
 
     if not may_share:
-        monkeypatch.setattr(commons, "try_region", lambda size: None)
+        monkeypatch.setattr(commons, "try_segment", lambda size: None)
     # Each rank has its own copy of the files, as on hosts that share no disk.
     job = load_job(job_file("images", tmp_path), [f"cluster.servers={servers}"])
     out = tmp_path / "run"
     rank, layout = world.Get_rank(), Layout(world.Get_size() - servers, servers)
     role, number = layout.role(rank)
     first = None if rank else (layout.workers, servers)
-    task = Task(Order("", [], str(out)), None, role, number, str(rank), first, threads=1)
+    task = ProcessSpec(RunSpec("", [], str(out)), None, role, number, str(rank), first, threads=1)
     with closing(MpiChannel(Header, world)) as channel:
         assert run_process(prepare(job), task, channel, lambda _: None) == 0
 

@@ -6,7 +6,7 @@ After raising `singa_py.run.version.FORMAT`, add that format's: python -m tests.
 from pathlib import Path
 from unittest.mock import patch
 
-from singa_py.launch.order import Order
+from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run
 from singa_py.run import stored_job
 from singa_py.run.version import FORMAT
@@ -28,7 +28,7 @@ def add_samples():
         patch("socket.gethostname", lambda: "sample"),
     ):
         for name, stop_at in (("finished", None), ("stopped", 13)):
-            run(Order(str(JOB), ["cluster.threads=1"], str(folder / name), stop_at), None)
+            run(RunSpec(str(JOB), ["cluster.threads=1"], str(folder / name), stop_at), None)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from singa_py.comm.region import Handle, Region
+from singa_py.comm.segment import SegmentHandle, SharedSegment
 from singa_py.errors import RunError
 from singa_py.job import load_job, prepare
 from singa_py.kernels.runtime import barrier, threads
@@ -45,7 +45,7 @@ def test_any_deal_in_shared_memory(model, slowness, monkeypatch):
     expected = outcome(undisturbed(model, "sync"))
     monkeypatch.setattr(barrier, "_MOST_SPINS", 1)  # here the others come only once it has yielded
     monkeypatch.setattr(Dealer, "slownesses", lambda *_: slowness)
-    door, layout = Region(1), Layout(len(slowness), 0)
+    door, layout = SharedSegment(1), Layout(len(slowness), 0)
     folder, kinds = run_with_door(tiny_job(model, "sync"), layout, door.handle)
     assert kinds == {Spell}
     assert outcome(folder) == expected
@@ -55,10 +55,10 @@ def test_any_deal_in_shared_memory(model, slowness, monkeypatch):
 @needs_linux
 @pytest.mark.parametrize("obstacle", ["container", "machines", "servers", "audit", "limit"])
 def test_messages_serve_where_memory_is_not_shared(obstacle, monkeypatch):
-    region = Region(1)
-    door = Handle(*region.handle[:2], "another") if obstacle == "container" else region.handle
+    region = SharedSegment(1)
+    door = SegmentHandle(*region.handle[:2], "another") if obstacle == "container" else region.handle
     if obstacle == "limit":
-        monkeypatch.setattr(commons, "try_region", lambda size: None)
+        monkeypatch.setattr(commons, "try_segment", lambda size: None)
     training = tiny_job("sparse", "sync", cluster={"audit": 0.5 * (obstacle == "audit")})
     layout = Layout(2, int(obstacle == "servers"))
     folder, kinds = run_with_door(training, layout, door, 1 + (obstacle == "machines"))
@@ -69,7 +69,7 @@ def test_messages_serve_where_memory_is_not_shared(obstacle, monkeypatch):
 @needs_linux
 def test_each_worker_knows_its_step_within_a_spell(monkeypatch):
     monkeypatch.setattr(barrier, "_MOST_SPINS", 1)
-    world, door = World(tiny_job("dense", "sync", **RARELY), Layout(2, 0)), Region(1)
+    world, door = World(tiny_job("dense", "sync", **RARELY), Layout(2, 0)), SharedSegment(1)
     known, train = [], Nodes.train
 
     def watched(nodes, step, *arguments, **options):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 _SHARE_OF_ADDRESSES = 1 / 8
 
 
-class Handle(NamedTuple):
+class SegmentHandle(NamedTuple):
     pid: int
     descriptor: int
     token: str
@@ -40,7 +40,7 @@ class Handle(NamedTuple):
         return os.readlink(path) == f"/memfd:singa-py-{self.token} (deleted)"
 
 
-class Region:
+class SharedSegment:
     """Zeros, which others can open while this object lives. Only touched pages take memory."""
 
     def __init__(self, size: int) -> None:
@@ -48,12 +48,12 @@ class Region:
         if sys.platform != "linux" or not hasattr(os, "memfd_create"):
             raise OSError("this Python cannot share memory")
         token = secrets.token_hex(16)
-        self.handle = Handle(os.getpid(), os.memfd_create(f"singa-py-{token}"), token)
+        self.handle = SegmentHandle(os.getpid(), os.memfd_create(f"singa-py-{token}"), token)
         weakref.finalize(self, os.close, self.handle.descriptor)
         os.ftruncate(self.handle.descriptor, size)
 
 
-def try_region(size: int) -> Region | None:
+def try_segment(size: int) -> SharedSegment | None:
     """None where the system or its limits allow none so large.
 
     Untouched pages count against `ulimit -v`, under which most room must be left for other things.
@@ -62,8 +62,8 @@ def try_region(size: int) -> Region | None:
     if addresses != resource.RLIM_INFINITY and size > _SHARE_OF_ADDRESSES * addresses:
         return None
     try:
-        region = Region(size)
-        region.handle.open().close()
+        segment = SharedSegment(size)
+        segment.handle.open().close()
     except OSError:
         return None
-    return region
+    return segment

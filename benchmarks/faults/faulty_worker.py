@@ -1,4 +1,4 @@
-"""`singa-py` on a faulty machine: `python -m benchmarks.faults.liar worker --join RUN`.
+"""`singa-py` on a faulty machine: `python -m benchmarks.faults.faulty_worker worker --join RUN`.
 
 Its workers flip the lowest bit of one value of every gradient that they send.
 """

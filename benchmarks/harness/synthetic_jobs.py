@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from benchmarks.harness.command import SINGA_PY, Broken, Command
+from benchmarks.harness.command import SINGA_PY, BenchmarkError, Command
 from benchmarks.harness.run_folder import Folder
 
 _TIMED = ("grains", "seconds", "worker_seconds")
@@ -54,7 +54,7 @@ def _write_job(
     return folder / "job.toml"
 
 
-def undisturbed(job: Path, *flags: str) -> Folder:
+def reference_run(job: Path, *flags: str) -> Folder:
     """The run in one process."""
     out = job.with_name("undisturbed")
     with Command(*SINGA_PY, "train", job, "--out", out, "--threads=1", *flags) as command:
@@ -67,8 +67,8 @@ def require_same_bits(folder: Folder, reference: Folder) -> None:
         [line | dict.fromkeys(_TIMED) for line in run.metrics] for run in (folder, reference)
     )
     if folder.result != reference.result:
-        raise Broken(f"the result is {folder.result}, and undisturbed {reference.result}")
+        raise BenchmarkError(f"the result is {folder.result}, and undisturbed {reference.result}")
     if [line["step"] for line in ours] != list(range(1, folder.result["steps"] + 1)):
-        raise Broken("the metrics do not have each step once")
+        raise BenchmarkError("the metrics do not have each step once")
     if ours != theirs:
-        raise Broken("the metrics are not those of the undisturbed run")
+        raise BenchmarkError("the metrics are not those of the undisturbed run")

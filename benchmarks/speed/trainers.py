@@ -16,7 +16,7 @@ LOCAL, MPI, ZEROMQ, JAX = "singa-py local", "singa-py MPI", "singa-py ZeroMQ", "
 PYTORCH, DDP = "PyTorch", "PyTorch DDP"  # how the names of their variants begin
 
 _ENDLESS = 10**9
-_PATIENCE_SECONDS = 600  # torch.compile can take minutes with an empty cache
+_TIMEOUT_SECONDS = 600  # torch.compile can take minutes with an empty cache
 # Stops glibc from handing a peer's activations back to the system, and faulting them in again,
 # on every step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
@@ -25,7 +25,7 @@ _QUICK_COMPILER = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_
 
 
 @dataclass(frozen=True)
-class Contestant:
+class Trainer:
     name: str
     command: list[str]
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Contestant:
             lambda out: [[*self.command, f"--out={out}"]],
             self.environment,
             poll_seconds=0.01,
-            patience=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         ) as run:
             try:
                 yield run
@@ -65,13 +65,13 @@ def peer_command(peer: str, workload: Workload) -> list[str]:
     ]
 
 
-def torch_variants(workload: Workload, kind: str, flag: str) -> list[Contestant]:
+def torch_variants(workload: Workload, kind: str, flag: str) -> list[Trainer]:
     layers = tomllib.loads(workload.job_file.read_text())["model"]["layers"]
     convolves = any(layer["type"] == "conv2d" for layer in layers)
     variants = [[], ["channels-last"]] if convolves else [[]]
     variants += [[*variant, "compiled"] for variant in variants]
     return [
-        Contestant(
+        Trainer(
             " ".join([kind, *variant]),
             [*peer_command("torch_peer", workload), flag, *(f"--{word}" for word in variant)],
             KEEP_FREED_MEMORY | _QUICK_COMPILER,
@@ -80,15 +80,15 @@ def torch_variants(workload: Workload, kind: str, flag: str) -> list[Contestant]
     ]
 
 
-def everyone(workload: Workload, cores: int) -> list[Contestant]:
+def all_trainers(workload: Workload, cores: int) -> list[Trainer]:
     train = singa_command(workload.job_file, workload.overrides, workload.window)
     # The mpich wheel puts mpirun beside Python, which need not be on the path.
     path = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])}
     return [
-        Contestant(LOCAL, train),
+        Trainer(LOCAL, train),
         *torch_variants(workload, f"{PYTORCH} threads", f"--threads={cores}"),
-        Contestant(JAX, peer_command("jax_peer", workload), KEEP_FREED_MEMORY),
-        Contestant(MPI, ["mpirun", "-n", str(cores), *train], path),
+        Trainer(JAX, peer_command("jax_peer", workload), KEEP_FREED_MEMORY),
+        Trainer(MPI, ["mpirun", "-n", str(cores), *train], path),
         *torch_variants(workload, DDP, f"--processes={cores}"),
-        Contestant(ZEROMQ, [*train, f"--workers={cores}"]),
+        Trainer(ZEROMQ, [*train, f"--workers={cores}"]),
     ]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from singa_py.report.axes import linear_axis, thin, value_axis
+from singa_py.report.charts import linear_axis, downsample, value_axis
 
 values = st.floats(width=32, allow_nan=False, allow_infinity=False)
 
@@ -29,6 +29,6 @@ def test_ticks_are_round(axis, labels):
 
 def test_thinning_keeps_the_ends_and_the_spikes():
     points = [(step, {777: 50.0, 9001: -3.0}.get(step, step % 7)) for step in range(20_000)]
-    kept = thin(points)
+    kept = downsample(points)
     assert len(kept) <= 502 and kept == sorted(kept) and set(kept) <= set(points)
     assert {points[0], points[777], points[9001], points[-1]} <= set(kept)

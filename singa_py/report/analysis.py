@@ -7,10 +7,10 @@ import numpy as np
 from singa_py import use
 from singa_py.errors import JobError
 from singa_py.job import load_job, prepare
-from singa_py.report.axes import Chart
+from singa_py.report.charts import Chart
 from singa_py.report.layers import LayerTable, tabulate_layers
-from singa_py.report.predictions import Matrix, confusion_matrix, residual_charts
-from singa_py.report.runs import Run, Scores
+from singa_py.report.predictions import ConfusionMatrix, confusion_matrix, residual_charts
+from singa_py.report.runs import RunLog, Scores
 from singa_py.run.folder import JOB
 
 
@@ -20,27 +20,27 @@ class Evaluation:
     scores: Scores
     """Those of the result, and others that training does not gather."""
     caption: str
-    matrix: Matrix | None = None
+    matrix: ConfusionMatrix | None = None
     charts: list[Chart] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Findings:
+class Analysis:
     """A string stands for a part that is missing, and says why."""
 
     layers: LayerTable | str
     evaluation: Evaluation | str
 
 
-def examine(run: Run, colour: int) -> Findings:
+def analyse(run: RunLog, colour: int) -> Analysis:
     try:
         loaded = use.Run(run.path)
     except JobError as error:
-        return Findings(_layers(run, None), f"No predictions. {error}")
-    return Findings(_layers(run, loaded), _evaluation(run, loaded, colour))
+        return Analysis(_layers(run, None), f"No predictions. {error}")
+    return Analysis(_layers(run, loaded), _evaluation(run, loaded, colour))
 
 
-def _layers(run: Run, loaded: use.Run | None) -> LayerTable | str:
+def _layers(run: RunLog, loaded: use.Run | None) -> LayerTable | str:
     """Only a static model that has finished can be built without its data."""
     is_python = "python" in run.job.get("model", {})
     try:
@@ -55,7 +55,7 @@ def _layers(run: Run, loaded: use.Run | None) -> LayerTable | str:
     return tabulate_layers(training.model, is_python)
 
 
-def _evaluation(run: Run, loaded: use.Run, colour: int) -> Evaluation | str:
+def _evaluation(run: RunLog, loaded: use.Run, colour: int) -> Evaluation | str:
     held_out = run.result.held_out() if run.result else {}
     if not held_out:
         return "No predictions, as the job holds nothing out. Give it data.holdout or data.test."

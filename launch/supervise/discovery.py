@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from singa_py.errors import JobError
-from singa_py.launch.order import Task
+from singa_py.launch.specs import ProcessSpec
 
 _ADDRESS = "address"
 
 
-def write_address(task: Task) -> None:
+def write_address(spec: ProcessSpec) -> None:
     """For the coordinator, once it holds the run folder."""
-    partial = Path(task.order.out, f"{_ADDRESS}.partial")
-    partial.write_text(_address_line(task), encoding="utf-8")
+    partial = Path(spec.run.out, f"{_ADDRESS}.partial")
+    partial.write_text(_address_line(spec), encoding="utf-8")
     partial.replace(partial.with_name(_ADDRESS))
 
 
@@ -36,27 +36,27 @@ def read_address(run: Path) -> str:
         ) from None
 
 
-def is_orphaned(task: Task) -> bool:
+def is_orphaned(spec: ProcessSpec) -> bool:
     """Whether the private sockets that it joined are gone, which never come back."""
-    return bool(task.route.sockets) and not os.path.isdir(task.route.sockets or "")
+    return bool(spec.route.sockets) and not os.path.isdir(spec.route.sockets or "")
 
 
-def log_failure(task: Task, message: str) -> None:
+def log_failure(spec: ProcessSpec, message: str) -> None:
     """In place of a coordinator that is dead."""
     from singa_py.run.health import Health
 
-    Health(Path(task.order.out)).log_fault(None, message)
+    Health(Path(spec.run.out)).log_fault(None, message)
 
 
-def remove(task: Task, pids: Collection[int]) -> None:
+def remove(spec: ProcessSpec, pids: Collection[int]) -> None:
     """Only what is ours, or names one of `pids`: the folder may be in use by another run."""
-    if task.owns_sockets and task.route.sockets:
-        shutil.rmtree(task.route.sockets, ignore_errors=True)
-    if not task.order.out:
+    if spec.owns_sockets and spec.route.sockets:
+        shutil.rmtree(spec.route.sockets, ignore_errors=True)
+    if not spec.run.out:
         return
-    out = Path(task.order.out)
+    out = Path(spec.run.out)
     with suppress(OSError, JobError):
-        if task.invitation and f"{read_address(out)}\n" == _address_line(task):
+        if spec.join_hint and f"{read_address(out)}\n" == _address_line(spec):
             (out / _ADDRESS).unlink()
     with suppress(OSError, ValueError, TypeError, KeyError):
         listed = json.loads((out / "processes.json").read_bytes())
@@ -64,6 +64,6 @@ def remove(task: Task, pids: Collection[int]) -> None:
             (out / "processes.json").unlink()
 
 
-def _address_line(task: Task) -> str:
-    route = task.route
+def _address_line(spec: ProcessSpec) -> str:
+    route = spec.route
     return f"ipc://{route.sockets}\n" if route.sockets else f"{route.advertise}\n"

@@ -15,7 +15,7 @@ from singa_py.errors import PeerLost, RunError, UserError
 STOPPED = 75
 FAULT = PeerLost.status
 """Among ourselves: a process has died or frozen, and starting again may help."""
-LAST_WORD = "singa-py-failure "
+FAILURE_PREFIX = "singa-py-failure "
 """Begins a line with a `Failure` in JSON, by which a rank tells `singa-py mpirun` of its end."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ONE_KEYPRESS_SECONDS = 1.0  # it reaches a rank twice: from the terminal, and from the launcher
@@ -51,13 +51,13 @@ def say(message: str) -> None:
         os.write(2, f"singa-py: {message}\n".encode(errors="backslashreplace"))
 
 
-def announce(failure: Failure) -> None:
+def print_failure(failure: Failure) -> None:
     """Make `failure` the last thing that this process prints."""
-    finish_output()
+    flush_output()
     say(failure.message)
 
 
-def finish_output() -> None:
+def flush_output() -> None:
     try:
         print(end="", flush=True)
     except OSError:
@@ -86,18 +86,18 @@ def on_stop_signal(action: Callable[[signal.Signals], object]) -> None:
             signal.signal(number, answer)
 
 
-class _Abandoned(UserError):
+class _ForcedStop(UserError):
     status = STOPPED
 
 
-def stop_gently(action: Callable[[signal.Signals], object]) -> None:
+def stop_gracefully(action: Callable[[signal.Signals], object]) -> None:
     """Answer stop signals with `action`, but give up at once on a second, separate Ctrl-C."""
     first_at = math.inf
 
     def answer(number: signal.Signals) -> None:
         nonlocal first_at
         if number == signal.SIGINT and time.monotonic() - first_at > _ONE_KEYPRESS_SECONDS:
-            raise _Abandoned("stopped at once. The same command resumes from the last checkpoint.")
+            raise _ForcedStop("stopped at once. The same command resumes from the last checkpoint.")
         first_at = min(first_at, time.monotonic())
         action(number)
 
@@ -105,7 +105,7 @@ def stop_gently(action: Callable[[signal.Signals], object]) -> None:
 
 
 @contextmanager
-def own_stop_signals() -> Iterator[None]:
+def restoring_stop_signals() -> Iterator[None]:
     """Give a calling program its handlers back afterwards."""
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:

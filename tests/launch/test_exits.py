@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from singa_py.launch.ending import describe
+from singa_py.launch.exits import describe
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ def default_out(job: Path) -> Path:
     return Path("runs", (job.name == "job.conf" and job.resolve().parent.name) or job.stem)
 
 
-class Order(NamedTuple):
+class RunSpec(NamedTuple):
     job_file: str
     overrides: list[str]
     out: str
@@ -22,7 +22,7 @@ class Order(NamedTuple):
     """Set when `singa-py mpirun` will start us again: what ended the attempt before, or ""."""
 
 
-class Network(NamedTuple):
+class NetworkFlags(NamedTuple):
     """The flags that say where a command's processes listen, and whom they join."""
 
     bind: str | None = None
@@ -41,13 +41,13 @@ class Route(NamedTuple):
     secret: str | None = None
 
 
-class Task(NamedTuple):
+class ProcessSpec(NamedTuple):
     """All that a child needs. It travels over the lifeline, so the key is on no command line.
 
     Under mpirun a child gets the order alone, and finds the rest for itself.
     """
 
-    order: Order
+    run: RunSpec
     job_text: str | None = None
     role: Literal["server", "worker"] = "worker"
     number: int | None = None
@@ -59,12 +59,12 @@ class Task(NamedTuple):
     owns_sockets: bool = False
     may_leave: bool = False
     """A stop signal ends this process alone, instead of the job."""
-    invitation: str = ""
+    join_hint: str = ""
     """For the coordinator to print: how to join it."""
     local_rank: int = 0
     """Under mpirun, its number among this machine's workers."""
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> "Task":
-        task = cls(*fields)
-        return task._replace(order=Order(*task.order), route=Route(*task.route))
+    def from_json(cls, fields: list[Any]) -> "ProcessSpec":
+        spec = cls(*fields)
+        return spec._replace(run=RunSpec(*spec.run), route=Route(*spec.route))

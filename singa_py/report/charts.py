@@ -57,7 +57,7 @@ def _labels(values: Sequence[float]) -> list[str]:
     return [f"{value / unit:.11g}{suffix}" if value else "0" for value in values]
 
 
-def thin(points: Sequence[Point]) -> list[Point]:
+def downsample(points: Sequence[Point]) -> list[Point]:
     """The ends of a curve, and the lowest and highest point of each stretch, so spikes remain."""
     if len(points) <= 2 * _COLUMNS:
         return list(points)
@@ -69,7 +69,7 @@ def thin(points: Sequence[Point]) -> list[Point]:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Series:
     label: str
     colour: int
     style: str
@@ -85,7 +85,7 @@ class Chart:
     x_title: str
     x: Axis
     y: Axis
-    traces: list[Trace]
+    series: list[Series]
 
     def places(self, points: Iterable[Point]) -> list[str]:
         """As SVG has them, with y downwards."""
