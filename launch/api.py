@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from singa_py.column_names import STANDARD_COLUMNS
 from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch import cores
-from singa_py.launch.exits import STOPPED, Failure, print_failure, describe, restoring_stop_signals
+from singa_py.launch.exits import STOPPED, Failure, describe, print_failure, restoring_stop_signals
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.specs import RunSpec, default_out
 from singa_py.launch.train import cluster_overrides, run

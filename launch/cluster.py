@@ -14,9 +14,8 @@ from singa_py.launch import cores
 from singa_py.launch.exits import Failure, say
 from singa_py.launch.rank import routes
 from singa_py.launch.rank.rank import full_name, run_rank
-from singa_py.launch.specs import NetworkFlags, RunSpec, Route, ProcessSpec
-from singa_py.launch.supervise.restarts import Restarts
-from singa_py.launch.supervise.supervisor import Place, Supervisor
+from singa_py.launch.specs import NetworkFlags, ProcessSpec, Route, RunSpec
+from singa_py.launch.supervise.supervisor import Place, Restarts, Supervisor
 from singa_py.step.layout import Layout
 
 _COUNTS = ("cluster.workers=", "cluster.servers=", "cluster.threads=")

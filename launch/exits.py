@@ -1,5 +1,6 @@
 """How a process ends early: by an error or by a signal, with one message and one status."""
 
+import json
 import math
 import os
 import signal
@@ -8,9 +9,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from singa_py.errors import PeerLost, RunError, UserError
+from singa_py.launch.mpi import Mpirun
 
 STOPPED = 75
 FAULT = PeerLost.status
@@ -120,3 +122,37 @@ def ignore_stop_signals() -> None:
     """For a process that is ending anyway, whose status a late signal must not change."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def run_command(
+    work: Callable[[], int | Failure], mpirun: Mpirun | None = None, is_relayed: bool = False
+) -> int:
+    """Do `work`, say what went wrong if anything did, and return the exit status.
+
+    If `is_relayed`, the message is for `singa-py mpirun` to print, or to start us again.
+    """
+    on_stop_signal(_stop_early)
+    # We never call BLAS, but it starts a thread for each core when NumPy is imported.
+    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
+    try:
+        outcome = work()
+        flush_output()
+    except Exception as error:
+        outcome = describe(error)
+    ignore_stop_signals()
+    if isinstance(outcome, int):
+        return outcome
+    if is_relayed:
+        with suppress(OSError):
+            os.write(2, f"{FAILURE_PREFIX}{json.dumps(outcome)}\n".encode())
+    else:
+        print_failure(outcome)
+    if mpirun:
+        mpirun.abort(outcome.status)
+    return outcome.status
+
+
+def _stop_early(_: object) -> NoReturn:
+    # An exception could be swallowed by the import under way, and there is nothing to tidy yet.
+    say(STOPPED_EARLY.message)
+    os._exit(STOPPED_EARLY.status)

@@ -10,19 +10,24 @@ from singa_py.launch import cores
 from singa_py.launch.exits import FAULT, Failure, say, stop_gracefully
 from singa_py.launch.mpi import Mpirun
 from singa_py.launch.rank.rank import run_rank
-from singa_py.launch.specs import NetworkFlags, RunSpec, ProcessSpec
-from singa_py.launch.supervise.restarts import RESUMES
-from singa_py.launch.supervise.supervisor import Place, Supervisor
+from singa_py.launch.specs import NetworkFlags, ProcessSpec, RunSpec
+from singa_py.launch.supervise.supervisor import RESUMES, Place, Supervisor
 
 
-def run(run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None = None) -> int | Failure:
+def run(
+    run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None = None
+) -> int | Failure:
     """Run the job to its end. `network` is for a job that other hosts may join."""
     if mpirun and network:
         raise JobError("--bind and --key are for ZeroMQ, and these are MPI ranks. Leave them out.")
-    return _supervise_mpi_rank(run_spec, mpirun) if mpirun else _run_on_this_machine(run_spec, network)
+    return (
+        _supervise_mpi_rank(run_spec, mpirun) if mpirun else _run_on_this_machine(run_spec, network)
+    )
 
 
-def run_as_command(run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None) -> int | Failure:
+def run_as_command(
+    run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None
+) -> int | Failure:
     """`run` in a process of our own, whose garbage collector we may keep away from the modules.
 
     It would spend 0.2 s on numba's, mostly at exit. A user's code loads later, and ends as usual.
@@ -95,4 +100,6 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
     training = prepare(job)
     if warning:
         say(warning)
-    return run_process(training, spec, None, lambda host: stop_gracefully(lambda _: host.interrupt()))
+    return run_process(
+        training, spec, None, lambda host: stop_gracefully(lambda _: host.interrupt())
+    )

@@ -82,7 +82,14 @@ def main(data: Path, megabits: float, checks: bool) -> None:
     costs = calibrate(data)
     names = "A grain", "An update", "An exchange", "Dealing", "Listing", "A megabyte"
     heads("Measured, µs of a core", *names)
-    each = costs.grain, costs.update, costs.exchange, costs.scheduling, costs.listing, 1e6 * costs.byte
+    each = (
+        costs.grain,
+        costs.update,
+        costs.exchange,
+        costs.scheduling,
+        costs.listing,
+        1e6 * costs.byte,
+    )
     row("", *(f"{1e6 * seconds:,.{2 if seconds < 1e-5 else 0}f}" for seconds in each))
     if checks:
         print()

@@ -18,11 +18,16 @@ from pathlib import Path
 
 import click
 
-from benchmarks.faults.injection import Finished, Layout, FaultInjector
+from benchmarks.faults.injection import FaultInjector, Finished, Layout
 from benchmarks.harness.command import BenchmarkError
 from benchmarks.harness.markdown import heads, row
 from benchmarks.harness.run_folder import Folder
-from benchmarks.harness.synthetic_jobs import dense_job, require_same_bits, sparse_job, reference_run
+from benchmarks.harness.synthetic_jobs import (
+    dense_job,
+    reference_run,
+    require_same_bits,
+    sparse_job,
+)
 
 STEPS = 1500
 FLAGS = [
@@ -98,7 +103,9 @@ def run_faults(
                 require_same_bits(folder, reference)
             except BenchmarkError as error:
                 summary = f"{injector.command.output}\n{folder.faults}"
-                raise BenchmarkError(f"{error.message}\nStill to strike: {faults}\n{summary}") from None
+                raise BenchmarkError(
+                    f"{error.message}\nStill to strike: {faults}\n{summary}"
+                ) from None
         if (misses := misses + (len(faults) == left)) == _MOST_MISSES:
             raise click.ClickException(f"{misses} runs ended before this struck: {faults[-1]}")
         shutil.rmtree(folder.path)

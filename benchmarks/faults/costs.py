@@ -18,11 +18,16 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.harness.command import TIMEOUT_SECONDS, SINGA_PY, BenchmarkError, Command, wait_for
+from benchmarks.harness.command import SINGA_PY, TIMEOUT_SECONDS, BenchmarkError, Command, wait_for
 from benchmarks.harness.machine import describe_machine
 from benchmarks.harness.markdown import heads, row
 from benchmarks.harness.running import Run
-from benchmarks.harness.synthetic_jobs import dense_job, require_same_bits, sparse_job, reference_run
+from benchmarks.harness.synthetic_jobs import (
+    dense_job,
+    reference_run,
+    require_same_bits,
+    sparse_job,
+)
 from singa_py.job.spec.schema import Train
 
 BATCH, EXAMPLES = 256, {"dense": 10_240, "sparse": 64_000}

@@ -119,7 +119,9 @@ class Command:
         wait_for("the command to end", lambda: self.has_ended)
         wait_for("its processes to end", lambda: not self.pids(), pause=0.1)
         if self.process.returncode not in statuses or "Traceback" in self.output:
-            raise BenchmarkError(f"a command ended with status {self.process.returncode}:\n{self.output}")
+            raise BenchmarkError(
+                f"a command ended with status {self.process.returncode}:\n{self.output}"
+            )
 
 
 def _send(pids: Iterable[int], number: int) -> None:

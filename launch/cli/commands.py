@@ -7,13 +7,64 @@ from typing import Any
 
 import click
 
-import singa_py
-from singa_py.launch.cli import options
-from singa_py.launch.cli.command import run_command
-from singa_py.launch.cli.training_commands import COMMANDS
-from singa_py.launch.exits import Failure, print_failure, describe
+from singa_py.launch.api import load
+from singa_py.launch.exits import Failure, describe, print_failure, run_command
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.train import cluster_overrides
+from singa_py.launch.specs import NetworkFlags, RunSpec, default_out
+from singa_py.launch.supervise.discovery import names_folder
+from singa_py.launch.train import cluster_overrides, run_as_command, serve, work
+
+EXAMPLE_JOB = Path(__file__).parents[2] / "configs" / "digits.toml"
+
+_job = click.argument("job", type=click.Path(path_type=Path, readable=False), default=EXAMPLE_JOB)
+_overrides = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Change a key of the job, as in data.header=true. May be repeated.",
+)
+_out = click.option(
+    "--out",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="DIR",
+    help="The run folder.  [default: runs/<name of JOB, or of a job.conf's folder>]",
+)
+_workers = click.option("--workers", type=int, metavar="N", help="Worker processes.  [default: 1]")
+_threads = click.option(
+    "--threads", type=int, metavar="N", help="Threads a process.  [default: its share of the cores]"
+)
+_device = click.option(
+    "--device", metavar="DEVICE", help="Where workers compute: cpu or gpu(N).  [default: cpu]"
+)
+_servers = click.option(
+    "--servers",
+    type=int,
+    metavar="N",
+    help="Dedicated parameter servers; with 0, each worker hosts a shard.  [default: 0]",
+)
+
+_key = click.option(
+    "--key", metavar="FILE", help="The job's key, from `singa-py keygen`. Needed off loopback."
+)
+_advertise = click.option(
+    "--advertise", metavar="ADDRESS", help="Where others reach us, if not where we listen."
+)
+_job_to_join = click.argument(
+    "job", type=click.Path(path_type=Path, readable=False), required=False
+)
+
+
+def _run_spec(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: Any) -> RunSpec:
+    changes = [*overrides, *cluster_overrides(**cluster)]
+    return RunSpec(str(job), changes, str(out or default_out(job)))
+
+
+def _run_spec_to_join(
+    job: Path | None, join: str, overrides: tuple[str, ...], **keys: Any
+) -> RunSpec:
+    job = job or (Path(join, "job.toml") if names_folder(join) else EXAMPLE_JOB)
+    return _run_spec(job, None, overrides, **keys)._replace(out="")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -22,8 +73,137 @@ def _commands() -> None:
     """Data-parallel training on CPUs that gives the same bits on any layout."""
 
 
-for _command in COMMANDS:
-    _commands.add_command(_command)
+@_commands.command("train")
+@_job
+@_out
+@_workers
+@_threads
+@_device
+@_servers
+@click.option(
+    "--bind", metavar="ADDRESS", help="Listen here, so that other hosts' workers can join."
+)
+@_key
+@click.option(
+    "--profile", is_flag=True, help="Print the time by phase and op, and write a Chrome trace."
+)
+@click.option("--after-fault", hidden=True)
+@_overrides
+def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: Any) -> int:
+    """Train JOB, a TOML job or a job.conf of SINGA, or without it an example on handwritten digits.
+
+    The same command again resumes the run. --workers, --threads, --device and --servers never
+    change the result. Under mpirun, the ranks are the workers and servers.
+
+    Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
+    """
+    flags["overrides"] += ("cluster.profile=true",) * flags.pop("profile")
+    run_spec, mpirun = _run_spec(**flags)._replace(after_fault=after_fault), find_mpirun()
+    network = None if bind is None and key is None else NetworkFlags(bind, key_file=key)
+    return run_command(
+        lambda: run_as_command(run_spec, mpirun, network), mpirun, after_fault is not None
+    )
+
+
+@_commands.command("mpirun")
+@_job
+@click.option(
+    "-n", "-np", "ranks", type=click.IntRange(1), required=True, metavar="N", help="MPI ranks."
+)
+@click.option(
+    "--hostfile",
+    type=click.Path(path_type=Path, exists=True, dir_okay=False),
+    help="The hosts, in the format of your MPI.",
+)
+@_out
+@click.option("--workers", type=int, hidden=True)
+@_threads
+@_device
+@_servers
+@_overrides
+def _mpirun(ranks: int, hostfile: Path | None, **flags: Any) -> int:
+    """Train JOB on MPI ranks, and start them again if one dies or freezes.
+
+    It finds mpiexec, and gives it the flags that MPICH or Open MPI needs. MPIEXEC may name
+    another launcher, and MPIEXEC_FLAGS more flags. Exit status: as for train.
+    """
+    from singa_py.launch.supervise.mpirun import mpirun
+
+    return run_command(lambda: mpirun(_run_spec(**flags), ranks, hostfile))
+
+
+@_commands.command("server")
+@_job_to_join
+@_out
+@click.option(
+    "--bind",
+    metavar="ADDRESS",
+    help="HOST:PORT to listen on; HOST may be an interface.  [default: a free port on loopback, or "
+    "with --join on the interface that leads there]",
+)
+@click.option(
+    "--servers", type=click.IntRange(1), metavar="N", help="Servers in all.  [default: 1]"
+)
+@click.option("--workers", type=int, metavar="N", help="Wait for this many before the first step.")
+@click.option("--join", metavar="ADDRESS", help="Be a further server of the one at this address.")
+@_advertise
+@_key
+@_threads
+@_overrides
+def _server(
+    job: Path | None, bind: str | None, advertise: str | None, join: str | None, key: str | None,
+    **flags: Any,
+) -> int:  # fmt: skip
+    """Hold the parameters of JOB, for workers that join from anywhere, in any order.
+
+    The first server keeps the run folder. Exit status: as for train.
+    """
+    if join is None:
+        run_spec = _run_spec(job or EXAMPLE_JOB, **flags)
+    elif any(flags.pop(name) is not None for name in ("out", "servers", "workers")):
+        raise click.UsageError("--out, --servers and --workers are for the first server alone.")
+    else:
+        run_spec = _run_spec_to_join(job, join, **flags)
+    return run_command(lambda: serve(run_spec, NetworkFlags(bind, advertise, join, key)))
+
+
+@_commands.command("worker")
+@_job_to_join
+@click.option(
+    "--join",
+    required=True,
+    metavar="ADDRESS",
+    help="The first server's HOST:PORT, or the run folder of a job that is running.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 4096),
+    default=1,
+    metavar="N",
+    help="Worker processes.  [default: 1]",
+)
+@_threads
+@_device
+@click.option("--preemptible", is_flag=True, help="On a signal, leave the job and do not stop it.")
+@click.option(
+    "--bind",
+    metavar="ADDRESS",
+    help="Where to listen.  [default: a free port on the interface that leads to the server]",
+)
+@_advertise
+@_key
+@_overrides
+def _worker(
+    bind: str | None, advertise: str | None, key: str | None, workers: int, preemptible: bool,
+    **flags: Any,
+) -> int:  # fmt: skip
+    """Compute for a server or a running train, which must have the same JOB and data.
+
+    When --join names a run folder, JOB defaults to the one in it. A signal saves and stops the
+    whole job, unless --preemptible is given. Exit status: as for train.
+    """
+    network = NetworkFlags(bind, advertise, flags["join"], key)
+    return run_command(lambda: work(_run_spec_to_join(**flags), network, workers, preemptible))
 
 
 @_commands.command("keygen")
@@ -56,7 +236,7 @@ def _keygen(file: Path) -> int:
     metavar="JOB",
     help="The job file to write.",
 )
-@options.overrides
+@_overrides
 def _init(data: str, target: str | None, spec: Any, out: Path, overrides: tuple[str, ...]) -> int:
     """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
     from singa_py.job.tools.starter import write_job
@@ -65,8 +245,8 @@ def _init(data: str, target: str | None, spec: Any, out: Path, overrides: tuple[
 
 
 @_commands.command("check")
-@options.job
-@options.overrides
+@_job
+@_overrides
 def _check(job: Path, overrides: tuple[str, ...]) -> int:
     """Check JOB and its data, and print each layer's shape, parameters and operations."""
     from singa_py.launch.cli.inspection import check
@@ -75,8 +255,8 @@ def _check(job: Path, overrides: tuple[str, ...]) -> int:
 
 
 @_commands.command("graph")
-@options.job
-@options.overrides
+@_job
+@_overrides
 def _graph(job: Path, overrides: tuple[str, ...]) -> int:
     """Write the computation graph of JOB's first examples to standard output, as Graphviz DOT."""
     from singa_py.launch.cli.inspection import dot
@@ -92,7 +272,7 @@ _file = click.Path(path_type=Path, readable=False)
 @click.option(
     "-o", "--out", type=_file, required=True, metavar="FILE", help="JOB.toml, or FILE.bin."
 )
-@options.overrides
+@_overrides
 @click.option("--mean", type=_file, metavar="FILE", help="Also write the mean image's record here.")
 @click.option(
     "--split",
@@ -141,14 +321,18 @@ _run_folder = click.argument("run", type=click.Path(path_type=Path, readable=Fal
 @click.argument("data", nargs=-1)
 @click.option("--top-k", default=5, show_default=True, metavar="K", help="For top-k accuracy.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@options.overrides
+@_overrides
 def _eval(
     run: Path, data: tuple[str, ...], top_k: int, as_json: bool, overrides: tuple[str, ...]
 ) -> int:
     """Measure the model in the folder RUN on DATA, or on the set that its job held out."""
-    from singa_py.launch.cli.using import evaluate
+    from singa_py.use.output import format_metrics
 
-    return _print(lambda: evaluate(run, list(data), top_k, as_json, list(overrides)))
+    return _print(
+        lambda: format_metrics(
+            load(run, overrides=overrides).evaluate(list(data) or None, top_k=top_k), as_json
+        )
+    )
 
 
 @_commands.command("predict")
@@ -162,12 +346,12 @@ def _eval(
     metavar="FILE",
     help="The CSV file to write.",
 )
-@options.overrides
+@_overrides
 def _predict(run: Path, data: tuple[str, ...], out: Path, overrides: tuple[str, ...]) -> int:
     """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
-    from singa_py.launch.cli.using import predict
+    from singa_py.use.output import write_predictions
 
-    return _print(lambda: predict(run, list(data), out, list(overrides)))
+    return _print(lambda: write_predictions(load(run, overrides=overrides), list(data), out))
 
 
 @_commands.command("sample")
@@ -179,7 +363,7 @@ def _predict(run: Path, data: tuple[str, ...], out: Path, overrides: tuple[str, 
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same text.")
 def _sample(run: Path, **settings: Any) -> int:
     """Print text from the text model in the folder RUN."""
-    return _print(lambda: singa_py.load(run).sample(**settings))
+    return _print(lambda: load(run).sample(**settings))
 
 
 @_commands.command("export")
@@ -258,10 +442,10 @@ def _diff(runs: tuple[Path, Path]) -> int:
     metavar="STEP",
     help="The checkpoint to reach.  [default: the result, or else the last checkpoint]",
 )
-@options.workers
-@options.threads
-@options.servers
-@options.overrides
+@_workers
+@_threads
+@_servers
+@_overrides
 def _replay(
     run: Path, start: int, end: int | None, overrides: tuple[str, ...], **cluster: int | None
 ) -> int:

@@ -20,7 +20,7 @@ from singa_py.launch.exits import (
 from singa_py.launch.mpi import Mpirun, World, find_mpirun
 from singa_py.launch.specs import ProcessSpec
 from singa_py.launch.supervise import discovery
-from singa_py.launch.supervise.control_socket import ExitReason, ControlSocket
+from singa_py.launch.supervise.control_socket import ControlSocket, ExitReason
 
 if TYPE_CHECKING:
     from singa_py.comm import Channel

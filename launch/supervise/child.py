@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from singa_py.errors import RunError
 from singa_py.launch.exits import STOP_SIGNALS, flush_output
-from singa_py.launch.supervise.control_socket import Heartbeat, ControlSocket, JsonSocket
+from singa_py.launch.supervise.control_socket import ControlSocket, Heartbeat, JsonSocket
 
 Program = Callable[[ControlSocket], int]
 """A module's function, which gives the exit status. It starts with the stop signals blocked."""

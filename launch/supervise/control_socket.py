@@ -1,7 +1,8 @@
 """The link between a supervisor and its child: a socket pair that carries lines of JSON.
 
 Down go the child's task and then, to a coordinator, the deaths of others or the job's failure. Up
-goes a `Heartbeat` several times a second. Each side learns of the other's death when the socket closes.
+goes a `Heartbeat` several times a second. Each side learns of the other's death when the socket
+closes.
 """
 
 import json
@@ -99,7 +100,9 @@ class ControlSocket:
                 kind, *details = self._unhandled.pop(0)
                 (host.abort if kind == "failure" else host.report_death)(*details)
             name, step = (self.name or host.name, host.step) if host else (self.name, 0)
-            self._connection.send(Heartbeat(name, step, self._frozen_after, self.signalled, **exit_reason))
+            self._connection.send(
+                Heartbeat(name, step, self._frozen_after, self.signalled, **exit_reason)
+            )
 
     def _send_heartbeats(self) -> NoReturn:
         # Not select(), which fails on the high descriptors of a launcher with many children.

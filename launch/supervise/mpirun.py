@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO
 
 from singa_py.errors import JobError, RunError
-from singa_py.launch.exits import FAULT, FAILURE_PREFIX, STOPPED, Failure, stop_gracefully
+from singa_py.launch.exits import FAILURE_PREFIX, FAULT, STOPPED, Failure, stop_gracefully
 from singa_py.launch.specs import RunSpec
 from singa_py.launch.supervise.child import describe_status
-from singa_py.launch.supervise.restarts import Restarts, stopped_unsaved
+from singa_py.launch.supervise.supervisor import Restarts, stopped_unsaved
 
 _LAST_OUTPUT_SECONDS = 2.0
 # Becomes the launcher, beside a watcher that stops it if our end of the pipe closes unannounced.

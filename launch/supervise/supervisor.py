@@ -3,17 +3,58 @@
 import select
 import signal
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-from singa_py.errors import JobError
+from singa_py.errors import JobError, RunError
 from singa_py.launch.exits import FAULT, STOPPED, STOPPED_EARLY, Failure, say, stop_gracefully
 from singa_py.launch.specs import ProcessSpec
 from singa_py.launch.supervise import discovery
 from singa_py.launch.supervise.child import Child, Program, describe_status
 from singa_py.launch.supervise.control_socket import HEARTBEAT_SECONDS
-from singa_py.launch.supervise.restarts import Restarts, stopped_unsaved
+
+RESUMES = "The same command resumes from the last checkpoint."
+_MOST_WITHOUT_PROGRESS = 5
+
+
+def stopped_unsaved(cause: str) -> Failure:
+    return Failure(STOPPED, f"stopped by a signal, and could not save: {cause}. {RESUMES}")
+
+
+class Restarts:
+    """Each method announces the recovery from `cause`, or returns the failure that forbids it."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._used = most, 0
+        self._without_progress: Counter[str] = Counter()
+        self._first_cause: str | None = None
+
+    def roll_back(self, cause: str) -> Failure | None:
+        """For a process that held state, without which the run goes back to a checkpoint."""
+        if self._used == self._most:
+            return self._give_up(cause, f"cluster.max_restarts ({self._most}) allows no more")
+        self._used += 1
+        self._first_cause = self._first_cause or cause
+        say(f"{cause}. Going back to the last checkpoint (restart {self._used} of {self._most}).")
+        return None
+
+    def replace(self, cause: str, lineage: str, made_progress: bool) -> Failure | None:
+        """For a worker that held none. That is free, unless its successors achieve nothing."""
+        self._without_progress[lineage] = (
+            0 if made_progress else self._without_progress[lineage] + 1
+        )
+        if self._without_progress[lineage] == _MOST_WITHOUT_PROGRESS:
+            return self._give_up(cause, f"{_MOST_WITHOUT_PROGRESS} in a row have got no further")
+        self._first_cause = self._first_cause or cause
+        say(f"{cause}. Starting another.")
+        return None
+
+    def _give_up(self, cause: str, reason: str) -> Failure:
+        first = f" The first fault: {self._first_cause}." if self._first_cause else ""
+        return Failure(RunError.status, f"{cause}, and {reason}.{first} {RESUMES}")
+
 
 _GATHER_SECONDS = 0.02  # or we would go through all the children for each one's every beat
 _LINGER_SECONDS = 3.0
@@ -107,7 +148,11 @@ class Supervisor:
             for place, child in list(self._children.items()):
                 if failure := self._check_alive(place, child, child in gone):
                     return failure
-            if self._outcome is None and self._first_spec and discovery.is_orphaned(self._first_spec):
+            if (
+                self._outcome is None
+                and self._first_spec
+                and discovery.is_orphaned(self._first_spec)
+            ):
                 self._outcome = _ORPHANED  # unless a child has yet to report the end
             # A replacement that came too late would wait in vain to be told of the end.
             if self._outcome is not None and all(
@@ -161,8 +206,12 @@ class Supervisor:
     def _failure(self, place: Place, child: Child) -> Failure:
         heartbeat = child.heartbeat
         if heartbeat.status == JobError.status and self._restarts:
-            return Failure(heartbeat.status, heartbeat.message)  # Any child on this machine says the same.
-        return Failure(heartbeat.status, f"{_name(place, child)}{_after(child)}: {heartbeat.message}")
+            return Failure(
+                heartbeat.status, heartbeat.message
+            )  # Any child on this machine says the same.
+        return Failure(
+            heartbeat.status, f"{_name(place, child)}{_after(child)}: {heartbeat.message}"
+        )
 
     def _remove(self, place: Place, if_last: Failure, notice: str | None) -> Failure | None:
         self._children.pop(place).end()

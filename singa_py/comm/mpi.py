@@ -90,7 +90,9 @@ class MpiChannel(Channel[H]):
         self._arrived: deque[tuple[int, Message[H]]] = deque()
         self._closed = self._is_computing = False
         self._needs_progress = threading.Event()
-        self._progress_thread = threading.Thread(target=self._keep_advancing, name="mpi", daemon=True)
+        self._progress_thread = threading.Thread(
+            target=self._keep_advancing, name="mpi", daemon=True
+        )
         self._progress_thread.start()
 
     def send(self, to: Peer, message: Message[H]) -> None:

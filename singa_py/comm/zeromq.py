@@ -145,7 +145,9 @@ class ZmqChannel(Channel[H]):
                 return
             for outbox, address in self._links.values():
                 left = deadline - time.monotonic()
-                outbox.linger = 0 if left <= 0 or _has_no_listener(address) else math.ceil(1000 * left)
+                outbox.linger = (
+                    0 if left <= 0 or _has_no_listener(address) else math.ceil(1000 * left)
+                )
             self._links.clear()
             if self._curve:
                 self._curve.stop()

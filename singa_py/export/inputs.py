@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from singa_py.column_names import INPUT
 from singa_py.data.feed import Feed
-from singa_py.export.builder import Builder, NotExportable, Initializer, Value
+from singa_py.export.builder import Builder, Initializer, NotExportable, Value
 from singa_py.graph import Ids
 from singa_py.job.building.description import Description
 from singa_py.tensor import SelectTensor

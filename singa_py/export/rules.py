@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from singa_py.export.builder import Builder, NotExportable, Operand, Initializer, Value
+from singa_py.export.builder import Builder, Initializer, NotExportable, Operand, Value
 from singa_py.graph.op import Shape
 
 

@@ -8,10 +8,10 @@ import jinja2
 from singa_py.errors import JobError
 from singa_py.report import tables
 from singa_py.report.analysis import analyse
-from singa_py.report.curves import curve_charts, splits_drawn
+from singa_py.report.charts import curve_charts, splits_drawn
 from singa_py.report.events import write_events
 from singa_py.report.runs import RunLog, read_runs
-from singa_py.report.times import step_ranges
+from singa_py.report.tables import step_ranges
 from singa_py.step.stopwatch import PHASES
 
 _HEADING = b"<!DOCTYPE html>\n<!-- singa-py report -->\n"

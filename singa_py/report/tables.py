@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from singa_py.job.spec.identity import leaves
-from singa_py.report.analysis import Evaluation, Analysis
-from singa_py.report.runs import RunLog
+from singa_py.report.analysis import Analysis, Evaluation
+from singa_py.report.runs import LoggedStep, RunLog
+from singa_py.step.stopwatch import PHASES
 
 Comparison = dict[str, list[str | None]]
 """By heading, a cell for each run; None where a run has no such thing."""
@@ -86,3 +88,45 @@ def _side_by_side(columns: Sequence[Mapping[str, str]]) -> Comparison:
             else:
                 headings.insert(place, heading)
     return {heading: [column.get(heading) for column in columns] for heading in headings}
+
+
+@dataclass(frozen=True)
+class WorkerTime:
+    name: str
+    grains: int
+    seconds: dict[str, float]
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+
+@dataclass(frozen=True)
+class StepRange:
+    """Steps that were trained by one number of workers. A run that was resized has several."""
+
+    first_step: int
+    last_step: int
+    workers: list[WorkerTime]
+
+
+def step_ranges(lines: Sequence[LoggedStep]) -> list[StepRange]:
+    found: list[StepRange] = []
+    for (_, has_each), group in groupby(lines, lambda x: (len(x.grains), bool(x.worker_seconds))):
+        own = list(group)
+        grains = [sum(each) for each in zip(*(line.grains for line in own), strict=True)]
+        if has_each:
+            seconds = zip(*(line.worker_seconds for line in own), strict=True)
+            workers = [
+                WorkerTime(f"worker {number}", grains[number], _sum(each))
+                for number, each in enumerate(seconds)
+            ]
+        else:  # logged by a release that kept only the mean
+            mean = _sum([line.seconds for line in own])
+            workers = [WorkerTime(f"mean of {len(grains)}", sum(grains) // len(grains), mean)]
+        found.append(StepRange(found[-1].last_step + 1 if found else 1, own[-1].step, workers))
+    return found
+
+
+def _sum(seconds: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {phase: sum(each.get(phase, 0.0) for each in seconds) for phase in PHASES}

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from singa_py.columns import aligned
 from singa_py.data.files import DataFile
 from singa_py.errors import JobError
 from singa_py.use import given
@@ -21,13 +23,22 @@ _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
 _HARMLESS = re.compile(r"[-+]|[-+]([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?%?")
 
 
+def format_metrics(metrics: dict[str, Any], as_json: bool) -> str:
+    """The result of `Run.evaluate`, as `singa-py eval` prints it."""
+    if as_json:
+        return msgspec.json.encode(metrics).decode()
+    rows = [[name, f"{value:.4f}"] for name, value in metrics.items() if isinstance(value, float)]
+    rows.append(["examples", f"{metrics['count']:,}"])
+    return "\n".join([*metrics["notes"], *aligned(rows, numeric=set())])
+
+
 def as_text(cell: str) -> str:
     """With an apostrophe before whatever a spreadsheet would run as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
 
 
-def write_predictions(run: Run, data: list[str], out: Path) -> tuple[int, list[str]]:
-    """Returns the number of rows, and the notes. `out` is replaced whole, or not at all."""
+def write_predictions(run: Run, data: list[str], out: Path) -> str:
+    """Replace `out` atomically with the predictions for `data`. Returns what to tell the user."""
     _refuse_overwriting(out, given.files_of(data) or [], run._trained.folder)
     batches = run._predict_in_batches(data)
     first, count, target = next(batches), 0, out.resolve()
@@ -45,7 +56,7 @@ def write_predictions(run: Run, data: list[str], out: Path) -> tuple[int, list[s
             partial.replace(target)
     except OSError as error:
         raise JobError(f"Cannot write {out}: {error.strerror}. Name another with -o.") from None
-    return count, first.notes
+    return "\n".join([*first.notes, f"wrote {count:,} row(s) to {out}"])
 
 
 def _refuse_overwriting(out: Path, inputs: list[DataFile], folder: Path) -> None:

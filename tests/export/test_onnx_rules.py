@@ -8,7 +8,7 @@ import pytest
 from singa_py import graph as g
 from singa_py.export import builder
 from singa_py.export.builder import Builder, NotExportable
-from singa_py.export.translation import translate
+from singa_py.export.model import translate
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
 

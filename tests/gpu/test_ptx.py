@@ -128,8 +128,8 @@ def test_ptx_becomes_machine_code(capability):
 
 def test_the_cpu_imports_none_of_it(tmp_path):
     script = (
-        "import sys, singa_py, singa_py.launch.cli.options as options;"
-        "singa_py.train(options.EXAMPLE_JOB, sys.argv[1]);"
+        "import sys, singa_py, singa_py.launch.cli.commands as commands;"
+        "singa_py.train(commands.EXAMPLE_JOB, sys.argv[1]);"
         "names = ('numba.cuda', 'cuda.bindings', 'singa_py.kernels.gpu');"
         "assert not [x for x in sys.modules if x.startswith(names)]"
     )

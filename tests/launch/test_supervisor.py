@@ -5,9 +5,9 @@ import socket
 import pytest
 
 from singa_py.launch.exits import FAULT, STOPPED_EARLY
-from singa_py.launch.specs import RunSpec, ProcessSpec
+from singa_py.launch.specs import ProcessSpec, RunSpec
 from singa_py.launch.supervise import supervisor
-from singa_py.launch.supervise.restarts import RESUMES, Restarts
+from singa_py.launch.supervise.supervisor import RESUMES, Restarts
 from tests.launch.scripted import run_script
 
 WAITS = ""
@@ -23,7 +23,9 @@ def watch(tmp_path, monkeypatch, capfd):
         policy = None if restarts is None else Restarts(restarts)
         with supervisor.Supervisor(run_script, policy) as running:
             for name, script in scripts.items():
-                spec = ProcessSpec(RunSpec("", [], str(tmp_path)), script, lineage=name, may_leave=may_leave)
+                spec = ProcessSpec(
+                    RunSpec("", [], str(tmp_path)), script, lineage=name, may_leave=may_leave
+                )
                 spec = spec._replace(layout=(1, 1) if name == "server" else None)
                 running.start(supervisor.Place(name, spec, holds_state=name == "server"))
             outcome = running.watch()
@@ -86,12 +88,16 @@ def test_a_process_that_is_stopped_as_it_starts_is_replaced(watch):
 
 def test_an_error_is_not_retried_and_outranks_what_others_were_told(watch, tmp_path):
     told = tmp_path / "told"
+    report = "control.report('peer_failed', 1, 'disk full')"
     outcome = watch(
         server=f"reach(3); until(Path({str(told)!r}).exists); fail('failed', 1, 'disk full')",
-        worker=f"control.report('peer_failed', 1, 'disk full'); Path({str(told)!r}).touch(); os._exit(1)",
+        worker=f"{report}; Path({str(told)!r}).touch(); os._exit(1)",
     )
     assert outcome == ((1, "server after step 3: disk full"), [])
-    assert watch(worker="end('peer_failed', 1, 'disk full')") == ((1, "the job failed: disk full"), [])
+    assert watch(worker="end('peer_failed', 1, 'disk full')") == (
+        (1, "the job failed: disk full"),
+        [],
+    )
 
 
 def test_a_dropped_worker_is_not_replaced(watch, tmp_path):

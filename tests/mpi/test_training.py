@@ -5,7 +5,7 @@ import pytest
 
 from singa_py.job import load_job, prepare
 from singa_py.launch.rank.process import run_process
-from singa_py.launch.specs import RunSpec, ProcessSpec
+from singa_py.launch.specs import ProcessSpec, RunSpec
 from singa_py.server.runtime import shared_memory as commons
 from singa_py.step.layout import Layout
 from singa_py.step.protocol import Header

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from singa_py.report.charts import linear_axis, downsample, value_axis
+from singa_py.report.charts import downsample, linear_axis, value_axis
 
 values = st.floats(width=32, allow_nan=False, allow_infinity=False)
 

@@ -6,8 +6,8 @@ import pytest
 
 import singa_py
 from singa_py import JobError
+from singa_py.report.analysis import confusion_matrix
 from singa_py.report.page import write_report
-from singa_py.report.predictions import confusion_matrix
 from singa_py.report.runs import read_runs
 from tests.report.samples import copy_run, job_for
 from tests.training.harness import CHECKOUT, write_job

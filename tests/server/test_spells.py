@@ -56,7 +56,9 @@ def test_any_deal_in_shared_memory(model, slowness, monkeypatch):
 @pytest.mark.parametrize("obstacle", ["container", "machines", "servers", "audit", "limit"])
 def test_messages_serve_where_memory_is_not_shared(obstacle, monkeypatch):
     region = SharedSegment(1)
-    door = SegmentHandle(*region.handle[:2], "another") if obstacle == "container" else region.handle
+    door = (
+        SegmentHandle(*region.handle[:2], "another") if obstacle == "container" else region.handle
+    )
     if obstacle == "limit":
         monkeypatch.setattr(commons, "try_segment", lambda size: None)
     training = tiny_job("sparse", "sync", cluster={"audit": 0.5 * (obstacle == "audit")})
