@@ -12,11 +12,11 @@ import numpy as np
 
 from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.nn.weights import Weights
 from singa_py.step.executor import Nodes, RowsMissing
 from singa_py.step.partition import Slab
 from singa_py.step.protocol import Effort, Send
 from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.weights import Weights
 from singa_py.tree import Span
 from singa_py.workers.outbox import Outbox
 from singa_py.workers.pulls import Pulled, Pulls, merged, missing

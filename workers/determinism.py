@@ -8,11 +8,11 @@ from singa_py.graph.held import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.program import aligned
-from singa_py.nn.weights import Weights
+from singa_py.step.gradient import add_slabs
 from singa_py.step.partition import Slab
 from singa_py.step.passes import EagerPasses, PlannedPasses, Task
 from singa_py.step.stopwatch import Stopwatch
-from singa_py.step.sums import add_slabs
+from singa_py.step.weights import Weights
 
 _IMPURE = (
     "the first grain gave different results when computed twice, so no run could be repeated. "

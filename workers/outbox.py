@@ -9,10 +9,10 @@ from singa_py.comm import Message, Peer
 from singa_py.job import Job
 from singa_py.step import bfloat16
 from singa_py.step.contributions import arrays_of, slabs_of
+from singa_py.step.gradient import add_slabs
 from singa_py.step.modes import is_round
 from singa_py.step.partition import NOTHING, Part, Slab
 from singa_py.step.protocol import Contribution, Effort, Send, Share, Task
-from singa_py.step.sums import add_slabs
 from singa_py.tree import PartialSums, Span, subtrees
 
 

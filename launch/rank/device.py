@@ -10,10 +10,10 @@ from singa_py.job import Training
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import aligned, ceil_div
 from singa_py.launch.specs import ProcessSpec
-from singa_py.nn.weights import Weights
 from singa_py.step import passes
 from singa_py.step.executor import RowsMissing
 from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.weights import Weights
 from singa_py.tree import Span
 
 if TYPE_CHECKING:

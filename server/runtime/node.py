@@ -12,7 +12,6 @@ from singa_py.comm import Message, Peer
 from singa_py.errors import JobError, PeerLost, RunError
 from singa_py.job import Training
 from singa_py.kernels.runtime import devices
-from singa_py.nn.weights import Memory, Weights
 from singa_py.server.checkpoint.checkpointer import Waiting
 from singa_py.server.coordinator.coordinator import Coordinator, Lead, PeerFailed
 from singa_py.server.coordinator.membership import EPOCHS_A_COORDINATOR
@@ -47,6 +46,7 @@ from singa_py.step.protocol import (
     Welcome,
 )
 from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.weights import Memory, Weights
 from singa_py.workers.context import Bench
 from singa_py.workers.outbox import Outbox
 from singa_py.workers.pulls import Pulls

@@ -11,6 +11,7 @@ from singa_py.job import Training
 from singa_py.server.shard.store import Store
 from singa_py.step import bfloat16
 from singa_py.step.contributions import slabs_of
+from singa_py.step.gradient import add_slabs
 from singa_py.step.modes import MODEL, group_planes, is_round
 from singa_py.step.partition import Part, Slab, pack
 from singa_py.step.protocol import (
@@ -34,7 +35,6 @@ from singa_py.step.protocol import (
     Task,
     Work,
 )
-from singa_py.step.sums import add_slabs
 from singa_py.tree import PartialSums
 
 

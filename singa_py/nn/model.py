@@ -11,8 +11,8 @@ from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.plan.capture import takes_many_grains
 from singa_py.nn.declarations import Declarations
+from singa_py.nn.metrics import Tallies
 from singa_py.nn.scope import Call, Inputs, Move, Scope
-from singa_py.nn.tally import Tallies
 from singa_py.random import Stream
 from singa_py.tensor import Table
 

@@ -9,7 +9,7 @@ from singa_py import graph
 from singa_py.graph import Expression, Parameter
 from singa_py.graph.plan.capture import RowGradient, capture
 from singa_py.kernels.runtime.program import Arena, Program
-from singa_py.nn.tally import sums_by_grain
+from singa_py.nn.metrics import sums_by_grain
 
 
 class Computed(NamedTuple):

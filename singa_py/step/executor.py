@@ -12,12 +12,12 @@ from singa_py.job import Training
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import Arena, ceil_div
 from singa_py.kernels.runtime.threads import as_one_thread
-from singa_py.nn.weights import Weights
 from singa_py.step.buffers import Loan, Pool
+from singa_py.step.gradient import add_slabs, add_to
 from singa_py.step.partition import Slab
 from singa_py.step.passes import EagerPasses, Outcome, Plan, PlannedPasses, Task, Watch
 from singa_py.step.stopwatch import Stopwatch
-from singa_py.step.sums import add_slabs, add_to
+from singa_py.step.weights import Weights
 from singa_py.tree import Span
 
 OnFinal = Callable[[int, np.ndarray], None]

@@ -18,12 +18,12 @@ from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.program import Arena
+from singa_py.nn.metrics import Tallies
 from singa_py.nn.passes import Computed, EagerPass, PlannedPass
 from singa_py.nn.scope import Move
-from singa_py.nn.tally import Tallies
-from singa_py.nn.weights import Weights
 from singa_py.step.lookups import Sources, distinct, lookups_in, static_sources
 from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.weights import Weights
 from singa_py.tree import tree_sum
 
 _MOST_KEPT_GRAPHS = 64

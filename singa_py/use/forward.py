@@ -14,7 +14,7 @@ from singa_py.graph.computation import separate_graph
 from singa_py.kernels.runtime.program import Arena
 from singa_py.nn.model import Model
 from singa_py.nn.passes import Computed, EagerPass, PlannedPass
-from singa_py.nn.weights import Weights
+from singa_py.step.weights import Weights
 
 
 class Batch(NamedTuple):

@@ -19,10 +19,10 @@ from singa_py.job.building.models import layers_of
 from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.load import job_from_dict
 from singa_py.nn.model import Function, Model
-from singa_py.nn.weights import Weights
 from singa_py.run import plain
 from singa_py.run.finished import read_finished
 from singa_py.run.folder import DESCRIPTION, JOB
+from singa_py.step.weights import Weights
 from singa_py.use.conform import dataset_of, refuse_unknown_ids
 
 _SAMPLE_ROWS = 2  # more than one, to tell batches from shared values

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from singa_py.comm import Message, Peer
 from singa_py.step.executor import RowsMissing
+from singa_py.step.gradient import add_slabs
 from singa_py.step.modes import steps_of
 from singa_py.step.partition import Slab, cut_parameters, join, pack
 from singa_py.step.protocol import Assist, Assisted, Effort, Task
 from singa_py.step.shares import even_runs
-from singa_py.step.sums import add_slabs
 from singa_py.tree import PartialSums, Span, subtrees
 from singa_py.workers.context import Bench, Script, arrival, with_rows
 from singa_py.workers.local_sgd.group import Group, rows_at

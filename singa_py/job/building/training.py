@@ -22,8 +22,8 @@ from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job, default_grain
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.nn.model import Model
-from singa_py.nn.weights import TRAINED
 from singa_py.run import digest
+from singa_py.step.weights import TRAINED
 
 MOST_STEPS = 2**32  # a step is one word of a random draw's address
 

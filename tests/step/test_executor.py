@@ -10,11 +10,11 @@ from singa_py.job.building.training import prepare
 from singa_py.job.spec.load import job_from_dict
 from singa_py.kernels.indexing.row_index import RowIndex
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.nn.weights import Weights
 from singa_py.random import Stream
 from singa_py.step.buffers import MOST_BUFFERS
 from singa_py.step.executor import Nodes, RowsMissing
 from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.weights import Weights
 from singa_py.tree import Span
 from singa_py.workers.determinism import check_repeatable
 from tests.reference import assert_same_bits
