@@ -13,10 +13,10 @@ from singa_py.comm import Message, Peer
 from singa_py.comm.segment import SegmentHandle
 from singa_py.step.protocol import Body, Post
 
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 
-class Wire(NamedTuple):
+class Transport(NamedTuple):
     """What a member knows of its channel."""
 
     me: Peer
@@ -29,20 +29,20 @@ class Wire(NamedTuple):
     """No other process can ever join."""
     is_fixed: bool = False
     """No process can be replaced, as under MPI."""
-    door: SegmentHandle | None = None
+    memory_probe: SegmentHandle | None = None
 
 
-class Link:
-    def __init__(self, peer: Peer, epoch: int, post: Post) -> None:
-        self._peer, self.epoch, self._post = peer, epoch, post
+class CoordinatorLink:
+    def __init__(self, peer: Peer, generation: int, post: Post) -> None:
+        self._peer, self.generation, self._post = peer, generation, post
         self.sent = self._received = 0
         self.has_lost = False
 
     def send(self, body: Body, arrays: tuple[np.ndarray, ...] = ()) -> None:
-        self._post(self._peer, Message((self.epoch, 0, body), arrays))
+        self._post(self._peer, Message((self.generation, 0, body), arrays))
 
     def send_numbered(self, body: Body, arrays: tuple[np.ndarray, ...] = ()) -> None:
-        self._post(self._peer, Message((self.epoch, self.sent + 1, body), arrays))
+        self._post(self._peer, Message((self.generation, self.sent + 1, body), arrays))
         self.sent += 1  # only now, as a beat from the other thread must not overtake its count
 
     def accepts(self, number: int) -> bool:

@@ -8,10 +8,10 @@ from singa_py.comm import Peer
 from singa_py.job import Training
 from singa_py.job.spec.identity import identity
 from singa_py.kernels import NUMERICS
-from singa_py.server.links import Link
+from singa_py.server.links import CoordinatorLink
 from singa_py.step.layout import Layout, Role
 from singa_py.step.protocol import PROTOCOL, Hello, Refusal
-from singa_py.step.shares import Pace
+from singa_py.step.shares import Speed
 
 _MOST_DIFFERENCES = 8
 
@@ -22,11 +22,11 @@ def identity_of(training: Training) -> dict[str, str]:
 
 
 @dataclass(eq=False)
-class Entry:
+class NodeInfo:
     peer: Peer
     hello: Hello
     number: int
-    link: Link
+    link: CoordinatorLink
     heard_at: float
     answered_at: float
     """When it last spoke in the present epoch, or else was welcomed to it."""
@@ -35,11 +35,11 @@ class Entry:
     is_silent: bool = False
     has_computed: bool = False
     welcomes: int = 0
-    pace: Pace = field(default_factory=Pace)
+    speed: Speed = field(default_factory=Speed)
 
     @property
     def role(self) -> Role:
-        return self.hello.seat.role
+        return self.hello.slot.role
 
     @property
     def name(self) -> str:
@@ -52,10 +52,10 @@ class Entry:
 class Roster:
     def __init__(self, training: Training, layout: Layout) -> None:
         self.layout, self._identity = layout, identity_of(training)
-        self.entries: dict[Peer, Entry] = {}
-        self.workers: list[Entry] = []
+        self.entries: dict[Peer, NodeInfo] = {}
+        self.workers: list[NodeInfo] = []
         """Those of one machine stand together."""
-        self.shards: list[Entry] = []
+        self.shards: list[NodeInfo] = []
         """In order. Some are missing unless `has_shards`."""
         self._reserved: set[tuple[Role, int]] = set()
         self._banned: dict[str, str] = {}
@@ -72,8 +72,8 @@ class Roster:
         return names
 
     def refusal(self, hello: Hello) -> Refusal | None:
-        if hello.seat.lineage in self._banned:
-            return Refusal(self._banned[hello.seat.lineage], by_audit=True)
+        if hello.slot.id in self._banned:
+            return Refusal(self._banned[hello.slot.id], by_audit=True)
         if lines := self._differences(hello.identity):
             return Refusal(
                 "its job, data or version is not the run's:\n"
@@ -88,21 +88,21 @@ class Roster:
         return None
 
     def is_surplus(self, hello: Hello) -> bool:
-        return hello.seat.role == "server" and self.number_for(hello) >= self.layout.servers
+        return hello.slot.role == "server" and self.number_for(hello) >= self.layout.servers
 
-    def predecessor(self, hello: Hello) -> Entry | None:
+    def predecessor(self, hello: Hello) -> NodeInfo | None:
         """The process whose place this one takes: its lineage's, or a server that is silent."""
-        seat = hello.seat
+        slot = hello.slot
         for entry in self.entries.values():
-            is_wanted = (entry.role, entry.number) == (seat.role, seat.number)
-            if entry.hello.seat.lineage == seat.lineage or is_wanted:
+            is_wanted = (entry.role, entry.number) == (slot.role, slot.number)
+            if entry.hello.slot.id == slot.id or is_wanted:
                 return entry
-        if seat.role == "server" and self.has_shards:
+        if slot.role == "server" and self.has_shards:
             return next((entry for entry in self.shards if entry.is_silent), None)
         return None
 
     def number_for(self, hello: Hello) -> int:
-        role, number, _ = hello.seat
+        role, number, _ = hello.slot
         if number is not None:
             return number
         if (before := self.predecessor(hello)) is not None:
@@ -112,28 +112,28 @@ class Roster:
         free = (n for n in itertools.count(first) if n not in taken)
         return next(n for n in free if (role, n) not in self._reserved)
 
-    def add(self, entry: Entry) -> None:
-        if entry.hello.seat.number is not None:
+    def add(self, entry: NodeInfo) -> None:
+        if entry.hello.slot.number is not None:
             self._reserved.add((entry.role, entry.number))
         self.entries[entry.peer] = entry
         self._sort()
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: NodeInfo) -> None:
         del self.entries[entry.peer]
         self._sort()
 
-    def ban(self, entry: Entry, reason: str) -> None:
-        self._banned[entry.hello.seat.lineage] = reason
+    def ban(self, entry: NodeInfo, reason: str) -> None:
+        self._banned[entry.hello.slot.id] = reason
 
-    def with_lineage(self, lineage: str) -> Entry | None:
-        return next((x for x in self.entries.values() if x.hello.seat.lineage == lineage), None)
+    def with_lineage(self, lineage: str) -> NodeInfo | None:
+        return next((x for x in self.entries.values() if x.hello.slot.id == lineage), None)
 
     def _sort(self) -> None:
         ordered, layout = sorted(self.entries.values(), key=lambda x: x.number), self.layout
         self.shards = [
             x for x in ordered if x.role == layout.shard_role and x.number < layout.shards
         ]
-        machines: dict[str, list[Entry]] = {}
+        machines: dict[str, list[NodeInfo]] = {}
         for entry in ordered:
             if entry.role == "worker":
                 machines.setdefault(entry.hello.node, []).append(entry)

@@ -12,9 +12,9 @@ import numpy as np
 
 from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.step.executor import Nodes, RowsMissing
+from singa_py.step.executor import Executor, RowsMissing
 from singa_py.step.partition import Slab
-from singa_py.step.protocol import Effort, Send
+from singa_py.step.protocol import Send, TaskStats
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
 from singa_py.tree import Span
@@ -26,11 +26,11 @@ Script = Generator[bool, None, _Result]
 
 
 @dataclass
-class Bench:
+class WorkerContext:
     number: int
     training: Training
     weights: Weights
-    nodes: Nodes
+    executor: Executor
     stopwatch: Stopwatch
     send: Send
     outbox: Outbox
@@ -48,8 +48,8 @@ class Bench:
         if self.pulls:
             self.weights.hold(rows)
 
-    def effort(self, task: int, node: Span | None, grains: int) -> Effort:
-        return Effort(self.number, task, node, grains, self.stopwatch.collect())
+    def stats(self, task: int, node: Span | None, grains: int) -> TaskStats:
+        return TaskStats(self.number, task, node, grains, self.stopwatch.collect())
 
 
 def arrival(pulled: Pulled) -> Script[list[list[Rows]]]:
@@ -73,19 +73,19 @@ def with_rows(
 class Reading:
     """The parameters of one version, with the rows that have come so far."""
 
-    def __init__(self, bench: Bench, shares: list[Slab], version: int) -> None:
-        self._bench, self._shares, self._version = bench, shares, version
+    def __init__(self, context: WorkerContext, shares: list[Slab], version: int) -> None:
+        self._context, self._shares, self._version = context, shares, version
         self._rows: list[Rows] = []
 
     def install(self, pulled: Pulled | None) -> Script[None]:
         if pulled is not None:
             (self._rows,) = yield from arrival(pulled)
-        self._bench.install(self._shares, self._rows)
+        self._context.install(self._shares, self._rows)
 
     def fetch(self, wanted: list[np.ndarray]) -> Script[None]:
-        assert self._bench.pulls is not None
+        assert self._context.pulls is not None
         (more,) = yield from arrival(
-            self._bench.pulls.ask(missing(self._rows, wanted), self._version)
+            self._context.pulls.ask(missing(self._rows, wanted), self._version)
         )
         self._rows = merged(self._rows, more)
-        self._bench.install(self._shares, self._rows)
+        self._context.install(self._shares, self._rows)

@@ -24,7 +24,7 @@ _NOT_STATIC = (
 )
 
 
-class _Rehearsal:
+class _Check:
     def __init__(self, training: Training) -> None:
         self._training, self._weights = training, Weights(training.model, whole_tables=False)
         self._weights.load(training.initial)
@@ -79,7 +79,7 @@ def _bits(sums: Slab) -> list[bytes]:
 
 
 def _fault(training: Training) -> str | None:
-    rehearsal, model = _Rehearsal(training), training.model
+    rehearsal, model = _Check(training), training.model
     if rehearsal.eagerly(1, learning=True) != rehearsal.eagerly(1, learning=True):
         return _IMPURE
     grains = 2 if model.takes_many_grains else 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from singa_py.comm import Message, Peer
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.step.partition import Part, Slab, join
+from singa_py.step.partition import ShardSpec, Slab, join
 from singa_py.step.protocol import Pull, Send, TableRows
 
 
@@ -40,23 +40,23 @@ class Pulled:
 
 
 class Pulls:
-    def __init__(self, parts: list[Part], shards: list[Peer], send: Send) -> None:
-        self._parts, self._shards, self._send = parts, shards, send
+    def __init__(self, specs: list[ShardSpec], shards: list[Peer], send: Send) -> None:
+        self._specs, self._shards, self._send = specs, shards, send
         self._numbers = itertools.count()
         # A task that is given up lets go of its rows, and their answers are then dropped.
         self._awaited = weakref.WeakValueDictionary[int, Pulled]()
 
     def ask(self, ids: Sequence[np.ndarray], version: int, group: int | None = None) -> Pulled:
-        pull, pulled = Pull(next(self._numbers), version, group), Pulled(len(self._parts), version)
+        pull, pulled = Pull(next(self._numbers), version, group), Pulled(len(self._specs), version)
         self._awaited[pull.number] = pulled
-        for part, shard in zip(self._parts, self._shards, strict=True):
-            own = tuple(x[table.among(x)] for table, x in zip(part.tables, ids, strict=True))
+        for spec, shard in zip(self._specs, self._shards, strict=True):
+            own = tuple(x[table.among(x)] for table, x in zip(spec.tables, ids, strict=True))
             self._send(shard, Message(pull, own))
         return pulled
 
     def take(self, header: TableRows, arrays: Sequence[np.ndarray]) -> None:
         if (pulled := self._awaited.get(header.pull)) is not None:
-            pulled.take(header, self._parts[header.shard].unpack(arrays))
+            pulled.take(header, self._specs[header.shard].unpack(arrays))
 
 
 def missing(held: Sequence[Rows], wanted: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ import psutil
 
 from benchmarks.cluster.cost_model import Costs
 from benchmarks.cluster.runs import MLP_BYTES, Job, fashion, network, on_one_machine, over_zeromq
-from singa_py.step.protocol import Order, Task, Work
+from singa_py.step.protocol import Dispatch, Task, Work
 from singa_py.tree import Span
 
 GRAINS = 8
@@ -41,7 +41,7 @@ def _servers_seconds(job: Job, workers: int, steps: int) -> list[float]:
 
 def _listing_seconds() -> float:
     name, work = "tcp://10.77.0.100:41234#0123456789abcdef", Work(0, 0, 0, 0, 1024)
-    order = Order(None, 0, [Task(i, work, name, Span(i, i + 1)) for i in range(1024)])
+    order = Dispatch(None, 0, [Task(i, work, name, Span(i, i + 1)) for i in range(1024)])
     start = time.process_time()
     for _ in range(100):
         msgspec.msgpack.encode(order)

@@ -15,13 +15,13 @@ def main() -> None:
     from singa_py.comm import Message, Peer
     from singa_py.comm.zeromq import ZmqChannel
     from singa_py.launch.cli import commands
-    from singa_py.step.protocol import Contribution
+    from singa_py.step.protocol import Push
 
     send = ZmqChannel.send
 
     def send_wrongly(channel: ZmqChannel[Any], to: Peer, message: Message[Any]) -> None:
         _, _, body = message.header
-        if isinstance(body, Contribution) and body.shard == body.section == 0:
+        if isinstance(body, Push) and body.shard == body.bucket == 0:
             gradient, *rest = message.arrays
             gradient = gradient.copy()
             gradient.view("u4")[:1] ^= 1

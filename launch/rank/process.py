@@ -16,10 +16,10 @@ from singa_py.launch.rank.progress import Progress
 from singa_py.launch.specs import ProcessSpec
 from singa_py.machine import keep_freed_memory
 from singa_py.run import RunFolder
-from singa_py.server.coordinator.coordinator import Lead
+from singa_py.server.coordinator.coordinator import CoordinatorSetup
 from singa_py.server.reporting.recorder import Recorder
-from singa_py.server.runtime.event_loop import Host
-from singa_py.step.layout import Layout, Seat
+from singa_py.server.runtime.event_loop import EventLoop
+from singa_py.step.layout import Layout, Slot
 from singa_py.step.protocol import Header
 from singa_py.workers.determinism import check_repeatable
 
@@ -30,7 +30,7 @@ def run_process(
     training: Training,
     task: ProcessSpec,
     channel: Channel[Header] | None,
-    before_running: Callable[[Host], None],
+    before_running: Callable[[EventLoop], None],
 ) -> int:
     """Play the task's part, or every part if there is no channel, and return the exit status."""
     set_threads(task.threads)
@@ -48,9 +48,9 @@ def run_process(
             folder.keeps_trail = order.replay
             progress = held.enter_context(closing(Progress(training.steps)))
             recorder = Recorder(training, folder, progress)
-            lead = Lead(Layout(*task.layout), recorder, order.stop_at, order.replay)
-        seat = Seat(task.role, task.number, task.lineage)
-        host = Host(training, channel, seat, task.threads, say, lead)
+            lead = CoordinatorSetup(Layout(*task.layout), recorder, order.stop_at, order.replay)
+        seat = Slot(task.role, task.number, task.lineage)
+        host = EventLoop(training, channel, seat, task.threads, say, lead)
         if lead and order.after_fault:
             host.report_death("", order.after_fault)
         before_running(host)

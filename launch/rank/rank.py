@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from singa_py.comm import Channel
     from singa_py.job import Job
     from singa_py.job.memory import Load
-    from singa_py.server.runtime.event_loop import Host
+    from singa_py.server.runtime.event_loop import EventLoop
     from singa_py.step.layout import Layout
     from singa_py.step.protocol import Header
 
@@ -47,7 +47,7 @@ class _Rank:
         control.clean_up = lambda: discovery.remove(self._task, [os.getpid()])
         self._mpirun: Mpirun | None = find_mpirun() if self._task.job_text is None else None
         self._world: World | None = None
-        self._host: Host | None = None
+        self._host: EventLoop | None = None
         self._banner: list[str] = []
 
     def run(self) -> int:
@@ -141,7 +141,7 @@ class _Rank:
             channel.close()
         return status
 
-    def _attach(self, host: "Host", job: "Job") -> None:
+    def _attach(self, host: "EventLoop", job: "Job") -> None:
         if self._task.join_hint:
             discovery.write_address(self._task)
         for line in self._banner:

@@ -8,12 +8,12 @@ import numpy as np
 
 from singa_py.errors import RunError
 from singa_py.job import Training
-from singa_py.server.checkpoint.state import Planes, Start, to_checkpoint
-from singa_py.server.links import Link
+from singa_py.server.checkpoint.state import Planes, StartState, to_checkpoint
+from singa_py.server.links import CoordinatorLink
 from singa_py.server.reporting.recorder import Recorder
 from singa_py.step.modes import MODEL, planes_of
-from singa_py.step.partition import Part, Slab, join, pack
-from singa_py.step.protocol import Best, Fetch, Keep, Load, State, ToShard
+from singa_py.step.partition import ShardSpec, Slab, join, pack
+from singa_py.step.protocol import CopyBest, FetchModel, LoadState, SaveState, ShardState, ToShard
 from singa_py.step.update import CURE
 
 _Result = TypeVar("_Result")
@@ -21,18 +21,18 @@ Waiting = Generator[None, None, _Result]
 """Resumed after every event, to see whether what it waits for has come."""
 
 
-class Vault:
+class Checkpointer:
     def __init__(
         self,
         training: Training,
-        parts: list[Part],
-        links: list[Link],
+        specs: list[ShardSpec],
+        links: list[CoordinatorLink],
         recorder: Recorder,
         frozen: np.ndarray,
     ) -> None:
-        self._training, self._parts, self._links = training, parts, links
+        self._training, self._specs, self._links = training, specs, links
         self._recorder, self._frozen = recorder, frozen
-        self._answers = [deque[Planes]() for _ in parts]
+        self._answers = [deque[Planes]() for _ in specs]
         self._takers: deque[Callable[[Planes], None]] = deque()
 
     @property
@@ -43,19 +43,19 @@ class Vault:
         for link in self._links:
             link.send_numbered(body)
 
-    def take(self, shard: int, state: State, arrays: tuple[np.ndarray, ...]) -> None:
-        slabs = self._parts[shard].unpack(arrays)
+    def take(self, shard: int, state: ShardState, arrays: tuple[np.ndarray, ...]) -> None:
+        slabs = self._specs[shard].unpack(arrays)
         self._answers[shard].append(dict(zip(state.planes, slabs, strict=True)))
         if all(self._answers):
             shares = [answers.popleft() for answers in self._answers]
             self._takers.popleft()({name: join([x[name] for x in shares]) for name in shares[0]})
 
-    def load(self, start: Start) -> Waiting[None]:
+    def load(self, start: StartState) -> Waiting[None]:
         """Each piece waits for the last one's answers, so no table piles up in a queue."""
         for planes, is_saved in start.loads(planes_of(self._training.job)):
-            for part, link in zip(self._parts, self._links, strict=True):
-                shares = pack(*map(part.share_of, planes.values()))
-                link.send_numbered(Load(start.step, list(planes), is_saved), shares)
+            for spec, link in zip(self._specs, self._links, strict=True):
+                shares = pack(*map(spec.share_of, planes.values()))
+                link.send_numbered(LoadState(start.step, list(planes), is_saved), shares)
             yield from self._answer()
 
     def save(self, step: int, progress: dict[str, Any]) -> None:
@@ -69,11 +69,11 @@ class Vault:
                     raise RunError(f"step {step}: the update left NaN or infinity. {CURE}")
             self._recorder.save(to_checkpoint(self._training, step, planes, self._frozen, progress))
 
-        self.tell_all(Keep())
+        self.tell_all(SaveState())
         self._takers.append(write)
 
     def copy_best(self, restore: bool) -> None:
-        self.tell_all(Best(restore))
+        self.tell_all(CopyBest(restore))
         self._takers.append(lambda _: None)
 
     def model(self) -> Waiting[dict[str, np.ndarray]]:
@@ -83,7 +83,7 @@ class Vault:
         }
         tensors = tables | declared.views(self._frozen, "frozen")
         while True:
-            self.tell_all(Fetch(chunk))
+            self.tell_all(FetchModel(chunk))
             slab: Slab = (yield from self._answer())[MODEL]
             if chunk == 0:
                 tensors |= declared.views(slab.dense, "dense") | declared.views(

@@ -22,7 +22,7 @@ ANY_HOST = "*"
 
 
 @dataclass
-class History:
+class LoopState:
     """What else a resumed run needs, to end and log as an undisturbed one would."""
 
     unlogged: np.ndarray | None = None
@@ -59,19 +59,19 @@ def to_checkpoint(
     return Checkpoint(step, NUMERICS, tensors, progress, rows)
 
 
-class Start:
+class StartState:
     """The state to go on from: a checkpoint, or the initial values."""
 
     def __init__(self, training: Training, checkpoint: Checkpoint | None) -> None:
         self._training, self._checkpoint = training, checkpoint
         self._declared = training.model.declarations
         self._tables = self._declared.of_kind("sparse")
-        self.step, self.history = 0, History()
+        self.step, self.history = 0, LoopState()
         if checkpoint is not None:
             progress, unlogged = checkpoint.progress, checkpoint.progress["unlogged"]
             standing = msgspec.convert(progress["early_stopping"], Standing)
             self.step = checkpoint.step
-            self.history = History(
+            self.history = LoopState(
                 None if unlogged is None else np.array(unlogged),
                 standing,
                 progress.get("async", []),

@@ -11,17 +11,17 @@ from msgspec.structs import replace
 
 from singa_py.errors import RunError
 from singa_py.server.checkpoint.state import ANY_HOST
-from singa_py.server.roster import Entry, Roster
-from singa_py.server.scheduler.scheduler import Dealer, Dealt
-from singa_py.step.protocol import Seen, Work
+from singa_py.server.roster import NodeInfo, Roster
+from singa_py.server.scheduler.scheduler import Assignment, Scheduler
+from singa_py.step.protocol import PushDigest, Work
 from singa_py.tree import Span
 
 _Answer = dict[tuple[Span, int, int], bytes]
 """A digest for each node, shard and section."""
 
 
-class Caught(Exception):
-    def __init__(self, worker: Entry, work: Work) -> None:
+class WrongWorker(Exception):
+    def __init__(self, worker: NodeInfo, work: Work) -> None:
         self.worker, self.work = worker, work
 
 
@@ -31,7 +31,7 @@ class Undecided(RunError):
         self.clean = clean
 
 
-class Trust:
+class UnauditedWork:
     """From which version on each worker may have spoiled the run. It outlasts epochs.
 
     Checkpoints carry it to later commands, which know an earlier worker only by its host.
@@ -47,22 +47,22 @@ class Trust:
     def inherit(self, by_host: dict[str, int]) -> None:
         self._inherited, self.by_host = dict(by_host), dict(by_host)
 
-    def doubt(self, worker: Entry, version: int) -> None:
-        host, lineage = worker.hello.host, worker.hello.seat.lineage
+    def doubt(self, worker: NodeInfo, version: int) -> None:
+        host, lineage = worker.hello.host, worker.hello.slot.id
         if version < self._by_lineage.get(lineage, version + 1):
             self._by_lineage[lineage] = version
             self.by_host[host] = min(version, self.by_host.get(host, version))
 
-    def clean_until(self, worker: Entry, version: int) -> int:
+    def clean_until(self, worker: NodeInfo, version: int) -> int:
         """The last version that holds none of its unaudited answers."""
-        own = self._by_lineage.get(worker.hello.seat.lineage, version)
+        own = self._by_lineage.get(worker.hello.slot.id, version)
         earlier = (self._inherited.get(host, version) for host in (worker.hello.host, ANY_HOST))
         return min(version, own, *earlier)
 
 
 @dataclass
 class _Task:
-    dealt: Dealt
+    assignment: Assignment
     pieces: int
     answer: _Answer = field(default_factory=dict)
 
@@ -71,7 +71,7 @@ class _Task:
 class _Check:
     work: Work
     run: Span
-    answers: dict[Entry, _Answer]
+    answers: dict[NodeInfo, _Answer]
     again: Work | None = None
 
 
@@ -80,12 +80,12 @@ class Auditor:
         self,
         share: float,
         roster: Roster,
-        dealer: Dealer,
-        trust: Trust,
+        scheduler: Scheduler,
+        trust: UnauditedWork,
         pieces_a_node: int,
         new_number: Callable[[], int],
     ) -> None:
-        self._share, self._roster, self._dealer, self._trust = share, roster, dealer, trust
+        self._share, self._roster, self._scheduler, self._trust = share, roster, scheduler, trust
         self._pieces_a_node, self._new_number = pieces_a_node, new_number
         self._credit = 0.0
         self._tasks: dict[int, dict[int, _Task]] = {}
@@ -100,7 +100,7 @@ class Auditor:
         """
         if not self._share:
             return False
-        present = {x.hello.seat.lineage for x in self._roster.workers if x.is_ready}
+        present = {x.hello.slot.id for x in self._roster.workers if x.is_ready}
         self._credit += self._share
         wanted = self._credit >= 1 - 1e-9 or is_last or not present <= self._trust.met
         if wanted:
@@ -108,28 +108,28 @@ class Auditor:
             self._trust.met |= present
         return wanted
 
-    def note(self, dealt: Dealt) -> None:
-        work, number = dealt.task.work, dealt.task.number
+    def note(self, assignment: Assignment) -> None:
+        work, number = assignment.task.work, assignment.task.number
         if work.audit:
-            pieces = len(dealt.nodes_left) * (1 if work.evaluate else self._pieces_a_node)
-            self._tasks.setdefault(work.number, {})[number] = _Task(dealt, pieces)
+            pieces = len(assignment.nodes_left) * (1 if work.evaluate else self._pieces_a_node)
+            self._tasks.setdefault(work.number, {})[number] = _Task(assignment, pieces)
             self._work_of[number] = work.number
         else:
-            self._doubt(dealt.worker, work)
+            self._doubt(assignment.worker, work)
 
-    def see(self, shard: int, seen: Seen) -> None:
+    def see(self, shard: int, seen: PushDigest) -> None:
         if (work := self._work_of.get(seen.task)) is not None:
-            self._tasks[work][seen.task].answer[seen.node, shard, seen.section] = seen.digest
+            self._tasks[work][seen.task].answer[seen.node, shard, seen.bucket] = seen.digest
 
     def begin(self, work: Work) -> None:
         """Its sum is complete, so every piece that went into it has been seen."""
         for task in self._take(work):
             if len(task.answer) == task.pieces:
                 self._checks.append(
-                    _Check(work, task.dealt.task.run, {task.dealt.worker: task.answer})
+                    _Check(work, task.assignment.task.run, {task.assignment.worker: task.answer})
                 )
             elif task.answer:
-                self._doubt(task.dealt.worker, work)
+                self._doubt(task.assignment.worker, work)
 
     def is_open(self, work: Work) -> bool:
         return any(check.work is work for check in self._checks)
@@ -143,14 +143,14 @@ class Auditor:
         if again is not None:
             tasks = self._tasks.get(again.number, {}).values()
             if complete := next((x for x in tasks if len(x.answer) == x.pieces), None):
-                answers[complete.dealt.worker] = complete.answer
+                answers[complete.assignment.worker] = complete.answer
                 self._end(check, now)
         votes = Counter(frozenset(answer.items()) for answer in answers.values())
         winner, count = votes.most_common(1)[0]
         if count > 1:
             for worker, answer in answers.items():
                 if frozenset(answer.items()) != winner:
-                    raise Caught(worker, check.work)
+                    raise WrongWorker(worker, check.work)
             return True
         others = [worker for worker in self._roster.workers if worker not in answers]
         if len(answers) == 1 and all(worker.is_silent for worker in others):
@@ -161,13 +161,13 @@ class Auditor:
             raise self._undecided(check)
         if check.again is None:
             check.again = replace(check.work, number=self._new_number(), audit="compared")
-            self._dealer.open(check.again, now, check.run, avoid=set(answers))
+            self._scheduler.open(check.again, now, check.run, avoid=set(answers))
         return False
 
     def _end(self, check: _Check, now: float) -> None:
         if check.again is not None:
             self._take(check.again)
-            self._dealer.close(check.again, now)
+            self._scheduler.close(check.again, now)
             check.again = None
 
     def _take(self, work: Work) -> list[_Task]:
@@ -176,7 +176,7 @@ class Auditor:
             del self._work_of[number]
         return list(tasks.values())
 
-    def _doubt(self, worker: Entry, work: Work) -> None:
+    def _doubt(self, worker: NodeInfo, work: Work) -> None:
         # A checkpoint holds the verdict of early stopping on its own step.
         self._trust.doubt(worker, max(0, work.version - bool(work.evaluate)))
 

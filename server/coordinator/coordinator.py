@@ -10,39 +10,39 @@ from singa_py.errors import RunError
 from singa_py.job import Training
 from singa_py.run.parting import some_of
 from singa_py.server.checkpoint.checkpointer import Waiting
-from singa_py.server.checkpoint.state import Start
-from singa_py.server.coordinator.audit import Caught, Trust, Undecided
+from singa_py.server.checkpoint.state import StartState
+from singa_py.server.coordinator.audit import UnauditedWork, Undecided, WrongWorker
 from singa_py.server.coordinator.membership import Membership
 from singa_py.server.coordinator.session import Session
-from singa_py.server.links import Wire
+from singa_py.server.links import Transport
 from singa_py.server.reporting.recorder import Recorder
-from singa_py.server.roster import Entry
+from singa_py.server.roster import NodeInfo
 from singa_py.server.runtime.bursts import Lockstep
 from singa_py.server.runtime.shared_memory import region_for
 from singa_py.server.runtime.shortcut import Shortcut
-from singa_py.server.scheduler.timeouts import Patience
+from singa_py.server.scheduler.timeouts import Timeouts
 from singa_py.step.layout import Layout
-from singa_py.step.modes import AsRecorded, AsTheyCome, InTurn
-from singa_py.step.partition import cut_parameters, section_cuts
+from singa_py.step.modes import ArrivalOrder, FixedOrder, RecordedOrder
+from singa_py.step.partition import bucket_cuts, cut_parameters
 from singa_py.step.protocol import (
-    Beat,
     End,
     Failed,
     ForCoordinator,
     Header,
+    Heartbeat,
     Hello,
-    Profiled,
+    ProfileData,
     Refusal,
 )
 
 # A section of the gradient is worth a message of its own from this size on.
-_SECTION_FLOATS = {"across hosts": 1 << 15, "on one machine": 1 << 18}
+_BUCKET_FLOATS = {"across hosts": 1 << 15, "on one machine": 1 << 18}
 _NOTICE_SECONDS = 10.0
 _READY_SECONDS = 5.0
 _STATUS_SECONDS = 1.0
 
 
-class Lead(NamedTuple):
+class CoordinatorSetup(NamedTuple):
     """What only the coordinator's process is given."""
 
     layout: Layout
@@ -62,19 +62,19 @@ class PeerFailed(RunError):
 
 
 class Coordinator:
-    def __init__(self, training: Training, lead: Lead, wire: Wire) -> None:
+    def __init__(self, training: Training, lead: CoordinatorSetup, transport: Transport) -> None:
         self._training, self._lead, self._recorder = training, lead, lead.recorder
-        self._membership = Membership(training, lead.layout, wire, self)
-        self._roster, self._trust = self._membership.roster, Trust()
-        self._section_floats = _SECTION_FLOATS[
-            "across hosts" if wire.spans_hosts else "on one machine"
+        self._membership = Membership(training, lead.layout, transport, self)
+        self._roster, self._trust = self._membership.roster, UnauditedWork()
+        self._bucket_floats = _BUCKET_FLOATS[
+            "across hosts" if transport.spans_hosts else "on one machine"
         ]
         if lead.layout == Layout(1, 0) or training.job.train.mode == "local":
-            self._section_floats = 0
+            self._bucket_floats = 0
         self._session: Session | None = None
         self._now = self._status_at = 0.0
         self._has_begun = self._is_interrupted = self._has_ended = False
-        self._patience = Patience(training.job.cluster.frozen_after)
+        self._timeouts = Timeouts(training.job.cluster.frozen_after)
         self._setbacks: list[str] = []
         self._is_first_meeting = True  # after a fault, some workers may be gone for good
         self._clean_until: int | None = None  # the step that an audit has sent the run back to
@@ -93,20 +93,20 @@ class Coordinator:
     def handle(
         self, sender: Peer, header: Header, arrays: tuple[np.ndarray, ...], now: float
     ) -> None:
-        (epoch, number, body), self._now = header, now
+        (generation, number, body), self._now = header, now
         assert isinstance(body, ForCoordinator)
         if self._has_ended:
             return
         if isinstance(body, Hello):
             self._membership.meet(sender, body, now)
             self._is_first_meeting &= not body.has_taken_part
-        elif isinstance(body, Beat):
-            self._take_beat(sender, epoch, body)
-        elif (entry := self._membership.hear(sender, epoch, None, now)) is None:
+        elif isinstance(body, Heartbeat):
+            self._take_beat(sender, generation, body)
+        elif (entry := self._membership.hear(sender, generation, None, now)) is None:
             return
         elif isinstance(body, Failed):
             raise PeerFailed(Failed(body.status, f"{entry.name}: {body.message}"))
-        elif isinstance(body, Profiled):
+        elif isinstance(body, ProfileData):
             self._recorder.profile.add(entry.name, body)
         elif entry.link.accepts(number) and self._session is not None:
             self._session.now = now
@@ -117,7 +117,7 @@ class Coordinator:
         if self._has_ended:
             return
         self._now = now
-        self._membership.check(now, self._patience.silent_after, self._is_interrupted)
+        self._membership.check(now, self._timeouts.silent_after, self._is_interrupted)
         if any(entry.link.has_lost for entry in self._roster.shards):
             entry = next(entry for entry in self._roster.shards if entry.link.has_lost)
             self.fault(f"the connection to {entry} broke")
@@ -152,20 +152,20 @@ class Coordinator:
     def fault(self, text: str) -> None:
         self._recorder.tell_fault(self._membership.step, text)
 
-    def lost(self, entry: Entry, cause: str) -> None:
+    def lost(self, entry: NodeInfo, cause: str) -> None:
         if entry in self._roster.shards:
             self._set_back(f"{entry} {cause}")
         elif self._session is not None:
-            self._session.dealer.lose(entry)
+            self._session.scheduler.lose(entry)
 
-    def _take_beat(self, sender: Peer, epoch: int, beat: Beat) -> None:
+    def _take_beat(self, sender: Peer, generation: int, beat: Heartbeat) -> None:
         if beat.asks_to_stop and sender in self._roster.entries:
             self._is_interrupted = True
             if self._session is not None:
                 self._session.stop()
-        entry = self._membership.hear(sender, epoch, beat, self._now)
+        entry = self._membership.hear(sender, generation, beat, self._now)
         if entry is not None and self._session is not None and not beat.has_computed:
-            self._session.dealer.rests(entry)
+            self._session.scheduler.rests(entry)
 
     def _proceed(self) -> None:
         """A session that can go on computes, which must wait until every message is read."""
@@ -177,7 +177,7 @@ class Coordinator:
             self._session.now = self._now
         try:
             next(self._script, None)
-        except Caught as caught:
+        except WrongWorker as caught:
             self._dismiss(caught)
         except Undecided as undecided:
             self._recorder.set_aside(after=undecided.clean)
@@ -197,10 +197,10 @@ class Coordinator:
             self._begin_again()
 
     def _begin_again(self) -> None:
-        self._membership.end_epoch()
+        self._membership.end_generation()
         self._session, self._script = None, self._run()
 
-    def _dismiss(self, caught: Caught) -> None:
+    def _dismiss(self, caught: WrongWorker) -> None:
         worker, work = caught.worker, caught.work
         clean = self._trust.clean_until(worker, self._membership.step)
         verdict = f"{worker} computes wrongly: two others agree on another answer"
@@ -235,21 +235,21 @@ class Coordinator:
             self._trust.inherit(start.history.unaudited)
         self._membership.step, self._has_begun = start.step, True
         self._is_first_meeting = False
-        commons = region_for(training, roster)
-        section_floats = 0 if commons else self._section_floats
-        cuts = section_cuts(training.model.declarations, section_floats)
-        parts = cut_parameters(training.model.declarations, len(roster.shards), cuts)
-        self._membership.begin_epoch(start.frozen, section_floats, commons, self._now)
+        shared = region_for(training, roster)
+        bucket_floats = 0 if shared else self._bucket_floats
+        cuts = bucket_cuts(training.model.declarations, bucket_floats)
+        specs = cut_parameters(training.model.declarations, len(roster.shards), cuts)
+        self._membership.begin_generation(start.frozen, bucket_floats, shared, self._now)
         stop_at = training.steps if self._lead.stop_at is None else self._lead.stop_at
         self._session = session = Session(
             training,
             start,
             self._mode(start),
-            parts,
+            specs,
             roster,
             recorder,
             self._trust,
-            self._patience,
+            self._timeouts,
             -1 if self._is_interrupted else stop_at,
         )
         # The first deal should be even, so it gives every worker a moment to get ready.
@@ -258,8 +258,8 @@ class Coordinator:
             self._now < until and not all(x.is_ready or x.is_silent for x in roster.workers)
         ):
             yield
-        yield from session.vault.load(start)
-        del start, commons
+        yield from session.checkpointer.load(start)
+        del start, shared
         finished = yield from session.run(self.shortcut)
         if not finished:
             recorder.stop()
@@ -283,10 +283,10 @@ class Coordinator:
             yield
         return True
 
-    def _mode(self, start: Start) -> InTurn:
+    def _mode(self, start: StartState) -> FixedOrder:
         training = self._training
         if training.job.train.mode != "async":
-            return InTurn(training, start.step)
+            return FixedOrder(training, start.step)
         if self._lead.replay:
-            return AsRecorded(training, start.step, self._recorder.recorded_order(start.step))
-        return AsTheyCome(training, start.step, start.history.owed)
+            return RecordedOrder(training, start.step, self._recorder.recorded_order(start.step))
+        return ArrivalOrder(training, start.step, start.history.owed)

@@ -12,27 +12,27 @@ from msgspec.structs import replace
 from singa_py.comm import Peer
 from singa_py.job import Training
 from singa_py.kernels.runtime.program import ceil_div
-from singa_py.server.checkpoint.checkpointer import Vault, Waiting
-from singa_py.server.checkpoint.state import Start
-from singa_py.server.coordinator.audit import Auditor, Trust
+from singa_py.server.checkpoint.checkpointer import Checkpointer, Waiting
+from singa_py.server.checkpoint.state import StartState
+from singa_py.server.coordinator.audit import Auditor, UnauditedWork
 from singa_py.server.reporting.recorder import Recorder, passes
 from singa_py.server.roster import Roster
 from singa_py.server.runtime.bursts import Lockstep
 from singa_py.server.runtime.fused_steps import Taken
 from singa_py.server.runtime.shortcut import Shortcut
-from singa_py.server.scheduler.scheduler import Dealer, Dealt
-from singa_py.server.scheduler.timeouts import Patience
-from singa_py.step.modes import InTurn, is_round, server_updater, steps_of
-from singa_py.step.partition import Part
+from singa_py.server.scheduler.scheduler import Assignment, Scheduler
+from singa_py.server.scheduler.timeouts import Timeouts
+from singa_py.step.modes import FixedOrder, is_round, server_updater, steps_of
+from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import (
+    Burst,
     Commit,
-    Done,
+    Dispatch,
     FromShard,
-    Order,
-    Report,
-    Seen,
-    Spell,
-    State,
+    PushDigest,
+    Reduced,
+    ShardState,
+    TasksDone,
     Work,
 )
 from singa_py.step.update import must_skip, norm_of, require_finite
@@ -49,13 +49,13 @@ class Session:
     def __init__(
         self,
         training: Training,
-        start: Start,
-        mode: InTurn,
-        parts: list[Part],
+        start: StartState,
+        mode: FixedOrder,
+        specs: list[ShardSpec],
         roster: Roster,
         recorder: Recorder,
-        trust: Trust,
-        patience: Patience,
+        trust: UnauditedWork,
+        timeouts: Timeouts,
         stop_at: int,
     ) -> None:
         self._training, self._mode, self._roster, self._trust = training, mode, roster, trust
@@ -68,10 +68,14 @@ class Session:
         """Whether it waits for nothing but to be resumed."""
         self.version, self._history, self.now = start.step, start.history, 0.0
         self._shards = {entry.peer: shard for shard, entry in enumerate(roster.shards)}
-        self.vault = Vault(training, parts, [x.link for x in roster.shards], recorder, start.frozen)
-        self.dealer, self._numbers = Dealer(training, roster, patience), itertools.count()
-        pieces, share = sum(len(part.sections) for part in parts), training.job.cluster.audit
-        self._auditor = Auditor(share, roster, self.dealer, trust, pieces, self._numbers.__next__)
+        self.checkpointer = Checkpointer(
+            training, specs, [x.link for x in roster.shards], recorder, start.frozen
+        )
+        self.scheduler, self._numbers = Scheduler(training, roster, timeouts), itertools.count()
+        pieces, share = sum(len(spec.buckets) for spec in specs), training.job.cluster.audit
+        self._auditor = Auditor(
+            share, roster, self.scheduler, trust, pieces, self._numbers.__next__
+        )
         self._under_way: list[Work] = []
         self._reports: dict[int, tuple[Work, dict[int, tuple[np.ndarray, ...]]]] = {}
         """For each open piece of work, oldest first, the reports by shard."""
@@ -81,28 +85,28 @@ class Session:
     def handle(self, sender: Peer, body: FromShard, arrays: tuple[np.ndarray, ...]) -> None:
         shard = self._shards[sender]
         match body:
-            case Done(efforts=efforts):
+            case TasksDone(stats_list=stats_list):
                 # Team mates' efforts follow their leader's, and count if that does.
                 counts = False
-                for effort in efforts:
-                    counts = self.dealer.finish(effort, self.now) if effort.node else counts
+                for stats in stats_list:
+                    counts = self.scheduler.finish(stats, self.now) if stats.node else counts
                     if counts:
-                        self._recorder.count_effort(effort)
-            case Report(work=number):
+                        self._recorder.count_effort(stats)
+            case Reduced(work=number):
                 work, reports = self._reports[number]
                 reports[shard] = arrays
                 if work.evaluate or len(reports) == len(self._shards):
-                    self.dealer.close(work, self.now)
+                    self.scheduler.close(work, self.now)
                     self._complete.append(work)
                     if work.audit:
                         self._auditor.begin(work)
-            case Seen():
+            case PushDigest():
                 self._auditor.see(shard, body)
-            case State():
-                self.vault.take(shard, body, arrays)
+            case ShardState():
+                self.checkpointer.take(shard, body, arrays)
 
     def watch(self) -> None:
-        self._order(self.dealer.watch(self.now))
+        self._order(self.scheduler.watch(self.now))
 
     def stop(self) -> None:
         self._stop_at = -1
@@ -113,7 +117,7 @@ class Session:
         try:
             while not self._is_over and not self._must_stop:
                 before = self.version
-                yield from self._train_spell(shortcut) if shortcut else self._train()
+                yield from self._train_burst(shortcut) if shortcut else self._train()
                 if self.version == before:
                     break
                 scores = yield from self._evaluate_each(recorder.splits_due(before, self.version))
@@ -121,11 +125,11 @@ class Session:
                 recorder.log_if_due(before, self.version, self._history, scores)
                 if recorder.snapshot_due(before, self.version) and not self._is_over:
                     self._order([])
-                    recorder.snapshot(self.version, (yield from self.vault.model()))
-                if recorder.checkpoint_due(before, self.version, self.vault.is_busy):
+                    recorder.snapshot(self.version, (yield from self.checkpointer.model()))
+                if recorder.checkpoint_due(before, self.version, self.checkpointer.is_busy):
                     self._save()
             self._save()
-            while self.vault.is_busy:
+            while self.checkpointer.is_busy:
                 yield
             if not self._is_over:
                 return False
@@ -150,21 +154,23 @@ class Session:
         if self._auditor.wants_next(is_last):
             work = replace(work, audit="counted")
         self._reports[work.number] = work, {}
-        self.dealer.open(work, self.now)
+        self.scheduler.open(work, self.now)
         return work
 
-    def _order(self, dealt: list[Dealt]) -> None:
-        for each in dealt:
+    def _order(self, assignment: list[Assignment]) -> None:
+        for each in assignment:
             self._auditor.note(each)
-        if dealt or self._commit:
+        if assignment or self._commit:
             oldest = next(iter(self._reports), 0)
-            self.vault.tell_all(Order(self._commit, oldest, [each.task for each in dealt]))
+            self.checkpointer.tell_all(
+                Dispatch(self._commit, oldest, [each.task for each in assignment])
+            )
             self._commit = None
 
     def _proceed(self) -> list[Work]:
         """Deal what can be dealt. Returns the work that could count now."""
         self._auditor.proceed(self.now)
-        self._order(self.dealer.deal(self.now))
+        self._order(self.scheduler.assign(self.now))
         return [work for work in self._complete if not self._auditor.is_open(work)]
 
     def _close(self, work: Work) -> list[tuple[np.ndarray, ...]]:
@@ -183,19 +189,19 @@ class Session:
         under_way.remove(work)
         self._commit = self._count(work, self._close(work))
 
-    def _train_spell(self, shortcut: Shortcut | Lockstep) -> Waiting[None]:
+    def _train_burst(self, shortcut: Shortcut | Lockstep) -> Waiting[None]:
         """Steps up to the next that has something due, after the shards have done as told."""
-        while self.vault.is_busy:
+        while self.checkpointer.is_busy:
             yield
         self.can_go_on = True
         yield
         if not self._must_stop:
-            yield from self._spell(
+            yield from self._burst(
                 shortcut, min(self._recorder.next_due(self.version), self._stop_at)
             )
         self.can_go_on = False
 
-    def _spell(self, shortcut: Shortcut | Lockstep, stop: int) -> Waiting[None]:
+    def _burst(self, shortcut: Shortcut | Lockstep, stop: int) -> Waiting[None]:
         first, workers = self.version, self._roster.shards
         for worker in workers:
             self._trust.doubt(worker, first)
@@ -204,38 +210,38 @@ class Session:
             return self._count(Work(0, step, 0, step, self._mode.leaves(step)), reports)
 
         if isinstance(shortcut, Shortcut):
-            efforts = [shortcut.run(first, stop, count, self._count_stride)]
+            stats_list = [shortcut.run(first, stop, count, self._count_stride)]
         else:
-            slowness = self.dealer.slownesses(workers, Span(0, self._mode.leaves(first)))
-            spell = Spell(first, tuple(slowness))
+            slowness = self.scheduler.slownesses(workers, Span(0, self._mode.leaves(first)))
+            burst = Burst(first, tuple(slowness))
             for worker in workers[1:]:
-                worker.link.send_numbered(spell)
-            efforts = yield from shortcut.lead(spell, stop, count)
-        for effort in efforts:
-            self._recorder.count_effort(effort)
-        self.dealer.measure_spell(efforts, self.version - first)
+                worker.link.send_numbered(burst)
+            stats_list = yield from shortcut.lead(burst, stop, count)
+        for stats in stats_list:
+            self._recorder.count_effort(stats)
+        self.scheduler.measure_burst(stats_list, self.version - first)
 
     def _count_stride(self, taken: Taken) -> None:
         """Steps that needed no verdict."""
         first, self.version = self.version, self.version + len(taken.rates)
         earlier = [] if self._history.unlogged is None else [self._history.unlogged]
         # Unlike a sum, this adds in order.
-        self._history.unlogged = np.add.accumulate(np.vstack([*earlier, taken.tallies]))[-1]
+        self._history.unlogged = np.add.accumulate(np.vstack([*earlier, taken.metric_layout]))[-1]
         self._recorder.count_stride(first, taken)
 
     def _count(self, work: Work, reports: list[tuple[np.ndarray, ...]]) -> Commit:
         training, job, history = self._training, self._training.job, self._history
         version = self.version = self.version + len(steps_of(training, work))
-        tally, *regions = reports[0]
+        metrics, *regions = reports[0]
         if len(reports) > 1:
             regions = [np.concatenate(each) for each in list(zip(*reports, strict=True))[1:]]
         norm = norm_of(regions)
-        if is_skipped := must_skip(job, version, tally[0], norm):
+        if is_skipped := must_skip(job, version, metrics[0], norm):
             self._recorder.tell_skipped(version - 1)
-            tally = np.zeros_like(tally)
+            metrics = np.zeros_like(metrics)
         rate = training.rate(version - 1)
-        history.unlogged = tally if history.unlogged is None else history.unlogged + tally
-        self._recorder.count_step(work, version, rate, tally, norm, regions)
+        history.unlogged = metrics if history.unlogged is None else history.unlogged + metrics
+        self._recorder.count_step(work, version, rate, metrics, norm, regions)
         return Commit(
             work.number,
             version,
@@ -259,9 +265,9 @@ class Session:
             yield
             if self._stop_at < 0 and all(x.is_silent for x in self._roster.workers):
                 raise _Deserted
-        ((tally,),) = self._close(work)
-        require_finite(self.version, f"the loss on the {split} set", tally[0])
-        return tally
+        ((metrics,),) = self._close(work)
+        require_finite(self.version, f"the loss on the {split} set", metrics[0])
+        return metrics
 
     def _judge(self, before: int, scores: _Scores) -> Waiting[None]:
         """Early stopping checks on an interval of its own, and after the last step."""
@@ -272,25 +278,25 @@ class Session:
         if passes(before, step, rule.every or training.batches.per_epoch) or step == training.steps:
             if "validation" not in scores:
                 scores["validation"] = yield from self._evaluate("validation")
-            score = training.model.tallies.metrics(scores["validation"])[rule.metric]
+            score = training.model.metric_layout.metrics(scores["validation"])[rule.metric]
             history.standing = rule.judge(history.standing, step, score)
             if history.standing.step == step:
-                self.vault.copy_best(restore=False)
+                self.checkpointer.copy_best(restore=False)
 
     def _save(self) -> None:
         self._order([])
         if self._recorder.begin_save(self.version):
             self._history.owed = self._mode.owed(self._under_way)
             self._history.unaudited = dict(self._trust.by_host)
-            self.vault.save(self.version, self._history.progress())
+            self.checkpointer.save(self.version, self._history.progress())
 
     def _finish(self, scores: _Scores) -> Waiting[None]:
         for work in self._under_way:  # early stopping has made them needless
-            self.dealer.close(work, self.now)
+            self.scheduler.close(work, self.now)
         kept = self._history.standing.step or self.version
         if kept != self.version:
-            self.vault.copy_best(restore=True)
+            self.checkpointer.copy_best(restore=True)
             scores = {}
         unscored = [split for split in self._training.data if split not in ("train", *scores)]
         scores = scores | (yield from self._evaluate_each(unscored))
-        self._recorder.finish((yield from self.vault.model()), kept, self.version, scores)
+        self._recorder.finish((yield from self.checkpointer.model()), kept, self.version, scores)

@@ -8,20 +8,20 @@ import msgspec
 
 from singa_py.columns import aligned
 from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.step.protocol import Profiled
+from singa_py.step.protocol import ProfileData
 from singa_py.step.stopwatch import PHASES
 
 _MOST_SPANS = 50_000  # of each process in the trace; the totals go on
 _MOST_OPS = 20
 
 
-class Notes:
+class Profiler:
     """One process's, since they were last taken."""
 
     def __init__(self) -> None:
         self._room, self._loaded = _MOST_SPANS, Kernel.loading_seconds
         self._epoch = time.time() - time.perf_counter()  # hosts share only the time of day
-        self._taken = Profiled({}, [])
+        self._taken = ProfileData({}, [])
 
     def note(self, name: str, start: float, stop: float) -> None:
         seconds, loading = self._taken.seconds, 0.0
@@ -32,8 +32,8 @@ class Notes:
             self._room -= 1
             self._taken.spans.append((name, self._epoch + start, stop - start))
 
-    def take(self) -> Profiled | None:
-        taken, self._taken = self._taken, Profiled({}, [])
+    def take(self) -> ProfileData | None:
+        taken, self._taken = self._taken, ProfileData({}, [])
         return taken if taken.seconds else None
 
 
@@ -42,7 +42,7 @@ class Profile:
         self._seconds: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._spans: defaultdict[str, list[tuple[str, float, float]]] = defaultdict(list)
 
-    def add(self, process: str, notes: Profiled) -> None:
+    def add(self, process: str, notes: ProfileData) -> None:
         self._seconds[process].update(notes.seconds)
         self._spans[process] += notes.spans
 

@@ -18,14 +18,14 @@ from singa_py.kernels import NUMERICS
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.run import Checkpoint, RunFolder
 from singa_py.run.snapshot import write_snapshot
-from singa_py.server.checkpoint.state import History, Start
+from singa_py.server.checkpoint.state import LoopState, StartState
 from singa_py.server.reporting.announcements import count, describe_scores, introduction
 from singa_py.server.reporting.profile import Profile
-from singa_py.server.roster import Entry, Roster
+from singa_py.server.roster import NodeInfo, Roster
 from singa_py.server.runtime.fused_steps import Taken
 from singa_py.step.modes import steps_of
 from singa_py.step.partition import BLOCK
-from singa_py.step.protocol import Effort, Work
+from singa_py.step.protocol import TaskStats, Work
 from singa_py.step.stopwatch import PHASES
 from singa_py.step.update import norm_of
 
@@ -92,7 +92,7 @@ class Recorder:
         processes = [
             _place(entry)
             | {"health": "silent" if entry.is_silent else "alive" if entry.is_ready else "starting"}
-            | {"grains_per_second": 1 / entry.pace.seconds if entry.pace.seconds else None}
+            | {"grains_per_second": 1 / entry.speed.seconds if entry.speed.seconds else None}
             for entry in _in_order(roster)
         ]
         is_whole = roster.has_shards and not any(entry.is_silent for entry in roster.shards)
@@ -112,10 +112,10 @@ class Recorder:
     def tell_skipped(self, steps_done: int) -> None:
         self.tell_fault(steps_done, "skipped, as its loss or gradient is NaN or infinite")
 
-    def resume(self, before: int | None = None) -> Start:
+    def resume(self, before: int | None = None) -> StartState:
         """From the last good checkpoint, of those up to step `before`, or the initial values."""
         checkpoint = self._folder.resume(self.say, before)
-        start = Start(self._training, checkpoint)
+        start = StartState(self._training, checkpoint)
         self._saved_step, self._has_resumed = start.step, True
         if checkpoint is not None:
             self._numerics = checkpoint.numerics
@@ -135,12 +135,12 @@ class Recorder:
     def set_aside(self, after: int) -> None:
         self._folder.resume(self.say, before=after)
 
-    def count_effort(self, effort: Effort) -> None:
-        for step in effort.skipped:
+    def count_effort(self, stats: TaskStats) -> None:
+        for step in stats.skipped:
             self.tell_skipped(step)
-        self._grains[effort.worker] += effort.grains
-        own = self._seconds[effort.worker]
-        for phase, seconds in effort.seconds.items():
+        self._grains[stats.worker] += stats.grains
+        own = self._seconds[stats.worker]
+        for phase, seconds in stats.seconds.items():
             own[phase] += seconds
 
     def count_step(
@@ -148,7 +148,7 @@ class Recorder:
         work: Work,
         step: int,
         rate: float,
-        tally: np.ndarray,
+        metrics: np.ndarray,
         norm: float,
         squares: list[np.ndarray],
     ) -> None:
@@ -161,13 +161,17 @@ class Recorder:
         steps = steps_of(training, work)
         examples = sum(map(training.batches.size, steps))
         self._steps_counted += len(steps)
-        self._display.advance(step, examples, tally.item(0) / training.model.tallies.weight(tally))
+        self._display.advance(
+            step, examples, metrics.item(0) / training.model.metric_layout.weight(metrics)
+        )
 
     def count_stride(self, first: int, taken: Taken) -> None:
         """As `count_step` for each of the steps after `first`, with fewer calls."""
-        training, (rates, tallies, squares) = self._training, taken
+        training, (rates, metric_layout, squares) = self._training, taken
         self._note_latest(rates[-1], norm_of([squares[-1]]))
-        losses = (tallies[:, 0] / training.model.tallies.weight(tallies[0])).tolist()
+        losses = (
+            metric_layout[:, 0] / training.model.metric_layout.weight(metric_layout[0])
+        ).tolist()
         steps = zip(rates, self._dense_marks(squares), losses, strict=True)
         for step, (rate, marks, loss) in enumerate(steps, first):
             self._folder.record_step(step + 1, step, 0, step, rate, marks)
@@ -203,14 +207,17 @@ class Recorder:
         return [x for x, every in self._eval_every.items() if passes(before, step, every)]
 
     def log_if_due(
-        self, before: int, step: int, history: History, tallies: Mapping[str, np.ndarray]
+        self, before: int, step: int, history: LoopState, metric_layout: Mapping[str, np.ndarray]
     ) -> None:
         training = self._training
         every = training.job.train.log_every or _LOG_EVERY
-        if not passes(before, step, every) and step < training.steps and not tallies:
+        if not passes(before, step, every) and step < training.steps and not metric_layout:
             return
         assert history.unlogged is not None
-        means, scores = training.model.tallies.metrics(history.unlogged), self._scores(tallies)
+        means, scores = (
+            training.model.metric_layout.metrics(history.unlogged),
+            self._scores(metric_layout),
+        )
         if not history.unlogged.any():  # every step was skipped
             means = dict.fromkeys(means, math.nan)
         now, workers = self._clock(), range(max([self._workers - 1, *self._grains]) + 1)
@@ -262,9 +269,9 @@ class Recorder:
         tensors: dict[str, np.ndarray],
         kept: int,
         steps: int,
-        tallies: Mapping[str, np.ndarray],
+        metric_layout: Mapping[str, np.ndarray],
     ) -> None:
-        training, say, scores = self._training, self.say, self._scores(tallies)
+        training, say, scores = self._training, self.say, self._scores(metric_layout)
         self._display.close()
         self._show_profile()
         result: dict[str, Any] = {"steps": steps, "numerics": self._numerics, **scores}
@@ -290,20 +297,21 @@ class Recorder:
                 self.say(line)
             self.say(f"trace in {self._folder.write_trace(self.profile.trace())}")
 
-    def _scores(self, tallies: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
+    def _scores(self, metric_layout: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
         training = self._training
         return {
-            split: training.model.tallies.metrics(tallies[split]) | {"count": len(dataset)}
+            split: training.model.metric_layout.metrics(metric_layout[split])
+            | {"count": len(dataset)}
             for split, dataset in training.data.items()
-            if split in tallies
+            if split in metric_layout
         }
 
 
-def _in_order(roster: Roster) -> list[Entry]:
+def _in_order(roster: Roster) -> list[NodeInfo]:
     return sorted(roster.entries.values(), key=lambda entry: (entry.role, entry.number))
 
 
-def _place(entry: Entry) -> dict[str, object]:
+def _place(entry: NodeInfo) -> dict[str, object]:
     hello = entry.hello
     return {"role": entry.role, "rank": entry.number, "host": hello.host, "pid": hello.pid}
 

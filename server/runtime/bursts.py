@@ -17,15 +17,15 @@ from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.runtime.barrier import Barrier
 from singa_py.kernels.runtime.program import Program, aligned
 from singa_py.server.checkpoint.checkpointer import Waiting
-from singa_py.server.runtime.shared_memory import Commons, Slot
-from singa_py.server.runtime.shortcut import SPELL_SECONDS, Count
+from singa_py.server.runtime.shared_memory import SharedBuffers, SharedGradient
+from singa_py.server.runtime.shortcut import BURST_SECONDS, Count
 from singa_py.server.shard.store import Store
-from singa_py.step.partition import Part, Slab
-from singa_py.step.protocol import Commit, Effort, Spell
+from singa_py.step.partition import ShardSpec, Slab
+from singa_py.step.protocol import Burst, Commit, TaskStats
 from singa_py.step.shares import runs_by_speed
 from singa_py.step.stopwatch import PHASES
 from singa_py.tree import PartialSums, Span, subtrees
-from singa_py.workers.context import Bench
+from singa_py.workers.context import WorkerContext
 
 _MOST_DEALS = 16
 _LONGEST_NAP_SECONDS = 0.005
@@ -34,8 +34,8 @@ _LONGEST_NAP_SECONDS = 0.005
 class _Deal(NamedTuple):
     """How the leaves of a step are shared out, and how a shard adds the nodes that come of it."""
 
-    own: list[tuple[Span, Slot]]
-    slots: list[Slot]
+    own: list[tuple[Span, SharedGradient]]
+    slots: list[SharedGradient]
     pairs: list[tuple[int, int]]
     """In order, a slot and the sibling to add to it. The first slot ends as the root."""
     adding: Program
@@ -44,71 +44,76 @@ class _Deal(NamedTuple):
 
 
 class Lockstep:
-    def __init__(self, bench: Bench, store: Store, part: Part, commons: Commons) -> None:
+    def __init__(
+        self, context: WorkerContext, store: Store, spec: ShardSpec, shared: SharedBuffers
+    ) -> None:
         """The store's model is its part of the bench's weights, which lie in the commons."""
-        self._bench, self._store, self._part, self._commons = bench, store, part, commons
-        self._desk, self._everyone = commons.desks[part.shard], len(commons.desks)
-        self._barrier = Barrier(commons.arrivals, part.shard)
-        self._total = aligned((part.dense.stop - part.dense.start,))
+        self._context, self._store, self._spec, self._shared = context, store, spec, shared
+        self._desk, self._everyone = shared.desks[spec.shard], len(shared.desks)
+        self._barrier = Barrier(shared.arrivals, spec.shard)
+        self._total = aligned((spec.dense.stop - spec.dense.start,))
         self._deal = functools.lru_cache(_MOST_DEALS)(self._make_deal)
 
     @property
     def version(self) -> int:
         return self._store.version
 
-    def lead(self, spell: Spell, stop: int, count: Count) -> Waiting[list[Effort]]:
-        until, desks = time.monotonic() + SPELL_SECONDS, self._commons.desks
+    def lead(self, burst: Burst, stop: int, count: Count) -> Waiting[list[TaskStats]]:
+        until, desks = time.monotonic() + BURST_SECONDS, self._shared.desks
 
-        def judge(step: int, tally: np.ndarray) -> None:
-            commit = count(step, [(tally, *desk.squares()) for desk in desks])
+        def judge(step: int, metrics: np.ndarray) -> None:
+            commit = count(step, [(metrics, *desk.squares()) for desk in desks])
             is_last = step + 1 == stop or time.monotonic() > until
-            self._commons.verdict[:] = commit.clip, commit.rate, commit.is_skipped, is_last
+            self._shared.verdict[:] = commit.clip, commit.rate, commit.is_skipped, is_last
 
-        yield from self.follow(spell, judge)
+        yield from self.follow(burst, judge)
         return [
-            Effort(number, 0, None, desk.grains.item(), dict(zip(PHASES, seconds, strict=True)))
+            TaskStats(number, 0, None, desk.grains.item(), dict(zip(PHASES, seconds, strict=True)))
             for number, desk in enumerate(desks)
             for seconds in [desk.seconds.tolist()]
         ]
 
     def follow(
-        self, spell: Spell, judge: Callable[[int, np.ndarray], None] | None = None
+        self, burst: Burst, judge: Callable[[int, np.ndarray], None] | None = None
     ) -> Waiting[None]:
         """Yields only when others keep it waiting, and is to be resumed soon."""
-        bench, store, commons, grains = self._bench, self._store, self._commons, 0
-        training, everyone, running = bench.training, self._everyone, bench.weights.running
+        context, store, shared, grains = self._context, self._store, self._shared, 0
+        training, everyone, running = context.training, self._everyone, context.weights.running
         # Only the first waits for what is told to it alone. So the others have done with a spell
         # by the time that the coordinator can send them anything else.
         if_first = everyone if judge else 0
-        for step in itertools.count(spell.first):
+        for step in itertools.count(burst.first):
             if judge and running.size:
-                commons.running[:] = store.running
+                shared.running[:] = store.running
             yield from self._meet(everyone, "input")
             if running.size:
-                running[:] = commons.running
-            deal = self._deal(training.grains(step), spell.slowness)
-            for node, slot in deal.own:
-                sums = bench.nodes.train(step, node, into=slot.dense)
+                running[:] = shared.running
+            assign = self._deal(training.grains(step), burst.slowness)
+            for node, slot in assign.own:
+                sums = context.executor.train(step, node, into=slot.dense)
                 slot.put(sums.beside, sums.tables)
                 grains += node.size
             yield from self._meet(everyone, "update")
-            mean = self._add_up(deal)
-            weight = training.model.tallies.weight(mean.beside)
-            self._desk.put(*store.stepper.average([mean.dense], mean.tables, weight))
+            mean = self._add_up(assign)
+            weight = training.model.metric_layout.weight(mean.beside)
+            self._desk.put(*store.optimizer.average([mean.dense], mean.tables, weight))
             yield from self._meet(if_first, "update")
             if judge:
                 judge(step, mean.beside)
             yield from self._meet(1, "update")
-            clip, rate, is_skipped, is_last = commons.verdict.tolist()
+            clip, rate, is_skipped, is_last = shared.verdict.tolist()
             commit = Commit(0, step + 1, clip, rate, step + 1, bool(is_skipped))
             store.commit(commit, [mean.dense], mean)
             if is_last:
                 break
-        self._desk.seconds[:], self._desk.grains[:] = [*bench.stopwatch.collect().values()], grains
+        self._desk.seconds[:], self._desk.grains[:] = (
+            [*context.stopwatch.collect().values()],
+            grains,
+        )
         yield from self._meet(if_first, "update")
 
     def _meet(self, awaited: int, next_phase: str) -> Waiting[None]:
-        stopwatch = self._bench.stopwatch
+        stopwatch = self._context.stopwatch
         stopwatch.enter("waiting")
         if not self._barrier.arrive(awaited):
             since = time.monotonic()
@@ -119,18 +124,18 @@ class Lockstep:
                 stopwatch.enter("waiting")
         stopwatch.enter(next_phase)
 
-    def _add_up(self, deal: _Deal) -> Slab:
-        deal.adding.run()
-        tallies = [slot.tally for slot in deal.slots]
-        tables = [self._part.rows_of(slot.tables()) for slot in deal.slots if self._part.tables]
-        for left, right in deal.pairs:
-            tallies[left] = tallies[left] + tallies[right]
+    def _add_up(self, assign: _Deal) -> Slab:
+        assign.adding.run()
+        metric_layout = [slot.metrics for slot in assign.slots]
+        tables = [self._spec.rows_of(slot.tables()) for slot in assign.slots if self._spec.tables]
+        for left, right in assign.pairs:
+            metric_layout[left] = metric_layout[left] + metric_layout[right]
             if tables:
                 tables[left] = list(map(sum_rows, zip(tables[left], tables[right], strict=True)))
-        return Slab(deal.total, tallies[0].copy(), tables[0] if tables else [])
+        return Slab(assign.total, metric_layout[0].copy(), tables[0] if tables else [])
 
     def _make_deal(self, leaves: int, slowness: tuple[float, ...]) -> _Deal:
-        own, pairs, slots = [], list[tuple[int, int]](), list[Slot]()
+        own, pairs, slots = [], list[tuple[int, int]](), list[SharedGradient]()
 
         def pair(left: int, right: int) -> int:
             pairs.append((left, right))
@@ -140,10 +145,10 @@ class Lockstep:
         for worker, run in enumerate(runs_by_speed(leaves, slowness)):
             for node in subtrees(run, Span(0, leaves)):
                 tree.offer(node, len(slots))
-                slots.append(self._commons.slots[len(slots)])
-                if worker == self._part.shard:
+                slots.append(self._shared.slots[len(slots)])
+                if worker == self._spec.shard:
                     own.append((node, slots[-1]))
-        sums, adding = [slot.dense[self._part.dense] for slot in slots], Program()
+        sums, adding = [slot.dense[self._spec.dense] for slot in slots], Program()
         for left, right in pairs if self._total.size else ():
             # The root is written to private memory, which no other core has to give up.
             out = sums[left] if left else self._total

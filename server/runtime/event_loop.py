@@ -14,11 +14,11 @@ from singa_py.comm.segment import try_segment
 from singa_py.errors import RunError, UserError
 from singa_py.job import Training
 from singa_py.kernels.runtime.program import Program
-from singa_py.server.coordinator.coordinator import Lead, PeerFailed
-from singa_py.server.links import BEAT_SECONDS, Wire
-from singa_py.server.reporting.profile import Notes
-from singa_py.server.runtime.node import Member
-from singa_py.step.layout import COORDINATOR, Seat
+from singa_py.server.coordinator.coordinator import CoordinatorSetup, PeerFailed
+from singa_py.server.links import HEARTBEAT_SECONDS, Transport
+from singa_py.server.reporting.profile import Profiler
+from singa_py.server.runtime.node import Node
+from singa_py.step.layout import COORDINATOR, Slot
 from singa_py.step.protocol import Failed, Header
 from singa_py.step.stopwatch import Stopwatch
 
@@ -36,50 +36,52 @@ class _Clock:
 
     def __call__(self) -> float:
         real = time.monotonic()
-        self._now, self._real = self._now + min(real - self._real, BEAT_SECONDS), real
+        self._now, self._real = self._now + min(real - self._real, HEARTBEAT_SECONDS), real
         return self._now
 
 
-class Host:
+class EventLoop:
     def __init__(
         self,
         training: Training,
         channel: Channel[Header] | None,
-        seat: Seat,
+        slot: Slot,
         threads: int,
         notify: Callable[[str], None],
-        lead: Lead | None,
+        lead: CoordinatorSetup | None,
     ) -> None:
         self._channel, self._stopwatch = channel, Stopwatch()
         self._own_messages: deque[Message[Header]] = deque()
         self._deaths: deque[tuple[str, str]] = deque()
         self._signals = 0
         self._failure: Failed | None = None
-        self._notes = Notes() if training.job.cluster.profile else None
+        self._notes = Profiler() if training.job.cluster.profile else None
         if channel is None:
-            wire = Wire(COORDINATOR, COORDINATOR, "", self._post, lambda _: None, is_alone=True)
+            transport = Transport(
+                COORDINATOR, COORDINATOR, "", self._post, lambda _: None, is_alone=True
+            )
         else:
-            self._door = try_segment(1)
+            self._memory_probe = try_segment(1)
             place = channel.me, channel.first, channel.node
-            wire = Wire(
+            transport = Transport(
                 *place,
                 self._post,
                 channel.forget,
                 channel.spans_hosts,
                 is_fixed=channel.first == COORDINATOR,
-                door=self._door.handle if self._door else None,
+                memory_probe=self._memory_probe.handle if self._memory_probe else None,
             )
-        self._me = wire.me
-        self._member = Member(training, wire, seat, threads, self._stopwatch, notify, lead)
+        self._me = transport.me
+        self._node = Node(training, transport, slot, threads, self._stopwatch, notify, lead)
 
     @property
     def step(self) -> int:
-        return self._member.steps_done
+        return self._node.steps_done
 
     @property
     def name(self) -> str | None:
         """Such as "worker 3", once the coordinator has admitted this process."""
-        return self._member.name
+        return self._node.name
 
     def interrupt(self) -> None:
         """Ask the run to save and stop. Safe in a signal handler."""
@@ -95,23 +97,23 @@ class Host:
 
     def run(self) -> bool:
         """Take part until the run ends, and say whether it finished or was stopped."""
-        member, has_ended = self._member, threading.Event()
+        node, has_ended = self._node, threading.Event()
 
         def keep_beating() -> None:
-            while not has_ended.wait(BEAT_SECONDS):
-                member.beat()
+            while not has_ended.wait(HEARTBEAT_SECONDS):
+                node.beat()
 
         if self._notes:
             self._stopwatch.timer = Program.timer = self._notes.note
-        member.greet()
+        node.greet()
         heart = threading.Thread(target=keep_beating, daemon=True)
         heart.start()
         try:
             return self._serve()
         except Exception as error:
-            if member.coordinator:
+            if node.coordinator:
                 status = error.status if isinstance(error, UserError) else RunError.status
-                member.fail(Failed(status, str(error)))
+                node.fail(Failed(status, str(error)))
             raise
         finally:
             Program.timer = None
@@ -119,19 +121,19 @@ class Host:
             heart.join()
 
     def _serve(self) -> bool:
-        member, clock = self._member, _Clock()
+        node, clock = self._node, _Clock()
         ticked_at, patience = 0.0, 0.0
-        while member.finished is None:
+        while node.finished is None:
             received, now = self._next(patience), clock()
             patience = 0.0
             if received is not None:
-                member.handle(*received, now)
-            elif not (member.has_tasks and self._advance(now)):
+                node.handle(*received, now)
+            elif not (node.has_tasks and self._advance(now)):
                 patience = _TICK_SECONDS
             if self._signals or now - ticked_at >= _TICK_SECONDS:
                 ticked_at = now
                 self._tick(now)
-        return member.finished
+        return node.finished
 
     def _next(self, patience: float) -> tuple[Peer, Message[Header]] | None:
         if self._own_messages:
@@ -146,26 +148,26 @@ class Host:
     def _advance(self, now: float) -> bool:
         try:
             with self._channel.computing() if self._channel else nullcontext():
-                return self._member.advance(now)
+                return self._node.advance(now)
         except UserError as error:
             # The job is at fault, and would end every worker in turn.
-            if not self._member.coordinator:
-                self._member.fail(Failed(error.status, str(error)))
+            if not self._node.coordinator:
+                self._node.fail(Failed(error.status, str(error)))
             raise
 
     def _tick(self, now: float) -> None:
-        member = self._member
+        node = self._node
         if self._failure is not None:
             raise PeerFailed(self._failure)
         if self._signals:
-            self._signals, member.asks_to_stop = 0, True
-            member.beat()
+            self._signals, node.asks_to_stop = 0, True
+            node.beat()
             return  # so that a coordinator here hears of it before it goes on
-        while self._deaths and member.coordinator:
-            member.coordinator.report_death(*self._deaths.popleft())
+        while self._deaths and node.coordinator:
+            node.coordinator.report_death(*self._deaths.popleft())
         if self._notes and (notes := self._notes.take()):
-            member.tell(notes)
-        member.tick(now)
+            node.tell(notes)
+        node.tick(now)
 
     def _post(self, to: Peer, message: Message[Header]) -> None:
         if to == self._me or self._channel is None:

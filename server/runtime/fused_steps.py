@@ -14,9 +14,9 @@ from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.guard import Guard
 from singa_py.kernels.runtime.program import Program, aligned
-from singa_py.step.executor import Nodes
+from singa_py.step.executor import Executor
 from singa_py.step.passes import Plan
-from singa_py.step.update import Stepper
+from singa_py.step.update import OptimizerStep
 from singa_py.tree import Span, tree_sum
 
 _MOST_STEPS = 50  # half of the usual steps between two lines of metrics
@@ -27,7 +27,7 @@ class Taken(NamedTuple):
     """The steps of a stride, each a whole batch. The squares last until the next stride."""
 
     rates: list[float]
-    tallies: np.ndarray
+    metric_layout: np.ndarray
     squares: np.ndarray
 
 
@@ -55,26 +55,31 @@ def _nodes_by_thread(training: Training, leaves: int) -> list[Span]:
     return [Span(start, start + size) for start in range(0, leaves, size)]
 
 
-class Stride:
+class FusedSteps:
     def __init__(
-        self, training: Training, nodes: Nodes, whole: Plan, gradient: np.ndarray, stepper: Stepper
+        self,
+        training: Training,
+        executor: Executor,
+        whole: Plan,
+        gradient: np.ndarray,
+        optimizer: OptimizerStep,
     ) -> None:
         """`whole` needs no Python, and has just left the `gradient` of a whole batch."""
-        self._training, self._gradient, self._stepper = training, gradient, stepper
-        tallies, leaves = training.model.tallies, whole.sums.shape[1]
-        self._weight = tallies.weight(tree_sum(list(whole.sums.T)))
-        self._weights_row = tallies.names.index("weight")
+        self._training, self._gradient, self._optimizer = training, gradient, optimizer
+        metric_layout, leaves = training.model.metric_layout, whole.sums.shape[1]
+        self._weight = metric_layout.weight(tree_sum(list(whole.sums.T)))
+        self._weights_row = metric_layout.names.index("weight")
         spans = _nodes_by_thread(training, leaves)
         self._parts = aligned((len(spans), gradient.size))
         self._plans = {
-            span: nodes.lone_plan(0, span, part)
+            span: executor.lone_plan(0, span, part)
             for span, part in zip(spans, self._parts, strict=True)
         } or {Span(0, leaves): whole}
         self._chosen = np.empty((_MOST_STEPS, whole.feed.rows), np.int64)
         self._steps = np.empty((_MOST_STEPS, 1), np.int64)
-        self._numbers = np.empty((_MOST_STEPS, *stepper.scales.shape))
+        self._numbers = np.empty((_MOST_STEPS, *optimizer.scales.shape))
         self._sums = np.empty((_MOST_STEPS, *whole.sums.shape))
-        self._squares = np.empty((_MOST_STEPS, stepper.blocks))
+        self._squares = np.empty((_MOST_STEPS, optimizer.blocks))
         self._rates: list[float] = []
         self._program, self._ends = Program(), list[int]()
         self._guard = Guard(self._program, whole.sums[self._weights_row])
@@ -92,7 +97,7 @@ class Stride:
             self._steps[:count, 0] = steps
             updates, numbers_for = enumerate(self._rates, first + 1), training.job.updater.numbers
             numbers = [numbers_for(1.0, rate, update) for update, rate in updates]
-            np.multiply(self._stepper.scales, np.array(numbers)[:, None], self._numbers[:count])
+            np.multiply(self._optimizer.scales, np.array(numbers)[:, None], self._numbers[:count])
         while len(self._ends) < count:
             self._append_step(len(self._ends))
         return count
@@ -100,8 +105,8 @@ class Stride:
     def run(self, count: int) -> Taken:
         taken = self._guard.run_until(self._ends[count - 1])
         with np.errstate(invalid="ignore"):  # a metric may be infinite
-            tallies = tree_sum(list(self._sums[:taken].transpose(2, 0, 1))).copy()
-        return Taken(self._rates[:taken], tallies, self._squares[:taken])
+            metric_layout = tree_sum(list(self._sums[:taken].transpose(2, 0, 1))).copy()
+        return Taken(self._rates[:taken], metric_layout, self._squares[:taken])
 
     def _append_step(self, i: int) -> None:
         program, gradient, sums = self._program, [self._gradient], self._sums[i]
@@ -111,9 +116,9 @@ class Stride:
         else:
             program.side_by_side(passes)
             add_by_tree(program, self._gradient, self._parts)
-        self._stepper.append_average(program, gradient, self._weight, self._squares[i])
+        self._optimizer.append_average(program, gradient, self._weight, self._squares[i])
         self._guard.append(self._squares[i], sums[0], sums[self._weights_row])
-        self._stepper.append_update(program, gradient, self._numbers[i])
+        self._optimizer.append_update(program, gradient, self._numbers[i])
         self._ends.append(program.position)
 
     def _pass(self, i: int, node: Span, plan: Plan) -> Program:

@@ -13,41 +13,41 @@ from singa_py.errors import JobError, PeerLost, RunError
 from singa_py.job import Training
 from singa_py.kernels.runtime import devices
 from singa_py.server.checkpoint.checkpointer import Waiting
-from singa_py.server.coordinator.coordinator import Coordinator, Lead, PeerFailed
-from singa_py.server.coordinator.membership import EPOCHS_A_COORDINATOR
-from singa_py.server.links import Link, Wire
+from singa_py.server.coordinator.coordinator import Coordinator, CoordinatorSetup, PeerFailed
+from singa_py.server.coordinator.membership import GENERATIONS_PER_COORDINATOR
+from singa_py.server.links import CoordinatorLink, Transport
 from singa_py.server.roster import identity_of
 from singa_py.server.runtime.bursts import Lockstep
-from singa_py.server.runtime.shared_memory import Commons
+from singa_py.server.runtime.shared_memory import SharedBuffers
 from singa_py.server.runtime.shortcut import Shortcut
 from singa_py.server.shard.shard import Shard
 from singa_py.server.shard.store import Store
-from singa_py.step.executor import Nodes
-from singa_py.step.layout import Seat
-from singa_py.step.partition import cut_parameters, section_cuts
+from singa_py.step.executor import Executor
+from singa_py.step.layout import Slot
+from singa_py.step.partition import bucket_cuts, cut_parameters
 from singa_py.step.protocol import (
-    Beat,
     Body,
+    Burst,
+    CoordinatorHeartbeat,
     Departed,
+    Dispatch,
     End,
     Failed,
     ForCoordinator,
-    ForMember,
+    ForNode,
     ForWorker,
     Header,
+    Heartbeat,
     Hello,
-    Order,
-    Parameters,
-    Profiled,
-    Pulse,
+    ProfileData,
     Refusal,
-    Spell,
-    Stranger,
+    TaskParameters,
+    UnknownSender,
     Welcome,
 )
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Memory, Weights
-from singa_py.workers.context import Bench
+from singa_py.workers.context import WorkerContext
 from singa_py.workers.outbox import Outbox
 from singa_py.workers.pulls import Pulls
 from singa_py.workers.worker import Worker
@@ -59,25 +59,25 @@ class Dropped(RunError):
     """An audit found this process wrong. The run goes on without it."""
 
 
-class Member:
+class Node:
     def __init__(
         self,
         training: Training,
-        wire: Wire,
-        seat: Seat,
+        transport: Transport,
+        slot: Slot,
         threads: int,
         stopwatch: Stopwatch,
         notify: Callable[[str], None],
-        lead: Lead | None,
+        lead: CoordinatorSetup | None,
     ) -> None:
-        self._training, self._wire, self._stopwatch, self._notify = (
+        self._training, self._transport, self._stopwatch, self._notify = (
             training,
-            wire,
+            transport,
             stopwatch,
             notify,
         )
-        self._seat, self._threads = seat, threads
-        self._link = Link(wire.first, 0, wire.post)
+        self._slot, self._threads = slot, threads
+        self._link = CoordinatorLink(transport.first, 0, transport.post)
         self._shard: Shard | None = None
         self._worker: Worker | None = None
         self._heard_at, self._has_noticed, self._lost_after = 0.0, False, math.inf
@@ -87,67 +87,69 @@ class Member:
         self.finished: bool | None = None
         """Once the run has ended: False if it was stopped."""
         # In step, nothing reads old values, so a shard may update its worker's weights in place.
-        self._shares_weights = seat.role == "worker" and training.job.train.mode == "sync"
-        self._holds_tables = self._shares_weights and wire.is_alone
-        if seat.role == "worker":
+        self._shares_weights = slot.role == "worker" and training.job.train.mode == "sync"
+        self._holds_tables = self._shares_weights and transport.is_alone
+        if slot.role == "worker":
             self._private = self._equip(self._holds_tables)
         self._lockstep: Lockstep | None = None
-        self._spell: Waiting[None] | None = None
+        self._burst: Waiting[None] | None = None
         self._identity = identity_of(training)
-        self.coordinator = lead and Coordinator(training, lead, wire)
+        self.coordinator = lead and Coordinator(training, lead, transport)
 
     @property
     def steps_done(self) -> int:
         """Safe from another thread. In a spell, no message tells of the steps."""
         if self.coordinator:
             return self.coordinator.step
-        return lockstep.version if (lockstep := self._lockstep) and self._spell else self.step
+        return lockstep.version if (lockstep := self._lockstep) and self._burst else self.step
 
     def greet(self) -> None:
-        place = socket.gethostname(), self._wire.node, os.getpid()
-        has_taken_part, door = self.name is not None, self._wire.door
+        place = socket.gethostname(), self._transport.node, os.getpid()
+        has_taken_part, memory_probe = self.name is not None, self._transport.memory_probe
         self._link.send(
-            Hello(self._identity, self._seat, *place, self._threads, has_taken_part, door)
+            Hello(self._identity, self._slot, *place, self._threads, has_taken_part, memory_probe)
         )
 
     def beat(self) -> None:
         """Safe from another thread, so that a busy process is not taken for a frozen one."""
         link, has_computed, self._has_computed = self._link, self._has_computed, False
         link.send(
-            Beat(link.sent, link.has_lost, has_computed or self._is_computing, self.asks_to_stop)
+            Heartbeat(
+                link.sent, link.has_lost, has_computed or self._is_computing, self.asks_to_stop
+            )
         )
         if self.coordinator:
             self.coordinator.pulse()
 
     def handle(self, sender: Peer, message: Message[Header], now: float) -> None:
-        (epoch, number, body), arrays = message.header, message.arrays
+        (generation, number, body), arrays = message.header, message.arrays
         if isinstance(body, ForCoordinator):
             if self.coordinator:
                 self._stopwatch.enter("update")
                 self.coordinator.handle(sender, message.header, arrays, now)
-        elif isinstance(body, ForMember):
+        elif isinstance(body, ForNode):
             self._heard_at, self._has_noticed = now, False
-            self._obey(epoch, body, arrays)
-        elif epoch != self._link.epoch:
+            self._obey(generation, body, arrays)
+        elif generation != self._link.generation:
             return
         elif isinstance(body, ForWorker):
             if self._worker:
-                if isinstance(body, Parameters):
+                if isinstance(body, TaskParameters):
                     self.step = max(self.step, body.task.work.version)
                 self._stopwatch.enter("communication")
                 self._worker.handle(sender, body, arrays)
         elif self._shard and (not number or self._link.accepts(number)):
-            if isinstance(body, Spell) and self._lockstep:
-                self._spell = self._follow(self._lockstep, body)
+            if isinstance(body, Burst) and self._lockstep:
+                self._burst = self._follow(self._lockstep, body)
                 return
-            if isinstance(body, Order) and body.commit:
+            if isinstance(body, Dispatch) and body.commit:
                 self.step = body.commit.version
             self._stopwatch.enter("update")
             self._shard.handle(sender, body, arrays)
 
     @property
     def has_tasks(self) -> bool:
-        if self._spell or (self.coordinator and self.coordinator.can_go_on):
+        if self._burst or (self.coordinator and self.coordinator.can_go_on):
             return True
         return self._worker is not None and self._worker.has_tasks
 
@@ -156,8 +158,8 @@ class Member:
         if self.coordinator and self.coordinator.can_go_on:
             self.coordinator.go_on()
             return True
-        if self._spell:
-            next(self._spell, None)
+        if self._burst:
+            next(self._burst, None)
             return True
         if self._worker is None:
             return False
@@ -172,7 +174,7 @@ class Member:
             self.coordinator.tick(now)
             return
         silence, timeout = now - self._heard_at, self._training.job.cluster.timeout
-        place = f"the coordinator at {self._wire.first}" if self._wire.first else "rank 0"
+        place = f"the coordinator at {self._transport.first}" if self._transport.first else "rank 0"
         if self.asks_to_stop and silence > _NOTICE_SECONDS:
             self.finished = False
         elif silence > self._lost_after:
@@ -186,7 +188,7 @@ class Member:
             self._has_noticed = True
             self._notify(f"waiting for {place}, for {timeout:g} s at most (cluster.timeout)")
 
-    def tell(self, notes: Profiled) -> None:
+    def tell(self, notes: ProfileData) -> None:
         self._link.send(notes)
 
     def fail(self, failure: Failed) -> None:
@@ -196,22 +198,24 @@ class Member:
         else:
             self._link.send(failure)
 
-    def _obey(self, epoch: int, body: ForMember, arrays: tuple[np.ndarray, ...]) -> None:
+    def _obey(self, generation: int, body: ForNode, arrays: tuple[np.ndarray, ...]) -> None:
         match body:
             case Departed(peer=peer):
-                self._wire.forget(peer)
-            case Pulse(sent=sent, step=step, lost_after=lost_after):
+                self._transport.forget(peer)
+            case CoordinatorHeartbeat(sent=sent, step=step, lost_after=lost_after):
                 self._lost_after = lost_after
                 self.step = step
-                if epoch == self._link.epoch:
+                if generation == self._link.generation:
                     self._link.expect(sent)
-            case Welcome() if not 0 <= self._link.epoch - epoch < EPOCHS_A_COORDINATOR:
-                self._begin(epoch, body, *arrays)
-            case Welcome(number=number) if epoch == self._link.epoch and self._worker:
+            case Welcome() if (
+                not 0 <= self._link.generation - generation < GENERATIONS_PER_COORDINATOR
+            ):
+                self._begin(generation, body, *arrays)
+            case Welcome(number=number) if generation == self._link.generation and self._worker:
                 # It was dropped for its silence, and its number may have gone to another.
                 self._worker.renumber(number)
                 self.name = f"worker {number}"
-            case Stranger():
+            case UnknownSender():
                 self.greet()
             case Refusal(reason=reason, by_audit=by_audit):
                 raise Dropped(reason) if by_audit else JobError(f"refused, as {reason}")
@@ -220,13 +224,13 @@ class Member:
                     raise PeerFailed(failure)
                 self.finished = finished
 
-    def _follow(self, lockstep: Lockstep, spell: Spell) -> Waiting[None]:
-        yield from lockstep.follow(spell)
-        self.step, self._spell = lockstep.version, None
+    def _follow(self, lockstep: Lockstep, burst: Burst) -> Waiting[None]:
+        yield from lockstep.follow(burst)
+        self.step, self._burst = lockstep.version, None
 
-    def _begin(self, epoch: int, welcome: Welcome, frozen: np.ndarray) -> None:
+    def _begin(self, generation: int, welcome: Welcome, frozen: np.ndarray) -> None:
         training, declared = self._training, self._training.model.declarations
-        handle = None if welcome.shard is None else welcome.commons
+        handle = None if welcome.shard is None else welcome.shared
         try:
             memory = handle.open() if handle else None
         except FileNotFoundError:
@@ -235,61 +239,61 @@ class Member:
             raise RunError(
                 f"cannot share memory with worker 0: {error.strerror}. Use --servers 1."
             ) from None
-        self._link = link = Link(self._wire.first, epoch, self._wire.post)
+        self._link = link = CoordinatorLink(self._transport.first, generation, self._transport.post)
         self._drop_roles()
-        self.step, self.name = welcome.step, f"{self._seat.role} {welcome.number}"
-        cuts = section_cuts(declared, welcome.section_floats)
-        parts = cut_parameters(declared, len(welcome.shards), cuts)
-        commons = Commons(training, parts, memory) if memory else None
-        in_place = self._holds_tables or commons is not None
+        self.step, self.name = welcome.step, f"{self._slot.role} {welcome.number}"
+        cuts = bucket_cuts(declared, welcome.bucket_floats)
+        specs = cut_parameters(declared, len(welcome.shards), cuts)
+        shared = SharedBuffers(training, specs, memory) if memory else None
+        in_place = self._holds_tables or shared is not None
 
         def send(to: Peer, message: Message[Body]) -> None:
             before = self._stopwatch.enter("communication")
-            self._wire.post(to, Message((epoch, 0, message.header), message.arrays))
+            self._transport.post(to, Message((generation, 0, message.header), message.arrays))
             self._stopwatch.enter(before)
 
-        if self._seat.role == "worker":
-            weights, nodes = (
-                self._equip(True, (commons.dense, commons.tables)) if commons else self._private
+        if self._slot.role == "worker":
+            weights, executor = (
+                self._equip(True, (shared.dense, shared.tables)) if shared else self._private
             )
             devices.to_host(weights.frozen, to_write=True)[:] = frozen
-            outbox = Outbox(training.job, parts, cuts, welcome.shards, send)
-            pulls = Pulls(parts, welcome.shards, send) if parts[0].tables and not in_place else None
-            bench = Bench(
+            outbox = Outbox(training.job, specs, cuts, welcome.shards, send)
+            pulls = Pulls(specs, welcome.shards, send) if specs[0].tables and not in_place else None
+            context = WorkerContext(
                 welcome.number,
                 training,
                 weights,
-                nodes,
+                executor,
                 self._stopwatch,
                 send,
                 outbox,
                 pulls,
                 in_place,
             )
-            self._worker = Worker(bench, parts, cuts)
+            self._worker = Worker(context, specs, cuts)
         if welcome.shard is not None:
-            part = parts[welcome.shard]
-            dense = weights.dense[part.dense] if self._shares_weights else None
-            tables = part.views_of(weights.tables) if in_place else None
-            store = Store(part, training, dense, tables)
-            self._shard = Shard(part, store, training, send, link.send_numbered)
-            self._lockstep = Lockstep(bench, store, part, commons) if commons else None
+            spec = specs[welcome.shard]
+            dense = weights.dense[spec.dense] if self._shares_weights else None
+            tables = spec.views_of(weights.tables) if in_place else None
+            store = Store(spec, training, dense, tables)
+            self._shard = Shard(spec, store, training, send, link.send_numbered)
+            self._lockstep = Lockstep(context, store, spec, shared) if shared else None
             if self.coordinator and in_place:
-                self.coordinator.shortcut = self._lockstep or Shortcut(bench, store)
+                self.coordinator.shortcut = self._lockstep or Shortcut(context, store)
         self.beat()
 
     def _drop_roles(self) -> None:
         """Their memory is needed again."""
-        had_commons = self._lockstep is not None
-        self._shard = self._worker = self._lockstep = self._spell = None
+        had_shared = self._lockstep is not None
+        self._shard = self._worker = self._lockstep = self._burst = None
         if self.coordinator:
             self.coordinator.shortcut = None
-        if had_commons:
+        if had_shared:
             gc.collect()  # one view in a cycle would keep all of the last epoch's commons
 
-    def _equip(self, whole_tables: bool, memory: Memory | None = None) -> tuple[Weights, Nodes]:
+    def _equip(self, whole_tables: bool, memory: Memory | None = None) -> tuple[Weights, Executor]:
         weights = Weights(self._training.model, whole_tables, memory)
         devices.make_resident(weights.frozen)
         if self._holds_tables:  # so no step sends a message
             devices.make_resident(weights.dense, *weights.tables)
-        return weights, Nodes(self._training, weights, self._stopwatch)
+        return weights, Executor(self._training, weights, self._stopwatch)

@@ -12,7 +12,7 @@ from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.atomics import APART
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.server.roster import Roster
-from singa_py.step.partition import Part, block_rows, cut_parameters
+from singa_py.step.partition import ShardSpec, block_rows, cut_parameters
 from singa_py.step.stopwatch import PHASES
 
 _VERDICT_WORDS = 4
@@ -34,21 +34,21 @@ class _Carver:
         return np.ndarray(shape, dtype, self._memory, start)
 
 
-class Slot:
+class SharedGradient:
     """Room for the sum of one node of the tree, whichever rows it touches."""
 
     def __init__(self, carve: _Carver, training: Training) -> None:
         declared = training.model.declarations
         self.dense = carve(np.float32, declared.size("dense"))
-        self.tally = carve(np.float64, training.model.tallies.size)
+        self.metrics = carve(np.float64, training.model.metric_layout.size)
         self._tables = [
             Rows(carve(np.int64, x.shape[0]), carve(np.float32, x.shape[0], x.columns))
             for x in declared.of_kind("sparse").values()
         ]
         self._counts = carve(np.int64, len(self._tables))
 
-    def put(self, tally: np.ndarray, tables: Sequence[Rows]) -> None:
-        self.tally[:] = tally
+    def put(self, metrics: np.ndarray, tables: Sequence[Rows]) -> None:
+        self.metrics[:] = metrics
         for number, (rows, room) in enumerate(zip(tables, self._tables, strict=True)):
             self._counts[number] = count = len(rows.ids)
             room.ids[:count], room.values[:count] = rows
@@ -58,12 +58,12 @@ class Slot:
         return [Rows(room.ids[:count], room.values[:count]) for room, count in pairs]
 
 
-class Desk:
+class SharedReport:
     """Where one worker tells the first of its shard's blocks, and of its time."""
 
-    def __init__(self, carve: _Carver, part: Part) -> None:
-        blocks = [ceil_div(len(table.rows), block_rows(table.columns)) for table in part.tables]
-        self._dense = carve(np.float64, len(part.sections[0].edges) - 1)
+    def __init__(self, carve: _Carver, spec: ShardSpec) -> None:
+        blocks = [ceil_div(len(table.rows), block_rows(table.columns)) for table in spec.tables]
+        self._dense = carve(np.float64, len(spec.buckets[0].edges) - 1)
         self._tables = [carve(np.float64, count) for count in blocks]
         self._counts = carve(np.int64, len(blocks))
         self.seconds, self.grains = carve(np.float64, len(PHASES)), carve(np.int64, 1)
@@ -79,22 +79,22 @@ class Desk:
         return [self._dense, *(room[:count] for room, count in pairs)]
 
 
-class Commons:
-    def __init__(self, training: Training, parts: list[Part], memory: mmap | None) -> None:
+class SharedBuffers:
+    def __init__(self, training: Training, specs: list[ShardSpec], memory: mmap | None) -> None:
         """Without `memory`, only its `size` is of use."""
         carve, declared = _Carver(memory), training.model.declarations
-        self.arrivals = carve(np.int64, len(parts), APART)
+        self.arrivals = carve(np.int64, len(specs), APART)
         self.verdict = carve(np.float64, _VERDICT_WORDS)
         self.running = carve(np.float32, declared.size("running"))
-        self.desks = [Desk(carve, part) for part in parts]
+        self.desks = [SharedReport(carve, spec) for spec in specs]
         self.dense = carve(np.float32, declared.size("dense"))
         self.tables = [
             carve(np.float32, x.shape[0], x.columns) for x in declared.of_kind("sparse").values()
         ]
         # A run of leaves has at most two nodes on each level of the tree.
         leaves = ceil_div(training.batches.batch, training.grain)
-        nodes = min(leaves, 2 * len(parts) * leaves.bit_length())
-        self.slots = [Slot(carve, training) for _ in range(nodes)]
+        executor = min(leaves, 2 * len(specs) * leaves.bit_length())
+        self.slots = [SharedGradient(carve, training) for _ in range(executor)]
         self.size = carve.size
 
 
@@ -103,14 +103,14 @@ def region_for(training: Training, roster: Roster) -> SharedSegment | None:
 
     An audit compares messages, so it needs them.
     """
-    job, doors = training.job, [entry.hello.door for entry in roster.workers]
+    job, doors = training.job, [entry.hello.memory_probe for entry in roster.workers]
     if job.train.mode != "sync" or job.cluster.audit or roster.workers != roster.shards:
         return None
     if job.cluster.gpu is not None:  # it could not read a table in place
         return None
     if len(doors) < 2 or len({entry.hello.node for entry in roster.workers}) > 1:
         return None
-    if not all(door and door.is_reachable for door in doors):
+    if not all(memory_probe and memory_probe.is_reachable for memory_probe in doors):
         return None
-    parts = cut_parameters(training.model.declarations, len(doors))
-    return try_segment(Commons(training, parts, None).size)
+    specs = cut_parameters(training.model.declarations, len(doors))
+    return try_segment(SharedBuffers(training, specs, None).size)

@@ -10,13 +10,13 @@ import numpy as np
 
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import aligned
-from singa_py.server.runtime.fused_steps import Stride, Taken, may_stride
+from singa_py.server.runtime.fused_steps import FusedSteps, Taken, may_stride
 from singa_py.server.shard.store import Store
-from singa_py.step.protocol import Commit, Effort
+from singa_py.step.protocol import Commit, TaskStats
 from singa_py.tree import Span
-from singa_py.workers.context import Bench
+from singa_py.workers.context import WorkerContext
 
-SPELL_SECONDS = 0.05
+BURST_SECONDS = 0.05
 """A spell is the steps between two looks at messages and signals. It has at least one."""
 
 Count = Callable[[int, list[tuple[np.ndarray, ...]]], Commit]
@@ -25,45 +25,45 @@ CountStride = Callable[[Taken], None]
 
 
 class Shortcut:
-    def __init__(self, bench: Bench, store: Store) -> None:
+    def __init__(self, context: WorkerContext, store: Store) -> None:
         """The store's model is the bench's weights."""
-        self._bench, self._store, self._training = bench, store, bench.training
-        self._gradient = aligned(bench.weights.dense.shape)
+        self._context, self._store, self._training = context, store, context.training
+        self._gradient = aligned(context.weights.dense.shape)
         devices.make_resident(self._gradient)
-        self._may_stride = may_stride(bench.training)
-        self._stride: Stride | None = None
-        self._step_seconds = SPELL_SECONDS
+        self._may_stride = may_stride(context.training)
+        self._stride: FusedSteps | None = None
+        self._step_seconds = BURST_SECONDS
 
-    def run(self, step: int, stop: int, count: Count, count_stride: CountStride) -> Effort:
+    def run(self, step: int, stop: int, count: Count, count_stride: CountStride) -> TaskStats:
         """One spell, which ends before step `stop`."""
         first, began = step, time.monotonic()
-        stop = min(stop, first + max(1, round(SPELL_SECONDS / self._step_seconds)))
-        while step < stop and (step == first or time.monotonic() < began + SPELL_SECONDS):
+        stop = min(stop, first + max(1, round(BURST_SECONDS / self._step_seconds)))
+        while step < stop and (step == first or time.monotonic() < began + BURST_SECONDS):
             step += self._take_stride(step, stop, count_stride) or self._take_step(step, count)
         self._step_seconds = max(time.monotonic() - began, 1e-6) / (step - first)
-        return self._bench.effort(0, None, sum(map(self._training.grains, range(first, step))))
+        return self._context.stats(0, None, sum(map(self._training.grains, range(first, step))))
 
     def _take_step(self, step: int, count: Count) -> int:
-        bench, store, batches = self._bench, self._store, self._training.batches
-        if bench.weights.running.size:
-            bench.weights.running[:] = store.running
+        context, store, batches = self._context, self._store, self._training.batches
+        if context.weights.running.size:
+            context.weights.running[:] = store.running
         root = Span(0, self._training.grains(step))
-        mean = bench.nodes.train(step, root, into=self._gradient)
-        bench.stopwatch.enter("update")
-        weight = self._training.model.tallies.weight(mean.beside)
-        squares = store.stepper.average([mean.dense], mean.tables, weight)
+        mean = context.executor.train(step, root, into=self._gradient)
+        context.stopwatch.enter("update")
+        weight = self._training.model.metric_layout.weight(mean.beside)
+        squares = store.optimizer.average([mean.dense], mean.tables, weight)
         store.commit(count(step, [(mean.beside, *squares)]), [mean.dense], mean)
         if self._may_stride and batches.size(step) == batches.batch:
             self._may_stride = False
-            if plan := bench.nodes.compiled_plan(step, root, self._gradient):
-                self._stride = Stride(
-                    self._training, bench.nodes, plan, self._gradient, store.stepper
+            if plan := context.executor.compiled_plan(step, root, self._gradient):
+                self._stride = FusedSteps(
+                    self._training, context.executor, plan, self._gradient, store.optimizer
                 )
         return 1
 
     def _take_stride(self, first: int, stop: int, count_stride: CountStride) -> int:
         """Returns the number of steps. After one that stopped early there are no more strides."""
-        enter = self._bench.stopwatch.enter
+        enter = self._context.stopwatch.enter
         enter("input")
         if self._stride is None or not (loaded := self._stride.load(first, stop)):
             return 0

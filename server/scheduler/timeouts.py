@@ -12,7 +12,7 @@ _LEAST_SILENCE = 1.5
 _LEAST_LOSS_SECONDS = 10.0
 
 
-class Patience:
+class Timeouts:
     """A kind of work is the split that it evaluates, or None for training."""
 
     def __init__(self, frozen_after: float) -> None:

@@ -13,26 +13,26 @@ from singa_py.step import bfloat16
 from singa_py.step.contributions import slabs_of
 from singa_py.step.gradient import add_slabs
 from singa_py.step.modes import MODEL, group_planes, is_round
-from singa_py.step.partition import Part, Slab, pack
+from singa_py.step.partition import ShardSpec, Slab, pack
 from singa_py.step.protocol import (
-    Best,
     Body,
     Commit,
-    Contribution,
-    Done,
-    Fetch,
+    CopyBest,
+    Dispatch,
+    FetchModel,
     FromShard,
-    Keep,
-    Load,
-    Order,
-    Parameters,
+    LoadState,
     Pull,
-    Report,
-    Seen,
+    Push,
+    PushDigest,
+    Reduced,
+    SaveState,
     Send,
-    State,
+    ShardState,
     TableRows,
     Task,
+    TaskParameters,
+    TasksDone,
     Work,
 )
 from singa_py.tree import PartialSums
@@ -41,13 +41,13 @@ from singa_py.tree import PartialSums
 class _Gathering:
     """A piece of work, from its first task until it is committed."""
 
-    def __init__(self, work: Work, sections: list[int]) -> None:
-        self.sums = {number: PartialSums(work.leaves, add_slabs) for number in sections}
+    def __init__(self, work: Work, buckets: list[int]) -> None:
+        self.sums = {number: PartialSums(work.leaves, add_slabs) for number in buckets}
         self.totals: dict[int, Slab] = {}
         self.group_states: dict[int, list[Slab]] = {}
 
     @property
-    def sections(self) -> list[np.ndarray]:
+    def buckets(self) -> list[np.ndarray]:
         return [self.totals[number].dense for number in self.sums]
 
 
@@ -63,14 +63,14 @@ class _EarlyPull(NamedTuple):
 class Shard:
     def __init__(
         self,
-        part: Part,
+        spec: ShardSpec,
         store: Store,
         training: Training,
         send: Send,
         tell: Callable[[FromShard, tuple[np.ndarray, ...]], None],
     ) -> None:
         """`tell` sends to the coordinator."""
-        self._part, self._store, self._training = part, store, training
+        self._spec, self._store, self._training = spec, store, training
         self._send, self._tell = send, tell
         self._open: dict[int, _Gathering] = {}
         self._early: list[_EarlyPull] = []
@@ -78,9 +78,9 @@ class Shard:
     def handle(self, sender: Peer, body: Body, arrays: tuple[np.ndarray, ...]) -> None:
         store = self._store
         match body:
-            case Contribution():
+            case Push():
                 self._take(body, arrays)
-            case Order(commit=commit, oldest=oldest, tasks=tasks):
+            case Dispatch(commit=commit, oldest=oldest, tasks=tasks):
                 if commit is not None:
                     self._commit(commit)
                 for number in [number for number in self._open if number < oldest]:
@@ -89,71 +89,71 @@ class Shard:
                     self._begin(task, oldest)
             case Pull():
                 self._serve(sender, body, arrays)
-            case Load(version=version, planes=planes, is_saved=is_saved):
+            case LoadState(version=version, planes=planes, is_saved=is_saved):
                 store.version = version
-                for name, slab in zip(planes, self._part.unpack(arrays), strict=True):
+                for name, slab in zip(planes, self._spec.unpack(arrays), strict=True):
                     store.load(name, slab, is_saved)
-                self._tell(State([]), ())
-            case Keep():
+                self._tell(ShardState([]), ())
+            case SaveState():
                 slabs = store.changes()
-                self._tell(State(list(slabs)), pack(*slabs.values()))
-            case Fetch(chunk=chunk):
-                self._tell(State([MODEL]), pack(store.chunk(chunk)))
-            case Best(restore=restore):
+                self._tell(ShardState(list(slabs)), pack(*slabs.values()))
+            case FetchModel(chunk=chunk):
+                self._tell(ShardState([MODEL]), pack(store.chunk(chunk)))
+            case CopyBest(restore=restore):
                 store.copy_best(restore)
-                self._tell(State([]), ())
+                self._tell(ShardState([]), ())
 
     def _begin(self, task: Task, oldest: int) -> None:
-        work, part = task.work, self._part
-        is_added_here = work.audit != "compared" and (work.evaluate is None or part.shard == 0)
+        work, spec = task.work, self._spec
+        is_added_here = work.audit != "compared" and (work.evaluate is None or spec.shard == 0)
         if is_added_here and work.number not in self._open:
-            self._open[work.number] = _Gathering(work, [0] if work.evaluate else [*part.sections])
+            self._open[work.number] = _Gathering(work, [0] if work.evaluate else [*spec.buckets])
         needs_state = is_round(self._training.job, work) and not task.has_state
         slabs = self._store.parameters(work.version, task.run.start if needs_state else None)
-        self._send(task.worker, Message(Parameters(task, part.shard, oldest), pack(*slabs)))
+        self._send(task.worker, Message(TaskParameters(task, spec.shard, oldest), pack(*slabs)))
 
-    def _take(self, contribution: Contribution, arrays: tuple[np.ndarray, ...]) -> None:
-        work, node, section = contribution.work, contribution.node, contribution.section
+    def _take(self, contribution: Push, arrays: tuple[np.ndarray, ...]) -> None:
+        work, node, bucket = contribution.work, contribution.node, contribution.bucket
         if work.audit:
             digest = hashlib.sha256()
             for array in arrays:
                 digest.update(array.data)
-            self._tell(Seen(contribution.task, node, section, digest.digest()), ())
-        if contribution.efforts:
-            self._tell(Done(contribution.efforts), ())
+            self._tell(PushDigest(contribution.task, node, bucket, digest.digest()), ())
+        if contribution.stats_list:
+            self._tell(TasksDone(contribution.stats_list), ())
         gathering = self._open.get(work.number)
-        if gathering is None or section in gathering.totals:
+        if gathering is None or bucket in gathering.totals:
             return
-        slab, *states = slabs_of(self._part, contribution, arrays)
+        slab, *states = slabs_of(self._spec, contribution, arrays)
         if states:
             gathering.group_states.setdefault(node.start, states)
-        sums = gathering.sums[section]
+        sums = gathering.sums[bucket]
         sums.offer(node, slab)
         if (total := sums.total) is not None:
             train = self._training.job.train
             if train.compression and train.mode == "async":
                 # The group's sum may have been finished here, and must not differ for that.
                 total = bfloat16.widen(bfloat16.narrow(total))
-            gathering.totals[section] = total
+            gathering.totals[bucket] = total
             if len(gathering.totals) == len(gathering.sums):
                 self._report(work, gathering)
 
     def _report(self, work: Work, gathering: _Gathering) -> None:
-        job, (_, tally, tables) = self._training.job, gathering.totals[0]
+        job, (_, metrics, tables) = self._training.job, gathering.totals[0]
         if work.evaluate is not None:
-            self._tell(Report(work.number), (tally,))
+            self._tell(Reduced(work.number), (metrics,))
             return
         if is_round(job, work):
             weight = 1.0 if job.train.merge == "sum" else float(work.leaves)
         else:
-            weight = self._training.model.tallies.weight(tally)
-        squares = self._store.stepper.average(gathering.sections, tables, weight)
-        self._tell(Report(work.number), (tally, *squares))
+            weight = self._training.model.metric_layout.weight(metrics)
+        squares = self._store.optimizer.average(gathering.buckets, tables, weight)
+        self._tell(Reduced(work.number), (metrics, *squares))
 
     def _commit(self, commit: Commit) -> None:
         gathering, store = self._open.pop(commit.work), self._store
         mean = gathering.totals[0]
-        store.commit(commit, gathering.sections, mean)
+        store.commit(commit, gathering.buckets, mean)
         # Even if the merge is skipped, as the workers keep the states that they sent.
         for group, states in gathering.group_states.items():
             for name, slab in zip(group_planes(self._training.job, group), states, strict=True):
@@ -183,5 +183,5 @@ class Shard:
     ) -> None:
         version, is_patch = min(pull.version, self._store.version), patch_for is not None
         named = version if patch_for is None else patch_for
-        header = TableRows(pull.number, self._part.shard, named, is_patch)
+        header = TableRows(pull.number, self._spec.shard, named, is_patch)
         self._send(worker, Message(header, pack(*self._store.rows(ids, version, pull.group))))

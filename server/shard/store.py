@@ -17,9 +17,9 @@ from singa_py.step.modes import (
     server_updater,
     state_planes,
 )
-from singa_py.step.partition import NOTHING, Part, Slab, Table
+from singa_py.step.partition import NOTHING, ShardSpec, Slab, TableShard
 from singa_py.step.protocol import Commit
-from singa_py.step.update import Plane, Stepper
+from singa_py.step.update import OptimizerStep, Plane
 
 _CHUNK_FLOATS = 1 << 22
 
@@ -27,7 +27,7 @@ _CHUNK_FLOATS = 1 << 22
 class Store:
     def __init__(
         self,
-        part: Part,
+        spec: ShardSpec,
         training: Training,
         dense: np.ndarray | None = None,
         tables: list[np.ndarray] | None = None,
@@ -36,14 +36,14 @@ class Store:
 
         Tables start at their initial values, so a checkpoint needs only the rows that changed.
         """
-        self._part, self._training, job = part, training, training.job
+        self._spec, self._training, job = spec, training, training.job
         self._is_local = job.train.mode == "local"
         self._is_read_later = job.train.mode in ("stale", "async")
         self.version = 0
         self.model = Plane(
             self._new_dense() if dense is None else dense, tables or self._new_tables()
         )
-        for table, values in zip(part.tables, self.model.tables, strict=True):
+        for table, values in zip(spec.tables, self.model.tables, strict=True):
             self._draw(table, devices.to_host(values, to_write=True))
         self._planes = {MODEL: self.model}
         for name in planes_of(job)[1:]:
@@ -56,12 +56,14 @@ class Store:
         self._past: dict[int, Slab] = {}
         """By version, oldest first. Its rows are those that the next update overwrote."""
         self._lasting_dense: np.ndarray | None = None
-        self._unsaved = [np.zeros(len(table.rows), bool) for table in part.tables]
+        self._unsaved = [np.zeros(len(table.rows), bool) for table in spec.tables]
         self._since_best = [np.zeros_like(x) for x in self._unsaved if job.train.early_stopping]
         stepped = [self._planes[name] for name in (MODEL, *state_planes(job))]
         if any(map(devices.home, (self.model.dense, *self.model.tables))):
             devices.make_resident(*(x for plane in stepped for x in (plane.dense, *plane.tables)))
-        self.stepper = Stepper(part, stepped, server_updater(job), scaled=not self._is_local)
+        self.optimizer = OptimizerStep(
+            spec, stepped, server_updater(job), scaled=not self._is_local
+        )
 
     @property
     def running(self) -> np.ndarray:
@@ -72,7 +74,7 @@ class Store:
 
     def parameters(self, version: int, group: int | None) -> list[Slab]:
         """Without a copy where no update can come before the worker has answered."""
-        no_rows = self._part.no_rows
+        no_rows = self._spec.no_rows
         if version != self.version:
             return [self._past[version]._replace(tables=no_rows)]
         dense = self._lasting() if self._is_read_later else self.model.dense
@@ -87,7 +89,7 @@ class Store:
                 rows.values[ours] = undo.values[theirs]
         return slabs
 
-    def commit(self, commit: Commit, sections: list[np.ndarray], mean: Slab) -> None:
+    def commit(self, commit: Commit, buckets: list[np.ndarray], mean: Slab) -> None:
         running = self._running[MODEL]
         if commit.keep_from <= self.version:
             overwritten = self._read(MODEL, [rows.ids for rows in mean.tables])
@@ -98,12 +100,12 @@ class Store:
         if commit.is_skipped:
             return
         placed = self._placed(mean.tables) if mean.tables else []
-        self.stepper.update(sections, placed, commit.clip, commit.rate, commit.version)
+        self.optimizer.update(buckets, placed, commit.clip, commit.rate, commit.version)
         if placed:
             self._mark(placed, is_saved=False)
         if running.size:
-            tallies = self._training.model.tallies
-            self._running[MODEL] = tallies.moved(running, mean.beside, self._is_local)
+            metric_layout = self._training.model.metric_layout
+            self._running[MODEL] = metric_layout.moved(running, mean.beside, self._is_local)
 
     def advance_to(self, version: int) -> None:
         """The planes are that version's, or are about to be."""
@@ -138,7 +140,7 @@ class Store:
     def chunk(self, number: int) -> Slab:
         """The first has the dense parameters. One without rows is the last."""
         ids = []
-        for table in self._part.tables:
+        for table in self._spec.tables:
             rows = table.rows[number * _chunk_rows(table) :][: _chunk_rows(table)]
             ids.append(np.arange(rows.start, rows.stop))
         if number:
@@ -161,12 +163,12 @@ class Store:
         return [
             Rows(own, devices.to_host(values).take(own - table.rows.start, axis=0))
             for table, values, own in zip(
-                self._part.tables, self._planes[name].tables, ids, strict=True
+                self._spec.tables, self._planes[name].tables, ids, strict=True
             )
         ]
 
     def _placed(self, tables: Sequence[Rows]) -> list[Rows]:
-        pairs = zip(self._part.tables, tables, strict=True)
+        pairs = zip(self._spec.tables, tables, strict=True)
         return [Rows(rows.ids - table.rows.start, rows.values) for table, rows in pairs]
 
     def _mark(self, placed: Sequence[Rows], is_saved: bool) -> None:
@@ -176,19 +178,19 @@ class Store:
 
     def _take_marked(self, marked: list[np.ndarray]) -> list[np.ndarray]:
         ids = []
-        for table, marks in zip(self._part.tables, marked, strict=True):
+        for table, marks in zip(self._spec.tables, marked, strict=True):
             places = np.flatnonzero(marks)
             marks[places] = False
             ids.append(places + table.rows.start)
         return ids
 
     def _new_dense(self) -> np.ndarray:
-        return aligned((self._part.dense.stop - self._part.dense.start,))
+        return aligned((self._spec.dense.stop - self._spec.dense.start,))
 
     def _new_tables(self) -> list[np.ndarray]:
-        return [aligned((len(table.rows), table.columns)) for table in self._part.tables]
+        return [aligned((len(table.rows), table.columns)) for table in self._spec.tables]
 
-    def _draw(self, table: Table, out: np.ndarray) -> None:
+    def _draw(self, table: TableShard, out: np.ndarray) -> None:
         given, model = self._training.initial.get(table.name), self._training.model
         for first in range(0, len(table.rows), _chunk_rows(table)):
             rows = table.rows[first : first + _chunk_rows(table)]
@@ -199,5 +201,5 @@ class Store:
             out[first : first + len(rows)] = values.reshape(len(rows), -1)
 
 
-def _chunk_rows(table: Table) -> int:
+def _chunk_rows(table: TableShard) -> int:
     return max(1, _CHUNK_FLOATS // table.columns)

@@ -27,7 +27,7 @@ def sums_by_grain(
     return sums
 
 
-class Tallies:
+class MetricLayout:
     """The layout of one model's tallies, and what they mean."""
 
     def __init__(self, names: list[str], declarations: Declarations) -> None:
@@ -43,34 +43,36 @@ class Tallies:
     def make(
         self, sums: Sequence[float], moves: Iterable[tuple[str, np.ndarray, int]] = ()
     ) -> np.ndarray:
-        tally = np.zeros(self.size)
-        tally[: len(self.names)] = sums
+        metrics = np.zeros(self.size)
+        metrics[: len(self.names)] = sums
         for name, value, weight in moves:
-            tally[len(self.names) :][self._spans[name]] += value.ravel().astype(np.float64) * weight
-            tally[self._weights_start + list(self._running).index(name)] += weight
-        return tally
+            metrics[len(self.names) :][self._spans[name]] += (
+                value.ravel().astype(np.float64) * weight
+            )
+            metrics[self._weights_start + list(self._running).index(name)] += weight
+        return metrics
 
-    def weight(self, tally: np.ndarray) -> float:
+    def weight(self, metrics: np.ndarray) -> float:
         """What the loss and the gradient are divided by. A batch all masked has a loss of 0."""
-        return float(tally[self.names.index("weight")]) or 1.0
+        return float(metrics[self.names.index("weight")]) or 1.0
 
-    def metrics(self, tally: np.ndarray) -> dict[str, float]:
+    def metrics(self, metrics: np.ndarray) -> dict[str, float]:
         """The mean of each term. That of one named rmse is of squares, and is given as its root."""
-        sums = dict(zip(self.names, tally[: len(self.names)].tolist(), strict=True))
+        sums = dict(zip(self.names, metrics[: len(self.names)].tolist(), strict=True))
         divisor = sums.get("metric_weight", sums["weight"]) or 1.0
         means = {name: sums[name] / divisor for name in self.metric_names}
-        means["loss"] = sums["loss"] / self.weight(tally)
+        means["loss"] = sums["loss"] / self.weight(metrics)
         if means.get("rmse", 0) > 0:
             means["rmse"] = math.sqrt(means["rmse"]) * self.rmse_unit
         return means
 
     def moved(
-        self, running: np.ndarray, tally: np.ndarray, all_the_way: bool = False
+        self, running: np.ndarray, metrics: np.ndarray, all_the_way: bool = False
     ) -> np.ndarray:
         """The running tensors, each moved towards the weighted mean of a step's statistics."""
         sums, weights, moved = (
-            tally[len(self.names) :],
-            tally[self._weights_start :],
+            metrics[len(self.names) :],
+            metrics[self._weights_start :],
             running.copy(),
         )
         for (name, span), weight in zip(self._spans.items(), weights, strict=True):

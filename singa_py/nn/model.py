@@ -11,7 +11,7 @@ from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.plan.capture import takes_many_grains
 from singa_py.nn.declarations import Declarations
-from singa_py.nn.metrics import Tallies
+from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.scope import Call, Inputs, Move, Scope
 from singa_py.random import Stream
 from singa_py.tensor import Table
@@ -90,7 +90,7 @@ class Model:
             many = (
                 is_static and not call.moves and takes_many_grains([*terms.values()], sample.rows)
             )
-        self.tallies = Tallies(list(terms), self.declarations)
+        self.metric_layout = MetricLayout(list(terms), self.declarations)
         with separate_graph():
             evaluated = [*self.trace(sample, self.stand_ins, None).terms.values()]
             self.takes_many_grains = many and takes_many_grains(evaluated, sample.rows)
@@ -122,12 +122,12 @@ class Model:
             inputs, self.declarations, parameters, self._facts, address, self.is_static, False
         )
         terms, output = self._terms(call)
-        if terms.keys() != set(self.tallies.names):
+        if terms.keys() != set(self.metric_layout.names):
             raise ValueError(
-                f"the model returned {list(terms)}, and before {self.tallies.names}. "
+                f"the model returned {list(terms)}, and before {self.metric_layout.names}. "
                 "Return the same keys in training and evaluation, for any examples"
             )
-        return Trace({name: terms[name] for name in self.tallies.names}, call.moves, output)
+        return Trace({name: terms[name] for name in self.metric_layout.names}, call.moves, output)
 
     def _terms(self, call: Call) -> tuple[dict[str, Expression], Expression | None]:
         batch = _Unreadable() if self.is_static else call.inputs.table()

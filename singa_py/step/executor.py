@@ -12,7 +12,7 @@ from singa_py.job import Training
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import Arena, ceil_div
 from singa_py.kernels.runtime.threads import as_one_thread
-from singa_py.step.buffers import Loan, Pool
+from singa_py.step.buffers import BufferLease, BufferPool
 from singa_py.step.gradient import add_slabs, add_to
 from singa_py.step.partition import Slab
 from singa_py.step.passes import EagerPasses, Outcome, Plan, PlannedPasses, Task, Watch
@@ -23,11 +23,11 @@ from singa_py.tree import Span
 OnFinal = Callable[[int, np.ndarray], None]
 
 
-def _ignore(number: int, section: np.ndarray) -> None:
+def _ignore(number: int, bucket: np.ndarray) -> None:
     pass
 
 
-class Nodes:
+class Executor:
     """`train` and `evaluate` raise RowsMissing if rows are not held: add them, and ask again."""
 
     def __init__(self, training: Training, weights: Weights, stopwatch: Stopwatch) -> None:
@@ -38,7 +38,7 @@ class Nodes:
         )
         self._size = model.declarations.size("dense")
         # Resident weights are updated where they are, so their gradient need not leave either.
-        self._pool = Pool(self._size, is_resident=devices.home(weights.dense) is not None)
+        self._pool = BufferPool(self._size, is_resident=devices.home(weights.dense) is not None)
         self._most_grains = model.grains_per_pass(training.grain)
         # A pass wider than a step's would set the peak of memory.
         step_grains = ceil_div(training.batches.batch, training.grain)
@@ -71,9 +71,9 @@ class Nodes:
         as soon as the node's sum of it is final, and may read the view but not write to it.
         """
         edges = [0, *cuts, self._size] if on_final else [0, self._size]
-        sections = [slice(*pair) for pair in itertools.pairwise(edges)]
+        buckets = [slice(*pair) for pair in itertools.pairwise(edges)]
         try:
-            return self._train(step, node, sections, on_final or _ignore, into)
+            return self._train(step, node, buckets, on_final or _ignore, into)
         except RowsMissing as missing:
             raise self._all_missing(missing, "train", step, node) from None
 
@@ -101,30 +101,30 @@ class Nodes:
         self,
         step: int,
         node: Span,
-        sections: list[slice],
+        buckets: list[slice],
         on_final: OnFinal,
         into: np.ndarray | None = None,
     ) -> Slab:
         if node.size > self._most_grains:
-            return self._train_halves(step, node, sections, on_final, into)
+            return self._train_halves(step, node, buckets, on_final, into)
         self._stopwatch.enter("input")
-        loan = self._pool.lend() if into is None else Loan(into, into)
+        loan = self._pool.lend() if into is None else BufferLease(into, into)
 
         def finish(number: int) -> None:
-            loan.settle(sections[number])
-            on_final(number, loan.array[sections[number]])
+            loan.settle(buckets[number])
+            on_final(number, loan.array[buckets[number]])
 
-        watches = [(sections[i], functools.partial(finish, i)) for i in range(1, len(sections))]
+        watches = [(buckets[i], functools.partial(finish, i)) for i in range(1, len(buckets))]
         task = self._task("train", step, node)._replace(dense=loan.place)
         outcome = self._run(task, f"step {step + 1}", watches)
-        loan.settle(sections[0])
+        loan.settle(buckets[0])
         return Slab(loan.array, *outcome)
 
     def _train_halves(
         self,
         step: int,
         node: Span,
-        sections: list[slice],
+        buckets: list[slice],
         on_final: OnFinal,
         into: np.ndarray | None,
     ) -> Slab:
@@ -132,13 +132,13 @@ class Nodes:
         first, second = node.halves()
         left = self._train(step, first, [slice(0, self._size)], _ignore, into)
 
-        def add_section(number: int, right: np.ndarray) -> None:
-            total = left.dense[sections[number]]
+        def add_bucket(number: int, right: np.ndarray) -> None:
+            total = left.dense[buckets[number]]
             add_to(total, right)
             on_final(number, total)
 
-        right = self._train(step, second, sections, add_section)
-        heads = (x._replace(dense=x.dense[sections[0]]) for x in (left, right))
+        right = self._train(step, second, buckets, add_bucket)
+        heads = (x._replace(dense=x.dense[buckets[0]]) for x in (left, right))
         return add_slabs(*heads)._replace(dense=left.dense)
 
     def _evaluate(self, split: str, node: Span) -> np.ndarray:
@@ -147,7 +147,7 @@ class Nodes:
             left += right
             return left
         self._stopwatch.enter("input")
-        return self._run(self._task(split, None, node), f"evaluating on the {split} set").tally
+        return self._run(self._task(split, None, node), f"evaluating on the {split} set").metrics
 
     def _task(self, split: str, step: int | None, run: Span) -> Task:
         batches, grain = self._training.batches, self._training.grain

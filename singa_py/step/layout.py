@@ -9,13 +9,13 @@ COORDINATOR = 0
 Role = Literal["server", "worker"]
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     """The place that a process asks for."""
 
     role: Role
     number: int | None
     """Among those of its role. With None, the coordinator picks one."""
-    lineage: str
+    id: str
     """Unique to the place. A replacement repeats it, and so takes over at once."""
 
 

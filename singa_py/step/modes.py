@@ -54,13 +54,13 @@ def steps_of(training: Training, work: Work) -> range:
     return range(work.step, min(work.step + length, training.steps))
 
 
-class Opening(NamedTuple):
+class StepStart(NamedTuple):
     step: int
     group: int
     version: int
 
 
-class InTurn:
+class FixedOrder:
     """Modes "sync", "stale" and "local": all follows from the job."""
 
     def __init__(self, training: Training, version: int) -> None:
@@ -75,10 +75,10 @@ class InTurn:
             return min(training.job.train.groups or 1, training.steps - step)
         return training.grains(step)
 
-    def openings(self, version: int, under_way: list[Work]) -> Iterator[Opening]:
+    def openings(self, version: int, under_way: list[Work]) -> Iterator[StepStart]:
         """The steps to begin, now that the parameters are at `version`."""
         while self._next < self._training.steps and self._next <= version + self._staleness:
-            yield Opening(self._next, 0, max(0, self._next - self._staleness))
+            yield StepStart(self._next, 0, max(0, self._next - self._staleness))
             self._next += self._stride
 
     def choose(self, version: int, under_way: list[Work], complete: list[Work]) -> Work | None:
@@ -94,7 +94,7 @@ class InTurn:
         return []
 
 
-class AsTheyCome(InTurn):
+class ArrivalOrder(FixedOrder):
     """Mode "async". A group that is free takes the next batch and the newest parameters."""
 
     def __init__(self, training: Training, version: int, owed: list[int]) -> None:
@@ -104,7 +104,7 @@ class AsTheyCome(InTurn):
         self._groups = training.job.train.groups or 1
         self._turns = itertools.cycle(range(self._groups))
 
-    def openings(self, version: int, under_way: list[Work]) -> Iterator[Opening]:
+    def openings(self, version: int, under_way: list[Work]) -> Iterator[StepStart]:
         busy = {work.group for work in under_way}
         most = self._groups if self._bound is None else min(self._groups, self._bound + 1)
         while len(busy) < most and (self._owed or self._next < self._training.steps):
@@ -112,7 +112,7 @@ class AsTheyCome(InTurn):
             if not self._owed:
                 self._owed.append(self._next)
                 self._next += 1
-            yield Opening(self._owed.pop(0), group, version)
+            yield StepStart(self._owed.pop(0), group, version)
 
     def choose(self, version: int, under_way: list[Work], complete: list[Work]) -> Work | None:
         """One waits if the others could not all count within the bound after it."""
@@ -132,18 +132,18 @@ class AsTheyCome(InTurn):
         return sorted([*self._owed, *(work.step for work in under_way)])
 
 
-class AsRecorded(InTurn):
+class RecordedOrder(FixedOrder):
     """Mode "async" in a replay."""
 
     def __init__(
         self, training: Training, version: int, order: Iterable[tuple[int, int, int]]
     ) -> None:
         super().__init__(training, version)
-        self._first, self._order = version, [Opening(*entry) for entry in order]
+        self._first, self._order = version, [StepStart(*entry) for entry in order]
         reads = [opening.version for opening in reversed(self._order)]
         self._oldest_reads = list(itertools.accumulate(reads, min))[::-1]
 
-    def openings(self, version: int, under_way: list[Work]) -> Iterator[Opening]:
+    def openings(self, version: int, under_way: list[Work]) -> Iterator[StepStart]:
         ahead = version + (self._training.job.train.groups or 1)
         for opening in self._order[self._next - self._first : ahead - self._first]:
             if opening.version > version:

@@ -26,23 +26,23 @@ class Slab(NamedTuple):
     """Some rows of each sparse table, by their sorted ids in the whole table."""
 
 
-class Tensor(NamedTuple):
+class TensorSlice(NamedTuple):
     """What a section holds of one dense tensor."""
 
     elements: slice
     declaration: Declaration
 
 
-class Section(NamedTuple):
+class Bucket(NamedTuple):
     """Dense elements whose gradient travels as one message, as soon as it is final."""
 
     elements: slice
     edges: np.ndarray
     """Where its blocks start and end, from its start."""
-    tensors: list[Tensor]
+    tensors: list[TensorSlice]
 
 
-class Table(NamedTuple):
+class TableShard(NamedTuple):
     """What a shard holds of one sparse table."""
 
     name: str
@@ -62,14 +62,14 @@ class Table(NamedTuple):
         return Rows(rows.ids[own], rows.values[own])
 
 
-class Part(NamedTuple):
+class ShardSpec(NamedTuple):
     """One shard's share: whole blocks, and none if there are more shards than blocks."""
 
     shard: int
     dense: slice
-    sections: dict[int, Section]
+    buckets: dict[int, Bucket]
     """By their number in the model. Section 0 is always there, to carry the tally and the rows."""
-    tables: list[Table]
+    tables: list[TableShard]
 
     @property
     def no_rows(self) -> list[Rows]:
@@ -118,7 +118,7 @@ def block_rows(columns: int) -> int:
     return max(1, BLOCK // columns)
 
 
-def section_cuts(declarations: Declarations, floats: int) -> list[int]:
+def bucket_cuts(declarations: Declarations, floats: int) -> list[int]:
     """Where sections meet: between tensors, with at least `floats` in each. 0 makes one section."""
     cuts, stop = [], declarations.size("dense")
     for span in reversed(declarations.spans("dense").values()) if floats else ():
@@ -127,34 +127,36 @@ def section_cuts(declarations: Declarations, floats: int) -> list[int]:
     return cuts[::-1]
 
 
-def cut_parameters(declarations: Declarations, shards: int, cuts: Sequence[int] = ()) -> list[Part]:
+def cut_parameters(
+    declarations: Declarations, shards: int, cuts: Sequence[int] = ()
+) -> list[ShardSpec]:
     spans, size = declarations.spans("dense"), declarations.size("dense")
     starts = [np.arange(span.start, span.stop, BLOCK) for span in spans.values()]
     edges = np.concatenate([*starts, [size]], dtype=np.int64)
     ends = edges[np.searchsorted(edges, [size * shard // shards for shard in range(shards + 1)])]
 
-    def section(low: int, high: int) -> Section:
+    def bucket(low: int, high: int) -> Bucket:
         tensors = [
-            Tensor(slice(start, stop), declarations[name])
+            TensorSlice(slice(start, stop), declarations[name])
             for name, span in spans.items()
             if (start := max(low, span.start)) < (stop := min(high, span.stop))
         ]
-        return Section(slice(low, high), edges[(low <= edges) & (edges <= high)] - low, tensors)
+        return Bucket(slice(low, high), edges[(low <= edges) & (edges <= high)] - low, tensors)
 
-    parts = []
+    specs = []
     for shard, (low, high) in enumerate(itertools.pairwise(ends.tolist())):
         bounds = [min(max(cut, low), high) for cut in (0, *cuts, size)]
-        sections = {
-            number: section(start, stop)
+        buckets = {
+            number: bucket(start, stop)
             for number, (start, stop) in enumerate(itertools.pairwise(bounds))
             if start < stop or number == 0
         }
         tables = [
-            Table(name, table, _rows(table, shard, shards))
+            TableShard(name, table, _rows(table, shard, shards))
             for name, table in declarations.of_kind("sparse").items()
         ]
-        parts.append(Part(shard, slice(low, high), sections, tables))
-    return parts
+        specs.append(ShardSpec(shard, slice(low, high), buckets, tables))
+    return specs
 
 
 def _rows(table: Declaration, shard: int, shards: int) -> range:

@@ -18,7 +18,7 @@ from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.program import Arena
-from singa_py.nn.metrics import Tallies
+from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.passes import Computed, EagerPass, PlannedPass
 from singa_py.nn.scope import Move
 from singa_py.step.lookups import Sources, distinct, lookups_in, static_sources
@@ -48,15 +48,15 @@ class Task(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    tally: np.ndarray
+    metrics: np.ndarray
     tables: list[Rows]
     """The gradient of each sparse table; none in evaluation."""
 
 
-def _tally(tallies: Tallies, computed: Computed, moves: Sequence[Move]) -> np.ndarray:
+def _tally(metric_layout: MetricLayout, computed: Computed, moves: Sequence[Move]) -> np.ndarray:
     values = map(devices.to_host, computed.values)
     moved = [(m.name, x, m.weight) for m, x in zip(moves, values, strict=True)]
-    return tallies.make([tree_sum(grains) for grains in computed.sums.tolist()], moved)
+    return metric_layout.make([tree_sum(grains) for grains in computed.sums.tolist()], moved)
 
 
 class Plan:
@@ -64,7 +64,7 @@ class Plan:
         model, parameters, grain = training.model, weights.parameters, training.grain
         self.address = None if task.address is None else np.array(task.address, np.int64)
         self.feed = Feed(training.data[task.split], task.chosen, grain, self.address, for_plan=True)
-        self._tallies = model.tallies
+        self._metric_layout = model.metric_layout
         gradients: dict[str, np.ndarray | RowGradient] = {}
         if task.dense is not None:
             gradients |= model.declarations.views(task.dense, "dense")
@@ -84,12 +84,12 @@ class Plan:
         ]
 
     def run(self, watches: Sequence[Watch]) -> Outcome:
-        self.program.run([(self._final(section), call) for section, call in watches])
-        tally = _tally(self._tallies, self._pass.computed, self._moves)
-        return Outcome(tally, [table.total() for table in self._tables])
+        self.program.run([(self._final(bucket), call) for bucket, call in watches])
+        metrics = _tally(self._metric_layout, self._pass.computed, self._moves)
+        return Outcome(metrics, [table.total() for table in self._tables])
 
-    def _final(self, section: slice) -> int:
-        inside = (at for x, at in self._finals if x.start < section.stop and section.start < x.stop)
+    def _final(self, bucket: slice) -> int:
+        inside = (at for x, at in self._finals if x.start < bucket.stop and bucket.start < x.stop)
         return max(inside, default=self.program.position)
 
 
@@ -195,15 +195,15 @@ class EagerPasses:
                 computed = built.computation.run(backward=task.dense is not None)
             finally:
                 cg.clear()  # a recursive function in the model is a cycle, and would keep it all
-        tally = _tally(model.tallies, computed, built.moves)
+        metrics = _tally(model.metric_layout, computed, built.moves)
         if task.dense is None:
-            return Outcome(tally, [])
+            return Outcome(metrics, [])
         for name, out in model.declarations.views(task.dense, "dense").items():
             out[...] = parameters[name].gradient
         for _, call in watches:
             call()
         tables = model.declarations.of_kind("sparse")
-        return Outcome(tally, [parameters[name]._row_gradient() for name in tables])
+        return Outcome(metrics, [parameters[name]._row_gradient() for name in tables])
 
     def _take_kept(self, task: Task) -> _Grain | None:
         return next((kept.pop(_key(task)) for kept in self._kept if _key(task) in kept), None)

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from singa_py.comm import Message, Peer
 from singa_py.comm.segment import SegmentHandle
-from singa_py.step.layout import Seat
+from singa_py.step.layout import Slot
 from singa_py.tree import Span
 
 PROTOCOL = 2
@@ -81,7 +81,7 @@ class Commit(_Record, frozen=True):
     """The step counts, but changes nothing."""
 
 
-class Effort(_Record, frozen=True):
+class TaskStats(_Record, frozen=True):
     """What a worker has done since it last said. A team mate's is for no node of the task."""
 
     worker: int
@@ -97,18 +97,18 @@ class Hello(_Header, frozen=True):
     """A process to the coordinator. `identity` covers the job, the data and the versions."""
 
     identity: dict[str, str]
-    seat: Seat
+    slot: Slot
     host: str
     node: str
     pid: int
     threads: int
     has_taken_part: bool = False
     """Under an earlier coordinator, or before it was dropped."""
-    door: SegmentHandle | None = None
+    memory_probe: SegmentHandle | None = None
     """A coordinator that can reach this can share memory with the process."""
 
 
-class Stranger(_Header, frozen=True):
+class UnknownSender(_Header, frozen=True):
     """Coordinator to a process that it does not know, which says Hello again."""
 
 
@@ -123,13 +123,13 @@ class Welcome(_Header, frozen=True):
     shards: list[Peer]
     number: int
     shard: int | None
-    section_floats: int
+    bucket_floats: int
     step: int
-    commons: SegmentHandle | None = None
+    shared: SegmentHandle | None = None
     """With it, steps are taken in spells."""
 
 
-class Beat(_Header, frozen=True):
+class Heartbeat(_Header, frozen=True):
     """A process to the coordinator, twice a second."""
 
     sent: int
@@ -140,7 +140,7 @@ class Beat(_Header, frozen=True):
     asks_to_stop: bool
 
 
-class Pulse(_Header, frozen=True):
+class CoordinatorHeartbeat(_Header, frozen=True):
     """The coordinator's beat to each process."""
 
     sent: int
@@ -162,7 +162,7 @@ class Failed(_Header, frozen=True):
     message: str
 
 
-class Profiled(_Header, frozen=True):
+class ProfileData(_Header, frozen=True):
     """A process to the coordinator, under `cluster.profile`."""
 
     seconds: dict[str, float]
@@ -178,7 +178,7 @@ class End(_Header, frozen=True):
     failure: Failed | None = None
 
 
-class Order(_Header, frozen=True):
+class Dispatch(_Header, frozen=True):
     """Coordinator to shard: commit, then send each task's worker its parameters."""
 
     commit: Commit | None
@@ -187,7 +187,7 @@ class Order(_Header, frozen=True):
     tasks: list[Task]
 
 
-class Spell(_Header, frozen=True):
+class Burst(_Header, frozen=True):
     """Coordinator to the other shards: take steps in shared memory, until a verdict ends them."""
 
     first: int
@@ -195,7 +195,7 @@ class Spell(_Header, frozen=True):
     """Of each worker, by which the grains are shared out."""
 
 
-class Load(_Header, frozen=True):
+class LoadState(_Header, frozen=True):
     """Coordinator to shard: take these slabs, and answer with an empty State."""
 
     version: int
@@ -204,29 +204,29 @@ class Load(_Header, frozen=True):
     """Whether the next checkpoint can rely on earlier files for these rows."""
 
 
-class Keep(_Header, frozen=True):
+class SaveState(_Header, frozen=True):
     """Coordinator to shard: send what a checkpoint needs."""
 
 
-class Fetch(_Header, frozen=True):
+class FetchModel(_Header, frozen=True):
     """Coordinator to shard: send this chunk of the model."""
 
     chunk: int
 
 
-class Best(_Header, frozen=True):
+class CopyBest(_Header, frozen=True):
     """Coordinator to shard: remember the model for early stopping, or go back to that one."""
 
     restore: bool
 
 
-class State(_Header, frozen=True):
+class ShardState(_Header, frozen=True):
     """Shard to coordinator, in answer to Load, Keep, Fetch or Best. A slab for each plane."""
 
     planes: list[str]
 
 
-class Parameters(_Header, frozen=True):
+class TaskParameters(_Header, frozen=True):
     """Shard to worker. Slabs without rows: the model, then the group's updater state."""
 
     task: Task
@@ -256,7 +256,7 @@ class TableRows(_Header, frozen=True):
     is_patch: bool
 
 
-class Contribution(_Header, frozen=True):
+class Push(_Header, frozen=True):
     """Worker to shard: one section of a node's sum.
 
     Section 0 is a slab with the tally and the tables' rows, and then the group's updater state.
@@ -267,18 +267,18 @@ class Contribution(_Header, frozen=True):
     work: Work
     node: Span
     shard: int
-    section: int
-    efforts: list[Effort]
+    bucket: int
+    stats_list: list[TaskStats]
 
 
-class Share(_Header, frozen=True):
+class RelayedPush(_Header, frozen=True):
     """Worker to relay: a contribution to add to the others of this run."""
 
     run: Span
-    contribution: Contribution
+    contribution: Push
 
 
-class Assist(_Header, frozen=True):
+class HelpRequest(_Header, frozen=True):
     """A group's worker to a team mate: compute these grains. A slab of the group's whole model."""
 
     task: int
@@ -287,30 +287,30 @@ class Assist(_Header, frozen=True):
     run: Span
 
 
-class Assisted(_Header, frozen=True):
+class HelpReply(_Header, frozen=True):
     """The answer, for one node. A slab of the whole gradient."""
 
     step: int
     node: Span
-    effort: Effort
+    stats: TaskStats
 
 
-class Done(_Header, frozen=True):
+class TasksDone(_Header, frozen=True):
     """Shard 0 to the coordinator, which shares its process, as contributions come."""
 
-    efforts: list[Effort]
+    stats_list: list[TaskStats]
 
 
-class Seen(_Header, frozen=True):
+class PushDigest(_Header, frozen=True):
     """Shard to coordinator, for each contribution to audited work."""
 
     task: int
     node: Span
-    section: int
+    bucket: int
     digest: bytes
 
 
-class Report(_Header, frozen=True):
+class Reduced(_Header, frozen=True):
     """Shard to coordinator: every leaf is in.
 
     Arrays: the tally, then the sums of squares of the mean's blocks: dense, and for each table.
@@ -319,13 +319,13 @@ class Report(_Header, frozen=True):
     work: int
 
 
-ToShard = Load | Order | Spell | Keep | Fetch | Best
-FromShard = State | Done | Seen | Report
+ToShard = LoadState | Dispatch | Burst | SaveState | FetchModel | CopyBest
+FromShard = ShardState | TasksDone | PushDigest | Reduced
 """These two kinds are numbered, since none may be lost. Any other may be, or come twice."""
-ForWorker = Parameters | TableRows | Share | Assist | Assisted
-ForCoordinator = FromShard | Hello | Beat | Failed | Profiled
-ForMember = Stranger | Refusal | Welcome | Pulse | Departed | End
-Body = ToShard | Pull | Contribution | ForWorker | ForCoordinator | ForMember
+ForWorker = TaskParameters | TableRows | RelayedPush | HelpRequest | HelpReply
+ForCoordinator = FromShard | Hello | Heartbeat | Failed | ProfileData
+ForNode = UnknownSender | Refusal | Welcome | CoordinatorHeartbeat | Departed | End
+Body = ToShard | Pull | Push | ForWorker | ForCoordinator | ForNode
 
 Header = tuple[int, int, Body]
 """The epoch, a number or 0, and the body. An epoch lasts from one Welcome to the next."""

@@ -15,7 +15,7 @@ _ALIKE = 1.5  # speeds within this factor count as equal, as even runs make the 
 _STUTTER_SECONDS = 0.25  # stalls so close together are no hiccups; a CPU quota makes one every 0.1
 
 
-class Pace:
+class Speed:
     """The seconds that a worker takes for a grain."""
 
     def __init__(self) -> None:
@@ -39,13 +39,13 @@ class Pace:
         self._is_on_trial, self.seconds = True, None
 
 
-def slowness(paces: Sequence[Pace]) -> list[float]:
+def slowness(speeds: Sequence[Speed]) -> list[float]:
     """Each one's time for a grain, in units of the usual. One not yet measured is usual."""
-    known = [pace.seconds for pace in paces if pace.seconds]
+    known = [speed.seconds for speed in speeds if speed.seconds]
     if len(known) < 2:
-        return [1.0] * len(paces)
+        return [1.0] * len(speeds)
     usual = statistics.median_low(known)
-    ratios = ((pace.seconds or usual) / usual for pace in paces)
+    ratios = ((speed.seconds or usual) / usual for speed in speeds)
     return [1.0 if 1 / _ALIKE < ratio < _ALIKE else ratio for ratio in ratios]
 
 

@@ -16,7 +16,7 @@ from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.program import Program
 from singa_py.optim.updaters import Updater
-from singa_py.step.partition import Part, block_rows
+from singa_py.step.partition import ShardSpec, block_rows
 from singa_py.tree import tree_sum
 
 CURE = "Lower updater.lr, set updater.clip_norm, or scale the data, and use a new --out."
@@ -63,34 +63,36 @@ class _Programs(NamedTuple):
     """By the divisor."""
 
 
-class Stepper:
-    def __init__(self, part: Part, planes: list[Plane], updater: Updater, scaled: bool) -> None:
+class OptimizerStep:
+    def __init__(
+        self, spec: ShardSpec, planes: list[Plane], updater: Updater, scaled: bool
+    ) -> None:
         """`planes` are the weights and the updater's states. Layers' scales apply if `scaled`."""
-        self._part, self.planes, self._updater = part, planes, updater
-        self._sections = list(part.sections.values())
-        pieces = [tensor.declaration for section in self._sections for tensor in section.tensors]
-        pieces += [table.declaration for table in part.tables]
+        self._spec, self.planes, self._updater = spec, planes, updater
+        self._buckets = list(spec.buckets.values())
+        pieces = [tensor.declaration for bucket in self._buckets for tensor in bucket.tensors]
+        pieces += [table.declaration for table in spec.tables]
         self.scales = np.ones((len(pieces), NUMBERS))
         for scales, piece in zip(self.scales, pieces if scaled else (), strict=False):
             scales[:3] = piece.gradient_scale, piece.decay_scale, piece.lr_scale
         self._numbers = np.empty_like(self.scales)
-        self.blocks = sum(len(section.edges) - 1 for section in self._sections)
+        self.blocks = sum(len(bucket.edges) - 1 for bucket in self._buckets)
         self._squares = np.empty(self.blocks)
         self._programs: dict[tuple[int, ...], _Programs] = {}
 
     def average(
-        self, sections: Sequence[np.ndarray], tables: Sequence[Rows], weight: float
+        self, buckets: Sequence[np.ndarray], tables: Sequence[Rows], weight: float
     ) -> list[np.ndarray]:
         """Divide a gradient in place. Returns its blocks' sums of squares: dense, then by table."""
-        averages = self._programs_for(sections).averages
+        averages = self._programs_for(buckets).averages
         if weight not in averages:
             if len(averages) > 1:  # an epoch has two sizes of batch, but masks make any number
                 averages.popitem()
-            averages[weight] = devices.program_on(*sections)
-            self.append_average(averages[weight], sections, weight, self._squares)
+            averages[weight] = devices.program_on(*buckets)
+            self.append_average(averages[weight], buckets, weight, self._squares)
         averages[weight].run()
         squares = [self._squares.copy()]
-        for table, rows in zip(self._part.tables, tables, strict=True):
+        for table, rows in zip(self._spec.tables, tables, strict=True):
             blocks = rows.ids // block_rows(table.columns)
             is_edge = np.ones(len(blocks) + 1, bool)
             np.not_equal(blocks[1:], blocks[:-1], is_edge[1:-1])
@@ -102,7 +104,7 @@ class Stepper:
 
     def update(
         self,
-        sections: Sequence[np.ndarray],
+        buckets: Sequence[np.ndarray],
         tables: Sequence[Rows],
         clip: float,
         rate: float,
@@ -111,7 +113,7 @@ class Stepper:
         """Make update number `count`, from 1. The ids of `tables` are places in the planes."""
         updater = self._updater
         np.multiply(self.scales, updater.numbers(clip, rate, count), self._numbers)
-        self._programs_for(sections).update.run()
+        self._programs_for(buckets).update.run()
         for index, rows in enumerate(tables):
             if len(rows.ids):
                 program = devices.program_on(self.planes[0].tables[index])
@@ -119,35 +121,35 @@ class Stepper:
                 updater.rule(program, [p.tables[index].reshape(-1) for p in self.planes], rows, own)
                 program.run()
 
-    def _programs_for(self, sections: Sequence[np.ndarray]) -> _Programs:
+    def _programs_for(self, buckets: Sequence[np.ndarray]) -> _Programs:
         """A gradient usually lies where an earlier one did, and then the same calls serve."""
-        addresses = tuple(map(address, sections))
+        addresses = tuple(map(address, buckets))
         if addresses not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
                 self._programs.clear()
             update = devices.program_on(self.planes[0].dense)
-            self.append_update(update, sections, self._numbers)
+            self.append_update(update, buckets, self._numbers)
             self._programs[addresses] = _Programs(update, {})
         return self._programs[addresses]
 
     def append_average(
-        self, program: Program, sections: Sequence[np.ndarray], weight: float, squares: np.ndarray
+        self, program: Program, buckets: Sequence[np.ndarray], weight: float, squares: np.ndarray
     ) -> None:
         """The dense part of `average`."""
         start = 0
-        for section, values in zip(self._sections, map(_unowned, sections), strict=True):
-            own = squares[start : (start := start + len(section.edges) - 1)]
-            divide_and_square(program, own, values, section.edges, weight)
+        for bucket, values in zip(self._buckets, map(_unowned, buckets), strict=True):
+            own = squares[start : (start := start + len(bucket.edges) - 1)]
+            divide_and_square(program, own, values, bucket.edges, weight)
 
     def append_update(
-        self, program: Program, sections: Sequence[np.ndarray], numbers: np.ndarray
+        self, program: Program, buckets: Sequence[np.ndarray], numbers: np.ndarray
     ) -> None:
         """The dense part of `update`. When it runs, `numbers` is `scales` times the updater's."""
         by_tensor = iter(numbers)
-        for section, values in zip(self._sections, map(_unowned, sections), strict=True):
-            for tensor in section.tensors:
-                own = [_within(p.dense, self._part.dense, tensor.elements) for p in self.planes]
-                gradient = _within(values, section.elements, tensor.elements)
+        for bucket, values in zip(self._buckets, map(_unowned, buckets), strict=True):
+            for tensor in bucket.tensors:
+                own = [_within(p.dense, self._spec.dense, tensor.elements) for p in self.planes]
+                gradient = _within(values, bucket.elements, tensor.elements)
                 self._updater.rule(program, own, gradient, next(by_tensor))
 
 

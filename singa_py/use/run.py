@@ -108,10 +108,10 @@ class Run:
                         shares *= mask[batch.rows].ravel()
                     metrics.add(batch.outputs, y[batch.rows], shares)
         if isinstance(target := description.encoding.target, Quantity) and reads_y:
-            model.tallies.rmse_unit = target.scale
-        tally = model.tallies.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
+            model.metric_layout.rmse_unit = target.scale
+        tally = model.metric_layout.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
         found = {"count": len(dataset), "notes": examples.notes}
-        return model.tallies.metrics(tally) | (metrics.result() if metrics else {}) | found
+        return model.metric_layout.metrics(tally) | (metrics.result() if metrics else {}) | found
 
     def _metrics(self, count: int, top_k: int) -> ClassMetrics | ValueMetrics | None:
         """A model in Python gets them only where a reader has said what its targets mean."""

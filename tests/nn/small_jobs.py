@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 import singa_py
 from singa_py.job.building.training import prepare
 from singa_py.job.spec.load import load_job
-from singa_py.workers.determinism import _Rehearsal
+from singa_py.workers.determinism import _Check
 
 SEED = 5
 
@@ -47,7 +47,7 @@ def trained(job, name="run", **layout):
 
 
 def assert_plan_equals_eager(job):
-    rehearsal = _Rehearsal(prepared(job))
+    rehearsal = _Check(prepared(job))
     for learning in (True, False):
         assert rehearsal.by_plan(3, learning) == rehearsal.eagerly(3, learning)
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 from singa_py.errors import StoppedUnsaved
 from singa_py.server.reporting.recorder import Recorder
-from singa_py.step.layout import Layout, Seat
+from singa_py.step.layout import Layout, Slot
 from singa_py.step.modes import steps_of
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import MODELS, MODES, outcome, tiny_job, undisturbed
@@ -34,11 +34,11 @@ class Faults:
             del world.folder.checkpoints[-1:]  # it was still being written
         elif not victim.leads and chance.random() < 0.5:
             world.at(world.now + 0.01, self._report, victim)
-        has_workers = any(x.seat.role == "worker" for x in world.live)
+        has_workers = any(x.slot.role == "worker" for x in world.live)
         is_needed = victim.rank < world.layout.shards or not has_workers or not world.folder.trail
         if is_needed or chance.random() < 0.7:
             delay = chance.choice([0.02, 1.0, 6.0])
-            world.at(world.now + delay, world.start, victim.seat, victim.rank, victim.leads)
+            world.at(world.now + delay, world.start, victim.slot, victim.rank, victim.leads)
 
     def freeze(self):
         self._victim().frozen_until = self._world.now + self._duration()
@@ -56,7 +56,7 @@ class Faults:
 
     def join(self):
         rank = self._world.layout.size + self._chance.randrange(10**6)
-        self._world.start(Seat("worker", None, f"joiner {rank}"), rank)
+        self._world.start(Slot("worker", None, f"joiner {rank}"), rank)
 
     def slow_down(self):
         self._victim().stopwatch.seconds = self._chance.choice([0.03, 0.1, 1.0])
@@ -68,13 +68,13 @@ class Faults:
     def stop(self):
         """One that cannot reach the coordinator gives up and leaves, and is started again."""
         victim = self._victim()
-        victim.member.asks_to_stop = True
+        victim.node.asks_to_stop = True
         self._world.at(self._world.now + 60, self._start_again, victim)
 
     def _start_again(self, process):
-        if process.is_alive and process.member.finished is not None:
+        if process.is_alive and process.node.finished is not None:
             process.is_alive = False
-            self._world.start(process.seat, process.rank)
+            self._world.start(process.slot, process.rank)
 
     def _victim(self):
         return self._chance.choice(self._world.live)
@@ -85,8 +85,8 @@ class Faults:
     def _report(self, victim):
         first = self._world.processes[FIRST]
         # A launcher tells of a death before it starts the replacement.
-        if first.is_alive and all(x.seat != victim.seat for x in self._world.live):
-            first.member.coordinator.report_death(victim.seat.lineage, "it was killed")
+        if first.is_alive and all(x.slot != victim.slot for x in self._world.live):
+            first.node.coordinator.report_death(victim.slot.id, "it was killed")
 
 
 KINDS = ["crash", "crash", "freeze", "partition", "lose", "join", "slow_down", "stall", "stop"]
@@ -125,10 +125,12 @@ def _run(seed):
         while due and due[0][0] <= step:
             world.at(world.now + chance.uniform(0, 0.03), strike, due.pop(0)[1])
 
-    def check_step(recorder, work, step, rate, tally, *rest):
+    def check_step(recorder, work, step, rate, metrics, *rest):
         examples = sum(map(training.batches.size, steps_of(training, work)))
-        assert training.model.tallies.weight(tally) == examples, "a grain did not count once"
-        count_step(recorder, work, step, rate, tally, *rest)
+        assert training.model.metric_layout.weight(metrics) == examples, (
+            "a grain did not count once"
+        )
+        count_step(recorder, work, step, rate, metrics, *rest)
         arm(step)
 
     world.start_all(spread=chance.choice([0, 0.02, 2.0]))

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from singa_py.server import links
-from singa_py.server.scheduler import scheduler as dealer
+from singa_py.server.scheduler import scheduler as scheduler
 from singa_py.server.shard import shard, store
 from singa_py.step import modes
 from singa_py.tree import PartialSums
@@ -21,17 +21,21 @@ PLANTED = {
         "            self._held[node] = self._add(self._held[node], value, node)\n"
         "        return\n",
     ),
-    "a repeated order is obeyed": (links.Link.accepts, " or number <= self._received", ""),
-    "a lost order goes unnoticed": (links.Link.expect, "sent > self._received", "False"),
+    "a repeated order is obeyed": (
+        links.CoordinatorLink.accepts,
+        " or number <= self._received",
+        "",
+    ),
+    "a lost order goes unnoticed": (links.CoordinatorLink.expect, "sent > self._received", "False"),
     "lost work is not dealt again": (
-        dealer.Dealer.watch,
+        scheduler.Scheduler.watch,
         "now - opened.since > lost_after",
         "False",
     ),
     "rows sent early are not patched": (shard.Shard._commit, "changed |=", "changed &="),
     "an old version is not kept apart": (store.Store._lasting, ".copy()", ""),
     "a resume forgets batches": (
-        modes.AsTheyCome.owed,
+        modes.ArrivalOrder.owed,
         "*self._owed, *(work.step for work in under_way)",
         "",
     ),

@@ -9,14 +9,14 @@ from unittest import mock
 import numpy as np
 
 from singa_py.comm import Message
-from singa_py.server.coordinator.coordinator import Lead
-from singa_py.server.links import BEAT_SECONDS, Wire
+from singa_py.server.coordinator.coordinator import CoordinatorSetup
+from singa_py.server.links import HEARTBEAT_SECONDS, Transport
 from singa_py.server.reporting.recorder import Recorder
-from singa_py.server.runtime import node as members
-from singa_py.server.runtime.node import Dropped, Member
-from singa_py.step.executor import Nodes
-from singa_py.step.layout import Layout, Seat
-from singa_py.step.protocol import Contribution, Parameters, Share
+from singa_py.server.runtime import node as node_module
+from singa_py.server.runtime.node import Dropped, Node
+from singa_py.step.executor import Executor
+from singa_py.step.layout import Layout, Slot
+from singa_py.step.protocol import Push, RelayedPush, TaskParameters
 from singa_py.step.stopwatch import PHASES
 from tests.simulation.folder import Folder
 
@@ -50,13 +50,13 @@ class _Display:
 
 
 class Process:
-    def __init__(self, world, name, seat, machine, leads):
-        self.name, self.seat, self.machine, self.leads = name, seat, machine, leads
+    def __init__(self, world, name, slot, machine, leads):
+        self.name, self.slot, self.machine, self.leads = name, slot, machine, leads
         self.stopwatch, self.born = _Stopwatch(), world.now
         self.is_alive, self.is_awake, self.flips_bits = True, False, False
         self.busy_until = self.frozen_until = self.cut_off_until = 0.0
         self.inbox, self.forgotten = [], []
-        self.member = None
+        self.node = None
 
 
 class World:
@@ -69,7 +69,7 @@ class World:
         self.processes, self.sent = {}, []
         """`sent` has (sender, receiver, message) for all that crossed, if `is_watched`."""
         self.is_watched = self.is_alone = self.is_fixed = False
-        self.door = None
+        self.memory_probe = None
         """With one, workers share real memory, and real time decides how long a spell is."""
         self._events, self._numbers, self._arrivals = [], itertools.count(), defaultdict(float)
         self._borrowed = []
@@ -79,25 +79,25 @@ class World:
 
     def start_all(self, spread=0.0):
         for rank in range(self.layout.size):
-            seat = Seat(*self.layout.role(rank), f"rank {rank}")
-            self.at(self.chance.uniform(0, spread), self.start, seat, rank, rank == 0)
+            slot = Slot(*self.layout.role(rank), f"rank {rank}")
+            self.at(self.chance.uniform(0, spread), self.start, slot, rank, rank == 0)
         return self
 
-    def start(self, seat, rank, leads=False):
-        name = f"{seat.lineage}#{next(self._numbers)}"
+    def start(self, slot, rank, leads=False):
+        name = f"{slot.id}#{next(self._numbers)}"
         machine = rank * self.machines // self.layout.size % self.machines
-        process = self.processes[name] = Process(self, name, seat, machine, leads)
+        process = self.processes[name] = Process(self, name, slot, machine, leads)
         process.rank, lead, is_replacement = rank, None, leads and FIRST in self.processes
         if leads:
             self.processes[FIRST] = process
             recorder = Recorder(self.training, self.folder, _Display(), lambda: self.now)
-            lead = Lead(self.layout, recorder, **self._lead)
+            lead = CoordinatorSetup(self.layout, recorder, **self._lead)
 
         def post(to, message):
             self._post(process, to, message)
 
         first, spans = name if leads else FIRST, self.machines > 1
-        wire = Wire(
+        transport = Transport(
             name,
             first,
             str(machine),
@@ -106,17 +106,19 @@ class World:
             spans,
             self.is_alone,
             self.is_fixed,
-            self.door,
+            self.memory_probe,
         )
-        weights, nodes = self._borrow() if seat.role == "worker" else (None, None)
-        with mock.patch.multiple(members, Weights=lambda *_, **__: weights, Nodes=lambda *_: nodes):
-            process.member = Member(
-                self.training, wire, seat, 1, process.stopwatch, lambda _: None, lead
+        weights, executor = self._borrow() if slot.role == "worker" else (None, None)
+        with mock.patch.multiple(
+            node_module, Weights=lambda *_, **__: weights, Executor=lambda *_: executor
+        ):
+            process.node = Node(
+                self.training, transport, slot, 1, process.stopwatch, lambda _: None, lead
             )
         if is_replacement:
-            process.member.coordinator.report_death("", "the coordinator died")
-        process.member.greet()
-        self.at(self.now + self.chance.uniform(0, BEAT_SECONDS), self._beat, process)
+            process.node.coordinator.report_death("", "the coordinator died")
+        process.node.greet()
+        self.at(self.now + self.chance.uniform(0, HEARTBEAT_SECONDS), self._beat, process)
         if leads or self.training.job.train.mode == "local":
             self.at(self.now, self._tick, process)
         return process
@@ -128,12 +130,12 @@ class World:
     def run(self):
         """Until the coordinator ends the run. Returns whether it is finished."""
         try:
-            while (first := self.processes.get(FIRST)) is None or first.member.finished is None:
+            while (first := self.processes.get(FIRST)) is None or first.node.finished is None:
                 self.now, _, action, arguments = heapq.heappop(self._events)
                 if self.now > _LONGEST_SECONDS:
-                    raise Hang(f"at step {first.member.step}, after {self.folder.faults[-5:]}")
+                    raise Hang(f"at step {first.node.step}, after {self.folder.faults[-5:]}")
                 action(*arguments)
-            return first.member.finished
+            return first.node.finished
         finally:
             self._events.clear()
             self.processes = {}
@@ -145,8 +147,8 @@ class World:
 
     def _borrow(self):
         if not _SPARE[self._kind]:
-            weights = members.Weights(*self._kind)
-            _SPARE[self._kind].append((weights, Nodes(self.training, weights, _Stopwatch())))
+            weights = node_module.Weights(*self._kind)
+            _SPARE[self._kind].append((weights, Executor(self.training, weights, _Stopwatch())))
         self._borrowed.append(_SPARE[self._kind].pop())
         return self._borrowed[-1]
 
@@ -156,7 +158,7 @@ class World:
             self._receive(sender, sender.name, message)
             return
         chance, receiver = self.chance, self.processes.get(to)
-        if sender.flips_bits and isinstance(message.header[2], Contribution | Share):
+        if sender.flips_bits and isinstance(message.header[2], Push | RelayedPush):
             message = _flipped(message)
         if self.is_watched:
             self.sent.append((sender, receiver, _copied(message)))
@@ -164,7 +166,7 @@ class World:
             return
         link = sender.name, receiver.name if receiver else to
         arrival = max(self._arrivals[link], self.now + chance.expovariate(1 / self.delay))
-        if isinstance(message.header[2], Parameters | Contribution) and message.arrays[0].size:
+        if isinstance(message.header[2], TaskParameters | Push) and message.arrays[0].size:
             arrival += self.transfer
         self._arrivals[link] = arrival
         # The arrays are read only on arrival, so a sender that changes them too soon is found out.
@@ -191,29 +193,29 @@ class World:
         if self.now < (until := max(process.frozen_until, process.busy_until)):
             self.at(until, self._serve, process)
             return
-        member, age = process.member, self.now - process.born
+        node, age = process.node, self.now - process.born
         try:
-            while process.inbox and process.is_alive and member.finished is None:
-                member.handle(*process.inbox.pop(0), age)
+            while process.inbox and process.is_alive and node.finished is None:
+                node.handle(*process.inbox.pop(0), age)
         except Dropped:
             process.is_alive = False
         process.is_awake = False
-        if process.is_alive and member.has_tasks and member.advance(age):
+        if process.is_alive and node.has_tasks and node.advance(age):
             process.busy_until = self.now + process.stopwatch.seconds
             self._wake(process)
 
     def _beat(self, process):
         if process.is_alive:
             if self.now >= process.frozen_until:
-                process.member.beat()
-            self.at(self.now + BEAT_SECONDS, self._beat, process)
+                process.node.beat()
+            self.at(self.now + HEARTBEAT_SECONDS, self._beat, process)
 
     def _tick(self, process):
         if process.is_alive:
             if self.now >= max(process.frozen_until, process.busy_until) and not process.inbox:
-                if process.member.finished is None:
-                    process.member.tick(self.now - process.born)
-                if process.member.has_tasks:
+                if process.node.finished is None:
+                    process.node.tick(self.now - process.born)
+                if process.node.has_tasks:
                     self._wake(process)
             self.at(self.now + _TICK_SECONDS, self._tick, process)
 

@@ -12,7 +12,7 @@ from singa_py.kernels.indexing.row_index import RowIndex
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.random import Stream
 from singa_py.step.buffers import MOST_BUFFERS
-from singa_py.step.executor import Nodes, RowsMissing
+from singa_py.step.executor import Executor, RowsMissing
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
 from singa_py.tree import Span
@@ -78,7 +78,7 @@ def training_of(tmp_path):
 def worker(training, whole_tables):
     weights = Weights(training.model, whole_tables)
     weights.load({})
-    return weights, Nodes(training, weights, Stopwatch())
+    return weights, Executor(training, weights, Stopwatch())
 
 
 def rows_of(whole, ids):
@@ -119,47 +119,47 @@ def pulling(whole, weights, ids, compute):
 def test_held_rows_give_the_bits_of_whole_tables(training_of, kind, static, most_rounds):
     training = training_of(kind, static)
     check_repeatable(training)
-    (whole, reference), (weights, nodes) = worker(training, True), worker(training, False)
+    (whole, reference), (weights, executor) = worker(training, True), worker(training, False)
     for step, node in enumerate([STEP, Span(0, 1)]):
-        ids = nodes.rows_needed("train", step, node)
+        ids = executor.rows_needed("train", step, node)
         for changed in (whole.dense, weights.dense, *whole.tables):  # rows are asked for ahead
             changed *= 0.5
-        sums, rounds = pulling(whole, weights, ids, lambda: nodes.train(step, node))  # noqa: B023
+        sums, rounds = pulling(whole, weights, ids, lambda: executor.train(step, node))  # noqa: B023
         assert_same_sums(sums, reference.train(step, node))
         assert rounds <= most_rounds
-    ids = nodes.rows_needed("test", None, Span(0, 1))
-    tally, rounds = pulling(whole, weights, ids, lambda: nodes.evaluate("test", Span(0, 1)))
-    assert tally.tobytes() == reference.evaluate("test", Span(0, 1)).tobytes()
+    ids = executor.rows_needed("test", None, Span(0, 1))
+    metrics, rounds = pulling(whole, weights, ids, lambda: executor.evaluate("test", Span(0, 1)))
+    assert metrics.tobytes() == reference.evaluate("test", Span(0, 1)).tobytes()
     assert rounds <= most_rounds
 
 
 @pytest.mark.parametrize("static", [False, True])
 def test_just_the_rows_of_the_grains_are_needed_and_are_read_in_place(training_of, static):
     training = training_of(static=static)
-    (whole, reference), (weights, nodes) = worker(training, True), worker(training, False)
+    (whole, reference), (weights, executor) = worker(training, True), worker(training, False)
     node, columns = Span(4, 5), training.data["train"].columns
     a, b = (set(columns[name][training.batches.ids(0, 512, 590)].flat) for name in "ab")
     expected = [sorted(a | b), sorted(b), []]
     with pytest.raises(RowsMissing) as raised:
-        nodes.train(0, node)
+        executor.train(0, node)
     assert [x.tolist() for x in raised.value.ids] == expected
-    assert [x.tolist() for x in nodes.rows_needed("train", 1, Span(3, 3))] == [[], [], []]
-    ids = nodes.rows_needed("train", 0, node)
+    assert [x.tolist() for x in executor.rows_needed("train", 1, Span(3, 3))] == [[], [], []]
+    ids = executor.rows_needed("train", 0, node)
     assert [x.tolist() for x in ids] == expected
     weights.hold(held := rows_of(whole, ids))
     calls = len(training.facts["calls"])
-    nodes.train(0, node)
+    executor.train(0, node)
     assert static or len(training.facts["calls"]) == calls  # the graph was built once
     for values in (held[0].values, whole.tables[0]):
         values += 1
-    assert_same_sums(nodes.train(0, node), reference.train(0, node))
+    assert_same_sums(executor.train(0, node), reference.train(0, node))
 
 
 def test_a_row_outside_the_table_is_the_models_mistake_and_is_never_asked_for(training_of):
-    _, nodes = worker(training_of("strays", static=False), False)
-    assert nodes.rows_needed("train", 0, STEP)[0].max() < 1000
+    _, executor = worker(training_of("strays", static=False), False)
+    assert executor.rows_needed("train", 0, STEP)[0].max() < 1000
     with pytest.raises(RunError, match=r"step 1: .*lookup of row 1000"):
-        nodes.train(0, STEP)
+        executor.train(0, STEP)
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -169,12 +169,12 @@ def test_nothing_allocates_a_large_table(training_of, static):
     try:
         training = training_of("peeks", static, rows=50_000_000)
         check_repeatable(training)
-        weights, nodes = worker(training, False)
+        weights, executor = worker(training, False)
         names = training.model.declarations.of_kind("sparse")
-        tables = zip(names, nodes.rows_needed("train", 0, STEP), [4, 1, 2], strict=True)
+        tables = zip(names, executor.rows_needed("train", 0, STEP), [4, 1, 2], strict=True)
         draw = training.model.initial_rows_at
         weights.hold([Rows(ids, draw(name, ids).reshape(-1, n)) for name, ids, n in tables])
-        nodes.train(0, STEP)
+        executor.train(0, STEP)
         training.model.initial_rows("words.t", 49_999_000, 50_000_000)
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
@@ -191,39 +191,43 @@ def test_initial_rows_are_those_of_the_whole_draw(training_of):
 
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("node", [STEP, Span(0, 2)])
-def test_each_later_section_is_announced_once_with_its_final_values(training_of, static, node):
+def test_each_later_bucket_is_announced_once_with_its_final_values(training_of, static, node):
     training = training_of(static=static)
-    (_, nodes), spans = worker(training, True), training.model.declarations.spans("dense")
+    (_, executor), spans = worker(training, True), training.model.declarations.spans("dense")
     cuts = [spans[name].start for name in ("first.bias", "third.weight", "out.weight")]
-    expected, seen = nodes.train(0, node), []
-    sums = nodes.train(0, node, cuts, lambda number, view: seen.append((number, view.copy())))
+    expected, seen = executor.train(0, node), []
+    sums = executor.train(0, node, cuts, lambda number, view: seen.append((number, view.copy())))
     assert_same_sums(sums, expected)
     assert [number for number, _ in seen] == ([3, 2, 1] if static else [1, 2, 3])
     for number, view in seen:
         assert_same_bits(view, np.split(expected.dense, cuts)[number])
 
 
-def test_a_plan_announces_a_section_before_it_computes_earlier_layers(training_of):
+def test_a_plan_announces_a_bucket_before_it_computes_earlier_layers(training_of):
     training = training_of()
-    (_, nodes), spans = worker(training, True), training.model.declarations.spans("dense")
-    nodes.train(0, Span(0, 2)).dense.fill(np.nan)  # the next pass gets this buffer again
+    (_, executor), spans = worker(training, True), training.model.declarations.spans("dense")
+    executor.train(0, Span(0, 2)).dense.fill(np.nan)  # the next pass gets this buffer again
     cut, unwritten = spans["out.weight"].start, []
-    nodes.train(0, Span(0, 2), [cut], lambda _, x: unwritten.append(np.isnan(x.base[:cut]).all()))
+    executor.train(
+        0, Span(0, 2), [cut], lambda _, x: unwritten.append(np.isnan(x.base[:cut]).all())
+    )
     assert unwritten == [True]
 
 
 def test_a_gradient_lasts_as_long_as_any_view_of_it_and_plans_stay_few(training_of):
     training = training_of()
-    (weights, nodes), kept = worker(training, True), []
+    (weights, executor), kept = worker(training, True), []
     for _ in range(3 * MOST_BUFFERS):
         weights.dense *= 0.9
-        sections = {}
-        head = nodes.train(0, Span(0, 2), [7], sections.__setitem__).dense[:7]
-        kept.append((head, sections[1], np.concatenate([head, sections[1]])))
+        buckets = {}
+        head = executor.train(0, Span(0, 2), [7], buckets.__setitem__).dense[:7]
+        kept.append((head, buckets[1], np.concatenate([head, buckets[1]])))
     assert len({copy.tobytes() for *_, copy in kept}) == len(kept)
     for head, tail, copy in kept:
         assert_same_bits(np.concatenate([head, tail]), copy)
-    assert_same_bits(Nodes(training, weights, Stopwatch()).train(0, Span(0, 2)).dense, kept[-1][2])
+    assert_same_bits(
+        Executor(training, weights, Stopwatch()).train(0, Span(0, 2)).dense, kept[-1][2]
+    )
     assert len(training.facts["calls"]) == 2 + MOST_BUFFERS + 1
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from singa_py.job import load_job, prepare
 from singa_py.step.layout import Layout
-from singa_py.step.protocol import Assisted, Contribution, Parameters, Pull, TableRows
+from singa_py.step.protocol import HelpReply, Pull, Push, TableRows, TaskParameters
 from singa_py.step.shares import runs_by_speed
 from tests.simulation.jobs import in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone
@@ -46,9 +46,9 @@ def test_a_machine_sends_one_sum_for_its_workers():
     # Each machine has four processes: the first the servers, and the others four workers.
     world = watched(tiny_job("sparse", "sync", 16), Layout(8, 4), machines=3)
     assert outcome(world.folder) == outcome(undisturbed("sparse", "sync", 16))
-    first = [x for x in crossed(world, Contribution) if x[2].work.number == 0]
-    nodes = Counter((sender.machine, body.node) for sender, _, body, _ in first)
-    assert nodes == {(1, (0, 4)): 4, (2, (4, 8)): 4}
+    first = [x for x in crossed(world, Push) if x[2].work.number == 0]
+    executor = Counter((sender.machine, body.node) for sender, _, body, _ in first)
+    assert executor == {(1, (0, 4)): 4, (2, (4, 8)): 4}
 
 
 def test_late_layers_leave_before_early_ones(tmp_path):
@@ -58,9 +58,7 @@ def test_late_layers_leave_before_early_ones(tmp_path):
     path = write_job(tmp_path, job | {"updater": {"type": "sgd"}}, train=(x, x[:, 0]))
     training = in_mode(prepare(load_job(path)), "sync")
     world = watched(training, Layout(1, 1), machines=2)
-    sizes = [
-        len(arrays[0]) for *_, body, arrays in crossed(world, Contribution) if not body.work.step
-    ]
+    sizes = [len(arrays[0]) for *_, body, arrays in crossed(world, Push) if not body.work.step]
     assert sizes == [200 * 201 + 201, 200 * 201, 4 * 200]
     assert outcome(world.folder) == outcome(run_alone(training))
 
@@ -75,7 +73,7 @@ def test_a_worker_pulls_its_own_rows_a_step_ahead():
     # Of step 2's rows, only those that step 1 changed are sent after its update.
     patch = next(arrays for *_, body, arrays in crossed(world, TableRows) if body.is_patch)
     assert np.array_equal(patch[2], np.intersect1d(*wanted[:2]))
-    assert all(not arrays[2].size for *_, arrays in crossed(world, Parameters))
+    assert all(not arrays[2].size for *_, arrays in crossed(world, TaskParameters))
 
 
 @pytest.mark.parametrize("mode", ["sync", "stale", "local"])
@@ -90,16 +88,16 @@ def test_rows_that_values_choose_are_fetched_on_the_way(mode, tmp_path):
 
 def test_groups_send_sixteen_bits_and_keep_their_updaters():
     world = watched(tiny_job("dense", "diloco"), Layout(2, 1))
-    rounds = [x for x in crossed(world, Contribution) if not x[2].work.evaluate]
+    rounds = [x for x in crossed(world, Push) if not x[2].work.evaluate]
     assert {arrays[0].dtype for *_, arrays in rounds} == {np.dtype(np.uint16)}
-    given = [x for x in crossed(world, Parameters) if not x[2].task.work.evaluate]
+    given = [x for x in crossed(world, TaskParameters) if not x[2].task.work.evaluate]
     assert [len(arrays) for *_, arrays in given] == [6, 6, 2, 2, 2, 2]
 
 
 def test_workers_beyond_the_groups_share_their_grains():
     world = watched(tiny_job("sparse", "diloco"), Layout(4, 1))
     assert outcome(world.folder) == outcome(undisturbed("sparse", "diloco"))
-    assert {sender.seat.number for sender, *_ in crossed(world, Assisted)} == {1, 3}
+    assert {sender.slot.number for sender, *_ in crossed(world, HelpReply)} == {1, 3}
     assert world.folder.metrics[0]["grains"] == [6, 4, 4, 3]
 
 

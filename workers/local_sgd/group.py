@@ -8,11 +8,11 @@ from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.program import aligned
 from singa_py.step.partition import NOTHING, Slab, cut_parameters
-from singa_py.step.update import Plane, Stepper, must_skip, norm_of
+from singa_py.step.update import OptimizerStep, Plane, must_skip, norm_of
 from singa_py.workers.pulls import merged
 
 
-class Group:
+class LocalGroup:
     def __init__(self, training: Training, start: Slab, states: Sequence[np.ndarray]) -> None:
         """Of the tables it holds only the rows that `add_rows` brings."""
         self._training, self._start_dense, self._running = training, start.dense, start.beside
@@ -20,12 +20,14 @@ class Group:
         self._planes = [Plane(aligned(start.dense.shape), []) for _ in range(1 + len(states))]
         for plane, values in zip(self._planes, (start.dense, *states), strict=True):
             plane.dense[:] = values
-        self._stepper = Stepper(whole, self._planes, training.job.updater, scaled=True)
+        self._optimizer = OptimizerStep(whole, self._planes, training.job.updater, scaled=True)
         self._start_rows = whole.no_rows
         self._rows = [whole.no_rows for _ in self._planes]
         self.skipped: list[int] = []
         self._touched = [[rows.ids] for rows in whole.no_rows]
-        self._tally = training.model.tallies.make([0.0] * len(training.model.tallies.names))
+        self._tally = training.model.metric_layout.make(
+            [0.0] * len(training.model.metric_layout.names)
+        )
 
     @property
     def model(self) -> Slab:
@@ -39,11 +41,11 @@ class Group:
 
     def step(self, step: int, gradient: Slab) -> None:
         """The rate follows the run's steps, and the updater counts the group's own."""
-        training, (dense, tally, tables) = self._training, gradient
-        updater, tallies = training.job.updater, training.model.tallies
-        squares = self._stepper.average([dense], tables, tallies.weight(tally))
+        training, (dense, metrics, tables) = self._training, gradient
+        updater, metric_layout = training.job.updater, training.model.metric_layout
+        squares = self._optimizer.average([dense], tables, metric_layout.weight(metrics))
         norm = norm_of(squares)
-        if must_skip(training.job, step + 1, tally[0], norm):
+        if must_skip(training.job, step + 1, metrics[0], norm):
             self.skipped.append(step)
             return
         placed = [
@@ -52,22 +54,25 @@ class Group:
         ]
         rate = training.rate(step)
         count = step // (training.job.train.groups or 1) + 1
-        self._stepper.update([dense], placed, updater.clip_factor(norm), rate, count)
+        self._optimizer.update([dense], placed, updater.clip_factor(norm), rate, count)
         for touched, rows in zip(self._touched, tables, strict=True):
             touched.append(rows.ids)
-        self._running, self._tally = tallies.moved(self._running, tally), self._tally + tally
+        self._running, self._tally = (
+            metric_layout.moved(self._running, metrics),
+            self._tally + metrics,
+        )
 
     def result(self) -> tuple[Slab, list[Slab]]:
         """Minus the change, with a tally whose statistics are the group's; and the updater."""
         model, (weights, *states) = self._training.model, self._planes
         running = model.declarations.views(self._running, "running")
-        sums = self._tally[: len(model.tallies.names)].tolist()
-        tally = model.tallies.make(sums, [(name, x, 1) for name, x in running.items()])
+        sums = self._tally[: len(model.metric_layout.names)].tolist()
+        metrics = model.metric_layout.make(sums, [(name, x, 1) for name, x in running.items()])
         ids = [np.unique(np.concatenate(touched)) for touched in self._touched]
         before, after, *state_rows = (rows_at(x, ids) for x in (self._start_rows, *self._rows))
         changes = [Rows(a.ids, a.values - b.values) for a, b in zip(before, after, strict=True)]
         kept = [Slab(x.dense, NOTHING, rows) for x, rows in zip(states, state_rows, strict=True)]
-        return Slab(self._start_dense - weights.dense, tally, changes), kept
+        return Slab(self._start_dense - weights.dense, metrics, changes), kept
 
 
 def rows_at(held: Sequence[Rows], ids: Sequence[np.ndarray]) -> list[Rows]:

@@ -77,7 +77,7 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
     model, data, code = fit_model(job, source, grain)
     data["train"] = augmented(job, data["train"])
     if isinstance(source.encoding.target, Quantity) and job.model.reads_y:
-        model.tallies.rmse_unit = source.encoding.target.scale
+        model.metric_layout.rmse_unit = source.encoding.target.scale
     _check_trainable(job, model)
     check_memory(job, model, min(grain, max(map(len, data.values()))), load)
     _check_early_stopping(job, model, data)
@@ -127,6 +127,6 @@ def _check_early_stopping(job: Job, model: Model, data: dict[str, Dataset]) -> N
             "needs a validation set, as choosing by the test set would spoil it. "
             "Add data.validation.",
         )
-    if rule.metric not in (known := model.tallies.metric_names):
+    if rule.metric not in (known := model.metric_layout.metric_names):
         problem = f"this model has no metric {rule.metric!r}. Use one of {known}."
         raise job.origin.error("train.early_stopping.metric", problem)

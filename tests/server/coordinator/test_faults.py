@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from singa_py.errors import JobError, PeerLost, RunError, StoppedUnsaved
-from singa_py.step.layout import Layout, Seat
+from singa_py.step.layout import Layout, Slot
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import outcome, tiny_job
 from tests.simulation.world import World, run_alone
@@ -21,7 +21,7 @@ def long_job(steps=60, **cluster):
 
 
 def process(world, name):
-    return next(x for x in world.live if f"{x.seat.role} {x.seat.number}" == name)
+    return next(x for x in world.live if f"{x.slot.role} {x.slot.number}" == name)
 
 
 def make_wrong(world, name):
@@ -60,7 +60,7 @@ def test_servers_wait_for_a_worker_to_join(calm):
     after_step(world, 20, lambda: setattr(process(world, "worker 0"), "is_alive", False))
     forgotten = []
     world.at(99, lambda: forgotten.extend(len(x.forgotten) > 0 for x in world.live))
-    world.at(100, world.start, Seat("worker", None, "late"), 9)
+    world.at(100, world.start, Slot("worker", None, "late"), 9)
     world.run()
     assert outcome(world.folder) == calm
     assert forgotten == [True, True]
@@ -90,7 +90,7 @@ def test_a_worker_that_runs_in_bursts_does_not_hold_up_the_other(running, period
         def throttle():
             for worker in world.live:
                 worker.stopwatch.seconds = 0.001
-                if worker.seat.number == 1:
+                if worker.slot.number == 1:
                     worker.frozen_until = world.now + period - running
             world.at(world.now + period, throttle)
 
@@ -126,7 +126,7 @@ def test_a_new_server_takes_a_dead_one_s_place_but_not_a_live_one_s(calm):
         def start_another():
             process(world, "server 1").is_alive = is_alive
             process(world, "worker 0").stopwatch.seconds = 0.1
-            world.start(Seat("server", None, "another"), 1)
+            world.start(Slot("server", None, "another"), 1)
 
         after_step(world, 20, start_another)
         world.run()
@@ -148,7 +148,7 @@ def test_restarts_are_limited():
     def replace_server():
         server = process(world, "server 1")
         server.is_alive = False
-        world.start(server.seat, server.rank)
+        world.start(server.slot, server.rank)
 
     after_step(world, 10, replace_server)
     after_step(world, 20, replace_server)
@@ -172,7 +172,7 @@ def test_another_job_is_refused_by_its_difference():
         world.training = dataclasses.replace(
             world.training, record=world.training.record | {"seed": 4}
         )
-        world.start(Seat("worker", None, "other"), 9)
+        world.start(Slot("worker", None, "other"), 9)
 
     after_step(world, 2, join_with_another_seed)
     with pytest.raises(JobError, match=r"\n  seed: 4 here, 3 in the run\n"):
@@ -223,7 +223,7 @@ def test_a_newcomer_is_audited_at_once(calm):
     world = World(long_job(audit=0.001), Layout(2, 1)).start_all()
 
     def join():
-        world.start(Seat("worker", None, "late"), 9).flips_bits = True
+        world.start(Slot("worker", None, "late"), 9).flips_bits = True
 
     after_step(world, 30, join)
     world.run()
@@ -237,7 +237,7 @@ def test_a_stuck_worker_with_a_heartbeat_is_passed_by(step, calm):
 
     def stick():
         stuck = process(world, "worker 1")
-        stuck.busy_until, stuck.member._is_computing = 1e9, True
+        stuck.busy_until, stuck.node._is_computing = 1e9, True
 
     after_step(world, step, stick)
     world.run()
@@ -247,7 +247,7 @@ def test_a_stuck_worker_with_a_heartbeat_is_passed_by(step, calm):
 def test_a_stop_does_not_wait_for_a_dead_server():
     world = World(long_job(), Layout(1, 2)).start_all()
     after_step(world, 10, lambda: setattr(process(world, "server 1"), "is_alive", False))
-    after_step(world, 10, lambda: setattr(process(world, "worker 0").member, "asks_to_stop", True))
+    after_step(world, 10, lambda: setattr(process(world, "worker 0").node, "asks_to_stop", True))
     with pytest.raises(StoppedUnsaved, match="without saving, as server 1"):
         world.run()
     assert world.now < 32

@@ -10,13 +10,13 @@ from singa_py.errors import RunError
 from singa_py.job import load_job, prepare
 from singa_py.kernels.runtime import barrier, threads
 from singa_py.kernels.runtime.program import Program
-from singa_py.server.runtime import shared_memory as commons
+from singa_py.server.runtime import shared_memory as shared
 from singa_py.server.runtime import shortcut
-from singa_py.server.runtime.fused_steps import Stride
-from singa_py.server.scheduler.scheduler import Dealer
-from singa_py.step.executor import Nodes
+from singa_py.server.runtime.fused_steps import FusedSteps
+from singa_py.server.scheduler.scheduler import Scheduler
+from singa_py.step.executor import Executor
 from singa_py.step.layout import Layout
-from singa_py.step.protocol import Contribution, Spell
+from singa_py.step.protocol import Burst, Push
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import MODELS, in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone
@@ -26,14 +26,14 @@ needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux sha
 RARELY = {"log_every": 50, "eval_every": 70, "checkpoint_every": 90}
 
 
-def run_with_door(training, layout, door, machines=1):
+def run_with_door(training, layout, memory_probe, machines=1):
     """The run folder, and the kinds of message that trained."""
     world = World(training, layout, machines=machines)
-    world.door, world.is_watched = door, True
+    world.memory_probe, world.is_watched = memory_probe, True
     world.start_all().run()
     bodies = [message.header[2] for _, _, message in world.sent]
-    trained = [x for x in bodies if isinstance(x, Contribution) and not x.work.evaluate]
-    return world.folder, {type(x) for x in bodies if isinstance(x, Spell)} | {*map(type, trained)}
+    trained = [x for x in bodies if isinstance(x, Push) and not x.work.evaluate]
+    return world.folder, {type(x) for x in bodies if isinstance(x, Burst)} | {*map(type, trained)}
 
 
 @needs_linux
@@ -44,10 +44,10 @@ def run_with_door(training, layout, door, machines=1):
 def test_any_deal_in_shared_memory(model, slowness, monkeypatch):
     expected = outcome(undisturbed(model, "sync"))
     monkeypatch.setattr(barrier, "_MOST_SPINS", 1)  # here the others come only once it has yielded
-    monkeypatch.setattr(Dealer, "slownesses", lambda *_: slowness)
-    door, layout = SharedSegment(1), Layout(len(slowness), 0)
-    folder, kinds = run_with_door(tiny_job(model, "sync"), layout, door.handle)
-    assert kinds == {Spell}
+    monkeypatch.setattr(Scheduler, "slownesses", lambda *_: slowness)
+    memory_probe, layout = SharedSegment(1), Layout(len(slowness), 0)
+    folder, kinds = run_with_door(tiny_job(model, "sync"), layout, memory_probe.handle)
+    assert kinds == {Burst}
     assert outcome(folder) == expected
     assert [sum(line["grains"]) for line in folder.metrics[:4]] == [5, 5, 5, 2]
 
@@ -56,30 +56,30 @@ def test_any_deal_in_shared_memory(model, slowness, monkeypatch):
 @pytest.mark.parametrize("obstacle", ["container", "machines", "servers", "audit", "limit"])
 def test_messages_serve_where_memory_is_not_shared(obstacle, monkeypatch):
     region = SharedSegment(1)
-    door = (
+    memory_probe = (
         SegmentHandle(*region.handle[:2], "another") if obstacle == "container" else region.handle
     )
     if obstacle == "limit":
-        monkeypatch.setattr(commons, "try_segment", lambda size: None)
+        monkeypatch.setattr(shared, "try_segment", lambda size: None)
     training = tiny_job("sparse", "sync", cluster={"audit": 0.5 * (obstacle == "audit")})
     layout = Layout(2, int(obstacle == "servers"))
-    folder, kinds = run_with_door(training, layout, door, 1 + (obstacle == "machines"))
-    assert kinds == {Contribution}
+    folder, kinds = run_with_door(training, layout, memory_probe, 1 + (obstacle == "machines"))
+    assert kinds == {Push}
     assert outcome(folder) == outcome(undisturbed("sparse", "sync"))
 
 
 @needs_linux
-def test_each_worker_knows_its_step_within_a_spell(monkeypatch):
+def test_each_worker_knows_its_step_within_a_burst(monkeypatch):
     monkeypatch.setattr(barrier, "_MOST_SPINS", 1)
-    world, door = World(tiny_job("dense", "sync", **RARELY), Layout(2, 0)), SharedSegment(1)
-    known, train = [], Nodes.train
+    world, memory_probe = World(tiny_job("dense", "sync", **RARELY), Layout(2, 0)), SharedSegment(1)
+    known, train = [], Executor.train
 
-    def watched(nodes, step, *arguments, **options):
-        known.append((step, {process.member.steps_done for process in world.processes.values()}))
-        return train(nodes, step, *arguments, **options)
+    def watched(executor, step, *arguments, **options):
+        known.append((step, {process.node.steps_done for process in world.processes.values()}))
+        return train(executor, step, *arguments, **options)
 
-    monkeypatch.setattr(Nodes, "train", watched)
-    world.door = door.handle
+    monkeypatch.setattr(Executor, "train", watched)
+    world.memory_probe = memory_probe.handle
     world.start_all().run()
     assert len(known) > 20 and all(steps == {step} for step, steps in known)
 
@@ -107,15 +107,15 @@ def small_job(folder, spoil=None, batch=10, **train):
 @pytest.fixture
 def strides(monkeypatch):
     """The steps that each took. Time ends no spell."""
-    lengths, run = [], Stride.run
+    lengths, run = [], FusedSteps.run
 
     def watched(stride, count):
         taken = run(stride, count)
         lengths.append(len(taken.rates))
         return taken
 
-    monkeypatch.setattr(shortcut, "SPELL_SECONDS", 1e6)
-    monkeypatch.setattr(Stride, "run", watched)
+    monkeypatch.setattr(shortcut, "BURST_SECONDS", 1e6)
+    monkeypatch.setattr(FusedSteps, "run", watched)
     return lengths
 
 
