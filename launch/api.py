@@ -63,7 +63,7 @@ def train(
 def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run":
     """The trained model in a run's folder, to predict, evaluate or sample with.
 
-    It needs no training data. `overrides` say how new tables are written, as `--set` does, such as
+    It needs no training data. `overrides` describe the format of new tables, like `--set`, as in
     "data.decimal=,". Raises JobError for a run that is unfinished, damaged or too new.
     """
     from singa_py.kernels.runtime.threads import set_threads
@@ -74,7 +74,7 @@ def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run"
 
 
 def _write_job(job: Mapping[str, Any], scratch: Path) -> Path:
-    """As files, which every worker can read. A run knows its data by content, so it can resume."""
+    """Write a dict job and its arrays as files for the workers. Returns the job file."""
     # Imported here because the package, and so `singa-py --help`, imports this module.
     import numpy as np
     import tomli_w

@@ -1,10 +1,10 @@
-"""The commands that run a job's processes over ZeroMQ: which children each of them starts."""
+"""Which child processes `train`, `server` and `worker` start for a job over ZeroMQ."""
 
 import secrets
 import shlex
 from pathlib import Path
 
-# Imported before any child is forked, so that none has to.
+# Imported before the children are forked, so that they inherit the modules.
 import singa_py.comm.zeromq
 import singa_py.launch.rank.process  # noqa: F401
 from singa_py.comm.addresses import make_socket_folder
@@ -15,14 +15,14 @@ from singa_py.launch.exits import Failure, say
 from singa_py.launch.rank import routes
 from singa_py.launch.rank.rank import full_name, run_rank
 from singa_py.launch.specs import NetworkFlags, ProcessSpec, Route, RunSpec
-from singa_py.launch.supervise.supervisor import Place, Restarts, Supervisor
+from singa_py.launch.supervise.supervisor import Restarts, Supervisor
 from singa_py.step.layout import Layout
 
 _COUNTS = ("cluster.workers=", "cluster.servers=", "cluster.threads=")
 
 
 def train_in_children(job: Job, first: ProcessSpec, network: NetworkFlags | None) -> int | Failure:
-    """Start every process of the layout of `first`, which is the coordinator's task."""
+    """Start and supervise every process of the job. `first` is the coordinator's spec."""
     assert first.layout is not None
     layout = Layout(*first.layout)
     if network:
@@ -30,19 +30,17 @@ def train_in_children(job: Job, first: ProcessSpec, network: NetworkFlags | None
     with Supervisor(run_rank, Restarts(job.cluster.max_restarts)) as supervisor:
         route = Route(join=first.route.advertise, secret=first.route.secret)
         if not network:
-            # The folder is made once signals no longer end us.
+            # Made inside the supervisor's block, so that a signal cannot leave the folder behind.
             route = Route(sockets=str(make_socket_folder()))
-            join_hint = (
-                f"more workers may join: singa-py worker --join {shlex.quote(first.run.out)}"
-            )
-            first = first._replace(
-                route=route, owns_sockets=True, join_hint=join_hint if layout.servers else ""
-            )
+            first = first._replace(route=route, owns_sockets=True)
+            if layout.servers:
+                command = f"singa-py worker --join {shlex.quote(first.run.out)}"
+                first = first._replace(join_hint=f"more workers may join: {command}")
         for rank in range(layout.size):
             role, number = layout.role(rank)
             spec = first._replace(layout=None, route=route, join_hint="") if rank else first
             spec = spec._replace(role=role, number=number)
-            supervisor.start(_place(full_name(layout, rank), spec, rank < layout.shards))
+            supervisor.start(_named(spec, full_name(layout, rank), rank < layout.shards))
         return supervisor.watch()
 
 
@@ -52,26 +50,25 @@ def serve(run_spec: RunSpec, network: NetworkFlags) -> int | Failure:
     spec = spec._replace(role="server")
     if network.join is not None:
         spec = spec._replace(route=routes.to_join(network))
-        return _run(job, [_place("server", spec, holds_state=True)])
+        return _run(job, [_named(spec, "server", holds_state=True)])
     layout = (job.cluster.workers or 0, job.cluster.servers or 1)
     spec = _listening(spec._replace(number=0, layout=layout), network)
-    return _run(job, [_place("server 0 (rank 0)", spec, holds_state=True)])
+    return _run(job, [_named(spec, "server 0 (rank 0)", holds_state=True)])
 
 
 def work(run_spec: RunSpec, network: NetworkFlags, workers: int, may_leave: bool) -> int | Failure:
-    """`singa-py worker`: processes that hold nothing, and so may come and go."""
+    """`singa-py worker`: workers that hold no state, and so may join and leave."""
     route, granted = routes.to_join(network), cores.granted_cores()
     sharers = max(workers, cores.claiming_workers())
     job, spec = _read(run_spec, sharers)
     cores.check_count(Path(run_spec.job_file), "--workers", workers, granted)
     others = f", shared with {sharers - workers} of other commands" if sharers > workers else ""
-    print(
-        f"{workers} worker(s) of {spec.threads} thread(s) on {granted} core(s){others}", flush=True
-    )
+    summary = f"{workers} worker(s) of {spec.threads} thread(s) on {granted} core(s){others}"
+    print(summary, flush=True)
     if warning := cores.fit_warning(granted, sharers, 0, spec.threads):
         say(warning)
     spec = spec._replace(route=route, may_leave=may_leave)
-    return _run(job, [_place("worker", spec, holds_state=False) for _ in range(workers)])
+    return _run(job, [_named(spec, "worker", holds_state=False) for _ in range(workers)])
 
 
 def _read(run_spec: RunSpec, sharers: int) -> tuple[Job, ProcessSpec]:
@@ -84,7 +81,7 @@ def _read(run_spec: RunSpec, sharers: int) -> tuple[Job, ProcessSpec]:
 
 
 def _listening(first: ProcessSpec, network: NetworkFlags) -> ProcessSpec:
-    """The coordinator's task over TCP, with the command lines that others need."""
+    """Give the coordinator's spec a TCP address, and the command lines that join it."""
     assert first.layout is not None
     route, run_spec = routes.to_listen(network), first.run
     words = [run_spec.job_file, "--join", str(route.advertise).removeprefix("tcp://")]
@@ -92,17 +89,17 @@ def _listening(first: ProcessSpec, network: NetworkFlags) -> ProcessSpec:
     words += [f"--set={item}" for item in run_spec.overrides if not item.startswith(_COUNTS)]
     join_hint = f"workers join with: singa-py worker {shlex.join(words)}"
     if first.role == "server" and (further := first.layout[1] - 1):
-        words.append(f"--set=cluster.servers={further + 1}")  # tells it its share of the memory
-        join_hint += f"\n{further} more server(s) must: singa-py server {shlex.join(words)}"
+        words.append(f"--set=cluster.servers={further + 1}")  # for a server's estimate of memory
+        join_hint += f"\n{further} more server(s) must join: singa-py server {shlex.join(words)}"
     return first._replace(route=route, join_hint=join_hint)
 
 
-def _place(name: str, spec: ProcessSpec, holds_state: bool) -> Place:
-    return Place(name, spec._replace(lineage=secrets.token_hex(8)), holds_state)
+def _named(spec: ProcessSpec, name: str, holds_state: bool) -> ProcessSpec:
+    return spec._replace(name=name, holds_state=holds_state, lineage=secrets.token_hex(8))
 
 
-def _run(job: Job, places: list[Place]) -> int | Failure:
+def _run(job: Job, specs: list[ProcessSpec]) -> int | Failure:
     with Supervisor(run_rank, Restarts(job.cluster.max_restarts)) as supervisor:
-        for place in places:
-            supervisor.start(place)
+        for spec in specs:
+            supervisor.start(spec)
         return supervisor.watch()

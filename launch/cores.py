@@ -23,7 +23,7 @@ def allowed_cpus() -> set[int]:
 
 
 def granted_cores(cpus: int | None = None, root: Path = Path("/")) -> int:
-    """`cpus`, or the allowed ones, cut down to what control groups and Slurm grant."""
+    """The count `cpus`, or that of the allowed CPUs, capped by cgroup and Slurm limits."""
     limits = [cpus or len(allowed_cpus()), *_quotas(root)]
     # Slurm binds a job to its cores only if it has been set up to.
     if (allocated := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
@@ -33,10 +33,10 @@ def granted_cores(cpus: int | None = None, root: Path = Path("/")) -> int:
 
 @contextmanager
 def claim_cores(workers: int) -> Iterator[None]:
-    """Show other commands that `workers` use the cores granted to us.
+    """Let other singa-py commands see that `workers` workers use this process's cores.
 
-    The claim is the name of one of Linux's abstract sockets, which accepts no connection and
-    vanishes with its process. Elsewhere commands do not know of each other.
+    The claim is the name of a Linux abstract socket, which accepts no connection and vanishes with
+    its process. On other systems, commands do not see each other.
     """
     with socket.socket(socket.AF_UNIX) as claim:
         if sys.platform == "linux":
@@ -45,7 +45,7 @@ def claim_cores(workers: int) -> Iterator[None]:
 
 
 def claiming_workers() -> int:
-    """The workers of all commands, ours included, that claim the same cores as we have."""
+    """Count the workers of all commands that have claimed these cores, this one included."""
     names = read_or_empty(Path("/proc/net/unix"))
     return sum(map(int, re.findall(rf"@{_grant_name()}-\w+-([0-9]{{1,4}})$", names, re.MULTILINE)))
 
@@ -55,7 +55,7 @@ def default_threads(cores: int, workers: int) -> int:
 
 
 def check_count(job_file: Path, key: str, count: int, cores: int) -> None:
-    """A slip of the finger must not fill the machine's memory with processes or threads."""
+    """Refuse a number of processes or threads so large that it must be a typo."""
     most = max(64, 4 * cores)
     if count > most:
         raise JobError(
@@ -65,7 +65,7 @@ def check_count(job_file: Path, key: str, count: int, cores: int) -> None:
 
 
 def fit_warning(cores: int, workers: int, servers: int, threads: int) -> str | None:
-    """What is wrong with running these on one machine, if anything. Servers mostly wait."""
+    """A warning if the layout oversubscribes the cores or leaves some idle."""
     layout = f"warning: {workers} worker(s) of {threads} thread(s)"
     if workers * threads > cores:
         return f"{layout} share {cores} core(s). Fewer workers or threads would be faster."

@@ -1,4 +1,4 @@
-"""How a process ends early: by an error or by a signal, with one message and one status."""
+"""How a command ends: stop signals, and errors turned into one message and one exit status."""
 
 import json
 import math
@@ -16,11 +16,11 @@ from singa_py.launch.mpi import Mpirun
 
 STOPPED = 75
 FAULT = PeerLost.status
-"""Among ourselves: a process has died or frozen, and starting again may help."""
+"""An internal exit status: a process has died or frozen, and a restart may help."""
 FAILURE_PREFIX = "singa-py-failure "
-"""Begins a line with a `Failure` in JSON, by which a rank tells `singa-py mpirun` of its end."""
+"""Starts the line of standard error in which a rank sends `singa-py mpirun` a JSON `Failure`."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-_ONE_KEYPRESS_SECONDS = 1.0  # it reaches a rank twice: from the terminal, and from the launcher
+_ONE_KEYPRESS_SECONDS = 1.0  # a rank gets Ctrl-C twice: from the terminal and from the launcher
 
 
 class Failure(NamedTuple):
@@ -32,7 +32,7 @@ STOPPED_EARLY = Failure(STOPPED, "stopped by a signal before training. The same 
 
 
 def describe(error: Exception) -> Failure:
-    """Only a fault of our own, which a user cannot cure, gets a traceback."""
+    """Turn an exception into a message. Only a bug in singa-py gets a traceback."""
     if isinstance(error, UserError):
         return Failure(error.status, str(error))
     if isinstance(error, MemoryError):
@@ -48,7 +48,7 @@ def describe(error: Exception) -> Failure:
 
 
 def say(message: str) -> None:
-    """One write to standard error, so that processes do not mix their lines."""
+    """Print to standard error in a single write, so that lines of processes do not mix."""
     with suppress(OSError):
         os.write(2, f"singa-py: {message}\n".encode(errors="backslashreplace"))
 
@@ -72,14 +72,14 @@ def _discard_output() -> None:
 
 
 def on_stop_signal(action: Callable[[signal.Signals], object]) -> None:
-    """Only the main thread can have signals, so a run on another one leaves them alone."""
+    """Call `action` on each stop signal. Off the main thread, Python allows no handlers."""
     if threading.current_thread() is not threading.main_thread():
         return
     shows_on_terminal = os.isatty(1)
 
     def answer(number: int, _: object) -> None:
         if number == signal.SIGHUP and shows_on_terminal:
-            _discard_output()  # The terminal is gone, and an error would come before the save.
+            _discard_output()  # Printing to the closed terminal would fail before the save.
         action(signal.Signals(number))
 
     for number in STOP_SIGNALS:
@@ -108,7 +108,7 @@ def stop_gracefully(action: Callable[[signal.Signals], object]) -> None:
 
 @contextmanager
 def restoring_stop_signals() -> Iterator[None]:
-    """Give a calling program its handlers back afterwards."""
+    """Restore the calling program's signal handlers afterwards."""
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
         yield
@@ -119,7 +119,7 @@ def restoring_stop_signals() -> Iterator[None]:
 
 
 def ignore_stop_signals() -> None:
-    """For a process that is ending anyway, whose status a late signal must not change."""
+    """Call when the process is about to exit, so that a late signal cannot change its status."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -127,12 +127,12 @@ def ignore_stop_signals() -> None:
 def run_command(
     work: Callable[[], int | Failure], mpirun: Mpirun | None = None, is_relayed: bool = False
 ) -> int:
-    """Do `work`, say what went wrong if anything did, and return the exit status.
+    """Call `work`, print its failure if there is one, and return the exit status.
 
-    If `is_relayed`, the message is for `singa-py mpirun` to print, or to start us again.
+    If `is_relayed`, the failure goes to `singa-py mpirun`, which prints it or restarts the ranks.
     """
     on_stop_signal(_stop_early)
-    # We never call BLAS, but it starts a thread for each core when NumPy is imported.
+    # singa-py never calls BLAS, but importing NumPy would start a BLAS thread for each core.
     os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
     try:
         outcome = work()
@@ -153,6 +153,6 @@ def run_command(
 
 
 def _stop_early(_: object) -> NoReturn:
-    # An exception could be swallowed by the import under way, and there is nothing to tidy yet.
+    # A running import could swallow an exception, and there is nothing to clean up yet.
     say(STOPPED_EARLY.message)
     os._exit(STOPPED_EARLY.status)

@@ -1,4 +1,4 @@
-"""Life under mpirun: seeing it, joining the other ranks, and failing with one voice."""
+"""Running under mpirun: detecting it, starting MPI, and reporting an error from one rank only."""
 
 import os
 import re
@@ -16,13 +16,13 @@ _VARIABLES = [
     ("PMI_RANK", "PMI_SIZE"),
     ("PMI_ID", "MPI_LOCALNRANKS"),
 ]
-# How long a rank leaves the word to another, whose abort should end it well before.
+# How long a rank waits for another to report an error. That rank's abort should end it sooner.
 _DEFER_SECONDS = 10.0
 _NOTICE_SECONDS = 0.5
 
 
 class Mpirun(NamedTuple):
-    """What the launcher's variables say, which is known without starting MPI."""
+    """What the launcher's environment variables say, without starting MPI."""
 
     rank: int
     least_size: int
@@ -31,22 +31,22 @@ class Mpirun(NamedTuple):
     descriptors: tuple[int, ...]
 
     def defer_to_rank_zero(self) -> None:
-        """Call before reporting what all ranks have probably met, when MPI cannot be asked."""
+        """Before MPI has started, let rank 0 report an error that all ranks probably share."""
         if self.rank != 0:
             self.defer()
 
     def defer(self) -> None:
-        """Call before reporting what another rank has met, and is about to report."""
+        """Wait for another rank to report its error and abort the job."""
         time.sleep(_DEFER_SECONDS)
 
     def abort(self, status: int) -> None:
-        """Have all ranks ended, and mpirun exit with `status`. The caller then exits with it.
+        """Make mpirun end all ranks and exit with `status`. The caller must then exit with it too.
 
-        That exit is enough for Open MPI. MPICH would bury our message under a banner and exit with
-        the signal it ended the others by, so it gets the abort command of its PMI protocol.
+        That exit is enough for Open MPI. MPICH would print a banner and exit with the signal that
+        it sent the other ranks, so it is given the abort command of its PMI protocol.
         """
         for descriptor in self.descriptors:
-            time.sleep(0.2)  # It drops output that it has not passed on yet.
+            time.sleep(0.2)  # On an abort, MPICH drops output that it has not yet forwarded.
             with suppress(OSError):
                 os.write(descriptor, f"cmd=abort exitcode={status}\n".encode())
                 time.sleep(_DEFER_SECONDS)
@@ -63,7 +63,7 @@ def find_mpirun() -> Mpirun | None:
 
 
 class World:
-    """All the ranks of an mpirun. Making it starts MPI."""
+    """All the ranks of an mpirun. Constructing it starts MPI."""
 
     def __init__(self, mpirun: Mpirun) -> None:
         try:
@@ -94,16 +94,16 @@ class World:
             raise _mismatch("another MPI", vendor)
 
     def wait_for_all(self, timeout: float) -> None:
-        """Call before `exit`, where MPI's own wait for the other ranks has no deadline."""
+        """A barrier with a timeout. Call it before `exit`, where MPI would wait forever."""
         from singa_py.comm.mpi import wait_until
 
         if not wait_until(self.comm.Ibarrier().Test, timeout):
             raise RunError(f"some rank did not end within {timeout:g} s of this one.")
 
     def exit(self, status: int) -> None:
-        """End MPI and this process, which as a forked child cannot end the way Python does.
+        """Finalize MPI and exit, without returning into the code that forked this process.
 
-        It must be C's exit: MPICH signs off from its launcher there, or else the job is killed.
+        This needs C's exit(): MPICH signs off there, and otherwise its launcher kills the job.
         """
         import ctypes
 
@@ -125,7 +125,7 @@ class World:
         return {int(part[0]): set(part[1:].tolist()) for part in parts}
 
     def defer_to_lower_ranks(self) -> None:
-        """Call before reporting a failure: of the ranks that fail together, the lowest speaks."""
+        """Call before reporting a failure, so that only the lowest failing rank reports it."""
         from singa_py.comm.mpi import wait_until
 
         for rank in range(self.rank + 1, self.size):

@@ -1,11 +1,11 @@
-"""What a command is asked to do, and what it asks of each child."""
+"""Plain data: what a command is asked to do, and what each of its processes does."""
 
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 
 def default_out(job: Path) -> Path:
-    """SINGA's files are nearly all named job.conf, so their folders tell them apart."""
+    """The default run folder. SINGA's files are all job.conf, so those take their folder's name."""
     return Path("runs", (job.name == "job.conf" and job.resolve().parent.name) or job.stem)
 
 
@@ -15,11 +15,11 @@ class RunSpec(NamedTuple):
     out: str
     """The run folder, which only the coordinator touches, or "" for a command that joins."""
     stop_at: int | None = None
-    """Save and stop at this step, as for a signal."""
+    """Save and stop at this step, as if a signal had come."""
     replay: bool = False
     """In mode async, follow the order of updates that the folder records."""
     after_fault: str | None = None
-    """Set when `singa-py mpirun` will start us again: what ended the attempt before, or ""."""
+    """Set under `singa-py mpirun`: the fault that ended the previous attempt, or "" at first."""
 
 
 class NetworkFlags(NamedTuple):
@@ -32,7 +32,7 @@ class NetworkFlags(NamedTuple):
 
 
 class Route(NamedTuple):
-    """How a child reaches the others: through a private folder, or else over TCP."""
+    """How a process reaches its peers: through a private folder of sockets, or else over TCP."""
 
     sockets: str | None = None
     bind: str | None = None
@@ -42,9 +42,9 @@ class Route(NamedTuple):
 
 
 class ProcessSpec(NamedTuple):
-    """All that a child needs. It travels over the lifeline, so the key is on no command line.
+    """One process of a job. It is sent over the control socket, so no command line holds the key.
 
-    Under mpirun a child gets the order alone, and finds the rest for itself.
+    Under mpirun a child gets only `run`, and works out the rest from its rank.
     """
 
     run: RunSpec
@@ -52,17 +52,25 @@ class ProcessSpec(NamedTuple):
     role: Literal["server", "worker"] = "worker"
     number: int | None = None
     lineage: str = ""
+    """An id that a process shares with its replacements."""
     layout: tuple[int, int] | None = None
-    """The workers and servers to wait for, on the coordinator's process alone."""
+    """The numbers of workers and servers to wait for. Only the coordinator's process has it."""
     threads: int = 0
     route: Route = Route()
     owns_sockets: bool = False
     may_leave: bool = False
     """A stop signal ends this process alone, instead of the job."""
     join_hint: str = ""
-    """For the coordinator to print: how to join it."""
+    """The commands that join this job, for the coordinator to print."""
     local_rank: int = 0
-    """Under mpirun, its number among this machine's workers."""
+    """Under mpirun, the process's number among this machine's workers."""
+    name: str = ""
+    holds_state: bool = True
+    """Whether it holds parameters, so that its death takes the run back to a checkpoint."""
+
+    @property
+    def coordinates(self) -> bool:
+        return self.layout is not None
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "ProcessSpec":

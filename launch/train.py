@@ -1,4 +1,4 @@
-"""Runs a job, or a command's part in one: in this process, in children, or as an MPI rank."""
+"""Runs a job, or a command's share of it: in this process, in children, or as an MPI rank."""
 
 import gc
 import importlib
@@ -11,7 +11,7 @@ from singa_py.launch.exits import FAULT, Failure, say, stop_gracefully
 from singa_py.launch.mpi import Mpirun
 from singa_py.launch.rank.rank import run_rank
 from singa_py.launch.specs import NetworkFlags, ProcessSpec, RunSpec
-from singa_py.launch.supervise.supervisor import RESUMES, Place, Supervisor
+from singa_py.launch.supervise.supervisor import RESUMES, Supervisor
 
 
 def run(
@@ -25,12 +25,12 @@ def run(
     )
 
 
-def run_as_command(
+def run_from_cli(
     run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None
 ) -> int | Failure:
-    """`run` in a process of our own, whose garbage collector we may keep away from the modules.
+    """`run` for the command line, which exempts imported modules from garbage collection.
 
-    It would spend 0.2 s on numba's, mostly at exit. A user's code loads later, and ends as usual.
+    Collecting numba's objects costs 0.2 s, mostly at exit. A user's code loads later, as usual.
     """
     if not mpirun:
         gc.disable()
@@ -47,7 +47,7 @@ def serve(run_spec: RunSpec, network: NetworkFlags) -> int | Failure:
 
 
 def work(run_spec: RunSpec, network: NetworkFlags, workers: int, may_leave: bool) -> int | Failure:
-    # Claimed before the slow imports and counted after, so commands started together are seen.
+    # Claiming before the slow imports lets commands that start together count each other.
     with cores.claim_cores(workers):
         from singa_py.launch import cluster
 
@@ -61,9 +61,9 @@ def cluster_overrides(**keys: int | str | None) -> list[str]:
 
 
 def _supervise_mpi_rank(run_spec: RunSpec, mpirun: Mpirun) -> int | Failure:
-    """The rank runs as our child, so that someone is left to name it if it dies or freezes."""
+    """Run the rank as a child, so that this process can report its death or freeze."""
     with Supervisor(run_rank, None) as supervisor:
-        supervisor.start(Place(f"rank {mpirun.rank}", ProcessSpec(run_spec)))
+        supervisor.start(ProcessSpec(run_spec, name=f"rank {mpirun.rank}"))
         outcome = supervisor.watch()
     if isinstance(outcome, Failure) and outcome.status == FAULT and run_spec.after_fault is None:
         return Failure(RunError.status, f"{outcome.message}. {RESUMES}")
@@ -101,5 +101,5 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
     if warning:
         say(warning)
     return run_process(
-        training, spec, None, lambda host: stop_gracefully(lambda _: host.interrupt())
+        training, spec, None, lambda loop: stop_gracefully(lambda _: loop.interrupt())
     )

@@ -1,7 +1,7 @@
 """The `singa-py` command. It imports nothing heavy, so that --help answers at once."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,14 @@ from singa_py.launch.exits import Failure, describe, print_failure, run_command
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.specs import NetworkFlags, RunSpec, default_out
 from singa_py.launch.supervise.discovery import names_folder
-from singa_py.launch.train import cluster_overrides, run_as_command, serve, work
+from singa_py.launch.train import cluster_overrides, run_from_cli, serve, work
 
 EXAMPLE_JOB = Path(__file__).parents[2] / "configs" / "digits.toml"
+_PATH = click.Path(path_type=Path, readable=False)
 
-_job = click.argument("job", type=click.Path(path_type=Path, readable=False), default=EXAMPLE_JOB)
+_run_folder = click.argument("run", type=_PATH)
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_job = click.argument("job", type=_PATH, default=EXAMPLE_JOB)
 _overrides = click.option(
     "--set",
     "overrides",
@@ -32,7 +35,7 @@ _out = click.option(
 )
 _workers = click.option("--workers", type=int, metavar="N", help="Worker processes.  [default: 1]")
 _threads = click.option(
-    "--threads", type=int, metavar="N", help="Threads a process.  [default: its share of the cores]"
+    "--threads", type=int, metavar="N", help="Threads per process.  [default: share the cores]"
 )
 _device = click.option(
     "--device", metavar="DEVICE", help="Where workers compute: cpu or gpu(N).  [default: cpu]"
@@ -43,28 +46,39 @@ _servers = click.option(
     metavar="N",
     help="Dedicated parameter servers; with 0, each worker hosts a shard.  [default: 0]",
 )
-
 _key = click.option(
-    "--key", metavar="FILE", help="The job's key, from `singa-py keygen`. Needed off loopback."
+    "--key", metavar="FILE", help="The job's key, from `singa-py keygen`. Needed between hosts."
 )
 _advertise = click.option(
-    "--advertise", metavar="ADDRESS", help="Where others reach us, if not where we listen."
+    "--advertise", metavar="ADDRESS", help="The address that peers use, if not that of --bind."
 )
-_job_to_join = click.argument(
-    "job", type=click.Path(path_type=Path, readable=False), required=False
-)
+_job_to_join = click.argument("job", type=_PATH, required=False)
 
 
-def _run_spec(job: Path, out: Path | None, overrides: tuple[str, ...], **cluster: Any) -> RunSpec:
+def _run_spec(job: Path, out: Path | None, overrides: Sequence[str], **cluster: Any) -> RunSpec:
     changes = [*overrides, *cluster_overrides(**cluster)]
     return RunSpec(str(job), changes, str(out or default_out(job)))
 
 
 def _run_spec_to_join(
-    job: Path | None, join: str, overrides: tuple[str, ...], **keys: Any
+    job: Path | None, join: str, overrides: Sequence[str], **keys: Any
 ) -> RunSpec:
     job = job or (Path(join, "job.toml") if names_folder(join) else EXAMPLE_JOB)
     return _run_spec(job, None, overrides, **keys)._replace(out="")
+
+
+class _Printing(click.Command):
+    """A command whose function returns the text to print. An exception becomes one message."""
+
+    def invoke(self, ctx: click.Context) -> int:
+        try:
+            print(super().invoke(ctx), flush=True)
+        except click.ClickException:
+            raise
+        except Exception as error:
+            print_failure(failure := describe(error))
+            return failure.status
+        return 0
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -90,18 +104,19 @@ def _commands() -> None:
 @click.option("--after-fault", hidden=True)
 @_overrides
 def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: Any) -> int:
-    """Train JOB, a TOML job or a job.conf of SINGA, or without it an example on handwritten digits.
+    """Train JOB, a TOML job or a job.conf of SINGA. Without JOB, train an example on digits.
 
-    The same command again resumes the run. --workers, --threads, --device and --servers never
+    Run the same command again to resume. --workers, --threads, --device and --servers never
     change the result. Under mpirun, the ranks are the workers and servers.
 
     Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
     """
-    flags["overrides"] += ("cluster.profile=true",) * flags.pop("profile")
+    if flags.pop("profile"):
+        flags["overrides"] += ("cluster.profile=true",)
     run_spec, mpirun = _run_spec(**flags)._replace(after_fault=after_fault), find_mpirun()
     network = None if bind is None and key is None else NetworkFlags(bind, key_file=key)
     return run_command(
-        lambda: run_as_command(run_spec, mpirun, network), mpirun, after_fault is not None
+        lambda: run_from_cli(run_spec, mpirun, network), mpirun, after_fault is not None
     )
 
 
@@ -141,11 +156,9 @@ def _mpirun(ranks: int, hostfile: Path | None, **flags: Any) -> int:
     help="HOST:PORT to listen on; HOST may be an interface.  [default: a free port on loopback, or "
     "with --join on the interface that leads there]",
 )
-@click.option(
-    "--servers", type=click.IntRange(1), metavar="N", help="Servers in all.  [default: 1]"
-)
-@click.option("--workers", type=int, metavar="N", help="Wait for this many before the first step.")
-@click.option("--join", metavar="ADDRESS", help="Be a further server of the one at this address.")
+@click.option("--servers", type=click.IntRange(1), metavar="N", help="Total servers.  [default: 1]")
+@click.option("--workers", type=int, metavar="N", help="Workers to wait for before step 1.")
+@click.option("--join", metavar="ADDRESS", help="Join the first server, at this address.")
 @_advertise
 @_key
 @_threads
@@ -197,7 +210,7 @@ def _worker(
     bind: str | None, advertise: str | None, key: str | None, workers: int, preemptible: bool,
     **flags: Any,
 ) -> int:  # fmt: skip
-    """Compute for a server or a running train, which must have the same JOB and data.
+    """Add workers to a running `server` or `train`, which must have the same JOB and data.
 
     When --join names a run folder, JOB defaults to the one in it. A signal saves and stops the
     whole job, unless --preemptible is given. Exit status: as for train.
@@ -206,22 +219,19 @@ def _worker(
     return run_command(lambda: work(_run_spec_to_join(**flags), network, workers, preemptible))
 
 
-@_commands.command("keygen")
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
-def _keygen(file: Path) -> int:
-    """Write a new key to FILE. Whoever has it can join the job and read its traffic."""
+@_commands.command("keygen", cls=_Printing)
+@click.argument("file", type=_PATH)
+def _keygen(file: Path) -> str:
+    """Write a new key to FILE. Anyone who has the key can join the job and read its traffic."""
     from singa_py.comm.keys import make_key
 
-    def write() -> str:
-        make_key(file)
-        return f"wrote {file}. Copy it to every host, and give it to every command with --key."
-
-    return _print(write)
+    make_key(file)
+    return f"wrote {file}. Copy it to every host, and give it to every command with --key."
 
 
-@_commands.command("init")
+@_commands.command("init", cls=_Printing)
 @click.argument("data")
-@click.option("--target", metavar="COLUMN", help="For a table: a name, or a position from 0 or -1.")
+@click.option("--target", metavar="COLUMN", help="The column to predict, by name or position.")
 @click.option(
     "--task",
     type=click.Choice(["classification", "regression", "text"], case_sensitive=False),
@@ -230,60 +240,57 @@ def _keygen(file: Path) -> int:
 @click.option(
     "-o",
     "--out",
-    type=click.Path(path_type=Path, readable=False),
+    type=_PATH,
     default="job.toml",
     show_default=True,
     metavar="JOB",
     help="The job file to write.",
 )
 @_overrides
-def _init(data: str, target: str | None, spec: Any, out: Path, overrides: tuple[str, ...]) -> int:
+def _init(data: str, target: str | None, spec: Any, out: Path, overrides: Sequence[str]) -> str:
     """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
     from singa_py.job.tools.starter import write_job
 
-    return _print(lambda: write_job(data, target, spec, out, list(overrides)))
+    return write_job(data, target, spec, out, list(overrides))
 
 
-@_commands.command("check")
+@_commands.command("check", cls=_Printing)
 @_job
 @_overrides
-def _check(job: Path, overrides: tuple[str, ...]) -> int:
+def _check(job: Path, overrides: Sequence[str]) -> str:
     """Check JOB and its data, and print each layer's shape, parameters and operations."""
     from singa_py.launch.cli.inspection import check
 
-    return _print(lambda: check(job, list(overrides)))
+    return check(job, overrides)
 
 
-@_commands.command("graph")
+@_commands.command("graph", cls=_Printing)
 @_job
 @_overrides
-def _graph(job: Path, overrides: tuple[str, ...]) -> int:
+def _graph(job: Path, overrides: Sequence[str]) -> str:
     """Write the computation graph of JOB's first examples to standard output, as Graphviz DOT."""
     from singa_py.launch.cli.inspection import dot
 
-    return _print(lambda: dot(job, list(overrides)))
+    return dot(job, overrides)
 
 
-_file = click.Path(path_type=Path, readable=False)
-
-
-@_commands.command("convert")
+@_commands.command("convert", cls=_Printing)
 @click.argument("sources", metavar="JOB.conf | DATA...", nargs=-1, required=True)
 @click.option(
-    "-o", "--out", type=_file, required=True, metavar="FILE", help="JOB.toml, or FILE.bin."
+    "-o", "--out", type=_PATH, required=True, metavar="FILE", help="JOB.toml, or FILE.bin."
 )
 @_overrides
-@click.option("--mean", type=_file, metavar="FILE", help="Also write the mean image's record here.")
+@click.option("--mean", type=_PATH, metavar="FILE", help="Also write the mean image's record here.")
 @click.option(
     "--split",
     type=click.Choice(["train", "validation", "test"]),
-    help="Which arrays of an .npz file that has several.",
+    help="Which split to read, if the .npz file has several.",
 )
 @click.option(
     "--classes",
-    type=_file,
+    type=_PATH,
     metavar="FILE",
-    help="A picture folder's classes, one a line: read if it exists, and else written.  "
+    help="A picture folder's classes, one per line. It is written if it does not exist.  "
     "[default: classes.txt beside FILE.bin]",
 )
 @click.option(
@@ -292,8 +299,8 @@ _file = click.Path(path_type=Path, readable=False)
 @click.option(
     "--shuffle/--no-shuffle", default=None, help="[default: shuffle what is sorted by class]"
 )
-@click.option("--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", help="Of the shuffle.")
-def _convert(sources: tuple[str, ...], out: Path, overrides: tuple[str, ...], **flags: Any) -> int:
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), metavar="N", help="The shuffle's seed.")
+def _convert(sources: Sequence[str], out: Path, overrides: Sequence[str], **flags: Any) -> str:
     """Write SINGA's JOB.conf as a TOML job, or labelled images as a KVFile for such a job.
 
     DATA is a picture folder, CIFAR batches, an .npz file, or IMAGES LABELS as IDX or .npy files.
@@ -302,81 +309,70 @@ def _convert(sources: tuple[str, ...], out: Path, overrides: tuple[str, ...], **
     given = {name: value for name, value in flags.items() if value is not None}
     if out.suffix == ".toml" or sources[0].endswith(".conf"):
         if given or sources[1:] or out.suffix == ".bin":
-            raise click.UsageError("a job is converted alone, as in: JOB.conf -o JOB.toml")
+            raise click.UsageError(
+                "convert one job at a time, with no flags for data, as in: JOB.conf -o JOB.toml"
+            )
         from singa_py.launch.cli.convert import convert_job
 
-        return _print(lambda: convert_job(Path(sources[0]), out, overrides))
+        return convert_job(Path(sources[0]), out, overrides)
     if overrides:
         raise click.UsageError("--set is for a job, as in: JOB.conf -o JOB.toml --set seed=1")
     from singa_py.job.tools.conversion import convert_data
 
-    return _print(lambda: convert_data(sources, out, **given))
+    return convert_data(sources, out, **given)
 
 
-_run_folder = click.argument("run", type=click.Path(path_type=Path, readable=False))
-
-
-@_commands.command("eval")
+@_commands.command("eval", cls=_Printing)
 @_run_folder
 @click.argument("data", nargs=-1)
-@click.option("--top-k", default=5, show_default=True, metavar="K", help="For top-k accuracy.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--top-k", default=5, show_default=True, metavar="K", help="The K of top-k accuracy.")
+@_json
 @_overrides
 def _eval(
-    run: Path, data: tuple[str, ...], top_k: int, as_json: bool, overrides: tuple[str, ...]
-) -> int:
+    run: Path, data: Sequence[str], top_k: int, as_json: bool, overrides: Sequence[str]
+) -> str:
     """Measure the model in the folder RUN on DATA, or on the set that its job held out."""
     from singa_py.use.output import format_metrics
 
-    return _print(
-        lambda: format_metrics(
-            load(run, overrides=overrides).evaluate(list(data) or None, top_k=top_k), as_json
-        )
-    )
+    metrics = load(run, overrides=overrides).evaluate(list(data) or None, top_k=top_k)
+    return format_metrics(metrics, as_json)
 
 
-@_commands.command("predict")
+@_commands.command("predict", cls=_Printing)
 @_run_folder
 @click.argument("data", nargs=-1, required=True)
-@click.option(
-    "-o",
-    "--out",
-    type=click.Path(path_type=Path, readable=False),
-    required=True,
-    metavar="FILE",
-    help="The CSV file to write.",
-)
+@click.option("-o", "--out", type=_PATH, required=True, metavar="FILE", help="The CSV to write.")
 @_overrides
-def _predict(run: Path, data: tuple[str, ...], out: Path, overrides: tuple[str, ...]) -> int:
+def _predict(run: Path, data: Sequence[str], out: Path, overrides: Sequence[str]) -> str:
     """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
     from singa_py.use.output import write_predictions
 
-    return _print(lambda: write_predictions(load(run, overrides=overrides), list(data), out))
+    return write_predictions(load(run, overrides=overrides), list(data), out)
 
 
-@_commands.command("sample")
+@_commands.command("sample", cls=_Printing)
 @_run_folder
-@click.option("--prompt", default="", help="The text to go on from.")
+@click.option("--prompt", default="", help="The text to continue.")
 @click.option("--length", default=500, show_default=True, help="Characters to add.")
 @click.option("--temperature", default=1.0, show_default=True, help="0 takes the likeliest.")
 @click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest characters.")
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same text.")
-def _sample(run: Path, **settings: Any) -> int:
+def _sample(run: Path, **settings: Any) -> str:
     """Print text from the text model in the folder RUN."""
-    return _print(lambda: load(run).sample(**settings))
+    return load(run).sample(**settings)
 
 
-@_commands.command("export")
+@_commands.command("export", cls=_Printing)
 @_run_folder
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
-def _export(run: Path, file: Path) -> int:
+@click.argument("file", type=_PATH)
+def _export(run: Path, file: Path) -> str:
     """Write the model in the folder RUN to FILE, as ONNX with a free batch axis."""
     from singa_py.export.command import export
 
-    return _print(lambda: export(run, file))
+    return export(run, file)
 
 
-@_commands.command("report")
+@_commands.command("report", cls=_Printing)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option(
     "-o",
@@ -392,29 +388,29 @@ def _export(run: Path, file: Path) -> int:
     metavar="DIR",
     help="Also write each run's metrics here, as TensorBoard events.",
 )
-def _report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> int:
+def _report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> str:
     """Write one HTML page with the results, curves, model and timings of each run folder RUN."""
     from singa_py.launch.cli.inspection import report
 
-    return _print(lambda: report(runs, out, tensorboard))
+    return report(runs, out, tensorboard)
 
 
-@_commands.command("status")
+@_commands.command("status", cls=_Printing)
 @_run_folder
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def _status(run: Path, as_json: bool) -> int:
+@_json
+def _status(run: Path, as_json: bool) -> str:
     """Print the step of the run in the folder RUN, its processes' health and speed, and faults."""
     from singa_py.launch.cli.status import status
 
-    return _print(lambda: status(run, as_json))
+    return status(run, as_json)
 
 
 @_commands.command("diff")
-@click.argument("runs", metavar="RUN RUN", nargs=2, type=click.Path(path_type=Path, readable=False))
+@click.argument("runs", metavar="RUN RUN", nargs=2, type=_PATH)
 def _diff(runs: tuple[Path, Path]) -> int:
     """Name the first step and tensor in which two runs differ, and what differs in their jobs.
 
-    Exit status: 0 the same, 1 different, 2 trouble.
+    Exit status: 0 the same, 1 different, 2 an error.
     """
     from singa_py.launch.cli.diff import ERROR, diff
 
@@ -447,9 +443,9 @@ def _diff(runs: tuple[Path, Path]) -> int:
 @_servers
 @_overrides
 def _replay(
-    run: Path, start: int, end: int | None, overrides: tuple[str, ...], **cluster: int | None
+    run: Path, start: int, end: int | None, overrides: Sequence[str], **cluster: int | None
 ) -> int:
-    """Compute the run in the folder RUN again, elsewhere, and check that it comes out the same.
+    """Train the run in the folder RUN again, in a temporary folder, and compare the results.
 
     Exit status: 0 the same, 1 different or failed, 2 cannot be replayed, 75 stopped by a signal.
     """
@@ -463,21 +459,12 @@ def _replay(
     return run_command(check, mpirun)
 
 
-@_commands.command("schema")
-def _schema() -> int:
+@_commands.command("schema", cls=_Printing)
+def _schema() -> str:
     """Print the JSON Schema of job files, for editors."""
     from singa_py.job.tools.json_schema import schema_text
 
-    return _print(schema_text)
-
-
-def _print(make_text: Callable[[], str]) -> int:
-    try:
-        print(make_text(), flush=True)
-    except Exception as error:
-        print_failure(failure := describe(error))
-        return failure.status
-    return 0
+    return schema_text()
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""`singa-py diff`: whether two runs are the same, and if not, where they part."""
+"""`singa-py diff`: whether two runs are the same, and if not, where they diverge."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ SAME, DIFFERENT, ERROR = 0, 1, JobError.status
 
 
 def diff(paths: Sequence[Path], say: Callable[[str], None]) -> int:
-    """Only parameters can show that runs are the same. Returns the exit status."""
+    """Print the comparison, and return the exit status. "The same" needs equal parameters."""
     a, b = map(Onlooker, paths)
     jobs = stored_job.differences(identity(a.job), identity(b.job), "{} against {}")
     say(f"The jobs differ:\n{jobs.rstrip()}" if jobs else "The jobs are the same.")
@@ -55,7 +55,7 @@ def _extent(run: Onlooker) -> str:
 def _compare_checkpoints(
     a: Onlooker, b: Onlooker, say: Callable[[str], None]
 ) -> dict[int, Differences]:
-    """Those of the steps that both have kept, up to the first that differ."""
+    """Compare the checkpoints that both runs have kept, up to the first pair that differs."""
     states = {}
     for step in sorted(a.saved.keys() & b.saved.keys()):
         try:

@@ -1,4 +1,4 @@
-"""`singa-py replay`: computes a run again in a temporary folder, and compares what comes out."""
+"""`singa-py replay`: trains a run again in a temporary folder, and compares the results."""
 
 import functools
 import itertools
@@ -36,13 +36,13 @@ class _Stopped(UserError):
 
 
 def _stop(_: object = None) -> NoReturn:
-    raise _Stopped("the replay was stopped by a signal, and has shown nothing.")
+    raise _Stopped("the replay was stopped by a signal before it could compare anything.")
 
 
 def replay(
     path: Path, start: int, end: int | None, overrides: Sequence[str], mpirun: Mpirun | None
 ) -> int | Failure:
-    """Status 0 if the steps after `start` lead to the checkpoint of `end`, or to the run's end."""
+    """Train from `start` to `end`, or to the result. Status 0 means the same state came out."""
     run_spec = RunSpec(str(path / JOB), list(overrides), "", replay=True)
     if mpirun and mpirun.rank:  # only the coordinator's rank has a folder, and gives the verdict
         outcome = run(run_spec, mpirun)
@@ -58,7 +58,7 @@ def replay(
 
 
 class _Replay:
-    """All that it needs of a run in progress is copied first, since that may prune or roll back."""
+    """Copies all that it needs first, since a running job may prune checkpoints or roll back."""
 
     def __init__(
         self, source: Onlooker, start: int, end: int | None, run_spec: RunSpec, scratch: Path
@@ -100,17 +100,15 @@ class _Replay:
         replayed = Onlooker(self._out)
         if not replayed.is_finished and self._run_spec.stop_at not in replayed.saved:
             _stop()
-        if (miss := self._mismatch(replayed)) is None:
+        if (mismatch := self._mismatch(replayed)) is None:
             goal = f"digest {self._goal}" if isinstance(self._goal, str) else "state"
             print(f"The replay of {steps} reached the recorded {goal}")
             return 0
-        print("The record against the replay:", *self._parting(), miss, sep="\n")
-        cause = f" It has numerics version {self._numerics}, and this singa-py {NUMERICS}."
-        return Failure(
-            RunError.status,
-            f"the replay of {steps} did not reach what the run recorded."
-            + cause * (self._numerics != NUMERICS),
-        )
+        print("The record against the replay:", *self._parting(), mismatch, sep="\n")
+        message = f"the replay of {steps} did not reach what the run recorded."
+        if self._numerics != NUMERICS:
+            message += f" It has numerics version {self._numerics}, and this singa-py {NUMERICS}."
+        return Failure(RunError.status, message)
 
     def _mismatch(self, replayed: Onlooker) -> str | None:
         if isinstance(self._goal, str):
@@ -178,7 +176,7 @@ class _Replay:
 
     @functools.cached_property
     def _training(self) -> Training:
-        """Read again only if needed, so that no second copy of the data is held while training."""
+        """Loaded again only if needed, so that no second copy of the data is held in training."""
         return self._prepare()
 
     def _initial(self, name: str, ids: np.ndarray) -> np.ndarray:

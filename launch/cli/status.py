@@ -1,4 +1,4 @@
-"""`singa-py status`: how far a run is, how its processes fare, and its faults so far."""
+"""`singa-py status`: a run's step, the health of its processes, and its faults so far."""
 
 import socket
 import time
@@ -36,7 +36,7 @@ def status(path: Path, as_json: bool) -> str:
 
 def _read_status(path: Path) -> _Status:
     is_alive = health.is_alive(path)  # first, so that a run which ends meanwhile is not "stopped"
-    run, told, listed = Onlooker(path), health.read_status(path), health.read_processes(path)
+    run, latest, listed = Onlooker(path), health.read_status(path), health.read_processes(path)
     if is_alive:
         state = "running"
     elif is_alive is None and listed:
@@ -44,33 +44,33 @@ def _read_status(path: Path) -> _Status:
     elif run.is_finished:
         state = "finished"
     else:
-        state = "killed" if is_alive is False else "failed" if told.error else "stopped"
+        state = "killed" if is_alive is False else "failed" if latest.error else "stopped"
 
     saved, age = max(run.saved, default=None), None
     logged = max((line.step for line in metrics.read(path / METRICS)), default=0)
-    step = max(saved or 0, logged, 0 if state == "stopped" else told.step or 0)
-    processes = told.processes or listed
+    step = max(saved or 0, logged, 0 if state == "stopped" else latest.step or 0)
+    processes = latest.processes or listed
     if state == "running":
         with suppress(FileNotFoundError):
             age = round(max(0, time.time() - (path / health.STATUS).stat().st_mtime), 1)
     else:
-        fate = "unknown" if state in ("killed", "unknown") else "ended"
-        processes = [msgspec.structs.replace(process, health=fate) for process in processes]
+        label = "unknown" if state in ("killed", "unknown") else "ended"
+        processes = [msgspec.structs.replace(process, health=label) for process in processes]
     return _Status(
         state=state,
         step=step,
         steps=run.job.get("train", {}).get("steps"),
         checkpoint=saved,
-        activity=told.state if state == "running" else None,
+        activity=latest.state if state == "running" else None,
         seconds_since_news=age,
-        error=told.error if state == "failed" else None,
+        error=latest.error if state == "failed" else None,
         processes=processes,
         faults=health.read_faults(path),
     )
 
 
 def _state_of_format_1(coordinator: Process) -> str:
-    """Such a run leaves only its list of processes to go by."""
+    """A run folder of format 1 has no status, so check whether its coordinator is alive."""
     if coordinator.host != socket.gethostname():
         return "unknown"
     return "running" if Path(f"/proc/{coordinator.pid}").exists() else "killed"
@@ -84,13 +84,13 @@ def _lines(path: Path, report: _Status) -> list[str]:
     )
     lines = [f"{path}: {report.state}{activity}, step {report.step:,}{total}, {saved}"]
     if (age := report.seconds_since_news or 0) > _QUIET_SECONDS:
-        lines.append(f"No news for {age:,.0f} s: its coordinator is alive, but busy or frozen.")
+        lines.append(f"No update for {age:,.0f} s: the coordinator is alive, but busy or frozen.")
     if report.error:
         lines.append(report.error)
     if report.state == "unknown":
         lines.append("It runs on another host, or was killed there. Ask on that host.")
     elif report.state in ("stopped", "killed"):
-        lines.append("The command that began it resumes it.")
+        lines.append("To resume the run, repeat the command that started it.")
     if report.processes:
         rows = [["process", "host", "pid", "health", "grains/s"], *map(_row, report.processes)]
         lines += ["", *aligned(rows, numeric={2, 4})]
@@ -100,7 +100,7 @@ def _lines(path: Path, report: _Status) -> list[str]:
     for fault in shown:
         step = "" if fault.step is None else f"step {fault.step:,}: "
         lines.append(f"{fault.time}  {step}{fault.text}")
-    # Other hosts have a say in these, so they must not steer the terminal.
+    # Some of this text comes from other hosts, so keep control characters off the terminal.
     return ["".join(c if c.isprintable() else " " for c in line) for line in lines]
 
 

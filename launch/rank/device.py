@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | None":
-    """Raises JobError."""
+    """Open the job's GPU, or return None for the CPU. Raises JobError if it cannot be used."""
     job = training.job
     if job.cluster.gpu is None or spec.role != "worker":
         return None
@@ -49,15 +49,15 @@ def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | 
         if training.code is None:
             raise
         raise job.origin.error("model.python", training.code.describe(error)) from error
-    gc.collect()  # a plan has cycles, and its memory is needed again
+    gc.collect()  # the trial plan has reference cycles, and training needs its memory
     print(f"worker {spec.number or 0} computes on {name} (experimental)", flush=True)
     return gpu
 
 
 def _try_for_size(training: Training, gpu: "Gpu", is_whole_run: bool) -> None:
-    """Take the memory of a step, while no run folder has fixed the job's sizes.
+    """Allocate a step's memory as a trial, before a run folder fixes the job's sizes.
 
-    Where work is dealt out, a pass may be as small as one grain.
+    When the scheduler assigns the work, a pass may be as small as one grain.
     """
     model, grain, size = training.model, training.grain, training.model.declarations.size
     floats, rows = size("frozen") + 2 * size("dense"), training.batches.size(0)

@@ -10,7 +10,7 @@ LOSS_MEMORY = 0.98
 
 
 class Progress:
-    """Shows on standard output the way to `total_steps`.
+    """Shows progress towards `total_steps` on standard output.
 
     Drawing happens inside `advance`, when it is due, so no thread competes with training.
     """
@@ -29,7 +29,7 @@ class Progress:
         self._time_from(steps_done, now)
 
     def close(self) -> None:
-        """Take the bar away. Text may still be said."""
+        """Remove the bar. `say` still works afterwards."""
         self._display.close()
         self._display = _PlainOutput()
 
@@ -73,7 +73,7 @@ class _PlainOutput:
         print(text, flush=True)
 
     def close(self) -> None:
-        """Every line is out already."""
+        """There is nothing to remove."""
 
 
 class _Bar:

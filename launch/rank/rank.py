@@ -1,4 +1,4 @@
-"""The program of a supervised child: join the others, play one part, report how it ends."""
+"""The main function of a supervised child: connect to the peers, train, and report the outcome."""
 
 import math
 import os
@@ -40,11 +40,11 @@ def full_name(layout: "Layout", rank: int) -> str:
 
 
 class _Rank:
-    """Heavy imports wait until the lifeline is held, and until their failure can be reported."""
+    """Heavy imports are made inside methods, once heartbeats run and errors can be reported."""
 
     def __init__(self, control: ControlSocket) -> None:
-        self._control, self._task = control, ProcessSpec.from_json(control.spec)
-        control.clean_up = lambda: discovery.remove(self._task, [os.getpid()])
+        self._control, self._task = control, control.spec
+        control.clean_up = lambda: discovery.clean_up(self._task, [os.getpid()])
         self._mpirun: Mpirun | None = find_mpirun() if self._task.job_text is None else None
         self._world: World | None = None
         self._host: EventLoop | None = None
@@ -131,7 +131,7 @@ class _Rank:
             return error.status
         except Exception:
             if channel is not None and not self._world:
-                channel.close()  # so that the word on our failure gets out
+                channel.close()  # delivers the message that tells the peers of this failure
             raise
         ignore_stop_signals()
         flush_output()
@@ -152,7 +152,7 @@ class _Rank:
         self._control.attach(host, job.cluster.frozen_after)
 
     def _answer_signal(self, _: object = None) -> None:
-        """Until there is a host to tell the job, the supervisor decides what the signal ends."""
+        """Before the event loop exists to stop the job, the supervisor handles the signal."""
         if self._host is None or self._task.may_leave:
             self._control.signalled = True
         else:
@@ -175,7 +175,7 @@ def _load_of(job: "Job", spec: ProcessSpec) -> "Load":
         return Load(job.cluster.workers or 1, 1)
     if spec.role == "worker":
         return Load(1, 0)
-    # A further server knows its share only if its own job says how many there are.
+    # A server that joins knows its share only if its own job gives the number of servers.
     servers = spec.layout[1] if spec.layout else job.cluster.servers
     return Load(0, 1 / servers if servers else 0)
 

@@ -1,4 +1,4 @@
-"""From the flags that name addresses and a key to the route of each child."""
+"""Turns --bind, --advertise, --join and --key into each process's `Route`."""
 
 import os
 import socket
@@ -12,26 +12,25 @@ from singa_py.launch.supervise.discovery import names_folder, read_address
 
 
 def to_listen(network: NetworkFlags) -> Route:
-    """For a coordinator. A free port is chosen here, once, as a replacement must use it too."""
+    """The coordinator's route. A free port is chosen once, so that a replacement reuses it."""
     key = _key(network)
     bind, advertise, _, _ = over_tcp(bind=network.bind, advertise=network.advertise, key=key)
     assert isinstance(bind, Tcp) and isinstance(advertise, Tcp)
     port = bind.port or _free_port(bind)
     bind, advertise = Tcp(bind.ip, port), Tcp(advertise.ip, advertise.port or port)
-    return Route(bind=str(bind), advertise=str(advertise), secret=_secret(key))
+    return Route(bind=str(bind), advertise=str(advertise), secret=key.secret.hex() if key else None)
 
 
 def to_join(network: NetworkFlags) -> Route:
-    """For any other process. `--join` is an address, or the folder of a job that is running."""
+    """The route of a process that joins. `--join` is an address, or a running job's folder."""
     assert network.join is not None
     join = read_address(Path(network.join)) if names_folder(network.join) else network.join
     if join.startswith("ipc://"):
         return _to_join_privately(network, Path(join.removeprefix("ipc://")))
     key = _key(network)
-    bind, advertise, first, _ = over_tcp(
-        join=join, bind=network.bind, advertise=network.advertise, key=key
-    )
-    return Route(None, str(bind), str(advertise), str(first), _secret(key))
+    *addresses, _ = over_tcp(join=join, bind=network.bind, advertise=network.advertise, key=key)
+    bind, advertise, join = map(str, addresses)
+    return Route(None, bind, advertise, join, key.secret.hex() if key else None)
 
 
 def endpoints(route: Route, coordinates: bool) -> Endpoints:
@@ -57,10 +56,6 @@ def _to_join_privately(network: NetworkFlags, sockets: Path) -> Route:
 
 def _key(network: NetworkFlags) -> Key | None:
     return None if network.key_file is None else read_key(Path(network.key_file))
-
-
-def _secret(key: Key | None) -> str | None:
-    return key.secret.hex() if key else None
 
 
 def _free_port(address: Tcp) -> int:

@@ -1,26 +1,28 @@
-"""One supervised process: starting it, hearing it and ending it."""
+"""One supervised process: starting it, reading its heartbeats and killing it."""
 
 import os
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NoReturn
 
 from singa_py.errors import RunError
 from singa_py.launch.exits import STOP_SIGNALS, flush_output
+from singa_py.launch.specs import ProcessSpec
 from singa_py.launch.supervise.control_socket import ControlSocket, Heartbeat, JsonSocket
 
 Program = Callable[[ControlSocket], int]
-"""A module's function, which gives the exit status. It starts with the stop signals blocked."""
+"""A child's main function. It starts with stop signals blocked, and returns the exit status."""
 
 
 class Child:
-    def __init__(self, program: Program, spec: object, siblings: Iterable["Child"]) -> None:
+    def __init__(self, program: Program, spec: ProcessSpec, siblings: list["Child"]) -> None:
+        self.spec = spec
         self.heartbeat, self.silent_seconds = Heartbeat(), 0.0
         self.first_step = 0
-        """The first step that it heard of, so a later one shows that it took part."""
+        """The first step that the child reported. A later step shows that it made progress."""
         self._status: int | None = None
         near, far = socket.socketpair()
         self.connection = JsonSocket(near)
@@ -35,8 +37,13 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.connection.send(spec)
 
-    def listen(self) -> bool:
-        """Take in what it has sent, and say whether it is still there."""
+    @property
+    def name(self) -> str:
+        """A process that was started without a number reports its name once it has one."""
+        return (self.spec.number is None and self.heartbeat.name) or self.spec.name
+
+    def receive(self) -> bool:
+        """Read the heartbeats that have arrived. Returns whether the child is still alive."""
         values = self.connection.receive()
         self.silent_seconds = 0.0
         for heartbeat in map(Heartbeat._make, values or ()):
@@ -45,7 +52,7 @@ class Child:
         return values is not None
 
     def is_frozen(self, timeout: float) -> bool:
-        """Silence proves nothing while it starts: MPI or a reader may hold the interpreter."""
+        """A starting child may be silent, since MPI or a data reader may hold the GIL."""
         if self.silent_seconds <= timeout or self.heartbeat.frozen_after is not None:
             return self.silent_seconds > timeout
         import psutil
@@ -56,11 +63,11 @@ class Child:
         if self._status is None:
             os.kill(self.pid, number)
 
-    def end(self) -> int:
-        """Kill it, unless it is dying already. Returns its exit status, or minus its signal."""
+    def kill(self) -> int:
+        """Kill and reap the child. Returns its exit status, or minus the signal that ended it."""
         if self._status is None:
             os.kill(self.pid, signal.SIGKILL)
-            self._status = -signal.SIGKILL  # from here on the pid may be somebody else's
+            self._status = -signal.SIGKILL  # once reaped, the pid may belong to another process
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
             self.connection.socket.close()
         return self._status
@@ -74,12 +81,12 @@ def describe_status(status: int) -> str:
 
 
 def _is_single_threaded() -> bool:
-    """Only then is a fork safe. It spares each child, and each replacement, a second of imports."""
+    """A fork is safe only without threads. It saves each child a second of imports."""
     return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
 
 
 def _may_hold_a_gpu() -> bool:
-    """Once NVIDIA's driver has started, it refuses a forked child."""
+    """Once NVIDIA's driver is initialised, a forked child cannot use it."""
     return "cuda.bindings.driver" in sys.modules
 
 
@@ -87,7 +94,7 @@ def _fork(program: Program, far: socket.socket, children: list[Child]) -> int:
     flush_output()
     if pid := os.fork():
         return pid
-    # While we held these, no child would see the supervisor die.
+    # As long as this child held the supervisor's sockets open, no child would see it die.
     for child in children:
         child.connection.socket.close()
     serve(program, far.detach())
@@ -99,13 +106,13 @@ def _spawn(program: Program, far: socket.socket) -> int:
         f"serve({program.__name__}, {far.fileno()})"
     )
     far.set_inheritable(True)
-    # The child imports what we do, and nothing from the working folder besides.
+    # The child gets our import path, and -P keeps the working folder off it.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     return os.posix_spawn(sys.executable, [sys.executable, "-P", "-c", code], environment)
 
 
 def serve(program: Program, descriptor: int) -> NoReturn:
-    """The whole life of a child. It never returns into the code of the parent that forked it."""
+    """Run `program` in a child and exit, so that a fork never returns into its parent's code."""
     status = RunError.status
     try:
         os.set_inheritable(descriptor, False)

@@ -1,8 +1,7 @@
-"""The link between a supervisor and its child: a socket pair that carries lines of JSON.
+"""The control socket between a supervisor and a child: a socket pair that carries JSON lines.
 
-Down go the child's task and then, to a coordinator, the deaths of others or the job's failure. Up
-goes a `Heartbeat` several times a second. Each side learns of the other's death when the socket
-closes.
+The supervisor sends the `ProcessSpec`, and later tells a coordinator of deaths and failures. The
+child sends a `Heartbeat` several times a second. A closed socket means that the other side died.
 """
 
 import json
@@ -15,17 +14,18 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from singa_py.errors import RunError
+from singa_py.launch.specs import ProcessSpec
 
 HEARTBEAT_SECONDS = 0.2
 ExitReason = Literal["done", "failed", "peer_failed", "dropped"]
-"""The run is over; this process met an error; another one did; an audit sent it away."""
+"""A child is "dropped" when an audit has found that it computes wrongly."""
 
 
 class Heartbeat(NamedTuple):
     name: str | None = None
     step: int = 0
     frozen_after: float | None = None
-    """None while the child starts."""
+    """Seconds of silence after which the child counts as frozen. None while it starts."""
     signalled: bool = False
     """A stop signal has come that the child has not passed on to the job."""
     exit_reason: ExitReason | None = None
@@ -38,11 +38,11 @@ class JsonSocket:
         self.socket, self._unread = end, b""
 
     def send(self, value: object) -> None:
-        with suppress(OSError):  # `receive` tells of the other side's death.
+        with suppress(OSError):  # `receive` reports that the other side has died.
             self.socket.sendall(json.dumps(value).encode() + b"\n")
 
     def receive(self) -> list[Any] | None:
-        """The values that one read completes, or None if the other side is gone."""
+        """Read once. Returns the complete values, or None if the other side is gone."""
         try:
             data = self.socket.recv(1 << 16)
         except ConnectionError:
@@ -52,7 +52,7 @@ class JsonSocket:
 
 
 class Supervised(Protocol):
-    """What a lifeline needs of a `Host`."""
+    """What a control socket needs of the process's event loop."""
 
     @property
     def name(self) -> str | None: ...
@@ -63,45 +63,45 @@ class Supervised(Protocol):
 
 
 class ControlSocket:
-    """A child's end. If the supervisor dies, the child calls `clean_up` in its place, and exits."""
+    """The child's end. If the supervisor dies, the child calls `clean_up` and exits."""
 
     def __init__(self, descriptor: int) -> None:
         self._connection = JsonSocket(socket.socket(fileno=descriptor))
         self.name: str | None = None
         self.signalled = False
         self.clean_up: Callable[[], None] = lambda: None
-        self._host: Supervised | None = None
+        self._loop: Supervised | None = None
         self._frozen_after: float | None = None
         self._lock = threading.Lock()
         self._unhandled: list[Any] = []
         while not self._unhandled:
             self._receive()
-        self.spec = self._unhandled.pop(0)
+        self.spec = ProcessSpec.from_json(self._unhandled.pop(0))
         self._thread = threading.Thread(target=self._send_heartbeats, daemon=True)
         self._thread.start()
 
-    def attach(self, host: Supervised, frozen_after: float) -> None:
-        """Call just before `host` runs. It hears first of the deaths that it has missed."""
-        self._host, self._frozen_after = host, frozen_after
+    def attach(self, loop: Supervised, frozen_after: float) -> None:
+        """Call just before `loop` runs. Deaths that were reported earlier are passed on first."""
+        self._loop, self._frozen_after = loop, frozen_after
         self._send_heartbeat()
 
-    def report(self, exit_reason: ExitReason, status: int, message: str = "") -> None:
-        self._send_heartbeat(exit_reason=exit_reason, status=status, message=message)
+    def report(self, reason: ExitReason, status: int, message: str = "") -> None:
+        self._send_heartbeat(reason, status, message)
 
     def wait_to_be_killed(self) -> NoReturn:
-        """After a failure: leaving before the supervisor has seen to it would make peers fail."""
+        """Exiting before the supervisor has handled our failure would make the peers fail too."""
         self._thread.join()
         os._exit(RunError.status)
 
-    def _send_heartbeat(self, **exit_reason: Any) -> None:
+    def _send_heartbeat(self, *outcome: Any) -> None:
         with self._lock:
-            host = self._host
-            while host and self._unhandled:
+            loop = self._loop
+            while loop and self._unhandled:
                 kind, *details = self._unhandled.pop(0)
-                (host.abort if kind == "failure" else host.report_death)(*details)
-            name, step = (self.name or host.name, host.step) if host else (self.name, 0)
+                (loop.abort if kind == "failure" else loop.report_death)(*details)
+            name, step = (self.name or loop.name, loop.step) if loop else (self.name, 0)
             self._connection.send(
-                Heartbeat(name, step, self._frozen_after, self.signalled, **exit_reason)
+                Heartbeat(name, step, self._frozen_after, self.signalled, *outcome)
             )
 
     def _send_heartbeats(self) -> NoReturn:

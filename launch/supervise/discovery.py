@@ -1,4 +1,4 @@
-"""What a running job leaves on disk to be found by, and removing that when it has ended."""
+"""The files by which other commands find a running job, and their removal when it ends."""
 
 import json
 import os
@@ -15,7 +15,7 @@ _ADDRESS = "address"
 
 
 def write_address(spec: ProcessSpec) -> None:
-    """For the coordinator, once it holds the run folder."""
+    """The coordinator calls this once it has locked the run folder."""
     partial = Path(spec.run.out, f"{_ADDRESS}.partial")
     partial.write_text(_address_line(spec), encoding="utf-8")
     partial.replace(partial.with_name(_ADDRESS))
@@ -37,19 +37,19 @@ def read_address(run: Path) -> str:
 
 
 def is_orphaned(spec: ProcessSpec) -> bool:
-    """Whether the private sockets that it joined are gone, which never come back."""
+    """Whether the job that this process joined has removed its socket folder, and so has ended."""
     return bool(spec.route.sockets) and not os.path.isdir(spec.route.sockets or "")
 
 
 def log_failure(spec: ProcessSpec, message: str) -> None:
-    """In place of a coordinator that is dead."""
+    """Record the failure in the run folder, when the coordinator is dead and cannot."""
     from singa_py.run.health import Health
 
     Health(Path(spec.run.out)).log_fault(None, message)
 
 
-def remove(spec: ProcessSpec, pids: Collection[int]) -> None:
-    """Only what is ours, or names one of `pids`: the folder may be in use by another run."""
+def clean_up(spec: ProcessSpec, pids: Collection[int]) -> None:
+    """Remove only the files that name this job or `pids`: another run may be using the folder."""
     if spec.owns_sockets and spec.route.sockets:
         shutil.rmtree(spec.route.sockets, ignore_errors=True)
     if not spec.run.out:

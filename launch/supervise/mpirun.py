@@ -18,7 +18,7 @@ from singa_py.launch.supervise.child import describe_status
 from singa_py.launch.supervise.supervisor import Restarts, stopped_unsaved
 
 _LAST_OUTPUT_SECONDS = 2.0
-# Becomes the launcher, beside a watcher that stops it if our end of the pipe closes unannounced.
+# Executes the launcher, beside a subshell that stops it if we die and so close its standard input.
 _GUARD = 'exec 3<&0 </dev/null; (read -r _ <&3 || kill -TERM $$) >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
@@ -56,9 +56,10 @@ def launcher_command(ranks: int, hostfile: Path | None) -> list[str]:
     # Ranks run threads, so they must not be bound to one core each.
     if b"Open MPI" in version or b"OpenRTE" in version:
         flags, hosts = ["--bind-to", "none", "--oversubscribe"], "--hostfile"
-        flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
-        # It gives ranks a terminal even when we have none, and a log is no place for a bar.
-        flags += ["-x", "TERM=dumb"] * (not os.isatty(1))
+        if os.geteuid() == 0:
+            flags.append("--allow-run-as-root")
+        if not os.isatty(1):  # Open MPI gives ranks a terminal anyway, so they would draw a bar.
+            flags += ["-x", "TERM=dumb"]
     elif b"HYDRA" in version:
         flags = ["-bind-to", "none"]
     flags += [hosts, str(hostfile)] if hostfile else []
@@ -66,7 +67,7 @@ def launcher_command(ranks: int, hostfile: Path | None) -> list[str]:
 
 
 def _most_restarts(run_spec: RunSpec) -> int:
-    """Not read before it is needed, as the imports would delay every start."""
+    """The job is read only after a fault, since the imports would delay every start."""
     from singa_py.job import load_job
 
     return load_job(Path(run_spec.job_file), run_spec.overrides).cluster.max_restarts
@@ -104,10 +105,10 @@ class _Attempts:
         relay.join(_LAST_OUTPUT_SECONDS)  # An ssh that the launcher started may keep the pipe open.
         if failures or status in (0, STOPPED):
             return failures[0] if failures else status
-        # These two are a launcher's own complaints, or those of ranks that could not start.
+        # Statuses 1 and 2 mean that the launcher or the ranks could not start, so do not retry.
         is_refusal = status in (RunError.status, JobError.status)
-        exit_reason = f"{self._name} {describe_status(status)}"
-        return Failure(status, f"{exit_reason}.") if is_refusal else Failure(FAULT, exit_reason)
+        cause = f"{self._name} {describe_status(status)}"
+        return Failure(status, f"{cause}.") if is_refusal else Failure(FAULT, cause)
 
     def _stop(self, _: object = None) -> None:
         self.is_stopping = True
@@ -117,7 +118,7 @@ class _Attempts:
 
 
 def _relay(errors: IO[bytes], failures: list[Failure]) -> None:
-    """Pass the launcher's standard error on, but for the ranks' last words."""
+    """Copy the launcher's standard error to ours, but collect the ranks' failures."""
     with errors:
         for line in errors:
             text, _, report = line.partition(FAILURE_PREFIX.encode())

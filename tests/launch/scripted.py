@@ -1,11 +1,9 @@
-"""A child that plays out what the trainer cannot be brought to do, and starts quickly."""
+"""A child that acts out what the trainer cannot be brought to do, and starts quickly."""
 
 import os
 import signal
 import time
 from pathlib import Path
-
-from singa_py.launch.specs import ProcessSpec
 
 
 class Host:
@@ -22,8 +20,8 @@ class Host:
 
 
 def run_script(control):
-    """Runs the task's `job_text` as Python, where `life` counts this place's processes from 1."""
-    spec, host = ProcessSpec.from_json(control.spec), Host()
+    """Runs the spec's `job_text` as Python, where `life` counts the spec's processes from 1."""
+    spec, host = control.spec, Host()
     lives = Path(spec.run.out, spec.lineage)
     with lives.open("a") as file:
         file.write("x")

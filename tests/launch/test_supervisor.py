@@ -27,7 +27,7 @@ def watch(tmp_path, monkeypatch, capfd):
                     RunSpec("", [], str(tmp_path)), script, lineage=name, may_leave=may_leave
                 )
                 spec = spec._replace(layout=(1, 1) if name == "server" else None)
-                running.start(supervisor.Place(name, spec, holds_state=name == "server"))
+                running.start(spec._replace(name=name, holds_state=name == "server"))
             outcome = running.watch()
         return outcome, capfd.readouterr().err.replace("singa-py: ", "").splitlines()
 
