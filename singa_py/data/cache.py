@@ -1,20 +1,27 @@
 """Prepared data on disk, which a machine's processes make once, map into memory and share.
 
-An entry is a folder, whose file of checksums is written last. So one that is half-written or
-damaged is never used, and is made again.
+An entry is a folder. Its file of checksums is written last, so a half-written or damaged entry is
+never used, and is made again.
 """
 
 import contextlib
 import fcntl
 import hashlib
+import inspect
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
+import msgspec
+
+from singa_py import data
+from singa_py.data.files import DataFile
 from singa_py.errors import JobError
+from singa_py.kernels import NUMERICS
 from singa_py.kernels.runtime import cache as kernel_cache
 
 _CHECKSUMS = "checksums"
@@ -27,8 +34,39 @@ def _root() -> Path:
 
 
 @contextlib.contextmanager
+def prepared(
+    files: Sequence[DataFile],
+    settings: object,
+    build: Callable[[Path], None],
+    modules: Sequence[ModuleType] = (),
+) -> Iterator[Path]:
+    """The folder that `build` fills from `files`. It is built again only if its key changes.
+
+    The key covers the files' contents, `settings` (anything that msgspec encodes), the numerics
+    version, all source code of `singa_py.data`, and that of any further `modules`.
+    """
+    digest = hashlib.sha256(msgspec.json.encode([NUMERICS, settings]))
+    for source in *sorted(Path(data.__file__).parent.rglob("*.py")), *map(inspect.getfile, modules):
+        digest.update(Path(source).read_bytes())
+    modified = {}
+    for file in files:
+        with file.open() as stream:
+            modified[file] = file.path.stat().st_mtime_ns
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+
+    def build_and_check(folder: Path) -> None:
+        build(folder)
+        for file, before in modified.items():
+            if file.path.stat().st_mtime_ns != before:
+                raise file.error("it changed while it was being read. Run the command again.")
+
+    with entry(digest.hexdigest()[:32], build_and_check) as folder:
+        yield folder
+
+
+@contextlib.contextmanager
 def entry(key: str, build: Callable[[Path], None]) -> Iterator[Path]:
-    """The folder that `build` fills for `key`. What is mapped from it stays valid afterwards."""
+    """The folder that `build` fills for `key`. Memory maps of it stay valid afterwards."""
     with _held(key) as folder:
         if not _is_whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
@@ -56,7 +94,7 @@ def scratch() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _held(name: str) -> Iterator[Path]:
-    """A path that no other process uses meanwhile. An unwritable cache only costs time."""
+    """Lock an entry's path. If the cache is not writable, a temporary folder stands in."""
     with contextlib.ExitStack() as stack:
         folder = _root() / name
         try:
@@ -80,7 +118,7 @@ def _locked(folder: Path, mode: int) -> Iterator[None]:
     while True:
         with path.open("a") as lock:
             fcntl.flock(lock, mode)
-            # Its last holder may have removed the entry, and this file with it.
+            # The previous holder of the lock may have removed the entry and this lock file.
             if os.fstat(lock.fileno()).st_nlink:
                 yield
                 return
@@ -108,7 +146,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _evict(root: Path) -> None:
-    """Keep the entries that were used last, up to an age and a size, and all that are in use."""
+    """Remove the least recently used entries, beyond an age and a total size, unless in use."""
     used = {}
     for lock in root.glob("*.lock"):
         with contextlib.suppress(OSError):

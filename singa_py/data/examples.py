@@ -223,3 +223,16 @@ def add_to_digest(digest: "hashlib._Hash", value: object) -> None:
                 digest.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
             case other:
                 raise TypeError(type(other).__name__)
+
+
+def plain_fingerprint(what: str, value: object, file: DataFile) -> str:
+    """The fingerprint of plain data. Any other value is refused, and `what` names it."""
+    digest = hashlib.sha256()
+    try:
+        add_to_digest(digest, value)
+    except TypeError as error:
+        raise file.error(
+            f"{what} holds a {error}, which has no fingerprint. "
+            "Use numbers, strings and arrays, in lists, tuples and dicts."
+        ) from None
+    return digest.hexdigest()

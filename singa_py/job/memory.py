@@ -33,16 +33,6 @@ def floats_needed(job: Job, model: Model, grain: int, load: Load) -> int:
     return load.workers * worker + int(load.shards * shards)
 
 
-def check_batch(job: Job, key: str, example_bytes: int) -> None:
-    """`key` gives the size of an example. This comes before any is read or made."""
-    if (needed := job.train.batch * example_bytes) > (memory := granted_memory()):
-        raise job.origin.error(
-            key if example_bytes > job.train.batch else "train.batch",
-            f"a batch takes {needed:,} bytes, and this machine grants {memory:,}. "
-            f"Lower {key} or train.batch.",
-        )
-
-
 def check_memory(job: Job, model: Model, grain: int, load: Load | None) -> None:
     """With no `load`, each process of the job's cluster is taken to have a machine like this."""
     servers, workers = job.cluster.servers, job.cluster.workers or 1

@@ -4,9 +4,9 @@ import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data import examples as forms
-from singa_py.data.encoding import TextEncoding
 from singa_py.data.examples import Column, Examples
 from singa_py.data.feed import Dataset
+from singa_py.data.formats.text import TextEncoding
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import extremes_of
 from singa_py.graph.ops.nn.losses import IGNORED

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from singa_py import graph
-from singa_py.data.encoding import Classes, Encoding, Quantity, TextEncoding
+from singa_py.data.encoding import Classes, Encoding, Quantity
+from singa_py.data.formats.text import TextEncoding
 from singa_py.graph import Expression
 from singa_py.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
 

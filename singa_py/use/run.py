@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data.encoding import Quantity, TextEncoding
+from singa_py.data.encoding import Quantity
 from singa_py.data.examples import Examples
+from singa_py.data.formats.text import TextEncoding
 from singa_py.errors import JobError
 from singa_py.job.sources.sources import load_source
 from singa_py.random import Stream

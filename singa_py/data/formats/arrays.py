@@ -3,7 +3,7 @@
 import io
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa_py.column_names import INPUT, MASK, TARGET
+from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.machine import granted_memory
@@ -28,6 +29,20 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
+class ArrayEncoding(Encoding, tag="arrays", frozen=True, kw_only=True):
+    keep_integers: bool
+
+    def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
+        if not 1 + need_targets <= len(files) <= 3:
+            raise files[0].error(
+                "this run reads arrays. Give the file of inputs, then the file of targets "
+                "(not needed to predict), then the file of the mask if there is one."
+            )
+        x, y, mask = (*files, None, None)[:3]
+        assert x is not None
+        return read_arrays(x, y, mask, self.keep_integers)
+
+
 def read_arrays(
     x_file: DataFile,
     y_file: DataFile | None,
@@ -36,7 +51,7 @@ def read_arrays(
 ) -> Examples:
     """Inputs, targets and perhaps a mask, each from an IDX or .npy file, plain or gzipped.
 
-    With `keep_integers`, inputs that may be ids are not made floats.
+    With `keep_integers`, integer inputs stay integers, because they may be ids.
     """
 
     def exact(stored: np.dtype[Any]) -> type:
@@ -75,7 +90,7 @@ def _read(file: DataFile, kept_as: Callable[[np.dtype[Any]], type]) -> NDArray[A
         if stream.read(1):
             raise file.error(
                 f"more bytes follow the {header.shape} array that its header describes. "
-                "Save one array a file, or copy it again."
+                "Save one array per file, or copy it again."
             )
         shaped = values.reshape(header.shape, order="F" if header.fortran_order else "C")
         return np.ascontiguousarray(shaped)

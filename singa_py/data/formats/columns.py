@@ -1,12 +1,20 @@
 """Examples that Python code made: named columns of arrays, or of any plain values."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from singa_py.data.examples import Column, Examples, add_to_digest
+from singa_py.data.encoding import Encoding
+from singa_py.data.examples import Column, Examples, plain_fingerprint
 from singa_py.data.files import DataFile
+
+
+class PythonEncoding(Encoding, tag="python", frozen=True):
+    def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
+        raise files[0].error(
+            "this run's examples were made by data.python, so it reads no files. "
+            "Give a dict of columns to the run that singa_py.load returns."
+        )
 
 
 def from_columns(given: object, file: DataFile) -> Examples:
@@ -15,38 +23,27 @@ def from_columns(given: object, file: DataFile) -> Examples:
     columns = {name: _column(name, column, file) for name, column in given.items()}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1 or not all(lengths.values()):
-        raise file.error(f"the columns have lengths {lengths}. Give each one entry an example.")
+        raise file.error(f"the columns have lengths {lengths}. Give each one entry per example.")
     places = np.arange(max(lengths.values()))
     examples = Examples(columns, dict.fromkeys(columns, file), places, "row")
     for name, column in columns.items():
         if isinstance(column, np.ndarray) and (wrong := ~np.isfinite(column)).any():
             place = examples.place(int(np.argwhere(wrong)[0, 0]))
-            raise file.error(f"{place} of the column {name!r} is not finite as a float32. Mend it.")
+            raise file.error(
+                f"{place} of the column {name!r} is not finite as a float32. Correct it."
+            )
     return examples
 
 
 def _column(name: str, column: object, file: DataFile) -> Column:
     if isinstance(column, list | tuple):
-        check_plain(f"the column {name!r}", column, file)
+        plain_fingerprint(f"the column {name!r}", column, file)
         return list(column)
     array = np.asarray(column)
     if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
         raise file.error(f"the column {name!r} must be a list, or an array of real numbers.")
-    kept = (
-        np.uint8 if array.dtype == np.uint8 else np.int64 if array.dtype.kind != "f" else np.float32
-    )
+    kept: type = np.float32 if array.dtype.kind == "f" else np.int64
+    if array.dtype == np.uint8:
+        kept = np.uint8
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(array, kept)
-
-
-def check_plain(what: str, value: object, file: DataFile) -> str:
-    """The fingerprint of a value, which only plain data has."""
-    digest = hashlib.sha256()
-    try:
-        add_to_digest(digest, value)
-    except TypeError as error:
-        raise file.error(
-            f"{what} holds a {error}, which has no fingerprint. "
-            "Use numbers, strings and arrays, in lists, tuples and dicts."
-        ) from None
-    return digest.hexdigest()

@@ -1,8 +1,13 @@
-"""Sparse examples from LIBSVM files."""
+"""LIBSVM files: on each line a label, and then index:value for each feature that is not zero."""
 
+import codecs
+import io
 import math
+import re
 import reprlib
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,11 +15,36 @@ from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
-from singa_py.data.formats.libsvm_text import NUMBER, Lines, read_lines
+from singa_py.data.loading import Request, Source, TargetUse, source_of
 from singa_py.data.sparse import SparseRows
+from singa_py.errors import JobError
 
-_SHOWN_CLASSES = 20
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+_ENTRY = re.compile(rf"\d{{1,9}}:{_NUMBER.pattern}", re.ASCII)
+_GAP = r"(?:\s+|$)"
+_LINE = re.compile(rf"([^\s:]+{_GAP})?(qid:\d+{_GAP})?((?:{_ENTRY.pattern}{_GAP})*+)")
+_SNIFFED_LINE = re.compile(rb"^[ \t]*[-+.\w]+([ \t]+(qid|\d+):[-+.\deE]+)+[ \t]*(#.*)?\r?$")
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True, eq=False)
+class Lines:
+    """Parsed lines, with the label, file and line number of each."""
+
+    x: SparseRows
+    """With the indices as they are written."""
+    labels: list[str]
+    """Empty for a line that has none."""
+    files: list[DataFile]
+    numbers: np.ndarray
+    notes: list[str]
+
+    def take(self, rows: np.ndarray) -> "Lines":
+        labels, files = [self.labels[i] for i in rows], [self.files[i] for i in rows]
+        return Lines(self.x[rows], labels, files, self.numbers[rows], self.notes)
+
+    def error(self, row: int, problem: str) -> JobError:
+        return self.files[row].error(f"line {self.numbers[row]}: {problem}")
 
 
 class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
@@ -46,12 +76,12 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
         return Examples(columns, files, lines.numbers, "line", notes=notes)
 
     def describe(self) -> list[str]:
-        lines = [f"{self.features:,} sparse features, with the indices {self._indices}."]
-        if isinstance(self.target, Classes):
-            labels = self.target.labels
-            shown = ", ".join(labels[:_SHOWN_CLASSES]) + ", ..." * (len(labels) > _SHOWN_CLASSES)
-            return [*lines, f"{len(labels):,} classes: {shown}"]
-        return [*lines, "The label is a quantity."]
+        return [
+            f"{self.features:,} sparse features, with the indices {self._indices}.",
+            self.target.describe()
+            if isinstance(self.target, Classes)
+            else "The label is a quantity.",
+        ]
 
     @property
     def _indices(self) -> str:
@@ -59,8 +89,8 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
 
     def _targets(self, lines: Lines) -> np.ndarray:
         if isinstance(self.target, Classes):
-            numbers = {_meaning(label): i for i, label in enumerate(self.target.labels)}
-            found = {label: numbers.get(_meaning(label), -1) for label in _spellings(lines)}
+            numbers = {_label_key(label): i for i, label in enumerate(self.target.labels)}
+            found = {label: numbers.get(_label_key(label), -1) for label in _spellings(lines)}
             y = np.array([found[label] for label in lines.labels], np.int64)
             if y[row := int(y.argmin())] < 0:
                 raise lines.error(
@@ -73,13 +103,48 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
         return np.asarray((_quantities(lines) - scaling.shift) / scaling.scale, np.float32)
 
 
-def _meaning(label: str) -> tuple[float, str]:
+def sniff(head: bytes) -> bool:
+    """The first line that is more than a comment or a lone label decides."""
+    lines = head.removeprefix(codecs.BOM_UTF8).splitlines()
+    first = next((line for line in lines if len(line.partition(b"#")[0].split()) > 1), b"")
+    return bool(_SNIFFED_LINE.match(first))
+
+
+def load(request: Request) -> Source:
+    lines = {split: read_lines(own) for split, own in request.files.items()}
+    if request.holdout is not None:
+        whole = lines["train"]
+        lines["train"], lines["test"] = map(whole.take, request.holdout_rows(len(whole.x)))
+    train = lines["train"]
+    target = _fit_target(train, request.target_use)
+    if not len(indices := train.x.features):
+        raise train.error(0, "no line has any index:value. Correct the file, or data.format.")
+    first = min(1, int(indices.min()))  # indices count from 1, unless the training rows have a 0
+    features = int(indices.max()) + 1 - first
+    encoding = LibsvmEncoding(target=target, first_index=first, features=features)
+    splits = {split: encoding.encode(own, need_targets=True) for split, own in lines.items()}
+    return source_of(splits, encoding)
+
+
+def _fit_target(lines: Lines, use: TargetUse) -> Classes | Quantity | None:
+    if use in ("unused", "unknown"):
+        return None
+    if use == "quantity":
+        y = _quantities(lines)
+        mean = math.fsum(y) / len(y)  # fsum is exact, so the order of the terms does not matter
+        return Quantity(mean, math.sqrt(math.fsum((y - mean) * (y - mean)) / len(y)) or 1.0)
+    # Each class keeps the first spelling of its label.
+    labels = {_label_key(label): label for label in reversed(_spellings(lines))}
+    return Classes([labels[key] for key in sorted(labels)])
+
+
+def _label_key(label: str) -> tuple[float, str]:
     """Equal for +1, 1 and 1.0. Numbers sort by value, and before words."""
-    return (float(label), "") if NUMBER.fullmatch(label) else (math.inf, label)
+    return (float(label), "") if _NUMBER.fullmatch(label) else (math.inf, label)
 
 
 def _spellings(lines: Lines) -> list[str]:
-    """The labels as they are written, in the order in which they first come."""
+    """The labels as they are written, in order of first appearance."""
     spellings = list(dict.fromkeys(lines.labels))
     for label in spellings:
         if not label or "," in label or not label.isprintable() or "\ufffd" in label:
@@ -91,7 +156,7 @@ def _spellings(lines: Lines) -> list[str]:
 
 def _quantities(lines: Lines) -> np.ndarray:
     for label in _spellings(lines):
-        if abs(_meaning(label)[0]) > _LARGEST:
+        if abs(_label_key(label)[0]) > _LARGEST:
             raise lines.error(
                 lines.labels.index(label),
                 f"the label {reprlib.repr(label)} is not a finite float32. Correct it, or, if the "
@@ -100,21 +165,58 @@ def _quantities(lines: Lines) -> np.ndarray:
     return np.array(list(map(float, lines.labels)))
 
 
-def fit_classes(lines: Lines) -> Classes:
-    """Each class keeps the spelling that it first has."""
-    labels = {_meaning(label): label for label in reversed(_spellings(lines))}
-    return Classes([labels[meaning] for meaning in sorted(labels)])
+def read_lines(files: Sequence[DataFile]) -> Lines:
+    starts, indices, values, numbers = array("q", [0]), array("q"), array("f"), array("q")
+    labels, origins, queries = list[str](), list[DataFile](), 0
+    for file in files:
+        with file.open() as stream:
+            text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+            for number, line in enumerate(text, 1):
+                if not (content := line.partition("#")[0].strip()):
+                    continue
+                if not (parts := _LINE.fullmatch(content)):
+                    raise file.error(f"line {number}: {_syntax_problem(content)}")
+                entries = parts[3].replace(":", " ").split()
+                indices.extend(map(int, entries[::2]))
+                values.extend(map(float, entries[1::2]))
+                starts.append(len(indices))
+                labels.append((parts[1] or "").strip())
+                numbers.append(number)
+                queries += bool(parts[2])
+        if len(labels) == len(origins):
+            raise file.error("the file holds no examples. Export it again.")
+        origins += [file] * (len(labels) - len(origins))
+    features = np.asarray(indices)
+    width = int(features.max(initial=0)) + 1
+    x = SparseRows(np.asarray(starts), features, np.asarray(values), width)
+    notes = [f"The qid of {queries:,} line(s) is not used."] if queries else []
+    lines = Lines(x, labels, origins, np.asarray(numbers), notes)
+    _sort_and_check(lines)
+    return lines
 
 
-def fit_quantity(lines: Lines) -> Quantity:
-    y = _quantities(lines)
-    mean = math.fsum(y) / len(y)  # fsum is exact, so it has no order
-    return Quantity(mean, math.sqrt(math.fsum((y - mean) * (y - mean)) / len(y)) or 1.0)
+def _syntax_problem(content: str) -> str:
+    words = content.split()
+    if ":" not in words[0]:
+        del words[0]  # the label
+    words = [word for word in words if not re.fullmatch(r"qid:\d+", word)]
+    wrong = next((word for word in words if not _ENTRY.fullmatch(word)), content)
+    return (
+        f"{reprlib.repr(wrong)} is not index:value, with a whole index from 0 to 999,999,999 and "
+        "a number. Write each line as in: +1 3:0.5 17:1"
+    )
 
 
-def fit(lines: Lines, target: Classes | Quantity | None) -> LibsvmEncoding:
-    """Indices count from 1, unless the training rows have a 0."""
-    if not len(indices := lines.x.features):
-        raise lines.error(0, "no line has any index:value. Correct the file, or data.format.")
-    first = min(1, int(indices.min()))
-    return LibsvmEncoding(target=target, first_index=first, features=int(indices.max()) + 1 - first)
+def _sort_and_check(lines: Lines) -> None:
+    x = lines.x
+    rows = x.row_of_each_entry()
+    if (wrong := ~np.isfinite(x.values)).any():
+        problem = f"the value of index {x.features[wrong][0]} is not a finite float32. Replace it."
+        raise lines.error(rows[wrong][0], problem)
+    same_row = rows[1:] == rows[:-1]
+    if (same_row & (x.features[1:] < x.features[:-1])).any():
+        order = np.lexsort((x.features, rows))
+        x.features[:], x.values[:] = x.features[order], x.values[order]
+    if (wrong := same_row & (x.features[1:] == x.features[:-1])).any():
+        problem = f"the index {x.features[1:][wrong][0]} is given twice. Keep one."
+        raise lines.error(rows[1:][wrong][0], problem)

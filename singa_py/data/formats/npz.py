@@ -12,6 +12,7 @@ from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.data.formats.arrays import read_arrays
+from singa_py.data.loading import Request, Source, check_shapes, source_of
 from singa_py.errors import JobError
 
 SUFFIXES = {
@@ -37,6 +38,8 @@ def _archive(file: DataFile) -> Iterator[zipfile.ZipFile]:
 
 @dataclass(frozen=True)
 class _Member(DataFile):
+    """One array inside an archive."""
+
     name: str
 
     def error(self, problem: str) -> JobError:
@@ -58,7 +61,17 @@ def members(file: DataFile) -> dict[str, DataFile]:
         }
 
 
+def splits_in(file: DataFile) -> dict[str, str]:
+    """For each split that has arrays of its own in the file, the name of its inputs."""
+    names, found = members(file), dict[str, str]()
+    for split, suffixes in SUFFIXES.items():
+        if inputs := [INPUT + suffix for suffix in suffixes if INPUT + suffix in names]:
+            found[split] = inputs[0]
+    return found
+
+
 def with_channels_first(examples: Examples, name: str) -> Examples:
+    """Transposes inputs that look like (N, H, W, C) images. `name` is theirs, for the note."""
     shape = examples.x.shape
     if len(shape) != 4 or shape[3] not in _CHANNELS or shape[1] in _CHANNELS:
         return examples
@@ -80,7 +93,9 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
         kinds = [{n: (p.array(n).shape[1:], p.array(n).dtype.name) for n in p.files} for p in parts]
         for file, kind in zip(files, kinds, strict=True):
             if kind != kinds[0]:
-                raise file.error(f"holds {kind}, but {files[0].path} {kinds[0]}. Save them alike.")
+                raise file.error(
+                    f"holds {kind}, but {files[0].path} holds {kinds[0]}. Save them alike."
+                )
         columns = {name: np.concatenate([part.array(name) for part in parts]) for name in kinds[0]}
         return replace(parts[0], columns=dict(columns), places=np.arange(len(columns[INPUT])))
 
@@ -95,3 +110,19 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
                 "Name them as in numpy.savez(file, x=inputs, y=targets)."
             )
         return with_channels_first(read_arrays(x, y, mask, self.keep_integers), f"x{suffix}")
+
+
+def load(request: Request) -> Source:
+    """The first training file also supplies any split that it holds and the job does not give."""
+    files, encoding = request.files, NpzEncoding(keep_integers=request.may_read_ids)
+    held, splits, unused = splits_in(files["train"][0]), {}, []
+    for split in SUFFIXES:
+        is_given = split in files or (split == "test" and request.holdout is not None)
+        own = files["train"] if split in held and not is_given else files.get(split, [])
+        if own:
+            splits[split] = encoding.read_split(own, split, need_targets=True)
+        if split in held and [file.path for file in own] != [file.path for file in files["train"]]:
+            unused.append(f"{held[split]} is not used, as the job has another {split} set.")
+    splits["train"].notes.extend(unused)
+    check_shapes(splits)
+    return source_of(request.with_holdout(splits), encoding)

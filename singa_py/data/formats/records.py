@@ -1,7 +1,6 @@
 """Records of one shape as arrays: in memory, or mapped from the cache if their files are large."""
 
 import array
-import hashlib
 import io
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,6 @@ from singa_py.data.examples import Column, Examples, Unit
 from singa_py.data.files import DataFile
 
 _MOST_UNCACHED_BYTES = 8 * 2**20
-_CODE = "records.py", "singa/kvfile.py", "singa/protos.py", "singa/textfile.py", "../decoding.py"
 
 
 class Record(NamedTuple):
@@ -36,9 +34,9 @@ def as_bytes_if_exact(values: np.ndarray) -> np.ndarray:
 
 
 def collect(
-    files: Sequence[DataFile], read: Reader, settings: str, shape: tuple[int, ...], unit: Unit
+    files: Sequence[DataFile], read: Reader, settings: object, shape: tuple[int, ...], unit: Unit
 ) -> Examples:
-    """`settings` says all that decides what `read` makes of a file."""
+    """`settings` is for the cache's key, and holds all that changes what `read` returns."""
     if sum(map(_size, files)) <= _MOST_UNCACHED_BYTES:
         index = _write(memory := io.BytesIO(), files, read)
         content = np.frombuffer(memory.getbuffer(), np.uint8)
@@ -48,7 +46,7 @@ def collect(
             with (folder / "values").open("wb") as out:
                 np.save(folder / "index.npy", _write(out, files, read))
 
-        with cache.entry(_key(files, settings), build) as folder:
+        with cache.prepared(files, settings, build) as folder:
             content = np.asarray(np.memmap(folder / "values", np.uint8, "r"))
             index = np.load(folder / "index.npy")
     labels, places, sources = index.T.copy()
@@ -60,26 +58,16 @@ def collect(
 
 
 def _size(file: DataFile) -> float:
-    """A gzipped file may hold any amount."""
+    """Infinite for a gzipped file, whose unzipped size is unknown."""
     with file.open() as stream:
         is_plain = isinstance(stream, io.BufferedReader)
         return file.path.stat().st_size if is_plain else float("inf")
 
 
-def _key(files: Sequence[DataFile], settings: str) -> str:
-    digest = hashlib.sha256(settings.encode())
-    for name in _CODE:
-        digest.update((Path(__file__).parent / name).read_bytes())
-    for file in files:
-        with file.open() as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()[:32]
-
-
 def _write(out: BinaryIO, files: Sequence[DataFile], read: Reader, dtype: str = "u1") -> np.ndarray:
     """Writes the values, and returns each record's label, place and file.
 
-    They stay bytes, unless a record needs floats: then it all starts again.
+    Values are written as bytes. If a record needs floats, everything is written again as floats.
     """
     index = array.array("q")
     for number, file in enumerate(files):

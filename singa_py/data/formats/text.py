@@ -2,16 +2,81 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from singa_py.column_names import INPUT, TARGET
+from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
+from singa_py.data.loading import Request, Source, source_of
 from singa_py.graph.ops.nn.losses import IGNORED
 
 _LONGEST_VOCABULARY = 512  # more than there are bytes, so a longer file shows a repeat
+_Texts = dict[str, np.ndarray]
+
+
+class TextEncoding(Encoding, tag="text", frozen=True, kw_only=True):
+    vocabulary: str
+    """The characters, in the order of their ids."""
+    context: int
+    is_bytes: bool = False
+    """Whether a character of the vocabulary stands for the byte with its number."""
+
+    def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
+        ids = read_ids(files, self.vocabulary, self.is_bytes)
+        return windows(ids, self.context, files[0], overlap=False)
+
+
+def load(request: Request, context: int, vocabulary: str | None) -> Source:
+    """`vocabulary` names a file that lists the text's bytes. The holdout is the text's end."""
+    first = {split: own[0] for split, own in request.files.items()}
+    if vocabulary:
+        characters, texts = _ids_of_bytes(request, vocabulary, context)
+    else:
+        characters, texts = _ids_of_characters(request)
+    if request.holdout is not None and not request.absent.paths:
+        kept = len(texts["train"]) - request.held_out_count(len(texts["train"]))
+        texts["train"], texts["test"] = np.split(texts["train"], [kept])
+        first["test"] = first["train"]
+    splits = {
+        split: windows(ids, context, first[split], overlap=split == "train")
+        for split, ids in texts.items()
+    }
+    encoding = TextEncoding(vocabulary=characters, context=context, is_bytes=bool(vocabulary))
+    return source_of(splits, encoding, {"vocabulary": characters})
+
+
+def starter_keys(path: str, files: list[DataFile]) -> dict[str, Any]:
+    return {"context": 64, "holdout": 0.1}
+
+
+def _ids_of_characters(request: Request) -> tuple[str, _Texts]:
+    """The vocabulary is the characters of all splits, sorted by code point."""
+    texts = {
+        split: np.concatenate([read_characters(file) for file in own])
+        for split, own in request.files.items()
+    }
+    known = np.unique(np.concatenate([np.unique(codes) for codes in texts.values()]))
+    ids: _Texts = {split: known.searchsorted(codes) for split, codes in texts.items()}
+    return "".join(map(chr, known)), ids
+
+
+def _ids_of_bytes(request: Request, name: str, context: int) -> tuple[str, _Texts]:
+    listing = request.file("data.vocabulary", name)
+    is_unlisted = request.absent.lacks(listing.path)
+    vocabulary = "\n" if is_unlisted else read_vocabulary(listing)
+    texts = {}
+    for split, own in request.files.items():
+        if request.is_absent(split) or is_unlisted:
+            # Each character takes an int64 id, and the int64 place of its window.
+            request.check_batch("data.context", 16 * (context + 1))
+            texts[split] = np.zeros(request.batch * (context + 1), np.int64)
+        else:
+            texts[split] = read_ids(own, vocabulary, is_bytes=True)
+    return vocabulary, texts
 
 
 def read_characters(file: DataFile) -> np.ndarray:
@@ -25,21 +90,21 @@ def read_characters(file: DataFile) -> np.ndarray:
 
 
 def read_vocabulary(file: DataFile) -> str:
-    """A file's bytes, each as the character with its number."""
+    """The file's bytes, as Latin-1 characters."""
     with file.open() as stream:
         listed = stream.read(_LONGEST_VOCABULARY).decode("latin-1")
     vocabulary = "".join(dict.fromkeys(listed))
     # An editor may have added a line's end that is listed already.
     if not listed or not listed.startswith(vocabulary) or listed[len(vocabulary) :].strip("\r\n"):
         raise file.error(
-            "a vocabulary is each byte of the text once, with nothing between them. Write it so, "
+            "a vocabulary lists each byte of the text once, with no separators. Correct it, "
             "or remove data.vocabulary to take the text's own characters."
         )
     return vocabulary
 
 
 def read_ids(files: Sequence[DataFile], vocabulary: str, is_bytes: bool) -> np.ndarray:
-    """The characters or bytes of the files, end to end, as places in a vocabulary."""
+    """The characters or bytes of the files, end to end, as indices into the vocabulary."""
     known, parts = np.array([ord(character) for character in vocabulary]), []
     order = known.argsort()
     for file in files:
@@ -63,9 +128,9 @@ def _read_bytes(file: DataFile) -> np.ndarray:
 
 
 def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Examples:
-    """With `overlap`, a window from every character. Without, each target once.
+    """With `overlap`, a window starts at every character.
 
-    The last window is then padded, with targets that the loss ignores.
+    Otherwise windows lie end to end, and the last is padded with targets that the loss ignores.
     """
     least = context + 1 if overlap else 2
     if len(ids) < least:

@@ -1,8 +1,19 @@
-"""The order in which a job takes its training examples."""
+"""A job's training batches: the order of their examples, and their random crops and flips."""
 
+from dataclasses import replace
+
+import numpy as np
+
+from singa_py.column_names import INPUT
+from singa_py.data.augment import Augmentation
 from singa_py.data.batches import Batches, Lanes, Wrapping
+from singa_py.data.feed import Dataset
+from singa_py.data.formats.images.images import ImageEncoding
+from singa_py.data.loading import Source
 from singa_py.job.spec.schema import Job
 from singa_py.random import Stream
+
+_NOT_IMAGES = "is for images: an x of bytes or floats, as (N, H, W) or (N, C, H, W). Remove it."
 
 
 def batches_of(job: Job, examples: int) -> Batches:
@@ -20,3 +31,39 @@ def batches_of(job: Job, examples: int) -> Batches:
     if batches.per_epoch < 1:
         raise job.origin.error(key, f"leaves no batch of the {examples:,} examples. {cure}")
     return batches
+
+
+def check_crops(job: Job, source: Source) -> None:
+    """Refuse keys for images that do not fit the data, which is known only once it is read."""
+    data, x = job.data, source.splits["train"].columns.get(INPUT)
+    if data.resize is not None and type(source.encoding) is not ImageEncoding:
+        raise job.origin.error("data.resize", "is for picture files, and none is given. Remove it.")
+    if not (key := _augmenting_key(job)):
+        return
+    if not isinstance(x, np.ndarray) or x.ndim not in (3, 4):
+        raise job.origin.error(key, _NOT_IMAGES)
+    height, width = x.shape[-2:]
+    if (data.crop or 0) >= min(height, width):
+        raise job.origin.error(
+            "data.crop",
+            f"is the padding, and {data.crop} pixels could push all of an image of {height} x "
+            f"{width} out of view. Lower it: an eighth of the side is usual.",
+        )
+    if (data.crop_to or 0) > min(height, width):
+        problem = f"{data.crop_to} is more than a side of the {height} x {width} images. Lower it."
+        raise job.origin.error("data.crop_to", problem)
+
+
+def augmented(job: Job, train: Dataset) -> Dataset:
+    """The training set with the job's crops and flips, in whatever format its images came."""
+    if not (key := _augmenting_key(job)):
+        return train
+    if train.scaling is None:
+        raise job.origin.error(key, _NOT_IMAGES)
+    stream = Stream(job.seed).split("augment")
+    augmentation = Augmentation(job.data.crop or 0, bool(job.data.flip), stream)
+    return replace(train, augmentation=augmentation)
+
+
+def _augmenting_key(job: Job) -> str | None:
+    return next((f"data.{x}" for x in ("crop", "crop_to", "flip") if getattr(job.data, x)), None)

@@ -6,9 +6,9 @@ import numpy as np
 from msgspec import Struct
 
 from singa_py.data.examples import Column
+from singa_py.data.formats.registry import AnyEncoding
 from singa_py.data.normalize import Scaling
 from singa_py.job.building.training import Training
-from singa_py.job.sources.encodings import AnyEncoding
 from singa_py.run import plain
 
 
@@ -59,11 +59,10 @@ def describe(training: Training) -> Description:
         train.scaling.by_last_axis,
         train.scaling.crop_to,
     )
-    encoding: Any = training.encoding
     return Description(
         {key: value for key, value in model.items() if key not in ("python", "init_from")},
         training.code.fingerprint if training.code else None,
-        encoding,
+        training.encoding,
         scaling,
         {name: _form(column, train.extremes.get(name)) for name, column in train.columns.items()},
         training.model.output_shape,

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.data.files import DataFile
+from singa_py.data.loading import Absent
 from singa_py.errors import JobError
-from singa_py.job.sources.absent import Absent
 from singa_py.job.spec.schema import Job
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.initial import Loaded

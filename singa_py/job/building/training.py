@@ -9,14 +9,13 @@ import numpy as np
 from singa_py.data.batches import Batches
 from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.feed import Dataset
-from singa_py.job.building.batches import batches_of
+from singa_py.data.loading import Absent
+from singa_py.job.building.batches import augmented, batches_of, check_crops
 from singa_py.job.building.initial import initial_tensors
 from singa_py.job.building.models import fit_model
 from singa_py.job.building.snapshots import check_snapshots
 from singa_py.job.memory import Load, check_memory
-from singa_py.job.sources.absent import Absent
 from singa_py.job.sources.code import Code
-from singa_py.job.sources.images import augmented, check_crops
 from singa_py.job.sources.sources import load_source
 from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job, default_grain

@@ -1,59 +1,80 @@
-"""The examples that a job's [data] table names: which files, in which format, by which reader."""
+"""The examples that a job's [data] table names, from files of any format or from Python code."""
 
-import re
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+from msgspec.structs import replace
+
 from singa_py.column_names import INPUT, STANDARD_COLUMNS
-from singa_py.data.encoding import ArrayEncoding, PythonEncoding
 from singa_py.data.files import DataFile, expand
-from singa_py.data.formats.columns import from_columns
-from singa_py.data.formats.images.picture_files import ENDINGS
-from singa_py.data.formats.tables import load as tables
-from singa_py.data.loading import Source, check_shapes, source_of, with_holdout
-from singa_py.job.sources import images, libsvm, npz, stores, texts
-from singa_py.job.sources.absent import Absent
+from singa_py.data.formats.arrays import ArrayEncoding
+from singa_py.data.formats.columns import PythonEncoding, from_columns
+from singa_py.data.formats.registry import FORMATS, format_of
+from singa_py.data.formats.singa.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
+from singa_py.data.loading import (
+    Absent,
+    Request,
+    Source,
+    TargetUse,
+    check_shapes,
+    read_splits,
+    source_of,
+)
+from singa_py.data.normalize import Scaling
+from singa_py.data.sparse import SparseRows
 from singa_py.job.sources.code import load_code
-from singa_py.job.spec.schema import SPLITS, STORES, ArrayFiles, Job
+from singa_py.job.spec.schema import SPLITS, ArrayFiles, Job, Model
+from singa_py.nn.layers import IdReader
+from singa_py.nn.losses import CrossEntropy, Mse
 from singa_py.run import digest
-
-_Files = dict[str, list[DataFile]]
-
-_BY_SUFFIX = {".npz": "npz", ".bin": "cifar"} | dict.fromkeys(ENDINGS, "images")
-_LIBSVM_LINE = re.compile(rb"^[ \t]*[-+.\w]+([ \t]+(qid|\d+):[-+.\deE]+)+[ \t]*(#.*)?\r?$")
-_SNIFFED_BYTES = 1 << 16
 
 
 def load_source(job: Job, absent: Absent | None = None) -> Source:
     """Where `absent` allows it and the job states enough, blanks stand in for absent files."""
-    absent = absent or Absent()
-    source = _read(job, absent)
-    if job.data.normalize != "fixed":
+    data, request = job.data, request_of(job, absent)
+    if data.python:
+        source = _call_python(job, request, data.python)
+    elif isinstance(data.train, ArrayFiles):
+        source = read_splits(request, ArrayEncoding(keep_integers=request.may_read_ids))
+    else:
+        row = FORMATS[data.format or format_of(request.files["train"][0])]
+        source = row.load(request, **{key: getattr(data, key) for key in row.keys})
+    if data.normalize != "fixed":
         return source
-    scaling = stores.fixed_scaling(job, source.splits["train"].columns.get(INPUT), absent)
-    if isinstance(job.data.mean, str) or isinstance(job.data.std, str):
+    scaling = _fixed_scaling(job, request, source)
+    if isinstance(data.mean, str) or isinstance(data.std, str):
         source.fingerprints["scaling"] = digest({"shift": scaling.shift, "scale": scaling.scale})
     return source._replace(scaling=scaling)
 
 
-def _read(job: Job, absent: Absent) -> Source:
-    if job.data.python:
-        return _call_python(job, job.data.python)
-    files = {split: files_of(job, split) for split in job.data.splits()}
-    if isinstance(job.data.train, ArrayFiles):
-        return _load_arrays(job, files)
-    name = job.data.format or format_of(files["train"][0])
-    if name in ("text", *STORES):
-        load = texts.load if name == "text" else stores.load
-        return load(job, files, absent)
-    readers: dict[str, Callable[[Job, _Files], Source]] = {
-        "table": tables.load,
-        "images": images.load,
-        "cifar": images.load_cifar,
-        "libsvm": libsvm.load,
-        "npz": npz.load,
-    }
-    return readers[name](job, files)
+def request_of(job: Job, absent: Absent | None = None) -> Request:
+    layers = job.model.layers or ()
+    embedded = [x for layer in layers if isinstance(layer, IdReader) for x in layer.inputs or ()]
+    layer_names = {layer.name for layer in layers}
+    return Request(
+        files={split: files_of(job, split) for split in job.data.splits()},
+        holdout=job.data.holdout,
+        seed=job.seed,
+        batch=job.train.batch,
+        target_use=_target_use(job.model),
+        may_read_ids=job.model.may_read_ids,
+        id_columns=[name for name in embedded if name not in layer_names],
+        absent=absent or Absent(),
+        path=job.data.path,
+        where=job.origin.where,
+    )
+
+
+def _target_use(model: Model) -> TargetUse:
+    if model.python:
+        return "unknown"
+    if not (loss := model.full_loss).reads_y:
+        return "unused"
+    if isinstance(loss, CrossEntropy):
+        return "classes" if loss.ignore_index is None else "class numbers"
+    return "quantity" if isinstance(loss, Mse) else "binary"
 
 
 def files_of(job: Job, split: str) -> list[DataFile]:
@@ -69,27 +90,7 @@ def files_of(job: Job, split: str) -> list[DataFile]:
     return expand(patterns, Path(data.root), job.origin.where(f"data.{split}"))
 
 
-def format_of(file: DataFile) -> str:
-    """Text is never guessed, as any table is text too."""
-    if file.path.is_dir():
-        return "images"
-    if known := _BY_SUFFIX.get(Path(file.path.name.lower().removesuffix(".gz")).suffix):
-        return known
-    with file.open() as stream:
-        lines = stream.read(_SNIFFED_BYTES).removeprefix(b"\xef\xbb\xbf").splitlines()
-    # The first line that is more than a comment or a lone label settles it.
-    first = next((line for line in lines if len(line.partition(b"#")[0].split()) > 1), b"")
-    return "libsvm" if _LIBSVM_LINE.match(first) else "table"
-
-
-def _load_arrays(job: Job, files: _Files) -> Source:
-    encoding = ArrayEncoding(keep_integers=job.model.may_read_ids)
-    splits = {split: encoding.read(own, need_targets=True) for split, own in files.items()}
-    check_shapes(splits)
-    return source_of(with_holdout(job, splits), {}, encoding)
-
-
-def _call_python(job: Job, reference: str) -> Source:
+def _call_python(job: Job, request: Request, reference: str) -> Source:
     code = load_code(job, "data.python", reference, job.data.options)
     try:
         made = code.function(Path(job.data.root))
@@ -114,4 +115,52 @@ def _call_python(job: Job, reference: str) -> Source:
         if split in made
     }
     check_shapes(splits)
-    return source_of(with_holdout(job, splits), facts, PythonEncoding())
+    return source_of(request.with_holdout(splits), PythonEncoding(), facts)
+
+
+def _fixed_scaling(job: Job, request: Request, source: Source) -> Scaling:
+    """The scaling for normalize = "fixed". `data.scale` is folded into the divisor."""
+    data, x = job.data, source.splits["train"].columns.get(INPUT)
+    if x is None or isinstance(x, list) or (isinstance(x, SparseRows) and data.mean):
+        problem = '"fixed" needs x to be an array, or sparse rows with no mean. Use another value.'
+        raise job.origin.error("data.normalize", problem)
+    # A file of means or deviations is a KVFile, unless the data is a text store.
+    store: StoreEncoding = KvFileEncoding(shape=x.shape[1:], labelled=False)
+    if isinstance(source.encoding, TextFileEncoding):
+        store = replace(source.encoding, header=None)
+    mean, std = np.broadcast_arrays(
+        _stated(request, "data.mean", data.mean, 0, store),
+        _stated(request, "data.std", data.std, 1, store),
+    )
+    with np.errstate(all="ignore"):
+        shift = mean.astype(np.float32)
+        divisor = (std / (1 if data.scale is None else data.scale)).astype(np.float32)
+    if not np.isfinite(shift).all():
+        raise job.origin.error("data.mean", "is too large for a float32. Correct it.")
+    if (wrong := (divisor == 0) | ~np.isfinite(divisor)).any():
+        at = int(wrong.argmax())
+        place = f"at value {at}, " if len(std) > 1 else ""
+        raise job.origin.error(
+            "data.scale" if std[at] and data.scale is not None else "data.std",
+            f"{place}the inputs would be divided by {divisor[at]}. "
+            "Give 1 to leave them as they are.",
+        )
+    return Scaling(shift, divisor)
+
+
+def _stated(
+    request: Request, key: str, stated: float | str | None, default: int, store: StoreEncoding
+) -> np.ndarray:
+    """One float64 for all of an example's values, or one for each, from a store of one record."""
+    if not isinstance(stated, str):
+        return np.array([default if stated is None else stated], np.float64)
+    file = request.file(key, stated)
+    if request.absent.lacks(file.path):
+        return np.array([default], np.float64)
+    records = list(itertools.islice(store.records(file, labelled=False), 2))
+    if len(records) != 1:
+        raise file.error(
+            f"holds {'several records' if records else 'no record'}. Name a file of one record, "
+            "such as `singa-py convert` writes with --mean."
+        )
+    return records[0].values.astype(np.float64)

@@ -15,13 +15,13 @@ from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
 from singa_py.data.formats.arrays import read_arrays
 from singa_py.data.formats.images import cifar
-from singa_py.data.formats.images.images import ImageEncoding, usual_form
+from singa_py.data.formats.images.images import ImageEncoding, usual_shape
 from singa_py.data.formats.images.picture_files import Picture, classes_of, list_pictures
-from singa_py.data.formats.npz import SUFFIXES, NpzEncoding, members, with_channels_first
+from singa_py.data.formats.npz import NpzEncoding, members, splits_in, with_channels_first
 from singa_py.data.formats.records import as_bytes_if_exact
+from singa_py.data.formats.registry import format_of
 from singa_py.data.formats.singa.kvfile import write_records
 from singa_py.errors import JobError
-from singa_py.job.sources.sources import format_of
 from singa_py.random import Stream
 from singa_py.run.durable import make_directory, sync
 
@@ -114,7 +114,7 @@ def _read_pictures(
     labels = (
         _listed(classes, listing.pictures) if classes.exists() else classes_of(listing.pictures)
     )
-    channels, height, width = usual_form(listing.pictures)
+    channels, height, width = usual_shape(listing.pictures)
     shape = channels, resize or height, resize or width
     return ImageEncoding(target=Classes(labels), shape=shape).encode(listing, True), labels
 
@@ -139,11 +139,10 @@ def _read_others(kind: str, files: list[DataFile], split: str | None) -> Example
         return cifar.fit(files[0]).read(files, need_targets=True)
     if kind == "arrays":
         return with_channels_first(read_arrays(files[0], files[1]), INPUT)
-    names = members(files[0])
-    held = [name for name, ends in SUFFIXES.items() if any(f"x{end}" in names for end in ends)]
+    held = splits_in(files[0])
     if split not in held and (split or len(held) > 1):
         cure = f"Choose with --split {' or '.join(held)}" if held else "Leave --split out"
-        raise files[0].error(f"holds the arrays {list(names)}. {cure}.")
+        raise files[0].error(f"holds the arrays {list(members(files[0]))}. {cure}.")
     chosen = split or next(iter(held), "train")
     return NpzEncoding(keep_integers=False).read_split(files, chosen, need_targets=True)
 

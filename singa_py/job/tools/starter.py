@@ -14,11 +14,13 @@ from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
-from singa_py.data.formats.images import images
+from singa_py.data.formats.registry import FORMATS, format_of, is_recognised
 from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
+from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
+from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
-from singa_py.job.sources.sources import format_of, load_source
+from singa_py.job.sources.sources import load_source
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.tools import recipes
@@ -27,13 +29,7 @@ from singa_py.job.tools.toml_text import inline
 Task = Literal["classification", "regression", "text"]
 
 _SEED = 1  # it decides the holdout, so the data is read with the one that the job gets
-_LARGEST_SIDE = 64
 _MOST_GUESSED_CLASSES = 100
-_SPLIT_FOLDERS = {
-    "train": ["train"],
-    "validation": ["validation", "valid", "val"],
-    "test": ["test"],
-}
 _COMMENTS = {
     "root": "where the data's paths start, seen from this file",
     "target": "the column to predict",
@@ -58,12 +54,13 @@ def write_job(
     kind = "text" if task == "text" else format_of(files[0])
     if kind == "table" and target is None and files[0].path.suffix.lower() in (".txt", ".md"):
         kind = "text"
-    if (kind == "table") != (target is not None):
+    row = FORMATS[kind]
+    if ("target" in row.keys) != (target is not None):
         cure = (
-            "Name the column to predict with --target" if kind == "table" else "Leave --target out"
+            "Name the column to predict with --target" if target is None else "Leave --target out"
         )
         raise files[0].error(f"this reads as {kind} data. {cure}.")
-    if task == "regression" and kind in ("text", "images", "cifar"):
+    if task == "regression" and row.always_classes:
         raise files[0].error(f"{kind} data has classes. Leave --task out.")
 
     table: dict[str, Any] = {"seed": _SEED, "data": _data_keys(data, files, kind, target, out)}
@@ -71,7 +68,7 @@ def write_job(
         apply_override(table, override, str(out))
     source = _read(table, out, task)
     classes = _classes(source, task)
-    is_guessed = task is None and kind in ("table", "libsvm", "npz")
+    is_guessed = task is None and not row.always_classes
     if is_guessed:
         # Now that the task is known, the target is read as training will read it.
         source = _read(table, out, "classification" if classes else "regression")
@@ -83,7 +80,7 @@ def write_job(
             f"seed = {_SEED}\n\n[data]",
             *(_line(key, value) for key, value in table["data"].items()),
             "",
-            _recipe(source, classes, kind),
+            _recipe(source, classes),
         ]
     )
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -100,22 +97,15 @@ def _data_keys(
     root = os.path.relpath(os.getcwd(), os.path.realpath(out.parent))
     keys: dict[str, Any] = {} if os.path.isabs(path) or root == "." else {"root": root}
     keys["train"] = path
-    if kind == "text":
-        return keys | {"format": "text", "context": 64, "holdout": 0.1}
-    if kind == "images":
-        inside = {entry.name.lower(): entry.name for entry in files[0].path.glob("*/")}
-        if len(files) == 1 and "train" in inside:
-            for split, names in _SPLIT_FOLDERS.items():
-                if name := next((inside[n] for n in names if n in inside), None):
-                    keys[split] = os.path.join(path, name)
-            files = [DataFile(files[0].path / inside["train"], files[0].named_by)]
-        _, *size = images.likely_form(files)
-        keys["resize"] = [max(1, min(n, n * _LARGEST_SIDE // max(size))) for n in size]
-    if kind in ("images", "cifar"):
-        keys |= {"crop": min(keys.get("resize", [32])) // 16, "flip": True}
+    if not is_recognised(kind):
+        keys["format"] = kind
+    if starter_keys := FORMATS[kind].starter_keys:
+        keys |= starter_keys(path, files)
     if target is not None:
         keys["target"] = int(target) if target.removeprefix("-").isdecimal() else target
-    return keys if "test" in keys else keys | {"holdout": 0.2}
+    if "test" not in keys:
+        keys.setdefault("holdout", 0.2)
+    return keys
 
 
 def _read(table: dict[str, Any], out: Path, task: Task | None) -> Source:
@@ -129,7 +119,7 @@ def _read(table: dict[str, Any], out: Path, task: Task | None) -> Source:
 def _classes(source: Source, task: Task | None) -> int | None:
     """How many there are, or None for a quantity."""
     target, train = source.encoding.target, source.splits["train"]
-    if task == "regression" or "vocabulary" in source.facts:
+    if task == "regression" or isinstance(source.encoding, TextEncoding):
         return None
     if isinstance(target, Classes):
         return len(target.labels) if task or _look_like_classes(target.labels, train) else None
@@ -152,14 +142,14 @@ def _look_like_classes(labels: list[str], train: Examples) -> bool:
     return len(labels) <= _MOST_GUESSED_CLASSES and all(float(label) % 1 == 0 for label in labels)
 
 
-def _recipe(source: Source, classes: int | None, kind: str) -> str:
+def _recipe(source: Source, classes: int | None) -> str:
     train = source.splits["train"]
-    if kind == "text":
-        return recipes.for_text(len(train), len(source.facts["vocabulary"]))
+    if isinstance(source.encoding, TextEncoding):
+        return recipes.for_text(len(train), len(source.encoding.vocabulary))
     x = train.columns.get(INPUT)
     if isinstance(x, np.ndarray) and x.ndim > 2:
         return recipes.for_images(len(train), classes, min(x.shape[-2:]))
-    return recipes.for_rows(len(train), classes, is_sparse=kind == "libsvm")
+    return recipes.for_rows(len(train), classes, is_sparse=isinstance(x, SparseRows))
 
 
 def _line(key: str, value: Any) -> str:

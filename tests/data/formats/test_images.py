@@ -10,10 +10,10 @@ from PIL import Image
 import singa_py
 from singa_py import JobError
 from singa_py.data.feed import Feed
-from singa_py.data.formats.images.decode import decode, form_of
-from singa_py.data.formats.images.images import likely_form
+from singa_py.data.formats.images.images import likely_shape
+from singa_py.data.formats.images.pixels import decode, shape_of
+from singa_py.data.formats.registry import AnyEncoding
 from singa_py.job import prepare
-from singa_py.job.sources.encodings import AnyEncoding
 from tests.data.formats.readers import files, job, source, table
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 8, 3), np.uint8)
@@ -44,7 +44,7 @@ def test_classes_and_files_sort_by_bytes_and_strays_are_counted(root):
     assert np.array_equal(train.x, PIXELS.transpose(0, 3, 1, 2))
     assert train.y.tolist() == [0] * 6 + [1] * 6
     assert "Passed over 5 " in train.notes[0] and ".DS_Store" in train.notes[0]
-    assert likely_form(files(root / "train")) == (3, 6, 8)
+    assert likely_shape(files(root / "train")) == (3, 6, 8)
     assert source(root, train="train/[aZ]*/[01]*").fingerprints == found.fingerprints
 
 
@@ -73,7 +73,7 @@ def test_exif_rotation_is_applied(tmp_path, name):
     exif[0x0112] = 6
     file = save(tmp_path / name, np.rot90(PIXELS[0]), exif=exif, lossless=True)
     assert np.array_equal(decode(file), PIXELS[0])
-    assert form_of(file) == (3, 6, 8)
+    assert shape_of(file) == (3, 6, 8)
 
 
 def test_other_sizes_are_resized_and_counted(root):
@@ -93,7 +93,7 @@ def test_large_folders_are_decoded_once_and_known_by_content(root, monkeypatch):
     assert source(root, train="train", resize=5).fingerprints == in_memory.fingerprints
     (root / "train").rename(root / "moved")
     with monkeypatch.context() as patch:
-        patch.delattr("singa_py.data.formats.images.decode.decode")
+        patch.delattr("singa_py.data.formats.images.pixels.decode")
         cached = source(root, train="moved", resize=5)
     assert cached.fingerprints == in_memory.fingerprints
     assert cached.splits["train"].notes == ["12 picture(s) were resized to 5 x 5."]

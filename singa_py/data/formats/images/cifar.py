@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,18 +12,19 @@ from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.data.formats.images.images import ImageEncoding
 from singa_py.data.formats.images.picture_files import ENDINGS
+from singa_py.data.loading import Request, Source, read_splits
 
 _SHAPE = 3, 32, 32
 
 
-class _Kind(NamedTuple):
+class _Variant(NamedTuple):
     classes: int
     label_bytes: int
     """CIFAR-100 has a coarse label before the fine one, which is the target."""
     names_file: str
 
 
-_KINDS = _Kind(10, 1, "batches.meta.txt"), _Kind(100, 2, "fine_label_names.txt")
+_VARIANTS = _Variant(10, 1, "batches.meta.txt"), _Variant(100, 2, "fine_label_names.txt")
 
 
 class CifarEncoding(ImageEncoding, tag="cifar", frozen=True, kw_only=True):
@@ -45,8 +46,16 @@ class CifarEncoding(ImageEncoding, tag="cifar", frozen=True, kw_only=True):
         return Examples(dict(columns), dict.fromkeys(columns, files[0]), np.arange(len(y)), "row")
 
 
+def load(request: Request) -> Source:
+    return read_splits(request, fit(request.files["train"][0]))
+
+
+def starter_keys(path: str, files: list[DataFile]) -> dict[str, Any]:
+    return {"crop": 2, "flip": True}
+
+
 def fit(first: DataFile) -> CifarEncoding:
-    """The classes have the names in the file that comes with the batches, or else numbers."""
+    """Class names come from the text file beside the batches. Without it they are numbers."""
     kind, _ = _records(first)
     names = DataFile(first.path.with_name(kind.names_file), first.named_by)
     labels = list(map(str, range(kind.classes)))
@@ -58,11 +67,11 @@ def fit(first: DataFile) -> CifarEncoding:
     return CifarEncoding(target=Classes(labels), shape=_SHAPE)
 
 
-def _records(file: DataFile) -> tuple[_Kind, np.ndarray]:
+def _records(file: DataFile) -> tuple[_Variant, np.ndarray]:
     with file.open() as stream:
         content = np.frombuffer(stream.read(), np.uint8)
     problem = f"its {len(content):,} bytes are not a whole number of CIFAR's records"
-    for kind in _KINDS:
+    for kind in _VARIANTS:
         size = kind.label_bytes + math.prod(_SHAPE)
         if len(content) and len(content) % size == 0:
             records = content.reshape(-1, size)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from singa_py.data.files import DataFile
 
-# The last few cannot be decoded, and are here to be refused instead of passed over.
+# The last three cannot be decoded. They are listed so that they are refused, not skipped.
 ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".jxl"),
@@ -29,7 +29,7 @@ class Listing(NamedTuple):
 
 
 def list_pictures(files: Sequence[DataFile]) -> Listing:
-    """The pictures of each folder or file in turn. A folder's are in the order of their bytes."""
+    """The pictures of each folder or file in turn. Names in a folder are sorted bytewise."""
     pictures, stray = [], list[Path]()
     for given in files:
         try:
@@ -49,10 +49,10 @@ def list_pictures(files: Sequence[DataFile]) -> Listing:
         )
     if not stray:
         return Listing(pictures, [])
-    shown = ", ".join(repr(str(path)) for path in stray[:_SHOWN]) + ", ..." * (len(stray) > _SHOWN)
-    return Listing(
-        pictures, [f"Passed over {len(stray):,} hidden, empty or other item(s): {shown}"]
-    )
+    shown = ", ".join(repr(str(path)) for path in stray[:_SHOWN])
+    more = ", ..." if len(stray) > _SHOWN else ""
+    note = f"Passed over {len(stray):,} hidden, empty or other item(s): {shown}{more}"
+    return Listing(pictures, [note])
 
 
 def _walk(path: Path, above: tuple[Path, ...], stray: list[Path]) -> Iterator[Path]:
@@ -73,11 +73,11 @@ def _walk(path: Path, above: tuple[Path, ...], stray: list[Path]) -> Iterator[Pa
 
 
 def classes_of(pictures: Sequence[Picture]) -> list[str]:
-    """The classes of a training set, in the order of their bytes."""
+    """The classes of a training set, sorted bytewise."""
     is_by_class = any(picture.depth for picture in pictures)
     for file, label, depth in pictures:
         if is_by_class and not depth:
-            raise file.error("lies beside the classes' folders. Move it into one, or away.")
+            raise file.error("lies beside the classes' folders. Move it into one, or remove it.")
         if depth > 1 and label.lower() == "train":
             folder = DataFile(file.path.parents[depth], file.named_by)
             raise folder.error(f"its folders are splits, not classes. Name its folder {label!r}.")

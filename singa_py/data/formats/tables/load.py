@@ -1,31 +1,37 @@
 """A job's tables, prepared once into the cache and mapped from there."""
 
+import functools
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from singa_py.column_names import INPUT, MASK, TARGET
+from singa_py.column_names import INPUT, STANDARD_COLUMNS, TARGET
 from singa_py.data import cache
 from singa_py.data.examples import Examples, fingerprint
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.encoding import Stored, TableEncoding
-from singa_py.data.formats.tables.fields import ColumnRule, Spelling, Wanted
-from singa_py.data.loading import Source, held_out_count
-from singa_py.job.spec.schema import Job
-from singa_py.kernels import NUMERICS
-from singa_py.nn.layers import IdReader
-from singa_py.nn.losses import BinaryCrossEntropy, CrossEntropy, Mse
+from singa_py.data.formats.tables.fields import ColumnRule, Kind, Spelling, Wanted
+from singa_py.data.loading import Request, Source, TargetUse
 from singa_py.random import Stream
 
 _Files = dict[str, list[DataFile]]
 _MANIFEST = "manifest.json"
 _ROWS_AT_A_TIME = 1 << 20
+_WANTED: dict[TargetUse, Wanted] = {
+    "classes": "classes",
+    "quantity": "quantity",
+    "binary": "as it looks",
+    "unused": "as it looks",
+    "class numbers": "as stored",
+    "unknown": "as stored",
+}
 
 
 class _Settings(msgspec.Struct):
-    """All of a job that decides what is prepared."""
+    """Every setting of a job that changes the prepared table."""
 
     spelling: Spelling
     target: str | int
@@ -40,93 +46,57 @@ class _Manifest(msgspec.Struct):
     fingerprints: dict[str, str]
 
 
-def load(job: Job, files: _Files) -> Source:
-    settings = _settings(job)
-    key, stamps = _key(settings, files), _stamps(files)
-
-    def build(folder: Path) -> None:
-        _build(job, settings, files, folder)
-        for file, stamp in _stamps(files).items():
-            if stamp != stamps[file]:
-                raise file.error("it changed while it was being read. Run the command again.")
-
-    with cache.entry(key, build) as folder:
+def load(
+    request: Request, target: str | int, columns: dict[str, Kind | ColumnRule], **spelling: Any
+) -> Source:
+    holdout = (request.holdout, request.seed) if request.holdout else None
+    rules, wanted = _rules(request, columns), _WANTED[request.target_use]
+    settings = _Settings(Spelling(**spelling), target, rules, wanted, holdout)
+    files = [file for own in request.files.values() for file in own]
+    counts = {split: len(own) for split, own in request.files.items()}
+    build = functools.partial(_build, request, settings)
+    with cache.prepared(files, (settings, counts), build) as folder:
         manifest = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
-        splits = _open(manifest.splits, folder, files)
+        splits = _open(manifest.splits, folder, request.files)
     return Source(splits, {}, manifest.fingerprints, manifest.encoding)
 
 
-def _stamps(files: _Files) -> dict[DataFile, int]:
-    return {file: file.path.stat().st_mtime_ns for own in files.values() for file in own}
-
-
-def _settings(job: Job) -> _Settings:
-    data, layers = job.data, job.model.layers or ()
-    rules = {n: ColumnRule(r) if isinstance(r, str) else r for n, r in data.columns.items()}
+def _rules(request: Request, columns: dict[str, Kind | ColumnRule]) -> dict[str, ColumnRule]:
+    rules = {n: ColumnRule(r) if isinstance(r, str) else r for n, r in columns.items()}
     for name, rule in rules.items():
         if (rule.units and rule.type not in ("category", "id")) or (
             rule.order and rule.type != "date"
         ):
             problem = f"{name!r}: `units` is for a category or an id, and `order` for a date."
-            raise job.origin.error("data.columns", f"{problem} Remove it, or change the type.")
+            raise request.error("data.columns", f"{problem} Remove it, or change the type.")
     # A column that an embedding reads by name holds ids, whatever it looks like.
-    own = {INPUT, TARGET, *(layer.name for layer in layers)}
-    for layer in layers:
-        for name in layer.inputs or () if isinstance(layer, IdReader) else ():
-            if name not in own and not name.removesuffix("_ids").isdigit():
-                name = {"x_ids": INPUT, "y_ids": TARGET, "mask_ids": MASK}.get(name, name)
-                if name not in rules or rules[name].type == "category":
-                    rules[name] = ColumnRule("id")
-    spelling = Spelling(
-        data.header, data.decimal, data.code_page, data.missing, data.labels, data.separator
-    )
-    holdout = (data.holdout, job.seed) if data.holdout else None
-    return _Settings(spelling, data.target, rules, _wanted(job), holdout)
-
-
-def _wanted(job: Job) -> Wanted:
-    if not job.model.reads_y:
-        return "as it looks"
-    match job.model.layers and job.model.full_loss:
-        case Mse():
-            return "quantity"
-        case CrossEntropy(ignore_index=None):
-            return "classes"
-        case BinaryCrossEntropy():
-            return "as it looks"
-    return "as stored"
-
-
-def _key(settings: _Settings, files: _Files) -> str:
-    contents: dict[str, list[str]] = {}
-    for split, own in files.items():
-        for file in own:
-            with file.open() as stream:
-                content = hashlib.file_digest(stream, "sha256").hexdigest()
-            contents.setdefault(split, []).append(content)
-    digest = hashlib.sha256(msgspec.json.encode([NUMERICS, settings, contents]))
-    for source in [Path(__file__), *sorted(Path(cache.__file__).parent.rglob("*.py"))]:
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:32]
+    renamed = {f"{name}_ids": name for name in STANDARD_COLUMNS}
+    for key in request.id_columns:
+        if key not in (INPUT, TARGET) and not key.removesuffix("_ids").isdigit():
+            name = renamed.get(key, key)
+            if name not in rules or rules[name].type == "category":
+                rules[name] = ColumnRule("id")
+    return rules
 
 
 def _open(splits: list[Stored], folder: Path, files: _Files) -> dict[str, Examples]:
     return {each.split: each.open(folder, files.get(each.split, files["train"])) for each in splits}
 
 
-def _build(job: Job, settings: _Settings, files: _Files, folder: Path) -> None:
+def _build(request: Request, settings: _Settings, folder: Path) -> None:
     # Arrow takes time and memory to import, which a process that finds the entry is spared.
     from singa_py.data.formats.tables.fit import fit
     from singa_py.data.formats.tables.kinds import infer_kinds
     from singa_py.data.formats.tables.parse import parse
     from singa_py.data.formats.tables.store import store
 
+    files = request.files
     draft = infer_kinds(
         files["train"], settings.spelling, settings.target, settings.rules, settings.wanted
     )
     with cache.scratch() as scratch:
         parsed = parse(draft, files["train"], scratch / "train", has_targets=True)
-        chosen = _training_rows(job, parsed.count, scratch) if settings.holdout else None
+        chosen = _training_rows(request, parsed.count, scratch) if settings.holdout else None
         table = fit(draft, parsed, chosen, standardise=settings.wanted == "quantity")
         splits = [store(table, parsed, folder, "train", chosen)]
         for split in list(files)[1:]:
@@ -147,9 +117,9 @@ def _build(job: Job, settings: _Settings, files: _Files, folder: Path) -> None:
     (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(table, splits, fingerprints)))
 
 
-def _training_rows(job: Job, count: int, scratch: Path) -> np.ndarray:
+def _training_rows(request: Request, count: int, scratch: Path) -> np.ndarray:
     """True for the rows that `holdout_rows` keeps, with no array of all the rows in memory."""
-    held, stream = held_out_count(job, count), Stream(job.seed).split("holdout")
+    held, stream = request.held_out_count(count), Stream(request.seed).split("holdout")
     chosen = np.memmap(scratch / "chosen", np.bool_, "w+", shape=count)
     chosen[:] = True
     for start in range(0, held, _ROWS_AT_A_TIME):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import singa_py
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.fit import exact_sum
-from singa_py.data.loading import holdout_rows
 from singa_py.errors import JobError
 from singa_py.job import prepare
+from singa_py.job.sources.sources import request_of
 from tests.data.formats.tables.tables import job_for, read, values
 
 MIXED = "size,colour,y\n1,red,no\n-999,Blue,yes\n4,NA,no\n,red,yes\n"
@@ -81,7 +81,7 @@ def test_the_model_must_have_a_score_for_each_class(tmp_path):
 def test_nothing_is_fitted_on_held_out_rows(tmp_path):
     rows = [[i * i, "ab"[i % 2], 1e6 + i] for i in range(30)]
     options = {"loss": "mse", "holdout": 0.2}
-    kept, held = holdout_rows(job_for(tmp_path, "", **options), 30)
+    kept, held = request_of(job_for(tmp_path, "", **options)).holdout_rows(30)
     source = read(tmp_path, table("a,b,y", rows), **options)
     targets = [rows[i][2] for i in kept]
     target = source.encoding.target

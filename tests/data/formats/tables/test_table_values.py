@@ -5,8 +5,8 @@ import pyarrow.parquet
 import pytest
 
 from singa_py.data.files import DataFile
-from singa_py.data.loading import holdout_rows
 from singa_py.errors import JobError
+from singa_py.job.sources.sources import request_of
 from tests.data.formats.tables.tables import job_for, read, values
 
 
@@ -84,7 +84,7 @@ def test_what_never_varied_is_held(tmp_path):
 
 
 def test_a_class_that_the_holdout_took(tmp_path):
-    _, held = holdout_rows(job_for(tmp_path, "", holdout=0.2), 20)
+    _, held = request_of(job_for(tmp_path, "", holdout=0.2)).holdout_rows(20)
     content = "a,y\n" + "".join(f"{n % 7},{14 if n == held[0] else n % 2}\n" for n in range(20))
     with pytest.raises(JobError, match=r"'14'.*data\.holdout.*seed.*--task regression.*mse"):
         read(tmp_path, content, holdout=0.2)
