@@ -18,9 +18,9 @@ from singa_py.data.formats.images import cifar
 from singa_py.data.formats.images.images import ImageEncoding, usual_shape
 from singa_py.data.formats.images.picture_files import Picture, classes_of, list_pictures
 from singa_py.data.formats.npz import NpzEncoding, members, splits_in, with_channels_first
-from singa_py.data.formats.records import as_bytes_if_exact
 from singa_py.data.formats.registry import format_of
 from singa_py.data.formats.singa.kvfile import write_records
+from singa_py.data.formats.singa.records import as_bytes_if_exact
 from singa_py.errors import JobError
 from singa_py.random import Stream
 from singa_py.run.durable import make_directory, sync

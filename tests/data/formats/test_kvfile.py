@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from singa_py.data.files import DataFile
-from singa_py.data.formats import records
+from singa_py.data.formats.singa import records
 from singa_py.data.formats.singa.blobs import read_blobs
 from singa_py.data.formats.singa.kvfile import write_records
 from singa_py.data.formats.singa.stores import KvFileEncoding

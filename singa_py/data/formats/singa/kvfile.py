@@ -14,8 +14,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from singa_py.data.files import DataFile
-from singa_py.data.formats.records import Record
 from singa_py.data.formats.singa.protos import message
+from singa_py.data.formats.singa.records import Record
 from singa_py.errors import JobError
 
 _LENGTH = struct.Struct("<Q")

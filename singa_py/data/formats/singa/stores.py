@@ -12,8 +12,8 @@ from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Column, Examples, Unit
 from singa_py.data.files import DataFile
-from singa_py.data.formats.records import Record, collect
 from singa_py.data.formats.singa import textfile
+from singa_py.data.formats.singa.records import Record, collect
 from singa_py.data.loading import Request, Source, source_of
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from singa_py.data.decoding import character_set
 from singa_py.data.files import DataFile
-from singa_py.data.formats.records import Record, as_bytes_if_exact
+from singa_py.data.formats.singa.records import Record, as_bytes_if_exact
 
 _HEAD_BYTES = 1 << 16
 _MOST_CHARACTERS_A_VALUE = 64
