@@ -1,30 +1,26 @@
-"""Plain data to msgspec Structs, with messages that name the key and the cure.
+"""Converts plain data to msgspec Structs, and explains msgspec's errors to a user.
 
-Everything said here is worked out from the types, so a new key or layer needs nothing added.
+The messages are worked out from the types, so a new key or layer needs nothing added here.
 """
 
 import json
 import math
-import operator
+import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from datetime import date, time
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 from msgspec import inspect as types
+from msgspec.structs import fields
 
 T = TypeVar("T", bound=msgspec.Struct)
 
-_BOUNDS = (
-    ("ge", operator.ge, "at least"),
-    ("gt", operator.gt, "above"),
-    ("le", operator.le, "at most"),
-    ("lt", operator.lt, "below"),
-)
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 # For each kind of type: the TOML values that can fit it, and what to call them.
 _KINDS: dict[type[types.Type], tuple[tuple[type, ...], str]] = {
-    types.AnyType: ((bool, int, float, str, list, dict), "a number, string, list or table"),
     types.BoolType: ((bool,), "true or false"),
     types.IntType: ((int,), "a whole number"),
     types.FloatType: ((int, float), "a number"),
@@ -44,11 +40,17 @@ class InvalidKey(Exception):
         self.problem = problem
 
 
-def convert(table: dict[str, Any], cls: type[T]) -> T:
-    """Build `cls` from parsed TOML, or raise InvalidKey for the first thing that is wrong."""
-    root = types.type_info(cls)
-    _Checker(root).check(table, root, "")
-    return msgspec.convert(table, cls)
+def convert(table: dict[str, Any], cls: type[T], free_form: Container[str] = ()) -> T:
+    """Build `cls` from parsed TOML, or raise InvalidKey for the first thing that is wrong.
+
+    `free_form` has the dotted keys of tables that may hold any number or string, such as inf.
+    """
+    try:
+        result = msgspec.convert(table, cls)
+    except msgspec.ValidationError as error:
+        _explain(str(error), table, types.type_info(cls))
+    _check_values(table, "", free_form)
+    return result
 
 
 def child_key(key: str, part: str | int) -> str:
@@ -58,77 +60,116 @@ def child_key(key: str, part: str | int) -> str:
     return f"{key}.{part}" if key else part
 
 
-class _Checker:
-    def __init__(self, root: types.Type) -> None:
-        self._homes = list(_homes(root, ""))
+def _check_values(value: object, key: str, free_form: Container[str] = ()) -> None:
+    """Refuse the values that msgspec lets through but that no job can use."""
+    if isinstance(value, dict | list):
+        for part, entry in value.items() if isinstance(value, dict) else enumerate(value):
+            if key not in free_form:
+                _check_values(entry, child_key(key, part), free_form)
+            elif isinstance(entry, date | time):
+                problem = "must be a number, string, list or table, not a date or time."
+                raise InvalidKey(child_key(key, part), problem)
+    elif isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise InvalidKey(key, "is too large. Whole numbers must fit in 64 bits, with their sign.")
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise InvalidKey(key, f"must be a finite number, not {value}.")
+    elif isinstance(value, str) and "\0" in value:
+        raise InvalidKey(key, "holds a NUL character. Remove it.")
 
-    def check(self, value: Any, expected: types.Type, key: str) -> None:
-        options = _options(expected)
-        fitting = [option for option in options if _fits(value, option)]
-        if not fitting:
-            raise InvalidKey(key, _mismatch(value, options))
-        match fitting[0]:
-            case types.StructType():
-                structs = [option for option in fitting if isinstance(option, types.StructType)]
-                self._check_table(value, _by_tag(value, structs, key), key)
+
+def _explain(message: str, value: Any, root: types.Type) -> NoReturn:
+    """Follow the path in msgspec's `message` to the wrong value, and say what is wrong with it."""
+    problem, *path = re.split(r" - at `\$([^`]*)`$", message)
+    key, expected = "", _select(value, root, "")
+    annotation: Any = None
+    for name, index in re.findall(r"\.(\w+)|\[(\d+|\.\.\.)\]", "".join(path)):
+        part: str | int
+        match expected:
+            case types.StructType(cls=cls, fields=known) if name in value:
+                at = [field.encode_name for field in known].index(name)
+                part, inner, annotation = name, known[at].type, fields(cls)[at].type
+            case types.DictType(value_type=inner):  # msgspec does not say which entry is wrong
+                part = next(k for k in value if not _converts({k: value[k]}, annotation))
             case types.TupleType(item_types=items):
-                _check_length(value, len(items), len(items), key)
-                for index, item in enumerate(items):
-                    self.check(value[index], item, child_key(key, index))
-            case types.ListType() | types.VarTupleType() as sequence:
-                _check_length(value, sequence.min_length, sequence.max_length, key)
-                for index, entry in enumerate(value):
-                    self.check(entry, sequence.item_type, child_key(key, index))
-            case types.DictType(value_type=item):
-                for name, entry in value.items():
-                    self.check(entry, item, child_key(key, name))
-            case types.IntType() | types.FloatType() as number:
-                _check_number(value, number, key)
-            case types.StrType() as string:
-                _check_length(value, string.min_length, string.max_length, key)
-                if "\0" in value:
-                    raise InvalidKey(key, "holds a NUL character. Remove it.")
+                part, inner = int(index), items[int(index)]
+            case types.CollectionType(item_type=inner):
+                part = int(index)
+            case _:
+                break
+        key, value = child_key(key, part), value[part]
+        expected = _select(value, inner, key)
 
-    def _check_table(self, table: dict[str, Any], struct: types.StructType, key: str) -> None:
-        fields = {field.encode_name: field for field in struct.fields}
-        for name in table:
-            if name not in fields and name != struct.tag_field:
-                raise InvalidKey(child_key(key, name), self._unknown(name, struct, key))
-        for name, field in fields.items():
-            if name in table:
-                self.check(table[name], field.type, child_key(key, name))
-            elif field.required:
-                wanted = _describe(_options(field.type))
-                raise InvalidKey(child_key(key, name), f"missing. Add it, as {wanted}.")
-        try:
-            msgspec.convert(table, struct.cls)
-        except msgspec.ValidationError as error:  # such as a ValueError from __post_init__
-            problem, _, below = str(error).partition(" - at `$")
-            raise InvalidKey(key + below.rstrip("`"), problem) from None
+    match expected:
+        case types.StructType():
+            _check_keys(value, expected, key, root)
+        case types.IntType() | types.FloatType():
+            _check_values(value, key)
+            bounds = [
+                f"{words} {bound:.15g}"
+                for name, words in _BOUNDS.items()
+                if (bound := getattr(expected, name)) is not None
+            ]
+            problem = f"must be {' and '.join(bounds)}, not {value}."
+        case types.TupleType(item_types=items):
+            problem = _wrong_length(value, len(items), len(items))
+        case types.CollectionType() | types.StrType():
+            problem = _wrong_length(value, expected.min_length, expected.max_length)
+    raise InvalidKey(key, problem)  # from a table's __post_init__, the message is kept as it is
 
-    def _unknown(self, name: str, struct: types.StructType, key: str) -> str:
-        here = _keys(struct)
-        homes = [(table, other) for table, other in self._homes if name in _keys(other)]
-        # The same table under another `type`, as momentum is sgd's and not adam's.
-        tags = [str(other.tag) for table, other in homes if table == key.partition("[")[0]]
-        everywhere = [known for _, other in self._homes for known in _keys(other)]
-        close = _nearest(name, everywhere, cutoff=0.8)
-        if tags and struct.tag:
-            hint = f" It belongs to {struct.tag_field} {_choices(tags)}, not {_show(struct.tag)}."
-        elif homes:
-            hint = f" It belongs {_place(homes[0][0])}."
-        elif near := _nearest(name, here, cutoff=0.8 if close else 0.6):
-            hint = f" Did you mean {near}?"
-        elif close:
-            table = next(table for table, other in self._homes if close in _keys(other))
-            hint = f" Did you mean {close}, {_place(table)}?"
-        else:
-            hint = ""
-        return f"unknown key.{hint} The keys here are {', '.join(here)}."
+
+def _converts(value: object, annotation: Any) -> bool:
+    try:
+        msgspec.convert(value, annotation)
+    except msgspec.ValidationError:
+        return False
+    return True
+
+
+def _select(value: Any, expected: types.Type, key: str) -> types.Type:
+    """The alternative of `expected` that `value` is meant as. Raises if there is none."""
+    options = _options(expected)
+    fitting = [option for option in options if _fits(value, option)]
+    if not fitting:
+        raise InvalidKey(key, _mismatch(value, options))
+    structs = [option for option in fitting if isinstance(option, types.StructType)]
+    return _by_tag(value, structs, key) if structs else fitting[0]
+
+
+def _check_keys(
+    table: dict[str, Any], struct: types.StructType, key: str, root: types.Type
+) -> None:
+    """Raise for an unknown or a missing key of the table."""
+    for name in table:
+        if name not in _keys(struct):
+            raise InvalidKey(child_key(key, name), _unknown(name, struct, key, root))
+    for field in struct.fields:
+        if field.required and field.encode_name not in table:
+            wanted = _describe(_options(field.type))
+            raise InvalidKey(child_key(key, field.encode_name), f"missing. Add it, as {wanted}.")
+
+
+def _unknown(name: str, struct: types.StructType, key: str, root: types.Type) -> str:
+    here, tables = _keys(struct), list(_tables(root, ""))
+    owners = [(table, other) for table, other in tables if name in _keys(other)]
+    # The key may belong to another `type` of this table, as momentum does to sgd and not to adam.
+    tags = [str(other.tag) for table, other in owners if table == key.partition("[")[0]]
+    close = _nearest(name, [known for _, other in tables for known in _keys(other)], cutoff=0.8)
+    if tags and struct.tag:
+        hint = f" It belongs to {struct.tag_field} {_choices(tags)}, not {_show(struct.tag)}."
+    elif owners:
+        hint = f" It belongs {_place(owners[0][0])}."
+    elif near := _nearest(name, here, cutoff=0.8 if close else 0.6):
+        hint = f" Did you mean {near}?"
+    elif close:
+        table = next(table for table, other in tables if close in _keys(other))
+        hint = f" Did you mean {close}, {_place(table)}?"
+    else:
+        hint = ""
+    return f"unknown key.{hint} The keys here are {', '.join(here)}."
 
 
 def _options(expected: types.Type) -> list[types.Type]:
-    """The alternatives that a TOML file can spell: it has no None."""
+    """The alternatives of a union, without None, which TOML cannot spell."""
     match expected:
         case types.Metadata(type=inner):
             return _options(inner)
@@ -139,15 +180,15 @@ def _options(expected: types.Type) -> list[types.Type]:
     return [expected]
 
 
-def _homes(expected: types.Type, key: str) -> Iterator[tuple[str, types.StructType]]:
-    """Every kind of table with its dotted key, those nearer the top of a branch first."""
+def _tables(expected: types.Type, key: str) -> Iterator[tuple[str, types.StructType]]:
+    """Every kind of table with its dotted key. A table comes before the tables inside it."""
     for option in _options(expected):
         if isinstance(option, types.StructType):
             yield key, option
             for field in option.fields:
-                yield from _homes(field.type, child_key(key, field.encode_name))
+                yield from _tables(field.type, child_key(key, field.encode_name))
         elif isinstance(option, types.CollectionType):
-            yield from _homes(option.item_type, key)
+            yield from _tables(option.item_type, key)
 
 
 def _keys(struct: types.StructType) -> list[str]:
@@ -179,29 +220,10 @@ def _by_tag(table: dict[str, Any], structs: list[types.StructType], key: str) ->
     return structs[tags.index(table[field])]
 
 
-def _check_number(value: float, number: types.IntType | types.FloatType, key: str) -> None:
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise InvalidKey(key, "is too large. Whole numbers must fit in 64 bits, with their sign.")
-    if not math.isfinite(value):
-        raise InvalidKey(key, f"must be a finite number, not {value}.")
-    bounds = [
-        (holds(value, bound), f"{words} {bound:.15g}")
-        for name, holds, words in _BOUNDS
-        if (bound := getattr(number, name)) is not None
-    ]
-    if not all(held for held, _ in bounds):
-        raise InvalidKey(key, f"must be {' and '.join(text for _, text in bounds)}, not {value}.")
-
-
-def _check_length(value: str | list[Any], least: int | None, most: int | None, key: str) -> None:
+def _wrong_length(value: str | list[Any], least: int | None, most: int | None) -> str:
     unit = "character(s)" if isinstance(value, str) else "item(s)"
-    if least is not None and len(value) < least:
-        wanted = f"{least}" if least == most else f"at least {least}"
-    elif most is not None and len(value) > most:
-        wanted = f"{most}" if least == most else f"at most {most}"
-    else:
-        return
-    raise InvalidKey(key, f"must have {wanted} {unit}, not {len(value)}.")
+    bound = f"at least {least}" if len(value) < (least or 0) else f"at most {most}"
+    return f"must have {least if least == most else bound} {unit}, not {len(value)}."
 
 
 def _mismatch(value: object, options: list[types.Type]) -> str:
