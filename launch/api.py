@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from singa_py.use import Run
 
 _ARRAY_KEYS = {f"data.{s}.{c}" for s in ("train", "validation", "test") for c in STANDARD_COLUMNS}
-_PATH_KEYS = {"data.root", "data.python", "model.python", "model.init_from"}
 
 
 def train(
@@ -43,8 +42,10 @@ def train(
     with tempfile.TemporaryDirectory(prefix="singa-py-job-") as scratch, restoring_stop_signals():
         job_file = _write_job(job, Path(scratch)) if isinstance(job, Mapping) else Path(job)
         folder = default_out(job_file) if out is None else Path(out)
+        paths_from = os.getcwd() if isinstance(job, Mapping) else None
+        run_spec = RunSpec(str(job_file), overrides, str(folder), paths_from=paths_from)
         try:
-            outcome = run(RunSpec(str(job_file), overrides, str(folder)), mpirun)
+            outcome = run(run_spec, mpirun)
         except (UserError, OSError) as error:
             outcome = describe(error)
     if isinstance(outcome, Failure) and mpirun:
@@ -99,12 +100,7 @@ def _write_job(job: Mapping[str, Any], scratch: Path) -> Path:
                 f"{key}: a job holds plain data, not a {type(value).__name__}. "
                 'Code is named as "file.py:function".'
             )
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        is_path = key.partition("[")[0] in _PATH_KEYS and isinstance(value, str)
-        return os.path.abspath(os.path.expanduser(value)) if is_path else value
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    table = plain(job, "")
-    if isinstance(table.get("data"), dict):
-        table["data"].setdefault("root", os.getcwd())
-    (scratch / "job.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+    (scratch / "job.toml").write_text(tomli_w.dumps(plain(job, "")), encoding="utf-8")
     return scratch / "job.toml"

@@ -20,6 +20,8 @@ class RunSpec(NamedTuple):
     """In mode async, follow the order of updates that the folder records."""
     after_fault: str | None = None
     """Set under `singa-py mpirun`: the fault that ended the previous attempt, or "" at first."""
+    paths_from: str | None = None
+    """The folder that the job's relative paths start from, if it is not the job file's."""
 
 
 class NetworkFlags(NamedTuple):

@@ -76,7 +76,7 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
 
     job_file = Path(run_spec.job_file)
     text = read_job(job_file)
-    job = load_job(job_file, run_spec.overrides, text)
+    job = load_job(job_file, run_spec.overrides, text, paths_from=run_spec.paths_from)
     workers, servers = job.cluster.workers or 1, job.cluster.servers
     granted = cores.granted_cores()
     threads = job.cluster.threads or cores.default_threads(granted, workers)

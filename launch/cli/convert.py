@@ -1,9 +1,10 @@
-"""`singa-py convert JOB.conf`: a translation as a TOML job, laid out for people."""
+"""`singa-py convert JOB.conf`: writes a SINGA job as a TOML job that is easy to edit."""
 
 import copy
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,9 @@ from tomlkit.items import AoT, Table
 from singa_py.errors import JobError
 from singa_py.job.spec.load import job_from_translation, read_job
 from singa_py.job.spec.overrides import apply_override
+from singa_py.job.spec.schema import PATH_KEYS
 from singa_py.job.tools.toml_text import inline
 from singa_py.jobconf import is_job_conf, translate
-
-# The paths that start from a TOML job's own folder.
-_PATHS = [
-    ("data", "root"),
-    ("data", "python"),
-    ("model", "init_from"),
-    ("model", "python"),
-    ("train", "snapshot"),
-]
 
 
 def convert_job(conf: Path, out: Path, overrides: Sequence[str]) -> str:
@@ -33,12 +26,14 @@ def convert_job(conf: Path, out: Path, overrides: Sequence[str]) -> str:
     if not is_job_conf(conf, source := read_job(conf)):
         raise JobError(f"{conf} is no job.conf of SINGA. Give one, or for images use -o FILE.bin.")
     translation = translate(str(conf), source)
-    job, table = job_from_translation(translation, overrides), copy.deepcopy(translation.table)
+    job = job_from_translation(translation, overrides)
+    table = copy.deepcopy(translation.table)
     for override in overrides:
         apply_override(table, override, str(conf))
-    for name, key in _PATHS:
-        if absolute := getattr(getattr(job, name), key):
-            table[name][key] = list(absolute) if isinstance(absolute, tuple) else absolute
+    for key in PATH_KEYS:  # absolute, because the TOML job may lie in another folder
+        if paths := attrgetter(key)(job):
+            section, name = key.split(".")
+            table[section][name] = list(paths) if isinstance(paths, tuple) else paths
     text = "\n".join([*_comments(translation.notices), "", _toml(table)])
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("x", encoding="utf-8") as file:

@@ -59,7 +59,13 @@ class _Rank:
             from singa_py.job import load_job
 
             run_spec, ranks = self._task.run, self._world.size if self._world else None
-            job = load_job(Path(run_spec.job_file), run_spec.overrides, self._task.job_text, ranks)
+            job = load_job(
+                Path(run_spec.job_file),
+                run_spec.overrides,
+                self._task.job_text,
+                ranks,
+                run_spec.paths_from,
+            )
             return self._run_on_mpi(job, self._world) if self._world else self._run_on_zeromq(job)
         except Exception as error:
             self._fail(describe(error), "failed")

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import singa_py
 from singa_py.errors import JobError
 from singa_py.job.spec.load import job_from_dict, load_job
 from singa_py.job.spec.schema import Cluster, default_grain
@@ -24,6 +25,24 @@ def test_paths_start_from_the_job_file(tmp_path, monkeypatch):
     job = load(Path("jobs"), "data.root=../data", "model.init_from=start.safetensors")
     assert job.data.path(job.data.train) == tmp_path / "data/train.csv"
     assert job.model.init_from == str(tmp_path / "jobs/start.safetensors")
+
+
+def test_every_kind_of_path_key_is_made_absolute(tmp_path):
+    model = 'model={ python = "net.py:build", init_from = ["a", "/b"] }'
+    job = load(tmp_path, model, 'data={ python = "../make.py:rows" }', "train.snapshot=at{step}")
+    assert job.model.python == f"{tmp_path}/net.py:build"
+    assert job.model.init_from == (f"{tmp_path}/a", "/b")
+    assert (job.data.python, job.data.root) == (f"{tmp_path.parent}/make.py:rows", str(tmp_path))
+    assert job.train.snapshot == f"{tmp_path}/at{{step}}"
+
+
+def test_the_paths_of_a_dict_start_from_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.csv").write_text("a,b\n" + "1,yes\n2,no\n" * 8)
+    job = tomllib.loads(JOB)
+    job["train"]["snapshot"] = "last"
+    singa_py.train(job, "run", threads=1)
+    assert Path("last").read_bytes() == Path("run/model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -6,41 +6,37 @@ from typing import Any
 
 import msgspec
 
-from singa_py.job.spec.schema import SPLITS, Job, JobFile
+from singa_py.job.spec.schema import PATH_KEYS, SPLITS, Job, JobFile
 from singa_py.job.spec.validate import child_key
 
-# A key counts unless it is listed here, so forgetting a new one can only refuse a resume.
+# These keys say where the data is and how it is spelled. The fingerprints cover the values read.
+_READING_KEYS = (
+    *SPLITS,
+    *("options", "format", "target", "header", "columns", "labels", "missing"),
+    *("separator", "decimal", "code_page", "delimiters", "vocabulary"),
+)
+# A key is part of the identity unless it is listed here. So forgetting to list a new key can
+# refuse a resume, but can never mix two jobs in one run.
 _WITHOUT_EFFECT = {
+    *PATH_KEYS,
+    *(f"data.{key}" for key in _READING_KEYS),
     "cluster",
-    "train.epochs",  # train.steps wins
+    "train.epochs",  # the record always has train.steps, which wins
     "train.eval_every",
     "train.test_every",
-    "train.snapshot",
     "train.snapshot_every",
     "train.snapshot_after",
     "train.checkpoint_every",
     "train.checkpoint_seconds",
     "train.keep_checkpoints",
     "train.log_every",
-    # These say where values are found; the fingerprints say what they are.
-    *(
-        f"data.{key}"
-        for key in ("root", *SPLITS, "target", "header", "decimal", "python", "options")
-    ),
-    *(
-        f"data.{key}"
-        for key in ("format", "missing", "labels", "columns", "code_page", "separator")
-    ),
-    *(f"data.{key}" for key in ("delimiters", "vocabulary")),
-    "model.init_from",
-    "model.python",
 }
 
 
 def resolved(job: Job, *, steps: int, grain: int, fingerprints: dict[str, str]) -> dict[str, Any]:
-    """The job as plain TOML data with its defaults filled in, which loads from any folder."""
+    """The job as plain TOML data with its defaults filled in. It loads from any folder."""
     table: dict[str, Any] = _plain(msgspec.to_builtins(job))
-    del table["origin"], table["cluster"]  # the next layout may be another
+    del table["origin"], table["cluster"]  # a run may resume on another cluster
     if job.model.loss is not None:
         table["model"]["loss"] = _plain(msgspec.to_builtins(job.model.full_loss))
     table["train"] |= {"steps": steps, "grain": grain}
@@ -49,16 +45,15 @@ def resolved(job: Job, *, steps: int, grain: int, fingerprints: dict[str, str]) 
 
 
 def identity(resolved: dict[str, Any]) -> dict[str, object]:
-    """What decides the result, by dotted key. Runs with equal identities give the same bits."""
-    # A key that is newer than a stored run counts as having had its default.
+    """The values that decide the result, by dotted key. Equal identities give the same bits."""
+    # Fill in defaults, because an older release stored no value for keys that were added since.
     with suppress(msgspec.ValidationError):
         resolved = _plain(msgspec.to_builtins(msgspec.convert(resolved, JobFile)))
-    files = {f"data.{key}" for key in ("mean", "std") if _is_path(resolved.get("data"), key)}
-    return dict(leaves(resolved, without=_WITHOUT_EFFECT | files))
-
-
-def _is_path(table: object, key: str) -> bool:
-    return isinstance(table, dict) and isinstance(table.get(key), str)
+    values = dict(leaves(resolved, without=_WITHOUT_EFFECT))
+    for key in ("data.mean", "data.std"):
+        if isinstance(values.get(key), str):  # a file, which a fingerprint covers
+            del values[key]
+    return values
 
 
 def _plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`: one change to a parsed job file."""
+"""`--set KEY=VALUE`: changes one key of a parsed job file."""
 
 import re
 import tomllib
@@ -18,34 +18,35 @@ def apply_override(table: dict[str, Any], override: str, file: str) -> str:
         if not equals or not _KEY.fullmatch(path):
             raise ValueError("write KEY=VALUE, as in updater.lr=0.01 or model.layers[0].units=64.")
         *parents, last = re.findall(r"[\w-]+", path)
-        holder: Any = table
+        parent: Any = table
         key = ""
         for name in parents:
-            part = _part(holder, key, name)
-            key = child_key(key, part)
-            holder = holder.setdefault(part, {}) if isinstance(holder, dict) else holder[part]
-        part = _part(holder, key, last)
-        holder[part] = _value(text)
-        return child_key(key, part)
+            index = _index(parent, key, name)
+            key = child_key(key, index)
+            parent = parent.setdefault(index, {}) if isinstance(parent, dict) else parent[index]
+        index = _index(parent, key, last)
+        parent[index] = _value(text)
+        return child_key(key, index)
     except ValueError as error:
         raise JobError(f"{file}: --set {override}: {error}") from None
 
 
-def _part(holder: object, key: str, name: str) -> str | int:
-    """What indexes `holder`, which stands at `key`, for the next name of a path."""
-    if isinstance(holder, dict):
+def _index(parent: object, key: str, name: str) -> str | int:
+    """`name` as an index into `parent`, the table or list at the dotted `key`."""
+    if isinstance(parent, dict):
         return name
-    if not isinstance(holder, list):
+    if not isinstance(parent, list):
         raise ValueError(f"{key} is a single value, with no {name} in it. Set {key} as a whole.")
-    if not _POSITION.fullmatch(name) or not -len(holder) <= int(name) < len(holder):
+    if not _POSITION.fullmatch(name) or not -len(parent) <= int(name) < len(parent):
         raise ValueError(
-            f"{key} is a list of {len(holder)} item(s), with no position {name}. "
+            f"{key} is a list of {len(parent)} item(s), with no position {name}. "
             "Positions count from 0, and -1 is the last."
         )
-    return int(name) % len(holder)
+    return int(name) % len(parent)
 
 
 def _value(text: str) -> object:
+    """A TOML value, or else the text itself, so that a string needs no quotes."""
     try:
         value, *others = tomllib.loads(f"value = {text}").values()
     except (ValueError, RecursionError):

@@ -1,8 +1,10 @@
 """The tables of a job file. Layers, losses and updaters keep their settings themselves."""
 
 import os
+from enum import Enum, auto
+from inspect import get_annotations
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, convert
 
@@ -27,11 +29,20 @@ SPLITS = ("train", "validation", "test")
 _MAX_DEFAULT_GRAIN = 32
 
 
-class _Table(Struct, frozen=True, forbid_unknown_fields=True):
+class PathKind(Enum):
+    """Marks a field that holds paths relative to the job file. Loading makes them absolute."""
+
+    FILE = auto()
+    """A file or folder, or a list of them."""
+    FUNCTION = auto()
+    """A function in a file, as "file.py:name"."""
+
+
+class _Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class ArrayFiles(_Table, frozen=True, kw_only=True):
+class ArrayFiles(_Section, frozen=True, kw_only=True):
     """A split as arrays, each in an IDX or `.npy` file."""
 
     x: Annotated[PathText, Meta(description="The inputs.")]
@@ -41,9 +52,10 @@ class ArrayFiles(_Table, frozen=True, kw_only=True):
     ] = None
 
 
-class Data(_Table, frozen=True, kw_only=True):
+class Data(_Section, frozen=True, kw_only=True):
     root: Annotated[
         PathText,
+        PathKind.FILE,
         Meta(
             description="The folder of the data files, from the job file's folder. `~` is the "
             "home folder."
@@ -66,6 +78,7 @@ class Data(_Table, frozen=True, kw_only=True):
     ] = None
     python: Annotated[
         PathText | None,
+        PathKind.FUNCTION,
         Meta(
             description='Instead of files, a function that makes the examples, as `"file.py:name"`.'
         ),
@@ -197,7 +210,7 @@ class Data(_Table, frozen=True, kw_only=True):
         return Path(self.root, os.path.expanduser(name))
 
 
-class Model(_Table, frozen=True, kw_only=True):
+class Model(_Section, frozen=True, kw_only=True):
     layers: Annotated[
         Annotated[tuple[AnyLayer, ...], Meta(min_length=1)] | None,
         Meta(description="The layers, in order. Required without `python`."),
@@ -208,6 +221,7 @@ class Model(_Table, frozen=True, kw_only=True):
     ] = None
     python: Annotated[
         PathText | None,
+        PathKind.FUNCTION,
         Meta(description='Instead of `layers` and `loss`, a function as `"file.py:name"`.'),
     ] = None
     options: Annotated[
@@ -218,6 +232,7 @@ class Model(_Table, frozen=True, kw_only=True):
     ] = False
     init_from: Annotated[
         Paths | None,
+        PathKind.FILE,
         Meta(
             description="Initial values: a safetensors file, a finished run's folder or a SINGA "
             "checkpoint. Tensors that it lacks start at random; one that fits nothing is refused. "
@@ -246,7 +261,7 @@ class Model(_Table, frozen=True, kw_only=True):
         return loss
 
 
-class Train(_Table, frozen=True, kw_only=True):
+class Train(_Section, frozen=True, kw_only=True):
     batch: Annotated[Count, Meta(description="Examples in a step, over all workers together.")]
     epochs: Annotated[
         Count | None, Meta(description="Passes over the training set. This or `steps` is required.")
@@ -356,6 +371,7 @@ class Train(_Table, frozen=True, kw_only=True):
     ] = None
     snapshot: Annotated[
         PathText | None,
+        PathKind.FILE,
         Meta(
             description="A file, from the job file's folder, that also gets the finished model. "
             "`{step}` in it stands for `first_step` plus the steps taken."
@@ -390,7 +406,7 @@ class Train(_Table, frozen=True, kw_only=True):
     ] = None
 
 
-class Cluster(_Table, frozen=True, kw_only=True):
+class Cluster(_Section, frozen=True, kw_only=True):
     workers: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None,
         Meta(description="Worker processes. By default one process does everything."),
@@ -458,7 +474,7 @@ class Cluster(_Table, frozen=True, kw_only=True):
         return min(self.freeze_timeout, self.timeout / 2)
 
 
-class JobFile(_Table, frozen=True, kw_only=True):
+class JobFile(_Section, frozen=True, kw_only=True):
     """Everything that a job file may say."""
 
     seed: Annotated[
@@ -483,6 +499,16 @@ class JobFile(_Table, frozen=True, kw_only=True):
             "record: a run takes its own."
         ),
     ] = {}
+
+
+PATH_KEYS = {
+    f"{section}.{name}": mark
+    for section, cls in {"data": Data, "model": Model, "train": Train}.items()
+    for name, annotation in get_annotations(cls).items()
+    for mark in get_args(annotation)
+    if isinstance(mark, PathKind)
+}
+"""The dotted key of each field that is marked with a PathKind."""
 
 
 class Origin(Struct, frozen=True):

@@ -1,0 +1,200 @@
+"""The rules between a job's keys. What a single key may hold is stated in the schema."""
+
+import re
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from singa_py.job.spec.schema import STORES, ArrayFiles, Data, JobFile
+from singa_py.job.spec.validate import InvalidKey
+
+
+class Rule(NamedTuple):
+    key: str
+    """The dotted key that the message blames."""
+    is_broken: Callable[[JobFile], object]
+    problem: str
+    """A format string, which may quote the job, as in `{job.train.batch}`."""
+
+
+def check_rules(job: JobFile) -> None:
+    """Raise InvalidKey for the first rule that the job breaks."""
+    for rule in RULES:
+        if rule.is_broken(job):
+            raise InvalidKey(rule.key, rule.problem.format(job=job))
+
+
+def _only_with(key: str, other: str, *values: str, problem: str = "") -> Rule:
+    """`key` may be given only if `other` has one of `values`."""
+    own, theirs = attrgetter(key), attrgetter(other)
+    choices = " or ".join(f'"{value}"' for value in values)
+    problem = problem or "needs CONDITION. Set that, or remove this."
+    return Rule(
+        key,
+        lambda job: own(job) is not None and theirs(job) not in values,
+        problem.replace("CONDITION", f"{other} = {choices}"),
+    )
+
+
+def _needs(key: str, other: str, cure: str = "Set that, or remove this.") -> Rule:
+    own, theirs = attrgetter(key), attrgetter(other)
+    return Rule(key, lambda job: own(job) and not theirs(job), f"needs {other}. {cure}")
+
+
+def _excludes(key: str, other: str) -> Rule:
+    own, theirs = attrgetter(key), attrgetter(other)
+    return Rule(key, lambda job: own(job) and theirs(job), f"does not go with {other}. Remove it.")
+
+
+def _required_without(key: str, other: str, cure: str = "") -> Rule:
+    own, theirs = attrgetter(key), attrgetter(other)
+    problem = f"missing. Add it, or {other}{cure}."
+    return Rule(key, lambda job: own(job) is None and theirs(job) is None, problem)
+
+
+def _for_modes(key: str, *modes: str) -> Rule:
+    problem = 'is not for mode "{job.train.mode}". Remove it, or set CONDITION.'
+    return _only_with(key, "train.mode", *modes, problem=problem)
+
+
+def _required_in_modes(key: str, *modes: str) -> Rule:
+    own, problem = attrgetter(key), 'missing. Mode "{job.train.mode}" needs it.'
+    return Rule(key, lambda job: own(job) is None and job.train.mode in modes, problem)
+
+
+def _names_a_function(key: str) -> Rule:
+    def is_broken(job: JobFile) -> bool:
+        if (reference := attrgetter(key)(job)) is None:
+            return False
+        file, _, function = reference.rpartition(":")
+        return not file or not function.isidentifier()
+
+    return Rule(key, is_broken, 'must name a file and a function, as "file.py:name".')
+
+
+def _are_arrays(job: JobFile) -> set[bool]:
+    """Whether each split is given as { x, y } arrays."""
+    return {isinstance(files, ArrayFiles) for files in job.data.splits().values()}
+
+
+def _only_for_csv(name: str) -> Rule:
+    def is_broken(job: JobFile) -> bool:
+        data = job.data
+        if getattr(data, name) == getattr(Data(), name):
+            return False
+        if (name, data.format) == ("header", "textfile"):
+            return False
+        return data.format in ("text", *STORES) or all(_are_arrays(job))
+
+    return Rule(f"data.{name}", is_broken, "is for CSV files, and none is given. Remove it.")
+
+
+def _format_rules() -> Iterator[Rule]:
+    """Which keys of [data] go with which format."""
+    yield Rule(
+        "data.context",
+        lambda job: (job.data.format == "text") != (job.data.context is not None),
+        'goes with format = "text", as the characters in a window. Give both or neither.',
+    )
+    yield _only_with("data.shape", "data.format", *STORES)
+    yield _only_with("data.labelled", "data.format", *STORES)
+    yield _only_with("data.delimiters", "data.format", "textfile")
+    yield _only_with("data.vocabulary", "data.format", "text")
+    yield Rule(
+        "data.shape",
+        lambda job: job.data.format in STORES and job.data.shape is None,
+        "missing. Add one example's shape, such as [1, 28, 28].",
+    )
+    yield Rule(
+        "data.separator",
+        lambda job: job.data.format in STORES and job.data.separator,
+        "is for tables. A text store takes data.delimiters.",
+    )
+    spelling = ("header", "separator", "decimal", "missing", "labels", "code_page")
+    yield from map(_only_for_csv, ("target", "columns", *spelling))
+
+
+RULES = [
+    # The data and the model each come either from Python code or from keys of their own.
+    _names_a_function("data.python"),
+    _excludes("data.train", "data.python"),
+    _excludes("data.validation", "data.python"),
+    _excludes("data.test", "data.python"),
+    _excludes("data.format", "data.python"),
+    _needs("data.options", "data.python", "Remove it."),
+    _required_without("data.train", "data.python"),
+    _names_a_function("model.python"),
+    _excludes("model.layers", "model.python"),
+    _excludes("model.loss", "model.python"),
+    _needs("model.options", "model.python", "Remove it."),
+    _needs("model.static", "model.python", "Remove it."),
+    _required_without("model.layers", "model.python"),
+    _required_without("model.loss", "model.python"),
+    # Modes
+    _required_in_modes("train.staleness", "stale"),
+    _for_modes("train.staleness", "stale", "async"),
+    _required_in_modes("train.groups", "local", "async"),
+    _for_modes("train.groups", "local", "async"),
+    _required_in_modes("train.period", "local"),
+    _for_modes("train.period", "local"),
+    _for_modes("train.merge", "local"),
+    _for_modes("train.outer_lr", "local"),
+    _only_with("train.outer_lr", "train.merge", "nesterov", problem="needs CONDITION. Add that."),
+    _for_modes("train.outer_momentum", "local"),
+    _only_with(
+        "train.outer_momentum", "train.merge", "nesterov", problem="needs CONDITION. Add that."
+    ),
+    _for_modes("train.compression", "local", "async"),
+    # The run
+    Rule(
+        "cluster.device",
+        lambda job: not re.fullmatch(r"cpu|[cg]pu\([0-9]{1,9}\)", job.cluster.device),
+        '{job.cluster.device!r} is no device. Write "cpu" or, say, "gpu(0)".',
+    ),
+    _required_without("train.epochs", "train.steps", ", as a whole number"),
+    Rule(
+        "train.grain",
+        lambda job: job.train.grain is not None and job.train.grain > job.train.batch,
+        "{job.train.grain} is more than train.batch ({job.train.batch}), which is cut into "
+        "grains. Lower it, or remove it to get the default.",
+    ),
+    _needs("train.snapshot_every", "train.snapshot"),
+    _needs("train.snapshot_after", "train.snapshot_every"),
+    # Files and their format
+    Rule(
+        "data.holdout",
+        lambda job: job.data.holdout is not None and job.data.test is not None,
+        "makes a test set, and so does data.test. Remove one.",
+    ),
+    Rule(
+        "data.format",
+        lambda job: job.data.format and any(_are_arrays(job)),
+        'is not for {{ x, y }} arrays. Remove it, or name files as in train = "input.txt".',
+    ),
+    Rule(
+        "data",
+        lambda job: len(_are_arrays(job)) > 1,
+        "some splits are {{ x, y }} arrays and some are not. Give them all in one form.",
+    ),
+    *_format_rules(),
+    # Scaling and order
+    _only_with("data.mean", "data.normalize", "fixed"),
+    _only_with("data.std", "data.normalize", "fixed"),
+    _only_with("data.scale", "data.normalize", "fixed"),
+    Rule(
+        "data.normalize",
+        lambda job: job.data.format == "text" and job.data.normalize == "fixed",
+        "text is ids, which are never scaled. Remove it.",
+    ),
+    _only_with("train.random_skip", "train.order", "wrap"),
+    Rule(
+        "train.order",
+        lambda job: job.train.order and (job.train.shuffle or job.train.drop_last),
+        "needs train.shuffle = false, and no train.drop_last.",
+    ),
+    Rule(
+        "train.order",
+        lambda job: job.train.order == "lanes" and job.data.format != "text",
+        '"lanes" is for data.format = "text". Use "wrap".',
+    ),
+]
