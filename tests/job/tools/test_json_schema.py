@@ -14,7 +14,7 @@ from singa_py.job.tools.reference import reference_text
 from singa_py.launch.cli.commands import _commands
 from tests.job.jobs import JOB
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 SCHEMA = job_schema()
 
 
