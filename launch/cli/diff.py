@@ -7,23 +7,21 @@ from singa_py.errors import JobError
 from singa_py.job.spec.identity import identity
 from singa_py.run import stored_job
 from singa_py.run.comparison import Differences, compare_checkpoints, compare_tensors
-from singa_py.run.finished import read_finished
-from singa_py.run.folder import METRICS, TRAIL
-from singa_py.run.onlooker import Onlooker
-from singa_py.run.parting import find_parting
-from singa_py.run.tensors import Malformed
+from singa_py.run.divergence import find_divergence
+from singa_py.run.files import METRICS, TRAIL, Malformed
+from singa_py.run.view import RunView, read_finished
 
 SAME, DIFFERENT, ERROR = 0, 1, JobError.status
 
 
 def diff(paths: Sequence[Path], say: Callable[[str], None]) -> int:
     """Print the comparison, and return the exit status. "The same" needs equal parameters."""
-    a, b = map(Onlooker, paths)
+    a, b = map(RunView, paths)
     jobs = stored_job.differences(identity(a.job), identity(b.job), "{} against {}")
     say(f"The jobs differ:\n{jobs.rstrip()}" if jobs else "The jobs are the same.")
     trails, logs = ([path / name for path in paths] for name in (TRAIL, METRICS))
-    parting = find_parting(trails, logs, by_rounds=a.mode == "local")
-    for line in parting.lines:
+    divergence = find_divergence(trails, logs, by_rounds=a.mode == "local")
+    for line in divergence.lines:
         say(line)
     states = _compare_checkpoints(a, b, say)
     last = states.get(max(a.saved, default=0))
@@ -31,7 +29,11 @@ def diff(paths: Sequence[Path], say: Callable[[str], None]) -> int:
         last = compare_tensors(*(read_finished(path).tensors for path in paths))
         say(f"Final models: {last.describe()}.")
 
-    if jobs or parting.is_found or any(state and state.found for state in (*states.values(), last)):
+    if (
+        jobs
+        or divergence.is_found
+        or any(state and state.found for state in (*states.values(), last))
+    ):
         say("The runs differ.")
         return DIFFERENT
     if _extent(a) != _extent(b):
@@ -46,14 +48,14 @@ def diff(paths: Sequence[Path], say: Callable[[str], None]) -> int:
     return SAME
 
 
-def _extent(run: Onlooker) -> str:
+def _extent(run: RunView) -> str:
     if run.is_finished:
         return "has finished"
     return f"is saved up to step {max(run.saved):,}" if run.saved else "has no checkpoint"
 
 
 def _compare_checkpoints(
-    a: Onlooker, b: Onlooker, say: Callable[[str], None]
+    a: RunView, b: RunView, say: Callable[[str], None]
 ) -> dict[int, Differences]:
     """Compare the checkpoints that both runs have kept, up to the first pair that differs."""
     states = {}

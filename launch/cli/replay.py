@@ -22,11 +22,9 @@ from singa_py.launch.train import run
 from singa_py.run import checkpoints, digest, stored_job, trail
 from singa_py.run.checkpoints import Checkpoint
 from singa_py.run.comparison import compare_checkpoints, compare_tensors
-from singa_py.run.finished import read_finished
-from singa_py.run.folder import CHECKPOINTS, JOB, METRICS, REPLAYED_TRAIL, TRAIL
-from singa_py.run.onlooker import Onlooker
-from singa_py.run.parting import find_parting
-from singa_py.run.tensors import Malformed
+from singa_py.run.divergence import find_divergence
+from singa_py.run.files import CHECKPOINTS, JOB, METRICS, REPLAYED_TRAIL, TRAIL, Malformed
+from singa_py.run.view import RunView, read_finished
 
 _ROWS_PER_DRAW = 1 << 16
 
@@ -51,7 +49,7 @@ def replay(
     # Not a TemporaryDirectory, which a forked child would remove as it exits.
     scratch = Path(tempfile.mkdtemp(prefix="singa-py-replay-"))
     try:
-        return _Replay(Onlooker(path), start, end, run_spec, scratch).run(mpirun)
+        return _Replay(RunView(path), start, end, run_spec, scratch).run(mpirun)
     finally:
         ignore_stop_signals()
         shutil.rmtree(scratch, ignore_errors=True)
@@ -61,7 +59,7 @@ class _Replay:
     """Copies all that it needs first, since a running job may prune checkpoints or roll back."""
 
     def __init__(
-        self, source: Onlooker, start: int, end: int | None, run_spec: RunSpec, scratch: Path
+        self, source: RunView, start: int, end: int | None, run_spec: RunSpec, scratch: Path
     ) -> None:
         self._source, self._start, self._out = source, start, scratch / "run"
         if end is None and not source.is_finished:
@@ -95,22 +93,22 @@ class _Replay:
         on_stop_signal(_stop)
         if isinstance(outcome, Failure):
             if outcome.status == RunError.status:
-                print(*self._parting(), sep="\n")
+                print(*self._divergence(), sep="\n")
             return outcome
-        replayed = Onlooker(self._out)
+        replayed = RunView(self._out)
         if not replayed.is_finished and self._run_spec.stop_at not in replayed.saved:
             _stop()
         if (mismatch := self._mismatch(replayed)) is None:
             goal = f"digest {self._goal}" if isinstance(self._goal, str) else "state"
             print(f"The replay of {steps} reached the recorded {goal}")
             return 0
-        print("The record against the replay:", *self._parting(), mismatch, sep="\n")
+        print("The record against the replay:", *self._divergence(), mismatch, sep="\n")
         message = f"the replay of {steps} did not reach what the run recorded."
         if self._numerics != NUMERICS:
             message += f" It has numerics version {self._numerics}, and this singa-py {NUMERICS}."
         return Failure(RunError.status, message)
 
-    def _mismatch(self, replayed: Onlooker) -> str | None:
+    def _mismatch(self, replayed: RunView) -> str | None:
         if isinstance(self._goal, str):
             model = read_finished(self._out).tensors
             if digest(model) == self._goal:
@@ -124,10 +122,10 @@ class _Replay:
         heading = f"Checkpoints of step {self._end:,}"
         return f"{heading}: {differences.describe()}." if differences.found else None
 
-    def _parting(self) -> list[str]:
+    def _divergence(self) -> list[str]:
         trails = self._out / TRAIL, self._out / REPLAYED_TRAIL
         logs = self._source.path / METRICS, self._out / METRICS
-        return find_parting(trails, logs, self._source.mode == "local", self._start).lines
+        return find_divergence(trails, logs, self._source.mode == "local", self._start).lines
 
     def _copy_checkpoint(self, step: int, directory: Path) -> Checkpoint:
         source = self._source

@@ -9,9 +9,9 @@ import msgspec
 
 from singa_py.columns import aligned
 from singa_py.run import health, metrics
-from singa_py.run.folder import METRICS
+from singa_py.run.files import METRICS, STATUS
 from singa_py.run.health import Fault, Process
-from singa_py.run.onlooker import Onlooker
+from singa_py.run.view import RunView
 
 _QUIET_SECONDS = 10  # a run writes its status about once a second
 _MOST_FAULTS = 20
@@ -36,7 +36,7 @@ def status(path: Path, as_json: bool) -> str:
 
 def _read_status(path: Path) -> _Status:
     is_alive = health.is_alive(path)  # first, so that a run which ends meanwhile is not "stopped"
-    run, latest, listed = Onlooker(path), health.read_status(path), health.read_processes(path)
+    run, latest, listed = RunView(path), health.read_status(path), health.read_processes(path)
     if is_alive:
         state = "running"
     elif is_alive is None and listed:
@@ -52,7 +52,7 @@ def _read_status(path: Path) -> _Status:
     processes = latest.processes or listed
     if state == "running":
         with suppress(FileNotFoundError):
-            age = round(max(0, time.time() - (path / health.STATUS).stat().st_mtime), 1)
+            age = round(max(0, time.time() - (path / STATUS).stat().st_mtime), 1)
     else:
         label = "unknown" if state in ("killed", "unknown") else "ended"
         processes = [msgspec.structs.replace(process, health=label) for process in processes]

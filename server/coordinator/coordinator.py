@@ -8,7 +8,7 @@ import numpy as np
 from singa_py.comm import Peer
 from singa_py.errors import RunError
 from singa_py.job import Training
-from singa_py.run.parting import some_of
+from singa_py.run.divergence import some_of
 from singa_py.server.checkpoint.checkpointer import Waiting
 from singa_py.server.checkpoint.state import StartState
 from singa_py.server.coordinator.audit import UnauditedWork, Undecided, WrongWorker

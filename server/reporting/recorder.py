@@ -17,7 +17,7 @@ from singa_py.job.building.snapshots import next_snapshot, snapshot_path
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.run import Checkpoint, RunFolder
-from singa_py.run.snapshot import write_snapshot
+from singa_py.run.tensors import write_snapshot
 from singa_py.server.checkpoint.state import LoopState, StartState
 from singa_py.server.reporting.announcements import count, describe_scores, introduction
 from singa_py.server.reporting.profile import Profile

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from singa_py.errors import JobError
-from singa_py.jobconf.outline import Entry, Key, outline
+from singa_py.jobconf.outline import FieldPosition, Key, outline
 
 Keys = dict[str, Any]
 """A table of the translated job. A value at any depth may be wrapped as Placed."""
@@ -53,7 +53,7 @@ class Document:
             lines.append((entry.line if entry else 0, f"{self.place(first)}{more}: {text}"))
         return [line for _, line in sorted(lines)]
 
-    def _nearest(self, key: Key) -> Entry | None:
+    def _nearest(self, key: Key) -> FieldPosition | None:
         """A field that is not stated stands where its block does."""
         return next(filter(None, (self._by_key.get(key[:n]) for n in range(len(key), 0, -2))), None)
 

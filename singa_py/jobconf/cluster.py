@@ -12,14 +12,16 @@ _WITHOUT_EFFECT = {
 }
 
 
-class Groups(NamedTuple):
+class WorkerGroups(NamedTuple):
     number: int
     workers: int
     """In each of them."""
 
 
-def groups_of(cluster: Block) -> Groups:
-    return Groups(cluster.at_least("nworker_groups", 1), cluster.at_least("nworkers_per_group", 1))
+def groups_of(cluster: Block) -> WorkerGroups:
+    return WorkerGroups(
+        cluster.at_least("nworker_groups", 1), cluster.at_least("nworkers_per_group", 1)
+    )
 
 
 def mode(cluster: Block) -> Keys:

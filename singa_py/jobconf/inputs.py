@@ -5,7 +5,7 @@ from typing import NamedTuple
 from singa_py.jobconf.block import Block, Keys, Placed
 
 
-class Input(NamedTuple):
+class InputLayer(NamedTuple):
     layer: Block
     path: Placed
     form: Keys
@@ -16,7 +16,7 @@ class Input(NamedTuple):
         return bool(self.layer["type"] == "kCharRNN")
 
 
-def translate(layer: Block, preprocess: Block | None) -> Input:
+def translate(layer: Block, preprocess: Block | None) -> InputLayer:
     if layer["type"] == "kCharRNN":
         conf = layer.require("char_rnn_conf")
         form = {
@@ -27,10 +27,10 @@ def translate(layer: Block, preprocess: Block | None) -> Input:
     else:
         conf = layer.require("store_conf")
         form = _store(layer, conf) | (_image(preprocess["rgbimage_conf"]) if preprocess else {})
-    return Input(layer, conf.placed("path", conf.require("path")), form)
+    return InputLayer(layer, conf.placed("path", conf.require("path")), form)
 
 
-def batches(source: Input, workers: int) -> Keys:
+def batches(source: InputLayer, workers: int) -> Keys:
     """The keys of [train] for the training phase's input."""
     if source.is_text:
         batch = source.layer["char_rnn_conf"].placed("batchsize")
@@ -46,7 +46,7 @@ def batches(source: Input, workers: int) -> Keys:
     return keys | ({"random_skip": conf.placed("random_skip")} if conf["random_skip"] else {})
 
 
-def ignore_batches(source: Input) -> None:
+def ignore_batches(source: InputLayer) -> None:
     """For an input that only evaluation reads."""
     conf = source.layer["char_rnn_conf" if source.is_text else "store_conf"]
     for name in ("batchsize", "random_skip"):

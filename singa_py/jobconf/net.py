@@ -6,7 +6,7 @@ from singa_py.jobconf import inputs, objective, params, unrolling
 from singa_py.jobconf.block import Block, Keys, Placed
 from singa_py.jobconf.layers import tensor_names
 from singa_py.jobconf.phases import INPUTS, Phase
-from singa_py.jobconf.stack import Stack, Step, merged
+from singa_py.jobconf.stack import LayerStack, TranslatedLayer, merged
 
 SPLITS = {"validate": "validation", "test": "test"}
 _PHASES = {"validate": "kVal", "test": "kTest"}
@@ -16,21 +16,21 @@ _LEFT_OUT = dict.fromkeys(("kCSVOutput", "kRecordOutput", "kArgSort"), _PREDICT)
 }
 
 
-class Built(NamedTuple):
+class TranslatedNet(NamedTuple):
     data: Keys
     place_of_data: str
     model: Keys
     train: Keys
 
 
-def translate(job: Block, workers: int) -> Built:
+def translate(job: Block, workers: int) -> TranslatedNet:
     net, batch = job["neuralnet"], job["train_one_batch"]
     copies = unrolling.copies_of(net, batch["alg"])
     phase = Phase(net, "kTrain")
     if not (goal := _objective(phase, batch, copies)):
         wanted = "kRBMHid" if batch["alg"] == "kCD" else "kSoftmaxLoss or kEuclideanLoss"
         raise batch.error("alg", f"{batch['alg']} needs a {wanted} layer in kTrain. Add one.")
-    train = Stack(phase, goal)
+    train = LayerStack(phase, goal)
     data = {"train": train.input.path}
     evaluated = []
     for event, split in SPLITS.items():
@@ -52,7 +52,7 @@ def translate(job: Block, workers: int) -> Built:
     if any(step.keys["type"] == "batch_norm" for step in steps):
         # Statistics are a worker's in SINGA, and a grain's here.
         batches["grain"] = -(-batches["batch"].value // workers)
-    return Built(data | train.input.form, train.input.layer.place(), model, batches)
+    return TranslatedNet(data | train.input.form, train.input.layer.place(), model, batches)
 
 
 def _objective(phase: Phase, batch: Block, copies: int) -> objective.Objective | None:
@@ -70,7 +70,7 @@ def _objective(phase: Phase, batch: Block, copies: int) -> objective.Objective |
     return objective.of_loss(phase, found[0], copies)
 
 
-def _evaluation(phase: Phase, job: Block, train: Stack, copies: int) -> Stack:
+def _evaluation(phase: Phase, job: Block, train: LayerStack, copies: int) -> LayerStack:
     goal = _objective(phase, job["train_one_batch"], copies)
     if not goal and train.objective.labels and (accuracies := phase.of_type("kAccuracy")):
         goal = objective.of_accuracy(phase, accuracies[0], train.objective)
@@ -78,7 +78,7 @@ def _evaluation(phase: Phase, job: Block, train: Stack, copies: int) -> Stack:
         steps = "test_steps" if phase.name == "kTest" else "validate_steps"
         lacking = "an input layer" if goal else "a loss or kAccuracy layer"
         raise job.error(steps, f"{phase.name} lacks {lacking}. Add one, or remove {steps}.")
-    stack = Stack(phase, goal)
+    stack = LayerStack(phase, goal)
     ours, theirs = stack.input.form, train.input.form
     for key in sorted((ours.keys() | theirs.keys()) - {"flip"}):
         if ours.get(key) != theirs.get(key):
@@ -89,7 +89,7 @@ def _evaluation(phase: Phase, job: Block, train: Stack, copies: int) -> Stack:
     return stack
 
 
-def _one_list(train: Stack, evaluated: list[Stack]) -> list[Step]:
+def _one_list(train: LayerStack, evaluated: list[LayerStack]) -> list[TranslatedLayer]:
     first, *others = [merged(train, stack) for stack in evaluated or [train]]
     if any([step.keys for step in other] != [step.keys for step in first] for other in others):
         problem = "kVal and kTest reach it through different layers. Give both one net."
@@ -97,7 +97,7 @@ def _one_list(train: Stack, evaluated: list[Stack]) -> list[Step]:
     return first
 
 
-def _one_loss(train: Stack, evaluated: list[Stack]) -> Keys:
+def _one_loss(train: LayerStack, evaluated: list[LayerStack]) -> Keys:
     """There is one top k, and that of the last phase matters most."""
     loss = (evaluated or [train])[-1].loss
     for stack in (train, *evaluated):
@@ -112,7 +112,7 @@ def _one_loss(train: Stack, evaluated: list[Stack]) -> Keys:
     return loss
 
 
-def _with_tensors(steps: list[Step], train: Stack) -> list[Placed]:
+def _with_tensors(steps: list[TranslatedLayer], train: LayerStack) -> list[Placed]:
     is_rbm = train.loss["type"] == "contrastive_divergence"
     holders = [layer for layer, keys in steps if tensor_names(keys)]
     holders += train.objective.layers * is_rbm
@@ -132,7 +132,7 @@ def _with_tensors(steps: list[Step], train: Stack) -> list[Placed]:
     return result
 
 
-def _account_for_layers(net: Block, stacks: list[Stack]) -> None:
+def _account_for_layers(net: Block, stacks: list[LayerStack]) -> None:
     used = {layer for stack in stacks for layer in stack.used}
     present = {layer for stack in stacks for layer in stack.phase.layers.values()}
     _check_partition(net)

@@ -18,7 +18,7 @@ _TOKEN = re.compile(
 _DEEPEST = 16  # no job is, and a key is as long as its field is deep
 
 
-class Entry(NamedTuple):
+class FieldPosition(NamedTuple):
     key: Key
     line: int
     column: int
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
         return str(self.key[-2])
 
 
-def outline(text: str) -> list[Entry]:
+def outline(text: str) -> list[FieldPosition]:
     tokens = [
         (match[0], line, match.start() + 1)
         for line, content in enumerate(text.split("\n"), 1)
@@ -38,13 +38,13 @@ def outline(text: str) -> list[Entry]:
         if not match[0].startswith("#")
     ]
     words = [token[0] for token in tokens] + ["", ""]
-    entries: list[Entry] = []
+    entries: list[FieldPosition] = []
     seen = Counter[Key]()
     inside: Key = ()
     name = ""
 
     def add(line: int, column: int, value: str) -> None:
-        entries.append(Entry((*inside, name, seen[*inside, name]), line, column, value))
+        entries.append(FieldPosition((*inside, name, seen[*inside, name]), line, column, value))
         seen[*inside, name] += 1
 
     for index, (word, following) in enumerate(pairwise(words[:-1])):

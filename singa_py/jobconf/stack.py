@@ -11,15 +11,15 @@ from singa_py.jobconf.phases import Phase
 _FLATTENING = ("linear", "softmax")
 
 
-class Step(NamedTuple):
+class TranslatedLayer(NamedTuple):
     layer: Block
     keys: Keys
 
 
-class Stack:
+class LayerStack:
     def __init__(self, phase: Phase, objective: Objective) -> None:
         self.phase, self.objective, self.loss = phase, objective, dict(objective.keys)
-        self.steps: dict[str, Step] = {}
+        self.steps: dict[str, TranslatedLayer] = {}
         """By our layers' names."""
         self.used = list(objective.layers)
         """Every layer of SINGA's that is accounted for."""
@@ -68,7 +68,9 @@ class Stack:
             name += "_"
         if name not in self.steps:
             wiring = {} if source == self._last() else {"inputs": [source]}
-            self.steps[name] = Step(layer, {"type": keys["type"], "name": name} | keys | wiring)
+            self.steps[name] = TranslatedLayer(
+                layer, {"type": keys["type"], "name": name} | keys | wiring
+            )
         return name
 
     def _check_labels(self, labels: Block) -> None:
@@ -84,7 +86,7 @@ class Stack:
         self.used.append(labels)
 
 
-def merged(train: Stack, evaluation: Stack) -> list[Step]:
+def merged(train: LayerStack, evaluation: LayerStack) -> list[TranslatedLayer]:
     """One list for both, in which a layer that only one of them has is marked with its phase."""
     steps, ahead = [], list(evaluation.steps)
 
@@ -92,18 +94,18 @@ def merged(train: Stack, evaluation: Stack) -> list[Step]:
         layer, keys = evaluation.steps[name]
         if name in train.steps or layers.tensor_names(keys):
             raise layer.error("", "training has no such layer at this place. Give both one net.")
-        steps.append(Step(layer, keys | {"phase": "evaluation"}))
+        steps.append(TranslatedLayer(layer, keys | {"phase": "evaluation"}))
 
     for name, (layer, keys) in train.steps.items():
         if name not in ahead:
-            steps.append(Step(layer, keys | {"phase": "train"}))
+            steps.append(TranslatedLayer(layer, keys | {"phase": "train"}))
             continue
         while (other := ahead.pop(0)) != name:
             add_own(other)
         if evaluation.steps[name].keys != keys:
             problem = "it differs from the training layer of this name. Give both one setting."
             raise evaluation.steps[name].layer.error("", problem)
-        steps.append(Step(layer, keys))
+        steps.append(TranslatedLayer(layer, keys))
     for name in ahead:
         add_own(name)
     return steps

@@ -1,7 +1,7 @@
 """Checks that an unrolled net means what a pass over whole sequences computes."""
 
 from singa_py.jobconf.block import Block
-from singa_py.jobconf.stack import Stack
+from singa_py.jobconf.stack import LayerStack
 
 
 def copies_of(net: Block, algorithm: str) -> int:
@@ -13,7 +13,7 @@ def copies_of(net: Block, algorithm: str) -> int:
     return copies
 
 
-def check(net: Block, stack: Stack) -> None:
+def check(net: Block, stack: LayerStack) -> None:
     copies, first = net.at_least("unroll_len", 1), stack.input.layer
     if stack.input.is_text and stack.input.form["context"].value != copies:
         problem = f"must be the net's unroll_len, which is {copies}. Make them equal."

@@ -1,12 +1,12 @@
 """The updater block and its learning rate."""
 
 from singa_py.jobconf.block import Block, Keys
-from singa_py.jobconf.cluster import Groups
+from singa_py.jobconf.cluster import WorkerGroups
 
 _UNCLIPPED = ("kAdaDelta", "kAdam", "kAdamMax")
 
 
-def translate(updater: Block, groups: Groups) -> Keys:
+def translate(updater: Block, groups: WorkerGroups) -> Keys:
     keys = _rule(updater) | _rate(updater["learning_rate"], groups.number)
     if updater["weight_decay"]:
         keys["weight_decay"] = updater.placed("weight_decay")

@@ -11,7 +11,7 @@ from singa_py.job import load_job, prepare
 from singa_py.report.charts import Axis, Chart, Point, Series, linear_axis
 from singa_py.report.layers import LayerTable, tabulate_layers
 from singa_py.report.runs import RunLog, Scores
-from singa_py.run.folder import JOB
+from singa_py.run.files import JOB
 
 _MOST_CLASSES = 20
 _WORST_CLASSES = 10

@@ -10,7 +10,7 @@ import msgspec
 
 from singa_py.errors import JobError
 from singa_py.run import stored_job
-from singa_py.run.folder import JOB, METRICS, RESULT
+from singa_py.run.files import JOB, METRICS, RESULT
 
 Scores = dict[str, float | None]
 """By the name of the metric. None stands for NaN or infinity."""

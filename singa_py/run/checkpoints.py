@@ -15,7 +15,8 @@ import numpy as np
 
 from singa_py.errors import JobError, RunError
 from singa_py.run import durable, tensors
-from singa_py.run.rows import Chain, Chunk, File, Layer
+from singa_py.run.files import Malformed
+from singa_py.run.rows import Chain, Chunk, Delta, RowFile
 
 NAME = re.compile(r"step-([0-9]+)\.safetensors")
 
@@ -38,7 +39,7 @@ class Checkpoint:
         try:
             with durable.failure_stops_run("read", self.chain.directory):
                 yield from self.chain.chunks()
-        except tensors.Malformed as error:
+        except Malformed as error:
             raise RunError(
                 f"The checkpoint of step {self.step} in {self.chain.directory} changed while it "
                 f"was read: {error}. Run the same command to resume."
@@ -56,9 +57,9 @@ def newest_first(directory: Path) -> dict[int, Path]:
 
 
 def write(
-    directory: Path, checkpoint: Checkpoint, job_text: str, layers: Sequence[Layer] = ()
+    directory: Path, checkpoint: Checkpoint, job_text: str, deltas: Sequence[Delta] = ()
 ) -> None:
-    """Make the checkpoint count. The files of `layers` are durable already."""
+    """Make the checkpoint count. The files of `deltas` are durable already."""
     # The whole job is kept, not a hash of its identity, so that the file stays valid when a
     # later release gives jobs another key.
     state = json.dumps(
@@ -69,7 +70,7 @@ def write(
             "job": job_text,
         }
     )
-    metadata = {"state": state, "rows": msgspec.json.encode(layers).decode()}
+    metadata = {"state": state, "rows": msgspec.json.encode(deltas).decode()}
     checksum = _checksum(metadata, checkpoint.tensors)
     durable.replace(
         directory / f"step-{checkpoint.step:09d}.safetensors",
@@ -81,7 +82,7 @@ def read(path: Path) -> tuple[Checkpoint, str]:
     """A checkpoint and the text of the job that wrote it. Damage to any part raises `Malformed`."""
     values, metadata = tensors.load(path)
     if metadata.get("checksum") != _checksum(metadata, values):
-        raise tensors.Malformed("its checksum does not match its content")
+        raise Malformed("its checksum does not match its content")
     chain = _chain(path, metadata)
     chain.verify()
     state = json.loads(metadata["state"])
@@ -97,23 +98,23 @@ def copy(path: Path, directory: Path) -> Checkpoint:
             (directory / file.name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path.parent / file.name, directory / file.name)
     except FileNotFoundError as error:
-        raise tensors.Malformed(f"{error.filename} is missing") from None
+        raise Malformed(f"{error.filename} is missing") from None
     return read(copied)[0]
 
 
-def listed_files(directory: Path) -> Iterator[File]:
+def listed_files(directory: Path) -> Iterator[RowFile]:
     """The row files that any checkpoint needs, even one that was set aside."""
     for path in directory.glob("step-*.safetensors*"):
-        with suppress(tensors.Malformed, JobError):
+        with suppress(Malformed, JobError):
             yield from _chain(path, tensors.read_metadata(path)).files
 
 
 def _chain(path: Path, metadata: Mapping[str, str]) -> Chain:
     try:
-        layers = msgspec.json.decode(metadata.get("rows", "[]"), type=tuple[Layer, ...])
+        deltas = msgspec.json.decode(metadata.get("rows", "[]"), type=tuple[Delta, ...])
     except msgspec.DecodeError as error:
-        raise tensors.Malformed(f"its list of row files is broken ({error})") from None
-    return Chain(path.parent, layers)
+        raise Malformed(f"its list of row files is broken ({error})") from None
+    return Chain(path.parent, deltas)
 
 
 def _checksum(metadata: Mapping[str, str], values: Mapping[str, np.ndarray]) -> str:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from singa_py.run.checkpoints import Checkpoint
-from singa_py.run.parting import some_of
-from singa_py.run.stretches import Stretch, side_by_side
+from singa_py.run.divergence import some_of
+from singa_py.run.rows import RowRange, align
 
 Initial = Callable[[str, np.ndarray], np.ndarray]
 """The initial values of some rows of the named table."""
@@ -56,7 +56,7 @@ def compare_checkpoints(
         for x in (a, b)
     )
     differences = compare_tensors(*whole)
-    for ours, theirs in side_by_side([_rows(a, tables), _rows(b, tables)]):
+    for ours, theirs in align([_rows(a, tables), _rows(b, tables)]):
         if ours.key not in differences.found and not ours.key.startswith(unused):
             _compare_rows(ours, theirs, initial, differences)
     for key in (a.progress.keys() & b.progress.keys()) - _INCIDENTAL_PROGRESS:
@@ -72,16 +72,16 @@ def _unused_planes(checkpoint: Checkpoint, mode: str) -> tuple[str, ...]:
     return ("past/",) * (mode == "async") + ("best/",) * (not has_best)
 
 
-def _rows(checkpoint: Checkpoint, tables: set[str]) -> Iterator[Stretch]:
+def _rows(checkpoint: Checkpoint, tables: set[str]) -> Iterator[RowRange]:
     whole = (
-        Stretch(key, np.arange(len(table)), table.reshape(len(table), -1))
+        RowRange(key, np.arange(len(table)), table.reshape(len(table), -1))
         for key, table in sorted(checkpoint.tensors.items())
         if key in tables
     )
     return heapq.merge(whole, checkpoint.chain.merged(), key=lambda stretch: stretch.key)
 
 
-def _compare_rows(a: Stretch, b: Stretch, initial: Initial | None, out: Differences) -> None:
+def _compare_rows(a: RowRange, b: RowRange, initial: Initial | None, out: Differences) -> None:
     key, ids, width = a.key, np.union1d(a.ids, b.ids), a.values.shape[1:]
     if width != b.values.shape[1:]:
         out.found[key] = f"has rows of shape {width} against {b.values.shape[1:]}"
@@ -91,7 +91,7 @@ def _compare_rows(a: Stretch, b: Stretch, initial: Initial | None, out: Differen
         if initial is None:
             out.unknown.add(key)
             ids, ours, theirs = np.intersect1d(a.ids, b.ids, True, return_indices=True)
-            a, b = Stretch(key, ids, a.values[ours]), Stretch(key, ids, b.values[theirs])
+            a, b = RowRange(key, ids, a.values[ours]), RowRange(key, ids, b.values[theirs])
             start = start[: len(ids)]
         else:
             start = initial(key.partition("/")[2], ids).reshape(start.shape)

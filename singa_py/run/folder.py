@@ -1,6 +1,6 @@
 """The folder of one run: who may use it, and in what order its files are written."""
 
-import hashlib
+import fcntl
 import math
 import os
 import tomllib
@@ -17,23 +17,29 @@ import numpy as np
 from singa_py.errors import JobError, RunError
 from singa_py.run import checkpoints, durable, metrics, stored_job, trail
 from singa_py.run.checkpoints import Checkpoint
-from singa_py.run.claim import claim
 from singa_py.run.durable import PARTIAL, failure_stops_run
-from singa_py.run.health import PROCESSES, STATUS, Health
-from singa_py.run.rows import Layer
-from singa_py.run.tensors import Malformed, digest, encode, read_metadata
-from singa_py.run.version import FORMAT, refuse_newer_format
+from singa_py.run.files import (
+    CHECKPOINTS,
+    DESCRIPTION,
+    FORMAT,
+    JOB,
+    LOCK,
+    METRICS,
+    MODEL,
+    PROCESSES,
+    REPLAYED_TRAIL,
+    RESULT,
+    STATUS,
+    TRACE,
+    TRAIL,
+    Malformed,
+    checksum_of,
+    refuse_newer_format,
+)
+from singa_py.run.health import Health
+from singa_py.run.rows import Delta
+from singa_py.run.tensors import digest, encode, read_metadata
 from singa_py.run.writer import Writer
-
-JOB = "job.toml"
-METRICS = "metrics.jsonl"
-TRAIL = "trail.bin"
-REPLAYED_TRAIL = "trail-replayed.bin"
-TRACE = "trace.json"
-MODEL = "model.safetensors"
-DESCRIPTION = "model.json"
-RESULT = "result.json"
-CHECKPOINTS = "checkpoints"
 
 
 class RunFolder:
@@ -62,7 +68,7 @@ class RunFolder:
     def __enter__(self) -> Self:
         try:
             with ExitStack() as held:
-                claim(self.path, JOB, held)
+                _claim(self.path, held)
                 self._refuse_other_runs()
                 self._prepare()
                 self._health.begin(held)
@@ -101,10 +107,10 @@ class RunFolder:
         with failure_stops_run("resume from", self.path):
             checkpoint = self._newest_good_checkpoint(report, before)
             step = checkpoint.step if checkpoint else -1
-            metrics.cut_back(self.path / METRICS, step)
+            metrics.truncate(self.path / METRICS, step)
             self._trail.flush(self._trail_path)
-            trail.cut_back(self._trail_path, step, report)
-        self._writer = self._new_writer(checkpoint.chain.layers if checkpoint else (), report)
+            trail.truncate(self._trail_path, step, report)
+        self._writer = self._new_writer(checkpoint.chain.deltas if checkpoint else (), report)
         return checkpoint
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -218,8 +224,8 @@ class RunFolder:
     def _trail_path(self) -> Path:
         return self.path / (REPLAYED_TRAIL if self.keeps_trail else TRAIL)
 
-    def _new_writer(self, layers: Sequence[Layer], report: Callable[[str], None]) -> Writer:
-        return Writer(self.path / CHECKPOINTS, self._job_text, self._keep, layers, report)
+    def _new_writer(self, deltas: Sequence[Delta], report: Callable[[str], None]) -> Writer:
+        return Writer(self.path / CHECKPOINTS, self._job_text, self._keep, deltas, report)
 
     def _newest_good_checkpoint(
         self, report: Callable[[str], None], before: int | None
@@ -253,8 +259,28 @@ class RunFolder:
             durable.replace(self.path / name, *pieces)
 
 
-def checksum_of(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
+def _claim(path: Path, held: ExitStack) -> None:
+    """Make or recognise the folder first, so that not even the lock is left in a stranger's."""
+    if path.exists() and not path.is_dir():
+        raise JobError(f"{path} is not a folder. Choose a folder for the run with --out.")
+    durable.make_directory(path)
+    # Only these two can exist before the job's file does.
+    names = {entry.name for entry in path.iterdir()} - {LOCK, JOB + durable.PARTIAL}
+    if names and stored_job.read(path / JOB) is None:
+        raise JobError(
+            f"{path} is not empty and does not hold a singa-py run. "
+            "Choose a new or empty folder with --out."
+        )
+    # A file open for writing, not the directory, because NFS locks nothing else across hosts.
+    # It is never deleted: two runs could then each lock a file of that name.
+    file = held.enter_context((path / LOCK).open("ab"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise JobError(
+            f"{path} is in use by another singa-py run. "
+            "Wait for that run to end, or choose another folder with --out."
+        ) from None
 
 
 def _json(value: object) -> bytes:

@@ -13,11 +13,7 @@ from pathlib import Path
 import msgspec
 
 from singa_py.run.durable import PARTIAL
-
-ALIVE = ".singa-py.alive"
-STATUS = "status.json"
-FAULTS = "faults.jsonl"
-PROCESSES = "processes.json"
+from singa_py.run.files import ALIVE, FAULTS, PROCESSES, STATUS
 
 
 class Process(msgspec.Struct):

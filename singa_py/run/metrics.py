@@ -9,7 +9,7 @@ import msgspec
 from singa_py.run import durable
 
 
-class Line(msgspec.Struct):
+class MetricsLine(msgspec.Struct):
     step: int
     gradient_norm: float | None = None
 
@@ -19,15 +19,15 @@ def append(path: Path, record: Mapping[str, object]) -> None:
         file.write(msgspec.json.encode(record) + b"\n")
 
 
-def read(path: Path) -> Iterator[Line]:
+def read(path: Path) -> Iterator[MetricsLine]:
     """Without lines that are damaged, or being written."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                yield msgspec.json.decode(line, type=Line)
+                yield msgspec.json.decode(line, type=MetricsLine)
 
 
-def cut_back(path: Path, last_step: int) -> None:
+def truncate(path: Path, last_step: int) -> None:
     """Keep only the whole lines up to `last_step`, because later steps will be logged again."""
     with path.open("rb") as file:
         kept = b"".join(line for line in file if _stands(line, last_step))
@@ -37,6 +37,8 @@ def cut_back(path: Path, last_step: int) -> None:
 
 def _stands(line: bytes, last_step: int) -> bool:
     try:
-        return line.endswith(b"\n") and msgspec.json.decode(line, type=Line).step <= last_step
+        return (
+            line.endswith(b"\n") and msgspec.json.decode(line, type=MetricsLine).step <= last_step
+        )
     except (msgspec.DecodeError, UnicodeDecodeError):
         return False

@@ -1,6 +1,6 @@
-"""The rows of sparse tables in checkpoints: a chain of layers, in which later ones override.
+"""The rows of sparse tables in checkpoints: a chain of deltas, in which later ones override.
 
-A layer is what one save changed, or a merge of several. It is cut into small files, each named by
+A delta is what one save changed, or a merge of several. It is cut into small files, each named by
 the hash of its bytes, so a checkpoint can never take up a file of another attempt.
 """
 
@@ -14,19 +14,48 @@ import numpy as np
 import safetensors.numpy
 
 from singa_py.run import durable, tensors
-from singa_py.run.stretches import Stretch, side_by_side
+from singa_py.run.files import Malformed
 
 Chunk = dict[str, tuple[np.ndarray, np.ndarray]]
 """For each "plane/table", rising row ids and those rows."""
 
 FOLDER = "rows"
 FILE_BYTES = 8 << 20
-# A layer is merged with all later ones when they are this many times its size. The first bounds
+# A delta is merged with all later ones when they are this many times its size. The first bounds
 # the redundancy, the second the chain's length, and those later saves pay for the merge.
 _OUTGROWS_FIRST, _OUTGROWS_OTHER = 2, 8
 
 
-class File(msgspec.Struct, frozen=True):
+class RowRange(NamedTuple):
+    """Entries of one key, with rising ids. A stream gives them in the order of key, then id."""
+
+    key: str
+    ids: np.ndarray
+    values: np.ndarray
+
+    def part(self, start: int, stop: int | None = None) -> "RowRange":
+        return RowRange(self.key, self.ids[start:stop], self.values[start:stop])
+
+
+def align(streams: Sequence[Iterator[RowRange]]) -> Iterator[list[RowRange]]:
+    """For one range of one key after another, what each stream has in it, which may be nothing."""
+
+    def following(stream: Iterator[RowRange]) -> RowRange | None:
+        return next((stretch for stretch in stream if len(stretch.ids)), None)
+
+    heads = [following(stream) for stream in streams]
+    while any(heads):
+        first = min(filter(None, heads), key=lambda head: (head.key, head.ids[-1]))
+        parts = [first.part(0, 0)] * len(heads)
+        for i, head in enumerate(heads):
+            if head and head.key == first.key:
+                cut = int(np.searchsorted(head.ids, first.ids[-1], "right"))
+                parts[i] = head.part(0, cut)
+                heads[i] = head.part(cut) if cut < len(head.ids) else following(streams[i])
+        yield parts
+
+
+class RowFile(msgspec.Struct, frozen=True):
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
     size: int
 
@@ -35,16 +64,16 @@ class File(msgspec.Struct, frozen=True):
         return f"{FOLDER}/{self.sha256}.safetensors"
 
 
-Layer = tuple[File, ...]
+Delta = tuple[RowFile, ...]
 
 
 class Chain(NamedTuple):
     directory: Path = Path()
-    layers: tuple[Layer, ...] = ()
+    deltas: tuple[Delta, ...] = ()
 
     @property
-    def files(self) -> list[File]:
-        return [file for layer in self.layers for file in layer]
+    def files(self) -> list[RowFile]:
+        return [file for delta in self.deltas for file in delta]
 
     def verify(self) -> None:
         for file in self.files:
@@ -53,34 +82,34 @@ class Chain(NamedTuple):
     def chunks(self) -> Iterator[Chunk]:
         return (_read(self.directory, file) for file in self.files)
 
-    def merged(self) -> Iterator[Stretch]:
+    def merged(self) -> Iterator[RowRange]:
         """Each row once, with its latest value."""
-        streams = [in_order(Chain(self.directory, (layer,)).chunks()) for layer in self.layers]
-        for parts in side_by_side(streams):
+        streams = [in_order(Chain(self.directory, (delta,)).chunks()) for delta in self.deltas]
+        for parts in align(streams):
             ids = np.sort(np.concatenate([part.ids for part in parts]), kind="stable")
             ids = ids[np.diff(ids, prepend=-1) != 0]
             values = np.empty_like(parts[0].values, shape=(len(ids), *parts[0].values.shape[1:]))
             for part in parts:
                 values[np.searchsorted(ids, part.ids)] = part.values
-            yield Stretch(parts[0].key, ids, values)
+            yield RowRange(parts[0].key, ids, values)
 
 
-def in_order(chunks: Iterable[Chunk]) -> Iterator[Stretch]:
-    return (Stretch(key, *chunk[key]) for chunk in chunks for key in sorted(chunk))
+def in_order(chunks: Iterable[Chunk]) -> Iterator[RowRange]:
+    return (RowRange(key, *chunk[key]) for chunk in chunks for key in sorted(chunk))
 
 
-def first_to_merge(layers: Sequence[Layer]) -> int | None:
-    """The layer from which on the chain should become one, if any."""
-    sizes = [sum(file.size for file in layer) for layer in layers]
+def first_to_merge(deltas: Sequence[Delta]) -> int | None:
+    """The delta from which on the chain should become one, if any."""
+    sizes = [sum(file.size for file in delta) for delta in deltas]
     for i, size in enumerate(sizes):
         if sum(sizes[i + 1 :]) >= size * (_OUTGROWS_OTHER if i else _OUTGROWS_FIRST):
             return i
     return None
 
 
-def write_layer(directory: Path, stream: Iterable[Stretch]) -> Iterator[File]:
+def write_delta(directory: Path, stream: Iterable[RowRange]) -> Iterator[RowFile]:
     """Makes each file durable, as it is asked for."""
-    held: dict[str, list[Stretch]] = {}
+    held: dict[str, list[RowRange]] = {}
     room = FILE_BYTES
     for rest in stream:
         while len(rest.ids):
@@ -95,14 +124,14 @@ def write_layer(directory: Path, stream: Iterable[Stretch]) -> Iterator[File]:
         yield _write(directory, held)
 
 
-def remove_all_but(directory: Path, needed: Iterable[File]) -> None:
+def remove_all_but(directory: Path, needed: Iterable[RowFile]) -> None:
     hashes = {file.sha256 for file in needed}
     for path in directory.glob(f"{FOLDER}/*.safetensors"):
         if path.stem not in hashes:
             path.unlink()
 
 
-def _write(directory: Path, held: dict[str, list[Stretch]]) -> File:
+def _write(directory: Path, held: dict[str, list[RowRange]]) -> RowFile:
     arrays = {}
     for key, parts in held.items():
         arrays[f"ids/{key}"] = np.concatenate([part.ids for part in parts], dtype=np.int64)
@@ -110,24 +139,24 @@ def _write(directory: Path, held: dict[str, list[Stretch]]) -> File:
     pieces, hasher = tensors.encode(arrays), hashlib.sha256()
     for piece in pieces:
         hasher.update(piece)
-    file = File(hasher.hexdigest(), sum(map(len, pieces)))
+    file = RowFile(hasher.hexdigest(), sum(map(len, pieces)))
     durable.make_directory(directory / FOLDER)
     durable.replace(directory / file.name, *pieces)
     return file
 
 
-def _content(directory: Path, file: File) -> bytes:
+def _content(directory: Path, file: RowFile) -> bytes:
     path = directory / file.name
     try:
         content = path.read_bytes() if path.stat().st_size == file.size else b""
     except FileNotFoundError:
-        raise tensors.Malformed(f"its row file {file.name} is missing") from None
+        raise Malformed(f"its row file {file.name} is missing") from None
     if hashlib.sha256(content).hexdigest() != file.sha256:
-        raise tensors.Malformed(f"its row file {file.name} does not match its checksum")
+        raise Malformed(f"its row file {file.name} does not match its checksum")
     return content
 
 
-def _read(directory: Path, file: File) -> Chunk:
+def _read(directory: Path, file: RowFile) -> Chunk:
     arrays = safetensors.numpy.load(_content(directory, file))
     keys = sorted(name.removeprefix("ids/") for name in arrays if name.startswith("ids/"))
     return {key: (arrays[f"ids/{key}"], arrays[f"values/{key}"]) for key in keys}

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from singa_py.errors import JobError
-from singa_py.run.version import FORMAT, refuse_newer_format
+from singa_py.run.files import FORMAT, refuse_newer_format
 
 # The version is a comment so that the file still loads as a job.
 HEADING = "# singa-py run, format "

@@ -12,16 +12,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from singa_py.errors import JobError
-from singa_py.run.version import FORMAT, refuse_newer_format
+from singa_py.run import durable
+from singa_py.run.files import FORMAT, Malformed, refuse_newer_format
 
 # Not plain "format", which other libraries read as the name of a framework.
 FORMAT_KEY = "singa_py_format"
 DTYPES = {"F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "BOOL"}
-_STRETCH = 1 << 22
-
-
-class Malformed(Exception):
-    """A file's content cannot be used; the message says why."""
+_CHUNK_SIZE = 1 << 22
 
 
 class _Mapping(mmap.mmap):
@@ -34,17 +31,17 @@ def digest(tensors: Mapping[str, np.ndarray]) -> str:
     for name in sorted(tensors):
         tensor = _as_stored(tensors[name])
         hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
-        for part in stretches(tensor):
+        for part in chunks(tensor):
             hasher.update(part.data)
     return hasher.hexdigest()
 
 
-def stretches(tensor: np.ndarray) -> Iterator[np.ndarray]:
+def chunks(tensor: np.ndarray) -> Iterator[np.ndarray]:
     """Its values in order. Those of `read_tensors` leave memory again, a stretch at a time."""
     flat = tensor.reshape(-1)
     mapping = getattr(flat.base, "base", None)  # a view's base is the first array of its chain
-    for start in range(0, len(flat), _STRETCH):
-        yield flat[start : start + _STRETCH]
+    for start in range(0, len(flat), _CHUNK_SIZE):
+        yield flat[start : start + _CHUNK_SIZE]
         if isinstance(mapping, _Mapping):
             mapping.madvise(mmap.MADV_DONTNEED)
 
@@ -103,6 +100,17 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
             f"model.init_from: cannot use {path}: {error}. "
             "Save the weights again as float32 in a safetensors file."
         ) from error
+
+
+def write_snapshot(path: Path, tensors: Mapping[str, np.ndarray]) -> str:
+    """Returns a line for the user. A file that another program wrote there is kept."""
+    said = f"wrote {path}"
+    with durable.failure_stops_run("write", path):
+        durable.make_directory(path.parent)
+        if path.exists() and FORMAT_KEY not in read_metadata(path):
+            said += f", and kept the file that was there as {durable.set_aside(path, 'old').name}"
+        durable.replace(path, *encode(tensors))
+    return said
 
 
 def _map(path: Path) -> dict[str, np.ndarray]:

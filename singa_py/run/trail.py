@@ -10,9 +10,8 @@ import msgspec
 import numpy as np
 
 from singa_py.run import durable
-from singa_py.run.stretches import Stretch
-from singa_py.run.tensors import Malformed
-from singa_py.run.version import FORMAT, refuse_newer_format
+from singa_py.run.files import FORMAT, Malformed, refuse_newer_format
+from singa_py.run.rows import RowRange
 
 _BUFFERED_STEPS = 512
 _READ_BYTES = 1 << 20
@@ -66,14 +65,14 @@ def read_names(path: Path) -> list[str] | None:
         return None
 
 
-def read(path: Path) -> Iterator[Stretch]:
+def read(path: Path) -> Iterator[RowRange]:
     """The records by step, without any that are damaged. No trail gives none."""
     try:
         with path.open("rb") as file:
             record = _record(_names(path, file))
             while len(records := _read_records(file, record)):
                 sound = records[records["crc"] == _checksums(records)]
-                yield Stretch("trail", sound["step"], sound)
+                yield RowRange("trail", sound["step"], sound)
     except (FileNotFoundError, Malformed):
         return
 
@@ -89,7 +88,7 @@ def order(path: Path, after_step: int) -> Iterator[tuple[int, int, int]]:
             expected += 1
 
 
-def cut_back(path: Path, last_step: int, report: Callable[[str], None]) -> None:
+def truncate(path: Path, last_step: int, report: Callable[[str], None]) -> None:
     """Drop what follows `last_step`, torn or whole, because those steps will be recorded again."""
     try:
         with path.open("r+b") as file:

@@ -11,21 +11,21 @@ from typing import NamedTuple
 
 from singa_py.run import checkpoints, durable, rows
 from singa_py.run.checkpoints import Checkpoint
-from singa_py.run.rows import Chain, File, Layer
-from singa_py.run.tensors import Malformed
+from singa_py.run.files import Malformed
+from singa_py.run.rows import Chain, Delta, RowFile
 
 # Files that a merge writes in a turn, for each of the last save's: enough to keep up with saves.
 _MERGE_PACE = 8
 
 
 class _Merge(NamedTuple):
-    layers: slice
-    to_write: Iterator[File]
-    written: list[File]
+    deltas: slice
+    to_write: Iterator[RowFile]
+    written: list[RowFile]
 
 
 class Writer:
-    """Carries on the chain `layers`. After a failure it writes nothing, as rows would be missing.
+    """Carries on the chain `deltas`. After a failure it writes nothing, as rows would be missing.
 
     A merge takes turns with saves, so that a save for a signal never waits for the whole of one.
     """
@@ -35,11 +35,11 @@ class Writer:
         directory: Path,
         job_text: str,
         keep: int,
-        layers: Sequence[Layer],
+        deltas: Sequence[Delta],
         report: Callable[[str], None],
     ) -> None:
         self._directory, self._job_text, self._keep = directory, job_text, keep
-        self._layers, self._report = list(layers), report
+        self._deltas, self._report = list(deltas), report
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._saving: Future[None] | None = None
         self._merge: _Merge | None = None
@@ -89,19 +89,19 @@ class Writer:
         directory = self._directory
         for path in filter(Path.exists, after):
             durable.sync(path)
-        if layer := tuple(rows.write_layer(directory, rows.in_order([checkpoint.rows]))):
-            self._layers.append(layer)
-        checkpoints.write(directory, checkpoint, self._job_text, self._layers)
+        if delta := tuple(rows.write_delta(directory, rows.in_order([checkpoint.rows]))):
+            self._deltas.append(delta)
+        checkpoints.write(directory, checkpoint, self._job_text, self._deltas)
         for path in list(checkpoints.newest_first(directory).values())[self._keep :]:
             path.unlink()
         self._sweep(self._merge.written if self._merge else [])
-        if self._merge is None and (first := rows.first_to_merge(self._layers)) is not None:
-            stream = Chain(directory, tuple(self._layers[first:])).merged()
-            span = slice(first, len(self._layers))
-            self._merge = _Merge(span, rows.write_layer(directory, stream), [])
+        if self._merge is None and (first := rows.first_to_merge(self._deltas)) is not None:
+            stream = Chain(directory, tuple(self._deltas[first:])).merged()
+            span = slice(first, len(self._deltas))
+            self._merge = _Merge(span, rows.write_delta(directory, stream), [])
             self._queue_turn(self._merge)
 
-    def _sweep(self, merged: list[File]) -> None:
+    def _sweep(self, merged: list[RowFile]) -> None:
         rows.remove_all_but(self._directory, [*checkpoints.listed_files(self._directory), *merged])
 
     def _queue_turn(self, merge: _Merge) -> None:
@@ -109,13 +109,13 @@ class Writer:
             self._submit("merge the rows in", lambda: self._take_turn(merge))
 
     def _take_turn(self, merge: _Merge) -> None:
-        """The next checkpoint after the last turn lists the merged layer."""
+        """The next checkpoint after the last turn lists the merged delta."""
         try:
-            for _ in range(_MERGE_PACE * len(self._layers[-1])):
+            for _ in range(_MERGE_PACE * len(self._deltas[-1])):
                 if self._is_closing:
                     return
                 if (file := next(merge.to_write, None)) is None:
-                    self._layers[merge.layers], self._merge = [tuple(merge.written)], None
+                    self._deltas[merge.deltas], self._merge = [tuple(merge.written)], None
                     return
                 merge.written.append(file)
         except Malformed as error:

@@ -20,8 +20,8 @@ from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.load import job_from_dict
 from singa_py.nn.model import Function, Model
 from singa_py.run import plain
-from singa_py.run.finished import read_finished
-from singa_py.run.folder import DESCRIPTION, JOB
+from singa_py.run.files import DESCRIPTION, JOB
+from singa_py.run.view import read_finished
 from singa_py.step.weights import Weights
 from singa_py.use.conform import dataset_of, refuse_unknown_ids
 

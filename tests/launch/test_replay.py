@@ -133,7 +133,7 @@ def test_one_wrong_bit_of_updater_state_is_caught(run, again, capsys):
     name = max(name for name in saved.tensors if name.startswith("updater/"))
     saved.tensors[name].view("u4")[..., 0] ^= 1
     older = dataclasses.replace(saved, numerics=0)
-    checkpoints.write(run / "checkpoints", older, job_text, saved.chain.layers)
+    checkpoints.write(run / "checkpoints", older, job_text, saved.chain.deltas)
     status, message = again(run, 12, 18)
     assert status == 1 and "numerics version 0" in message
     output = capsys.readouterr().out

@@ -1,6 +1,6 @@
 """Run folders as each format was first written, which every later release must open.
 
-After raising `singa_py.run.version.FORMAT`, add that format's: python -m tests.run.sample_runs
+After raising `singa_py.run.files.FORMAT`, add that format's: python -m tests.run.sample_runs
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ from unittest.mock import patch
 from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run
 from singa_py.run import stored_job
-from singa_py.run.version import FORMAT
+from singa_py.run.files import FORMAT
 
 SAMPLES = Path(__file__).with_name("samples")
 JOB = SAMPLES / "job.toml"

@@ -96,26 +96,26 @@ def test_cost_follows_the_changes_and_the_chain_stays_short(tmp_path, monkeypatc
         folder.wait()  # leaving gives up a merge
     assert sum(written) < 4 * saves * later * row_bytes
     chain = chain_of(tmp_path, 1 + saves)
-    assert len(chain.layers) < 20
+    assert len(chain.deltas) < 20
     assert sum(file.size for file in chain.files) < 5 * among * row_bytes
 
 
 def test_merge_takes_turns_with_saves_in_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "FILE_BYTES", 1 << 16)
     ids = np.arange(60_000)
-    layers = [{"model/a": (ids + k, np.full((len(ids), 16), k, np.float32))} for k in range(4)]
+    deltas = [{"model/a": (ids + k, np.full((len(ids), 16), k, np.float32))} for k in range(4)]
     few = {"model/a": (np.int64([7]), np.full((1, 16), 9, np.float32))}
     monkeypatch.setattr("singa_py.run.writer._MERGE_PACE", 1)
     tracemalloc.start()
     with folder_at(tmp_path) as folder:
-        for step, changed in enumerate([*layers[:3], *[few] * 3, layers[3], few, few], 1):
+        for step, changed in enumerate([*deltas[:3], *[few] * 3, deltas[3], few, few], 1):
             folder.save(with_rows(step, changed))
         folder.wait()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         checkpoint = folder.resume(pytest.fail)
-    assert peak < layers[0]["model/a"][1].nbytes / 2
-    assert len(checkpoint.chain.layers) < 9
+    assert peak < deltas[0]["model/a"][1].nbytes / 2
+    assert len(checkpoint.chain.deltas) < 9
     table = np.full(len(ids) + 3, -1.0)
     for chunk in checkpoint.row_chunks():
         table[chunk["model/a"][0]] = chunk["model/a"][1][:, 0]
@@ -180,7 +180,7 @@ def test_kill_around_any_write_loses_nothing_that_counted(tmp_path, monkeypatch)
         save_steps(folder, range(1, 7))
         folder.wait()
         folder.resume(pytest.fail)
-    assert len(chain_of(path, 6).layers) < 6
+    assert len(chain_of(path, 6).deltas) < 6
     for copy in copies:
         counted = max(saved_steps(copy), default=0)
         with folder_at(copy, keep=1) as folder:

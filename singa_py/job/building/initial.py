@@ -16,8 +16,8 @@ from singa_py.job.spec.schema import Job
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.initial import Loaded
 from singa_py.run import read_tensors
-from singa_py.run.finished import read_finished
-from singa_py.run.tensors import stretches
+from singa_py.run.tensors import chunks
+from singa_py.run.view import read_finished
 
 Tensors = dict[str, np.ndarray]
 
@@ -102,10 +102,10 @@ def _fitting(
             )
         with np.errstate(over="ignore"):
             values = tensor.astype(np.float32, copy=declared[name].kind != "sparse")
-        if not all(np.isfinite(part).all() for part in stretches(values)):
+        if not all(np.isfinite(part).all() for part in chunks(values)):
             raise refuse(f"holds NaN or infinity in {stored!r}. Name another file.")
         first = tensors.setdefault(name, values)
-        if first is not values and not all(map(np.array_equal, *map(stretches, (first, values)))):
+        if first is not values and not all(map(np.array_equal, *map(chunks, (first, values)))):
             raise refuse(f"holds different values for {name!r} and a tensor tied to it. Keep one.")
     return tensors, unknown
 

@@ -7,21 +7,48 @@ import msgspec
 import numpy as np
 
 from singa_py.errors import JobError
-from singa_py.run import stored_job, tensors
-from singa_py.run.folder import DESCRIPTION, JOB, MODEL, RESULT, checksum_of
-from singa_py.run.version import refuse_newer_format
+from singa_py.run import checkpoints, stored_job, tensors
+from singa_py.run.checkpoints import Checkpoint
+from singa_py.run.files import (
+    CHECKPOINTS,
+    DESCRIPTION,
+    JOB,
+    MODEL,
+    RESULT,
+    Malformed,
+    checksum_of,
+    refuse_newer_format,
+)
 
 _WRITE_AGAIN = "Copy the run again, or repeat its `singa-py train` command, which rewrites it."
 
 
-class Finished(NamedTuple):
+class RunView:
+    def __init__(self, path: Path) -> None:
+        job = stored_job.read(path / JOB)
+        if job is None:
+            problem = "is not the folder of a run" if path.exists() else "does not exist"
+            raise JobError(f"{path} {problem}. Name a folder that `singa-py train --out` wrote.")
+        self.path, self.job = path, job
+        self.is_finished = (path / RESULT).exists()
+        self.mode = job.get("train", {}).get("mode", "sync")
+        self.saved = checkpoints.newest_first(path / CHECKPOINTS)
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        try:
+            return checkpoints.read(self.saved[step])[0]
+        except FileNotFoundError:
+            raise Malformed("the run has just pruned it") from None
+
+
+class FinishedRun(NamedTuple):
     job: dict[str, Any]
     description: dict[str, Any]
     tensors: dict[str, np.ndarray]
     result: dict[str, Any]
 
 
-def read_finished(folder: Path) -> Finished:
+def read_finished(folder: Path) -> FinishedRun:
     try:
         return _read(folder)
     except FileNotFoundError as error:
@@ -30,7 +57,7 @@ def read_finished(folder: Path) -> Finished:
         raise JobError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
 
 
-def _read(folder: Path) -> Finished:
+def _read(folder: Path) -> FinishedRun:
     job = stored_job.read(folder / JOB)
     if job is None:
         raise JobError(
@@ -44,7 +71,7 @@ def _read(folder: Path) -> Finished:
     result, description = _json(folder / RESULT), _json(folder / DESCRIPTION)
     try:
         values, _ = tensors.load(folder / MODEL)
-    except tensors.Malformed as error:
+    except Malformed as error:
         raise _damaged(folder / MODEL, str(error)) from None
     if tensors.digest(values) != result.get("digest"):
         raise _damaged(folder / MODEL, f"its tensors do not have the digest in {RESULT}")
@@ -52,7 +79,7 @@ def _read(folder: Path) -> Finished:
         raise _damaged(folder / DESCRIPTION, "its checksum does not match its content")
     if description["digest"] != result["digest"]:
         raise _damaged(folder / DESCRIPTION, "it describes the model of another run")
-    return Finished(job, description, values, result)
+    return FinishedRun(job, description, values, result)
 
 
 def _json(path: Path) -> dict[str, Any]:

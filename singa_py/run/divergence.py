@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.run import metrics, trail
-from singa_py.run.stretches import side_by_side
-from singa_py.run.tensors import Malformed
+from singa_py.run.files import Malformed
+from singa_py.run.rows import align
 
 _MOST_NAMED = 4
 _FIELDS = {"batch": "batch", "group": "group", "version": "version read", "rate": "rate"}
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
     lines: list[str]
     is_found: bool
 
 
-class _Found(NamedTuple):
+class _Mismatch(NamedTuple):
     first: int
     last: int
     how: str
@@ -30,9 +30,9 @@ def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def find_parting(
+def find_divergence(
     trails: Sequence[Path], logs: Sequence[Path], by_rounds: bool, after_step: int = 0
-) -> Parting:
+) -> Divergence:
     """What two trails say of the later steps, and two logs of metrics where the trails cannot.
 
     In mode "local" a record stands for a round: the steps since the version that it read.
@@ -44,12 +44,14 @@ def find_parting(
     if found is None or found.first > unknown:
         found = min(filter(None, [found, _compare_logs(logs, unknown)]), default=None)
     if found is None:
-        return Parting(lines or ["No step is in the trails of both."], False)
+        return Divergence(lines or ["No step is in the trails of both."], False)
     place = ("step " if found.first == found.last else "the round of steps ") + _span(*found[:2])
     if found.first <= unknown:
-        return Parting([*lines, f"The first recorded difference is at {place}: {found.how}."], True)
+        return Divergence(
+            [*lines, f"The first recorded difference is at {place}: {found.how}."], True
+        )
     gap = f"Step {unknown:,} is not in both trails, so they may part earlier."
-    return Parting([*lines, f"They differ at {place}: {found.how}.", gap], True)
+    return Divergence([*lines, f"They differ at {place}: {found.how}.", gap], True)
 
 
 def _span(first: int, last: int) -> str:
@@ -58,7 +60,7 @@ def _span(first: int, last: int) -> str:
 
 def _compare_trails(
     paths: Sequence[Path], by_rounds: bool, after_step: int
-) -> tuple[list[list[int]], _Found | None]:
+) -> tuple[list[list[int]], _Mismatch | None]:
     """The spans of steps that agree, and then the first record that does not."""
     agreed: list[list[int]] = []
     try:
@@ -84,23 +86,25 @@ def _compare_trails(
             ]
             if tensors := [shared[i] for i in np.flatnonzero(marks[at])]:
                 ways.append(f"the gradient of {some_of(tensors)}")
-            return agreed, _Found(int(firsts[at]), int(a["step"][at]), "; ".join(ways))
+            return agreed, _Mismatch(int(firsts[at]), int(a["step"][at]), "; ".join(ways))
     return agreed, None
 
 
 def _shared_steps(
     paths: Sequence[Path], after_step: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for a, b in side_by_side([trail.read(path) for path in paths]):
+    for a, b in align([trail.read(path) for path in paths]):
         steps, ours, theirs = np.intersect1d(a.ids, b.ids, return_indices=True)
         if (later := steps > after_step).any():
             yield a.values[ours[later]], b.values[theirs[later]]
 
 
-def _compare_logs(paths: Sequence[Path], first_step: int) -> _Found | None:
+def _compare_logs(paths: Sequence[Path], first_step: int) -> _Mismatch | None:
     """The norm is of one step, unlike the loss, so it does not depend on how often a run logs."""
     ours, theirs = ({line.step: line.gradient_norm for line in metrics.read(p)} for p in paths)
     for step in sorted(ours.keys() & theirs.keys()):
         if step >= first_step and ours[step] != theirs[step]:
-            return _Found(step, step, f"the gradient's norm is {ours[step]} against {theirs[step]}")
+            return _Mismatch(
+                step, step, f"the gradient's norm is {ours[step]} against {theirs[step]}"
+            )
     return None
