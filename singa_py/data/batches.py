@@ -6,7 +6,7 @@ import numpy as np
 
 from singa_py.random import Stream
 
-_WINDOW = 4096  # places that are shuffled at once, as a call costs more than a small batch does
+_WINDOW = 4096  # positions shuffled in one call, because a call is slow next to a small batch
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Batches:
 
 @dataclass
 class Wrapping(Batches):
-    """File order as one endless ring, which starts after `skip` examples."""
+    """Reads in file order, starting after `skip` examples, and wraps around at the end."""
 
     skip: int = 0
 
@@ -61,13 +61,15 @@ class Wrapping(Batches):
 
 @dataclass
 class Lanes(Batches):
-    """Of a text with a window at every character: each row reads on through a share of its own."""
+    """For text: each row of the batch reads consecutive windows from its own part of the text."""
 
     context: int = 1
 
     def __post_init__(self) -> None:
         self._share = (self.examples + self.context) // self.batch
-        self.per_epoch = (self._share - 1) // self.context  # a window ends with one more target
+        self.per_epoch = (
+            self._share - 1
+        ) // self.context  # the last target needs one more character
 
     def size(self, step: int) -> int:
         return self.batch

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.files import DataFile
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
+from singa_py.graph.ids import extremes_of
 from singa_py.graph.ops.nn.losses import IGNORED
 
 Column = NDArray[Any] | list[Any] | SparseRows
@@ -20,7 +21,7 @@ Column = NDArray[Any] | list[Any] | SparseRows
 Unit = Literal["row", "line", "character"]
 
 _LAST_EXACT_FLOAT = 2**24
-_STRETCH = 1 << 20
+_CHUNK_VALUES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,17 +31,24 @@ class Examples:
     columns: dict[str, Column]
     """The inputs are "x" and the targets "y", unless a model in Python wants others."""
     files: dict[str, DataFile]
-    # Where each example stands in its file: an array's row from 0, or a table's line from 1.
+    """Each column's file, for messages."""
     places: NDArray[np.int64]
+    """Where each example is in its file: an array's row from 0, or a table's line from 1."""
     unit: Unit
     sources: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """For a column that is a view of overlapping windows, the array under them."""
+    """For a column of overlapping windows, the flat array that they view."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the user, such as the count of categories that training never saw."""
     names: list[str] = field(default_factory=list)
     """Each example's path, where an example is a file of its own."""
     starts: list[tuple[int, DataFile]] = field(default_factory=list)
     """Where a table is several files, the first example of each."""
+
+    @staticmethod
+    def of(columns: Mapping[str, Column], file: DataFile, **others: Any) -> "Examples":
+        """Examples that messages locate by their row in one file."""
+        rows = np.arange(len(next(iter(columns.values()))))
+        return Examples(dict(columns), dict.fromkeys(columns, file), rows, "row", **others)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -79,7 +87,7 @@ class Examples:
         return f"{self.unit} {self.places[index]}"
 
     def error(self, name: str, wrong: NDArray[np.bool_], problem: str) -> JobError:
-        """About the first example with a `wrong` value in a column, which fills `problem`'s {}."""
+        """An error about the column's first `wrong` value, which replaces {} in `problem`."""
         first = np.unravel_index(wrong.argmax(), wrong.shape)
         value = self.array(name)[first]
         shown = str(int(value) if value % 1 == 0 else value)
@@ -91,14 +99,22 @@ def pick(column: Column, indices: NDArray[np.intp]) -> Column:
     return [column[i] for i in indices] if isinstance(column, list) else column[indices]
 
 
-def stretches(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Runs of examples, so that work on a column that is mapped from disk never copies it whole."""
-    step = max(1, _STRETCH // array[0].size)
+def chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Consecutive slices of a column, so that a memory-mapped column is never copied whole."""
+    step = max(1, _CHUNK_VALUES // array[0].size)
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
+def integer_extremes(arrays: Iterable[NDArray[Any]]) -> tuple[int, ...] | None:
+    """Values that include the arrays' lowest and highest. None if any value is a fraction."""
+    parts = [part for array in arrays for part in chunks(array)]
+    if any(part.dtype.kind == "f" and (part % 1).any() for part in parts):
+        return None
+    return tuple(n for part in parts for n in extremes_of(part))
+
+
 def _shaped(examples: Examples, name: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
-    """The column with examples of this shape, if only axes of size 1 differ."""
+    """The column reshaped to examples of `shape`. None unless only axes of size 1 differ."""
     column = examples.array(name)
     fits = [n for n in column.shape[1:] if n > 1] == [n for n in shape if n > 1]
     return column.reshape(len(column), *shape) if fits else None
@@ -107,7 +123,7 @@ def _shaped(examples: Examples, name: str, shape: tuple[int, ...]) -> NDArray[An
 def class_labels(
     examples: Examples, classes: int, positions: tuple[int, ...] = (), ignored: int | None = None
 ) -> NDArray[np.int64]:
-    """The targets as (N, *positions) class numbers below `classes`, or the mark to ignore."""
+    """The targets as (N, *positions) class numbers. The `ignored` label becomes IGNORED."""
     y, labels = examples.y, _shaped(examples, TARGET, positions)
     if labels is None:
         wanted = f"class numbers of shape {positions}" if positions else "one class number"
@@ -160,7 +176,7 @@ def mask_weights(examples: Examples, positions: tuple[int, ...]) -> NDArray[np.f
     if mask is None:
         raise examples.files[MASK].error(
             f"each example's mask has shape {examples.array(MASK).shape[1:]}, but its loss has "
-            f"{positions or 'one value'}. Give one weight for each of those."
+            f"{positions or 'one value'}. Give one weight for each value."
         )
     if (wrong := examples.array(MASK) < 0).any():
         raise examples.error(MASK, wrong, "the mask {} is negative. Store 1 or 0, or a weight.")
@@ -168,7 +184,7 @@ def mask_weights(examples: Examples, positions: tuple[int, ...]) -> NDArray[np.f
 
 
 def row_ids(examples: Examples, name: str, rows: int | None) -> NDArray[np.int64]:
-    """A column as ids for a table of `rows`, or of any size."""
+    """A column as ids for an embedding of `rows` rows. With None, any id from 0 is valid."""
     ids = examples.array(name)
     if ids.dtype.kind == "f" and (wrong := (ids % 1 != 0) | (ids >= _LAST_EXACT_FLOAT)).any():
         problem = (
@@ -196,8 +212,8 @@ def fingerprint(examples: Examples) -> str:
         elif name == TARGET and isinstance(column, np.ndarray):
             # Labels are the same whether stored as integers or floats, as (N,) or as (N, 1).
             digest.update(f"float64{len(column), column[0].size}".encode())
-            for stretch in stretches(column):
-                digest.update(np.ascontiguousarray(stretch, "<f8").data)
+            for chunk in chunks(column):
+                digest.update(np.ascontiguousarray(chunk, "<f8").data)
             continue
         add_to_digest(digest, column)
     return digest.hexdigest()

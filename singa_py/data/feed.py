@@ -1,21 +1,32 @@
-"""How examples get into a model's buffers."""
+"""How examples get into a model's buffers: gathered, scaled, and for images cropped."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.column_names import INPUT
-from singa_py.data.augment import Augmentation, top_left
 from singa_py.data.examples import Column, pick
 from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import Ids
 from singa_py.kernels.indexing.rows import gather_scaled, take_rows
 from singa_py.kernels.matmul.sparse_product import SparseBatch
+from singa_py.kernels.nn.pictures import crop_and_flip
+from singa_py.kernels.random import philox
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import Program, aligned
+from singa_py.random import Stream
 from singa_py.tensor import SelectTensor, Table, Tensor, TensorContainer
+
+
+class Augmentation(NamedTuple):
+    """Random crops and flips of images."""
+
+    padding: int
+    flip: bool
+    stream: Stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,41 +36,41 @@ class Dataset:
     columns: dict[str, Column]
     scaling: Scaling | None
     extremes: dict[str, tuple[int, ...]]
-    """Of each column of whole numbers, over all splits."""
+    """The lowest and highest values of each column of whole numbers, over all splits."""
     augmentation: Augmentation | None = None
-    """Of column x, after its scaling, in training alone."""
+    """Applied to column x after scaling, and only in training."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
 
 class Feed:
-    """Some examples of a data set. Each buffer that it has handed out follows `load`."""
+    """Gives a model buffers that hold the chosen examples. `load` refills all of them."""
 
     def __init__(
         self,
         dataset: Dataset,
         chosen: np.ndarray,
         grain: int,
-        address: np.ndarray | None = None,
+        counter: np.ndarray | None = None,
         for_plan: bool = False,
     ) -> None:
-        """In training, `address` holds the step and the first example's place in its batch.
+        """In training, `counter` holds the step and the first example's place in its batch.
 
-        It is read again at each `load`. A feed `for_plan` may keep its scaled inputs on a GPU.
+        Each `load` reads it again. With `for_plan`, the scaled inputs may stay on a GPU.
         """
         self._is_for_plan = for_plan
-        self.rows, self._address = len(chosen), address
+        self.rows, self._counter = len(chosen), counter
         self._dataset, self.chosen, self._grain = dataset, np.array(chosen, np.int64), grain
         self.program = Program()
-        """Fills buffers from `chosen`: all of them, unless it `needs_python`."""
+        """Refills the buffers with the examples in `chosen`."""
 
     def load(self, chosen: np.ndarray) -> None:
         self.chosen[:] = chosen
         self.program.run()
 
     def floats(self, column: str | SelectTensor) -> np.ndarray:
-        """(rows, *shape), where one number an example has shape (1,)."""
+        """An array of (rows, *shape). A scalar example gets the shape (1,)."""
         if isinstance(column, SelectTensor):
             buffer = self._selected(column)
         elif isinstance(self._dataset.columns.get(column), SparseRows):
@@ -130,7 +141,7 @@ class Feed:
         buffer = aligned((self.rows, *column.shape[1:]), dtype)
 
         if column.dtype == dtype and column.flags.c_contiguous and column.size:
-            # Taking rows of floats keeps their bits, so it serves for whole numbers too.
+            # The kernel copies float32 rows bit for bit, so integers can be viewed as floats.
             out, table = (x.reshape(len(x), -1).view(np.float32) for x in (buffer, column))
             take_rows(program := Program(), out, table, self.chosen)
             self._keep_filled_by(program)
@@ -146,23 +157,33 @@ class Feed:
         if is_resident:
             devices.make_resident(*spread)
         gather_scaled(program, buffer, column, self.chosen, *spread)
-        side = scaling.crop_to
-        if self._dataset.augmentation and self._address is not None:
-            buffer = self._dataset.augmentation.apply(program, buffer, side, self._address)
-        elif side:
-            buffer = top_left(program, buffer, side)
+        buffer = self._cropped(program, buffer, scaling.crop_to)
         self._keep_filled_by(program)
         return buffer
+
+    def _cropped(self, program: Program, images: np.ndarray, side: int | None) -> np.ndarray:
+        """Random crops and flips in training. Otherwise the top left square of `side`, if any."""
+        shape = (*images.shape[:-2], side, side) if side else images.shape
+        if (augmentation := self._dataset.augmentation) and self._counter is not None:
+            out, draws = program.buffer(*shape), program.buffer(self.rows, 3)
+            philox.uniform(program, draws, augmentation.stream.key, self._counter)
+            crop_and_flip(program, out, images, draws, augmentation.padding, augmentation.flip)
+        elif side:
+            out, draws = program.buffer(*shape), np.zeros((self.rows, 3), np.float32)
+            crop_and_flip(program, out, images, draws, padding=0, flip=False)
+        else:
+            return images
+        return out
 
     def _selected(self, selector: SelectTensor) -> np.ndarray:
         container = TensorContainer(pad=False)
 
         def refill() -> None:
-            # A transformer sees one grain at a time, however many are in hand.
+            # A transformer sees one grain at a time, however many grains the feed holds.
             for start in range(0, self.rows, self._grain):
                 chosen = self.chosen[start : start + self._grain]
-                address = None if self._address is None else self._address + np.array([0, start])
-                grain = Feed(self._dataset, chosen, self._grain, address)
+                counter = None if self._counter is None else self._counter + np.array([0, start])
+                grain = Feed(self._dataset, chosen, self._grain, counter)
                 values = np.asarray(selector.forward(grain.table()))
                 if not container.n_element:
                     container.resize((self.rows, *values.shape[1:]))

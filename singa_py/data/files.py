@@ -42,7 +42,7 @@ class DataFile:
                     yield stream
         except FileNotFoundError:
             raise self.error(
-                "no such file. Correct the path, or data.root, where a relative one starts."
+                "no such file. Correct the path, or data.root, where relative paths start."
             ) from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise self.error(
@@ -59,7 +59,7 @@ IN_MEMORY = DataFile(Path("in memory"), "data")
 
 
 def expand(patterns: Iterable[str], root: Path, named_by: str) -> list[DataFile]:
-    """The files of each path or glob in turn; those of a glob are in the order of their bytes."""
+    """The files of each path or glob in turn; a glob's matches are sorted bytewise."""
     files = []
     for pattern in map(os.path.expanduser, patterns):
         literal = DataFile(root / pattern, named_by)

@@ -16,18 +16,16 @@ class Scaling(NamedTuple):
     scale: np.ndarray
     by_last_axis: bool = False
     crop_to: int | None = None
-    """The side of the square that is then cut from an image."""
+    """The side of the square that is cut from an image after scaling."""
 
     def spread(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """The shift and scale of every element of an example."""
-        spread, times = (
-            np.tile if self.by_last_axis else np.repeat,
-            math.prod(shape) // len(self.shift),
-        )
+        spread = np.tile if self.by_last_axis else np.repeat
+        times = math.prod(shape) // len(self.shift)
         return spread(self.shift, times), spread(self.scale, times)
 
     def only_for(self, chosen: list[bool]) -> "Scaling":
-        """For vectors: the values that are not chosen stay as they are."""
+        """A scaling of vectors that leaves the values that are not `chosen` unchanged."""
         shift, scale = self.spread((len(chosen),))
         return Scaling(
             np.where(chosen, shift, np.float32(0)), np.where(chosen, scale, np.float32(1))
@@ -38,12 +36,15 @@ def _channel_means(x: np.ndarray, centres: list[float], square: bool) -> list[fl
     channels = len(centres)
     sums = power_sums(x, np.repeat(centres, x[0].size // channels), square)
     by_channel = sums.reshape(len(sums), channels, -1).swapaxes(0, 1)
-    # fsum is exact, so it has no order.
+    # fsum is exact, so the order of the terms does not matter.
     return [math.fsum(parts.ravel().tolist()) / (x.size // channels) for parts in by_channel]
 
 
 def _by_largest(x: SparseRows) -> Scaling:
-    """Centring would fill in the zeros, and a rare feature's deviation would make it huge."""
+    """Divides each feature by its largest magnitude.
+
+    Centring would fill in the zeros, and dividing by a rare feature's deviation would inflate it.
+    """
     largest = np.zeros(x.width, np.float32)
     np.maximum.at(largest, x.features, abs(x.values))
     largest[largest == 0] = 1
@@ -55,7 +56,7 @@ def _by_largest(x: SparseRows) -> Scaling:
 def fit(
     kind: Literal["standard", "unit", "none"], x: np.ndarray | SparseRows, by_last_axis: bool
 ) -> Scaling:
-    """By an example's first axis, or its last. One with two axes is an image of one channel."""
+    """Fits along an example's first axis, or its last. A 2-D example counts as one channel."""
     if kind != "standard":
         return Scaling(
             np.zeros(1, np.float32), np.full(1, 255 if kind == "unit" else 1, np.float32)

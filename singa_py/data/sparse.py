@@ -38,7 +38,7 @@ class SparseRows:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
     def divided(self, scale: np.ndarray) -> "SparseRows":
-        """By a number for each feature, or by one for all."""
+        """`scale` has a divisor for each feature, or a single one for all."""
         values = self.values / np.broadcast_to(scale, self.width)[self.features]
         return SparseRows(self.starts, self.features, values, self.width)
 

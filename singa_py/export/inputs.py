@@ -17,7 +17,7 @@ _ROWS = 2  # more than one, to tell batches from shared values
 
 
 class NamedFeed(Feed):
-    """Blank dense examples, and the column behind each buffer that a model asks for."""
+    """Feeds blank examples, and records the column behind each buffer that the model asks for."""
 
     def __init__(self, b: Builder, description: Description) -> None:
         blanks = {name: form.blank(_ROWS) for name, form in description.columns.items()}
@@ -36,7 +36,7 @@ class NamedFeed(Feed):
         return ids
 
     def value_of(self, buffer: np.ndarray) -> Value:
-        """Only the columns that reach an output become inputs, so the targets do not."""
+        """The buffer as an ONNX value. Only columns that reach an output become ONNX inputs."""
         column = next(column for known, column in self._buffers if known is buffer)
         if isinstance(column, SelectTensor):
             raise NotExportable("a SelectTensor has no ONNX form. Write it with the graph's ops.")
@@ -50,7 +50,7 @@ class NamedFeed(Feed):
             kind = TensorProto.FLOAT if buffer.dtype == np.float32 else TensorProto.INT64
             name = b.add("Cast", name, to=kind)
         if scaling is not None:
-            along = (-1, *[1] * (0 if scaling.by_last_axis else len(form.shape) - 1))
+            along = (-1,) if scaling.by_last_axis else (-1, *[1] * (len(form.shape) - 1))
             if len(scaling.shift) == math.prod(form.shape):
                 along = form.shape
             name = b.add("Sub", name, Initializer(scaling.shift.reshape(along), "shift"))

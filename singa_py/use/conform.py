@@ -3,36 +3,30 @@
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data import examples as forms
-from singa_py.data.examples import Column, Examples
+from singa_py.data.examples import Column, Examples, integer_extremes, mask_weights
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.sparse import SparseRows
-from singa_py.graph.ids import extremes_of
-from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.job.building.description import ColumnForm, Description
-from singa_py.nn.losses import CrossEntropy, Loss, Mse
+from singa_py.job.building.models import targets_for
+from singa_py.nn.losses import Loss
 
 
 def dataset_of(description: Description, columns: dict[str, Column]) -> Dataset:
-    """The extremes are those of training and of these columns, so each op checks them all."""
+    """The extremes cover the training data and these columns, so ops check the ids of both."""
     extremes = {}
     for name, form in description.columns.items():
         column = columns[name]
-        if form.extremes is None or not isinstance(column, np.ndarray):
-            continue
-        parts = list(forms.stretches(column))
-        if column.dtype.kind != "f" or not any((part % 1).any() for part in parts):
-            extremes[name] = (*form.extremes, *(n for part in parts for n in extremes_of(part)))
-    return Dataset(
-        columns, description.scaling.restore() if description.scaling else None, extremes
-    )
+        if form.extremes and isinstance(column, np.ndarray) and (own := integer_extremes([column])):
+            extremes[name] = (*form.extremes, *own)
+    scaling = description.scaling.restore() if description.scaling else None
+    return Dataset(columns, scaling, extremes)
 
 
 def conform(
     description: Description, loss: Loss | None, examples: Examples, with_targets: bool
 ) -> Dataset:
-    """Without targets the model is given zeros for them, and no mask means a mask of ones."""
+    """Zeros stand in for targets that are not needed, and ones for a mask that is not given."""
     columns: dict[str, Column] = {}
     needs_y = with_targets and (loss is None or loss.reads_y)
     for name, form in description.columns.items():
@@ -47,25 +41,16 @@ def conform(
                 f"{list(examples.columns)}. Add it."
             )
         elif name == TARGET and loss is not None:
-            columns[name] = _targets(description, loss, examples, shape)
+            is_text = isinstance(description.encoding, TextEncoding)
+            columns[name] = targets_for(loss, examples, shape, is_text)
         elif name == MASK and loss is not None:
-            columns[name] = forms.mask_weights(examples, shape[:-1])
+            columns[name] = mask_weights(examples, shape[:-1])
         else:
             is_scaled = name == INPUT and description.scaling is not None
             columns[name] = _input(examples, name, form, is_scaled)
     if with_targets and MASK in examples.columns and MASK not in columns:
         raise examples.files[MASK].error("this run was trained with no mask. Leave it out.")
     return dataset_of(description, columns)
-
-
-def _targets(
-    description: Description, loss: Loss, examples: Examples, shape: tuple[int, ...]
-) -> Column:
-    if isinstance(loss, CrossEntropy):
-        ignored = IGNORED if isinstance(description.encoding, TextEncoding) else loss.ignore_index
-        return forms.class_labels(examples, shape[-1], shape[:-1], ignored)
-    convert = forms.regression_targets if isinstance(loss, Mse) else forms.probabilities
-    return convert(examples, *shape)
 
 
 def _input(examples: Examples, name: str, form: ColumnForm, is_scaled: bool) -> Column:
@@ -86,7 +71,7 @@ def _input(examples: Examples, name: str, form: ColumnForm, is_scaled: bool) -> 
 
 
 def refuse_unknown_ids(description: Description, examples: Examples) -> None:
-    """Names the row, once an op has refused a whole column."""
+    """Finds the row to blame, after an op has refused a column of ids."""
     for name, form in description.columns.items():
         column = examples.columns.get(name)
         if form.dtype == "int64" and form.extremes and isinstance(column, np.ndarray):

@@ -1,4 +1,4 @@
-"""A table in memory goes through a private Parquet file, and so through the one table reader."""
+"""Reads a table in memory through a temporary Parquet file, so that one reader serves all."""
 
 import tempfile
 from pathlib import Path
@@ -15,25 +15,23 @@ from singa_py.errors import JobError
 
 
 class _Copy(DataFile):
+    """The temporary file, whose path would mean nothing in a message."""
+
     def error(self, problem: str) -> JobError:
         return IN_MEMORY.error(problem)
 
 
 def read_frame(table: TableEncoding, data: Any, need_targets: bool) -> Examples:
     """`data` is named columns, or rows in the order of the training table's columns."""
-    columns = _named(data) if hasattr(data, "keys") else _of_rows(table, data)
-    arrays = {name: _arrow(name, column) for name, column in columns.items()}
+    columns = dict(data) if hasattr(data, "keys") else _of_rows(table, data)
+    arrays = {str(name): _arrow(str(name), column) for name, column in columns.items()}
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) != 1 or not all(lengths.values()):
-        raise IN_MEMORY.error(f"the columns have lengths {lengths}. Give each one entry a row.")
+        raise IN_MEMORY.error(f"the columns have lengths {lengths}. Give each one entry per row.")
     with tempfile.TemporaryDirectory(prefix="singa-py-") as scratch:
         copy = _Copy(Path(scratch, "table"), IN_MEMORY.named_by)
         pyarrow.parquet.write_table(pa.table(arrays), copy.path)
         return table.read([copy], need_targets)
-
-
-def _named(data: Any) -> dict[str, Any]:
-    return {str(name): column for name, column in dict(data).items()}
 
 
 def _of_rows(table: TableEncoding, data: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The data that a user hands to a run: files, or arrays and columns in memory."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from singa_py.job.building.description import Description
 
 
 def files_of(data: object) -> list[DataFile] | None:
-    """None for data in memory."""
+    """The files that `data` names, or None if `data` is in memory."""
     names: Any = data if isinstance(data, list | tuple) else [data]
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         return None
@@ -34,7 +35,7 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
         from singa_py.use.frames import read_frame  # Arrow is slow to import
 
         return read_frame(description.encoding, data, need_targets)
-    # A data frame is no Mapping, but it has keys.
+    # A data frame is not a Mapping, but it has keys.
     columns = dict(data) if hasattr(data, "keys") else {INPUT: data}
     if TARGET in columns and need_targets:
         columns[TARGET] = _encoded(description.encoding.target, columns[TARGET])
@@ -57,7 +58,7 @@ def _array(name: str, values: Any) -> np.ndarray:
 
 
 def _encoded(target: Classes | Quantity | None, y: Any) -> Any:
-    """Targets in the user's labels or units, as the model learned them."""
+    """Converts targets from the user's labels or units to those that the model learned."""
     if isinstance(target, Quantity):
         return (_array(TARGET, y).astype(np.float64) - target.shift) / target.scale
     if target is None:
@@ -65,10 +66,8 @@ def _encoded(target: Classes | Quantity | None, y: Any) -> Any:
     numbers: dict[str | float, int] = {}
     for number, label in enumerate(target.labels):
         numbers[label] = number
-        try:
-            numbers.setdefault(float(label), number)  # 1 finds the label "+1"
-        except ValueError:
-            continue
+        with contextlib.suppress(ValueError):
+            numbers.setdefault(float(label), number)  # so that 1 finds the label "+1"
     given = np.asarray(y)
     labels = given.ravel().tolist()
     for place, label in enumerate(labels):

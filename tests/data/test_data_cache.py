@@ -1,11 +1,14 @@
 import os
 import shutil
 import tracemalloc
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from singa_py.data import cache
+from singa_py.data.files import DataFile
+from singa_py.data.formats.registry import FORMATS
 from singa_py.errors import JobError
 from singa_py.job import prepare
 from tests.data.formats.tables.tables import job_for, read, values
@@ -79,6 +82,45 @@ def test_tables_are_keyed_by_content_and_settings(root, tmp_path):
     assert len(list(root.glob("*/checksums"))) == 1
     assert values(read(tmp_path, "a,y\n6,0\n7,1\n"))[0] == [[6], [7]]
     assert values(read(tmp_path, "a,y\n6,0\n7,1\n", target=0))[0] == [[0], [1]]
+
+
+def test_the_key_covers_the_files_the_settings_and_the_code(root, tmp_path, monkeypatch):
+    package, builds = tmp_path / "data", []
+    (package / "a" / "b").mkdir(parents=True)
+    paths = file, nested, other = tmp_path / "in", package / "a/b/c.py", tmp_path / "other.py"
+    for path in paths:
+        path.write_text("1")
+    monkeypatch.setattr(cache.data, "__file__", str(package / "__init__.py"))
+    module = types.ModuleType("other")
+    module.__file__ = str(other)
+
+    def builds_again(settings=1):
+        before = len(builds)
+
+        def build(folder):
+            builds.append((folder / "values").write_text("values"))
+
+        with cache.prepared([DataFile(file, "")], settings, build, [module]):
+            return len(builds) > before
+
+    assert builds_again() and not builds_again() and builds_again(settings=2)
+    for path in file, nested, other:
+        path.write_text("2")
+        assert builds_again() and not builds_again()
+
+
+def test_the_code_of_every_format_lies_in_the_package_that_the_key_covers():
+    for row in FORMATS.values():
+        for code in row.load, row.encoding:
+            assert code.__module__.startswith(f"{cache.data.__name__}.")
+
+
+def test_a_file_that_changes_while_it_is_read_leaves_no_entry(root, tmp_path):
+    (file := tmp_path / "in").write_text("1")
+    prepared = cache.prepared([DataFile(file, "")], None, lambda folder: os.utime(file, (0, 0)))
+    with pytest.raises(JobError, match="changed while it was being read"):
+        prepared.__enter__()
+    assert not list(root.glob("*/"))
 
 
 def test_a_prepared_table_is_mapped_and_not_copied(root, tmp_path):

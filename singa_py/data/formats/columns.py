@@ -24,15 +24,13 @@ def from_columns(given: object, file: DataFile) -> Examples:
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1 or not all(lengths.values()):
         raise file.error(f"the columns have lengths {lengths}. Give each one entry per example.")
-    places = np.arange(max(lengths.values()))
-    examples = Examples(columns, dict.fromkeys(columns, file), places, "row")
     for name, column in columns.items():
         if isinstance(column, np.ndarray) and (wrong := ~np.isfinite(column)).any():
-            place = examples.place(int(np.argwhere(wrong)[0, 0]))
+            row = np.argwhere(wrong)[0, 0]
             raise file.error(
-                f"{place} of the column {name!r} is not finite as a float32. Correct it."
+                f"row {row} of the column {name!r} is not finite as a float32. Correct it."
             )
-    return examples
+    return Examples.of(columns, file)
 
 
 def _column(name: str, column: object, file: DataFile) -> Column:

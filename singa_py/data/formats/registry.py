@@ -12,7 +12,7 @@ from singa_py.data.files import DataFile
 from singa_py.data.formats import libsvm, npz, text
 from singa_py.data.formats.arrays import ArrayEncoding
 from singa_py.data.formats.columns import PythonEncoding
-from singa_py.data.formats.images import cifar, images, picture_files
+from singa_py.data.formats.images import cifar, images
 from singa_py.data.formats.singa import stores
 from singa_py.data.formats.tables import load as tables
 from singa_py.data.formats.tables.encoding import TableEncoding
@@ -44,7 +44,7 @@ class Format:
     """The `keys` that a job must give, each with the words that ask for it."""
     always_classes: bool = False
     """Whether the targets are always classes, so that `init` need not guess the task."""
-    starter_keys: Callable[[str, list[DataFile]], dict[str, Any]] | None = None
+    starter_keys: Callable[[str, list[DataFile]], dict[str, Any]] = lambda path, files: {}
     """Further keys of [data] for `init` to write, given the user's path and its files."""
 
 
@@ -61,7 +61,7 @@ FORMATS = {
         "picture files",
         images.load,
         images.ImageEncoding,
-        endings=(_FOLDER, *picture_files.ENDINGS),
+        endings=(_FOLDER, *images.ENDINGS),
         keys=("resize",),
         always_classes=True,
         starter_keys=images.starter_keys,
@@ -72,7 +72,7 @@ FORMATS = {
         cifar.CifarEncoding,
         endings=(".bin",),
         always_classes=True,
-        starter_keys=cifar.starter_keys,
+        starter_keys=lambda path, files: {"crop": 2, "flip": True},
     ),
     "libsvm": Format("LIBSVM files", libsvm.load, libsvm.LibsvmEncoding, sniff=libsvm.sniff),
     "npz": Format(".npz files", npz.load, npz.NpzEncoding, endings=(".npz",)),
@@ -83,7 +83,7 @@ FORMATS = {
         keys=("context", "vocabulary"),
         required={"context": "the number of characters in a window"},
         always_classes=True,
-        starter_keys=text.starter_keys,
+        starter_keys=lambda path, files: {"context": 64, "holdout": 0.1},
     ),
     "kvfile": Format(
         "KVFiles",

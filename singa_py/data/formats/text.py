@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -47,10 +46,6 @@ def load(request: Request, context: int, vocabulary: str | None) -> Source:
     }
     encoding = TextEncoding(vocabulary=characters, context=context, is_bytes=bool(vocabulary))
     return source_of(splits, encoding, {"vocabulary": characters})
-
-
-def starter_keys(path: str, files: list[DataFile]) -> dict[str, Any]:
-    return {"context": 64, "holdout": 0.1}
 
 
 def _ids_of_characters(request: Request) -> tuple[str, _Texts]:

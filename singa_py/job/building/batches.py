@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from singa_py.column_names import INPUT
-from singa_py.data.augment import Augmentation
 from singa_py.data.batches import Batches, Lanes, Wrapping
-from singa_py.data.feed import Dataset
+from singa_py.data.feed import Augmentation, Dataset
 from singa_py.data.formats.images.images import ImageEncoding
 from singa_py.data.loading import Source
 from singa_py.job.spec.schema import Job
@@ -55,7 +54,7 @@ def check_crops(job: Job, source: Source) -> None:
 
 
 def augmented(job: Job, train: Dataset) -> Dataset:
-    """The training set with the job's crops and flips, in whatever format its images came."""
+    """The training set, with the job's random crops and flips."""
     if not (key := _augmenting_key(job)):
         return train
     if train.scaling is None:

@@ -22,15 +22,15 @@ from singa_py.run.view import read_finished
 Tensors = dict[str, np.ndarray]
 
 
-class _File(NamedTuple):
+class _TensorFile(NamedTuple):
     path: Path
     tensors: Tensors
     has_our_shapes: bool
-    """SINGA keeps a convolution's filters as a matrix."""
+    """False for SINGA, which stores a convolution's filters as a matrix."""
 
 
 def initial_tensors(job: Job, declared: Declarations, absent: Absent) -> tuple[Tensors, list[str]]:
-    """The tensors, and for a list of files a line on what each gave."""
+    """The tensors, and, if `init_from` is a list, a line to print for each file."""
     paths = [*map(Path, job.model.initial_paths)]
     present = [path for path in paths if not absent.lacks(path)]
     tensors: Tensors = {}
@@ -54,7 +54,7 @@ def initial_tensors(job: Job, declared: Declarations, absent: Absent) -> tuple[T
 
 
 def _is_singa_checkpoint(path: Path) -> bool:
-    """It opens with the tag of one of its lists. A safetensors file opens with a small int64."""
+    """A checkpoint starts with a protobuf tag, and a safetensors file with a small int64."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
@@ -62,21 +62,21 @@ def _is_singa_checkpoint(path: Path) -> bool:
     return any(head[4:]) and head[0] in b"\x10\x18\x22"
 
 
-def _read(job: Job, path: Path) -> _File:
+def _read(job: Job, path: Path) -> _TensorFile:
     where = job.origin.where("model.init_from")
     if _is_singa_checkpoint(path):
         from singa_py.data.formats.singa.blobs import read_blobs  # protobuf is slow to import
 
-        return _File(path, read_blobs(DataFile(path, where)), has_our_shapes=False)
+        return _TensorFile(path, read_blobs(DataFile(path, where)), has_our_shapes=False)
     try:
         tensors = read_finished(path).tensors if os.path.isdir(path) else read_tensors(path)
     except JobError as error:
         raise JobError(f"{where}: {str(error).removeprefix('model.init_from: ')}") from error
-    return _File(path, tensors, has_our_shapes=True)
+    return _TensorFile(path, tensors, has_our_shapes=True)
 
 
 def _fitting(
-    job: Job, declared: Declarations, file: _File, taken: Container[str]
+    job: Job, declared: Declarations, file: _TensorFile, taken: Container[str]
 ) -> tuple[Tensors, list[str]]:
     """The file's tensors that the model still needs, and the names that it does not know."""
 
@@ -87,7 +87,7 @@ def _fitting(
     unknown = []
     for stored, tensor in sorted(file.tensors.items()):
         name = declared.ties.get(stored, stored)
-        # PyTorch's batch norm counts batches; ours has no need.
+        # PyTorch's batch norm stores a count of batches, which ours does not use.
         if name in taken or name.endswith(".num_batches_tracked"):
             continue
         if name not in declared:

@@ -1,24 +1,32 @@
-"""Fits a job's model to its data: the columns as the model takes them, and the first call."""
+"""Builds a job's model for its data, and converts the columns to the forms that it takes."""
 
-import contextlib
 import functools
 import reprlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data import examples as forms
 from singa_py.data import normalize
 from singa_py.data.encoding import Classes, Encoding
-from singa_py.data.examples import Column, Examples
+from singa_py.data.examples import (
+    Column,
+    Examples,
+    class_labels,
+    integer_extremes,
+    mask_weights,
+    probabilities,
+    regression_targets,
+    row_ids,
+)
 from singa_py.data.feed import Dataset, Feed
 from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
 from singa_py.data.sparse import SparseRows
-from singa_py.graph.ids import extremes_of
 from singa_py.graph.op import Shape
+from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.schema import Job
 from singa_py.nn.layer_list import LayerList, LayerMisfit
@@ -29,7 +37,7 @@ from singa_py.nn.model import Function, Model
 _Splits = dict[str, Examples]
 _STATIC_SAMPLE = np.zeros(2, np.int64)  # more than one row, to tell batches from shared values
 _MOST_DENSE_ROWS = 1024
-_EMBEDDING_STD = 0.02  # so that an id with few examples, or none, says little
+_EMBEDDING_STD = 0.02  # small, so that an id with few or no examples has little effect
 
 
 class Fitted(NamedTuple):
@@ -40,31 +48,24 @@ class Fitted(NamedTuple):
 
 def fit_model(job: Job, source: Source, grain: int) -> Fitted:
     if job.model.python is None:
-        with _naming_the_layer(job):
+        try:
             return _fit_layers(job, source)
+        except LayerMisfit as error:
+            problem = f"{error}. Change this layer, or those before it."
+            raise job.origin.error(f"model.layers[{error.position}]", problem) from error
     code = load_code(job, "model.python", job.model.python, job.model.options)
     data = _datasets(source.splits, _scaling(job, source, is_sequence=False))
     rows = _STATIC_SAMPLE if job.model.static else np.arange(min(grain, len(data["train"])))
     try:
         sample = Feed(data["train"], rows, grain)
-        return Fitted(
-            Model(code.function, job.model.static, job.seed, source.facts, sample), data, code
-        )
+        model = Model(code.function, job.model.static, job.seed, source.facts, sample)
     except Exception as error:
         raise job.origin.error("model.python", code.describe(error)) from error
-
-
-@contextlib.contextmanager
-def _naming_the_layer(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except LayerMisfit as error:
-        cure = "Change this layer, or those before it."
-        raise job.origin.error(f"model.layers[{error.position}]", f"{error}. {cure}") from error
+    return Fitted(model, data, code)
 
 
 def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerList:
-    """The job's layers, after those that embed a table's columns of ids."""
+    """The job's layers, preceded by embeddings for a table's columns of ids."""
     assert job.model.layers is not None
     embeddings = {}
     for field in encoding.embedded if isinstance(encoding, TableEncoding) else ():
@@ -90,20 +91,20 @@ def _fit_layers(job: Job, source: Source) -> Fitted:
         for split, examples in splits.items():
             splits[split] = examples.with_column(name, form(examples))
 
-    def first_call(function: Function) -> Fitted:
+    def build(function: Function) -> Fitted:
         data = _datasets(splits, scaling)
         sample = Feed(data["train"], _STATIC_SAMPLE, 1)
         return Fitted(Model(function, True, job.seed, source.facts, sample), data, None)
 
-    if job.data.format == "text":
+    if isinstance(source.encoding, TextEncoding):
         scaling = None
-        shape = first_call(layers.output).model.output_dim.shape
-        _check_text_model(job, layers, shape, len(source.facts["vocabulary"]))
+        shape = build(layers.output).model.output_dim.shape
+        _check_text_model(job, layers, shape, len(source.encoding.vocabulary))
     else:
         for name in layers.readers:
             convert(name, functools.partial(_as_input, layers=layers, name=name))
         scaling = _scaling(job, source, layers.reads_time)
-        shape = first_call(layers.output).model.output_dim.shape
+        shape = build(layers.output).model.output_dim.shape
         target = source.encoding.target if isinstance(source.encoding, TableEncoding) else None
         if loss.reads_y and isinstance(target, Classes):
             # The reader has checked every label, and a table's columns may be too long to copy.
@@ -112,21 +113,18 @@ def _fit_layers(job: Job, source: Source) -> Fitted:
         elif loss.reads_y:
             convert(TARGET, lambda examples: _as_targets(job, loss, examples, shape))
         if MASK in splits["train"].columns:
-            convert(MASK, lambda examples: forms.mask_weights(examples, shape[:-1]))
-    if isinstance(loss, CrossEntropy) and len(weights := loss.class_weights or ()) not in (
-        0,
-        shape[-1],
-    ):
+            convert(MASK, lambda examples: mask_weights(examples, shape[:-1]))
+    weights = loss.class_weights if isinstance(loss, CrossEntropy) else None
+    if weights and len(weights) != shape[-1]:
         problem = f"has {len(weights)} weights, for {shape[-1]} classes. Give one for each."
         raise job.origin.error("model.loss.class_weights", problem)
-    return first_call(layers)
+    return build(layers)
 
 
 def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
-    tables = [layer for layer in layers.readers[name] if isinstance(layer, IdReader)]
-    if tables:
+    if tables := [layer for layer in layers.readers[name] if isinstance(layer, IdReader)]:
         counts = [table.id_count for table in tables if table.id_count]
-        return forms.row_ids(examples, name, min(counts, default=None))
+        return row_ids(examples, name, min(counts, default=None))
     if isinstance(examples.columns[name], SparseRows):
         return examples.columns[name]
     column = examples.array(name)
@@ -143,15 +141,20 @@ def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> Colum
             'Put { type = "flatten" } before the first linear layer, '
             "or last = true on an lstm or gru.",
         )
+    return targets_for(loss, examples, shape)
+
+
+def targets_for(loss: Loss, examples: Examples, shape: Shape, is_text: bool = False) -> Column:
+    """The targets in the form that `loss` takes, for a model whose output has `shape`."""
     if isinstance(loss, CrossEntropy):
-        return forms.class_labels(examples, shape[-1], shape[:-1], loss.ignore_index)
-    return (forms.regression_targets if isinstance(loss, Mse) else forms.probabilities)(
-        examples, *shape
-    )
+        ignored = IGNORED if is_text else loss.ignore_index
+        return class_labels(examples, shape[-1], shape[:-1], ignored)
+    convert = regression_targets if isinstance(loss, Mse) else probabilities
+    return convert(examples, *shape)
 
 
 def _check_classes(job: Job, labels: list[str], shape: Shape) -> Shape:
-    """The shape in which the loss takes an example's class."""
+    """Checks the model against the classes, and returns the shape of one example's target."""
     found = f"the training rows have {len(labels):,} class(es), {reprlib.repr(labels)}"
     is_binary = not isinstance(job.model.full_loss, CrossEntropy)
     if is_binary and len(labels) != 2:
@@ -197,7 +200,7 @@ def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling |
     else:
         scaling = normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
     if isinstance(source.encoding, TableEncoding):
-        # Standardised, the flag of a rare category would be huge.
+        # Only numbers are scaled: standardising would make a rare category's flag huge.
         return scaling.only_for(source.encoding.is_measured)
     return scaling._replace(crop_to=job.data.crop_to)
 
@@ -205,11 +208,10 @@ def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling |
 def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
     extremes = {}
     for name, column in splits["train"].columns.items():
-        if isinstance(column, np.ndarray) and (name != INPUT or column.dtype.kind != "f"):
-            arrays = [examples.values(name) for examples in splits.values()]
-            parts = [part for array in arrays for part in forms.stretches(array)]
-            if all(part.dtype.kind != "f" or not (part % 1).any() for part in parts):
-                extremes[name] = tuple(n for part in parts for n in extremes_of(part))
+        if not isinstance(column, np.ndarray) or (name == INPUT and column.dtype.kind == "f"):
+            continue
+        if found := integer_extremes(examples.values(name) for examples in splits.values()):
+            extremes[name] = found
     datasets = {}
     for split, examples in splits.items():
         x = examples.columns.get(INPUT)

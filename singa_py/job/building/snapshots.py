@@ -10,7 +10,7 @@ def snapshot_path(train: Train, step: int) -> str | None:
 
 
 def next_snapshot(train: Train, step: int, last: int) -> int:
-    """The first that is due after `step`."""
+    """The step of the first snapshot after `step`. The `last` step always has a snapshot."""
     if not (every := train.snapshot_every):
         return last
     start = (train.snapshot_after or 0) - (train.first_step or 0)
@@ -18,7 +18,7 @@ def next_snapshot(train: Train, step: int, last: int) -> int:
 
 
 def check_snapshots(job: Job, last: int) -> None:
-    """A run that had replaced its initial values could be neither resumed nor replayed."""
+    """Refuse a snapshot that would overwrite `model.init_from`, which a resumed run needs."""
     train = job.train
     for path in job.model.initial_paths:
         shown = [int(digits) - (train.first_step or 0) for digits in re.findall(r"\d{1,12}", path)]

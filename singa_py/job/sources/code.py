@@ -14,7 +14,7 @@ from singa_py.job.spec.schema import Job
 
 class Code(NamedTuple):
     function: Callable[..., Any]
-    """With the job's options already applied."""
+    """The user's function, with the job's options already bound."""
     path: Path
     fingerprint: str
 
@@ -26,13 +26,15 @@ def _describe(error: Exception, path: Path) -> str:
     """An exception in one line, with the last place in the user's file that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-    line = error.lineno if isinstance(error, SyntaxError) else lines[-1] if lines else None
-    return f"{path}{f', line {line}' if line else ''}: {type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError):
+        lines = [error.lineno]
+    place = f"{path}, line {lines[-1]}" if lines and lines[-1] else path
+    return f"{place}: {type(error).__name__}: {error}"
 
 
 @functools.lru_cache(maxsize=8)
 def _module(path: Path, source: str) -> types.ModuleType:
-    """Run from the very text that was fingerprinted, never from cached bytecode."""
+    """Runs the text that was fingerprinted, never cached bytecode."""
     module = types.ModuleType(f"_singa_py_job_{path.stem}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     exec(compile(source, path, "exec"), vars(module))
@@ -42,7 +44,7 @@ def _module(path: Path, source: str) -> types.ModuleType:
 def load_code(
     job: Job, key: str, reference: str, options: dict[str, Any], trained: str | None = None
 ) -> Code:
-    """With `trained`, a file that does not have that fingerprint is refused before it runs."""
+    """`trained` is the fingerprint from training. A file that differs is refused, and not run."""
     file, _, name = reference.rpartition(":")
     path = Path(file)
     try:
@@ -50,7 +52,7 @@ def load_code(
     except (OSError, UnicodeDecodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
         raise job.origin.error(
-            key, f"{path}: {cause}. Name a Python file, from the job's folder."
+            key, f"{path}: {cause}. Name a Python file, relative to the job file."
         ) from None
     fingerprint = hashlib.sha256(f"{name}\n{source}".encode()).hexdigest()
     if trained not in (None, fingerprint):

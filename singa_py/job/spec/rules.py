@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from singa_py.job.spec.schema import STORES, ArrayFiles, Data, JobFile
+from singa_py.data.formats.registry import FORMATS, is_recognised
+from singa_py.job.spec.schema import ArrayFiles, Data, JobFile
 from singa_py.job.spec.validate import InvalidKey
 
 
@@ -77,41 +78,37 @@ def _are_arrays(job: JobFile) -> set[bool]:
     return {isinstance(files, ArrayFiles) for files in job.data.splits().values()}
 
 
-def _only_for_csv(name: str) -> Rule:
-    def is_broken(job: JobFile) -> bool:
-        data = job.data
-        if getattr(data, name) == getattr(Data(), name):
-            return False
-        if (name, data.format) == ("header", "textfile"):
-            return False
-        return data.format in ("text", *STORES) or all(_are_arrays(job))
+def _only_for_formats(key: str) -> Rule:
+    """`key` is a key of [data] that only some rows of the table of formats take."""
+    takers = [name for name, row in FORMATS.items() if key in row.keys]
+    recognised = [name for name in takers if is_recognised(name)]
+    if not recognised:
+        return _only_with(f"data.{key}", "data.format", *takers)
 
-    return Rule(f"data.{name}", is_broken, "is for CSV files, and none is given. Remove it.")
+    def is_broken(job: JobFile) -> bool:
+        # No file has been opened yet, so the recognised formats tolerate one another's keys.
+        stated = job.data.format
+        may_apply = not stated or stated in takers or is_recognised(stated)
+        is_given = getattr(job.data, key) != getattr(Data(), key)
+        return is_given and (not may_apply or all(_are_arrays(job)))
+
+    problem = f"is for {FORMATS[recognised[0]].noun}, and none is given. Remove it."
+    return Rule(f"data.{key}", is_broken, problem)
+
+
+def _required_by_format(name: str, key: str, wanted: str) -> Rule:
+    return Rule(
+        f"data.{key}",
+        lambda job: job.data.format == name and getattr(job.data, key) is None,
+        f"missing. Add {wanted}.",
+    )
 
 
 def _format_rules() -> Iterator[Rule]:
-    """Which keys of [data] go with which format."""
-    yield Rule(
-        "data.context",
-        lambda job: (job.data.format == "text") != (job.data.context is not None),
-        'goes with format = "text", as the characters in a window. Give both or neither.',
-    )
-    yield _only_with("data.shape", "data.format", *STORES)
-    yield _only_with("data.labelled", "data.format", *STORES)
-    yield _only_with("data.delimiters", "data.format", "textfile")
-    yield _only_with("data.vocabulary", "data.format", "text")
-    yield Rule(
-        "data.shape",
-        lambda job: job.data.format in STORES and job.data.shape is None,
-        "missing. Add one example's shape, such as [1, 28, 28].",
-    )
-    yield Rule(
-        "data.separator",
-        lambda job: job.data.format in STORES and job.data.separator,
-        "is for tables. A text store takes data.delimiters.",
-    )
-    spelling = ("header", "separator", "decimal", "missing", "labels", "code_page")
-    yield from map(_only_for_csv, ("target", "columns", *spelling))
+    keys = dict.fromkeys(key for row in FORMATS.values() for key in row.keys)
+    yield from map(_only_for_formats, keys)
+    for name, row in FORMATS.items():
+        yield from (_required_by_format(name, *item) for item in row.required.items())
 
 
 RULES = [
@@ -175,6 +172,11 @@ RULES = [
         "data",
         lambda job: len(_are_arrays(job)) > 1,
         "some splits are {{ x, y }} arrays and some are not. Give them all in one form.",
+    ),
+    Rule(
+        "data.separator",
+        lambda job: job.data.format == "textfile" and job.data.separator,
+        "is for tables. A text store takes data.delimiters.",
     ),
     *_format_rules(),
     # Scaling and order

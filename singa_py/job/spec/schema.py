@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta, Struct, convert
 
 from singa_py.data.decoding import CodePage
+from singa_py.data.formats.registry import FormatName
 from singa_py.data.formats.tables.fields import ColumnRule, Kind
 from singa_py.errors import JobError
 from singa_py.nn.layer_list import AnyLayer
@@ -21,10 +22,8 @@ Count = Annotated[int, Meta(ge=1)]
 PathText = Annotated[str, Meta(min_length=1)]
 Side = Annotated[int, Meta(ge=1, le=2**14)]
 Paths = PathText | Annotated[tuple[PathText, ...], Meta(min_length=1)]
-Format = Literal["table", "images", "cifar", "libsvm", "npz", "text", "kvfile", "textfile"]
 Mode = Literal["sync", "stale", "local", "async"]
 
-STORES = ("kvfile", "textfile")
 SPLITS = ("train", "validation", "test")
 _MAX_DEFAULT_GRAIN = 32
 
@@ -87,7 +86,7 @@ class Data(_Section, frozen=True, kw_only=True):
         dict[str, Any], Meta(description="The keyword arguments of that function.")
     ] = {}
     format: Annotated[
-        Format | None,
+        FormatName | None,
         Meta(description="How the files are read. Text and stores are not recognised."),
     ] = None
     context: Annotated[

@@ -15,8 +15,13 @@ from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
 from singa_py.data.formats.arrays import read_arrays
 from singa_py.data.formats.images import cifar
-from singa_py.data.formats.images.images import ImageEncoding, usual_shape
-from singa_py.data.formats.images.picture_files import Picture, classes_of, list_pictures
+from singa_py.data.formats.images.images import (
+    ImageEncoding,
+    Picture,
+    classes_of,
+    list_pictures,
+    usual_shape,
+)
 from singa_py.data.formats.npz import NpzEncoding, members, splits_in, with_channels_first
 from singa_py.data.formats.registry import format_of
 from singa_py.data.formats.singa.kvfile import write_records
@@ -45,7 +50,7 @@ def convert_data(
     _check_options(kind, split, classes, resize)
     classes = classes or out.parent / _CLASSES
     lists_classes = kind == "images" and not classes.exists()
-    _check_new([out, *filter(None, [mean]), *[classes] * lists_classes])
+    _check_new([path for path in (out, mean, classes if lists_classes else None) if path])
     if kind == "images":
         examples, labels = _read_pictures(files, classes, resize)
     else:
@@ -55,7 +60,7 @@ def convert_data(
     if x.dtype != np.uint8:
         x = as_bytes_if_exact(x)
     if shuffle is None:
-        # A store is read in file order, so each class must not come all at once.
+        # A store is read in file order, so data that is sorted by class must be shuffled.
         shuffle = kind == "images" or int(np.count_nonzero(y[1:] != y[:-1])) < len(np.unique(y))
     order = Stream(seed).split("convert").permutation(len(y)) if shuffle else np.arange(len(y))
     lines = [
@@ -109,7 +114,7 @@ def _check_new(paths: list[Path]) -> None:
 def _read_pictures(
     files: list[DataFile], classes: Path, resize: int | None
 ) -> tuple[Examples, list[str]]:
-    """An existing list numbers the classes, so a test set that lacks one still agrees."""
+    """An existing list of classes sets their numbers, so a test set agrees with training."""
     listing = list_pictures(files)
     labels = (
         _listed(classes, listing.pictures) if classes.exists() else classes_of(listing.pictures)
@@ -157,7 +162,9 @@ def _class_numbers(examples: Examples) -> np.ndarray:
             "the images first, and then their class numbers (the argmax of one-hot rows)."
         )
     if (wrong := (y % 1 != 0) | (y < 0) | (y >= 2**31)).any():
-        raise examples.error(TARGET, wrong, "the label {} is no class number. Number them from 0.")
+        raise examples.error(
+            TARGET, wrong, "the label {} is not a class number. Number them from 0."
+        )
     return y.ravel().astype(np.int64)
 
 
@@ -170,7 +177,7 @@ def _mean_of(x: np.ndarray) -> np.ndarray:
 
 @contextlib.contextmanager
 def _new_file(path: Path) -> Iterator[io.BufferedWriter]:
-    """It gets its name only once it is whole."""
+    """A file to write, which appears under `path` only once it is complete."""
     try:
         make_directory(path.parent)
         with tempfile.TemporaryDirectory(prefix=".singa-py-", dir=path.parent) as scratch:

@@ -30,6 +30,7 @@ def _last(classes: int | None) -> str:
 
 
 def _epochs(examples: int, in_all: int, least: int, most: int) -> str:
+    """Enough epochs to see about `in_all` examples."""
     epochs = min(most, max(least, round(in_all / examples)))
     return f"epochs = {epochs}  # passes over the training set"
 
@@ -57,13 +58,14 @@ def for_images(examples: int, classes: int | None, side: int) -> str:
     blocks: list[str] = []
     filters = 32
     while side >= 6 or not blocks:
-        pool = '{ type = "max_pool2d", kernel = 2 },\n' * (side > 1)
+        pool = '{ type = "max_pool2d", kernel = 2 },\n' if side > 1 else ""
         blocks.append(
             f'{{ type = "conv2d", filters = {filters}, kernel = 3, padding = 1, bias = false }},\n'
             f'{pool}{{ type = "batch_norm" }},\n{{ type = "relu" }},'
         )
         side, filters = side // 2, min(128, 2 * filters)
-    blocks += ['{ type = "avg_pool2d", kernel = 2 },'] * (side > 1)
+    if side > 1:
+        blocks.append('{ type = "avg_pool2d", kernel = 2 },')
     return _JOB.substitute(
         layers=_layers(*blocks, '{ type = "flatten" },', _last(classes)),
         loss='{ type = "cross_entropy", label_smoothing = 0.1 }' if classes else '"mse"',

@@ -1,6 +1,6 @@
 """`singa-py init`: a first job for some data.
 
-The data is read as training will read it, so whatever is wrong with it is said now.
+The data is read as training will read it, so its errors are reported before a job is written.
 """
 
 import os
@@ -28,7 +28,7 @@ from singa_py.job.tools.toml_text import inline
 
 Task = Literal["classification", "regression", "text"]
 
-_SEED = 1  # it decides the holdout, so the data is read with the one that the job gets
+_SEED = 1  # the seed decides the holdout, so the data is read with the seed that the job gets
 _MOST_GUESSED_CLASSES = 100
 _COMMENTS = {
     "root": "where the data's paths start, seen from this file",
@@ -56,9 +56,9 @@ def write_job(
         kind = "text"
     row = FORMATS[kind]
     if ("target" in row.keys) != (target is not None):
-        cure = (
-            "Name the column to predict with --target" if target is None else "Leave --target out"
-        )
+        cure = "Leave --target out"
+        if target is None:
+            cure = "Name the column to predict with --target"
         raise files[0].error(f"this reads as {kind} data. {cure}.")
     if task == "regression" and row.always_classes:
         raise files[0].error(f"{kind} data has classes. Leave --task out.")
@@ -70,7 +70,7 @@ def write_job(
     classes = _classes(source, task)
     is_guessed = task is None and not row.always_classes
     if is_guessed:
-        # Now that the task is known, the target is read as training will read it.
+        # Read again with the guessed task, so that the target is read as in training.
         source = _read(table, out, "classification" if classes else "regression")
     found = source.encoding.describe()
     heading = [line for text in found for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
@@ -86,8 +86,10 @@ def write_job(
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("x", encoding="utf-8") as file:
         file.write(text)
-    guess = f"Task: {'classification' if classes else 'regression'}. --task settles it otherwise."
-    return "\n".join([*found, *[guess] * is_guessed, f"wrote {out}. Next: singa-py train {out}"])
+    if is_guessed:
+        guess = "classification" if classes else "regression"
+        found.append(f"Task: {guess}. Use --task to choose another.")
+    return "\n".join([*found, f"wrote {out}. Next: singa-py train {out}"])
 
 
 def _data_keys(
@@ -99,8 +101,7 @@ def _data_keys(
     keys["train"] = path
     if not is_recognised(kind):
         keys["format"] = kind
-    if starter_keys := FORMATS[kind].starter_keys:
-        keys |= starter_keys(path, files)
+    keys |= FORMATS[kind].starter_keys(path, files)
     if target is not None:
         keys["target"] = int(target) if target.removeprefix("-").isdecimal() else target
     if "test" not in keys:
@@ -109,7 +110,7 @@ def _data_keys(
 
 
 def _read(table: dict[str, Any], out: Path, task: Task | None) -> Source:
-    """Readers learn the task from the loss; this one leaves it to what the target looks like."""
+    """Loaders take the task from the loss. With binary_cross_entropy, they guess it."""
     losses = {None: "binary_cross_entropy", "regression": "mse"}
     model = {"layers": [{"type": "linear", "units": 1}], "loss": losses.get(task, "cross_entropy")}
     draft = table | {"model": model, "train": {"batch": 1, "steps": 1}, "updater": {"type": "sgd"}}
@@ -117,27 +118,29 @@ def _read(table: dict[str, Any], out: Path, task: Task | None) -> Source:
 
 
 def _classes(source: Source, task: Task | None) -> int | None:
-    """How many there are, or None for a quantity."""
+    """The number of classes, or None if the target is a quantity or text."""
     target, train = source.encoding.target, source.splits["train"]
     if task == "regression" or isinstance(source.encoding, TextEncoding):
         return None
     if isinstance(target, Classes):
         return len(target.labels) if task or _look_like_classes(target.labels, train) else None
     if train.y[0].size > 1:
-        raise train.files[TARGET].error("init takes one target an example. Write this job by hand.")
+        raise train.files[TARGET].error(
+            "init takes one target per example. Write this job by hand."
+        )
     labels = np.concatenate([examples.y.ravel() for examples in source.splits.values()])
-    are_numbers_of_classes = labels.min() == 0 and not (labels % 1).any()
-    if are_numbers_of_classes:  # counts thin out into rare values
+    are_class_numbers = labels.min() == 0 and not (labels % 1).any()
+    if are_class_numbers:  # a count also starts at 0, but has rare values
         rows = np.unique(labels, return_counts=True)[1]
-        are_numbers_of_classes = len(rows) <= 2 or rows.min() >= FEWEST_IN_CLASS
-    if task or (target is None and are_numbers_of_classes and labels.max() < _MOST_GUESSED_CLASSES):
+        are_class_numbers = len(rows) <= 2 or rows.min() >= FEWEST_IN_CLASS
+    if task or (target is None and are_class_numbers and labels.max() < _MOST_GUESSED_CLASSES):
         return int(labels.max()) + 1
     return None
 
 
 def _look_like_classes(labels: list[str], train: Examples) -> bool:
     """A LIBSVM file's labels are all numbers, whether they name classes or measure something."""
-    if isinstance(train.columns.get(INPUT), np.ndarray | None):
+    if not isinstance(train.columns.get(INPUT), SparseRows):
         return True
     return len(labels) <= _MOST_GUESSED_CLASSES and all(float(label) % 1 == 0 for label in labels)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
-from singa_py.data.formats.images.images import ImageEncoding
-from singa_py.data.formats.images.picture_files import ENDINGS
+from singa_py.data.formats.images.images import ENDINGS, ImageEncoding
 from singa_py.data.loading import Request, Source, read_splits
 
 _SHAPE = 3, 32, 32
@@ -42,16 +41,11 @@ class CifarEncoding(ImageEncoding, tag="cifar", frozen=True, kw_only=True):
             batches.append(records)
         x = np.concatenate([batch[:, kind.label_bytes :] for batch in batches])
         y = np.concatenate([batch[:, kind.label_bytes - 1] for batch in batches], dtype=np.int64)
-        columns = {INPUT: x.reshape(-1, *_SHAPE), TARGET: y}
-        return Examples(dict(columns), dict.fromkeys(columns, files[0]), np.arange(len(y)), "row")
+        return Examples.of({INPUT: x.reshape(-1, *_SHAPE), TARGET: y}, files[0])
 
 
 def load(request: Request) -> Source:
     return read_splits(request, fit(request.files["train"][0]))
-
-
-def starter_keys(path: str, files: list[DataFile]) -> dict[str, Any]:
-    return {"crop": 2, "flip": True}
 
 
 def fit(first: DataFile) -> CifarEncoding:

@@ -1,6 +1,6 @@
 """Apache SINGA's KVFile: keys and values in turn, each after its length, with no header.
 
-A value is a record of one example. Keys mean nothing.
+A value is the record of one example. The keys are ignored.
 """
 
 import io
@@ -20,13 +20,13 @@ from singa_py.errors import JobError
 
 _LENGTH = struct.Struct("<Q")
 _LONGEST_KEY = 4096
-_MOST_BYTES_A_VALUE = 5  # a record may hold both a float and a pixel
-_MOST_OTHER_BYTES = 1024  # its shape, label and tags
+_MOST_BYTES_PER_VALUE = 5  # a record may hold both a float and a pixel
+_MOST_OTHER_BYTES = 1024  # a record's shape, label and tags
 _NOT_A_STORE = "Copy the file again, or make a KVFile with `singa-py convert`."
 
 
 def read_records(file: DataFile, shape: tuple[int, ...]) -> Iterator[Record]:
-    """Raises JobError unless each record has values for `shape`. Its own shape is not used."""
+    """Each record must have as many values as `shape`. The shape that it stores is ignored."""
     count, parse = math.prod(shape), message("RecordProto").FromString
     for row, content in enumerate(_values(file, shape)):
         try:
@@ -43,13 +43,13 @@ def read_records(file: DataFile, shape: tuple[int, ...]) -> Iterator[Record]:
                 f"{list(shape)} takes {count:,}. Correct the shape, or name another file."
             )
         if data and not np.isfinite(values).all():
-            raise file.error(f"row {row}: the record holds NaN or infinity. Mend or remove it.")
+            raise file.error(f"row {row}: the record holds NaN or infinity. Correct or remove it.")
         yield Record(values, record.label, row)
 
 
 def _values(file: DataFile, shape: tuple[int, ...]) -> Iterator[bytes]:
-    """No length is believed until it fits both the shape and the file."""
-    longest = _MOST_BYTES_A_VALUE * math.prod(shape) + _MOST_OTHER_BYTES
+    """Each stored length is checked against the shape and the file's size before it is read."""
+    longest = _MOST_BYTES_PER_VALUE * math.prod(shape) + _MOST_OTHER_BYTES
     with file.open() as stream:
         size = file.path.stat().st_size if isinstance(stream, io.BufferedReader) else math.inf
 

@@ -18,10 +18,10 @@ _MOST_UNCACHED_BYTES = 8 * 2**20
 
 class Record(NamedTuple):
     values: np.ndarray
-    """Flat, as uint8 or float32."""
+    """A flat array of uint8 or float32."""
     label: int
     place: int
-    """Its row or line in its file."""
+    """The record's row or line in its file."""
 
 
 Reader = Callable[[DataFile], Iterator[Record]]

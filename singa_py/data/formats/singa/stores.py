@@ -79,4 +79,4 @@ def _blank(encoding: StoreEncoding, count: int, file: DataFile) -> Examples:
     columns: dict[str, Column] = {INPUT: np.zeros((count, *encoding.shape), np.uint8)}
     if encoding.labelled:
         columns[TARGET] = np.zeros(count, np.int64)
-    return Examples(columns, dict.fromkeys(columns, file), np.arange(count), encoding.unit)
+    return Examples.of(columns, file)
