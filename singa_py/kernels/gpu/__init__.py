@@ -1,1 +1,1 @@
-"""The CUDA back end. `runtime/devices.py` opens it, and a run on the CPU imports none of it."""
+"""The CUDA back end. `kernels/backends.py` opens it, and a run on the CPU imports none of it."""

@@ -1,6 +1,6 @@
-"""Kernels whose tasks on the CPU are too large for a GPU: here an item is one output.
+"""GPU versions of kernels whose CPU tasks are too large for one thread. An item is one output.
 
-Each takes the arguments of the CPU's kernel that it names, and keeps that kernel's order of sums.
+Each takes the CPU kernel's arguments of the same names, and keeps that kernel's order of sums.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from singa_py.kernels.nn import gates
 from singa_py.kernels.random.philox import block_words
 
 _RECORD = gates.RECORD_ROWS * TILE_COLUMNS
-_LEVELS = 64  # of the tree, at most
+_LEVELS = 64  # the greatest depth of the reduction tree
 
 
 def elementwise(arity: int, apply: Callable[..., Single]) -> Callable[..., None]:
@@ -110,7 +110,7 @@ def sparse_weight_gradient(
     item: int, out: Floats, units: int, width: int, gradient: Floats, rows: int, starts: Ints,
     features: Ints, values: Floats, row_of: Ints, by_feature: Ints, grain: int, only: int,
 ) -> None:  # fmt: skip
-    """The threads at a feature's first entry add up all of its entries, one unit each."""
+    """The threads of a feature's first entry add up all the feature's entries, one unit each."""
     place, unit, entries = item // units, item % units, starts[rows]
     if place >= entries:
         return

@@ -1,4 +1,4 @@
-"""From Python to PTX by numba-cuda, and on to a GPU's own code. Neither step needs a GPU.
+"""Compiles Python to PTX with numba-cuda, and PTX to machine code. Neither step needs a GPU.
 
 float32 is a type of its own here, so that no literal can widen a formula to float64.
 """
@@ -22,10 +22,10 @@ from singa_py.kernels.gpu.translation import Translator
 from singa_py.kernels.lang.simd import F32, I32, I64, LANES
 
 EXACT = {"opt": 3, "fma": False, "ftz": False, "prec_div": True, "prec_sqrt": True}
-"""Without `fma`, NVVM also gives each sum and product a rounding mode, which binds ptxas."""
+"""With `fma` off, NVVM gives each sum and product a rounding mode, so ptxas cannot fuse them."""
 
 ASKED = "// asked"
-"""Follows each fused multiply-add that the source has, so that PTX shows any other."""
+"""Marks each fused multiply-add that the source asks for, so that a test can spot any other."""
 
 _SHUFFLE_BUTTERFLY, _WHOLE_WARP, _SHARED_SPACE = 3, 31, 3
 
@@ -242,7 +242,7 @@ def ptx(modules: list[str], capability: tuple[int, int], options: Any = EXACT) -
 
 
 def cubin(text: str, capability: tuple[int, int]) -> bytes:
-    """Any driver of CUDA 12 loads this, while PTX would need one as new as the compiler."""
+    """PTX as machine code, which any CUDA 12 driver loads. PTX needs one as new as the compiler."""
     linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
     try:
         source = text.encode() + b"\0"

@@ -87,7 +87,7 @@ class Driver:
         self._functions: dict[GpuKernel, Any] = {}
 
     def _call(self, what: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Any thread may come here, and each has a current context of its own."""
+        """Call the driver. The context is set first, because it is thread-local."""
         _checked(api.cuCtxSetCurrent(self._context), what)
         return _checked(function(*arguments), what)
 
@@ -98,7 +98,7 @@ class Driver:
         return int(self._call(f"taking {size:,} bytes", api.cuMemAlloc, size))
 
     def allocate_managed(self, size: int) -> int:
-        """One address for the CPU and the GPU. The driver moves each page to its last user."""
+        """Unified memory: one address for the CPU and the GPU. The driver migrates its pages."""
         everywhere = api.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL.value
         return int(self._call(f"taking {size:,} bytes", api.cuMemAllocManaged, size, everywhere))
 
@@ -107,7 +107,7 @@ class Driver:
         return int(self._call(f"pinning {size:,} bytes", api.cuMemHostAlloc, size, portable))
 
     def free(self, start: int) -> None:
-        """The collector calls this, perhaps after a failure that has been reported already."""
+        """Errors are ignored: the garbage collector may call this after a reported failure."""
         api.cuCtxPushCurrent(self._context)
         api.cuMemFree(start)
         api.cuCtxPopCurrent()
@@ -137,7 +137,7 @@ class Driver:
         return launch
 
     def run(self, launches: list[Callable[[], None]]) -> None:
-        """Returns when they are done."""
+        """Launch the kernels and wait for them to finish."""
         _checked(api.cuCtxSetCurrent(self._context), "a kernel")
         for launch in launches:
             launch()

@@ -1,6 +1,6 @@
-"""How each kernel runs on a GPU: its items, the threads that share one, and what it writes.
+"""How each kernel is launched on a GPU: its items of work, threads per item, and what it writes.
 
-Most keep the CPU's source, with a `share` of one item for each team. See `vectors.py`.
+Most kernels keep the CPU's source, and each thread group takes a `share` of 1. See `vectors.py`.
 """
 
 import functools
@@ -21,13 +21,14 @@ _THREADS_IN_BLOCK = 128
 
 class _Form(NamedTuple):
     writes: str
+    """The names of the arguments that the kernel writes, separated by spaces."""
     items: Callable[..., int]
-    """Of the call's arguments that it names, and of `tasks`."""
+    """Gives the number of items. Its parameters name arguments of the call, or `tasks`."""
     team: int = 1
     body: Callable[..., None] | None = None
-    """Instead of the CPU's."""
+    """A function to run instead of the CPU kernel's."""
     make_body: Callable[..., Callable[..., None]] | None = None
-    """Likewise, from the names that the CPU's closes over."""
+    """Builds such a function. Its parameters name variables in the CPU kernel's closure."""
     constants: Mapping[str, int] = {}
 
 
@@ -39,7 +40,7 @@ def _rows(rows: int) -> int:
     return rows
 
 
-# By a kernel's name, or else by the class or function that makes its family.
+# The key is a kernel's name, or else the class or function that makes a family of kernels.
 _FORMS = {
     "attention.mix": _Form(
         "out", lambda matrices, time: matrices * ceil_div(time, attention._BAND), LANES
@@ -111,7 +112,7 @@ def _named(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
 class GpuKernel:
     def __init__(self, kernel: Kernel, form: _Form) -> None:
         self.name, self.symbol, self._form = kernel.name, kernel.name.replace(".", "_"), form
-        # A larger team is a whole block, and has its shared memory.
+        # A group larger than LANES is a whole block, and can use the block's shared memory.
         self.threads_in_block = _THREADS_IN_BLOCK if form.team <= LANES else form.team
         self.team, self._body = form.team, form.body or kernel._body
         if form.make_body:
@@ -120,7 +121,7 @@ class GpuKernel:
         names = list(inspect.signature(self._body).parameters)[1:]
         self._leading = (1,) if self._body is kernel._body and names[0] == "share" else ()
         self.places = [self._given.index(name) for name in names[len(self._leading) :]]
-        """Of its arguments, among those of the call."""
+        """For each argument of the GPU kernel, its index among the arguments of the call."""
         self.annotations = [kernel._annotations[place] for place in self.places]
         self.writes = [self._given[place] in form.writes.split() for place in self.places]
 
@@ -138,4 +139,4 @@ def gpu_kernel(kernel: Kernel) -> GpuKernel:
         family = f"{kernel.name.partition('.')[0]}.{kernel._body.__qualname__.partition('.')[0]}"
         if form := _FORMS.get(kernel.name) or _FORMS.get(family):
             return GpuKernel(kernel, form)
-    raise JobError(f'{kernel.name} runs on the CPU alone. Leave it out, or use the device "cpu".')
+    raise JobError(f'{kernel.name} runs only on the CPU. Leave it out, or use the device "cpu".')

@@ -1,4 +1,4 @@
-"""A GPU's memory. A *resident* array has a lasting copy there, and moves only when it must."""
+"""A GPU's memory. A *resident* array keeps a copy there, which is synchronised only when needed."""
 
 import bisect
 import ctypes
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from singa_py.kernels.gpu.driver import Driver
     from singa_py.kernels.gpu.simulator import Simulator
 
-ALIGNMENT = 256  # of any allocation. A copy keeps its array's place in a stretch of this size.
+ALIGNMENT = 256  # of any allocation. A copy has its array's address modulo this.
 _PIECE = 1 << 24  # bytes of a resident array that go through pinned memory at a time
 
 Newest = Literal["host", "device", "both"]
@@ -29,12 +29,12 @@ class Allocation:
 
     @property
     def __array_interface__(self) -> dict[str, object]:
-        """For memory that the CPU can reach. NumPy keeps this object while an array needs it."""
+        """Exposes host-accessible memory to NumPy, which keeps this object alive for its arrays."""
         return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.start, False)}
 
 
 class Region:
-    """The host's addresses from `start` to `stop`, and their copy."""
+    """The host's addresses from `start` to `stop`, and their copy on the GPU."""
 
     def __init__(self, start: int, stop: int, copy: Allocation | None, newest: Newest) -> None:
         """Managed memory has no `copy`."""
@@ -49,7 +49,7 @@ class Gpu:
         self._regions: list[Region] = []
         self._pinned_arrays = weakref.WeakValueDictionary[int, np.ndarray]()
         self._staging: tuple[Allocation, Allocation] | None = None
-        self._gone: list[Region] = []  # the collector may come at any time, so it only notes them
+        self._gone: list[Region] = []  # a finalizer may run at any time, so it only appends
 
     def allocate(self, size: int) -> Allocation:
         return Allocation(self.driver.allocate(size), size, self.driver.free)
@@ -66,13 +66,13 @@ class Gpu:
         return any(np.may_share_memory(array, x) for x in self._pinned_arrays.values())
 
     def managed_bytes(self, size: int) -> np.ndarray:
-        """Bytes that are resident, and that NumPy can also read and write at any time."""
+        """Unified memory, which is resident and which NumPy can also read and write at any time."""
         memory = np.asarray(Allocation(self.driver.allocate_managed(size), size, self.driver.free))
         self._enter(memory, Region(address(memory), address(memory) + size, None, "both"))
         return memory
 
     def place(self, array: np.ndarray, newest: Newest) -> None:
-        """Make it resident, for as long as its memory lasts."""
+        """Make `array` resident until its memory is freed. `newest` is the side with its values."""
         if array.size and not self.region(*(bounds := byte_bounds(array))):
             copy = self.allocate(bounds[1] - bounds[0] + bounds[0] % ALIGNMENT)
             self._enter(array, Region(*bounds, copy, newest))
@@ -86,7 +86,7 @@ class Gpu:
         return found if found and stop <= found.stop else None
 
     def staging(self, size: int) -> tuple[Allocation, Allocation]:
-        """Pinned memory, and as much on the GPU. Every transfer uses them."""
+        """The staging buffers for all transfers: one in pinned memory, and one on the GPU."""
         if self._staging is None or self._staging[0].size < size:
             size = 1 << max(16, (size - 1).bit_length())
             self._staging = self.pinned(size), self.allocate(size)
@@ -112,7 +112,7 @@ class Gpu:
             array = array.base
         weakref.finalize(array, self._forget, region).atexit = False
         with self.in_use:
-            self.region(0, 0)  # which drops those whose addresses this one may have
+            self.region(0, 0)  # drops freed ranges, whose addresses the new one may reuse
             bisect.insort(self._regions, region, key=lambda region: region.start)
 
     def _forget(self, region: Region) -> None:

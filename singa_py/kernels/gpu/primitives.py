@@ -1,6 +1,6 @@
-"""What one GPU thread can do. These bodies run in the simulator; `compiler.py` has the PTX.
+"""A GPU thread's primitives. These bodies run in the simulator; `compiler.py` has their PTX.
 
-A float32 beside any other number rounds that number to float32, as a vector does on the CPU.
+Arithmetic on a float32 and another number first rounds that number to float32, as on the CPU.
 """
 
 import math
@@ -15,11 +15,11 @@ Single = Any
 of_blocks: dict[tuple[int, int], Any] = {}
 """The shared memory of a simulated launch, by block and size."""
 
-_this_thread = cast(Callable[[], Any], threading.current_thread)  # one of the simulator's
+_this_thread = cast(Callable[[], Any], threading.current_thread)  # a thread of the simulator
 
 
 class Pointer:
-    """A simulated one, which cannot leave its allocation."""
+    """A pointer in the simulator, which checks the bounds of its allocation."""
 
     def __init__(self, memory: np.ndarray, start: int = 0) -> None:
         self._memory, self._start = memory, start
@@ -52,7 +52,7 @@ def fma(a: Any, b: Any, c: Any) -> Single:
     """a * b + c, rounded once."""
     product, term = float(np.float32(a)) * float(np.float32(b)), float(np.float32(c))
     total = product + term
-    # The product is exact. A sum that is not goes to its odd neighbour, which is never a tie.
+    # The product is exact. An inexact sum is rounded to odd, so that rounding twice does no harm.
     lost = math.isfinite(total) and math.fsum((product, term, -total))
     if lost and total / math.ulp(total) % 2 == 0:
         total = math.nextafter(total, math.copysign(math.inf, lost))
@@ -92,7 +92,7 @@ def block() -> int:
 
 
 def thread() -> int:
-    """Its number in the block."""
+    """The thread's index in its block."""
     return int(_this_thread().threadIdx.x)
 
 
@@ -102,14 +102,14 @@ def barrier() -> None:
 
 
 def meet() -> None:
-    """As `barrier`, for the thread's half of a warp."""
+    """A `barrier` for the thread's half of a warp."""
     barrier()
 
 
 def other_lane(x: Single, gap: int) -> Single:
     """The `x` of the thread whose number differs in the bit `gap`, in the same half of a warp."""
     own = vars(_this_thread())
-    # Two boards take turns, so that nobody writes where another may still be reading.
+    # Two buffers alternate, so that no thread writes where another may still be reading.
     own["turn"] = turn = 1 - own.get("turn", 0)
     board = of_blocks.setdefault((block(), -turn), {})
     board[thread()] = x
@@ -118,12 +118,12 @@ def other_lane(x: Single, gap: int) -> Single:
 
 
 def stack_floats(count: int) -> Any:
-    """A constant number of floats that are the thread's own: registers, where loops unroll."""
+    """A constant number of thread-local floats. They become registers if loops are unrolled."""
     return Pointer(np.full(count, np.nan, np.float32))
 
 
 def shared_floats(count: int) -> Any:
-    """A constant number of floats for the whole block. A kernel asks once."""
+    """A constant number of floats in the block's shared memory. A kernel may call this once."""
     if (block(), count) not in of_blocks:
         of_blocks.setdefault((block(), count), stack_floats(count))
     return of_blocks[block(), count]

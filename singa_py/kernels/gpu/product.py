@@ -15,10 +15,10 @@ from singa_py.kernels.runtime.program import Program, ceil_div
 from singa_py.kernels.runtime.strides import offsets, step
 
 SMALL_SIDE, LARGE_SIDE = 8, 16
-"""Of the square of threads in a block. Each holds a square of outputs half as wide."""
+"""The side of a block's square of threads. Each thread holds a square of outputs half as wide."""
 
-_DEPTH = 16  # of the stretch of k that is in shared memory
-_QUAD = 4  # neighbours, which one instruction reads from shared memory
+_DEPTH = 16  # the length of the range of k that is in shared memory
+_QUAD = 4  # neighbouring floats that one instruction reads from shared memory
 _FEWEST_LARGE_TILES = 128  # that keep a large GPU busy
 _MATRIX_WORDS = len(Matrix._fields)
 
@@ -26,7 +26,7 @@ _MATRIX_WORDS = len(Matrix._fields)
 def _of_side(side: int, name: str) -> Kernel:
     each, threads = side // 2, side * side
     tile, outputs = side * each, each * each
-    pitch = tile + _QUAD  # which spreads a column over the banks
+    pitch = tile + _QUAD  # the padding avoids bank conflicts
     floats, loads = 2 * _DEPTH * pitch, _DEPTH * tile // threads
 
     @inline
@@ -58,7 +58,7 @@ def _of_side(side: int, name: str) -> Kernel:
         while k < k_stop:
             depth = min(_DEPTH, k_stop - k)
             for turn in range(loads):
-                # What lies past an edge is left as it was, and reaches only sums that are dropped.
+                # Entries past an edge keep stale values, which reach only sums that are dropped.
                 i, d = source(turn, a_along_k)
                 if i < height and d < depth:
                     left[d * pitch + i] = a[a_rows[row + i] + a_columns[k + d]]
@@ -83,7 +83,7 @@ def _of_side(side: int, name: str) -> Kernel:
                         if has_bias:
                             value = value + bias[column + own]
                         target[own] = relu(value) if has_relu else value
-            # Registers take no index, so the next row moves up in case this loop stays a loop.
+            # Registers cannot be indexed, so shift the rows up in case this loop is not unrolled.
             for n in range(outputs - each):
                 sums[n] = sums[n + each]
 
@@ -130,7 +130,7 @@ def multiply(
 
 
 def _with_others(first: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """A view that also spans the other matrices, so that all of them get to the GPU."""
+    """A view of `first` that also spans the other matrices, so that all are copied to the GPU."""
     shape = 2, 2, *first.shape
     strides = 4 * int(starts.min()), 4 * int(starts.max()), *first.strides
     return np.lib.stride_tricks.as_strided(first, shape, strides)

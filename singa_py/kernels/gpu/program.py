@@ -1,7 +1,7 @@
 """A program whose calls are launches on a GPU.
 
-Any array may be an argument. Those that are not resident are *visitors*: they go to the GPU in one
-copy before each stretch of calls, and the written ones come back in one copy after it.
+Any array may be an argument. The arrays that are not resident are *transient*: they go to the GPU
+in one copy before each segment of calls, and the written ones come back in one copy after it.
 """
 
 import bisect
@@ -29,11 +29,11 @@ class _Call(NamedTuple):
     items: int
     words: list[int]
     spans: dict[int, _Span]
-    """The memory that an array reaches, by the place of its word."""
+    """The memory of each array argument, by its index in `words`."""
 
 
 def _joined(spans: list[_Span]) -> list[_Span]:
-    """Arrays that overlap must do so on the GPU too."""
+    """Merge overlapping ranges, since arrays that overlap must do so on the GPU too."""
     joined: list[_Span] = []
     for span in sorted(spans):
         if joined and span.start < (last := joined[-1]).stop:
@@ -45,7 +45,7 @@ def _joined(spans: list[_Span]) -> list[_Span]:
 
 
 class _Stretch:
-    """Calls that no pause comes between."""
+    """The launches between two pauses of a program."""
 
     def __init__(self, gpu: Gpu, calls: Sequence[_Call]) -> None:
         self._gpu, self._calls = gpu, [call for call in calls if call.items]

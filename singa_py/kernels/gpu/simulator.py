@@ -1,6 +1,6 @@
-"""A stand-in for the driver, which runs the kernels' Python in numba's simulator. It is for tests.
+"""A replacement for the driver in tests, which runs the kernels' Python in numba's simulator.
 
-Its memory is apart from the host's, starts as NaN, and is copied only to or from pinned memory.
+Its memory is separate from the host's, starts as NaN, and is copied only to or from pinned memory.
 """
 
 import ctypes
@@ -41,7 +41,7 @@ class Simulator:
         self._memory: dict[int, np.ndarray] = {}
         self._pinned: dict[int, np.ndarray] = {}
         self.copied = 0
-        """Bytes, in both directions."""
+        """The bytes copied so far, in both directions."""
 
     def free_bytes(self) -> int:
         return self.size - sum(map(len, list(self._memory.values())))

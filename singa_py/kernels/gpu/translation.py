@@ -1,7 +1,7 @@
-"""Reads a kernel's source anew for the GPU, so that its formulas are written once.
+"""Translates a CPU kernel for the GPU, so that its formulas are written once.
 
-A copy of the function gets other globals: the words of `simd.py` become those of `vectors.py`, the
-width of a vector becomes that of a team, and each inline function is translated in turn.
+A copy of the function gets other globals: the functions of `simd.py` become those of `vectors.py`,
+the vector width becomes the size of a thread group, and each inline function is translated too.
 """
 
 import inspect
@@ -50,7 +50,7 @@ class Translator:
     def entry(
         self, function: Any, team: int, constants: Mapping[str, int], leading: tuple[int, ...]
     ) -> Callable[..., None]:
-        """A kernel in which teams take items, and call `function(item, *leading, *arguments)`."""
+        """A kernel whose thread groups call `function(item, *leading, *arguments)` on each item."""
         body = self._copy(function, team, constants)
 
         def entry(items: int, teams_in_block: int, teams: int, arguments: tuple[int, ...]) -> None:
@@ -79,7 +79,7 @@ class Translator:
         if not isinstance(value, Deferred):
             return value
         if value._decorate is not simd.inlined:
-            raise TypeError(f"{value._function.__name__} is a CPU's own, and has no GPU form")
+            raise TypeError(f"{value._function.__name__} is a CPU intrinsic with no GPU version")
         if (value, team) not in self._known:
             self._known[value, team] = self._copy(value._function, team, {})
         return self._known[value, team]

@@ -1,6 +1,6 @@
-"""The vocabulary of `simd.py` on a GPU, where a vector is a *team* of WIDTH threads, a lane each.
+"""The functions of `simd.py` on a GPU, where a vector is a group of WIDTH threads, a lane each.
 
-A team is one thread, or the LANES threads of half a warp.
+A group is one thread, or the LANES threads of half a warp.
 """
 
 from singa_py.kernels.gpu.primitives import (
@@ -45,7 +45,7 @@ def add_lanes(value: Single) -> Single:
 
 @inline
 def largest(x: Floats, count: int) -> Single:
-    """NaN is passed over."""
+    """The largest of `count` floats, ignoring NaN."""
     best, gap = from_bits(0xFF800000), WIDTH // 2
     for j in range(thread() & WIDTH - 1, count, WIDTH):
         best = x[j] if x[j] > best else best
@@ -57,7 +57,7 @@ def largest(x: Floats, count: int) -> Single:
 
 @inline
 def prefetch(place: Floats) -> None:
-    """A GPU hides a wait behind its other threads."""
+    """Does nothing: a GPU hides memory latency by running other threads."""
 
 
 @inline

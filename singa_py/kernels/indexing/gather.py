@@ -1,4 +1,4 @@
-"""Rows that lie in many arrays, moved to and from one batch in a single call."""
+"""Gathers rows of many arrays into one batch, and adds them back, in a single call."""
 
 from collections.abc import Mapping
 

@@ -56,7 +56,7 @@ def _example_step(x: np.ndarray) -> int:
 
 
 def pick(program: Program, out: np.ndarray, x: np.ndarray, ids: np.ndarray) -> None:
-    """out[e, :, i, :] = x[e, :, ids[e, i], :], where an `x` or `ids` of one row serves every e."""
+    """out[e, :, i, :] = x[e, :, ids[e, i], :]. An `x` or `ids` of one row is broadcast over e."""
     require(len(x) in (1, len(out)), "pick", out, x)
     items = len(out) * x.shape[1]
     tasks, share = split(items, out.size // items)
@@ -87,7 +87,7 @@ def _first_largest(task: int, share: int, rows: int, columns: int, out: Ints, x:
 
 
 def first_largest(program: Program, x: np.ndarray) -> np.ndarray:
-    """The place of each row's first NaN, or else of its first largest element."""
+    """The index of each row's first NaN, or else of its first largest element."""
     require(contiguous(x), "first_largest", x)
     out = np.zeros(len(x), np.int64)
     tasks, share = split(*x.shape)

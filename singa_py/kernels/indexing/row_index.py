@@ -1,4 +1,4 @@
-"""Finds where a table's rows lie among the few that are in hand, by a hash table of their ids."""
+"""A hash table from row ids to their positions in a short list of a table's rows."""
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def _find(
 
 
 class RowIndex:
-    """Over distinct `held` ids. Its size follows their number, not the table's."""
+    """An index of distinct ids. Its size depends on their number, not on the table's size."""
 
     def __init__(self, held: np.ndarray) -> None:
         self._held = np.array(held, np.int64)
@@ -46,7 +46,7 @@ class RowIndex:
         program.run()
 
     def places(self, ids: np.ndarray) -> np.ndarray:
-        """Where each of `ids` is among those held, or -1."""
+        """The position of each of `ids` in the index, or -1 if it is absent."""
         require(contiguous(ids), "places", ids)
         out, program = np.empty(ids.shape, np.int64), Program()
         tasks, share = split(ids.size, 1)

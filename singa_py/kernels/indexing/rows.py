@@ -11,14 +11,14 @@ from singa_py.kernels.runtime.program import Program, ceil_div, split
 from singa_py.kernels.runtime.strides import contiguous, require
 
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
-ROWS_AHEAD = 16  # a row of a large table is a cache miss, so several must be on their way
+ROWS_AHEAD = 16  # the prefetch distance: every row of a large table is a cache miss
 _LONG_ROWS_AHEAD, _PREFETCHED_COLUMNS = 4, 1024
 _LINE = 16  # floats in a cache line
 
 
 @inline
 def prefetch_row(row: Floats, columns: int) -> None:
-    """Its first two lines. The CPU follows a longer row by itself."""
+    """Prefetch a row's first two cache lines. The hardware prefetcher follows a longer row."""
     prefetch(row)
     prefetch(row + (min(columns, 2 * _LINE) - 1))
 
@@ -44,14 +44,9 @@ def _gather_kernel(source: Any, name: str) -> Kernel:
 
 def _power_sums_kernel(source: Any, name: str) -> Kernel:
     def body(
-        task: int,
-        out: Doubles,
-        table: source,
-        rows: int,
-        columns: int,
-        centre: Doubles,
-        square: int,
-    ) -> None:
+        task: int, out: Doubles, table: source, rows: int, columns: int,
+        centre: Doubles, square: int,
+    ) -> None:  # fmt: skip
         sums = out + task * columns
         for j in range(columns):
             sums[j] = 0.0
@@ -89,7 +84,7 @@ def gather_scaled(
 def power_sums(table: np.ndarray, centre: np.ndarray, square: bool) -> np.ndarray:
     """Float64 sums down each column of `table - centre`, or of its squares.
 
-    The result has a row for each stretch of rows, summed in order; the caller adds those.
+    The result has a row for each chunk of rows, summed in order. The caller adds those up.
     """
     columns = table[0].size
     require(centre.size == columns and contiguous(table, centre), "power_sums", table, centre)
@@ -103,15 +98,9 @@ def power_sums(table: np.ndarray, centre: np.ndarray, square: bool) -> np.ndarra
 
 @Kernel
 def _take_rows(
-    task: int,
-    share: int,
-    out: Floats,
-    count: int,
-    ids: Ints,
-    table: Floats,
-    rows: int,
-    columns: int,
-) -> None:
+    task: int, share: int, out: Floats, count: int, ids: Ints,
+    table: Floats, rows: int, columns: int,
+) -> None:  # fmt: skip
     for i in range(task * share, min(count, (task + 1) * share)):
         prefetch_row(table + ids[min(count - 1, i + ROWS_AHEAD)] * columns, columns)
         if 0 <= ids[i] < rows:

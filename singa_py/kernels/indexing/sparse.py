@@ -1,4 +1,4 @@
-"""Gradients of a few rows of a table, which follow the tree row by row."""
+"""Sparse gradients: a few rows of a table, which are added by the tree row by row."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import Program, split
 from singa_py.kernels.runtime.strides import require
 
-_DIGIT_BITS = 12  # a digit's counts fit in the first cache
+_DIGIT_BITS = 12  # a digit's counts fit in the first-level cache
 _STACK_FLOATS = 64 * WIDTH  # a vector for each level of the tree
 
 
 class Rows(NamedTuple):
-    """`values[i]` belongs to row `ids[i]`. Ids, not values, make a row touched."""
+    """`values[i]` belongs to row `ids[i]`. A listed row counts as touched, even if it is zero."""
 
     ids: np.ndarray
     values: np.ndarray
@@ -30,10 +30,10 @@ class Rows(NamedTuple):
 
 @inline
 def _merge(order: Ints, keys: Ints, middle: int, count: int) -> None:
-    """The stable order of keys that ascend before `middle`, and from there on."""
+    """Write the stable order of `keys`, which consist of two sorted runs split at `middle`."""
     left, right, place = 0, middle, 0
     while left < middle and right < count:
-        takes_right = int(keys[right] < keys[left])  # as a number: a branch here is a coin toss
+        takes_right = int(keys[right] < keys[left])  # branchless, as a branch is unpredictable
         order[place] = left + takes_right * (right - left)
         left, right, place = left + 1 - takes_right, right + takes_right, place + 1
     rest = left if left < middle else right
@@ -71,9 +71,9 @@ def _group(
     task: int, leaves: Ints, levels: int, count: int, keys: Ints, spare: Ints,
     order: Ints, edges: Ints, ids: Ints, runs: Ints,
 ) -> None:  # fmt: skip
-    """Sorts the entries. Row ids[i] then has those from edges[i], for i below runs[0].
+    """Sort the entries by row. Row ids[i] then has the entries from edges[i], for i < runs[0].
 
-    `keys` come as rows, and get each entry's leaf appended. A negative row gives -1 runs.
+    `keys` start as row ids, and get each entry's leaf as low bits. A negative id gives -1 runs.
     """
     used, bits = 0, 0
     for i in range(count):
@@ -112,7 +112,7 @@ def _add_runs(
     task: int, share: int, runs: int, edges: Ints, order: Ints, keys: Ints, columns: int,
     first: Floats, in_first: int, second: Floats, out: Floats,
 ) -> None:  # fmt: skip
-    """Two neighbours' keys differ first at the bit of the level where their subtrees meet."""
+    """Add each row's entries. The highest bit in which two keys differ is their level."""
     stack = stack_floats(_STACK_FLOATS)
     for run in range(task * share, min(runs, (task + 1) * share)):
         start, stop = edges[run], edges[run + 1]
@@ -120,7 +120,7 @@ def _add_runs(
         prefetch_row(_entry(ahead, columns, first, in_first, second), columns)
         for j in range(0, columns, WIDTH):
             total = load(_entry(order[start], columns, first, in_first, second) + j, columns - j)
-            # The left siblings that wait on the stack, as a bit for the level of each.
+            # `waiting` has a bit for the level of each left sibling on the stack.
             depth, waiting = 0, 0
             for place in range(start + 1, stop):
                 value = load(
@@ -143,7 +143,7 @@ def _add_runs(
 
 
 class RowSums:
-    """`sum_rows`, made ready for parts whose arrays are filled again and again."""
+    """A prepared `sum_rows`, for parts whose arrays are refilled between calls."""
 
     def __init__(self, parts: Sequence[Rows], grains: Sequence[np.ndarray] | None = None) -> None:
         self._columns = columns = parts[0].values.shape[1]
@@ -160,14 +160,14 @@ class RowSums:
         self._sorting.call(_group, 1, leaves, levels, count, self._keys, spare, *found)
 
     def total(self) -> Rows:
-        """In new arrays."""
+        """The sums of the parts' current contents, in new arrays."""
         if not self._parts:
             return Rows.none(self._columns)
         np.concatenate([part.ids for part in self._parts], out=self._keys[:-1])
         self._sorting.run()
         runs, columns = int(self._runs[0]), self._columns
         require(runs > 0, "sum_rows", self._keys)
-        # One or two parts are read where they lie.
+        # One or two parts are read in place. More are concatenated first.
         *earlier, last = [np.ascontiguousarray(part.values) for part in self._parts]
         first = (*earlier, last)[0]
         if earlier[1:]:

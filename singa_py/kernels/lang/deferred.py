@@ -1,4 +1,4 @@
-"""Stand-ins for numba, which a process that finds its kernels in the cache never imports."""
+"""Lazy imports of numba, which a process never needs if it finds its kernels in the cache."""
 
 import functools
 import importlib
@@ -24,7 +24,7 @@ numba_types = _Module("singa_py.kernels.lang.numba_types")
 
 
 class Deferred:
-    """Stands for `decorate(function)`, which is made when compiled code or Python first uses it."""
+    """A lazy `decorate(function)`, evaluated when compiled code or Python first uses it."""
 
     def __init__(self, function: Callable[..., Any], decorate: Callable[[Any], Any]) -> None:
         functools.update_wrapper(self, function)
@@ -36,7 +36,7 @@ class Deferred:
 
     @property
     def _numba_type_(self) -> Any:
-        """numba asks this of any object that it does not know."""
+        """The hook by which numba finds the type of an object that it does not know."""
         return numba_types.type_of(self.decorated)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:

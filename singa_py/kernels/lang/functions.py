@@ -1,6 +1,6 @@
 """exp, log and their relatives on float32 vectors, from + - * / and fma alone.
 
-Libraries compute these differently on different CPUs. The bounds are in units in the last place.
+Math libraries compute these differently on different CPUs. Each docstring gives an error bound.
 """
 
 import math
@@ -39,7 +39,7 @@ def _reduce(x: Vector) -> tuple[Vector, Vector]:
 
 @inline
 def exp(x: Vector) -> Vector:
-    """Within 1.5 units. A result below the smallest normal number is +0."""
+    """Within 1.5 ulp. A result below the smallest normal number is +0."""
     in_range = x >= _EXP_UNDERFLOW
     n, p = _reduce(select(in_range, select(x > _EXP_OVERFLOW, _EXP_OVERFLOW, x), 0.0))
     half = fma(n, 0.5, _ROUNDER) - _ROUNDER  # 2 ** 128 is not a float, so scale twice
@@ -49,13 +49,13 @@ def exp(x: Vector) -> Vector:
 
 @inline
 def log(x: Vector) -> Vector:
-    """Within 1.5 units."""
+    """Within 1.5 ulp."""
     is_subnormal = x < _SMALLEST_NORMAL
     normal = select(is_subnormal, x * 2**24, x)
     m, e = mantissa(normal), exponent(normal) - select(is_subnormal, 24.0, 0.0)
     is_high = m > 1.4142135
     f, e = select(is_high, m * 0.5, m) - 1.0, select(is_high, e + 1.0, e)
-    # log(1 + f) = 2 atanh(s), arranged so that the exact f carries most of it.
+    # log(1 + f) = 2 atanh(s), arranged so that f, which is exact, is the largest term.
     s = f / (f + 2.0)
     z = s * s
     tail = fma(fma(fma(z, 2 / 9, 2 / 7), z, 2 / 5), z, 2 / 3) * z
@@ -66,7 +66,7 @@ def log(x: Vector) -> Vector:
 
 @inline
 def tanh(x: Vector) -> Vector:
-    """Within 3 units."""
+    """Within 3 ulp."""
     size = magnitude(x)
     n, p = _reduce(select(size < 10.0, size * 2.0, 20.0))
     scale = power_of_two(n)
@@ -77,7 +77,7 @@ def tanh(x: Vector) -> Vector:
 
 @inline
 def sigmoid(x: Vector) -> Vector:
-    """Within 3 units, where the result is a normal number."""
+    """Within 3 ulp, where the result is a normal number."""
     small = exp(-magnitude(x))
     return select(x < 0.0, small, 1.0) / (small + 1.0)
 
@@ -89,14 +89,14 @@ def relu(x: Vector) -> Vector:
 
 @inline
 def power(x: Vector, p: Vector) -> Vector:
-    """x ** p for x >= 0 and p other than 0, within 2 + 4 |p log x| units."""
+    """x ** p for x >= 0 and p other than 0, within 2 + 4 |p log x| ulp."""
     return exp(p * log(x))
 
 
 @inline
 def _normal(x: Vector) -> tuple[Vector, Vector]:
-    """The standard normal distribution's share below x, and exp(-x ** 2 / 2)."""
-    # The tail beyond |x|, over that exponential, is nearly a polynomial in t: this minimax fit
+    """The standard normal distribution's CDF at x, and exp(-x ** 2 / 2)."""
+    # The tail beyond |x|, divided by the exponential, is nearly a polynomial in t. This minimax fit
     # has a relative error of 5e-8 until the exponential underflows.
     t = 1.0 / fma(magnitude(x), 0.25, 1.0)
     series = fma(fma(fma(t, 0.026535615, -0.15682723), t, 0.30459353), t, -0.2157058)
@@ -105,20 +105,20 @@ def _normal(x: Vector) -> tuple[Vector, Vector]:
     half_square = x * x * -0.5
     in_range = half_square >= _EXP_UNDERFLOW
     n, p = _reduce(select(in_range, half_square, 0.0))
-    bell = select(in_range, (p + 1.0) * power_of_two(n), 0.0)  # exp, less its guards for overflow
+    bell = select(in_range, (p + 1.0) * power_of_two(n), 0.0)  # exp without the overflow checks
     tail = series * t * bell
     return select(x < 0.0, tail, 1.0 - tail), bell
 
 
 @inline
 def gelu(x: Vector) -> Vector:
-    """x (1 + erf(x / sqrt 2)) / 2. Within 8 + x ** 2 units, where the result is a normal number."""
+    """x (1 + erf(x / sqrt 2)) / 2. Within 8 + x ** 2 ulp, where the result is a normal number."""
     return x * _normal(x)[0]
 
 
 @inline
 def gelu_slope(x: Vector) -> Vector:
-    """Within 3e-7."""
+    """The derivative of `gelu`, within 3e-7."""
     below, bell = _normal(x)
     return fma(x * _PEAK_DENSITY, bell, below)
 
@@ -137,6 +137,6 @@ def tanh_gelu(x: Vector) -> Vector:
 
 @inline
 def tanh_gelu_slope(x: Vector) -> Vector:
-    """Within 2e-6."""
+    """The derivative of `tanh_gelu`, within 2e-6."""
     gate = _tanh_gate(x)
     return fma(gate * (1.0 - gate) * x, fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR), gate)

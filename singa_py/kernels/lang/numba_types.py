@@ -1,4 +1,4 @@
-"""Pointers and vectors as numba types, with their operators. Only compiling imports this."""
+"""Pointers and vectors as numba types, with their operators. Imported only to compile a kernel."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -47,7 +47,7 @@ def _as_vectors(context: Any, builder: Any, kinds: Sequence[Any], values: Sequen
 
 
 def define(function: Any, arity: int, emit: Callable[..., Any], *, gives_mask: bool = False) -> Any:
-    """Teach numba `function` on any mix of vectors and scalars that holds a vector."""
+    """Register `function` with numba, for any mix of vectors and scalars that includes a vector."""
 
     def result(*kinds: Any) -> Any:
         vectors = [kind for kind in kinds if isinstance(kind, VectorType)]
@@ -95,7 +95,7 @@ def _lower_pointer_sum(context: Any, builder: Any, signature: Any, values: Any) 
 
 
 def type_of(function: Any) -> Any:
-    """Also of a function that numba was taught in the middle of compiling its caller."""
+    """The numba type of `function`, even if it was registered while its caller was compiling."""
     cpu_target.typing_context.refresh()
     cpu_target.target_context.refresh()
     return cpu_target.typing_context.resolve_value_type(function)

@@ -180,7 +180,7 @@ splat, splat_lanes, splat_one = _splatter(WIDTH), _splatter(LANES), _splatter(1)
 splat_bundle = _splatter(BUNDLE)
 
 
-# A row of a register tile, or of a packed panel.
+# Loads a row of a register tile, or of a packed panel.
 load_panel = _loader(TILE_COLUMNS)
 
 
@@ -205,7 +205,7 @@ def store(typing: Any, pointer: Any, vector: Any, count: Any) -> Lowering:
 def _prefetcher(for_writing: bool) -> Any:
     @intrinsic
     def prefetch(typing: Any, pointer: Any) -> Lowering:
-        """Start fetching a cache line. Any address will do: it cannot fault."""
+        """Start fetching a cache line. An invalid address is harmless."""
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             purpose, second_level, data = I32(int(for_writing)), I32(2), I32(1)
@@ -218,13 +218,13 @@ def _prefetcher(for_writing: bool) -> Any:
     return prefetch
 
 
-# The second also takes the line away from other cores, for which a store would have to wait.
+# Prefetching for a write also takes the line from other cores, so that the store need not wait.
 prefetch, claim = _prefetcher(for_writing=False), _prefetcher(for_writing=True)
 
 
 @inline
 def meet() -> None:
-    """Comes before a lane touches what another has. On a GPU, lanes are threads, and wait here."""
+    """Call before a lane reads another lane's memory. A no-op on the CPU, a barrier on a GPU."""
 
 
 @intrinsic
@@ -255,7 +255,7 @@ def add_lanes(typing: Any, vector: Any) -> Lowering:
 
 @intrinsic
 def has_negative_zero(typing: Any, vectors: Any) -> Lowering:
-    """In any of a tuple of vectors. As an integer, -0 is the least of all."""
+    """Whether any vector of a tuple holds -0, whose bits are those of the smallest int32."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         words, lanes = ir.VectorType(I32, WIDTH), ir.IntType(WIDTH)

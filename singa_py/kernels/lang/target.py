@@ -16,8 +16,8 @@ IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 HAS_FMA = IS_ARM or "+fma" in FEATURES.split(",")
 
-# By the floats in a vector: the register tile's rows and vectors, and how far its loop is unrolled.
-# These suit the registers of NEON, AVX2 and AVX-512. LLVM spills the last if it is unrolled.
+# By vector width: the register tile's rows and vectors, and its loop's unroll factor. These suit
+# the registers of NEON, AVX2 and AVX-512. With AVX-512, LLVM spills registers if it is unrolled.
 _TILES = {4: (8, 3, 4), 8: (6, 2, 4), 16: (8, 2, 1)}
 
 

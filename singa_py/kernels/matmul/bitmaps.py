@@ -36,7 +36,7 @@ def bits(typing: Any, mask: Any) -> Lowering:
 
 @intrinsic
 def lowest_bit(typing: Any, word: Any) -> Lowering:
-    """The place of the lowest bit that is set. There must be one."""
+    """The index of the lowest set bit. The word must not be 0."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.cttz(values[0], cgutils.true_bit)
@@ -68,7 +68,7 @@ def _mark(task: int, share: int, words: int, bitmap: Ints, x: Floats, size: int)
 
 
 def nonzeros(program: Program, x: np.ndarray) -> np.ndarray:
-    """A bitmap of the memory that the view `x` spans, so that one offset serves for both."""
+    """A bit for each float in the memory that `x` spans, set if the float is not zero."""
     require(min(x.strides) >= 0, "nonzeros", x)
     size = 1 + sum((n - 1) * stride // 4 for n, stride in zip(x.shape, x.strides, strict=True))
     words = ceil_div(size, WORD) + 1  # `word_at` reads one more

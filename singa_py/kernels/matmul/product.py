@@ -54,12 +54,12 @@ from singa_py.kernels.runtime.strides import contiguous, offsets, require, step
 LINE = 16  # floats in a cache line
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
-_SMALL_FLOATS = 1 << 15  # of a weight, which is then quicker to move between cores than the batch
-_REPAYING_ROWS = 32  # for which a task packs such a weight anew
+_SMALL_FLOATS = 1 << 15  # a weight up to this size moves between cores faster than the batch
+_REPAYING_ROWS = 32  # the rows that make it worthwhile for a task to pack such a weight again
 _SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
-_LEAST_SHARED = 1 << 14  # work, in floats, for which each of two threads would pack
-_STEPS_AHEAD = 12  # along k, of fetching a left operand that is being packed
-_FEW_LANES = 2  # that are faster copied one by one than stored under a mask
+_LEAST_SHARED = 1 << 14  # below this much work, in floats, a second thread gains nothing
+_STEPS_AHEAD = 12  # the prefetch distance along k while packing the left operand
+_FEW_LANES = 2  # up to this many lanes are faster copied singly than stored under a mask
 _PAGE_STRIDE = 64  # floats: reading the left operand by this stride along k thrashes the cache
 
 # A transposed left operand is packed too, a block at a time, as (row tile, k, row). Tiles lie an
@@ -100,7 +100,7 @@ def _pack_left(packed: Floats, a: Floats, a_columns: Ints, rows: int, depth: int
 
 @inline
 def _prefetch_panel(b: Floats, k_step: int, column_step: int, start: int, stop: int) -> None:
-    """Fetch the part of a panel that has k from `start` to `stop`, or as much of it."""
+    """Prefetch a panel's rows `start` to `stop`, or as many cache lines if it is transposed."""
     for k in range(start, stop):
         if column_step == 1:
             for j in range(0, TILE_COLUMNS, LINE):
@@ -210,7 +210,7 @@ def _task_table(
     multiply_adds = rows * depth * max(columns, TILE_COLUMNS)
     work = multiply_adds // MULTIPLY_ADDS_PER_FLOAT + count * rows * columns // 2
     wanted = task_count(work) if work >= _LEAST_SHARED else 1
-    needed = max(wanted // 2, min(wanted, thread_count))  # even if it takes more packing
+    needed = max(wanted // 2, min(wanted, thread_count))  # the fewest tasks, even if they pack more
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
     down = ceil_div(row_tiles, BLOCK_ROWS // TILE_ROWS)
     if count == 1 and down >= thread_count:
@@ -218,7 +218,7 @@ def _task_table(
     across = ceil_div(panels, BLOCK_COLUMNS // TILE_COLUMNS)
     is_small = depth >= _SHORT_DEPTH and depth * columns <= _SMALL_FLOATS
     if is_small and rows >= _REPAYING_ROWS * thread_count:
-        # A thread keeps to the rows that it had in the call before, which are in its cache.
+        # Each thread keeps the rows that it had in the previous call, which are in its cache.
         down = max(down, min(row_tiles, ceil_div(needed, count)))
     elif packs_left:
         # Any cut packs one of the operands once more, so blocks are kept near square.
@@ -274,7 +274,7 @@ def _emit(
 
 
 def spaced_rows(program: Program, *shape: int) -> np.ndarray:
-    """A buffer whose rows lie an odd number of cache lines apart, so a column fills every set."""
+    """A buffer whose rows lie an odd number of cache lines apart, which avoids cache conflicts."""
     lines = ceil_div(shape[-1], LINE) | 1
     return program.buffer(*shape[:-1], lines * LINE)[..., : shape[-1]]
 

@@ -1,11 +1,11 @@
 """Products that skip the zeros of the left operand, and still give the dense product's bits.
 
-Relu and max pooling leave much of a value or a gradient zero. Leaving out a term 0 x b shows only
-if b is not finite, or if the result is -0, which that term might have turned into +0. A task looks
-for both, and then skips nothing.
+Relu and max pooling leave many zeros in a value or a gradient. Leaving out a term 0 x b changes
+the result only if b is not finite, or if the result is -0, which that term might have turned into
++0. A task checks for both cases, and skips nothing if it finds one.
 
-A register tile cannot skip, as its rows have their zeros in different places. So the registers
-hold a strip of one row here, and a word of bits says which rows of the packed panel to add to it.
+A register tile cannot skip, as its rows have their zeros in different places. So here the registers
+hold a strip of one row, and a bitmap says which rows of the packed panel to add to the strip.
 """
 
 import math
@@ -48,8 +48,8 @@ _STRIP = 3 * BUNDLE  # twelve of AVX2's sixteen registers
 _PANEL_FLOATS = WORD * _STRIP  # stays in the first-level cache
 _PANEL_AND_STRIP = _PANEL_FLOATS + _STRIP
 _SUMS_FLOATS = 512 * _STRIP
-_MOST_CHAINS = 8  # that one task adds by the tree
-_FEWEST_ROWS = 24  # that repay the packing
+_MOST_CHAINS = 8  # the most that one task adds by the tree
+_FEWEST_ROWS = 24  # with fewer rows, packing costs more than skipping saves
 _ROWS_AHEAD = 4
 
 _Strip = tuple[Vector, Vector, Vector]
@@ -66,7 +66,7 @@ def _load_strip(x: Floats, width: int) -> _Strip:
 def _pack(
     panel: Floats, width: int, b: Floats, b_rows: Ints, column_step: int, depth: int, count: int
 ) -> bool:
-    """Returns whether the panel is surely finite."""
+    """Pack a panel of `b`. Returns True only if all its values are finite."""
     total = splat_bundle(0.0)
     if column_step == 1:
         for k in range(depth):
@@ -116,10 +116,10 @@ def _add_panel(
     is_final: bool, out: Floats, out_rows: Ints, count: int, bias: Floats, has_relu: int,
     panel: Floats, width: int,
 ) -> bool:  # fmt: skip
-    """Continue each row's chain, then add it to the `merges` finished ones that wait before it.
+    """Continue each row's chain with one panel, then add the last `merges` finished chains to it.
 
-    The terms that `sibling` marks are a chain of their own, which is added to the others' first.
-    Meanwhile the rows that are `needed` next are fetched. Returns whether a final sum was -0.
+    The terms that the bits of `sibling` mark form a second chain, which is added before those.
+    The rows that are `needed` next are prefetched. Returns whether a final sum was -0.
     """
     every, zero, spare = ~(-2 << (depth - 1)), splat_bundle(0.0), panel + _PANEL_FLOATS
     is_in_doubt = False
@@ -143,7 +143,7 @@ def _add_panel(
         if not is_final:
             _store_strip(held, strip, width, width)
             continue
-        x, y, z = strip  # what lies past the width must stay unused, to be compiled away
+        x, y, z = strip  # vectors past the width stay unused, so that LLVM removes them
         in_use = x, y if width > BUNDLE else x, z if width > 2 * BUNDLE else x
         is_in_doubt |= has_negative_zero(in_use)
         x, y, z = _add_strips(strip, _load_strip(bias, width))
@@ -254,7 +254,7 @@ def _emit(
 
 
 def repays(rows: int, run: int, columns: int) -> bool:
-    """Whether skipping beats the tile, given the `run` of neighbours along k that one chain has."""
+    """Whether skipping beats the dense tile. `run` is the number of adjacent terms along k."""
     return rows >= _FEWEST_ROWS and min(run, columns) >= BUNDLE
 
 
@@ -266,7 +266,7 @@ def product(
     bias: np.ndarray | None = None,
     relu: bool = False,
 ) -> None:
-    """As the dense `product`."""
+    """The dense `product`, skipping the zeros of `a` if that is faster."""
     if step(a, -1) == 1 and repays(math.prod(out.shape[:-1]), a.shape[-1], b.shape[1]):
         _emit(program, [Matrix(0, 0, 0, 0, len(b))], out, a, b, len(b), bias, relu)
     else:
@@ -276,7 +276,7 @@ def product(
 def grain_products(
     program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray, grain: int
 ) -> None:
-    """As the dense `grain_product`, of one `a` (M, K) with each b[i] (*k, N), into out[:, i]."""
+    """The dense `grain_product` of one `a` (M, K) with each b[i] (*k, N), into out[:, i]."""
     depth = a.shape[1]
     require(len(out) in (1, ceil_div(depth, grain)) and out.shape[1] == len(b), "skipping", out, b)
     span = grain * _MOST_CHAINS if len(out) == 1 and grain <= WORD else grain
@@ -287,7 +287,7 @@ def grain_products(
         for n, k in enumerate(range(0, depth, span))
         for i in range(len(b))
     ]
-    # All rows of one panel's stretch of k are put side by side.
+    # Copy `a` so that all its rows are adjacent for each panel's range of k.
     chains = 2 * grain if span > grain else grain
     run = next((n for n in (WORD, BUNDLE) if chains % n == depth % n == 0), depth)
     a = row_major(program, a.reshape(len(a), -1, run).swapaxes(0, 1)).swapaxes(0, 1)

@@ -21,7 +21,7 @@ from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import Program, ceil_div, split
 from singa_py.kernels.runtime.strides import contiguous, require
 
-_LEVELS = 64  # of the tree, at most
+_LEVELS = 64  # the greatest depth of the reduction tree
 _SCRATCH = (_LEVELS + 1) * WIDTH
 _ALL_GRAINS = -1
 
@@ -87,7 +87,7 @@ def _weight_gradient(
             total = fma(factors, values[entry], total)
         after = by_feature[min(place + 1, entries - 1)]
         is_last = after == entry or features[after] != features[entry]
-        # The highest bit in which two grains' numbers differ is the level at which they meet.
+        # The highest bit in which two grains' numbers differ is the level where the tree adds them.
         apart = 2 * (rows // grain + 1) if is_last else number ^ row_of[after] // grain
         if apart:
             # With no -0 among the sums, a grain that lacks the feature can be left out of the tree.

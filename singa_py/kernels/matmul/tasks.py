@@ -8,13 +8,13 @@ import numpy as np
 
 from singa_py.kernels.runtime.program import ceil_div
 
-MULTIPLY_ADDS_PER_FLOAT = 16  # what costs as much as touching one float, for sizing tasks
+MULTIPLY_ADDS_PER_FLOAT = 16  # this many cost as much as touching one float, for sizing tasks
 
 Cuts = list[tuple[int, int]]
 
 
 class Matrix(NamedTuple):
-    """One of the products of a call: where its operands start, and its stretch of k."""
+    """One of the products of a call: the offsets of its operands, and its range of k."""
 
     out: int
     a: int
@@ -27,13 +27,13 @@ TASK_WORDS = len(Matrix._fields) + 4
 
 
 def cuts(size: int, pieces: int, multiple: int) -> Cuts:
-    """Stretches as equal as they can be, with each starting at a `multiple`."""
+    """Cut range(size) into `pieces` of nearly equal length, each starting at a `multiple`."""
     units = ceil_div(size, multiple)
     edges = [min(size, units * piece // pieces * multiple) for piece in range(pieces + 1)]
     return list(itertools.pairwise(edges))
 
 
 def task_table(matrices: Sequence[Matrix], rows: Cuts, columns: Cuts) -> np.ndarray:
-    """A task is a matrix, then the start and the stop of its rows, then those of its columns."""
+    """A row for each task: the product's fields, then its ranges of rows and of columns."""
     blocks = itertools.product(matrices, rows, columns)
     return np.array([(*matrix, *down, *across) for matrix, down, across in blocks], np.int64)

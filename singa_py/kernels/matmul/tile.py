@@ -1,4 +1,4 @@
-"""The one hot loop: a tile of a matrix product, held in vector registers."""
+"""The microkernel: a tile of a matrix product, accumulated in vector registers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ from singa_py.kernels.lang.simd import (
 )
 from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, UNROLL, WIDTH
 
-SHORT_ROWS = TILE_ROWS - 2  # so that a mix of both tiles fits any even number of rows but the least
+SHORT_ROWS = TILE_ROWS - 2  # full and short tiles together fit almost any even number of rows
 NARROW_ROWS = 8  # of one vector each: enough chains to hide the latency of a multiply-add
 
 
@@ -47,7 +47,7 @@ def _tile(height: int, vectors: int, *kinds: Any) -> Lowering:
             return builder.gep(base, [I64(offset) if isinstance(offset, int) else offset])
 
         def places(number: Any) -> list[tuple[Any, Any]]:
-            """Each sum, with its place in a waiting tile."""
+            """Each sum, with its address in the pending tile `number`."""
             start = at(tile, builder.mul(number, I64(height * TILE_COLUMNS)))
             return [
                 (total, at(start, i // vectors * TILE_COLUMNS + i % vectors * WIDTH))
@@ -150,5 +150,5 @@ multiply_narrow_tile = _of_size(NARROW_ROWS, 1)
 
 @inline
 def tile_height(rows: int) -> int:
-    """Of the first of the tiles that cover `rows` with the least overhang."""
+    """The height of the next tile, chosen so that the tiles overhang `rows` the least."""
     return SHORT_ROWS if 0 < rows % TILE_ROWS <= SHORT_ROWS else TILE_ROWS

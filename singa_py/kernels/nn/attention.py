@@ -1,7 +1,7 @@
 """What attention needs beyond plain products, on stacks (examples, heads, rows, columns).
 
-When causal, row i of a matrix of scores ends at column i, and what lies beyond affects nothing.
-Zeros there would not do: a later infinity times zero would reach an earlier position as NaN.
+When causal, row i of a matrix of scores ends at column i, and later columns are ignored. Zeroing
+them is not enough: a later infinity times zero would reach an earlier position as NaN.
 """
 
 import numpy as np
@@ -44,7 +44,7 @@ def _band(
     out: Floats, out_step: int, a: Floats, a_row_step: int, a_k_step: int, b: Floats, b_step: int,
     shared: int, last: int, causal: int, count: int,
 ) -> None:  # fmt: skip
-    """Rows 0 to `last`, which all have `shared` terms. If causal, row i has i more."""
+    """Compute rows 0 to `last`, which all have `shared` terms. If causal, row i has i more."""
     a1, a2, a3 = a + min(1, last) * a_row_step, a + min(2, last) * a_row_step, a + last * a_row_step
     s0 = s1 = s2 = s3 = splat(0.0), splat(0.0)
     for k in range(shared):
@@ -145,7 +145,7 @@ def _each_row(
 
 
 def weigh(program: Program, scores: np.ndarray, scale: float, causal: bool) -> None:
-    """Replace each row by exp((row - its largest) * scale), over the sum of those in lanes."""
+    """Replace each row by its softmax, exp((row - max) * scale) / sum. The sum is in lanes."""
     _each_row(program, _softmax, scale, causal, scores)
 
 

@@ -69,7 +69,7 @@ def _affine(
 
 
 def _checked(a: np.ndarray, b: np.ndarray, *vectors: np.ndarray) -> tuple[np.ndarray | int, ...]:
-    """The arguments that both kernels end with."""
+    """Check the arrays, and return them as the last arguments of either kernel."""
     fits = a.shape == b.shape and all(vector.size == a.shape[1] for vector in vectors)
     require(fits and contiguous(a, b, *vectors), "batch_norm", a, b, *vectors)
     return *a.shape, a, b, *vectors
@@ -83,7 +83,7 @@ def _column_sums(
     a: np.ndarray,
     *others: np.ndarray,
 ) -> None:
-    """Of a - a_centre, and of that times (b - b_centre) * b_scale, as `sum_grains` gives them."""
+    """The column sums of d = a - a_centre and of d * (b - b_centre) * b_scale, for each grain."""
     per_grain, (whole, rest) = ceil_div(grain, _BLOCK), divmod(len(a), grain)
     blocks = whole * per_grain + ceil_div(rest, _BLOCK)
     parts = program.buffer(2, blocks, a.shape[1])
@@ -96,8 +96,8 @@ def _column_sums(
 def column_moments(program: Program, x: np.ndarray) -> np.ndarray:
     """Each column's mean and biased variance, as (2, channels).
 
-    Both come from deviations, so a large mean costs no precision. Those from the first row give
-    a rough mean; those from the rough mean give its error and the variance.
+    Both come from deviations, so a large mean costs no precision. Deviations from the first row
+    give a rough mean. Deviations from the rough mean give its error and the variance.
     """
     out, sums = program.buffer(2, x.shape[1]), program.buffer(2, 1, x.shape[1])
     ones, share = np.ones(x.shape[1], np.float32), 1 / len(x)
@@ -145,7 +145,7 @@ def column_gradient(
     scale: np.ndarray,
     gain: np.ndarray,
 ) -> np.ndarray:
-    """The gradient of an `x` that gave the moments, from those of the parameters over its n rows.
+    """The gradient of `x` in training, from the gradients of weight and bias over its n rows.
 
     It is (gradient + fma(x - mean, of_weight * (-1 / n) * scale, of_bias * (-1 / n))) * gain.
     """

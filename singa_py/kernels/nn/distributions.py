@@ -1,4 +1,4 @@
-"""softmax and log_softmax of rows, and their gradients. Sums go by lanes."""
+"""softmax and log_softmax of rows, and their gradients. Sums along a row are in lanes."""
 
 import math
 
@@ -89,12 +89,12 @@ def _each_row(program: Program, kernel: Kernel, as_log: bool, *arrays: np.ndarra
 
 
 def softmax(program: Program, x: np.ndarray, as_log: bool) -> np.ndarray:
-    """Along the last axis."""
+    """softmax or log_softmax along the last axis."""
     return _each_row(program, _softmax, as_log, x)
 
 
 def softmax_gradient(
     program: Program, gradient: np.ndarray, y: np.ndarray, as_log: bool
 ) -> np.ndarray:
-    """From the result `y` and its gradient."""
+    """The gradient of softmax's input, from its result `y` and the result's gradient."""
     return _each_row(program, _softmax_gradient, as_log, gradient, y)

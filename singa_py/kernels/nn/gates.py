@@ -1,8 +1,8 @@
 """One step of an LSTM or a GRU, and its gradient, for a panel of one example's units.
 
-A step leaves a *record* of RECORD_ROWS rows, each as wide as a panel: `now`, after that of the step
-`before`. The first record is zeros. The sums `of_input` and `of_state` have a row for each gate,
-`apart` from one another. `carried` is a gradient handed from step to step.
+A step saves a *record* of RECORD_ROWS rows, each as wide as a panel. `now` is this step's record
+and `before` the previous step's, which starts as zeros. The sums `of_input` and `of_state` have a
+row for each gate, with a stride of `apart`. `carried` is a gradient passed from step to step.
 """
 
 from singa_py.kernels.lang.functions import sigmoid, tanh
@@ -44,7 +44,7 @@ def lstm_gradient(
     dh: Vector, carried: Floats, now: Floats, before: Floats,
     of_input: Floats, of_state: Floats, apart: int, count: int,
 ) -> None:  # fmt: skip
-    """The two sums have one gradient, so only `of_state` is written."""
+    """The two sums have the same gradient, so only `of_state` is written."""
     i, f, g, o = _row(now, 0), _row(now, 1), _row(now, 2), _row(now, 3)
     squashed = tanh(_row(now, 4))
     dc = fma(dh * o, fma(-squashed, squashed, 1.0), _row(carried, 0))

@@ -55,7 +55,7 @@ def _softmax_loss(
             lanes = lanes + powers
         total = add_lanes(lanes)
         log_total = log(splat_lanes(total))
-        # The target gives the label `own`, and with smoothing every class a share of the rest.
+        # The target gives the label `own`, and smoothing spreads the rest over all classes.
         own = np.float32(1 - smoothing) * weights[label]
         loss, mass = (log_total - (scores[label] - largest)) * own, own
         if smoothing:
@@ -134,7 +134,7 @@ def logistic_loss(x: Vector, y: Vector, positive_weight: Vector) -> Vector:
     """-(positive_weight * y * log sigmoid(x) + (1 - y) * log sigmoid(-x))"""
     small = exp(-magnitude(x))
     rounded = small + 1.0
-    # log(1 + small), with back what the rounding of the sum lost.
+    # log(1 + small), corrected for the rounding error of the sum.
     tail = log(rounded) + (small - (rounded - 1.0)) / rounded
     return fma(positive_weight * y, relu(-x) + tail, (1.0 - y) * (relu(x) + tail))
 

@@ -1,4 +1,4 @@
-"""Resizing pictures, in whole numbers alone, and shifting and mirroring them at random."""
+"""Resizing pictures in integer arithmetic, and cropping and mirroring them at random."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ def _resample(
 
 @functools.lru_cache(maxsize=64)
 def _triangles(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each new pixel: its first old pixel, their number and their total weight; the weights."""
+    """Each new pixel's (first old pixel, number of old pixels, total weight), and the weights."""
     # In units of 1 / (2 * size) old pixels, every centre is a whole number.
     centres, radius = (2 * np.arange(size) + 1) * length, 2 * max(length, size)
     first = np.maximum((centres - radius - size) // (2 * size) + 1, 0)
@@ -39,7 +39,7 @@ def _triangles(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def resized(picture: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Bytes (height, width, channels), by a bilinear filter that widens to cover what it shrinks.
+    """Resize bytes (height, width, channels) with an antialiased bilinear filter.
 
     The width goes first. Each pass is an exact weighted mean, rounded half up.
     """

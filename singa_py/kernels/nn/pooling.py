@@ -31,7 +31,7 @@ def _taps(position: int, size: int, stride: int, padding: int, extent: int) -> t
 
 @inline
 def _first_candidate(has_relu: int, first_tap: int) -> tuple[Vector, Vector]:
-    """Relu is one more candidate, a zero that comes first and has no pixel."""
+    """The initial maximum and its tap. A fused relu acts as a first candidate of 0, with tap -1."""
     return splat(0.0 if has_relu else -math.inf), splat(-1 if has_relu else first_tap)
 
 
@@ -127,7 +127,7 @@ def _route_to_four(
 
 
 def _halves(window: Window, images: np.ndarray) -> bool:
-    """Whether it is the usual pooling, which has kernels of its own with no edge to mind."""
+    """Whether this is 2 x 2 pooling without edge cases, which has faster kernels of its own."""
     _, height, width, channels = images.shape
     return window == ((2, 2), (2, 2), (0, 0)) and not (height % 2 or width % 2 or channels % WIDTH)
 
@@ -177,7 +177,7 @@ def max_pool(
 def max_pool_gradient(
     program: Program, out: np.ndarray, gradient: np.ndarray, winners: np.ndarray, window: Window
 ) -> None:
-    """A pixel adds up the gradients of the windows that it won, row by row, from +0."""
+    """Each pixel adds up the gradients of the windows whose maximum it was, row by row, from +0."""
     geometry, arrays = _geometry(window, out, gradient, winners), (out, gradient, winners)
     if _halves(window, out) and not program.on_gpu:
         lines = len(out) * gradient.shape[1]

@@ -2,7 +2,7 @@
 
 An item of work is a band of examples by a panel of units. It multiplies by that panel's weights,
 which are packed once for all steps, and applies the gates while the sums are in the cache. Threads
-share out units before examples, so each reads only its own part of the weights.
+divide the units before the examples, so each reads only its own part of the weights.
 
 A step's *factors* are [state, 1, input, 1]. A bias is thus the last term of its product's chain,
 which rounds as adding it would, and one product gives the gradients of both weights.
@@ -42,7 +42,7 @@ class History(NamedTuple):
     """What a forward pass leaves for the backward pass."""
 
     factors: np.ndarray
-    """(batch, time + 1, units + 1 + features + 1). Of the last time, only the state is set."""
+    """(batch, time + 1, units + 1 + features + 1). At the last time, only the state is set."""
     records: np.ndarray
     """(1 + time, panel, batch, record): in the order that steps visit them. See `gates`."""
 
@@ -58,8 +58,8 @@ def _multiply_band(
     sums: Floats, resume: bool, a: Floats, rows: Ints, count: int, columns: Ints,
     panel: Floats, depth: int, wanted: Floats, wanted_floats: int,
 ) -> None:  # fmt: skip
-    """`count` rows of `a` times a panel. Meanwhile it fetches the panel that lies next, and
-    `wanted_floats` of `wanted` for each row, a little beside each tile."""
+    """Multiply `count` rows of `a` by a panel. Between tiles, prefetch the next panel and
+    `wanted_floats` of `wanted` for each row."""
     following, share = panel + depth * TILE_COLUMNS, (depth + count - 1) // count * TILE_COLUMNS
     i = 0
     while i < count:
@@ -159,7 +159,7 @@ def _pack(program: Program, panels: np.ndarray, matrices: np.ndarray) -> None:
 def _every_steps_arguments(
     left: np.ndarray, panels: np.ndarray, units: int
 ) -> tuple[int, tuple[np.ndarray | int, ...]]:
-    """The tasks, and what both kernels begin with. `left` is a step's left operand of `panels`."""
+    """The number of tasks, and both kernels' first arguments. `left` multiplies `panels`."""
     batch, work = len(left), panels[0].size // MULTIPLY_ADDS_PER_FLOAT
     wanted = ceil_div(task_count(batch * len(panels) * work), len(panels))
     bands = max(ceil_div(batch, _MOST_EXAMPLES), min(wanted, batch // TILE_ROWS))
@@ -178,7 +178,7 @@ class Cell:
         retreat: Callable[..., None],
         adds_halves: bool,
     ) -> None:
-        """`adds_halves`: each gate sees only the sum of what comes from input and state."""
+        """`adds_halves` says that each gate sees only the sum of its input and state terms."""
         self.name, self.gate_count, self._adds_halves = name, gate_count, adds_halves
         self._forward = _forward_kernel(name, gate_count, advance)
         self._backward = _backward_kernel(name, gate_count, retreat)

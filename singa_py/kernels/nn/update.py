@@ -28,12 +28,12 @@ from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import Program, split
 from singa_py.kernels.runtime.strides import contiguous, require
 
-# State decays towards subnormals, which are slow. Far above them it has ceased to matter.
+# Updater state decays towards subnormals, which are slow. Below this it is flushed to zero.
 _TINY = 1e-35
 _MOST_STATES = 2
 NUMBERS = 10
-"""A rule reads the gradient's factor, the weight decay, the rate, five coefficients of its own,
-and then the gradient's low and high bounds, which apply before its factor if they differ."""
+"""The length of a rule's `numbers`: the gradient's factor, the weight decay, the rate, five
+coefficients, and the gradient's low and high bounds. Unequal bounds apply before the factor."""
 _FIRST_ROW = np.zeros(1, np.int64)
 
 

@@ -11,7 +11,7 @@ class Window(NamedTuple):
     padding: Pair
 
     def positions(self, height: int, width: int) -> Pair:
-        """How often it fits down and across an image; below 1 if it does not."""
+        """How many windows fit down and across an image; below 1 if none does."""
         down, across = (
             (extent + 2 * padding - size) // stride + 1
             for extent, size, stride, padding in zip((height, width), *self, strict=True)

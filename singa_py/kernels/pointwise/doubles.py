@@ -4,7 +4,7 @@ Each takes numbers or arrays of any shape and returns a new float64 array. A res
 units in the last place, or 1 if it is subnormal, and is exact when float64 can hold the true
 value. Zeros, infinities and NaN give what IEEE 754 asks for, without a warning.
 
-Values on the way are pairs: a float64, and what rounding it lost.
+Intermediate values are double-doubles: a pair of a float64 and its rounding error.
 """
 
 import math
@@ -32,7 +32,7 @@ _EXP_UNDERFLOW, _EXP_OVERFLOW = -746.0, 710.0
 _ROUNDER = 1.5 * 2**52  # adding it leaves no bits for a fraction
 _SMALLEST_NORMAL = 1 / 2**1022
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
-_ALL_EVEN = float(2**53)  # and so is every float64 above
+_ALL_EVEN = float(2**53)  # every float64 from here up is an even integer
 _SATURATING = float(2**64)  # a greater exponent takes every base but 1 to zero or infinity
 
 

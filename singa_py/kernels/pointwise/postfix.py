@@ -58,7 +58,7 @@ def _apply(operation: int, out: Floats, left: Floats, right: Floats, count: int)
 
 @inline
 def _locate(place: Ints, shape: Ints, rank: int, row: int, column: int) -> int:
-    """`place` holds an array's distance from the output, then its strides."""
+    """The offset of an element. `place` holds its array's offset from `out`, then its strides."""
     offset = place[0] + column * place[rank]
     for axis in range(rank - 2, -1, -1):
         offset += row % shape[axis] * place[axis + 1]
@@ -93,7 +93,7 @@ def _interpret(
 
 
 def _is_one_to_one(array: np.ndarray) -> bool:
-    """Whether each axis steps over all that the axes inside it reach."""
+    """Whether the strides prove that no two elements of `array` share memory."""
     reach = 0
     for axis in reversed(memory_order(array)):
         if array.shape[axis] > 1 and array.strides[axis] <= reach:

@@ -1,4 +1,4 @@
-"""Functions whose slope shares most of their arithmetic, so that one pass gives both."""
+"""Functions that share most of their arithmetic with their derivative, so one pass gives both."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Sums, each in its one stated order."""
+"""Sums, each in a fixed order that its docstring states."""
 
 import math
 from collections.abc import Sequence
@@ -103,8 +103,8 @@ def sum_each_row(program: Program, out: np.ndarray, x: np.ndarray) -> None:
 def sum_axes(program: Program, x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     """The sums over ascending `axes`, which are kept with size 1.
 
-    Terms are taken in row-major order. They go by lanes if no later axis is longer than 1, and
-    otherwise are added one by one, so that either way the vectors lie along the last axis.
+    Terms are taken in row-major order. They are added in lanes if no later axis is longer than 1,
+    and otherwise one by one, so that either way the vectors lie along the last axis.
     """
     last = axes[-1]
     count, inner = math.prod(x.shape[axis] for axis in axes), math.prod(x.shape[last + 1 :])

@@ -52,7 +52,7 @@ def _draw(
 def normal(
     program: Program, out: np.ndarray, key: Key, addresses: np.ndarray, mean: float, std: float
 ) -> None:
-    """Row r starts at addresses[r]: a step, an example and a block. Each value takes a block."""
+    """Row r starts at counters[r]: a step, an example and a block. Each value takes a block."""
     fits = out.ndim == 2 and addresses.shape == (len(out), 3)
     require(fits and contiguous(out, addresses), "normal", out, addresses)
     tasks, share = split(out.size, _COST)

@@ -1,7 +1,7 @@
 """Philox4x32-10, and the draws made from it.
 
-A draw's counter is (position // 4 as two words, example, step), and it is word position % 4 of
-that block. An `address` is an array (step, first example) that is read when the call runs.
+A draw's counter is (position // 4 as two words, example, step), and the draw is word position % 4
+of that block. An argument `counter` is an array (step, first example), read when the call runs.
 """
 
 import numpy as np
@@ -121,7 +121,7 @@ def _shuffle(
 def shuffle(
     program: Program, out: np.ndarray, size: int, key: Key, step: int, start: int, example: int = 0
 ) -> None:
-    """Places `start` onwards of a random order of range(size), each computed on its own.
+    """Entries `start` onwards of a random permutation of range(size), each computed on its own.
 
     A Feistel network keyed by Philox permutes the next power of two, and is applied again until
     it lands below `size`. So a shuffle of any length takes no memory.

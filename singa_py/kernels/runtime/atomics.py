@@ -1,4 +1,4 @@
-"""Words by which threads, or processes that share memory, wait for each other."""
+"""Atomic operations and spin waits, for threads and for processes that share memory."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from singa_py.kernels.lang.simd import I32, I64, Lowering, call_llvm, intrinsic
 from singa_py.kernels.lang.target import IS_X86
 
 APART = 16
-"""Words with different writers lie this far apart, in different cache lines."""
+"""The distance in words between counters with different writers, which avoids false sharing."""
 _SPINS_BEFORE_YIELD = 64
 
 
@@ -31,7 +31,7 @@ def atomic_write(typing: Any, word: Any, value: Any) -> Lowering:
 
 @intrinsic
 def atomic_add(typing: Any, word: Any, amount: Any) -> Lowering:
-    """Returns what the word held before."""
+    """Add to the word, and return its previous value."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.atomic_rmw("add", *values, "acq_rel")
@@ -41,7 +41,7 @@ def atomic_add(typing: Any, word: Any, amount: Any) -> Lowering:
 
 @intrinsic
 def rest(typing: Any, spins: Any) -> Lowering:
-    """One turn of a wait. A long one offers the core to others, in case cores are short."""
+    """One iteration of a spin loop. A long wait yields the core, in case cores are scarce."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         if IS_X86:

@@ -1,4 +1,4 @@
-"""A barrier for processes that share memory. What one wrote before it, the others see after."""
+"""A barrier for processes that share memory. Writes made before it are visible to all after it."""
 
 import numpy as np
 
@@ -26,18 +26,18 @@ def _meet(_: int, counts: Ints, me: int, state: Ints, most_spins: int) -> None:
 
 class Barrier:
     def __init__(self, counts: np.ndarray, me: int) -> None:
-        """`counts` (processes, APART) is shared, and starts as zeros."""
+        """`counts` (processes, APART) is shared and starts as zeros. `me` is this process's row."""
         state, self._program = np.zeros(3, np.int64), Program()
         self._program.call(_meet, 1, counts, me, state, _MOST_SPINS)
         self._state = state.data
 
     def arrive(self, awaited: int) -> bool:
-        """Come to the next meeting, and wait a moment for the first `awaited` processes."""
+        """Arrive, and spin briefly. Returns whether the first `awaited` processes have arrived."""
         self._state[_ARRIVALS] += 1
         self._state[_AWAITED] = awaited
         return self.have_come()
 
     def have_come(self) -> bool:
-        """Wait another moment."""
+        """Spin briefly once more. Returns whether the awaited processes have arrived."""
         self._program.run()
         return bool(self._state[_HAVE_COME])

@@ -1,8 +1,8 @@
 """Machine code on disk, so that a kernel is compiled once for each source and CPU.
 
 numba's own cache misses changes in callees, has no lock or checksum and holds pickles. An entry
-here is one object file behind its SHA-256, put in place by a rename. So any number of processes
-may share the folder, a damaged entry is rebuilt, and code for another CPU is never looked at.
+here is a SHA-256 followed by an object file, put in place by a rename. So any number of processes
+may share the folder, a damaged entry is rebuilt, and code for another CPU is never loaded.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ _CHECKSUM_BYTES = 32
 
 @functools.cache
 def _fingerprint() -> str:
+    """A hash of all that the machine code depends on: the CPU, the compilers and the source."""
     settings = (
         (target.TRIPLE, target.CPU, target.FEATURES, target.WIDTH),
         (importlib.metadata.version("numba"), llvmlite.__version__, os.environ.get("NUMBA_OPT")),

@@ -42,7 +42,7 @@ def _linker() -> Any:
 
 
 def _entry(name: str, body: Any) -> str:
-    """The C function, in LLVM's text. Made by numba, it would have `body` optimised once more."""
+    """The C entry point, as LLVM IR. If numba made it, it would optimise `body` a second time."""
     context, kinds = body.target_context, body.signature.args
     module = context.create_module(name)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64]), name)
@@ -62,7 +62,7 @@ _DATA = object.__basicsize__  # NumPy's ABI puts an array's data pointer right a
 
 
 def address(array: np.ndarray) -> int:
-    """`array.ctypes.data` at a tenth of the cost, which eager graphs pay for every argument."""
+    """A faster `array.ctypes.data`. Eager graphs take the address of every argument."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"a kernel needs an array, not {type(array).__name__}")
     return _word_at(id(array) + _DATA).value
@@ -93,13 +93,14 @@ class Kernel:
     """A function of (task, *arguments), compiled when first used.
 
     The arguments are annotated as pointers, `int` or `float`. Tasks write disjoint outputs, so
-    any thread may take any of them. A kernel cannot raise or allocate.
+    any thread may take any of them. A kernel cannot raise or allocate. By convention an argument
+    named `share` is the number of items in a task, as `program.split` gives it.
     """
 
     loading_seconds: typing.ClassVar[float] = 0.0
-    """Spent so far by this process on compiling kernels, or reading them from the cache."""
+    """The time that this process has spent compiling kernels or reading them from the cache."""
     before_compiling: typing.ClassVar[Callable[[], None] | None] = None
-    """Called once, before the next kernel that is not in the cache."""
+    """A callback that runs once, before the next kernel that is not in the cache is compiled."""
 
     def __init__(self, body: Callable[..., None], name: str | None = None) -> None:
         self.name = name or f"{body.__module__.rpartition('.')[2]}.{body.__name__.lstrip('_')}"

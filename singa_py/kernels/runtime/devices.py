@@ -1,7 +1,7 @@
-"""Which device computes, and where arrays live. On the CPU, all of this does next to nothing.
+"""The current device, and which arrays are on a GPU. With no GPU open, these are nearly no-ops.
 
-A GPU's program takes any array. Whoever makes one resident, to spare its transfers, must call
-`to_host` before NumPy, a message or a CPU's program touches it.
+A GPU's program takes any array, and copies it in and out on each run. A *resident* array keeps a
+copy on the GPU instead. Call `to_host` on it before NumPy, a message or a CPU's program touches it.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from singa_py.kernels.gpu.memory import Gpu
 
 _SIMULATED = "SINGA_PY_SIMULATED_GPUS"
-_SHARE_FOR_DATA = 4  # a column stays on the GPU if this many of it would fit
+_SHARE_FOR_DATA = 4  # a data column is made resident if it takes at most 1/4 of the free memory
 
 _current = ContextVar["Gpu | None"]("current", default=None)
 _opened: dict[int, "Gpu"] = {}
 
 
 class Unavailable(ValueError):
-    """The text is a cause and a cure, with no full stop."""
+    """No usable GPU. The message gives the cause and the cure, and has no final full stop."""
 
 
 class NoRoom(RunError, MemoryError):
@@ -52,14 +52,14 @@ def _count_gpus() -> int:
 
 
 def require_some_gpu() -> int:
-    """Their number. Raises Unavailable. After this, a fork of the process can use no GPU."""
+    """Return the number of GPUs, or raise Unavailable. A later fork can use no GPU."""
     if not (count := _count_gpus()):
         raise Unavailable("the driver finds no GPU. See nvidia-smi and CUDA_VISIBLE_DEVICES")
     return count
 
 
 def open_gpu(number: int, later: int = 0) -> "Gpu":
-    """That GPU, or the one `later` places after it, going round. Raises Unavailable."""
+    """Open GPU `number + later`, modulo the number of GPUs. Raises Unavailable."""
     if number >= (count := require_some_gpu()):
         choices = f"gpu(0) to gpu({count - 1})" if count > 1 else "gpu(0)"
         raise Unavailable(f"this machine has {count} GPU(s). Choose {choices}")
@@ -79,7 +79,7 @@ def open_gpu(number: int, later: int = 0) -> "Gpu":
 
 @contextlib.contextmanager
 def using(gpu: "Gpu | None") -> Iterator[None]:
-    """Make it this thread's current device for a while. None changes nothing."""
+    """Make `gpu` this thread's current device inside the block. None changes nothing."""
     before = _current.set(gpu or _current.get())
     try:
         yield
@@ -94,17 +94,17 @@ def _arena_on(gpu: "Gpu") -> Arena:
 
 
 def arena() -> Arena:
-    """On the current device. A GPU's buffers are resident."""
+    """A new arena on the current device. A GPU arena's buffers are resident."""
     return _arena_on(gpu) if (gpu := _current.get()) else Arena()
 
 
 def program() -> Program:
-    """On the current device."""
+    """A new program on the current device."""
     return _arena_on(gpu).program() if (gpu := _current.get()) else Program()
 
 
 def home(array: np.ndarray) -> "Gpu | None":
-    """The GPU on which it is resident."""
+    """The GPU on which `array` is resident, if any."""
     for gpu in _opened.values():
         if array.size and gpu.region(*byte_bounds(array)):
             return gpu
@@ -116,7 +116,7 @@ def pinned_for(array: np.ndarray) -> "Gpu | None":
 
 
 def program_on(*arrays: np.ndarray) -> Program:
-    """On the GPU if any of them is resident, and otherwise on the CPU."""
+    """A new program, on the GPU where one of `arrays` is resident, or else on the CPU."""
     for array in arrays if _opened else ():
         if gpu := home(array):
             return _arena_on(gpu).program()
@@ -124,7 +124,7 @@ def program_on(*arrays: np.ndarray) -> Program:
 
 
 def make_resident(*arrays: np.ndarray) -> None:
-    """On the current device, if that is a GPU."""
+    """Make `arrays` resident on the current device, if that is a GPU."""
     if gpu := _current.get():
         for array in arrays:
             gpu.place(array, "host")
@@ -137,7 +137,7 @@ def make_resident_if_small(array: np.ndarray) -> bool:
 
 
 def to_host(array: np.ndarray, to_write: bool = False) -> np.ndarray:
-    """The same array, up to date. With `to_write`, the GPU takes it anew when it next needs it."""
+    """Bring `array` up to date and return it. `to_write` also marks the GPU's copy as stale."""
     for gpu in _opened.values():
         if array.size and (region := gpu.region(*byte_bounds(array))):
             gpu.refresh(region, "host")

@@ -1,4 +1,4 @@
-"""Ends a program of many steps at the first that needs a decision."""
+"""Stops a program of fused steps at the first step that is not routine, for Python to handle."""
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Guard:
         self._state = np.zeros(2, np.int64)
 
     def append(self, squares: np.ndarray, losses: np.ndarray, weights: np.ndarray) -> None:
-        """Go on only if the squares and the grains' losses are finite, and their weights usual."""
+        """Append a check that stops the run on a non-finite square or loss, or unusual weights."""
         by_grain = losses, weights, self._usual
         fits = losses.shape == weights.shape == self._usual.shape
         require(fits and contiguous(squares, *by_grain), "guard", squares, *by_grain)
@@ -43,7 +43,7 @@ class Guard:
         self._program.stop_if(self._state[_HAS_FAILED:])
 
     def run_until(self, position: int) -> int:
-        """Returns how many checks were passed."""
+        """Run the program up to `position`, and return the number of checks that passed."""
         self._state[:] = 0
         self._program.run_until(position)
         return int(self._state[_PASSED])

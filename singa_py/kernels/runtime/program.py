@@ -16,14 +16,14 @@ from singa_py.kernels.runtime.strides import memory_order
 
 _CACHE_LINE = 64
 _WORD = 8
-_CHUNK_FLOATS = 1 << 16  # a program without an arena cuts its small buffers from these
+_CHUNK_FLOATS = 1 << 16  # a program without an arena cuts small buffers from chunks of this size
 _MOST_TEMPLATES = 8192
 _TASKS_PER_THREAD = 4
 _SMALLEST_TASK = 2048  # in floats touched: below this, handing a task over costs more than it saves
-_SMALLEST_SPARE_TASK = 1 << 15  # that another thread may take, at the cost of moving its data
+_SMALLEST_SPARE_TASK = 1 << 15  # of extra tasks for work stealing, which moves their data
 
 Pause = tuple[int, Callable[[], None]]
-"""A position in a program, and what Python does there."""
+"""A position in a program, and the Python function to call there."""
 
 
 def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
@@ -70,7 +70,7 @@ class Arena:
 class Program:
     on_gpu: ClassVar[bool] = False
     timer: ClassVar[Callable[[str, float, float], None] | None] = None
-    """While profiling, it is told each name with the start and the stop of its calls."""
+    """While profiling, a callback that gets each name with the start and stop time of its calls."""
 
     def __init__(self, arena: Arena | None = None) -> None:
         self._names: dict[int, str] = {}
@@ -100,7 +100,7 @@ class Program:
 
     @contextlib.contextmanager
     def temporaries(self) -> Iterator[None]:
-        """Buffers taken in here are for the calls in here: the arena then hands them out again."""
+        """Buffers taken inside the block serve only its calls. The arena reuses them afterwards."""
         taken = self._buffers
         yield
         self._buffers = taken
@@ -119,19 +119,19 @@ class Program:
         self._kept_alive.append(arguments)
 
     def stop_if(self, flag: np.ndarray) -> None:
-        """A run without pauses ends here, unless the first int64 of `flag` is 0 by then."""
+        """Append a conditional stop: a run without pauses ends here if `flag[0]` is not 0."""
         self._words += [threads.STOP_IF, 0, threads.ROW_HEADER + 1, address(flag)]
         self.keep(flag)
 
     def extend(self, other: "Program") -> None:
-        """Append the calls that `other` has now."""
+        """Append the calls that `other` has so far."""
         if other.needs_python:
             raise ValueError("a program's pauses and checks cannot be appended to another")
         self._words += other._words
         self._kept_alive += other._kept_alive
 
     def side_by_side(self, others: Sequence["Program"]) -> None:
-        """One call, in which each of `others` is run by a single thread. They need no Python."""
+        """Append one call that runs `others` in parallel, a thread each. None may need Python."""
         tables = [np.array(other._words, np.int64) for other in others]
         self._kept_alive += [tables, *(kept for other in others for kept in other._kept_alive)]
         places = np.array([(address(table), len(table)) for table in tables], np.int64)
@@ -146,16 +146,16 @@ class Program:
         self._kept_alive.append((array,))
 
     def after_each_run(self, check: Callable[[], None]) -> None:
-        """A kernel cannot raise, but it can leave a mark for `check` to find."""
+        """Call `check` after each run. A kernel cannot raise, but can set a flag for it."""
         self._checks.append(check)
 
     @property
     def position(self) -> int:
-        """The place after the calls so far."""
+        """The position just after the last call so far."""
         return len(self._words)
 
     def name_calls(self, name: str, suffix: str = "") -> None:
-        """What a profile calls those that follow."""
+        """Give the following calls a name in the profile."""
         if Program.timer is not None:
             self._names[self.position] = name + suffix
 
@@ -164,7 +164,7 @@ class Program:
         self._pauses.append((self.position, action))
 
     def run(self, pauses: Sequence[Pause] = ()) -> None:
-        """`pauses` are for this run alone."""
+        """Run all calls. `pauses` are added to the program's own, for this run only."""
         start = 0
         if pauses or self._pauses:
             for stop, action in sorted([*self._pauses, *pauses], key=operator.itemgetter(0)):
@@ -174,7 +174,7 @@ class Program:
         self._walk(start, len(self._words))
 
     def run_until(self, position: int) -> None:
-        """For a program without pauses."""
+        """Run the calls before `position`. The program must have no pauses."""
         self._walk(0, position)
 
     def _walk(self, start: int, stop: int) -> None:
@@ -200,14 +200,14 @@ class Program:
 class _Template(NamedTuple):
     words: list[int]
     holes: list[tuple[int, int]]
-    """Which word takes the address of which array."""
+    """Pairs of a word's index, and the index of the array whose address belongs there."""
     tables: tuple[Argument, ...]
 
 
 class ByLayout:
-    """A function of (program, *arguments) that remembers its call for each layout of them.
+    """Wraps a function of (program, *arguments), and caches its call by the arguments' layouts.
 
-    An eager graph asks for the same few thousand calls in every grain, and working one out takes
+    An eager graph asks for the same few thousand calls in every grain, and preparing a call takes
     longer than running it. The function must not look at its arrays' contents. Floats reach it
     as arrays, and its other arguments must be hashable.
     """
@@ -244,7 +244,7 @@ class ByLayout:
     ) -> None:
         start, kept = len(program._words), len(program._kept_alive)
         self._emit(program, *arguments)
-        # Only from a single call, on nothing but these arrays, if they can be told apart.
+        # A template needs a single call, on no floats but these arrays, at distinct addresses.
         if len(program._kept_alive) != kept + 1 or len(set(addresses)) < len(addresses):
             return
         holes, tables = [], []

@@ -16,12 +16,12 @@ def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], spare: int) -> np
 
 
 def offsets(floats: np.ndarray, axes: slice, spare: int = 0) -> np.ndarray:
-    """Where each position over `axes` lies, in row-major order, then `spare` copies of the last."""
+    """The offset of each position over `axes`, row-major, then `spare` copies of the last one."""
     return _offsets(floats.shape[axes], floats.strides[axes], spare)
 
 
 def step(floats: np.ndarray, axis: int) -> int:
-    """The distance between neighbours along an axis; 1 if there are none."""
+    """The stride of an axis in floats, or 1 if the axis has a single element."""
     return floats.strides[axis] // 4 if floats.shape[axis] > 1 else 1
 
 
@@ -55,7 +55,7 @@ def merge_axes(*arrays: np.ndarray) -> list[np.ndarray]:
 
 
 def require(condition: bool, kernel: str, *arrays: np.ndarray) -> None:
-    """Kernels check no index, so whatever calls one first makes sure that its arrays fit."""
+    """Raise unless `condition` holds. Kernels check no index, so their callers check the arrays."""
     if not condition:
         layouts = ", ".join(f"{array.shape} by {array.strides}" for array in arrays)
         raise ValueError(f"{kernel} cannot work on arrays of {layouts}")

@@ -1,8 +1,8 @@
-"""The loop that walks a table of calls without the GIL, and the lasting threads that help it.
+"""The loop that runs a table of kernel calls without the GIL, and its thread pool.
 
-A call is over when its tasks are done, not when every thread has come by, so a thread that is
-asleep or descheduled holds nobody up. Each thread starts on the same stretch of every call's
-tasks, whose data its cache may still hold, and then takes what the others have left.
+A call is over when its tasks are done, not when every thread has checked in, so a thread that is
+asleep or descheduled delays nobody. Each thread starts on the same range of every call's tasks,
+whose data its cache may still hold, and then steals the tasks that the others have left.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ from singa_py.kernels.runtime.compiler import Kernel
 _ADDRESS, _TASKS, _ROW_LENGTH, ROW_HEADER = range(4)
 STOP_IF = 0
 """In place of an address: the walk ends here unless the row's argument points at 0."""
-# The board that the threads share ends with each one's count of unclaimed tasks.
+# Offsets in the threads' shared state, which ends with each thread's count of unclaimed tasks.
 _CALLS, _ROW, _WALKING, _DONE, _UNCLAIMED = 0, 1, 2, APART, 2 * APART
 _SPINS_BEFORE_SLEEP = 4000  # a millisecond or so: longer than Python takes between two programs
 
@@ -66,7 +66,7 @@ def _invoke(typing: Any, row: Any, task: Any) -> Lowering:
 
 @intrinsic
 def _swap_float_mode(typing: Any, mode: Any) -> Lowering:
-    """Set the floating-point control register, and return what it held."""
+    """Set the floating-point control register, and return its previous value."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if IS_ARM:
@@ -97,7 +97,7 @@ def _take_tasks(board: Ints, thread: int, threads: int) -> None:
         while atomic_read(unclaimed) > 0:
             left = atomic_add(unclaimed, -1)
             if left > 0:
-                # The walker cannot move on while this task is open, so the row is the task's own.
+                # The caller cannot move to the next row while this task is unfinished.
                 row = _ints_at(board[_ROW])
                 _invoke(row, (owner + 1) * row[_TASKS] // threads - left)
                 atomic_add(board + _DONE, 1)
@@ -140,7 +140,7 @@ def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
 
 @Kernel
 def walk_own_table(task: int, tables: Ints) -> None:
-    """`tables` has an address and a length for each task."""
+    """Run a whole table on one thread. `tables` has an address and a length for each task."""
     table, start = _ints_at(tables[2 * task]), 0
     while start < tables[2 * task + 1]:
         row = table + start
@@ -171,13 +171,13 @@ _WalkArguments = ctypes.c_int64 * 3
 
 
 class Pool:
-    """`threads` in all: the caller of `walk`, and helpers that sleep when there is no work."""
+    """A pool of `threads`, counting the caller of `walk`. The others sleep when idle."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._board = np.zeros(_UNCLAIMED + threads * APART, np.int64)
         self._board_address = self._board.ctypes.data
-        # Kept, because making them anew takes as long as a small call.
+        # These are reused, because creating them takes as long as a small call.
         self._arguments = _WalkArguments(0, 0, self._board_address)
         self._arguments_address = ctypes.addressof(self._arguments)
         self._in_use = threading.Lock()
@@ -204,7 +204,7 @@ class Pool:
         return _callable(_walk)
 
     def walk(self, table_address: int, length: int) -> None:
-        """Run a table. A second caller at the same time runs its own without help."""
+        """Run a table. If the pool is busy, the caller runs the table on its own thread."""
         if not self._in_use.acquire(False):
             self._walk(_WalkArguments(table_address, length, self._board_address), 1)
             return
@@ -239,7 +239,7 @@ def set_threads(threads: int) -> None:
 
 @contextlib.contextmanager
 def as_one_thread() -> Iterator[None]:
-    """Calls that are appended in here are cut into tasks for a single thread."""
+    """Calls that are appended inside the block are cut into tasks for a single thread."""
     global pool
     before, pool = pool, Pool(1)
     try:

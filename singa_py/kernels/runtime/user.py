@@ -1,6 +1,6 @@
 """A user's numba function on one example's arrays, as a kernel that a program can call.
 
-It is compiled in memory by each process: no cache on disk could know all that it depends on.
+Each process compiles it in memory, because a cache on disk could not track all its dependencies.
 """
 
 import functools
@@ -40,7 +40,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _reached(function: Any, seen: set[int]) -> Iterator[Any]:
-    """The numba functions that `function` is or names, and those that they name."""
+    """`function` if it is jitted, and every numba function that it refers to, recursively."""
     if id(function) in seen:
         return
     seen.add(id(function))
@@ -73,7 +73,7 @@ def _refuse_unsafe_options(name: str, function: Any) -> None:
 
 
 def _example_reader(kinds: Sequence[Any], starts: Sequence[int], shape_at: int) -> Any:
-    """Makes one example's arrays from the records that begin at `starts`."""
+    """An intrinsic that builds one example's arrays from the records at `starts`."""
 
     @intrinsic
     def read(typing: Any, words: Any, example: Any) -> Lowering:
@@ -157,7 +157,7 @@ class UserKernel(Kernel):
         return [address(x) if isinstance(x, np.ndarray) else int(x) for x in arguments]
 
     def library_calls(self) -> list[str]:
-        """What it calls in libm, BLAS or elsewhere, whose results differ between machines."""
+        """The functions that it calls in libm, BLAS or elsewhere, which differ between machines."""
         functions = llvm.parse_assembly(self._compiled.inspect_llvm()).functions
         needed = [function.name for function in functions if function.is_declaration]
         return [name for name in needed if _INEXACT.match(name) or not _HARMLESS.match(name)]
@@ -176,7 +176,7 @@ class UserFunction:
     def __call__(
         self, program: Program, outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarray]
     ) -> None:
-        """Each array has a row for each example, but an input of one row serves them all."""
+        """Append the call. Each array has a row per example; an input of one row is broadcast."""
         arrays, examples = [*outputs, *inputs], len(outputs[0])
         fits = all(len(x) == examples for x in outputs) and {*map(len, inputs)} <= {1, examples}
         require(fits and contiguous(*arrays), self._name, *arrays)
