@@ -117,7 +117,7 @@ class Lockstep:
         stopwatch.enter("waiting")
         if not self._barrier.arrive(awaited):
             since = time.monotonic()
-            while not self._barrier.have_come():
+            while not self._barrier.wait_again():
                 # Spinning for long would starve whoever is short of a core.
                 time.sleep(min((time.monotonic() - since) / 100, _LONGEST_NAP_SECONDS))
                 yield

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from singa_py.kernels.pointwise.sums import tally_grains
+from singa_py.kernels.pointwise.sums import metric_sums
 from singa_py.kernels.runtime.program import Program, ceil_div
 from singa_py.nn.declarations import Declarations
 
@@ -23,7 +23,7 @@ def sums_by_grain(
     sums = np.empty((len(terms), ceil_div(rows, grain)))
     for out, term in zip(sums, terms, strict=True):
         # The terms of a single grain may have any batch size.
-        tally_grains(program, out, term, grain if rows > grain else len(term))
+        metric_sums(program, out, term, grain if rows > grain else len(term))
     return sums
 
 

@@ -36,7 +36,7 @@ def _is_ours(body):
 
 
 def gpu_kernels():
-    from singa_py.kernels.gpu.forms import gpu_kernel
+    from singa_py.kernels.gpu.launch_specs import gpu_kernel
 
     found = {}
     for name, kernel in all_kernels().items():

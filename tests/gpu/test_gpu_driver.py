@@ -31,7 +31,7 @@ def answer(monkeypatch):
 
 
 def test_a_launch_gets_machine_code_its_geometry_and_its_words(answer):
-    from singa_py.kernels.gpu.forms import gpu_kernel
+    from singa_py.kernels.gpu.launch_specs import gpu_kernel
 
     launches = []
 
@@ -48,7 +48,7 @@ def test_a_launch_gets_machine_code_its_geometry_and_its_words(answer):
     driver, words = devices.open_gpu(0).driver, [2**47 + 256, 2**40, 17, 5]
     driver.run([driver.prepare(gpu_kernel(sums._along_rows), 17, words)])
     assert driver.name == "Card"
-    # 17 teams of 16 threads, 8 of them in a block.
+    # 17 groups of 16 threads, 8 of them in a block.
     assert launches == [
         ((b"\x7fELF", b"sums_along_rows"), [3, 1, 1, 128, 1, 1, 0], [17, 8, 24, *words])
     ]

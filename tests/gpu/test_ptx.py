@@ -15,7 +15,7 @@ VOLTA, HOPPER, BLACKWELL = (7, 0), (9, 0), (12, 0)  # NVVM has another back end 
 
 # None of these can be in a GPU's plan, for the reason given.
 CPU_ALONE = {
-    "threads": ["threads.help", "threads.walk", "threads.walk_own_table", "barrier.meet"],
+    "threads": ["threads.help", "threads.walk", "threads.walk_own_table", "barrier.wait"],
     "many steps in one call": ["guard.check"],
     "reading and ordering data": [
         "philox.shuffle",
@@ -74,7 +74,7 @@ def ptx_of(name, **options):
     return ptx(modules(name), HOPPER, EXACT | options)
 
 
-def test_a_kernel_has_a_gpu_form_or_a_reason():
+def test_a_kernel_has_a_launch_spec_or_a_reason():
     without = all_kernels().keys() - kernels().keys()
     assert without == {name for names in CPU_ALONE.values() for name in names}
 

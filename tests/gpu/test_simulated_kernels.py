@@ -93,12 +93,12 @@ def data(program):
 
 @work
 def metrics(program):
-    scores, labels, tally = floats(5, 7), np.array([6, -100, 0, 2, 2]), np.empty(3)
+    scores, labels, totals = floats(5, 7), np.array([6, -100, 0, 2, 2]), np.empty(3)
     scores[3, 4] = np.nan
     losses.hits(program, hits := program.buffer(5), scores, labels)
     losses.label_weights(program, weights := program.buffer(5), labels, floats(7))
-    sums.tally_grains(program, tally, floats(5, 3), 2)
-    return [hits, weights, tally, picks.first_largest(program, scores)]
+    sums.metric_sums(program, totals, floats(5, 3), 2)
+    return [hits, weights, totals, picks.first_largest(program, scores)]
 
 
 @work
@@ -124,7 +124,7 @@ def sparse_inputs(program):
 
 @work
 def products(program):
-    """Across the edges of tiles and of the stretch of k, with a chain that ends in -0."""
+    """Across the edges of tiles and of the range of k, with a chain that ends in -0."""
     a, b = floats(35, 19), floats(33, 19).T
     a[34], b[:, 32] = 1e-30, -1e-30
     results = [program.buffer(35, 33), program.buffer(3, 5), program.buffer(1, 5, 3)]

@@ -97,7 +97,7 @@ def test_a_formula_reads_its_operands_when_evaluated():
 
 
 def test_threads_share_the_strips(monkeypatch):
-    a, pool = filled((201, 300)), threads.Pool(3)
+    a, pool = filled((201, 300)), threads.ThreadPool(3)
     expected = np.array(a) * np.array(a) + 1
     monkeypatch.setattr(threads, "pool", pool)
     try:

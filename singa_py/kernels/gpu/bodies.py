@@ -45,7 +45,7 @@ def transpose(
     out[out_starts[matrix] + j * out_step + i] = x[x_starts[matrix] + i * x_step + j]
 
 
-def tally(item: int, out: Doubles, x: Floats, count: int, grain: int) -> None:
+def metric_sums(item: int, out: Doubles, x: Floats, count: int, grain: int) -> None:
     total = 0.0
     for i in range(item * grain, min(count, (item + 1) * grain)):
         total += double(x[i])
@@ -117,9 +117,9 @@ def sparse_weight_gradient(
     feature, is_last = features[by_feature[place]], False
     if place and features[by_feature[place - 1]] == feature:
         return
-    held, total = stack_floats(_LEVELS), single(0.0)
+    pending, total = stack_floats(_LEVELS), single(0.0)
     for level in range(_LEVELS):
-        held[level] = 0.0
+        pending[level] = 0.0
     while not is_last:
         entry, place = by_feature[place], place + 1
         number = row_of[entry] // grain
@@ -130,14 +130,14 @@ def sparse_weight_gradient(
         if apart:
             total, level = total + 0.0, 0
             while apart > 1:
-                total, held[level] = held[level] + total, 0.0
+                total, pending[level] = pending[level] + total, 0.0
                 level, apart = level + 1, apart >> 1
             if not is_last:
-                held[level], total = total, single(0.0)
+                pending[level], total = total, single(0.0)
     out[unit * width + feature] = total
 
 
-def recurrent_step(gate_count: int, advance: Callable[..., Single]) -> Callable[..., None]:
+def recurrent_step(gate_count: int, cell_forward: Callable[..., Single]) -> Callable[..., None]:
     chains = 2 * gate_count
 
     def body(
@@ -155,12 +155,14 @@ def recurrent_step(gate_count: int, advance: Callable[..., Single]) -> Callable[
                     weight = weights[(gate * width + k) * TILE_COLUMNS]
                     sums[2 * gate + part] = fma(own[k], weight, sums[2 * gate + part])
         record = (panel * batch + example) * _RECORD + lane
-        states[rows[example] + unit] = advance(now + record, before + record, sums + 1, sums, 2)
+        states[rows[example] + unit] = cell_forward(
+            now + record, before + record, sums + 1, sums, 2
+        )
 
     return body
 
 
-def recurrent_step_back(gate_count: int, retreat: Callable[..., None]) -> Callable[..., None]:
+def recurrent_step_back(gate_count: int, cell_backward: Callable[..., None]) -> Callable[..., None]:
     def body(
         item: int, batch: int, units: int, rows: Ints, panels: Floats,
         now: Floats, before: Floats, later: Floats, is_last: int,
@@ -173,7 +175,7 @@ def recurrent_step_back(gate_count: int, retreat: Callable[..., None]) -> Callab
             total = fma(later[row + k], weights[k * TILE_COLUMNS], total)
         own = panel * batch + example
         record = own * _RECORD + lane
-        retreat(
+        cell_backward(
             gradient[example * gradient_step + unit] + total, carried + (own * TILE_COLUMNS + lane),
             now + record, before + record, of_input + (row + unit), of_state + (row + unit),
             units, 1,

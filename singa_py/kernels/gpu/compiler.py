@@ -17,7 +17,7 @@ from numba.cuda.cudadrv import nvvm
 from numba.cuda.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
 from singa_py.kernels.gpu import primitives
-from singa_py.kernels.gpu.forms import GpuKernel
+from singa_py.kernels.gpu.launch_specs import GpuKernel
 from singa_py.kernels.gpu.translation import Translator
 from singa_py.kernels.lang.simd import F32, I32, I64, LANES
 
@@ -68,7 +68,7 @@ def _from_single(context: Any, builder: Any, _: Any, kind: Any, value: Any) -> A
     return context.cast(builder, value, types.float32, kind)
 
 
-def _teach(function: Any, arity: int, result: Callable[..., Any]) -> None:
+def _declare(function: Any, arity: int, result: Callable[..., Any]) -> None:
     typers = [
         lambda: result(),
         lambda a: result(a),
@@ -90,12 +90,12 @@ def _lowering(takes: tuple[Any, ...], emit: Callable[..., Any]) -> Callable[...,
 def _primitive(
     function: Any, result: Any, takes: tuple[Any, ...], emit: Callable[..., Any]
 ) -> None:
-    _teach(function, len(takes), lambda *kinds: result)
+    _declare(function, len(takes), lambda *kinds: result)
     lower_builtin(function, *[types.Any] * len(takes))(_lowering(takes, emit))
 
 
 def _operator(function: Any, result: Any, emit: Callable[..., Any]) -> None:
-    _teach(function, 2, lambda *kinds: result if _SINGLE in kinds else None)
+    _declare(function, 2, lambda *kinds: result if _SINGLE in kinds else None)
     for kinds in (_Single, _Single), (_Single, types.Number), (types.Number, _Single):
         lower_builtin(function, *kinds)(_lowering((_SINGLE, _SINGLE), emit))
 
@@ -128,7 +128,7 @@ def _half_warp(builder: Any) -> Any:
     return builder.shl(I32(2**LANES - 1), first)
 
 
-def _meet(builder: Any) -> None:
+def _sync_lanes(builder: Any) -> None:
     _call(builder, "llvm.nvvm.bar.warp.sync", ir.VoidType(), _half_warp(builder))
 
 
@@ -145,7 +145,7 @@ for _name in ("add", "sub", "mul", "truediv"):
     _operator(getattr(operator, "i" + _name), _SINGLE, _emit)
 for _name, _symbol in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
     _operator(getattr(operator, _name), types.boolean, _comparison(_symbol))
-_teach(operator.neg, 1, lambda x: x if x == _SINGLE else None)
+_declare(operator.neg, 1, lambda x: x if x == _SINGLE else None)
 lower_builtin(operator.neg, _Single)(_lowering((_SINGLE,), lambda b, x: b.fsub(F32(-0.0), x)))
 
 _ONE, _INT = (_SINGLE,), types.int64
@@ -164,7 +164,7 @@ _primitive(primitives.thread, _INT, (), _register("tid.x"))
 _primitive(
     primitives.barrier, types.none, (), lambda b: _call(b, "llvm.nvvm.barrier0", ir.VoidType())
 )
-_primitive(primitives.meet, types.none, (), _meet)
+_primitive(primitives.sync_lanes, types.none, (), _sync_lanes)
 _primitive(primitives.other_lane, _SINGLE, (_SINGLE, types.int32), _other_lane)
 
 
@@ -172,9 +172,9 @@ def _is_indexed(pointer: Any, index: Any) -> bool:
     return isinstance(pointer, _Pointer) and isinstance(index, types.Integer)
 
 
-_teach(operator.add, 2, lambda x, i: x if _is_indexed(x, i) else None)
-_teach(operator.getitem, 2, lambda x, i: x.dtype if _is_indexed(x, i) else None)
-_teach(operator.setitem, 3, lambda x, i, value: types.none if _is_indexed(x, i) else None)
+_declare(operator.add, 2, lambda x, i: x if _is_indexed(x, i) else None)
+_declare(operator.getitem, 2, lambda x, i: x.dtype if _is_indexed(x, i) else None)
+_declare(operator.setitem, 3, lambda x, i, value: types.none if _is_indexed(x, i) else None)
 
 
 @lower_builtin(operator.add, _Pointer, types.Integer)
@@ -195,7 +195,9 @@ def _write(context: Any, builder: Any, signature: Any, values: Any) -> None:
 
 
 for _function in primitives.stack_floats, primitives.shared_floats:
-    _teach(_function, 1, lambda count: _FLOATS if isinstance(count, types.IntegerLiteral) else None)
+    _declare(
+        _function, 1, lambda count: _FLOATS if isinstance(count, types.IntegerLiteral) else None
+    )
 
 
 @lower_builtin(primitives.stack_floats, types.IntegerLiteral)

@@ -13,7 +13,7 @@ from cuda.bindings import driver as api
 from cuda.bindings import nvrtc
 
 from singa_py.errors import RunError
-from singa_py.kernels.gpu.forms import GpuKernel
+from singa_py.kernels.gpu.launch_specs import GpuKernel
 from singa_py.kernels.runtime import cache
 from singa_py.kernels.runtime.compiler import Kernel, address
 from singa_py.kernels.runtime.devices import NoRoom, Unavailable
@@ -124,9 +124,9 @@ class Driver:
         self._call("a copy from the GPU", api.cuMemcpyDtoH, pinned, source, size)
 
     def prepare(self, kernel: GpuKernel, items: int, words: list[int]) -> Callable[[], None]:
-        teams_in_block = kernel.threads_in_block // kernel.team
-        blocks = min(_MOST_BLOCKS, ceil_div(items, teams_in_block))
-        values = np.array([items, teams_in_block, blocks * teams_in_block, *words], np.int64)
+        groups_in_block = kernel.threads_in_block // kernel.group_size
+        blocks = min(_MOST_BLOCKS, ceil_div(items, groups_in_block))
+        values = np.array([items, groups_in_block, blocks * groups_in_block, *words], np.int64)
         geometry = blocks, 1, 1, kernel.threads_in_block, 1, 1, 0
         pointers = address(values) + 8 * np.arange(len(values))
         arguments = self._function(kernel), *geometry, api.CUstream(0), address(pointers), 0

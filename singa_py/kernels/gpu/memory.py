@@ -33,7 +33,7 @@ class Allocation:
         return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.start, False)}
 
 
-class Region:
+class ResidentRange:
     """The host's addresses from `start` to `stop`, and their copy on the GPU."""
 
     def __init__(self, start: int, stop: int, copy: Allocation | None, newest: Newest) -> None:
@@ -46,10 +46,10 @@ class Gpu:
     def __init__(self, number: int, driver: "Driver | Simulator") -> None:
         self.number, self.driver = number, driver
         self.in_use = threading.RLock()
-        self._regions: list[Region] = []
+        self._regions: list[ResidentRange] = []
         self._pinned_arrays = weakref.WeakValueDictionary[int, np.ndarray]()
         self._staging: tuple[Allocation, Allocation] | None = None
-        self._gone: list[Region] = []  # a finalizer may run at any time, so it only appends
+        self._gone: list[ResidentRange] = []  # a finalizer may run at any time, so it only appends
 
     def allocate(self, size: int) -> Allocation:
         return Allocation(self.driver.allocate(size), size, self.driver.free)
@@ -68,16 +68,16 @@ class Gpu:
     def managed_bytes(self, size: int) -> np.ndarray:
         """Unified memory, which is resident and which NumPy can also read and write at any time."""
         memory = np.asarray(Allocation(self.driver.allocate_managed(size), size, self.driver.free))
-        self._enter(memory, Region(address(memory), address(memory) + size, None, "both"))
+        self._enter(memory, ResidentRange(address(memory), address(memory) + size, None, "both"))
         return memory
 
     def place(self, array: np.ndarray, newest: Newest) -> None:
         """Make `array` resident until its memory is freed. `newest` is the side with its values."""
         if array.size and not self.region(*(bounds := byte_bounds(array))):
             copy = self.allocate(bounds[1] - bounds[0] + bounds[0] % ALIGNMENT)
-            self._enter(array, Region(*bounds, copy, newest))
+            self._enter(array, ResidentRange(*bounds, copy, newest))
 
-    def region(self, start: int, stop: int) -> Region | None:
+    def region(self, start: int, stop: int) -> ResidentRange | None:
         with self.in_use:
             while self._gone:
                 self._regions.remove(self._gone.pop())
@@ -92,7 +92,7 @@ class Gpu:
             self._staging = self.pinned(size), self.allocate(size)
         return self._staging
 
-    def refresh(self, region: Region, side: Literal["host", "device"]) -> None:
+    def refresh(self, region: ResidentRange, side: Literal["host", "device"]) -> None:
         if region.newest in (side, "both") or region.copy is None:
             return
         with self.in_use:
@@ -107,7 +107,7 @@ class Gpu:
                     ctypes.memmove(start, pinned, size)
         region.newest = "both"
 
-    def _enter(self, array: np.ndarray, region: Region) -> None:
+    def _enter(self, array: np.ndarray, region: ResidentRange) -> None:
         while isinstance(array.base, np.ndarray):
             array = array.base
         weakref.finalize(array, self._forget, region).atexit = False
@@ -115,6 +115,6 @@ class Gpu:
             self.region(0, 0)  # drops freed ranges, whose addresses the new one may reuse
             bisect.insort(self._regions, region, key=lambda region: region.start)
 
-    def _forget(self, region: Region) -> None:
+    def _forget(self, region: ResidentRange) -> None:
         self._gone.append(region)
         region.copy = None

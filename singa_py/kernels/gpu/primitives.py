@@ -12,21 +12,21 @@ import numpy as np
 
 Single = Any
 
-of_blocks: dict[tuple[int, int], Any] = {}
+shared_memory: dict[tuple[int, int], Any] = {}
 """The shared memory of a simulated launch, by block and size."""
 
 _this_thread = cast(Callable[[], Any], threading.current_thread)  # a thread of the simulator
 
 
-class Pointer:
+class SimulatedPointer:
     """A pointer in the simulator, which checks the bounds of its allocation."""
 
     def __init__(self, memory: np.ndarray, start: int = 0) -> None:
         self._memory, self._start = memory, start
         self._read = memory.__getitem__ if memory.dtype == np.float32 else memory.item
 
-    def __add__(self, offset: int) -> "Pointer":
-        return Pointer(self._memory, self._start + offset)
+    def __add__(self, offset: int) -> "SimulatedPointer":
+        return SimulatedPointer(self._memory, self._start + offset)
 
     def _place(self, index: int) -> int:
         if self._start + index < 0:
@@ -101,7 +101,7 @@ def barrier() -> None:
     _this_thread().syncthreads()
 
 
-def meet() -> None:
+def sync_lanes() -> None:
     """A `barrier` for the thread's half of a warp."""
     barrier()
 
@@ -111,19 +111,19 @@ def other_lane(x: Single, gap: int) -> Single:
     own = vars(_this_thread())
     # Two buffers alternate, so that no thread writes where another may still be reading.
     own["turn"] = turn = 1 - own.get("turn", 0)
-    board = of_blocks.setdefault((block(), -turn), {})
-    board[thread()] = x
+    buffer = shared_memory.setdefault((block(), -turn), {})
+    buffer[thread()] = x
     barrier()
-    return board[thread() ^ gap]
+    return buffer[thread() ^ gap]
 
 
 def stack_floats(count: int) -> Any:
     """A constant number of thread-local floats. They become registers if loops are unrolled."""
-    return Pointer(np.full(count, np.nan, np.float32))
+    return SimulatedPointer(np.full(count, np.nan, np.float32))
 
 
 def shared_floats(count: int) -> Any:
     """A constant number of floats in the block's shared memory. A kernel may call this once."""
-    if (block(), count) not in of_blocks:
-        of_blocks.setdefault((block(), count), stack_floats(count))
-    return of_blocks[block(), count]
+    if (block(), count) not in shared_memory:
+        shared_memory.setdefault((block(), count), stack_floats(count))
+    return shared_memory[block(), count]

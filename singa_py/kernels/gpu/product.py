@@ -9,7 +9,7 @@ import numpy as np
 from singa_py.kernels.gpu.primitives import barrier, fma, shared_floats, stack_floats, thread
 from singa_py.kernels.lang.functions import relu
 from singa_py.kernels.lang.simd import Floats, Ints, inline
-from singa_py.kernels.matmul.tasks import Matrix
+from singa_py.kernels.matmul.tasks import Subproduct
 from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import Program, ceil_div
 from singa_py.kernels.runtime.strides import offsets, step
@@ -20,7 +20,7 @@ SMALL_SIDE, LARGE_SIDE = 8, 16
 _DEPTH = 16  # the length of the range of k that is in shared memory
 _QUAD = 4  # neighbouring floats that one instruction reads from shared memory
 _FEWEST_LARGE_TILES = 128  # that keep a large GPU busy
-_MATRIX_WORDS = len(Matrix._fields)
+_SUBPRODUCT_WORDS = len(Subproduct._fields)
 
 
 def _of_side(side: int, name: str) -> Kernel:
@@ -46,7 +46,7 @@ def _of_side(side: int, name: str) -> Kernel:
         b: Floats, b_k_step: int, b_column_step: int, bias: Floats, has_bias: int, has_relu: int,
     ) -> None:  # fmt: skip
         down, across = (rows + tile - 1) // tile, (columns + tile - 1) // tile
-        matrix = matrices + item // (down * across) * _MATRIX_WORDS
+        matrix = matrices + item // (down * across) * _SUBPRODUCT_WORDS
         row, column = item // across % down * tile, item % across * tile
         out, a, b, k, k_stop = out + matrix[0], a + matrix[1], b + matrix[2], matrix[3], matrix[4]
         height, width, y, x = rows - row, columns - column, thread() // side, thread() % side
@@ -106,7 +106,7 @@ def _is_large(matrices: int, rows: int, columns: int) -> bool:
 
 def multiply(
     program: Program,
-    matrices: list[Matrix],
+    matrices: list[Subproduct],
     out: np.ndarray,
     a: np.ndarray,
     b: np.ndarray,

@@ -12,51 +12,51 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from singa_py.kernels.gpu.forms import GpuKernel, gpu_kernel
-from singa_py.kernels.gpu.memory import ALIGNMENT, Allocation, Gpu, Region
+from singa_py.kernels.gpu.launch_specs import GpuKernel, gpu_kernel
+from singa_py.kernels.gpu.memory import ALIGNMENT, Allocation, Gpu, ResidentRange
 from singa_py.kernels.runtime.compiler import Argument, Kernel
 from singa_py.kernels.runtime.program import Arena, Program
 
 
-class _Span(NamedTuple):
+class _ByteRange(NamedTuple):
     start: int
     stop: int
     is_written: bool
 
 
-class _Call(NamedTuple):
+class _Launch(NamedTuple):
     kernel: GpuKernel
     items: int
     words: list[int]
-    spans: dict[int, _Span]
+    spans: dict[int, _ByteRange]
     """The memory of each array argument, by its index in `words`."""
 
 
-def _joined(spans: list[_Span]) -> list[_Span]:
+def _joined(spans: list[_ByteRange]) -> list[_ByteRange]:
     """Merge overlapping ranges, since arrays that overlap must do so on the GPU too."""
-    joined: list[_Span] = []
+    joined: list[_ByteRange] = []
     for span in sorted(spans):
         if joined and span.start < (last := joined[-1]).stop:
             stop, is_written = max(last.stop, span.stop), last.is_written or span.is_written
-            joined[-1] = _Span(last.start, stop, is_written)
+            joined[-1] = _ByteRange(last.start, stop, is_written)
         else:
             joined.append(span)
     return joined
 
 
-class _Stretch:
+class _Segment:
     """The launches between two pauses of a program."""
 
-    def __init__(self, gpu: Gpu, calls: Sequence[_Call]) -> None:
+    def __init__(self, gpu: Gpu, calls: Sequence[_Launch]) -> None:
         self._gpu, self._calls = gpu, [call for call in calls if call.items]
         spans = {span for call in self._calls for span in call.spans.values()}
         self._homes = {span: gpu.region(span.start, span.stop) for span in spans}
-        self._residents: set[Region] = set(filter(None, self._homes.values()))
+        self._residents: set[ResidentRange] = set(filter(None, self._homes.values()))
         self._written = {home for span, home in self._homes.items() if home and span.is_written}
-        self._visitors = _joined([span for span, home in self._homes.items() if not home])
-        self._places: dict[_Span, int] = {}
+        self._transients = _joined([span for span, home in self._homes.items() if not home])
+        self._places: dict[_ByteRange, int] = {}
         self._size = self._returning = 0
-        for span in sorted(self._visitors, key=lambda span: not span.is_written):
+        for span in sorted(self._transients, key=lambda span: not span.is_written):
             self._places[span] = self._size + (span.start - self._size) % ALIGNMENT
             self._size = self._places[span] + span.stop - span.start
             self._returning = self._size if span.is_written else self._returning
@@ -85,15 +85,15 @@ class _Stretch:
                 if span.is_written:
                     ctypes.memmove(span.start, pinned.start + place, span.stop - span.start)
 
-    def _prepare(self, call: _Call, staged: Allocation) -> Callable[[], None]:
+    def _prepare(self, call: _Launch, staged: Allocation) -> Callable[[], None]:
         words = list(call.words)
         for place, span in call.spans.items():
             if home := self._homes[span]:
                 words[place] += home.shift
             else:
-                after = bisect.bisect_right(self._visitors, span.start, key=lambda x: x.start)
-                visitor = self._visitors[after - 1]
-                words[place] += staged.start + self._places[visitor] - visitor.start
+                after = bisect.bisect_right(self._transients, span.start, key=lambda x: x.start)
+                transient = self._transients[after - 1]
+                words[place] += staged.start + self._places[transient] - transient.start
         return self._gpu.driver.prepare(call.kernel, call.items, words)
 
 
@@ -117,31 +117,33 @@ class GpuProgram(Program):
     def __init__(self, gpu: Gpu, arena: GpuArena) -> None:
         super().__init__(arena)
         self._gpu = gpu
-        self._calls: list[_Call] = []
-        self._stretches: dict[tuple[int, int], _Stretch] = {}
+        self._calls: list[_Launch] = []
+        self._segments: dict[tuple[int, int], _Segment] = {}
 
     @property
     def needs_python(self) -> bool:
         return True
 
     def call(self, kernel: Kernel, tasks: int, *arguments: Argument) -> None:
-        form, packed = gpu_kernel(kernel), kernel.pack(arguments)
-        words, spans = [packed[place] for place in form.places], {}
-        for number, (place, is_written) in enumerate(zip(form.places, form.writes, strict=True)):
+        on_gpu, packed = gpu_kernel(kernel), kernel.pack(arguments)
+        words, spans = [packed[place] for place in on_gpu.places], {}
+        for number, (place, is_written) in enumerate(
+            zip(on_gpu.places, on_gpu.writes, strict=True)
+        ):
             if not isinstance(array := arguments[place], np.ndarray):
                 continue
             if array.flags.owndata and not array.flags.writeable:  # such as a table of offsets
                 self._gpu.place(array, "host")
             if array.size:
-                spans[number] = _Span(*byte_bounds(array), is_written)
+                spans[number] = _ByteRange(*byte_bounds(array), is_written)
             else:
                 words[number] = 0
-        self._calls.append(_Call(form, form.items(tasks, arguments), words, spans))
+        self._calls.append(_Launch(on_gpu, on_gpu.items(tasks, arguments), words, spans))
         self._words.append(tasks)  # a position counts calls here
         self._kept_alive.append(arguments)
 
     def _execute(self, start: int, stop: int) -> None:
         if start < stop:
-            if (start, stop) not in self._stretches:
-                self._stretches[start, stop] = _Stretch(self._gpu, self._calls[start:stop])
-            self._stretches[start, stop].run()
+            if (start, stop) not in self._segments:
+                self._segments[start, stop] = _Segment(self._gpu, self._calls[start:stop])
+            self._segments[start, stop].run()

@@ -14,13 +14,13 @@ import numpy as np
 from numba.cuda.simulator.kernel import FakeCUDAKernel
 
 from singa_py.kernels.gpu import primitives
-from singa_py.kernels.gpu.forms import GpuKernel
+from singa_py.kernels.gpu.launch_specs import GpuKernel
 from singa_py.kernels.gpu.translation import Translator
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.devices import NoRoom
 from singa_py.kernels.runtime.program import aligned, ceil_div
 
-_TEAMS_IN_BLOCK, _MOST_BLOCKS = 2, 2  # a simulated thread is a Python thread, so they are few
+_GROUPS_IN_BLOCK, _MOST_BLOCKS = 2, 2  # a simulated thread is a Python thread, so they are few
 _SWITCH_SECONDS = 1e-5  # the simulator polls its barriers, and would hold the GIL for 5 ms
 
 _translator = Translator(lambda function: function)
@@ -81,16 +81,16 @@ class Simulator:
         self.copied += size
 
     def prepare(self, kernel: GpuKernel, items: int, words: list[int]) -> Callable[[], None]:
-        teams_in_block = min(items, _TEAMS_IN_BLOCK, kernel.threads_in_block // kernel.team)
-        blocks = min(_MOST_BLOCKS, ceil_div(items, teams_in_block))
-        entry, threads = kernel.entry(_translator), teams_in_block * kernel.team
+        groups_in_block = min(items, _GROUPS_IN_BLOCK, kernel.threads_in_block // kernel.group_size)
+        blocks = min(_MOST_BLOCKS, ceil_div(items, groups_in_block))
+        entry, threads = kernel.entry(_translator), groups_in_block * kernel.group_size
 
         def quietly(arguments: tuple[Any, ...]) -> None:
             with np.errstate(all="ignore"):
-                entry(items, teams_in_block, blocks * teams_in_block, arguments)
+                entry(items, groups_in_block, blocks * groups_in_block, arguments)
 
         def launch() -> None:
-            primitives.of_blocks.clear()
+            primitives.shared_memory.clear()
             arguments = tuple(map(self._argument, words, kernel.annotations, kernel.writes))
             FakeCUDAKernel(quietly, device=False)[blocks, threads](arguments)
 
@@ -114,4 +114,4 @@ class Simulator:
         memory, start = _within(self._memory, word, dtype.itemsize)
         elements = memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype)
         elements.flags.writeable = is_written
-        return primitives.Pointer(elements, start // dtype.itemsize)
+        return primitives.SimulatedPointer(elements, start // dtype.itemsize)

@@ -19,7 +19,7 @@ from singa_py.kernels.nn import distributions
 from singa_py.kernels.random import normal
 
 _WIDTHS = ("WIDTH", "BUNDLE")
-_WORDS: dict[Any, Any] = {
+_REPLACEMENTS: dict[Any, Any] = {
     **dict.fromkeys([simd.load, simd.load_lanes, simd.load_bundle, simd.load_panel], vectors.load),
     **dict.fromkeys([simd.splat, simd.splat_lanes, simd.splat_bundle], primitives.single),
     np.float32: primitives.single,
@@ -27,7 +27,7 @@ _WORDS: dict[Any, Any] = {
     simd.select: primitives.select,
     simd.sqrt: primitives.sqrt,
     simd.magnitude: primitives.magnitude,
-    simd.meet: primitives.meet,
+    simd.sync_lanes: primitives.sync_lanes,
     simd.stack_floats: primitives.stack_floats,
     simd.store: vectors.store,
     simd.keep_first: vectors.keep_first,
@@ -48,38 +48,50 @@ class Translator:
         self._known: dict[tuple[Deferred, int], Any] = {}
 
     def entry(
-        self, function: Any, team: int, constants: Mapping[str, int], leading: tuple[int, ...]
+        self, function: Any, group_size: int, constants: Mapping[str, int], leading: tuple[int, ...]
     ) -> Callable[..., None]:
         """A kernel whose thread groups call `function(item, *leading, *arguments)` on each item."""
-        body = self._copy(function, team, constants)
+        body = self._copy(function, group_size, constants)
 
-        def entry(items: int, teams_in_block: int, teams: int, arguments: tuple[int, ...]) -> None:
-            item = block() * teams_in_block + thread() // team
+        def entry(
+            items: int, groups_in_block: int, groups: int, arguments: tuple[int, ...]
+        ) -> None:
+            item = block() * groups_in_block + thread() // group_size
             while item < items:
                 body(item, *(leading + arguments))
-                item += teams
+                item += groups
 
         return entry
 
-    def _copy(self, function: Any, team: int, constants: Mapping[str, int]) -> Any:
+    def _copy(self, function: Any, group_size: int, constants: Mapping[str, int]) -> Any:
         names, known = function.__code__.co_names, function.__globals__
-        scope = {name: self._value(known[name], team, names) for name in names if name in known}
-        scope |= {"__name__": function.__module__, **dict.fromkeys(_WIDTHS, team), **constants}
-        cells = [CellType(self._value(x.cell_contents, team)) for x in function.__closure__ or ()]
+        scope = {
+            name: self._value(known[name], group_size, names) for name in names if name in known
+        }
+        scope |= {
+            "__name__": function.__module__,
+            **dict.fromkeys(_WIDTHS, group_size),
+            **constants,
+        }
+        cells = [
+            CellType(self._value(x.cell_contents, group_size)) for x in function.__closure__ or ()
+        ]
         copy = FunctionType(function.__code__, scope, None, function.__defaults__, tuple(cells))
         return self._decorate(copy)
 
-    def _value(self, value: Any, team: int, names: tuple[str, ...] = ()) -> Any:
+    def _value(self, value: Any, group_size: int, names: tuple[str, ...] = ()) -> Any:
         if inspect.ismodule(value):
             module, members = ModuleType(value.__name__), vars(value)
-            vars(module).update({x: self._value(members[x], team) for x in names if x in members})
+            vars(module).update(
+                {x: self._value(members[x], group_size) for x in names if x in members}
+            )
             return module
         if callable(value):
-            value = _WORDS.get(value, value)
+            value = _REPLACEMENTS.get(value, value)
         if not isinstance(value, Deferred):
             return value
         if value._decorate is not simd.inlined:
             raise TypeError(f"{value._function.__name__} is a CPU intrinsic with no GPU version")
-        if (value, team) not in self._known:
-            self._known[value, team] = self._copy(value._function, team, {})
-        return self._known[value, team]
+        if (value, group_size) not in self._known:
+            self._known[value, group_size] = self._copy(value._function, group_size, {})
+        return self._known[value, group_size]

@@ -16,9 +16,9 @@ def _first_slot(row: int, bits: int) -> int:
 
 
 @Kernel
-def _enter(task: int, slots: Ints, bits: int, held: Ints, count: int) -> None:
+def _enter(task: int, slots: Ints, bits: int, stored: Ints, count: int) -> None:
     for place in range(count):
-        slot = _first_slot(held[place], bits)
+        slot = _first_slot(stored[place], bits)
         while slots[slot] >= 0:
             slot = (slot + 1) & ((1 << bits) - 1)
         slots[slot] = place
@@ -26,11 +26,11 @@ def _enter(task: int, slots: Ints, bits: int, held: Ints, count: int) -> None:
 
 @Kernel
 def _find(
-    task: int, share: int, out: Ints, count: int, ids: Ints, slots: Ints, bits: int, held: Ints
+    task: int, share: int, out: Ints, count: int, ids: Ints, slots: Ints, bits: int, stored: Ints
 ) -> None:
     for i in range(task * share, min(count, (task + 1) * share)):
         slot = _first_slot(ids[i], bits)
-        while slots[slot] >= 0 and held[slots[slot]] != ids[i]:
+        while slots[slot] >= 0 and stored[slots[slot]] != ids[i]:
             slot = (slot + 1) & ((1 << bits) - 1)
         out[i] = slots[slot]
 
@@ -38,11 +38,11 @@ def _find(
 class RowIndex:
     """An index of distinct ids. Its size depends on their number, not on the table's size."""
 
-    def __init__(self, held: np.ndarray) -> None:
-        self._held = np.array(held, np.int64)
-        self._bits = (3 * len(held) + 1).bit_length()  # two slots in three stay empty
+    def __init__(self, stored: np.ndarray) -> None:
+        self._stored = np.array(stored, np.int64)
+        self._bits = (3 * len(stored) + 1).bit_length()  # two slots in three stay empty
         self._slots, program = np.full(1 << self._bits, -1, np.int64), Program()
-        program.call(_enter, 1, self._slots, self._bits, self._held, len(held))
+        program.call(_enter, 1, self._slots, self._bits, self._stored, len(stored))
         program.run()
 
     def places(self, ids: np.ndarray) -> np.ndarray:
@@ -50,6 +50,6 @@ class RowIndex:
         require(contiguous(ids), "places", ids)
         out, program = np.empty(ids.shape, np.int64), Program()
         tasks, share = split(ids.size, 1)
-        program.call(_find, tasks, share, out, ids.size, ids, self._slots, self._bits, self._held)
+        program.call(_find, tasks, share, out, ids.size, ids, self._slots, self._bits, self._stored)
         program.run()
         return out

@@ -219,11 +219,11 @@ def _prefetcher(for_writing: bool) -> Any:
 
 
 # Prefetching for a write also takes the line from other cores, so that the store need not wait.
-prefetch, claim = _prefetcher(for_writing=False), _prefetcher(for_writing=True)
+prefetch, prefetch_for_write = _prefetcher(for_writing=False), _prefetcher(for_writing=True)
 
 
 @inline
-def meet() -> None:
+def sync_lanes() -> None:
     """Call before a lane reads another lane's memory. A no-op on the CPU, a barrier on a GPU."""
 
 

@@ -1,1 +1,1 @@
-"""Matrix products, dense and sparse."""
+"""Subproduct products, dense and sparse."""

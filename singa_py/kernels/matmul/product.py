@@ -1,4 +1,4 @@
-"""Matrix products. Each element is one chain of fused multiply-adds along k, from +0.
+"""Subproduct products. Each element is one chain of fused multiply-adds along k, from +0.
 
 The left operand is read through tables of offsets, so it may be any view, such as the windows of
 an image. The right operand is packed, a panel at a time.
@@ -13,11 +13,11 @@ from singa_py.kernels.lang.functions import relu
 from singa_py.kernels.lang.simd import (
     Floats,
     Ints,
-    claim,
     inline,
     load,
     load_panel,
     prefetch,
+    prefetch_for_write,
     splat,
     stack_floats,
     store,
@@ -33,7 +33,7 @@ from singa_py.kernels.lang.target import (
 from singa_py.kernels.matmul.tasks import (
     MULTIPLY_ADDS_PER_FLOAT,
     TASK_WORDS,
-    Matrix,
+    Subproduct,
     cuts,
     task_table,
 )
@@ -55,7 +55,7 @@ LINE = 16  # floats in a cache line
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
 _SMALL_FLOATS = 1 << 15  # a weight up to this size moves between cores faster than the batch
-_REPAYING_ROWS = 32  # the rows that make it worthwhile for a task to pack such a weight again
+_REPACKING_ROWS = 32  # the rows that make it worthwhile for a task to pack such a weight again
 _SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
 _LEAST_SHARED = 1 << 14  # below this much work, in floats, a second thread gains nothing
 _STEPS_AHEAD = 12  # the prefetch distance along k while packing the left operand
@@ -180,7 +180,7 @@ def _blocks(
                         _prefetch_panel(following, b_k_step, b_column_step, fetched, stop)
                         fetched = stop
                     for row in range(TILE_ROWS if is_last else 0):
-                        claim(out + (out_rows[i + row] + j))
+                        prefetch_for_write(out + (out_rows[i + row] + j))
                     if column == column_start and not packs_left:
                         later = min(TILE_ROWS, row_stop - i - rows)
                         _prefetch_rows(a, a_rows + (i + rows), later, left_columns, depth)
@@ -204,7 +204,7 @@ def _blocks(
 
 @functools.lru_cache(maxsize=1024)
 def _task_table(
-    matrices: tuple[Matrix, ...], rows: int, columns: int, packs_left: bool, thread_count: int
+    matrices: tuple[Subproduct, ...], rows: int, columns: int, packs_left: bool, thread_count: int
 ) -> np.ndarray:
     count, depth = len(matrices), sum(matrix.k_stop - matrix.k_start for matrix in matrices)
     multiply_adds = rows * depth * max(columns, TILE_COLUMNS)
@@ -217,7 +217,7 @@ def _task_table(
         down += -down % thread_count  # so that the threads end together
     across = ceil_div(panels, BLOCK_COLUMNS // TILE_COLUMNS)
     is_small = depth >= _SHORT_DEPTH and depth * columns <= _SMALL_FLOATS
-    if is_small and rows >= _REPAYING_ROWS * thread_count:
+    if is_small and rows >= _REPACKING_ROWS * thread_count:
         # Each thread keeps the rows that it had in the previous call, which are in its cache.
         down = max(down, min(row_tiles, ceil_div(needed, count)))
     elif packs_left:
@@ -236,7 +236,7 @@ def _task_table(
 
 def _emit(
     program: Program,
-    matrices: list[Matrix],
+    matrices: list[Subproduct],
     out: np.ndarray,
     a: np.ndarray,
     b: np.ndarray,
@@ -299,7 +299,7 @@ def _product(
         _product(program, transposed, b.T, a.T, None, False)
         copy(program, out, transposed.T)
     else:
-        _emit(program, [Matrix(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
+        _emit(program, [Subproduct(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
 
 
 def product(
@@ -318,7 +318,7 @@ def batched_product(program: Program, out: np.ndarray, a: np.ndarray, b: np.ndar
     """out = a @ b over the last two axes. The axes before those broadcast."""
     a, b = (np.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])) for x in (a, b))
     starts = zip(*(offsets(x, slice(-2)).tolist() for x in (out, a, b)), strict=True)
-    matrices = [Matrix(i, j, k, 0, b.shape[-2]) for i, j, k in starts]
+    matrices = [Subproduct(i, j, k, 0, b.shape[-2]) for i, j, k in starts]
     first = (0,) * (out.ndim - 2)
     _emit(program, matrices, out[first], a[first], b[first])
 
@@ -347,7 +347,7 @@ def grain_product(
     count = ceil_div(depth, span)
     parts = out if len(out) == count else program.buffer(count, *out.shape[1:])
     matrices = [
-        Matrix(number * step(parts, 0), 0, 0, k, min(depth, k + span))
+        Subproduct(number * step(parts, 0), 0, 0, k, min(depth, k + span))
         for number, k in enumerate(range(0, depth, span))
     ]
     _emit(program, matrices, parts[0], a, b, grain)

@@ -33,7 +33,7 @@ from singa_py.kernels.matmul.product import LINE
 from singa_py.kernels.matmul.tasks import (
     MULTIPLY_ADDS_PER_FLOAT,
     TASK_WORDS,
-    Matrix,
+    Subproduct,
     cuts,
     task_table,
 )
@@ -129,19 +129,19 @@ def _add_panel(
         if i < needed_count:
             for j in range(0, width, LINE):
                 prefetch(needed + (needed_rows[i] + j))
-        place, held = a_rows[i] + a_column, sums + i * width
+        place, pending = a_rows[i] + a_column, sums + i * width
         terms, factors = word_at(bitmap, place) & every if skips else every, a + place
-        strip = _load_strip(held, width) if resume else (zero, zero, zero)
+        strip = _load_strip(pending, width) if resume else (zero, zero, zero)
         strip = _add_terms(strip, terms & ~sibling, factors, panel, width)
         if sibling & every:
             _store_strip(spare, strip, width, width)
             strip = _add_terms((zero, zero, zero), terms & sibling, factors, panel, width)
             strip = _add_strips(_load_strip(spare, width), strip)
         for _ in range(merges):
-            held = held + -rows * width
-            strip = _add_strips(_load_strip(held, width), strip)
+            pending = pending + -rows * width
+            strip = _add_strips(_load_strip(pending, width), strip)
         if not is_final:
-            _store_strip(held, strip, width, width)
+            _store_strip(pending, strip, width, width)
             continue
         x, y, z = strip  # vectors past the width stay unused, so that LLVM removes them
         in_use = x, y if width > BUNDLE else x, z if width > 2 * BUNDLE else x
@@ -174,19 +174,19 @@ def _strips(
     if run == 2 * grain <= min(WORD, k_stop - k_start):
         sibling, grain = -1 << grain, run
     for attempt in range(2):
-        k, chain_start, chains, held, is_in_doubt = k_start, k_start, 0, 0, False
+        k, chain_start, chains, pending, is_in_doubt = k_start, k_start, 0, 0, False
         while k < k_stop:
             chain_stop = min(k_stop, chain_start + grain)
             depth = min(WORD, chain_stop - k, run - k % run)
             is_finite = _pack(panel, width, b, b_rows + k, column_step, depth, count)
             left = a, bitmap, a_rows, a_runs[k // run] + k % run, depth, is_finite and not attempt
-            strips, resume, merges = sums + held * rows * width, k > chain_start, 0
+            strips, resume, merges = sums + pending * rows * width, k > chain_start, 0
             k += depth
             if k == chain_stop:
                 # Chain number n completes as many subtrees as n has trailing zeros; the last, all.
                 chain_start, chains = k, chains + 1
-                merges = held if k == k_stop else lowest_bit(chains)
-                held += 1 - merges
+                merges = pending if k == k_stop else lowest_bit(chains)
+                pending += 1 - merges
             if k == k_stop:
                 needed = out, out_rows, rows
             elif column_step == 1:
@@ -207,7 +207,7 @@ def _strips(
 
 
 def _task_table(
-    matrices: list[Matrix], rows: int, columns: int, grain: int, run: int
+    matrices: list[Subproduct], rows: int, columns: int, grain: int, run: int
 ) -> np.ndarray:
     strips = cuts(columns, ceil_div(columns, _STRIP), BUNDLE)
     depths, count = [matrix.k_stop - matrix.k_start for matrix in matrices], threads.pool.threads
@@ -224,7 +224,7 @@ def _task_table(
 
 def _emit(
     program: Program,
-    matrices: list[Matrix],
+    matrices: list[Subproduct],
     out: np.ndarray,
     a: np.ndarray,
     b: np.ndarray,
@@ -253,7 +253,7 @@ def _emit(
     )
 
 
-def repays(rows: int, run: int, columns: int) -> bool:
+def pays_off(rows: int, run: int, columns: int) -> bool:
     """Whether skipping beats the dense tile. `run` is the number of adjacent terms along k."""
     return rows >= _FEWEST_ROWS and min(run, columns) >= BUNDLE
 
@@ -267,8 +267,8 @@ def product(
     relu: bool = False,
 ) -> None:
     """The dense `product`, skipping the zeros of `a` if that is faster."""
-    if step(a, -1) == 1 and repays(math.prod(out.shape[:-1]), a.shape[-1], b.shape[1]):
-        _emit(program, [Matrix(0, 0, 0, 0, len(b))], out, a, b, len(b), bias, relu)
+    if step(a, -1) == 1 and pays_off(math.prod(out.shape[:-1]), a.shape[-1], b.shape[1]):
+        _emit(program, [Subproduct(0, 0, 0, 0, len(b))], out, a, b, len(b), bias, relu)
     else:
         dense.product(program, out, a, b, bias, relu)
 
@@ -283,7 +283,9 @@ def grain_products(
     count = ceil_div(depth, span)
     parts = out if len(out) == count else program.buffer(count, *out.shape[1:])
     matrices = [
-        Matrix(n * step(parts, 0) + i * step(parts, 1), 0, i * step(b, 0), k, min(depth, k + span))
+        Subproduct(
+            n * step(parts, 0) + i * step(parts, 1), 0, i * step(b, 0), k, min(depth, k + span)
+        )
         for n, k in enumerate(range(0, depth, span))
         for i in range(len(b))
     ]

@@ -74,10 +74,10 @@ def _weight_gradient(
     features: Ints, values: Floats, row_of: Ints, by_feature: Ints, grain: int, only: int,
 ) -> None:  # fmt: skip
     # For each level of the tree, the sum of a left sibling that waits for its right one, or +0.
-    held = stack_floats(_SCRATCH)
+    pending = stack_floats(_SCRATCH)
     for i in range(_SCRATCH):
-        held[i] = 0.0
-    first, entries, lanes = task * WIDTH, starts[rows], held + _LEVELS * WIDTH
+        pending[i] = 0.0
+    first, entries, lanes = task * WIDTH, starts[rows], pending + _LEVELS * WIDTH
     total = splat(0.0)
     for place in range(entries):
         entry = by_feature[place]
@@ -91,7 +91,7 @@ def _weight_gradient(
         apart = 2 * (rows // grain + 1) if is_last else number ^ row_of[after] // grain
         if apart:
             # With no -0 among the sums, a grain that lacks the feature can be left out of the tree.
-            total, waiting = total + 0.0, held
+            total, waiting = total + 0.0, pending
             while apart > 1:
                 total = load(waiting, WIDTH) + total
                 store(waiting, splat(0.0), WIDTH)

@@ -13,7 +13,7 @@ MULTIPLY_ADDS_PER_FLOAT = 16  # this many cost as much as touching one float, fo
 Cuts = list[tuple[int, int]]
 
 
-class Matrix(NamedTuple):
+class Subproduct(NamedTuple):
     """One of the products of a call: the offsets of its operands, and its range of k."""
 
     out: int
@@ -23,7 +23,7 @@ class Matrix(NamedTuple):
     k_stop: int
 
 
-TASK_WORDS = len(Matrix._fields) + 4
+TASK_WORDS = len(Subproduct._fields) + 4
 
 
 def cuts(size: int, pieces: int, multiple: int) -> Cuts:
@@ -33,7 +33,7 @@ def cuts(size: int, pieces: int, multiple: int) -> Cuts:
     return list(itertools.pairwise(edges))
 
 
-def task_table(matrices: Sequence[Matrix], rows: Cuts, columns: Cuts) -> np.ndarray:
+def task_table(matrices: Sequence[Subproduct], rows: Cuts, columns: Cuts) -> np.ndarray:
     """A row for each task: the product's fields, then its ranges of rows and of columns."""
     blocks = itertools.product(matrices, rows, columns)
     return np.array([(*matrix, *down, *across) for matrix, down, across in blocks], np.int64)

@@ -40,7 +40,7 @@ def _tile(height: int, vectors: int, *kinds: Any) -> Lowering:
         tile, resume, a, a_rows, a_columns, b, b_step, depth, grain, ending = values
         zero = ir.VectorType(F32, WIDTH)(None)
         sums = [cgutils.alloca_once_value(builder, zero) for _ in range(height * vectors)]
-        held = cgutils.alloca_once_value(builder, I64(0))
+        pending = cgutils.alloca_once_value(builder, I64(0))
         done = cgutils.alloca_once_value(builder, I64(0))
 
         def at(base: Any, offset: Any) -> Any:
@@ -86,17 +86,17 @@ def _tile(height: int, vectors: int, *kinds: Any) -> Lowering:
             # Chain number n completes as many subtrees as n has trailing zeros; the last, all.
             whole = builder.cttz(change(done, 1), cgutils.true_bit)
             is_last = builder.icmp_signed("==", stop, depth)
-            with cgutils.for_range(builder, builder.select(is_last, builder.load(held), whole)):
-                for total, place in places(change(held, -1)):
+            with cgutils.for_range(builder, builder.select(is_last, builder.load(pending), whole)):
+                for total, place in places(change(pending, -1)):
                     builder.store(
                         builder.fadd(emit_load(builder, place), builder.load(total)), total
                     )
             with builder.if_then(is_last):
                 builder.branch(finished)
-            for total, place in places(builder.load(held)):
+            for total, place in places(builder.load(pending)):
                 emit_store(builder, place, builder.load(total))
                 builder.store(zero, total)
-            change(held, 1)
+            change(pending, 1)
         builder.branch(finished)
         builder.position_at_end(finished)
         is_final, *where = cgutils.unpack_tuple(builder, ending) or [cgutils.false_bit]

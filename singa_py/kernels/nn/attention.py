@@ -18,10 +18,10 @@ from singa_py.kernels.lang.simd import (
     keep_first,
     load,
     load_lanes,
-    meet,
     splat,
     splat_lanes,
     store,
+    sync_lanes,
 )
 from singa_py.kernels.lang.target import WIDTH
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT
@@ -107,7 +107,7 @@ def _softmax(
         largest, lanes = row[0], splat_lanes(0.0)
         for j in range(1, count):
             largest = row[j] if row[j] > largest else largest
-        meet()
+        sync_lanes()
         for j in range(0, count, LANES):
             powers = keep_first(exp((load_lanes(row + j, time - j) - largest) * scale), count - j)
             store(row + j, powers, time - j)

@@ -71,7 +71,7 @@ def filter_gradient(
     _, height, width, filters = gradient.shape
     (tall, wide), channels = window.size, padded.shape[3]
     pixels, chain = gradient.reshape(-1, filters), grain * height * width
-    if skip_zeros and skipping.repays(filters, chain, wide * channels):
+    if skip_zeros and skipping.pays_off(filters, chain, wide * channels):
         windows = _windows(row_major(program, padded), window.size, window.stride)
         sums = program.buffer(len(out), tall, filters, wide * channels)
         skipping.grain_products(program, sums, pixels.T, np.moveaxis(windows, 3, 0), chain)

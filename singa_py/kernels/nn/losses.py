@@ -14,9 +14,9 @@ from singa_py.kernels.lang.simd import (
     keep_first,
     load_lanes,
     magnitude,
-    meet,
     splat_lanes,
     store,
+    sync_lanes,
 )
 from singa_py.kernels.pointwise.elementwise import Elementwise
 from singa_py.kernels.runtime.compiler import Kernel
@@ -73,7 +73,7 @@ def _softmax_loss(
                 fma(load_lanes(slope + j, classes - j) / total, mass, -target),
                 classes - j,
             )
-        meet()
+        sync_lanes()
         store(slope + label, splat_lanes(slope[label] - own), 1)
 
 

@@ -10,10 +10,10 @@ from singa_py.kernels.lang.simd import (
     Vector,
     inline,
     load,
-    meet,
     select,
     splat,
     store,
+    sync_lanes,
 )
 from singa_py.kernels.lang.target import WIDTH
 from singa_py.kernels.nn.windows import Window
@@ -36,7 +36,7 @@ def _first_candidate(has_relu: int, first_tap: int) -> tuple[Vector, Vector]:
 
 
 @inline
-def _contest(best: Vector, winner: Vector, value: Vector, tap: int) -> tuple[Vector, Vector]:
+def _keep_larger(best: Vector, winner: Vector, value: Vector, tap: int) -> tuple[Vector, Vector]:
     wins = (value > best) | (value != value)
     return select(wins, value, best), select(wins, tap, winner)
 
@@ -58,7 +58,7 @@ def _maximum(
                 for i in range(i_start, i_stop):
                     for j in range(j_start, j_stop):
                         value = load(corner + ((i * width + j) * channels + c), channels - c)
-                        best, winner = _contest(best, winner, value, i * wide + j)
+                        best, winner = _keep_larger(best, winner, value, i * wide + j)
                 store(out + (place + c), best, channels - c)
                 store(winners + (place + c), winner, channels - c)
 
@@ -74,7 +74,7 @@ def _route(
         y, target = line % height + top, out + line * row_floats
         for c in range(0, row_floats, WIDTH):
             store(target + c, splat(0.0), row_floats - c)
-        meet()
+        sync_lanes()
         for row in range(max(0, (y - tall) // down + 1), min(rows, y // down + 1)):
             first_tap = (y - row * down) * wide
             first_window = (line // height * rows + row) * columns
@@ -104,7 +104,7 @@ def _maximum_of_four(
                 best, winner = _first_candidate(has_relu, 0)
                 for tap in range(4):
                     pixel = corner + ((tap // 2 * 2 * columns + tap % 2) * channels + c)
-                    best, winner = _contest(best, winner, load(pixel, WIDTH), tap)
+                    best, winner = _keep_larger(best, winner, load(pixel, WIDTH), tap)
                 store(out + (place + c), best, WIDTH)
                 store(winners + (place + c), winner, WIDTH)
 
@@ -126,7 +126,7 @@ def _route_to_four(
                     store(pixel, select(winner == tap, amount, 0.0), WIDTH)
 
 
-def _halves(window: Window, images: np.ndarray) -> bool:
+def _is_two_by_two(window: Window, images: np.ndarray) -> bool:
     """Whether this is 2 x 2 pooling without edge cases, which has faster kernels of its own."""
     _, height, width, channels = images.shape
     return window == ((2, 2), (2, 2), (0, 0)) and not (height % 2 or width % 2 or channels % WIDTH)
@@ -168,7 +168,7 @@ def max_pool(
     """Each window's largest value, after relu if asked, and in `winners` which tap held it."""
     geometry, lines = _geometry(window, x, out, winners), len(x) * out.shape[1]
     tasks, share = split(lines, x[0, 0].size * window.size[0])
-    if _halves(window, x) and not program.on_gpu:
+    if _is_two_by_two(window, x) and not program.on_gpu:
         program.call(_maximum_of_four, tasks, share, lines, *out.shape[2:], x, out, winners, relu)
     else:
         program.call(_maximum, tasks, share, *geometry, x, out, winners, relu)
@@ -179,7 +179,7 @@ def max_pool_gradient(
 ) -> None:
     """Each pixel adds up the gradients of the windows whose maximum it was, row by row, from +0."""
     geometry, arrays = _geometry(window, out, gradient, winners), (out, gradient, winners)
-    if _halves(window, out) and not program.on_gpu:
+    if _is_two_by_two(window, out) and not program.on_gpu:
         lines = len(out) * gradient.shape[1]
         tasks, share = split(lines, 2 * out[0, 0].size)
         program.call(_route_to_four, tasks, share, lines, *gradient.shape[2:], *arrays)

@@ -38,7 +38,7 @@ _MOST_EXAMPLES = 64  # in a band
 _SUMS = (_MOST_EXAMPLES + TILE_ROWS) * TILE_COLUMNS  # one gate's, with room for a tile's overhang
 
 
-class History(NamedTuple):
+class SavedSteps(NamedTuple):
     """What a forward pass leaves for the backward pass."""
 
     factors: np.ndarray
@@ -74,7 +74,7 @@ def _multiply_band(
         i += height
 
 
-def _forward_kernel(name: str, gate_count: int, advance: Callable[..., Vector]) -> Kernel:
+def _forward_kernel(name: str, gate_count: int, cell_forward: Callable[..., Vector]) -> Kernel:
     scratch, fetched = 2 * gate_count * _SUMS, ceil_div(_RECORD, gate_count)
 
     def body(
@@ -99,13 +99,13 @@ def _forward_kernel(name: str, gate_count: int, advance: Callable[..., Vector]) 
                 weights = weights + (stop - start) * TILE_COLUMNS
             for i in range(count):
                 own, of_state = record + i * _RECORD, sums + i * TILE_COLUMNS
-                state = advance(now + own, before + own, of_state + _SUMS, of_state, 2 * _SUMS)
+                state = cell_forward(now + own, before + own, of_state + _SUMS, of_state, 2 * _SUMS)
                 store(states + (rows[first + i] + unit), state, units - unit)
 
     return Kernel(body, f"recurrence.{name}")
 
 
-def _backward_kernel(name: str, gate_count: int, retreat: Callable[..., None]) -> Kernel:
+def _backward_kernel(name: str, gate_count: int, cell_backward: Callable[..., None]) -> Kernel:
     fetched = ceil_div(_RECORD, gate_count)
 
     def body(
@@ -134,7 +134,7 @@ def _backward_kernel(name: str, gate_count: int, retreat: Callable[..., None]) -
             for i in range(count):
                 example, own = first + i, record + i * _RECORD
                 dh = load_panel(gradient + (example * gradient_step + unit), units - unit)
-                retreat(
+                cell_backward(
                     dh + load_panel(sums + i * TILE_COLUMNS, TILE_COLUMNS),
                     carried + (panel * batch + example) * TILE_COLUMNS, now + own, before + own,
                     of_input + (rows[example] + unit), of_state + (rows[example] + unit),
@@ -174,18 +174,18 @@ class Cell:
         self,
         name: str,
         gate_count: int,
-        advance: Callable[..., Vector],
-        retreat: Callable[..., None],
+        cell_forward: Callable[..., Vector],
+        cell_backward: Callable[..., None],
         adds_halves: bool,
     ) -> None:
         """`adds_halves` says that each gate sees only the sum of its input and state terms."""
         self.name, self.gate_count, self._adds_halves = name, gate_count, adds_halves
-        self._forward = _forward_kernel(name, gate_count, advance)
-        self._backward = _backward_kernel(name, gate_count, retreat)
+        self._forward = _forward_kernel(name, gate_count, cell_forward)
+        self._backward = _backward_kernel(name, gate_count, cell_backward)
 
     def forward(
         self, program: Program, x: np.ndarray, weights: list[np.ndarray], keeps_records: bool
-    ) -> History:
+    ) -> SavedSteps:
         """Run over `x` (batch, time, features) from zero state.
 
         `weights` are those of the factors, in their order, each as (gates * units, its factors).
@@ -211,7 +211,7 @@ class Cell:
             now, before = records[(t + 1) % len(records)], records[t % len(records)]
             rows = factors[:, t], width, factors[:, t + 1]
             program.call(self._forward, tasks, *shared, now, before, *rows)
-        return History(factors, records)
+        return SavedSteps(factors, records)
 
     def backward(
         self, program: Program, gradient: np.ndarray, weight_hh: np.ndarray, records: np.ndarray

@@ -118,7 +118,7 @@ def sum_axes(program: Program, x: np.ndarray, axes: Sequence[int]) -> np.ndarray
 
 
 @Kernel
-def _tally(_: int, out: Doubles, x: Floats, count: int, grain: int) -> None:
+def _metric_sums(_: int, out: Doubles, x: Floats, count: int, grain: int) -> None:
     for number in range((count + grain - 1) // grain):
         total = 0.0
         for i in range(number * grain, min(count, (number + 1) * grain)):
@@ -126,7 +126,7 @@ def _tally(_: int, out: Doubles, x: Floats, count: int, grain: int) -> None:
         out[number] = total
 
 
-def tally_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> None:
+def metric_sums(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> None:
     """Each grain's sum of `x`, in order and in float64, which keeps counts exact."""
-    require(out.size == ceil_div(len(x), grain) and contiguous(out, x), "tally_grains", out, x)
-    program.call(_tally, 1, out, x, x.size, grain * x[0].size)
+    require(out.size == ceil_div(len(x), grain) and contiguous(out, x), "metric_sums", out, x)
+    program.call(_metric_sums, 1, out, x, x.size, grain * x[0].size)

@@ -32,12 +32,12 @@ def _fraction(upper: int, lower: int) -> float:
 
 @Kernel
 def _draw(
-    task: int, share: int, size: int, count: int, out: Doubles, angles: Doubles, addresses: Ints,
+    task: int, share: int, size: int, count: int, out: Doubles, angles: Doubles, counters: Ints,
     k0: int, k1: int, mean: float, std: float,
 ) -> None:  # fmt: skip
     start, stop = task * share, min(size, (task + 1) * share)
     for row in range(start // count, (stop - 1) // count + 1):
-        step, example, first = addresses[3 * row], addresses[3 * row + 1], addresses[3 * row + 2]
+        step, example, first = counters[3 * row], counters[3 * row + 1], counters[3 * row + 2]
         for i in range(max(start, row * count), min(stop, (row + 1) * count)):
             block = first + i - row * count
             a, b, c, d = block_words(block & 0xFFFFFFFF, block >> 32, example, step, k0, k1)
@@ -50,11 +50,11 @@ def _draw(
 
 
 def normal(
-    program: Program, out: np.ndarray, key: Key, addresses: np.ndarray, mean: float, std: float
+    program: Program, out: np.ndarray, key: Key, counters: np.ndarray, mean: float, std: float
 ) -> None:
     """Row r starts at counters[r]: a step, an example and a block. Each value takes a block."""
-    fits = out.ndim == 2 and addresses.shape == (len(out), 3)
-    require(fits and contiguous(out, addresses), "normal", out, addresses)
+    fits = out.ndim == 2 and counters.shape == (len(out), 3)
+    require(fits and contiguous(out, counters), "normal", out, counters)
     tasks, share = split(out.size, _COST)
-    arrays = out, np.empty_like(out), addresses
+    arrays = out, np.empty_like(out), counters
     program.call(_draw, tasks, share, out.size, out.shape[1], *arrays, *key, mean, std)

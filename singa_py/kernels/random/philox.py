@@ -35,25 +35,25 @@ def block_words(c0: int, c1: int, c2: int, c3: int, k0: int, k1: int) -> tuple[i
 
 @Kernel
 def _uniform(
-    task: int, share: int, out: Floats, examples: int, positions: int, address: Ints,
+    task: int, share: int, out: Floats, examples: int, positions: int, counter: Ints,
     k0: int, k1: int,
 ) -> None:  # fmt: skip
     blocks = (positions + 3) // 4
     start, stop = task * share, min(examples * blocks, (task + 1) * share)
     for row in range(start // blocks, (stop - 1) // blocks + 1):
         for block in range(max(0, start - row * blocks), min(blocks, stop - row * blocks)):
-            words = block_words(block & _WORD, block >> 32, address[1] + row, address[0], k0, k1)
+            words = block_words(block & _WORD, block >> 32, counter[1] + row, counter[0], k0, k1)
             for i in range(4):
                 if 4 * block + i < positions:
                     out[row * positions + 4 * block + i] = (words[i] >> 8) * (1 / 2**24)
 
 
-def uniform(program: Program, out: np.ndarray, key: Key, address: np.ndarray) -> None:
+def uniform(program: Program, out: np.ndarray, key: Key, counter: np.ndarray) -> None:
     """Multiples of 2 ** -24 from [0, 1). Each row of `out` is an example's."""
-    require(contiguous(out) and address.shape == (2,), "uniform", out, address)
+    require(contiguous(out) and counter.shape == (2,), "uniform", out, counter)
     positions = out[0].size
     tasks, share = split(len(out) * ((positions + 3) // 4), 4 * _DRAW_COST)
-    program.call(_uniform, tasks, share, out, len(out), positions, address, *key)
+    program.call(_uniform, tasks, share, out, len(out), positions, counter, *key)
 
 
 @Kernel

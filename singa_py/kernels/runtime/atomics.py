@@ -40,7 +40,7 @@ def atomic_add(typing: Any, word: Any, amount: Any) -> Lowering:
 
 
 @intrinsic
-def rest(typing: Any, spins: Any) -> Lowering:
+def spin_wait(typing: Any, spins: Any) -> Lowering:
     """One iteration of a spin loop. A long wait yields the core, in case cores are scarce."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:

@@ -61,11 +61,11 @@ def cached(name: str, build: Callable[[], bytes]) -> bytes:
     path = _folder() / f"{name}.o"
     if code := _read(path):
         return code
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         # The lock only saves the other ranks from compiling the same kernel.
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(held.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
         if code := _read(path):
             return code
         code = build()

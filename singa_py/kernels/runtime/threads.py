@@ -26,7 +26,7 @@ from singa_py.kernels.lang.simd import (
     intrinsic,
 )
 from singa_py.kernels.lang.target import IS_ARM, IS_X86
-from singa_py.kernels.runtime.atomics import APART, atomic_add, atomic_read, atomic_write, rest
+from singa_py.kernels.runtime.atomics import APART, atomic_add, atomic_read, atomic_write, spin_wait
 from singa_py.kernels.runtime.compiler import Kernel
 
 # A row of the table: these words, then the kernel's arguments.
@@ -90,38 +90,38 @@ _IEEE_MODE = 0x1F80 if IS_X86 else 0
 
 
 @inline
-def _take_tasks(board: Ints, thread: int, threads: int) -> None:
+def _take_tasks(shared: Ints, thread: int, threads: int) -> None:
     for turn in range(threads):
         owner = (thread + turn) % threads
-        unclaimed = board + (_UNCLAIMED + owner * APART)
+        unclaimed = shared + (_UNCLAIMED + owner * APART)
         while atomic_read(unclaimed) > 0:
             left = atomic_add(unclaimed, -1)
             if left > 0:
                 # The caller cannot move to the next row while this task is unfinished.
-                row = _ints_at(board[_ROW])
+                row = _ints_at(shared[_ROW])
                 _invoke(row, (owner + 1) * row[_TASKS] // threads - left)
-                atomic_add(board + _DONE, 1)
+                atomic_add(shared + _DONE, 1)
 
 
 @inline
-def _share_out(row: Ints, board: Ints, threads: int) -> None:
+def _distribute(row: Ints, shared: Ints, threads: int) -> None:
     tasks = row[_TASKS]
-    board[_ROW], board[_DONE] = _address_of(row), 0
+    shared[_ROW], shared[_DONE] = _address_of(row), 0
     for owner in range(threads):
-        stretch = (owner + 1) * tasks // threads - owner * tasks // threads
-        atomic_write(board + (_UNCLAIMED + owner * APART), stretch)
-    atomic_add(board + _CALLS, 1)
-    _take_tasks(board, 0, threads)
+        count = (owner + 1) * tasks // threads - owner * tasks // threads
+        atomic_write(shared + (_UNCLAIMED + owner * APART), count)
+    atomic_add(shared + _CALLS, 1)
+    _take_tasks(shared, 0, threads)
     spins = 0
-    while atomic_read(board + _DONE) < tasks:
+    while atomic_read(shared + _DONE) < tasks:
         spins += 1
-        rest(spins)
+        spin_wait(spins)
 
 
 @Kernel
-def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
+def _walk(threads: int, table: Ints, length: int, shared: Ints) -> None:
     callers_mode = _swap_float_mode(_IEEE_MODE)
-    atomic_add(board + _WALKING, threads - 1)
+    atomic_add(shared + _WALKING, threads - 1)
     start = 0
     while start < length:
         row = table + start
@@ -129,12 +129,12 @@ def _walk(threads: int, table: Ints, length: int, board: Ints) -> None:
             if _ints_at(row[ROW_HEADER])[0]:
                 break
         elif threads > 1 and row[_TASKS] > 1:
-            _share_out(row, board, threads)
+            _distribute(row, shared, threads)
         else:
             for task in range(row[_TASKS]):
                 _invoke(row, task)
         start += row[_ROW_LENGTH]
-    atomic_add(board + _WALKING, 1 - threads)
+    atomic_add(shared + _WALKING, 1 - threads)
     _swap_float_mode(callers_mode)
 
 
@@ -150,16 +150,16 @@ def walk_own_table(task: int, tables: Ints) -> None:
 
 
 @Kernel
-def _help(thread: int, board: Ints, threads: int) -> None:
+def _help(thread: int, shared: Ints, threads: int) -> None:
     _swap_float_mode(_IEEE_MODE)
     spins, seen = 0, -1
-    while spins < _SPINS_BEFORE_SLEEP or atomic_read(board + _WALKING):
-        calls = atomic_read(board + _CALLS)
+    while spins < _SPINS_BEFORE_SLEEP or atomic_read(shared + _WALKING):
+        calls = atomic_read(shared + _CALLS)
         if calls != seen:
-            _take_tasks(board, thread, threads)
+            _take_tasks(shared, thread, threads)
             spins, seen = 0, calls
         spins += 1
-        rest(spins)
+        spin_wait(spins)
 
 
 @functools.cache
@@ -170,15 +170,15 @@ def _callable(kernel: Kernel) -> Callable[[Any, int], None]:
 _WalkArguments = ctypes.c_int64 * 3
 
 
-class Pool:
+class ThreadPool:
     """A pool of `threads`, counting the caller of `walk`. The others sleep when idle."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._board = np.zeros(_UNCLAIMED + threads * APART, np.int64)
-        self._board_address = self._board.ctypes.data
+        self._shared = np.zeros(_UNCLAIMED + threads * APART, np.int64)
+        self._shared_address = self._shared.ctypes.data
         # These are reused, because creating them takes as long as a small call.
-        self._arguments = _WalkArguments(0, 0, self._board_address)
+        self._arguments = _WalkArguments(0, 0, self._shared_address)
         self._arguments_address = ctypes.addressof(self._arguments)
         self._in_use = threading.Lock()
         self._sleepers: list[threading.Event] = []
@@ -197,7 +197,7 @@ class Pool:
                 if not self._closed:
                     alarm.wait()
                 alarm.clear()
-            help_((ctypes.c_int64 * 2)(self._board_address, self.threads), thread)
+            help_((ctypes.c_int64 * 2)(self._shared_address, self.threads), thread)
 
     @functools.cached_property
     def _walk(self) -> Callable[[Any, int], None]:
@@ -206,7 +206,7 @@ class Pool:
     def walk(self, table_address: int, length: int) -> None:
         """Run a table. If the pool is busy, the caller runs the table on its own thread."""
         if not self._in_use.acquire(False):
-            self._walk(_WalkArguments(table_address, length, self._board_address), 1)
+            self._walk(_WalkArguments(table_address, length, self._shared_address), 1)
             return
         try:
             if self._sleepers:
@@ -226,7 +226,7 @@ class Pool:
             self._wake()
 
 
-pool = Pool(1)
+pool = ThreadPool(1)
 
 
 def set_threads(threads: int) -> None:
@@ -234,14 +234,14 @@ def set_threads(threads: int) -> None:
     global pool
     if threads != pool.threads:
         pool.close()
-        pool = Pool(threads)
+        pool = ThreadPool(threads)
 
 
 @contextlib.contextmanager
 def as_one_thread() -> Iterator[None]:
     """Calls that are appended inside the block are cut into tasks for a single thread."""
     global pool
-    before, pool = pool, Pool(1)
+    before, pool = pool, ThreadPool(1)
     try:
         yield
     finally:
