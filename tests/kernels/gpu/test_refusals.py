@@ -8,7 +8,7 @@ import singa_py
 from singa_py.errors import JobError
 from singa_py.kernels.runtime import devices
 from singa_py.launch.cli.commands import EXAMPLE_JOB
-from tests.gpu.machine import SIMULATED, needs_the_extra
+from tests.kernels.gpu.machine import SIMULATED, needs_the_extra
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 from singa_py.kernels.runtime import devices
-from tests.gpu.machine import SIMULATED
+from tests.kernels.gpu.machine import SIMULATED
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from singa_py.kernels.runtime import devices
 from singa_py.launch.exits import STOPPED, restoring_stop_signals
 from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run
-from tests.gpu.machine import SIMULATED, needs_the_extra
+from tests.kernels.gpu.machine import SIMULATED, needs_the_extra
 from tests.training.harness import Layout, assert_same_bits, fail, train, write_job
 
 pytestmark = needs_the_extra

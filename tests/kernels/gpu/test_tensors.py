@@ -8,7 +8,7 @@ from singa_py import random, tensor
 from singa_py.kernels.runtime import devices
 from singa_py.random import Random, cpu, cpu_pinned, gpu, random_exponential
 from singa_py.tensor import Tensor
-from tests.gpu.machine import needs_the_extra
+from tests.kernels.gpu.machine import needs_the_extra
 
 pytestmark = [needs_the_extra, pytest.mark.usefixtures("simulated")]
 

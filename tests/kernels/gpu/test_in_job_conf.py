@@ -2,8 +2,8 @@ import pytest
 
 from singa_py.job import load_job
 from singa_py.launch.cli.inspection import check
-from tests.gpu.machine import SIMULATED, needs_the_extra
 from tests.jobconf.confs import RBM
+from tests.kernels.gpu.machine import SIMULATED, needs_the_extra
 
 
 @pytest.fixture

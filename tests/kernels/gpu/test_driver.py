@@ -7,7 +7,7 @@ import pytest
 from singa_py.errors import RunError
 from singa_py.kernels.pointwise import sums
 from singa_py.kernels.runtime import devices
-from tests.gpu.machine import needs_the_extra
+from tests.kernels.gpu.machine import needs_the_extra
 
 pytestmark = needs_the_extra
 

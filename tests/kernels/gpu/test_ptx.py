@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.gpu.machine import all_kernels, gpu_kernels, needs_the_extra
+from tests.kernels.gpu.machine import all_kernels, gpu_kernels, needs_the_extra
 
 pytestmark = needs_the_extra
 
