@@ -9,18 +9,25 @@ hold a strip of one row, and a bitmap says which rows of the packed panel to add
 """
 
 import math
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
+from singa_py.kernels.lang.deferred import cgutils, types
 from singa_py.kernels.lang.functions import relu
 from singa_py.kernels.lang.simd import (
     BUNDLE,
+    I64,
     Floats,
     Ints,
+    Lowering,
     Vector,
+    call_llvm,
     fma,
     has_negative_zero,
     inline,
+    intrinsic,
     load_bundle,
     prefetch,
     splat_bundle,
@@ -28,7 +35,6 @@ from singa_py.kernels.lang.simd import (
     store,
 )
 from singa_py.kernels.matmul import product as dense
-from singa_py.kernels.matmul.bitmaps import WORD, bits, lowest_bit, nonzeros, word_at
 from singa_py.kernels.matmul.product import LINE
 from singa_py.kernels.matmul.tasks import (
     MULTIPLY_ADDS_PER_FLOAT,
@@ -41,9 +47,10 @@ from singa_py.kernels.pointwise.copies import row_major, transpose
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, task_count
+from singa_py.kernels.runtime.program import Program, ceil_div, split, task_count
 from singa_py.kernels.runtime.strides import contiguous, offsets, require, step
 
+WORD = 64  # bits in a word of a bitmap
 _STRIP = 3 * BUNDLE  # twelve of AVX2's sixteen registers
 _PANEL_FLOATS = WORD * _STRIP  # stays in the first-level cache
 _PANEL_AND_STRIP = _PANEL_FLOATS + _STRIP
@@ -53,6 +60,59 @@ _FEWEST_ROWS = 24  # with fewer rows, packing costs more than skipping saves
 _ROWS_AHEAD = 4
 
 _Strip = tuple[Vector, Vector, Vector]
+
+
+@intrinsic
+def bits(typing: Any, mask: Any) -> Lowering:
+    """A comparison of vectors as an integer, with lane i in bit i."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(mask.width)), I64)
+
+    return types.int64(mask), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, word: Any) -> Lowering:
+    """The index of the lowest set bit. The word must not be 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], cgutils.true_bit)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def _shift_pair(typing: Any, upper: Any, lower: Any, count: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return call_llvm(builder, "llvm.fshr.i64", I64, *values)
+
+    return types.int64(types.int64, types.int64, types.int64), emit
+
+
+@inline
+def word_at(bitmap: Ints, place: int) -> int:
+    """The WORD bits from `place` on."""
+    return int(_shift_pair(bitmap[place // WORD + 1], bitmap[place // WORD], place))
+
+
+@Kernel
+def _mark(task: int, share: int, words: int, bitmap: Ints, x: Floats, size: int) -> None:
+    for word in range(task * share, min(words, (task + 1) * share)):
+        start = word * WORD
+        lower = bits(load_bundle(x + start, size - start) != 0.0)
+        upper = bits(load_bundle(x + (start + BUNDLE), size - start - BUNDLE) != 0.0)
+        bitmap[word] = upper << BUNDLE | lower
+
+
+def nonzeros(program: Program, x: np.ndarray) -> np.ndarray:
+    """A bit for each float in the memory that `x` spans, set if the float is not zero."""
+    require(min(x.strides) >= 0, "nonzeros", x)
+    size = 1 + sum((n - 1) * stride // 4 for n, stride in zip(x.shape, x.strides, strict=True))
+    words = ceil_div(size, WORD) + 1  # `word_at` reads one more
+    bitmap = program.buffer(2 * words).view(np.int64)
+    program.call(_mark, *split(words, WORD), words, bitmap, x, size)
+    return bitmap
 
 
 @inline

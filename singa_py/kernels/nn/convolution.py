@@ -5,16 +5,32 @@ buffer exists. Padding is zeros that take part in the chain.
 """
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from singa_py.kernels.matmul import skipping
 from singa_py.kernels.matmul.product import grain_product, product
-from singa_py.kernels.nn.windows import Pair, Window
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.runtime.program import Program, ceil_div
 from singa_py.kernels.runtime.strides import contiguous
+
+Pair = tuple[int, int]
+
+
+class Window(NamedTuple):
+    size: Pair
+    stride: Pair
+    padding: Pair
+
+    def positions(self, height: int, width: int) -> Pair:
+        """How many windows fit down and across an image; below 1 if none does."""
+        down, across = (
+            (extent + 2 * padding - size) // stride + 1
+            for extent, size, stride, padding in zip((height, width), *self, strict=True)
+        )
+        return down, across
 
 
 def pad(program: Program, images: np.ndarray, before: Pair, after: Pair) -> np.ndarray:

@@ -16,7 +16,7 @@ from singa_py.kernels.lang.simd import (
     sync_lanes,
 )
 from singa_py.kernels.lang.target import WIDTH
-from singa_py.kernels.nn.windows import Window
+from singa_py.kernels.nn.convolution import Window
 from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import Program, split
 from singa_py.kernels.runtime.strides import contiguous, require

@@ -26,11 +26,11 @@ CPU_ALONE = {
     "ids of sparse rows": ["row_index.enter", "row_index.find", "sparse.group"],
     "graphs that are built anew for each grain": ["gather.move"],
     "a GPU takes another kernel": [
-        "bitmaps.mark",
         "pooling.maximum_of_four",
         "pooling.route_to_four",
         "postfix.interpret",
         "product.blocks",
+        "skipping.mark",
         "skipping.strips",
     ],
 }

@@ -9,7 +9,7 @@ from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.nn import convolution, pooling
-from singa_py.kernels.nn.windows import Pair, Window
+from singa_py.kernels.nn.convolution import Pair, Window
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_grains
 from singa_py.kernels.runtime.program import Program

@@ -2,27 +2,27 @@
 
 from singa_py.graph.expression import Expression
 from singa_py.graph.ops.pointwise.broadcast import Operand, Pointwise, Rule
-from singa_py.kernels.pointwise import choices
+from singa_py.kernels.pointwise import elementwise
 
-_LESS = Pointwise("less", choices.less, is_differentiable=False)
-_LESS_EQUAL = Pointwise("less_equal", choices.less_equal, is_differentiable=False)
-_EQUAL = Pointwise("equal", choices.equal, is_differentiable=False)
-_NOT_EQUAL = Pointwise("not_equal", choices.not_equal, is_differentiable=False)
+_LESS = Pointwise("less", elementwise.less, is_differentiable=False)
+_LESS_EQUAL = Pointwise("less_equal", elementwise.less_equal, is_differentiable=False)
+_EQUAL = Pointwise("equal", elementwise.equal, is_differentiable=False)
+_NOT_EQUAL = Pointwise("not_equal", elementwise.not_equal, is_differentiable=False)
 
 # In a rule, p is the program and g the gradient of the result y.
 _TO_THE_CHOSEN: tuple[Rule, Rule] = (
-    lambda p, g, y, a, b: choices.first_gradient(p, g, y, a),
-    lambda p, g, y, a, b: choices.second_gradient(p, g, y, a),
+    lambda p, g, y, a, b: elementwise.first_gradient(p, g, y, a),
+    lambda p, g, y, a, b: elementwise.second_gradient(p, g, y, a),
 )
-_MAXIMUM = Pointwise("maximum", choices.maximum, _TO_THE_CHOSEN)
-_MINIMUM = Pointwise("minimum", choices.minimum, _TO_THE_CHOSEN)
+_MAXIMUM = Pointwise("maximum", elementwise.maximum, _TO_THE_CHOSEN)
+_MINIMUM = Pointwise("minimum", elementwise.minimum, _TO_THE_CHOSEN)
 _WHERE = Pointwise(
     "where",
-    choices.where,
+    elementwise.where,
     (
         None,
-        lambda p, g, y, condition, a, b: choices.where(p, condition, g, 0.0),
-        lambda p, g, y, condition, a, b: choices.where(p, condition, 0.0, g),
+        lambda p, g, y, condition, a, b: elementwise.where(p, condition, g, 0.0),
+        lambda p, g, y, condition, a, b: elementwise.where(p, condition, 0.0, g),
     ),
 )
 
