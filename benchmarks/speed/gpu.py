@@ -18,6 +18,7 @@ from benchmarks.harness.running import Run
 from benchmarks.speed.race import race
 from benchmarks.speed.trainers import Trainer, peer_command, singa_command
 from benchmarks.speed.workloads import Workload, make_workload
+from singa_py.kernels import backends
 from singa_py.kernels.matmul.product import product
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import Program
@@ -74,7 +75,7 @@ def _seconds(call: Callable[[], object], rounds: int) -> float:
 
 def time_product(number: int, size: int, rounds: int) -> Misses:
     a, b = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
-    with devices.using(devices.open_gpu(number)):
+    with devices.using(backends.open_gpu(number)):
         devices.make_resident(a, b)
         program = devices.program()
         product(program, out := program.buffer(size, size), a, b)
@@ -136,7 +137,7 @@ def main(
 ) -> None:  # fmt: skip
     """Check a GPU's bits and speed on the jobs whose files, named as under --job, are in FOLDER."""
     try:
-        click.echo(f"{devices.open_gpu(number).driver.name}, PyTorch {torch.__version__}")
+        click.echo(f"{backends.open_gpu(number).driver.name}, PyTorch {torch.__version__}")
     except devices.Unavailable as error:
         raise click.ClickException(f"gpu({number}) is not available: {error}.") from None
     if {"product", "steps"} & {*parts} and not torch.cuda.is_available():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from singa_py.job import Training
+from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import aligned, ceil_div
 from singa_py.launch.specs import ProcessSpec
@@ -17,7 +18,7 @@ from singa_py.step.weights import Weights
 from singa_py.tree import Span
 
 if TYPE_CHECKING:
-    from singa_py.kernels.gpu.memory import Gpu
+    from singa_py.kernels.gpu.program import Gpu
 
 
 def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | None":
@@ -32,7 +33,7 @@ def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | 
             'Set model.static = true if its graph is always the same, or use the device "cpu".',
         )
     try:
-        gpu = devices.open_gpu(job.cluster.gpu, later=spec.local_rank)
+        gpu = backends.open_gpu(job.cluster.gpu, later=spec.local_rank)
     except devices.Unavailable as error:
         message = f'{job.cluster.device} is not available: {error}, or use the device "cpu".'
         raise job.origin.error("cluster.device", message) from None

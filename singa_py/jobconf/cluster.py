@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from singa_py.jobconf.block import Block, Keys
+from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
 
 _WITHOUT_EFFECT = {
@@ -72,7 +73,7 @@ def device(job: Block) -> Keys:
     if not (numbers := job["gpu"]):
         return {}
     try:
-        devices.require_some_gpu()
+        backends.require_some_gpu()
     except devices.Unavailable as error:
         job.notice("gpu", f"training on the CPU instead, as {error}.")
         return {}

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import DTypeLike
 
+from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
 
 if TYPE_CHECKING:
-    from singa_py.kernels.gpu.memory import Gpu
+    from singa_py.kernels.gpu.program import Gpu
 
 _DEVICE_TYPES = ("cpu", "cpu_pinned", "gpu")
 
@@ -60,7 +61,7 @@ def as_context(ctx: Context | str | None) -> Context:
 
 def gpu_of(ctx: Context) -> "Gpu | None":
     try:
-        return devices.open_gpu(ctx.device_id) if ctx.device_type == "gpu" else None
+        return backends.open_gpu(ctx.device_id) if ctx.device_type == "gpu" else None
     except devices.Unavailable as error:
         raise ValueError(f"{ctx} is not available: {error}") from None
 
@@ -77,7 +78,7 @@ def _device_bytes(size: int, ctx: Context) -> np.ndarray | None:
         return found.managed_bytes(size)
     if ctx.device_type == "cpu_pinned" and size:
         with contextlib.suppress(devices.Unavailable):
-            return devices.open_gpu(ctx.device_id).pinned_bytes(size)
+            return backends.open_gpu(ctx.device_id).pinned_bytes(size)
     return None
 
 

@@ -19,7 +19,8 @@ from numba.cuda.extending import lower_builtin, lower_cast, models, register_mod
 from singa_py.kernels.gpu import primitives
 from singa_py.kernels.gpu.launch_specs import GpuKernel
 from singa_py.kernels.gpu.translation import Translator
-from singa_py.kernels.lang.simd import F32, I32, I64, LANES
+from singa_py.kernels.lang.emit import COMPARISONS, F32, I32, I64, call_llvm, comparison
+from singa_py.kernels.lang.simd import LANES
 
 EXACT = {"opt": 3, "fma": False, "ftz": False, "prec_div": True, "prec_sqrt": True}
 """With `fma` off, NVVM gives each sum and product a rounding mode, so ptxas cannot fuse them."""
@@ -100,22 +101,14 @@ def _operator(function: Any, result: Any, emit: Callable[..., Any]) -> None:
         lower_builtin(function, *kinds)(_lowering((_SINGLE, _SINGLE), emit))
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
-def _comparison(symbol: str) -> Callable[..., Any]:
-    compare = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered
-    return lambda builder, a, b: compare(builder, symbol, a, b)
-
-
 def _unary(name: str) -> Callable[..., Any]:
-    return lambda builder, x: _call(builder, name, x.type, x)
+    return lambda builder, x: call_llvm(builder, name, x.type, x)
 
 
 def _register(name: str) -> Callable[..., Any]:
-    return lambda builder: builder.zext(_call(builder, f"llvm.nvvm.read.ptx.sreg.{name}", I32), I64)
+    return lambda builder: builder.zext(
+        call_llvm(builder, f"llvm.nvvm.read.ptx.sreg.{name}", I32), I64
+    )
 
 
 def _fma(builder: Any, *operands: Any) -> Any:
@@ -129,13 +122,13 @@ def _half_warp(builder: Any) -> Any:
 
 
 def _sync_lanes(builder: Any) -> None:
-    _call(builder, "llvm.nvvm.bar.warp.sync", ir.VoidType(), _half_warp(builder))
+    call_llvm(builder, "llvm.nvvm.bar.warp.sync", ir.VoidType(), _half_warp(builder))
 
 
 def _other_lane(builder: Any, x: Any, gap: Any) -> Any:
     operands = I32(_SHUFFLE_BUTTERFLY), builder.bitcast(x, I32), gap, I32(_WHOLE_WARP)
     pair = ir.LiteralStructType((I32, ir.IntType(1)))
-    result = _call(builder, "llvm.nvvm.shfl.sync.i32", pair, _half_warp(builder), *operands)
+    result = call_llvm(builder, "llvm.nvvm.shfl.sync.i32", pair, _half_warp(builder), *operands)
     return builder.bitcast(builder.extract_value(result, 0), F32)
 
 
@@ -143,8 +136,8 @@ for _name in ("add", "sub", "mul", "truediv"):
     _emit = getattr(ir.IRBuilder, "f" + _name.removeprefix("true"))
     _operator(getattr(operator, _name), _SINGLE, _emit)
     _operator(getattr(operator, "i" + _name), _SINGLE, _emit)
-for _name, _symbol in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
-    _operator(getattr(operator, _name), types.boolean, _comparison(_symbol))
+for _name, _symbol in COMPARISONS.items():
+    _operator(getattr(operator, _name), types.boolean, comparison(_symbol))
 _declare(operator.neg, 1, lambda x: x if x == _SINGLE else None)
 lower_builtin(operator.neg, _Single)(_lowering((_SINGLE,), lambda b, x: b.fsub(F32(-0.0), x)))
 
@@ -162,7 +155,7 @@ _primitive(primitives.whole, _INT, _ONE, lambda b, x: b.sext(b.fptosi(x, I32), I
 _primitive(primitives.block, _INT, (), _register("ctaid.x"))
 _primitive(primitives.thread, _INT, (), _register("tid.x"))
 _primitive(
-    primitives.barrier, types.none, (), lambda b: _call(b, "llvm.nvvm.barrier0", ir.VoidType())
+    primitives.barrier, types.none, (), lambda b: call_llvm(b, "llvm.nvvm.barrier0", ir.VoidType())
 )
 _primitive(primitives.sync_lanes, types.none, (), _sync_lanes)
 _primitive(primitives.other_lane, _SINGLE, (_SINGLE, types.int32), _other_lane)

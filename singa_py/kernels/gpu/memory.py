@@ -42,7 +42,7 @@ class ResidentRange:
         self.shift = copy.start - start + start % ALIGNMENT if copy else 0
 
 
-class Gpu:
+class GpuMemory:
     def __init__(self, number: int, driver: "Driver | Simulator") -> None:
         self.number, self.driver = number, driver
         self.in_use = threading.RLock()
@@ -50,6 +50,9 @@ class Gpu:
         self._pinned_arrays = weakref.WeakValueDictionary[int, np.ndarray]()
         self._staging: tuple[Allocation, Allocation] | None = None
         self._gone: list[ResidentRange] = []  # a finalizer may run at any time, so it only appends
+
+    def free_bytes(self) -> int:
+        return self.driver.free_bytes()
 
     def allocate(self, size: int) -> Allocation:
         return Allocation(self.driver.allocate(size), size, self.driver.free)
@@ -76,6 +79,16 @@ class Gpu:
         if array.size and not self.region(*(bounds := byte_bounds(array))):
             copy = self.allocate(bounds[1] - bounds[0] + bounds[0] % ALIGNMENT)
             self._enter(array, ResidentRange(*bounds, copy, newest))
+
+    def is_resident(self, array: np.ndarray) -> bool:
+        return bool(array.size and self.region(*byte_bounds(array)))
+
+    def to_host(self, array: np.ndarray, to_write: bool) -> None:
+        """Update the host's side of a resident array. `to_write` marks the GPU's side as stale."""
+        if array.size and (region := self.region(*byte_bounds(array))):
+            self.refresh(region, "host")
+            if to_write:
+                region.newest = "host"
 
     def region(self, start: int, stop: int) -> ResidentRange | None:
         with self.in_use:

@@ -110,10 +110,11 @@ def multiply(
     out: np.ndarray,
     a: np.ndarray,
     b: np.ndarray,
+    _grain: int,
     bias: np.ndarray | None,
     relu: bool,
 ) -> None:
-    """`out` (*rows, N), `a` (*rows, *k) and `b` (K, N) show the layout of each of `matrices`."""
+    """The GPU's `matmul.product.multiply`. Each of `matrices` is a single grain here."""
     row_axes, rows, columns = out.ndim - 1, out.size // b.shape[1], b.shape[1]
     is_large = _is_large(len(matrices), rows, columns)
     table = np.array(matrices, np.int64)

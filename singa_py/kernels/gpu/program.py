@@ -12,8 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from singa_py.kernels.gpu import product
 from singa_py.kernels.gpu.launch_specs import GpuKernel, gpu_kernel
-from singa_py.kernels.gpu.memory import ALIGNMENT, Allocation, Gpu, ResidentRange
+from singa_py.kernels.gpu.memory import ALIGNMENT, Allocation, GpuMemory, ResidentRange
+from singa_py.kernels.matmul.product import multiply
 from singa_py.kernels.runtime.compiler import Argument, Kernel
 from singa_py.kernels.runtime.program import Arena, Program
 
@@ -47,7 +49,7 @@ def _joined(spans: list[_ByteRange]) -> list[_ByteRange]:
 class _Segment:
     """The launches between two pauses of a program."""
 
-    def __init__(self, gpu: Gpu, calls: Sequence[_Launch]) -> None:
+    def __init__(self, gpu: GpuMemory, calls: Sequence[_Launch]) -> None:
         self._gpu, self._calls = gpu, [call for call in calls if call.items]
         spans = {span for call in self._calls for span in call.spans.values()}
         self._homes = {span: gpu.region(span.start, span.stop) for span in spans}
@@ -97,8 +99,15 @@ class _Segment:
         return self._gpu.driver.prepare(call.kernel, call.items, words)
 
 
+class Gpu(GpuMemory):
+    """An open GPU: its memory, and arenas whose programs run on it."""
+
+    def arena(self) -> Arena:
+        return GpuArena(self)
+
+
 class GpuArena(Arena):
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: GpuMemory) -> None:
         super().__init__()
         self._gpu = gpu
 
@@ -114,7 +123,7 @@ class GpuArena(Arena):
 class GpuProgram(Program):
     on_gpu = True
 
-    def __init__(self, gpu: Gpu, arena: GpuArena) -> None:
+    def __init__(self, gpu: GpuMemory, arena: GpuArena) -> None:
         super().__init__(arena)
         self._gpu = gpu
         self._calls: list[_Launch] = []
@@ -147,3 +156,6 @@ class GpuProgram(Program):
             if (start, stop) not in self._segments:
                 self._segments[start, stop] = _Segment(self._gpu, self._calls[start:stop])
             self._segments[start, stop].run()
+
+
+multiply.register(GpuProgram, product.multiply)

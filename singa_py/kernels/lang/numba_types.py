@@ -9,7 +9,7 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from singa_py.kernels.lang.simd import F32, emit_splat
+from singa_py.kernels.lang.emit import COMPARISONS, F32, comparison, emit_splat
 
 
 class PointerType(types.CPointer):
@@ -64,20 +64,14 @@ def define(function: Any, arity: int, emit: Callable[..., Any], *, gives_mask: b
     return function
 
 
-def _comparison(symbol: str) -> Callable[..., Any]:
-    # As in Python, only != holds for NaN.
-    compare = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered
-    return lambda builder, a, b: compare(builder, symbol, a, b)
-
-
 define(operator.add, 2, ir.IRBuilder.fadd)
 define(operator.sub, 2, ir.IRBuilder.fsub)
 define(operator.mul, 2, ir.IRBuilder.fmul)
 define(operator.truediv, 2, ir.IRBuilder.fdiv)
 define(operator.neg, 1, ir.IRBuilder.fneg)
 define(operator.or_, 2, ir.IRBuilder.or_, gives_mask=True)
-for _name, _symbol in dict(lt="<", le="<=", gt=">", ge=">=", eq="==", ne="!=").items():
-    define(getattr(operator, _name), 2, _comparison(_symbol), gives_mask=True)
+for _name, _symbol in COMPARISONS.items():
+    define(getattr(operator, _name), 2, comparison(_symbol), gives_mask=True)
 
 
 @type_callable(operator.add)

@@ -4,12 +4,23 @@ Arithmetic carries no fast-math flags, so LLVM may neither reorder nor contract 
 beside a vector is rounded to float32 and copied to every lane.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
 
 from singa_py.kernels.lang.deferred import Deferred, cgutils, extending, numba, numba_types, types
+from singa_py.kernels.lang.emit import (
+    F32,
+    I32,
+    I64,
+    call_llvm,
+    emit_fma,
+    emit_load,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+)
 from singa_py.kernels.lang.target import TILE_COLUMNS, WIDTH
 
 LANES = 16
@@ -17,9 +28,6 @@ LANES = 16
 
 BUNDLE = 32
 """Floats that a kernel may treat as one vector, to keep several registers busy."""
-
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-
 
 # Annotations for kernels. Those of an entry point also say how its arguments are passed.
 Floats: TypeAlias = Annotated[Any, "float32"]
@@ -55,32 +63,6 @@ def intrinsic(define: Callable[..., Lowering]) -> Callable[..., Any]:
 
 def _intrinsic_of_constants(define: Callable[..., Lowering]) -> Callable[..., Any]:
     return Deferred(define, lambda function: extending.intrinsic(prefer_literal=True)(function))
-
-
-def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
-def emit_shuffle(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
-    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(list(lanes)))
-
-
-def emit_splat(builder: Any, scalar: Any, width: int) -> Any:
-    single = builder.insert_element(ir.VectorType(scalar.type, width)(None), scalar, I32(0))
-    return emit_shuffle(builder, single, single, [0] * width)
-
-
-def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return call_llvm(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
-
-
-def emit_load(builder: Any, pointer: Any, width: int = WIDTH) -> Any:
-    return builder.load(builder.bitcast(pointer, ir.VectorType(F32, width).as_pointer()), align=4)
-
-
-def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
-    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
 
 
 def _primitive(emit: Callable[..., Any]) -> Callable[..., Vector]:

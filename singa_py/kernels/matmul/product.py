@@ -246,17 +246,22 @@ def _emit(
 ) -> None:
     """`out` (*rows, N), `a` (*rows, *k) and `b` (K, N) show the layout of each of `matrices`."""
     row_axes = out.ndim - 1
-    fits = out.shape == (*a.shape[:row_axes], b.shape[1]) and math.prod(a.shape[row_axes:]) == len(
-        b
-    )
+    depth = math.prod(a.shape[row_axes:])
+    fits = out.shape == (*a.shape[:row_axes], b.shape[1]) and depth == len(b)
     readable = step(out, -1) == 1 and 1 in (step(b, 0), step(b, 1))
     require(fits and readable and out.size * b.size > 0, "product", out, a, b)
     if bias is not None:
         require(bias.shape == out.shape[-1:] and contiguous(bias), "product", out, bias)
-    if program.on_gpu:
-        from singa_py.kernels.gpu.product import multiply
+    multiply(program, matrices, out, a, b, grain, bias, relu)
 
-        return multiply(program, matrices, out, a, b, bias, relu)
+
+@functools.singledispatch
+def multiply(
+    program: Program, matrices: list[Subproduct], out: np.ndarray, a: np.ndarray, b: np.ndarray,
+    grain: int, bias: np.ndarray | None, relu: bool,
+) -> None:  # fmt: skip
+    """Append the call for checked operands. The GPU registers its own version for its programs."""
+    row_axes = out.ndim - 1
     rows, columns = out.size // b.shape[1], b.shape[1]
     is_transposed = row_axes == 1 and step(a, 0) == 1 and step(a, -1) >= _PAGE_STRIDE
     packs_left = is_transposed and columns > 2 * TILE_COLUMNS

@@ -15,15 +15,14 @@ import numpy as np
 from llvmlite import ir
 
 from singa_py.kernels.lang.deferred import cgutils, types
+from singa_py.kernels.lang.emit import I64, call_llvm
 from singa_py.kernels.lang.functions import relu
 from singa_py.kernels.lang.simd import (
     BUNDLE,
-    I64,
     Floats,
     Ints,
     Lowering,
     Vector,
-    call_llvm,
     fma,
     has_negative_zero,
     inline,

@@ -6,18 +6,16 @@ from typing import Any
 from llvmlite import ir
 
 from singa_py.kernels.lang.deferred import cgutils, types
-from singa_py.kernels.lang.simd import (
+from singa_py.kernels.lang.emit import (
     F32,
     I64,
-    Lowering,
     call_llvm,
     emit_fma,
     emit_load,
     emit_splat,
     emit_store,
-    inline,
-    intrinsic,
 )
+from singa_py.kernels.lang.simd import Lowering, inline, intrinsic
 from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, UNROLL, WIDTH
 
 SHORT_ROWS = TILE_ROWS - 2  # full and short tiles together fit almost any even number of rows

@@ -5,20 +5,8 @@ from typing import Any
 import numpy as np
 
 from singa_py.kernels.lang.deferred import types
-from singa_py.kernels.lang.simd import (
-    I64,
-    Floats,
-    Ints,
-    Lowering,
-    emit_load,
-    emit_shuffle,
-    emit_store,
-    inline,
-    intrinsic,
-    load,
-    splat,
-    store,
-)
+from singa_py.kernels.lang.emit import I64, emit_load, emit_shuffle, emit_store
+from singa_py.kernels.lang.simd import Floats, Ints, Lowering, inline, intrinsic, load, splat, store
 from singa_py.kernels.lang.target import WIDTH
 from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import ByLayout, Program, ceil_div, split

@@ -6,7 +6,8 @@ import numpy as np
 
 from singa_py.kernels.lang import scalars
 from singa_py.kernels.lang.deferred import types
-from singa_py.kernels.lang.simd import Doubles, Ints, Lowering, call_llvm, inline, intrinsic
+from singa_py.kernels.lang.emit import call_llvm
+from singa_py.kernels.lang.simd import Doubles, Ints, Lowering, inline, intrinsic
 from singa_py.kernels.pointwise.doubles import log_as_pair
 from singa_py.kernels.random.philox import Key, block_words
 from singa_py.kernels.runtime.compiler import Kernel

@@ -5,7 +5,8 @@ from typing import Any
 from llvmlite import ir
 
 from singa_py.kernels.lang.deferred import types
-from singa_py.kernels.lang.simd import I32, I64, Lowering, call_llvm, intrinsic
+from singa_py.kernels.lang.emit import I32, I64, call_llvm
+from singa_py.kernels.lang.simd import Lowering, intrinsic
 from singa_py.kernels.lang.target import IS_X86
 
 APART = 16

@@ -20,7 +20,8 @@ from llvmlite import ir
 
 from singa_py.kernels.lang import target
 from singa_py.kernels.lang.deferred import numba_types, types
-from singa_py.kernels.lang.simd import I64, inlined
+from singa_py.kernels.lang.emit import I64
+from singa_py.kernels.lang.simd import inlined
 from singa_py.kernels.runtime import cache
 
 Argument = np.ndarray | int | float

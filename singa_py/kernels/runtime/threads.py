@@ -16,15 +16,8 @@ import numpy as np
 from llvmlite import ir
 
 from singa_py.kernels.lang.deferred import cgutils, numba_types, types
-from singa_py.kernels.lang.simd import (
-    I32,
-    I64,
-    Ints,
-    Lowering,
-    call_llvm,
-    inline,
-    intrinsic,
-)
+from singa_py.kernels.lang.emit import I32, I64, call_llvm
+from singa_py.kernels.lang.simd import Ints, Lowering, inline, intrinsic
 from singa_py.kernels.lang.target import IS_ARM, IS_X86
 from singa_py.kernels.runtime.atomics import APART, atomic_add, atomic_read, atomic_write, spin_wait
 from singa_py.kernels.runtime.compiler import Kernel

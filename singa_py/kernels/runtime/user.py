@@ -15,7 +15,8 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from singa_py.kernels.lang.deferred import arrayobj, caching, extending, numba, types
-from singa_py.kernels.lang.simd import F32, I64, Lowering, inline, intrinsic
+from singa_py.kernels.lang.emit import F32, I64
+from singa_py.kernels.lang.simd import Lowering, inline, intrinsic
 from singa_py.kernels.runtime.compiler import Argument, Kernel, address
 from singa_py.kernels.runtime.program import Program, split
 from singa_py.kernels.runtime.strides import contiguous, require

@@ -8,4 +8,4 @@ from tests.kernels.gpu.machine import SIMULATED
 def simulated(monkeypatch):
     """Two simulated GPUs, which no other test has used."""
     monkeypatch.setenv(SIMULATED, "2")
-    monkeypatch.setattr(devices, "_opened", {})
+    monkeypatch.setattr(devices, "opened", {})

@@ -5,6 +5,7 @@ import ctypes
 import pytest
 
 from singa_py.errors import RunError
+from singa_py.kernels import backends
 from singa_py.kernels.pointwise import sums
 from singa_py.kernels.runtime import devices
 from tests.kernels.gpu.machine import needs_the_extra
@@ -20,7 +21,7 @@ def answer(monkeypatch):
         monkeypatch.setattr(api, name, lambda *x: (getattr(api.CUresult, status), function(*x)))
 
     monkeypatch.setattr(api, "cuInit", lambda flags: (api.CUresult.CUDA_SUCCESS,))
-    monkeypatch.setattr(devices, "_opened", {})
+    monkeypatch.setattr(devices, "opened", {})
     answer("cuDriverGetVersion", lambda: 12040)
     answer("cuDeviceGetCount", lambda: 1)
     answer("cuDeviceGetName", lambda size, device: b"Card\0".ljust(size))
@@ -45,7 +46,7 @@ def test_a_launch_gets_machine_code_its_geometry_and_its_words(answer):
     answer("cuModuleLoadData", lambda image: ctypes.string_at(image, 4))
     answer("cuModuleGetFunction", lambda module, symbol: (module, symbol))
     answer("cuLaunchKernel", launch)
-    driver, words = devices.open_gpu(0).driver, [2**47 + 256, 2**40, 17, 5]
+    driver, words = backends.open_gpu(0).driver, [2**47 + 256, 2**40, 17, 5]
     driver.run([driver.prepare(gpu_kernel(sums._along_rows), 17, words)])
     assert driver.name == "Card"
     # 17 groups of 16 threads, 8 of them in a block.
@@ -55,7 +56,7 @@ def test_a_launch_gets_machine_code_its_geometry_and_its_words(answer):
 
 
 def test_its_failures_are_plain(answer):
-    driver = devices.open_gpu(0).driver
+    driver = backends.open_gpu(0).driver
     answer("cuMemAlloc", lambda size: None, "CUDA_ERROR_OUT_OF_MEMORY")
     with pytest.raises(RunError, match="out of memory in taking 1,000 bytes"):
         driver.allocate(1000)
@@ -68,10 +69,10 @@ def test_its_failures_are_plain(answer):
 def test_a_gpu_that_the_compiler_does_not_know(answer, major):
     answer("cuDeviceGetAttribute", lambda which, device: major if "MAJOR" in which.name else 0)
     with pytest.raises(devices.Unavailable, match=f"Card has compute capability {major}.0"):
-        devices.open_gpu(0)
+        backends.open_gpu(0)
 
 
 def test_a_gpu_that_another_process_holds(answer):
     answer("cuDevicePrimaryCtxRetain", lambda device: None, "CUDA_ERROR_DEVICE_UNAVAILABLE")
     with pytest.raises(devices.Unavailable, match="full or in exclusive mode"):
-        devices.open_gpu(0)
+        backends.open_gpu(0)

@@ -13,7 +13,7 @@ from tests.kernels.gpu.machine import SIMULATED, needs_the_extra
 
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "_opened", {})
+    monkeypatch.setattr(devices, "opened", {})
 
     def message(device="gpu(0)", job=EXAMPLE_JOB):
         with pytest.raises(JobError, match=r"cluster\.device") as refused:

@@ -9,6 +9,7 @@ import pytest
 
 from singa_py import graph as g
 from singa_py.graph.check.trial import Trial, WatchedProgram
+from singa_py.kernels import backends
 from singa_py.kernels.indexing import picks, rows
 from singa_py.kernels.indexing.sparse import Rows, sum_rows
 from singa_py.kernels.matmul import product, sparse_product
@@ -202,8 +203,8 @@ def simulated_run(name):
     launched = set()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(SIMULATED, "1")
-        patch.setattr(devices, "_opened", {})
-        with devices.using(gpu := devices.open_gpu(0)):
+        patch.setattr(devices, "opened", {})
+        with devices.using(gpu := backends.open_gpu(0)):
             prepare = gpu.driver.prepare
             gpu.driver.prepare = lambda *call: launched.add(call[0].name) or prepare(*call)
             return computed(name, devices.program()), launched
@@ -221,7 +222,7 @@ def test_those_were_all_the_kernels():
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_op_can_be_planned_for_a_gpu(case, simulated):
-    with devices.using(devices.open_gpu(0)):
+    with devices.using(backends.open_gpu(0)):
         program = devices.program()
         program.run = lambda: None
         of_graph(case.ours, case.shapes)(program)

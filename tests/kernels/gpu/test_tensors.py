@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from singa_py import random, tensor
+from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
 from singa_py.random import Random, cpu, cpu_pinned, gpu, random_exponential
 from singa_py.tensor import Tensor
@@ -15,7 +16,7 @@ pytestmark = [needs_the_extra, pytest.mark.usefixtures("simulated")]
 
 @pytest.fixture
 def launched():
-    names, driver = [], devices.open_gpu(1).driver
+    names, driver = [], backends.open_gpu(1).driver
     prepare = driver.prepare
     driver.prepare = lambda *call: names.append(call[0].name) or prepare(*call)
     return names
@@ -34,7 +35,7 @@ def test_a_tensor_knows_where_it_lies():
 
 
 def test_its_memory_is_freed_with_its_last_view():
-    driver = devices.open_gpu(0).driver
+    driver = backends.open_gpu(0).driver
     row = tensor.zeros(10, 10, ctx="gpu(0)")[3]
     assert driver.size - driver.free_bytes() == 400
     del row
@@ -64,7 +65,7 @@ def test_draws_are_the_cpus(launched):
 
 
 def test_another_threads_draws_stay_on_the_cpu(launched):
-    with devices.using(devices.open_gpu(1)), ThreadPoolExecutor() as others:
+    with devices.using(backends.open_gpu(1)), ThreadPoolExecutor() as others:
         others.submit(Random(3).gaussian, 5).result()
     assert not launched
 

@@ -8,6 +8,7 @@ import pytest
 
 import singa_py
 from singa_py.errors import JobError, RunError
+from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
 from singa_py.launch.exits import STOPPED, restoring_stop_signals
 from singa_py.launch.specs import RunSpec
@@ -66,7 +67,7 @@ def test_a_run_moves_between_devices(job, tmp_path, simulated):
     for name, first, then in [("there", [], [ON_GPU]), ("back", [ON_GPU], [])]:
         result(job, tmp_path / name, *first, stop_at=2 if first else 1)
         assert result(job, tmp_path / name, *then) == expected
-    assert not devices.program().on_gpu and devices.open_gpu(0).driver.copied
+    assert not devices.program().on_gpu and backends.open_gpu(0).driver.copied
 
 
 def test_weights_state_and_data_stay_there(tmp_path, simulated, monkeypatch):
@@ -82,7 +83,7 @@ def test_weights_state_and_data_stay_there(tmp_path, simulated, monkeypatch):
         job |= {"train": {"batch": 4, "steps": steps}, "data": {"normalize": "unit"}}
         path = write_job(tmp_path / str(steps), job, train=(x, y))
         singa_py.train(path, tmp_path / f"run-{steps}", device=f"gpu({steps - 2})", threads=1)
-        copied.append(devices.open_gpu(steps - 2).driver.copied)
+        copied.append(backends.open_gpu(steps - 2).driver.copied)
     assert copied[0] > 6 * 4 * 30_000 and 0 < copied[1] - copied[0] < 5_000
 
 
@@ -124,7 +125,7 @@ def test_too_little_memory(tmp_path, simulated):
         "train": {"batch": 8, "grain": 1, "steps": 1},
     }
     job = write_job(tmp_path, job | {"updater": {"type": "sgd"}}, train=(x, y))
-    driver = devices.open_gpu(0).driver
+    driver = backends.open_gpu(0).driver
     for mebibytes in 0.5, 3.0:
         gc.collect()
         driver.size += int(mebibytes * 2**20) - driver.free_bytes()
