@@ -1,11 +1,8 @@
 """The calls to NVIDIA's driver. All go to the default stream, so they run in order."""
 
-import functools
-import hashlib
 import importlib.metadata
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,15 +43,6 @@ def count_gpus() -> int:
     return int(_checked(api.cuDeviceGetCount(), "counting the GPUs"))
 
 
-@functools.cache
-def _fingerprint() -> str:
-    """What the cache's own leaves out."""
-    digest = hashlib.sha256(importlib.metadata.version("numba-cuda").encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
-
-
 def _target(name: str, major: int, minor: int) -> tuple[int, int]:
     """The compute capability to compile for. Machine code also runs on later minor versions."""
     known = [divmod(int(x), 10) for x in nvrtc.nvrtcGetSupportedArchs()[1]]
@@ -78,6 +66,9 @@ class Driver:
             )
         )
         self._capability = _target(self.name, major, minor)
+        # The cache's own fingerprint covers neither the GPU nor its compiler.
+        version = importlib.metadata.version("numba-cuda")
+        self._cache_suffix = "sm_{}{}.{}".format(*self._capability, version)
         status, self._context = api.cuDevicePrimaryCtxRetain(device)
         if status != _Result.CUDA_SUCCESS:
             raise Unavailable(
@@ -146,7 +137,7 @@ class Driver:
     def _function(self, kernel: GpuKernel) -> Any:
         if kernel not in self._functions:
             began, what = time.perf_counter(), f"loading {kernel.name}"
-            name = "{}.sm_{}{}.{}".format(kernel.name, *self._capability, _fingerprint())
+            name = f"{kernel.name}.{self._cache_suffix}"
             code = np.frombuffer(cache.cached(name, lambda: self._compile(kernel)), np.uint8).copy()
             module = self._call(what, api.cuModuleLoadData, address(code))
             symbol = kernel.symbol.encode()

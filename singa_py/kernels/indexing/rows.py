@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from singa_py.kernels.lang.simd import Bytes, Doubles, Floats, Ints, inline, load, prefetch, store
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang.target import LINE, WIDTH
 from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import Program, ceil_div, split
 from singa_py.kernels.runtime.strides import contiguous, require
@@ -13,18 +13,17 @@ from singa_py.kernels.runtime.strides import contiguous, require
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
 ROWS_AHEAD = 16  # the prefetch distance: every row of a large table is a cache miss
 _LONG_ROWS_AHEAD, _PREFETCHED_COLUMNS = 4, 1024
-_LINE = 16  # floats in a cache line
 
 
 @inline
 def prefetch_row(row: Floats, columns: int) -> None:
     """Prefetch a row's first two cache lines. The hardware prefetcher follows a longer row."""
     prefetch(row)
-    prefetch(row + (min(columns, 2 * _LINE) - 1))
+    prefetch(row + (min(columns, 2 * LINE) - 1))
 
 
 def _gather_kernel(source: Any, name: str) -> Kernel:
-    per_line = 4 * _LINE // np.dtype(name).itemsize
+    per_line = 4 * LINE // np.dtype(name).itemsize
 
     def body(
         task: int, share: int, out: Floats, count: int, ids: Ints, table: source, rows: int,

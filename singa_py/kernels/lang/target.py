@@ -33,6 +33,7 @@ def _vector_width() -> int:
 WIDTH = _vector_width()
 TILE_ROWS, TILE_VECTORS, UNROLL = _TILES[WIDTH]
 TILE_COLUMNS = TILE_VECTORS * WIDTH
+LINE = 16  # floats in a cache line
 
 # One task of a product: a packed panel of BLOCK_DEPTH x TILE_COLUMNS stays in the first-level
 # cache while BLOCK_ROWS x BLOCK_DEPTH of the left operand streams from the second.

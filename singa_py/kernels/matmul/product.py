@@ -26,6 +26,7 @@ from singa_py.kernels.lang.target import (
     BLOCK_COLUMNS,
     BLOCK_DEPTH,
     BLOCK_ROWS,
+    LINE,
     TILE_COLUMNS,
     TILE_ROWS,
     WIDTH,
@@ -51,7 +52,6 @@ from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import ByLayout, Program, ceil_div, task_count
 from singa_py.kernels.runtime.strides import contiguous, offsets, require, step
 
-LINE = 16  # floats in a cache line
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
 _SMALL_FLOATS = 1 << 15  # a weight up to this size moves between cores faster than the batch

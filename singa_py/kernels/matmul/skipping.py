@@ -33,8 +33,8 @@ from singa_py.kernels.lang.simd import (
     stack_floats,
     store,
 )
+from singa_py.kernels.lang.target import LINE
 from singa_py.kernels.matmul import product as dense
-from singa_py.kernels.matmul.product import LINE
 from singa_py.kernels.matmul.tasks import (
     MULTIPLY_ADDS_PER_FLOAT,
     TASK_WORDS,

@@ -23,8 +23,8 @@ from singa_py.kernels.lang.simd import (
     stack_floats,
     store,
 )
-from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS
-from singa_py.kernels.matmul.product import LINE, spaced_rows
+from singa_py.kernels.lang.target import LINE, TILE_COLUMNS, TILE_ROWS
+from singa_py.kernels.matmul.product import spaced_rows
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT
 from singa_py.kernels.matmul.tile import multiply_short_tile, multiply_tile, tile_height
 from singa_py.kernels.nn import gates

@@ -1,5 +1,6 @@
 """Formulas applied to every element, with NumPy's broadcasting."""
 
+import inspect
 import math
 from collections.abc import Callable
 
@@ -27,6 +28,7 @@ class Elementwise:
     """A kernel made from a formula of up to three vectors."""
 
     def __init__(self, formula: Callable[..., Vector]) -> None:
+        formula = inspect.unwrap(formula)  # it may be an inline function already
         arity, apply = formula.__code__.co_argcount, inline(formula)
 
         def body(
@@ -100,11 +102,6 @@ def divide(a: Vector, b: Vector) -> Vector:
 
 
 @Elementwise
-def power(x: Vector, p: Vector) -> Vector:
-    return functions.power(x, p)
-
-
-@Elementwise
 def multiply_add(a: Vector, b: Vector, c: Vector) -> Vector:
     return fma(a, b, c)
 
@@ -125,31 +122,6 @@ def gaussian(u: Vector, v: Vector) -> Vector:
 
 
 @Elementwise
-def exp(x: Vector) -> Vector:
-    return functions.exp(x)
-
-
-@Elementwise
-def log(x: Vector) -> Vector:
-    return functions.log(x)
-
-
-@Elementwise
-def relu(x: Vector) -> Vector:
-    return functions.relu(x)
-
-
-@Elementwise
-def tanh(x: Vector) -> Vector:
-    return functions.tanh(x)
-
-
-@Elementwise
-def sigmoid(x: Vector) -> Vector:
-    return functions.sigmoid(x)
-
-
-@Elementwise
 def sqrt(x: Vector) -> Vector:
     return simd.sqrt(x)
 
@@ -159,14 +131,14 @@ def magnitude(x: Vector) -> Vector:
     return simd.magnitude(x)
 
 
-@Elementwise
-def gelu(x: Vector) -> Vector:
-    return functions.gelu(x)
-
-
-@Elementwise
-def tanh_gelu(x: Vector) -> Vector:
-    return functions.tanh_gelu(x)
+power = Elementwise(functions.power)
+exp = Elementwise(functions.exp)
+log = Elementwise(functions.log)
+relu = Elementwise(functions.relu)
+tanh = Elementwise(functions.tanh)
+sigmoid = Elementwise(functions.sigmoid)
+gelu = Elementwise(functions.gelu)
+tanh_gelu = Elementwise(functions.tanh_gelu)
 
 
 # Each of these takes the gradient of a function's result y, and y itself.

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import llvmlite
 
-from singa_py import kernels
 from singa_py.kernels.lang import target
 
 _CHECKSUM_BYTES = 32
+_SOURCES = Path(__file__).parents[1]  # the whole package, since kernels inline each other's code
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def _fingerprint() -> str:
         (importlib.metadata.version("numba"), llvmlite.__version__, os.environ.get("NUMBA_OPT")),
     )
     digest = hashlib.sha256(repr(settings).encode())
-    for source in sorted(Path(kernels.__file__).parent.rglob("*.py")):
+    for source in sorted(_SOURCES.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
 

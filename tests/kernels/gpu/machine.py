@@ -1,15 +1,11 @@
 """What the tests of the GPU share."""
 
-import gc
-import importlib
 import importlib.util
-import pkgutil
 
 import pytest
 
-import singa_py.kernels
 from singa_py.errors import JobError
-from singa_py.kernels.runtime.compiler import Kernel
+from tests.kernels.registry import defined_kernels
 
 SIMULATED = "SINGA_PY_SIMULATED_GPUS"
 
@@ -19,20 +15,7 @@ needs_the_extra = pytest.mark.skipif(
 
 
 def all_kernels():
-    """Those that singa-py defines, by name."""
-    for module in pkgutil.walk_packages(singa_py.kernels.__path__, "singa_py.kernels."):
-        if not module.name.endswith("numba_types") and ".gpu." not in module.name:
-            importlib.import_module(module.name)
-    importlib.import_module("singa_py.kernels.gpu.product")
-    importlib.import_module("singa_py.job")
-    found = [x for x in gc.get_objects() if type(x) is Kernel and _is_ours(x._body)]
-    return {kernel.name: kernel for kernel in sorted(found, key=lambda kernel: kernel.name)}
-
-
-def _is_ours(body):
-    """A test's formula makes a kernel too."""
-    parts = [body, *(cell.cell_contents for cell in body.__closure__ or ())]
-    return all(x.__module__.startswith("singa_py") for x in parts if callable(x))
+    return {kernel.name: kernel for kernel in defined_kernels()}
 
 
 def gpu_kernels():

@@ -2,14 +2,18 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from singa_py import kernels
 from singa_py.kernels.lang.simd import Floats
 from singa_py.kernels.runtime import cache
 from singa_py.kernels.runtime.compiler import Kernel
+from tests.kernels.registry import defined_kernels
 
 
 @pytest.fixture
@@ -30,6 +34,25 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert cache.cached("k", lambda: b"second") == b"second"
     assert cache.cached("k", lambda: b"third") == b"second"
+
+
+@pytest.mark.parametrize("name", ["__init__.py", "matmul/tile.py", "gpu/bodies.py"])
+def test_a_change_to_any_source_changes_the_fingerprint(tmp_path, monkeypatch, name):
+    fingerprint = cache._fingerprint.__wrapped__
+    before, copy = fingerprint(), tmp_path / "kernels"
+    shutil.copytree(Path(kernels.__file__).parent, copy)
+    monkeypatch.setattr(cache, "_SOURCES", copy)
+    assert fingerprint() == before
+    with (copy / name).open("a") as source:
+        source.write("# changed\n")
+    assert fingerprint() != before
+
+
+def test_no_two_kernels_share_a_name():
+    """The name is the symbol and the cache entry, and it leaves out the sub-package."""
+    names = [kernel.name for kernel in defined_kernels()]
+    assert {"product.blocks", "product.small_tiles"} <= set(names)
+    assert [name for name in names if names.count(name) > 1] == []
 
 
 def test_an_unwritable_cache_only_costs_time(folder):
