@@ -19,7 +19,7 @@ from singa_py.kernels.runtime.program import ceil_div
 _THREADS_IN_BLOCK = 128
 
 
-class _LaunchSpec(NamedTuple):
+class _Spec(NamedTuple):
     writes: str
     """The names of the arguments that the kernel writes, separated by spaces."""
     items: Callable[..., int]
@@ -42,69 +42,65 @@ def _rows(rows: int) -> int:
 
 # The key is a kernel's name, or else the class or function that makes a family of kernels.
 _SPECS = {
-    "attention.mix": _LaunchSpec(
+    "attention.mix": _Spec(
         "out", lambda matrices, time: matrices * ceil_div(time, attention._BAND), LANES
     ),
-    "attention.softmax": _LaunchSpec("x", _rows, LANES),
-    "attention.softmax_gradient": _LaunchSpec("x", _rows, LANES),
-    "batch_norm.affine": _LaunchSpec("out", _rows, LANES),
-    "batch_norm.block_sums": _LaunchSpec("sums products", lambda blocks: blocks, LANES),
-    "copies.matrices": _LaunchSpec(
+    "attention.softmax": _Spec("x", _rows, LANES),
+    "attention.softmax_gradient": _Spec("x", _rows, LANES),
+    "batch_norm.affine": _Spec("out", _rows, LANES),
+    "batch_norm.block_sums": _Spec("sums products", lambda blocks: blocks, LANES),
+    "copies.matrices": _Spec(
         "out", lambda matrices, rows, columns: matrices * rows * columns, body=bodies.transpose
     ),
-    "copies.rows": _LaunchSpec("out", _each, body=bodies.copy),
-    "distributions.softmax": _LaunchSpec("out", _rows, LANES),
-    "distributions.softmax_gradient": _LaunchSpec("out", _rows, LANES),
-    "doubles._Function": _LaunchSpec("out", _each),
-    "elementwise.Elementwise": _LaunchSpec("out", _each, make_body=bodies.elementwise),
-    "layer_norm.backward": _LaunchSpec("out", _rows, LANES),
-    "layer_norm.forward": _LaunchSpec("out standard scales", _rows, LANES),
-    "losses.hits": _LaunchSpec("out", _rows),
-    "losses.label_weights": _LaunchSpec("out", _rows, body=bodies.label_weights),
-    "losses.softmax_loss": _LaunchSpec("losses slopes", _rows, LANES),
-    "normal.draw": _LaunchSpec("out angles", _each),
-    "philox.uniform": _LaunchSpec(
-        "out", lambda examples, positions: examples * ceil_div(positions, 4)
-    ),
-    "philox.words": _LaunchSpec("out", lambda rows, count: rows * count, body=bodies.words),
-    "picks.add_picked": _LaunchSpec(
+    "copies.rows": _Spec("out", _each, body=bodies.copy),
+    "distributions.softmax": _Spec("out", _rows, LANES),
+    "distributions.softmax_gradient": _Spec("out", _rows, LANES),
+    "doubles._Function": _Spec("out", _each),
+    "elementwise.Elementwise": _Spec("out", _each, make_body=bodies.elementwise),
+    "layer_norm.backward": _Spec("out", _rows, LANES),
+    "layer_norm.forward": _Spec("out standard scales", _rows, LANES),
+    "losses.hits": _Spec("out", _rows),
+    "losses.label_weights": _Spec("out", _rows, body=bodies.label_weights),
+    "losses.softmax_loss": _Spec("losses slopes", _rows, LANES),
+    "normal.draw": _Spec("out angles", _each),
+    "philox.uniform": _Spec("out", lambda examples, positions: examples * ceil_div(positions, 4)),
+    "philox.words": _Spec("out", lambda rows, count: rows * count, body=bodies.words),
+    "picks.add_picked": _Spec(
         "out", lambda examples, group, outer: ceil_div(examples, group) * outer
     ),
-    "picks.first_largest": _LaunchSpec("out", _rows),
-    "picks.pick": _LaunchSpec("out", lambda examples, outer: examples * outer),
-    "pictures.crop_and_flip": _LaunchSpec("out", lambda out: out.size, body=bodies.crop_and_flip),
-    "pooling.boxes": _LaunchSpec("out", lambda images, rows: images * rows, LANES),
-    "pooling.maximum": _LaunchSpec("out winners", lambda images, rows: images * rows, LANES),
-    "pooling.route": _LaunchSpec("out", lambda images, height: images * height, LANES),
-    "product.large_tiles": _LaunchSpec("out", lambda tasks: tasks, product.LARGE_SIDE**2),
-    "product.small_tiles": _LaunchSpec("out", lambda tasks: tasks, product.SMALL_SIDE**2),
-    "recurrence._backward_kernel": _LaunchSpec(
+    "picks.first_largest": _Spec("out", _rows),
+    "picks.pick": _Spec("out", lambda examples, outer: examples * outer),
+    "pictures.crop_and_flip": _Spec("out", lambda out: out.size, body=bodies.crop_and_flip),
+    "pooling.boxes": _Spec("out", lambda images, rows: images * rows, LANES),
+    "pooling.maximum": _Spec("out winners", lambda images, rows: images * rows, LANES),
+    "pooling.route": _Spec("out", lambda images, height: images * height, LANES),
+    "product.large_tiles": _Spec("out", lambda tasks: tasks, product.LARGE_SIDE**2),
+    "product.small_tiles": _Spec("out", lambda tasks: tasks, product.SMALL_SIDE**2),
+    "recurrence._backward_kernel": _Spec(
         "carried of_input of_state",
         lambda batch, units: batch * units,
         make_body=bodies.recurrent_step_back,
     ),
-    "recurrence._forward_kernel": _LaunchSpec(
+    "recurrence._forward_kernel": _Spec(
         "now states", lambda batch, units: batch * units, make_body=bodies.recurrent_step
     ),
-    "rows._gather_kernel": _LaunchSpec("out", lambda out: out.size, body=bodies.gather_scaled),
-    "rows.add_rows": _LaunchSpec(
-        "tables", lambda tasks, columns: tasks * columns, body=bodies.add_rows
-    ),
-    "rows.take_rows": _LaunchSpec("out", lambda count: count, LANES),
-    "slopes.WithSlope": _LaunchSpec("out slopes", _each),
-    "sparse.add_runs": _LaunchSpec("out", lambda runs: runs, constants={"_STACK_FLOATS": 64}),
-    "sparse_product.forward": _LaunchSpec("out", lambda out: out.size, body=bodies.sparse_product),
-    "sparse_product.weight_gradient": _LaunchSpec(
+    "rows._gather_kernel": _Spec("out", lambda out: out.size, body=bodies.gather_scaled),
+    "rows.add_rows": _Spec("tables", lambda tasks, columns: tasks * columns, body=bodies.add_rows),
+    "rows.take_rows": _Spec("out", lambda count: count, LANES),
+    "slopes.WithSlope": _Spec("out slopes", _each),
+    "sparse.add_runs": _Spec("out", lambda runs: runs, constants={"_STACK_FLOATS": 64}),
+    "sparse_product.forward": _Spec("out", lambda out: out.size, body=bodies.sparse_product),
+    "sparse_product.weight_gradient": _Spec(
         "out", lambda values, units: len(values) * units, body=bodies.sparse_weight_gradient
     ),
-    "sums.along_rows": _LaunchSpec("out", _rows, LANES),
-    "sums.down_grains": _LaunchSpec(
+    "sums.along_rows": _Spec("out", _rows, LANES),
+    "sums.down_grains": _Spec(
         "out", lambda rows, grain, columns: ceil_div(rows, grain) * columns, constants={"_STRIP": 1}
     ),
-    "sums.metric_sums": _LaunchSpec("out", lambda out: out.size, body=bodies.metric_sums),
-    "sums.tree": _LaunchSpec("out parts", lambda columns: columns, constants={"_STRIP": 1}),
-    "update.Rule": _LaunchSpec("weights first second", _each),
-    "update.divide_and_square": _LaunchSpec("x out", lambda blocks: blocks, LANES),
+    "sums.metric_sums": _Spec("out", lambda out: out.size, body=bodies.metric_sums),
+    "sums.tree": _Spec("out parts", lambda columns: columns, constants={"_STRIP": 1}),
+    "update.Rule": _Spec("weights first second", _each),
+    "update.divide_and_square": _Spec("x out", lambda blocks: blocks, LANES),
 }
 
 
@@ -114,7 +110,7 @@ def _named(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
 
 
 class GpuKernel:
-    def __init__(self, kernel: Kernel, spec: _LaunchSpec) -> None:
+    def __init__(self, kernel: Kernel, spec: _Spec) -> None:
         self.name, self.symbol, self._spec = kernel.name, kernel.name.replace(".", "_"), spec
         # A group larger than LANES is a whole block, and can use the block's shared memory.
         self.threads_in_block = _THREADS_IN_BLOCK if spec.group_size <= LANES else spec.group_size

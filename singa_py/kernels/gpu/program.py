@@ -134,11 +134,9 @@ class GpuProgram(Program):
         return True
 
     def call(self, kernel: Kernel, tasks: int, *arguments: Argument) -> None:
-        on_gpu, packed = gpu_kernel(kernel), kernel.pack(arguments)
-        words, spans = [packed[place] for place in on_gpu.places], {}
-        for number, (place, is_written) in enumerate(
-            zip(on_gpu.places, on_gpu.writes, strict=True)
-        ):
+        spec, packed = gpu_kernel(kernel), kernel.pack(arguments)
+        words, spans = [packed[place] for place in spec.places], {}
+        for number, (place, is_written) in enumerate(zip(spec.places, spec.writes, strict=True)):
             if not isinstance(array := arguments[place], np.ndarray):
                 continue
             if array.flags.owndata and not array.flags.writeable:  # such as a table of offsets
@@ -147,7 +145,7 @@ class GpuProgram(Program):
                 spans[number] = _ByteRange(*byte_bounds(array), is_written)
             else:
                 words[number] = 0
-        self._calls.append(_Launch(on_gpu, on_gpu.items(tasks, arguments), words, spans))
+        self._calls.append(_Launch(spec, spec.items(tasks, arguments), words, spans))
         self._words.append(tasks)  # a position counts calls here
         self._kept_alive.append(arguments)
 

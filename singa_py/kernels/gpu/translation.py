@@ -48,43 +48,33 @@ class Translator:
         self._known: dict[tuple[Deferred, int], Any] = {}
 
     def entry(
-        self, function: Any, group_size: int, constants: Mapping[str, int], leading: tuple[int, ...]
+        self, function: Any, width: int, constants: Mapping[str, int], leading: tuple[int, ...]
     ) -> Callable[..., None]:
         """A kernel whose thread groups call `function(item, *leading, *arguments)` on each item."""
-        body = self._copy(function, group_size, constants)
+        body = self._copy(function, width, constants)
 
         def entry(
             items: int, groups_in_block: int, groups: int, arguments: tuple[int, ...]
         ) -> None:
-            item = block() * groups_in_block + thread() // group_size
+            item = block() * groups_in_block + thread() // width
             while item < items:
                 body(item, *(leading + arguments))
                 item += groups
 
         return entry
 
-    def _copy(self, function: Any, group_size: int, constants: Mapping[str, int]) -> Any:
+    def _copy(self, function: Any, width: int, constants: Mapping[str, int]) -> Any:
         names, known = function.__code__.co_names, function.__globals__
-        scope = {
-            name: self._value(known[name], group_size, names) for name in names if name in known
-        }
-        scope |= {
-            "__name__": function.__module__,
-            **dict.fromkeys(_WIDTHS, group_size),
-            **constants,
-        }
-        cells = [
-            CellType(self._value(x.cell_contents, group_size)) for x in function.__closure__ or ()
-        ]
+        scope = {name: self._value(known[name], width, names) for name in names if name in known}
+        scope |= {"__name__": function.__module__, **dict.fromkeys(_WIDTHS, width), **constants}
+        cells = [CellType(self._value(x.cell_contents, width)) for x in function.__closure__ or ()]
         copy = FunctionType(function.__code__, scope, None, function.__defaults__, tuple(cells))
         return self._decorate(copy)
 
-    def _value(self, value: Any, group_size: int, names: tuple[str, ...] = ()) -> Any:
+    def _value(self, value: Any, width: int, names: tuple[str, ...] = ()) -> Any:
         if inspect.ismodule(value):
             module, members = ModuleType(value.__name__), vars(value)
-            vars(module).update(
-                {x: self._value(members[x], group_size) for x in names if x in members}
-            )
+            vars(module).update({x: self._value(members[x], width) for x in names if x in members})
             return module
         if callable(value):
             value = _REPLACEMENTS.get(value, value)
@@ -92,6 +82,6 @@ class Translator:
             return value
         if value._decorate is not simd.inlined:
             raise TypeError(f"{value._function.__name__} is a CPU intrinsic with no GPU version")
-        if (value, group_size) not in self._known:
-            self._known[value, group_size] = self._copy(value._function, group_size, {})
-        return self._known[value, group_size]
+        if (value, width) not in self._known:
+            self._known[value, width] = self._copy(value._function, width, {})
+        return self._known[value, width]
