@@ -56,7 +56,7 @@ class _Linear(Op):
             multiply = skipping.product if skips else product
             multiply(program, out[0].reshape(x.shape), gradient, weight)
         if out[1] is not None:
-            if skips and skipping.repays(len(weight), grain_rows, x.shape[1]):
+            if skips and skipping.pays_off(len(weight), grain_rows, x.shape[1]):
                 skipping.grain_products(program, out[1][:, None], gradient.T, x[None], grain_rows)
             else:
                 grain_product(program, out[1], gradient.T, x, grain_rows)
