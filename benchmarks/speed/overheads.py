@@ -1,10 +1,13 @@
 """What a run costs besides its steps: the time to the first of them, and memory."""
 
+import os
 import subprocess
 import tempfile
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.harness.command import SINGA_PY, resident_megabytes
 from benchmarks.speed.trainers import LOCAL, PYTORCH, Trainer, singa_command, torch_variants
@@ -32,45 +35,62 @@ class Memory:
     pytorch: float
 
 
-def help_seconds() -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        subprocess.run([*SINGA_PY, "--help"], stdout=subprocess.DEVNULL, check=True)
-        return time.perf_counter() - start
+class FinishedRun(NamedTuple):
+    megabytes: float
+    """The sum of the peak resident memory of its processes."""
+    digest: str
 
-    return median(once() for _ in range(_REPEATS))
+
+def seconds_to_help(environment: Mapping[str, str]) -> float:
+    start, whole = time.perf_counter(), {**os.environ, **environment}
+    subprocess.run([*SINGA_PY, "--help"], stdout=subprocess.DEVNULL, check=True, env=whole)
+    return time.perf_counter() - start
+
+
+def seconds_to_first_step(trainer: Trainer, cache: str | None = None) -> float:
+    """`trainer` must log every step. `cache` replaces the usual caches of kernels and tables."""
+    if cache:
+        caches = {"SINGA_PY_CACHE": cache, "SINGA_PY_DATA_CACHE": f"{cache}/data"}
+        trainer = replace(trainer, environment={**trainer.environment, **caches})
+    with trainer.running() as run:
+        return run.until_lines(1) - run.began
+
+
+def run_to_end(trainer: Trainer) -> FinishedRun:
+    with trainer.running() as run:
+        process = run.commands[0].process
+        peaks = {process.pid: 0.0}
+
+        def note_peaks() -> bool:
+            for pid in {*peaks, *run.folder.pids.values()}:
+                peaks[pid] = max(peaks.get(pid, 0), resident_megabytes(pid))
+            return process.poll() == 0
+
+        run.until("its result", note_peaks)
+        return FinishedRun(sum(peaks.values()), run.folder.result["digest"])
+
+
+def help_seconds() -> float:
+    return median(seconds_to_help({}) for _ in range(_REPEATS))
 
 
 def measure_start(workload: Workload) -> Start:
     """The first run finds the caches of kernels and of tables empty, and fills them."""
-    command = singa_command(workload.job_file, workload.overrides, log_every=1)
-
-    def once(cache: str) -> float:
-        environment = {"SINGA_PY_CACHE": cache, "SINGA_PY_DATA_CACHE": f"{cache}/data"}
-        start = time.perf_counter()
-        with Trainer(LOCAL, command, environment).running() as run:
-            run.until_lines(1)
-            return time.perf_counter() - start
-
+    trainer = Trainer(LOCAL, singa_command(workload.job_file, workload.overrides, log_every=1))
     with tempfile.TemporaryDirectory() as cache:
-        return Start(once(cache), median(once(cache) for _ in range(_REPEATS)))
+        cold, *warm = (seconds_to_first_step(trainer, cache) for _ in range(1 + _REPEATS))
+    return Start(cold, median(warm))
 
 
 def measure_memory(workload: Workload, cores: int) -> Memory:
-    """Ours covers a whole run, its test and save included. PyTorch's is its leanest: eager,
-    with glibc's usual thrift, and only until the same step."""
+    """singa-py's figure covers a whole run, with its test and its save.
+
+    PyTorch's is its smallest: eager, with glibc's default settings, and only up to the same step.
+    """
 
     def ours(steps: int) -> float:
         command = singa_command(workload.job_file, workload.overrides, workload.window, steps)
-        with Trainer(LOCAL, command).running() as run:
-            process, peaks = run.commands[0].process, list[float]()
-
-            def note_peak() -> bool:
-                peaks.append(resident_megabytes(process.pid))
-                return process.poll() == 0
-
-            run.until("its result", note_peak)
-        return max(peaks)
+        return run_to_end(Trainer(LOCAL, command)).megabytes
 
     def theirs(trainer: Trainer) -> float:
         with replace(trainer, environment={}).running() as run:

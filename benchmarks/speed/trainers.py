@@ -15,7 +15,7 @@ from benchmarks.speed.workloads import Workload
 LOCAL, MPI, ZEROMQ, JAX = "singa-py local", "singa-py MPI", "singa-py ZeroMQ", "JAX"
 PYTORCH, DDP = "PyTorch", "PyTorch DDP"  # how the names of their variants begin
 
-_ENDLESS = 10**9
+ENDLESS = 10**9
 _TIMEOUT_SECONDS = 600  # torch.compile can take minutes with an empty cache
 # Stops glibc from handing a peer's activations back to the system, and faulting them in again,
 # on every step.
@@ -45,11 +45,11 @@ class Trainer:
 
 
 def singa_command(
-    job_file: Path, overrides: Sequence[str], log_every: int, steps: int = _ENDLESS
+    job_file: Path, overrides: Sequence[str], log_every: int, steps: int = ENDLESS
 ) -> list[str]:
     """A pause must neither look like a frozen process nor make a checkpoint fall due."""
     settings = [f"train.steps={steps}", f"train.log_every={log_every}", *overrides]
-    settings.append(f"train.checkpoint_every={_ENDLESS}")
+    settings.append(f"train.checkpoint_every={ENDLESS}")
     settings += ["cluster.timeout=86400", "cluster.freeze_timeout=43200"]
     return [*SINGA_PY, "train", str(job_file), *(f"--set={setting}" for setting in settings)]
 

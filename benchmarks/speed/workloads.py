@@ -43,15 +43,20 @@ class Workload:
     """Of one step, forward and backward."""
 
 
-def make_workload(name: str, jobs: Path, scratch: Path) -> Workload:
-    """Generated data, and the examples as the peers read them, go in `scratch`."""
+def locate_job(name: str, jobs: Path, scratch: Path) -> tuple[Path, list[str]]:
+    """A job's file and its --set overrides. Generated data is written to `scratch`."""
     job_file, root = jobs / f"{name}.toml", None
     if name == "clicks":
         root = _generate_clicks(scratch)
     elif name == "transformer":
         lstm = tomllib.loads((jobs / "shakespeare-lstm.toml").read_text())
         job_file, root = _TRANSFORMER, jobs / lstm["data"]["root"]
-    overrides = [f"data.root={json.dumps(str(root.resolve()))}"] if root else []
+    return job_file, [f"data.root={json.dumps(str(root.resolve()))}"] if root else []
+
+
+def make_workload(name: str, jobs: Path, scratch: Path) -> Workload:
+    """Also writes the examples to `scratch`, in the form that the peers read."""
+    job_file, overrides = locate_job(name, jobs, scratch)
     training = prepare(load_job(job_file, overrides))
     peer_data = scratch / "examples.npz"
     _save_examples(training, peer_data)
