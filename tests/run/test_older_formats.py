@@ -1,5 +1,6 @@
 """Run folders that earlier releases wrote still open, and still resume."""
 
+import csv
 import json
 import shutil
 
@@ -9,11 +10,10 @@ from safetensors.numpy import load_file
 
 import singa_py
 from singa_py.launch.cli.inspection import report
+from singa_py.run.files import FORMAT
 from tests.run.sample_runs import SAMPLES
 
-pytestmark = pytest.mark.parametrize(
-    "version", sorted(path.name for path in SAMPLES.glob("format-*"))
-)
+pytestmark = pytest.mark.parametrize("version", [f"format-{n}" for n in range(1, FORMAT + 1)])
 
 
 @pytest.fixture
@@ -38,6 +38,13 @@ def test_finished_run_opens_whole(version, samples, tmp_path):
         assert scores["rmse"] == pytest.approx(result["validation"]["rmse"])
     report([run], tmp_path / "report.html", None)
     assert result["digest"][:12] in (tmp_path / "report.html").read_text()
+
+
+def test_finished_run_predicts_what_it_was_measured_on(version, samples):
+    run, data = samples / version / "finished", samples / "validation.csv"
+    prices = [float(row["price"]) for row in csv.DictReader(data.read_text().splitlines())]
+    errors = singa_py.load(run).predict(data).values.ravel() - prices
+    assert np.sqrt(np.mean(errors**2)) == pytest.approx(result_of(run)["validation"]["rmse"], 1e-5)
 
 
 def test_stopped_run_resumes_to_the_undisturbed_model(version, samples, capsys):
