@@ -1,1 +1,1 @@
-"""Speed against other libraries, measured in one run on the same cores."""
+"""Measurements of speed, scaling and fault tolerance."""

@@ -24,7 +24,8 @@ def allowed_cpus() -> set[int]:
 
 def granted_cores(cpus: int | None = None, root: Path = Path("/")) -> int:
     """The count `cpus`, or that of the allowed CPUs, capped by cgroup and Slurm limits."""
-    limits = [cpus or len(allowed_cpus()), *_quotas(root)]
+    quotas = group_settings("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"], root)
+    limits = [cpus or len(allowed_cpus()), *(x[0] / x[1] for x in quotas if len(x) == 2)]
     # Slurm binds a job to its cores only if it has been set up to.
     if (allocated := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
         limits.append(int(allocated))
@@ -77,8 +78,3 @@ def fit_warning(cores: int, workers: int, servers: int, threads: int) -> str | N
 def _grant_name() -> str:
     grant = (sorted(allowed_cpus()), granted_cores(), os.environ.get("SLURM_JOB_ID"))
     return f"singa-py-cores-{zlib.crc32(repr(grant).encode())}"
-
-
-def _quotas(root: Path) -> list[float]:
-    settings = group_settings("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"], root)
-    return [numbers[0] / numbers[1] for numbers in settings if len(numbers) == 2]

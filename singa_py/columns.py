@@ -2,6 +2,7 @@
 
 
 def aligned(rows: list[list[str]], numeric: set[int]) -> list[str]:
+    """Pad the cells into lines of text. The columns in `numeric` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

@@ -20,9 +20,9 @@ class RunError(UserError):
 
 
 class PeerLost(RunError):
-    """A process is gone that only starting all of them again can replace.
+    """A process has died, and only a restart of all processes can replace it.
 
-    Its status tells our own launchers to do that, and users see it as 1.
+    This status tells singa-py's own launchers to restart them. Users see status 1.
     """
 
     status = 70

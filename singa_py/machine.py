@@ -1,4 +1,4 @@
-"""What this machine, and the control groups of this process, allow."""
+"""The limits of this machine and of this process's cgroups."""
 
 import ctypes
 import os
@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 
 def granted_memory(root: Path = Path("/")) -> int:
-    """The machine's bytes, cut down to the limits of our control group and of those above it."""
+    """The bytes of physical memory, capped by the limits of our cgroup and its ancestors."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = group_settings("memory", ["memory.limit_in_bytes"], ["memory.max"], root)
     return min([physical, *(limit for (limit,) in limits)])
@@ -16,7 +16,7 @@ def granted_memory(root: Path = Path("/")) -> int:
 def group_settings(
     controller: str, version_1: list[str], version_2: list[str], root: Path
 ) -> Iterator[list[int]]:
-    """The numbers in these files, for each of our control groups and ancestors that sets them."""
+    """Yield the numbers in the named files, for each of our cgroups or their ancestors."""
     for line in read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
@@ -41,7 +41,7 @@ def read_or_empty(path: Path) -> str:
 
 
 def keep_freed_memory() -> None:
-    """Each step frees buffers that the next needs again, and glibc would have them fault anew."""
+    """Stop glibc from returning freed buffers to the system: the next step needs them again."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, 16 << 20)

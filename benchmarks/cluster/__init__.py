@@ -1,1 +1,1 @@
-"""The measurements of docs/reference/scaling.md. They need Linux, and most need root."""
+"""Measurements on several hosts. They need Linux, and most need root to make the hosts."""

@@ -1,4 +1,4 @@
-"""The cost model's constants, from the CPU time of real processes and not from its test points."""
+"""Measures the cost model's constants from the CPU time of real processes."""
 
 import time
 from pathlib import Path
@@ -12,7 +12,7 @@ from singa_py.step.protocol import Dispatch, Task, Work
 from singa_py.tree import Span
 
 GRAINS = 8
-"""In a batch of the Fashion-MNIST jobs."""
+"""The grains in a batch of the Fashion-MNIST jobs."""
 
 _FEW, _MANY = 2, 8
 _TINY = (

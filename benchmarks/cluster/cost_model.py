@@ -20,21 +20,21 @@ _HOPS = 4  # parameters, contribution, report, order
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds of one core, but for `model_bytes`."""
+    """All but `model_bytes` are seconds of one core."""
 
     model_bytes: float
     grain: float
-    """Forward and backward."""
+    """One grain's forward and backward pass."""
     update: float
-    """Of the whole model."""
+    """One update of the whole model."""
     exchange: float
     """A small message in and one out, with what a shard does about them."""
     scheduling: float
-    """The coordinator's, for each worker in an update."""
+    """The coordinator's time for each worker in an update."""
     listing: float
-    """For each task in each shard's order."""
+    """Encoding one task of the list that each shard gets."""
     byte: float
-    """To send or receive one, with encryption."""
+    """Sending or receiving one byte, with encryption."""
 
 
 @dataclass(frozen=True)
@@ -46,24 +46,24 @@ class Cluster:
     megabits: float
     latency: float = 50e-6
     cores: float = math.inf
-    """That all the workers share, when the hosts are one machine."""
+    """The cores that all workers share, when the hosts are really one machine."""
 
 
 @dataclass(frozen=True)
 class Mode:
     name: str
     grains: int
-    """In a batch."""
+    """The grains in a batch."""
     staleness: int = 0
     groups: int = 1
     period: int = 1
     sent: float = 1
-    """What a sum weighs, in model sizes. In mode "local" it has the updater's states with it."""
+    """The size of a sent sum, in model sizes. Mode "local" also sends the updater's states."""
 
 
 class Estimate(NamedTuple):
     seconds: float
-    """For a step, which is one batch."""
+    """The time of a step, which trains on one batch."""
     limit: str
     """The busiest resource."""
 

@@ -30,7 +30,7 @@ def compare(mode: str, layouts: dict[str, Callable[[], Run]]) -> bool:
 
 @click.command(context_settings={"show_default": True})
 @data_folder
-@click.option("--steps", type=click.IntRange(1), help="Instead of the job's ten epochs.")
+@click.option("--steps", type=click.IntRange(1), help="Steps, instead of the job's ten epochs.")
 @click.option("--job", "name", type=click.Choice(["mlp", "stale", "local"]), default="mlp")
 @click.option("--crowd/--no-crowd", default=True, help="Also 32 workers and 4 servers.")
 def main(data: Path, steps: int | None, name: str, crowd: bool) -> None:

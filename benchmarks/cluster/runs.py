@@ -37,7 +37,7 @@ def on_one_machine(job: Job, *flags: str) -> Run:
 
 
 def over_mpi(job: Job, hosts: Hosts, servers: int = 0) -> Run:
-    """On each host a rank of one thread."""
+    """Run one rank of one thread on each host."""
     flags = "-n", str(len(hosts)), f"--hostfile={hosts.host_file}", "--threads=1"
     job = [*job, f"--servers={servers}"]
     return Run(lambda out: [[*hosts[0].prefix, *SINGA_PY, "mpirun", *job, f"--out={out}", *flags]])

@@ -1,4 +1,4 @@
-"""The cost model, checked and carried on: `python -m benchmarks.cluster.scaling DATA`."""
+"""Checks and extrapolates the cost model: `python -m benchmarks.cluster.scaling DATA`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -80,7 +80,7 @@ def project(costs: Costs, megabits: float) -> None:
 def main(data: Path, megabits: float, checks: bool) -> None:
     """Calibrate on Fashion-MNIST in DATA, over ZeroMQ with a key. Leave the machine idle."""
     costs = calibrate(data)
-    names = "A grain", "An update", "An exchange", "Dealing", "Listing", "A megabyte"
+    names = "A grain", "An update", "An exchange", "Scheduling", "Listing", "A megabyte"
     heads("Measured, µs of a core", *names)
     each = (
         costs.grain,

@@ -64,7 +64,7 @@ class Figures:
 
 
 def write_job(folder: Path, rows: int, steps: int, save_at: int) -> int:
-    """Ids are uniform over the table, the worst case for every cache. Returns how many differ."""
+    """Ids are uniform over the table, the worst case for every cache. Counts distinct ids."""
     x = np.random.default_rng(0).integers(rows, size=(steps * BATCH, FIELDS))
     np.save(folder / "x.npy", x)
     np.save(folder / "y.npy", (x[:, 0] % 4 == 0).astype(np.int64))
@@ -129,7 +129,7 @@ def measure(sizes: list[int], turns: int) -> list[Figures]:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--rows", type=click.IntRange(50), default=50_000_000, help="The small has 1/50.")
+@click.option("--rows", type=click.IntRange(50), default=50_000_000, help="The big table's.")
 @click.option("--turns", type=click.IntRange(1), default=6)
 def main(rows: int, turns: int) -> None:
     """Train both on 2 servers and 2 workers, in turns. Leave the machine idle.

@@ -18,16 +18,16 @@ from benchmarks.harness.running import Run
 
 _HOSTS = 4
 _EVAL_EVERY = 50
-_BUSY = 2  # the first contestants, which need the cores to themselves
+_BUSY = 2  # the first trainers, which need the cores to themselves
 
 
 class TimeToAccuracy(NamedTuple):
     step: int
     start_seconds: float
     seconds: float
-    """Of training and evaluation."""
+    """The time spent on training and evaluation."""
     megabytes: float
-    """From the host that sent most."""
+    """What the busiest host sent."""
 
 
 def over_gloo(job: Job, hosts: Hosts) -> Run:
@@ -63,7 +63,7 @@ def time_to_accuracy(run: Run, hosts: Hosts, accuracy: float) -> TimeToAccuracy:
 @click.option(
     "--together",
     is_flag=True,
-    help="Run the three that mostly wait for their links at once, each on its own four hosts.",
+    help="Run the three trainers that mostly wait for links at once, each on four hosts.",
 )
 def main(data: Path, megabits: float, accuracy: float, together: bool) -> None:
     """Train on Fashion-MNIST in DATA, on four hosts. Leave the machine idle."""

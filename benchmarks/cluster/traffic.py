@@ -12,7 +12,7 @@ _UPDATES = 10
 
 
 def sent_by_workers(job: Job, places: Sequence[int]) -> int:
-    """In a whole run, with a server on host 0 and a worker on each of `places`."""
+    """The bytes sent in a whole run, with a server on host 0 and a worker on each of `places`."""
     with network(1 + max(places)) as hosts:
         with over_zeromq(job, hosts[:1], [hosts[place] for place in places]) as run:
             run.finish()

@@ -1,7 +1,7 @@
 """Faults on real processes, which must change no bit: `python -m benchmarks.faults.chaos`.
 
 Linux only. The run folders lie on a small tmpfs in a private mount namespace, so that their disk
-can really be filled. The seed fixes the faults and their order; the clock, where they land.
+can really be filled. The seed fixes the faults and their order, but not the steps that they hit.
 """
 
 import random
@@ -61,7 +61,7 @@ FAULTS: dict[str, Callable[[FaultInjector], None]] = {
     "SIGKILL to the command": FaultInjector.kill_the_command,
 }
 _OVERLAP_SHARE = 0.3  # how often a fault does not wait for the recovery from the one before
-_MOST_MISSES = 5  # whole runs in which no fault strikes; one in shared memory is soon over
+_MOST_MISSES = 5  # runs that may end before any fault hits them, as fast runs can
 
 
 def faults_for(layout: Layout, job: str) -> list[str]:
@@ -74,7 +74,7 @@ def faults_for(layout: Layout, job: str) -> list[str]:
 
 
 def inject_all(injector: FaultInjector, faults: list[str], rng: random.Random) -> None:
-    """Strike until the run ends, and take from `faults` those that struck."""
+    """Inject faults until the run ends, and remove the injected ones from `faults`."""
     overlaps = False
     with suppress(Finished):
         injector.recover()
@@ -91,7 +91,7 @@ def inject_all(injector: FaultInjector, faults: list[str], rng: random.Random) -
 def run_faults(
     layout: Layout, job: Path, reference: Folder, disk: Path, faults: list[str], seed: str
 ) -> int:
-    """Deal out `faults` over as many runs as that takes, and return their number."""
+    """Inject all `faults`, in as many runs as that takes. Returns the number of runs."""
     rng, runs, folder = random.Random(seed), 0, Folder(disk / "run")
     faults, misses = rng.sample(faults, len(faults)), 0
     while left := len(faults):
@@ -104,10 +104,12 @@ def run_faults(
             except BenchmarkError as error:
                 summary = f"{injector.command.output}\n{folder.faults}"
                 raise BenchmarkError(
-                    f"{error.message}\nStill to strike: {faults}\n{summary}"
+                    f"{error.message}\nStill to inject: {faults}\n{summary}"
                 ) from None
         if (misses := misses + (len(faults) == left)) == _MOST_MISSES:
-            raise click.ClickException(f"{misses} runs ended before this struck: {faults[-1]}")
+            raise click.ClickException(
+                f"{misses} runs ended before this fault was injected: {faults[-1]}"
+            )
         shutil.rmtree(folder.path)
         runs += 1
     return runs
@@ -121,14 +123,8 @@ def main(seed: int, only: tuple[str, ...], scratch: Path | None) -> None:
     """Exits with 1 if a run hangs, leaves a process, or differs from the undisturbed one."""
     if scratch is None:
         with tempfile.TemporaryDirectory(prefix="chaos-") as folder:
-            again = [
-                sys.executable,
-                "-m",
-                "benchmarks.faults.chaos",
-                *sys.argv[1:],
-                "--scratch",
-                folder,
-            ]
+            again = [sys.executable, "-m", "benchmarks.faults.chaos", *sys.argv[1:]]
+            again += ["--scratch", folder]
             sys.exit(subprocess.call(["unshare", "--mount", "--map-root-user", *again]))
     (disk := scratch / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk], check=True)

@@ -58,7 +58,7 @@ class TimedRun(Run):
         self.until(f"step {goal}", lambda: self.folder.step >= goal)
 
     def step_seconds(self, seconds: float) -> float:
-        """The mean, so that every hiccup counts."""
+        """The mean time of a step, so that every stall counts."""
         first, start = self.folder.step, time.monotonic()
         time.sleep(seconds)
         self.until("a step", lambda: self.folder.step > first)
@@ -74,7 +74,7 @@ class TimedRun(Run):
             yield command, pid
 
     def stall(self, inject: Callable[[], object]) -> tuple[float, int]:
-        """The longest time without a new step, until the run is well past; and the steps lost."""
+        """Inject a fault. Returns the longest time without a new step, and the steps lost."""
         lowest = last = start = self.folder.step
         longest, injected_at = 0.0, time.monotonic()
         risen_at = injected_at
@@ -180,7 +180,7 @@ def straggler(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
 def checkpoints(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
     """An epoch changes every row that ever changes, so a save after one is as large as any.
 
-    Saves that come more often than by default thus cost as much each, and stand out of the noise.
+    Saving every epoch thus costs the same per save as the default, and stands out from the noise.
     """
     saves = 4
     for name, job in jobs.items():
@@ -242,7 +242,7 @@ PARTS = {part.__name__: part for part in (stalls, straggler, checkpoints, audits
     "--folder",
     type=click.Path(exists=True, file_okay=False),
     default=".",
-    help="On the disk that checkpoints should go to.",
+    help="A folder on the disk that checkpoints should go to.",
 )
 def main(rounds: int, only: tuple[str, ...], folder: str) -> None:
     click.echo(describe_machine())

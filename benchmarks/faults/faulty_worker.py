@@ -8,7 +8,7 @@ from typing import Any
 
 
 def main() -> None:
-    # With BLAS threads the launcher could not fork, and its children would be sound.
+    # With BLAS threads the launcher could not fork, and its children would lack the patch.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     from unittest import mock
 

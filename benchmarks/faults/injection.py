@@ -1,6 +1,6 @@
-"""A run of real processes, and the faults that can be done to it.
+"""A run of real processes, and the faults that can be injected into it.
 
-A fault returns only once it has struck a run that was training, and raises `Finished` otherwise.
+Each fault's method returns once it has hit a run that was training, and else raises `Finished`.
 """
 
 import errno
@@ -26,7 +26,7 @@ _Value = TypeVar("_Value")
 
 
 class Finished(Exception):
-    """The run has no steps left for a fault to strike."""
+    """The run has no steps left for a fault to hit."""
 
 
 class Layout(NamedTuple):
@@ -54,20 +54,20 @@ class FaultInjector:
         self._start()
 
     def recover(self) -> None:
-        """Wait until all processes are there, none of them struck, and new steps count."""
+        """Wait until all processes are there, none of them signalled, and training goes on."""
 
         def is_whole() -> bool:
             pids = set(self._folder.pids.values())
             return len(pids - self._signalled) == len(pids) == self._size
 
         self._until("every process to be there", is_whole)
-        # Steps of before the fault may still be in the metrics, but then they do not grow.
+        # The metrics may still hold steps from before the fault, so wait until they grow.
         goal = self._folder.step + self._rng.randint(3, 40)
         self._until("training to go on", lambda: self._folder.step > goal)
 
     def finish(self) -> None:
         self.command.finish(0)
-        # One that was still starting hears of no end, and gives up after cluster.timeout.
+        # A joining worker that was still starting misses the end, and waits for cluster.timeout.
         self._end_joiners(0, 1, 2)
 
     def kill(self, role: Role) -> None:
@@ -131,14 +131,14 @@ class FaultInjector:
         report = f"{newest} is damaged"
         before = self._folder.faults.count(report)
         self._inject(pid, signal.SIGKILL)
-        self._until("the damage to be told", lambda: self._folder.faults.count(report) > before)
+        self._until("the damage to be reported", lambda: self._folder.faults.count(report) > before)
 
     def fill_the_disk(self) -> None:
         self.recover()
         ballast = self._folder.path.with_name("ballast")
 
         def has_failed() -> bool:
-            """Again and again, since pruning makes room."""
+            """Refill the disk each time, since pruning checkpoints makes room."""
             try:
                 with ballast.open("ab", buffering=0) as file:
                     while True:
@@ -153,7 +153,7 @@ class FaultInjector:
         self._resume_after(1, joiners_end_with=[1], last_message=os.strerror(errno.ENOSPC))
 
     def stop(self) -> None:
-        """A stop signal to one process, but not to a guest, which would only leave."""
+        """A stop signal to one process, but not to a joined worker, which would only leave."""
         self.recover()
         own = sorted({*self._folder.pids.values()} & {*self.command.pids()})
         self._require_live()
@@ -166,7 +166,7 @@ class FaultInjector:
         self.command.process.kill()
         for joiner in self._joiners:
             joiner.process.terminate()
-        # A guest may see that the job is gone before it sees its own signal.
+        # A joined worker may see that the job is gone before it sees its own signal.
         self._resume_after(-signal.SIGKILL, joiners_end_with=[75, 1], last_message="")
 
     @property
@@ -215,7 +215,7 @@ class FaultInjector:
             listed = pids[places[role]] if len(pids) >= self._layout.processes else []
             return [pid for pid in listed if pid not in self._signalled and psutil.pid_exists(pid)]
 
-        return self._rng.choice(self._until(f"a {role} to strike", sound))
+        return self._rng.choice(self._until(f"a {role} to signal", sound))
 
     def _signal(self, role: Role, number: signal.Signals) -> int:
         self._inject(pid := self._pick(role), number)
@@ -235,4 +235,4 @@ def _suspend(pid: int) -> None:
         threads = (psutil.Process(thread.id) for thread in psutil.Process(pid).threads())
         return all(thread.status() == psutil.STATUS_STOPPED for thread in threads)
 
-    wait_for("a process to stand still", is_still, pause=0.001)
+    wait_for("a process to stop", is_still, pause=0.001)

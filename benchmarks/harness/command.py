@@ -19,7 +19,7 @@ import psutil
 
 SINGA_PY = sys.executable, "-m", "singa_py"
 TIMEOUT_SECONDS = 120.0
-"""Whatever takes longer hangs."""
+"""A wait that takes longer than this counts as a hang."""
 
 _SECONDS_TO_STOP = 10
 _MARK = "SINGA_PY_BENCHMARK"
@@ -27,7 +27,7 @@ _Value = TypeVar("_Value")
 
 
 class BenchmarkError(click.ClickException):
-    """A command ended, fell silent or did not keep a promise."""
+    """A command ended, hung, or gave a wrong result."""
 
 
 def wait_for(
@@ -59,7 +59,7 @@ class Command:
     """Leaving its `with` block kills it and all that it started."""
 
     def __init__(self, *words: str | Path, environment: Mapping[str, str] | None = None) -> None:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the block is left
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `__exit__` runs
         self._words, self._mark = shlex.join(map(str, words)), secrets.token_hex(8)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -91,24 +91,24 @@ class Command:
 
     @property
     def summary(self) -> str:
-        """What it is, how it stands, and its last words."""
+        """The command line, its state, and the end of its output."""
         state = f"ended with status {self.process.returncode}" if self.has_ended else "still runs"
         return f"{self._words} {state}:\n{self.output[-2000:]}"
 
     def pids(self) -> list[int]:
-        """Orphans too, which are known by a variable that they inherit."""
+        """All its processes. An inherited environment variable identifies orphans too."""
         processes = psutil.process_iter(["environ"])
         return [x.pid for x in processes if (x.info["environ"] or {}).get(_MARK) == self._mark]
 
     def send(self, number: int) -> None:
-        """To its descendants too. Parents stop first and go on last: none sees a stopped child."""
+        """Signal descendants too. Parents stop first and resume last, to see no frozen child."""
         if not self.has_ended:
             children = psutil.Process(self.process.pid).children(recursive=True)
             family = [self.process.pid, *(child.pid for child in children)]
             _send(family[::-1] if number == signal.SIGCONT else family, number)
 
     def stop(self) -> None:
-        """Give it the chance to clear up after itself, even if it is paused."""
+        """Stop the command gracefully, even if it is paused."""
         self.send(signal.SIGTERM)
         self.send(signal.SIGCONT)
         with suppress(subprocess.TimeoutExpired):

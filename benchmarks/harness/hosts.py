@@ -108,7 +108,7 @@ def make_hosts(count: int, megabits: float | None = None) -> Iterator[Hosts]:
 def _namespaces(hostname: str) -> Iterator[int]:
     """The id of a process that holds new namespaces.
 
-    They have no name to clash with, and it ends with its input, so it never outlives its maker.
+    The namespaces are unnamed, so they cannot clash. The process exits when its parent does.
     """
     script = f"echo {shlex.quote(hostname)} > /proc/sys/kernel/hostname && echo && read line"
     with subprocess.Popen(

@@ -60,7 +60,7 @@ _burst = njit(nogil=True)(_multiply_in_registers)
 
 
 def peak_multiply_adds() -> float:
-    """A second, on all our cores at once, in the best of a few bursts that touch no memory."""
+    """Multiply-adds per second on all cores: the best of a few bursts that touch no memory."""
     cores, seconds = len(os.sched_getaffinity(0)), []
     with ThreadPoolExecutor(cores) as pool:
         for _ in range(_BURSTS):

@@ -19,12 +19,12 @@ class Folder(NamedTuple):
 
     @property
     def line_count(self) -> int:
-        """Of `metrics`, at less cost to the cores that are being timed."""
+        """`len(metrics)` without parsing, which would take time from the measured run."""
         return self._read("metrics.jsonl").count(b"\n")
 
     @property
     def step(self) -> int:
-        """That of the last whole line of metrics, so it falls when the run goes back."""
+        """The step of the last whole line of metrics. It falls when the run rolls back."""
         with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
             for line in file.read().split(b"\n")[-2:-1]:
@@ -34,7 +34,7 @@ class Folder(NamedTuple):
 
     @property
     def pids(self) -> dict[str, int]:
-        """By name, such as "worker 1". Servers come first, and the coordinator leads."""
+        """By name, such as "worker 1". Servers come first, starting with the coordinator."""
         listed = json.loads(self._read("processes.json") or b"[]")
         return {f"{entry['role']} {entry['rank']}": entry["pid"] for entry in listed}
 

@@ -46,7 +46,7 @@ class Run:
             command.send(number)
 
     def until(self, what: str, condition: Callable[[], object]) -> float:
-        """The time at which it came true."""
+        """Wait for `condition`, and return the time at which it became true."""
 
         def has_happened() -> bool:
             statuses = [command.process.poll() for command in self.commands]

@@ -1,4 +1,4 @@
-"""Jobs on made-up data, and the undisturbed runs that faults must not differ from."""
+"""Jobs on synthetic data, and the reference runs that runs with faults must equal."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,7 +55,7 @@ def _write_job(
 
 
 def reference_run(job: Path, *flags: str) -> Folder:
-    """The run in one process."""
+    """Train the job in one process, without faults."""
     out = job.with_name("undisturbed")
     with Command(*SINGA_PY, "train", job, "--out", out, "--threads=1", *flags) as command:
         command.finish(0)

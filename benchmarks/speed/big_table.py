@@ -52,7 +52,7 @@ def write_table(path: Path, megabytes: float) -> int:
 
 
 def private_megabytes(pid: int) -> dict[int, float]:
-    """Of a process and all its descendants."""
+    """The private memory of a process and of each of its descendants."""
     found = {}
     with contextlib.suppress(OSError):
         if size := resident_megabytes(pid, "RssAnon"):
@@ -81,13 +81,15 @@ def train(folder: Path, workers: int) -> tuple[float, list[float]]:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--megabytes", type=click.FloatRange(1), default=4000, help="Of the larger table.")
+@click.option(
+    "--megabytes", type=click.FloatRange(1), default=4000, help="The larger table's size."
+)
 @click.option("--workers", type=click.IntRange(1), default=2)
 @click.option(
     "--folder",
     type=click.Path(exists=True, file_okay=False),
     default=".",
-    help="On a disk with room for 2.5 times the table.",
+    help="A folder with room for 2.5 times the table.",
 )
 def main(megabytes: float, workers: int, folder: str) -> None:
     names = "CSV, MB", "rows", "preparation, s", "MB/s", "peak private MB of each process"

@@ -118,7 +118,7 @@ def time_steps(number: int, workloads: dict[str, Workload], rounds: int) -> Miss
         }
         markdown.row(name, *(f"{times[who]:.3g}" if who in times else "failed" for who in records))
         if len(times) < len(records):
-            yield f"a contestant failed on {name}"
+            yield f"a trainer failed on {name}"
         elif times[_EXACT] / times[_OURS] < _GOALS[name]:
             yield f"{name} is below {_GOALS[name]} of the speed of deterministic PyTorch"
 
@@ -129,7 +129,7 @@ def time_steps(number: int, workloads: dict[str, Workload], rounds: int) -> Miss
 @click.option("--job", "jobs", type=click.Choice(list(_GOALS)), multiple=True, default=list(_GOALS))
 @click.option("--part", "parts", type=click.Choice(_PARTS), multiple=True, default=_PARTS)
 @click.option("--steps", type=click.IntRange(1), help="Compare digests after only this many.")
-@click.option("--size", type=click.IntRange(1), default=4096, help="Of the product's matrices.")
+@click.option("--size", type=click.IntRange(1), default=4096, help="The matrices' size.")
 @click.option("--rounds", type=click.IntRange(1), default=7)
 def main(
     folder: Path, number: int, jobs: Sequence[str], parts: Sequence[str], steps: int | None,

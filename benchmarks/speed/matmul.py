@@ -83,7 +83,7 @@ def _calls(shape: Shape) -> list[Callable[[], object]]:
 
 
 def compare(shapes: Sequence[Shape], rounds: int) -> np.ndarray:
-    """(shape, library): median seconds over rounds, in which each library has a turn at all."""
+    """(shape, library): median seconds over rounds, in which the libraries take turns."""
     libraries = list(zip(*map(_calls, shapes), strict=True))
     times = np.empty((rounds, len(libraries), len(shapes)))
     for turns in times:

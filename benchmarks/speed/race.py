@@ -1,4 +1,4 @@
-"""Contestants take short turns on the same cores, so a slow spell of the machine falls on all.
+"""Trainers take short turns on the same cores, so that a slow period of the machine affects all.
 
 Each is started once and is paused between its turns, so it imports and compiles only once.
 """
@@ -23,11 +23,11 @@ _LEAST_WINDOWS = 2  # timed in a turn
 @dataclass
 class Record:
     turns: list[dict[str, float]] = field(default_factory=list)
-    """Milliseconds a step, for "wall" and any phases that the contestant logs."""
+    """Milliseconds a step, for "wall" and any phases that the trainer logs."""
     losses: tuple[float, float] | None = None
     """The mean of the first window, and of the latest turn."""
     parameters: int | None = None
-    """Peers log how many they have."""
+    """The number of parameters, which only the peers log."""
     failure: str | None = None
 
 

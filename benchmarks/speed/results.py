@@ -14,12 +14,12 @@ from benchmarks.speed.race import Record
 class Speeds:
     records: dict[str, Record]
     multiply_adds: int
-    """Of a step."""
+    """The multiply-adds of a step."""
     peak: float
     """The machine's multiply-adds a second, at the time."""
 
     def best_ms(self, kind: str) -> float | None:
-        """The least median step time among the contestants whose names begin with `kind`."""
+        """The least median step time among the trainers whose names begin with `kind`."""
         times = [
             median(turn["wall"] for turn in record.turns)
             for name, record in self.records.items()
@@ -47,7 +47,7 @@ class Results:
 
 
 def load_results(path: Path, machine: str) -> Results:
-    """Those of earlier commands, which this one adds to."""
+    """Load the results of earlier commands, which this command adds to."""
     if not path.exists():
         return Results(machine)
     return msgspec.json.decode(path.read_bytes(), type=Results)

@@ -21,7 +21,7 @@ _PARTS = "speed", "start", "memory"
 
 
 def invalid_reason(record: Record, parameters: int) -> str | None:
-    """Why a contestant's times do not count, if they do not."""
+    """Why a trainer's times do not count, if they do not."""
     if record.parameters not in (None, parameters):
         return f"it has {record.parameters:,} parameters, and the job {parameters:,}"
     if record.losses and not record.losses[1] < record.losses[0]:
@@ -44,7 +44,7 @@ def measure_speeds(
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="runs/benchmark")
 @click.option("--job", "jobs", type=click.Choice(list(GOALS)), multiple=True, default=list(GOALS))
 @click.option("--part", "parts", type=click.Choice(_PARTS), multiple=True, default=_PARTS)
-@click.option("--only", multiple=True, help="Race just the contestants with this in their name.")
+@click.option("--only", multiple=True, help="Race just the trainers with this in their name.")
 @click.option("--rounds", type=click.IntRange(1), default=7)
 @click.option("--turn", type=click.FloatRange(0), default=0.6, help="The least seconds of a turn.")
 @click.option("--cores", type=click.IntRange(2), default=2, help="Also the number of workers.")
@@ -55,7 +55,7 @@ def main(
     """Measure the jobs whose files, named as under --job, are in FOLDER. Leave the machine idle.
 
     The transformer is that of configs/, on the LSTM's text, and the data of clicks is generated.
-    Each measurement replaces its like in OUT's results.json, tables.md and chart.svg.
+    Each measurement replaces the earlier one in OUT's results.json, tables.md and chart.svg.
     """
     take_cores(cores)
     out.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from benchmarks.harness.running import Run
 from benchmarks.speed.workloads import Workload
 
 LOCAL, MPI, ZEROMQ, JAX = "singa-py local", "singa-py MPI", "singa-py ZeroMQ", "JAX"
-PYTORCH, DDP = "PyTorch", "PyTorch DDP"  # how the names of their variants begin
+PYTORCH, DDP = "PyTorch", "PyTorch DDP"  # prefixes of their variants' names
 
 ENDLESS = 10**9
 _TIMEOUT_SECONDS = 600  # torch.compile can take minutes with an empty cache

@@ -40,7 +40,7 @@ class Workload:
     window: int
     parameters: int
     multiply_adds: int
-    """Of one step, forward and backward."""
+    """The multiply-adds of one step, forward and backward."""
 
 
 def locate_job(name: str, jobs: Path, scratch: Path) -> tuple[Path, list[str]]:
@@ -74,7 +74,7 @@ def _generate_clicks(folder: Path) -> Path:
 
 
 def _save_examples(training: Training, path: Path) -> None:
-    """Parsed and encoded. Pictures stay bytes, as they do in singa-py; floats are scaled now."""
+    """Save the encoded examples. Pictures stay bytes, as in singa-py; floats are scaled."""
     data = training.data["train"]
     x, y = np.asarray(data.columns["x"]), np.asarray(data.columns["y"])
     if training.job.data.format == "text":
@@ -90,7 +90,7 @@ def _save_examples(training: Training, path: Path) -> None:
 
 
 def _multiply_adds(training: Training) -> int:
-    """Of an example's plain products, each with two gradients; the data needs none."""
+    """Count an example's products with their gradients. The input data needs no gradient."""
     nodes, total = training.model.sample_graph._nodes, 0
     for node in nodes:
         if forward := multiply_adds(node, nodes):

@@ -1,5 +1,6 @@
 """The `singa-py` command. It imports nothing heavy, so that --help answers at once."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from singa_py.launch.train import cluster_overrides, run_from_cli, serve, work
 EXAMPLE_JOB = Path(__file__).parents[2] / "configs" / "digits.toml"
 _PATH = click.Path(path_type=Path, readable=False)
 
+_output = functools.partial(click.option, "-o", "--out", type=_PATH)
 _run_folder = click.argument("run", type=_PATH)
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _job = click.argument("job", type=_PATH, default=EXAMPLE_JOB)
@@ -237,15 +239,7 @@ def _keygen(file: Path) -> str:
     type=click.Choice(["classification", "regression", "text"], case_sensitive=False),
     help="[default: what the data looks like]",
 )
-@click.option(
-    "-o",
-    "--out",
-    type=_PATH,
-    default="job.toml",
-    show_default=True,
-    metavar="JOB",
-    help="The job file to write.",
-)
+@_output(default="job.toml", show_default=True, metavar="JOB", help="The job file to write.")
 @_overrides
 def _init(data: str, target: str | None, spec: Any, out: Path, overrides: Sequence[str]) -> str:
     """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
@@ -276,9 +270,7 @@ def _graph(job: Path, overrides: Sequence[str]) -> str:
 
 @_commands.command("convert", cls=_Printing)
 @click.argument("sources", metavar="JOB.conf | DATA...", nargs=-1, required=True)
-@click.option(
-    "-o", "--out", type=_PATH, required=True, metavar="FILE", help="JOB.toml, or FILE.bin."
-)
+@_output(required=True, metavar="FILE", help="JOB.toml, or FILE.bin.")
 @_overrides
 @click.option("--mean", type=_PATH, metavar="FILE", help="Also write the mean image's record here.")
 @click.option(
@@ -341,7 +333,7 @@ def _eval(
 @_commands.command("predict", cls=_Printing)
 @_run_folder
 @click.argument("data", nargs=-1, required=True)
-@click.option("-o", "--out", type=_PATH, required=True, metavar="FILE", help="The CSV to write.")
+@_output(required=True, metavar="FILE", help="The CSV to write.")
 @_overrides
 def _predict(run: Path, data: Sequence[str], out: Path, overrides: Sequence[str]) -> str:
     """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
@@ -374,9 +366,7 @@ def _export(run: Path, file: Path) -> str:
 
 @_commands.command("report", cls=_Printing)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option(
-    "-o",
-    "--out",
+@_output(
     type=click.Path(path_type=Path, dir_okay=False),
     default="report.html",
     show_default=True,

@@ -28,7 +28,7 @@ class Child:
         self.connection = JsonSocket(near)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            if _is_single_threaded() and not _may_hold_a_gpu():
+            if _can_fork():
                 self.pid = _fork(program, far, [self, *siblings])
             else:
                 self.pid = _spawn(program, far)
@@ -80,14 +80,10 @@ def describe_status(status: int) -> str:
     return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
-def _is_single_threaded() -> bool:
-    """A fork is safe only without threads. It saves each child a second of imports."""
-    return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
-
-
-def _may_hold_a_gpu() -> bool:
-    """Once NVIDIA's driver is initialised, a forked child cannot use it."""
-    return "cuda.bindings.driver" in sys.modules
+def _can_fork() -> bool:
+    """A fork saves a second of imports, but is unsafe with threads or a started NVIDIA driver."""
+    is_single_threaded = sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
+    return is_single_threaded and "cuda.bindings.driver" not in sys.modules
 
 
 def _fork(program: Program, far: socket.socket, children: list[Child]) -> int:

@@ -1,4 +1,4 @@
-"""From the addresses that people type to where a ZeroMQ channel listens and whom it joins."""
+"""Parses --bind, --advertise and --join into the endpoints of a ZeroMQ channel."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from singa_py.comm.keys import Key
 from singa_py.errors import JobError
 
-# A socket's path holds 103 bytes on macOS and 107 on Linux; this leaves room for our two names.
+# A socket's path holds 103 bytes on macOS and 107 on Linux; this leaves room for folder and file.
 _LONGEST_PARENT = 75
 _LOOPBACK = IPv4Address("127.0.0.1")
 _HOST_AND_PORT = re.compile(r"(?:\[([^\]]+)\]|([^\s:/\[\]]*))(?::([0-9]{1,5}|\*))?")
@@ -24,7 +24,7 @@ Ip = IPv4Address | IPv6Address
 class Tcp(NamedTuple):
     ip: Ip
     port: int
-    """0 stands for a free one."""
+    """0 means any free port."""
 
     def __str__(self) -> str:
         host = f"[{self.ip}]" if self.ip.version == 6 else self.ip
@@ -42,7 +42,7 @@ Address = Tcp | Ipc
 
 
 class Endpoints(NamedTuple):
-    """Made by `in_folder` or `over_tcp`."""
+    """Where a process listens, and whom it joins. Made by `in_folder` or `over_tcp`."""
 
     bind: Address
     advertise: Address
@@ -51,7 +51,7 @@ class Endpoints(NamedTuple):
     key: Key | None = None
 
     def reachable(self, text: str) -> Address | None:
-        """The address in a peer's name, if it is one that this process may connect to."""
+        """Parse the address in a peer's name. None if this process must not connect to it."""
         if isinstance(self.bind, Ipc):
             folder, _, name = text.rpartition("/")
             ours = folder == f"ipc://{self.bind.path.parent}" and re.fullmatch(
@@ -75,7 +75,7 @@ def make_socket_folder() -> Path:
 
 
 def in_folder(folder: Path, *, coordinates: bool) -> Endpoints:
-    """For a process of a job on one machine. `folder` is from `make_socket_folder`."""
+    """The endpoints of a process of a one-machine job. `folder` is from `make_socket_folder`."""
     first = Ipc(folder / "first")
     own = first if coordinates else Ipc(folder / secrets.token_hex(4))
     return Endpoints(own, own, None if coordinates else first)
@@ -88,7 +88,7 @@ def over_tcp(
     advertise: str | None = None,
     key: Key | None = None,
 ) -> Endpoints:
-    """For the coordinator's process, or with `join` for any other. Raises JobError.
+    """The endpoints of the coordinator, or with `join` those of another process. Raises JobError.
 
     Each address is the flag's text: HOST:PORT, tcp://HOST:PORT, [V6]:PORT, HOST or PORT. HOST may
     be one of this machine's interfaces, and for `bind` it may be * or 0.0.0.0. The defaults are a
@@ -117,7 +117,7 @@ def over_tcp(
     if bound.ip.is_loopback and not (told.ip.is_loopback and near.is_loopback):
         raise JobError(
             f"other hosts cannot reach a process that listens on {bound.ip}. "
-            "Give --bind an address or interface of this machine that they can."
+            "Give --bind an address or interface of this machine that they can reach."
         )
     return Endpoints(bound, told, first, key)
 
@@ -131,7 +131,7 @@ def _need_key(flag: str, address: Tcp | None, key: Key | None) -> None:
 
 
 def _split(text: str) -> tuple[str, int]:
-    """The host, or "", and the port, or 0. Raises ValueError."""
+    """Split into a host and a port, which are "" and 0 if absent. Raises ValueError."""
     text = text.removeprefix("tcp://")
     with suppress(ValueError):
         return str(IPv6Address(text)), 0
@@ -200,7 +200,7 @@ def _interfaces() -> dict[str, list[Ip]]:
 
 
 def _source_for(address: Tcp) -> Ip:
-    """Connecting a datagram socket asks the routing table, and sends nothing."""
+    """The local IP that leads to `address`. Connecting a UDP socket sends nothing."""
     family = socket.AF_INET if address.ip.version == 4 else socket.AF_INET6
     try:
         with socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -1,4 +1,4 @@
-"""What every transport promises."""
+"""The interface that the ZeroMQ and MPI transports share."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ from typing import Protocol
 from singa_py.comm.message import H, Message
 
 Peer = int | str
-"""A rank under MPI. Under ZeroMQ, a process's address and a nonce that no successor repeats."""
+"""A rank under MPI. Under ZeroMQ, an address plus a nonce that is new for each process."""
 
 CLOSE_SECONDS = 3.0
 
@@ -22,17 +22,17 @@ class Channel(Protocol[H]):
 
     me: Peer
     first: Peer
-    """Where the coordinator listens, whichever process that is by now. On that process, `me`."""
+    """The coordinator's address, which survives its restarts. On the coordinator, `me`."""
     node: str
     """Equal for the processes of one machine, and for no others."""
     spans_hosts: bool
     """Whether peers may be on other machines."""
 
     def send(self, to: Peer, message: Message[H]) -> None:
-        """Queue a message without waiting. Those from one process to another keep their order.
+        """Queue a message without waiting. Messages between two processes keep their order.
 
-        The arrays are not copied. The channel refers to each until it has left, and it must stay
-        unchanged for that long. A message to a name that cannot be used is dropped.
+        The arrays are not copied, so they must not change while the channel holds a reference to
+        them. A message to an unusable address is dropped.
         """
 
     def receive(self, timeout: float) -> tuple[Peer, Message[H]] | None:
@@ -42,7 +42,7 @@ class Channel(Protocol[H]):
         """
 
     def computing(self) -> AbstractContextManager[None]:
-        """Wraps a long computation, during which traffic goes on moving in both directions."""
+        """Wrap a long computation in this, so that sends and receives keep making progress."""
 
     def forget(self, peer: Peer) -> None:
         """Give up on whatever is queued for `peer`. A later `send` to it starts afresh."""
@@ -52,7 +52,7 @@ class Channel(Protocol[H]):
 
 
 def this_node() -> str:
-    """Names this machine. On Linux, where host names may repeat, a network namespace is one."""
+    """An id of this machine. On Linux, each network namespace counts as a machine."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"

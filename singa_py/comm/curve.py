@@ -1,6 +1,6 @@
-"""Keeps out whoever lacks the job's key, and tells a joiner that it is being kept out.
+"""CURVE encryption, which keeps out any process that lacks the job's key.
 
-Both ends of every connection use the one CURVE key pair that the job's secret gives.
+Both ends of every connection use the same key pair, which is derived from the job's secret.
 """
 
 import zmq
@@ -10,12 +10,12 @@ from zmq.utils.monitor import recv_monitor_message
 from singa_py.comm.keys import Key
 from singa_py.errors import JobError
 
-# A server hangs up on a wrong key without a word, but so does one that dies just then.
+# A server hangs up silently on a wrong key, but also when it dies, so one hang-up proves nothing.
 _MOST_HANG_UPS = 5
 
 
 class Curve:
-    """Make it before binding: with no authenticator running, CURVE admits any client."""
+    """Construct it before binding: with no authenticator running, CURVE admits any client."""
 
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", key: Key) -> None:
         from zmq.auth.thread import ThreadAuthenticator  # Imports asyncio, which is slow.
@@ -27,7 +27,7 @@ class Curve:
         self._authenticator.start()
 
     def callback(self, domain: str, client: bytes) -> bool:
-        """The authenticator's question: may the proven owner of this public key connect?"""
+        """Called by the authenticator: may the owner of this public key connect?"""
         return client == self._public
 
     def secure_inbox(self, inbox: zmq.Socket[bytes]) -> None:
@@ -43,7 +43,7 @@ class Curve:
 
 
 class HandshakeMonitor:
-    """Watches the link to the coordinator. Make it before that connects."""
+    """Detects that the coordinator refuses our key. Construct it before `outbox` connects."""
 
     def __init__(self, outbox: zmq.Socket[bytes], address: str, has_key: bool) -> None:
         self._address, self._has_key = address, has_key
@@ -56,7 +56,7 @@ class HandshakeMonitor:
         )
 
     def read(self) -> None:
-        """Take one of `events`. Raises JobError once it is clear that the other end refuses."""
+        """Read one of `events`. Raises JobError once it is clear that the coordinator refuses."""
         event = recv_monitor_message(self.events)["event"]
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._hang_ups = 0

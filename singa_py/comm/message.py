@@ -1,4 +1,4 @@
-"""A message, and its form on the wire: an envelope, and the chunks of its larger arrays."""
+"""A message and its wire format: a msgpack envelope, plus chunks for the larger arrays."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args
@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 H = TypeVar("H")
 
-# Little-endian by name, so that a peer of the other byte order is refused and not misread.
+# Explicitly little-endian, so that a peer of the other byte order is refused and not misread.
 _DtypeCode = Literal["<f4", "<f8", "<i8", "<u2", "|u1"]
 _DTYPES: dict[str, np.dtype[Any]] = {code: np.dtype(code) for code in get_args(_DtypeCode)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _Count = Annotated[int, msgspec.Meta(ge=0)]
-# Arrays ride in the envelope while they fit in this, which saves the transport a call for each.
+# Arrays up to this total travel inside the envelope, which saves the transport a call for each.
 _INLINE_BYTES = 2048
 
 
@@ -27,7 +27,7 @@ class Message(Generic[H]):
 
 
 class ChunkedArray(NamedTuple):
-    """An array whose bytes are in the chunks of these places."""
+    """An array that travels outside the envelope. `chunks` selects its chunks."""
 
     dtype: np.dtype[Any]
     length: int
@@ -41,7 +41,7 @@ class Envelope(NamedTuple, Generic[H]):
 
 
 class Codec(Generic[H]):
-    """Envelopes as msgpack. Both types are msgspec's; a route is whatever the transport adds."""
+    """Encodes envelopes. msgspec checks both types; the route is what the transport adds."""
 
     def __init__(self, header_type: Any, route_type: Any, chunk_bytes: int) -> None:
         self._chunk_bytes = chunk_bytes
@@ -70,7 +70,7 @@ class Codec(Generic[H]):
         return msgspec.msgpack.encode((route, message.header, described)), chunks
 
     def cut(self, array: NDArray[Any]) -> list[NDArray[Any]]:
-        """The chunks of an array. Each keeps `array` itself alive, which a slice need not."""
+        """Split an array into chunks. Each chunk references `array` itself, unlike a slice."""
         most = self._chunk_bytes
         if array.nbytes <= most:
             return [array]
@@ -78,9 +78,9 @@ class Codec(Generic[H]):
         return [whole[start : start + most] for start in range(0, array.nbytes, most)]
 
     def decode(self, data: bytes | bytearray | memoryview, sizes: list[int]) -> Envelope[H] | None:
-        """None unless `data` is an envelope for chunks of just these sizes in bytes.
+        """Decode an envelope. None if it is malformed, or does not match the chunks' byte `sizes`.
 
-        Nothing is allocated on the envelope's word.
+        The lengths that an envelope claims are checked before anything is allocated.
         """
         try:
             route, header, described = self._decoder.decode(data)

@@ -21,17 +21,17 @@ from singa_py.errors import RunError
 _CHUNK, _ENVELOPE = 0, 1
 _YIELD_SECONDS = 0.002
 _LONGEST_NAP_SECONDS = 0.001
-# Within a machine a peer that is waiting takes a message this soon, and computing starts after.
+# On one machine, a waiting peer takes a message within this time, so send before computing.
 _HAND_OVER_SECONDS = 0.002
 # How often MPI is called during a computation, with and without data under way.
 _BUSY_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.0002, 0.002
 
 
 def wait_until(done: Callable[[], object], timeout: float) -> bool:
-    """Poll `done`, and say whether it came true in time.
+    """Poll `done`, and return whether it became true within `timeout`.
 
-    MPI's own waits spin, which starves the rank being waited for when cores are short. This one
-    offers the core to others at first, then naps for a small share of the time already waited.
+    MPI's own waits spin, which starves the awaited rank when cores are short. This wait yields the
+    core at first, and then sleeps for a small share of the time already waited.
     """
     start = time.monotonic()
     while not done():
@@ -47,7 +47,7 @@ def wait_until(done: Callable[[], object], timeout: float) -> bool:
 
 @dataclass(slots=True)
 class _Incoming(Generic[H]):
-    """`requests` fill `envelope`. Then that is None, and they fill `message` from `chunks`."""
+    """A message being received. `requests` first fill `envelope`, and then the arrays."""
 
     requests: list[MPI.Request]
     envelope: bytearray | None
@@ -82,7 +82,7 @@ class MpiChannel(Channel[H]):
         self._status = MPI.Status()
         self._lock = threading.Lock()
         self._sending: dict[Peer, deque[list[MPI.Request]]] = {}
-        # MPI cannot take a send back, so the arrays of a forgotten one have to stay.
+        # MPI cannot cancel a send, so the arrays of a forgotten send must stay alive.
         self._forgotten: list[list[MPI.Request]] = []
         # For each sender: chunks that await their envelope, then messages whose data is moving.
         self._announced: dict[int, list[tuple[MPI.Message, int]]] = defaultdict(list)
@@ -116,7 +116,7 @@ class MpiChannel(Channel[H]):
     def computing(self) -> Iterator[None]:
         if self._sending and not self.spans_hosts:
             self._advance_until(lambda: not self._sending, _HAND_OVER_SECONDS)
-        # On one machine, receiving meanwhile would only take the same core's time earlier.
+        # On one machine a receive is a copy on this core, so doing it early gains nothing.
         if self._sending or self.spans_hosts:
             self._needs_progress.set()
         self._is_computing = True
@@ -159,7 +159,7 @@ class MpiChannel(Channel[H]):
         return wait_until(advance, timeout)
 
     def _advance(self) -> None:
-        """Every wait also receives: a large send ends only once its receiver has asked for it."""
+        """Make progress both ways: a large send completes only when its receiver asks for it."""
         with self._lock:
             self._start_arrivals()
             if self._arriving:
@@ -202,7 +202,7 @@ class MpiChannel(Channel[H]):
                 del self._arriving[sender]
 
     def _open(self, incoming: _Incoming[H], data: bytearray) -> None:
-        """Ask for the chunks: into the message's arrays, or into scrap space if it is malformed."""
+        """Start receiving the chunks: into the arrays, or into scratch space for a bad envelope."""
         sizes = [size for _, size in incoming.chunks]
         envelope = self._codec.decode(data, sizes)
         targets: list[NDArray[Any]] = []

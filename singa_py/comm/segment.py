@@ -1,7 +1,7 @@
-"""Memory that processes of one Linux machine share.
+"""A segment of memory that the processes of one Linux machine share.
 
-It has no name in any folder, so only its user's processes can open it, through the one that made
-it, and it goes with the last of them however they end.
+It is a memfd, with no name in the file system. Processes of the same user open it through its
+creator's /proc entry, and it is freed with the last of them, even after a SIGKILL.
 """
 
 import mmap
@@ -16,10 +16,12 @@ _SHARE_OF_ADDRESSES = 1 / 8
 
 
 class SegmentHandle(NamedTuple):
+    """What another process needs in order to open a segment."""
+
     pid: int
     descriptor: int
     token: str
-    """Tells the region from whatever has these numbers later, or in another container."""
+    """Guards against a pid and descriptor that were reused, or belong to another container."""
 
     @property
     def is_reachable(self) -> bool:
@@ -29,7 +31,7 @@ class SegmentHandle(NamedTuple):
             return False
 
     def open(self) -> mmap.mmap:
-        """Raises FileNotFoundError if its maker has let go of it."""
+        """Map the segment. Raises FileNotFoundError if its creator has closed it."""
         if self._is_at(path := f"/proc/{self.pid}/fd/{self.descriptor}"):
             with open(path, "r+b") as file:
                 if self._is_at(f"/proc/self/fd/{file.fileno()}"):
@@ -41,7 +43,7 @@ class SegmentHandle(NamedTuple):
 
 
 class SharedSegment:
-    """Zeros, which others can open while this object lives. Only touched pages take memory."""
+    """Zeroed memory that others can open while this object lives. Untouched pages cost nothing."""
 
     def __init__(self, size: int) -> None:
         # A Python that was built for an old C library lacks the call, even on a new system.
@@ -54,9 +56,9 @@ class SharedSegment:
 
 
 def try_segment(size: int) -> SharedSegment | None:
-    """None where the system or its limits allow none so large.
+    """A new segment, or None if the system or its limits do not allow one of this size.
 
-    Untouched pages count against `ulimit -v`, under which most room must be left for other things.
+    Untouched pages count against `ulimit -v`, so a segment may take only a part of that limit.
     """
     addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
     if addresses != resource.RLIM_INFINITY and size > _SHARE_OF_ADDRESSES * addresses:

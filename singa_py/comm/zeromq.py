@@ -30,9 +30,9 @@ _LONGEST_POLL_SECONDS = 3600.0
 _PROBE_SECONDS = 0.05
 # A peer takes three descriptors.
 _MOST_FILES = 10_240
-# Begins the nonce of a coordinator, which each peer reaches at the address that it joined.
+# Marks a coordinator's nonce. Peers reach it at their --join address, not the one in its name.
 _FIRST = "first-"
-# The sender's name and the receiver's nonce, which is empty for whoever is at the address.
+# The sender's name and the receiver's nonce. An empty nonce matches any process at the address.
 _Route = tuple[Annotated[str, msgspec.Meta(max_length=200)], str]
 # Plain ints, since arithmetic on pyzmq's enums takes as long as a send.
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -55,15 +55,10 @@ class ZmqChannel(Channel[H]):
     def __init__(
         self, header_type: Any, endpoints: Endpoints, chunk_bytes: int | None = None
     ) -> None:
-        """With `in_folder` and `over_tcp` from `addresses`, and `read_key` from `keys`:
+        """`endpoints` comes from `in_folder` or `over_tcp`.
 
-            on one machine, the coordinator's process   in_folder(folder, coordinates=True)
-            on one machine, any other                   in_folder(folder, coordinates=False)
-            on TCP, the coordinator's process           over_tcp(bind=, advertise=, key=)
-            on TCP, any other                           over_tcp(join=, bind=, advertise=, key=)
-
-        They may start in any order. Raises JobError if the address cannot be bound, and `receive`
-        raises it if the coordinator refuses the key.
+        Processes may start in any order. Raises JobError if the address cannot be bound, and
+        `receive` raises it if the coordinator refuses the key.
         """
         bind, advertise, join, key = self._endpoints = endpoints
         frame_bytes = _TCP_FRAME_BYTES if isinstance(bind, Tcp) else _IPC_FRAME_BYTES
@@ -96,7 +91,7 @@ class ZmqChannel(Channel[H]):
         if not isinstance(to, str):
             return
         address, mark, nonce = to.rpartition("#")
-        if not mark or "/" in nonce:  # A folder's name may hold the mark too.
+        if not mark or "/" in nonce:  # A folder's name may contain # too.
             address, nonce = to, ""
         elif nonce.startswith(_FIRST):
             to = self.first
@@ -131,7 +126,7 @@ class ZmqChannel(Channel[H]):
                 return None
 
     def computing(self) -> AbstractContextManager[None]:
-        """ZeroMQ has a thread of its own."""
+        """ZeroMQ's own thread keeps the traffic moving."""
         return nullcontext()
 
     def forget(self, peer: Peer) -> None:
@@ -184,7 +179,7 @@ class ZmqChannel(Channel[H]):
     def _make_outbox(self, peer: str, address: Address) -> zmq.Socket[bytes]:
         outbox = self._context.socket(zmq.PUSH)
         outbox.ipv6 = isinstance(address, Tcp) and address.ip.version == 6
-        # A frozen peer must not look like one that hangs up on our key.
+        # No handshake timeout: a frozen peer must not look as if it refused our key.
         outbox.handshake_ivl = 0
         outbox.maxmsgsize = _TCP_FRAME_BYTES
         if self._curve:
@@ -193,7 +188,7 @@ class ZmqChannel(Channel[H]):
         return outbox
 
     def _drop(self, peer: Peer) -> None:
-        # The way to the coordinator stays: its successor is there too, and handshakes are watched.
+        # The socket to the coordinator stays: it is monitored, and a replacement has that address.
         if peer in self._links and not (peer == self.first and self._endpoints.join):
             self._links.pop(peer)[0].close()
 
@@ -232,12 +227,12 @@ def _make_context() -> "zmq.Context[zmq.Socket[bytes]]":
 def _join(array: ChunkedArray, chunks: list[memoryview]) -> NDArray[Any]:
     own = chunks[array.chunks]
     whole = np.frombuffer(own[0] if len(own) == 1 else np.concatenate(own).data, array.dtype)
-    # A large frame has memory of its own; a small one lies anywhere in a read buffer.
+    # A small frame lies at any offset of ZeroMQ's read buffer, so it may be misaligned.
     return whole if whole.flags.aligned else whole.copy()
 
 
 def _has_no_listener(address: Address) -> bool:
-    """Whether nothing listens there. ZeroMQ does not say, and would wait for it to return."""
+    """Probe the address. ZeroMQ does not tell, and would wait for a dead peer to return."""
     try:
         if isinstance(address, Tcp):
             socket.create_connection((str(address.ip), address.port), _PROBE_SECONDS).close()

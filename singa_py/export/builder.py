@@ -11,13 +11,13 @@ from onnx import helper, numpy_helper
 
 from singa_py.graph.op import Shape
 
-OPSET = 17  # the first with LayerNormalization; the older it is, the more runtimes take it
+OPSET = 17  # the oldest opset with LayerNormalization, so that most runtimes accept it
 BATCH = "batch"
 _MOST_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the tensors' names and shapes
 
 
 class NotExportable(ValueError):
-    """Why a model has no ONNX form, and the cure."""
+    """The model has no ONNX form. The message says why, and what to do."""
 
 
 class Value(NamedTuple):
@@ -62,7 +62,7 @@ class Builder:
         self._outputs.append(_declared(name, dtype, value.shape))
 
     def add(self, kind: str, *arguments: Argument, **attributes: Any) -> str:
-        """Add a node, and name its first result."""
+        """Add a node, and return the name of its first result."""
         names, result = [self._name(x) for x in arguments], self._new_name(kind)
         self._nodes.append(helper.make_node(kind, names, [result], result, **attributes))
         return result
@@ -73,11 +73,14 @@ class Builder:
         return Value(self.add("Reshape", x, [-1, *shape]), shape)
 
     def model(self, metadata: Mapping[str, str]) -> onnx.ModelProto:
-        _check_size(
-            sum(array.nbytes for _, array in self._stored.values())
-            + sum(node.ByteSize() for node in self._nodes)
-            + sum(len(text.encode()) for text in metadata.values())
-        )
+        size = sum(array.nbytes for _, array in self._stored.values())
+        size += sum(node.ByteSize() for node in self._nodes)
+        size += sum(len(text.encode()) for text in metadata.values())
+        if size > _MOST_BYTES:
+            raise NotExportable(
+                f"it takes {size:,} bytes, and an ONNX file holds at most {_MOST_BYTES:,}. "
+                "Train a smaller model, or use the run's model.safetensors."
+            )
         tensors = [numpy_helper.from_array(array, name) for name, array in self._stored.values()]
         model = helper.make_model_gen_version(
             helper.make_graph(self._nodes, "model", self._inputs, self._outputs, tensors),
@@ -92,7 +95,7 @@ class Builder:
             case Value(name=name) | str(name):
                 return name
             case Initializer(array, label):
-                # By content, so that a tensor is in the file once however many layers use it.
+                # Keyed by content, so that a tensor that several layers use is stored once.
                 key = array.dtype.str, array.shape, hashlib.sha256(np.ravel(array).data).digest()
                 if key not in self._stored:
                     self._stored[key] = self._new_name(label), array
@@ -115,11 +118,3 @@ def signature(declared: onnx.ValueInfoProto) -> str:
     tensor = declared.type.tensor_type
     sizes = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
     return f"{declared.name}: {helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({sizes})"
-
-
-def _check_size(size: int) -> None:
-    if size > _MOST_BYTES:
-        raise NotExportable(
-            f"it takes {size:,} bytes, and an ONNX file holds at most {_MOST_BYTES:,}. "
-            "Train a smaller model, or use the run's model.safetensors."
-        )

@@ -1,4 +1,4 @@
-"""`singa-py export`. It is the one module here that can be imported without the extra."""
+"""`singa-py export`. Unlike the rest of the package, it can be imported without onnx."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from singa_py.use import Run
 
 
 def export(folder: Path, out: Path) -> str:
-    """Replace `out` whole, or not at all, and say what it takes and gives."""
+    """Replace `out` atomically, and return a description of the model's inputs and outputs."""
     try:
         from singa_py.export.builder import NotExportable, signature
         from singa_py.export.model import onnx_model

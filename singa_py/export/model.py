@@ -1,4 +1,4 @@
-"""A finished run as an ONNX model that gives what `predict` gives."""
+"""A finished run as an ONNX model whose outputs match those of `predict`."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -30,9 +30,11 @@ def onnx_model(run: Run) -> ModelProto:
             (model, weights), feed = trained.static, NamedFeed(b, trained.description)
             output = model.trace(feed, weights.parameters, None).output
         assert output is not None
-        scores, *chances = translate(b, readout.nodes(output), feed.value_of, weights.parameters)
-    if chances:
-        b.output("probabilities", chances[0])
+        scores, *probabilities = translate(
+            b, readout.nodes(output), feed.value_of, weights.parameters
+        )
+    if probabilities:
+        b.output("probabilities", probabilities[0])
     else:
         _add_values(b, readout, scores)
     b.output("scores", scores)
@@ -59,9 +61,10 @@ def translate(
     column_in: Callable[[np.ndarray], Value],
     parameters: Mapping[str, Parameter],
 ) -> list[Value]:
-    """`column_in` gives the ONNX value for one of the graph's buffers of examples.
+    """Translate the nodes that `results` need into ONNX nodes.
 
-    Whatever does not depend on the examples is computed here, and stored.
+    `column_in` maps one of the graph's input buffers to its ONNX value. A node that does not depend
+    on the examples is computed now, and stored as an initializer.
     """
     graph, labels = current_graph(), {parameter: name for name, parameter in parameters.items()}
     nodes, needed = graph._nodes, {result._number for result in results}

@@ -1,4 +1,4 @@
-"""Each op of our graph in ONNX."""
+"""A rule for each op of the graph, which writes it as ONNX nodes."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from singa_py.graph.op import Shape
 
 
 class OpCall(NamedTuple):
-    """A node whose value differs from example to example. Its ids, if any, are the last operand."""
+    """A graph node that depends on the examples. Its ids, if it has any, are the last operand."""
 
     op: Any
     operands: list[Operand]
@@ -21,7 +21,7 @@ class OpCall(NamedTuple):
 
     @property
     def x(self) -> Value:
-        """The first operand, of an op whose others are weights."""
+        """The first operand, for an op whose other operands are weights."""
         x = self.operands[0]
         if not isinstance(x, Value):
             raise NotExportable(f"the weights of its {self.op.name} depend on the examples.")
@@ -36,11 +36,11 @@ class OpCall(NamedTuple):
 
 
 Rule = Callable[[Builder, OpCall], str]
-"""Adds nodes, and names the one that holds the result, of shape (batch, *call.shape)."""
+"""Adds ONNX nodes, and returns the name of the result, of shape (batch, *call.shape)."""
 
 
 def _with_rank(b: Builder, x: Operand, rank: int) -> Operand:
-    """Broadcasting must not line an example's axis up with another operand's batch."""
+    """Add leading axes, so that broadcasting cannot align an example's axis with a batch axis."""
     return b.reshape(x, (1,) * (rank - len(x.shape)) + x.shape) if isinstance(x, Value) else x
 
 
@@ -190,7 +190,7 @@ def _batch_norm(b: Builder, call: OpCall) -> str:
 
 
 def _recurrent(kind: str, order: list[int], b: Builder, call: OpCall, **attributes: int) -> str:
-    """`order` says where we, like PyTorch, keep each of ONNX's gates."""
+    """`order` gives the position of each ONNX gate in our layout, which is PyTorch's."""
 
     def reordered(array: np.ndarray) -> np.ndarray:
         return array.reshape(len(order), -1)[order].reshape(1, *array.shape)

@@ -1,4 +1,4 @@
-"""What a report learns from a run's model and data, either of which may be gone."""
+"""What a report learns from a run's model and data: its layers, and its errors on held-out data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ _BINS = 30
 class TrueClass:
     label: str
     counts: list[int]
-    """For each class shown, and then for the hidden ones together if there are any."""
+    """By predicted class. If some classes are hidden, the last count is their sum."""
     total: int
 
 
@@ -40,7 +40,7 @@ class ConfusionMatrix:
 
 
 def confusion_matrix(labels: Sequence[str], counts: np.ndarray) -> ConfusionMatrix:
-    """`counts` is indexed [true, predicted]. Of many classes, those with most errors are shown."""
+    """`counts` is indexed [true, predicted]. Of many classes, only the worst are shown."""
     totals = counts.sum(1)
     shown = np.arange(len(labels))
     if len(labels) > _MOST_CLASSES:
@@ -48,14 +48,16 @@ def confusion_matrix(labels: Sequence[str], counts: np.ndarray) -> ConfusionMatr
     hidden, rows = len(labels) - len(shown), []
     for true in shown.tolist():
         cells, total = counts[true, shown].tolist(), int(totals[true])
-        rows.append(TrueClass(labels[true], cells + [total - sum(cells)] * bool(hidden), total))
+        if hidden:
+            cells.append(total - sum(cells))
+        rows.append(TrueClass(labels[true], cells, total))
     pairs = zip(*counts.nonzero(), strict=True)
     errors = [(labels[i], labels[j], int(counts[i, j])) for i, j in pairs if i != j]
     return ConfusionMatrix(rows, hidden, sorted(errors, key=lambda error: -error[2])[:_MISTAKES])
 
 
 def residual_charts(pairs: np.ndarray, colour: int) -> list[Chart]:
-    """Residuals by prediction, and their histogram, from finite rows of (actual, predicted)."""
+    """A scatter plot and a histogram of residuals, from finite rows of (actual, predicted)."""
     actual, predicted = pairs.T
     residuals = actual - predicted
     x = linear_axis(float(predicted.min()), float(predicted.max()))
@@ -84,7 +86,7 @@ def _histogram(residuals: np.ndarray, x: Axis, colour: int) -> Chart:
 class Evaluation:
     split: str
     scores: Scores
-    """Those of the result, and others that training does not gather."""
+    """The metrics of result.json, plus those that only `evaluate` computes."""
     caption: str
     matrix: ConfusionMatrix | None = None
     charts: list[Chart] = field(default_factory=list)
@@ -92,7 +94,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Analysis:
-    """A string stands for a part that is missing, and says why."""
+    """A part that is missing, as when the data is gone, is a string that says why."""
 
     layers: LayerTable | str
     evaluation: Evaluation | str
@@ -129,7 +131,7 @@ def _evaluation(run: RunLog, loaded: use.Run, colour: int) -> Evaluation | str:
     try:
         found = loaded.evaluate()
     except JobError as error:
-        # The reader's own message has the cure; evaluate adds one that only it can follow.
+        # Show the reader's own error, since the advice that `evaluate` adds does not apply here.
         return f"No predictions, as the {split} set cannot be read.\n{error.__context__ or error}"
     scores: Scores = {name: value for name, value in found.items() if isinstance(value, float)}
     where = f"{found['count']:,} examples of the {split} set"
@@ -141,10 +143,10 @@ def _evaluation(run: RunLog, loaded: use.Run, colour: int) -> Evaluation | str:
     if len(pairs) and np.isfinite(pairs).all():
         caption = f"{len(pairs):,} residuals from the {where}."
         return Evaluation(split, scores, caption, charts=residual_charts(pairs, colour))
-    caption = "This model has no confusion matrix or residuals: it predicts neither one of up to "
-    return Evaluation(split, scores, f"{caption}1,000 known classes nor a finite quantity.")
+    caption = "A confusion matrix needs up to 1,000 known classes, and residuals a finite quantity."
+    return Evaluation(split, scores, f"This model has no confusion matrix or residuals. {caption}")
 
 
 def _visible(label: str) -> str:
-    """A text model's classes include the space and the line's end."""
+    """Quote a label that would be invisible, such as a text model's space or newline."""
     return label if label.strip() and label.isprintable() else repr(label)

@@ -1,4 +1,4 @@
-"""The geometry of charts. A place is a percentage of its axis, so a chart takes any size."""
+"""Charts of logged metrics. Positions are percentages of an axis, so a chart takes any size."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,7 @@ def linear_axis(low: float, high: float, whole: bool = False) -> Axis:
     least = max((high - low) / _MOST_INTERVALS, 1 if whole else 1e-300)
     power = 10.0 ** math.floor(math.log10(least))
     gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
-    # The slack keeps a value that is on a tick but for rounding from adding another tick.
+    # The tolerance stops a rounding error from adding a tick.
     first, last = math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9)
     values = [i * gap for i in range(first, last + 1)]
     return Axis(values[0], values[-1], list(zip(values, _labels(values), strict=True)))
@@ -52,7 +52,7 @@ def value_axis(low: float, high: float) -> Axis:
 
 
 def _labels(values: Sequence[float]) -> list[str]:
-    """Short ones, in one unit."""
+    """Short tick labels that share one suffix, such as k."""
     largest = max(map(abs, values))
     unit, suffix = (1e6, "M") if 2e6 <= largest < 1e10 else (1.0, "")
     if 1e4 <= largest < 2e6:
@@ -61,7 +61,7 @@ def _labels(values: Sequence[float]) -> list[str]:
 
 
 def downsample(points: Sequence[Point]) -> list[Point]:
-    """The ends of a curve, and the lowest and highest point of each stretch, so spikes remain."""
+    """Keep the ends, and each column's lowest and highest point, so that spikes remain."""
     if len(points) <= 2 * _COLUMNS:
         return list(points)
     kept = {points[0], points[-1]}
@@ -76,7 +76,7 @@ class Series:
     label: str
     colour: int
     style: str
-    """Classes of the style sheet."""
+    """CSS classes."""
     points: Sequence[Point]
     is_joined: bool = True
     has_dots: bool = False
@@ -91,7 +91,7 @@ class Chart:
     series: list[Series]
 
     def places(self, points: Iterable[Point]) -> list[str]:
-        """As SVG has them, with y downwards."""
+        """SVG coordinates, in which y points down."""
         return [f"{self.x.place(x):g},{100 - self.y.place(y):g}" for x, y in points]
 
 
@@ -100,6 +100,7 @@ _MOST_DOTS = 20
 
 
 def curve_charts(runs: Sequence[RunLog]) -> list[Chart]:
+    """A chart for each logged metric, with all runs on it."""
     metrics = dict.fromkeys(metric for run in runs for metric in run.curves)
     steps = linear_axis(0, max((line.step for run in runs for line in run.lines), default=1), True)
     charts = []
@@ -107,7 +108,7 @@ def curve_charts(runs: Sequence[RunLog]) -> list[Chart]:
         series = [
             Series(
                 f"{run.name}: {split}",
-                # Colours tell runs apart, or the splits of a lone run.
+                # Colours distinguish the runs, or the splits if there is one run.
                 number if len(runs) > 1 else SPLITS.index(split),
                 split,
                 downsample(points),
@@ -118,13 +119,13 @@ def curve_charts(runs: Sequence[RunLog]) -> list[Chart]:
         ]
         values = [value for each in series for _, value in each.points]
         low, high = min(values), max(values)
-        # A schedule is known by its shape on a linear axis.
+        # A learning-rate schedule is easiest to recognise on a linear axis.
         y = linear_axis(0, high) if metric == "lr" else value_axis(low, high)
         charts.append(Chart(_OF_THE_UPDATER.get(metric, metric), "step", steps, y, series))
     return charts
 
 
 def splits_drawn(runs: Sequence[RunLog]) -> dict[str, int]:
-    """Each with the colour that it has for a lone run."""
+    """The splits that have curves, each with its colour in a report on a single run."""
     found = {split for run in runs for splits in run.curves.values() for split in splits}
     return {split: colour for colour, split in enumerate(SPLITS) if split in found}

@@ -7,7 +7,7 @@ from pathlib import Path
 from singa_py.errors import JobError
 from singa_py.report.runs import RunLog
 
-# TensorBoard reads any file with "tfevents" in its name. One name means no step stands twice.
+# TensorBoard reads any file with "tfevents" in its name. A fixed name avoids duplicate steps.
 _FILE = "events.out.tfevents.singa-py"
 
 

@@ -17,12 +17,12 @@ class LayerTable:
     NUMERIC: ClassVar = {3, 4}
 
     rows: list[list[str]]
-    """The last is the total."""
+    """The last row is the total."""
     remarks: list[str]
 
 
 def multiply_adds(node: Node, nodes: Nodes) -> int:
-    """In the matrix products of a node's forward pass, which dwarf all else."""
+    """Count only the matrix products of a node's forward pass, which dwarf the other work."""
     inputs = [nodes[i].dim for i in node.inputs]
     match node.op.name:
         case "linear" | "conv2d":
@@ -51,7 +51,7 @@ def tabulate_layers(model: Model, is_python: bool) -> LayerTable:
 
     rows, covered = [], set[int]()
     learned = declarations.of_kind(*TRAINED, "frozen")
-    # A block's visit ends after those of its parts, and stands for them.
+    # A block gets one row, which covers the layers inside it.
     outermost = [
         v for v in model.visits if not any(v.name.startswith(f"{o.name}.") for o in model.visits)
     ]

@@ -20,13 +20,13 @@ _HEADING = b"<!DOCTYPE html>\n<!-- singa-py report -->\n"
 def write_report(paths: Sequence[Path], out: Path, tensorboard: Path | None = None) -> str:
     """Write the page, and the event files if asked. Returns what to tell the user."""
     runs = read_runs(paths)
-    said = [f"{run.path}: {note}" for run in runs for note in run.notes]
+    messages = [f"{run.path}: {note}" for run in runs for note in run.notes]
     try:
         _refuse_other_files(out)
         if tensorboard is not None:
             for run in runs:
                 write_events(run, tensorboard / run.name)
-            said.append(f"wrote TensorBoard events in {tensorboard}")
+            messages.append(f"wrote TensorBoard events in {tensorboard}")
         out.parent.mkdir(parents=True, exist_ok=True)
         # A path need not be valid Unicode.
         out.write_bytes(_HEADING + _render(runs).encode(errors="replace"))
@@ -34,7 +34,7 @@ def write_report(paths: Sequence[Path], out: Path, tensorboard: Path | None = No
         raise JobError(
             f"Cannot write {error.filename or out}: {error.strerror}. Name another place."
         ) from error
-    return "\n".join([*said, f"wrote {out}"])
+    return "\n".join([*messages, f"wrote {out}"])
 
 
 def _refuse_other_files(out: Path) -> None:

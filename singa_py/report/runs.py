@@ -1,4 +1,4 @@
-"""Reading run folders, finished or not. It takes no lock, so a run may be training meanwhile."""
+"""Reads run folders, finished or not. It takes no lock, so a run may be training meanwhile."""
 
 import os
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class RunLog:
 
 
 def read_runs(paths: Sequence[Path]) -> list[RunLog]:
-    """Each is named by its path from the folder that holds them all."""
+    """Each run is named by its path, relative to the runs' common parent."""
     distinct = {Path(os.path.abspath(path)): path for path in paths}
     parent = os.path.commonpath([absolute.parent for absolute in distinct])
     return [_read(str(absolute.relative_to(parent)), path) for absolute, path in distinct.items()]
@@ -92,7 +92,7 @@ def _read_metrics(run: RunLog) -> None:
             try:
                 _add_line(run, msgspec.json.decode(text))
             except (msgspec.DecodeError, UnicodeDecodeError):
-                if text.endswith(b"\n"):  # or else it is being written
+                if text.endswith(b"\n"):  # a line without its end is still being written
                     damaged.append(number)
     if damaged:
         run.notes.append(

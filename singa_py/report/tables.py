@@ -1,4 +1,4 @@
-"""Tables with a column for each run: the results, and the keys of the jobs."""
+"""A report's tables: results and job keys with a column for each run, and each worker's time."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -30,27 +30,22 @@ def figure(value: float | None) -> str:
 
 
 def results(runs: Sequence[RunLog], analyses: Sequence[Analysis]) -> Comparison:
-    return _side_by_side(list(map(_scores, runs, analyses))) | _side_by_side(
-        list(map(_summary, runs))
-    )
+    scores = _side_by_side(list(map(_scores, runs, analyses)))
+    return scores | _side_by_side(list(map(_summary, runs)))
 
 
 def job_keys(runs: Sequence[RunLog]) -> tuple[Comparison, Comparison]:
-    """The keys in which the jobs differ, and those in which they agree."""
-    rows = _side_by_side(
-        [
-            {k: json.dumps(v, ensure_ascii=False, default=str) for k, v in leaves(run.job)}
-            for run in runs
-        ]
-    )
+    """The keys on which the jobs differ, and the keys on which they agree."""
+    show = json.JSONEncoder(ensure_ascii=False, default=str).encode
+    rows = _side_by_side([{key: show(value) for key, value in leaves(run.job)} for run in runs])
     differing = {key: cells for key, cells in rows.items() if len(set(cells)) > 1}
     return differing, {key: cells[:1] for key, cells in rows.items() if key not in differing}
 
 
-def _scores(run: RunLog, analyses: Analysis) -> dict[str, str]:
-    cells, again = dict[str, str](), analyses.evaluation
+def _scores(run: RunLog, analysis: Analysis) -> dict[str, str]:
+    cells, found = dict[str, str](), analysis.evaluation
     for split, stored in (run.result.held_out() if run.result else {}).items():
-        more = again.scores if isinstance(again, Evaluation) and again.split == split else {}
+        more = found.scores if isinstance(found, Evaluation) and found.split == split else {}
         scores = more | stored
         count = scores.pop("count", None)
         cells |= {f"{split} {metric}": figure(value) for metric, value in scores.items()}
@@ -103,7 +98,7 @@ class WorkerTime:
 
 @dataclass(frozen=True)
 class StepRange:
-    """Steps that were trained by one number of workers. A run that was resized has several."""
+    """Consecutive steps with the same number of workers. A resized run has several ranges."""
 
     first_step: int
     last_step: int

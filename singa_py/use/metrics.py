@@ -1,4 +1,4 @@
-"""The metrics that training does not sum, gathered batch by batch."""
+"""The metrics that only `evaluate` computes, accumulated batch by batch."""
 
 import math
 from typing import Any
@@ -13,12 +13,12 @@ _MOST_CONFUSED_CLASSES = 1000
 
 
 def _total(values: np.ndarray) -> float:
-    """Exact, so the same on any machine."""
+    """An exact sum, which is therefore the same on any machine."""
     return math.fsum(values.ravel().tolist())
 
 
 def auc(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> float | None:
-    """The chance that a positive outscores a negative, a tie counting half. None without both."""
+    """The chance that a positive outscores a negative; a tie counts half. None with one class."""
     _, level = np.unique(scores, return_inverse=True)
     positive = np.bincount(level, weights * is_positive)
     negative = np.bincount(level, weights * ~is_positive)
@@ -69,10 +69,8 @@ class ClassMetrics:
         counted = (weights > 0) & (kind == "flags" or labels >= 0)
         scores, chances, labels, weights = (x[counted] for x in (scores, chances, labels, weights))
         if self._has_top_k:
-            own, numbers = (
-                np.take_along_axis(scores, labels[:, None], 1),
-                np.arange(scores.shape[1]),
-            )
+            own = np.take_along_axis(scores, labels[:, None], 1)
+            numbers = np.arange(scores.shape[1])
             ahead = (scores > own) | ((scores == own) & (numbers < labels[:, None]))
             self._hits += _total(weights[ahead.sum(1) < self._top_k])
             self._weight += _total(weights)
@@ -92,7 +90,7 @@ class ClassMetrics:
         return found
 
     def _areas(self) -> list[float]:
-        """Of each class against the rest, but for those that the data lacks."""
+        """The one-against-the-rest AUC of each class that the data has."""
         if self._kept is None:
             return []
         chances, labels, weights = map(np.concatenate, zip(*self._kept, strict=True))

@@ -1,4 +1,4 @@
-"""Predictions as a CSV file in which text stays text."""
+"""What `singa-py eval` prints, and the CSV file that `singa-py predict` writes."""
 
 import csv
 import itertools
@@ -33,7 +33,7 @@ def format_metrics(metrics: dict[str, Any], as_json: bool) -> str:
 
 
 def as_text(cell: str) -> str:
-    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
 
 
@@ -75,7 +75,8 @@ def _refuse_overwriting(out: Path, inputs: list[DataFile], folder: Path) -> None
 def _header(batch: Predictions, classes: list[Any] | None) -> list[str]:
     """An example with several predictions has columns for each, named by its position."""
     places = ["".join(f"_{i}" for i in index) for index in np.ndindex(batch.values.shape[1:])]
-    names = ["file"] * bool(batch.files) + [f"prediction{place}" for place in places]
+    names = ["file"] if batch.files else []
+    names += [f"prediction{place}" for place in places]
     if batch.probabilities is None:
         return names
     endings = [f"_{label}" for label in classes] if classes else [""]

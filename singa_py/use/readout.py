@@ -15,7 +15,7 @@ from singa_py.nn.losses import BinaryCrossEntropy, CrossEntropy, Loss
 @dataclass(frozen=True)
 class Readout:
     kind: Literal["classes", "two classes", "flags", "values"]
-    """A score for each class; one for the second of two; independent yes-or-no scores; numbers."""
+    """With "two classes", one score stands for the second. "flags" are independent yes-or-nos."""
     classes: list[Any] | None = None
     quantity: Quantity | None = None
 
@@ -31,7 +31,7 @@ class Readout:
         return [output]
 
     def choices(self, output: np.ndarray) -> np.ndarray:
-        """Class numbers, by the rules of the accuracy in training."""
+        """The predicted class numbers, by the same rule as the accuracy in training."""
         if self.kind == "classes":
             return np.asarray(output.argmax(-1))
         return ((output if self.kind == "flags" else output[..., 0]) > 0).astype(np.int64)
@@ -49,7 +49,7 @@ class Readout:
 
 
 def readout_of(encoding: Encoding, loss: Loss | None, shape: tuple[int, ...]) -> Readout:
-    """A model in Python has no `loss`, so its targets alone say whether it scores classes."""
+    """Choose the readout. A Python model has no `loss`, so its targets alone decide."""
     if loss is not None and not loss.reads_y:
         return Readout("values")
     target, width = encoding.target, shape[-1]

@@ -32,7 +32,7 @@ class Predictions(NamedTuple):
     probabilities: np.ndarray | None
     """Along the last axis in the order of `Run.classes`. None for quantities."""
     files: list[str] | None
-    """For pictures, the file of each."""
+    """For pictures, each example's file."""
     notes: list[str]
     """Remarks on the data, such as the count of categories that training never saw."""
 
@@ -61,7 +61,7 @@ class Run:
         return self._readout.classes and list(self._readout.classes)
 
     def predict(self, data: Any) -> Predictions:
-        """What the model says of each example. Targets may be absent, and are not used."""
+        """Predict each example. Targets may be absent, and are not used."""
         parts = list(self._predict_in_batches(data))
         chances = [part.probabilities for part in parts if part.probabilities is not None]
         return Predictions(
@@ -115,7 +115,7 @@ class Run:
         return model.metric_layout.metrics(tally) | (metrics.result() if metrics else {}) | found
 
     def _metrics(self, count: int, top_k: int) -> ClassMetrics | ValueMetrics | None:
-        """A model in Python gets them only where a reader has said what its targets mean."""
+        """A Python model gets these only if the data format says what its targets mean."""
         shape, encoding = self._description.output_shape, self._description.encoding
         is_text = isinstance(encoding, TextEncoding)
         if shape is None or (self._trained.code and encoding.target is None and not is_text):
@@ -160,14 +160,14 @@ class Run:
             prompt = prompt.encode(errors="surrogateescape").decode("latin-1")
         _check_sampling(prompt, vocabulary, length, temperature, top_k, seed)
         stream = Stream(seed).split("sample")
-        # With no prompt, the text begins as if after a line's end.
+        # With no prompt, start as if after a newline.
         ids = [vocabulary.index(c) for c in prompt] or [max(0, vocabulary.find("\n"))]
         start, window = len(ids), np.zeros((1, encoding.context), np.int64)
         dataset = dataset_of(self._description, {INPUT: window, TARGET: np.zeros_like(window)})
         with trained.explaining(None):
             forward = Forward(*trained.built_for(dataset), dataset, 1, lambda x: [x], False)
             for number in range(length):
-                # What follows the text in a window that is not yet full cannot reach its scores.
+                # The model is causal, so the unused end of the window does not affect the scores.
                 recent = ids[-encoding.context :]
                 window[0, : len(recent)] = recent
                 scores = next(iter(forward)).outputs[0][0, len(recent) - 1, : len(vocabulary)]

@@ -6,7 +6,7 @@ from singa_py.kernels.pointwise import doubles
 
 
 def draw(scores: np.ndarray, temperature: float, top_k: int | None, uniform: float) -> int:
-    """The id that `uniform`, from [0, 1), picks by softmax(scores / temperature) of the top k."""
+    """Pick an id from softmax(scores / temperature) of the top k, by `uniform` in [0, 1)."""
     best_first = np.argsort(-scores, kind="stable")[:top_k]
     if temperature == 0:
         return int(best_first[0])

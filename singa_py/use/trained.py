@@ -43,7 +43,7 @@ class Trained:
         model = self.description.model | (python if self.description.code else {})
         self.job = job_from_dict(finished.job | {"model": model}, folder / JOB, overrides)
         for key in self.job.origin.overridden:
-            self._respell(key)
+            self._override_format(key)
         self.grain = self.job.train.grain or 1
         self.facts = plain.unpack(self.description.facts)
         self.code = self._load_code()
@@ -55,8 +55,8 @@ class Trained:
             assert self.job.model.layers is not None and self.loss is not None
             self.function = layers_of(self.job, self.description.encoding, self.description.columns)
 
-    def _respell(self, key: str) -> None:
-        """New tables may be written otherwise than training's were."""
+    def _override_format(self, key: str) -> None:
+        """Apply an override to the table format: new tables may differ from the training table."""
         encoding, known = self.description.encoding, Spelling.__struct_fields__
         table, name = [*key.split("."), ""][:2]
         if not isinstance(encoding, TableEncoding) or table != "data" or name not in known:
@@ -66,7 +66,7 @@ class Trained:
         self.description = replace(self.description, encoding=replace(encoding, spelling=spelling))
 
     def _load_code(self) -> Code | None:
-        """A copy of the file in the run's folder comes first, so that the run can move."""
+        """Prefer a copy of the model's file in the run folder, so that the run can be moved."""
         if self.job.model.python is None:
             return None
         file, _, name = self.job.model.python.rpartition(":")
@@ -100,7 +100,7 @@ class Trained:
         return model, weights
 
     def built_for(self, dataset: Dataset) -> tuple[Model, Weights]:
-        """A dynamic model shows its tensors only when it is called on real examples."""
+        """A dynamic model declares its tensors only when it is called on real examples."""
         if self.is_static:
             return self.static
         return self._build(dataset, min(self.grain, len(dataset)))

@@ -305,9 +305,7 @@ class Train(_Section, frozen=True, kw_only=True):
     ] = None
     mode: Annotated[
         Mode,
-        Meta(
-            description="How steps overlap; it changes the result. See docs/reference/modes.md."
-        ),
+        Meta(description="How steps overlap; it changes the result. See docs/reference/modes.md."),
     ] = "sync"
     staleness: Annotated[
         Annotated[int, Meta(ge=0, le=1024)] | None,
