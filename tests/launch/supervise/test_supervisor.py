@@ -8,7 +8,7 @@ from singa_py.launch.exits import FAULT, STOPPED_EARLY
 from singa_py.launch.specs import ProcessSpec, RunSpec
 from singa_py.launch.supervise import supervisor
 from singa_py.launch.supervise.supervisor import RESUMES, Restarts
-from tests.launch.scripted import run_script
+from tests.launch.supervise.scripted import run_script
 
 WAITS = ""
 
