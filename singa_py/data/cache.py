@@ -6,6 +6,7 @@ never used, and is made again.
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import inspect
 import os
@@ -45,9 +46,7 @@ def prepared(
     The key covers the files' contents, `settings` (anything that msgspec encodes), the numerics
     version, all source code of `singa_py.data`, and that of any further `modules`.
     """
-    digest = hashlib.sha256(msgspec.json.encode([NUMERICS, settings]))
-    for source in *sorted(Path(data.__file__).parent.rglob("*.py")), *map(inspect.getfile, modules):
-        digest.update(Path(source).read_bytes())
+    digest = hashlib.sha256(msgspec.json.encode([NUMERICS, settings, _code_digest(*modules)]))
     modified = {}
     for file in files:
         with file.open() as stream:
@@ -62,6 +61,13 @@ def prepared(
 
     with entry(digest.hexdigest()[:32], build_and_check) as folder:
         yield folder
+
+
+@functools.cache
+def _code_digest(*modules: ModuleType) -> str:
+    sources = sorted(Path(data.__file__).parent.rglob("*.py"))
+    sources += [Path(inspect.getfile(module)) for module in modules]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 @contextlib.contextmanager

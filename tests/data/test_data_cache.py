@@ -96,6 +96,7 @@ def test_the_key_covers_the_files_the_settings_and_the_code(root, tmp_path, monk
 
     def builds_again(settings=1):
         before = len(builds)
+        cache._code_digest.cache_clear()  # as in a new process
 
         def build(folder):
             builds.append((folder / "values").write_text("values"))

@@ -23,7 +23,7 @@ _CHUNK = 1 << 20  # values converted at a time, so that a float64 file is never 
 _COPY_AGAIN = "Copy or download it again."
 
 
-class _Header(NamedTuple):
+class _ArrayHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -96,7 +96,7 @@ def _read(file: DataFile, kept_as: Callable[[np.dtype[Any]], type]) -> NDArray[A
         return np.ascontiguousarray(shaped)
 
 
-def _header(file: DataFile, stream: io.BufferedIOBase) -> _Header:
+def _header(file: DataFile, stream: io.BufferedIOBase) -> _ArrayHeader:
     magic = stream.read(4)
     if not magic:
         raise file.error(f"the file is empty. {_COPY_AGAIN}")
@@ -106,7 +106,7 @@ def _header(file: DataFile, stream: io.BufferedIOBase) -> _Header:
         sizes = stream.read(4 * magic[3])
         if len(sizes) < 4 * magic[3]:
             raise file.error(f"truncated inside its IDX header. {_COPY_AGAIN}")
-        header = _Header(
+        header = _ArrayHeader(
             struct.unpack(f">{magic[3]}I", sizes), False, np.dtype(_IDX_TYPES[magic[2]])
         )
     else:
@@ -127,19 +127,19 @@ def _header(file: DataFile, stream: io.BufferedIOBase) -> _Header:
     return header
 
 
-def _npy_header(file: DataFile, stream: io.BufferedIOBase) -> _Header:
+def _npy_header(file: DataFile, stream: io.BufferedIOBase) -> _ArrayHeader:
     stream.seek(0)
     try:
         major, _ = np.lib.format.read_magic(stream)
         if major == 1:
-            return _Header(*np.lib.format.read_array_header_1_0(stream))
-        return _Header(*np.lib.format.read_array_header_2_0(stream))
+            return _ArrayHeader(*np.lib.format.read_array_header_1_0(stream))
+        return _ArrayHeader(*np.lib.format.read_array_header_2_0(stream))
     except (ValueError, TypeError, SyntaxError, TokenError):
         raise file.error(f"its .npy header is truncated or damaged. {_COPY_AGAIN}") from None
 
 
 def _check_size(
-    file: DataFile, stream: io.BufferedIOBase, header: _Header, dtype: np.dtype[Any]
+    file: DataFile, stream: io.BufferedIOBase, header: _ArrayHeader, dtype: np.dtype[Any]
 ) -> None:
     """Refuse a header that promises more than the file or the machine can hold."""
     count = math.prod(header.shape)
@@ -156,7 +156,7 @@ def _check_size(
 
 
 def _fill(
-    file: DataFile, stream: io.BufferedIOBase, header: _Header, out: NDArray[Any], start: int
+    file: DataFile, stream: io.BufferedIOBase, header: _ArrayHeader, out: NDArray[Any], start: int
 ) -> None:
     """Read the next values, from position `start` of the file's array, into `out`."""
     size = len(out) * header.dtype.itemsize
@@ -177,7 +177,7 @@ def _fill(
         )
 
 
-def _truncated(header: _Header) -> str:
+def _truncated(header: _ArrayHeader) -> str:
     return (
         f"truncated: the file is too short for the {header.shape} array of {header.dtype.name} "
         f"that its header describes. {_COPY_AGAIN}"

@@ -1,4 +1,4 @@
-"""Apache SINGA's text store: on each line perhaps a label, and then an example's values."""
+"""Apache SINGA's text store: each line has an optional label, and then an example's values."""
 
 import io
 import math
@@ -13,7 +13,7 @@ from singa_py.data.files import DataFile
 from singa_py.data.formats.singa.records import Record, as_bytes_if_exact
 
 _HEAD_BYTES = 1 << 16
-_MOST_CHARACTERS_A_VALUE = 64
+_MOST_CHARACTERS_PER_VALUE = 64
 _MOST_OTHER_CHARACTERS = 1 << 12
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
@@ -25,7 +25,7 @@ def read_records(
     header: bool | None,
     labelled: bool | None,
 ) -> Iterator[Record]:
-    """The first line shows what `header` or `labelled` leaves open."""
+    """Where `header` or `labelled` is None, the first line decides it."""
     count = math.prod(shape)
     for line, cells in _lines(file, shape, delimiters):
         if header is None:
@@ -36,8 +36,9 @@ def read_records(
         if labelled is None:
             labelled = len(cells) != count
         if len(cells) != count + labelled:
+            label_words = "a label and " if labelled else ""
             raise file.error(
-                f"line {line}: has {len(cells):,} cell(s), but needs {'a label and ' * labelled}"
+                f"line {line}: has {len(cells):,} cell(s), but needs {label_words}"
                 f"{count:,} value(s) for data.shape = {list(shape)}. Correct the line, or "
                 "data.shape, data.labelled or data.delimiters."
             )
@@ -54,8 +55,8 @@ def read_records(
 def _lines(
     file: DataFile, shape: tuple[int, ...], delimiters: str | None
 ) -> Iterator[tuple[int, list[str]]]:
-    """The cells that are not empty, of each line that has some."""
-    longest = _MOST_CHARACTERS_A_VALUE * math.prod(shape) + _MOST_OTHER_CHARACTERS
+    """The number and the non-empty cells of each line that is not blank."""
+    longest = _MOST_CHARACTERS_PER_VALUE * math.prod(shape) + _MOST_OTHER_CHARACTERS
     with file.open() as stream:
         head = stream.read(_HEAD_BYTES)
         if (encoding := character_set(head) if head else "utf-8") is None:
