@@ -58,7 +58,7 @@ class ComputationGraph:
         self._groups = Groups()
         self._values = Values()
         self._checkpoints: list[tuple[int, int]] = []
-        # Numbers are used again, so a new era begins whenever nodes go, and each node has its own.
+        # Node numbers are reused, so each removal starts a generation, and each node notes its own.
         self._era = object()
         self._eras: list[object] = []
 
@@ -107,7 +107,7 @@ class ComputationGraph:
         return expression._group.dim
 
     def incremental_forward(self, expression: Expression) -> np.ndarray:
-        """Evaluate every uncached node up to this one. A batch axis shows only above batch 1."""
+        """Evaluate every uncached node up to this one. A batch of 1 has no batch axis."""
         number = self._number(expression)
         self._evaluate(number + 1)
         value = self._values[number]
@@ -133,7 +133,7 @@ class ComputationGraph:
             raise ValueError(f"backward needs one element, not {dim}: sum it, and its batch, first")
         self._evaluate(len(nodes))
         program, seed = Program(), np.ones((1, *dim.shape), np.float32)
-        # All are lowered first, so that an op's refusal leaves the parameters as they were.
+        # Lower everything first, so that an op that raises leaves the gradients unchanged.
         for leaf, gradient in list(lower_backward(program, nodes, self._values, seed)):
             assert isinstance(leaf.op, Learned)
             leaf.op.deposit(program, gradient, leaf.result)
@@ -164,7 +164,7 @@ class ComputationGraph:
         self._version += 1
 
     def reset(self) -> None:
-        """Release the graph. The next nodes begin one of version 0."""
+        """Clear the graph and set its version to 0."""
         self.clear()
         self._version = 0
 
@@ -196,13 +196,13 @@ class ComputationGraph:
         return self._nodes.prefix(self._number(expression) + 1)
 
     def _add(self, op: Op, operands: Sequence[Expression] = ()) -> Expression:
-        # A model of trees comes here thousands of times a grain, so this makes few calls.
+        # A tree-shaped model calls this thousands of times a grain, so it avoids function calls.
         nodes, era = self._nodes, self._era
         number = len(nodes.ops)
         route: list[Any] = [id(op)]
         for operand in operands:
             if type(operand) is not Expression or operand._era is not era:
-                self._number(operand)  # raises, unless it has outlived a revert
+                self._number(operand)  # raises, unless the node survived a revert
             route.append(operand._group)
         group = self._groups.table.get(tuple(route)) or self._groups.find(number, op, route[1:])
         for operand in operands:
@@ -235,7 +235,7 @@ def current_graph() -> ComputationGraph:
 
 @contextlib.contextmanager
 def separate_graph() -> Iterator[ComputationGraph]:
-    """Make an empty graph current for a while, leaving the caller's own as it is."""
+    """Make an empty graph current inside the block, leaving the caller's graph unchanged."""
     callers, _current.graph = _current.graph, ComputationGraph()
     try:
         yield _current.graph

@@ -1,4 +1,4 @@
-"""A sparse table of which only some rows are in hand, as on a worker."""
+"""A sparse table of which a worker holds only the rows that its batch needs."""
 
 import functools
 
@@ -15,7 +15,7 @@ from singa_py.kernels.runtime.program import Program
 
 
 class RowsMissing(Exception):
-    """A look-up needs rows that are not held. `ids` has those of each table, sorted and unique."""
+    """A look-up needs rows that are absent. `ids` lists them for each table, sorted and unique."""
 
     def __init__(self, ids: list[np.ndarray]) -> None:
         super().__init__(f"{sum(map(len, ids))} row(s) of sparse tables are not held")
@@ -23,7 +23,7 @@ class RowsMissing(Exception):
 
 
 class HeldTable(Parameter):
-    """Table `number` of a model's `tables`. Look-ups and gradients use the whole table's ids."""
+    """Table `number` of a model's `tables`. Look-ups and gradients use the full table's ids."""
 
     def __init__(self, shape: Shape, number: int, tables: int) -> None:
         super().__init__(0.0, sparse=True)
@@ -33,14 +33,14 @@ class HeldTable(Parameter):
         self._index: RowIndex | None = None
 
     def hold(self, rows: Rows) -> None:
-        """Keeps the values by reference, and reads them at each look-up."""
+        """Replace the rows. The values are kept by reference, and read at each look-up."""
         if rows.values.shape != (len(rows.ids), self._value[0].size):
             raise ValueError(f"{len(rows.ids)} rows of {self._shape} are not {rows.values.shape}")
         self.rows, self._index = rows, None
 
     @property
     def value(self) -> np.ndarray:
-        """Only if every row is held."""
+        """The full table. Raises RowsMissing unless every row is present."""
         self._reads += 1
         if len(self.rows.ids) < self._shape[0]:
             raise self._missing(np.setdiff1d(np.arange(self._shape[0]), self.rows.ids))
@@ -52,7 +52,7 @@ class HeldTable(Parameter):
 
     def _take(self, program: Program, out: np.ndarray, ids: np.ndarray) -> None:
         self._reads += 1
-        # A plan outlives the rows in hand, so none of its calls may point at them.
+        # A plan outlives the current rows, so none of its calls may point at them.
         program.pause(functools.partial(self._take_now, out, ids))
 
     def _take_now(self, out: np.ndarray, ids: np.ndarray) -> None:

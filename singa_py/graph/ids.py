@@ -9,7 +9,7 @@ from singa_py.graph.op import Dim
 
 
 class Ids:
-    """An int64 array (batch, *shape), and the `extremes` of whatever it is refilled with.
+    """An int64 array (batch, *shape), and the `extremes` of all values that it may ever hold.
 
     Values in a graph are float32, so these are not nodes. An op keeps the array by reference and
     checks the extremes once, when its node is added; a plan then needs no check as it runs.
@@ -40,7 +40,7 @@ class Ids:
 
     @property
     def dim(self) -> Dim:
-        """The shape is () for one id an example."""
+        """The shape is () if each example has one id."""
         return Dim(self.array.shape[1:], len(self.array))
 
     def check(self, op: str, count: int, allowed: int | None = None) -> None:
@@ -50,6 +50,6 @@ class Ids:
 
 
 def extremes_of(array: np.ndarray) -> tuple[int, ...]:
-    """The two lowest values, as the lowest may be a mark such as -100, and the highest."""
+    """The two lowest values and the highest. The lowest may be a marker such as -100."""
     low, high = int(array.min()), int(array.max())
     return low, int(array.min(initial=high, where=array > low)) if low < 0 else low, high

@@ -40,7 +40,7 @@ class Input(Op):
 
 
 class Constant(Input):
-    """An array that is the graph's own."""
+    """An array that the graph owns, and that never changes."""
 
     is_data = False
 
@@ -161,6 +161,6 @@ class Embedding(Learned):
 
 
 def touched_rows(program: Program, gradient: np.ndarray, result: Result) -> Rows:
-    """A look-up's gradient, with the rows that made its value."""
+    """A look-up's gradient, paired with the ids of the rows that it read."""
     (ids,) = result.saved
     return Rows(ids, row_major(program, gradient).reshape(len(ids), -1))

@@ -22,7 +22,7 @@ class Evaluated(NamedTuple):
 
 
 class Values:
-    """The values of a graph's first nodes, each a row of the call that made it."""
+    """The values of a graph's first `count` nodes. Each is a row of the call that computed it."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -31,7 +31,7 @@ class Values:
         self._first_schedule: Schedule | None = None
 
     def extend(self, program: Program, nodes: Nodes) -> None:
-        """Append the calls for the nodes that have no value yet. If one fails, none gets any."""
+        """Append the calls for the nodes that have no value yet. If one fails, none gets one."""
         schedule, count = Schedule(nodes, self.count), self.count
         del self._calls[self._call_of[:count].max(initial=-1) + 1 :]
         self._call_of = np.concatenate([self._call_of[:count], schedule.call_of + len(self._calls)])
@@ -50,18 +50,18 @@ class Values:
         return value if len(call.numbers) == 1 else value[self._row_of[number], None]
 
     def schedule(self, nodes: Nodes) -> Schedule:
-        """That of all of `nodes` at once, however they were in fact evaluated."""
+        """The schedule for evaluating all `nodes` at once, however they were in fact evaluated."""
         known = self._first_schedule
         return known if known and len(known.call_of) == len(nodes) else Schedule(nodes)
 
     def evaluated(self, program: Program, nodes: Nodes, call: Call) -> Evaluated:
-        """The forward pass of just these nodes, done again if they ran in other company."""
+        """The forward pass of `call`, repeated if its nodes were batched differently before."""
         evaluated = self._maker(call.numbers[0])
         if evaluated.call.key == call.key:
             return evaluated
         if call.operands:
             return self._forward(program, nodes, call)
-        # A leaf would read its table and its index afresh, so its rows are collected instead.
+        # Repeating a leaf would read its table and index again, so gather its earlier rows.
         saved = []
         for number in call.numbers:
             its_call, _, _, result = self._maker(number)
@@ -91,7 +91,7 @@ class Values:
 
 
 class _Gradients:
-    """The sums so far, with one array for each call of a schedule."""
+    """The gradients added up so far, with one array for each call of a schedule."""
 
     def __init__(self, program: Program, schedule: Schedule) -> None:
         self._program, self._schedule = program, schedule
@@ -127,13 +127,13 @@ class _Gradients:
         return self._sums[place]
 
     def take(self, place: int) -> tuple[Call, np.ndarray] | None:
-        """Those of a call's nodes that the root depends on, and their finished gradient."""
+        """The call's nodes that the root depends on, and their finished gradient."""
         call, total = self._schedule.calls[place], self._sums.pop(place, None)
         if total is None or not call.group.needs_gradient:
             return None
         if place in self._wholly_reached or self._reached[call.numbers].all():
             return call, total
-        # A zero gradient would not do for the others: 0 x NaN is NaN, and their rows get touched.
+        # The others cannot get a zero gradient: 0 x NaN is NaN, and it would touch table rows.
         rows = np.flatnonzero(self._reached[call.numbers])
         gradient = gather(self._program, {0: total}, np.zeros_like(rows), rows)
         return self._schedule.call(call.numbers[rows]), gradient
@@ -168,7 +168,7 @@ def lower_backward(
     grain: int | None = None,
     destination: Callable[[int], np.ndarray | None] = lambda number: None,
 ) -> Iterator[tuple[Evaluated, np.ndarray]]:
-    """The leaves with their gradients, given that of the last node, each as its turn comes.
+    """Yield each leaf with its gradient as soon as that is done. `seed` is the last node's.
 
     The calls go in reverse, and add to their operands from last to first. `destination` may say
     where the gradient from one use of a node is to be written.

@@ -1,4 +1,4 @@
-"""A graph's nodes, kept as columns: an object for each would cost more than its arithmetic."""
+"""A graph's nodes, stored as columns: an object per node would cost more than its arithmetic."""
 
 from array import array
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ class Nodes:
         return map(self.__getitem__, range(len(self)))
 
     def prefix(self, count: int) -> "Nodes":
-        """A copy of the first `count`."""
+        """A copy of the first `count` nodes."""
         copy = Nodes()
         copy.ops, copy.groups = self.ops[:count], self.groups[:count]
         copy.inputs, copy.starts = self.inputs[: self.starts[count]], self.starts[: count + 1]

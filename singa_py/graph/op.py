@@ -29,7 +29,7 @@ class Dim(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The elements of one example."""
+        """The number of elements in one example."""
         return math.prod(self.shape)
 
     def __str__(self) -> str:
@@ -53,14 +53,14 @@ class Backward:
     saved: tuple[np.ndarray, ...]
     wanted: list[bool]
     grain: int
-    """A sum over examples starts afresh after this many."""
+    """A sum over examples restarts after this many examples."""
     destinations: list[np.ndarray | None]
 
     def buffer(self, position: int) -> np.ndarray:
-        """A contiguous place for an input's gradient.
+        """A contiguous buffer for an input's gradient.
 
-        For an input that all examples share it has one row, for the sum over grains by the tree,
-        or a row for each grain.
+        For an input that all examples share, the buffer has either a row for each grain, or one row
+        for the sum of the grains by the tree.
         """
         destination = self.destinations[position]
         if destination is None:
@@ -68,7 +68,7 @@ class Backward:
         return destination
 
     def over_batch(self, position: int, each: np.ndarray) -> np.ndarray:
-        """An input's gradient, from that of each example."""
+        """An input's gradient from each example's: summed over the batch if the input is shared."""
         if len(self.inputs[position]) == len(each):
             return each
         total = self.buffer(position)
@@ -95,7 +95,7 @@ class Op(ABC):
     """Whether `backward` can do without `value` and `saved`. The gradient of a weight is then
     taken once, from the rows of all the calls that use it."""
     merge_key: Hashable = None
-    """For an op that holds something of its one example's, such as a label: all else about it.
+    """For an op that holds data of its one example, such as a label: a key for its other settings.
     Ops of one class with equal keys are batched, through `merged`."""
 
     @abstractmethod
@@ -114,15 +114,15 @@ class Op(ABC):
         return self
 
     def without_backward(self) -> "Op":
-        """This op where no gradient will follow, if it can then save less."""
+        """A version of this op for inference, which may save less for the backward pass."""
         return self
 
     def with_relu_after(self) -> "Op | None":
-        """This op and a relu of its result in one pass, if it can do that."""
+        """This op fused with a relu of its result, or None if it has no such version."""
         return None
 
     def with_relu_before(self) -> "Op | None":
-        """A relu of the input and this op in one pass, backward too, if it can do that."""
+        """This op fused with a relu of its input, backward too, or None."""
         return None
 
     def expecting_zeros(self, in_input: bool, in_gradient: bool) -> "Op":
@@ -137,3 +137,20 @@ class Op(ABC):
 
     def misfit(self, inputs: Sequence[Dim], reason: str) -> ValueError:
         return ValueError(f"{self.name} of {' and '.join(map(str, inputs))}: {reason}")
+
+
+class SameDim(Op):
+    """An op whose result has the dimension of its first input."""
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[0]
+
+
+class Identity(SameDim):
+    """An op that passes its first input forward, and its gradient back."""
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(inputs[0])
+
+    def backward(self, back: Backward) -> Gradients:
+        return [back.gradient]

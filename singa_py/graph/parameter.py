@@ -1,4 +1,4 @@
-"""What is learned, and outlives any graph."""
+"""A learned tensor, which outlives any graph."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,11 +25,11 @@ class Parameter:
             raise ValueError(f"a parameter needs at least one element, not {self._value.shape}")
         self._gradient: np.ndarray | None = None
         self._touched: list[Rows] = []
-        self._reads = 0  # a graph that was built without a read is the same for any values
+        self._reads = 0  # a graph built without reading the value cannot depend on it
 
     @classmethod
     def _over(cls, memory: np.ndarray, sparse: bool = False, const: bool = False) -> "Parameter":
-        """A parameter that lives in `memory` instead of in a copy."""
+        """A parameter that uses `memory` itself instead of a copy."""
         parameter = cls(0.0, sparse)
         parameter._value, parameter._const = memory, const
         return parameter
@@ -66,7 +66,7 @@ class Parameter:
     def _take(self, program: Program, out: np.ndarray, ids: np.ndarray) -> None:
         """out[i] = value[ids[i]]"""
         table = self.value
-        if not table.strides[0]:  # one row stands for all, which must not be written out
+        if not table.strides[0]:  # a broadcast row, which must not be expanded
             table, ids = table[:1], np.zeros_like(ids)
         take_rows(program, out, row_major(program, table), ids)
 
@@ -74,7 +74,7 @@ class Parameter:
         return sum_rows([Rows.none(self._value[0].size), *self._touched])
 
     def _add_gradient(self, program: Program, gradient: np.ndarray) -> None:
-        # The first is copied, not added to zeros, which would lose the sign of a -0.
+        # The first gradient is copied, because adding it to zeros would turn -0 into +0.
         if self._gradient is None:
             self._gradient = np.empty_like(self._value)
             copy(program, self._gradient, gradient)

@@ -1,4 +1,4 @@
-"""How a parameter starts. Each draws from a stream of the parameter's own name.
+"""Initial values of parameters. Each draws from a stream that is split by the parameter's name.
 
 `start` is a position in the whole parameter, or an array of them, as for a `Stream`.
 """
@@ -46,7 +46,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Loaded(Constant):
-    """Stands in for values that a file must give."""
+    """A placeholder for values that `model.init_from` must give."""
 
 
 Initial = Uniform | Normal | Constant

@@ -21,7 +21,7 @@ NonNegative = Annotated[float, Meta(ge=0)]
 
 
 class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Settings, which are a job file's keys. Call it as `layer(scope, x)` to add its nodes."""
+    """A layer's settings, which are a job file's keys. `layer(scope, x)` adds its nodes."""
 
     name: Annotated[
         Name | None,
@@ -44,7 +44,7 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
             "agree. The model file holds them under both names."
         ),
     ] = None
-    frozen: Annotated[bool, Meta(description="Keeps its tensors as they start.")] = False
+    frozen: Annotated[bool, Meta(description="Keeps its tensors at their initial values.")] = False
     lr_scale: Annotated[NonNegative, Meta(description="Multiplies the updater's rate.")] = 1.0
     decay_scale: Annotated[NonNegative, Meta(description="Multiplies the weight decay.")] = 1.0
     tensors: Annotated[
@@ -54,8 +54,8 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
     phase: Annotated[
         Literal["train", "evaluation"] | None,
         Meta(
-            description="Acts only then, and otherwise passes its first input on, whose shape it "
-            "must keep."
+            description="The only phase in which the layer acts. In the other it passes on its "
+            "first input, so it must keep that input's shape."
         ),
     ] = None
 
@@ -92,7 +92,7 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
         if self.phase is None:
             return self._build(scope, *inputs)
         x, acts = inputs[0], (self.phase == "train") == scope.training
-        # The first call builds it in any case, to learn its tensors.
+        # The model's first call builds the layer in either phase, to declare its tensors.
         result = self._build(scope, *inputs) if acts or scope._call.may_declare else x
         if not isinstance(x, Expression) or result.dim != x.dim:
             raise ValueError("a layer with a `phase` must keep the shape of a dense input")

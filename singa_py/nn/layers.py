@@ -35,9 +35,9 @@ class Linear(Layer, tag="linear", frozen=True):
             assert isinstance(x, Expression)
             initial = Uniform(1 / math.sqrt(width := x.dim.shape[-1]))
             product = graph.matmul(x, scope.parameter("weight", [width, self.units], initial))
-            return (
-                product + scope.parameter("bias", [self.units], initial) if self.bias else product
-            )
+            if not self.bias:
+                return product
+            return product + scope.parameter("bias", [self.units], initial)
         if isinstance(x, SparseBatch):
             return sparse_linear(x, *weight_and_bias(scope, (self.units, x.width), self.bias))
         return graph.linear(x, *weight_and_bias(scope, (self.units, x.dim.shape[-1]), self.bias))
@@ -48,7 +48,7 @@ class IdReader(Layer, frozen=True):
 
     @property
     def id_count(self) -> int | None:
-        """None if the data decides."""
+        """The number of distinct ids, or None if the data decides."""
         raise NotImplementedError
 
     def _count_for(self, x: Any) -> int:
@@ -111,7 +111,7 @@ class Gelu(Layer, tag="gelu", frozen=True):
     """x times the normal distribution function of x."""
 
     approximate: Annotated[
-        Literal["none", "tanh"], Meta(description='`"tanh"` takes the usual fit.')
+        Literal["none", "tanh"], Meta(description='`"tanh"` uses the tanh approximation.')
     ] = "none"
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
@@ -137,7 +137,7 @@ class Sigmoid(Layer, tag="sigmoid", frozen=True):
 
 
 class Softmax(Layer, tag="softmax", frozen=True):
-    """Shares that add up to 1 along the last axis. `cross_entropy` applies its own."""
+    """Probabilities along the last axis. `cross_entropy` applies its own softmax."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.softmax(x)
@@ -186,9 +186,8 @@ class Concat(Layer, tag="concat", frozen=True):
 
 
 def _scale_and_shift(scope: Scope, size: int) -> tuple[Expression, Expression]:
-    return scope.parameter("weight", [size], Constant(1)), scope.parameter(
-        "bias", [size], Constant()
-    )
+    weight = scope.parameter("weight", [size], Constant(1))
+    return weight, scope.parameter("bias", [size], Constant())
 
 
 class LayerNorm(Layer, tag="layer_norm", frozen=True):

@@ -40,7 +40,7 @@ class Rbm(Layer, tag="rbm", frozen=True):
         return sums if self.gaussian else graph.sigmoid(sums)
 
     def _sample(self, scope: Scope, means: Expression, step: int) -> Expression:
-        """Evaluation draws nothing, and takes the means."""
+        """Sample the hidden units. Evaluation draws nothing, and returns the means."""
         if (address := scope._call.address) is None:
             return means
         noise = noise_like(means, scope._stream.split(f"hidden {step}"), address, self.gaussian)

@@ -26,7 +26,7 @@ _PLAIN = TensorSettings()
 
 
 class Inputs(Protocol):
-    """The examples in hand. Their buffers may be refilled with others."""
+    """The current batch of examples. Its buffers may be refilled with another batch."""
 
     rows: int
 
@@ -45,14 +45,14 @@ class Move(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """A layer's part of the graph."""
+    """A layer's part of the graph, as the model's first call recorded it."""
 
     name: str
     kind: str
     nodes: range
     dim: Dim
     tensors: list[str]
-    """Those that it was the first to ask for."""
+    """The tensors that this layer declared."""
 
 
 @dataclass
@@ -73,16 +73,16 @@ class Call:
     moves: list[Move] = field(default_factory=list)
     visits: list[Visit] = field(default_factory=list)
     settings: dict[str, TensorSettings] = field(default_factory=dict)
-    """What layers say of their tensors, by the names that those would otherwise have."""
+    """The layers' settings for single tensors, by each tensor's default name."""
     asked: list[str] = field(default_factory=list)
-    """Such a name for each request of a tensor."""
+    """The default name of each tensor that was requested, in order."""
 
     def kept_as(self, name: str) -> str:
         name = self.settings.get(name, _PLAIN).name or name
         return self.declarations.ties.get(name, name)
 
     def data_node(self, array: np.ndarray) -> Expression:
-        """A plan refills it. In a dynamic graph it is a constant, which leaves batching free."""
+        """A node that a plan refills. A dynamic graph gets a constant, which allows batching."""
         return apply(leaves.Input(array) if self.is_static else leaves.Constant(array))
 
 
@@ -101,7 +101,7 @@ class Scope:
 
     @property
     def facts(self) -> Mapping[str, Any]:
-        """What the data set says of itself, such as its vocabulary."""
+        """Metadata of the data set, such as its vocabulary."""
         return self._call.facts
 
     @property
@@ -132,14 +132,12 @@ class Scope:
         child._prefix, child._stream = f"{self._prefix}{name}.", self._stream.split(name)
         child._tie = f"{self._prefix}{tie}." if tie else self._tie and f"{self._tie}{name}."
         child._frozen = self._frozen or frozen
-        child._lr_scale, child._decay_scale = (
-            self._lr_scale * lr_scale,
-            self._decay_scale * decay_scale,
-        )
+        child._lr_scale = self._lr_scale * lr_scale
+        child._decay_scale = self._decay_scale * decay_scale
         return child
 
     def input(self, column: str | SelectTensor) -> Expression:
-        """A column of the batch as a node, or what a `SelectTensor` makes of each grain's."""
+        """A column of the batch as a node, or a `SelectTensor` applied to each grain's columns."""
         return self._call.data_node(self._call.inputs.floats(column))
 
     def ids(self, column: str) -> Ids:
@@ -155,7 +153,7 @@ class Scope:
     def table(
         self, name: str, shape: Sequence[int], initial: Initial, sparse: bool = False
     ) -> Parameter:
-        """A parameter for look-ups. Of a `sparse` one, a step handles only the touched rows."""
+        """A parameter for look-ups. If it is `sparse`, a step handles only the touched rows."""
         kind: Kind = "sparse" if sparse else "dense"
         full = self._declare(name, shape, initial, kind)
         if (known := self._call.declarations[full].shape) != tuple(shape):
@@ -200,7 +198,7 @@ class Scope:
     def _declare(
         self, name: str, shape: Sequence[int], initial: Initial, kind: Kind, momentum: float = 0.0
     ) -> str:
-        """The full name under which the tensor is kept."""
+        """Declare a tensor, or check it against its declaration. Returns its full name."""
         call, known = self._call, self._call.declarations
         full, sizes = self._prefix + name, tuple(map(operator.index, shape))
         own, partner = call.settings.get(full, _PLAIN), call.kept_as(self._tie + name)
@@ -224,12 +222,14 @@ class Scope:
             # Zeros that take no memory: nothing is allocated until the whole model is known.
             call.parameters[full] = known[full].over(np.broadcast_to(np.float32(0), sizes))
         found = known[full]
-        asked = [(lr_scale, found.lr_scale), (decay_scale, found.decay_scale)]
-        asked += [(own.gradient_scale, found.gradient_scale)]
-        if any(scale not in (1, has) for scale, has in asked) or (
-            (self._frozen and found.kind in ("dense", "sparse"))
-            or (kind, found.kind) == ("sparse", "dense")
-        ):
+        scales = [
+            (lr_scale, found.lr_scale),
+            (decay_scale, found.decay_scale),
+            (own.gradient_scale, found.gradient_scale),
+        ]
+        rescales = any(asked not in (1, declared) for asked, declared in scales)
+        freezes = self._frozen and found.kind in ("dense", "sparse")
+        if rescales or freezes or (kind, found.kind) == ("sparse", "dense"):
             raise ValueError(
                 f"{full!r} is shared, so set frozen, sparse and scales where it is first used"
             )

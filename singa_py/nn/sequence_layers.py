@@ -17,7 +17,7 @@ from singa_py.nn.scope import Scope
 class _Recurrent(Layer, frozen=True):
     units: Annotated[Size, Meta(description="The size of the state.")]
     bias: Annotated[bool, Meta(description="Whether to add learned biases.")] = True
-    last: Annotated[bool, Meta(description="Keeps only the final time.")] = False
+    last: Annotated[bool, Meta(description="Keeps only the last time step.")] = False
     _reads_time = True
 
     def _run(
@@ -78,7 +78,7 @@ class Attention(Layer, tag="attention", frozen=True):
     """Multi-head self-attention, with the tensors of `torch.nn.MultiheadAttention`."""
 
     heads: Annotated[Size, Meta(description="The heads, which must divide the width.")]
-    causal: Annotated[bool, Meta(description="Whether a time is blind to later ones.")] = True
+    causal: Annotated[bool, Meta(description="Whether a position ignores later ones.")] = True
     _reads_time = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
@@ -101,9 +101,9 @@ class Transformer(Layer, tag="transformer", frozen=True):
         Size | None,
         Meta(description="The units of the feed-forward part; by default four times the width."),
     ] = None
-    causal: Annotated[bool, Meta(description="Whether a time is blind to later ones.")] = True
+    causal: Annotated[bool, Meta(description="Whether a position ignores later ones.")] = True
     activation: Annotated[
-        Literal["gelu", "relu"], Meta(description="That of the feed-forward part.")
+        Literal["gelu", "relu"], Meta(description="The activation of the feed-forward part.")
     ] = "gelu"
     norm_first: Annotated[
         bool, Meta(description="Normalises before each branch, not after each sum.")

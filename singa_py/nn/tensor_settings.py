@@ -1,4 +1,4 @@
-"""What a job may say of a single tensor of a layer."""
+"""A job's settings for a single tensor of a layer."""
 
 import math
 from typing import Annotated, Literal
@@ -21,7 +21,7 @@ class _Init(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
 class ConstantInit(_Init, tag="constant", frozen=True):
     """One value everywhere."""
 
-    value: Annotated[_Number, Meta(description="That value.")] = 0.0
+    value: Annotated[_Number, Meta(description="The value of every element.")] = 0.0
 
     def of(self, shape: Shape) -> initial.Initial:
         return initial.Constant(self.value)
@@ -39,8 +39,8 @@ class _Drawn(_Init, frozen=True, kw_only=True):
     fan: Annotated[
         Literal["in", "in_out"] | None,
         Meta(
-            description="Divides each draw by the root of the length of the tensor's rows, or of "
-            "that plus their number. A row is all but the first axis."
+            description='Divides each draw by sqrt(fan_in), or with `"in_out"` by sqrt(fan_in + '
+            "fan_out). fan_out is the size of the first axis, and fan_in that of all the others."
         ),
     ] = None
 
@@ -65,10 +65,10 @@ class NormalInit(_Drawn, tag="normal", frozen=True, kw_only=True):
 
 
 class UniformInit(_Drawn, tag="uniform", frozen=True, kw_only=True):
-    """Even draws from a range."""
+    """Uniform draws from a range."""
 
-    low: Annotated[_Number, Meta(description="Its start.")] = -1.0
-    high: Annotated[_Number, Meta(description="Its end.")] = 1.0
+    low: Annotated[_Number, Meta(description="The start of the range.")] = -1.0
+    high: Annotated[_Number, Meta(description="The end of the range.")] = 1.0
 
     def __post_init__(self) -> None:
         if self.low > self.high:
@@ -80,7 +80,7 @@ class UniformInit(_Drawn, tag="uniform", frozen=True, kw_only=True):
 
 
 class TensorSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Settings for one tensor. Those of a shared one stand where it is first used."""
+    """Settings for one tensor. For a shared tensor, give them where it is first used."""
 
     name: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
@@ -91,7 +91,7 @@ class TensorSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     ] = None
     init: Annotated[
         ConstantInit | NormalInit | UniformInit | LoadedInit | None,
-        Meta(description="How it starts, in place of the layer's own way."),
+        Meta(description="Its initial values, in place of the layer's default."),
     ] = None
     lr_scale: Annotated[_Scale, Meta(description="Multiplies the layer's `lr_scale`.")] = 1.0
     decay_scale: Annotated[_Scale, Meta(description="Multiplies the layer's `decay_scale`.")] = 1.0

@@ -1,4 +1,4 @@
-"""Counter-based random streams: a draw has an address, so there is no state to share or save."""
+"""Counter-based random streams, which have no state to share or save."""
 
 from singa_py.random.exponential import RandomExponentialParam, random_exponential, seed
 from singa_py.random.sequential import Random

@@ -1,4 +1,4 @@
-"""Checks of what callers pass. Each returns the value in the form that the draws use."""
+"""Argument checks. Each returns the value converted to the type that the draws use."""
 
 import math
 import numbers

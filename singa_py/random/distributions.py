@@ -22,7 +22,7 @@ class Distribution(ABC):
 
     @abstractmethod
     def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
-        """Values to be rounded to `dtype`. Row r starts at a step, an example and a position."""
+        """Values to be rounded to `dtype`. Row r starts at counters[r]: step, example, position."""
 
 
 class _FromWords(Distribution):
@@ -78,7 +78,7 @@ class Uniform(_FromWords):
 
 
 class Normal(Distribution):
-    """Box and Muller's cosine half. The tails reach 8.57 deviations."""
+    """The cosine half of the Box-Muller transform. The tails reach 8.57 deviations."""
 
     def __init__(self, mean: float, std: float, dtype: DTypeLike) -> None:
         self.dtype = float_dtype(dtype)

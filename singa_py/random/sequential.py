@@ -1,4 +1,4 @@
-"""Random numbers by order of calls, for code that has no address to give."""
+"""A stateful generator, for code that has no step or example to use as a counter."""
 
 import threading
 from collections.abc import Callable

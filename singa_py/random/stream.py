@@ -1,4 +1,4 @@
-"""A stream is a Philox key. Its draws are addressed by (step, example, position)."""
+"""A stream is a Philox key. A draw's counter is (step, example, position)."""
 
 import hashlib
 import math
@@ -33,7 +33,7 @@ class Stream:
         """An independent stream, the same every time for the same name or index."""
         if isinstance(purpose, str):
             label = purpose.encode()
-        else:  # No UTF-8 holds the byte 0xFF, so no index stands for a name.
+        else:  # UTF-8 never has the byte 0xFF, so an index cannot collide with a name.
             label = struct.pack("<BQ", 0xFF, whole("a stream's index", purpose, 0, 2**64 - 1))
         digest = hashlib.sha256(struct.pack("<II", *self.key) + label).digest()
         return Stream(int.from_bytes(digest[:8], "little"))
@@ -76,7 +76,7 @@ class Stream:
     def permutation(
         self, size: int, start: int = 0, stop: int | None = None, *, step: int = 0, example: int = 0
     ) -> np.ndarray:
-        """Places `start` to `stop` of a random order of range(size), one for each address."""
+        """Entries `start` to `stop` of a shuffle of range(size), chosen by `step` and `example`."""
         size = whole("size", size, 0, LARGEST_INT)
         stop = size if stop is None else whole("stop", stop, 0, size)
         start = whole("start", start, 0, stop)

@@ -18,7 +18,7 @@ from singa_py.tensor.strided import Tensor, view_of
 
 
 class _Stream(Protocol):
-    """`singa_py.random.Stream`, which imports this package."""
+    """A `singa_py.random.Stream`. That package imports this one, so it cannot be imported here."""
 
     @property
     def key(self) -> philox.Key: ...
@@ -107,7 +107,7 @@ def range(xmin: float, xmax: float, step: int = 1, *, dtype: DTypeLike | None = 
 
 
 def _fitted(values: np.ndarray, dtype: DTypeLike | None) -> np.ndarray:
-    """Converted, unless that would wrap round."""
+    """`values` converted to `dtype`. Raises ValueError if they would overflow it."""
     as_array([values.min().item(), values.max().item()], dtype)
     return values.astype(as_dtype(dtype), copy=False)
 
@@ -155,7 +155,7 @@ def gaussian1d(
     distance = (np.arange(n) + 0.5 - float(mean) * n) / (float(sigma) * n)
     values = amplitude * doubles.exp(-0.5 * (distance * distance))
     if normalize:
-        total = math.fsum(values)  # rounded once, so it has no order
+        total = math.fsum(values)  # rounded once, so the order of terms does not matter
         if total == 0:
             raise ValueError("gaussian1d cannot normalize values that are all 0")
         values /= total

@@ -46,9 +46,9 @@ class TensorContainer(Tensor):
         self._pad = flag
 
     def resize(self, shape: Sizes, init: float | None = None) -> None:
-        """Take a new shape, in the same memory if the rows are no longer and no more than it has.
+        """Take a new shape. The memory is reused if it has enough rows, and they are long enough.
 
-        Otherwise the memory is new, and earlier views keep the old.
+        Otherwise new memory is allocated, and earlier views keep the old memory.
         """
         shape = as_shape(shape)
         if not shape or self._rank not in (None, len(shape)):

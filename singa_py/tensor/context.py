@@ -1,4 +1,4 @@
-"""Where a result is to live."""
+"""Contexts: the device on which a tensor's memory lives."""
 
 import contextlib
 import math
@@ -41,12 +41,12 @@ def cpu(device_id: int = 0) -> Context:
 
 
 def cpu_pinned(device_id: int = 0) -> Context:
-    """Main memory that is pinned for that GPU. With no GPU to copy to, nothing needs pinning."""
+    """Main memory that is pinned for that GPU, or ordinary memory if there is no such GPU."""
     return Context("cpu_pinned", device_id)
 
 
 def gpu(device_id: int = 0) -> Context:
-    """A GPU. A call that is given one that cannot be used refuses it."""
+    """A GPU. If it cannot be used, the call that is given this context raises ValueError."""
     return Context("gpu", device_id)
 
 
@@ -73,7 +73,7 @@ def context_of(array: np.ndarray) -> Context:
 
 
 def _device_bytes(size: int, ctx: Context) -> np.ndarray | None:
-    """None where ordinary memory will do."""
+    """GPU or pinned memory for `ctx`, or None if ordinary memory will do."""
     if (found := gpu_of(ctx)) and size:
         return found.managed_bytes(size)
     if ctx.device_type == "cpu_pinned" and size:

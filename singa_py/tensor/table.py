@@ -1,4 +1,4 @@
-"""Named columns, and the choice of one."""
+"""A table of tensors, and the selection of one entry from it."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from singa_py.tensor.strided import Tensor
 
 @dataclass(frozen=True)
 class _ScalarKey:
-    """A scalar tensor's contents, so that a later write to the tensor moves no entry."""
+    """A copy of a scalar tensor's contents, so that writing to the tensor cannot change a key."""
 
     dtype: np.dtype
     value: Hashable
@@ -98,7 +98,7 @@ class SelectTensor:
 
 
 def transformed(tensor: Tensor, function: Callable[[Tensor], Any]) -> Tensor:
-    """What a user's function makes of a tensor."""
+    """Apply a user's function to a tensor, and check that the result is an array."""
     result = function(tensor)
     if not hasattr(result, "__array__"):
         raise TypeError(f"a transformer returns a tensor or an array, not {type(result).__name__}")

@@ -1,1 +1,1 @@
-"""Automatic batching: running like nodes of a dynamic graph as one call."""
+"""Automatic batching: running similar nodes of a dynamic graph as one call."""

@@ -16,13 +16,13 @@ class Group:
     """What the nodes that run together have in common."""
 
     first: int
-    """The number of its first node."""
+    """The number of the group's first node."""
     name: str
     dim: Dim
     needs_gradient: bool
     depth: int
     is_shared: bool = False
-    """A single value made from parameters alone, which a call takes once for all its nodes."""
+    """Whether the value depends on parameters alone, so that a call takes it once for all nodes."""
     series: Hashable = None
     """Equal for groups that differ only in depth. None for a node that must run alone."""
 
@@ -54,8 +54,8 @@ class Groups:
 
     def __init__(self) -> None:
         self.table: dict[Hashable, Group] = {}
-        """Groups under several keys. Quickest is (id(op), *operands' groups): the node that made
-        such an entry keeps its op, and so that id, for as long as the entry lasts."""
+        """Each group under several keys. The fastest is (id(op), *operand groups). That id stays
+        valid, because the node that made the entry keeps its op alive as long as the entry lasts."""
 
     def __len__(self) -> int:
         return len(self.table)

@@ -11,7 +11,7 @@ from singa_py.graph.op import Op
 
 
 class Call:
-    """Nodes that run as one batch, a row each, the last node first."""
+    """Nodes that run as one batch, with a row each. The last node has the first row."""
 
     def __init__(self, nodes: Nodes, numbers: np.ndarray, operands: list[np.ndarray]) -> None:
         self.numbers, self.key = numbers, numbers.tobytes()
@@ -27,7 +27,7 @@ class Call:
 
 
 def _outside_loops(sources: Mapping[Hashable, set[Hashable]]) -> set[Hashable]:
-    """Those that feed neither themselves nor any that does, such as a loss at every node."""
+    """The series that neither are in a cycle nor feed one, such as a loss at every node."""
     users = Counter(source for each in sources.values() for source in each)
     found = [series for series in sources if not users[series]]
     for series in found:
@@ -39,10 +39,10 @@ def _outside_loops(sources: Mapping[Hashable, set[Hashable]]) -> set[Hashable]:
 
 
 def _places(nodes: Nodes, needs: Mapping[int, set[int]]) -> dict[int, int]:
-    """The place of each group's call. Groups are named by their first nodes, in ascending order.
+    """The position of each group's call. A group is identified by its first node's number.
 
-    Calls keep that order, except that each comes after those it needs. A series outside all loops
-    waits until all its groups are ready, and the first stands for them all.
+    Calls keep the order of those numbers, except that each comes after the calls it needs. A series
+    outside all cycles waits until all its groups are ready, and then runs as a single call.
     """
     series = {first: nodes.groups[first].series or first for first in needs}
     sources: dict[Hashable, set[Hashable]] = defaultdict(set)
@@ -64,7 +64,7 @@ def _places(nodes: Nodes, needs: Mapping[int, set[int]]) -> dict[int, int]:
 
 
 class Schedule:
-    """The calls for the nodes from `start` on, and each of those nodes' call and row."""
+    """The calls that evaluate the nodes from `start` on, and the call and row of each node."""
 
     def __init__(self, nodes: Nodes, start: int = 0) -> None:
         self._nodes, self._start = nodes, start
@@ -72,7 +72,7 @@ class Schedule:
         self._starts = np.array(nodes.starts[start:]) - nodes.starts[start]
         firsts = np.fromiter(map(attrgetter("first"), nodes.groups[start:]), np.int64)
         groups = np.unique(firsts)
-        # Plans take a graph with data node by node, even if a short grain leaves it one row.
+        # A plan runs a graph with data node by node, so eager evaluation must, even for one row.
         self.is_batched = not any(nodes.ops[first].is_data for first in groups.tolist())
         self.call_of = np.arange(len(firsts))
         if self.is_batched:

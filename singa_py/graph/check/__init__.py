@@ -1,1 +1,1 @@
-"""`check_op`, which tests an op's gradient and its bits."""
+"""`check_op`, which tests an op's gradient and its determinism."""

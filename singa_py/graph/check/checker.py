@@ -14,7 +14,7 @@ from singa_py.tree import tree_sum
 _FEWEST_EXAMPLES = 3  # a grain of two, and a short one
 _THREADED_FLOATS = 2**15  # enough for kernels to cut their work into tasks
 _MOST_THREADED_ROWS = 2048
-_ROUNDING = 2.0**-21  # of a value: a few units in the last place
+_ROUNDING = 2.0**-21  # relative to a value: a few units in the last place
 
 
 def check_op(
@@ -23,11 +23,11 @@ def check_op(
     step: float = 2**-10,
     tolerance: float = 3e-3,
 ) -> None:
-    """Raise AssertionError, saying why, unless `op` has the right gradient and keeps its bits.
+    """Raise AssertionError, with the reason, unless `op` is deterministic and its gradient right.
 
     `op` builds an expression from its operands and no other parameters. Each operand is an array
     (batch, *shape): at least one has three or more examples, and a batch of 1 is shared by all.
-    Integer arrays are passed as `Ids`. The gradient is held to central differences, within the
+    Integer arrays are passed as `Ids`. The gradient must match central differences within the
     relative `tolerance`, so no element may lie within `step` of a kink.
     """
     trial = Trial(op, _checked_operands(operands))
@@ -117,8 +117,8 @@ def _check_gradient(
     trial: Trial, position: int, gradient: np.ndarray, step: float, tolerance: float
 ) -> None:
     random, x = np.random.default_rng(position), trial.operands[position]
-    # Along the gradient's own signs no terms cancel, which shows a small error in all of them.
-    # Along random signs most do, which shows a large error in a few.
+    # Along the gradient's own signs no terms cancel, which reveals a small error in all terms.
+    # Along random signs most terms cancel, which reveals a large error in a few.
     for signs in (np.where(gradient < 0, -1, 1), *random.choice([-1, 1], (2, *x.shape))):
         move = step * signs * random.uniform(0.5, 1, x.shape)
         ends = [(x + way).astype(np.float32) for way in (move, -move)]
@@ -133,6 +133,6 @@ def _check_gradient(
         allowed += _ROUNDING * np.linalg.norm(ahead[ahead != behind])
         if not abs(claimed - measured) <= allowed:
             raise AssertionError(
-                f"{_name(position)} disagrees with finite differences: along one direction it "
-                f"gives a slope of {claimed / (2 * step):.6g}, and they {measured / (2 * step):.6g}"
+                f"{_name(position)} disagrees with finite differences: along one direction its "
+                f"slope is {claimed / (2 * step):.6g}, and theirs is {measured / (2 * step):.6g}"
             )

@@ -1,6 +1,6 @@
 """Runs a function of expressions on given arrays, eagerly or as a plan, for `check_op`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from singa_py.graph.computation import apply, current_graph, separate_graph
 from singa_py.graph.expression import Expression
 from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Input
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.op import Backward, Gradients
 from singa_py.graph.ops.shape.reductions import sum, sum_batch
 from singa_py.graph.parameter import Parameter
 from singa_py.graph.plan.capture import capture, takes_many_grains
@@ -19,23 +19,14 @@ from singa_py.kernels.runtime.program import Program
 from singa_py.kernels.runtime.user import UserKernel
 
 Outcome = dict[int | None, np.ndarray]
-"""The value under None, and each float operand's gradient under its position."""
+"""The value under the key None, and each float operand's gradient under its position."""
 
 
-class _Tap(Op):
-    """An input that keeps its gradient. Its operand, a parameter, only makes that wanted."""
-
-    name = "input"
-    is_data = True
+class _Tap(Input):
+    """An input that records its gradient. Its operand is a parameter, so that it gets one."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.gradient = array, np.zeros_like(array)
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return Dim(self.array.shape[1:], len(self.array))
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        return Result(self.array)
 
     def backward(self, back: Backward) -> Gradients:
         copy(back.program, self.gradient, back.gradient)
@@ -43,7 +34,7 @@ class _Tap(Op):
 
 
 class WatchedProgram(Program):
-    """Fills its buffers beforehand, and remembers users' kernels."""
+    """A program that fills each new buffer with `fill`, and records the users' kernels it calls."""
 
     def __init__(self, fill: float) -> None:
         super().__init__()
@@ -64,7 +55,7 @@ class WatchedProgram(Program):
 class _Built(NamedTuple):
     value: Expression
     parameters: dict[int, Parameter]
-    """One for each float operand: itself if it is shared, and otherwise that of its tap."""
+    """A parameter for each float operand: the operand itself if shared, or else its tap's."""
     taps: dict[int, _Tap]
 
     def outcome(self, value: np.ndarray, gradient: Callable[[Parameter], np.ndarray]) -> Outcome:
@@ -75,7 +66,7 @@ class _Built(NamedTuple):
 
 
 class Trial:
-    """The gradients are those of the value's sum, weighted by `weights`.
+    """Runs a function on operands, giving its value and the gradients of a random weighted sum.
 
     An operand of one row is shared. `rows` chooses examples from the others, and may repeat them.
     """

@@ -1,4 +1,4 @@
-"""Axes as users give them: an example's own, counted from the end if negative."""
+"""Checks of the axes that users give. They exclude the batch, and count back if negative."""
 
 import itertools
 import operator
@@ -10,7 +10,7 @@ from singa_py.graph.op import Dim, Shape
 
 
 def dim_of(x: Expression) -> Dim:
-    """`x.dim`, with the graph's own error for anything but one of its expressions."""
+    """`x.dim`, but with a clear error if `x` is not an expression of the current graph."""
     return current_graph().get_dimension(x)
 
 

@@ -79,7 +79,7 @@ def _fuse(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
             fuse(number, only_user, op, in_backward_too=True)
         elif uses[source] == 1 and (op := nodes[source].op.with_relu_after()):
             fuse(number, source, op, in_backward_too=False)
-    if not on_gpu:  # these two serve a CPU's branches and caches
+    if not on_gpu:  # these two optimise for a CPU's branches and caches
         expect_zeros(nodes)
         fuse_pools(nodes, uses)
 
@@ -94,8 +94,8 @@ def capture(
     """Append the calls that compute `outputs`, and return the buffers that will hold them.
 
     Each of `gradients` gets its parameter's gradient of the first output's sum: computed for each
-    `grain` of examples alone, and added by the tree. With no `grain`, the graph is one.
-    `on_final` hears of each as soon as the last call that writes it has been appended.
+    `grain` of examples alone, and added by the tree. With no `grain`, the batch is one grain.
+    `on_final` is called with each parameter once the last call that writes its gradient is added.
     """
     nodes = _nodes_for(outputs)
     learned = {i: node.op for i, node in enumerate(nodes) if isinstance(node.op, Learned)}
@@ -116,7 +116,7 @@ def capture(
 
 
 def _operands_with_gradients(nodes: Nodes) -> list[int]:
-    """Those of the nodes that the last one's gradient passes through, once for each use."""
+    """The inputs of every node that the last node's gradient passes through, once for each use."""
     operands: list[int] = []
     reached = {len(nodes) - 1}
     for number in reversed(range(len(nodes))):
@@ -177,7 +177,7 @@ def _capture_backward(
         awaited[parameter] -= 1
         if not awaited[parameter]:
             finish(parameter)
-    for parameter in list(unfinished):  # those with a node that the loss does not depend on
+    for parameter in list(unfinished):  # parameters with a node that the loss does not use
         finish(parameter)
 
 

@@ -1,8 +1,4 @@
-"""A convolution and the max pooling after it, as a plan runs them: a few images at a time.
-
-The convolution's value and its gradient are the largest arrays of a network. Here they only ever
-exist in pieces, which stay in the cache from one call to the next and share one buffer.
-"""
+"""A plan's optimisations, which replace ops by faster ones that give the same bits."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from singa_py.graph.nodes import Nodes
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result
 from singa_py.graph.ops.nn.images import Conv2d, MaxPool2d, channels_first, channels_last
 from singa_py.graph.ops.pointwise.activations import FusedRelu
 from singa_py.kernels.nn import pooling
@@ -24,6 +20,12 @@ _FLOATS_PER_THREAD = 1 << 17  # of a piece
 
 @dataclass(frozen=True)
 class _PooledConv2d(Op):
+    """A convolution and the max pooling after it, computed a few images at a time.
+
+    The convolution's value and gradient are a network's largest arrays. Here they exist only in
+    pieces, which share one buffer and stay in the cache from one call to the next.
+    """
+
     conv: Conv2d
     pool: MaxPool2d
     between: Dim
@@ -33,7 +35,7 @@ class _PooledConv2d(Op):
         return self.pool.dim([self.conv.dim(inputs)])
 
     def _pieces(self, grain: int) -> list[slice]:
-        """Each has a grain or more for every thread, and is a node of the tree."""
+        """Slices of the batch. Each has a grain or more per thread, and is a node of the tree."""
         grains = threads.pool.threads * ceil_div(_FLOATS_PER_THREAD, grain * self.between.size)
         size = grain << (grains - 1).bit_length()
         return [slice(start, start + size) for start in range(0, self.between.batch, size)]
@@ -70,7 +72,7 @@ class _PooledConv2d(Op):
 
 
 class _Parts:
-    """Where the pieces leave a weight's gradient. `out` has a row for each grain, or their sum."""
+    """Collects the pieces of a weight's gradient. `out` has a row for each grain, or their sum."""
 
     def __init__(self, program: Program, out: np.ndarray, pieces: int) -> None:
         self._out = out
@@ -84,17 +86,8 @@ class _Parts:
             add_by_tree(program, self._out, self._sums)
 
 
-class _AlreadyPooled(Op):
+class _AlreadyPooled(Identity):
     name = "max_pool2d"
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return inputs[0]
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        return Result(inputs[0])
-
-    def backward(self, back: Backward) -> Gradients:
-        return [back.gradient]
 
 
 def fuse_pools(nodes: Nodes, uses: Counter[int]) -> None:

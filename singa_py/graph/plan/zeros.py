@@ -7,6 +7,7 @@ _PASS_ON = {"reshape", "mul", "max_pool2d"}
 
 
 def expect_zeros(nodes: Nodes) -> None:
+    """Tell each op whether to expect many zeros in its input or its gradient."""
     in_value: list[bool] = []
     for op, inputs in ((node.op, node.inputs) for node in nodes):
         in_value.append(op.name == "relu" or (op.name in _PASS_ON and in_value[inputs[0]]))

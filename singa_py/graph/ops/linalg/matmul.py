@@ -1,9 +1,9 @@
 """NumPy's matmul of each example, in as few and as large products as broadcasting allows.
 
 Both operands are seen as (batch, *leading, rows, k), so the right one is transposed. Where only
-one operand varies along the batch or a leading axis, that axis is folded into its rows. So a shared
-matrix meets all examples in one product, and the gradient of a broadcast operand is one chain over
-all its uses: by example within a grain, then by leading axes, then by row.
+one operand varies along the batch or a leading axis, that axis is folded into its rows. So one
+product applies a shared matrix to all examples, and a broadcast operand's gradient is one chain
+over all its uses: by example within a grain, then by leading axes, then by row.
 """
 
 import math
@@ -63,7 +63,7 @@ def _sizes(x: np.ndarray, groups: _Groups) -> list[int]:
 
 
 def _folded_view(x: np.ndarray, groups: _Groups) -> np.ndarray | None:
-    """Matrices whose rows or columns are dense, if that takes no copy."""
+    """`x` folded into matrices with contiguous rows or columns, or None if that needs a copy."""
     try:
         folded = _arranged(x, groups).reshape(_sizes(x, groups), copy=False)
     except ValueError:

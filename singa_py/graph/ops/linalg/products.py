@@ -1,4 +1,4 @@
-"""The product with a layer's weight."""
+"""The product of dense or sparse inputs with a layer's weight."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_grains
 from singa_py.kernels.runtime.program import Program
 
-_SMALLEST_SKIPPED = 1 << 15  # weights: with fewer, finding the zeros costs what it saves
+_SMALLEST_SKIPPED = 1 << 15  # with a smaller weight, finding the zeros costs what it saves
 
 
 def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.op import Backward, Gradients, Result, SameDim
 from singa_py.graph.ops.axes import checked_axis, dim_of
 from singa_py.kernels.nn import distributions
 from singa_py.kernels.pointwise.copies import row_major
@@ -15,13 +15,10 @@ from singa_py.kernels.runtime.program import Program
 
 
 @dataclass(frozen=True)
-class _Softmax(Op):
+class _Softmax(SameDim):
     name: str
     axis: int
     as_log: bool
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return inputs[0]
 
     def _swapped(self, x: np.ndarray) -> np.ndarray:
         return x.swapaxes(self.axis + 1, -1)

@@ -1,4 +1,4 @@
-"""Random values, addressed so that any worker can draw any example's."""
+"""Dropout and noise. Draws are counter-based, so any worker can make any example's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Constant
-from singa_py.graph.op import Dim, Op, Result
+from singa_py.graph.op import Dim, Result, SameDim
 from singa_py.graph.ops.pointwise.arithmetic import mul
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.random import philox
@@ -17,16 +17,13 @@ from singa_py.random import Stream
 
 
 @dataclass
-class _DropoutMask(Op):
+class _DropoutMask(SameDim):
     keep: float
     stream: Stream
     address: np.ndarray
     name = "dropout_mask"
     is_differentiable = False
     draws_by_place = True
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return inputs[0]
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         mask = program.buffer(*inputs[0].shape)
@@ -44,16 +41,13 @@ def dropout(x: Expression, p: float, stream: Stream, address: np.ndarray) -> Exp
 
 
 @dataclass
-class _Noise(Op):
+class _Noise(SameDim):
     stream: Stream
     address: np.ndarray
     is_gaussian: bool
     name = "noise"
     is_differentiable = False
     draws_by_place = True
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return inputs[0]
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         out = program.buffer(*inputs[0].shape)
@@ -71,7 +65,7 @@ def noise_like(x: Expression, stream: Stream, address: np.ndarray, gaussian: boo
 
 
 class ExampleDraws:
-    """Dropout masks for the many small nodes of one example, cut in turn from bulk draws."""
+    """Dropout masks for the many small nodes of one example, sliced in turn from large draws."""
 
     _BULK = 8192
 

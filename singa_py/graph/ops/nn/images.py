@@ -1,4 +1,4 @@
-"""Convolution and pooling of (channels, height, width) examples, kept channels-last in memory."""
+"""Ops on (channels, height, width) examples, which are kept channels-last in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -94,7 +94,7 @@ class Conv2d(_Sliding):
     def write_gradients(
         self, back: Backward, out: Gradients, gradient: np.ndarray, padded: np.ndarray
     ) -> None:
-        """Those of some whole grains, from their channels-last `gradient` and `padded` images."""
+        """Write whole grains' gradients, from channels-last `gradient` and `padded` images."""
         program, filters, skip = back.program, back.inputs[1][0], self.zeros_in_gradient
         if out[1] is not None:
             convolution.filter_gradient(

@@ -106,7 +106,7 @@ class _BinaryCrossEntropy(Op):
 
 @functools.lru_cache(maxsize=1024)
 def _plain_cross_entropy(label: int) -> Op:
-    """A recursive model asks for a loss at every node, and a known op is quicker to add."""
+    """Cached, because a recursive model asks for a loss at every node."""
     return _CrossEntropy(Ids.of(label))
 
 

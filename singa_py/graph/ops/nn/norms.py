@@ -85,7 +85,7 @@ class _BatchMoments(Op):
 
 
 class _BatchNorm(_Norm):
-    """With moments that are constants."""
+    """Batch norm with constant moments, such as running statistics."""
 
     name = "batch_norm"
 

@@ -18,9 +18,9 @@ from singa_py.kernels.runtime.program import Program, ceil_div
 def _weight_gradients(
     back: Backward, sums: np.ndarray, factors: np.ndarray, outs: list[tuple[np.ndarray, slice]]
 ) -> None:
-    """Fill each of `outs` with the gradient of the weights of its stretch of the factors.
+    """Fill each array of `outs` with the gradient of the weights for its slice of the factors.
 
-    That of their `sums` is given. Both have a row for each time of each example.
+    `sums` is the gradient of the gates' sums. Like `factors`, it has a row per example and time.
     """
     program, (_, time, count) = back.program, sums.shape
     start, stop = min(span.start for _, span in outs), max(span.stop for _, span in outs)
@@ -37,7 +37,7 @@ def _weight_gradients(
 
 
 def _bias_gradients(back: Backward, sums: np.ndarray, outs: list[np.ndarray]) -> None:
-    """Not from the product with the factors: its chain starts from +0, and would lose a -0."""
+    """Add up `sums` directly. The product with the factors starts from +0, and would lose a -0."""
     batch, time, count = sums.shape
     by_grain = back.program.buffer(ceil_div(batch, back.grain), count)
     sum_grains(back.program, by_grain, sums.reshape(-1, count), back.grain * time)
@@ -50,7 +50,7 @@ class _Recurrent(Op):
     name: str
     cell: Cell
     biases: tuple[int, ...]
-    """Which of them follow the weights: 0 is bias_ih, and 1 bias_hh."""
+    """Which biases follow the weights among the inputs: 0 is bias_ih, and 1 is bias_hh."""
     keeps_records: bool = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:

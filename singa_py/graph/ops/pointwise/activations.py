@@ -7,22 +7,19 @@ import numpy as np
 
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.op import Backward, Gradients, Identity, Op, Result, SameDim
 from singa_py.kernels.pointwise import elementwise, slopes
 from singa_py.kernels.pointwise.elementwise import Elementwise
 from singa_py.kernels.runtime.program import Program
 
 
 @dataclass(eq=False)
-class _Activation(Op):
+class _Activation(SameDim):
     name: str
     function: Elementwise
     gradient: Elementwise
-    """Takes the gradient of the result, and the result or else the argument."""
+    """Takes the result's gradient, and the result if `from_result` or else the argument."""
     from_result: bool = True
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return inputs[0]
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         return Result(self.function(program, inputs[0]))
@@ -44,13 +41,10 @@ _ABS = _Activation("abs", elementwise.magnitude, elementwise.magnitude_gradient,
 
 
 @dataclass(eq=False)
-class _SavesSlopes(Op):
+class _SavesSlopes(SameDim):
     name: str
     function: Elementwise
     with_slope: slopes.WithSlope | None
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return inputs[0]
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         if self.with_slope is None:
@@ -74,17 +68,11 @@ _GELUS = {
 
 
 @dataclass(frozen=True)
-class FusedRelu(Op):
-    """What is left in a plan of a relu that a neighbour computes."""
+class FusedRelu(Identity):
+    """The placeholder in a plan for a relu that a neighbouring op computes."""
 
     in_backward_too: bool
     name = "relu"
-
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return inputs[0]
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        return Result(inputs[0])
 
     def backward(self, back: Backward) -> Gradients:
         return [back.gradient] if self.in_backward_too else RELU.backward(back)
@@ -126,7 +114,7 @@ def abs(x: Expression) -> Expression:
 
 
 def gelu(x: Expression, approximate: str = "none") -> Expression:
-    """x times the standard normal distribution's share below x, or with "tanh" its usual fit."""
+    """x times the standard normal CDF of x, or with "tanh" the usual approximation."""
     if approximate not in _GELUS:
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return apply(_GELUS[approximate], x)

@@ -29,7 +29,7 @@ class Pointwise(Op):
     """For each operand, its gradient at every element of the result."""
     is_differentiable: bool = True
     numbers: tuple[bytes | None, ...] = ()
-    """If some operands are numbers: their bits, which tell 0 from -0, and None for the others."""
+    """For each operand that is a number, its bits (which tell 0 from -0), and otherwise None."""
 
     def __call__(self, *operands: Operand) -> Expression:
         """Add a node. Numbers become part of its op."""

@@ -63,12 +63,12 @@ def where(condition: Expression, a: Operand, b: Operand) -> Expression:
 
 
 def maximum(a: Operand, b: Operand) -> Expression:
-    """The larger at each element. NaN passes on, and of equals `a` gets the gradient."""
+    """The larger at each element. NaN propagates, and in a tie `a` gets the gradient."""
     return _MAXIMUM(a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Expression:
-    """The smaller at each element. NaN passes on, and of equals `a` gets the gradient."""
+    """The smaller at each element. NaN propagates, and in a tie `a` gets the gradient."""
     return _MINIMUM(a, b)
 
 

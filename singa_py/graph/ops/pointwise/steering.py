@@ -1,36 +1,25 @@
-"""Ops that pass a value on unchanged, with a gradient other than its derivative."""
+"""Ops that return their input unchanged, but define their own gradient."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.op import Backward, Gradients, Identity
 from singa_py.kernels.matmul.product import grain_product
 from singa_py.kernels.pointwise.copies import copy
 from singa_py.kernels.pointwise.elementwise import multiply, subtract
 from singa_py.kernels.pointwise.sums import sum_grains
-from singa_py.kernels.runtime.program import Program
-
-
-class _Passing(Op):
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        return inputs[0]
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        return Result(inputs[0])
 
 
 @dataclass(frozen=True)
-class _StopGradient(_Passing):
+class _StopGradient(Identity):
     name = "stop_gradient"
     is_differentiable = False
 
 
 @dataclass(frozen=True)
-class _ScaleGradient(_Passing):
+class _ScaleGradient(Identity):
     factor: float
     name = "scale_gradient"
 
@@ -39,7 +28,7 @@ class _ScaleGradient(_Passing):
 
 
 @dataclass(frozen=True)
-class _Contrast(_Passing):
+class _Contrast(Identity):
     name = "contrast"
 
     def backward(self, back: Backward) -> Gradients:
@@ -76,6 +65,6 @@ def contrast(
 
     `ends` are the vectors v0, h0, v and h at the two ends of a Gibbs chain. `tensors` are the
     weight, the visible bias and the hidden bias, which get outer(h, v) - outer(h0, v0), v - v0 and
-    h - h0. The weight's is one chain over a grain's examples, each with its first end first.
+    h - h0. The weight's is one chain over a grain's examples, with h0 before h in each.
     """
     return apply(_Contrast(), *map(stop_gradient, (shown, *ends)), *tensors)

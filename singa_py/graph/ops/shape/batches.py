@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
-from singa_py.kernels.runtime.program import Program
+from singa_py.graph.op import Dim, Identity
 
 
-class _AsBatch(Op):
+class _AsBatch(Identity):
     name = "as_batch"
     crosses_examples = True
     joins_operands = True
@@ -22,12 +19,6 @@ class _AsBatch(Op):
         if len(distinct) > 1 or inputs[0].batch > 1:
             raise self.misfit(distinct, "each must have the same shape, and batch 1")
         return Dim(inputs[0].shape, len(inputs))
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        return Result(inputs[0])
-
-    def backward(self, back: Backward) -> Gradients:
-        return [back.gradient]
 
 
 def as_batch(examples: Sequence[Expression]) -> Expression:

@@ -1,4 +1,4 @@
-"""Parts of an example."""
+"""Indexing: views of an example, entries at given positions, and rows of a table."""
 
 import functools
 import math
@@ -121,7 +121,7 @@ def view(x: Expression, key: Key | tuple[Key, ...]) -> Expression:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _sliced(dim: Dim, start: int | None, stop: int | None, step: int | None) -> _View:
-    """Cutting gates apart is a third of the nodes of a recursive model."""
+    """Cached, because slicing out gates makes a third of the nodes of a recursive model."""
     return _parsed(dim, slice(start, stop, step))
 
 

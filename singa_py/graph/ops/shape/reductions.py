@@ -117,7 +117,7 @@ def mean(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression
 
 
 def max(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression:
-    """The largest element over axes, as for `sum`. The first of equals gets the gradient."""
+    """The largest element over axes, as for `sum`. In a tie the first gets the gradient."""
     return apply(_Max.over("max", x, axis, keepdims), x)
 
 

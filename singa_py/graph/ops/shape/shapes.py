@@ -139,7 +139,7 @@ def _join_op(kind: type[_Join], dim: Dim, axis: int) -> _Join:
 
 
 def concat(expressions: Sequence[Expression], axis: int = 0) -> Expression:
-    """The expressions end to end along an axis that they have."""
+    """The expressions joined end to end along an existing axis."""
     return _join(_Concat, expressions, axis)
 
 
