@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from singa_py.graph.held import RowsMissing
+from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.program import aligned

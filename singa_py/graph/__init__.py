@@ -7,18 +7,18 @@ from singa_py.graph.expression import Expression
 from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Index
 from singa_py.graph.op import Dim
+from singa_py.graph.ops.linalg.linear import linear
 from singa_py.graph.ops.linalg.matmul import matmul
-from singa_py.graph.ops.linalg.products import linear
 from singa_py.graph.ops.nn.attention import attention
-from singa_py.graph.ops.nn.distributions import log_softmax, softmax
 from singa_py.graph.ops.nn.embedding import embedding
 from singa_py.graph.ops.nn.images import avg_pool2d, conv2d, max_pool2d
 from singa_py.graph.ops.nn.losses import binary_cross_entropy, cross_entropy, is_correct
 from singa_py.graph.ops.nn.norms import batch_moments, batch_norm, layer_norm
 from singa_py.graph.ops.nn.recurrent import gru, lstm
+from singa_py.graph.ops.nn.softmax import log_softmax, softmax
 from singa_py.graph.ops.pointwise.activations import abs, exp, gelu, log, relu, sigmoid, sqrt, tanh
 from singa_py.graph.ops.pointwise.arithmetic import add, div, mul, square, sub
-from singa_py.graph.ops.pointwise.choices import (
+from singa_py.graph.ops.pointwise.comparisons import (
     clamp,
     equal,
     greater,

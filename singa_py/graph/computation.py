@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.graph.batching.groups import Groups
+from singa_py.graph.batching.groups import GroupTable
 from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Constant, Index, Learned, Lookup, Whole
 from singa_py.graph.lowering import Values, lower_backward
@@ -55,12 +55,12 @@ class ComputationGraph:
     def __init__(self) -> None:
         self._version = 0
         self._nodes = Nodes()
-        self._groups = Groups()
+        self._groups = GroupTable()
         self._values = Values()
         self._checkpoints: list[tuple[int, int]] = []
         # Node numbers are reused, so each removal starts a generation, and each node notes its own.
-        self._era = object()
-        self._eras: list[object] = []
+        self._generation = object()
+        self._generations: list[object] = []
 
     @property
     def version(self) -> int:
@@ -148,15 +148,15 @@ class ComputationGraph:
         """Remove the nodes added since the last checkpoint, if there is one."""
         if self._checkpoints:
             nodes, groups = self._checkpoints.pop()
-            self._nodes, self._era = self._nodes.prefix(nodes), object()
-            del self._eras[nodes:]
+            self._nodes, self._generation = self._nodes.prefix(nodes), object()
+            del self._generations[nodes:]
             self._groups.truncate(groups)
             self._values.truncate(nodes)
 
     def clear(self) -> None:
         """Remove all nodes, values and checkpoints."""
-        self._nodes, self._groups, self._values = Nodes(), Groups(), Values()
-        self._checkpoints, self._era, self._eras = [], object(), []
+        self._nodes, self._groups, self._values = Nodes(), GroupTable(), Values()
+        self._checkpoints, self._generation, self._generations = [], object(), []
 
     def renew(self) -> None:
         """Clear the graph and raise its version."""
@@ -185,23 +185,23 @@ class ComputationGraph:
         if not isinstance(expression, Expression):
             raise TypeError(f"expected an Expression, not {type(expression).__name__}")
         number = expression._number
-        if number >= len(self._nodes) or self._eras[number] is not expression._era:
+        if number >= len(self._nodes) or self._generations[number] is not expression._generation:
             raise RuntimeError(f"{expression} is stale: its node is gone, or is another graph's")
         return number
 
     def _expression(self, number: int) -> Expression:
-        return Expression(self, number, self._nodes.groups[number], self._eras[number])
+        return Expression(self, number, self._nodes.groups[number], self._generations[number])
 
     def _prefix(self, expression: Expression) -> Nodes:
         return self._nodes.prefix(self._number(expression) + 1)
 
     def _add(self, op: Op, operands: Sequence[Expression] = ()) -> Expression:
         # A tree-shaped model calls this thousands of times a grain, so it avoids function calls.
-        nodes, era = self._nodes, self._era
+        nodes, generation = self._nodes, self._generation
         number = len(nodes.ops)
         route: list[Any] = [id(op)]
         for operand in operands:
-            if type(operand) is not Expression or operand._era is not era:
+            if type(operand) is not Expression or operand._generation is not generation:
                 self._number(operand)  # raises, unless the node survived a revert
             route.append(operand._group)
         group = self._groups.table.get(tuple(route)) or self._groups.find(number, op, route[1:])
@@ -210,8 +210,8 @@ class ComputationGraph:
         nodes.starts.append(len(nodes.inputs))
         nodes.ops.append(op)
         nodes.groups.append(group)
-        self._eras.append(era)
-        return Expression(self, number, group, era)
+        self._generations.append(generation)
+        return Expression(self, number, group, generation)
 
     def _evaluate(self, count: int) -> None:
         if count > self._values.count:

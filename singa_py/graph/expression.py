@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from singa_py.graph import ops  # its modules import this one, so they are looked up at each call
-from singa_py.graph.batching.groups import Group
+from singa_py.graph.batching.groups import NodeGroup
 from singa_py.graph.nodes import Node
 from singa_py.graph.op import Dim
 
@@ -14,14 +14,16 @@ if TYPE_CHECKING:
 class Expression:
     """A handle on one node of a graph. It goes stale when the node is removed."""
 
-    __slots__ = ("_era", "_graph", "_group", "_number")
+    __slots__ = ("_generation", "_graph", "_group", "_number")
     __array_ufunc__ = None  # a NumPy number on the left of an operator then defers to ours
 
-    def __init__(self, graph: "ComputationGraph", number: int, group: Group, era: object) -> None:
+    def __init__(
+        self, graph: "ComputationGraph", number: int, group: NodeGroup, generation: object
+    ) -> None:
         self._graph = graph
         self._number = number
         self._group = group
-        self._era = era
+        self._generation = generation
 
     @property
     def _node(self) -> Node:

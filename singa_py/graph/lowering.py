@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.graph.batching.schedule import Call, Schedule
+from singa_py.graph.batching.schedule import BatchedCall, CallSchedule
 from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Backward, Op, Result
 from singa_py.kernels.indexing.gather import gather, scatter_add
@@ -15,7 +15,7 @@ from singa_py.kernels.runtime.program import Program
 
 
 class Evaluated(NamedTuple):
-    call: Call
+    call: BatchedCall
     op: Op
     inputs: list[np.ndarray]
     result: Result
@@ -28,11 +28,11 @@ class Values:
         self.count = 0
         self._calls: list[Evaluated] = []
         self._call_of = self._row_of = np.empty(0, np.int64)
-        self._first_schedule: Schedule | None = None
+        self._first_schedule: CallSchedule | None = None
 
     def extend(self, program: Program, nodes: Nodes) -> None:
         """Append the calls for the nodes that have no value yet. If one fails, none gets one."""
-        schedule, count = Schedule(nodes, self.count), self.count
+        schedule, count = CallSchedule(nodes, self.count), self.count
         del self._calls[self._call_of[:count].max(initial=-1) + 1 :]
         self._call_of = np.concatenate([self._call_of[:count], schedule.call_of + len(self._calls)])
         self._row_of = np.concatenate([self._row_of[:count], schedule.row_of])
@@ -49,12 +49,12 @@ class Values:
         call, _, _, (value, _) = self._maker(number)
         return value if len(call.numbers) == 1 else value[self._row_of[number], None]
 
-    def schedule(self, nodes: Nodes) -> Schedule:
+    def schedule(self, nodes: Nodes) -> CallSchedule:
         """The schedule for evaluating all `nodes` at once, however they were in fact evaluated."""
         known = self._first_schedule
-        return known if known and len(known.call_of) == len(nodes) else Schedule(nodes)
+        return known if known and len(known.call_of) == len(nodes) else CallSchedule(nodes)
 
-    def evaluated(self, program: Program, nodes: Nodes, call: Call) -> Evaluated:
+    def evaluated(self, program: Program, nodes: Nodes, call: BatchedCall) -> Evaluated:
         """The forward pass of `call`, repeated if its nodes were batched differently before."""
         evaluated = self._maker(call.numbers[0])
         if evaluated.call.key == call.key:
@@ -74,7 +74,7 @@ class Values:
     def _maker(self, number: int) -> Evaluated:
         return self._calls[int(self._call_of[number])]
 
-    def _forward(self, program: Program, nodes: Nodes, call: Call) -> Evaluated:
+    def _forward(self, program: Program, nodes: Nodes, call: BatchedCall) -> Evaluated:
         op, inputs = call.merged_op(nodes), [self._batch(program, x) for x in call.operands]
         program.name_calls(op.name)
         return Evaluated(call, op, inputs, op.forward(program, inputs))
@@ -93,7 +93,7 @@ class Values:
 class _Gradients:
     """The gradients added up so far, with one array for each call of a schedule."""
 
-    def __init__(self, program: Program, schedule: Schedule) -> None:
+    def __init__(self, program: Program, schedule: CallSchedule) -> None:
         self._program, self._schedule = program, schedule
         self._reached = np.zeros(len(schedule.call_of), bool)
         self._wholly_reached: set[int] = set()
@@ -126,7 +126,7 @@ class _Gradients:
             self._writable.add(place)
         return self._sums[place]
 
-    def take(self, place: int) -> tuple[Call, np.ndarray] | None:
+    def take(self, place: int) -> tuple[BatchedCall, np.ndarray] | None:
         """The call's nodes that the root depends on, and their finished gradient."""
         call, total = self._schedule.calls[place], self._sums.pop(place, None)
         if total is None or not call.group.needs_gradient:
@@ -179,7 +179,7 @@ def lower_backward(
     earliest = {call.group.series: call for call in reversed(schedule.calls)}
     postponed: dict[Hashable, list[Backward]] = {}
 
-    def add(op: Op, call: Call, back: Backward) -> None:
+    def add(op: Op, call: BatchedCall, back: Backward) -> None:
         program.name_calls(op.name, " backward")
         parts = op.backward(back) if any(back.wanted) else ()
         for i in reversed(range(len(parts))):

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from singa_py.graph.batching.groups import Group
+from singa_py.graph.batching.groups import NodeGroup
 from singa_py.graph.op import Dim, Op
 
 
@@ -18,7 +18,7 @@ class Node(NamedTuple):
 class Nodes:
     def __init__(self) -> None:
         self.ops: list[Op] = []
-        self.groups: list[Group] = []
+        self.groups: list[NodeGroup] = []
         self.inputs = array("q")
         self.starts = array("q", [0])
         """Node i has inputs[starts[i] : starts[i + 1]]."""

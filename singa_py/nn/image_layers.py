@@ -32,7 +32,7 @@ class Conv2d(Layer, tag="conv2d", frozen=True):
         return graph.conv2d(x, *weight_and_bias(scope, shape, self.bias), self.stride, self.padding)
 
 
-class _Pool(Layer, frozen=True):
+class _Pooling(Layer, frozen=True):
     kernel: Annotated[Sizes, Meta(description="The window: one number, or `[height, width]`.")]
     stride: Annotated[
         Sizes | None,
@@ -43,14 +43,14 @@ class _Pool(Layer, frozen=True):
     ] = 0
 
 
-class MaxPool2d(_Pool, tag="max_pool2d", frozen=True):
+class MaxPool2d(_Pooling, tag="max_pool2d", frozen=True):
     """Each window's largest value."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.max_pool2d(x, self.kernel, self.stride, self.padding)
 
 
-class AvgPool2d(_Pool, tag="avg_pool2d", frozen=True):
+class AvgPool2d(_Pooling, tag="avg_pool2d", frozen=True):
     """Each window's mean."""
 
     count_padding: Annotated[

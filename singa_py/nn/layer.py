@@ -10,7 +10,7 @@ from singa_py.graph.ids import Ids
 from singa_py.graph.op import Shape
 from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn.initial import Uniform
-from singa_py.nn.scope import Scope, Visit
+from singa_py.nn.scope import LayerTrace, Scope
 from singa_py.nn.tensor_settings import TensorSettings
 
 Name = Annotated[str, Meta(min_length=1)]
@@ -82,7 +82,7 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
         if call.may_declare and self.name is not None:
             nodes = range(first_node, len(current_graph()._nodes))
             new = list(call.declarations)[declared:]
-            call.visits.append(Visit(scope._prefix[:-1], kind, nodes, result.dim, new))
+            call.visits.append(LayerTrace(scope._prefix[:-1], kind, nodes, result.dim, new))
             own = [name.removeprefix(scope._prefix) for name in call.asked[first_asked:]]
             if unknown := [name for name in self.tensors or () if name not in own]:
                 raise ValueError(f"{kind} has no tensor {unknown[0]!r}; its tensors are {own}")

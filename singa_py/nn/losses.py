@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from singa_py import graph
 from singa_py.column_names import TARGET
 from singa_py.graph import Expression, Ids
+from singa_py.graph.ops.nn.custom_gradients import scale_gradient, stop_gradient
 from singa_py.graph.ops.nn.losses import label_weights
-from singa_py.graph.ops.pointwise.steering import scale_gradient, stop_gradient
 from singa_py.nn.layer import Layer, Name, NonNegative, Positive, Share, Size
 from singa_py.nn.rbm import Rbm
 from singa_py.nn.scope import Scope

@@ -12,7 +12,7 @@ from singa_py.graph.computation import separate_graph
 from singa_py.graph.plan.capture import takes_many_grains
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.metrics import MetricLayout
-from singa_py.nn.scope import Call, Inputs, Move, Scope
+from singa_py.nn.scope import Inputs, ModelCall, Move, Scope
 from singa_py.random import Stream
 from singa_py.tensor import Table
 
@@ -81,7 +81,7 @@ class Model:
         address = np.zeros(2, np.int64)
         self.stand_ins: dict[str, Parameter] = {}
         """Parameters that are all zeros, and take no memory."""
-        call = Call(sample, self.declarations, self.stand_ins, facts, address, is_static, True)
+        call = ModelCall(sample, self.declarations, self.stand_ins, facts, address, is_static, True)
         with separate_graph() as self.sample_graph:
             terms, output = self._terms(call)
             self.output_shape = None if output is None else output.dim.shape
@@ -117,8 +117,8 @@ class Model:
     def trace(
         self, inputs: Inputs, parameters: dict[str, Parameter], address: np.ndarray | None
     ) -> Trace:
-        """Add the model to the current graph. `address` is None in evaluation; see `Call`."""
-        call = Call(
+        """Add the model to the current graph. `address` is None in evaluation; see `ModelCall`."""
+        call = ModelCall(
             inputs, self.declarations, parameters, self._facts, address, self.is_static, False
         )
         terms, output = self._terms(call)
@@ -129,7 +129,7 @@ class Model:
             )
         return Trace({name: terms[name] for name in self.metric_layout.names}, call.moves, output)
 
-    def _terms(self, call: Call) -> tuple[dict[str, Expression], Expression | None]:
+    def _terms(self, call: ModelCall) -> tuple[dict[str, Expression], Expression | None]:
         batch = _Unreadable() if self.is_static else call.inputs.table()
         returned = self._function(batch, Scope(call, self._stream.split("layers")))
         named = returned if isinstance(returned, Mapping) else {"loss": returned}

@@ -7,8 +7,8 @@ from msgspec import Meta
 
 from singa_py import graph
 from singa_py.graph import Expression
-from singa_py.graph.ops.nn.draws import noise_like
-from singa_py.graph.ops.pointwise.steering import contrast
+from singa_py.graph.ops.nn.custom_gradients import contrast
+from singa_py.graph.ops.nn.noise import noise_like
 from singa_py.nn.initial import Constant, Uniform
 from singa_py.nn.layer import Layer, Size
 from singa_py.nn.scope import Scope
@@ -41,9 +41,9 @@ class Rbm(Layer, tag="rbm", frozen=True):
 
     def _sample(self, scope: Scope, means: Expression, step: int) -> Expression:
         """Sample the hidden units. Evaluation draws nothing, and returns the means."""
-        if (address := scope._call.address) is None:
+        if (counter := scope._call.counter) is None:
             return means
-        noise = noise_like(means, scope._stream.split(f"hidden {step}"), address, self.gaussian)
+        noise = noise_like(means, scope._stream.split(f"hidden {step}"), counter, self.gaussian)
         return means + noise if self.gaussian else noise < means
 
     def divergence(self, scope: Scope, x: Expression, hidden: Expression, steps: int) -> Expression:

@@ -14,7 +14,7 @@ from singa_py.graph import Expression, Parameter, current_graph, leaves, mul, re
 from singa_py.graph.computation import apply
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Dim
-from singa_py.graph.ops.nn.draws import ExampleDraws, dropout
+from singa_py.graph.ops.nn.noise import ExampleDraws, dropout
 from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn.declarations import Declaration, Declarations, Kind
 from singa_py.nn.initial import Constant, Initial
@@ -44,7 +44,7 @@ class Move(NamedTuple):
     weight: int
 
 
-class Visit(NamedTuple):
+class LayerTrace(NamedTuple):
     """A layer's part of the graph, as the model's first call recorded it."""
 
     name: str
@@ -56,14 +56,14 @@ class Visit(NamedTuple):
 
 
 @dataclass
-class Call:
+class ModelCall:
     """What all the scopes of one call of a model share."""
 
     inputs: Inputs
     declarations: Declarations
     parameters: dict[str, Parameter]
     facts: Mapping[str, Any]
-    address: np.ndarray | None
+    counter: np.ndarray | None
     """In training, the step and the first example's place in the global batch."""
     is_static: bool
     may_declare: bool
@@ -71,7 +71,7 @@ class Call:
     dropouts: Counter[str] = field(default_factory=Counter)
     draws: dict[tuple[str, int], ExampleDraws] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
-    visits: list[Visit] = field(default_factory=list)
+    visits: list[LayerTrace] = field(default_factory=list)
     settings: dict[str, TensorSettings] = field(default_factory=dict)
     """The layers' settings for single tensors, by each tensor's default name."""
     asked: list[str] = field(default_factory=list)
@@ -89,7 +89,7 @@ class Call:
 class Scope:
     """A named part of a model. The trainer makes the outermost one for each call."""
 
-    def __init__(self, call: Call, stream: Stream) -> None:
+    def __init__(self, call: ModelCall, stream: Stream) -> None:
         self._call, self._stream = call, stream
         self._prefix, self._tie = "", ""
         self._frozen, self._lr_scale, self._decay_scale = False, 1.0, 1.0
@@ -97,7 +97,7 @@ class Scope:
     @property
     def training(self) -> bool:
         """False in evaluation."""
-        return self._call.address is not None
+        return self._call.counter is not None
 
     @property
     def facts(self) -> Mapping[str, Any]:
@@ -109,7 +109,7 @@ class Scope:
         """This scope's stream for this step and grain. In evaluation it is always the same."""
         if self._call.is_static:
             raise RuntimeError("a static model is called once, so it cannot draw from scope.stream")
-        step, first = (-1, 0) if self._call.address is None else self._call.address.tolist()
+        step, first = (-1, 0) if self._call.counter is None else self._call.counter.tolist()
         return self._stream.split(f"step {step}, example {first}")
 
     def child(
@@ -168,19 +168,19 @@ class Scope:
         call = self._call
         if not 0 <= p <= 1:
             raise ValueError(f"dropout needs a probability from 0 to 1, not {p}")
-        if call.address is None or p == 0:
+        if call.counter is None or p == 0:
             return x
         if example is None:
             if x.dim.batch != call.inputs.rows:
                 raise ValueError(f"dropout of {x.dim}, not the whole batch: say which `example`")
             use = call.dropouts[self._prefix]
             call.dropouts[self._prefix] += 1
-            return dropout(x, p, self._stream.split(f"dropout{use or ''}"), call.address)
+            return dropout(x, p, self._stream.split(f"dropout{use or ''}"), call.counter)
         if call.is_static or not 0 <= example < call.inputs.rows:
             raise IndexError(f"dropout for example {example}: a dynamic model's batch must hold it")
         if (self._prefix, example) not in call.draws:
-            address = call.address + np.array([0, example])
-            call.draws[self._prefix, example] = ExampleDraws(self._stream.split("nodes"), address)
+            counter = call.counter + np.array([0, example])
+            call.draws[self._prefix, example] = ExampleDraws(self._stream.split("nodes"), counter)
         return mul(x, call.draws[self._prefix, example].mask(x.dim, p))
 
     def _running(self, name: str, size: int, start: float, momentum: float) -> Expression:

@@ -21,7 +21,7 @@ class Distribution(ABC):
     dtype: np.dtype
 
     @abstractmethod
-    def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
+    def draw(self, key: philox.Key, counters: np.ndarray, count: int) -> np.ndarray:
         """Values to be rounded to `dtype`. Row r starts at counters[r]: step, example, position."""
 
 
@@ -32,10 +32,10 @@ class _FromWords(Distribution):
     def values(self, words: np.ndarray) -> np.ndarray:
         """A value for each row of 32-bit words."""
 
-    def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
+    def draw(self, key: philox.Key, counters: np.ndarray, count: int) -> np.ndarray:
         width = self.words_per_value
-        places = np.column_stack([addresses[:, :2], *np.divmod(addresses[:, 2] * width, 4)])
-        words, program = np.empty((len(addresses), count * width), np.int64), devices.program()
+        places = np.column_stack([counters[:, :2], *np.divmod(counters[:, 2] * width, 4)])
+        words, program = np.empty((len(counters), count * width), np.int64), devices.program()
         philox.words(program, words, key, places)
         program.run()
         return self.values(words.reshape(-1, width)).reshape(-1, count)
@@ -86,9 +86,9 @@ class Normal(Distribution):
         if std < 0:
             raise ValueError(f"std is 0 or more, not {std}")
 
-    def draw(self, key: philox.Key, addresses: np.ndarray, count: int) -> np.ndarray:
-        values, program = np.empty((len(addresses), count)), devices.program()
-        normal(program, values, key, addresses, self._mean, self._std)
+    def draw(self, key: philox.Key, counters: np.ndarray, count: int) -> np.ndarray:
+        values, program = np.empty((len(counters), count)), devices.program()
+        normal(program, values, key, counters, self._mean, self._std)
         program.run()
         return values
 

@@ -96,11 +96,11 @@ class Stream:
             wholes("example", example, _LAST_WORD),
             wholes("start", start, _LAST_START),
         )
-        addresses = np.stack([steps, examples, starts], axis=-1).reshape(-1, 3)
+        counters = np.stack([steps, examples, starts], axis=-1).reshape(-1, 3)
         count = math.prod(shape)
-        out = aligned((len(addresses), count), distribution.dtype.type)
+        out = aligned((len(counters), count), distribution.dtype.type)
         for column in range(0, count if out.size else 0, _PIECE):
-            rows, moved = max(1, _PIECE // count), addresses + np.array([0, 0, column])
+            rows, moved = max(1, _PIECE // count), counters + np.array([0, 0, column])
             for row in range(0, len(out), rows):
                 piece = out[row : row + rows, column : column + _PIECE]
                 piece[...] = distribution.draw(self.key, moved[row : row + rows], piece.shape[1])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from singa_py.errors import RunError
-from singa_py.graph.held import RowsMissing as RowsMissing
+from singa_py.graph.partial_table import RowsMissing as RowsMissing
 from singa_py.job import Training
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import Arena, ceil_div

@@ -11,7 +11,7 @@ import numpy as np
 from singa_py.data.feed import Feed
 from singa_py.graph import ComputationGraph
 from singa_py.graph.computation import separate_graph
-from singa_py.graph.held import RowsMissing
+from singa_py.graph.partial_table import RowsMissing
 from singa_py.graph.plan.capture import RowGradient
 from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows

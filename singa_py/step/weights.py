@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from singa_py.graph import Parameter
-from singa_py.graph.held import HeldTable
+from singa_py.graph.partial_table import PartialTable
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.program import aligned
 from singa_py.nn.declarations import Kind
@@ -38,7 +38,7 @@ class Weights:
         for name, table in zip(sparse, self.tables, strict=whole_tables):
             self._whole[name] = table.reshape(sparse[name].shape)
         self._held = {
-            name: HeldTable(found.shape, number, len(sparse))
+            name: PartialTable(found.shape, number, len(sparse))
             for number, (name, found) in enumerate(sparse.items())
             if not whole_tables
         }

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from singa_py import graph as g
 from singa_py.graph import Dim, Index, Parameter
-from singa_py.graph.batching.schedule import Schedule
+from singa_py.graph.batching.schedule import CallSchedule
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
 from singa_py.graph.op import Op, Result
-from singa_py.graph.ops.nn.draws import dropout
+from singa_py.graph.ops.nn.noise import dropout
 from singa_py.kernels.runtime.threads import set_threads
 from singa_py.random import Stream
 from tests.reference import assert_same_bits, normal
@@ -90,7 +90,7 @@ def test_gradients_do_not_depend_on_earlier_evaluations_or_threads(moves, every,
 
 
 def calls(cg):
-    return Counter(call.op.name for call in Schedule(cg._nodes).calls)
+    return Counter(call.op.name for call in CallSchedule(cg._nodes).calls)
 
 
 def test_trees_take_one_call_for_each_height(cg):

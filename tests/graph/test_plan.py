@@ -9,9 +9,9 @@ from singa_py import graph as g
 from singa_py.graph import Parameter
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
-from singa_py.graph.ops.linalg import products
-from singa_py.graph.ops.nn.draws import dropout
-from singa_py.graph.plan import pooled
+from singa_py.graph.ops.linalg import linear as products
+from singa_py.graph.ops.nn.noise import dropout
+from singa_py.graph.plan import fusion
 from singa_py.graph.plan.capture import capture, takes_many_grains
 from singa_py.kernels.runtime.program import Arena, Program
 from singa_py.kernels.runtime.threads import set_threads
@@ -142,7 +142,7 @@ def test_layers_wide_enough_to_skip_zeros(stride, padding, threads, monkeypatch)
 
 @pytest.mark.parametrize(("rows", "grain", "threads"), [(13, 2, 1), (13, 1, 3), (5, 8, 2)])
 def test_pooled_convolutions_in_many_pieces(rows, grain, threads, monkeypatch):
-    monkeypatch.setattr(pooled, "_FLOATS_PER_THREAD", 1)
+    monkeypatch.setattr(fusion, "_FLOATS_PER_THREAD", 1)
     set_threads(threads)
     moves = "conv", "pool", "conv", "relu, pool", "conv", "relu, pool"  # the last filters are tied
     assert_plan_equals_eager(Model([(move, 0) for move in moves]), normal(0, rows, 2, 6, 5), grain)

@@ -39,16 +39,16 @@ def test_a_draw_is_the_word_at_its_address(seed, step, first):
 
 @given(st.integers(0, 2**32 - 1), st.integers(0, 2**32 - 1), st.integers(0, 2**60))
 def test_a_stream_reads_the_same_addresses(step, example, start):
-    stream, address = Stream(2**40 + 7), {"step": step, "example": example, "start": start}
+    stream, counter = Stream(2**40 + 7), {"step": step, "example": example, "start": start}
 
     def word(number):
         block, place = divmod(number, 4)
         return philox_block([block % 2**32, block >> 32, example, step], stream.key)[place]
 
     positions = range(start, start + 6)
-    assert stream.uniform(6, **address).tolist() == [(word(p) >> 8) / 2**24 for p in positions]
+    assert stream.uniform(6, **counter).tolist() == [(word(p) >> 8) / 2**24 for p in positions]
     doubles = [(word(2 * p) << 21 | word(2 * p + 1) >> 11) / 2**53 for p in positions]
-    assert stream.uniform(6, dtype=np.float64, **address).tolist() == doubles
+    assert stream.uniform(6, dtype=np.float64, **counter).tolist() == doubles
 
 
 @pytest.mark.parametrize("bound", [0.1, 784**-0.5, 3.0])

@@ -12,7 +12,7 @@ from singa_py.graph.op import Dim, Op
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class NodeGroup:
     """What the nodes that run together have in common."""
 
     first: int
@@ -27,18 +27,18 @@ class Group:
     """Equal for groups that differ only in depth. None for a node that must run alone."""
 
 
-def _depth(operands: Sequence[Group]) -> int:
+def _depth(operands: Sequence[NodeGroup]) -> int:
     return 1 + max([x.depth for x in operands], default=0)
 
 
-def _alone(number: int, op: Op, operands: Sequence[Group]) -> Group:
+def _alone(number: int, op: Op, operands: Sequence[NodeGroup]) -> NodeGroup:
     dim = op.dim([x.dim for x in operands])
     learns = op.is_differentiable and (op.is_learned or any(x.needs_gradient for x in operands))
     is_shared = dim.batch == 1 and op.merge_key is None and all(x.is_shared for x in operands)
-    return Group(number, op.name, dim, learns, _depth(operands), is_shared)
+    return NodeGroup(number, op.name, dim, learns, _depth(operands), is_shared)
 
 
-def _runs_as_a_batch(op: Op, dim: Dim, operands: Sequence[Group]) -> bool:
+def _runs_as_a_batch(op: Op, dim: Dim, operands: Sequence[NodeGroup]) -> bool:
     has_a_batch = dim.batch > 1 or any(x.dim.batch > 1 for x in operands)
     if has_a_batch or op.crosses_examples or op.draws_by_place:
         return False
@@ -49,11 +49,11 @@ def _runs_as_a_batch(op: Op, dim: Dim, operands: Sequence[Group]) -> bool:
         return False
 
 
-class Groups:
+class GroupTable:
     """The groups of one graph."""
 
     def __init__(self) -> None:
-        self.table: dict[Hashable, Group] = {}
+        self.table: dict[Hashable, NodeGroup] = {}
         """Each group under several keys. The fastest is (id(op), *operand groups). That id stays
         valid, because the node that made the entry keeps its op alive as long as the entry lasts."""
 
@@ -64,7 +64,7 @@ class Groups:
         while len(self.table) > length:
             self.table.popitem()
 
-    def find(self, number: int, op: Op, operands: Sequence[Group]) -> Group:
+    def find(self, number: int, op: Op, operands: Sequence[NodeGroup]) -> NodeGroup:
         """The group of a new node. Raises ValueError if the operands do not fit the op."""
         key = op.merge_key
         if key is None:
@@ -83,8 +83,8 @@ class Groups:
         return group
 
     def _find_by_shapes(
-        self, number: int, op: Op, key: Hashable, operands: Sequence[Group]
-    ) -> Group:
+        self, number: int, op: Op, key: Hashable, operands: Sequence[NodeGroup]
+    ) -> NodeGroup:
         shapes = (key, tuple([x if x.is_shared else (x.dim, x.needs_gradient) for x in operands]))
         first = self.table.get(shapes)
         if first is None:
@@ -96,7 +96,7 @@ class Groups:
         depth = _depth(operands)
         group = self.table.get((first.series, depth))
         if group is None:
-            group = Group(
+            group = NodeGroup(
                 number, op.name, first.dim, first.needs_gradient, depth, False, first.series
             )
         self.table[first.series, depth] = self.table[key, *operands] = group

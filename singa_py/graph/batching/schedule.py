@@ -10,7 +10,7 @@ from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Op
 
 
-class Call:
+class BatchedCall:
     """Nodes that run as one batch, with a row each. The last node has the first row."""
 
     def __init__(self, nodes: Nodes, numbers: np.ndarray, operands: list[np.ndarray]) -> None:
@@ -63,7 +63,7 @@ def _places(nodes: Nodes, needs: Mapping[int, set[int]]) -> dict[int, int]:
     return {first: places[leader[first]] for first in needs}
 
 
-class Schedule:
+class CallSchedule:
     """The calls that evaluate the nodes from `start` on, and the call and row of each node."""
 
     def __init__(self, nodes: Nodes, start: int = 0) -> None:
@@ -94,15 +94,15 @@ class Schedule:
             needs[pair // count].add(pair % count)
         return needs
 
-    def call(self, numbers: np.ndarray) -> Call:
+    def call(self, numbers: np.ndarray) -> BatchedCall:
         """The call for some nodes of one series."""
         nodes, last = self._nodes, int(numbers[0])
         inputs = nodes.inputs[nodes.starts[last] : nodes.starts[last + 1]]
         if nodes.ops[last].joins_operands:
-            return Call(nodes, numbers, [np.array(inputs)])
+            return BatchedCall(nodes, numbers, [np.array(inputs)])
         starts = self._starts[numbers - self._start if self._start else numbers]
         operands = [
             self._inputs[place:][starts[:1] if nodes.groups[i].is_shared else starts]
             for place, i in enumerate(inputs)
         ]
-        return Call(nodes, numbers, operands)
+        return BatchedCall(nodes, numbers, operands)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.graph.check.trial import Outcome, Trial, WatchedProgram
+from singa_py.graph.check.runner import OpRunner, Outcome, RecordingProgram
 from singa_py.graph.expression import Expression
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.program import ceil_div
@@ -30,29 +30,33 @@ def check_op(
     Integer arrays are passed as `Ids`. The gradient must match central differences within the
     relative `tolerance`, so no element may lie within `step` of a kink.
     """
-    trial = Trial(op, _checked_operands(operands))
-    rows = trial.all_rows
-    program = WatchedProgram(0.0)
-    first = trial.planned(program, rows, len(rows))
+    runner = OpRunner(op, _checked_operands(operands))
+    rows = runner.all_rows
+    program = RecordingProgram(0.0)
+    first = runner.planned(program, rows, len(rows))
     _check_library_calls(program)
-    _compare(first, trial.planned(WatchedProgram(0.0), rows, len(rows)), "differs between two runs")
+    _compare(
+        first, runner.planned(RecordingProgram(0.0), rows, len(rows)), "differs between two runs"
+    )
     unwritten = "depends on what its memory held before: write every element of every output"
-    _compare(first, trial.planned(WatchedProgram(np.nan), rows, len(rows)), unwritten)
+    _compare(first, runner.planned(RecordingProgram(np.nan), rows, len(rows)), unwritten)
     for key, array in first.items():
         if not np.isfinite(array).all():
             raise AssertionError(f"{_name(key)} is not finite for these operands")
-    if not trial.crosses_examples:
-        alone = _by_grain(trial, 1)
+    if not runner.crosses_examples:
+        alone = _by_grain(runner, 1)
         own = {key: array for key, array in first.items() if len(array) > 1}
         _compare(own, alone, "differs between an example alone and the same one in a batch")
-    _check_threads(trial)
-    _compare(first, trial.eager(rows), "differs between a plan and eager evaluation")
-    for grain in (1, 2) if trial.takes_many_grains else ():
+    _check_threads(runner)
+    _compare(first, runner.eager(rows), "differs between a plan and eager evaluation")
+    for grain in (1, 2) if runner.takes_many_grains else ():
         reason = f"differs between a plan and eager evaluation, in grains of {grain}"
-        _compare(trial.planned(WatchedProgram(0.0), rows, grain), _by_grain(trial, grain), reason)
+        _compare(
+            runner.planned(RecordingProgram(0.0), rows, grain), _by_grain(runner, grain), reason
+        )
     for key, gradient in first.items():
         if key is not None:
-            _check_gradient(trial, key, gradient, step, tolerance)
+            _check_gradient(runner, key, gradient, step, tolerance)
 
 
 def _checked_operands(operands: tuple[ArrayLike, ...]) -> list[np.ndarray]:
@@ -79,7 +83,7 @@ def _compare(ours: Outcome, theirs: Outcome, reason: str) -> None:
             raise AssertionError(f"{_name(key)} {reason} ({found})")
 
 
-def _check_library_calls(program: WatchedProgram) -> None:
+def _check_library_calls(program: RecordingProgram) -> None:
     for kernel in program.user_kernels:
         if calls := kernel.library_calls():
             raise AssertionError(
@@ -88,43 +92,43 @@ def _check_library_calls(program: WatchedProgram) -> None:
             )
 
 
-def _by_grain(trial: Trial, grain: int) -> Outcome:
+def _by_grain(runner: OpRunner, grain: int) -> Outcome:
     """Eager evaluation of each grain alone, with shared operands' gradients added by the tree."""
-    rows = trial.all_rows
-    grains = [trial.eager(rows[start : start + grain]) for start in rows[::grain]]
+    rows = runner.all_rows
+    grains = [runner.eager(rows[start : start + grain]) for start in rows[::grain]]
     whole = {}
     for key in grains[0]:
         parts = [outcome[key] for outcome in grains]
-        is_shared = key is not None and len(trial.operands[key]) == 1
+        is_shared = key is not None and len(runner.operands[key]) == 1
         whole[key] = tree_sum(parts) if is_shared else np.concatenate(parts)
     return whole
 
 
-def _check_threads(trial: Trial) -> None:
-    wanted = min(_MOST_THREADED_ROWS, ceil_div(_THREADED_FLOATS, trial.weights[0].size))
-    rows = np.resize(trial.all_rows, max(wanted, len(trial.all_rows)))
+def _check_threads(runner: OpRunner) -> None:
+    wanted = min(_MOST_THREADED_ROWS, ceil_div(_THREADED_FLOATS, runner.weights[0].size))
+    rows = np.resize(runner.all_rows, max(wanted, len(runner.all_rows)))
     callers, outcomes = threads.pool.threads, []
     try:
         for count in (1, 3):
             threads.set_threads(count)
-            outcomes.append(trial.planned(WatchedProgram(0.0), rows, len(rows)))
+            outcomes.append(runner.planned(RecordingProgram(0.0), rows, len(rows)))
     finally:
         threads.set_threads(callers)
     _compare(outcomes[0], outcomes[1], "differs between 1 and 3 threads")
 
 
 def _check_gradient(
-    trial: Trial, position: int, gradient: np.ndarray, step: float, tolerance: float
+    runner: OpRunner, position: int, gradient: np.ndarray, step: float, tolerance: float
 ) -> None:
-    random, x = np.random.default_rng(position), trial.operands[position]
+    random, x = np.random.default_rng(position), runner.operands[position]
     # Along the gradient's own signs no terms cancel, which reveals a small error in all terms.
     # Along random signs most terms cancel, which reveals a large error in a few.
     for signs in (np.where(gradient < 0, -1, 1), *random.choice([-1, 1], (2, *x.shape))):
         move = step * signs * random.uniform(0.5, 1, x.shape)
         ends = [(x + way).astype(np.float32) for way in (move, -move)]
         ahead, behind = (
-            trial.value([*trial.operands[:position], end, *trial.operands[position + 1 :]])
-            * trial.weights.astype(np.float64)
+            runner.value([*runner.operands[:position], end, *runner.operands[position + 1 :]])
+            * runner.weights.astype(np.float64)
             for end in ends
         )
         terms = gradient * (ends[0].astype(np.float64) - ends[1])

@@ -16,7 +16,7 @@ from singa_py.graph.nodes import Node, Nodes
 from singa_py.graph.op import Op
 from singa_py.graph.ops.pointwise.activations import RELU, FusedRelu
 from singa_py.graph.parameter import Parameter
-from singa_py.graph.plan.pooled import fuse_pools
+from singa_py.graph.plan.fusion import fuse_pools
 from singa_py.graph.plan.zeros import expect_zeros
 from singa_py.kernels.indexing.rows import add_rows
 from singa_py.kernels.indexing.sparse import Rows, RowSums

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from singa_py import graph as g
-from singa_py.graph.check.trial import Trial, WatchedProgram
+from singa_py.graph.check.runner import OpRunner, RecordingProgram
 from singa_py.kernels import backends
 from singa_py.kernels.indexing import picks, rows
 from singa_py.kernels.indexing.sparse import Rows, sum_rows
@@ -151,9 +151,11 @@ def of_graph(function, shapes):
         operands = [
             x if isinstance(x, np.ndarray) else floats(*x, seed=i) for i, x in enumerate(shapes)
         ]
-        trial, program.fill = Trial(function, operands), np.nan
-        examples = trial.all_rows[: None if trial.crosses_examples else 3]
-        outcome = trial.planned(program, examples, 2 if trial.takes_many_grains else len(examples))
+        runner, program.fill = OpRunner(function, operands), np.nan
+        examples = runner.all_rows[: None if runner.crosses_examples else 3]
+        outcome = runner.planned(
+            program, examples, 2 if runner.takes_many_grains else len(examples)
+        )
         return list(outcome.values())
 
     return run
@@ -212,7 +214,7 @@ def simulated_run(name):
 
 @pytest.mark.parametrize("name", WORK)
 def test_same_bits_as_the_cpu(name):
-    assert simulated_run(name)[0] == computed(name, WatchedProgram(np.nan))
+    assert simulated_run(name)[0] == computed(name, RecordingProgram(np.nan))
 
 
 def test_those_were_all_the_kernels():

@@ -21,7 +21,7 @@ from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.runtime.program import Program
 from singa_py.kernels.runtime.strides import step
 
-_Groups = Sequence[list[int]]
+_AxisGroups = Sequence[list[int]]
 """For each axis of a folded array, the axes that it is made of."""
 
 
@@ -39,11 +39,11 @@ class _Axes(NamedTuple):
             (axes.both if in_a == in_b else axes.left if in_a > in_b else axes.right).append(axis)
         return axes
 
-    def of_operand(self, position: int) -> _Groups:
+    def of_operand(self, position: int) -> _AxisGroups:
         own, others = (self.right, self.left) if position else (self.left, self.right)
         return [*self.both, *others], [*own, -2], [-1]  # it has size 1 along `others`
 
-    def of_result(self) -> _Groups:
+    def of_result(self) -> _AxisGroups:
         return self.both, [*self.left, -2], [*self.right, -1]
 
 
@@ -54,15 +54,15 @@ def _as_matrices(position: int, x: np.ndarray, rank: int) -> np.ndarray:
     return x[:, *[None] * (rank - x.ndim)]
 
 
-def _arranged(x: np.ndarray, groups: _Groups) -> np.ndarray:
+def _arranged(x: np.ndarray, groups: _AxisGroups) -> np.ndarray:
     return x.transpose([axis for group in groups for axis in group])
 
 
-def _sizes(x: np.ndarray, groups: _Groups) -> list[int]:
+def _sizes(x: np.ndarray, groups: _AxisGroups) -> list[int]:
     return [math.prod(x.shape[axis] for axis in group) for group in groups]
 
 
-def _folded_view(x: np.ndarray, groups: _Groups) -> np.ndarray | None:
+def _folded_view(x: np.ndarray, groups: _AxisGroups) -> np.ndarray | None:
     """`x` folded into matrices with contiguous rows or columns, or None if that needs a copy."""
     try:
         folded = _arranged(x, groups).reshape(_sizes(x, groups), copy=False)
@@ -71,7 +71,7 @@ def _folded_view(x: np.ndarray, groups: _Groups) -> np.ndarray | None:
     return folded if 1 in (step(folded, -1), step(folded, -2)) else None
 
 
-def _folded(program: Program, x: np.ndarray, groups: _Groups) -> np.ndarray:
+def _folded(program: Program, x: np.ndarray, groups: _AxisGroups) -> np.ndarray:
     if (view := _folded_view(x, groups)) is not None:
         return view
     return row_major(program, _arranged(x, groups)).reshape(_sizes(x, groups))
@@ -81,7 +81,7 @@ def _folded_operands(program: Program, axes: _Axes, *operands: np.ndarray) -> li
     return [_folded(program, x, axes.of_operand(i)) for i, x in enumerate(operands)]
 
 
-def _unfolded(folded: np.ndarray, groups: _Groups, shape: Sequence[int]) -> np.ndarray:
+def _unfolded(folded: np.ndarray, groups: _AxisGroups, shape: Sequence[int]) -> np.ndarray:
     order = [axis % len(shape) for group in groups for axis in group]
     split = folded.reshape([shape[axis] for axis in order], copy=False)
     return split.transpose([order.index(axis) for axis in range(len(order))])

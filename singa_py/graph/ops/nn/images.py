@@ -121,7 +121,7 @@ class Conv2d(_Sliding):
         return replace(self, zeros_in_input=in_input, zeros_in_gradient=in_gradient)
 
 
-class _Pool(_Sliding):
+class _Pooling(_Sliding):
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         positions, (size, _, padding) = self.positions(inputs), self.window
         if any(2 * pad > extent for pad, extent in zip(padding, size, strict=True)):
@@ -129,7 +129,7 @@ class _Pool(_Sliding):
         return Dim((inputs[0].shape[0], *positions), inputs[0].batch)
 
 
-class MaxPool2d(_Pool):
+class MaxPool2d(_Pooling):
     name = "max_pool2d"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
@@ -148,7 +148,7 @@ class MaxPool2d(_Pool):
         return replace(self, relu=True)
 
 
-class _AvgPool2d(_Pool):
+class _AvgPool2d(_Pooling):
     name = "avg_pool2d"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:

@@ -74,8 +74,8 @@ class _Recurrent(Op):
         for half, bias in zip(self.biases, given, strict=True):
             biases[half] = bias
         weights = [weight_hh, biases[1][:, None], weight_ih, biases[0][:, None]]
-        history = self.cell.forward(program, inputs[0], weights, self.keeps_records)
-        return Result(history.factors[:, 1:, :units], (weight_ih, weight_hh, *history))
+        saved = self.cell.forward(program, inputs[0], weights, self.keeps_records)
+        return Result(saved.factors[:, 1:, :units], (weight_ih, weight_hh, *saved))
 
     def backward(self, back: Backward) -> Gradients:
         program, (weight_ih, weight_hh, factors, records) = back.program, back.saved
@@ -97,7 +97,9 @@ class _Recurrent(Op):
         return replace(self, keeps_records=False)
 
 
-def _recur(cell: Cell, operands: Sequence[Expression], *biases: Expression | None) -> Expression:
+def _apply_cell(
+    cell: Cell, operands: Sequence[Expression], *biases: Expression | None
+) -> Expression:
     given = {half: bias for half, bias in enumerate(biases) if bias is not None}
     return apply(_Recurrent(cell.name, cell, tuple(given)), *operands, *given.values())
 
@@ -119,7 +121,7 @@ def lstm(
 
     The gradient of a weight or bias adds a grain's examples in order, each from its first step.
     """
-    return _recur(LSTM, (x, weight_ih, weight_hh), bias_ih, bias_hh)
+    return _apply_cell(LSTM, (x, weight_ih, weight_hh), bias_ih, bias_hh)
 
 
 def gru(
@@ -140,4 +142,4 @@ def gru(
 
     The gradient of a weight or bias adds a grain's examples in order, each from its first step.
     """
-    return _recur(GRU, (x, weight_ih, weight_hh), bias_ih, bias_hh)
+    return _apply_cell(GRU, (x, weight_ih, weight_hh), bias_ih, bias_hh)

@@ -5,7 +5,7 @@ import math
 from singa_py.graph.expression import Expression
 from singa_py.graph.ops.pointwise.activations import sqrt
 from singa_py.graph.ops.pointwise.broadcast import Operand, Pointwise
-from singa_py.graph.ops.pointwise.choices import where
+from singa_py.graph.ops.pointwise.comparisons import where
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.elementwise import (
     divide,

@@ -33,7 +33,7 @@ class _Tap(Input):
         return [None]
 
 
-class WatchedProgram(Program):
+class RecordingProgram(Program):
     """A program that fills each new buffer with `fill`, and records the users' kernels it calls."""
 
     def __init__(self, fill: float) -> None:
@@ -52,7 +52,7 @@ class WatchedProgram(Program):
         super().call(kernel, tasks, *arguments)
 
 
-class _Built(NamedTuple):
+class _OpGraph(NamedTuple):
     value: Expression
     parameters: dict[int, Parameter]
     """A parameter for each float operand: the operand itself if shared, or else its tap's."""
@@ -65,7 +65,7 @@ class _Built(NamedTuple):
         }
 
 
-class Trial:
+class OpRunner:
     """Runs a function on operands, giving its value and the gradients of a random weighted sum.
 
     An operand of one row is shared. `rows` chooses examples from the others, and may repeat them.
@@ -81,7 +81,7 @@ class Trial:
             self.takes_many_grains = takes_many_grains([value], len(self.all_rows))
         self.weights = np.random.default_rng(0).standard_normal((batch, *shape), np.float32)
 
-    def _build(self, operands: list[np.ndarray], rows: np.ndarray) -> _Built:
+    def _build(self, operands: list[np.ndarray], rows: np.ndarray) -> _OpGraph:
         arguments: list[Expression | Ids] = []
         parameters, taps = {}, {}
         for i, array in enumerate(operands):
@@ -94,7 +94,7 @@ class Trial:
                 taps[i] = _Tap(array[rows])
                 leaf = apply(taps[i], leaf)
             arguments.append(leaf)
-        return _Built(self._function(*arguments), parameters, taps)
+        return _OpGraph(self._function(*arguments), parameters, taps)
 
     def _loss(self, value: Expression, rows: np.ndarray) -> Expression:
         return sum(value * apply(Input(_choose(self.weights, rows))))
@@ -111,7 +111,7 @@ class Trial:
             value = graph.get_value(built.value).reshape(-1, *self.weights.shape[1:])
         return built.outcome(value, lambda parameter: parameter.gradient)
 
-    def planned(self, program: WatchedProgram, rows: np.ndarray, grain: int) -> Outcome:
+    def planned(self, program: RecordingProgram, rows: np.ndarray, grain: int) -> Outcome:
         with separate_graph():
             built = self._build(self.operands, rows)
             gradients = {p: np.full_like(p.value, program.fill) for p in built.parameters.values()}

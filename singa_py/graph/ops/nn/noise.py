@@ -20,30 +20,30 @@ from singa_py.random import Stream
 class _DropoutMask(SameDim):
     keep: float
     stream: Stream
-    address: np.ndarray
+    counter: np.ndarray
     name = "dropout_mask"
     is_differentiable = False
     draws_by_place = True
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         mask = program.buffer(*inputs[0].shape)
-        philox.uniform(program, mask, self.stream.key, self.address)
+        philox.uniform(program, mask, self.stream.key, self.counter)
         elementwise.value_if_below.into(program, mask, mask, self.keep, _scale(self.keep))
         return Result(mask)
 
 
-def dropout(x: Expression, p: float, stream: Stream, address: np.ndarray) -> Expression:
+def dropout(x: Expression, p: float, stream: Stream, counter: np.ndarray) -> Expression:
     """Zero each element with probability `p`, and scale the others by 1 / (1 - p).
 
-    `address` holds the step, and the place in the global batch of the first example of `x`.
+    `counter` holds the step, and the place in the global batch of the first example of `x`.
     """
-    return mul(x, apply(_DropoutMask(1 - p, stream, address), x))
+    return mul(x, apply(_DropoutMask(1 - p, stream, counter), x))
 
 
 @dataclass
 class _Noise(SameDim):
     stream: Stream
-    address: np.ndarray
+    counter: np.ndarray
     is_gaussian: bool
     name = "noise"
     is_differentiable = False
@@ -51,17 +51,17 @@ class _Noise(SameDim):
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         out = program.buffer(*inputs[0].shape)
-        philox.uniform(program, out, self.stream.key, self.address)
+        philox.uniform(program, out, self.stream.key, self.counter)
         if self.is_gaussian:
             angles = program.buffer(*out.shape)
-            philox.uniform(program, angles, self.stream.split("angles").key, self.address)
+            philox.uniform(program, angles, self.stream.split("angles").key, self.counter)
             elementwise.gaussian.into(program, out, out, angles)
         return Result(out)
 
 
-def noise_like(x: Expression, stream: Stream, address: np.ndarray, gaussian: bool) -> Expression:
-    """Standard normal values, or uniform ones from [0, 1). `address` is as for `dropout`."""
-    return apply(_Noise(stream, address, gaussian), x)
+def noise_like(x: Expression, stream: Stream, counter: np.ndarray, gaussian: bool) -> Expression:
+    """Standard normal values, or uniform ones from [0, 1). `counter` is as for `dropout`."""
+    return apply(_Noise(stream, counter, gaussian), x)
 
 
 class ExampleDraws:
@@ -69,8 +69,8 @@ class ExampleDraws:
 
     _BULK = 8192
 
-    def __init__(self, stream: Stream, address: np.ndarray) -> None:
-        self._stream, self._address = stream, address
+    def __init__(self, stream: Stream, counter: np.ndarray) -> None:
+        self._stream, self._counter = stream, counter
         self._bulks, self._used, self._draws = 0, 0, np.empty(0, np.float32)
         self._masks: dict[float, np.ndarray] = {}  # of the whole bulk, for each probability
 
@@ -79,7 +79,7 @@ class ExampleDraws:
         if self._used + count > len(self._draws):
             self._draws, program = np.empty(max(count, self._BULK), np.float32), Program()
             key = self._stream.split(str(self._bulks)).key
-            philox.uniform(program, self._draws[None], key, self._address)
+            philox.uniform(program, self._draws[None], key, self._counter)
             program.run()
             self._bulks, self._used, self._masks = self._bulks + 1, 0, {}
         if p not in self._masks:

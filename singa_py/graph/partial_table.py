@@ -22,7 +22,7 @@ class RowsMissing(Exception):
         self.ids = ids
 
 
-class HeldTable(Parameter):
+class PartialTable(Parameter):
     """Table `number` of a model's `tables`. Look-ups and gradients use the full table's ids."""
 
     def __init__(self, shape: Shape, number: int, tables: int) -> None:
