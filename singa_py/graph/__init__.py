@@ -10,7 +10,6 @@ from singa_py.graph.op import Dim
 from singa_py.graph.ops.linalg.linear import linear
 from singa_py.graph.ops.linalg.matmul import matmul
 from singa_py.graph.ops.nn.attention import attention
-from singa_py.graph.ops.nn.embedding import embedding
 from singa_py.graph.ops.nn.images import avg_pool2d, conv2d, max_pool2d
 from singa_py.graph.ops.nn.losses import binary_cross_entropy, cross_entropy, is_correct
 from singa_py.graph.ops.nn.norms import batch_moments, batch_norm, layer_norm
@@ -30,10 +29,9 @@ from singa_py.graph.ops.pointwise.comparisons import (
     not_equal,
     where,
 )
-from singa_py.graph.ops.shape.batches import as_batch
-from singa_py.graph.ops.shape.indexing import take
+from singa_py.graph.ops.shape.indexing import embedding, take
 from singa_py.graph.ops.shape.reductions import max, mean, mean_batch, sum, sum_batch
-from singa_py.graph.ops.shape.shapes import concat, reshape, stack, transpose
+from singa_py.graph.ops.shape.shapes import as_batch, concat, reshape, stack, transpose
 from singa_py.graph.ops.user import define_op
 from singa_py.graph.parameter import Parameter
 

@@ -7,8 +7,7 @@ from msgspec import Meta
 
 from singa_py import graph
 from singa_py.graph import Expression
-from singa_py.graph.ops.nn.images import pair
-from singa_py.graph.ops.nn.local_response import local_response_norm
+from singa_py.graph.ops.nn.images import local_response_norm, pair
 from singa_py.nn.layer import Layer, Positive, Size, weight_and_bias
 from singa_py.nn.scope import Scope
 

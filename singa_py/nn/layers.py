@@ -10,7 +10,7 @@ from msgspec import Meta
 from singa_py import graph
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
-from singa_py.graph.ops.linalg.sparse_linear import sparse_linear
+from singa_py.graph.ops.linalg.linear import sparse_linear
 from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn.initial import Constant, Normal, Uniform
 from singa_py.nn.layer import Layer, NonNegative, Positive, Share, Size, weight_and_bias

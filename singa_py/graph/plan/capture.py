@@ -13,11 +13,8 @@ from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Input, Learned, Lookup, Whole, touched_rows
 from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.nodes import Node, Nodes
-from singa_py.graph.op import Op
-from singa_py.graph.ops.pointwise.activations import RELU, FusedRelu
 from singa_py.graph.parameter import Parameter
-from singa_py.graph.plan.fusion import fuse_pools
-from singa_py.graph.plan.zeros import expect_zeros
+from singa_py.graph.plan.fusion import optimise
 from singa_py.kernels.indexing.rows import add_rows
 from singa_py.kernels.indexing.sparse import Rows, RowSums
 from singa_py.kernels.pointwise import elementwise
@@ -64,26 +61,6 @@ def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
     return all(map(fits, _nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)
 
 
-def _fuse(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
-    uses = Counter([*kept, *(i for node in nodes for i in node.inputs)])
-    user = {i: number for number, node in enumerate(nodes) for i in node.inputs}
-
-    def fuse(relu: int, host: int, op: Op, in_backward_too: bool) -> None:
-        nodes.ops[host], nodes.ops[relu] = op, FusedRelu(in_backward_too)
-
-    for number, node in enumerate(nodes):
-        if node.op is not RELU:
-            continue
-        source, only_user = node.inputs[0], user.get(number) if uses[number] == 1 else None
-        if only_user is not None and (op := nodes[only_user].op.with_relu_before()):
-            fuse(number, only_user, op, in_backward_too=True)
-        elif uses[source] == 1 and (op := nodes[source].op.with_relu_after()):
-            fuse(number, source, op, in_backward_too=False)
-    if not on_gpu:  # these two optimise for a CPU's branches and caches
-        expect_zeros(nodes)
-        fuse_pools(nodes, uses)
-
-
 def capture(
     program: Program,
     outputs: Sequence[Expression],
@@ -106,7 +83,7 @@ def capture(
             nodes.ops[number] = Input(op.parameter.value[None])
     if not gradients:
         nodes.ops = [op.without_backward() for op in nodes.ops]
-    _fuse(nodes, kept={output._number for output in outputs}, on_gpu=program.on_gpu)
+    optimise(nodes, kept={output._number for output in outputs}, on_gpu=program.on_gpu)
     values = Values()
     values.extend(program, nodes)
     if gradients:

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from types import EllipsisType
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from singa_py.graph.computation import apply
 from singa_py.graph.expression import Expression
 from singa_py.graph.ids import Ids
+from singa_py.graph.leaves import Embedding
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.graph.ops.axes import checked_axis, dim_of
+from singa_py.graph.parameter import Parameter
 from singa_py.kernels.indexing.picks import add_picked, pick
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import add_by_tree
@@ -110,6 +113,14 @@ def take(x: Expression, indices: Sequence[int] | Ids, axis: int = 0) -> Expressi
         if not -length <= position < length:
             raise IndexError(f"take of {dim}: {position} is outside axis {axis}")
     return apply(_Take(axis, tuple(position % length for position in positions)), x)
+
+
+def embedding(table: Parameter, ids: Ids | ArrayLike) -> Expression:
+    """For ids of shape (batch, *shape), examples of shape (*shape, *row).
+
+    The gradients of a repeated id add in position order.
+    """
+    return apply(Embedding(table, False, Ids.of(ids)))
 
 
 def view(x: Expression, key: Key | tuple[Key, ...]) -> Expression:
