@@ -1,9 +1,8 @@
 """The computation graph, with reverse-mode gradients."""
 
-from singa_py.graph import kernel_math
+from singa_py.graph import kernel_math, operators  # noqa: F401 (sets the operators of Expression)
 from singa_py.graph.check.checker import check_op
-from singa_py.graph.computation import ComputationGraph, current_graph
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import ComputationGraph, Expression, current_graph
 from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Index
 from singa_py.graph.op import Dim

@@ -1,23 +1,74 @@
-"""The computation graph: an append-only list of nodes, evaluated on demand. It knows no op."""
+"""The computation graph, an append-only list of nodes evaluated on demand, and handles on them."""
 
 import contextlib
 import operator
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import EllipsisType
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_py.graph.batching.groups import GroupTable
-from singa_py.graph.expression import Expression
 from singa_py.graph.leaves import Constant, Index, Learned, Lookup, Whole
 from singa_py.graph.lowering import Values, lower_backward
-from singa_py.graph.nodes import Nodes
+from singa_py.graph.nodes import Node, NodeGroup, Nodes
 from singa_py.graph.op import Dim, Op, Shape
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels.runtime.program import Program
+
+Key = int | slice | EllipsisType | None
+_Binary = Callable[["Expression", "Expression | float"], "Expression"]
+
+
+class Expression:
+    """A handle on one node of a graph. It goes stale when the node is removed."""
+
+    __slots__ = ("_generation", "_graph", "_group", "_number")
+    __array_ufunc__ = None  # a NumPy number on the left of an operator then defers to ours
+
+    # The operators add ops, which are defined above this module, so `operators.py` assigns them.
+    __getitem__: ClassVar[Callable[["Expression", Key | tuple[Key, ...]], "Expression"]]
+    __add__: ClassVar[_Binary]
+    __radd__: ClassVar[_Binary]
+    __sub__: ClassVar[_Binary]
+    __rsub__: ClassVar[_Binary]
+    __mul__: ClassVar[_Binary]
+    __rmul__: ClassVar[_Binary]
+    __truediv__: ClassVar[_Binary]
+    __rtruediv__: ClassVar[_Binary]
+    __lt__: ClassVar[_Binary]
+    __le__: ClassVar[_Binary]
+    __gt__: ClassVar[_Binary]
+    __ge__: ClassVar[_Binary]
+    __matmul__: ClassVar[Callable[["Expression", "Expression"], "Expression"]]
+    __pow__: ClassVar[Callable[["Expression", float], "Expression"]]
+    __neg__: ClassVar[Callable[["Expression"], "Expression"]]
+    __abs__: ClassVar[Callable[["Expression"], "Expression"]]
+
+    def __init__(
+        self, graph: "ComputationGraph", number: int, group: NodeGroup, generation: object
+    ) -> None:
+        self._graph = graph
+        self._number = number
+        self._group = group
+        self._generation = generation
+
+    @property
+    def _node(self) -> Node:
+        return self._graph._nodes[self._graph._number(self)]
+
+    @property
+    def dim(self) -> Dim:
+        return self._graph.get_dimension(self)
+
+    def __repr__(self) -> str:
+        return f"<v{self._number} = {self._group.name}: {self._group.dim}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is neither true nor false: use `where`, or get its value")
 
 
 def _checked_dim(dim: Dim | Shape) -> Dim:

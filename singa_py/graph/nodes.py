@@ -1,11 +1,27 @@
 """A graph's nodes, stored as columns: an object per node would cost more than its arithmetic."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from singa_py.graph.batching.groups import NodeGroup
 from singa_py.graph.op import Dim, Op
+
+
+@dataclass(eq=False, slots=True)
+class NodeGroup:
+    """What the nodes that run as one call have in common. See `batching/groups.py`."""
+
+    first: int
+    """The number of the group's first node."""
+    name: str
+    dim: Dim
+    needs_gradient: bool
+    depth: int
+    is_shared: bool = False
+    """Whether the value depends on parameters alone, so that a call takes it once for all nodes."""
+    series: Hashable = None
+    """Equal for groups that differ only in depth. None for a node that must run alone."""
 
 
 class Node(NamedTuple):

@@ -6,25 +6,9 @@ node is added, by one look-up in a table. Groups that differ only in depth are a
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
+from singa_py.graph.nodes import NodeGroup
 from singa_py.graph.op import Dim, Op
-
-
-@dataclass(eq=False, slots=True)
-class NodeGroup:
-    """What the nodes that run together have in common."""
-
-    first: int
-    """The number of the group's first node."""
-    name: str
-    dim: Dim
-    needs_gradient: bool
-    depth: int
-    is_shared: bool = False
-    """Whether the value depends on parameters alone, so that a call takes it once for all nodes."""
-    series: Hashable = None
-    """Equal for groups that differ only in depth. None for a node that must run alone."""
 
 
 def _depth(operands: Sequence[NodeGroup]) -> int:

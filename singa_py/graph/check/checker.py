@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_py.graph.check.runner import OpRunner, Outcome, RecordingProgram
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.tree import tree_sum

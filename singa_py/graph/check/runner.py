@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.graph.computation import apply, current_graph, separate_graph
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply, current_graph, separate_graph
 from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Input
 from singa_py.graph.op import Backward, Gradients

@@ -4,8 +4,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 
-from singa_py.graph.computation import current_graph
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, current_graph
 from singa_py.graph.op import Dim, Shape
 
 

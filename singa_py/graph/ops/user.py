@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.runtime.program import Program

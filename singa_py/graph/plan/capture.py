@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression
 from singa_py.graph.leaves import Input, Learned, Lookup, Whole, touched_rows
 from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.nodes import Node, Nodes

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.matmul import skipping
 from singa_py.kernels.matmul.product import grain_product, product

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result, Shape
 from singa_py.graph.ops.axes import broadcast_shapes
 from singa_py.kernels.matmul.product import batched_product, grain_product, product

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.matmul.product import batched_product, spaced_rows
 from singa_py.kernels.nn.attention import mix, mix_transposed, weigh, weigh_gradient

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Gradients, Identity
 from singa_py.kernels.matmul.product import grain_product
 from singa_py.kernels.pointwise.copies import copy

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.nn import convolution, pooling
 from singa_py.kernels.nn.convolution import Pair, Window

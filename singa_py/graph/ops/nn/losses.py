@@ -8,8 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.nn import losses

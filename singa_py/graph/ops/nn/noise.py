@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.leaves import Constant
 from singa_py.graph.op import Dim, Result, SameDim
 from singa_py.graph.ops.pointwise.arithmetic import mul

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
 from singa_py.kernels.nn import batch_norm as columns
 from singa_py.kernels.nn.layer_norm import normalise_rows, row_gradient

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Gradients, Result, SameDim
 from singa_py.graph.ops.axes import checked_axis, dim_of
 from singa_py.kernels.nn import distributions

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Gradients, Identity, Op, Result, SameDim
 from singa_py.kernels.pointwise import elementwise, slopes
 from singa_py.kernels.pointwise.elementwise import Elementwise

@@ -2,7 +2,7 @@
 
 import math
 
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression
 from singa_py.graph.ops.pointwise.activations import sqrt
 from singa_py.graph.ops.pointwise.broadcast import Operand, Pointwise
 from singa_py.graph.ops.pointwise.comparisons import where

@@ -1,6 +1,6 @@
 """Comparing and selecting. Operands broadcast, and all but one may be numbers."""
 
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression
 from singa_py.graph.ops.pointwise.broadcast import Operand, Pointwise, Rule
 from singa_py.kernels.pointwise import elementwise
 

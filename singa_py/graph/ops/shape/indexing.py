@@ -5,13 +5,11 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import EllipsisType
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, Key, apply
 from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Embedding
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
@@ -21,8 +19,6 @@ from singa_py.kernels.indexing.picks import add_picked, pick
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime.program import Program, ceil_div
-
-Key = int | slice | EllipsisType | None
 
 
 @dataclass(frozen=True)

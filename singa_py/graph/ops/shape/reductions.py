@@ -8,8 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Dim, Gradients, Op, Result, Shape
 from singa_py.graph.ops.axes import checked_axes, dim_of
 from singa_py.graph.ops.pointwise.arithmetic import div

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import apply
-from singa_py.graph.expression import Expression
+from singa_py.graph.computation import Expression, apply
 from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, Shape
 from singa_py.graph.ops.axes import checked_axes, checked_axis, dim_of
 from singa_py.kernels.pointwise.copies import copy, row_major
