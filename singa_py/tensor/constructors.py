@@ -17,7 +17,7 @@ from singa_py.tensor.context import Context
 from singa_py.tensor.strided import Tensor, view_of
 
 
-class _Stream(Protocol):
+class _HasKey(Protocol):
     """A `singa_py.random.Stream`. That package imports this one, so it cannot be imported here."""
 
     @property
@@ -112,7 +112,7 @@ def _fitted(values: np.ndarray, dtype: DTypeLike | None) -> np.ndarray:
     return values.astype(as_dtype(dtype), copy=False)
 
 
-def randperm(n: int, seed: int | _Stream = 0, *, dtype: DTypeLike = np.int64) -> Tensor:
+def randperm(n: int, seed: int | _HasKey = 0, *, dtype: DTypeLike = np.int64) -> Tensor:
     """A uniform shuffle of 0 to n - 1, decided by `n` and `seed`, a number or a `Stream`.
 
     There is no hidden state, so every call with the default seed gives the same order.

@@ -9,7 +9,7 @@ from singa_py import graph as g
 from singa_py.graph import Parameter
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
-from singa_py.graph.ops.linalg import linear as products
+from singa_py.graph.ops.linalg import linear
 from singa_py.graph.ops.nn.noise import dropout
 from singa_py.graph.plan import fusion
 from singa_py.graph.plan.capture import capture, takes_many_grains
@@ -132,7 +132,7 @@ def test_layers_wide_enough_to_skip_zeros(stride, padding, threads, monkeypatch)
     def layer(m, x, _):
         return g.relu(g.linear(g.reshape(x, (x.dim.size,)), m.weight(40, x.dim.size), m.weight(40)))
 
-    monkeypatch.setattr(products, "_SMALLEST_SKIPPED", 0)
+    monkeypatch.setattr(linear, "_SMALLEST_SKIPPED", 0)
     monkeypatch.setitem(MOVES, "block", block)
     monkeypatch.setitem(MOVES, "layer", layer)
     set_threads(threads)

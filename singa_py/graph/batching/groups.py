@@ -39,7 +39,7 @@ class GroupTable:
     def __init__(self) -> None:
         self.table: dict[Hashable, NodeGroup] = {}
         """Each group under several keys. The fastest is (id(op), *operand groups). That id stays
-        valid, because the node that made the entry keeps its op alive as long as the entry lasts."""
+        valid, since the node that made the entry keeps its op alive while the entry lasts."""
 
     def __len__(self) -> int:
         return len(self.table)
