@@ -19,7 +19,7 @@ from singa_py.kernels.pointwise.elementwise import Elementwise
 from singa_py.kernels.random import philox
 from singa_py.kernels.runtime import devices
 from singa_py.random import Stream
-from tests.graph.op_cases import CASES
+from tests.graph.ops.op_cases import CASES
 from tests.kernels.gpu.machine import SIMULATED, gpu_kernels, needs_the_extra
 
 pytestmark = needs_the_extra

@@ -14,10 +14,10 @@ from singa_py.graph.plan.capture import capture, takes_many_grains
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.runtime.program import Program
 from singa_py.kernels.runtime.threads import set_threads
-from tests.graph import layer_op_cases as rows
-from tests.graph.op_cases import Case
-from tests.graph.test_ops import assert_matches_pytorch, evaluate
-from tests.graph.test_plan import assert_plan_equals_eager
+from tests.graph.ops import layer_op_cases as rows
+from tests.graph.ops.op_cases import Case
+from tests.graph.ops.test_ops import assert_matches_pytorch, evaluate
+from tests.graph.plan.test_plan import assert_plan_equals_eager
 from tests.reference import assert_same_bits, chain, fma, normal, run
 
 

@@ -14,7 +14,7 @@ from singa_py.graph.op import Op, Result
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.sums import sum_grains
 from singa_py.kernels.runtime import threads
-from tests.graph.test_plan import MOVES, Model, assert_plan_equals_eager
+from tests.graph.plan.test_plan import MOVES, Model, assert_plan_equals_eager
 from tests.reference import assert_same_bits, fma, normal, run
 
 X, W = normal(0, 5, 2, 3, 7), normal(1, 1, 7)

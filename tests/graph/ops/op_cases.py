@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py import graph as g
-from tests.graph.layer_op_cases import layer_rows
+from tests.graph.ops.layer_op_cases import layer_rows
 
 BATCH = 5
 LABELS = np.array([3, 0, 18, 3, 7])

@@ -11,8 +11,8 @@ from singa_py.graph.computation import apply
 from singa_py.graph.leaves import Input
 from singa_py.graph.lowering import Values
 from singa_py.kernels.runtime.program import Program
-from tests.graph.op_cases import Case
-from tests.graph.test_ops import evaluate
+from tests.graph.ops.op_cases import Case
+from tests.graph.ops.test_ops import evaluate
 from tests.reference import assert_same_bits, chain, normal
 
 INF, NAN = np.inf, np.nan

@@ -9,7 +9,7 @@ from singa_py import graph as g
 from singa_py.graph import Parameter, current_graph
 from singa_py.graph.ops.nn.noise import dropout
 from singa_py.random import Stream
-from tests.graph.op_cases import CASES, conv_case, matmul_case, pool_case, same
+from tests.graph.ops.op_cases import CASES, conv_case, matmul_case, pool_case, same
 from tests.reference import normal
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
