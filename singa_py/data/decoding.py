@@ -1,7 +1,7 @@
-"""Which character set a text file is in."""
+"""Turning a file's bytes into text."""
 
-import re
-from typing import Literal
+import io
+from typing import Any, Literal
 
 CodePage = Literal[
     "cp874", "cp932", "cp949", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256",
@@ -9,21 +9,35 @@ CodePage = Literal[
 ]  # fmt: skip
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# Those that a few letters tell apart. Among all of them, Western text is often taken for another.
+# A few letters tell these apart. With more candidates, Western text is often misdetected.
 _CODE_PAGES = ["cp1252", "cp932", "gb18030"]
+_HEAD_BYTES = 1 << 20
 
 
-def character_set(head: bytes, code_page: str | None = None) -> str | None:
-    """That of a file which starts with `head`: Unicode, or a code page. None if it is not text."""
-    if re.fullmatch(rb"[\t\n\r -~]+", head):  # chardet's models would take 25 MB to say so
-        return code_page or "utf-8"
-    import chardet
+class NotTextError(UnicodeError):
+    """The content is binary."""
 
-    found = chardet.detect(
-        head,
-        max_bytes=len(head) + 1,
-        include_encodings=_UNICODE + ([code_page] if code_page else _CODE_PAGES),
-        no_match_encoding=code_page or "cp1252",
-    )["encoding"]
-    # Other letters may come after the head.
-    return code_page or "utf-8" if found == "ascii" else found
+
+def open_text(
+    stream: Any, code_page: str | None = None, encoding: str | None = None, errors: str = "strict"
+) -> io.TextIOWrapper:
+    """Wrap a seekable binary stream as text, or raise NotTextError.
+
+    Unless `encoding` states it, the character set is detected from the first MiB. It is Unicode,
+    or else `code_page`, or else one of the common code pages.
+    """
+    if encoding is None:
+        import chardet
+
+        encoding = chardet.detect(
+            stream.read(_HEAD_BYTES),
+            max_bytes=_HEAD_BYTES,
+            include_encodings=_UNICODE + ([code_page] if code_page else _CODE_PAGES),
+            no_match_encoding=code_page or "cp1252",
+        )["encoding"]
+        stream.seek(0)
+    if encoding is None:
+        raise NotTextError
+    if encoding == "ascii":  # other letters may follow the first MiB
+        encoding = code_page or "utf-8"
+    return io.TextIOWrapper(stream, encoding, errors)

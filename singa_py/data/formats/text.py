@@ -1,12 +1,12 @@
 """Text as examples: a window of characters, whose targets are the next ones."""
 
-import io
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from singa_py.column_names import INPUT, TARGET
+from singa_py.data.decoding import open_text
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
@@ -78,7 +78,7 @@ def read_characters(file: DataFile) -> np.ndarray:
     """The code points of a UTF-8 file, in which every line ending counts as one line feed."""
     with file.open() as stream:
         try:
-            text = io.TextIOWrapper(stream, encoding="utf-8-sig").read()
+            text = open_text(stream, encoding="utf-8-sig").read()
         except UnicodeDecodeError:
             raise file.error("this is not UTF-8 text. Save it as UTF-8.") from None
     return np.frombuffer(text.encode("utf-32-le"), "<u4")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict, replace
 
-from singa_py.data.decoding import character_set
+from singa_py.data.decoding import open_text
 from singa_py.errors import JobError
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.spec.rules import check_rules
@@ -96,10 +96,12 @@ def read_job(path: Path) -> str:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
             raise JobError(f"{path}: over 1 MiB, too long for a job. Give a job file.")
-        return io.TextIOWrapper(io.BytesIO(content), character_set(content)).read()
+        # Loading the detector would add 0.3 s and 34 MB to every start. UTF-16 has zero bytes.
+        is_ascii = content.isascii() and b"\0" not in content
+        return open_text(io.BytesIO(content), encoding="utf-8" if is_ascii else None).read()
     except OSError as error:
         raise JobError(f"{path}: {error.strerror}. Give the path of a job file.") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise JobError(
             f"{path}: not UTF-8 or other text. Give a job file saved as UTF-8."
         ) from None

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
+from singa_py.data.decoding import NotTextError, open_text
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand
@@ -127,7 +128,10 @@ def _read_pictures(
 def _listed(classes: Path, pictures: list[Picture]) -> list[str]:
     file = DataFile(classes, "convert")
     with file.open() as stream:
-        lines = stream.read().decode("utf-8-sig", errors="replace").splitlines()
+        try:
+            lines = open_text(stream, errors="replace").read().splitlines()
+        except NotTextError:
+            raise file.error("this is not text. Give a file with one class a line.") from None
     labels = [line for line in lines if line]
     if len(set(labels)) < len(labels):
         raise file.error("lists a class twice. Give each one line.")

@@ -67,6 +67,7 @@ SPELLINGS = {
     "header": b"label,a,b,c\n" + CSV.strip().encode(),
     "spaces": CSV.replace(",", " ;\t").encode(),
     "columns": CSV.replace(",", "   ").encode(),
+    "mixed": b"label a b c\n1, 0, 2.5, -3\n;;;\n0;4;5;60\n",
     "quotes": b'"1.0","0","2.5","-3"\n"0","4","5","60"\n',
 }
 

@@ -1,6 +1,5 @@
 """Apache SINGA's text store: each line has an optional label, and then an example's values."""
 
-import io
 import math
 import re
 import reprlib
@@ -8,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from singa_py.data.decoding import character_set
+from singa_py.data.decoding import NotTextError, open_text
 from singa_py.data.files import DataFile
+from singa_py.data.formats.separators import likely_separators
 from singa_py.data.formats.singa.records import Record, as_bytes_if_exact
 
-_HEAD_BYTES = 1 << 16
 _MOST_CHARACTERS_PER_VALUE = 64
 _MOST_OTHER_CHARACTERS = 1 << 12
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
@@ -58,27 +57,32 @@ def _lines(
     """The number and the non-empty cells of each line that is not blank."""
     longest = _MOST_CHARACTERS_PER_VALUE * math.prod(shape) + _MOST_OTHER_CHARACTERS
     with file.open() as stream:
-        head = stream.read(_HEAD_BYTES)
-        if (encoding := character_set(head) if head else "utf-8") is None:
-            raise file.error("this is not text. Correct the path, or data.format.")
-        stream.seek(0)
-        text = io.TextIOWrapper(stream, encoding, errors="replace")
+        try:
+            text = open_text(stream, errors="replace")
+        except NotTextError:
+            raise file.error("this is not text. Correct the path, or data.format.") from None
+        used = delimiters or " "
         for line, content in enumerate(iter(lambda: text.readline(longest), ""), 1):
             if len(content) == longest:
                 raise file.error(
                     f"line {line}: is far too long for data.shape = {list(shape)}. Correct the "
                     "shape, or give each example a line."
                 )
-            if cells := _cells(content, delimiters):
+            content = content.replace('"', "")
+            if not content.strip(";,\t \n"):
+                continue
+            # Guess one delimiter, so that a decimal comma between semicolons splits nothing.
+            # A comma or semicolon stays in use for as long as the lines hold it.
+            if not delimiters and (used.isspace() or used not in content):
+                used = next(iter(likely_separators([content], ";,\t")), " ")
+            if cells := _cells(content, used):
                 yield line, cells
 
 
-def _cells(content: str, delimiters: str | None) -> list[str]:
-    # Just one by default, so that a decimal comma between semicolons makes no two numbers.
-    delimiters = delimiters or next((x for x in ";,\t" if x in content), " ")
+def _cells(content: str, delimiters: str) -> list[str]:
     for other in delimiters[1:]:
         content = content.replace(other, delimiters[0])
-    return list(filter(str.strip, content.replace('"', "").split(delimiters[0])))
+    return list(filter(str.strip, content.split(delimiters[0])))
 
 
 def _numbers(file: DataFile, line: int, cells: list[str]) -> np.ndarray:

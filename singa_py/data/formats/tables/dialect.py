@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from singa_py.data.files import DataFile
+from singa_py.data.formats.separators import most_common
 from singa_py.data.formats.tables.cells import MISSING
 from singa_py.data.formats.tables.dates import DATE
 from singa_py.data.formats.tables.fields import Spelling, plain
@@ -17,7 +18,6 @@ from singa_py.data.formats.tables.separator import (
     TOP,
     VALUE,
     Row,
-    commonest,
     cut,
     find_separator,
     is_one_column,
@@ -56,9 +56,9 @@ def find_layout(file: DataFile, lines: list[str], hints: Hints) -> Layout:
     rows = cut(lines, separator)
     if not rows:
         raise file.error("the file is empty. Export the table again.")
-    written = commonest(row.written for row in rows)
+    written = most_common(row.written for row in rows)
     width = max(len(row.cells) for row in rows if row.written == written)
-    filled = commonest(len(row.cells) for row in rows)
+    filled = most_common(len(row.cells) for row in rows)
 
     def headed(at: int) -> Layout:
         row, body = rows[at], rows[at + 1 :]
@@ -137,7 +137,7 @@ def _below_padded_titles(file: DataFile, rows: list[Row], start: int, filled: in
 def _lacks_row_names(header: Row, body: list[Row], lines: list[str]) -> bool:
     """R's write.table begins each row with a quoted name, for which the header has no cell."""
     return (
-        commonest(row.written for row in body) == header.written + 1
+        most_common(row.written for row in body) == header.written + 1
         and all(lines[row.before].startswith('"') for row in [header, *body])
         and len({row.cells[0] for row in body}) == len(body)
     )

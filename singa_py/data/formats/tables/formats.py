@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import io
 import json
 import re
 import reprlib
@@ -15,14 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from singa_py.data.decoding import character_set
+from singa_py.data.decoding import NotTextError, open_text
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, texts
 from singa_py.data.formats.tables.delimited import open_delimited
 from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.fields import plain
 
-_HEAD_BYTES = 1 << 20
 _JSON = re.compile(r'[\s\[]*\{\s*["}]')
 # Numbers stay text, so that they are read exactly as those of a CSV file are.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
@@ -52,16 +50,21 @@ def open_sheet(
 def _read(file: DataFile, code_page: str | None, hints: Hints, optional: Sequence[str]) -> Any:
     """Yields the sheet, and then its chunks."""
     with file.open() as stream:
-        head = stream.read(_HEAD_BYTES)
+        is_parquet = stream.read(5) == b"PAR1\x15"
         stream.seek(0)
         try:
-            if head.startswith(b"PAR1\x15"):
+            if is_parquet:
                 sheet = _open_parquet(file, stream)
             else:
-                sheet = _open_text(file, stream, character_set(head, code_page), hints, optional)
+                sheet = _open_text(file, open_text(stream, code_page), hints, optional)
             chunks = sheet.chunks
             yield sheet
             yield from chunks
+        except NotTextError:
+            raise file.error(
+                "this is neither text nor Parquet. Save a spreadsheet as CSV; IDX and .npy files "
+                'are given in pairs, as in train = { x = "x.npy", y = "y.npy" }.'
+            ) from None
         except UnicodeError as error:
             raise file.error(
                 f"part of it is not text in the character set of the rest ({error}). "
@@ -73,20 +76,12 @@ def _read(file: DataFile, code_page: str | None, hints: Hints, optional: Sequenc
             raise file.error(f"it is truncated or damaged ({error}). Export it again.") from None
 
 
-def _open_text(
-    file: DataFile, stream: Any, characters: str | None, hints: Hints, optional: Sequence[str]
-) -> Sheet:
-    if characters is None:
-        raise file.error(
-            "this is neither text nor Parquet. Save a spreadsheet as CSV; IDX and .npy files "
-            'are given in pairs, as in train = { x = "x.npy", y = "y.npy" }.'
-        )
-    text = io.TextIOWrapper(stream, characters)
+def _open_text(file: DataFile, text: TextIO, hints: Hints, optional: Sequence[str]) -> Sheet:
     is_json = _JSON.match(text.read(1000))
     text.seek(0)
     sheet = _open_json(file, text, optional) if is_json else open_delimited(file, text, hints)
-    if not codecs.lookup(characters).name.startswith("utf"):
-        sheet.notes.append(f"the text is read as {characters}; data.code_page can name another.")
+    if not codecs.lookup(text.encoding).name.startswith("utf"):
+        sheet.notes.append(f"the text is read as {text.encoding}; data.code_page can name another.")
     return sheet
 
 

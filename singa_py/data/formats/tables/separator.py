@@ -3,11 +3,11 @@
 import contextlib
 import csv
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from singa_py.data.files import DataFile
+from singa_py.data.formats.separators import likely_separators, most_common
 from singa_py.data.formats.tables.dates import DATE
 from singa_py.data.formats.tables.fields import plain
 from singa_py.data.formats.tables.numbers import NUMBER_LIKE
@@ -17,7 +17,8 @@ VALUE = re.compile(f"{NUMBER_LIKE}|{DATE}")
 TOP = 12  # rows among which a header is looked for by its names
 # In order of precedence: commas also occur in files that they do not separate.
 _SEPARATORS = ";\t|,"
-_QUOTED = re.compile(f'(?<![^{_SEPARATORS} \n])"(?:[^"]|"")*+"(?![^{_SEPARATORS} \n])')
+# The sample of lines may end inside a quoted cell.
+_QUOTED = re.compile(f'(?<![^{_SEPARATORS} \n])"(?:[^"]|"")*+(?:"(?![^{_SEPARATORS} \n])|$)')
 
 
 class Row(NamedTuple):
@@ -29,11 +30,6 @@ class Row(NamedTuple):
     def count_of(self, names: Collection[str]) -> int:
         """How many of the plain `names` it holds."""
         return len({plain(cell) for cell in self.cells if not VALUE.fullmatch(cell)} & {*names})
-
-
-def commonest(counts: Iterable[int]) -> int:
-    seen = Counter(counts)
-    return max(seen, key=lambda count: (seen[count], count), default=0)
 
 
 def cut(lines: list[str], separator: str) -> list[Row]:
@@ -62,15 +58,9 @@ def is_one_column(lines: list[str], names: Collection[str]) -> bool:
 def find_separator(file: DataFile, lines: list[str], names: Collection[str]) -> str:
     """Of those that cut nearly the most rows into one number of cells, the header's."""
     bare = [line + "\n" for line in _QUOTED.sub("q", "".join(lines)).split("\n")]
-    fitting = {}
-    for mark in _SEPARATORS:
-        rows = cut(bare, mark)
-        if (usual := commonest(row.written for row in rows)) > 1:
-            fitting[mark] = [row.before for row in rows if row.written == usual]
-    if not fitting:
-        return " " if commonest(row.written for row in cut(lines, " ")) > 1 else ","
-    most = max(map(len, fitting.values()))
-    tops = {mark: cut(lines, mark)[:TOP] for mark, own in fitting.items() if len(own) >= 0.9 * most}
+    if not (fitting := likely_separators(bare, _SEPARATORS)):
+        return " " if most_common(row.written for row in cut(lines, " ")) > 1 else ","
+    tops = {mark: cut(lines, mark)[:TOP] for mark in fitting}
     named = {m: max((row.count_of(names) for row in top), default=0) for m, top in tops.items()}
     best, *others = (mark for mark in tops if named[mark] == max(named.values()))
     start = fitting[best][0]

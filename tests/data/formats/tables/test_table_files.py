@@ -8,7 +8,8 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from singa_py.data.formats.tables import delimited, formats
+from singa_py.data import decoding
+from singa_py.data.formats.tables import delimited
 from singa_py.errors import JobError
 from singa_py.job.spec.load import load_job
 from tests.data.formats.tables.tables import read, values
@@ -154,7 +155,7 @@ def test_labels_keep_their_letters(tmp_path, label, saved_as, options):
 
 
 def test_letters_after_a_long_plain_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "_HEAD_BYTES", 8)
+    monkeypatch.setattr(decoding, "_HEAD_BYTES", 8)
     content = "a,y\n1,A\n2,é\n"
     assert read(tmp_path, content + "3,e\u0301\n").encoding.target.labels == ["A", "é"]
     with pytest.raises(JobError, match="name its code page"):
