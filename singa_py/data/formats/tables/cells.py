@@ -50,7 +50,7 @@ class Cells:
         except pa.ArrowException:
             raise sheet.file.error(
                 f"the column {name!r} holds {column.type}, which is not a number, text or a date. "
-                f"Make plain columns of it, or {rule(name, 'ignore')}."
+                f"Make plain columns of it, or {rule_advice(name, 'ignore')}."
             ) from None
         if pa.types.is_floating(column.type) and pc.match_substring(self.text, "e+").true_count:
             # Arrow writes 12345678901.0 with an exponent, which would make it another id.
@@ -70,18 +70,18 @@ class Cells:
         return self.sheet.file.error(f"{place}: {cell} {problem}")
 
 
-def rule(name: str, kind: str) -> str:
+def rule_advice(name: str, kind: str) -> str:
     """The cure that states a column's kind."""
     return f'set {reprlib.repr(name)} = "{kind}" in [data.columns]'
 
 
-def texts(values: Iterable[str | None]) -> pa.Array:
+def string_array(values: Iterable[str | None]) -> pa.Array:
     return pa.array(list(values), pa.string())
 
 
 def without_missing(text: pa.Array, markers: Iterable[str]) -> pa.Array:
     """With null for each missing value."""
-    is_missing = pc.is_in(text, texts(MISSING.union(marker.strip() for marker in markers)))
+    is_missing = pc.is_in(text, string_array(MISSING.union(marker.strip() for marker in markers)))
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 

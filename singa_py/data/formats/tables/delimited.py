@@ -13,32 +13,40 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, as_numpy, matches, texts
-from singa_py.data.formats.tables.dialect import Hints, Layout, find_layout
-from singa_py.data.formats.tables.separator import VALUE
-from singa_py.data.formats.tables.totals import totals_row
+from singa_py.data.formats.tables.cells import (
+    CHUNK_BYTES,
+    Chunk,
+    Sheet,
+    as_numpy,
+    matches,
+    string_array,
+)
+from singa_py.data.formats.tables.dialect import VALUE, Dialect, Hints, find_dialect
 from singa_py.errors import JobError
 
 _SAMPLE = 200  # lines from which the layout is found
+_LABEL = "(?i: *(?:grand )?(?:totals?|sum):? *)"
+_LAST_ROWS = 4
+_OUTER_COLUMNS = 8  # at each side of a wide table
 
 
 def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     lines = list(islice(text, _SAMPLE))
-    layout = find_layout(file, lines, hints)
+    dialect = find_dialect(file, lines, hints)
     notes: list[str] = []
-    chunks = _Body(file, text, layout).chunks(lines[layout.skipped :], notes)
-    sheet = Sheet(file, layout.names, layout.width, "line", chunks, layout.separator, notes)
-    if any(line.strip() for line in lines[: layout.titles]):
-        sheet.notes.append(f"the table starts on line {layout.titles + 1}, below a title.")
+    chunks = _RowReader(file, text, dialect).chunks(lines[dialect.skipped :], notes)
+    sheet = Sheet(file, dialect.names, dialect.width, "line", chunks, dialect.separator, notes)
+    if any(line.strip() for line in lines[: dialect.titles]):
+        sheet.notes.append(f"the table starts on line {dialect.titles + 1}, below a title.")
     return sheet
 
 
-class _Body:
-    def __init__(self, file: DataFile, text: TextIO, layout: Layout) -> None:
-        self._file, self._text, self._layout = file, text, layout
+class _RowReader:
+    def __init__(self, file: DataFile, text: TextIO, dialect: Dialect) -> None:
+        self._file, self._text, self._dialect = file, text, dialect
         self._empty: list[np.ndarray] = []
         self._margin: set[int] = set()
-        mark = layout.separator
+        mark = dialect.separator
         cell = f'(?: *|"(?:[^"]|"")*" *| *[^" {mark}][^{mark}]*)'
         if mark == " ":
             cell = '(?:"(?:[^"]|"")*"|[^" ][^ ]*)'
@@ -49,7 +57,7 @@ class _Body:
 
     def chunks(self, lines: list[str], notes: list[str]) -> Iterator[Chunk]:
         """What was passed over is added to `notes` at the end."""
-        first, last, count = self._layout.skipped + 1, None, 0
+        first, last, count = self._dialect.skipped + 1, None, 0
         while lines := lines + self._text.readlines(CHUNK_BYTES):
             if (chunk := self._chunk(lines, first)) is not None:
                 self._refuse_second_header(chunk)
@@ -58,7 +66,7 @@ class _Body:
             first, lines = first + len(lines), []
         if last is None:
             return
-        if (row := totals_row(last, is_whole_table=count == 1)) is not None:
+        if (row := _totals_row(last, is_whole_table=count == 1)) is not None:
             cell = last.columns[0][row].as_py()
             raise self._file.error(
                 f"line {last.places[row]} ({reprlib.repr(cell)}) looks like a row of totals. "
@@ -74,7 +82,7 @@ class _Body:
             )
 
     def _refuse_second_header(self, chunk: Chunk) -> None:
-        names = {at: name for at, name in enumerate(self._layout.names or ()) if name}
+        names = {at: name for at, name in enumerate(self._dialect.names or ()) if name}
         if all(map(VALUE.fullmatch, names.values())):
             return
         same = np.ones(len(chunk.places), np.bool_)
@@ -89,7 +97,7 @@ class _Body:
 
     def _chunk(self, lines: list[str], first: int) -> Chunk | None:
         """`lines` grows if its last row goes on."""
-        mark, array = self._layout.separator, texts(lines)
+        mark, array = self._dialect.separator, string_array(lines)
         if mark == " " or (np.frombuffer(array.buffers()[2], np.uint8) == ord('"')).any():
             irregular = np.flatnonzero(~as_numpy(matches(array, self._regular)))
             array = self._rewritten(lines, irregular, first) if len(irregular) else array
@@ -107,7 +115,7 @@ class _Body:
 
     def _cut(self, rows: pa.Array) -> tuple[list[pa.Array], list[int]]:
         """The columns, and which rows have another number of cells."""
-        names, misfits = [str(at) for at in range(self._layout.width)], []
+        names, misfits = [str(at) for at in range(self._dialect.width)], []
 
         def note(row: Any) -> str:
             misfits.append(row.number - 1)
@@ -120,7 +128,7 @@ class _Body:
                 use_threads=False, block_size=len(data) + 1, column_names=names
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=self._layout.separator, newlines_in_values=True, invalid_row_handler=note
+                delimiter=self._dialect.separator, newlines_in_values=True, invalid_row_handler=note
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(names, pa.string())
@@ -130,7 +138,7 @@ class _Body:
 
     def _rewritten(self, lines: list[str], starts: np.ndarray, first: int) -> pa.Array:
         """Put the row that begins at each of `starts` on one line of the table's width."""
-        mark, width = self._layout.separator, self._layout.width
+        mark, width = self._dialect.separator, self._dialect.width
         for start in starts.tolist():
             try:
                 row = self._take_row(lines, start, first + start)
@@ -140,13 +148,13 @@ class _Body:
             cells = list(written)
             while cells and not cells[-1].strip():
                 cells.pop()
-            if len(cells) > width and len(written) == self._layout.padded:
+            if len(cells) > width and len(written) == self._dialect.padded:
                 self._margin.add(first + start)
             elif cells and not len(cells) <= width <= len(cells if mark == " " else written):
                 raise self._ragged(first + start, cells if len(written) > width else written)
             quoted = (cell.replace('"', '""') for cell in written[:width])
             lines[start] = '"' + f'"{mark}"'.join(quoted) + '"\n'
-        return texts(lines)
+        return string_array(lines)
 
     def _take_row(self, lines: list[str], start: int, number: int) -> str:
         """The line at `start` with those that its quoted cells run on into, which are emptied."""
@@ -168,11 +176,51 @@ class _Body:
         )
 
     def _ragged(self, line: int, cells: list[str]) -> JobError:
-        layout, cure = self._layout, "Correct or remove the line."
-        others = f"the header on line {layout.titles + 1} has" if layout.names else "most rows have"
-        if layout.separator == "," and len(cells) > layout.width:
+        dialect, cure = self._dialect, "Correct or remove the line."
+        others = (
+            f"the header on line {dialect.titles + 1} has" if dialect.names else "most rows have"
+        )
+        if dialect.separator == "," and len(cells) > dialect.width:
             cure += " Cells with commas in them need quotes, or semicolons between columns."
         return self._file.error(
-            f"line {line} ({reprlib.repr(layout.separator.join(cells))}) has {len(cells)} "
-            f"cell(s), but {others} {layout.width}. {cure}"
+            f"line {line} ({reprlib.repr(dialect.separator.join(cells))}) has {len(cells)} "
+            f"cell(s), but {others} {dialect.width}. {cure}"
         )
+
+
+def _totals_row(last: Chunk, is_whole_table: bool) -> int | None:
+    """One of the last rows, if it alone is labelled as totals or it holds its columns' sums."""
+    labels = last.columns[0]
+    ends = range(max(0, len(labels) - _LAST_ROWS), len(labels))
+    if matches(labels, _LABEL).true_count == 1:
+        for row in ends:
+            if re.fullmatch(_LABEL, labels[row].as_py()):
+                return row
+    if not is_whole_table:
+        return None
+    columns = last.columns[:_OUTER_COLUMNS] + last.columns[_OUTER_COLUMNS:][-_OUTER_COLUMNS:]
+    for mark in ".,":
+        numbers = [_numbers(column, mark) for column in columns]
+        for row in ends:
+            if _holds_sums(numbers, row):
+                return row
+    return None
+
+
+def _numbers(column: pa.Array, mark: str) -> np.ndarray:
+    """With 0 for what is not a number."""
+    text = pc.replace_substring_regex(column, "[ '\xa0%s]" % ("," if mark == "." else "."), "")
+    text = pc.replace_substring(text, ",", ".")
+    is_number = matches(text, r"-?[0-9]{1,30}(?:\.[0-9]+)?")
+    return as_numpy(pc.if_else(is_number, text, "0").cast(pa.float64()))
+
+
+def _holds_sums(columns: list[np.ndarray], row: int) -> bool:
+    terms = 0
+    for column in columns:
+        above = column[:row]
+        total, count = above.sum(), np.count_nonzero(above)
+        # A sum within reach of the column's values, or of few of them, may be met by chance.
+        if count > 2 and abs(total) > 2 * abs(above).max():
+            terms += count * (abs(column[row] - total) <= 1e-5 * abs(total))
+    return terms >= 8

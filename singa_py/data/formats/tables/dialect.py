@@ -1,6 +1,7 @@
 """How a CSV file is laid out: where its table starts, and whether it has names."""
 
 import contextlib
+import csv
 import re
 import reprlib
 from collections import Counter
@@ -9,22 +10,21 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from singa_py.data.files import DataFile
-from singa_py.data.formats.separators import most_common
+from singa_py.data.formats.separators import likely_separators, most_common
 from singa_py.data.formats.tables.cells import MISSING
-from singa_py.data.formats.tables.dates import DATE
-from singa_py.data.formats.tables.fields import Spelling, plain
-from singa_py.data.formats.tables.separator import (
-    ONE_COLUMN,
-    TOP,
-    VALUE,
-    Row,
-    cut,
-    find_separator,
-    is_one_column,
-)
+from singa_py.data.formats.tables.fields import Spelling, folded
+from singa_py.data.formats.tables.values import DATE, NUMBER_LIKE
+
+_ONE_COLUMN = "\x1f"  # a separator that text does not hold
+VALUE = re.compile(f"{NUMBER_LIKE}|{DATE}")
+_TOP = 12  # rows among which a header is looked for by its names
+# In order of precedence: commas also occur in files that they do not separate.
+_SEPARATORS = ";\t|,"
+# The sample of lines may end inside a quoted cell.
+_QUOTED = re.compile(f'(?<![^{_SEPARATORS} \n])"(?:[^"]|"")*+(?:"(?![^{_SEPARATORS} \n])|$)')
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     separator: str
     names: list[str] | None
     width: int
@@ -34,6 +34,63 @@ class Layout(NamedTuple):
     """How many stand above its first example."""
     padded: int = 0
     """How many cells the header is written with. Those past its names are a margin."""
+
+
+class SampleRow(NamedTuple):
+    before: int
+    last_line: int
+    cells: list[str]  # without the empty ones at its end
+    written: int  # how many cells the line has, those included
+
+    def count_of(self, names: Collection[str]) -> int:
+        """How many of the plain `names` it holds."""
+        return len({folded(cell) for cell in self.cells if not VALUE.fullmatch(cell)} & {*names})
+
+
+def _split_rows(lines: list[str], separator: str) -> list[SampleRow]:
+    reader, rows, before = csv.reader(lines, delimiter=separator, skipinitialspace=True), [], 0
+    # Whatever stops the reader here is met again, and reported, when the rows are read.
+    with contextlib.suppress(csv.Error):
+        for written in reader:
+            cells = [cell.strip() for cell in written]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                count = len(cells if separator == " " else written)
+                rows.append(SampleRow(before, reader.line_num, cells, count))
+            before = reader.line_num
+    return rows
+
+
+def _is_one_column(lines: list[str], names: Collection[str]) -> bool:
+    """Whether the whole first line is a column's name, rather than a title above the names."""
+    top = [line for line in lines if line.strip()][:_TOP]
+    return folded("".join(top[:1]).strip().strip('"')) in names and not any(
+        row.count_of(names) > 1 for mark in _SEPARATORS + " " for row in _split_rows(top[1:], mark)
+    )
+
+
+def _find_separator(file: DataFile, lines: list[str], names: Collection[str]) -> str:
+    """Of those that cut nearly the most rows into one number of cells, the header's."""
+    bare = [line + "\n" for line in _QUOTED.sub("q", "".join(lines)).split("\n")]
+    if not (fitting := likely_separators(bare, _SEPARATORS)):
+        return " " if most_common(row.written for row in _split_rows(lines, " ")) > 1 else ","
+    tops = {mark: _split_rows(lines, mark)[:_TOP] for mark in fitting}
+    named = {m: max((row.count_of(names) for row in top), default=0) for m, top in tops.items()}
+    best, *others = (mark for mark in tops if named[mark] == max(named.values()))
+    start = fitting[best][0]
+    above = [row for row in _split_rows(bare, best) if row.before < start][-1:]
+    for mark in others:
+        if above and above[0].written == 1 and {above[0].before, start} <= {*fitting[mark]}:
+            return mark
+    has_values = any(VALUE.fullmatch(cell) for row in tops[best] for cell in row.cells)
+    for mark in others:
+        if best != "\t" and not has_values and fitting[mark] == fitting[best]:
+            raise file.error(
+                f"both {best!r} and {mark!r} cut every row alike. Set data.separator to the one "
+                "that stands between the columns."
+            )
+    return best
 
 
 class Hints(NamedTuple):
@@ -46,26 +103,26 @@ class Hints(NamedTuple):
     """Whether no table has been read that this one must match."""
 
 
-def find_layout(file: DataFile, lines: list[str], hints: Hints) -> Layout:
+def find_dialect(file: DataFile, lines: list[str], hints: Hints) -> Dialect:
     """Find the table in a file's first lines. Nothing that could be an example is skipped."""
-    names, header = {plain(name) for name in hints.names}, hints.spelling.header
-    if not hints.is_new and is_one_column(lines, names):
-        separator = ONE_COLUMN
+    names, header = {folded(name) for name in hints.names}, hints.spelling.header
+    if not hints.is_new and _is_one_column(lines, names):
+        separator = _ONE_COLUMN
     else:
-        separator = hints.spelling.separator or find_separator(file, lines, names)
-    rows = cut(lines, separator)
+        separator = hints.spelling.separator or _find_separator(file, lines, names)
+    rows = _split_rows(lines, separator)
     if not rows:
         raise file.error("the file is empty. Export the table again.")
     written = most_common(row.written for row in rows)
     width = max(len(row.cells) for row in rows if row.written == written)
     filled = most_common(len(row.cells) for row in rows)
 
-    def headed(at: int) -> Layout:
+    def headed(at: int) -> Dialect:
         row, body = rows[at], rows[at + 1 :]
         cells = row.cells + [""] * (min(filled, row.written) - len(row.cells))
         if _lacks_row_names(row, body, lines):
             cells = ["", *cells]
-        return Layout(separator, cells, len(cells), row.before, row.last_line, row.written)
+        return Dialect(separator, cells, len(cells), row.before, row.last_line, row.written)
 
     if header is not False or not hints.is_new:
         named = _named_row(rows, names, filled, hints.is_new)
@@ -82,8 +139,8 @@ def find_layout(file: DataFile, lines: list[str], hints: Hints) -> Layout:
         start = _below_padded_titles(file, rows, start, filled)
         first, body = rows[start], rows[start + 1 :]
         if start and len((short := rows[start - 1]).cells) > 1:
-            signs = _signs(first, body)
-            if signs["value"] or (signs["recurring"] and not signs["over values"]):
+            evidence = _evidence(first, body)
+            if evidence["value"] or (evidence["recurring"] and not evidence["over values"]):
                 if _lacks_row_names(short, rows[start:], lines):
                     return headed(start - 1)
                 raise file.error(
@@ -95,46 +152,46 @@ def find_layout(file: DataFile, lines: list[str], hints: Hints) -> Layout:
             return headed(start)
     # With no header to mark the table's start, only a lone cell is surely a title.
     first = next((row for row in rows[:start] if len(row.cells) > 1), rows[start])
-    return Layout(separator, None, width, first.before, first.before)
+    return Dialect(separator, None, width, first.before, first.before)
 
 
-def _is_all_values(row: Row) -> bool:
+def _is_all_values(row: SampleRow) -> bool:
     return all(map(VALUE.fullmatch, filter(None, row.cells)))
 
 
-def _named_row(rows: list[Row], names: set[str], filled: int, is_new: bool) -> int | None:
+def _named_row(rows: list[SampleRow], names: set[str], filled: int, is_new: bool) -> int | None:
     """The row near the top that holds the most of the names, and is not like the rows below."""
     ranks = {}
-    for at, row in enumerate(rows[:TOP]):
+    for at, row in enumerate(rows[:_TOP]):
         if _is_all_values(row):
             break
         # A lone cell may be a title, and one name of several a coincidence.
         count = row.count_of(names)
         if count >= (1 if is_new else min(2, filled)) and len(row.cells) >= min(2, filled):
-            signs = _signs(row, rows[at + 1 :])
-            if signs["over values"] or not signs["recurring"]:
+            evidence = _evidence(row, rows[at + 1 :])
+            if evidence["over values"] or not evidence["recurring"]:
                 is_text = not any(map(VALUE.fullmatch, row.cells))
                 ranks[at] = (count, min(len(row.cells), filled), is_text)
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _below_padded_titles(file: DataFile, rows: list[Row], start: int, filled: int) -> int:
+def _below_padded_titles(file: DataFile, rows: list[SampleRow], start: int, filled: int) -> int:
     """A spreadsheet pads titles to the table's width, so only a sure header below shows them."""
     full = next(at for at, row in enumerate(rows) if len(row.cells) >= filled)
-    if not start < full < TOP or any(map(_is_all_values, rows[start:full])):
+    if not start < full < _TOP or any(map(_is_all_values, rows[start:full])):
         return start
-    signs = _signs(rows[full], rows[full + 1 :])
-    if signs["value"] or (signs["recurring"] and not signs["over values"]):
+    evidence = _evidence(rows[full], rows[full + 1 :])
+    if evidence["value"] or (evidence["recurring"] and not evidence["over values"]):
         return start
-    if not signs["over values"] and signs["new class"]:
+    if not evidence["over values"] and evidence["new class"]:
         raise file.error(
             f"the column names may be on line {rows[start].before + 1} or on line "
             f"{rows[full].before + 1}. Remove any title, and give each column a name."
         )
-    return full if signs["over values"] else start
+    return full if evidence["over values"] else start
 
 
-def _lacks_row_names(header: Row, body: list[Row], lines: list[str]) -> bool:
+def _lacks_row_names(header: SampleRow, body: list[SampleRow], lines: list[str]) -> bool:
     """R's write.table begins each row with a quoted name, for which the header has no cell."""
     return (
         most_common(row.written for row in body) == header.written + 1
@@ -143,37 +200,39 @@ def _lacks_row_names(header: Row, body: list[Row], lines: list[str]) -> bool:
     )
 
 
-def _below(body: list[Row], at: int) -> list[str]:
+def _below(body: list[SampleRow], at: int) -> list[str]:
     return [row.cells[at] for row in body if at < len(row.cells) and row.cells[at] not in MISSING]
 
 
-def _signs(first: Row, body: list[Row]) -> Counter[str]:
+def _evidence(first: SampleRow, body: list[SampleRow]) -> Counter[str]:
     """How the cells of a row compare with the columns below them."""
     # Files that were joined repeat their header now and then.
     others = [row for row in body if row.cells != first.cells]
     body = others if len(others) >= 0.9 * len(body) else body
-    signs: Counter[str] = Counter()
+    evidence: Counter[str] = Counter()
     for at, cell in enumerate(first.cells):
         if VALUE.fullmatch(cell):
-            signs["value"] += 1
+            evidence["value"] += 1
         elif cell not in MISSING:
             below = _below(body, at)
             if 2 * sum(bool(VALUE.fullmatch(other)) for other in below) > len(below):
-                signs["over values"] += 1
+                evidence["over values"] += 1
             elif cell in below:
-                signs["recurring"] += 1
+                evidence["recurring"] += 1
             else:
-                signs["fresh"] += 1
-                signs["new class"] += 2 * len(set(below)) <= len(below)
-    return signs
+                evidence["fresh"] += 1
+                evidence["new class"] += 2 * len(set(below)) <= len(below)
+    return evidence
 
 
-def _is_header(file: DataFile, first: Row, body: list[Row], is_new: bool) -> bool:
-    signs = _signs(first, body)
-    if not signs["value"]:
-        return bool(signs["over values"]) or (is_new and signs["fresh"] > signs["recurring"])
-    if signs["over values"] or (
-        not signs["recurring"] and _values_look_like_names(first, body, signs, is_new)
+def _is_header(file: DataFile, first: SampleRow, body: list[SampleRow], is_new: bool) -> bool:
+    evidence = _evidence(first, body)
+    if not evidence["value"]:
+        return bool(evidence["over values"]) or (
+            is_new and evidence["fresh"] > evidence["recurring"]
+        )
+    if evidence["over values"] or (
+        not evidence["recurring"] and _values_look_like_names(first, body, evidence, is_new)
     ):
         raise file.error(
             f"line {first.before + 1} may be column names or an example. Set data.header = true "
@@ -182,14 +241,20 @@ def _is_header(file: DataFile, first: Row, body: list[Row], is_new: bool) -> boo
     return False
 
 
-def _values_look_like_names(first: Row, body: list[Row], signs: Counter[str], is_new: bool) -> bool:
+def _values_look_like_names(
+    first: SampleRow, body: list[SampleRow], evidence: Counter[str], is_new: bool
+) -> bool:
     """Columns are also named by years, wavelengths and dates, and by pandas 0, 1, 2, ..."""
     values = {at: cell for at, cell in enumerate(first.cells) if VALUE.fullmatch(cell)}
     cells = list(values.values())
     counts_up = all(map(str.isdecimal, cells)) and all(
         int(b) == int(a) + 1 for a, b in pairwise(cells)
     )
-    if counts_up and cells[1:] and ((signs["fresh"] and body) or (cells[2:] and cells[0] == "0")):
+    if (
+        counts_up
+        and cells[1:]
+        and ((evidence["fresh"] and body) or (cells[2:] and cells[0] == "0"))
+    ):
         return True
     if not is_new:
         return False
@@ -205,9 +270,9 @@ def _values_look_like_names(first: Row, body: list[Row], signs: Counter[str], is
         elif re.fullmatch(DATE, cell) and below and len(_numbers(below)) == len(below):
             return True
     increase = len(numbers) > 1 and all(a < b for a, b in pairwise(numbers))
-    if signs["new class"]:
+    if evidence["new class"]:
         return increase or (is_outside and bool(numbers))
-    return increase and len(body) >= TOP and min(gaps) > 0
+    return increase and len(body) >= _TOP and min(gaps) > 0
 
 
 def _numbers(cells: list[str]) -> list[float]:

@@ -11,12 +11,12 @@ from singa_py.data import cache
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Examples, Unit
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.fields import Field, Spelling, plain
+from singa_py.data.formats.tables.fields import Field, Spelling, folded
 
 _LISTED = 8
 
 
-class Stored(Struct, frozen=True):
+class StoredSplit(Struct, frozen=True):
     """One split in a folder, as a .npy file for its places and one for each column."""
 
     split: str
@@ -104,7 +104,7 @@ class TableEncoding(Encoding, tag="table", frozen=True, kw_only=True):
         for name, values in [*one_hot.items(), (self.target_field.name, labels)]:
             seen: dict[str, str] = {}
             for value in values:
-                if (twin := seen.setdefault(plain(value).rstrip("."), value)) != value:
+                if (twin := seen.setdefault(folded(value).rstrip("."), value)) != value:
                     lines.append(f"Kept apart in {name}, though alike: {twin!r} and {value!r}.")
                     break
         match self.target:

@@ -13,7 +13,7 @@ from singa_py.data.files import DataFile
 Kind = Literal["number", "category", "id", "date", "ignore"]
 DateOrder = Literal["ymd", "dmy", "mdy"]
 Task = Literal["classes", "quantity"]
-Wanted = Task | Literal["as it looks", "as stored"]
+TargetKind = Task | Literal["as it looks", "as stored"]
 """Of a target. With the last, only text becomes classes."""
 
 DATE_PARTS = ("days", "month", "weekday", "hour")
@@ -90,7 +90,7 @@ class Field(Struct, frozen=True, omit_defaults=True):
         )
 
 
-def plain(name: str) -> str:
+def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
 
 
@@ -98,7 +98,7 @@ def find_column(file: DataFile, names: list[str], name: str, wanted_by: str) -> 
     """Case, spaces and underscores count only where they tell two columns apart."""
     if name in names:
         return names.index(name)
-    alike = [index for index, other in enumerate(names) if plain(other) == plain(name)]
+    alike = [index for index, other in enumerate(names) if folded(other) == folded(name)]
     if len(alike) == 1:
         return alike[0]
     nearest = get_close_matches(name, names, n=1, cutoff=0)[0]

@@ -3,6 +3,7 @@
 import math
 import re
 import reprlib
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -11,19 +12,198 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from singa_py.data.encoding import Classes, Quantity
-from singa_py.data.formats.tables.cells import as_numpy, rule
-from singa_py.data.formats.tables.dates import date_parts
+from singa_py.data.files import DataFile
+from singa_py.data.formats.tables.cells import (
+    Cells,
+    Sheet,
+    as_numpy,
+    matches,
+    rule_advice,
+    string_array,
+    without_missing,
+)
+from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.encoding import TableEncoding
-from singa_py.data.formats.tables.fields import DATE_PARTS, Field
-from singa_py.data.formats.tables.kinds import FEWEST_UNIQUE
-from singa_py.data.formats.tables.parse import Parsed
+from singa_py.data.formats.tables.fields import (
+    DATE_PARTS,
+    FEWEST_IN_CLASS,
+    ColumnRule,
+    Field,
+    Spelling,
+    TargetKind,
+    find_column,
+)
+from singa_py.data.formats.tables.parse import ParsedTable, canonical, hints_for, positions, renamed
+from singa_py.data.formats.tables.readers import open_sheet
+from singa_py.data.formats.tables.values import NUMBER_LIKE, date_parts, date_readings
 
+_FEWEST_UNIQUE = 20  # in fewer rows, values may all differ by chance
+_SAMPLE_ROWS, _SAMPLE_CELLS = 10_000, 1_000_000
+_ID_NAME = re.compile(
+    r"(?i:^(row)?id|[ _.-]id|^index|^unnamed.*|^__index_level_\d+__)$|[a-z]I[dD]$"
+)
+_WHOLE = "-?[0-9]{1,15}"
+_UNIT = r"[\pL\p{Sc}°][\pL°/²³]{0,11}[23.]?"
+_WITH_UNIT = f"(?:{NUMBER_LIKE})[ \xa0]?{_UNIT}|(?:[A-Z]{{3}} |\\p{{Sc}} ?)(?:{NUMBER_LIKE})"
+_ORDINAL = "[0-9]+(?:st|nd|rd|th)"
+_MOST_UNITS = 3  # with more, they are codes such as 12A
 _MOST_ONE_HOT = 64
 _UNITS = 16
 _MOST_CATEGORIES, _MOST_CATEGORY_BYTES = 1_000_000, 1 << 26
 
 
-def measures(field: Field, column: pa.Array) -> list[np.ndarray]:
+def infer_kinds(
+    files: Sequence[DataFile],
+    spelling: Spelling,
+    target: str | int,
+    rules: dict[str, ColumnRule],
+    wanted: TargetKind,
+) -> TableEncoding:
+    """The table with its columns' kinds, and nothing fitted."""
+    file = files[0]
+    hints = Hints(spelling, [target] if isinstance(target, str) else [], is_new=True)
+    with open_sheet(file, spelling.code_page, hints) as sheet:
+        names = sheet.names or [f"column_{at}" for at in range(sheet.width)]
+        target = names[_target_position(sheet, names, target)]
+    rules = {names[find_column(file, names, n, "the job names")]: r for n, r in rules.items()}
+    table = TableEncoding(
+        spelling=spelling,
+        names=names,
+        has_header=sheet.names is not None,
+        inputs=[],
+        target_field=Field(target, "number"),
+        left_out={},
+    )
+    sample = _sample(files, table, hints, [n for n in names if n == target or n not in rules])
+    for name in names:
+        if name == target:
+            continue
+        if rule := rules.get(name):
+            if rule.type == "ignore":
+                table.left_out[name] = "as the job says"
+            else:
+                table.inputs.append(Field(name, rule.type, True, rule.order, units=rule.units))
+        elif len(names) > 2 and _counts_rows(name, sample[name]):
+            table.left_out[name] = "it only numbers the rows"
+        else:
+            table.inputs.append(_guess_input(name, sample[name]))
+    field = _guess_target(file, target, sample[target], rules.get(target), wanted)
+    return replace(table, target_field=field)
+
+
+def _target_position(sheet: Sheet, names: list[str], target: str | int) -> int:
+    if sheet.width < 2:
+        raise sheet.file.error(
+            "found one column, but a table needs inputs and a target. Separate the columns "
+            "with commas, semicolons, tabs, pipes or spaces."
+        )
+    if isinstance(target, int):
+        if not -sheet.width <= target < sheet.width:
+            raise sheet.file.error(
+                f"data.target is {target}, but the table has {sheet.width} columns. "
+                f"Give a position from 0 to {sheet.width - 1}, or -1 for the last."
+            )
+        return target
+    if sheet.names is None and target not in names:
+        raise sheet.file.error(
+            f"data.target names the column {target!r}, but no header was found. Give the "
+            "column's position, or set data.header = true if the first row holds names."
+        )
+    return find_column(sheet.file, names, target, "data.target names")
+
+
+def _sample(
+    files: Sequence[DataFile], table: TableEncoding, hints: Hints, names: list[str]
+) -> dict[str, pa.Array]:
+    """The values in the first rows, however those are cut into files and chunks."""
+    left, spelling = max(100, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names))), table.spelling
+    parts = {name: [string_array([])] for name in names}
+    for file in files:
+        with open_sheet(file, spelling.code_page, hints) as sheet:
+            found = positions(sheet, table, names, has_targets=True)
+            while left > 0 and (chunk := next(sheet.chunks, None)):
+                for name, at in zip(names, found, strict=True):
+                    text = Cells(sheet, chunk, at, name).text[:left]
+                    if name == table.target_field.name:
+                        text = renamed(text, spelling.labels)
+                    parts[name].append(without_missing(text, spelling.missing).drop_null())
+                left -= len(chunk.places)
+        if left <= 0:
+            break
+        hints = hints_for(table)
+    return {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}
+
+
+def _is_numeric(values: pa.Array) -> bool:
+    """Mostly: the other cells are then errors."""
+    is_number = matches(values, NUMBER_LIKE)
+    if 2 * is_number.true_count >= len(values):
+        return True
+    others = values.filter(pc.invert(is_number))
+    # However often a dash or a word stands for a gap, the rest are numbers.
+    if len(pc.unique(others)) <= 2 and len(pc.unique(values.filter(is_number))) >= 5:
+        return True
+    others = others.filter(pc.invert(matches(others, r"[\p{Pd}._*]+")))
+    measures = others.filter(pc.and_not(matches(others, _WITH_UNIT), matches(others, _ORDINAL)))
+    units = pc.unique(pc.replace_substring_regex(measures, r"[^\pL]", ""))
+    count = is_number.true_count + len(measures) * (len(units) <= _MOST_UNITS)
+    return bool(count and 2 * count >= is_number.true_count + len(others))
+
+
+def _whole_numbers(values: pa.Array) -> np.ndarray | None:
+    if not len(values) or matches(values := canonical(values), _WHOLE).false_count:
+        return None
+    return np.asarray(values.cast(pa.int64()))
+
+
+def _counts_rows(name: str, values: pa.Array) -> bool:
+    if len(values) < (2 if _ID_NAME.search(name) else _FEWEST_UNIQUE):
+        return False
+    numbers = _whole_numbers(values) if values[1].as_py()[0] in "12" else None
+    return numbers is not None and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
+
+
+def _guess_input(name: str, values: pa.Array) -> Field:
+    if (
+        _ID_NAME.search(name)
+        and len(values)
+        and not matches(canonical(values), r".*[.,].*").true_count
+    ):
+        return Field(name, "id")
+    if _is_numeric(values):
+        return Field(name, "number")
+    dates = max(np.count_nonzero(~np.isnan(seconds)) for seconds in date_readings(values).values())
+    return Field(name, "date" if 2 * dates > len(values) else "category")
+
+
+def _guess_target(
+    file: DataFile, name: str, values: pa.Array, rule: ColumnRule | None, wanted: TargetKind
+) -> Field:
+    if rule and rule.type not in (("category",) * (wanted != "quantity") + ("number",)):
+        raise file.error(
+            f'data.columns makes the target {name!r} "{rule.type}", which the loss cannot '
+            "predict. Remove that entry, or change data.target or model.loss."
+        )
+    is_numeric = rule.type == "number" if rule else _is_numeric(values)
+    if wanted == "as it looks" and _look_like_classes(values):
+        wanted = "classes"
+    if wanted == "quantity" or (is_numeric and wanted != "classes"):
+        return Field(name, "number")
+    # Codes such as 007 keep their spelling.
+    are_codes = matches(values, "0[0-9]+").true_count and not matches(values, "[0-9]+").false_count
+    return Field(name, "whole" if is_numeric and not are_codes else "category")
+
+
+def _look_like_classes(values: pa.Array) -> bool:
+    """Numbers look like classes if there are two, or a few, none rare, that count from 0 or 1."""
+    if (numbers := _whole_numbers(values)) is None:
+        return False
+    seen, rows = np.unique(numbers, return_counts=True)
+    counts = seen[0] in (0, 1) and seen[-1] - seen[0] < len(seen) <= 100
+    return len(seen) <= 2 or bool(counts and rows.min() >= FEWEST_IN_CLASS)
+
+
+def numeric_inputs(field: Field, column: pa.Array) -> list[np.ndarray]:
     """The float32 inputs that a number or a date makes."""
     return date_parts(as_numpy(column)) if field.kind == "date" else [as_numpy(column)]
 
@@ -44,7 +224,7 @@ class _Means:
         self._extremes: list[set[float]] = [set() for _ in self._sums]
 
     def add(self, column: pa.Array) -> None:
-        parts = measures(self._field, column)
+        parts = numeric_inputs(self._field, column)
         is_present = ~np.isnan(parts[0])
         self.present += (count := int(np.count_nonzero(is_present)))
         self.missing += len(column) - count
@@ -84,18 +264,18 @@ class _Categories:
 
 
 def fit(
-    draft: TableEncoding, parsed: Parsed, chosen: np.ndarray | None, standardise: bool
+    draft: TableEncoding, parsed: ParsedTable, chosen: np.ndarray | None, standardise: bool
 ) -> TableEncoding:
     """Fit on the `chosen` rows. Without `standardise`, a target of numbers stays as it is."""
     fields = [*draft.inputs, draft.target_field]
-    tallies = {f.name: _Means(f) if f.is_numeric else _Categories() for f in fields}
+    by_column = {f.name: _Means(f) if f.is_numeric else _Categories() for f in fields}
     for rows in parsed.rows(chosen):
         for name, column in rows.columns.items():
-            tallies[name].add(column)
+            by_column[name].add(column)
 
     inputs, left_out = [], dict(draft.left_out)
     for field in draft.inputs:
-        if isinstance(fitted := _input(field, tallies[field.name], parsed), str):
+        if isinstance(fitted := _fit_input(field, by_column[field.name], parsed), str):
             left_out[field.name] = fitted
         else:
             inputs.append(fitted)
@@ -105,12 +285,12 @@ def fit(
             f"no column is left to learn from ({reasons}). Check the separator and data.target, "
             "or give a column's kind in [data.columns]."
         )
-    tally = tallies[draft.target_field.name]
+    statistics = by_column[draft.target_field.name]
     target: Classes | Quantity | None = None
-    if isinstance(tally, _Categories):
-        target = _classes(draft.target_field, tally, parsed, chosen is not None)
+    if isinstance(statistics, _Categories):
+        target = _classes(draft.target_field, statistics, parsed, chosen is not None)
     elif standardise:
-        target = _quantity(draft.target_field, tally, parsed, chosen)
+        target = _quantity(draft.target_field, statistics, parsed, chosen)
     # A stated mark describes the training files, and reaches others through `marks`.
     spelling = replace(draft.spelling, decimal=None)
     return replace(
@@ -123,44 +303,48 @@ def fit(
     )
 
 
-def _input(field: Field, tally: _Means | _Categories, parsed: Parsed) -> Field | str:
+def _fit_input(field: Field, statistics: _Means | _Categories, parsed: ParsedTable) -> Field | str:
     """The fitted field, or why it is left out."""
-    if not tally.present:
+    if not statistics.present:
         return "it is empty in the training rows"
-    if isinstance(tally, _Means):
+    if isinstance(statistics, _Means):
         return replace(
             field,
-            means=tally.result(),
-            constant_parts=tally.constant_parts(),
-            has_flag=tally.missing > 0,
+            means=statistics.result(),
+            constant_parts=statistics.constant_parts(),
+            has_flag=statistics.missing > 0,
             shown_orders=parsed.orders.get(field.name, {}),
         )
-    categories = tally.result()
-    if tally.too_many:
+    categories = statistics.result()
+    if statistics.too_many:
         if field.is_stated:
-            raise _too_many(field, parsed, f"Group its values, or {rule(field.name, 'ignore')}.")
+            raise _too_many(
+                field, parsed, f"Group its values, or {rule_advice(field.name, 'ignore')}."
+            )
         return "it has too many different values"
-    if not field.is_stated and tally.present >= FEWEST_UNIQUE:
+    if not field.is_stated and statistics.present >= _FEWEST_UNIQUE:
         words = sum(category.count(" ") + 1 for category in categories)
-        if 2 * len(categories) > tally.present and words > 3 * len(categories):
+        if 2 * len(categories) > statistics.present and words > 3 * len(categories):
             return "it is free text"
-        if len(categories) > 0.9 * tally.present:
+        if len(categories) > 0.9 * statistics.present:
             return "nearly every row has a value of its own"
     is_embedded = field.kind == "id" or len(categories) > _MOST_ONE_HOT
     units = field.units or (_UNITS if is_embedded else None)
     return replace(field, categories=categories, units=units)
 
 
-def _too_many(field: Field, parsed: Parsed, cure: str) -> Exception:
+def _too_many(field: Field, parsed: ParsedTable, cure: str) -> Exception:
     return parsed.files[0].error(
         f"the column {field.name!r} has over {_MOST_CATEGORIES:,} different values, or over "
         f"{_MOST_CATEGORY_BYTES >> 20} MiB of them. {cure}"
     )
 
 
-def _classes(field: Field, tally: _Categories, parsed: Parsed, has_holdout: bool) -> Classes:
-    labels = list(tally.result())
-    if tally.too_many:
+def _classes(
+    field: Field, statistics: _Categories, parsed: ParsedTable, has_holdout: bool
+) -> Classes:
+    labels = list(statistics.result())
+    if statistics.too_many:
         raise _too_many(field, parsed, "Check that it is the target.")
     if len(labels) == 1:
         raise parsed.files[0].error(
@@ -173,12 +357,14 @@ def _classes(field: Field, tally: _Categories, parsed: Parsed, has_holdout: bool
     return Classes([parsed.spellings.get(label) or label for label in labels])
 
 
-def _quantity(field: Field, tally: _Means, parsed: Parsed, chosen: np.ndarray | None) -> Quantity:
-    (mean,), squares = tally.result(), Fraction()
+def _quantity(
+    field: Field, statistics: _Means, parsed: ParsedTable, chosen: np.ndarray | None
+) -> Quantity:
+    (mean,), squares = statistics.result(), Fraction()
     for rows in parsed.rows(chosen):
         # A square may be past a float32's range, so exponents are set aside.
         fractions, exponents = np.frexp(as_numpy(rows.columns[field.name]) - np.float64(mean))
         for exponent in np.unique(exponents).tolist():
             own = fractions[exponents == exponent]
             squares += exact_sum((own * own).astype(np.float32)) * Fraction(4) ** exponent
-    return Quantity(mean, float(np.float32(math.sqrt(squares / tally.present))) or 1.0)
+    return Quantity(mean, float(np.float32(math.sqrt(squares / statistics.present))) or 1.0)

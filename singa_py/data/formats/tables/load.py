@@ -12,15 +12,15 @@ from singa_py.column_names import INPUT, STANDARD_COLUMNS, TARGET
 from singa_py.data import cache
 from singa_py.data.examples import Examples, fingerprint
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.encoding import Stored, TableEncoding
-from singa_py.data.formats.tables.fields import ColumnRule, Kind, Spelling, Wanted
+from singa_py.data.formats.tables.encoding import StoredSplit, TableEncoding
+from singa_py.data.formats.tables.fields import ColumnRule, Kind, Spelling, TargetKind
 from singa_py.data.loading import Request, Source, TargetUse
 from singa_py.random import Stream
 
 _Files = dict[str, list[DataFile]]
 _MANIFEST = "manifest.json"
 _ROWS_AT_A_TIME = 1 << 20
-_WANTED: dict[TargetUse, Wanted] = {
+_TARGET_KINDS: dict[TargetUse, TargetKind] = {
     "classes": "classes",
     "quantity": "quantity",
     "binary": "as it looks",
@@ -36,13 +36,13 @@ class _Settings(msgspec.Struct):
     spelling: Spelling
     target: str | int
     rules: dict[str, ColumnRule]
-    wanted: Wanted
+    wanted: TargetKind
     holdout: tuple[float, int] | None
 
 
 class _Manifest(msgspec.Struct):
     encoding: TableEncoding
-    splits: list[Stored]
+    splits: list[StoredSplit]
     fingerprints: dict[str, str]
 
 
@@ -50,7 +50,7 @@ def load(
     request: Request, target: str | int, columns: dict[str, Kind | ColumnRule], **spelling: Any
 ) -> Source:
     holdout = (request.holdout, request.seed) if request.holdout else None
-    rules, wanted = _rules(request, columns), _WANTED[request.target_use]
+    rules, wanted = _rules(request, columns), _TARGET_KINDS[request.target_use]
     settings = _Settings(Spelling(**spelling), target, rules, wanted, holdout)
     files = [file for own in request.files.values() for file in own]
     counts = {split: len(own) for split, own in request.files.items()}
@@ -79,14 +79,13 @@ def _rules(request: Request, columns: dict[str, Kind | ColumnRule]) -> dict[str,
     return rules
 
 
-def _open(splits: list[Stored], folder: Path, files: _Files) -> dict[str, Examples]:
+def _open(splits: list[StoredSplit], folder: Path, files: _Files) -> dict[str, Examples]:
     return {each.split: each.open(folder, files.get(each.split, files["train"])) for each in splits}
 
 
 def _build(request: Request, settings: _Settings, folder: Path) -> None:
     # Arrow takes time and memory to import, which a process that finds the entry is spared.
-    from singa_py.data.formats.tables.fit import fit
-    from singa_py.data.formats.tables.kinds import infer_kinds
+    from singa_py.data.formats.tables.fit import fit, infer_kinds
     from singa_py.data.formats.tables.parse import parse
     from singa_py.data.formats.tables.store import store
 

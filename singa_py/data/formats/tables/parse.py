@@ -19,21 +19,20 @@ from singa_py.data.formats.tables.cells import (
     Chunk,
     Sheet,
     matches,
-    rule,
-    texts,
+    rule_advice,
+    string_array,
     without_missing,
 )
-from singa_py.data.formats.tables.dates import Dates
 from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.encoding import TableEncoding
-from singa_py.data.formats.tables.fields import DateOrder, Field, Spelling, find_column, plain
-from singa_py.data.formats.tables.formats import open_sheet
-from singa_py.data.formats.tables.numbers import Numbers
+from singa_py.data.formats.tables.fields import DateOrder, Field, Spelling, find_column, folded
+from singa_py.data.formats.tables.readers import open_sheet
+from singa_py.data.formats.tables.values import Dates, Numbers
 
-_Habit = TypeVar("_Habit")
+_Value = TypeVar("_Value")
 
 
-class Rows(NamedTuple):
+class ParsedChunk(NamedTuple):
     file: int
     places: np.ndarray
     columns: dict[str, pa.Array]
@@ -41,7 +40,7 @@ class Rows(NamedTuple):
 
 
 @dataclass
-class Parsed:
+class ParsedTable:
     path: Path
     files: Sequence[DataFile]
     has_targets: bool
@@ -56,7 +55,7 @@ class Parsed:
     """Of the labels that are whole numbers. In all three, None stands for several."""
     notes: list[str] = field(default_factory=list)
 
-    def rows(self, chosen: np.ndarray | None = None) -> Iterator[Rows]:
+    def rows(self, chosen: np.ndarray | None = None) -> Iterator[ParsedChunk]:
         """The chunks, with the rows for which `chosen` is true."""
         start = 0
         with pa.OSFile(str(self.path)) as source:
@@ -67,13 +66,13 @@ class Parsed:
                 if len(batch):
                     places, *columns = batch.columns
                     named = dict(zip(batch.schema.names[1:], columns, strict=True))
-                    yield Rows(file, places.to_numpy(), named)
+                    yield ParsedChunk(file, places.to_numpy(), named)
 
 
 def positions(sheet: Sheet, table: TableEncoding, names: list[str], has_targets: bool) -> list[int]:
     """Where the columns stand in a file: by name if it has the table's names, else in order."""
-    known = set(map(plain, table.names))
-    if sheet.names and (table.has_header or known.intersection(map(plain, sheet.names))):
+    known = set(map(folded, table.names))
+    if sheet.names and (table.has_header or known.intersection(map(folded, sheet.names))):
         found = [find_column(sheet.file, sheet.names, name, "data.train has") for name in names]
         if len(set(found)) == len(found):
             return found
@@ -98,10 +97,12 @@ def hints_for(table: TableEncoding) -> Hints:
     return Hints(table.spelling, table.names, is_new=False)
 
 
-def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targets: bool) -> Parsed:
+def parse(
+    table: TableEncoding, files: Sequence[DataFile], path: Path, has_targets: bool
+) -> ParsedTable:
     target = table.target_field if has_targets else None
     fields = table.inputs + ([target] if target else [])
-    names, parsed = [field.name for field in fields], Parsed(path, files, has_targets)
+    names, parsed = [field.name for field in fields], ParsedTable(path, files, has_targets)
     types = {"number": pa.float32(), "date": pa.float64()}
     schema = pa.schema(
         [("", pa.int64()), *((f.name, types.get(f.kind, pa.string())) for f in fields)]
@@ -114,7 +115,7 @@ def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targe
         for number, file in enumerate(files):
             with open_sheet(file, table.spelling.code_page, hints_for(table), optional) as sheet:
                 found = positions(sheet, table, names, has_targets)
-                reader = _Reader(sheet, table.spelling, fields, found, target, parsed)
+                reader = _ChunkParser(sheet, table.spelling, fields, found, target, parsed)
                 for chunk in sheet.chunks:
                     writer.write(pa.record_batch([chunk.places, *reader.read(chunk)], schema))
                     parsed.file_of_chunk.append(number)
@@ -122,7 +123,7 @@ def parse(table: TableEncoding, files: Sequence[DataFile], path: Path, has_targe
             parsed.units.append(sheet.unit)
             notes.update(sheet.notes)
             if not table.is_fitted:
-                reader.record_habits()
+                reader.record_conventions()
     if not parsed.count:
         raise files[0].error("has a header but no examples. Export the table again.")
     parsed.notes = [f"in {n} file(s), {note}" if files[1:] else note for note, n in notes.items()]
@@ -134,23 +135,25 @@ def canonical(text: pa.Array) -> pa.Array:
     if pc.string_is_ascii(text).false_count:
         # Arrow's own normalisation does not compose.
         cells = text.to_pylist()
-        text = texts(c and unicodedata.normalize("NFC", c).replace("\xa0", " ") for c in cells)
+        text = string_array(
+            c and unicodedata.normalize("NFC", c).replace("\xa0", " ") for c in cells
+        )
     return pc.replace_substring_regex(text, r"^\+?(-?[0-9]+)(?:[.,]00?)?$", r"\1")
 
 
 def renamed(text: pa.Array, labels: dict[str, str]) -> pa.Array:
     if not labels:
         return text
-    found = pc.index_in(canonical(text), canonical(texts(map(str.strip, labels))))
-    return pc.coalesce(texts(labels.values()).take(found), text)
+    found = pc.index_in(canonical(text), canonical(string_array(map(str.strip, labels))))
+    return pc.coalesce(string_array(labels.values()).take(found), text)
 
 
-def _record(habits: dict[str, _Habit | None], key: str, habit: _Habit) -> None:
-    if habits.setdefault(key, habit) != habit:
-        habits[key] = None
+def _record(seen: dict[str, _Value | None], key: str, value: _Value) -> None:
+    if seen.setdefault(key, value) != value:
+        seen[key] = None
 
 
-class _Reader:
+class _ChunkParser:
     """Types the chunks of one file."""
 
     def __init__(
@@ -160,7 +163,7 @@ class _Reader:
         fields: list[Field],
         found: list[int],
         target: Field | None,
-        parsed: Parsed,
+        parsed: ParsedTable,
     ) -> None:
         self._parsed = parsed
         self._sheet, self._spelling, self._target = sheet, spelling, target
@@ -170,7 +173,7 @@ class _Reader:
             f.name: Dates(f.order, parsed.orders[f.name]) for f in fields if f.kind == "date"
         }
 
-    def record_habits(self) -> None:
+    def record_conventions(self) -> None:
         """What this file showed settles doubt in later ones."""
         if self._numbers.separator and self._numbers.mark:
             _record(self._parsed.marks, self._numbers.separator, self._numbers.mark)
@@ -196,7 +199,7 @@ class _Reader:
 
     def _categories(self, text: pa.Array) -> pa.Array:
         encoded = pc.dictionary_encode(text)
-        markers = canonical(texts(self._spelling.missing)).to_pylist()
+        markers = canonical(string_array(self._spelling.missing)).to_pylist()
         kept = without_missing(canonical(encoded.dictionary), markers)
         return kept.take(encoded.indices).fill_null("")
 
@@ -215,7 +218,7 @@ class _Reader:
             return labels
         cure = ""
         if field.kind == "number":
-            as_category = rule(field.name, "category")
+            as_category = rule_advice(field.name, "category")
             cure = f'To predict classes, set model.loss = "cross_entropy" and {as_category}.'
         values = self._numbers.read(cells, text, cure)
         if (wrong := np.isnan(values)).any():
@@ -226,6 +229,6 @@ class _Reader:
             raise cells.error(
                 wrong,
                 'is not a whole number. Check that this is the target; set model.loss = "mse" to '
-                f"predict a quantity, or {rule(field.name, 'category')}.",
+                f"predict a quantity, or {rule_advice(field.name, 'category')}.",
             )
         return pa.array(values.astype(np.int64)).cast(pa.string())

@@ -12,17 +12,21 @@ import pyarrow.compute as pc
 
 from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Quantity
-from singa_py.data.formats.tables.cells import as_numpy, texts
-from singa_py.data.formats.tables.encoding import Stored, TableEncoding
-from singa_py.data.formats.tables.fit import measures
-from singa_py.data.formats.tables.parse import Parsed, Rows, canonical
+from singa_py.data.formats.tables.cells import as_numpy, string_array
+from singa_py.data.formats.tables.encoding import StoredSplit, TableEncoding
+from singa_py.data.formats.tables.fit import numeric_inputs
+from singa_py.data.formats.tables.parse import ParsedChunk, ParsedTable, canonical
 
 _MOST_VALUES = 1 << 22  # of x at a time, which one-hot columns make far larger than its text
 
 
 def store(
-    table: TableEncoding, parsed: Parsed, folder: Path, split: str, chosen: np.ndarray | None = None
-) -> Stored:
+    table: TableEncoding,
+    parsed: ParsedTable,
+    folder: Path,
+    split: str,
+    chosen: np.ndarray | None = None,
+) -> StoredSplit:
     """Write the `chosen` rows into `folder`."""
     count = parsed.count if chosen is None else int(np.count_nonzero(chosen))
     names = (
@@ -30,7 +34,7 @@ def store(
         + [f.key for f in table.embedded]
         + [TARGET] * parsed.has_targets
     )
-    stored = Stored(split, names, parsed.units[0], [], [])
+    stored = StoredSplit(split, names, parsed.units[0], [], [])
     encoder = _Encoder(table, parsed, is_holdout=chosen is not None and split != "train")
     sizes, step = [0] * len(parsed.files), max(1, _MOST_VALUES // max(1, table.width))
     with contextlib.ExitStack() as stack:
@@ -39,7 +43,7 @@ def store(
             sizes[rows.file] += len(rows.places)
             for start in range(0, len(rows.places), step):
                 columns = {name: c[start : start + step] for name, c in rows.columns.items()}
-                part = Rows(rows.file, rows.places[start : start + step], columns)
+                part = ParsedChunk(rows.file, rows.places[start : start + step], columns)
                 for output, array in zip(outputs, encoder.encode(part), strict=True):
                     if not output.tell():
                         header = np.lib.format.header_data_from_array_1_0(array)
@@ -58,7 +62,9 @@ class _Codes:
         # Each format and spreadsheet has its own spelling of true and false.
         truths = [n for n, name in enumerate(categories) if name.lower() in ("true", "false")]
         cases = (str.lower, str.title, str.upper)
-        self._known = texts([*categories, *(case(categories[n]) for n in truths for case in cases)])
+        self._known = string_array(
+            [*categories, *(case(categories[n]) for n in truths for case in cases)]
+        )
         self._codes = np.array([*range(len(categories)), *(n for n in truths for _ in cases), -1])
 
     def __call__(self, column: pa.Array) -> np.ndarray:
@@ -66,24 +72,24 @@ class _Codes:
 
 
 class _Encoder:
-    def __init__(self, table: TableEncoding, parsed: Parsed, is_holdout: bool) -> None:
+    def __init__(self, table: TableEncoding, parsed: ParsedTable, is_holdout: bool) -> None:
         self._table, self._parsed, self._is_holdout = table, parsed, is_holdout
         self._codes = {f.name: _Codes(f.categories) for f in table.inputs if not f.is_numeric}
         if isinstance(table.target, Classes):
-            labels = canonical(texts(table.target.labels)).to_pylist()
+            labels = canonical(string_array(table.target.labels)).to_pylist()
             self._codes[table.target_field.name] = _Codes(labels)
         self._unseen: Counter[str] = Counter()
         self._gaps: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
 
-    def encode(self, rows: Rows) -> list[np.ndarray]:
+    def encode(self, rows: ParsedChunk) -> list[np.ndarray]:
         """The places, and then the columns."""
         x, at, ids = np.zeros((self._table.width, len(rows.places)), np.float32), 0, []
         for field in self._table.inputs:
             column, own = rows.columns[field.name], x[at : at + field.width]
             at += field.width
             if field.is_numeric:
-                own[: len(field.means)] = measures(field, column)
+                own[: len(field.means)] = numeric_inputs(field, column)
                 if (is_missing := np.isnan(own[0])).any():
                     own[:, is_missing] = np.array([*field.means, *[1] * field.has_flag])[:, None]
                     self._gaps[field.name] += 0 if field.has_flag else int(is_missing.sum())
@@ -106,7 +112,7 @@ class _Encoder:
         targets = [self._targets(rows)] if self._parsed.has_targets else []
         return [rows.places, *inputs, *ids, *targets]
 
-    def _targets(self, rows: Rows) -> np.ndarray:
+    def _targets(self, rows: ParsedChunk) -> np.ndarray:
         name, target = self._table.target_field.name, self._table.target
         column = rows.columns[name]
         if isinstance(target, Quantity):

@@ -16,10 +16,10 @@ import pyarrow.parquet
 
 from singa_py.data.decoding import NotTextError, open_text
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, texts
+from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, string_array
 from singa_py.data.formats.tables.delimited import open_delimited
 from singa_py.data.formats.tables.dialect import Hints
-from singa_py.data.formats.tables.fields import plain
+from singa_py.data.formats.tables.fields import folded
 
 _JSON = re.compile(r'[\s\[]*\{\s*["}]')
 # Numbers stay text, so that they are read exactly as those of a CSV file are.
@@ -102,8 +102,8 @@ def _open_json(file: DataFile, text: TextIO, optional: Sequence[str]) -> Sheet:
     blocks = _objects(file, text)
     opening = next(blocks)
     keys = dict.fromkeys(chain.from_iterable(opening.values()))
-    present = set(map(plain, keys))
-    absent = [name for name in optional if plain(name) not in present]
+    present = set(map(folded, keys))
+    absent = [name for name in optional if folded(name) not in present]
     keys |= dict.fromkeys(absent)
 
     def chunks() -> Iterator[Chunk]:
@@ -144,6 +144,6 @@ def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]
 
 def _as_text(values: list[Any]) -> pa.Array:
     try:
-        return texts(values)
+        return string_array(values)
     except pa.ArrowTypeError:
-        return texts(v if v is None or isinstance(v, str) else json.dumps(v) for v in values)
+        return string_array(v if v is None or isinstance(v, str) else json.dumps(v) for v in values)
