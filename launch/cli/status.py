@@ -17,7 +17,7 @@ _QUIET_SECONDS = 10  # a run writes its status about once a second
 _MOST_FAULTS = 20
 
 
-class _Status(msgspec.Struct):
+class _RunSummary(msgspec.Struct):
     state: str
     step: int
     steps: int | None
@@ -34,7 +34,7 @@ def status(path: Path, as_json: bool) -> str:
     return msgspec.json.encode(report).decode() if as_json else "\n".join(_lines(path, report))
 
 
-def _read_status(path: Path) -> _Status:
+def _read_status(path: Path) -> _RunSummary:
     is_alive = health.is_alive(path)  # first, so that a run which ends meanwhile is not "stopped"
     run, latest, listed = RunView(path), health.read_status(path), health.read_processes(path)
     if is_alive:
@@ -56,7 +56,7 @@ def _read_status(path: Path) -> _Status:
     else:
         label = "unknown" if state in ("killed", "unknown") else "ended"
         processes = [msgspec.structs.replace(process, health=label) for process in processes]
-    return _Status(
+    return _RunSummary(
         state=state,
         step=step,
         steps=run.job.get("train", {}).get("steps"),
@@ -76,7 +76,7 @@ def _state_of_format_1(coordinator: Process) -> str:
     return "running" if Path(f"/proc/{coordinator.pid}").exists() else "killed"
 
 
-def _lines(path: Path, report: _Status) -> list[str]:
+def _lines(path: Path, report: _RunSummary) -> list[str]:
     activity = f" ({report.activity})" if report.activity else ""
     total = f" of {report.steps:,}" if report.steps else ""
     saved = (

@@ -11,7 +11,7 @@ from typing import NoReturn
 from singa_py.errors import RunError
 from singa_py.launch.exits import STOP_SIGNALS, flush_output
 from singa_py.launch.specs import ProcessSpec
-from singa_py.launch.supervise.control_socket import ControlSocket, Heartbeat, JsonSocket
+from singa_py.launch.supervise.control_socket import ChildHeartbeat, ControlSocket, JsonSocket
 
 Program = Callable[[ControlSocket], int]
 """A child's main function. It starts with stop signals blocked, and returns the exit status."""
@@ -20,7 +20,7 @@ Program = Callable[[ControlSocket], int]
 class Child:
     def __init__(self, program: Program, spec: ProcessSpec, siblings: list["Child"]) -> None:
         self.spec = spec
-        self.heartbeat, self.silent_seconds = Heartbeat(), 0.0
+        self.heartbeat, self.silent_seconds = ChildHeartbeat(), 0.0
         self.first_step = 0
         """The first step that the child reported. A later step shows that it made progress."""
         self._status: int | None = None
@@ -46,7 +46,7 @@ class Child:
         """Read the heartbeats that have arrived. Returns whether the child is still alive."""
         values = self.connection.receive()
         self.silent_seconds = 0.0
-        for heartbeat in map(Heartbeat._make, values or ()):
+        for heartbeat in map(ChildHeartbeat._make, values or ()):
             if self.heartbeat.exit_reason is None:
                 self.heartbeat, self.first_step = heartbeat, self.first_step or heartbeat.step
         return values is not None

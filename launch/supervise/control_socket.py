@@ -1,7 +1,7 @@
 """The control socket between a supervisor and a child: a socket pair that carries JSON lines.
 
 The supervisor sends the `ProcessSpec`, and later tells a coordinator of deaths and failures. The
-child sends a `Heartbeat` several times a second. A closed socket means that the other side died.
+child sends a heartbeat several times a second. A closed socket means that the other side died.
 """
 
 import json
@@ -21,7 +21,7 @@ ExitReason = Literal["done", "failed", "peer_failed", "dropped"]
 """A child is "dropped" when an audit has found that it computes wrongly."""
 
 
-class Heartbeat(NamedTuple):
+class ChildHeartbeat(NamedTuple):
     name: str | None = None
     step: int = 0
     frozen_after: float | None = None
@@ -101,7 +101,7 @@ class ControlSocket:
                 (loop.abort if kind == "failure" else loop.report_death)(*details)
             name, step = (self.name or loop.name, loop.step) if loop else (self.name, 0)
             self._connection.send(
-                Heartbeat(name, step, self._frozen_after, self.signalled, *outcome)
+                ChildHeartbeat(name, step, self._frozen_after, self.signalled, *outcome)
             )
 
     def _send_heartbeats(self) -> NoReturn:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from singa_py import use
 from singa_py.errors import JobError
 from singa_py.job import load_job, prepare
 from singa_py.report.charts import Axis, Chart, Point, Series, linear_axis
 from singa_py.report.layers import LayerTable, tabulate_layers
 from singa_py.report.runs import RunLog, Scores
 from singa_py.run.files import JOB
+from singa_py.use import Run
 
 _MOST_CLASSES = 20
 _WORST_CLASSES = 10
@@ -102,13 +102,13 @@ class Analysis:
 
 def analyse(run: RunLog, colour: int) -> Analysis:
     try:
-        loaded = use.Run(run.path)
+        loaded = Run(run.path)
     except JobError as error:
         return Analysis(_layers(run, None), f"No predictions. {error}")
     return Analysis(_layers(run, loaded), _evaluation(run, loaded, colour))
 
 
-def _layers(run: RunLog, loaded: use.Run | None) -> LayerTable | str:
+def _layers(run: RunLog, loaded: Run | None) -> LayerTable | str:
     """Only a static model that has finished can be built without its data."""
     is_python = "python" in run.job.get("model", {})
     try:
@@ -123,7 +123,7 @@ def _layers(run: RunLog, loaded: use.Run | None) -> LayerTable | str:
     return tabulate_layers(training.model, is_python)
 
 
-def _evaluation(run: RunLog, loaded: use.Run, colour: int) -> Evaluation | str:
+def _evaluation(run: RunLog, loaded: Run, colour: int) -> Evaluation | str:
     held_out = run.result.held_out() if run.result else {}
     if not held_out:
         return "No predictions, as the job holds nothing out. Give it data.holdout or data.test."
