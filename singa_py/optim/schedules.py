@@ -11,14 +11,9 @@ Rate = Annotated[float, Meta(ge=0)]
 
 
 class Schedule(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
-    warmup: Annotated[
-        int,
-        Meta(
-            ge=0,
-            description="Steps over which the rate first rises evenly to `lr`. The schedule then "
-            "spans the remaining steps.",
-        ),
-    ] = 0
+    warmup: Annotated[int, Meta(ge=0)] = 0
+    """Steps over which the rate first rises evenly to `lr`. The schedule then spans the remaining
+    steps."""
 
     def rate(self, lr: float, step: int, steps: int) -> float:
         """The rate of `step`, counted from 0, in a run of `steps`."""
@@ -40,7 +35,8 @@ class Constant(Schedule, tag="constant", frozen=True):
 class Cosine(Schedule, tag="cosine", frozen=True):
     """Half a cosine from `lr` down to `min_lr`, which the step after the last would reach."""
 
-    min_lr: Annotated[Rate, Meta(description="Where the rate ends.")] = 0.0
+    min_lr: Rate = 0.0
+    """Where the rate ends."""
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
         return self.min_lr + (lr - self.min_lr) * (1 + cos_pi(step / steps)) / 2
@@ -49,14 +45,11 @@ class Cosine(Schedule, tag="cosine", frozen=True):
 class Linear(Schedule, tag="linear", frozen=True):
     """A line from `lr` down to `min_lr`, which the step after the last would reach."""
 
-    min_lr: Annotated[Rate, Meta(description="Where the rate ends.")] = 0.0
-    span: Annotated[
-        Annotated[int, Meta(ge=1)] | None,
-        Meta(
-            description="Reach `min_lr` at this step instead, from above or below. The line goes "
-            "on past it, even below 0."
-        ),
-    ] = None
+    min_lr: Rate = 0.0
+    """Where the rate ends."""
+    span: Annotated[int, Meta(ge=1)] | None = None
+    """Reach `min_lr` at this step instead, whether it is below or above `lr`. The line continues
+    after that step, even below 0."""
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
         return lr + (self.min_lr - lr) * step / (self.span or steps)
@@ -65,8 +58,10 @@ class Linear(Schedule, tag="linear", frozen=True):
 class Step(Schedule, tag="step", frozen=True):
     """The rate is multiplied by `gamma` after every `step_size` steps."""
 
-    step_size: Annotated[int, Meta(ge=1, description="Steps between changes.")]
-    gamma: Annotated[float, Meta(ge=0, description="The factor.")] = 0.1
+    step_size: Annotated[int, Meta(ge=1)]
+    """Steps between changes."""
+    gamma: Annotated[float, Meta(ge=0)] = 0.1
+    """The factor."""
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
         return lr * power(self.gamma, step // self.step_size)
@@ -75,8 +70,10 @@ class Step(Schedule, tag="step", frozen=True):
 class Exponential(Schedule, tag="exponential", frozen=True):
     """The rate falls smoothly, by the factor `gamma` in every `span` steps."""
 
-    gamma: Annotated[float, Meta(gt=0, le=1, description="The factor.")]
-    span: Annotated[int, Meta(ge=1, description="The steps that it takes.")] = 1
+    gamma: Annotated[float, Meta(gt=0, le=1)]
+    """The factor."""
+    span: Annotated[int, Meta(ge=1)] = 1
+    """The number of steps over which the rate falls by `gamma`."""
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
         whole, rest = divmod(step, self.span)
@@ -87,20 +84,22 @@ class Exponential(Schedule, tag="exponential", frozen=True):
 class Inverse(Schedule, tag="inverse", frozen=True):
     """The rate is `lr / (1 + gamma * step) ** power`."""
 
-    gamma: Annotated[float, Meta(ge=0, description="One over the time constant, in steps.")]
-    power: Annotated[float, Meta(ge=0, description="The exponent.")] = 1.0
+    gamma: Annotated[float, Meta(ge=0)]
+    """One over the time constant, in steps."""
+    power: Annotated[float, Meta(ge=0)] = 1.0
+    """The exponent."""
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
         return lr * float(doubles.power(1 + self.gamma * step, -self.power))
 
 
 class Piecewise(Schedule, tag="piecewise", frozen=True):
-    """The rate is `lr` at first, and then that of the last of `steps` that has been reached."""
+    """The rate is `lr` at first, and changes to the matching one of `rates` at each of `steps`."""
 
-    steps: Annotated[
-        tuple[Annotated[int, Meta(ge=0)], ...], Meta(description="Where the rate changes, from 0.")
-    ]
-    rates: Annotated[tuple[Rate, ...], Meta(description="The rate from each of those steps on.")]
+    steps: tuple[Annotated[int, Meta(ge=0)], ...]
+    """The steps at which the rate changes, counted from 0."""
+    rates: tuple[Rate, ...]
+    """The rate from each of `steps` on."""
 
     def __post_init__(self) -> None:
         if len(self.steps) != len(self.rates):
@@ -110,8 +109,10 @@ class Piecewise(Schedule, tag="piecewise", frozen=True):
             )
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
-        pieces = zip(self.steps, self.rates, strict=True)
-        return [lr, *(rate for start, rate in pieces if start <= step)][-1]
+        for start, rate in zip(self.steps, self.rates, strict=True):
+            if start <= step:
+                lr = rate
+        return lr
 
 
 AnySchedule = Constant | Cosine | Linear | Step | Exponential | Inverse | Piecewise

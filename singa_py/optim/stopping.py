@@ -1,4 +1,4 @@
-"""Early stopping: the rule, and how far a run has got in it."""
+"""Early stopping: its settings, and a run's best score so far."""
 
 import math
 from typing import Annotated, Literal
@@ -10,7 +10,7 @@ GOALS = {"loss": "min", "rmse": "min", "accuracy": "max"}
 
 
 class Standing(Struct, frozen=True):
-    """The best check so far, and how many have failed to beat it since."""
+    """The best check so far, and how many checks have failed to beat it since."""
 
     step: int = 0
     score: float | None = None
@@ -20,24 +20,16 @@ class Standing(Struct, frozen=True):
 class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Ends the run when the validation set stops improving. The best model is saved and tested."""
 
-    every: Annotated[
-        Count | None,
-        Meta(
-            description="Steps between checks; by default an epoch. The last step is checked too."
-        ),
-    ] = None
-    patience: Annotated[
-        Count,
-        Meta(description="The run ends when this many checks in a row fail to beat the best."),
-    ] = 3
-    metric: Annotated[str, Meta(description="Any metric that the model reports.")] = "loss"
-    goal: Annotated[
-        Literal["min", "max"] | None,
-        Meta(description="Required, unless the metric is `loss`, `rmse` or `accuracy`."),
-    ] = None
-    min_delta: Annotated[
-        float, Meta(ge=0, description="A check must beat the best by more than this.")
-    ] = 0.0
+    every: Count | None = None
+    """Steps between checks; by default an epoch. The last step is checked too."""
+    patience: Count = 3
+    """The run ends when this many checks in a row fail to beat the best."""
+    metric: str = "loss"
+    """Any metric that the model reports."""
+    goal: Literal["min", "max"] | None = None
+    """Required, unless the metric is `loss`, `rmse` or `accuracy`."""
+    min_delta: Annotated[float, Meta(ge=0)] = 0.0
+    """A check must beat the best by more than this."""
 
     def __post_init__(self) -> None:
         if self.goal is None and self.metric not in GOALS:

@@ -1,4 +1,4 @@
-"""The updaters of a job file: named state and one fused pass, by default PyTorch's."""
+"""The updaters (optimizers) of a job file. Each selects a kernel; the defaults are PyTorch's."""
 
 import math
 from typing import Annotated
@@ -12,30 +12,24 @@ from singa_py.optim.schedules import AnySchedule, Constant
 NonNegative = Annotated[float, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
 Rate = Annotated[NonNegative, Meta(description="The learning rate.")]
-# float32 holds no less.
+# A smaller eps would underflow in float32.
 Epsilon = Annotated[float, Meta(ge=1e-37, description="Keeps the divisor above 0.")]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
-Momentum = Annotated[Decay, Meta(description="The share of the velocity that a step keeps.")]
+Momentum = Annotated[Decay, Meta(description="The fraction of the velocity that a step keeps.")]
 InRoot = Annotated[bool, Meta(description="Adds `eps` under the square root, not after it.")]
 
 
 class Updater(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
     lr: Rate = 1e-3
-    weight_decay: Annotated[
-        NonNegative, Meta(description="This multiple of each weight is added to its gradient.")
-    ] = 0.0
-    clip_norm: Annotated[
-        Positive | None,
-        Meta(description="The gradient, over all parameters, is scaled down to at most this norm."),
-    ] = None
-    clip_value: Annotated[
-        tuple[float, float] | None,
-        Meta(
-            description="`[low, high]` for each element of the batch's gradient, before a "
-            "tensor's `gradient_scale` and the weight decay. Not together with `clip_norm`."
-        ),
-    ] = None
-    schedule: Annotated[AnySchedule, Meta(description="Sets the rate of each step.")] = Constant()
+    weight_decay: NonNegative = 0.0
+    """This multiple of each weight is added to its gradient."""
+    clip_norm: Positive | None = None
+    """The gradient, over all parameters, is scaled down to at most this norm."""
+    clip_value: tuple[float, float] | None = None
+    """`[low, high]` for each element of the batch's gradient, before a tensor's `gradient_scale`
+    and the weight decay. Not together with `clip_norm`."""
+    schedule: AnySchedule = Constant()
+    """Sets the rate of each step."""
 
     def __post_init__(self) -> None:
         schedule = self.schedule
@@ -51,13 +45,14 @@ class Updater(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknow
         raise NotImplementedError
 
     def coefficients(self, count: int) -> tuple[float, ...]:
-        """What the rule takes after the rate, for update number `count`, from 1."""
+        """The kernel's arguments after the rate, for update number `count`, counted from 1."""
         raise NotImplementedError
 
     def numbers(self, clip: float, rate: float, count: int) -> tuple[float, ...]:
-        """All that the rule reads; see `update.NUMBERS`."""
+        """All of the kernel's scalar arguments, laid out as `update.NUMBERS` describes."""
         first = clip, self.weight_decay, rate, *self.coefficients(count)
-        return first + (0.0,) * (update.NUMBERS - 2 - len(first)) + (self.clip_value or (0.0, 0.0))
+        padding = (0.0,) * (update.NUMBERS - 2 - len(first))
+        return *first, *padding, *(self.clip_value or (0.0, 0.0))
 
     def clip_factor(self, norm: float) -> float:
         return 1.0 if self.clip_norm is None else min(1.0, self.clip_norm / (norm + 1e-6))
@@ -67,13 +62,9 @@ class Sgd(Updater, tag="sgd", frozen=True, kw_only=True):
     """Stochastic gradient descent."""
 
     momentum: Momentum = 0.0
-    rate_in_momentum: Annotated[
-        bool,
-        Meta(
-            description="The velocity gathers gradients times their own step's rate, so a new "
-            "rate takes hold gradually."
-        ),
-    ] = False
+    rate_in_momentum: bool = False
+    """Multiplies each gradient by its step's rate before adding it to the velocity, so a new rate
+    takes effect gradually."""
 
     @property
     def rule(self) -> update.Rule:
@@ -114,7 +105,8 @@ class Rmsprop(Updater, tag="rmsprop", frozen=True, kw_only=True):
     """Divides by the root of a running mean of squared gradients."""
 
     lr: Rate = 1e-2
-    alpha: Annotated[Decay, Meta(description="The decay of the running mean.")] = 0.99
+    alpha: Decay = 0.99
+    """The decay of the running mean."""
     eps: Epsilon = 1e-8
     momentum: Momentum = 0.0
     eps_in_root: InRoot = False
@@ -131,7 +123,8 @@ class Adadelta(Updater, tag="adadelta", frozen=True, kw_only=True):
     """Scales by running means of squared updates and squared gradients."""
 
     lr: Rate = 1.0
-    rho: Annotated[Decay, Meta(description="The decay of the running means.")] = 0.9
+    rho: Decay = 0.9
+    """The decay of the running means."""
     eps: Epsilon = 1e-6
 
     @property
@@ -143,13 +136,11 @@ class Adadelta(Updater, tag="adadelta", frozen=True, kw_only=True):
 
 
 class _Moments(Updater, frozen=True, kw_only=True):
-    betas: Annotated[
-        tuple[Decay, Decay], Meta(description="The decays for the gradients and for their sizes.")
-    ] = (0.9, 0.999)
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """The decay rates of the first and second moment estimates."""
     eps: Epsilon = 1e-8
-    bias_correction: Annotated[
-        bool, Meta(description="Whether to make up for the running means' start at 0.")
-    ] = True
+    bias_correction: bool = True
+    """Whether to correct the moment estimates for starting at 0."""
 
     def coefficients(self, count: int) -> tuple[float, ...]:
         first, second = (1 - power(b, count) if self.bias_correction else 1.0 for b in self.betas)
@@ -157,7 +148,7 @@ class _Moments(Updater, frozen=True, kw_only=True):
 
 
 class Adam(_Moments, tag="adam", frozen=True, kw_only=True):
-    """A running mean of gradients, over the root of one of their squares."""
+    """Divides a running mean of gradients by the root of a running mean of their squares."""
 
     eps_in_root: InRoot = False
 
@@ -169,9 +160,8 @@ class Adam(_Moments, tag="adam", frozen=True, kw_only=True):
 class AdamW(Adam, tag="adamw", frozen=True, kw_only=True):
     """Adam, with the weight decay kept out of the gradient."""
 
-    weight_decay: Annotated[
-        NonNegative, Meta(description="Each step shrinks the weights by this times the rate.")
-    ] = 0.01
+    weight_decay: NonNegative = 0.01
+    """Each step shrinks the weights by this times the rate."""
 
     @property
     def rule(self) -> update.Rule:
@@ -179,12 +169,11 @@ class AdamW(Adam, tag="adamw", frozen=True, kw_only=True):
 
 
 class Adamax(_Moments, tag="adamax", frozen=True, kw_only=True):
-    """Adam, with a decaying maximum of the gradients' sizes as the divisor."""
+    """Adam, with a decaying maximum of the gradients' magnitudes as the divisor."""
 
     lr: Rate = 2e-3
-    eps_after_max: Annotated[
-        bool, Meta(description="Adds `eps` to the maximum, not to the gradient's size.")
-    ] = False
+    eps_after_max: bool = False
+    """Adds `eps` to the maximum, not to the gradient's magnitude."""
 
     @property
     def rule(self) -> update.Rule:

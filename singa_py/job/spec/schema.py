@@ -1,4 +1,7 @@
-"""The tables of a job file. Layers, losses and updaters keep their settings themselves."""
+"""The tables of a job file. Layers, losses and updaters declare their own keys.
+
+A field's docstring is its description in the job reference and in the JSON Schema.
+"""
 
 import os
 from enum import Enum, auto
@@ -44,162 +47,84 @@ class _Section(Struct, frozen=True, forbid_unknown_fields=True):
 class ArrayFiles(_Section, frozen=True, kw_only=True):
     """A split as arrays, each in an IDX or `.npy` file."""
 
-    x: Annotated[PathText, Meta(description="The inputs.")]
-    y: Annotated[PathText, Meta(description="The targets.")]
-    mask: Annotated[
-        PathText | None, Meta(description="A weight for each position of the loss.")
-    ] = None
+    x: PathText
+    """The inputs."""
+    y: PathText
+    """The targets."""
+    mask: PathText | None = None
+    """A weight for each position of the loss."""
 
 
 class Data(_Section, frozen=True, kw_only=True):
-    root: Annotated[
-        PathText,
-        PathKind.FILE,
-        Meta(
-            description="The folder of the data files, from the job file's folder. `~` is the "
-            "home folder."
-        ),
-    ] = "."
-    train: Annotated[
-        Paths | ArrayFiles | None,
-        Meta(
-            description="The training set: a file, a folder, a glob, a list of those, or array "
-            "files. Required without `python`."
-        ),
-    ] = None
-    validation: Annotated[
-        Paths | ArrayFiles | None,
-        Meta(description="Like `train`, with examples of the same shape. Early stopping needs it."),
-    ] = None
-    test: Annotated[
-        Paths | ArrayFiles | None,
-        Meta(description="Like `train`, with examples of the same shape."),
-    ] = None
-    python: Annotated[
-        PathText | None,
-        PathKind.FUNCTION,
-        Meta(
-            description='Instead of files, a function that makes the examples, as `"file.py:name"`.'
-        ),
-    ] = None
-    options: Annotated[
-        dict[str, Any], Meta(description="The keyword arguments of that function.")
-    ] = {}
-    format: Annotated[
-        FormatName | None,
-        Meta(description="How the files are read. Text and stores are not recognised."),
-    ] = None
-    context: Annotated[
-        Count | None, Meta(description='For `format = "text"`: the characters in a window.')
-    ] = None
-    vocabulary: Annotated[
-        PathText | None,
-        Meta(
-            description='For `format = "text"`: a file that holds each byte of the text once. The'
-            " text is then read as bytes, whose ids are their places in that file."
-        ),
-    ] = None
-    shape: Annotated[
-        Annotated[tuple[Count, ...], Meta(min_length=1, max_length=8)] | None,
-        Meta(description='For `"kvfile"` and `"textfile"`, required: the shape of one example.'),
-    ] = None
-    labelled: Annotated[
-        bool | None, Meta(description="Whether a store's records have labels; by default they do.")
-    ] = None
-    delimiters: Annotated[
-        PathText | None,
-        Meta(
-            description='For `"textfile"`: the characters that split a line. By default the '
-            "first of semicolon, comma, tab and space that it holds."
-        ),
-    ] = None
-    target: Annotated[
-        str | int,
-        Meta(
-            description="A table's target column: its name, or its position from 0 (-1 is the "
-            "last)."
-        ),
-    ] = -1
-    header: Annotated[
-        bool | None,
-        Meta(description="Whether a table's first row holds names. By default the file shows it."),
-    ] = None
-    separator: Annotated[
-        Literal[",", ";", "\t", "|", " "] | None,
-        Meta(description="What stands between a CSV file's cells. By default the file shows it."),
-    ] = None
-    decimal: Annotated[
-        Literal[".", ","] | None,
-        Meta(description="A table's decimal mark. By default the file shows it."),
-    ] = None
-    missing: Annotated[
-        tuple[str, ...], Meta(description="Cells of a table that stand for a missing value.")
-    ] = ()
-    labels: Annotated[
-        dict[str, str], Meta(description="Labels to rename, as { written = meant }.")
-    ] = {}
-    columns: Annotated[
-        dict[str, Kind | ColumnRule],
-        Meta(description="The kind of a table's column, by its name, in place of the inferred."),
-    ] = {}
-    code_page: Annotated[
-        CodePage | None,
-        Meta(description="The character set of tables that are not in Unicode."),
-    ] = None
-    holdout: Annotated[
-        Annotated[float, Meta(gt=0, lt=1)] | None,
-        Meta(
-            description="A share of the training rows that becomes the test set. The seed picks "
-            "them; both parts keep file order. Of a text, its end. Not together with "
-            "`test`."
-        ),
-    ] = None
-    normalize: Annotated[
-        Literal["standard", "unit", "fixed", "none"],
-        Meta(
-            description='`"standard"` is per column or channel, fitted on the training set, '
-            '`"unit"` is bytes over 255, and `"fixed"` is (x - `mean`) / `std` * `scale`. A '
-            "constant column is only centred, and ids are never scaled."
-        ),
-    ] = "standard"
-    mean: Annotated[
-        float | PathText | None,
-        Meta(
-            description='For `"fixed"`: a number, or a store of one record with a mean for each '
-            "value. By default 0."
-        ),
-    ] = None
-    std: Annotated[
-        float | PathText | None, Meta(description='For `"fixed"`: like `mean`. By default 1.')
-    ] = None
-    scale: Annotated[
-        float | None, Meta(description='For `"fixed"`: the last factor. By default 1.')
-    ] = None
-    resize: Annotated[
-        Side | Annotated[tuple[Side, ...], Meta(min_length=2, max_length=2)] | None,
-        Meta(
-            description="The size that picture files are stretched to: one number, or "
-            "[height, width]. Default: the commonest size among the training pictures."
-        ),
-    ] = None
-    crop: Annotated[
-        Annotated[int, Meta(ge=0)] | None,
-        Meta(
-            description="In training, pad each image by this many pixels on every side, "
-            "and cut out its own size at a random place.",
-        ),
-    ] = None
-    crop_to: Annotated[
-        Side | None,
-        Meta(
-            description="Cut a square with this side from each image: at a random place in "
-            "training, and otherwise at the top left."
-        ),
-    ] = None
-    flip: Annotated[
-        bool | None,
-        Meta(description="In training, mirror a random half of the images left to right."),
-    ] = None
+    root: Annotated[PathText, PathKind.FILE] = "."
+    """The folder that holds the data files, relative to the job file. `~` is the home folder."""
+    train: Paths | ArrayFiles | None = None
+    """The training set: a file, a folder, a glob, a list of those, or array files. Required without
+    `python`."""
+    validation: Paths | ArrayFiles | None = None
+    """Like `train`, with examples of the same shape. Early stopping needs it."""
+    test: Paths | ArrayFiles | None = None
+    """Like `train`, with examples of the same shape."""
+    python: Annotated[PathText | None, PathKind.FUNCTION] = None
+    """Instead of files, a function that makes the examples, as `"file.py:name"`."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for the `python` function."""
+    format: FormatName | None = None
+    """How the files are read. By default it is detected, but text and SINGA's stores need this
+    key."""
+    context: Count | None = None
+    """For `format = "text"`: the characters in a window."""
+    vocabulary: PathText | None = None
+    """For `format = "text"`: a file that lists each byte of the text once. The text is then read as
+    bytes, and a byte's id is its position in that file."""
+    shape: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=8)] | None = None
+    """For `"kvfile"` and `"textfile"`, required: the shape of one example."""
+    labelled: bool | None = None
+    """Whether the records of a SINGA store have labels. By default they do."""
+    delimiters: PathText | None = None
+    """For `"textfile"`: the characters that split a line. By default, the first of semicolon,
+    comma, tab and space that occurs."""
+    target: str | int = -1
+    """A table's target column: its name, or its position from 0 (-1 is the last)."""
+    header: bool | None = None
+    """Whether a table's first row holds column names. By default it is detected."""
+    separator: Literal[",", ";", "\t", "|", " "] | None = None
+    """The character between the cells of a CSV file. By default it is detected."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark. By default it is detected."""
+    missing: tuple[str, ...] = ()
+    """Cells of a table that stand for a missing value."""
+    labels: dict[str, str] = {}
+    """Labels to rename, as `{ old = new }`."""
+    columns: dict[str, Kind | ColumnRule] = {}
+    """The kinds of a table's columns, by name. They replace the inferred kinds."""
+    code_page: CodePage | None = None
+    """The character set of tables that are not in Unicode."""
+    holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    """The fraction of the training rows that becomes the test set. The seed picks the rows, and
+    both parts keep file order. Of a text, the end is held out. Not together with `test`."""
+    normalize: Literal["standard", "unit", "fixed", "none"] = "standard"
+    """`"standard"` is per column or channel, fitted on the training set, `"unit"` is bytes over
+    255, and `"fixed"` is (x - `mean`) / `std` * `scale`. A constant column is only centred, and ids
+    are never scaled."""
+    mean: float | PathText | None = None
+    """For `"fixed"`: a number, or a SINGA store whose one record has a mean for each value. By
+    default 0."""
+    std: float | PathText | None = None
+    """For `"fixed"`: like `mean`. By default 1."""
+    scale: float | None = None
+    """For `"fixed"`: the last factor. By default 1."""
+    resize: Side | Annotated[tuple[Side, ...], Meta(min_length=2, max_length=2)] | None = None
+    """The size that picture files are resized to: one number, or [height, width]. By default, the
+    commonest size among the training pictures."""
+    crop: Annotated[int, Meta(ge=0)] | None = None
+    """In training, pad each image by this many pixels on every side, then crop it back to its size
+    at a random place."""
+    crop_to: Side | None = None
+    """Cut a square with this side from each image: at a random place in training, and otherwise at
+    the top left."""
+    flip: bool | None = None
+    """In training, mirror a random half of the images left to right."""
 
     def splits(self) -> dict[str, str | tuple[str, ...] | ArrayFiles]:
         """The files of each split that has some, the training set first."""
@@ -210,34 +135,20 @@ class Data(_Section, frozen=True, kw_only=True):
 
 
 class Model(_Section, frozen=True, kw_only=True):
-    layers: Annotated[
-        Annotated[tuple[AnyLayer, ...], Meta(min_length=1)] | None,
-        Meta(description="The layers, in order. Required without `python`."),
-    ] = None
-    loss: Annotated[
-        LossName | AnyLoss | None,
-        Meta(description="A name, or a table with that `type`. Required without `python`."),
-    ] = None
-    python: Annotated[
-        PathText | None,
-        PathKind.FUNCTION,
-        Meta(description='Instead of `layers` and `loss`, a function as `"file.py:name"`.'),
-    ] = None
-    options: Annotated[
-        dict[str, Any], Meta(description="The keyword arguments of that function.")
-    ] = {}
-    static: Annotated[
-        bool, Meta(description="Whether that function's graph is always the same.")
-    ] = False
-    init_from: Annotated[
-        Paths | None,
-        PathKind.FILE,
-        Meta(
-            description="Initial values: a safetensors file, a finished run's folder or a SINGA "
-            "checkpoint. Tensors that it lacks start at random; one that fits nothing is refused. "
-            "Of a list, later files win, and unknown names are skipped."
-        ),
-    ] = None
+    layers: Annotated[tuple[AnyLayer, ...], Meta(min_length=1)] | None = None
+    """The layers, in order. Required without `python`."""
+    loss: LossName | AnyLoss | None = None
+    """A name, or a table with that `type`. Required without `python`."""
+    python: Annotated[PathText | None, PathKind.FUNCTION] = None
+    """Instead of `layers` and `loss`, a function as `"file.py:name"`."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for the `python` function."""
+    static: bool = False
+    """Whether the `python` function builds the same graph for every batch."""
+    init_from: Annotated[Paths | None, PathKind.FILE] = None
+    """Initial values: a safetensors file, a finished run's folder or a SINGA checkpoint. Parameters
+    that the file lacks start at random, and a tensor that matches no parameter is refused. With a
+    list of files, later files win and unknown names are skipped."""
 
     @property
     def initial_paths(self) -> tuple[str, ...]:
@@ -253,7 +164,7 @@ class Model(_Section, frozen=True, kw_only=True):
 
     @property
     def full_loss(self) -> Loss:
-        """A name is short for a table with that type."""
+        """The loss with its defaults. A name is short for a table with that `type`."""
         loss: Loss = (
             self.loss if isinstance(self.loss, Loss) else convert({"type": self.loss}, AnyLoss)
         )
@@ -261,206 +172,100 @@ class Model(_Section, frozen=True, kw_only=True):
 
 
 class Train(_Section, frozen=True, kw_only=True):
-    batch: Annotated[Count, Meta(description="Examples in a step, over all workers together.")]
-    epochs: Annotated[
-        Count | None, Meta(description="Passes over the training set. This or `steps` is required.")
-    ] = None
-    steps: Annotated[
-        Count | None,
-        Meta(description="How long to train; it wins over `epochs`. A run has at most 2^32."),
-    ] = None
-    grain: Annotated[
-        Count | None,
-        Meta(
-            description="Examples that are computed together, at most `batch`. It changes the "
-            "bits, and a step can use at most one worker for each grain. By default "
-            "the largest power of two that is at most 32 and at most a quarter of the "
-            "batch, or 1 for a batch under 8."
-        ),
-    ] = None
-    shuffle: Annotated[
-        bool, Meta(description="Whether each epoch takes the examples in a new order.")
-    ] = True
-    drop_last: Annotated[
-        bool, Meta(description="Whether each epoch leaves out its last batch if that is short.")
-    ] = False
-    order: Annotated[
-        Literal["wrap", "lanes"] | None,
-        Meta(
-            description='With `shuffle = false`. `"wrap"` fills the last batch from the start of '
-            'the set, and reads on from there. `"lanes"` gives each row of the batch '
-            "its own share of a text, to read window after window."
-        ),
-    ] = None
-    random_skip: Annotated[
-        Annotated[int, Meta(ge=0, le=2**32)] | None,
-        Meta(description='For `"wrap"`: begin after a random number of examples, from 0 to this.'),
-    ] = None
-    first_step: Annotated[
-        Annotated[int, Meta(ge=0, le=2**32)] | None,
-        Meta(
-            description="The step of the rate's schedule at which the run begins, to go on from "
-            "earlier training. `steps` counts from there."
-        ),
-    ] = None
-    mode: Annotated[
-        Mode,
-        Meta(description="How steps overlap; it changes the result. See docs/reference/modes.md."),
-    ] = "sync"
-    staleness: Annotated[
-        Annotated[int, Meta(ge=0, le=1024)] | None,
-        Meta(
-            description='For `"stale"`, required: step t uses the parameters of step t minus this. '
-            'For `"async"`: the most updates between a read and its own; by default no bound.'
-        ),
-    ] = None
-    groups: Annotated[
-        Annotated[int, Meta(ge=1, le=4096)] | None,
-        Meta(
-            description='For `"local"` and `"async"`, required: groups that take turns at batches.'
-        ),
-    ] = None
-    period: Annotated[
-        Count | None,
-        Meta(description='For `"local"`, required: the steps of each group between merges.'),
-    ] = None
-    merge: Annotated[
-        Literal["average", "sum", "nesterov"] | None,
-        Meta(
-            description='For `"local"`: average the groups (the default), add up their changes, '
-            "or take an outer Nesterov step on their mean change."
-        ),
-    ] = None
-    outer_lr: Annotated[
-        Annotated[float, Meta(gt=0)] | None,
-        Meta(description="The rate of the outer Nesterov step; by default 0.7."),
-    ] = None
-    outer_momentum: Annotated[
-        Annotated[float, Meta(ge=0, lt=1)] | None,
-        Meta(description="The momentum of the outer Nesterov step; by default 0.9."),
-    ] = None
-    compression: Annotated[
-        Literal["bfloat16"] | None,
-        Meta(
-            description='For `"local"` and `"async"`: round a group\'s finished change or '
-            "gradient to 16 bits, and send that."
-        ),
-    ] = None
-    on_nonfinite: Annotated[
-        Literal["stop", "skip"],
-        Meta(
-            description="What a step does whose loss or gradient is NaN or infinite. A skipped "
-            "one is named, counts as a step, and changes no parameter, state or metric."
-        ),
-    ] = "stop"
-    early_stopping: Annotated[
-        EarlyStopping | None, Meta(description="When to stop before the last step.")
-    ] = None
-    eval_every: Annotated[
-        Count | None,
-        Meta(
-            description="Steps between evaluations of the validation set, or else of the test "
-            "set; by default an epoch, if there is a validation set. Both are "
-            "evaluated at the end."
-        ),
-    ] = None
-    test_every: Annotated[
-        Count | None,
-        Meta(description="Steps between evaluations of the test set, whatever other set there is."),
-    ] = None
-    snapshot: Annotated[
-        PathText | None,
-        PathKind.FILE,
-        Meta(
-            description="A file, from the job file's folder, that also gets the finished model. "
-            "`{step}` in it stands for `first_step` plus the steps taken."
-        ),
-    ] = None
-    snapshot_every: Annotated[
-        Count | None,
-        Meta(
-            description="Also write `snapshot` on the way, whenever `{step}` is `snapshot_after` "
-            "plus a multiple of this."
-        ),
-    ] = None
-    snapshot_after: Annotated[
-        Count | None, Meta(description="The `{step}` of the first of those; by default 0.")
-    ] = None
-    checkpoint_every: Annotated[
-        Count | None,
-        Meta(description="Steps between checkpoints. It wins over `checkpoint_seconds`."),
-    ] = None
-    checkpoint_seconds: Annotated[float, Meta(gt=0, description="Seconds between checkpoints.")] = (
-        30.0
-    )
-    keep_checkpoints: Annotated[
-        Count, Meta(description="How many of the newest checkpoints are kept.")
-    ] = 3
-    log_every: Annotated[
-        Count | None,
-        Meta(
-            description="Steps between lines of metrics; by default 100. An evaluation and the "
-            "last step also write one."
-        ),
-    ] = None
+    batch: Count
+    """Examples in a step, over all workers together."""
+    epochs: Count | None = None
+    """Passes over the training set. This or `steps` is required."""
+    steps: Count | None = None
+    """How long to train; it wins over `epochs`. A run has at most 2^32."""
+    grain: Count | None = None
+    """The number of consecutive examples that are computed together, at most `batch`. It changes
+    the result's bits, and a step can use at most one worker for each grain. By default, the largest
+    power of two that is at most 32 and at most a quarter of the batch, or 1 for a batch under 8."""
+    shuffle: bool = True
+    """Whether each epoch takes the examples in a new order."""
+    drop_last: bool = False
+    """Whether each epoch leaves out its last batch if that is short."""
+    order: Literal["wrap", "lanes"] | None = None
+    """With `shuffle = false`. `"wrap"` fills the last batch from the start of the set, and reads on
+    from there. `"lanes"` gives each row of the batch its own part of a text, which that row reads
+    window after window."""
+    random_skip: Annotated[int, Meta(ge=0, le=2**32)] | None = None
+    """For `"wrap"`: begin after a random number of examples, from 0 to this."""
+    first_step: Annotated[int, Meta(ge=0, le=2**32)] | None = None
+    """The step of the learning-rate schedule at which the run begins, to continue earlier training.
+    `steps` counts from there."""
+    mode: Mode = "sync"
+    """How steps overlap; it changes the result. See docs/reference/modes.md."""
+    staleness: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    """For `"stale"`, required: step t uses the parameters of step t minus this. For `"async"`: the
+    most updates that may come between a group's read of the parameters and its own update; by
+    default no bound."""
+    groups: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    """For `"local"` and `"async"`, required: the number of groups of workers. The groups take
+    batches in turn."""
+    period: Count | None = None
+    """For `"local"`, required: the steps of each group between merges."""
+    merge: Literal["average", "sum", "nesterov"] | None = None
+    """For `"local"`: average the groups (the default), add up their changes, or take an outer
+    Nesterov step on their mean change."""
+    outer_lr: Annotated[float, Meta(gt=0)] | None = None
+    """The rate of the outer Nesterov step; by default 0.7."""
+    outer_momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    """The momentum of the outer Nesterov step; by default 0.9."""
+    compression: Literal["bfloat16"] | None = None
+    """For `"local"` and `"async"`: round a group's parameter change or gradient to 16 bits before
+    sending it."""
+    on_nonfinite: Literal["stop", "skip"] = "stop"
+    """What to do when a step's loss or gradient is NaN or infinite. A skipped step is reported and
+    counted, but changes no parameter, state or metric."""
+    early_stopping: EarlyStopping | None = None
+    """When to stop before the last step."""
+    eval_every: Count | None = None
+    """Steps between evaluations of the validation set, or else of the test set; by default an
+    epoch, if there is a validation set. Both are evaluated at the end."""
+    test_every: Count | None = None
+    """Steps between evaluations of the test set, even if there is a validation set."""
+    snapshot: Annotated[PathText | None, PathKind.FILE] = None
+    """A file, relative to the job file, that also gets the finished model. `{step}` in the name
+    stands for `first_step` plus the steps taken."""
+    snapshot_every: Count | None = None
+    """Also write `snapshot` during the run, whenever `{step}` is `snapshot_after` plus a multiple
+    of this."""
+    snapshot_after: Count | None = None
+    """The `{step}` from which `snapshot_every` counts; by default 0."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. It wins over `checkpoint_seconds`."""
+    checkpoint_seconds: Annotated[float, Meta(gt=0)] = 30.0
+    """Seconds between checkpoints."""
+    keep_checkpoints: Count = 3
+    """How many of the newest checkpoints are kept."""
+    log_every: Count | None = None
+    """Steps between lines of metrics; by default 100. An evaluation and the last step also write
+    one."""
 
 
 class Cluster(_Section, frozen=True, kw_only=True):
-    workers: Annotated[
-        Annotated[int, Meta(ge=1, le=4096)] | None,
-        Meta(description="Worker processes. By default one process does everything."),
-    ] = None
-    servers: Annotated[
-        int,
-        Meta(
-            ge=0,
-            le=4096,
-            description="Dedicated parameter servers. With 0, each worker hosts a shard.",
-        ),
-    ] = 0
-    threads: Annotated[
-        Annotated[int, Meta(ge=1, le=4096)] | None,
-        Meta(description="Threads in each worker; by default a share of the granted cores."),
-    ] = None
-    device: Annotated[
-        str,
-        Meta(
-            description='Where workers compute: `"cpu"`, or a GPU such as `"gpu(0)"`, which is '
-            "experimental. Under mpirun, a machine's further workers take the GPUs after it.",
-        ),
-    ] = "cpu"
-    timeout: Annotated[
-        float,
-        Meta(gt=0, le=1_000_000, description="Seconds that a process waits for an absent peer."),
-    ] = 1800.0
-    freeze_timeout: Annotated[
-        float,
-        Meta(
-            ge=1,
-            le=1_000_000,
-            description="Seconds without a heartbeat after which a process counts as frozen; at "
-            "most half of `timeout`. A busy process still has a heartbeat.",
-        ),
-    ] = 20.0
-    max_restarts: Annotated[
-        int,
-        Meta(
-            ge=0,
-            description="How often one command goes back to a checkpoint by itself after a fault.",
-        ),
-    ] = 3
-    audit: Annotated[
-        float,
-        Meta(
-            ge=0,
-            le=1,
-            description="The share of the work that is computed again by another worker, and "
-            "compared.",
-        ),
-    ] = 0.0
-    profile: Annotated[
-        bool, Meta(description="Whether to print the time by phase and op, and write a trace.")
-    ] = False
+    workers: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    """Worker processes. By default one process does everything."""
+    servers: Annotated[int, Meta(ge=0, le=4096)] = 0
+    """Dedicated parameter servers. With 0, each worker hosts a shard."""
+    threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    """Threads in each worker; by default a share of the granted cores."""
+    device: str = "cpu"
+    """Where workers compute: `"cpu"`, or a GPU such as `"gpu(0)"`, which is experimental. Under
+    mpirun, the other workers of a machine take the next GPUs."""
+    timeout: Annotated[float, Meta(gt=0, le=1_000_000)] = 1800.0
+    """Seconds that a process waits for an absent peer."""
+    freeze_timeout: Annotated[float, Meta(ge=1, le=1_000_000)] = 20.0
+    """Seconds without a heartbeat after which a process counts as frozen; at most half of
+    `timeout`. A busy process still has a heartbeat."""
+    max_restarts: Annotated[int, Meta(ge=0)] = 3
+    """How many times a command restarts from a checkpoint by itself after a fault."""
+    audit: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """The fraction of the work that another worker computes again, to compare the results."""
+    profile: bool = False
+    """Whether to print the time by phase and op, and write a trace."""
 
     @property
     def gpu(self) -> int | None:
@@ -469,35 +274,29 @@ class Cluster(_Section, frozen=True, kw_only=True):
 
     @property
     def frozen_after(self) -> float:
-        """Leaves a replacement the time to start before its peers give up."""
+        """`freeze_timeout`, capped so that a replacement can start before its peers give up."""
         return min(self.freeze_timeout, self.timeout / 2)
 
 
 class JobFile(_Section, frozen=True, kw_only=True):
-    """Everything that a job file may say."""
+    """The keys of a job file."""
 
-    seed: Annotated[
-        int,
-        Meta(
-            ge=0,
-            description="Decides the initial values, the shuffling, dropout, random crops and "
-            "flips, and the holdout. It is below 2^63, and stands above the tables.",
-        ),
-    ] = 0
-    data: Annotated[Data, Meta(description="The examples, and how they are prepared.")]
-    model: Annotated[Model, Meta(description="The layers and the loss.")]
-    train: Annotated[Train, Meta(description="Batches, length, evaluation and checkpoints.")]
-    updater: Annotated[AnyUpdater, Meta(description="How a gradient changes the parameters.")]
-    cluster: Annotated[
-        Cluster, Meta(description="Processes and threads. Nothing here changes the result.")
-    ] = Cluster()
-    fingerprints: Annotated[
-        dict[str, str],
-        Meta(
-            description="In a run folder's `job.toml`, the hashes of its files. They are a "
-            "record: a run takes its own."
-        ),
-    ] = {}
+    seed: Annotated[int, Meta(ge=0)] = 0
+    """Decides the initial values, the shuffling, dropout, random crops and flips, and the holdout.
+    Below 2^63. Write it before the first `[table]`."""
+    data: Data
+    """The examples, and how they are prepared."""
+    model: Model
+    """The layers and the loss."""
+    train: Train
+    """Batches, length, evaluation and checkpoints."""
+    updater: AnyUpdater
+    """How a gradient changes the parameters."""
+    cluster: Cluster = Cluster()
+    """Processes and threads. Nothing here changes the result."""
+    fingerprints: dict[str, str] = {}
+    """In a run folder's `job.toml`, the hashes of the job's data and files. They are only a record:
+    each run computes them again."""
 
 
 PATH_KEYS = {
@@ -515,10 +314,11 @@ class Origin(Struct, frozen=True):
 
     file: str
     overridden: tuple[str, ...] = ()
+    """The dotted keys that --set changed."""
     places: dict[str, str] = {}
-    """For a job that was translated: where a key, and all within it, stands in the file."""
+    """For a translated job.conf: the line and field that each dotted key came from."""
     notices: tuple[str, ...] = ()
-    """What the translation has to say."""
+    """The translation's notices for the user."""
 
     def where(self, key: str) -> str:
         """The start of a message about a dotted key, such as "job.toml: train.batch"."""
@@ -532,7 +332,7 @@ class Origin(Struct, frozen=True):
 
 
 class Job(JobFile, frozen=True, kw_only=True):
-    """A valid job, whose paths, but for those under data.root, are absolute."""
+    """A valid job. Its paths are absolute, except data files, which are relative to data.root."""
 
     origin: Origin
 

@@ -1,7 +1,13 @@
-"""The job file's JSON Schema, for editors. Rules that span keys are not in it."""
+"""The job file's JSON Schema, for editors. It leaves out the rules between keys."""
 
+import ast
+import functools
+import inspect
 import json
-from typing import Any
+import sys
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, get_args
 
 import msgspec
 
@@ -13,9 +19,16 @@ _NULL = {"type": "null"}
 
 
 def job_schema() -> Schema:
-    """In draft 7, which TOML editors know best."""
-    generated = msgspec.json.schema(JobFile)
-    tables = {name: _for_toml(table) for name, table in generated["$defs"].items()}
+    """The schema in draft 7, which TOML editors support best."""
+    generated = msgspec.json.schema(JobFile)["$defs"]
+    for cls in _structs_within(JobFile):
+        # msgspec qualifies the name of a class only if another class shares that name.
+        table = generated.get(f"{cls.__module__}.{cls.__qualname__}") or generated[cls.__name__]
+        for base in cls.__mro__[: cls.__mro__.index(msgspec.Struct)]:
+            for name, text in _field_docstrings(base.__module__)[base.__name__].items():
+                if name in table["properties"]:
+                    table["properties"][name].setdefault("description", text)
+    tables = {name: _for_toml(table) for name, table in generated.items()}
     root = tables.pop(JobFile.__name__) | {"title": "A singa-py job"}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **root, "$defs": tables}
 
@@ -24,10 +37,34 @@ def schema_text() -> str:
     return json.dumps(job_schema(), indent=2)
 
 
+def _structs_within(annotation: Any) -> Iterator[type]:
+    inner = list(get_args(annotation))
+    if isinstance(annotation, type) and issubclass(annotation, msgspec.Struct):
+        yield annotation
+        inner = [field.type for field in msgspec.structs.fields(annotation)]
+    for each in inner:
+        yield from _structs_within(each)
+
+
+@functools.cache
+def _field_docstrings(module: str) -> dict[str, dict[str, str]]:
+    """By class and field. They are read from the source, because Python does not keep them."""
+    source = ast.parse(inspect.getsource(sys.modules[module]))
+    return {
+        cls.name: {
+            ast.unparse(field.target): ast.literal_eval(following.value)
+            for field, following in pairwise(cls.body)
+            if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr)
+        }
+        for cls in source.body
+        if isinstance(cls, ast.ClassDef)
+    }
+
+
 def _for_toml(generated: Schema) -> Schema:
-    """TOML has no null: a key that is left out stands for it."""
+    """`generated` in draft 7 and without null, for which a TOML file leaves the key out."""
     schema = dict(generated)
-    schema.pop("discriminator", None)  # OpenAPI's
+    schema.pop("discriminator", None)  # a keyword of OpenAPI, not of JSON Schema
     default = schema.pop("default", None)
     if isinstance(default, dict):
         default = {key: value for key, value in default.items() if value is not None}

@@ -27,7 +27,7 @@ class _Reference:
         self._homes: dict[tuple[str, ...], str] = {}
 
     def section(self, path: str, kinds: list[Schema]) -> Iterator[str]:
-        """A table, or the kinds of table that its `type` chooses from, and then those inside."""
+        """The section for a table, or for each `type` of it, and then for the tables inside."""
         inner: dict[str, list[Schema]] = {}
         if path:
             yield f"## `{path}`\n"
@@ -73,7 +73,7 @@ class _Reference:
 
 
 def _shared_keys(kinds: list[Schema]) -> dict[str, Schema]:
-    """The keys that every kind has, each in its commonest form."""
+    """The keys that every kind has, each with its commonest type and default."""
     shared = {}
     for key in kinds[0]["properties"]:
         forms = [kind["properties"].get(key) for kind in kinds]
