@@ -1,4 +1,4 @@
-"""A parsed job.conf that knows where its fields stand, and which of them have been read.
+"""A parsed job.conf that knows the position of each field, and which fields have been read.
 
 Whatever the translation leaves unread gets a notice, so that no field is ignored silently.
 """
@@ -16,13 +16,15 @@ Keys = dict[str, Any]
 
 @dataclass(frozen=True)
 class Placed:
-    """A value with the place that it came from, for messages about it."""
+    """A value with its position in the job.conf, for error messages."""
 
     value: Any
     place: str = field(compare=False)
 
 
 class Document:
+    """What all blocks of a file share: positions, the fields that were read, and notices."""
+
     def __init__(self, file: str, text: str) -> None:
         self.file, self.entries = file, outline(text)
         self.read: set[Key] = set()
@@ -44,7 +46,7 @@ class Document:
         self._notices.setdefault((str(key[-2]), text), {})[key] = None
 
     def notices(self) -> list[str]:
-        """In the order of the file. One stands for all that say the same of the same field."""
+        """The notices in file order. Equal notices about fields of the same name are merged."""
         lines = []
         for (_, text), keys in self._notices.items():
             first, *others = keys
@@ -54,12 +56,14 @@ class Document:
         return [line for _, line in sorted(lines)]
 
     def _nearest(self, key: Key) -> FieldPosition | None:
-        """A field that is not stated stands where its block does."""
-        return next(filter(None, (self._by_key.get(key[:n]) for n in range(len(key), 0, -2))), None)
+        """The position of the field, or of its nearest enclosing block if the file omits it."""
+        while key and key not in self._by_key:
+            key = key[:-2]
+        return self._by_key.get(key)
 
 
 class Block:
-    """One message. A block that the file leaves out has every field at its default."""
+    """One protobuf message. A block that the file leaves out has every field at its default."""
 
     def __init__(self, document: Document, message: Any, key: Key = ()) -> None:
         self._document, self._message, self._key = document, message, key
@@ -79,7 +83,7 @@ class Block:
         return name in self._stated()
 
     def placed(self, name: str, value: Any = None) -> Placed:
-        """The field's value, or `value` as one that was worked out from it."""
+        """The field's value, or a `value` derived from it, with the field's position."""
         own = self[name]
         return Placed(own if value is None else value, self.place(name))
 
@@ -101,14 +105,14 @@ class Block:
         return JobError(f"{self.place(name)}: {problem}")
 
     def notice(self, name: str, text: str) -> None:
-        """Accounts for the field, and for all that is in it."""
+        """Add a notice about the field, and mark it and all its content as read."""
         self._document.add_notice((*self._key, name, 0), text)
         self._document.read.add((*self._key, name))
         for block in self._children(name):
             block._read_all()
 
     def leave_out(self, text: str) -> None:
-        """A notice for the block as a whole."""
+        """Add a notice that the whole block is left out, and mark it as read."""
         self._document.add_notice(self._key, text)
         self._read_all()
 

@@ -1,4 +1,4 @@
-"""The cluster block, as a mode that decides the result and a layout that does not."""
+"""Translates the cluster block into a training mode and the keys of [cluster]."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _WITHOUT_EFFECT = {
 class WorkerGroups(NamedTuple):
     number: int
     workers: int
-    """In each of them."""
+    """Workers in each group."""
 
 
 def groups_of(cluster: Block) -> WorkerGroups:
@@ -28,7 +28,7 @@ def groups_of(cluster: Block) -> WorkerGroups:
 def mode(cluster: Block) -> Keys:
     groups, replicas = cluster["nworker_groups"], cluster.at_least("nserver_groups", 1)
     if groups % replicas:
-        problem = f"{replicas} cannot share out {groups} worker group(s) evenly. Use a divisor."
+        problem = f"{replicas} does not divide the {groups} worker group(s) evenly. Use a divisor."
         raise cluster.error("nserver_groups", problem)
     if replicas == 1:
         cluster.ignore("sync_freq", "there is one server group")
@@ -50,19 +50,20 @@ def mode(cluster: Block) -> Keys:
 
 
 def layout(cluster: Block, ranks: int | None) -> Keys:
-    """Under MPI, the ranks that are not servers are the workers, and at least one must be."""
+    """The keys of [cluster]. Under MPI every rank that is not a server is a worker."""
     keys, (groups, workers) = {}, groups_of(cluster)
     if groups * workers > 1 and ranks is None:
         keys["workers"] = groups * workers
     servers = cluster["nserver_groups"] * cluster.at_least("nservers_per_group", 1)
     if cluster["server_worker_separate"]:
+        # Under MPI, at least one rank must be left as a worker.
         keys["servers"] = servers if ranks is None else min(servers, ranks - 1)
     elif servers != groups * workers:
         reason = "each worker hosts a shard unless server_worker_separate is true"
         cluster.ignore("nservers_per_group", reason)
     for name in ("nworkers_per_procs", "nservers_per_procs"):
         if cluster[name] != 1:
-            cluster.ignore(name, "each is a process of its own")
+            cluster.ignore(name, "each worker and server is a process of its own")
     for name, reason in _WITHOUT_EFFECT.items():
         cluster.ignore(name, reason)
     return keys
@@ -78,5 +79,5 @@ def device(job: Block) -> Keys:
         job.notice("gpu", f"training on the CPU instead, as {error}.")
         return {}
     if len(set(numbers)) > 1:
-        job.notice("gpu", "the workers share the first. Under mpirun, each takes its own.")
+        job.notice("gpu", "the workers share the first GPU. Under mpirun, each takes its own.")
     return {"device": job.placed("gpu", f"gpu({numbers[0]})")}

@@ -1,4 +1,4 @@
-"""A phase's input layer and its preprocessing, as keys of [data] and [train]."""
+"""Translates a phase's input layer and its preprocessing into keys of [data] and [train]."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from singa_py.jobconf.block import Block, Keys, Placed
 class InputLayer(NamedTuple):
     layer: Block
     path: Placed
-    form: Keys
-    """The keys of [data] that hold for all splits alike."""
+    data_keys: Keys
+    """The keys of [data] that must be the same for all splits."""
 
     @property
     def is_text(self) -> bool:
@@ -19,15 +19,17 @@ class InputLayer(NamedTuple):
 def translate(layer: Block, preprocess: Block | None) -> InputLayer:
     if layer["type"] == "kCharRNN":
         conf = layer.require("char_rnn_conf")
-        form = {
+        data_keys = {
             "format": "text",
             "context": conf.placed("unroll_len"),
             "vocabulary": conf.placed("vocab_path", conf.require("vocab_path")),
         }
     else:
         conf = layer.require("store_conf")
-        form = _store(layer, conf) | (_image(preprocess["rgbimage_conf"]) if preprocess else {})
-    return InputLayer(layer, conf.placed("path", conf.require("path")), form)
+        data_keys = _store(layer, conf) | (
+            _image(preprocess["rgbimage_conf"]) if preprocess else {}
+        )
+    return InputLayer(layer, conf.placed("path", conf.require("path")), data_keys)
 
 
 def batches(source: InputLayer, workers: int) -> Keys:
@@ -47,7 +49,7 @@ def batches(source: InputLayer, workers: int) -> Keys:
 
 
 def ignore_batches(source: InputLayer) -> None:
-    """For an input that only evaluation reads."""
+    """Give notice that the batch fields have no effect on an input for evaluation only."""
     conf = source.layer["char_rnn_conf" if source.is_text else "store_conf"]
     for name in ("batchsize", "random_skip"):
         conf.ignore(name, "an evaluation takes each example once")

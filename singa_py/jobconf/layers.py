@@ -1,4 +1,4 @@
-"""One layer of SINGA's, as the keys of one of ours."""
+"""Translates a SINGA layer into the keys of an entry of model.layers."""
 
 from collections.abc import Callable
 
@@ -21,13 +21,15 @@ def translate(layer: Block) -> Keys:
             "kImagePreprocess": "Put it right after a kRecordInput or kCSVInput layer.",
             "kRBMVis": "It is trained by alg: kCD. To use its weights here, use kInnerProduct.",
             "kRBMHid": "It is trained by alg: kCD. To use its weights here, use kInnerProduct.",
-        }.get(layer["type"], "Let its reader name another source.")
-        raise layer.error("type", f"{layer['type']} cannot stand on the way to the loss. {cure}")
+        }.get(layer["type"], "Change the srclayers of the layer that reads it.")
+        raise layer.error(
+            "type", f"{layer['type']} cannot be between the input and the loss. {cure}"
+        )
     return _LAYERS[layer["type"]](layer)
 
 
 def tensor_names(keys: Keys) -> list[str]:
-    """Those of a translated layer, in the order of SINGA's `param` blocks."""
+    """The names of a translated layer's tensors, in the order of SINGA's `param` blocks."""
     return _GRU_WEIGHTS if keys.get("bias") is False else _TENSORS.get(keys["type"], [])
 
 

@@ -1,4 +1,4 @@
-"""The nets of all phases, as the one model and the splits of an ordinary job."""
+"""Translates the nets of all phases into the one model and the data splits of a job."""
 
 from typing import NamedTuple
 
@@ -43,16 +43,16 @@ def translate(job: Block, workers: int) -> TranslatedNet:
         unrolling.check(net, stack)
     _account_for_layers(net, stacks)
 
-    steps = _one_list(train, evaluated)
+    layers = _merged_layers(train, evaluated)
     model = {
-        "layers": _with_tensors(steps, train),
-        "loss": Placed(_one_loss(train, evaluated), goal.layers[0].place()),
+        "layers": _with_tensors(layers, train),
+        "loss": Placed(_merged_loss(train, evaluated), goal.layers[0].place()),
     }
     batches = inputs.batches(train.input, workers)
-    if any(step.keys["type"] == "batch_norm" for step in steps):
-        # Statistics are a worker's in SINGA, and a grain's here.
+    if any(layer.keys["type"] == "batch_norm" for layer in layers):
+        # SINGA takes batch statistics over a worker's share, so make that share one grain.
         batches["grain"] = -(-batches["batch"].value // workers)
-    return TranslatedNet(data | train.input.form, train.input.layer.place(), model, batches)
+    return TranslatedNet(data | train.input.data_keys, train.input.layer.place(), model, batches)
 
 
 def _objective(phase: Phase, batch: Block, copies: int) -> objective.Objective | None:
@@ -79,7 +79,7 @@ def _evaluation(phase: Phase, job: Block, train: LayerStack, copies: int) -> Lay
         lacking = "an input layer" if goal else "a loss or kAccuracy layer"
         raise job.error(steps, f"{phase.name} lacks {lacking}. Add one, or remove {steps}.")
     stack = LayerStack(phase, goal)
-    ours, theirs = stack.input.form, train.input.form
+    ours, theirs = stack.input.data_keys, train.input.data_keys
     for key in sorted((ours.keys() | theirs.keys()) - {"flip"}):
         if ours.get(key) != theirs.get(key):
             problem = f"its {key} differs from that of kTrain. Prepare all phases' data alike."
@@ -89,16 +89,16 @@ def _evaluation(phase: Phase, job: Block, train: LayerStack, copies: int) -> Lay
     return stack
 
 
-def _one_list(train: LayerStack, evaluated: list[LayerStack]) -> list[TranslatedLayer]:
+def _merged_layers(train: LayerStack, evaluated: list[LayerStack]) -> list[TranslatedLayer]:
     first, *others = [merged(train, stack) for stack in evaluated or [train]]
-    if any([step.keys for step in other] != [step.keys for step in first] for other in others):
+    if any([layer.keys for layer in other] != [layer.keys for layer in first] for other in others):
         problem = "kVal and kTest reach it through different layers. Give both one net."
         raise evaluated[-1].objective.layers[0].error("", problem)
     return first
 
 
-def _one_loss(train: LayerStack, evaluated: list[LayerStack]) -> Keys:
-    """There is one top k, and that of the last phase matters most."""
+def _merged_loss(train: LayerStack, evaluated: list[LayerStack]) -> Keys:
+    """The loss of all phases. A job has one top_k, so the last phase's is taken."""
     loss = (evaluated or [train])[-1].loss
     for stack in (train, *evaluated):
         if stack.loss | {"top_k": None} != train.loss | {"top_k": None}:
@@ -112,16 +112,17 @@ def _one_loss(train: LayerStack, evaluated: list[LayerStack]) -> Keys:
     return loss
 
 
-def _with_tensors(steps: list[TranslatedLayer], train: LayerStack) -> list[Placed]:
+def _with_tensors(layers: list[TranslatedLayer], train: LayerStack) -> list[Placed]:
     is_rbm = train.loss["type"] == "contrastive_divergence"
-    holders = [layer for layer, keys in steps if tensor_names(keys)]
-    holders += train.objective.layers * is_rbm
+    with_params = [layer for layer, keys in layers if tensor_names(keys)]
+    if is_rbm:
+        with_params += train.objective.layers
     for layer in train.used:
-        if layer not in holders:
+        if layer not in with_params:
             layer.ignore("param", "this type of layer has none")
-    shared = params.Params(train.phase.layers.values(), holders)
+    shared = params.Params(train.phase.layers.values(), with_params)
     result = []
-    for layer, keys in steps:
+    for layer, keys in layers:
         if names := tensor_names(keys):
             blocks = params.of_layer(layer, len(names))
             keys = keys | {"tensors": dict(zip(names, map(shared.keys, blocks), strict=True))}
@@ -133,6 +134,7 @@ def _with_tensors(steps: list[TranslatedLayer], train: LayerStack) -> list[Place
 
 
 def _account_for_layers(net: Block, stacks: list[LayerStack]) -> None:
+    """Give a notice for each layer that the translation leaves out."""
     used = {layer for stack in stacks for layer in stack.used}
     present = {layer for stack in stacks for layer in stack.phase.layers.values()}
     _check_partition(net)

@@ -1,4 +1,4 @@
-"""What a phase computes in the end: a loss, an accuracy, or an RBM's reconstruction."""
+"""The objective of a phase: a loss, an accuracy, or an RBM's reconstruction."""
 
 from typing import NamedTuple
 
@@ -12,17 +12,17 @@ LOSSES = ("kSoftmaxLoss", "kCudnnSoftmaxLoss", "kEuclideanLoss")
 
 class Objective(NamedTuple):
     layers: list[Block]
-    """Those that it stands for, and first the one that messages name."""
+    """The SINGA layers that it replaces. Messages name the first."""
     keys: Keys
-    """Of model.loss."""
+    """The keys of model.loss."""
     source: Block
-    """The layer whose output it judges."""
+    """The layer whose output it measures."""
     labels: Block | None = None
     target: Block | None = None
 
 
 def of_loss(phase: Phase, layer: Block, copies: int) -> Objective:
-    """SINGA sums over the `copies` of an unrolled loss, where we take their mean."""
+    """SINGA sums over the `copies` of an unrolled loss, so our mean is scaled to match."""
     source, other = phase.sources(layer, 2)
     if layer["type"] == "kEuclideanLoss":
         if copies > 1:
@@ -37,7 +37,7 @@ def of_loss(phase: Phase, layer: Block, copies: int) -> Objective:
 
 
 def of_accuracy(phase: Phase, layer: Block, trained: Objective) -> Objective:
-    """The training loss with this layer's top k. A softmax before it changes no rank."""
+    """The training loss with this layer's top k. A softmax before it is dropped: ranks stay."""
     source, labels = phase.sources(layer, 2)
     layers = [layer]
     if source["type"] in ("kSoftmax", "kCudnnSoftmax") and source["name"] != trained.source["name"]:
@@ -59,7 +59,7 @@ def of_rbm(phase: Phase, hidden: Block, batch: Block) -> Objective:
 
 
 def rbm_layer(visible: Block, hidden: Block, shared: params.Params) -> Keys:
-    """SINGA's two layers are one of ours."""
+    """SINGA's kRBMVis and kRBMHid layers as one `rbm` layer."""
     (weight, visible_bias), (tied, bias) = params.of_layer(visible, 2), params.of_layer(hidden, 2)
     if not (name := shared.owner(weight)["name"]) or shared.owner(tied)["name"] != name:
         raise tied.error("share_from", "must name the weight of the kRBMVis layer.")
@@ -69,10 +69,7 @@ def rbm_layer(visible: Block, hidden: Block, shared: params.Params) -> Keys:
     ignore_bias_term(below)
     ignore_bias_term(above)
     tensors = {"weight": weight, "visible_bias": visible_bias, "bias": bias}
-    return {
-        "type": "rbm",
-        "name": hidden["name"],
-        "units": above.placed("hdim"),
-        **({"gaussian": True} if above["gaussian"] else {}),
-        "tensors": {key: shared.keys(param) for key, param in tensors.items()},
-    }
+    keys = {"type": "rbm", "name": hidden["name"], "units": above.placed("hdim")}
+    if above["gaussian"]:
+        keys["gaussian"] = True
+    return keys | {"tensors": {key: shared.keys(param) for key, param in tensors.items()}}

@@ -1,4 +1,4 @@
-"""Where each field stands in the text, which the protobuf library does not tell.
+"""Finds the line and column of each field, which the protobuf library does not report.
 
 This checks nothing and accepts any text, so it also serves files that do not parse.
 """
@@ -9,13 +9,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 Key = tuple[str | int, ...]
-"""Each field's name from the top, followed by how many of that name came before it."""
+"""A field's path, with an index after each name: ("neuralnet", 0, "layer", 2, "type", 0)."""
 
 _TOKEN = re.compile(
     r"""\#.*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?"""
     r"|\[\s*[A-Za-z_][\w.]*\s*\](?=\s*[:{<])|[\w.+-]+|\S"
 )
-_DEEPEST = 16  # no job is, and a key is as long as its field is deep
+_DEEPEST = 16  # no real job nests deeper, and keys of any length would take quadratic memory
 
 
 class FieldPosition(NamedTuple):

@@ -1,4 +1,4 @@
-"""The `param` blocks: names, initial values, scales and sharing."""
+"""Translates the `param` blocks: names, initial values, scales and sharing."""
 
 import math
 from collections import Counter
@@ -16,13 +16,15 @@ def of_layer(layer: Block, count: int) -> list[Block]:
 
 
 class Params:
-    """Those of the training net. Ask for each one's keys in the order of the layers."""
+    """The params of the training net. Call `keys` in layer order: the first use declares one."""
 
     def __init__(self, layers: Iterable[Block], trained: Iterable[Block]) -> None:
         self._named: dict[str, Block] = {}
         for param in (param for layer in layers for param in layer["param"] if param["name"]):
             if self._named.setdefault(param["name"], param) is not param:
-                raise param.error("name", "another param has it. To share one, use share_from.")
+                raise param.error(
+                    "name", "another param has this name. To share one, use share_from."
+                )
         self._uses = Counter(self.owner(p)["name"] for layer in trained for p in layer["param"])
         self._declared: set[str] = set()
 
@@ -34,7 +36,9 @@ class Params:
             if name not in self._named:
                 raise param.error("share_from", f'the training net has no param "{name}".')
             param = self._named[name]
-        raise asked.error("share_from", "it leads in a circle. Give one of them an init instead.")
+        raise asked.error(
+            "share_from", "the params share from one another in a circle. Give one an init."
+        )
 
     def keys(self, param: Block) -> Placed:
         owner = self.owner(param)

@@ -1,4 +1,4 @@
-"""From text to a Block, or to one message with the line and column of what is wrong."""
+"""Parses a job.conf into a Block, or explains what is wrong, with its line and column."""
 
 import re
 from collections.abc import Iterable
@@ -59,7 +59,7 @@ _LAYERS = {
 
 
 def parse(document: Document, text: str) -> Block:
-    if refusal := first_refusal(document.entries):
+    if refusal := _first_unsupported(document.entries):
         raise JobError(f"{document.place(refusal[0].key)}: {refusal[1]}")
     message = job_class()()
     try:
@@ -71,8 +71,12 @@ def parse(document: Document, text: str) -> Block:
     return job
 
 
-def first_refusal(entries: list[FieldPosition]) -> tuple[FieldPosition, str] | None:
-    """An extension is blamed last, since the user_type beside it says more."""
+def _first_unsupported(entries: list[FieldPosition]) -> tuple[FieldPosition, str] | None:
+    """The first feature of SINGA that is not supported, and what to use instead.
+
+    This runs before parsing, which would only call the field unknown. Extensions are reported
+    last, because the user_type beside one gives a better message.
+    """
     for entry in entries:
         parent = str(entry.key[-4]) if len(entry.key) > 2 else ""
         if entry.name in _OLDER_FIELDS or (not parent and entry.name in ("model", "alg")):
@@ -102,7 +106,7 @@ def _explain(document: Document, error: Any, root: Any) -> str:
 
 
 def _name_problem(entry: FieldPosition, message: Any, reason: str) -> str | None:
-    """What to say if the fault is the entry's name or enum value, and not the syntax."""
+    """The message for a wrong field name or enum value, or None for a syntax error."""
     for name in entry.key[:-2:2]:
         field = message.fields_by_name.get(name)
         if not (message := field and field.message_type):

@@ -38,7 +38,7 @@ class Phase:
         return [self.layers[name] for name in names]
 
     def path_to(self, last: Block) -> list[Block]:
-        """From the input layer on. No layer but a loss has two sources, so this sorts them."""
+        """The layers from the input to `last`. Only a loss has two sources, so this is a chain."""
         path = {last["name"]: last}
         while last["type"] not in INPUTS:
             reader = last

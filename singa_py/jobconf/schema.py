@@ -1,7 +1,7 @@
 """The fields of a job.conf, from which the protobuf library makes its message classes.
 
 A field is `name:type`, then `!` if it is required, `*` if it is a list, or `=default`. The text
-format has no use for field numbers, so these are not SINGA's, and neither are the enums' numbers.
+format has no use for field numbers, so fields and enums are not numbered as in SINGA.
 Real numbers are doubles, so that a translation shows 0.01 as it was written.
 """
 
@@ -90,7 +90,8 @@ MESSAGES = {
     "ArgSort": "topk:int=1",
 }
 
-_FIRST_ENUM_NUMBER = -(2**31)  # the library also takes a number, and none of SINGA's may pass
+# The parser also accepts an enum as a number, and SINGA's numbers must not match the wrong value.
+_FIRST_ENUM_NUMBER = -(2**31)
 _FIELD = re.compile(r"(\w+):(\w+)([!*]?)(?:=(.+))?")
 _Field = descriptor_pb2.FieldDescriptorProto
 _LABELS = {"": _Field.LABEL_OPTIONAL, "!": _Field.LABEL_REQUIRED, "*": _Field.LABEL_REPEATED}

@@ -1,4 +1,4 @@
-"""A whole job.conf: its own fields, and its blocks put together."""
+"""Translates a whole job.conf: its top-level fields here, and its blocks in their own modules."""
 
 import os
 import re
@@ -28,14 +28,14 @@ _WITHOUT_EFFECT = {
 class Translation(NamedTuple):
     file: str
     table: dict[str, Any]
-    """What a TOML job would hold. It is the same from any folder."""
+    """What a TOML job would hold. It loads the same from any folder."""
     places: dict[str, str]
-    """For dotted keys of the table, where they came from in the file."""
+    """The position in the file that each dotted key of the table came from."""
     notices: list[str]
 
 
 def is_job_conf(path: Path, text: str) -> bool:
-    """For a text that is not TOML. A pipe has no suffix to go by."""
+    """Whether a text that is not TOML is a job.conf. The content counts too, for pipes."""
     return path.suffix == ".conf" or bool(re.search(r"\bneuralnet\s*(:\s*)?[{<]", text))
 
 
@@ -53,7 +53,7 @@ def translate(file: str, text: str, ranks: int | None = None) -> Translation:
         "train": _length(job, groups.number)
         | built.train
         | cluster.mode(job["cluster"])
-        | _cadence(job, groups.number, built.data)
+        | _intervals(job, groups.number, built.data)
         | _snapshot(job, groups.number),
         "updater": job.placed("updater", updater.translate(job["updater"], groups)),
         "cluster": job.placed("cluster", layout | cluster.device(job)),
@@ -67,14 +67,14 @@ def translate(file: str, text: str, ranks: int | None = None) -> Translation:
 
 
 def _length(job: Block, groups: int) -> Keys:
-    """Every group of SINGA takes all the steps, whereas ours share them out."""
+    """In SINGA each group takes `train_steps` steps, whereas a job counts all groups' steps."""
     first = job.at_least("step", 0)
     steps = job.at_least("train_steps", first + 1) - first
     start = {"first_step": job.placed("step", first * groups)} if first else {}
     return {"steps": job.placed("train_steps", steps * groups), **start}
 
 
-def _cadence(job: Block, groups: int, data: Keys) -> Keys:
+def _intervals(job: Block, groups: int, data: Keys) -> Keys:
     keys = {}
     for event, key in _EVERY.items():
         every, after = f"{event}_freq", f"{event}_after"
@@ -89,7 +89,7 @@ def _cadence(job: Block, groups: int, data: Keys) -> Keys:
 
 
 def _snapshot(job: Block, groups: int) -> Keys:
-    """The files that SINGA leaves, which the next job's checkpoint_path names."""
+    """Write the model where SINGA would, because another job's checkpoint_path may name it."""
     if not (workspace := job["cluster"]["workspace"]):
         return {}
     step = "{step}" if groups == 1 else job["train_steps"]
@@ -106,6 +106,7 @@ def _snapshot(job: Block, groups: int) -> Keys:
 
 
 def _unwrap(value: Any, key: str, places: dict[str, str]) -> Any:
+    """`value` without its Placed wrappers, whose positions are added to `places`."""
     if isinstance(value, Placed):
         places[key] = value.place
         return _unwrap(value.value, key, places)

@@ -1,4 +1,4 @@
-"""The updater block and its learning rate."""
+"""Translates the updater block and its learning rate."""
 
 from singa_py.jobconf.block import Block, Keys
 from singa_py.jobconf.cluster import WorkerGroups
@@ -12,7 +12,7 @@ def translate(updater: Block, groups: WorkerGroups) -> Keys:
         keys["weight_decay"] = updater.placed("weight_decay")
     low, high = updater["clip_low"], updater["clip_high"]
     if high > low and updater["type"] not in _UNCLIPPED:
-        # SINGA clamps the sum of its workers' gradients, and we their mean.
+        # SINGA clamps the sum of its workers' gradients, and a job clamps their mean.
         bounds = [low / groups.workers, high / groups.workers]
         keys["clip_value"] = updater.placed("clip_high", bounds)
     elif low or high:
@@ -46,7 +46,7 @@ def _moments(conf: Block) -> Keys:
 
 
 def _rate(rate: Block, groups: int) -> Keys:
-    """SINGA's rate follows one group's steps, and ours those of all, so time is stretched."""
+    """SINGA's schedule counts one group's steps and a job's counts all, so steps are scaled."""
     if rate["type"] == "kFixedStep":
         conf = rate.require("fixedstep_conf")
         if not 0 < len(conf["step"]) == len(conf["step_lr"]):

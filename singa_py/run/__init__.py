@@ -1,4 +1,4 @@
-"""The run folder: checkpoints, metrics, results and digests. Plain data goes in and comes out."""
+"""The run folder: checkpoints, metrics, results and digests. It knows nothing of models."""
 
 from singa_py.run.checkpoints import Checkpoint as Checkpoint
 from singa_py.run.folder import RunFolder as RunFolder

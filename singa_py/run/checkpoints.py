@@ -30,12 +30,12 @@ class Checkpoint:
     tensors: dict[str, np.ndarray]
     progress: dict[str, Any]
     rows: Chunk = field(default_factory=dict)
-    """Of one to be saved: the rows that changed since the previous save or resume."""
+    """When saving: the table rows that changed since the previous save or resume."""
     chain: Chain = field(default_factory=Chain)
-    """Of one that was read: every row saved so far."""
+    """After reading: the files that hold every table row saved so far."""
 
     def row_chunks(self) -> Iterator[Chunk]:
-        """A few megabytes at a time. Later ones override; a row in none is as it began."""
+        """The saved rows in chunks. A later chunk wins; a row in no chunk has its initial value."""
         try:
             with durable.failure_stops_run("read", self.chain.directory):
                 yield from self.chain.chunks()
@@ -47,7 +47,7 @@ class Checkpoint:
 
 
 def newest_first(directory: Path) -> dict[int, Path]:
-    """The file of each saved step."""
+    """The checkpoint files by step."""
     found = [
         (int(match[1]), path)
         for path in directory.glob("step-*")
@@ -59,9 +59,9 @@ def newest_first(directory: Path) -> dict[int, Path]:
 def write(
     directory: Path, checkpoint: Checkpoint, job_text: str, deltas: Sequence[Delta] = ()
 ) -> None:
-    """Make the checkpoint count. The files of `deltas` are durable already."""
+    """Commit the checkpoint by writing its main file. The row files must be durable already."""
     # The whole job is kept, not a hash of its identity, so that the file stays valid when a
-    # later release gives jobs another key.
+    # later release adds a key.
     state = json.dumps(
         {
             "step": checkpoint.step,
@@ -103,7 +103,7 @@ def copy(path: Path, directory: Path) -> Checkpoint:
 
 
 def listed_files(directory: Path) -> Iterator[RowFile]:
-    """The row files that any checkpoint needs, even one that was set aside."""
+    """The row files that any checkpoint needs, even a checkpoint that was set aside."""
     for path in directory.glob("step-*.safetensors*"):
         with suppress(Malformed, JobError):
             yield from _chain(path, tensors.read_metadata(path)).files

@@ -1,4 +1,4 @@
-"""Compares the states of two runs bit for bit, whatever row files hold them."""
+"""Compares the states of two runs bit for bit, however their rows are split into files."""
 
 import heapq
 import json
@@ -14,8 +14,8 @@ from singa_py.run.rows import RowRange, align
 Initial = Callable[[str, np.ndarray], np.ndarray]
 """The initial values of some rows of the named table."""
 
-_WEIGHT_PLANES = ("model/", "best/")  # the rows of all others begin as zeros
-# These depend on timing, on who computed, and on log_every.
+_WEIGHT_PREFIXES = ("model/", "best/")  # the rows of all other tensors start as zeros
+# These depend on timing, on which worker computed, and on log_every.
 _INCIDENTAL_PROGRESS = {"async", "unaudited", "unlogged"}
 _BLOCK = 1 << 20
 
@@ -25,12 +25,14 @@ class Differences:
     found: dict[str, str] = field(default_factory=dict)
     """How each tensor differs."""
     unknown: set[str] = field(default_factory=set)
-    """Tables with rows that only one side has saved."""
+    """Tables with rows that only one run has saved."""
 
     def describe(self) -> str:
         if not self.found:
             tables = some_of(sorted(self.unknown))
-            return f"the same, but for rows of {tables} that only one has" if tables else "the same"
+            return (
+                f"the same, except for rows of {tables} that only one has" if tables else "the same"
+            )
         first, *others = sorted(self.found, key=lambda name: (not name.startswith("model/"), name))
         return f"{first} {self.found[first]}" + (f"; also {some_of(others)}" if others else "")
 
@@ -46,18 +48,18 @@ def compare_tensors(a: Mapping[str, np.ndarray], b: Mapping[str, np.ndarray]) ->
 def compare_checkpoints(
     a: Checkpoint, b: Checkpoint, mode: str, initial: Initial | None = None
 ) -> Differences:
-    """Without `initial`, a row of weights that only one of them has saved is left undecided."""
-    # Format 1 holds tables among the tensors.
-    unpaired = a.tensors.keys() ^ b.tensors.keys()
-    tables = {key for x in (a, b) if unpaired for chunk in x.chain.chunks() for key in chunk}
-    unused = _unused_planes(a, mode)
+    """Without `initial`, a row of weights that only one checkpoint has cannot be compared."""
+    tables: set[str] = set()
+    if a.tensors.keys() != b.tensors.keys():  # format 1 stores sparse tables as whole tensors
+        tables = {key for x in (a, b) for chunk in x.chain.chunks() for key in chunk}
+    ignored = _ignored_prefixes(a, mode)
     whole = (
-        {n: x.tensors[n] for n in x.tensors.keys() - tables if not n.startswith(unused)}
+        {n: x.tensors[n] for n in x.tensors.keys() - tables if not n.startswith(ignored)}
         for x in (a, b)
     )
     differences = compare_tensors(*whole)
     for ours, theirs in align([_rows(a, tables), _rows(b, tables)]):
-        if ours.key not in differences.found and not ours.key.startswith(unused):
+        if ours.key not in differences.found and not ours.key.startswith(ignored):
             _compare_rows(ours, theirs, initial, differences)
     for key in (a.progress.keys() & b.progress.keys()) - _INCIDENTAL_PROGRESS:
         ours_text, theirs_text = (json.dumps(x.progress[key], sort_keys=True) for x in (a, b))
@@ -66,10 +68,14 @@ def compare_checkpoints(
     return differences
 
 
-def _unused_planes(checkpoint: Checkpoint, mode: str) -> tuple[str, ...]:
-    """Which past versions an async run keeps depends on timing; there may be no best model yet."""
-    has_best = checkpoint.progress.get("early_stopping", {}).get("score") is not None
-    return ("past/",) * (mode == "async") + ("best/",) * (not has_best)
+def _ignored_prefixes(checkpoint: Checkpoint, mode: str) -> tuple[str, ...]:
+    """The tensors that may differ between two runs that agree."""
+    prefixes = []
+    if mode == "async":  # which past versions are kept depends on timing
+        prefixes.append("past/")
+    if checkpoint.progress.get("early_stopping", {}).get("score") is None:  # no best model yet
+        prefixes.append("best/")
+    return tuple(prefixes)
 
 
 def _rows(checkpoint: Checkpoint, tables: set[str]) -> Iterator[RowRange]:
@@ -78,7 +84,7 @@ def _rows(checkpoint: Checkpoint, tables: set[str]) -> Iterator[RowRange]:
         for key, table in sorted(checkpoint.tensors.items())
         if key in tables
     )
-    return heapq.merge(whole, checkpoint.chain.merged(), key=lambda stretch: stretch.key)
+    return heapq.merge(whole, checkpoint.chain.merged(), key=lambda rows: rows.key)
 
 
 def _compare_rows(a: RowRange, b: RowRange, initial: Initial | None, out: Differences) -> None:
@@ -87,7 +93,7 @@ def _compare_rows(a: RowRange, b: RowRange, initial: Initial | None, out: Differ
         out.found[key] = f"has rows of shape {width} against {b.values.shape[1:]}"
         return
     start = np.zeros((len(ids), *width), np.float32)
-    if key.startswith(_WEIGHT_PLANES) and min(len(a.ids), len(b.ids)) < len(ids):
+    if key.startswith(_WEIGHT_PREFIXES) and min(len(a.ids), len(b.ids)) < len(ids):
         if initial is None:
             out.unknown.add(key)
             ids, ours, theirs = np.intersect1d(a.ids, b.ids, True, return_indices=True)

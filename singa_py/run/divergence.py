@@ -1,4 +1,4 @@
-"""Where the records of two runs part. They can show a difference, but never prove equality."""
+"""Finds the first step at which two runs' records differ. Equal records do not prove equality."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,6 +26,7 @@ class _Mismatch(NamedTuple):
 
 
 def some_of(names: Sequence[str]) -> str:
+    """The first few names, and a count of the rest."""
     rest = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
 
@@ -33,14 +34,16 @@ def some_of(names: Sequence[str]) -> str:
 def find_divergence(
     trails: Sequence[Path], logs: Sequence[Path], by_rounds: bool, after_step: int = 0
 ) -> Divergence:
-    """What two trails say of the later steps, and two logs of metrics where the trails cannot.
+    """Compare two trails after `after_step`, and two metrics logs where the trails have gaps.
 
-    In mode "local" a record stands for a round: the steps since the version that it read.
+    In mode "local" (`by_rounds`), a record covers all steps since the version that it read.
     """
     agreed, found = _compare_trails(trails, by_rounds, after_step)
     spans = some_of([_span(*steps) for steps in agreed])
     lines = [f"The trails agree on steps {spans}."] if agreed else []
-    unknown = 1 + (agreed[0][1] if agreed and agreed[0][0] == after_step + 1 else after_step)
+    unknown = after_step + 1  # the first step on which the trails are not known to agree
+    if agreed and agreed[0][0] == unknown:
+        unknown = agreed[0][1] + 1
     if found is None or found.first > unknown:
         found = min(filter(None, [found, _compare_logs(logs, unknown)]), default=None)
     if found is None:
@@ -50,7 +53,7 @@ def find_divergence(
         return Divergence(
             [*lines, f"The first recorded difference is at {place}: {found.how}."], True
         )
-    gap = f"Step {unknown:,} is not in both trails, so they may part earlier."
+    gap = f"Step {unknown:,} is not in both trails, so they may diverge earlier."
     return Divergence([*lines, f"They differ at {place}: {found.how}.", gap], True)
 
 
@@ -100,7 +103,7 @@ def _shared_steps(
 
 
 def _compare_logs(paths: Sequence[Path], first_step: int) -> _Mismatch | None:
-    """The norm is of one step, unlike the loss, so it does not depend on how often a run logs."""
+    """Compare gradient norms. Unlike the logged loss, they do not depend on `log_every`."""
     ours, theirs = ({line.step: line.gradient_norm for line in metrics.read(p)} for p in paths)
     for step in sorted(ours.keys() & theirs.keys()):
         if step >= first_step and ours[step] != theirs[step]:

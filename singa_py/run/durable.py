@@ -1,4 +1,4 @@
-"""Writes that a kill or a power cut leaves either whole or not made."""
+"""Atomic, durable writes: after a kill or a power cut, a file is either old or new."""
 
 import os
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def make_directory(path: Path) -> None:
 
 
 def replace(path: Path, *pieces: bytes | memoryview) -> None:
-    """Give `path` its new content in one move. The run's lock keeps the temporary name ours."""
+    """Replace `path` atomically. Under the run's lock, nobody else uses the temporary name."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         with partial.open("wb") as file:
@@ -42,7 +42,7 @@ def replace(path: Path, *pieces: bytes | memoryview) -> None:
 
 
 def set_aside(path: Path, reason: str) -> Path:
-    """Give a file a name under which no run takes it up, and return that."""
+    """Rename a file so that no run reads it, and return its new path."""
     aside = path.replace(path.with_name(f"{path.name}.{reason}"))
     sync(path.parent)
     return aside
@@ -56,5 +56,5 @@ def failure_stops_run(action: str, path: Path) -> Iterator[None]:
     except OSError as error:
         raise RunError(
             f"Cannot {action} {path}: {error.strerror or error}. "
-            "Put that right, then run the same command to resume."
+            "Fix that, then run the same command to resume."
         ) from error

@@ -1,11 +1,16 @@
-"""The version that the files of a run carry; docs/reference/run-folder.md describes the format."""
+"""The names and the format version of a run's files. See docs/reference/run-folder.md."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from singa_py.errors import JobError
+
+T = TypeVar("T")
 
 FORMAT = 2
 
@@ -23,6 +28,8 @@ ALIVE = ".singa-py.alive"
 STATUS = "status.json"
 FAULTS = "faults.jsonl"
 PROCESSES = "processes.json"
+REPLACED = (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, RESULT, TRACE)
+"""The files that are written under a temporary name, which a kill can leave behind."""
 
 
 class Malformed(Exception):
@@ -30,7 +37,7 @@ class Malformed(Exception):
 
 
 def refuse_newer_format(path: Path, stated: object) -> None:
-    """Raise if the version that a file states, as a number or as text, is above ours."""
+    """Raise if the format that a file states, as a number or as text, is newer than FORMAT."""
     if str(stated).isdecimal() and float(str(stated)) > FORMAT:
         raise JobError(
             f"{path} has format {stated}, and this singa-py reads up to format {FORMAT}. "
@@ -40,3 +47,18 @@ def refuse_newer_format(path: Path, stated: object) -> None:
 
 def checksum_of(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
+    """The content of a file, or None if the file is missing or damaged."""
+    with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    return None
+
+
+def read_lines(path: Path, kind: type[T]) -> Iterator[tuple[T, bytes]]:
+    """Each record of a JSON Lines file with its text. Damaged lines are skipped."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                yield msgspec.json.decode(line, type=kind), line

@@ -1,4 +1,4 @@
-"""The folder of one run: who may use it, and in what order its files are written."""
+"""The folder of one run: locks it, and writes its files in an order that survives a crash."""
 
 import fcntl
 import math
@@ -15,27 +15,10 @@ import msgspec
 import numpy as np
 
 from singa_py.errors import JobError, RunError
-from singa_py.run import checkpoints, durable, metrics, stored_job, trail
+from singa_py.run import checkpoints, durable, files, metrics, stored_job, trail
 from singa_py.run.checkpoints import Checkpoint
 from singa_py.run.durable import PARTIAL, failure_stops_run
-from singa_py.run.files import (
-    CHECKPOINTS,
-    DESCRIPTION,
-    FORMAT,
-    JOB,
-    LOCK,
-    METRICS,
-    MODEL,
-    PROCESSES,
-    REPLAYED_TRAIL,
-    RESULT,
-    STATUS,
-    TRACE,
-    TRAIL,
-    Malformed,
-    checksum_of,
-    refuse_newer_format,
-)
+from singa_py.run.files import Malformed, checksum_of, refuse_newer_format
 from singa_py.run.health import Health
 from singa_py.run.rows import Delta
 from singa_py.run.tensors import digest, encode, read_metadata
@@ -47,7 +30,7 @@ class RunFolder:
 
     `job` is the resolved job as TOML-able data. `identity` maps such data to the dotted keys and
     values that decide the result; a folder whose job has another identity is refused. `keep` is
-    the number of checkpoints that stay.
+    the number of checkpoints to keep.
     """
 
     def __init__(
@@ -59,7 +42,7 @@ class RunFolder:
     ) -> None:
         self.path = Path(path)
         self.keeps_trail = False
-        """For a replay, which follows the trail and records its own steps beside it."""
+        """True in a replay, which reads the original trail and records its steps in another."""
         self._job_text = stored_job.encode(job)
         self._identity, self._keep = identity, keep
         self._health, self._trail = Health(self.path), trail.Buffer()
@@ -76,7 +59,7 @@ class RunFolder:
         except OSError as error:
             raise JobError(
                 f"Cannot keep the run in {self.path}: {error}. "
-                "Put that right, or choose another folder with --out."
+                "Fix that, or choose another folder with --out."
             ) from error
         return self
 
@@ -94,9 +77,9 @@ class RunFolder:
                 self._health.end(error)
 
     def resume(self, notify: Callable[[str], None], before: int | None = None) -> Checkpoint | None:
-        """Return the newest good checkpoint, and cut the metrics and the trail back to its step.
+        """Return the newest good checkpoint, and truncate the metrics and the trail to its step.
 
-        Checkpoints of later steps than `before` are set aside.
+        Checkpoints after step `before` are renamed, so that they are not used.
         """
 
         def report(text: str) -> None:
@@ -107,18 +90,18 @@ class RunFolder:
         with failure_stops_run("resume from", self.path):
             checkpoint = self._newest_good_checkpoint(report, before)
             step = checkpoint.step if checkpoint else -1
-            metrics.truncate(self.path / METRICS, step)
+            metrics.truncate(self.path / files.METRICS, step)
             self._trail.flush(self._trail_path)
             trail.truncate(self._trail_path, step, report)
         self._writer = self._new_writer(checkpoint.chain.deltas if checkpoint else (), report)
         return checkpoint
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Write on a thread, once the save before is done. The arrays must not change."""
+        """Write on a thread, after the previous save. The arrays must not change meanwhile."""
         with failure_stops_run("write", self._trail_path):
             self._trail.flush(self._trail_path)
-        # Resuming never records these steps again, so what was recorded must be safe first.
-        self._writer.save(checkpoint, after=[self.path / METRICS, self._trail_path])
+        # Resuming never records these steps again, so their records must be durable first.
+        self._writer.save(checkpoint, after=[self.path / files.METRICS, self._trail_path])
 
     @property
     def is_saving(self) -> bool:
@@ -133,20 +116,19 @@ class RunFolder:
         self._writer.wait()
 
     def name_tensors(self, names: Sequence[str]) -> None:
-        """The tensors whose marks `record_step` takes."""
+        """Name the tensors that the `marks` of `record_step` stand for, in order."""
         self._trail.names = list(names)
 
     def record_step(
         self, step: int, batch: int, group: int, version: int, rate: float, marks: np.ndarray
     ) -> None:
-        """Add to the trail what made `step`, counted from 1. Steps come in order."""
+        """Add `step`, counted from 1, to the trail. Steps must be recorded in order."""
         if self._trail.add(step, batch, group, version, rate, marks):
             with failure_stops_run("write", self._trail_path):
                 self._trail.flush(self._trail_path)
 
     def recorded_order(self, after_step: int) -> Iterator[tuple[int, int, int]]:
-        """The batch, group and version of each later step, as far as the trail has no gap."""
-        return trail.order(self.path / TRAIL, after_step)
+        return trail.order(self.path / files.TRAIL, after_step)
 
     def log_fault(self, step: int | None, text: str) -> None:
         self._health.log_fault(step, text)
@@ -156,20 +138,20 @@ class RunFolder:
 
     def log(self, record: Mapping[str, object]) -> None:
         """Append a line to the metrics; `record` has a "step"."""
-        with failure_stops_run("write", self.path / METRICS):
-            metrics.append(self.path / METRICS, record)
+        with failure_stops_run("write", self.path / files.METRICS):
+            metrics.append(self.path / files.METRICS, record)
 
     def list_processes(self, processes: Sequence[Mapping[str, object]]) -> None:
-        self._write(PROCESSES, _json(processes))
+        self._write(files.PROCESSES, _json(processes))
 
     def write_trace(self, trace: bytes) -> Path:
-        self._write(TRACE, trace)
-        return self.path / TRACE
+        self._write(files.TRACE, trace)
+        return self.path / files.TRACE
 
     def scratch(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Zeros of float32 that lie on the folder's disk, in a file that goes when they do."""
+        """A float32 array of zeros, mapped from a temporary file on the folder's disk."""
         with failure_stops_run("write in", self.path), TemporaryFile(dir=self.path) as file:
-            # Room is taken now, since a mapped page that finds none kills the process.
+            # Allocate now: writing to a mapped page of a full disk would kill the process.
             os.posix_fallocate(file.fileno(), 0, 4 * math.prod(shape))
             return np.asarray(np.memmap(file, np.float32, "r+", shape=shape))
 
@@ -179,65 +161,63 @@ class RunFolder:
         description: Mapping[str, Any],
         result: Mapping[str, Any],
     ) -> dict[str, Any]:
-        """Write the model, then the result that vouches for it; return the full result."""
-        self._writer.close()  # a merge would only take the model's room
-        full = {"format": FORMAT, "digest": digest(tensors), **result}
-        described = {"format": FORMAT, "digest": full["digest"], **description}
-        self._write(DESCRIPTION, _json(described | {"checksum": checksum_of(described)}))
-        self._write(MODEL, *encode(tensors))
-        self._write(RESULT, _json(full))
+        """Write the model, and last result.json, which marks the run as finished. Returns it."""
+        self._writer.close()  # a merge of row files could take disk space that the model needs
+        full = {"format": files.FORMAT, "digest": digest(tensors), **result}
+        described = {"format": files.FORMAT, "digest": full["digest"], **description}
+        self._write(files.DESCRIPTION, _json(described | {"checksum": checksum_of(described)}))
+        self._write(files.MODEL, *encode(tensors))
+        self._write(files.RESULT, _json(full))
         return full
 
     def _refuse_other_runs(self) -> None:
-        """Refuse what we would spoil by going on: another job, or any file of a newer format."""
-        stored = stored_job.read(self.path / JOB)
+        """Refuse a folder that holds another job, or any file of a newer format."""
+        stored = stored_job.read(self.path / files.JOB)
         if stored is not None and (differences := self._differences(stored)):
             raise JobError(
                 f"{self.path} holds the run of a different job:\n{differences}"
                 "To resume that run, undo these changes. "
                 "To start a new one, choose another folder with --out, or delete this one."
             )
-        saved = checkpoints.newest_first(self.path / CHECKPOINTS)
-        for path in (self.path / MODEL, *saved.values()):
-            read_metadata(path)
+        saved = checkpoints.newest_first(self.path / files.CHECKPOINTS)
+        for path in (self.path / files.MODEL, *saved.values()):
+            read_metadata(path)  # raises for a newer format
         with suppress(Malformed):
-            trail.read_names(self.path / TRAIL)
-        for path in (self.path / DESCRIPTION, self.path / RESULT):
-            # `finish` replaces a damaged one.
-            with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-                stated = msgspec.json.decode(path.read_bytes(), type=dict).get("format")
-                refuse_newer_format(path, stated)
+            trail.read_names(self.path / files.TRAIL)
+        for path in (self.path / files.DESCRIPTION, self.path / files.RESULT):
+            if content := files.read_json(path, dict):  # `finish` replaces a damaged file
+                refuse_newer_format(path, content.get("format"))
 
     def _prepare(self) -> None:
-        """Clear what a killed run left, and make what it had not made yet."""
-        for name in (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, RESULT, TRACE):
+        """Delete the partial files of a killed run, and create the files that are missing."""
+        for name in files.REPLACED:
             (self.path / (name + PARTIAL)).unlink(missing_ok=True)
-        for path in (self.path / CHECKPOINTS).rglob("*.safetensors" + PARTIAL):
+        for path in (self.path / files.CHECKPOINTS).rglob("*.safetensors" + PARTIAL):
             path.unlink()
         # Written again on resuming, since paths and the cluster may have changed.
-        durable.replace(self.path / JOB, self._job_text.encode())
-        (self.path / METRICS).touch()
-        (self.path / CHECKPOINTS).mkdir(exist_ok=True)
+        durable.replace(self.path / files.JOB, self._job_text.encode())
+        (self.path / files.METRICS).touch()
+        (self.path / files.CHECKPOINTS).mkdir(exist_ok=True)
         durable.sync(self.path)
 
     @property
     def _trail_path(self) -> Path:
-        return self.path / (REPLAYED_TRAIL if self.keeps_trail else TRAIL)
+        return self.path / (files.REPLAYED_TRAIL if self.keeps_trail else files.TRAIL)
 
     def _new_writer(self, deltas: Sequence[Delta], report: Callable[[str], None]) -> Writer:
-        return Writer(self.path / CHECKPOINTS, self._job_text, self._keep, deltas, report)
+        return Writer(self.path / files.CHECKPOINTS, self._job_text, self._keep, deltas, report)
 
     def _newest_good_checkpoint(
         self, report: Callable[[str], None], before: int | None
     ) -> Checkpoint | None:
-        for step, path in checkpoints.newest_first(self.path / CHECKPOINTS).items():
+        for step, path in checkpoints.newest_first(self.path / files.CHECKPOINTS).items():
             if before is not None and step > before:
                 durable.set_aside(path, "suspect")
                 continue
             try:
                 checkpoint, job_text = checkpoints.read(path)
             except Malformed as error:
-                # Under its own name it would push good checkpoints out of the newest few.
+                # Renamed, or it would count among the kept checkpoints in place of a good one.
                 aside = durable.set_aside(path, "damaged")
                 report(f"Checkpoint {path} is damaged: {error}. It is set aside as {aside.name}.")
                 continue
@@ -260,20 +240,20 @@ class RunFolder:
 
 
 def _claim(path: Path, held: ExitStack) -> None:
-    """Make or recognise the folder first, so that not even the lock is left in a stranger's."""
+    """Create and lock the folder. A folder with other content is refused and left untouched."""
     if path.exists() and not path.is_dir():
         raise JobError(f"{path} is not a folder. Choose a folder for the run with --out.")
     durable.make_directory(path)
-    # Only these two can exist before the job's file does.
-    names = {entry.name for entry in path.iterdir()} - {LOCK, JOB + durable.PARTIAL}
-    if names and stored_job.read(path / JOB) is None:
+    # Only these two files can exist before job.toml does.
+    names = {entry.name for entry in path.iterdir()} - {files.LOCK, files.JOB + PARTIAL}
+    if names and stored_job.read(path / files.JOB) is None:
         raise JobError(
             f"{path} is not empty and does not hold a singa-py run. "
             "Choose a new or empty folder with --out."
         )
-    # A file open for writing, not the directory, because NFS locks nothing else across hosts.
-    # It is never deleted: two runs could then each lock a file of that name.
-    file = held.enter_context((path / LOCK).open("ab"))
+    # Across hosts, NFS can lock only a file that is open for writing, and not the directory.
+    # The file is never deleted: two runs could then each lock a file of that name.
+    file = held.enter_context((path / files.LOCK).open("ab"))
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,6 +1,6 @@
-"""What a run tells onlookers: that it is alive, how it fares, and its faults.
+"""The files that `singa-py status` reads: whether a run is alive, its status and its faults.
 
-None of it is needed to resume, so a failure to write it never stops a run.
+A run resumes without these files, so a failure to write them never stops it.
 """
 
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from singa_py.run.durable import PARTIAL
-from singa_py.run.files import ALIVE, FAULTS, PROCESSES, STATUS
+from singa_py.run.files import ALIVE, FAULTS, PROCESSES, STATUS, read_json, read_lines
 
 
 class Process(msgspec.Struct):
@@ -44,15 +44,15 @@ class Health:
         self._status: Mapping[str, object] = {}
 
     def begin(self, held: ExitStack) -> None:
-        """Called with the run's lock held."""
+        """Mark the run as alive until `held` closes. The caller holds the run's lock."""
         folder = self._folder
         if (folder / ALIVE).exists() or (folder / PROCESSES).exists():
             text = "The run's coordinator ended without notice: it was killed, or its host failed."
             self.log_fault(read_status(folder).step, text)
         for name in (PROCESSES, STATUS):
             (folder / name).unlink(missing_ok=True)
-        # Unlike the run's flock, this kind of lock can be tested without taking it. It has its
-        # name only once it is locked.
+        # Unlike the run's flock, a lockf lock can be tested without taking it. The file is renamed
+        # only after it is locked, so that a reader never finds it unlocked.
         file = held.enter_context((folder / (ALIVE + PARTIAL)).open("wb"))
         os.lockf(file.fileno(), os.F_TLOCK, 0)
         (folder / (ALIVE + PARTIAL)).replace(folder / ALIVE)
@@ -65,7 +65,7 @@ class Health:
             (self._folder / name).unlink(missing_ok=True)
 
     def write_status(self, status: Mapping[str, object]) -> None:
-        """In one move, but with no wait for the disk."""
+        """Replace the file atomically, but without fsync."""
         self._status, partial = status, self._folder / (STATUS + PARTIAL)
         with suppress(OSError):
             try:
@@ -79,12 +79,12 @@ class Health:
         line = msgspec.json.encode(Fault(now, step, _writable(text))) + b"\n"
         with self._appending, suppress(OSError), (self._folder / FAULTS).open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
-            is_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * is_torn + line)
+            is_torn = file.read(1) not in (b"", b"\n")  # by a kill during the last write
+            file.write(b"\n" + line if is_torn else line)
 
 
 def is_alive(folder: Path) -> bool | None:
-    """Whether the run's process lives, or None if the last one left in good order."""
+    """Whether the run's process is alive, or None if it exited cleanly."""
     try:
         with (folder / ALIVE).open("rb") as file:
             try:
@@ -99,26 +99,17 @@ def is_alive(folder: Path) -> bool | None:
 
 
 def read_status(folder: Path) -> Status:
-    with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.json.decode((folder / STATUS).read_bytes(), type=Status)
-    return Status()
+    return read_json(folder / STATUS, Status) or Status()
 
 
 def read_processes(folder: Path) -> list[Process]:
-    with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.json.decode((folder / PROCESSES).read_bytes(), type=list[Process])
-    return []
+    return read_json(folder / PROCESSES, list[Process]) or []
 
 
 def read_faults(folder: Path) -> list[Fault]:
-    faults = []
-    with suppress(FileNotFoundError), (folder / FAULTS).open("rb") as file:
-        for line in file:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                faults.append(msgspec.json.decode(line, type=Fault))
-    return faults
+    return [fault for fault, _ in read_lines(folder / FAULTS, Fault)]
 
 
 def _writable(text: str) -> str:
-    """A message may name a file whose name is not UTF-8."""
+    """Replace what JSON cannot hold, such as a file name that is not UTF-8."""
     return text.encode(errors="replace").decode()

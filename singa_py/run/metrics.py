@@ -1,12 +1,12 @@
 """metrics.jsonl: a line of JSON for each logged step."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from singa_py.run import durable
+from singa_py.run.files import read_lines
 
 
 class MetricsLine(msgspec.Struct):
@@ -20,25 +20,12 @@ def append(path: Path, record: Mapping[str, object]) -> None:
 
 
 def read(path: Path) -> Iterator[MetricsLine]:
-    """Without lines that are damaged, or being written."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                yield msgspec.json.decode(line, type=MetricsLine)
+    return (record for record, _ in read_lines(path, MetricsLine))
 
 
 def truncate(path: Path, last_step: int) -> None:
     """Keep only the whole lines up to `last_step`, because later steps will be logged again."""
-    with path.open("rb") as file:
-        kept = b"".join(line for line in file if _stands(line, last_step))
+    lines = (line for record, line in read_lines(path, MetricsLine) if record.step <= last_step)
+    kept = b"".join(line for line in lines if line.endswith(b"\n"))
     if len(kept) != path.stat().st_size:
         durable.replace(path, kept)
-
-
-def _stands(line: bytes, last_step: int) -> bool:
-    try:
-        return (
-            line.endswith(b"\n") and msgspec.json.decode(line, type=MetricsLine).step <= last_step
-        )
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return False

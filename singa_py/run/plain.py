@@ -1,4 +1,4 @@
-"""Plain Python values as JSON data that gives them back exactly, with no pickle."""
+"""Converts plain Python values and arrays to JSON data and back exactly, with no pickle."""
 
 import base64
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def pack(value: Any) -> Any:
-    """Whatever JSON would change becomes an object with one key, which names its type."""
+    """A value that JSON would change becomes an object whose one key names the value's type."""
     match value:
         case np.ndarray() | np.generic():
             kind = "array" if isinstance(value, np.ndarray) else "scalar"

@@ -1,7 +1,7 @@
-"""The rows of sparse tables in checkpoints: a chain of deltas, in which later ones override.
+"""The rows of sparse tables in checkpoints: a chain of deltas, in which later deltas win.
 
-A delta is what one save changed, or a merge of several. It is cut into small files, each named by
-the hash of its bytes, so a checkpoint can never take up a file of another attempt.
+A delta holds the rows that changed in one save, or is a merge of several deltas. It is cut into
+small files named by their hashes, so a checkpoint never reads a file of another attempt by mistake.
 """
 
 import hashlib
@@ -17,17 +17,17 @@ from singa_py.run import durable, tensors
 from singa_py.run.files import Malformed
 
 Chunk = dict[str, tuple[np.ndarray, np.ndarray]]
-"""For each "plane/table", rising row ids and those rows."""
+"""Ascending row ids and their rows, by stored name, such as "model/table"."""
 
 FOLDER = "rows"
 FILE_BYTES = 8 << 20
-# A delta is merged with all later ones when they are this many times its size. The first bounds
-# the redundancy, the second the chain's length, and those later saves pay for the merge.
+# A delta is merged with all later ones when they are this many times its size. The factor for the
+# first delta bounds the wasted space, and the factor for the others bounds the chain's length.
 _OUTGROWS_FIRST, _OUTGROWS_OTHER = 2, 8
 
 
 class RowRange(NamedTuple):
-    """Entries of one key, with rising ids. A stream gives them in the order of key, then id."""
+    """Rows of one tensor, with ascending ids. A stream of ranges is sorted by key, then by id."""
 
     key: str
     ids: np.ndarray
@@ -38,10 +38,10 @@ class RowRange(NamedTuple):
 
 
 def align(streams: Sequence[Iterator[RowRange]]) -> Iterator[list[RowRange]]:
-    """For one range of one key after another, what each stream has in it, which may be nothing."""
+    """Walk sorted streams together: for each range of ids, yield every stream's rows, if any."""
 
     def following(stream: Iterator[RowRange]) -> RowRange | None:
-        return next((stretch for stretch in stream if len(stretch.ids)), None)
+        return next((rows for rows in stream if len(rows.ids)), None)
 
     heads = [following(stream) for stream in streams]
     while any(heads):
@@ -99,7 +99,7 @@ def in_order(chunks: Iterable[Chunk]) -> Iterator[RowRange]:
 
 
 def first_to_merge(deltas: Sequence[Delta]) -> int | None:
-    """The delta from which on the chain should become one, if any."""
+    """The index of the first delta to merge with all later ones, or None if no merge is due."""
     sizes = [sum(file.size for file in delta) for delta in deltas]
     for i, size in enumerate(sizes):
         if sum(sizes[i + 1 :]) >= size * (_OUTGROWS_OTHER if i else _OUTGROWS_FIRST):
@@ -108,20 +108,20 @@ def first_to_merge(deltas: Sequence[Delta]) -> int | None:
 
 
 def write_delta(directory: Path, stream: Iterable[RowRange]) -> Iterator[RowFile]:
-    """Makes each file durable, as it is asked for."""
-    held: dict[str, list[RowRange]] = {}
+    """Write the rows lazily: each step of the iterator makes one more file durable."""
+    pending: dict[str, list[RowRange]] = {}
     room = FILE_BYTES
     for rest in stream:
         while len(rest.ids):
             row_bytes = rest.ids.itemsize + rest.values[0].nbytes
             count = min(len(rest.ids), -(-room // row_bytes))
-            held.setdefault(rest.key, []).append(rest.part(0, count))
+            pending.setdefault(rest.key, []).append(rest.part(0, count))
             rest, room = rest.part(count), room - count * row_bytes
             if room <= 0:
-                yield _write(directory, held)
-                held, room = {}, FILE_BYTES
-    if held:
-        yield _write(directory, held)
+                yield _write(directory, pending)
+                pending, room = {}, FILE_BYTES
+    if pending:
+        yield _write(directory, pending)
 
 
 def remove_all_but(directory: Path, needed: Iterable[RowFile]) -> None:
@@ -131,9 +131,9 @@ def remove_all_but(directory: Path, needed: Iterable[RowFile]) -> None:
             path.unlink()
 
 
-def _write(directory: Path, held: dict[str, list[RowRange]]) -> RowFile:
+def _write(directory: Path, pending: dict[str, list[RowRange]]) -> RowFile:
     arrays = {}
-    for key, parts in held.items():
+    for key, parts in pending.items():
         arrays[f"ids/{key}"] = np.concatenate([part.ids for part in parts], dtype=np.int64)
         arrays[f"values/{key}"] = np.concatenate([part.values for part in parts])
     pieces, hasher = tensors.encode(arrays), hashlib.sha256()

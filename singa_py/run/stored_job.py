@@ -1,4 +1,4 @@
-"""job.toml, and what tells one job from another."""
+"""A run's job.toml, and the differences between two jobs."""
 
 import json
 import re

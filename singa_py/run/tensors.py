@@ -22,7 +22,7 @@ _CHUNK_SIZE = 1 << 22
 
 
 class _Mapping(mmap.mmap):
-    """Of a file that is only read, so that its pages can be let go at any time."""
+    """A read-only mapping, whose pages can be dropped from memory at any time."""
 
 
 def digest(tensors: Mapping[str, np.ndarray]) -> str:
@@ -37,7 +37,7 @@ def digest(tensors: Mapping[str, np.ndarray]) -> str:
 
 
 def chunks(tensor: np.ndarray) -> Iterator[np.ndarray]:
-    """Its values in order. Those of `read_tensors` leave memory again, a stretch at a time."""
+    """The values in flat chunks. A mapped tensor's pages are dropped after each chunk."""
     flat = tensor.reshape(-1)
     mapping = getattr(flat.base, "base", None)  # a view's base is the first array of its chain
     for start in range(0, len(flat), _CHUNK_SIZE):
@@ -47,14 +47,14 @@ def chunks(tensor: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def encode(tensors: Mapping[str, np.ndarray], **metadata: str) -> list[bytes | memoryview]:
-    """A safetensors file in pieces, which are the tensors' own memory.
+    """A safetensors file in pieces, which are views of the tensors.
 
-    The library's writer would copy them all, and hold the GIL while it did.
+    The library's writer would copy the tensors, and hold the GIL while it did.
     """
     header: dict[str, object] = {"__metadata__": {FORMAT_KEY: str(FORMAT), **metadata}}
     pieces: list[bytes | memoryview] = []
     end = 0
-    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # keeps aligned
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # for alignment
         tensor = _as_stored(tensors[name])
         kind, bits = tensor.dtype.kind.upper(), 8 * tensor.itemsize
         start, end = end, end + tensor.nbytes
@@ -79,7 +79,7 @@ def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """From the header alone. A newer format is refused; a missing or broken file has none."""
+    """A file's metadata, or {} if it is missing or broken. Raises for a newer format."""
     with suppress(FileNotFoundError, Malformed), _open(path) as file:
         return file.metadata() or {}
     return {}
@@ -103,14 +103,19 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
 
 
 def write_snapshot(path: Path, tensors: Mapping[str, np.ndarray]) -> str:
-    """Returns a line for the user. A file that another program wrote there is kept."""
-    said = f"wrote {path}"
+    """Write a copy of the model for other jobs to start from, and return a line for the user.
+
+    If another program wrote a file at `path`, that file is renamed and kept.
+    """
+    message = f"wrote {path}"
     with durable.failure_stops_run("write", path):
         durable.make_directory(path.parent)
         if path.exists() and FORMAT_KEY not in read_metadata(path):
-            said += f", and kept the file that was there as {durable.set_aside(path, 'old').name}"
+            message += (
+                f", and kept the file that was there as {durable.set_aside(path, 'old').name}"
+            )
         durable.replace(path, *encode(tensors))
-    return said
+    return message
 
 
 def _map(path: Path) -> dict[str, np.ndarray]:

@@ -1,4 +1,8 @@
-"""The trail: a small record of each step, to replay its order and to find where two runs part."""
+"""trail.bin: a small record of each step, for replays and for finding where two runs diverge.
+
+A line of JSON names the tensors. Each record then has a "mark" for each tensor, which is a hash
+of the gradient's sums of squares.
+"""
 
 import os
 import zlib
@@ -17,7 +21,7 @@ _BUFFERED_STEPS = 512
 _READ_BYTES = 1 << 20
 _LONGEST_HEADING = 1 << 26
 _FIELDS = [("step", "<i8"), ("batch", "<u4"), ("group", "<u2"), ("version", "<u4"), ("rate", "<f8")]
-_MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, so every bit of a mark reaches the half that is kept
+_MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, so every bit of a mark affects the top 32 bits
 
 
 class _Heading(msgspec.Struct):
@@ -57,7 +61,7 @@ class Buffer:
 
 
 def read_names(path: Path) -> list[str] | None:
-    """The tensors that a trail marks, or None if there is no trail."""
+    """The names of a trail's tensors, or None if there is no trail."""
     try:
         with path.open("rb") as file:
             return _names(path, file)
@@ -66,7 +70,7 @@ def read_names(path: Path) -> list[str] | None:
 
 
 def read(path: Path) -> Iterator[RowRange]:
-    """The records by step, without any that are damaged. No trail gives none."""
+    """The undamaged records, with their steps as ids. A missing trail has no records."""
     try:
         with path.open("rb") as file:
             record = _record(_names(path, file))
@@ -78,6 +82,7 @@ def read(path: Path) -> Iterator[RowRange]:
 
 
 def order(path: Path, after_step: int) -> Iterator[tuple[int, int, int]]:
+    """The batch, group and version of each step after `after_step`, up to the first gap."""
     expected = after_step + 1
     for _, steps, records in read(path):
         later = records[steps > after_step][["step", "batch", "group", "version"]]
@@ -89,7 +94,7 @@ def order(path: Path, after_step: int) -> Iterator[tuple[int, int, int]]:
 
 
 def truncate(path: Path, last_step: int, report: Callable[[str], None]) -> None:
-    """Drop what follows `last_step`, torn or whole, because those steps will be recorded again."""
+    """Drop everything after `last_step`, because those steps will be recorded again."""
     try:
         with path.open("r+b") as file:
             file.truncate(_end_of_step(file, _record(_names(path, file)), last_step))
@@ -101,14 +106,14 @@ def truncate(path: Path, last_step: int, report: Callable[[str], None]) -> None:
 
 
 def _end_of_step(file: BinaryIO, record: np.dtype, last_step: int) -> int:
-    """Searches from the end, which is near."""
+    """The offset after the last good record up to `last_step`, which is near the file's end."""
     first = file.tell()
     for start in reversed(range(first, file.seek(0, os.SEEK_END), _block_bytes(record))):
         file.seek(start)
         records = _read_records(file, record)
-        stands = (records["step"] <= last_step) & (records["crc"] == _checksums(records))
-        if stands.any():
-            return start + (int(np.flatnonzero(stands)[-1]) + 1) * record.itemsize
+        is_kept = (records["step"] <= last_step) & (records["crc"] == _checksums(records))
+        if is_kept.any():
+            return start + (int(np.flatnonzero(is_kept)[-1]) + 1) * record.itemsize
     return first
 
 

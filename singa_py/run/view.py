@@ -1,4 +1,4 @@
-"""Reads a finished run. It takes no lock and writes nothing."""
+"""Read-only views of a run folder. They take no lock and write nothing."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,38 +7,31 @@ import msgspec
 import numpy as np
 
 from singa_py.errors import JobError
-from singa_py.run import checkpoints, stored_job, tensors
+from singa_py.run import checkpoints, files, stored_job, tensors
 from singa_py.run.checkpoints import Checkpoint
-from singa_py.run.files import (
-    CHECKPOINTS,
-    DESCRIPTION,
-    JOB,
-    MODEL,
-    RESULT,
-    Malformed,
-    checksum_of,
-    refuse_newer_format,
-)
+from singa_py.run.files import Malformed, checksum_of, refuse_newer_format
 
 _WRITE_AGAIN = "Copy the run again, or repeat its `singa-py train` command, which rewrites it."
 
 
 class RunView:
+    """A run that may be running, stopped or finished."""
+
     def __init__(self, path: Path) -> None:
-        job = stored_job.read(path / JOB)
+        job = stored_job.read(path / files.JOB)
         if job is None:
             problem = "is not the folder of a run" if path.exists() else "does not exist"
             raise JobError(f"{path} {problem}. Name a folder that `singa-py train --out` wrote.")
         self.path, self.job = path, job
-        self.is_finished = (path / RESULT).exists()
+        self.is_finished = (path / files.RESULT).exists()
         self.mode = job.get("train", {}).get("mode", "sync")
-        self.saved = checkpoints.newest_first(path / CHECKPOINTS)
+        self.saved = checkpoints.newest_first(path / files.CHECKPOINTS)
 
     def checkpoint(self, step: int) -> Checkpoint:
         try:
             return checkpoints.read(self.saved[step])[0]
         except FileNotFoundError:
-            raise Malformed("the run has just pruned it") from None
+            raise Malformed("the run has just deleted it") from None
 
 
 class FinishedRun(NamedTuple):
@@ -58,27 +51,29 @@ def read_finished(folder: Path) -> FinishedRun:
 
 
 def _read(folder: Path) -> FinishedRun:
-    job = stored_job.read(folder / JOB)
+    job = stored_job.read(folder / files.JOB)
     if job is None:
         raise JobError(
             f"{folder} does not hold a singa-py run. Give the folder that `singa-py train` wrote."
         )
-    if not (folder / RESULT).exists():
+    if not (folder / files.RESULT).exists():
         raise JobError(
             f"The run in {folder} has not finished. Wait for it, or resume it with the "
             "`singa-py train` command that began it."
         )
-    result, description = _json(folder / RESULT), _json(folder / DESCRIPTION)
+    result, description = _json(folder / files.RESULT), _json(folder / files.DESCRIPTION)
     try:
-        values, _ = tensors.load(folder / MODEL)
+        values, _ = tensors.load(folder / files.MODEL)
     except Malformed as error:
-        raise _damaged(folder / MODEL, str(error)) from None
+        raise _damaged(folder / files.MODEL, str(error)) from None
     if tensors.digest(values) != result.get("digest"):
-        raise _damaged(folder / MODEL, f"its tensors do not have the digest in {RESULT}")
+        raise _damaged(
+            folder / files.MODEL, f"its tensors do not have the digest in {files.RESULT}"
+        )
     if description.pop("checksum", None) != checksum_of(description):
-        raise _damaged(folder / DESCRIPTION, "its checksum does not match its content")
+        raise _damaged(folder / files.DESCRIPTION, "its checksum does not match its content")
     if description["digest"] != result["digest"]:
-        raise _damaged(folder / DESCRIPTION, "it describes the model of another run")
+        raise _damaged(folder / files.DESCRIPTION, "it describes the model of another run")
     return FinishedRun(job, description, values, result)
 
 

@@ -1,6 +1,6 @@
 """Writes, merges and prunes checkpoints on a thread of its own.
 
-The thread spends its time in hashing, copies and system calls, which all let go of the GIL.
+The thread spends its time in hashing, copies and system calls, which all release the GIL.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from singa_py.run.checkpoints import Checkpoint
 from singa_py.run.files import Malformed
 from singa_py.run.rows import Chain, Delta, RowFile
 
-# Files that a merge writes in a turn, for each of the last save's: enough to keep up with saves.
+# In one turn a merge writes this many files for each file of the last save, so that it keeps up.
 _MERGE_PACE = 8
 
 
@@ -25,9 +25,9 @@ class _Merge(NamedTuple):
 
 
 class Writer:
-    """Carries on the chain `deltas`. After a failure it writes nothing, as rows would be missing.
+    """Extends the chain `deltas`. After a failure it writes nothing, as rows would be missing.
 
-    A merge takes turns with saves, so that a save for a signal never waits for the whole of one.
+    A merge takes turns with saves, so that a save after a signal never waits for a whole merge.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Writer:
         return self._saving is not None and not self._saving.done()
 
     def save(self, checkpoint: Checkpoint, after: Sequence[Path]) -> None:
-        """The checkpoint counts only when the files `after` are durable too."""
+        """Start a save, which syncs the files `after` before it commits the checkpoint."""
         self.wait()
         action = f"save step {checkpoint.step} in"
         self._saving = self._submit(action, lambda: self._write(checkpoint, after))
@@ -66,7 +66,7 @@ class Writer:
         self.check()
 
     def close(self) -> None:
-        """Finish the save under way, give up any merge, and remove what nothing lists."""
+        """Finish the current save, abandon any merge, and delete unreferenced row files."""
         self._is_closing = True
         self._thread.shutdown()
         if self._saving is not None:
@@ -105,11 +105,11 @@ class Writer:
         rows.remove_all_but(self._directory, [*checkpoints.listed_files(self._directory), *merged])
 
     def _queue_turn(self, merge: _Merge) -> None:
-        with suppress(RuntimeError):  # the thread takes no more once it is closing
+        with suppress(RuntimeError):  # the executor refuses tasks once it is shutting down
             self._submit("merge the rows in", lambda: self._take_turn(merge))
 
     def _take_turn(self, merge: _Merge) -> None:
-        """The next checkpoint after the last turn lists the merged delta."""
+        """Write some files of a merge. Once all are written, the next checkpoint lists them."""
         try:
             for _ in range(_MERGE_PACE * len(self._deltas[-1])):
                 if self._is_closing:
@@ -119,8 +119,8 @@ class Writer:
                     return
                 merge.written.append(file)
         except Malformed as error:
-            # The run's own state is sound, and to stop would throw it away. As this merge never
-            # ends, no other begins.
+            # The run's state in memory is sound, and stopping would lose it. This merge stays
+            # unfinished, so no other merge begins.
             self._report(
                 f"The newest checkpoint in {self._directory} is damaged: {error}. Training goes "
                 "on, but cannot resume from it or from later ones unless that file is restored."

@@ -70,7 +70,7 @@ def test_step_is_not_called_the_first_where_a_trail_has_a_gap(write):
     a, b = write("a", steps=range(1, 9)), write("b", steps=range(5, 9), rate=0.25)
     assert diff(a, b)[1][1:3] == [
         "They differ at step 5: the rate is 0.5 against 0.25.",
-        "Step 1 is not in both trails, so they may part earlier.",
+        "Step 1 is not in both trails, so they may diverge earlier.",
     ]
 
 
