@@ -106,6 +106,8 @@ def test_merge_takes_turns_with_saves_in_bounded_memory(tmp_path, monkeypatch):
     deltas = [{"model/a": (ids + k, np.full((len(ids), 16), k, np.float32))} for k in range(4)]
     few = {"model/a": (np.int64([7]), np.full((1, 16), 9, np.float32))}
     monkeypatch.setattr("singa_py.run.writer._MERGE_PACE", 1)
+    # pathlib interns file names. Growing Python's table of those would add megabytes to the peak.
+    monkeypatch.setattr("sys.intern", str)
     tracemalloc.start()
     with folder_at(tmp_path) as folder:
         for step, changed in enumerate([*deltas[:3], *[few] * 3, deltas[3], few, few], 1):
