@@ -18,13 +18,14 @@ from singa_py.launch.cli.commands import _commands
 PACKAGES = ["", ".graph", ".nn", ".tensor", ".random", ".use"]
 HEADING = """\
 # The released public surface. Each line is `name: fact; fact; ...`. See public_surface.py.
-# A class lists its attributes, and `x=` is a property that can be set. `f()->` is what f returns.
-# `[*]` stands for every `type` of a table.
+# A class lists its operators and attributes, and `x=` is a property that can be set.
+# `f()->` is what f returns, and `[*]` stands for every `type` of a table.
 """
 # Python, msgspec and dataclasses make these for themselves.
 _MACHINERY = re.compile(
     r"__(init.*|new|post_init|repr|getnewargs|replace|annotate.*|(set|del)attr)__"
 )
+_TAKE_KEYWORDS = ("__call__", "__array__", "__array_ufunc__", "__dlpack__")
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 
 
@@ -93,7 +94,10 @@ def _members(prefix, cls, described):
         is_operator = is_method and name.startswith("__") and not _MACHINERY.fullmatch(name)
         if name.startswith("_") and not is_operator:
             continue
-        if is_method:
+        if is_operator and name not in _TAKE_KEYWORDS:
+            facts.append(name)  # Python passes the operands by position, so their names are free
+            yield from _returned(f"{path}()", getattr(cls, name), described)
+        elif is_method:
             yield from _function(path, getattr(cls, name), described, inspect.isfunction(member))
         elif isinstance(member, property):
             facts += [name, f"{name}="] if member.fset else [name]
