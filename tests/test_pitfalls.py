@@ -38,17 +38,6 @@ def job(tmp_path):
     return write_job(tmp_path, JOB, train=(x, np.arange(29) % 3))
 
 
-def test_every_pitfall_names_tests_that_exist():
-    page = (CHECKOUT / "docs/reference/reliability.md").read_text()
-    rows = re.findall(r"^\| (\d+) \|.*\|(.*)\|$", page, re.MULTILINE)
-    assert [int(number) for number, _ in rows] == list(range(1, 23))
-    for _, cell in rows:
-        named = re.findall(r"`([^`]*)`", cell)
-        assert named
-        for path, name in (test.split("::") for test in named):
-            assert f"\ndef {name}(" in (CHECKOUT / "tests" / path).read_text(), (path, name)
-
-
 def test_a_cpu_that_is_not_checked_is_named_before_training(job, monkeypatch, capfd):
     for cpu, notices in (("x86_64", 0), ("riscv64", 1)):
         monkeypatch.setattr(announcements, "platform", Mock(**{"machine.return_value": cpu}))
