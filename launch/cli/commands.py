@@ -241,11 +241,11 @@ def _keygen(file: Path) -> str:
 )
 @_output(default="job.toml", show_default=True, metavar="JOB", help="The job file to write.")
 @_overrides
-def _init(data: str, target: str | None, spec: Any, out: Path, overrides: Sequence[str]) -> str:
+def _init(data: str, target: str | None, task: Any, out: Path, overrides: Sequence[str]) -> str:
     """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
     from singa_py.job.tools.starter import write_job
 
-    return write_job(data, target, spec, out, list(overrides))
+    return write_job(data, target, task, out, list(overrides))
 
 
 @_commands.command("check", cls=_Printing)

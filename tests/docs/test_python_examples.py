@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 
 from singa_py.graph import current_graph
-
-DOCS = Path(__file__).resolve().parents[2] / "docs"
+from tests.docs.pages import DOCS, blocks
 
 
 @pytest.mark.parametrize(
     "page",
     [
+        "coming-from-pytorch.md",
+        "guides/custom-op.md",
         "guides/graph.md",
         "guides/models.md",
         "guides/using.md",
@@ -26,13 +27,13 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     current_graph().reset()
-    blocks = re.findall(
-        r"^```python\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE
-    )
-    assert any("assert" in block for block in blocks)
+    examples = [text for language, text in blocks(DOCS / page) if language == "python"]
+    assert any("assert" in example for example in examples)
+    if any("import torch" in example for example in examples):
+        pytest.importorskip("torch")
     namespace = {"__name__": "examples"}
-    for block in blocks:
-        if named := re.match(r"# (\w+\.py)\n", block):
-            Path(named[1]).write_text(block)
+    for example in examples:
+        if named := re.match(r"# (\w+\.py)\n", example):
+            Path(named[1]).write_text(example)
         else:
-            exec(compile(block, page, "exec"), namespace)
+            exec(compile(example, page, "exec"), namespace)
