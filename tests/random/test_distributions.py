@@ -109,7 +109,7 @@ def test_integers_fit_in_their_high_and_low_digits(stats, low, high):
         ({}, {"start": 2**34}),
     ],
 )
-def test_neighbouring_addresses_are_independent(stats, one, other):
+def test_neighbouring_counters_are_independent(stats, one, other):
     a, b = (Stream(5).integers(COUNT // 4, 0, 8, **counter) for counter in (one, other))
     assert stats.chisquare(np.bincount(8 * a + b, minlength=64)).pvalue > 0.001
 

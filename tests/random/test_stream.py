@@ -29,7 +29,7 @@ def test_the_reference_gives_random123s_published_answer():
 
 
 @given(st.integers(0, 2**64 - 1), st.integers(0, 2**32 - 1), st.integers(0, 2**31))
-def test_a_draw_is_the_word_at_its_address(seed, step, first):
+def test_a_draw_is_the_word_at_its_counter(seed, step, first):
     out, key = np.empty((3, 6), np.float32), Stream(seed).key
     run(philox.uniform, out, key, np.array([step, first]))
     for (row, position), value in np.ndenumerate(out):
@@ -38,7 +38,7 @@ def test_a_draw_is_the_word_at_its_address(seed, step, first):
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(0, 2**32 - 1), st.integers(0, 2**60))
-def test_a_stream_reads_the_same_addresses(step, example, start):
+def test_a_stream_reads_the_same_counters(step, example, start):
     stream, counter = Stream(2**40 + 7), {"step": step, "example": example, "start": start}
 
     def word(number):

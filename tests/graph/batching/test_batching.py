@@ -162,8 +162,8 @@ def test_a_chain_may_be_deeper_than_pythons_stack(cg):
 
 
 def test_draws_sums_over_examples_and_data_are_left_alone(cg):
-    xs, address = [cg.add_input((64,), np.ones(64)) for _ in range(2)], np.array([0, 0])
-    first, second = (g.sum_batch(dropout(x, 0.5, Stream(1), address)) for x in xs)
+    xs, counter = [cg.add_input((64,), np.ones(64)) for _ in range(2)], np.array([0, 0])
+    first, second = (g.sum_batch(dropout(x, 0.5, Stream(1), counter)) for x in xs)
     assert_same_bits(cg.forward(second), cg.forward(first))
     assert (calls(cg)["dropout_mask"], calls(cg)["mul"], calls(cg)["sum_batch"]) == (2, 1, 2)
     apply(Input(np.ones((1, 64), np.float32)))

@@ -32,7 +32,7 @@ class Model:
         return self.nodes[shape]
 
     def __call__(self, rows, first):
-        self.nodes, self.address, values = {}, np.array([7, first]), [apply(Input(rows))]
+        self.nodes, self.counter, values = {}, np.array([7, first]), [apply(Input(rows))]
         for move, back in self.moves:
             earlier = [v for v in values if v.dim.shape == values[-1].dim.shape]
             values.append(MOVES[move](self, values[-1], earlier[back % len(earlier)]))
@@ -55,7 +55,7 @@ MOVES = {
     "add": lambda m, x, y: g.add(x, y),
     "gate": lambda m, x, y: g.mul(g.tanh(y), x),
     "shift": lambda m, x, y: g.sub(x, m.weight(*x.dim.shape)),
-    "dropout": lambda m, x, y: dropout(x, 0.3, Stream(1), m.address),
+    "dropout": lambda m, x, y: dropout(x, 0.3, Stream(1), m.counter),
     "reshape": lambda m, x, y: g.reshape(x, x.dim.shape[::-1]),
     "bias": lambda m, x, y: x + m.weight(x.dim.shape[-1]),
     "scale": lambda m, x, y: m.weight(x.dim.shape[0], 1, 1) * x / (1 + y**2),
