@@ -177,7 +177,7 @@ def model(batch, scope):
 
 @pytest.mark.parametrize(
     ("static", "words"),
-    [(False, "builds a new graph for each grain"), (True, "kernel of same runs on the CPU alone")],
+    [(False, "builds a new graph for each grain"), (True, "kernel of same runs only on the CPU")],
 )
 def test_models_that_a_gpu_cannot_run(tmp_path, simulated, static, words):
     (tmp_path / "own.py").write_text(OWN_OP)
