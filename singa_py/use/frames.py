@@ -10,7 +10,7 @@ import pyarrow.parquet
 
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile
-from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.errors import JobError
 
 

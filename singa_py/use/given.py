@@ -12,7 +12,7 @@ from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile, expand
 from singa_py.data.formats.columns import from_columns
-from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.job.building.description import Description
 
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset, Feed
-from singa_py.data.formats.tables.encoding import TableEncoding
 from singa_py.data.formats.tables.fields import Spelling
+from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.errors import JobError
 from singa_py.job.building.description import Description
 from singa_py.job.building.models import layers_of

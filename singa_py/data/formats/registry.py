@@ -15,8 +15,8 @@ from singa_py.data.formats.columns import PythonEncoding
 from singa_py.data.formats.images import cifar, images
 from singa_py.data.formats.singa import stores
 from singa_py.data.formats.tables import load as tables
-from singa_py.data.formats.tables.encoding import TableEncoding
 from singa_py.data.formats.tables.fields import Spelling
+from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.loading import Source
 
 _FALLBACK = "table"

@@ -21,7 +21,7 @@ from singa_py.data.examples import (
     row_ids,
 )
 from singa_py.data.feed import Dataset, Feed
-from singa_py.data.formats.tables.encoding import TableEncoding
+from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
 from singa_py.data.sparse import SparseRows

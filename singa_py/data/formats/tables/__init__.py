@@ -1,4 +1,4 @@
-"""Tables as examples: files give cells, which are parsed, fitted and stored, a chunk at a time.
+"""Tables as examples. `load` runs three passes, a chunk at a time: `parse`, `fit` and `store`.
 
-`fields` and `encoding` are plain data. The other modules import Arrow, and are imported on use.
+Every run imports `fields` and `load`. The other modules need Arrow, and are imported on first use.
 """

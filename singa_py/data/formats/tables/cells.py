@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from singa_py.data.examples import Unit
 from singa_py.data.files import DataFile
+from singa_py.data.formats.tables.fields import rule_advice
 from singa_py.errors import JobError
 
 MISSING = frozenset(
@@ -23,12 +24,12 @@ LAST_EXACT_DOUBLE = 2**53
 class Chunk(NamedTuple):
     columns: list[pa.Array]
     places: np.ndarray
-    """Each row's line or number, from 1."""
+    """Each row's line number or row number, from 1."""
 
 
 @dataclass
 class Sheet:
-    """An open file."""
+    """An open table file. `names` is None if it has no header."""
 
     file: DataFile
     names: list[str] | None
@@ -40,7 +41,7 @@ class Sheet:
 
 
 class Cells:
-    """One column of a chunk as text, with no spaces around it."""
+    """One column of a chunk as text, without surrounding spaces."""
 
     def __init__(self, sheet: Sheet, chunk: Chunk, position: int, name: str) -> None:
         self.sheet, self.name, self._places = sheet, name, chunk.places
@@ -53,8 +54,8 @@ class Cells:
                 f"Make plain columns of it, or {rule_advice(name, 'ignore')}."
             ) from None
         if pa.types.is_floating(column.type) and pc.match_substring(self.text, "e+").true_count:
-            # Arrow writes 12345678901.0 with an exponent, which would make it another id.
-            numbers = as_numpy(column).astype(np.float64)
+            # Arrow writes 12345678901.0 with an exponent, which would change an id.
+            numbers = np.asarray(column).astype(np.float64)
             is_whole = (np.floor(numbers) == numbers) & (abs(numbers) < LAST_EXACT_DOUBLE)
             digits = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
             self.text = pc.if_else(is_whole, digits, self.text)
@@ -70,25 +71,15 @@ class Cells:
         return self.sheet.file.error(f"{place}: {cell} {problem}")
 
 
-def rule_advice(name: str, kind: str) -> str:
-    """The cure that states a column's kind."""
-    return f'set {reprlib.repr(name)} = "{kind}" in [data.columns]'
-
-
-def string_array(values: Iterable[str | None]) -> pa.Array:
+def strings(values: Iterable[str | None]) -> pa.Array:
     return pa.array(list(values), pa.string())
 
 
 def without_missing(text: pa.Array, markers: Iterable[str]) -> pa.Array:
-    """With null for each missing value."""
-    is_missing = pc.is_in(text, string_array(MISSING.union(marker.strip() for marker in markers)))
+    """Replace the usual markers of a missing value, and the given ones, by null."""
+    is_missing = pc.is_in(text, strings(MISSING.union(marker.strip() for marker in markers)))
     return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
-
-
-def as_numpy(array: pa.Array) -> np.ndarray:
-    """Null becomes NaN."""
-    return np.asarray(array.to_numpy(zero_copy_only=False))

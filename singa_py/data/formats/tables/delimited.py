@@ -1,4 +1,4 @@
-"""The rows of a CSV file. Arrow cuts them into cells, once irregular lines have been rewritten."""
+"""Reading the rows of a CSV file. Irregular lines are rewritten, and Arrow splits the cells."""
 
 import csv
 import re
@@ -13,32 +13,24 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.cells import (
-    CHUNK_BYTES,
-    Chunk,
-    Sheet,
-    as_numpy,
-    matches,
-    string_array,
-)
+from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, matches, strings
 from singa_py.data.formats.tables.dialect import VALUE, Dialect, Hints, find_dialect
 from singa_py.errors import JobError
 
-_SAMPLE = 200  # lines from which the layout is found
+_SAMPLE = 200  # the dialect is found from this many lines
 _LABEL = "(?i: *(?:grand )?(?:totals?|sum):? *)"
 _LAST_ROWS = 4
-_OUTER_COLUMNS = 8  # at each side of a wide table
+_OUTER_COLUMNS = 8  # totals are checked in this many columns at each side
 
 
 def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     lines = list(islice(text, _SAMPLE))
     dialect = find_dialect(file, lines, hints)
-    notes: list[str] = []
-    chunks = _RowReader(file, text, dialect).chunks(lines[dialect.skipped :], notes)
-    sheet = Sheet(file, dialect.names, dialect.width, "line", chunks, dialect.separator, notes)
+    notes = []
     if any(line.strip() for line in lines[: dialect.titles]):
-        sheet.notes.append(f"the table starts on line {dialect.titles + 1}, below a title.")
-    return sheet
+        notes.append(f"the table starts on line {dialect.titles + 1}, below a title.")
+    chunks = _RowReader(file, text, dialect).chunks(lines[dialect.skipped :], notes)
+    return Sheet(file, dialect.names, dialect.width, "line", chunks, dialect.separator, notes)
 
 
 class _RowReader:
@@ -56,7 +48,7 @@ class _RowReader:
         self._cell = re.compile(f'(?: *"(?:[^"\n]|"")*+"|(?! *"))[^{mark}\n]*')
 
     def chunks(self, lines: list[str], notes: list[str]) -> Iterator[Chunk]:
-        """What was passed over is added to `notes` at the end."""
+        """Yield `lines` and the rest of the file. Then add what was skipped to `notes`."""
         first, last, count = self._dialect.skipped + 1, None, 0
         while lines := lines + self._text.readlines(CHUNK_BYTES):
             if (chunk := self._chunk(lines, first)) is not None:
@@ -87,7 +79,7 @@ class _RowReader:
             return
         same = np.ones(len(chunk.places), np.bool_)
         for at, name in names.items():
-            same &= as_numpy(pc.equal(pc.utf8_trim(chunk.columns[at], ' \t"\ufeff'), name))
+            same &= np.asarray(pc.equal(pc.utf8_trim(chunk.columns[at], ' \t"\ufeff'), name))
             if not same.any():
                 return
         raise self._file.error(
@@ -96,25 +88,25 @@ class _RowReader:
         )
 
     def _chunk(self, lines: list[str], first: int) -> Chunk | None:
-        """`lines` grows if its last row goes on."""
-        mark, array = self._dialect.separator, string_array(lines)
+        """Split `lines` into columns. The list grows if a quoted cell continues past its end."""
+        mark, array = self._dialect.separator, strings(lines)
         if mark == " " or (np.frombuffer(array.buffers()[2], np.uint8) == ord('"')).any():
-            irregular = np.flatnonzero(~as_numpy(matches(array, self._regular)))
+            irregular = np.flatnonzero(~np.asarray(matches(array, self._regular)))
             array = self._rewritten(lines, irregular, first) if len(irregular) else array
         is_kept = pc.not_equal(pc.utf8_ltrim(array, f'{mark} \t\n"\xa0\x1a'), "")
-        kept = np.flatnonzero(as_numpy(is_kept))
+        kept = np.flatnonzero(np.asarray(is_kept))
         # The later lines of a quoted cell have no length, and are not rows.
-        is_empty = ~as_numpy(is_kept) & (as_numpy(pc.binary_length(array)) > 0)
+        is_empty = ~np.asarray(is_kept) & (np.asarray(pc.binary_length(array)) > 0)
         self._empty.append(np.flatnonzero(is_empty) + first)
         if not len(kept):
             return None
-        columns, misfits = self._cut(array.filter(is_kept))
+        columns, misfits = self._split(array.filter(is_kept))
         if misfits:
-            columns, _ = self._cut(self._rewritten(lines, kept[misfits], first).filter(is_kept))
+            columns, _ = self._split(self._rewritten(lines, kept[misfits], first).filter(is_kept))
         return Chunk(columns, kept + first)
 
-    def _cut(self, rows: pa.Array) -> tuple[list[pa.Array], list[int]]:
-        """The columns, and which rows have another number of cells."""
+    def _split(self, rows: pa.Array) -> tuple[list[pa.Array], list[int]]:
+        """The columns, and the indices of the rows that have the wrong number of cells."""
         names, misfits = [str(at) for at in range(self._dialect.width)], []
 
         def note(row: Any) -> str:
@@ -154,10 +146,10 @@ class _RowReader:
                 raise self._ragged(first + start, cells if len(written) > width else written)
             quoted = (cell.replace('"', '""') for cell in written[:width])
             lines[start] = '"' + f'"{mark}"'.join(quoted) + '"\n'
-        return string_array(lines)
+        return strings(lines)
 
     def _take_row(self, lines: list[str], start: int, number: int) -> str:
-        """The line at `start` with those that its quoted cells run on into, which are emptied."""
+        """Join the line at `start` and the lines that continue its quotes, and empty those."""
         row, at, last = lines[start], 0, start
         while row.find('"', at) >= 0:
             while not (cell := self._closed.match(row, at) or self._cell.match(row, at)):
@@ -176,20 +168,20 @@ class _RowReader:
         )
 
     def _ragged(self, line: int, cells: list[str]) -> JobError:
-        dialect, cure = self._dialect, "Correct or remove the line."
+        dialect, advice = self._dialect, "Correct or remove the line."
         others = (
             f"the header on line {dialect.titles + 1} has" if dialect.names else "most rows have"
         )
         if dialect.separator == "," and len(cells) > dialect.width:
-            cure += " Cells with commas in them need quotes, or semicolons between columns."
+            advice += " Cells with commas in them need quotes, or semicolons between columns."
         return self._file.error(
             f"line {line} ({reprlib.repr(dialect.separator.join(cells))}) has {len(cells)} "
-            f"cell(s), but {others} {dialect.width}. {cure}"
+            f"cell(s), but {others} {dialect.width}. {advice}"
         )
 
 
 def _totals_row(last: Chunk, is_whole_table: bool) -> int | None:
-    """One of the last rows, if it alone is labelled as totals or it holds its columns' sums."""
+    """Find a row near the end that is the only one labelled "total", or holds column sums."""
     labels = last.columns[0]
     ends = range(max(0, len(labels) - _LAST_ROWS), len(labels))
     if matches(labels, _LABEL).true_count == 1:
@@ -208,11 +200,11 @@ def _totals_row(last: Chunk, is_whole_table: bool) -> int | None:
 
 
 def _numbers(column: pa.Array, mark: str) -> np.ndarray:
-    """With 0 for what is not a number."""
+    """The column's numbers under a decimal mark, with 0 for other cells."""
     text = pc.replace_substring_regex(column, "[ '\xa0%s]" % ("," if mark == "." else "."), "")
     text = pc.replace_substring(text, ",", ".")
     is_number = matches(text, r"-?[0-9]{1,30}(?:\.[0-9]+)?")
-    return as_numpy(pc.if_else(is_number, text, "0").cast(pa.float64()))
+    return np.asarray(pc.if_else(is_number, text, "0").cast(pa.float64()))
 
 
 def _holds_sums(columns: list[np.ndarray], row: int) -> bool:
@@ -220,7 +212,7 @@ def _holds_sums(columns: list[np.ndarray], row: int) -> bool:
     for column in columns:
         above = column[:row]
         total, count = above.sum(), np.count_nonzero(above)
-        # A sum within reach of the column's values, or of few of them, may be met by chance.
+        # A cell may equal the sum by chance, if the sum is small or has few terms.
         if count > 2 and abs(total) > 2 * abs(above).max():
             terms += count * (abs(column[row] - total) <= 1e-5 * abs(total))
     return terms >= 8

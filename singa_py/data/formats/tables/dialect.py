@@ -1,4 +1,4 @@
-"""How a CSV file is laid out: where its table starts, and whether it has names."""
+"""A CSV file's dialect: its separator, where its table starts, and whether it has a header."""
 
 import contextlib
 import csv
@@ -17,39 +17,48 @@ from singa_py.data.formats.tables.values import DATE, NUMBER_LIKE
 
 _ONE_COLUMN = "\x1f"  # a separator that text does not hold
 VALUE = re.compile(f"{NUMBER_LIKE}|{DATE}")
-_TOP = 12  # rows among which a header is looked for by its names
+_TOP = 12  # a header is looked for in this many rows
 # In order of precedence: commas also occur in files that they do not separate.
 _SEPARATORS = ";\t|,"
 # The sample of lines may end inside a quoted cell.
 _QUOTED = re.compile(f'(?<![^{_SEPARATORS} \n])"(?:[^"]|"")*+(?:"(?![^{_SEPARATORS} \n])|$)')
 
 
+class Hints(NamedTuple):
+    """What is known about a file before it is opened."""
+
+    spelling: Spelling
+    names: Collection[str]
+    """Column names that a header is expected to hold."""
+    is_new: bool
+    """True for the first training file, which has no earlier table to match."""
+    optional: Collection[str] = ()
+    """Columns that count as empty in a JSON Lines file that never has their keys."""
+
+
 class Dialect(NamedTuple):
     separator: str
     names: list[str] | None
     width: int
-    titles: int
-    """How many lines stand above the table."""
-    skipped: int
-    """How many stand above its first example."""
-    padded: int = 0
-    """How many cells the header is written with. Those past its names are a margin."""
+    titles: int  # lines above the table
+    skipped: int  # lines above the first example
+    padded: int = 0  # cells in the header's line; those past `width` are a margin for notes
 
 
 class SampleRow(NamedTuple):
-    before: int
+    before: int  # lines above this row
     last_line: int
-    cells: list[str]  # without the empty ones at its end
-    written: int  # how many cells the line has, those included
+    cells: list[str]  # without trailing empty cells
+    written: int  # the number of cells, with the trailing empty ones
 
     def count_of(self, names: Collection[str]) -> int:
-        """How many of the plain `names` it holds."""
+        """How many of the folded `names` the row holds."""
         return len({folded(cell) for cell in self.cells if not VALUE.fullmatch(cell)} & {*names})
 
 
 def _split_rows(lines: list[str], separator: str) -> list[SampleRow]:
     reader, rows, before = csv.reader(lines, delimiter=separator, skipinitialspace=True), [], 0
-    # Whatever stops the reader here is met again, and reported, when the rows are read.
+    # An error here comes up again when the rows are read, and is reported then.
     with contextlib.suppress(csv.Error):
         for written in reader:
             cells = [cell.strip() for cell in written]
@@ -71,7 +80,7 @@ def _is_one_column(lines: list[str], names: Collection[str]) -> bool:
 
 
 def _find_separator(file: DataFile, lines: list[str], names: Collection[str]) -> str:
-    """Of those that cut nearly the most rows into one number of cells, the header's."""
+    """Choose among the likely separators. One that splits the header into known names wins."""
     bare = [line + "\n" for line in _QUOTED.sub("q", "".join(lines)).split("\n")]
     if not (fitting := likely_separators(bare, _SEPARATORS)):
         return " " if most_common(row.written for row in _split_rows(lines, " ")) > 1 else ","
@@ -80,6 +89,7 @@ def _find_separator(file: DataFile, lines: list[str], names: Collection[str]) ->
     best, *others = (mark for mark in tops if named[mark] == max(named.values()))
     start = fitting[best][0]
     above = [row for row in _split_rows(bare, best) if row.before < start][-1:]
+    # A line that `best` leaves whole, just above its rows, may be another separator's header.
     for mark in others:
         if above and above[0].written == 1 and {above[0].before, start} <= {*fitting[mark]}:
             return mark
@@ -87,20 +97,10 @@ def _find_separator(file: DataFile, lines: list[str], names: Collection[str]) ->
     for mark in others:
         if best != "\t" and not has_values and fitting[mark] == fitting[best]:
             raise file.error(
-                f"both {best!r} and {mark!r} cut every row alike. Set data.separator to the one "
-                "that stands between the columns."
+                f"both {best!r} and {mark!r} split every row evenly. Set data.separator to the "
+                "one that stands between the columns."
             )
     return best
-
-
-class Hints(NamedTuple):
-    """What is known of a file before it is seen."""
-
-    spelling: Spelling
-    names: Collection[str]
-    """Some that a header would hold."""
-    is_new: bool
-    """Whether no table has been read that this one must match."""
 
 
 def find_dialect(file: DataFile, lines: list[str], hints: Hints) -> Dialect:
@@ -160,12 +160,12 @@ def _is_all_values(row: SampleRow) -> bool:
 
 
 def _named_row(rows: list[SampleRow], names: set[str], filled: int, is_new: bool) -> int | None:
-    """The row near the top that holds the most of the names, and is not like the rows below."""
+    """The index of the top row that holds most of `names` and differs from the rows below it."""
     ranks = {}
     for at, row in enumerate(rows[:_TOP]):
         if _is_all_values(row):
             break
-        # A lone cell may be a title, and one name of several a coincidence.
+        # A lone cell may be a title, and one matching name may be a coincidence.
         count = row.count_of(names)
         if count >= (1 if is_new else min(2, filled)) and len(row.cells) >= min(2, filled):
             evidence = _evidence(row, rows[at + 1 :])
@@ -176,7 +176,7 @@ def _named_row(rows: list[SampleRow], names: set[str], filled: int, is_new: bool
 
 
 def _below_padded_titles(file: DataFile, rows: list[SampleRow], start: int, filled: int) -> int:
-    """A spreadsheet pads titles to the table's width, so only a sure header below shows them."""
+    """Skip titles that a spreadsheet padded to the table's width, if a header clearly follows."""
     full = next(at for at, row in enumerate(rows) if len(row.cells) >= filled)
     if not start < full < _TOP or any(map(_is_all_values, rows[start:full])):
         return start
@@ -205,7 +205,11 @@ def _below(body: list[SampleRow], at: int) -> list[str]:
 
 
 def _evidence(first: SampleRow, body: list[SampleRow]) -> Counter[str]:
-    """How the cells of a row compare with the columns below them."""
+    """Count a row's cells by how they compare with the columns below them.
+
+    A number or date is a "value". Text is "over values", "recurring" in its column, or "fresh".
+    Fresh text above a column of few distinct values is also a "new class".
+    """
     # Files that were joined repeat their header now and then.
     others = [row for row in body if row.cells != first.cells]
     body = others if len(others) >= 0.9 * len(body) else body
@@ -244,7 +248,7 @@ def _is_header(file: DataFile, first: SampleRow, body: list[SampleRow], is_new: 
 def _values_look_like_names(
     first: SampleRow, body: list[SampleRow], evidence: Counter[str], is_new: bool
 ) -> bool:
-    """Columns are also named by years, wavelengths and dates, and by pandas 0, 1, 2, ..."""
+    """Whether the row's values may be column names: years, wavelengths, dates, or 0, 1, 2, ..."""
     values = {at: cell for at, cell in enumerate(first.cells) if VALUE.fullmatch(cell)}
     cells = list(values.values())
     counts_up = all(map(str.isdecimal, cells)) and all(
@@ -258,7 +262,7 @@ def _values_look_like_names(
         return True
     if not is_new:
         return False
-    numbers, gaps = [], []  # a gap is how far outside its column's range, less the range
+    numbers, gaps = [], []  # a gap is the distance from the column's range, minus its width
     is_outside = True
     for at, cell in values.items():
         below = _below(body, at)

@@ -1,23 +1,29 @@
-"""What a job says about a table's columns, and what is fitted for each."""
+"""Plain data about a table: the job's settings, the fitted columns and the stored splits."""
 
 import reprlib
 import unicodedata
+from collections.abc import Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Literal
 
+import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from singa_py.column_names import STANDARD_COLUMNS
+from singa_py.data.encoding import Classes, Encoding, Quantity
+from singa_py.data.examples import Examples, Unit
 from singa_py.data.files import DataFile
 
 Kind = Literal["number", "category", "id", "date", "ignore"]
 DateOrder = Literal["ymd", "dmy", "mdy"]
-Task = Literal["classes", "quantity"]
-TargetKind = Task | Literal["as it looks", "as stored"]
-"""Of a target. With the last, only text becomes classes."""
+TargetKind = Literal["classes", "quantity", "as it looks", "as stored"]
+"""How to read the target. "as it looks" guesses. "as stored" makes classes of text only."""
 
 DATE_PARTS = ("days", "month", "weekday", "hour")
-FEWEST_IN_CLASS = 3  # rows, for whole numbers to be guessed to be classes
+FEWEST_IN_CLASS = 3  # whole numbers are guessed to be classes only if each has this many rows
+_LISTED = 8
 
 
 class ColumnRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,7 +40,7 @@ class ColumnRule(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Spelling(Struct, frozen=True):
-    """How a job's files are written, as far as the job says."""
+    """The job's keys that say how its files are written. None means that the reader guesses."""
 
     header: bool | None = None
     decimal: str | None = None
@@ -44,26 +50,36 @@ class Spelling(Struct, frozen=True):
     separator: str | None = None
 
 
+class Settings(Struct):
+    """Every setting of a job that changes the prepared table."""
+
+    spelling: Spelling
+    target: str | int
+    rules: dict[str, ColumnRule]
+    target_kind: TargetKind
+    holdout: tuple[float, int] | None
+
+
 class Field(Struct, frozen=True, omit_defaults=True):
-    """A column in use. A "whole" one is a target whose classes are written as numbers."""
+    """A column that the model uses. The kind "whole" is a target of classes written as numbers."""
 
     name: str
     kind: Literal["number", "category", "id", "date", "whole"]
     is_stated: bool = False
     order: DateOrder | None = None
-    """Of a date, as the job states it."""
+    """The date order that the job states."""
     shown_orders: dict[str, DateOrder | None] = {}
-    """Of a date, by the shape of the training files' cells. None where those files disagree."""
+    """The training files' date order for each shape of date. None where the files disagree."""
     means: tuple[float, ...] = ()
-    """Of a number, or of each part of a date. They stand in for a missing value."""
+    """The mean of a number, or of each part of a date. It replaces a missing value."""
     constant_parts: tuple[int, ...] = ()
-    """Those of the means from which training never differed, so that no model learned from them."""
+    """Indices into `means` of the inputs that never varied, so their weights are untrained."""
     has_flag: bool = False
-    """Whether an input after those says that the value was missing."""
+    """Whether one more input flags a missing value."""
     categories: tuple[str, ...] = ()
-    """In the order of their bytes. A missing value is the category ""."""
+    """Sorted by their bytes. A missing value is the category ""."""
     units: int | None = None
-    """If it is embedded. Its ids count the categories from 1, and 0 is for an unseen one."""
+    """The size of its embedding, if any. Ids count from 1, and 0 is an unseen category."""
 
     @property
     def is_numeric(self) -> bool:
@@ -75,22 +91,120 @@ class Field(Struct, frozen=True, omit_defaults=True):
 
     @property
     def width(self) -> int:
-        """How many values of x it makes."""
+        """How many values the column adds to x."""
         if self.is_numeric:
             return len(self.means) + self.has_flag
         return 0 if self.units else len(self.categories)
 
     @property
     def key(self) -> str:
-        """The name of its column of ids, which must not be that of a layer's position."""
-        return (
-            f"{self.name}_ids"
-            if self.name in STANDARD_COLUMNS or self.name.isdigit()
-            else self.name
+        """The name of its column of ids, kept apart from standard columns and layer positions."""
+        is_taken = self.name in STANDARD_COLUMNS or self.name.isdigit()
+        return f"{self.name}_ids" if is_taken else self.name
+
+
+class TableSchema(Encoding, frozen=True, kw_only=True):
+    """A table's columns, with all that was fitted on its training rows."""
+
+    spelling: Spelling
+    names: list[str]
+    """The names of all training columns. With no header they are column_0, column_1, ..."""
+    has_header: bool
+    inputs: list[Field]
+    target_field: Field
+    left_out: dict[str, str]
+    """Why each of the other columns is not used."""
+    marks: dict[str, str | None] = msgspec.field(default_factory=dict)
+    """The training files' decimal mark for each separator. None where the files disagree."""
+
+    @property
+    def is_fitted(self) -> bool:
+        return any(field.means or field.categories for field in self.inputs)
+
+    @property
+    def width(self) -> int:
+        return sum(field.width for field in self.inputs)
+
+    @property
+    def embedded(self) -> list[Field]:
+        return [field for field in self.inputs if field.units]
+
+    @property
+    def is_measured(self) -> list[bool]:
+        """For each value of x, whether it is a number or a date's part, rather than a flag."""
+        return [at < len(field.means) for field in self.inputs for at in range(field.width)]
+
+    def describe(self) -> list[str]:
+        groups: dict[str, list[str]] = {}
+        for field in self.inputs:
+            count = f"{len(field.categories):,}"
+            if field.is_numeric:
+                heading, shown = f"{field.kind.title()}s", field.name
+            elif field.units:
+                heading, shown = "Embedded", f"{field.key} ({count} values in {field.units} units)"
+            else:
+                heading, shown = "Categories, one-hot", f"{field.name} ({count})"
+            groups.setdefault(heading, []).append(shown)
+            if field.has_flag:
+                groups.setdefault("Gaps filled with the mean and flagged", []).append(field.name)
+        # Columns of numbers are no surprise, so only their list is shortened.
+        lines = [
+            f"{heading}: {_some(names) if heading == 'Numbers' else ', '.join(names)}."
+            for heading, names in groups.items()
+        ]
+        lines += [f"Left out: {name} ({why})." for name, why in self.left_out.items()]
+        labels = self.target.labels if isinstance(self.target, Classes) else []
+        one_hot = {field.name: field.categories for field in self.inputs if not field.units}
+        for name, values in [*one_hot.items(), (self.target_field.name, labels)]:
+            seen: dict[str, str] = {}
+            for value in values:
+                if (twin := seen.setdefault(folded(value).rstrip("."), value)) != value:
+                    lines.append(f"Kept apart in {name}, though alike: {twin!r} and {value!r}.")
+                    break
+        match self.target:
+            case Classes(labels):
+                meaning = f"{len(labels):,} classes ({_some(labels)})"
+            case Quantity(shift, scale):
+                meaning = f"a quantity (mean {shift:.4g}, deviation {scale:.4g})"
+            case _:
+                meaning = "numbers, used as they are"
+        lines.append(f"Target: {self.target_field.name}, {meaning}.")
+        # A cell must not be able to steer the terminal.
+        return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines]
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more
+
+
+class StoredSplit(Struct, frozen=True):
+    """One split on disk: a .npy file of the rows' places, and one for each column."""
+
+    split: str
+    columns: list[str]
+    unit: Unit
+    starts: list[int]
+    """The index of the first example from each source file."""
+    notes: list[str]
+
+    def paths(self, folder: Path) -> list[Path]:
+        return [folder / f"{self.split}.{n}.npy" for n in ("places", *range(len(self.columns)))]
+
+    def open(self, folder: Path, files: Sequence[DataFile]) -> Examples:
+        places, *arrays = (np.asarray(np.load(path, "r")) for path in self.paths(folder))
+        return Examples(
+            dict(zip(self.columns, arrays, strict=True)),
+            dict.fromkeys(self.columns, files[0]),
+            places,
+            self.unit,
+            notes=self.notes,
+            starts=list(zip(self.starts, files, strict=True)),
         )
 
 
 def folded(name: str) -> str:
+    """A column name without differences of case, spacing, underscores or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
 
 
@@ -106,3 +220,8 @@ def find_column(file: DataFile, names: list[str], name: str, wanted_by: str) -> 
         f"{wanted_by} the column {name!r}, which this table lacks; the nearest is "
         f"{reprlib.repr(nearest)}. Correct the name, or add the column."
     )
+
+
+def rule_advice(name: str, kind: str) -> str:
+    """The part of an error message that says how to state a column's kind."""
+    return f'set {reprlib.repr(name)} = "{kind}" in [data.columns]'

@@ -1,5 +1,6 @@
-"""The second pass: means, categories and classes, from the training rows alone."""
+"""Guessing each column's kind, and the second pass: fitting means, categories and classes."""
 
+import functools
 import math
 import re
 import reprlib
@@ -13,29 +14,22 @@ from msgspec.structs import replace
 
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.cells import (
-    Cells,
-    Sheet,
-    as_numpy,
-    matches,
-    rule_advice,
-    string_array,
-    without_missing,
-)
+from singa_py.data.formats.tables.cells import Cells, Sheet, matches, strings, without_missing
 from singa_py.data.formats.tables.dialect import Hints
-from singa_py.data.formats.tables.encoding import TableEncoding
 from singa_py.data.formats.tables.fields import (
     DATE_PARTS,
     FEWEST_IN_CLASS,
     ColumnRule,
     Field,
-    Spelling,
+    Settings,
+    TableSchema,
     TargetKind,
     find_column,
+    rule_advice,
 )
-from singa_py.data.formats.tables.parse import ParsedTable, canonical, hints_for, positions, renamed
+from singa_py.data.formats.tables.parse import ParsedTable, canonical, positions, renamed
 from singa_py.data.formats.tables.readers import open_sheet
-from singa_py.data.formats.tables.values import NUMBER_LIKE, date_parts, date_readings
+from singa_py.data.formats.tables.values import NUMBER_LIKE, date_readings, numeric_inputs
 
 _FEWEST_UNIQUE = 20  # in fewer rows, values may all differ by chance
 _SAMPLE_ROWS, _SAMPLE_CELLS = 10_000, 1_000_000
@@ -46,27 +40,22 @@ _WHOLE = "-?[0-9]{1,15}"
 _UNIT = r"[\pL\p{Sc}°][\pL°/²³]{0,11}[23.]?"
 _WITH_UNIT = f"(?:{NUMBER_LIKE})[ \xa0]?{_UNIT}|(?:[A-Z]{{3}} |\\p{{Sc}} ?)(?:{NUMBER_LIKE})"
 _ORDINAL = "[0-9]+(?:st|nd|rd|th)"
-_MOST_UNITS = 3  # with more, they are codes such as 12A
+_MOST_UNITS = 3  # with more different suffixes, the values are codes such as 12A
 _MOST_ONE_HOT = 64
-_UNITS = 16
+_UNITS = 16  # the default size of an embedding
 _MOST_CATEGORIES, _MOST_CATEGORY_BYTES = 1_000_000, 1 << 26
 
 
-def infer_kinds(
-    files: Sequence[DataFile],
-    spelling: Spelling,
-    target: str | int,
-    rules: dict[str, ColumnRule],
-    wanted: TargetKind,
-) -> TableEncoding:
-    """The table with its columns' kinds, and nothing fitted."""
-    file = files[0]
+def infer_kinds(files: Sequence[DataFile], settings: Settings) -> TableSchema:
+    """Decide each column's kind from the job's rules and the first rows. Nothing is fitted yet."""
+    file, spelling, target = files[0], settings.spelling, settings.target
     hints = Hints(spelling, [target] if isinstance(target, str) else [], is_new=True)
-    with open_sheet(file, spelling.code_page, hints) as sheet:
+    with open_sheet(file, hints) as sheet:
         names = sheet.names or [f"column_{at}" for at in range(sheet.width)]
         target = names[_target_position(sheet, names, target)]
-    rules = {names[find_column(file, names, n, "the job names")]: r for n, r in rules.items()}
-    table = TableEncoding(
+    find = functools.partial(find_column, file, names, wanted_by="the job names")
+    rules = {names[find(name)]: rule for name, rule in settings.rules.items()}
+    table = TableSchema(
         spelling=spelling,
         names=names,
         has_header=sheet.names is not None,
@@ -87,7 +76,7 @@ def infer_kinds(
             table.left_out[name] = "it only numbers the rows"
         else:
             table.inputs.append(_guess_input(name, sample[name]))
-    field = _guess_target(file, target, sample[target], rules.get(target), wanted)
+    field = _guess_target(file, target, sample[target], rules.get(target), settings.target_kind)
     return replace(table, target_field=field)
 
 
@@ -113,13 +102,13 @@ def _target_position(sheet: Sheet, names: list[str], target: str | int) -> int:
 
 
 def _sample(
-    files: Sequence[DataFile], table: TableEncoding, hints: Hints, names: list[str]
+    files: Sequence[DataFile], table: TableSchema, hints: Hints, names: list[str]
 ) -> dict[str, pa.Array]:
-    """The values in the first rows, however those are cut into files and chunks."""
+    """The non-missing values of the first rows, independent of file and chunk boundaries."""
     left, spelling = max(100, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names))), table.spelling
-    parts = {name: [string_array([])] for name in names}
+    parts = {name: [strings([])] for name in names}
     for file in files:
-        with open_sheet(file, spelling.code_page, hints) as sheet:
+        with open_sheet(file, hints) as sheet:
             found = positions(sheet, table, names, has_targets=True)
             while left > 0 and (chunk := next(sheet.chunks, None)):
                 for name, at in zip(names, found, strict=True):
@@ -130,17 +119,17 @@ def _sample(
                 left -= len(chunk.places)
         if left <= 0:
             break
-        hints = hints_for(table)
+        hints = Hints(spelling, table.names, is_new=False)
     return {name: pa.concat_arrays(arrays) for name, arrays in parts.items()}
 
 
 def _is_numeric(values: pa.Array) -> bool:
-    """Mostly: the other cells are then errors."""
+    """Whether most values are numbers, perhaps with units. Parsing then refuses the others."""
     is_number = matches(values, NUMBER_LIKE)
     if 2 * is_number.true_count >= len(values):
         return True
     others = values.filter(pc.invert(is_number))
-    # However often a dash or a word stands for a gap, the rest are numbers.
+    # One or two other texts among varied numbers are markers of missing values, however frequent.
     if len(pc.unique(others)) <= 2 and len(pc.unique(values.filter(is_number))) >= 5:
         return True
     others = others.filter(pc.invert(matches(others, r"[\p{Pd}._*]+")))
@@ -164,11 +153,8 @@ def _counts_rows(name: str, values: pa.Array) -> bool:
 
 
 def _guess_input(name: str, values: pa.Array) -> Field:
-    if (
-        _ID_NAME.search(name)
-        and len(values)
-        and not matches(canonical(values), r".*[.,].*").true_count
-    ):
+    is_named_id = _ID_NAME.search(name) and len(values) > 0
+    if is_named_id and not matches(canonical(values), r".*[.,].*").true_count:
         return Field(name, "id")
     if _is_numeric(values):
         return Field(name, "number")
@@ -177,17 +163,18 @@ def _guess_input(name: str, values: pa.Array) -> Field:
 
 
 def _guess_target(
-    file: DataFile, name: str, values: pa.Array, rule: ColumnRule | None, wanted: TargetKind
+    file: DataFile, name: str, values: pa.Array, rule: ColumnRule | None, kind: TargetKind
 ) -> Field:
-    if rule and rule.type not in (("category",) * (wanted != "quantity") + ("number",)):
+    allowed = ("number",) if kind == "quantity" else ("number", "category")
+    if rule and rule.type not in allowed:
         raise file.error(
             f'data.columns makes the target {name!r} "{rule.type}", which the loss cannot '
             "predict. Remove that entry, or change data.target or model.loss."
         )
     is_numeric = rule.type == "number" if rule else _is_numeric(values)
-    if wanted == "as it looks" and _look_like_classes(values):
-        wanted = "classes"
-    if wanted == "quantity" or (is_numeric and wanted != "classes"):
+    if kind == "as it looks" and _look_like_classes(values):
+        kind = "classes"
+    if kind == "quantity" or (is_numeric and kind != "classes"):
         return Field(name, "number")
     # Codes such as 007 keep their spelling.
     are_codes = matches(values, "0[0-9]+").true_count and not matches(values, "[0-9]+").false_count
@@ -195,7 +182,7 @@ def _guess_target(
 
 
 def _look_like_classes(values: pa.Array) -> bool:
-    """Numbers look like classes if there are two, or a few, none rare, that count from 0 or 1."""
+    """Whether there are two whole numbers, or a few that count from 0 or 1 and are not rare."""
     if (numbers := _whole_numbers(values)) is None:
         return False
     seen, rows = np.unique(numbers, return_counts=True)
@@ -203,15 +190,10 @@ def _look_like_classes(values: pa.Array) -> bool:
     return len(seen) <= 2 or bool(counts and rows.min() >= FEWEST_IN_CLASS)
 
 
-def numeric_inputs(field: Field, column: pa.Array) -> list[np.ndarray]:
-    """The float32 inputs that a number or a date makes."""
-    return date_parts(as_numpy(column)) if field.kind == "date" else [as_numpy(column)]
-
-
 def exact_sum(values: np.ndarray) -> Fraction:
-    """Of up to 2**29 float32 values. Those of one exponent add up with no rounding in a float64.
+    """The exact sum of up to 2**29 float32 values, independent of order and of chunk boundaries.
 
-    So the sum has no order, and cannot depend on how the rows were cut into chunks.
+    Values that share an exponent add up without rounding in a float64.
     """
     sums = np.bincount((values.view(np.uint32) >> 23) & 0xFF, weights=values)
     return sum(map(Fraction, sums[sums != 0].tolist()), Fraction())
@@ -264,12 +246,12 @@ class _Categories:
 
 
 def fit(
-    draft: TableEncoding, parsed: ParsedTable, chosen: np.ndarray | None, standardise: bool
-) -> TableEncoding:
+    draft: TableSchema, parsed: ParsedTable, chosen: np.ndarray | None, standardise: bool
+) -> TableSchema:
     """Fit on the `chosen` rows. Without `standardise`, a target of numbers stays as it is."""
     fields = [*draft.inputs, draft.target_field]
     by_column = {f.name: _Means(f) if f.is_numeric else _Categories() for f in fields}
-    for rows in parsed.rows(chosen):
+    for rows in parsed.chunks(chosen):
         for name, column in rows.columns.items():
             by_column[name].add(column)
 
@@ -285,72 +267,63 @@ def fit(
             f"no column is left to learn from ({reasons}). Check the separator and data.target, "
             "or give a column's kind in [data.columns]."
         )
-    statistics = by_column[draft.target_field.name]
+    stats = by_column[draft.target_field.name]
     target: Classes | Quantity | None = None
-    if isinstance(statistics, _Categories):
-        target = _classes(draft.target_field, statistics, parsed, chosen is not None)
+    if isinstance(stats, _Categories):
+        target = _classes(draft.target_field, stats, parsed, chosen is not None)
     elif standardise:
-        target = _quantity(draft.target_field, statistics, parsed, chosen)
-    # A stated mark describes the training files, and reaches others through `marks`.
-    spelling = replace(draft.spelling, decimal=None)
-    return replace(
-        draft,
-        inputs=inputs,
-        left_out=left_out,
-        target=target,
-        spelling=spelling,
-        marks=parsed.marks,
-    )
+        target = _quantity(draft.target_field, stats, parsed, chosen)
+    fitted = replace(draft, inputs=inputs, left_out=left_out, target=target, marks=parsed.marks)
+    # data.decimal describes only the training files. Other files learn of it through `marks`.
+    return replace(fitted, spelling=replace(draft.spelling, decimal=None))
 
 
-def _fit_input(field: Field, statistics: _Means | _Categories, parsed: ParsedTable) -> Field | str:
+def _fit_input(field: Field, stats: _Means | _Categories, parsed: ParsedTable) -> Field | str:
     """The fitted field, or why it is left out."""
-    if not statistics.present:
+    if not stats.present:
         return "it is empty in the training rows"
-    if isinstance(statistics, _Means):
+    if isinstance(stats, _Means):
         return replace(
             field,
-            means=statistics.result(),
-            constant_parts=statistics.constant_parts(),
-            has_flag=statistics.missing > 0,
+            means=stats.result(),
+            constant_parts=stats.constant_parts(),
+            has_flag=stats.missing > 0,
             shown_orders=parsed.orders.get(field.name, {}),
         )
-    categories = statistics.result()
-    if statistics.too_many:
+    categories = stats.result()
+    if stats.too_many:
         if field.is_stated:
-            raise _too_many(
-                field, parsed, f"Group its values, or {rule_advice(field.name, 'ignore')}."
-            )
+            advice = f"Group its values, or {rule_advice(field.name, 'ignore')}."
+            raise _too_many(field, parsed, advice)
         return "it has too many different values"
-    if not field.is_stated and statistics.present >= _FEWEST_UNIQUE:
+    if not field.is_stated and stats.present >= _FEWEST_UNIQUE:
         words = sum(category.count(" ") + 1 for category in categories)
-        if 2 * len(categories) > statistics.present and words > 3 * len(categories):
+        if 2 * len(categories) > stats.present and words > 3 * len(categories):
             return "it is free text"
-        if len(categories) > 0.9 * statistics.present:
+        if len(categories) > 0.9 * stats.present:
             return "nearly every row has a value of its own"
     is_embedded = field.kind == "id" or len(categories) > _MOST_ONE_HOT
     units = field.units or (_UNITS if is_embedded else None)
     return replace(field, categories=categories, units=units)
 
 
-def _too_many(field: Field, parsed: ParsedTable, cure: str) -> Exception:
+def _too_many(field: Field, parsed: ParsedTable, advice: str) -> Exception:
     return parsed.files[0].error(
         f"the column {field.name!r} has over {_MOST_CATEGORIES:,} different values, or over "
-        f"{_MOST_CATEGORY_BYTES >> 20} MiB of them. {cure}"
+        f"{_MOST_CATEGORY_BYTES >> 20} MiB of them. {advice}"
     )
 
 
-def _classes(
-    field: Field, statistics: _Categories, parsed: ParsedTable, has_holdout: bool
-) -> Classes:
-    labels = list(statistics.result())
-    if statistics.too_many:
+def _classes(field: Field, stats: _Categories, parsed: ParsedTable, has_holdout: bool) -> Classes:
+    labels = list(stats.result())
+    if stats.too_many:
         raise _too_many(field, parsed, "Check that it is the target.")
     if len(labels) == 1:
+        outside = " that data.holdout does not take" if has_holdout else ""
         raise parsed.files[0].error(
             f"every training row has the label {reprlib.repr(labels[0])} in the target "
             f"{field.name!r}, so there is nothing to learn. Check data.target, or add rows of "
-            f"another class{' that data.holdout does not take' * has_holdout}."
+            f"another class{outside}."
         )
     if all(re.fullmatch("-?[0-9]{1,20}", label) for label in labels):
         labels.sort(key=int)
@@ -358,13 +331,13 @@ def _classes(
 
 
 def _quantity(
-    field: Field, statistics: _Means, parsed: ParsedTable, chosen: np.ndarray | None
+    field: Field, stats: _Means, parsed: ParsedTable, chosen: np.ndarray | None
 ) -> Quantity:
-    (mean,), squares = statistics.result(), Fraction()
-    for rows in parsed.rows(chosen):
-        # A square may be past a float32's range, so exponents are set aside.
-        fractions, exponents = np.frexp(as_numpy(rows.columns[field.name]) - np.float64(mean))
+    (mean,), squares = stats.result(), Fraction()
+    for rows in parsed.chunks(chosen):
+        # A square may overflow a float32, so square the fractions and scale them exactly.
+        fractions, exponents = np.frexp(np.asarray(rows.columns[field.name]) - np.float64(mean))
         for exponent in np.unique(exponents).tolist():
             own = fractions[exponents == exponent]
             squares += exact_sum((own * own).astype(np.float32)) * Fraction(4) ** exponent
-    return Quantity(mean, float(np.float32(math.sqrt(squares / statistics.present))) or 1.0)
+    return Quantity(mean, float(np.float32(math.sqrt(squares / stats.present))) or 1.0)

@@ -1,7 +1,8 @@
-"""A job's tables, prepared once into the cache and mapped from there."""
+"""Loading a job's tables through the cache, and reading new files for a trained model."""
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,15 @@ from singa_py.column_names import INPUT, STANDARD_COLUMNS, TARGET
 from singa_py.data import cache
 from singa_py.data.examples import Examples, fingerprint
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.encoding import StoredSplit, TableEncoding
-from singa_py.data.formats.tables.fields import ColumnRule, Kind, Spelling, TargetKind
+from singa_py.data.formats.tables.fields import (
+    ColumnRule,
+    Kind,
+    Settings,
+    Spelling,
+    StoredSplit,
+    TableSchema,
+    TargetKind,
+)
 from singa_py.data.loading import Request, Source, TargetUse
 from singa_py.random import Stream
 
@@ -30,14 +38,15 @@ _TARGET_KINDS: dict[TargetUse, TargetKind] = {
 }
 
 
-class _Settings(msgspec.Struct):
-    """Every setting of a job that changes the prepared table."""
+class TableEncoding(TableSchema, tag="table", frozen=True):
+    def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
+        """A quantity is returned standardised. Targets are not parsed unless they are needed."""
+        from singa_py.data.formats.tables.parse import parse
+        from singa_py.data.formats.tables.store import store
 
-    spelling: Spelling
-    target: str | int
-    rules: dict[str, ColumnRule]
-    wanted: TargetKind
-    holdout: tuple[float, int] | None
+        with cache.scratch() as folder:
+            parsed = parse(self, files, folder / "parsed", need_targets)
+            return store(self, parsed, folder, "new", None).open(folder, files)
 
 
 class _Manifest(msgspec.Struct):
@@ -50,8 +59,8 @@ def load(
     request: Request, target: str | int, columns: dict[str, Kind | ColumnRule], **spelling: Any
 ) -> Source:
     holdout = (request.holdout, request.seed) if request.holdout else None
-    rules, wanted = _rules(request, columns), _TARGET_KINDS[request.target_use]
-    settings = _Settings(Spelling(**spelling), target, rules, wanted, holdout)
+    rules, target_kind = _rules(request, columns), _TARGET_KINDS[request.target_use]
+    settings = Settings(Spelling(**spelling), target, rules, target_kind, holdout)
     files = [file for own in request.files.values() for file in own]
     counts = {split: len(own) for split, own in request.files.items()}
     build = functools.partial(_build, request, settings)
@@ -83,30 +92,29 @@ def _open(splits: list[StoredSplit], folder: Path, files: _Files) -> dict[str, E
     return {each.split: each.open(folder, files.get(each.split, files["train"])) for each in splits}
 
 
-def _build(request: Request, settings: _Settings, folder: Path) -> None:
-    # Arrow takes time and memory to import, which a process that finds the entry is spared.
+def _build(request: Request, settings: Settings, folder: Path) -> None:
+    # Importing Arrow takes time and memory, and a table that is in the cache does not need it.
     from singa_py.data.formats.tables.fit import fit, infer_kinds
     from singa_py.data.formats.tables.parse import parse
     from singa_py.data.formats.tables.store import store
 
     files = request.files
-    draft = infer_kinds(
-        files["train"], settings.spelling, settings.target, settings.rules, settings.wanted
-    )
+    draft = infer_kinds(files["train"], settings)
     with cache.scratch() as scratch:
         parsed = parse(draft, files["train"], scratch / "train", has_targets=True)
         chosen = _training_rows(request, parsed.count, scratch) if settings.holdout else None
-        table = fit(draft, parsed, chosen, standardise=settings.wanted == "quantity")
+        fitted = fit(draft, parsed, chosen, standardise=settings.target_kind == "quantity")
+        table = TableEncoding(**msgspec.structs.asdict(fitted))
         splits = [store(table, parsed, folder, "train", chosen)]
         for split in list(files)[1:]:
             other = parse(table, files[split], scratch / split, has_targets=True)
-            splits.append(store(table, other, folder, split))
+            splits.append(store(table, other, folder, split, None))
         if chosen is not None:
             splits.append(store(table, parsed, folder, "test", np.invert(chosen, out=chosen)))
     fingerprints = {
         split: fingerprint(each) for split, each in _open(splits, folder, files).items()
     }
-    # Equal arrays may stand for other labels, units or categories.
+    # Equal arrays can stand for different labels, units or categories, so hash those too.
     meanings = [
         table.target,
         [(f.categories, f.units) for f in table.inputs],

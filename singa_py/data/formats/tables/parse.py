@@ -1,4 +1,4 @@
-"""The first pass: files of any format become one file of typed columns, with every cell checked."""
+"""The first pass: convert table files of any format to one temporary file of typed columns."""
 
 import unicodedata
 from collections import Counter
@@ -19,13 +19,18 @@ from singa_py.data.formats.tables.cells import (
     Chunk,
     Sheet,
     matches,
-    rule_advice,
-    string_array,
+    strings,
     without_missing,
 )
 from singa_py.data.formats.tables.dialect import Hints
-from singa_py.data.formats.tables.encoding import TableEncoding
-from singa_py.data.formats.tables.fields import DateOrder, Field, Spelling, find_column, folded
+from singa_py.data.formats.tables.fields import (
+    DateOrder,
+    Field,
+    TableSchema,
+    find_column,
+    folded,
+    rule_advice,
+)
 from singa_py.data.formats.tables.readers import open_sheet
 from singa_py.data.formats.tables.values import Dates, Numbers
 
@@ -47,30 +52,28 @@ class ParsedTable:
     count: int = 0
     units: list[Unit] = field(default_factory=list)
     file_of_chunk: list[int] = field(default_factory=list)
-    orders: dict[str, dict[str, DateOrder | None]] = field(default_factory=dict)
-    """Of each column of dates, by their shape."""
-    marks: dict[str, str | None] = field(default_factory=dict)
-    """Of decimals, by the separator."""
-    spellings: dict[str, str | None] = field(default_factory=dict)
-    """Of the labels that are whole numbers. In all three, None stands for several."""
+    # What the files showed. None marks a key for which they disagree.
+    orders: dict[str, dict[str, DateOrder | None]] = field(default_factory=dict)  # by column, shape
+    marks: dict[str, str | None] = field(default_factory=dict)  # decimal marks, by separator
+    spellings: dict[str, str | None] = field(default_factory=dict)  # such as "+1", by label "1"
     notes: list[str] = field(default_factory=list)
 
-    def rows(self, chosen: np.ndarray | None = None) -> Iterator[ParsedChunk]:
-        """The chunks, with the rows for which `chosen` is true."""
+    def chunks(self, chosen: np.ndarray | None, most_rows: int = 2**62) -> Iterator[ParsedChunk]:
+        """Read the chunks back, with only the rows for which `chosen` is true."""
         start = 0
         with pa.OSFile(str(self.path)) as source:
             for file, batch in zip(self.file_of_chunk, pa.ipc.open_stream(source), strict=True):
                 start += (count := len(batch))
                 if chosen is not None:
                     batch = batch.filter(pa.array(chosen[start - count : start]))
-                if len(batch):
-                    places, *columns = batch.columns
+                for at in range(0, len(batch), most_rows):
+                    places, *columns = batch.slice(at, most_rows).columns
                     named = dict(zip(batch.schema.names[1:], columns, strict=True))
                     yield ParsedChunk(file, places.to_numpy(), named)
 
 
-def positions(sheet: Sheet, table: TableEncoding, names: list[str], has_targets: bool) -> list[int]:
-    """Where the columns stand in a file: by name if it has the table's names, else in order."""
+def positions(sheet: Sheet, table: TableSchema, names: list[str], has_targets: bool) -> list[int]:
+    """Find the columns in a file: by name if its header has the table's names, else by position."""
     known = set(map(folded, table.names))
     if sheet.names and (table.has_header or known.intersection(map(folded, sheet.names))):
         found = [find_column(sheet.file, sheet.names, name, "data.train has") for name in names]
@@ -93,37 +96,30 @@ def positions(sheet: Sheet, table: TableEncoding, names: list[str], has_targets:
     )
 
 
-def hints_for(table: TableEncoding) -> Hints:
-    return Hints(table.spelling, table.names, is_new=False)
-
-
 def parse(
-    table: TableEncoding, files: Sequence[DataFile], path: Path, has_targets: bool
+    table: TableSchema, files: Sequence[DataFile], path: Path, has_targets: bool
 ) -> ParsedTable:
-    target = table.target_field if has_targets else None
-    fields = table.inputs + ([target] if target else [])
-    names, parsed = [field.name for field in fields], ParsedTable(path, files, has_targets)
+    """Check every cell of the files, and write the typed columns to `path`."""
+    fields = [*table.inputs, table.target_field] if has_targets else table.inputs
     types = {"number": pa.float32(), "date": pa.float64()}
-    schema = pa.schema(
-        [("", pa.int64()), *((f.name, types.get(f.kind, pa.string())) for f in fields)]
-    )
-    notes: Counter[str] = Counter()
-    parsed.marks = dict(table.marks)
-    parsed.orders = {f.name: dict(f.shown_orders) for f in fields if f.kind == "date"}
+    columns = [(f.name, types.get(f.kind, pa.string())) for f in fields]
+    schema = pa.schema([("", pa.int64()), *columns])
+    orders = {f.name: dict(f.shown_orders) for f in fields if f.kind == "date"}
+    parsed = ParsedTable(path, files, has_targets, orders=orders, marks=dict(table.marks))
     optional = [f.name for f in table.inputs if f.had_gaps and table.has_header]
+    notes: Counter[str] = Counter()
     with pa.ipc.new_stream(str(path), schema) as writer:
         for number, file in enumerate(files):
-            with open_sheet(file, table.spelling.code_page, hints_for(table), optional) as sheet:
-                found = positions(sheet, table, names, has_targets)
-                reader = _ChunkParser(sheet, table.spelling, fields, found, target, parsed)
+            with open_sheet(file, Hints(table.spelling, table.names, False, optional)) as sheet:
+                parser = _ChunkParser(sheet, table, fields, parsed)
                 for chunk in sheet.chunks:
-                    writer.write(pa.record_batch([chunk.places, *reader.read(chunk)], schema))
+                    writer.write(pa.record_batch([chunk.places, *parser.read(chunk)], schema))
                     parsed.file_of_chunk.append(number)
                     parsed.count += len(chunk.places)
             parsed.units.append(sheet.unit)
             notes.update(sheet.notes)
             if not table.is_fitted:
-                reader.record_conventions()
+                parser.record_conventions()
     if not parsed.count:
         raise files[0].error("has a header but no examples. Export the table again.")
     parsed.notes = [f"in {n} file(s), {note}" if files[1:] else note for note, n in notes.items()]
@@ -131,21 +127,19 @@ def parse(
 
 
 def canonical(text: pa.Array) -> pa.Array:
-    """3 is the same category when it is saved as 3.0 or +3, and é however it is composed."""
+    """Give each category one spelling: 3.0 and +3 become 3, and accents are composed."""
     if pc.string_is_ascii(text).false_count:
         # Arrow's own normalisation does not compose.
-        cells = text.to_pylist()
-        text = string_array(
-            c and unicodedata.normalize("NFC", c).replace("\xa0", " ") for c in cells
-        )
+        composed = strings(c and unicodedata.normalize("NFC", c) for c in text.to_pylist())
+        text = pc.replace_substring(composed, "\xa0", " ")
     return pc.replace_substring_regex(text, r"^\+?(-?[0-9]+)(?:[.,]00?)?$", r"\1")
 
 
 def renamed(text: pa.Array, labels: dict[str, str]) -> pa.Array:
     if not labels:
         return text
-    found = pc.index_in(canonical(text), canonical(string_array(map(str.strip, labels))))
-    return pc.coalesce(string_array(labels.values()).take(found), text)
+    found = pc.index_in(canonical(text), canonical(strings(map(str.strip, labels))))
+    return pc.coalesce(strings(labels.values()).take(found), text)
 
 
 def _record(seen: dict[str, _Value | None], key: str, value: _Value) -> None:
@@ -154,27 +148,22 @@ def _record(seen: dict[str, _Value | None], key: str, value: _Value) -> None:
 
 
 class _ChunkParser:
-    """Types the chunks of one file."""
+    """Converts the chunks of one file to typed columns."""
 
     def __init__(
-        self,
-        sheet: Sheet,
-        spelling: Spelling,
-        fields: list[Field],
-        found: list[int],
-        target: Field | None,
-        parsed: ParsedTable,
+        self, sheet: Sheet, table: TableSchema, fields: list[Field], parsed: ParsedTable
     ) -> None:
-        self._parsed = parsed
-        self._sheet, self._spelling, self._target = sheet, spelling, target
+        self._sheet, self._parsed = sheet, parsed
+        self._spelling, self._target = table.spelling, table.target_field
+        found = positions(sheet, table, [f.name for f in fields], parsed.has_targets)
         self._fields = list(zip(fields, found, strict=True))
-        self._numbers = Numbers(sheet, spelling.decimal, spelling.missing, parsed.marks)
+        self._numbers = Numbers(sheet, table.spelling, parsed.marks)
         self._dates = {
             f.name: Dates(f.order, parsed.orders[f.name]) for f in fields if f.kind == "date"
         }
 
     def record_conventions(self) -> None:
-        """What this file showed settles doubt in later ones."""
+        """Keep this file's decimal mark and date orders, to resolve ambiguity in later files."""
         if self._numbers.separator and self._numbers.mark:
             _record(self._parsed.marks, self._numbers.separator, self._numbers.mark)
         for name, dates in self._dates.items():
@@ -199,7 +188,7 @@ class _ChunkParser:
 
     def _categories(self, text: pa.Array) -> pa.Array:
         encoded = pc.dictionary_encode(text)
-        markers = canonical(string_array(self._spelling.missing)).to_pylist()
+        markers = canonical(strings(self._spelling.missing)).to_pylist()
         kept = without_missing(canonical(encoded.dictionary), markers)
         return kept.take(encoded.indices).fill_null("")
 
@@ -216,11 +205,11 @@ class _ChunkParser:
             if (wrong := pc.equal(labels, "")).true_count:
                 raise cells.error(wrong, f"{missing} If it is a class, rename it in data.labels.")
             return labels
-        cure = ""
+        advice = ""
         if field.kind == "number":
             as_category = rule_advice(field.name, "category")
-            cure = f'To predict classes, set model.loss = "cross_entropy" and {as_category}.'
-        values = self._numbers.read(cells, text, cure)
+            advice = f'To predict classes, set model.loss = "cross_entropy" and {as_category}.'
+        values = self._numbers.read(cells, text, advice)
         if (wrong := np.isnan(values)).any():
             raise cells.error(wrong, missing)
         if field.kind == "number":

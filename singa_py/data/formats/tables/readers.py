@@ -1,12 +1,11 @@
-"""Opening a table, which its first bytes show to be Parquet, JSON Lines or CSV."""
+"""Opening a table file. Its first bytes show whether it is Parquet, JSON Lines or CSV."""
 
-import codecs
 import contextlib
 import json
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, TextIO
 
@@ -16,7 +15,7 @@ import pyarrow.parquet
 
 from singa_py.data.decoding import NotTextError, open_text
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, string_array
+from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, strings
 from singa_py.data.formats.tables.delimited import open_delimited
 from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.fields import folded
@@ -27,13 +26,9 @@ _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
 
 
 @contextlib.contextmanager
-def open_sheet(
-    file: DataFile, code_page: str | None, hints: Hints, optional: Sequence[str] = ()
-) -> Iterator[Sheet]:
-    """The `optional` columns are empty in a JSON Lines file that never has their keys."""
-    with contextlib.ExitStack() as stack:
-        # What goes wrong while the caller holds a chunk is not this file's fault.
-        parts = stack.enter_context(contextlib.closing(_read(file, code_page, hints, optional)))
+def open_sheet(file: DataFile, hints: Hints) -> Iterator[Sheet]:
+    # The file is read in a generator, so that the caller's own errors are not blamed on it.
+    with contextlib.closing(_read(file, hints)) as parts:
         sheet = next(parts)
         sheet.chunks = parts
         if sheet.names:
@@ -47,16 +42,13 @@ def open_sheet(
         yield sheet
 
 
-def _read(file: DataFile, code_page: str | None, hints: Hints, optional: Sequence[str]) -> Any:
-    """Yields the sheet, and then its chunks."""
+def _read(file: DataFile, hints: Hints) -> Any:
+    """Yield the sheet, and then its chunks."""
     with file.open() as stream:
         is_parquet = stream.read(5) == b"PAR1\x15"
         stream.seek(0)
         try:
-            if is_parquet:
-                sheet = _open_parquet(file, stream)
-            else:
-                sheet = _open_text(file, open_text(stream, code_page), hints, optional)
+            sheet = _open_parquet(file, stream) if is_parquet else _open_text(file, stream, hints)
             chunks = sheet.chunks
             yield sheet
             yield from chunks
@@ -76,11 +68,12 @@ def _read(file: DataFile, code_page: str | None, hints: Hints, optional: Sequenc
             raise file.error(f"it is truncated or damaged ({error}). Export it again.") from None
 
 
-def _open_text(file: DataFile, text: TextIO, hints: Hints, optional: Sequence[str]) -> Sheet:
+def _open_text(file: DataFile, stream: Any, hints: Hints) -> Sheet:
+    text = open_text(stream, hints.spelling.code_page)
     is_json = _JSON.match(text.read(1000))
     text.seek(0)
-    sheet = _open_json(file, text, optional) if is_json else open_delimited(file, text, hints)
-    if not codecs.lookup(text.encoding).name.startswith("utf"):
+    sheet = _open_json(file, text, hints) if is_json else open_delimited(file, text, hints)
+    if not text.encoding.lower().startswith("utf"):
         sheet.notes.append(f"the text is read as {text.encoding}; data.code_page can name another.")
     return sheet
 
@@ -98,18 +91,18 @@ def _open_parquet(file: DataFile, stream: Any) -> Sheet:
     return Sheet(file, names, len(names), "row", chunks())
 
 
-def _open_json(file: DataFile, text: TextIO, optional: Sequence[str]) -> Sheet:
+def _open_json(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     blocks = _objects(file, text)
     opening = next(blocks)
     keys = dict.fromkeys(chain.from_iterable(opening.values()))
     present = set(map(folded, keys))
-    absent = [name for name in optional if folded(name) not in present]
+    absent = [name for name in hints.optional if folded(name) not in present]
     keys |= dict.fromkeys(absent)
 
     def chunks() -> Iterator[Chunk]:
         for block in chain([opening], blocks):
-            if strange := set(chain.from_iterable(block.values())).difference(keys):
-                key = min(strange)
+            if unknown := set(chain.from_iterable(block.values())).difference(keys):
+                key = min(unknown)
                 raise file.error(
                     f"line {next(n for n, row in block.items() if key in row)} has the key "
                     f"{reprlib.repr(key)}, which the first lines lack. Add it there, as null."
@@ -124,7 +117,7 @@ def _open_json(file: DataFile, text: TextIO, optional: Sequence[str]) -> Sheet:
 
 
 def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]]:
-    """Blocks of objects, by line. Arrow's reader would refuse a column of numbers and "NA"."""
+    """Blocks of objects, keyed by line. Arrow's JSON reader refuses numbers mixed with "NA"."""
     first = 1
     while lines := text.readlines(CHUNK_BYTES):
         block = {}
@@ -144,6 +137,6 @@ def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]
 
 def _as_text(values: list[Any]) -> pa.Array:
     try:
-        return string_array(values)
+        return strings(values)
     except pa.ArrowTypeError:
-        return string_array(v if v is None or isinstance(v, str) else json.dumps(v) for v in values)
+        return strings(v if v is None or isinstance(v, str) else json.dumps(v) for v in values)

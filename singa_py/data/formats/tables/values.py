@@ -1,4 +1,4 @@
-"""Cells as numbers, in a file whose decimal mark must be beyond doubt."""
+"""Cells as numbers and dates. An ambiguous decimal mark or date order is an error."""
 
 import contextlib
 import re
@@ -9,38 +9,36 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from singa_py.data.formats.tables.cells import (
-    Cells,
-    Sheet,
-    as_numpy,
-    matches,
-    rule_advice,
-    string_array,
-    without_missing,
-)
-from singa_py.data.formats.tables.fields import DateOrder
+from singa_py.data.formats.tables.cells import Cells, Sheet, matches, strings, without_missing
+from singa_py.data.formats.tables.fields import DateOrder, Field, Spelling, rule_advice
 
 _MINUS = "\u2212"
 _GROUPS = " '\xa0\u202f\u2019"
 _CURRENCY = "[$€£¥]"
-# Wider than what is read, so that a column of prices is refused rather than made a category.
+# This matches more than is parsed, so a column of prices is refused instead of made a category.
 NUMBER_LIKE = (
     f"[-+({_MINUS}]?{_CURRENCY}? ?-?(?:[0-9]+(?:[.,{_GROUPS}][0-9]{{3}})*(?:[.,][0-9]*)?"
     f"|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?(?:[ \xa0]?(?:%|{_CURRENCY})|[-)])?"
 )
 _OTHER = {".": ",", ",": "."}
-_EITHER = "[-+]?[1-9][0-9]{0,2}[%s][0-9]{3}"
+_EITHER = "[-+]?[1-9][0-9]{0,2}[%s][0-9]{3}"  # such as 1,234: decimals or thousands
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-_NAME = f"(?i:(?:{_MONTHS})[a-z]*)"
+# English names, and those of other languages that begin with the same three letters.
+_NAME = (
+    f"(?i:{_MONTHS}|sept|janv|febr|january|february|march|april|june|july|august|september|october"
+    "|november|december|januari?|janvier|janeiro|februari?|febrero|febbraio|mar[tz]|marts|mars"
+    "|marzo|aprile|mayo|ju[nl](?:io?|ho)|august(?:us|i)|septi?embre|oct[ou]bre|novembr[eo]"
+    "|noviembre|decembre)"
+)
 _GAP = "(?:[-/ ]|[.,] ?)"
 DATE = (
     f"(?P<a>[0-9]{{4}}|[0-9][0-9]?|{_NAME}){_GAP}(?P<b>[0-9][0-9]?|{_NAME}){_GAP}"
     "(?P<c>[0-9]{4}|[0-9][0-9]?)(?:(?:T|,? )(?P<hour>[0-9][0-9]?):(?P<minute>[0-5][0-9])"
-    "(?::(?P<second>[0-6][0-9])(?:[.,][0-9]+)?)? ?(?P<half>[AaPp][Mm])? ?"
-    "(?:Z|UTC|GMT|(?P<sign>[-+])(?P<hours>[0-9][0-9]):?(?P<minutes>[0-9][0-9])?)?)?"
+    "(?::(?P<second>[0-5][0-9]|60)(?:[.,][0-9]+)?)? ?(?P<half>[AaPp][Mm])? ?"
+    "(?:Z|UTC|GMT|(?P<sign>[-+])(?P<hours>[01][0-9]|2[0-3]):?(?P<minutes>[0-5][0-9])?)?)?"
 )
+_DATE_FORMATS = ("%y/%m/%d", "%Y/%m/%d")  # %Y comes last, because it reads 21 as the year 21
 _DAY = 86_400
-_LAST_SHORT_YEAR = 68  # as in POSIX, 68 is 2068 and 69 is 1969
 
 
 def _pattern(mark: str) -> str:
@@ -52,28 +50,21 @@ def _pattern(mark: str) -> str:
 
 
 class Numbers:
-    """Reads one file's numbers. `shown` has the marks of training's files, by their separator."""
+    """Reads one file's numbers. `shown` is the training files' decimal mark for each separator."""
 
-    def __init__(
-        self,
-        sheet: Sheet,
-        stated: str | None,
-        missing: Sequence[str],
-        shown: Mapping[str, str | None],
-    ) -> None:
-        self._missing, self._shown = missing, shown
+    def __init__(self, sheet: Sheet, spelling: Spelling, shown: Mapping[str, str | None]) -> None:
+        self._missing, self._shown = spelling.missing, shown
         self.separator = (sheet.width > 1 and sheet.separator) or ""
-        self.mark = stated
-        self._evidence = f'data.decimal is "{stated}"'
+        self.mark, self._evidence = spelling.decimal, f'data.decimal is "{spelling.decimal}"'
         if sheet.separator is None:
             self.mark, self._evidence = ".", "this format marks decimals with a point"
         self._missing_numbers = []
-        for marker in missing:
+        for marker in spelling.missing:
             with contextlib.suppress(ValueError):
                 self._missing_numbers.append(float(marker))
 
     def settle(self, columns: Sequence[Cells]) -> None:
-        """Find the mark in a chunk's columns of numbers, unless it is known or they have none."""
+        """Find the decimal mark from a chunk's columns of numbers, if it is still unknown."""
         if self.mark:
             return
         marked = [
@@ -85,7 +76,7 @@ class Numbers:
                 self.mark = "." if fits["."].filter(telling)[0].as_py() else ","
                 self._evidence = "{} has {}".format(*cells.first(telling))
                 return
-        # Where decimals have commas and thousands points, something else separates the columns.
+        # A file with decimal commas and points between thousands is not separated by commas.
         points_may_group = self.separator in (";", "\t") or (
             self.separator != "," and any(mark != "." for mark in self._shown.values())
         )
@@ -95,99 +86,97 @@ class Numbers:
                 self.mark, self._evidence = usual, f'the training rows have "{usual}"'
                 return
             if (doubtful := matches(cells.text, _EITHER % may_group)).true_count:
-                raise cells.error(
-                    doubtful,
-                    "may have decimals or thousands. Set data.decimal to this file's decimal "
-                    'mark, "." or ","'
-                    + ", or save it as the training files were saved" * bool(self._shown)
-                    + ".",
-                )
+                advice = 'Set data.decimal to this file\'s decimal mark, "." or ","'
+                if self._shown:
+                    advice += ", or save it as the training files were saved"
+                raise cells.error(doubtful, f"may have decimals or thousands. {advice}.")
             if matches(cells.text, _EITHER % ".").true_count:
                 self.mark, self._evidence = ".", "earlier rows mark decimals with a point"
 
-    def read(self, cells: Cells, text: pa.Array, cure: str = "") -> np.ndarray:
+    def read(self, cells: Cells, text: pa.Array, advice: str = "") -> np.ndarray:
         """Float64 values that fit a float32, with NaN for the missing."""
         text, values = without_missing(text, self._missing), None
         if self.mark != ",":
             with contextlib.suppress(pa.ArrowInvalid):
                 values = text.cast(pa.float64())
         if values is None:
-            values = self._respelled(cells, text, cure).cast(pa.float64())
-        numbers = as_numpy(values)
+            values = self._respelled(cells, text, advice).cast(pa.float64())
+        numbers = np.asarray(values)
         if self._missing_numbers:
             numbers = np.where(np.isin(numbers, self._missing_numbers), np.nan, numbers)
         with np.errstate(over="ignore"):
             if (wrong := np.isinf(numbers.astype(np.float32))).any():
-                cure = "Replace the value, or list it in data.missing."
-                raise cells.error(wrong, f"is not a finite float32. {cure}")
+                advice = "Replace the value, or list it in data.missing."
+                raise cells.error(wrong, f"is not a finite float32. {advice}")
         return numbers
 
-    def _respelled(self, cells: Cells, text: pa.Array, cure: str) -> pa.Array:
+    def _respelled(self, cells: Cells, text: pa.Array, advice: str) -> pa.Array:
         mark = self.mark or "."
         if (wrong := pc.invert(matches(text, _pattern(mark)))).true_count:
             if matches(text.filter(wrong), _pattern(_OTHER[mark]))[0].as_py():
                 problem = f"has the other decimal mark: {self._evidence}. Use one mark in a file."
                 raise cells.error(wrong, problem)
-            cure = (
-                cure
+            advice = (
+                advice
                 or f"If the column is not one of numbers, {rule_advice(cells.name, 'category')}."
             )
             raise cells.error(
                 wrong,
                 "is not a number. Correct it, remove units and rows of totals, or list it in "
-                f"data.missing. {cure}",
+                f"data.missing. {advice}",
             )
         text = pc.replace_substring_regex(text, f"[{_OTHER[mark]}{_GROUPS}]", "")
         return pc.replace_substring(pc.replace_substring(text, _MINUS, "-"), ",", ".")
 
 
-def _whole(text: pa.Array) -> np.ndarray:
-    """0 for what is absent, and a month's number for its name."""
-    months = pc.index_in(
-        pc.ascii_lower(pc.utf8_slice_codeunits(text, 0, 3)), string_array(_MONTHS.split("|"))
-    )
-    digits = pc.if_else(pc.ascii_is_decimal(text), text, "0").cast(pa.int64())
-    return as_numpy(pc.add(digits, pc.add(months.fill_null(-1), 1)))
-
-
 def date_readings(text: pa.Array) -> dict[DateOrder, np.ndarray]:
-    """Seconds since 1970 under each order, with NaN where a cell is no date in it."""
+    """Seconds since 1970 under each order, with NaN where a cell is not a date in that order."""
     encoded = pc.dictionary_encode(text.fill_null(""))
     found = pc.extract_regex(encoded.dictionary, f"^{DATE}$")
     parts = {
-        f.name: part.fill_null("") for f, part in zip(found.type, found.flatten(), strict=True)
+        f.name: pc.ascii_lower(pc.struct_field(found, f.name)).fill_null("") for f in found.type
     }
-    n = {name: _whole(part) for name, part in parts.items()}
-    digits = {
-        name: as_numpy(pc.binary_length(parts[name])) * as_numpy(pc.ascii_is_decimal(parts[name]))
-        for name in "abc"
-    }
-    half = as_numpy(pc.ascii_lower(parts["half"]))
-    hour = np.where(half == "", n["hour"], n["hour"] % 12 + 12 * (half == "pm"))
-    zone = (n["hours"] * 60 + n["minutes"]) * np.where(as_numpy(parts["sign"]) == "-", -1, 1)
-    clock = (hour * 60 + n["minute"] - zone) * 60 + n["second"]
-    seconds = {}
+    # Many times of day share a date, so each distinct date is parsed once.
+    days = pc.dictionary_encode(pc.binary_join_element_wise(*(parts[p] for p in "abc"), "/"))
+    written, clock, seconds = pc.split_pattern(days.dictionary, "/"), _clock(parts), {}
     for order in get_args(DateOrder):
-        y, m, d = ("abc"[order.index(letter)] for letter in "ymd")
-        year = n[y] + (digits[y] == 2) * np.where(n[y] > _LAST_SHORT_YEAR, 1900, 2000)
-        month = ((year - 1970) * 12 + n[m] - 1).astype("datetime64[M]")
-        day = month.astype("datetime64[D]") + (n[d] - 1)
-        valid = (digits[y] >= 2) & (digits[m] <= 2) & (n[m] >= 1) & (n[m] <= 12) & (hour <= 24)
-        valid &= np.isin(digits[d], (1, 2)) & (day.astype("datetime64[M]") == month)
-        each = np.where(valid, day.astype(np.int64) * _DAY + clock, np.nan)
-        seconds[order] = each[as_numpy(encoded.indices)]
+        year, month, day = (pc.list_element(written, order.index(letter)) for letter in "ymd")
+        # strptime's own month names depend on the locale, and lack "Sept".
+        index = pc.index_in(pc.utf8_slice_codeunits(month, 0, 3), strings(_MONTHS.split("|")))
+        month = pc.coalesce(pc.add(index, 1).cast(pa.string()), month)
+        spelled = pc.binary_join_element_wise(year, month, day, "/")
+        dates = pc.coalesce(*(pc.strptime(spelled, f, "s", True) for f in _DATE_FORMATS))
+        # %y accepts the 1 of "1.2.3", and older versions of Arrow move 30 February into March.
+        is_same_day = pc.equal(pc.day(dates).cast(pa.string()), pc.utf8_ltrim(day, "0"))
+        dates = pc.if_else(pc.and_(is_same_day, matches(year, "..+")), dates, None)
+        midnights = np.asarray(dates.cast(pa.int64()), np.float64)[days.indices]
+        seconds[order] = (midnights + clock)[encoded.indices]
     return seconds
 
 
+def _clock(parts: dict[str, pa.Array]) -> np.ndarray:
+    """Seconds from the date's midnight in UTC, or NaN. strptime refuses 24:00 and 0:30 AM."""
+    hour, minute, second, hours, minutes = (
+        np.asarray(pc.utf8_lpad(parts[name], 1, "0").cast(pa.int64()))
+        for name in ("hour", "minute", "second", "hours", "minutes")
+    )
+    is_am, is_pm = (np.asarray(pc.equal(parts["half"], half)) for half in ("am", "pm"))
+    hour = np.select([is_am & (hour == 12), is_pm & (hour < 12)], [0, hour + 12], hour)
+    local = (hour * 60 + minute) * 60 + second
+    zone = (hours * 60 + minutes) * np.where(pc.equal(parts["sign"], "-"), -60, 60)
+    is_valid = (local <= _DAY) & ~(is_am & (hour > 12)) & ~(is_pm & (hour > 23))
+    return np.where(is_valid, local - zone, np.nan)
+
+
 def _shape(date: str) -> str:
-    """Of its first two parts, as "n/n", "y-n" or "n-m". An order says nothing of other shapes."""
+    """The pattern of a date's first two parts, such as "n/n" or "y-n". Each has its own order."""
     for part, letter in ("[A-Za-z]+", "m"), ("[0-9]{4}", "y"), ("[0-9]+", "n"):
         date = re.sub(part, letter, date)
     return date[:3]
 
 
 class Dates:
-    """Reads one column of one file. `shown` settles the order where its cells allow several."""
+    """Reads one column of one file. `shown`, from the training files, resolves ambiguous orders."""
 
     def __init__(self, stated: DateOrder | None, shown: Mapping[str, DateOrder | None]) -> None:
         self._stated, self._shown = stated, shown
@@ -196,11 +185,11 @@ class Dates:
 
     def read(self, cells: Cells, text: pa.Array) -> np.ndarray:
         """Seconds since 1970, with NaN for the missing."""
-        seconds, present = date_readings(text), as_numpy(text.is_valid())
+        seconds, present = date_readings(text), np.asarray(text.is_valid())
         spelling = "not spelled like the others"
         if self._stated:
-            # A date that begins with its whole year, as those of Parquet do, has one reading.
-            is_plain = as_numpy(matches(text, "[0-9]{4}.*").fill_null(False))
+            # A date that begins with a four-digit year, as in Parquet, is always year, month, day.
+            is_plain = np.asarray(matches(text, "[0-9]{4}.*").fill_null(False))
             seconds[self._stated] = np.where(is_plain, seconds["ymd"], seconds[self._stated])
             spelling = f"not in the order {self._stated} that the job states"
         wrong = {order: np.isnan(seconds[order]) & present for order in self.orders}
@@ -225,8 +214,11 @@ class Dates:
         return seconds[self.orders[0]]
 
 
-def date_parts(seconds: np.ndarray) -> list[np.ndarray]:
-    """Those that `DATE_PARTS` names."""
+def numeric_inputs(field: Field, column: pa.Array) -> list[np.ndarray]:
+    """The float32 inputs made from a column: a number itself, or a date's `DATE_PARTS`."""
+    if field.kind != "date":
+        return [np.asarray(column)]
+    seconds = np.asarray(column)
     is_missing = np.isnan(seconds)
     days, clock = np.divmod(np.where(is_missing, 0, seconds).astype(np.int64), _DAY)
     month = days.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64) % 12 + 1

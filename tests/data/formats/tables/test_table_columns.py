@@ -122,6 +122,8 @@ def test_columns_with_nothing_to_learn_are_left_out_with_a_remark(tmp_path):
         ("29/02/2024", "4/3/1999 5:30 PM"),
         ("2/29/24", "03/04/99 17:30"),
         ("Feb 29 2024", '"March 4, 1999 18:30+01:00"'),
+        ("2024-02-28 24:00", "1999-03-04 17:29:60"),
+        ("29 Februar 2024 0:00 AM", "4 MARCH 1999 17:30 pm"),
         ("29-Feb-24", "04-Mar-99 17:30"),
         ("29.02.2024", "04.03.1999 18:30:00.0+0100"),
     ],
@@ -132,6 +134,23 @@ def test_dates(tmp_path, first, second):
     day, epoch = datetime.timedelta(1), datetime.datetime(1970, 1, 1)
     expected = [[(m - epoch) / day, m.month, m.weekday(), m.hour + m.minute / 60] for m in moments]
     assert values(read(tmp_path, content))[0] == np.float32(expected).tolist()
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["Marketing 1 2020", "2020-01-02 24:59", "2020-01-02 13:00 AM", "2020-04-31", "1.2.3", "1/2"],
+)
+def test_what_only_resembles_a_date_is_none(tmp_path, cell):
+    content = f"when,y\n{cell},0\n{cell},1\n"
+    assert read(tmp_path, content, header=True).encoding.inputs[0].kind == "category"
+    with pytest.raises(JobError, match="is not a date"):
+        read(tmp_path, content, header=True, columns={"when": "date"})
+
+
+def test_september_has_three_spellings(tmp_path):
+    content = "when,y\n30 Sep 2021,0\n30 Sept. 2021,1\n"
+    x, _ = values(read(tmp_path, content + "30 september 21,1\n"))
+    assert x == [[18900, 9, 3, 0]] * 3
 
 
 def test_dates_in_doubt_need_an_order(tmp_path):
