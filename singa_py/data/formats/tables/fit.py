@@ -273,9 +273,9 @@ def fit(
         target = _classes(draft.target_field, stats, parsed, chosen is not None)
     elif standardise:
         target = _quantity(draft.target_field, stats, parsed, chosen)
-    fitted = replace(draft, inputs=inputs, left_out=left_out, target=target, marks=parsed.marks)
+    table = replace(draft, inputs=inputs, left_out=left_out, target=target, marks=parsed.marks)
     # data.decimal describes only the training files. Other files learn of it through `marks`.
-    return replace(fitted, spelling=replace(draft.spelling, decimal=None))
+    return replace(table, spelling=replace(draft.spelling, decimal=None))
 
 
 def _fit_input(field: Field, stats: _Means | _Categories, parsed: ParsedTable) -> Field | str:

@@ -132,7 +132,8 @@ class Numbers:
 def date_readings(text: pa.Array) -> dict[DateOrder, np.ndarray]:
     """Seconds since 1970 under each order, with NaN where a cell is not a date in that order."""
     encoded = pc.dictionary_encode(text.fill_null(""))
-    found = pc.extract_regex(encoded.dictionary, f"^{DATE}$")
+    # Extracting is faster with any word in place of the months, which are checked below.
+    found = pc.extract_regex(encoded.dictionary, f"^{DATE.replace(_NAME, '[A-Za-z]+')}$")
     parts = {
         f.name: pc.ascii_lower(pc.struct_field(found, f.name)).fill_null("") for f in found.type
     }
@@ -143,7 +144,7 @@ def date_readings(text: pa.Array) -> dict[DateOrder, np.ndarray]:
         year, month, day = (pc.list_element(written, order.index(letter)) for letter in "ymd")
         # strptime's own month names depend on the locale, and lack "Sept".
         index = pc.index_in(pc.utf8_slice_codeunits(month, 0, 3), strings(_MONTHS.split("|")))
-        month = pc.coalesce(pc.add(index, 1).cast(pa.string()), month)
+        month = pc.if_else(matches(month, _NAME), pc.add(index, 1).cast(pa.string()), month)
         spelled = pc.binary_join_element_wise(year, month, day, "/")
         dates = pc.coalesce(*(pc.strptime(spelled, f, "s", True) for f in _DATE_FORMATS))
         # %y accepts the 1 of "1.2.3", and older versions of Arrow move 30 February into March.
