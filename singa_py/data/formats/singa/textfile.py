@@ -14,6 +14,7 @@ from singa_py.data.formats.singa.records import Record, as_bytes_if_exact
 
 _MOST_CHARACTERS_PER_VALUE = 64
 _MOST_OTHER_CHARACTERS = 1 << 12
+_DELIMITERS = ";,\t"
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -61,7 +62,7 @@ def _lines(
             text = open_text(stream, errors="replace")
         except NotTextError:
             raise file.error("this is not text. Correct the path, or data.format.") from None
-        used = delimiters or " "
+        used, previous = delimiters or " ", set[str]()
         for line, content in enumerate(iter(lambda: text.readline(longest), ""), 1):
             if len(content) == longest:
                 raise file.error(
@@ -69,12 +70,13 @@ def _lines(
                     "shape, or give each example a line."
                 )
             content = content.replace('"', "")
-            if not content.strip(";,\t \n"):
+            if not content.strip(_DELIMITERS + " \n"):
                 continue
             # Guess one delimiter, so that a decimal comma between semicolons splits nothing.
-            # A comma or semicolon stays in use for as long as the lines hold it.
-            if not delimiters and (used.isspace() or used not in content):
-                used = next(iter(likely_separators([content], ";,\t")), " ")
+            # The guess can change only when a line holds other marks than the line before.
+            held = {mark for mark in _DELIMITERS if mark in content}
+            if not delimiters and held != previous:
+                used, previous = next(iter(likely_separators([content], _DELIMITERS)), " "), held
             if cells := _cells(content, used):
                 yield line, cells
 
