@@ -52,7 +52,7 @@ def serve(run_spec: RunSpec, network: NetworkFlags) -> int | Failure:
         spec = spec._replace(route=routes.to_join(network))
         return _run(job, [_named(spec, "server", holds_state=True)])
     layout = (job.cluster.workers or 0, job.cluster.servers or 1)
-    spec = _listening(spec._replace(number=0, layout=layout), network)
+    spec = _listening(spec._replace(number=0, layout=layout, checks_data=True), network)
     return _run(job, [_named(spec, "server 0 (rank 0)", holds_state=True)])
 
 
@@ -95,7 +95,7 @@ def _listening(first: ProcessSpec, network: NetworkFlags) -> ProcessSpec:
 
 
 def _named(spec: ProcessSpec, name: str, holds_state: bool) -> ProcessSpec:
-    return spec._replace(name=name, holds_state=holds_state, lineage=secrets.token_hex(8))
+    return spec._replace(name=name, holds_state=holds_state, slot_id=secrets.token_hex(8))
 
 
 def _run(job: Job, specs: list[ProcessSpec]) -> int | Failure:

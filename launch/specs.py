@@ -53,7 +53,7 @@ class ProcessSpec(NamedTuple):
     job_text: str | None = None
     role: Literal["server", "worker"] = "worker"
     number: int | None = None
-    lineage: str = ""
+    slot_id: str = ""
     """An id that a process shares with its replacements."""
     layout: tuple[int, int] | None = None
     """The numbers of workers and servers to wait for. Only the coordinator's process has it."""
@@ -69,6 +69,8 @@ class ProcessSpec(NamedTuple):
     name: str = ""
     holds_state: bool = True
     """Whether it holds parameters, so that its death takes the run back to a checkpoint."""
+    checks_data: bool = False
+    """For a server whose command starts no worker: it must read the data itself, once."""
 
     @property
     def coordinates(self) -> bool:

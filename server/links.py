@@ -1,7 +1,7 @@
-"""A process's way out, and its numbered messages to or from the coordinator in one epoch.
+"""How a process sends messages, and how those between the coordinator and a shard are numbered.
 
-A channel keeps order, and loses messages only when a connection breaks. So a loss is not mended
-here, only noticed; the run then goes back to a checkpoint.
+A channel keeps messages in order, and loses some only when a connection breaks. The numbers show
+such a loss. Nothing is sent again: the run goes back to a checkpoint instead.
 """
 
 from collections.abc import Callable
@@ -17,11 +17,11 @@ HEARTBEAT_SECONDS = 0.5
 
 
 class Transport(NamedTuple):
-    """What a member knows of its channel."""
+    """What a node knows of its channel."""
 
     me: Peer
-    first: Peer
-    node: str
+    coordinator: Peer
+    machine: str
     post: Post
     forget: Callable[[Peer], None]
     spans_hosts: bool = False
@@ -33,6 +33,8 @@ class Transport(NamedTuple):
 
 
 class CoordinatorLink:
+    """One end of the traffic between the coordinator and a process, for one generation."""
+
     def __init__(self, peer: Peer, generation: int, post: Post) -> None:
         self._peer, self.generation, self._post = peer, generation, post
         self.sent = self._received = 0
@@ -43,10 +45,10 @@ class CoordinatorLink:
 
     def send_numbered(self, body: Body, arrays: tuple[np.ndarray, ...] = ()) -> None:
         self._post(self._peer, Message((self.generation, self.sent + 1, body), arrays))
-        self.sent += 1  # only now, as a beat from the other thread must not overtake its count
+        self.sent += 1  # only now, or the heartbeat thread could announce it before it is sent
 
     def accepts(self, number: int) -> bool:
-        """False for a repeat, and for everything after a loss."""
+        """False for a repeated message, and for every message after a loss."""
         self.expect(number - 1)
         if self.has_lost or number <= self._received:
             return False
@@ -54,4 +56,5 @@ class CoordinatorLink:
         return True
 
     def expect(self, sent: int) -> None:
+        """The other end says that it has sent this many numbered messages."""
         self.has_lost |= sent > self._received

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 
 from singa_py.comm import Peer
-from singa_py.job import Training
+from singa_py.job import TrainingSpec
 from singa_py.job.spec.identity import identity
 from singa_py.kernels import NUMERICS
 from singa_py.server.links import CoordinatorLink
@@ -13,25 +13,27 @@ from singa_py.step.layout import Layout, Role
 from singa_py.step.protocol import PROTOCOL, Hello, Refusal
 from singa_py.step.shares import Speed
 
+VERSIONS = {"numerics version": str(NUMERICS), "protocol version": str(PROTOCOL)}
 _MOST_DIFFERENCES = 8
 
 
-def identity_of(training: Training) -> dict[str, str]:
-    keys = {key: json.dumps(value) for key, value in identity(training.record).items()}
-    return {"numerics version": str(NUMERICS), "protocol version": str(PROTOCOL), **keys}
+def identity_of(training: TrainingSpec) -> dict[str, str]:
+    return VERSIONS | {key: json.dumps(value) for key, value in identity(training.record).items()}
 
 
 @dataclass(eq=False)
 class NodeInfo:
+    """The coordinator's record of one process."""
+
     peer: Peer
     hello: Hello
     number: int
     link: CoordinatorLink
     heard_at: float
     answered_at: float
-    """When it last spoke in the present epoch, or else was welcomed to it."""
+    """When it last spoke in the present generation, or else when it was last sent a Welcome."""
     is_ready: bool = False
-    """Whether it has begun the present epoch."""
+    """Whether it has begun the present generation."""
     is_silent: bool = False
     has_computed: bool = False
     welcomes: int = 0
@@ -50,13 +52,13 @@ class NodeInfo:
 
 
 class Roster:
-    def __init__(self, training: Training, layout: Layout) -> None:
+    def __init__(self, training: TrainingSpec, layout: Layout) -> None:
         self.layout, self._identity = layout, identity_of(training)
-        self.entries: dict[Peer, NodeInfo] = {}
+        self.nodes: dict[Peer, NodeInfo] = {}
         self.workers: list[NodeInfo] = []
-        """Those of one machine stand together."""
+        """Ordered so that the workers of one machine are neighbours."""
         self.shards: list[NodeInfo] = []
-        """In order. Some are missing unless `has_shards`."""
+        """The processes that host shards, in order. Some are missing unless `has_shards`."""
         self._reserved: set[tuple[Role, int]] = set()
         self._banned: dict[str, str] = {}
 
@@ -65,7 +67,7 @@ class Roster:
         return len(self.shards) == self.layout.shards
 
     def absent(self, with_workers: bool) -> list[str]:
-        layout, present = self.layout, {entry.number for entry in self.shards}
+        layout, present = self.layout, {node.number for node in self.shards}
         names = [f"{layout.shard_role} {n}" for n in range(layout.shards) if n not in present]
         if with_workers and layout.servers and (count := layout.workers - len(self.workers)) > 0:
             names.append(f"{count} of {layout.workers} workers")
@@ -91,14 +93,16 @@ class Roster:
         return hello.slot.role == "server" and self.number_for(hello) >= self.layout.servers
 
     def predecessor(self, hello: Hello) -> NodeInfo | None:
-        """The process whose place this one takes: its lineage's, or a server that is silent."""
+        """The process that a newcomer replaces: the one in its slot, or else a silent server."""
         slot = hello.slot
-        for entry in self.entries.values():
-            is_wanted = (entry.role, entry.number) == (slot.role, slot.number)
-            if entry.hello.slot.id == slot.id or is_wanted:
-                return entry
+        for node in self.nodes.values():
+            if node.hello.slot.id == slot.id or (node.role, node.number) == (
+                slot.role,
+                slot.number,
+            ):
+                return node
         if slot.role == "server" and self.has_shards:
-            return next((entry for entry in self.shards if entry.is_silent), None)
+            return next((node for node in self.shards if node.is_silent), None)
         return None
 
     def number_for(self, hello: Hello) -> int:
@@ -107,37 +111,37 @@ class Roster:
             return number
         if (before := self.predecessor(hello)) is not None:
             return before.number
-        taken = {entry.number for entry in self.entries.values() if entry.role == role}
+        taken = {node.number for node in self.nodes.values() if node.role == role}
         first = self.layout.workers if role == self.layout.shard_role == "worker" else 0
         free = (n for n in itertools.count(first) if n not in taken)
         return next(n for n in free if (role, n) not in self._reserved)
 
-    def add(self, entry: NodeInfo) -> None:
-        if entry.hello.slot.number is not None:
-            self._reserved.add((entry.role, entry.number))
-        self.entries[entry.peer] = entry
+    def add(self, node: NodeInfo) -> None:
+        if node.hello.slot.number is not None:
+            self._reserved.add((node.role, node.number))
+        self.nodes[node.peer] = node
         self._sort()
 
-    def remove(self, entry: NodeInfo) -> None:
-        del self.entries[entry.peer]
+    def remove(self, node: NodeInfo) -> None:
+        del self.nodes[node.peer]
         self._sort()
 
-    def ban(self, entry: NodeInfo, reason: str) -> None:
-        self._banned[entry.hello.slot.id] = reason
+    def ban(self, node: NodeInfo, reason: str) -> None:
+        self._banned[node.hello.slot.id] = reason
 
-    def with_lineage(self, lineage: str) -> NodeInfo | None:
-        return next((x for x in self.entries.values() if x.hello.slot.id == lineage), None)
+    def in_slot(self, slot_id: str) -> NodeInfo | None:
+        return next((node for node in self.nodes.values() if node.hello.slot.id == slot_id), None)
 
     def _sort(self) -> None:
-        ordered, layout = sorted(self.entries.values(), key=lambda x: x.number), self.layout
+        ordered, layout = sorted(self.nodes.values(), key=lambda node: node.number), self.layout
         self.shards = [
             x for x in ordered if x.role == layout.shard_role and x.number < layout.shards
         ]
         machines: dict[str, list[NodeInfo]] = {}
-        for entry in ordered:
-            if entry.role == "worker":
-                machines.setdefault(entry.hello.node, []).append(entry)
-        self.workers = [entry for mates in machines.values() for entry in mates]
+        for node in ordered:
+            if node.role == "worker":
+                machines.setdefault(node.hello.machine, []).append(node)
+        self.workers = [worker for workers in machines.values() for worker in workers]
 
     def _differences(self, theirs: dict[str, str]) -> list[str]:
         lines = []

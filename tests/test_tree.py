@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from singa_py.step.shares import even_runs
+from singa_py.step.shares import split_evenly
 from singa_py.tree import PartialSums, Span, subtrees, tree_sum
 
 
@@ -23,14 +23,14 @@ def test_pairs_by_position_and_a_lone_node_moves_up():
 
 
 def test_three_workers_send_whole_subtrees_of_eight_grains():
-    nodes = [list(subtrees(run, Span(0, 8))) for run in even_runs(8, 3)]
+    nodes = [list(subtrees(run, Span(0, 8))) for run in split_evenly(8, 3)]
     assert nodes == [[(0, 2), (2, 3)], [(3, 4), (4, 6)], [(6, 8)]]
 
 
 @given(st.integers(1, 70), st.lists(st.integers(1, 80), min_size=1, max_size=3), st.randoms())
 def test_any_deals_in_any_order_give_the_one_sum(grains, worker_counts, random):
     root = Span(0, grains)
-    runs = [run for workers in worker_counts for run in even_runs(grains, workers)]
+    runs = [run for workers in worker_counts for run in split_evenly(grains, workers)]
     nodes = [node for run in runs for node in subtrees(run, root)]
     random.shuffle(nodes)
     sums, covered = PartialSums(grains, lambda left, right: left + right), set()

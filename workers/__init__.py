@@ -1,1 +1,1 @@
-"""The worker: grains in, partial sums out."""
+"""A worker: it is sent parameters and a span of grains, and sends back their gradient."""

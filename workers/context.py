@@ -1,28 +1,31 @@
-"""What a worker's tasks share: one set of weights to compute on, and the way to the shards.
+"""What a worker's tasks share: one set of weights to compute with, and the way to the shards.
 
-A task is a generator, so that it can wait for messages while others go on. It yields whether it
-has computed since it last did, and puts its own weights back after any yield.
+Each task is a generator, so that it can wait for messages while other tasks go on. Those use the
+same weights, so a task installs its own parameters again after every pause.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.step.executor import Executor, RowsMissing
-from singa_py.step.partition import Slab
+from singa_py.step.executor import Executor
+from singa_py.step.gradient import Parameters
 from singa_py.step.protocol import Send, TaskStats
 from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.waiting import Waiting
 from singa_py.step.weights import Weights
 from singa_py.tree import Span
 from singa_py.workers.outbox import Outbox
-from singa_py.workers.pulls import Pulled, Pulls, merged, missing
+from singa_py.workers.pulls import Pulls
 
 _Result = TypeVar("_Result")
-Script = Generator[bool, None, _Result]
+Received = list[list[Parameters[Rows]]]
+"""The arrays of a task's `TaskParameters` from each shard. A shard's list is empty until then."""
 
 
 @dataclass
@@ -35,57 +38,43 @@ class WorkerContext:
     send: Send
     outbox: Outbox
     pulls: Pulls | None
-    """None without sparse tables, or if it reads them in place."""
+    """None if the model has no sparse table, or if the worker reads tables in place."""
     reads_in_place: bool
-    """Whether the weights are those that the shards update, which only they may write."""
+    """Whether the weights are the very memory that the shards update. Then only shards write."""
     now: float = 0.0
 
-    def install(self, shares: Sequence[Slab], rows: list[Rows]) -> None:
+    def install(self, shards: Sequence[Parameters[Rows]], rows: list[Rows]) -> None:
+        """Compute with these parameters from here on."""
+        if self.reads_in_place:
+            return
         start = 0
-        for share in () if self.reads_in_place else shares:
-            self.weights.dense[start : (start := start + len(share.dense))] = share.dense
-        self.weights.running[:] = shares[0].beside
+        for shard in shards:
+            stop = start + len(shard.dense)
+            self.weights.dense[start:stop] = shard.dense
+            start = stop
+        self.weights.running[:] = shards[0].running
         if self.pulls:
             self.weights.hold(rows)
 
-    def stats(self, task: int, node: Span | None, grains: int) -> TaskStats:
-        return TaskStats(self.number, task, node, grains, self.stopwatch.collect())
+    def stats(self, task: int, subtree: Span | None, grains: int) -> TaskStats:
+        return TaskStats(self.number, task, subtree, grains, self.stopwatch.collect())
 
 
-def arrival(pulled: Pulled) -> Script[list[list[Rows]]]:
-    while not pulled.is_complete:
-        yield False
-    return pulled.planes()
+def wait_for_parameters(received: Received) -> Waiting[None]:
+    while not all(received):
+        yield "parameters from the shards"
 
 
-def with_rows(
-    compute: Callable[[], _Result], fetch: Callable[[list[np.ndarray]], Script[None]]
-) -> Script[_Result]:
-    """A model that chooses ids from values shows only in computing which rows it needs."""
+def fetching_rows(
+    compute: Callable[[], _Result], fetch: Callable[[list[np.ndarray]], Waiting[None]]
+) -> Waiting[_Result]:
+    """Compute, and fetch the table rows that turn out to be missing until none is.
+
+    A model that chooses ids from computed values cannot say beforehand which rows it needs.
+    """
     while True:
         try:
             return compute()
-        except RowsMissing as lack:
-            wanted = lack.ids
+        except RowsMissing as missing:
+            wanted = missing.ids
         yield from fetch(wanted)
-
-
-class Reading:
-    """The parameters of one version, with the rows that have come so far."""
-
-    def __init__(self, context: WorkerContext, shares: list[Slab], version: int) -> None:
-        self._context, self._shares, self._version = context, shares, version
-        self._rows: list[Rows] = []
-
-    def install(self, pulled: Pulled | None) -> Script[None]:
-        if pulled is not None:
-            (self._rows,) = yield from arrival(pulled)
-        self._context.install(self._shares, self._rows)
-
-    def fetch(self, wanted: list[np.ndarray]) -> Script[None]:
-        assert self._context.pulls is not None
-        (more,) = yield from arrival(
-            self._context.pulls.ask(missing(self._rows, wanted), self._version)
-        )
-        self._rows = merged(self._rows, more)
-        self._context.install(self._shares, self._rows)

@@ -1,17 +1,14 @@
 """Checks, before training, that a model written in Python can keep the same bits."""
 
-import functools
-
 import numpy as np
 
 from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.program import aligned
-from singa_py.step.gradient import add_slabs
-from singa_py.step.partition import Slab
-from singa_py.step.passes import EagerPasses, PlannedPasses, Task
-from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.executor import Executor
+from singa_py.step.gradient import pack
+from singa_py.step.passes import Selection
 from singa_py.step.weights import Weights
 
 _IMPURE = (
@@ -24,67 +21,56 @@ _NOT_STATIC = (
 )
 
 
-class _Check:
-    def __init__(self, training: Training) -> None:
-        self._training, self._weights = training, Weights(training.model, whole_tables=False)
-        self._weights.load(training.initial)
-        self._count = training.batches.examples
+class FirstGrains:
+    """Gives the bits of the first grains of the training set, under the initial weights."""
 
-    def _task(self, chosen: np.ndarray, address: tuple[int, int] | None) -> Task:
-        size = self._training.model.declarations.size("dense")
-        return Task("train", chosen, address, None if address is None else aligned((size,)))
+    def __init__(self, training: Training) -> None:
+        self._training, self._weights = training, Weights(training.declarations, whole_tables=False)
+        self._weights.load(training.initial_value)
+        self._gradient = aligned(self._weights.dense.shape)
 
     def eagerly(self, grains: int, learning: bool) -> list[bytes]:
-        passes, grain = (
-            EagerPasses(self._training, self._weights, Stopwatch()),
-            self._training.grain,
-        )
-        tasks = [
-            self._task(
-                np.arange(start, min(self._count, start + grain)), (0, start) if learning else None
-            )
-            for start in range(0, min(self._count, grains * grain), grain)
-        ]
-        return _bits(functools.reduce(add_slabs, (self._run(passes, task) for task in tasks)))
+        executor = Executor(self._training.model, self._weights, self._training.grain, eager=True)
+        return self._bits(executor, self._select(grains, learning))
 
     def by_plan(self, grains: int, learning: bool) -> list[bytes]:
-        """Captured on other examples and another step, so that whatever it froze shows."""
-        passes = PlannedPasses(self._training, self._weights, Stopwatch())
-        chosen = np.arange(min(self._count, grains * self._training.grain))
-        task = self._task(chosen, (0, 0) if learning else None)
-        other = task._replace(chosen=self._count - 1 - chosen, address=task.address and (1, 1))
-        self._run(passes, other)
-        return _bits(self._run(passes, task))
+        """The plan is captured on other examples and another step, to expose what it bakes in."""
+        executor = Executor(self._training.model, self._weights, self._training.grain)
+        examples = self._select(grains, learning)
+        last_rows = self._training.batches.examples - 1 - examples.chosen
+        self._bits(executor, Selection(examples.dataset, last_rows, (1, 1) if learning else None))
+        return self._bits(executor, examples)
 
-    def _run(self, passes: EagerPasses | PlannedPasses, task: Task) -> Slab:
-        dense = np.empty(0, np.float32) if task.dense is None else task.dense
+    def _select(self, grains: int, learning: bool) -> Selection:
+        dataset = self._training.data["train"]
+        rows = range(min(len(dataset), grains * self._training.grain))
+        return Selection(dataset, rows, (0, 0) if learning else None)
+
+    def _bits(self, executor: Executor, examples: Selection) -> list[bytes]:
         while True:
             try:
-                return Slab(dense, *passes.run(task))
+                if examples.counter is None:
+                    return [executor.evaluate(examples).tobytes()]
+                return [x.tobytes() for x in pack(executor.train(examples, into=self._gradient))]
             except RowsMissing as missing:
                 self._hold_too(missing.ids)
 
     def _hold_too(self, wanted: list[np.ndarray]) -> None:
-        model, given, tables = self._training.model, self._training.initial, []
-        declared = model.declarations.of_kind("sparse").items()
+        declared, tables = self._training.declarations.of_kind("sparse").items(), []
         for (name, table), held, more in zip(declared, self._weights.held, wanted, strict=True):
             ids = np.union1d(held.ids, more)
-            values = given[name][ids] if name in given else model.initial_rows_at(name, ids)
+            values = self._training.initial_rows(name, ids)
             tables.append(Rows(ids, values.reshape(len(ids), table.columns)))
         self._weights.hold(tables)
 
 
-def _bits(sums: Slab) -> list[bytes]:
-    return [x.tobytes() for x in (sums.dense, sums.beside, *(x for t in sums.tables for x in t))]
-
-
 def _fault(training: Training) -> str | None:
-    rehearsal, model = _Check(training), training.model
-    if rehearsal.eagerly(1, learning=True) != rehearsal.eagerly(1, learning=True):
+    first, model = FirstGrains(training), training.model
+    if first.eagerly(1, learning=True) != first.eagerly(1, learning=True):
         return _IMPURE
     grains = 2 if model.takes_many_grains else 1
     for learning in (True, False) if model.is_static else ():
-        if rehearsal.by_plan(grains, learning) != rehearsal.eagerly(grains, learning):
+        if first.by_plan(grains, learning) != first.eagerly(grains, learning):
             return _NOT_STATIC
     return None
 

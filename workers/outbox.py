@@ -1,4 +1,4 @@
-"""Sends a worker's sums to the shards, by way of one worker on its machine if the task says so."""
+"""Pushes a worker's gradients to the shards: directly, or through a relay on its machine."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from singa_py.comm import Message, Peer
 from singa_py.job import Job
-from singa_py.step import bfloat16
-from singa_py.step.contributions import arrays_of, slabs_of
-from singa_py.step.gradient import add_slabs
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.step.gradient import NOTHING, Gradient, Parameters, add_gradients, compress, pack
 from singa_py.step.modes import is_round
-from singa_py.step.partition import NOTHING, ShardSpec, Slab
+from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import Push, RelayedPush, Send, Task, TaskStats
 from singa_py.tree import PartialSums, Span, subtrees
+
+_States = Sequence[Parameters[Rows]]
 
 
 class Outbox:
@@ -23,61 +24,68 @@ class Outbox:
         self._job, self._specs, self._shards, self._send = job, specs, shards, send
         self._starts = [0, *cuts]
         self._relayed: dict[
-            tuple[int, Span, int, int], tuple[PartialSums[Slab], list[TaskStats]]
+            tuple[int, Span, int, int], tuple[PartialSums[Gradient], list[TaskStats]]
         ] = {}
-        """By work, node, shard and section."""
+        """The sums that this worker is adding as a relay, by work, subtree, shard and bucket."""
 
-    def send_bucket(self, task: Task, node: Span, bucket: int, values: np.ndarray) -> None:
+    def push_bucket(self, task: Task, subtree: Span, bucket: int, values: np.ndarray) -> None:
+        """Any bucket but 0."""
         first = self._starts[bucket]
         for spec in self._specs:
             if bucket in spec.buckets:
                 own = spec.buckets[bucket].elements
-                slab = Slab(values[own.start - first : own.stop - first], NOTHING, [])
-                header = Push(task.number, task.work, node, spec.shard, bucket, [])
-                self._route(task, header, [slab])
+                gradient = Gradient(values[own.start - first : own.stop - first], NOTHING, [])
+                self._route(
+                    task, Push(task.number, task.work, subtree, spec.shard, bucket, []), gradient
+                )
 
-    def send_rest(
+    def push_last(
         self,
         task: Task,
-        node: Span,
-        total: Slab,
-        stats_list: list[TaskStats],
-        states: Sequence[Slab] = (),
+        subtree: Span,
+        total: Gradient,
+        stats: list[TaskStats],
+        states: _States = (),
     ) -> None:
-        """Section 0. Shard 0 comes last, as it tells the coordinator that the node is done."""
+        """Bucket 0. Shard 0 gets it last, as it tells the coordinator that the subtree is done."""
         for spec in self._specs[:1] if task.work.evaluate else reversed(self._specs):
             dense = total.dense[spec.buckets[0].elements]
-            slabs = [Slab(dense, total.beside, spec.rows_of(total.tables))]
-            slabs += map(spec.share_of, states)
-            told = [] if spec.shard else stats_list
-            self._route(task, Push(task.number, task.work, node, spec.shard, 0, told), slabs)
+            gradient = Gradient(dense, total.metrics, spec.rows_of(total.tables))
+            push = Push(task.number, task.work, subtree, spec.shard, 0, [] if spec.shard else stats)
+            self._route(task, push, gradient, [spec.share_of(state) for state in states])
 
-    def relay(self, share: RelayedPush, arrays: Sequence[np.ndarray]) -> None:
-        """Add a mate's node, or our own. Each largest node of the machine's run goes on whole."""
-        header, node = share.contribution, share.contribution.node
-        whole = next(x for x in subtrees(share.run, Span(0, header.work.leaves)) if x.holds(node))
-        key = header.work.number, whole, header.shard, header.bucket
-        sums, stats_list = self._relayed.setdefault(key, (PartialSums(whole.size, add_slabs), []))
-        stats_list += header.stats_list
-        (slab,) = slabs_of(self._specs[header.shard], header, arrays)
-        sums.offer(Span(node.start - whole.start, node.stop - whole.start), slab)
+    def relay(self, relayed: RelayedPush, arrays: Sequence[np.ndarray]) -> None:
+        """Add a push from this machine, and send on each largest subtree once it is complete."""
+        push, part = relayed.push, relayed.push.subtree
+        whole = next(x for x in subtrees(relayed.span, Span(0, push.work.leaves)) if x.holds(part))
+        key = push.work.number, whole, push.shard, push.bucket
+        sums, stats = self._relayed.setdefault(key, (PartialSums(whole.size, add_gradients), []))
+        stats += push.stats
+        gradient, _ = self._specs[push.shard].unpack_push(push.bucket, arrays)
+        sums.offer(Span(part.start - whole.start, part.stop - whole.start), gradient)
         if (total := sums.total) is not None:
             del self._relayed[key]
-            self._deliver(replace(header, node=whole, stats_list=stats_list), [total])
+            self._deliver(replace(push, subtree=whole, stats=stats), total)
 
     def forget_before(self, oldest: int) -> None:
         for key in [key for key in self._relayed if key[0] < oldest]:
             del self._relayed[key]
 
-    def _route(self, task: Task, header: Push, slabs: list[Slab]) -> None:
+    def _route(self, task: Task, push: Push, gradient: Gradient, states: _States = ()) -> None:
         if task.relay is None:
-            self._deliver(header, slabs)
+            self._deliver(push, gradient, states)
         else:
-            share = RelayedPush(task.relay.run, header)
-            self._send(task.relay.worker, Message(share, arrays_of(header.bucket, slabs)))
+            relayed = RelayedPush(task.relay.span, push)
+            self._send(task.relay.worker, Message(relayed, _arrays(push, gradient, states)))
 
-    def _deliver(self, header: Push, slabs: list[Slab]) -> None:
-        job, work = self._job, header.work
-        if job.train.compression and (is_round(job, work) or header.node.size == work.leaves):
-            slabs[0] = bfloat16.narrow(slabs[0])
-        self._send(self._shards[header.shard], Message(header, arrays_of(header.bucket, slabs)))
+    def _deliver(self, push: Push, gradient: Gradient, states: _States = ()) -> None:
+        # Only a group's finished sum is compressed, so that the bits do not depend on the layout.
+        is_finished = is_round(self._job, push.work) or push.subtree.size == push.work.leaves
+        if self._job.train.compression and is_finished:
+            gradient = compress(gradient)
+        self._send(self._shards[push.shard], Message(push, _arrays(push, gradient, states)))
+
+
+def _arrays(push: Push, gradient: Gradient, states: _States) -> tuple[np.ndarray, ...]:
+    """`ShardSpec.unpack_push` reverses this."""
+    return (gradient.dense,) if push.bucket else pack(gradient, *states)

@@ -1,4 +1,4 @@
-"""A worker waits for the parameters of a task, computes its grains and sends their sums."""
+"""A worker waits for the parameters of a task, computes its grains and pushes their sums."""
 
 from functools import partial
 from typing import NamedTuple
@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.comm import Peer
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.step.executor import from_batch, from_split
+from singa_py.step.gradient import NOTHING, Gradient
 from singa_py.step.modes import is_round
-from singa_py.step.partition import NOTHING, ShardSpec, Slab
+from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import (
     ForWorker,
     HelpReply,
@@ -17,134 +20,153 @@ from singa_py.step.protocol import (
     Task,
     TaskParameters,
 )
+from singa_py.step.waiting import NOTHING_AWAITED, Waiting
 from singa_py.tree import Span, subtrees
-from singa_py.workers.context import Reading, Script, WorkerContext, with_rows
+from singa_py.workers.context import Received, WorkerContext, fetching_rows, wait_for_parameters
 from singa_py.workers.local_sgd.rounds import Rounds
-from singa_py.workers.pulls import Pulled
+from singa_py.workers.pulls import PendingRows, merged, not_held
 
-_EXAMPLES_A_PULL = 4096  # in evaluation, whose run of grains may touch a whole table
+_EXAMPLES_PER_PULL = 4096  # in evaluation, whose span of grains may touch a whole table
 
 
-class _Accepted(NamedTuple):
+class _RunningTask(NamedTuple):
     work: int
-    script: Script[None]
-    parameters: list[list[Slab]]
-    """From each shard; empty until they come."""
+    generator: Waiting[None]
+    received: Received
+
+
+class _TaskWeights:
+    """The parameters that one task computes with, and the table rows that it has so far."""
+
+    def __init__(self, context: WorkerContext, received: Received, version: int) -> None:
+        self._context, self._version = context, version
+        self._shards = [states[0] for states in received]
+        self._rows: list[Rows] = []
+
+    def install(self, pending: PendingRows | None) -> Waiting[None]:
+        if pending is not None:
+            (self._rows,) = yield from pending.wait()
+        self._context.install(self._shards, self._rows)
+
+    def fetch(self, wanted: list[np.ndarray]) -> Waiting[None]:
+        assert self._context.pulls is not None
+        pending = self._context.pulls.ask(not_held(self._rows, wanted), self._version)
+        (more,) = yield from pending.wait()
+        self._rows = merged(self._rows, more)
+        self._context.install(self._shards, self._rows)
 
 
 class Worker:
-    """`handle` only takes note. `advance` computes, and is for when no message is waiting."""
+    """`handle` only stores a message. `advance` computes, and is called when none is waiting."""
 
     def __init__(self, context: WorkerContext, specs: list[ShardSpec], cuts: list[int]) -> None:
-        self._context, self._specs, self._cuts = context, specs, cuts
+        self.context, self._specs, self._cuts = context, specs, cuts
         self._training, self._rounds = context.training, Rounds(context)
-        self._tasks: dict[int, _Accepted] = {}
+        self._tasks: dict[int, _RunningTask] = {}
         self._oldest = 0
-        self._ahead: dict[tuple[int, Span], Pulled] = {}
+        self._prefetched: dict[tuple[int, Span], PendingRows] = {}
 
     def handle(self, sender: Peer, body: ForWorker, arrays: tuple[np.ndarray, ...]) -> None:
         match body:
             case TaskParameters(task=task, shard=shard, oldest=oldest):
                 self._forget_before(oldest)
                 if task.work.number >= self._oldest:
-                    accepted = self._tasks.get(task.number) or self._accept(task)
-                    accepted.parameters[shard] = self._specs[shard].unpack(arrays)
-            case TableRows() if self._context.pulls:
-                self._context.pulls.take(body, arrays)
+                    running = self._tasks.get(task.number) or self._start(task)
+                    running.received[shard] = self._specs[shard].unpack(arrays)
+            case TableRows() if self.context.pulls:
+                self.context.pulls.take(body, arrays)
             case RelayedPush():
-                self._context.outbox.relay(body, arrays)
+                self.context.outbox.relay(body, arrays)
             case HelpRequest() | HelpReply():
                 self._rounds.handle(sender, body, arrays)
 
     @property
     def has_tasks(self) -> bool:
-        """Any whose parameters have all come."""
-        return any(all(x.parameters) for x in self._tasks.values()) or bool(self._rounds.requests)
-
-    def renumber(self, number: int) -> None:
-        self._context.number = number
+        """Whether the parameters of any task have all come."""
+        return any(all(x.received) for x in self._tasks.values()) or bool(self._rounds.requests)
 
     def advance(self, now: float) -> bool:
-        """Do the next piece of the oldest task that can go on. False if none could."""
-        self._context.now = now
-        for number, accepted in self._tasks.items():
-            if (has_computed := next(accepted.script, None)) is None:
+        """Compute the next piece of the oldest task that can go on. False if none could."""
+        self.context.now = now
+        for number, running in self._tasks.items():
+            awaited = next(running.generator, None)
+            if awaited is None:
                 del self._tasks[number]
-            if has_computed is not False:
+            if awaited in (None, NOTHING_AWAITED):
                 return True
-        return self._rounds.assist()
+        return self._rounds.help()
 
     def _forget_before(self, oldest: int) -> None:
         if oldest > self._oldest:
             self._oldest = oldest
             self._tasks = {key: task for key, task in self._tasks.items() if task.work >= oldest}
-            self._context.outbox.forget_before(oldest)
+            self.context.outbox.forget_before(oldest)
 
-    def _accept(self, task: Task) -> _Accepted:
+    def _start(self, task: Task) -> _RunningTask:
         """Rows are asked for at once: a shard beside a worker cannot answer while that computes."""
-        work, parameters = task.work, [list[Slab]() for _ in self._specs]
+        work = task.work
+        received: Received = [[] for _ in self._specs]
         if is_round(self._training.job, work):
-            script = self._rounds.train(task, parameters, self._rounds.ask(task))
+            generator = self._rounds.train(task, received, self._rounds.pull(task))
         elif work.evaluate is None:
-            pulled = self._ahead.pop((work.step, task.run), None)
-            pulled = pulled or self._ask("train", work.step, task.run, work.version)
-            script = self._train(task, parameters, pulled)
+            pending = self._prefetched.pop((work.step, task.span), None)
+            pending = pending or self._pull(work.step, task.span, work.version)
+            generator = self._train(task, received, pending)
         else:
-            script = self._evaluate(task, work.evaluate, parameters)
-        self._tasks[task.number] = _Accepted(work.number, script, parameters)
+            generator = self._evaluate(task, work.evaluate, received)
+        self._tasks[task.number] = _RunningTask(work.number, generator, received)
         return self._tasks[task.number]
 
-    def _ask(self, split: str, step: int | None, run: Span, version: int) -> Pulled | None:
-        executor, pulls = self._context.executor, self._context.pulls
-        return pulls.ask(executor.rows_needed(split, step, run), version) if pulls else None
+    def _pull(self, step: int, span: Span, version: int) -> PendingRows | None:
+        if (pulls := self.context.pulls) is None:
+            return None
+        examples = from_batch(self._training, step, span)
+        return pulls.ask(self.context.executor.rows_needed(examples), version)
 
-    def _ask_ahead(self, task: Task) -> None:
-        """For the same grains of the next step. In other modes the tasks themselves come early."""
+    def _prefetch(self, task: Task) -> None:
+        """Pull for the same grains of the next step. Other modes send that task itself early."""
         training, step = self._training, task.work.step + 1
         if training.job.train.mode != "sync" or task.work.audit == "compared":
             return
-        leaves = training.grains(step)
-        if step < training.steps and leaves == task.work.leaves:
-            pulled = self._ask("train", step, task.run, step)
-            self._ahead = {(step, task.run): pulled} if pulled else {}
+        if step < training.steps and training.grains(step) == task.work.leaves:
+            pending = self._pull(step, task.span, step)
+            self._prefetched = {(step, task.span): pending} if pending else {}
 
-    def _reading(self, task: Task, parameters: list[list[Slab]]) -> Script[Reading]:
-        while not all(parameters):
-            yield False
-        return Reading(self._context, [slabs[0] for slabs in parameters], task.work.version)
+    def _train(self, task: Task, received: Received, pending: PendingRows | None) -> Waiting[None]:
+        context, work = self.context, task.work
+        yield from wait_for_parameters(received)
+        weights = _TaskWeights(context, received, work.version)
+        yield from weights.install(pending)
+        if pending:
+            self._prefetch(task)
+        for subtree in subtrees(task.span, Span(0, work.leaves)):
+            examples = from_batch(self._training, work.step, subtree)
+            push_bucket = partial(context.outbox.push_bucket, task, subtree)
+            compute = partial(context.executor.train, examples, self._cuts, push_bucket)
+            gradient = yield from fetching_rows(compute, weights.fetch)
+            stats = context.stats(task.number, subtree, subtree.size)
+            context.outbox.push_last(task, subtree, gradient, [stats])
 
-    def _train(
-        self, task: Task, parameters: list[list[Slab]], pulled: Pulled | None
-    ) -> Script[None]:
-        context, work = self._context, task.work
-        reading = yield from self._reading(task, parameters)
-        yield from reading.install(pulled)
-        if pulled:
-            self._ask_ahead(task)
-        for node in subtrees(task.run, Span(0, work.leaves)):
-            on_final = partial(context.outbox.send_bucket, task, node)
-            compute = partial(context.executor.train, work.step, node, self._cuts, on_final)
-            sums = yield from with_rows(compute, reading.fetch)
-            stats = context.stats(task.number, node, node.size)
-            context.outbox.send_rest(task, node, sums, [stats])
+    def _evaluate(self, task: Task, split: str, received: Received) -> Waiting[None]:
+        context, work = self.context, task.work
+        executor, pulls = context.executor, context.pulls
+        yield from wait_for_parameters(received)
+        weights = _TaskWeights(context, received, work.version)
 
-    def _evaluate(self, task: Task, split: str, parameters: list[list[Slab]]) -> Script[None]:
-        context, work = self._context, task.work
-        reading = yield from self._reading(task, parameters)
-
-        def tally_of(node: Span) -> Script[np.ndarray]:
-            if context.pulls and node.size > max(1, _EXAMPLES_A_PULL // self._training.grain):
-                left, right = node.halves()
-                metrics = yield from tally_of(left)
-                metrics += yield from tally_of(right)
+        def metrics_of(subtree: Span) -> Waiting[np.ndarray]:
+            if pulls and subtree.size > max(1, _EXAMPLES_PER_PULL // self._training.grain):
+                left, right = subtree.halves()
+                metrics = yield from metrics_of(left)
+                metrics += yield from metrics_of(right)
                 return metrics
-            yield from reading.install(self._ask(split, None, node, work.version))
-            metrics = yield from with_rows(
-                partial(context.executor.evaluate, split, node), reading.fetch
-            )
-            yield True
+            examples = from_split(self._training, split, subtree)
+            pending = pulls.ask(executor.rows_needed(examples), work.version) if pulls else None
+            yield from weights.install(pending)
+            metrics = yield from fetching_rows(partial(executor.evaluate, examples), weights.fetch)
+            yield NOTHING_AWAITED
             return metrics
 
-        for node in subtrees(task.run, Span(0, work.leaves)):
-            total = Slab(NOTHING, (yield from tally_of(node)), self._specs[0].no_rows)
-            context.outbox.send_rest(task, node, total, [context.stats(task.number, node, 0)])
+        for subtree in subtrees(task.span, Span(0, work.leaves)):
+            metrics = yield from metrics_of(subtree)
+            total = Gradient(NOTHING, metrics, self._specs[0].no_rows)
+            context.outbox.push_last(task, subtree, total, [context.stats(task.number, subtree, 0)])

@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from singa_py.step.shares import even_runs
+from singa_py.step.shares import split_evenly
 from singa_py.tree import Span, subtrees
 
 _HOPS = 4  # parameters, contribution, report, order
@@ -78,7 +78,7 @@ def estimate(costs: Costs, cluster: Cluster, mode: Mode) -> Estimate:
         own_sums, own = 1, mode.period * (mode.grains * costs.grain + costs.update)
     else:
         active = min(cluster.workers // teams, mode.grains)
-        runs = even_runs(mode.grains, active)
+        runs = split_evenly(mode.grains, active)
         nodes = [len([*subtrees(run, Span(0, mode.grains))]) for run in runs]
         sums, own_sums, own = sum(nodes), max(nodes), runs[0].size * costs.grain
     compute = own * max(1, active / cluster.cores)

@@ -26,8 +26,6 @@ from singa_py.run.divergence import find_divergence
 from singa_py.run.files import CHECKPOINTS, JOB, METRICS, REPLAYED_TRAIL, TRAIL, Malformed
 from singa_py.run.view import RunView, read_finished
 
-_ROWS_PER_DRAW = 1 << 16
-
 
 class _Stopped(UserError):
     status = STOPPED
@@ -178,8 +176,4 @@ class _Replay:
         return self._prepare()
 
     def _initial(self, name: str, ids: np.ndarray) -> np.ndarray:
-        if (given := self._training.initial.get(name)) is not None:
-            return given.take(ids, axis=0)
-        draw = self._training.model.initial_rows
-        runs = np.split(ids, np.flatnonzero(np.diff(ids // _ROWS_PER_DRAW)) + 1)
-        return np.concatenate([draw(name, int(r[0]), int(r[-1]) + 1)[r - r[0]] for r in runs])
+        return self._training.initial_rows(name, ids)

@@ -23,6 +23,7 @@ class _RunSummary(msgspec.Struct):
     steps: int | None
     checkpoint: int | None
     activity: str | None
+    waiting_for: str | None
     seconds_since_news: float | None
     error: str | None
     processes: list[Process]
@@ -62,6 +63,7 @@ def _read_status(path: Path) -> _RunSummary:
         steps=run.job.get("train", {}).get("steps"),
         checkpoint=saved,
         activity=latest.state if state == "running" else None,
+        waiting_for=latest.waiting_for if state == "running" else None,
         seconds_since_news=age,
         error=latest.error if state == "failed" else None,
         processes=processes,
@@ -83,6 +85,8 @@ def _lines(path: Path, report: _RunSummary) -> list[str]:
         f"last checkpoint at step {report.checkpoint:,}" if report.checkpoint else "no checkpoint"
     )
     lines = [f"{path}: {report.state}{activity}, step {report.step:,}{total}, {saved}"]
+    if report.waiting_for:
+        lines.append(f"Its coordinator waits for {report.waiting_for}.")
     if (age := report.seconds_since_news or 0) > _QUIET_SECONDS:
         lines.append(f"No update for {age:,.0f} s: the coordinator is alive, but busy or frozen.")
     if report.error:

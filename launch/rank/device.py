@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import aligned, ceil_div
 from singa_py.launch.specs import ProcessSpec
-from singa_py.step import passes
-from singa_py.step.executor import RowsMissing
-from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.executor import Executor
+from singa_py.step.passes import Selection
 from singa_py.step.weights import Weights
 from singa_py.tree import Span
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | None":
     """Open the job's GPU, or return None for the CPU. Raises JobError if it cannot be used."""
     job = training.job
-    if job.cluster.gpu is None or spec.role != "worker":
+    if job.cluster.gpu is None:
         return None
     if not training.model.is_static:
         raise job.origin.error(
@@ -64,11 +64,12 @@ def _try_for_size(training: Training, gpu: "Gpu", is_whole_run: bool) -> None:
     floats, rows = size("frozen") + 2 * size("dense"), training.batches.size(0)
     if is_whole_run:
         floats += size("sparse") + len(training.job.updater.rule.states) * size("dense", "sparse")
-    node = Span(0, ceil_div(rows, grain) if is_whole_run else 1)
-    while node.size > model.grains_per_pass(grain):
-        node = node.halves()[0]
-    chosen = np.arange(min(rows, node.size * grain, training.batches.examples))
+    subtree = Span(0, ceil_div(rows, grain) if is_whole_run else 1)
+    while subtree.size > model.grains_per_pass(grain):
+        subtree = subtree.halves()[0]
+    chosen = np.arange(min(rows, subtree.size * grain, training.batches.examples))
     _reserved = gpu.allocate(4 * max(1, floats))
     with devices.using(gpu), contextlib.suppress(RowsMissing):
-        plans = passes.PlannedPasses(training, Weights(model, whole_tables=False), Stopwatch())
-        plans.plan(passes.Task("train", chosen, (0, 0), aligned((size("dense"),))))
+        executor = Executor(model, Weights(model.declarations, whole_tables=False), grain)
+        examples = Selection(training.data["train"], chosen, (0, 0))
+        executor.compiled_plan(examples, aligned((size("dense"),)))

@@ -1,11 +1,15 @@
-"""Sets up one process of a run: its threads, its host and, for the coordinator, the run folder."""
+"""Sets up one process of a run: its job, threads and event loop, and the coordinator's folder."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from singa_py.comm import Channel
-from singa_py.job import Training
+from singa_py.job import Job, Training, TrainingSpec, prepare
+from singa_py.job.building.memory import Load
+from singa_py.job.building.summary import Summary
+from singa_py.job.building.training import from_summary
 from singa_py.job.spec.identity import identity
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import Kernel
@@ -19,6 +23,7 @@ from singa_py.run import RunFolder
 from singa_py.server.coordinator.coordinator import CoordinatorSetup
 from singa_py.server.reporting.recorder import Recorder
 from singa_py.server.runtime.event_loop import EventLoop
+from singa_py.server.runtime.summary_request import request_summary
 from singa_py.step.layout import Layout, Slot
 from singa_py.step.protocol import Header
 from singa_py.workers.determinism import check_repeatable
@@ -26,32 +31,57 @@ from singa_py.workers.determinism import check_repeatable
 COMPILING = "compiling kernels for this machine. They are kept, so later runs start at once."
 
 
+def load_training(
+    job: Job, load: Load, spec: ProcessSpec, channel: Channel[Header] | None
+) -> TrainingSpec:
+    """A worker reads the data and builds the model. A dedicated server asks for their summary.
+
+    The exception is the first server of `singa-py server`. Anyone may join it, so it reads the
+    data once to know which workers have the right files, and then keeps only the summary.
+    """
+    if spec.role == "worker" or channel is None:
+        return prepare(job, load)
+    if spec.checks_data:
+        training = prepare(job, load)
+        check_repeatable(training)
+        if not training.summary.can_be_sent:
+            return training
+        return from_summary(job, Summary.decode(training.summary.encode()), load)
+    summary = request_summary(channel, _slot(spec), job.cluster.timeout, say)
+    return from_summary(job, summary, load) if summary else prepare(job, load)
+
+
 def run_process(
-    training: Training,
-    task: ProcessSpec,
+    training: TrainingSpec,
+    spec: ProcessSpec,
     channel: Channel[Header] | None,
     before_running: Callable[[EventLoop], None],
 ) -> int:
-    """Play the task's part, or every part if there is no channel, and return the exit status."""
-    set_threads(task.threads)
+    """Take this process's role, or every role if there is no channel. Returns the exit status."""
+    set_threads(spec.threads)
     keep_freed_memory()
-    order, lead = task.run, None
+    run, setup = spec.run, None
     with ExitStack() as held:
-        if task.layout is not None:
+        if spec.layout is not None:
             Kernel.before_compiling = lambda: say(COMPILING)
             held.callback(setattr, Kernel, "before_compiling", None)
-        held.enter_context(devices.using(choose_gpu(training, task, is_alone=channel is None)))
-        if task.layout is not None:
-            check_repeatable(training)
+        if isinstance(training, Training) and spec.role == "worker":
+            held.enter_context(devices.using(choose_gpu(training, spec, is_alone=channel is None)))
+            if spec.number == 0:  # the run folder is made only after worker 0 is ready
+                check_repeatable(training)
+        if spec.layout is not None:
             keep = training.job.train.keep_checkpoints
-            folder = held.enter_context(RunFolder(Path(order.out), training.record, identity, keep))
-            folder.keeps_trail = order.replay
+            folder = held.enter_context(RunFolder(Path(run.out), training.record, identity, keep))
+            folder.keeps_trail = run.replay
             progress = held.enter_context(closing(Progress(training.steps)))
-            recorder = Recorder(training, folder, progress)
-            lead = CoordinatorSetup(Layout(*task.layout), recorder, order.stop_at, order.replay)
-        seat = Slot(task.role, task.number, task.lineage)
-        host = EventLoop(training, channel, seat, task.threads, say, lead)
-        if lead and order.after_fault:
-            host.report_death("", order.after_fault)
-        before_running(host)
-        return 0 if host.run() else STOPPED
+            recorder = Recorder(training, folder, progress, time.monotonic)
+            setup = CoordinatorSetup(Layout(*spec.layout), recorder, run.stop_at, run.replay)
+        loop = EventLoop(training, channel, _slot(spec), spec.threads, say, setup)
+        if setup and run.after_fault:
+            loop.report_death("", run.after_fault)
+        before_running(loop)
+        return 0 if loop.run() else STOPPED
+
+
+def _slot(spec: ProcessSpec) -> Slot:
+    return Slot(spec.role, spec.number, spec.slot_id)

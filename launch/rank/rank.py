@@ -25,7 +25,7 @@ from singa_py.launch.supervise.control_socket import ControlSocket, ExitReason
 if TYPE_CHECKING:
     from singa_py.comm import Channel
     from singa_py.job import Job
-    from singa_py.job.memory import Load
+    from singa_py.job.building.memory import Load
     from singa_py.server.runtime.event_loop import EventLoop
     from singa_py.step.layout import Layout
     from singa_py.step.protocol import Header
@@ -87,7 +87,7 @@ class _Rank:
 
     def _run_on_mpi(self, job: "Job", world: World) -> int:
         from singa_py.comm.mpi import MpiChannel
-        from singa_py.job.memory import Load
+        from singa_py.job.building.memory import Load
         from singa_py.step.protocol import Header
 
         job_file = Path(self._task.run.job_file)
@@ -98,7 +98,7 @@ class _Rank:
         self._task = self._task._replace(
             role=role,
             number=number,
-            lineage=name,
+            slot_id=name,
             layout=(layout.workers, layout.servers) if world.rank == 0 else None,
             threads=_threads_on_node(job_file, job, world, cpus_by_rank),
             local_rank=sum(layout.servers <= rank < world.rank for rank in cpus_by_rank),
@@ -112,15 +112,13 @@ class _Rank:
         return status
 
     def _train(self, job: "Job", channel: "Channel[Header] | None", load: "Load") -> int:
-        from singa_py.job import prepare
-        from singa_py.launch.rank.process import run_process
+        from singa_py.launch.rank.process import load_training, run_process
         from singa_py.server.coordinator.coordinator import PeerFailed
         from singa_py.server.runtime.node import Dropped
 
         try:
-            status = run_process(
-                prepare(job, load), self._task, channel, lambda host: self._attach(host, job)
-            )
+            training = load_training(job, load, self._task, channel)
+            status = run_process(training, self._task, channel, lambda x: self._attach(x, job))
         except Dropped as error:
             if not self._world or channel is None:
                 self._fail(describe(error), "dropped")
@@ -175,7 +173,7 @@ class _Rank:
 
 
 def _load_of(job: "Job", spec: ProcessSpec) -> "Load":
-    from singa_py.job.memory import Load
+    from singa_py.job.building.memory import Load
 
     if spec.route.sockets and spec.number is not None:  # the whole job is on this machine
         return Load(job.cluster.workers or 1, 1)

@@ -43,10 +43,10 @@ class Restarts:
         say(f"{cause}. Going back to the last checkpoint (restart {self._used} of {self._most}).")
         return None
 
-    def replace(self, cause: str, lineage: str, made_progress: bool) -> Failure | None:
+    def replace(self, cause: str, slot_id: str, made_progress: bool) -> Failure | None:
         """Restart a stateless worker. There is no limit while its replacements make progress."""
-        self._futile[lineage] = 0 if made_progress else self._futile[lineage] + 1
-        if self._futile[lineage] == _MOST_FUTILE_RESTARTS:
+        self._futile[slot_id] = 0 if made_progress else self._futile[slot_id] + 1
+        if self._futile[slot_id] == _MOST_FUTILE_RESTARTS:
             return self._give_up(cause, f"{_MOST_FUTILE_RESTARTS} in a row have got no further")
         self._first_cause = self._first_cause or cause
         say(f"{cause}. Starting another.")
@@ -196,13 +196,13 @@ class Supervisor:
             failure = self._restarts.roll_back(cause)
         else:
             made_progress = child.heartbeat.step != child.first_step
-            failure = self._restarts.replace(cause, child.spec.lineage, made_progress)
+            failure = self._restarts.replace(cause, child.spec.slot_id, made_progress)
         if failure is None:
             if coordinator := self._coordinator:
-                coordinator.connection.send(["death", child.spec.lineage, cause])
+                coordinator.connection.send(["death", child.spec.slot_id, cause])
             self.start(child.spec)
             if child.spec.coordinates:
-                # The new coordinator logs the cause. The lineage is left out, as it is its own.
+                # The new coordinator logs the cause. The slot is left out, as it is its own.
                 self._children[-1].connection.send(["death", "", cause])
         return failure
 

@@ -1,104 +1,102 @@
-"""The coordinator's traffic in state with the shards: loading, saving, and the final model."""
+"""Sends the shards their starting state, and collects checkpoints and the model from them."""
 
 from collections import deque
-from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from singa_py.errors import RunError
-from singa_py.job import Training
-from singa_py.server.checkpoint.state import Planes, StartState, to_checkpoint
+from singa_py.job import TrainingSpec
+from singa_py.run import RunFolder
+from singa_py.server.checkpoint.state import StartState, States, to_checkpoint
 from singa_py.server.links import CoordinatorLink
-from singa_py.server.reporting.recorder import Recorder
-from singa_py.step.modes import MODEL, planes_of
-from singa_py.step.partition import ShardSpec, Slab, join, pack
+from singa_py.step.gradient import join, pack
+from singa_py.step.modes import MODEL, state_names
+from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import CopyBest, FetchModel, LoadState, SaveState, ShardState, ToShard
 from singa_py.step.update import CURE
-
-_Result = TypeVar("_Result")
-Waiting = Generator[None, None, _Result]
-"""Resumed after every event, to see whether what it waits for has come."""
+from singa_py.step.waiting import Waiting
 
 
 class Checkpointer:
+    """Shards answer requests in order, so each request queues what to do with its answers."""
+
     def __init__(
         self,
-        training: Training,
+        training: TrainingSpec,
         specs: list[ShardSpec],
         links: list[CoordinatorLink],
-        recorder: Recorder,
+        folder: RunFolder,
         frozen: np.ndarray,
     ) -> None:
         self._training, self._specs, self._links = training, specs, links
-        self._recorder, self._frozen = recorder, frozen
-        self._answers = [deque[Planes]() for _ in specs]
-        self._takers: deque[Callable[[Planes], None]] = deque()
+        self._folder, self._frozen = folder, frozen
+        self._answers = [deque[States]() for _ in specs]
+        self._callbacks: deque[Callable[[States], None]] = deque()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._takers)
+        return bool(self._callbacks)
 
-    def tell_all(self, body: ToShard) -> None:
-        for link in self._links:
-            link.send_numbered(body)
+    def wait(self) -> Waiting[None]:
+        while self.is_busy:
+            yield "the shards to load or save their state"
 
-    def take(self, shard: int, state: ShardState, arrays: tuple[np.ndarray, ...]) -> None:
-        slabs = self._specs[shard].unpack(arrays)
-        self._answers[shard].append(dict(zip(state.planes, slabs, strict=True)))
+    def take(self, shard: int, answer: ShardState, arrays: tuple[np.ndarray, ...]) -> None:
+        states = self._specs[shard].unpack(arrays)
+        self._answers[shard].append(dict(zip(answer.names, states, strict=True)))
         if all(self._answers):
-            shares = [answers.popleft() for answers in self._answers]
-            self._takers.popleft()({name: join([x[name] for x in shares]) for name in shares[0]})
+            shards = [answers.popleft() for answers in self._answers]
+            self._callbacks.popleft()({name: join([x[name] for x in shards]) for name in shards[0]})
 
     def load(self, start: StartState) -> Waiting[None]:
-        """Each piece waits for the last one's answers, so no table piles up in a queue."""
-        for planes, is_saved in start.loads(planes_of(self._training.job)):
+        """Each piece waits for the answers to the one before, so no table piles up in a queue."""
+        for states, is_saved in start.pieces(state_names(self._training.job)):
             for spec, link in zip(self._specs, self._links, strict=True):
-                shares = pack(*map(spec.share_of, planes.values()))
-                link.send_numbered(LoadState(start.step, list(planes), is_saved), shares)
-            yield from self._answer()
+                arrays = pack(*map(spec.share_of, states.values()))
+                link.send_numbered(LoadState(start.step, list(states), is_saved), arrays)
+            self._callbacks.append(lambda _: None)
+            yield from self.wait()
 
-    def save(self, step: int, progress: dict[str, Any]) -> None:
+    def save(self, step: int, loop: dict[str, Any]) -> None:
         """Training goes on while the state travels and is written."""
 
-        def write(planes: Planes) -> None:
-            for dense, running, tables in planes.values():
-                if not all(
-                    np.isfinite(x).all() for x in (dense, running, *(t.values for t in tables))
-                ):
+        def write(states: States) -> None:
+            for dense, running, tables in states.values():
+                arrays = dense, running, *(rows.values for rows in tables)
+                if not all(np.isfinite(array).all() for array in arrays):
                     raise RunError(f"step {step}: the update left NaN or infinity. {CURE}")
-            self._recorder.save(to_checkpoint(self._training, step, planes, self._frozen, progress))
+            declared = self._training.declarations
+            self._folder.save(to_checkpoint(declared, step, states, self._frozen, loop))
 
-        self.tell_all(SaveState())
-        self._takers.append(write)
+        self._request(SaveState(), write)
 
     def copy_best(self, restore: bool) -> None:
-        self.tell_all(CopyBest(restore))
-        self._takers.append(lambda _: None)
+        self._request(CopyBest(restore), lambda _: None)
 
     def model(self) -> Waiting[dict[str, np.ndarray]]:
-        declared, chunk = self._training.model.declarations, 0
+        """Every tensor by its name. Sparse tables are collected on disk, a chunk at a time."""
+        declared, chunk = self._training.declarations, 0
         tables = {
-            name: self._recorder.scratch(x.shape) for name, x in declared.of_kind("sparse").items()
+            name: self._folder.scratch(x.shape) for name, x in declared.of_kind("sparse").items()
         }
         tensors = tables | declared.views(self._frozen, "frozen")
+        answers: list[States] = []
         while True:
-            self.tell_all(FetchModel(chunk))
-            slab: Slab = (yield from self._answer())[MODEL]
+            self._request(FetchModel(chunk), answers.append)
+            yield from self.wait()
+            dense, running, rows_by_table = answers.pop()[MODEL]
             if chunk == 0:
-                tensors |= declared.views(slab.dense, "dense") | declared.views(
-                    slab.beside, "running"
-                )
-            if not any(len(rows.ids) for rows in slab.tables):
+                tensors |= declared.views(dense, "dense") | declared.views(running, "running")
+            if not any(len(rows.ids) for rows in rows_by_table):
                 # PyTorch's state holds a tied tensor under each of its names.
                 return tensors | {alias: tensors[name] for alias, name in declared.ties.items()}
-            for table, rows in zip(tables.values(), slab.tables, strict=True):
+            for table, rows in zip(tables.values(), rows_by_table, strict=True):
                 table.reshape(len(table), -1)[rows.ids] = rows.values
             chunk += 1
 
-    def _answer(self) -> Waiting[Planes]:
-        answers: list[Planes] = []
-        self._takers.append(answers.append)
-        while not answers:
-            yield
-        return answers[0]
+    def _request(self, body: ToShard, callback: Callable[[States], None]) -> None:
+        for link in self._links:
+            link.send_numbered(body)
+        self._callbacks.append(callback)

@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Iterator, Mapping
 
-from singa_py.job import Training
+from singa_py.job import TrainingSpec
 from singa_py.server.roster import Roster
 
 
@@ -16,17 +16,17 @@ def describe_scores(split: str, scores: Mapping[str, float]) -> str:
     return f"{split}: {figures} on {count(int(scores['count']), 'example')}"
 
 
-def introduction(training: Training, roster: Roster) -> Iterator[str]:
+def introduction(training: TrainingSpec, roster: Roster) -> Iterator[str]:
     train, workers, servers = training.job.train, roster.workers, roster.layout.servers
     grains = training.grains(0)
     yield from training.remarks
     yield (
-        f"{count(training.model.declarations.size('dense', 'sparse'), 'parameter')}, "
+        f"{count(training.declarations.size('dense', 'sparse'), 'parameter')}, "
         f"{count(training.batches.examples, 'example')}, {count(training.steps, 'step')} "
         f"of {count(grains, 'grain')}"
     )
     threads = f" of {count(workers[-1].hello.threads, 'thread')}" if workers else ""
-    machines = len({entry.hello.node for entry in roster.entries.values()})
+    machines = len({node.hello.machine for node in roster.nodes.values()})
     yield (
         f"{count(len(workers), 'worker')}{threads}"
         + (f" and {count(servers, 'server')}" if servers else "")
@@ -42,7 +42,7 @@ def introduction(training: Training, roster: Roster) -> Iterator[str]:
     if (spare := len(workers) - grains * (train.groups or 1)) > 0:
         yield (
             f"{count(spare, 'worker')} will stand by, as a step has only "
-            f"{count(grains, 'grain')}. A smaller train.grain makes more, and another model."
+            f"{count(grains, 'grain')}. A smaller train.grain makes more, but changes the result."
         )
     if training.job.cluster.audit and len(workers) < 2:
         yield "cluster.audit checks nothing until there are two workers."

@@ -1,157 +1,174 @@
-"""Synchronous steps of workers that share memory and are the whole run, which need no messages.
+"""Synchronous steps without messages, for workers that are the whole run and share its memory.
 
-The weights exist once. Each worker computes its grains, then adds up and updates its own shard.
-The first of them is the coordinator's process, which gives the verdict on each step.
+A burst is the steps between two looks at messages and signals. Every worker runs the same loop:
+compute its grains, then average and update its own shard. Worker 0, which is in the coordinator's
+process, judges each step. A single process is the same loop with one participant.
 """
 
-import functools
-import itertools
-import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from singa_py.kernels.indexing.sparse import sum_rows
-from singa_py.kernels.pointwise import elementwise
-from singa_py.kernels.runtime.barrier import Barrier
-from singa_py.kernels.runtime.program import Program, aligned
-from singa_py.server.checkpoint.checkpointer import Waiting
-from singa_py.server.runtime.shared_memory import SharedBuffers, SharedGradient
-from singa_py.server.runtime.shortcut import BURST_SECONDS, Count
+from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.program import aligned
+from singa_py.server.runtime.fused_steps import FusedSteps, can_fuse
 from singa_py.server.shard.store import Store
-from singa_py.step.partition import ShardSpec, Slab
-from singa_py.step.protocol import Burst, Commit, TaskStats
-from singa_py.step.shares import runs_by_speed
-from singa_py.step.stopwatch import PHASES
-from singa_py.tree import PartialSums, Span, subtrees
+from singa_py.step.executor import from_batch
+from singa_py.step.gradient import Gradient
+from singa_py.step.protocol import Burst, TaskStats, Verdict
+from singa_py.step.update import Squares, Steps, judge
+from singa_py.step.waiting import Waiting
+from singa_py.tree import Span
 from singa_py.workers.context import WorkerContext
 
-_MOST_DEALS = 16
-_LONGEST_NAP_SECONDS = 0.005
+BURST_SECONDS = 0.05
 
 
-class _Deal(NamedTuple):
-    """How the leaves of a step are shared out, and how a shard adds the nodes that come of it."""
-
-    own: list[tuple[Span, SharedGradient]]
-    slots: list[SharedGradient]
-    pairs: list[tuple[int, int]]
-    """In order, a slot and the sibling to add to it. The first slot ends as the root."""
-    adding: Program
-    total: np.ndarray
-    """Where `adding` leaves the shard's dense part."""
+class Decision(NamedTuple):
+    verdict: Verdict
+    ends_burst: bool
 
 
-class Lockstep:
-    def __init__(
-        self, context: WorkerContext, store: Store, spec: ShardSpec, shared: SharedBuffers
-    ) -> None:
-        """The store's model is its part of the bench's weights, which lie in the commons."""
-        self._context, self._store, self._spec, self._shared = context, store, spec, shared
-        self._desk, self._everyone = shared.desks[spec.shard], len(shared.desks)
-        self._barrier = Barrier(shared.arrivals, spec.shard)
-        self._total = aligned((spec.dense.stop - spec.dense.start,))
-        self._deal = functools.lru_cache(_MOST_DEALS)(self._make_deal)
+Compute = Callable[[Span, np.ndarray], Gradient]
+"""Computes a subtree of the step, with its dense gradient in the given buffer."""
+Decide = Callable[[np.ndarray, Squares], Decision]
+"""Judges a step by its metric sums and the squares of all shards."""
+
+
+class Collective(Protocol):
+    """The points of a step at which the participants meet. Each must call all three, in turn."""
+
+    def reduce(self, leaves: int, burst: Burst, compute: Compute) -> Waiting[Gradient]:
+        """Compute this participant's subtrees. Returns its shard of the whole tree's sum."""
+
+    def agree(
+        self, metrics: np.ndarray, squares: Squares, decide: Decide | None
+    ) -> Waiting[Decision]:
+        """Give worker 0 this shard's squares, and get its decision. Only worker 0 has `decide`."""
+
+    def gather(self, stats: TaskStats) -> Waiting[list[TaskStats]]:
+        """At the end of a burst: every participant's stats, for worker 0."""
+
+
+class SingleProcess:
+    """The collective of one participant, which never waits."""
+
+    def __init__(self, dense_size: int) -> None:
+        self.buffer = aligned((dense_size,))
+        devices.make_resident(self.buffer)
+
+    def reduce(self, leaves: int, burst: Burst, compute: Compute) -> Waiting[Gradient]:
+        yield from ()
+        return compute(Span(0, leaves), self.buffer)
+
+    def agree(
+        self, metrics: np.ndarray, squares: Squares, decide: Decide | None
+    ) -> Waiting[Decision]:
+        yield from ()
+        assert decide is not None
+        return decide(metrics, squares)
+
+    def gather(self, stats: TaskStats) -> Waiting[list[TaskStats]]:
+        yield from ()
+        return [stats]
+
+
+class BurstRunner:
+    def __init__(self, context: WorkerContext, store: Store, collective: Collective) -> None:
+        """The store's weights must be its shard of the very memory that the worker reads."""
+        self._context, self._store, self._collective = context, store, collective
+        self._training, self._stopwatch = context.training, context.stopwatch
+        self._tries_to_fuse = can_fuse(context.training)
+        self._fused: FusedSteps | None = None
+        self._step_seconds, self._grains = BURST_SECONDS, 0
 
     @property
     def version(self) -> int:
         return self._store.version
 
-    def lead(self, burst: Burst, stop: int, count: Count) -> Waiting[list[TaskStats]]:
-        until, desks = time.monotonic() + BURST_SECONDS, self._shared.desks
+    def lead(
+        self, burst: Burst, stop: int, count: Callable[[Steps], None]
+    ) -> Waiting[list[TaskStats]]:
+        """Worker 0's part: at least one step, and at most those up to version `stop`."""
+        now, first = self._stopwatch.now, self.version
+        began = now()
+        # Fused steps cannot look at the clock, so the last burst's pace limits them.
+        stop = min(stop, first + max(1, round(BURST_SECONDS / self._step_seconds)))
 
-        def judge(step: int, metrics: np.ndarray) -> None:
-            commit = count(step, [(metrics, *desk.squares()) for desk in desks])
-            is_last = step + 1 == stop or time.monotonic() > until
-            self._shared.verdict[:] = commit.clip, commit.rate, commit.is_skipped, is_last
+        def is_over_at(version: int) -> bool:
+            return version == stop or now() > began + BURST_SECONDS
 
-        yield from self.follow(burst, judge)
-        return [
-            TaskStats(number, 0, None, desk.grains.item(), dict(zip(PHASES, seconds, strict=True)))
-            for number, desk in enumerate(desks)
-            for seconds in [desk.seconds.tolist()]
-        ]
+        def decide(metrics: np.ndarray, squares: Squares) -> Decision:
+            verdict = judge(self._training, self.version, metrics, squares)
+            count(Steps.one(metrics, squares, verdict))
+            return Decision(verdict, is_over_at(self.version + 1))
 
-    def follow(
-        self, burst: Burst, judge: Callable[[int, np.ndarray], None] | None = None
-    ) -> Waiting[None]:
-        """Yields only when others keep it waiting, and is to be resumed soon."""
-        context, store, shared, grains = self._context, self._store, self._shared, 0
-        training, everyone, running = context.training, self._everyone, context.weights.running
-        # Only the first waits for what is told to it alone. So the others have done with a spell
-        # by the time that the coordinator can send them anything else.
-        if_first = everyone if judge else 0
-        for step in itertools.count(burst.first):
-            if judge and running.size:
-                shared.running[:] = store.running
-            yield from self._meet(everyone, "input")
-            if running.size:
-                running[:] = shared.running
-            assign = self._deal(training.grains(step), burst.slowness)
-            for node, slot in assign.own:
-                sums = context.executor.train(step, node, into=slot.dense)
-                slot.put(sums.beside, sums.tables)
-                grains += node.size
-            yield from self._meet(everyone, "update")
-            mean = self._add_up(assign)
-            weight = training.model.metric_layout.weight(mean.beside)
-            self._desk.put(*store.optimizer.average([mean.dense], mean.tables, weight))
-            yield from self._meet(if_first, "update")
-            if judge:
-                judge(step, mean.beside)
-            yield from self._meet(1, "update")
-            clip, rate, is_skipped, is_last = shared.verdict.tolist()
-            commit = Commit(0, step + 1, clip, rate, step + 1, bool(is_skipped))
-            store.commit(commit, [mean.dense], mean)
-            if is_last:
-                break
-        self._desk.seconds[:], self._desk.grains[:] = (
-            [*context.stopwatch.collect().values()],
-            grains,
-        )
-        yield from self._meet(if_first, "update")
+        is_over = False
+        while not is_over:
+            if steps := self._take_fused_steps(stop):
+                count(steps)
+                is_over = is_over_at(self.version)
+            else:
+                is_over = yield from self._take_step(burst, decide)
+                self._try_to_fuse()
+        self._step_seconds = max(now() - began, 1e-6) / (self.version - first)
+        return (yield from self._end_burst())
 
-    def _meet(self, awaited: int, next_phase: str) -> Waiting[None]:
-        stopwatch = self._context.stopwatch
-        stopwatch.enter("waiting")
-        if not self._barrier.arrive(awaited):
-            since = time.monotonic()
-            while not self._barrier.wait_again():
-                # Spinning for long would starve whoever is short of a core.
-                time.sleep(min((time.monotonic() - since) / 100, _LONGEST_NAP_SECONDS))
-                yield
-                stopwatch.enter("waiting")
-        stopwatch.enter(next_phase)
+    def follow(self, burst: Burst) -> Waiting[None]:
+        """The part of any other worker."""
+        is_over = False
+        while not is_over:
+            is_over = yield from self._take_step(burst, None)
+        yield from self._end_burst()
 
-    def _add_up(self, assign: _Deal) -> Slab:
-        assign.adding.run()
-        metric_layout = [slot.metrics for slot in assign.slots]
-        tables = [self._spec.rows_of(slot.tables()) for slot in assign.slots if self._spec.tables]
-        for left, right in assign.pairs:
-            metric_layout[left] = metric_layout[left] + metric_layout[right]
-            if tables:
-                tables[left] = list(map(sum_rows, zip(tables[left], tables[right], strict=True)))
-        return Slab(assign.total, metric_layout[0].copy(), tables[0] if tables else [])
+    def _take_step(self, burst: Burst, decide: Decide | None) -> Waiting[bool]:
+        """Returns whether the burst is over."""
+        training, store, step = self._training, self._store, self.version
 
-    def _make_deal(self, leaves: int, slowness: tuple[float, ...]) -> _Deal:
-        own, pairs, slots = [], list[tuple[int, int]](), list[SharedGradient]()
+        def compute(subtree: Span, into: np.ndarray) -> Gradient:
+            self._stopwatch.enter("input")
+            self._grains += subtree.size
+            return self._context.executor.train(from_batch(training, step, subtree), into=into)
 
-        def pair(left: int, right: int) -> int:
-            pairs.append((left, right))
-            return left
+        gradient = yield from self._collective.reduce(training.grains(step), burst, compute)
+        self._stopwatch.enter("update")
+        squares = store.optimizer.average(gradient)
+        decision = yield from self._collective.agree(gradient.metrics, squares, decide)
+        store.update(step + 1, gradient, decision.verdict)
+        return decision.ends_burst
 
-        tree = PartialSums(leaves, pair)
-        for worker, run in enumerate(runs_by_speed(leaves, slowness)):
-            for node in subtrees(run, Span(0, leaves)):
-                tree.offer(node, len(slots))
-                slots.append(self._shared.slots[len(slots)])
-                if worker == self._spec.shard:
-                    own.append((node, slots[-1]))
-        sums, adding = [slot.dense[self._spec.dense] for slot in slots], Program()
-        for left, right in pairs if self._total.size else ():
-            # The root is written to private memory, which no other core has to give up.
-            out = sums[left] if left else self._total
-            elementwise.add.into(adding, out, sums[left], sums[right])
-            sums[left] = out
-        return _Deal(own, slots, pairs, adding, sums[0])
+    def _end_burst(self) -> Waiting[list[TaskStats]]:
+        grains, self._grains = self._grains, 0
+        return self._collective.gather(self._context.stats(0, None, grains))
+
+    def _try_to_fuse(self) -> None:
+        """Once, after the first whole batch: its plan shows whether steps can be fused."""
+        batches, step = self._training.batches, self.version - 1
+        if (
+            self._tries_to_fuse
+            and isinstance(self._collective, SingleProcess)
+            and batches.size(step) == batches.batch
+        ):
+            self._tries_to_fuse, executor = False, self._context.executor
+            examples = from_batch(self._training, step, Span(0, self._training.grains(step)))
+            if plan := executor.compiled_plan(examples, self._collective.buffer):
+                self._fused = FusedSteps(
+                    self._training, executor, self._store.optimizer, plan, self._collective.buffer
+                )
+
+    def _take_fused_steps(self, stop: int) -> Steps | None:
+        """None if the next step must be taken on its own."""
+        first = self.version
+        self._stopwatch.enter("input")
+        if self._fused is None or not (loaded := self._fused.load(first, stop)):
+            return None
+        self._stopwatch.enter("compute")
+        steps = self._fused.run(first, loaded)
+        self._stopwatch.enter("update")
+        taken = len(steps.rates) if steps else 0
+        if taken < loaded:
+            self._fused = None  # this job has unusual steps, and each would waste a pass
+        self._grains += taken * self._training.grains(first)
+        self._store.advance_to(first + taken)
+        return steps

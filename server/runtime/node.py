@@ -1,30 +1,38 @@
-"""One process of a run, without its sockets, threads or clock: its roles and their messages."""
+"""One process's roles (worker, shard, coordinator) and the routing of its messages to them.
+
+A node has no socket, thread or clock. `EventLoop` drives it in a real run, and the simulation in
+the tests drives the same class.
+"""
 
 import gc
 import math
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from singa_py.comm import Message, Peer
 from singa_py.errors import JobError, PeerLost, RunError
-from singa_py.job import Training
+from singa_py.job import Training, TrainingSpec
 from singa_py.kernels.runtime import devices
-from singa_py.server.checkpoint.checkpointer import Waiting
 from singa_py.server.coordinator.coordinator import Coordinator, CoordinatorSetup, PeerFailed
 from singa_py.server.coordinator.membership import GENERATIONS_PER_COORDINATOR
 from singa_py.server.links import CoordinatorLink, Transport
-from singa_py.server.roster import identity_of
-from singa_py.server.runtime.bursts import Lockstep
-from singa_py.server.runtime.shared_memory import SharedBuffers
-from singa_py.server.runtime.shortcut import Shortcut
+from singa_py.server.roster import VERSIONS, identity_of
+from singa_py.server.runtime.bursts import BurstRunner, SingleProcess
+from singa_py.server.runtime.shared_memory import (
+    SharedBuffers,
+    SharedMemoryCollective,
+    share_memory,
+)
 from singa_py.server.shard.shard import Shard
 from singa_py.server.shard.store import Store
 from singa_py.step.executor import Executor
+from singa_py.step.gradient import Parameters
 from singa_py.step.layout import Slot
-from singa_py.step.partition import bucket_cuts, cut_parameters
+from singa_py.step.partition import ShardSpec, bucket_cuts, cut_parameters
 from singa_py.step.protocol import (
     Body,
     Burst,
@@ -41,12 +49,14 @@ from singa_py.step.protocol import (
     Hello,
     ProfileData,
     Refusal,
+    SummaryReply,
     TaskParameters,
     UnknownSender,
     Welcome,
 )
 from singa_py.step.stopwatch import Stopwatch
-from singa_py.step.weights import Memory, Weights
+from singa_py.step.waiting import Waiting
+from singa_py.step.weights import Weights
 from singa_py.workers.context import WorkerContext
 from singa_py.workers.outbox import Outbox
 from singa_py.workers.pulls import Pulls
@@ -59,76 +69,122 @@ class Dropped(RunError):
     """An audit found this process wrong. The run goes on without it."""
 
 
+def refused(refusal: Refusal) -> Exception:
+    return (
+        Dropped(refusal.reason) if refusal.by_audit else JobError(f"refused, as {refusal.reason}")
+    )
+
+
+class Silence:
+    """Tells the user when the coordinator stays silent, and gives up in the end."""
+
+    def __init__(self, coordinator: Peer, timeout: float, notify: Callable[[str], None]) -> None:
+        self._who = f"the coordinator at {coordinator}" if coordinator else "rank 0"
+        self._timeout, self._notify = timeout, notify
+        self._heard_at, self._has_notified = 0.0, False
+
+    def end(self, now: float) -> None:
+        self._heard_at, self._has_notified = now, False
+
+    def seconds(self, now: float) -> float:
+        return now - self._heard_at
+
+    def check(self, now: float) -> None:
+        who, timeout = self._who, self._timeout
+        if self.seconds(now) > timeout:
+            raise RunError(
+                f"heard nothing from {who} for {timeout:g} s (cluster.timeout). See that it "
+                "runs, and that --join, --bind and --advertise name addresses that both can reach."
+            )
+        if self.seconds(now) > _NOTICE_SECONDS and not self._has_notified:
+            self._has_notified = True
+            self._notify(f"waiting for {who}, for {timeout:g} s at most (cluster.timeout)")
+
+
 class Node:
     def __init__(
         self,
-        training: Training,
+        training: TrainingSpec,
         transport: Transport,
         slot: Slot,
         threads: int,
         stopwatch: Stopwatch,
         notify: Callable[[str], None],
-        lead: CoordinatorSetup | None,
+        setup: CoordinatorSetup | None,
     ) -> None:
-        self._training, self._transport, self._stopwatch, self._notify = (
-            training,
-            transport,
-            stopwatch,
-            notify,
-        )
-        self._slot, self._threads = slot, threads
-        self._link = CoordinatorLink(transport.first, 0, transport.post)
-        self._shard: Shard | None = None
-        self._worker: Worker | None = None
-        self._heard_at, self._has_noticed, self._lost_after = 0.0, False, math.inf
+        """A worker needs a whole `Training`. With `setup`, the node hosts the coordinator."""
+        self._training, self._transport, self._stopwatch = training, transport, stopwatch
+        self._slot, self._threads, self._identity = slot, threads, identity_of(training)
+        self._link = CoordinatorLink(transport.coordinator, 0, transport.post)
+        self._silence = Silence(transport.coordinator, training.job.cluster.timeout, notify)
+        self._lost_after = math.inf
         self._is_computing = self._has_computed = self.asks_to_stop = False
         self.step = 0
         self.name: str | None = None
         self.finished: bool | None = None
-        """Once the run has ended: False if it was stopped."""
-        # In step, nothing reads old values, so a shard may update its worker's weights in place.
-        self._shares_weights = slot.role == "worker" and training.job.train.mode == "sync"
-        self._holds_tables = self._shares_weights and transport.is_alone
+        """Set when the run has ended: True if it is finished, and False if it was stopped."""
+        # In mode "sync" nobody reads old weights, so a shard may update its worker's in place.
+        self._updates_in_place = slot.role == "worker" and training.job.train.mode == "sync"
+        self._is_whole_run = self._updates_in_place and transport.is_alone
         if slot.role == "worker":
-            self._private = self._equip(self._holds_tables)
-        self._lockstep: Lockstep | None = None
-        self._burst: Waiting[None] | None = None
-        self._identity = identity_of(training)
-        self.coordinator = lead and Coordinator(training, lead, transport)
+            self._private_weights = self._new_weights(whole_tables=self._is_whole_run)
+        self._shard: Shard | None = None
+        self._worker: Worker | None = None
+        self._bursts: BurstRunner | None = None
+        self._following: Waiting[None] | None = None
+        """The burst that this node is taking part in, unless it leads it."""
+        self.coordinator = setup and Coordinator(
+            training, setup, transport, partial(share_memory, training)
+        )
 
     @property
     def steps_done(self) -> int:
-        """Safe from another thread. In a spell, no message tells of the steps."""
+        """Safe from another thread."""
         if self.coordinator:
             return self.coordinator.step
-        return lockstep.version if (lockstep := self._lockstep) and self._burst else self.step
+        return bursts.version if (bursts := self._bursts) and self._following else self.step
 
-    def greet(self) -> None:
-        place = socket.gethostname(), self._transport.node, os.getpid()
-        has_taken_part, memory_probe = self.name is not None, self._transport.memory_probe
+    @property
+    def has_tasks(self) -> bool:
+        if self._following or (self.coordinator and self.coordinator.can_go_on):
+            return True
+        return self._worker is not None and self._worker.has_tasks
+
+    def say_hello(self) -> None:
+        place = socket.gethostname(), self._transport.machine, os.getpid()
+        has_taken_part, probe = self.name is not None, self._transport.memory_probe
         self._link.send(
-            Hello(self._identity, self._slot, *place, self._threads, has_taken_part, memory_probe)
+            Hello(self._identity, self._slot, *place, self._threads, has_taken_part, probe)
         )
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         """Safe from another thread, so that a busy process is not taken for a frozen one."""
         link, has_computed, self._has_computed = self._link, self._has_computed, False
-        link.send(
-            Heartbeat(
-                link.sent, link.has_lost, has_computed or self._is_computing, self.asks_to_stop
-            )
-        )
+        has_computed |= self._is_computing
+        link.send(Heartbeat(link.sent, link.has_lost, has_computed, self.asks_to_stop))
         if self.coordinator:
-            self.coordinator.pulse()
+            self.coordinator.send_heartbeats()
+
+    def send_profile(self, data: ProfileData) -> None:
+        self._link.send(data)
+
+    def fail(self, failure: Failed) -> None:
+        """End the whole run."""
+        if self.coordinator:
+            self.coordinator.end(False, failure)
+        else:
+            self._link.send(failure)
 
     def handle(self, sender: Peer, message: Message[Header], now: float) -> None:
         (generation, number, body), arrays = message.header, message.arrays
-        if isinstance(body, ForCoordinator):
+        if isinstance(body, Hello) and body.wants_summary and body.identity == VERSIONS:
+            self._send_summary(sender)
+        elif isinstance(body, ForCoordinator):
             if self.coordinator:
                 self._stopwatch.enter("update")
                 self.coordinator.handle(sender, message.header, arrays, now)
         elif isinstance(body, ForNode):
-            self._heard_at, self._has_noticed = now, False
+            self._silence.end(now)
             self._obey(generation, body, arrays)
         elif generation != self._link.generation:
             return
@@ -139,27 +195,21 @@ class Node:
                 self._stopwatch.enter("communication")
                 self._worker.handle(sender, body, arrays)
         elif self._shard and (not number or self._link.accepts(number)):
-            if isinstance(body, Burst) and self._lockstep:
-                self._burst = self._follow(self._lockstep, body)
+            if isinstance(body, Burst) and self._bursts:
+                self._following = self._follow(self._bursts, body)
                 return
             if isinstance(body, Dispatch) and body.commit:
                 self.step = body.commit.version
             self._stopwatch.enter("update")
             self._shard.handle(sender, body, arrays)
 
-    @property
-    def has_tasks(self) -> bool:
-        if self._burst or (self.coordinator and self.coordinator.can_go_on):
-            return True
-        return self._worker is not None and self._worker.has_tasks
-
     def advance(self, now: float) -> bool:
-        """Compute a little, if there is anything to compute."""
+        """Compute a little. False if there is nothing to compute."""
         if self.coordinator and self.coordinator.can_go_on:
             self.coordinator.go_on()
             return True
-        if self._burst:
-            next(self._burst, None)
+        if self._following:
+            next(self._following, None)
             return True
         if self._worker is None:
             return False
@@ -170,130 +220,150 @@ class Node:
         return has_computed
 
     def tick(self, now: float) -> None:
+        """Check the deadlines."""
+        silence = self._silence.seconds(now)
         if self.coordinator:
             self.coordinator.tick(now)
-            return
-        silence, timeout = now - self._heard_at, self._training.job.cluster.timeout
-        place = f"the coordinator at {self._transport.first}" if self._transport.first else "rank 0"
-        if self.asks_to_stop and silence > _NOTICE_SECONDS:
+        elif self.asks_to_stop and silence > _NOTICE_SECONDS:
             self.finished = False
         elif silence > self._lost_after:
             raise PeerLost(f"rank 0 has been silent for {silence:.0f} s after step {self.step}")
-        elif silence > timeout:
-            raise RunError(
-                f"heard nothing from {place} for {timeout:g} s (cluster.timeout). See that it "
-                "runs, and that --join, --bind and --advertise name addresses that both can reach."
-            )
-        elif silence > _NOTICE_SECONDS and not self._has_noticed:
-            self._has_noticed = True
-            self._notify(f"waiting for {place}, for {timeout:g} s at most (cluster.timeout)")
-
-    def tell(self, notes: ProfileData) -> None:
-        self._link.send(notes)
-
-    def fail(self, failure: Failed) -> None:
-        """End the whole run."""
-        if self.coordinator:
-            self.coordinator.end(False, failure)
         else:
-            self._link.send(failure)
+            self._silence.check(now)
+
+    def _send_summary(self, server: Peer) -> None:
+        summary = self._training.summary
+        encoded = summary.encode() if summary.can_be_sent else b""
+        reply: Message[Header] = Message(
+            (0, 0, SummaryReply()), (np.frombuffer(encoded, np.uint8),)
+        )
+        self._transport.post(server, reply)
 
     def _obey(self, generation: int, body: ForNode, arrays: tuple[np.ndarray, ...]) -> None:
         match body:
             case Departed(peer=peer):
                 self._transport.forget(peer)
             case CoordinatorHeartbeat(sent=sent, step=step, lost_after=lost_after):
-                self._lost_after = lost_after
-                self.step = step
+                self._lost_after, self.step = lost_after, step
                 if generation == self._link.generation:
                     self._link.expect(sent)
-            case Welcome() if (
-                not 0 <= self._link.generation - generation < GENERATIONS_PER_COORDINATOR
-            ):
+            case Welcome() if self._is_new(generation):
                 self._begin(generation, body, *arrays)
             case Welcome(number=number) if generation == self._link.generation and self._worker:
-                # It was dropped for its silence, and its number may have gone to another.
-                self._worker.renumber(number)
-                self.name = f"worker {number}"
+                # We were dropped for our silence, and our old number may have gone to another.
+                self._worker.context.number, self.name = number, f"worker {number}"
             case UnknownSender():
-                self.greet()
-            case Refusal(reason=reason, by_audit=by_audit):
-                raise Dropped(reason) if by_audit else JobError(f"refused, as {reason}")
+                self.say_hello()
+            case Refusal():
+                raise refused(body)
             case End(finished=finished, failure=failure):
                 if failure is not None:
                     raise PeerFailed(failure)
                 self.finished = finished
 
-    def _follow(self, lockstep: Lockstep, burst: Burst) -> Waiting[None]:
-        yield from lockstep.follow(burst)
-        self.step, self._burst = lockstep.version, None
+    def _is_new(self, generation: int) -> bool:
+        """True for a later generation of the same coordinator, and for any of another."""
+        return not 0 <= self._link.generation - generation < GENERATIONS_PER_COORDINATOR
+
+    def _follow(self, bursts: BurstRunner, burst: Burst) -> Waiting[None]:
+        yield from bursts.follow(burst)
+        self.step, self._following = bursts.version, None
+
+    def _send(self, to: Peer, message: Message[Body]) -> None:
+        before = self._stopwatch.enter("communication")
+        self._transport.post(
+            to, Message((self._link.generation, 0, message.header), message.arrays)
+        )
+        self._stopwatch.enter(before)
 
     def _begin(self, generation: int, welcome: Welcome, frozen: np.ndarray) -> None:
-        training, declared = self._training, self._training.model.declarations
-        handle = None if welcome.shard is None else welcome.shared
+        """Drop the roles of the last generation, and take up those of this one."""
+        handle = None if welcome.shard is None else welcome.shared_memory
         try:
             memory = handle.open() if handle else None
         except FileNotFoundError:
-            return  # that epoch is over already
+            return  # that generation is over already
         except OSError as error:
             raise RunError(
                 f"cannot share memory with worker 0: {error.strerror}. Use --servers 1."
             ) from None
-        self._link = link = CoordinatorLink(self._transport.first, generation, self._transport.post)
+        self._link = CoordinatorLink(self._transport.coordinator, generation, self._transport.post)
         self._drop_roles()
         self.step, self.name = welcome.step, f"{self._slot.role} {welcome.number}"
+        declared = self._training.declarations
         cuts = bucket_cuts(declared, welcome.bucket_floats)
         specs = cut_parameters(declared, len(welcome.shards), cuts)
-        shared = SharedBuffers(training, specs, memory) if memory else None
-        in_place = self._holds_tables or shared is not None
-
-        def send(to: Peer, message: Message[Body]) -> None:
-            before = self._stopwatch.enter("communication")
-            self._transport.post(to, Message((generation, 0, message.header), message.arrays))
-            self._stopwatch.enter(before)
-
+        shared = SharedBuffers(self._training, specs, memory) if memory else None
         if self._slot.role == "worker":
-            weights, executor = (
-                self._equip(True, (shared.dense, shared.tables)) if shared else self._private
-            )
-            devices.to_host(weights.frozen, to_write=True)[:] = frozen
-            outbox = Outbox(training.job, specs, cuts, welcome.shards, send)
-            pulls = Pulls(specs, welcome.shards, send) if specs[0].tables and not in_place else None
-            context = WorkerContext(
-                welcome.number,
-                training,
-                weights,
-                executor,
-                self._stopwatch,
-                send,
-                outbox,
-                pulls,
-                in_place,
-            )
-            self._worker = Worker(context, specs, cuts)
+            self._worker = self._new_worker(welcome, specs, cuts, shared)
+            devices.to_host(self._worker.context.weights.frozen, to_write=True)[:] = frozen
         if welcome.shard is not None:
-            spec = specs[welcome.shard]
-            dense = weights.dense[spec.dense] if self._shares_weights else None
-            tables = spec.views_of(weights.tables) if in_place else None
-            store = Store(spec, training, dense, tables)
-            self._shard = Shard(spec, store, training, send, link.send_numbered)
-            self._lockstep = Lockstep(context, store, spec, shared) if shared else None
-            if self.coordinator and in_place:
-                self.coordinator.shortcut = self._lockstep or Shortcut(context, store)
-        self.beat()
+            self._host_shard(specs[welcome.shard], shared)
+        self.send_heartbeat()
+
+    def _new_worker(
+        self,
+        welcome: Welcome,
+        specs: list[ShardSpec],
+        cuts: list[int],
+        shared: SharedBuffers | None,
+    ) -> Worker:
+        training = self._training
+        assert isinstance(training, Training)
+        weights, executor = (
+            self._new_weights(True, shared.weights) if shared else self._private_weights
+        )
+        in_place = self._is_whole_run or shared is not None
+        outbox = Outbox(training.job, specs, cuts, welcome.shards, self._send)
+        pulls = (
+            Pulls(specs, welcome.shards, self._send) if specs[0].tables and not in_place else None
+        )
+        context = WorkerContext(
+            welcome.number,
+            training,
+            weights,
+            executor,
+            self._stopwatch,
+            self._send,
+            outbox,
+            pulls,
+            in_place,
+        )
+        return Worker(context, specs, cuts)
+
+    def _host_shard(self, spec: ShardSpec, shared: SharedBuffers | None) -> None:
+        context = self._worker.context if self._worker and self._updates_in_place else None
+        if context is None:
+            model = spec.allocate()
+        elif context.reads_in_place:
+            model = spec.view_of(context.weights.memory)
+        else:
+            model = spec.allocate()._replace(dense=context.weights.dense[spec.dense])
+        store = Store(spec, self._training, model)
+        self._shard = Shard(spec, store, self._training.job, self._send, self._link.send_numbered)
+        if context and shared:
+            collective = SharedMemoryCollective(shared, spec, self._stopwatch)
+            self._bursts = BurstRunner(context, store, collective)
+        elif context and self._is_whole_run:
+            self._bursts = BurstRunner(context, store, SingleProcess(model.dense.size))
+        if self.coordinator:
+            self.coordinator.bursts = self._bursts
 
     def _drop_roles(self) -> None:
-        """Their memory is needed again."""
-        had_shared = self._lockstep is not None
-        self._shard = self._worker = self._lockstep = self._burst = None
+        had_bursts = self._bursts is not None
+        self._shard = self._worker = self._bursts = self._following = None
         if self.coordinator:
-            self.coordinator.shortcut = None
-        if had_shared:
-            gc.collect()  # one view in a cycle would keep all of the last epoch's commons
+            self.coordinator.bursts = None
+        if had_bursts:
+            gc.collect()  # one view in a cycle would keep all of the old shared memory
 
-    def _equip(self, whole_tables: bool, memory: Memory | None = None) -> tuple[Weights, Executor]:
-        weights = Weights(self._training.model, whole_tables, memory)
+    def _new_weights(
+        self, whole_tables: bool, memory: Parameters[np.ndarray] | None = None
+    ) -> tuple[Weights, Executor]:
+        training = self._training
+        assert isinstance(training, Training)
+        weights = Weights(training.declarations, whole_tables, memory)
         devices.make_resident(weights.frozen)
-        if self._holds_tables:  # so no step sends a message
+        if self._is_whole_run:  # no step sends a message, so they can stay on a GPU
             devices.make_resident(weights.dense, *weights.tables)
-        return weights, Executor(self._training, weights, self._stopwatch)
+        return weights, Executor.for_training(training, weights, self._stopwatch)

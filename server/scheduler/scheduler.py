@@ -1,35 +1,24 @@
-"""Gives open work to workers, and gives it again when one is late, lost or too slow.
+"""Assigns open work to workers, and assigns it again when a worker is late, lost or too slow.
 
-Any worker can compute any leaf, and shards keep the first answer, so dealing twice is always safe.
+Any worker can compute any leaf, and shards keep the first answer, so assigning twice is safe.
 """
 
 import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from singa_py.job import Training
+from singa_py.job import TrainingSpec
 from singa_py.server.roster import NodeInfo, Roster
 from singa_py.server.scheduler.timeouts import Timeouts
 from singa_py.step.modes import is_round, steps_of
 from singa_py.step.protocol import Relay, Task, TaskStats, Work
-from singa_py.step.shares import even_runs, runs_by_speed, slowness
+from singa_py.step.shares import slowness, split_by_speed, split_evenly
 from singa_py.tree import Span, subtrees
 
 _LATE = 2.0  # times the round trip of the median task of the same work
-_TRIAL_SECONDS, _TRIAL_STEPS = 2.0, 100  # between the chances that a slow worker gets
+_RETRY_SECONDS, _RETRY_STEPS = 2.0, 100  # between the chances that a slow worker gets
 
-
-@dataclass(eq=False)
-class _Open:
-    work: Work
-    run: Span
-    avoid: Collection[NodeInfo]
-    waiting: list[Span]
-    since: float
-    assignment: list["Assignment"] = field(default_factory=list)
-    repeats: int = 0
-    round_trips: list[float] = field(default_factory=list)
-    """Of the tasks that are answered, quickest first."""
+_Shares = list[tuple[NodeInfo, Span]]
 
 
 @dataclass(eq=False)
@@ -37,10 +26,23 @@ class Assignment:
     task: Task
     worker: NodeInfo
     at: float
-    nodes_left: set[Span]
+    subtrees_left: set[Span]
     seconds: float = 0.0
     grains: int = 0
     is_replaced: bool = False
+
+
+@dataclass(eq=False)
+class _OpenWork:
+    work: Work
+    span: Span
+    avoid: Collection[NodeInfo]
+    unassigned: list[Span]
+    since: float
+    assignments: list[Assignment] = field(default_factory=list)
+    repeats: int = 0
+    round_trips: list[float] = field(default_factory=list)
+    """The seconds that each answered task took, quickest first."""
 
 
 def _busy_seconds(stats: TaskStats) -> float:
@@ -48,138 +50,140 @@ def _busy_seconds(stats: TaskStats) -> float:
 
 
 class Scheduler:
-    def __init__(self, training: Training, roster: Roster, timeouts: Timeouts) -> None:
+    def __init__(self, training: TrainingSpec, roster: Roster, timeouts: Timeouts) -> None:
         self._training, self._roster, self._timeouts = training, roster, timeouts
         self._numbers = itertools.count()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenWork] = {}
         self._unfinished: dict[NodeInfo, dict[int, Assignment]] = {}
         self._by_number: dict[int, Assignment] = {}
         self._state_holders: dict[int, tuple[NodeInfo, int]] = {}
-        """For each group, who has its updater state, and for which step."""
-        self._tried_at = 0.0
+        """For each group, the worker that has its updater state, and the step that this is for."""
+        self._retried_at = 0.0
 
     def open(
-        self, work: Work, now: float, run: Span | None = None, avoid: Collection[NodeInfo] = ()
+        self, work: Work, now: float, span: Span | None = None, avoid: Collection[NodeInfo] = ()
     ) -> None:
-        run = run or Span(0, work.leaves)
-        self._open[work.number] = _Open(work, run, avoid, [run], now)
+        span = span or Span(0, work.leaves)
+        self._open[work.number] = _OpenWork(work, span, avoid, [span], now)
 
     def close(self, work: Work, now: float) -> None:
         done = self._open.pop(work.number, None)
-        if done is not None and done.assignment and work.audit != "compared":
-            computing = max(assignment.seconds for assignment in done.assignment)
-            self._timeouts.record(work.evaluate, now - done.assignment[0].at, computing)
+        if done is not None and done.assignments and work.audit != "compared":
+            computing = max(assignment.seconds for assignment in done.assignments)
+            self._timeouts.record(work.evaluate, now - done.assignments[0].at, computing)
 
     def assign(self, now: float) -> list[Assignment]:
-        """What waits, as far as there are workers for it."""
-        assignment: list[Assignment] = []
+        """Hand out the unassigned leaves, as far as there are workers for them."""
+        assignments: list[Assignment] = []
         for opened in self._open.values():
-            if opened.waiting and (workers := self._workers_for(opened)):
-                runs, opened.waiting, opened.since = opened.waiting, [], now
-                for run in runs:
-                    assignment += self._share(opened, run, workers, now)
-        return assignment
+            if opened.unassigned and (workers := self._workers_for(opened)):
+                spans, opened.unassigned, opened.since = opened.unassigned, [], now
+                for span in spans:
+                    assignments += self._split(opened, span, workers, now)
+        return assignments
 
     def finish(self, stats: TaskStats, now: float) -> bool:
-        """Take note of a worker's answer. False for a repeat, or one that was given up."""
+        """Note a worker's answer. False for a repeated answer, or one whose task was given up."""
         assignment = self._by_number.get(stats.task)
-        if assignment is None or stats.node not in assignment.nodes_left:
+        if assignment is None or stats.subtree not in assignment.subtrees_left:
             return False
-        assignment.nodes_left.remove(stats.node)
+        assignment.subtrees_left.remove(stats.subtree)
         assignment.seconds += _busy_seconds(stats)
         assignment.grains += stats.grains
-        if not assignment.nodes_left:
+        if not assignment.subtrees_left:
             self._release(assignment)
-            work = assignment.task.work
+            task, worker = assignment.task, assignment.worker
             seconds = self._seconds_for(assignment, now)
             if assignment.grains:
                 if assignment.is_replaced:
-                    assignment.worker.speed.stall(assignment.at, now)
-                assignment.worker.speed.measure(seconds / assignment.grains)
-            # A late answer may come of parameters that were changed as they were read.
-            if is_round(self._training.job, work) and work.number in self._open:
-                next_step = steps_of(self._training, work).stop
-                self._state_holders[assignment.task.run.start] = assignment.worker, next_step
+                    worker.speed.stall(assignment.at, now)
+                worker.speed.measure(seconds / assignment.grains)
+            # A late worker may have read parameters while they changed, so its state is not used.
+            if is_round(self._training.job, task.work) and task.work.number in self._open:
+                next_step = steps_of(self._training, task.work).stop
+                self._state_holders[task.span.start] = worker, next_step
         return True
 
-    def measure_burst(self, stats_list: list[TaskStats], steps: int) -> None:
-        """Of steps that were not dealt one by one: an effort from each shard's worker."""
-        for worker, stats in zip(self._roster.shards, stats_list, strict=True):
+    def measure_burst(self, by_shard: list[TaskStats], steps: int) -> None:
+        """Learn speeds and durations from a burst, whose steps were not assigned one by one."""
+        for worker, stats in zip(self._roster.shards, by_shard, strict=True):
             if stats.grains:
                 worker.speed.measure(_busy_seconds(stats) / stats.grains)
-        seconds, computing = (
-            sum(stats_list[0].seconds.values()),
-            max(map(_busy_seconds, stats_list)),
-        )
+        seconds, computing = sum(by_shard[0].seconds.values()), max(map(_busy_seconds, by_shard))
         self._timeouts.record(None, seconds / steps, computing / steps)
 
     def lose(self, worker: NodeInfo) -> None:
-        """Even a task that shard 0 has heard of may not have reached the other shards."""
+        """Its answered tasks are assigned again too, as they may not have reached every shard."""
         for opened in self._open.values():
-            for assignment in opened.assignment:
+            for assignment in opened.assignments:
                 relay = assignment.task.relay
                 if assignment.worker is worker or (relay and relay.worker == worker.peer):
                     if not assignment.is_replaced:
-                        opened.waiting.append(assignment.task.run)
+                        opened.unassigned.append(assignment.task.span)
                     assignment.is_replaced = True
                     self._release(assignment)
         for assignment in list(self._unfinished.get(worker, {}).values()):
             self._release(assignment)
 
-    def rests(self, worker: NodeInfo) -> None:
-        """It has stopped computing, so it will not answer tasks of work that is over."""
+    def note_idle(self, worker: NodeInfo) -> None:
+        """An idle worker has dropped its tasks of work that is over, and will not answer them."""
         for assignment in list(self._unfinished.get(worker, {}).values()):
             if assignment.task.work.number not in self._open:
                 self._release(assignment)
 
     def watch(self, now: float) -> list[Assignment]:
-        """Give what is overdue to idle workers too, and begin again what has got lost."""
+        """Give overdue tasks to idle workers too, and begin again any work that has got lost."""
         backups: list[Assignment] = []
         for opened in self._open.values():
             kind = opened.work.evaluate
-            owed = [assignment for assignment in opened.assignment if assignment.nodes_left]
+            owed = [assignment for assignment in opened.assignments if assignment.subtrees_left]
             lost_after = self._timeouts.lost_after(kind) * 2**opened.repeats
             is_computed = any(x.worker.has_computed and not x.worker.is_silent for x in owed)
-            if now - opened.since > lost_after and not opened.waiting and not is_computed:
-                for assignment in opened.assignment:
+            if now - opened.since > lost_after and not opened.unassigned and not is_computed:
+                for assignment in opened.assignments:
                     assignment.is_replaced = True
                     self._release(assignment)
-                opened.waiting, opened.repeats = [opened.run], opened.repeats + 1
+                opened.unassigned, opened.repeats = [opened.span], opened.repeats + 1
             due = now - self._timeouts.overdue_after(kind, opened.round_trips)
-            if overdue := [
-                assignment
-                for assignment in owed
-                if assignment.at < due and not assignment.is_replaced
-            ]:
+            if overdue := [x for x in owed if x.at < due and not x.is_replaced]:
                 backups += self._back_up(opened, overdue, now)
         self._retry_slow_workers(now)
         return backups
 
-    def _seconds_for(self, assignment: Assignment, now: float) -> float:
-        """Lateness that the worker did not see, such as waiting for a core, counts if it is rare.
+    def slownesses(self, workers: list[NodeInfo], leaves: int) -> list[float]:
+        """All 1 on a slow link, where uneven spans cost more in messages than they save."""
+        speeds = [worker.speed for worker in workers]
+        known = [speed.seconds for speed in speeds if speed.seconds] or [0.0]
+        saved = (max(known) - min(known)) * leaves / len(workers)
+        if self._training.job.train.mode == "local" or saved > self._timeouts.least_transfer / 2:
+            return slowness(speeds)
+        return [1.0] * len(workers)
 
-        What all suffer, such as a busy server, says nothing about who should get the work.
+    def _seconds_for(self, assignment: Assignment, now: float) -> float:
+        """The time by which a worker's speed is judged.
+
+        That is its own measure, unless it answered much later than the others, as when it waited
+        for a core. A delay that all suffer, such as a busy server, is not held against it.
         """
         opened, round_trip = self._open.get(assignment.task.work.number), now - assignment.at
         if opened is None or assignment.is_replaced:
             return round_trip
-        middle, trips = (len(opened.assignment) - 1) // 2, opened.round_trips
+        middle, trips = (len(opened.assignments) - 1) // 2, opened.round_trips
         is_late = len(trips) > middle and round_trip - assignment.seconds > _LATE * trips[middle]
         trips.append(round_trip)
         return round_trip if is_late else assignment.seconds
 
     def _retry_slow_workers(self, now: float) -> None:
         """A worker with few grains or none could never show that it has recovered."""
-        if now - self._tried_at > max(
-            _TRIAL_SECONDS, _TRIAL_STEPS * (self._timeouts.usual(None) or 0)
-        ):
-            self._tried_at, speeds = now, [worker.speed for worker in self._roster.workers]
+        interval = max(_RETRY_SECONDS, _RETRY_STEPS * (self._timeouts.usual(None) or 0))
+        if now - self._retried_at > interval:
+            self._retried_at, speeds = now, [worker.speed for worker in self._roster.workers]
             for speed, slow in zip(speeds, slowness(speeds), strict=True):
                 if slow > 1:
                     speed.retry()
 
     def _available(self, avoid: Collection[NodeInfo]) -> list[NodeInfo]:
-        """Without those still at work that others have finished, unless no other is left."""
+        """Workers still busy with work that others have finished are used only as a last resort."""
         live = [
             x for x in self._roster.workers if x.is_ready and not x.is_silent and x not in avoid
         ]
@@ -189,121 +193,112 @@ class Scheduler:
         tasks = self._unfinished.get(worker)
         return bool(tasks and next(iter(tasks.values())).task.work.number not in self._open)
 
-    def _workers_for(self, opened: _Open) -> list[NodeInfo]:
+    def _workers_for(self, opened: _OpenWork) -> list[NodeInfo]:
+        """In mode "async" each group has its own workers. Any other work may use them all."""
         workers, train, work = self._available(opened.avoid), self._training.job.train, opened.work
         if train.mode != "async" or work.evaluate or work.audit == "compared" or not workers:
             return workers
         groups = train.groups or 1
         if len(workers) < groups:
             return [min(workers, key=lambda worker: len(self._unfinished.get(worker, ())))]
-        start, stop = even_runs(len(workers), groups)[work.group]
+        start, stop = split_evenly(len(workers), groups)[work.group]
         return workers[start:stop]
 
     def _back_up(
-        self, opened: _Open, overdue: list[Assignment], now: float
+        self, opened: _OpenWork, overdue: list[Assignment], now: float
     ) -> Iterable[Assignment]:
         idle = [x for x in self._available(opened.avoid) if x not in self._unfinished]
-        for assignment, (start, stop) in zip(
-            overdue, even_runs(len(idle), len(overdue)), strict=True
-        ):
+        for late, (start, stop) in zip(overdue, split_evenly(len(idle), len(overdue)), strict=True):
             if start < stop:
-                assignment.is_replaced = True
-                yield from self._share(opened, assignment.task.run, idle[start:stop], now)
+                late.is_replaced = True
+                yield from self._split(opened, late.task.span, idle[start:stop], now)
 
-    def _share(
-        self, opened: _Open, run: Span, workers: list[NodeInfo], now: float
+    def _split(
+        self, opened: _OpenWork, span: Span, workers: list[NodeInfo], now: float
     ) -> list[Assignment]:
-        work, slownesses = opened.work, self.slownesses(workers, run)
+        work, slownesses = opened.work, self.slownesses(workers, span.size)
         if work.audit == "compared":
-            # Answers compare only if they are cut alike.
+            # Two answers can be compared only if they cover the same subtrees.
             fastest = min(
                 workers, key=lambda x: (len(self._unfinished.get(x, ())), x.speed.seconds or 0)
             )
-            return [self._give(opened, fastest, run, now)]
+            return [self._give(opened, fastest, span, now)]
+        parts = zip(workers, split_by_speed(span.size, slownesses), strict=True)
         shares = [
-            (worker, Span(run.start + start, run.start + stop))
-            for worker, (start, stop) in zip(
-                workers, runs_by_speed(run.size, slownesses), strict=True
-            )
-            if start < stop
+            (worker, Span(span.start + part.start, span.start + part.stop))
+            for worker, part in parts
+            if part.size
         ]
         if is_round(self._training.job, work):
-            return self._share_groups(opened, shares, workers, slownesses, now)
-        is_plain = not (opened.assignment or work.audit or work.evaluate)
+            return self._split_groups(opened, shares, workers, slownesses, now)
+        is_plain = not (opened.assignments or work.audit or work.evaluate)
         relays = self._relays(work, shares) if is_plain and len(shares) > 1 else {}
-        return [self._give(opened, x, own, now, relays.get(x.hello.node)) for x, own in shares]
+        return [self._give(opened, x, own, now, relays.get(x.hello.machine)) for x, own in shares]
 
-    def slownesses(self, workers: list[NodeInfo], run: Span) -> list[float]:
-        """Uneven runs are more nodes to send, which on a slow link costs more than they save."""
-        speeds = [worker.speed for worker in workers]
-        known = [speed.seconds for speed in speeds if speed.seconds] or [0.0]
-        saved = (max(known) - min(known)) * run.size / len(workers)
-        is_worth_it = (
-            self._training.job.train.mode == "local" or saved > self._timeouts.least_transfer / 2
-        )
-        return slowness(speeds) if is_worth_it else [1.0] * len(workers)
-
-    def _share_groups(
+    def _split_groups(
         self,
-        opened: _Open,
-        shares: list[tuple[NodeInfo, Span]],
+        opened: _OpenWork,
+        shares: _Shares,
         workers: list[NodeInfo],
         slownesses: list[float],
         now: float,
     ) -> list[Assignment]:
-        """With more workers than groups, each group has a team, which its fastest member leads.
+        """With more workers than groups, a group's fastest worker leads it and the others help.
 
-        An audit could not tell who in a team is wrong, so under it the others stand by.
+        An audit could not tell which of them is wrong, so under audit there are no helpers.
         """
         work = opened.work
-        if opened.assignment or len(workers) <= work.leaves or self._training.job.cluster.audit:
+        if opened.assignments or len(workers) <= work.leaves or self._training.job.cluster.audit:
             return [
                 self._give(opened, worker, Span(group, group + 1), now)
-                for worker, run in shares
-                for group in range(*run)
+                for worker, span in shares
+                for group in range(*span)
             ]
-        assignment = []
-        for group, places in enumerate(even_runs(len(workers), work.leaves)):
-            leader, *team = (workers[i] for i in sorted(range(*places), key=slownesses.__getitem__))
-            assignment.append(self._give(opened, leader, Span(group, group + 1), now, team=team))
-        return assignment
+        assignments = []
+        for group, places in enumerate(split_evenly(len(workers), work.leaves)):
+            fastest_first = sorted(range(*places), key=slownesses.__getitem__)
+            leader, *helpers = (workers[place] for place in fastest_first)
+            assignments.append(
+                self._give(opened, leader, Span(group, group + 1), now, None, helpers)
+            )
+        return assignments
 
-    def _relays(self, work: Work, shares: list[tuple[NodeInfo, Span]]) -> dict[str, Relay]:
-        """For each machine whose sums cross the network, and would be fewer if added first."""
+    def _relays(self, work: Work, shares: _Shares) -> dict[str, Relay]:
+        """A relay for each machine that would send fewer sums over the network by adding first."""
         relays, root = {}, Span(0, work.leaves)
-        homes = {shard.hello.node for shard in self._roster.shards}
-        for node, mates in itertools.groupby(shares, lambda share: share[0].hello.node):
-            if homes != {node}:
-                workers, runs = zip(*mates, strict=True)
-                whole = Span(runs[0].start, runs[-1].stop)
-                if len([*subtrees(whole, root)]) < sum(len([*subtrees(x, root)]) for x in runs):
-                    relays[node] = Relay(workers[-1].peer, whole)
+        shard_machines = {shard.hello.machine for shard in self._roster.shards}
+        for machine, own in itertools.groupby(shares, lambda share: share[0].hello.machine):
+            if shard_machines != {machine}:
+                workers, spans = zip(*own, strict=True)
+                whole = Span(spans[0].start, spans[-1].stop)
+                if len([*subtrees(whole, root)]) < sum(len([*subtrees(x, root)]) for x in spans):
+                    relays[machine] = Relay(workers[-1].peer, whole)
         return relays
 
     def _give(
         self,
-        opened: _Open,
+        opened: _OpenWork,
         worker: NodeInfo,
-        run: Span,
+        span: Span,
         now: float,
         relay: Relay | None = None,
-        team: Iterable[NodeInfo] = (),
+        helpers: Iterable[NodeInfo] = (),
     ) -> Assignment:
         work, has_state = opened.work, False
         if is_round(self._training.job, work):
-            has_state = self._state_holders.pop(run.start, None) == (worker, work.step)
-        mates = tuple(mate.peer for mate in team)
-        task = Task(next(self._numbers), work, worker.peer, run, relay, has_state, mates)
-        assignment = Assignment(task, worker, now, set(subtrees(run, Span(0, work.leaves))))
-        opened.assignment.append(assignment)
-        self._unfinished.setdefault(worker, {})[task.number] = self._by_number[task.number] = (
-            assignment
-        )
+            has_state = self._state_holders.pop(span.start, None) == (worker, work.step)
+        peers = tuple(helper.peer for helper in helpers)
+        task = Task(next(self._numbers), work, worker.peer, span, relay, has_state, peers)
+        assignment = Assignment(task, worker, now, set(subtrees(span, Span(0, work.leaves))))
+        opened.assignments.append(assignment)
+        self._by_number[task.number] = assignment
+        self._unfinished.setdefault(worker, {})[task.number] = assignment
         return assignment
 
     def _release(self, assignment: Assignment) -> None:
-        assignment.nodes_left = set()
+        assignment.subtrees_left = set()
         if self._by_number.pop(assignment.task.number, None) is not None:
-            del (own := self._unfinished[assignment.worker])[assignment.task.number]
+            own = self._unfinished[assignment.worker]
+            del own[assignment.task.number]
             if not own:
                 del self._unfinished[assignment.worker]

@@ -13,12 +13,13 @@ _LEAST_LOSS_SECONDS = 10.0
 
 
 class Timeouts:
-    """A kind of work is the split that it evaluates, or None for training."""
+    """Durations are kept for each `kind` of work: the split that it evaluates, or None to train."""
 
     def __init__(self, frozen_after: float) -> None:
         self._frozen_after = frozen_after
         self._durations = defaultdict[str | None, deque[float]](lambda: deque(maxlen=_KEPT))
         self._transfers: deque[float] = deque(maxlen=_KEPT)
+        """For each of the latest steps, the seconds that were not spent computing."""
 
     def record(self, kind: str | None, seconds: float, computing: float) -> None:
         self._durations[kind].append(seconds)
@@ -30,25 +31,24 @@ class Timeouts:
         return statistics.median_high(durations) if len(durations) >= SAMPLES else None
 
     def overdue_after(self, kind: str | None, answered_in: Sequence[float]) -> float:
-        """Until it is known what is usual, the other tasks of the same work are the measure."""
+        """When a task gets a backup. At first, the answered tasks of its work are the measure."""
         if (usual := self.usual(kind)) is not None:
             return 2 * usual + _GRACE_SECONDS
         return 4 * max(answered_in) + _FIRST_GRACE_SECONDS if answered_in else self.lost_after(kind)
 
     def lost_after(self, kind: str | None) -> float:
-        """Work that nobody computes for so long must have lost a message."""
+        """If nobody has computed open work for this long, one of its messages must be lost."""
         durations = self._durations[kind] or self._durations[None]
         seconds = 4 * statistics.median_high(durations) if durations else 3 * self._frozen_after
         return max(_LEAST_LOSS_SECONDS, seconds)
 
     @property
     def least_transfer(self) -> float:
-        """Of the latest steps, the time that was not computing."""
         return min(self._transfers, default=0.0)
 
     @property
     def silent_after(self) -> float:
-        """A heartbeat waits behind its process's data, for as long as the link makes it."""
+        """When a process counts as silent. On a slow link, its heartbeats queue behind its data."""
         if not self._transfers:
             return self._frozen_after
         return max(_LEAST_SILENCE, 2 * statistics.median_high(self._transfers))

@@ -1,4 +1,4 @@
-"""A shard owns a part of the parameters with its updater state, and adds its gradients."""
+"""A shard's messages: it hands out parameters, adds the gradients pushed to it, and updates."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.comm import Message, Peer
-from singa_py.job import Training
+from singa_py.job import Job
+from singa_py.kernels.indexing.sparse import Rows
 from singa_py.server.shard.store import Store
-from singa_py.step import bfloat16
-from singa_py.step.contributions import slabs_of
-from singa_py.step.gradient import add_slabs
-from singa_py.step.modes import MODEL, group_planes, is_round
-from singa_py.step.partition import ShardSpec, Slab, pack
+from singa_py.step.gradient import Gradient, Parameters, add_gradients, compress, decompress, pack
+from singa_py.step.modes import MODEL, group_states, is_round
+from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import (
     Body,
     Commit,
@@ -38,26 +37,28 @@ from singa_py.step.protocol import (
 from singa_py.tree import PartialSums
 
 
-class _Gathering:
-    """A piece of work, from its first task until it is committed."""
+class _Reduction:
+    """The sums of one piece of work, by bucket, from its first task until it is committed."""
 
     def __init__(self, work: Work, buckets: list[int]) -> None:
-        self.sums = {number: PartialSums(work.leaves, add_slabs) for number in buckets}
-        self.totals: dict[int, Slab] = {}
-        self.group_states: dict[int, list[Slab]] = {}
+        self.sums = {number: PartialSums(work.leaves, add_gradients) for number in buckets}
+        self.totals: dict[int, Gradient] = {}
+        self.group_states: dict[int, list[Parameters[Rows]]] = {}
 
     @property
-    def buckets(self) -> list[np.ndarray]:
-        return [self.totals[number].dense for number in self.sums]
+    def later_buckets(self) -> list[np.ndarray]:
+        return [self.totals[number].dense for number in self.sums if number]
 
 
 class _EarlyPull(NamedTuple):
+    """A Pull for a version yet to come. It was answered at once, and is owed a patch."""
+
     worker: Peer
     pull: Pull
     ids: tuple[np.ndarray, ...]
     sent_at: int
     changed: list[np.ndarray]
-    """For each of those ids, whether its row has changed since it was sent."""
+    """For each of the ids, whether its row has changed since it was sent."""
 
 
 class Shard:
@@ -65,21 +66,20 @@ class Shard:
         self,
         spec: ShardSpec,
         store: Store,
-        training: Training,
+        job: Job,
         send: Send,
-        tell: Callable[[FromShard, tuple[np.ndarray, ...]], None],
+        tell_coordinator: Callable[[FromShard, tuple[np.ndarray, ...]], None],
     ) -> None:
-        """`tell` sends to the coordinator."""
-        self._spec, self._store, self._training = spec, store, training
-        self._send, self._tell = send, tell
-        self._open: dict[int, _Gathering] = {}
+        self._spec, self._store, self._job = spec, store, job
+        self._send, self._tell = send, tell_coordinator
+        self._open: dict[int, _Reduction] = {}
         self._early: list[_EarlyPull] = []
 
     def handle(self, sender: Peer, body: Body, arrays: tuple[np.ndarray, ...]) -> None:
         store = self._store
         match body:
             case Push():
-                self._take(body, arrays)
+                self._add(body, arrays)
             case Dispatch(commit=commit, oldest=oldest, tasks=tasks):
                 if commit is not None:
                     self._commit(commit)
@@ -89,14 +89,14 @@ class Shard:
                     self._begin(task, oldest)
             case Pull():
                 self._serve(sender, body, arrays)
-            case LoadState(version=version, planes=planes, is_saved=is_saved):
+            case LoadState(version=version, names=names, is_saved=is_saved):
                 store.version = version
-                for name, slab in zip(planes, self._spec.unpack(arrays), strict=True):
-                    store.load(name, slab, is_saved)
+                for name, state in zip(names, self._spec.unpack(arrays), strict=True):
+                    store.load(name, state, is_saved)
                 self._tell(ShardState([]), ())
             case SaveState():
-                slabs = store.changes()
-                self._tell(ShardState(list(slabs)), pack(*slabs.values()))
+                states = store.changes()
+                self._tell(ShardState(list(states)), pack(*states.values()))
             case FetchModel(chunk=chunk):
                 self._tell(ShardState([MODEL]), pack(store.chunk(chunk)))
             case CopyBest(restore=restore):
@@ -107,75 +107,72 @@ class Shard:
         work, spec = task.work, self._spec
         is_added_here = work.audit != "compared" and (work.evaluate is None or spec.shard == 0)
         if is_added_here and work.number not in self._open:
-            self._open[work.number] = _Gathering(work, [0] if work.evaluate else [*spec.buckets])
-        needs_state = is_round(self._training.job, work) and not task.has_state
-        slabs = self._store.parameters(work.version, task.run.start if needs_state else None)
-        self._send(task.worker, Message(TaskParameters(task, spec.shard, oldest), pack(*slabs)))
+            self._open[work.number] = _Reduction(work, [0] if work.evaluate else [*spec.buckets])
+        needs_state = is_round(self._job, work) and not task.has_state
+        states = self._store.parameters(work.version, task.span.start if needs_state else None)
+        self._send(task.worker, Message(TaskParameters(task, spec.shard, oldest), pack(*states)))
 
-    def _take(self, contribution: Push, arrays: tuple[np.ndarray, ...]) -> None:
-        work, node, bucket = contribution.work, contribution.node, contribution.bucket
+    def _add(self, push: Push, arrays: tuple[np.ndarray, ...]) -> None:
+        work, bucket = push.work, push.bucket
         if work.audit:
             digest = hashlib.sha256()
             for array in arrays:
                 digest.update(array.data)
-            self._tell(PushDigest(contribution.task, node, bucket, digest.digest()), ())
-        if contribution.stats_list:
-            self._tell(TasksDone(contribution.stats_list), ())
-        gathering = self._open.get(work.number)
-        if gathering is None or bucket in gathering.totals:
+            self._tell(PushDigest(push.task, push.subtree, bucket, digest.digest()), ())
+        if push.stats:
+            self._tell(TasksDone(push.stats), ())
+        reduction = self._open.get(work.number)
+        if reduction is None or bucket in reduction.totals:
             return
-        slab, *states = slabs_of(self._spec, contribution, arrays)
+        gradient, states = self._spec.unpack_push(bucket, arrays)
         if states:
-            gathering.group_states.setdefault(node.start, states)
-        sums = gathering.sums[bucket]
-        sums.offer(node, slab)
+            reduction.group_states.setdefault(push.subtree.start, states)
+        sums = reduction.sums[bucket]
+        sums.offer(push.subtree, gradient)
         if (total := sums.total) is not None:
-            train = self._training.job.train
-            if train.compression and train.mode == "async":
-                # The group's sum may have been finished here, and must not differ for that.
-                total = bfloat16.widen(bfloat16.narrow(total))
-            gathering.totals[bucket] = total
-            if len(gathering.totals) == len(gathering.sums):
-                self._report(work, gathering)
+            if self._job.train.compression and self._job.train.mode == "async":
+                # A worker that finishes the sum itself compresses it, and the bits must agree.
+                total = decompress(compress(total))
+            reduction.totals[bucket] = total
+            if len(reduction.totals) == len(reduction.sums):
+                self._report(work, reduction)
 
-    def _report(self, work: Work, gathering: _Gathering) -> None:
-        job, (_, metrics, tables) = self._training.job, gathering.totals[0]
-        if work.evaluate is not None:
-            self._tell(Reduced(work.number), (metrics,))
-            return
-        if is_round(job, work):
-            weight = 1.0 if job.train.merge == "sum" else float(work.leaves)
+    def _report(self, work: Work, reduction: _Reduction) -> None:
+        total, optimizer = reduction.totals[0], self._store.optimizer
+        if work.evaluate:
+            self._tell(Reduced(work.number), (total.metrics,))
         else:
-            weight = self._training.model.metric_layout.weight(metrics)
-        squares = self._store.optimizer.average(gathering.buckets, tables, weight)
-        self._tell(Reduced(work.number), (metrics, *squares))
+            squares = optimizer.average(total, reduction.later_buckets, work.leaves)
+            self._tell(Reduced(work.number), (total.metrics, *squares))
 
     def _commit(self, commit: Commit) -> None:
-        gathering, store = self._open.pop(commit.work), self._store
-        mean = gathering.totals[0]
-        store.commit(commit, gathering.buckets, mean)
-        # Even if the merge is skipped, as the workers keep the states that they sent.
-        for group, states in gathering.group_states.items():
-            for name, slab in zip(group_planes(self._training.job, group), states, strict=True):
-                store.load(name, slab)
+        reduction, store = self._open.pop(commit.work), self._store
+        mean = reduction.totals[0]
+        store.keep_versions(commit.keep_from, mean)
+        store.update(commit.version, mean, commit.verdict, reduction.later_buckets)
+        # The groups' states are taken even if the merge is skipped, as their workers keep them too.
+        for group, states in reduction.group_states.items():
+            for name, state in zip(group_states(self._job, group), states, strict=True):
+                store.load(name, state)
+        self._patch_early_pulls(mean.tables)
+
+    def _patch_early_pulls(self, updated: list[Rows]) -> None:
+        version = self._store.version
         for early in self._early:
-            for changed, ids, rows in zip(early.changed, early.ids, mean.tables, strict=True):
+            for changed, ids, rows in zip(early.changed, early.ids, updated, strict=True):
                 if len(rows.ids):
                     changed |= rows.ids.take(rows.ids.searchsorted(ids), mode="clip") == ids
-            if early.pull.version == store.version:
-                patch = [
-                    ids[changed] for ids, changed in zip(early.ids, early.changed, strict=True)
-                ]
+            if early.pull.version == version:
+                patch = [ids[mask] for ids, mask in zip(early.ids, early.changed, strict=True)]
                 self._send_rows(early.worker, early.pull, patch, patch_for=early.sent_at)
-        self._early = [early for early in self._early if early.pull.version > store.version]
+        self._early = [early for early in self._early if early.pull.version > version]
 
     def _serve(self, worker: Peer, pull: Pull, ids: tuple[np.ndarray, ...]) -> None:
-        """A version that is gone was wanted for work that is over, and gets no answer."""
         if pull.version > (version := self._store.version):
             unchanged = [np.zeros(len(own), bool) for own in ids]
             self._early.append(_EarlyPull(worker, pull, ids, version, unchanged))
         elif not self._store.has(pull.version):
-            return
+            return  # the work that needed this version is over
         self._send_rows(worker, pull, ids)
 
     def _send_rows(

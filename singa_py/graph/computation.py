@@ -49,12 +49,12 @@ class Expression:
     __abs__: ClassVar[Callable[["Expression"], "Expression"]]
 
     def __init__(
-        self, graph: "ComputationGraph", number: int, group: NodeGroup, generation: object
+        self, graph: "ComputationGraph", number: int, group: NodeGroup, era: object
     ) -> None:
         self._graph = graph
         self._number = number
         self._group = group
-        self._generation = generation
+        self._generation = era
 
     @property
     def _node(self) -> Node:

@@ -10,7 +10,9 @@ from singa_py.graph.op import Shape
 from singa_py.nn.initial import Initial
 
 Kind = Literal["dense", "sparse", "frozen", "running"]
-"""Trained whole; trained by touched rows; never changed; moved towards each batch's statistics."""
+"""A dense tensor is trained whole, and a sparse table only in the rows that a step touches.
+A frozen tensor never changes. A running one moves towards each batch's statistics."""
+TRAINED: tuple[Kind, ...] = ("dense", "sparse")
 
 
 class Declaration(NamedTuple):
@@ -20,7 +22,7 @@ class Declaration(NamedTuple):
     lr_scale: float = 1.0
     decay_scale: float = 1.0
     momentum: float = 0.0
-    """For a running tensor: the share of the way that it moves in a step."""
+    """For a running tensor: how far it moves towards a step's statistics, from 0 to 1."""
     gradient_scale: float = 1.0
 
     @property
@@ -39,10 +41,10 @@ class Declaration(NamedTuple):
 class Declarations(dict[str, Declaration]):
     def __init__(self) -> None:
         self.ties: dict[str, str] = {}
-        """Further names of some tensors, each with the name that it stands for."""
+        """For tied tensors: each further name, with the name under which the tensor is kept."""
 
     def of_kind(self, *kinds: Kind) -> dict[str, Declaration]:
-        """By kind, and then in the order that they were asked for."""
+        """Ordered by kind, and then as the model asked for them."""
         return {name: found for kind in kinds for name, found in self.items() if found.kind == kind}
 
     def size(self, *kinds: Kind) -> int:

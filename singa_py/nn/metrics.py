@@ -1,6 +1,7 @@
-"""A tally holds all that is summed over grains besides gradients, as one float64 array.
+"""Metric sums: all that is added over grains besides gradients, as one float64 array.
 
-First come the model's terms, then for each running tensor its weighted sum and that sum's weight.
+The array begins with the model's terms (the loss, its weight and the metrics). Then come the
+weighted sums of each running statistic, and last the weight of each of those sums.
 """
 
 import math
@@ -18,7 +19,7 @@ DIVISORS = ("weight", "metric_weight")
 def sums_by_grain(
     program: Program, terms: Sequence[np.ndarray], rows: int, grain: int
 ) -> np.ndarray:
-    """(terms, grains), which `program` fills with each term's sum over each grain of `rows`."""
+    """An array (terms, grains), which `program` fills with each term's sum over each grain."""
     program.name_calls("metrics")
     sums = np.empty((len(terms), ceil_div(rows, grain)))
     for out, term in zip(sums, terms, strict=True):
@@ -28,56 +29,49 @@ def sums_by_grain(
 
 
 class MetricLayout:
-    """The layout of one model's tallies, and what they mean."""
+    """Where things lie in one model's metric sums, and what they mean."""
 
     def __init__(self, names: list[str], declarations: Declarations) -> None:
         self.names = names
         self.metric_names = [name for name in names if name not in DIVISORS]
+        self.weight_index = names.index("weight")
         self.rmse_unit = 1.0
-        """What one unit of the model's targets is in the user's."""
+        """The size of one unit of the model's targets, in the user's units."""
         self._running = declarations.of_kind("running")
         self._spans = declarations.spans("running")
         self._weights_start = len(names) + declarations.size("running")
         self.size = self._weights_start + len(self._running)
 
     def make(
-        self, sums: Sequence[float], moves: Iterable[tuple[str, np.ndarray, int]] = ()
+        self, terms: Sequence[float], statistics: Iterable[tuple[str, np.ndarray, int]] = ()
     ) -> np.ndarray:
-        metrics = np.zeros(self.size)
-        metrics[: len(self.names)] = sums
-        for name, value, weight in moves:
-            metrics[len(self.names) :][self._spans[name]] += (
-                value.ravel().astype(np.float64) * weight
-            )
-            metrics[self._weights_start + list(self._running).index(name)] += weight
-        return metrics
+        """Each of `statistics` is a running tensor's name, a value for it and that one's weight."""
+        sums = np.zeros(self.size)
+        sums[: len(self.names)] = terms
+        for name, value, weight in statistics:
+            sums[len(self.names) :][self._spans[name]] += value.ravel().astype(np.float64) * weight
+            sums[self._weights_start + list(self._running).index(name)] += weight
+        return sums
 
-    def weight(self, metrics: np.ndarray) -> float:
-        """What the loss and the gradient are divided by. A batch all masked has a loss of 0."""
-        return float(metrics[self.names.index("weight")]) or 1.0
+    def weight(self, sums: np.ndarray | Sequence[float]) -> float:
+        """What the loss and the gradient are divided by. A fully masked batch has a loss of 0."""
+        return float(sums[self.weight_index]) or 1.0
 
-    def metrics(self, metrics: np.ndarray) -> dict[str, float]:
-        """The mean of each term. That of one named rmse is of squares, and is given as its root."""
-        sums = dict(zip(self.names, metrics[: len(self.names)].tolist(), strict=True))
-        divisor = sums.get("metric_weight", sums["weight"]) or 1.0
-        means = {name: sums[name] / divisor for name in self.metric_names}
-        means["loss"] = sums["loss"] / self.weight(metrics)
+    def metrics(self, sums: np.ndarray) -> dict[str, float]:
+        """The mean of each term. A term named rmse holds squares, and is given as their root."""
+        terms = dict(zip(self.names, sums[: len(self.names)].tolist(), strict=True))
+        divisor = terms.get("metric_weight", terms["weight"]) or 1.0
+        means = {name: terms[name] / divisor for name in self.metric_names}
+        means["loss"] = terms["loss"] / self.weight(sums)
         if means.get("rmse", 0) > 0:
             means["rmse"] = math.sqrt(means["rmse"]) * self.rmse_unit
         return means
 
-    def moved(
-        self, running: np.ndarray, metrics: np.ndarray, all_the_way: bool = False
-    ) -> np.ndarray:
-        """The running tensors, each moved towards the weighted mean of a step's statistics."""
-        sums, weights, moved = (
-            metrics[len(self.names) :],
-            metrics[self._weights_start :],
-            running.copy(),
-        )
+    def move_running(self, running: np.ndarray, sums: np.ndarray, all_the_way: bool) -> None:
+        """Move each running tensor towards the weighted mean of a step's statistics, in place."""
+        statistics, weights = sums[len(self.names) :], sums[self._weights_start :]
         for (name, span), weight in zip(self._spans.items(), weights, strict=True):
             if weight:
-                way = sums[span] / weight - running[span]
+                way = statistics[span] / weight - running[span]
                 share = 1.0 if all_the_way else self._running[name].momentum
-                moved[span] = running[span] + share * way
-        return moved
+                running[span] = running[span] + share * way

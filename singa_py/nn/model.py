@@ -28,10 +28,10 @@ _MOST_FLOATS = 2**24
 
 class Trace(NamedTuple):
     terms: dict[str, Expression]
-    """The loss first. Each counts as the sum of its elements."""
+    """The loss, then its weight and the metrics. Each counts as the sum of its elements."""
     moves: list[Move]
     output: Expression | None
-    """What the model predicts for each example, if it says."""
+    """What the model predicts for each example, if it returns an "output"."""
 
 
 class _Unreadable(Table):
@@ -76,12 +76,11 @@ class Model:
     ) -> None:
         self._function, self.is_static = function, is_static
         self._stream, self._facts = Stream(seed), facts
-        self._initial = self._stream.split("initial")
         self.declarations = Declarations()
-        address = np.zeros(2, np.int64)
+        counter = np.zeros(2, np.int64)
         self.stand_ins: dict[str, Parameter] = {}
-        """Parameters that are all zeros, and take no memory."""
-        call = ModelCall(sample, self.declarations, self.stand_ins, facts, address, is_static, True)
+        """Parameters to trace with when no weights are at hand: zeros that take no memory."""
+        call = ModelCall(sample, self.declarations, self.stand_ins, facts, counter, is_static, True)
         with separate_graph() as self.sample_graph:
             terms, output = self._terms(call)
             self.output_shape = None if output is None else output.dim.shape
@@ -101,25 +100,12 @@ class Model:
         rows = min(_MOST_ROWS, _MOST_FLOATS // self.floats_per_example)
         return max(1, rows // grain) if self.takes_many_grains else 1
 
-    def initial_value(self, name: str) -> np.ndarray:
-        return self.initial_rows(name, 0, self.declarations[name].shape[0])
-
-    def initial_rows(self, name: str, start: int, stop: int) -> np.ndarray:
-        """`initial_value(name)[start:stop]`, without drawing the rest."""
-        found, stream = self.declarations[name], self._initial.split(name)
-        return found.initial((stop - start, *found.shape[1:]), stream, start * found.columns)
-
-    def initial_rows_at(self, name: str, ids: np.ndarray) -> np.ndarray:
-        """`initial_value(name)[ids]`, without drawing the rest."""
-        found, stream = self.declarations[name], self._initial.split(name)
-        return found.initial(found.shape[1:], stream, ids * found.columns)
-
     def trace(
-        self, inputs: Inputs, parameters: dict[str, Parameter], address: np.ndarray | None
+        self, inputs: Inputs, parameters: dict[str, Parameter], counter: np.ndarray | None
     ) -> Trace:
-        """Add the model to the current graph. `address` is None in evaluation; see `ModelCall`."""
+        """Add the model to the current graph. `counter` is None in evaluation; see `ModelCall`."""
         call = ModelCall(
-            inputs, self.declarations, parameters, self._facts, address, self.is_static, False
+            inputs, self.declarations, parameters, self._facts, counter, self.is_static, False
         )
         terms, output = self._terms(call)
         if terms.keys() != set(self.metric_layout.names):

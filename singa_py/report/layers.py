@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from singa_py.graph.nodes import Node, Nodes
+from singa_py.nn.declarations import TRAINED
 from singa_py.nn.model import Model
-from singa_py.step.weights import TRAINED
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Process(msgspec.Struct):
 class Status(msgspec.Struct):
     step: int | None = None
     state: str | None = None
+    waiting_for: str | None = None
     processes: list[Process] = []
     error: str | None = None
 

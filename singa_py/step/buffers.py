@@ -1,4 +1,4 @@
-"""Buffers for dense gradients, lent for as long as a message or a sum refers to them."""
+"""Buffers for dense gradients, each leased for as long as a message or a sum refers to it."""
 
 import weakref
 from typing import NamedTuple
@@ -8,40 +8,41 @@ import numpy as np
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import aligned
 
-MOST_BUFFERS = 8  # a plan writes to one fixed buffer, so each of them has plans of its own
+MOST_BUFFERS = 8  # a plan writes to one fixed buffer, so every buffer needs plans of its own
 
 
 class BufferLease(NamedTuple):
-    place: np.ndarray
-    """Where a pass writes: one of a few lasting buffers."""
+    buffer: np.ndarray
+    """Where the pass writes: one of the pool's buffers."""
     array: np.ndarray
-    """What the borrower keeps: the same memory or, when all of that is lent, a copy of it."""
+    """What the caller keeps: the same memory, or a copy if every other buffer is leased."""
 
-    def settle(self, bucket: slice) -> None:
-        """Call this for each section, once the pass has written it."""
-        if not np.may_share_memory(self.place, self.array):
-            self.array[bucket] = devices.to_host(self.place)[bucket]
+    def finish(self, bucket: slice) -> None:
+        """Call this for each bucket, once the pass has written it."""
+        if not np.may_share_memory(self.buffer, self.array):
+            self.array[bucket] = devices.to_host(self.buffer)[bucket]
 
 
 class BufferPool:
     def __init__(self, size: int, is_resident: bool = False) -> None:
         self._size, self._is_resident = size, is_resident
         self._buffers: list[np.ndarray] = []
-        self._loans: dict[int, weakref.ref[np.ndarray]] = {}
+        self._leases: dict[int, weakref.ref[np.ndarray]] = {}
 
-    def lend(self) -> BufferLease:
+    def lease(self) -> BufferLease:
         """The first buffer of which no view is alive."""
         number = 0
-        while number in self._loans and self._loans[number]() is not None:
+        while number in self._leases and self._leases[number]() is not None:
             number += 1
         if number == len(self._buffers):
             self._buffers.append(aligned((self._size,)))
             if self._is_resident:
                 devices.make_resident(self._buffers[-1])
-        place = self._buffers[number]
+        buffer = self._buffers[number]
         if number == MOST_BUFFERS - 1:
-            return BufferLease(place, aligned((self._size,)))
-        # NumPy makes a view refer to the first array in its chain. The memoryview ends the chain.
-        array = np.frombuffer(place.data, np.float32)
-        self._loans[number] = weakref.ref(array)
-        return BufferLease(place, array)
+            return BufferLease(buffer, aligned((self._size,)))
+        # A NumPy view refers to the array that owns the memory. Going through a memoryview makes
+        # views refer to this array instead, so it lives exactly as long as they do.
+        array = np.frombuffer(buffer.data, np.float32)
+        self._leases[number] = weakref.ref(array)
+        return BufferLease(buffer, array)

@@ -1,26 +1,57 @@
-"""Computes nodes of the tree: the summed gradient and tally of some grains."""
+"""The first half of a step: run the model on some grains, and add their results by the tree.
+
+Training, evaluation and prediction all go through `Executor`. It decides how many grains a pass
+takes and where their gradient lies, and neither decision changes a bit.
+"""
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from singa_py.data.feed import Dataset
 from singa_py.errors import RunError
-from singa_py.graph.partial_table import RowsMissing as RowsMissing
+from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import Arena, ceil_div
 from singa_py.kernels.runtime.threads import as_one_thread
+from singa_py.nn.model import Model
 from singa_py.step.buffers import BufferLease, BufferPool
-from singa_py.step.gradient import add_slabs, add_to
-from singa_py.step.partition import Slab
-from singa_py.step.passes import EagerPasses, Outcome, Plan, PlannedPasses, Task, Watch
+from singa_py.step.gradient import Gradient, add_gradients, add_to
+from singa_py.step.passes import (
+    Computed,
+    EagerPasses,
+    Hook,
+    Plan,
+    PlannedPasses,
+    ReadOut,
+    Selection,
+)
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
-from singa_py.tree import Span
+from singa_py.tree import Span, tree_sum
 
-OnFinal = Callable[[int, np.ndarray], None]
+OnBucket = Callable[[int, np.ndarray], None]
+"""Is given a bucket's number and its finished gradient, which it must not change."""
+
+
+def from_batch(training: Training, step: int, grains: Span) -> Selection:
+    """Some grains of a step's batch."""
+    count = training.batches.size(step)
+    start, stop = (
+        min(count, grains.start * training.grain),
+        min(count, grains.stop * training.grain),
+    )
+    return Selection(training.data["train"], training.batches.ids(step, start, stop), (step, start))
+
+
+def from_split(training: Training, split: str, grains: Span) -> Selection:
+    """Some grains of a split in file order, to evaluate."""
+    dataset, grain = training.data[split], training.grain
+    rows = range(len(dataset))[grains.start * grain : grains.stop * grain]
+    return Selection(dataset, rows, None, split)
 
 
 def _ignore(number: int, bucket: np.ndarray) -> None:
@@ -28,148 +59,177 @@ def _ignore(number: int, bucket: np.ndarray) -> None:
 
 
 class Executor:
-    """`train` and `evaluate` raise RowsMissing if rows are not held: add them, and ask again."""
+    """The grains given to `train` and `evaluate` must be a subtree of the tree.
 
-    def __init__(self, training: Training, weights: Weights, stopwatch: Stopwatch) -> None:
-        model = training.model
-        self._training, self._weights, self._stopwatch = training, weights, stopwatch
-        self._passes = (PlannedPasses if model.is_static else EagerPasses)(
-            training, weights, stopwatch
-        )
+    Both raise RowsMissing if the weights lack rows of a sparse table: add those, and call again.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        weights: Weights,
+        grain: int,
+        stopwatch: Stopwatch | None = None,
+        eager: bool = False,
+    ) -> None:
+        """A static model runs as plans, unless `eager` is set."""
+        self._model, self._weights, self._grain = model, weights, grain
+        self._stopwatch = stopwatch or Stopwatch()
+        uses_plans = model.is_static and not eager
+        passes = PlannedPasses if uses_plans else EagerPasses
+        self._passes = passes(model, weights, grain, self._stopwatch)
         self._size = model.declarations.size("dense")
-        # Resident weights are updated where they are, so their gradient need not leave either.
-        self._pool = BufferPool(self._size, is_resident=devices.home(weights.dense) is not None)
-        self._most_grains = model.grains_per_pass(training.grain)
-        # A pass wider than a step's would set the peak of memory.
-        step_grains = ceil_div(training.batches.batch, training.grain)
-        self._most_evaluated = min(self._most_grains, step_grains)
         self._has_tables = bool(model.declarations.of_kind("sparse"))
+        # Weights on a GPU are updated there, so their gradient need not leave it either.
+        self._pool = BufferPool(self._size, is_resident=devices.home(weights.dense) is not None)
+        self._most_rows = grain * (model.grains_per_pass(grain) if uses_plans else 1)
+        self._most_evaluated = self._most_rows
+        self._explain: Callable[[Exception], str] | None = None
 
-    def rows_needed(self, split: str, step: int | None, run: Span) -> list[np.ndarray]:
-        """The sorted ids that these grains look up in each table; with no `step`, in evaluation.
+    @classmethod
+    def for_training(cls, training: Training, weights: Weights, stopwatch: Stopwatch) -> "Executor":
+        executor = cls(training.model, weights, training.grain, stopwatch)
+        # An evaluation pass wider than a step would set the peak of memory.
+        step_rows = ceil_div(training.batches.batch, training.grain) * training.grain
+        executor._most_evaluated = min(executor._most_rows, step_rows)
+        executor._explain = training.code.describe if training.code else None
+        return executor
+
+    def train(
+        self,
+        examples: Selection,
+        cuts: Sequence[int] = (),
+        on_bucket: OnBucket = _ignore,
+        into: np.ndarray | None = None,
+    ) -> Gradient:
+        """The dense gradient goes `into` that array, or else into a leased buffer.
+
+        `cuts` part it into buckets. `on_bucket` is called for each but bucket 0 as soon as it is
+        final, so that it can be sent while backward goes on.
+        """
+        buckets = [slice(*pair) for pair in itertools.pairwise([0, *cuts, self._size])]
+        try:
+            return self._train(examples, buckets, on_bucket, into)
+        except RowsMissing as missing:
+            raise self._all_missing(missing, examples) from None
+
+    def evaluate(self, examples: Selection) -> np.ndarray:
+        """The metric sums."""
+        try:
+            return self._evaluate(examples)
+        except RowsMissing as missing:
+            raise self._all_missing(missing, examples) from None
+
+    def predict(self, dataset: Dataset, read_out: ReadOut) -> Iterator[tuple[np.ndarray, Computed]]:
+        """The rows of each pass over a data set, with what was computed for them."""
+        everything = Selection(dataset, range(len(dataset)))
+        for start in range(0, len(dataset), self._most_rows):
+            examples = everything.cut(start, start + self._most_rows)
+            yield examples.chosen, self._run(examples, read_out=read_out)
+
+    def rows_needed(self, examples: Selection) -> list[np.ndarray]:
+        """The sorted ids that these examples look up in each sparse table.
 
         A model that evaluates part of its graph while it builds may turn out to need more.
         """
         if not self._has_tables:
             return []
         phase = self._stopwatch.enter("input")
-        ids = self._passes.rows_needed(self._task(split, step, run))
+        ids = self._passes.rows_needed(examples)
         self._stopwatch.enter(phase)
         return ids
 
-    def train(
-        self,
-        step: int,
-        node: Span,
-        cuts: Sequence[int] = (),
-        on_final: OnFinal | None = None,
-        into: np.ndarray | None = None,
-    ) -> Slab:
-        """The dense gradient goes `into` a lasting array, or one that is lent while it has views.
-
-        `cuts` part it into sections. `on_final` gets the number and a view of each but the first,
-        as soon as the node's sum of it is final, and may read the view but not write to it.
-        """
-        edges = [0, *cuts, self._size] if on_final else [0, self._size]
-        buckets = [slice(*pair) for pair in itertools.pairwise(edges)]
-        try:
-            return self._train(step, node, buckets, on_final or _ignore, into)
-        except RowsMissing as missing:
-            raise self._all_missing(missing, "train", step, node) from None
-
-    def compiled_plan(self, step: int, node: Span, into: np.ndarray) -> Plan | None:
-        """What `train` runs, if that is a single plan that needs no Python."""
-        if not isinstance(self._passes, PlannedPasses) or node.size > self._most_grains:
+    def compiled_plan(self, examples: Selection, into: np.ndarray) -> Plan | None:
+        """What `train` runs for these examples, if that is a single plan that needs no Python."""
+        if not isinstance(self._passes, PlannedPasses) or len(examples.rows) > self._most_rows:
             return None
-        plan = self._passes.plan(self._task("train", step, node)._replace(dense=into))
+        plan = self._passes.plan(examples, into)
         return None if plan.program.needs_python or plan.feed.program.needs_python else plan
 
-    def lone_plan(self, step: int, node: Span, into: np.ndarray) -> Plan:
-        """For a single thread, and with buffers of its own, so that it can run beside others."""
-        task = self._task("train", step, node)._replace(dense=into)
+    def single_thread_plan(self, examples: Selection, into: np.ndarray) -> Plan:
+        """A plan with buffers of its own, so that several can run side by side."""
         with as_one_thread():
-            return Plan(self._training, self._weights, task, Arena())
+            return Plan(self._model, self._weights, self._grain, Arena(), examples, into)
 
-    def evaluate(self, split: str, node: Span) -> np.ndarray:
-        """The tally of a node over the split's grains, in file order."""
-        try:
-            return self._evaluate(split, node)
-        except RowsMissing as missing:
-            raise self._all_missing(missing, split, None, node) from None
+    def _halves(self, examples: Selection) -> tuple[Selection, Selection]:
+        rows = len(examples.rows)
+        middle = Span(0, ceil_div(rows, self._grain)).halves()[0].stop * self._grain
+        return examples.cut(0, middle), examples.cut(middle, rows)
 
     def _train(
         self,
-        step: int,
-        node: Span,
+        examples: Selection,
         buckets: list[slice],
-        on_final: OnFinal,
-        into: np.ndarray | None = None,
-    ) -> Slab:
-        if node.size > self._most_grains:
-            return self._train_halves(step, node, buckets, on_final, into)
-        self._stopwatch.enter("input")
-        loan = self._pool.lend() if into is None else BufferLease(into, into)
+        on_bucket: OnBucket,
+        into: np.ndarray | None,
+    ) -> Gradient:
+        if len(examples.rows) > self._most_rows:
+            return self._train_halves(examples, buckets, on_bucket, into)
+        lease = self._pool.lease() if into is None else BufferLease(into, into)
 
         def finish(number: int) -> None:
-            loan.settle(buckets[number])
-            on_final(number, loan.array[buckets[number]])
+            lease.finish(buckets[number])
+            on_bucket(number, lease.array[buckets[number]])
 
-        watches = [(buckets[i], functools.partial(finish, i)) for i in range(1, len(buckets))]
-        task = self._task("train", step, node)._replace(dense=loan.place)
-        outcome = self._run(task, f"step {step + 1}", watches)
-        loan.settle(buckets[0])
-        return Slab(loan.array, *outcome)
+        hooks = [(buckets[i], functools.partial(finish, i)) for i in range(1, len(buckets))]
+        computed = self._run(examples, lease.buffer, hooks)
+        lease.finish(buckets[0])
+        return Gradient(lease.array, self._metrics(computed), computed.tables)
 
     def _train_halves(
         self,
-        step: int,
-        node: Span,
+        examples: Selection,
         buckets: list[slice],
-        on_final: OnFinal,
+        on_bucket: OnBucket,
         into: np.ndarray | None,
-    ) -> Slab:
-        """The left half is finished first. The right half's sections are added as they come."""
-        first, second = node.halves()
-        left = self._train(step, first, [slice(0, self._size)], _ignore, into)
+    ) -> Gradient:
+        """The left half is finished first. The right half's buckets are added as they come."""
+        first, second = self._halves(examples)
+        left = self._train(first, [slice(0, self._size)], _ignore, into)
 
         def add_bucket(number: int, right: np.ndarray) -> None:
             total = left.dense[buckets[number]]
             add_to(total, right)
-            on_final(number, total)
+            on_bucket(number, total)
 
-        right = self._train(step, second, buckets, add_bucket)
-        heads = (x._replace(dense=x.dense[buckets[0]]) for x in (left, right))
-        return add_slabs(*heads)._replace(dense=left.dense)
+        right = self._train(second, buckets, add_bucket, None)
+        first_buckets = (half._replace(dense=half.dense[buckets[0]]) for half in (left, right))
+        return add_gradients(*first_buckets)._replace(dense=left.dense)
 
-    def _evaluate(self, split: str, node: Span) -> np.ndarray:
-        if node.size > self._most_evaluated:
-            left, right = (self._evaluate(split, half) for half in node.halves())
-            left += right
-            return left
-        self._stopwatch.enter("input")
-        return self._run(self._task(split, None, node), f"evaluating on the {split} set").metrics
+    def _evaluate(self, examples: Selection) -> np.ndarray:
+        if len(examples.rows) <= self._most_evaluated:
+            return self._metrics(self._run(examples))
+        left, right = map(self._evaluate, self._halves(examples))
+        left += right
+        return left
 
-    def _task(self, split: str, step: int | None, run: Span) -> Task:
-        batches, grain = self._training.batches, self._training.grain
-        count = len(self._training.data[split]) if step is None else batches.size(step)
-        start, stop = min(count, run.start * grain), min(count, run.stop * grain)
-        if step is None:
-            return Task(split, np.arange(start, stop))
-        return Task(split, batches.ids(step, start, stop), (step, start))
-
-    def _all_missing(
-        self, first: RowsMissing, split: str, step: int | None, node: Span
-    ) -> RowsMissing:
-        """With what the node's other grains and tables lack, which saves a round for each."""
-        tables = zip(
-            first.ids, self.rows_needed(split, step, node), self._weights.held, strict=True
+    def _metrics(self, computed: Computed) -> np.ndarray:
+        statistics = zip(computed.moves, map(devices.to_host, computed.values), strict=True)
+        return self._model.metric_layout.make(
+            [tree_sum(grains) for grains in computed.sums.tolist()],
+            [(move.name, values, move.weight) for move, values in statistics],
         )
+
+    def _all_missing(self, first: RowsMissing, examples: Selection) -> RowsMissing:
+        """Adds the rows that the other grains and tables lack, which saves round trips."""
+        tables = zip(first.ids, self.rows_needed(examples), self._weights.held, strict=True)
         return RowsMissing([np.setdiff1d(np.append(a, b), held.ids) for a, b, held in tables])
 
-    def _run(self, task: Task, when: str, watches: Sequence[Watch] = ()) -> Outcome:
+    def _run(
+        self,
+        examples: Selection,
+        into: np.ndarray | None = None,
+        hooks: Sequence[Hook] = (),
+        read_out: ReadOut | None = None,
+    ) -> Computed:
+        self._stopwatch.enter("input")
         try:
-            return self._passes.run(task, watches)
+            return self._passes.run(examples, into, hooks, read_out)
         except Exception as error:
-            if self._training.code is None or isinstance(error, MemoryError | RowsMissing):
+            if self._explain is None or isinstance(error, MemoryError | RowsMissing):
                 raise
-            raise RunError(f"{when}: {self._training.code.describe(error)}") from error
+            counter = examples.counter
+            when = (
+                f"step {counter[0] + 1}" if counter else f"evaluating on the {examples.split} set"
+            )
+            raise RunError(f"{when}: {self._explain(error)}") from error

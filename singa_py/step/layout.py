@@ -1,4 +1,4 @@
-"""Which process plays which part."""
+"""Which process has which role."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -10,13 +10,13 @@ Role = Literal["server", "worker"]
 
 
 class Slot(NamedTuple):
-    """The place that a process asks for."""
+    """The place in the run that a process asks for."""
 
     role: Role
     number: int | None
-    """Among those of its role. With None, the coordinator picks one."""
+    """Its number among the processes of its role. With None, the coordinator picks one."""
     id: str
-    """Unique to the place. A replacement repeats it, and so takes over at once."""
+    """Unique to the slot. A replacement process gives the same id, and so takes over at once."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Layout:
 
     @property
     def shard_role(self) -> Role:
-        """Shard i lives with number i of this role."""
+        """Shard i is hosted by process number i of this role."""
         return "server" if self.servers else "worker"
 
     def role(self, rank: int) -> tuple[Role, int]:
-        """The role of a process, and its number among those of that role."""
+        """The role of a process, and its number among the processes of that role."""
         return ("server", rank) if rank < self.servers else ("worker", rank - self.servers)
 
     def name(self, rank: int) -> str:

@@ -16,7 +16,7 @@ _SAMPLE = np.zeros(2, np.int64)
 
 
 def distinct(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """Their ids, sorted and each once. `np.unique` takes several times as long."""
+    """The ids in all the parts, sorted and each once. `np.unique` takes several times as long."""
     ids = np.concatenate([np.empty(0, np.int64), *parts], None, dtype=np.int64, casting="unsafe")
     ids.sort()
     is_first = np.ones(len(ids), bool)
@@ -35,8 +35,10 @@ def lookups_in(
 
 
 class _WatchedFeed(Feed):
-    def __init__(self, dataset: Dataset, address: np.ndarray | None) -> None:
-        super().__init__(dataset, _SAMPLE, 1, address)
+    """Notes which column each buffer of ids comes from."""
+
+    def __init__(self, dataset: Dataset, counter: np.ndarray | None) -> None:
+        super().__init__(dataset, _SAMPLE, 1, counter)
         self.id_buffers: list[tuple[str, np.ndarray]] = []
 
     def ids(self, column: str) -> Ids:
@@ -45,7 +47,7 @@ class _WatchedFeed(Feed):
         return ids
 
 
-class Sources(NamedTuple):
+class IdSources(NamedTuple):
     """Where a static model's ids for one table come from."""
 
     columns: set[str]
@@ -56,12 +58,12 @@ class Sources(NamedTuple):
         return distinct([*self.constants, *picked])
 
 
-def static_sources(model: Model, dataset: Dataset, is_training: bool) -> list[Sources]:
-    address = np.zeros(2, np.int64) if is_training else None
-    feed = _WatchedFeed(dataset, address)
-    tables = [Sources(set(), []) for _ in model.declarations.of_kind("sparse")]
+def static_sources(model: Model, dataset: Dataset, is_training: bool) -> list[IdSources]:
+    counter = np.zeros(2, np.int64) if is_training else None
+    feed = _WatchedFeed(dataset, counter)
+    tables = [IdSources(set(), []) for _ in model.declarations.of_kind("sparse")]
     with separate_graph() as cg:
-        model.trace(feed, model.stand_ins, address)
+        model.trace(feed, model.stand_ins, counter)
     for number, ids in lookups_in(cg, model, model.stand_ins):
         if columns := {name for name, x in feed.id_buffers if np.may_share_memory(x, ids)}:
             tables[number].columns.update(columns)

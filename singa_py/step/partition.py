@@ -1,4 +1,4 @@
-"""How the parameters are cut into shards and sections, and how a shard's share travels."""
+"""How the parameters are cut into shards, and a shard's gradient into buckets."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -7,43 +7,33 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.kernels.runtime.program import ceil_div
+from singa_py.kernels.runtime.program import aligned, ceil_div
 from singa_py.nn.declarations import Declaration, Declarations
+from singa_py.step.gradient import NOTHING, Gradient, Parameters, decompress
 
 BLOCK = 4096
-"""A sum over parameters takes each tensor in blocks of this many (a table: in whole rows),
-whatever the shards."""
-NOTHING = np.empty(0, np.float32)
-
-
-class Slab(NamedTuple):
-    """Values laid out like the model, or like a shard's share of it."""
-
-    dense: np.ndarray
-    beside: np.ndarray
-    """Of parameters, the running statistics, which shard 0 keeps. Of a gradient, its tally."""
-    tables: list[Rows]
-    """Some rows of each sparse table, by their sorted ids in the whole table."""
+"""The gradient's norm adds each tensor in blocks of this many elements, or of whole table rows.
+Shards are cut only between blocks, so the norm does not depend on their number."""
 
 
 class TensorSlice(NamedTuple):
-    """What a section holds of one dense tensor."""
+    """The elements of one dense tensor that lie in a bucket."""
 
     elements: slice
     declaration: Declaration
 
 
 class Bucket(NamedTuple):
-    """Dense elements whose gradient travels as one message, as soon as it is final."""
+    """Dense elements whose gradient is sent as one message, as soon as backward has finished it."""
 
     elements: slice
     edges: np.ndarray
-    """Where its blocks start and end, from its start."""
+    """Where its blocks start and end, counted from the bucket's start."""
     tensors: list[TensorSlice]
 
 
 class TableShard(NamedTuple):
-    """What a shard holds of one sparse table."""
+    """The rows of one sparse table that a shard owns."""
 
     name: str
     declaration: Declaration
@@ -54,21 +44,18 @@ class TableShard(NamedTuple):
         return self.declaration.columns
 
     def among(self, ids: np.ndarray) -> slice:
-        """Where its rows lie among sorted ids."""
+        """Where these rows lie in an array of sorted ids."""
         return slice(*ids.searchsorted([self.rows.start, self.rows.stop]).tolist())
-
-    def share_of(self, rows: Rows) -> Rows:
-        own = self.among(rows.ids)
-        return Rows(rows.ids[own], rows.values[own])
 
 
 class ShardSpec(NamedTuple):
-    """One shard's share: whole blocks, and none if there are more shards than blocks."""
+    """What one shard owns. That is nothing if there are more shards than blocks."""
 
     shard: int
     dense: slice
+    running: slice
     buckets: dict[int, Bucket]
-    """By their number in the model. Section 0 is always there, to carry the tally and the rows."""
+    """By their number in the model. Bucket 0 is always there, as it carries metrics and rows."""
     tables: list[TableShard]
 
     @property
@@ -76,42 +63,47 @@ class ShardSpec(NamedTuple):
         return [Rows.none(table.columns) for table in self.tables]
 
     def rows_of(self, tables: Iterable[Rows]) -> list[Rows]:
-        return [table.share_of(rows) for table, rows in zip(self.tables, tables, strict=True)]
+        """Those of the given rows that this shard owns."""
+        own = []
+        for table, (ids, values) in zip(self.tables, tables, strict=True):
+            places = table.among(ids)
+            own.append(Rows(ids[places], values[places]))
+        return own
 
-    def views_of(self, tables: Iterable[np.ndarray]) -> list[np.ndarray]:
-        pairs = zip(self.tables, tables, strict=True)
-        return [whole[table.rows.start : table.rows.stop] for table, whole in pairs]
+    def share_of(self, whole: Parameters[Rows]) -> Parameters[Rows]:
+        dense, running, tables = whole
+        return Parameters(dense[self.dense], running[self.running], self.rows_of(tables))
 
-    def share_of(self, slab: Slab) -> Slab:
-        beside = NOTHING if self.shard else slab.beside
-        return Slab(slab.dense[self.dense], beside, self.rows_of(slab.tables))
+    def view_of(self, whole: Parameters[np.ndarray]) -> Parameters[np.ndarray]:
+        pairs = zip(self.tables, whole.tables, strict=True)
+        tables = [values[table.rows.start : table.rows.stop] for table, values in pairs]
+        return Parameters(whole.dense[self.dense], whole.running[self.running], tables)
 
-    def unpack(self, arrays: Sequence[np.ndarray]) -> list[Slab]:
-        slabs, given = [], iter(arrays)
+    def allocate(self, with_running: bool = True) -> Parameters[np.ndarray]:
+        """Uninitialised memory for this shard's weights, or for one state of its updater."""
+        return Parameters(
+            aligned((self.dense.stop - self.dense.start,)),
+            aligned((self.running.stop,)) if with_running else NOTHING,
+            [aligned((len(table.rows), table.columns)) for table in self.tables],
+        )
+
+    def unpack(self, arrays: Sequence[np.ndarray]) -> list[Parameters[Rows]]:
+        """What `pack` made of this shard's values."""
+        unpacked, given = [], iter(arrays)
         for dense in given:
-            slab = Slab(dense, next(given), [])
-            for table in self.tables:
-                slab.tables.append(Rows(next(given), next(given).reshape(-1, table.columns)))
-            slabs.append(slab)
-        return slabs
+            running = next(given)
+            tables = [Rows(next(given), next(given).reshape(-1, x.columns)) for x in self.tables]
+            unpacked.append(Parameters(dense, running, tables))
+        return unpacked
 
-
-def pack(*slabs: Slab) -> tuple[np.ndarray, ...]:
-    arrays: list[np.ndarray] = []
-    for dense, beside, tables in slabs:
-        arrays += dense, beside
-        for ids, values in tables:
-            arrays += ids, values.reshape(-1)
-    return tuple(arrays)
-
-
-def join(slabs: Sequence[Slab]) -> Slab:
-    """The whole, from every shard's share in order."""
-    if len(slabs) == 1:
-        return slabs[0]
-    by_table = zip(*(slab.tables for slab in slabs), strict=True)
-    tables = [Rows(*map(np.concatenate, zip(*rows, strict=True))) for rows in by_table]
-    return Slab(np.concatenate([slab.dense for slab in slabs]), slabs[0].beside, tables)
+    def unpack_push(
+        self, bucket: int, arrays: Sequence[np.ndarray]
+    ) -> tuple[Gradient, list[Parameters[Rows]]]:
+        """The gradient in a `Push`, and the updater states that follow it in mode "local"."""
+        if bucket:
+            return decompress(Gradient(arrays[0], NOTHING, [])), []
+        gradient, *states = self.unpack(arrays)
+        return decompress(Gradient(*gradient)), states
 
 
 def block_rows(columns: int) -> int:
@@ -119,11 +111,12 @@ def block_rows(columns: int) -> int:
 
 
 def bucket_cuts(declarations: Declarations, floats: int) -> list[int]:
-    """Where sections meet: between tensors, with at least `floats` in each. 0 makes one section."""
+    """Where buckets meet: between tensors, with at least `floats` in each. 0 makes one bucket."""
     cuts, stop = [], declarations.size("dense")
     for span in reversed(declarations.spans("dense").values()) if floats else ():
         if span.start > 0 and stop - span.start >= floats:
-            cuts.append(stop := span.start)
+            stop = span.start
+            cuts.append(stop)
     return cuts[::-1]
 
 
@@ -155,7 +148,8 @@ def cut_parameters(
             TableShard(name, table, _rows(table, shard, shards))
             for name, table in declarations.of_kind("sparse").items()
         ]
-        specs.append(ShardSpec(shard, slice(low, high), buckets, tables))
+        running = slice(0 if shard else declarations.size("running"))
+        specs.append(ShardSpec(shard, slice(low, high), running, buckets, tables))
     return specs
 
 

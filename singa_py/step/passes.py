@@ -1,4 +1,7 @@
-"""One pass of a model over some grains: by a captured plan, or by a new graph for each grain."""
+"""One pass of a model over some grains: by a captured plan, or by a new graph for each grain.
+
+Only `Executor` uses these. The eager pass defines what a step means, and a plan gives its bits.
+"""
 
 import contextlib
 import gc
@@ -8,124 +11,173 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.data.feed import Feed
-from singa_py.graph import ComputationGraph
+from singa_py import graph
+from singa_py.data.feed import Dataset, Feed
+from singa_py.graph import ComputationGraph, Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.partial_table import RowsMissing
-from singa_py.graph.plan.capture import RowGradient
-from singa_py.job import Training
+from singa_py.graph.plan.capture import RowGradient, capture
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import address
-from singa_py.kernels.runtime.program import Arena
-from singa_py.nn.metrics import MetricLayout
-from singa_py.nn.passes import Computed, EagerPass, PlannedPass
+from singa_py.kernels.runtime.program import Arena, Program
+from singa_py.nn.metrics import sums_by_grain
+from singa_py.nn.model import Model, Trace
 from singa_py.nn.scope import Move
-from singa_py.step.lookups import Sources, distinct, lookups_in, static_sources
+from singa_py.step.lookups import IdSources, distinct, lookups_in, static_sources
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
-from singa_py.tree import tree_sum
 
 _MOST_KEPT_GRAPHS = 64
 
-Watch = tuple[slice, Callable[[], None]]
-"""A stretch of the dense gradient, and what to call once it is final."""
+Hook = tuple[slice, Callable[[], None]]
+"""A range of the dense gradient, and what to call once backward has finished it."""
 
 
-class Task(NamedTuple):
-    split: str
-    chosen: np.ndarray
-    """The examples."""
-    address: tuple[int, int] | None = None
-    """The step and the first example's place in its batch; None to evaluate."""
-    dense: np.ndarray | None = None
-    """Where the flat gradient of the dense parameters goes; None to evaluate."""
+class Selection(NamedTuple):
+    """Some consecutive grains of examples."""
 
-    def grains(self, grain: int) -> Iterator["Task"]:
-        for start in range(0, len(self.chosen), grain):
-            address = self.address and (self.address[0], self.address[1] + start)
-            yield self._replace(chosen=self.chosen[start : start + grain], address=address)
+    dataset: Dataset
+    rows: np.ndarray | range
+    counter: tuple[int, int] | None = None
+    """For random draws: the step, and the first example's place in its batch. None to evaluate."""
+    split: str = "train"
+
+    def cut(self, start: int, stop: int) -> "Selection":
+        counter = self.counter and (self.counter[0], self.counter[1] + start)
+        return self._replace(rows=self.rows[start:stop], counter=counter)
+
+    @property
+    def chosen(self) -> np.ndarray:
+        rows = self.rows
+        return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
-class Outcome(NamedTuple):
-    metrics: np.ndarray
+class ReadOut(NamedTuple):
+    """What to compute when predicting."""
+
+    nodes: Callable[[Expression], list[Expression]]
+    """Gives the wanted nodes from the model's output."""
+    with_terms: bool
+    """Whether the loss and the metrics are wanted too."""
+
+
+class Computed(NamedTuple):
+    """The result of a pass. Its arrays may be overwritten by the next pass."""
+
+    sums: np.ndarray
+    """(terms, grains): the sum of each of the model's terms in each grain."""
+    values: list[np.ndarray]
+    """Each (batch, *shape): the statistics of `moves`, or the nodes of a `ReadOut`."""
+    moves: list[Move]
     tables: list[Rows]
-    """The gradient of each sparse table; none in evaluation."""
+    """In training, the gradient of each sparse table."""
 
 
-def _tally(metric_layout: MetricLayout, computed: Computed, moves: Sequence[Move]) -> np.ndarray:
-    values = map(devices.to_host, computed.values)
-    moved = [(m.name, x, m.weight) for m, x in zip(moves, values, strict=True)]
-    return metric_layout.make([tree_sum(grains) for grains in computed.sums.tolist()], moved)
+def _wanted(trace: Trace, read_out: ReadOut | None) -> list[Expression]:
+    """The nodes whose values a pass returns."""
+    if read_out is None:
+        return [move.value for move in trace.moves]
+    return [] if trace.output is None else read_out.nodes(trace.output)
 
 
 class Plan:
-    def __init__(self, training: Training, weights: Weights, task: Task, arena: Arena) -> None:
-        model, parameters, grain = training.model, weights.parameters, training.grain
-        self.address = None if task.address is None else np.array(task.address, np.int64)
-        self.feed = Feed(training.data[task.split], task.chosen, grain, self.address, for_plan=True)
-        self._metric_layout = model.metric_layout
+    """The model on a fixed number of rows, as one program. Its dense gradient goes to `into`."""
+
+    def __init__(
+        self,
+        model: Model,
+        weights: Weights,
+        grain: int,
+        arena: Arena,
+        examples: Selection,
+        into: np.ndarray | None,
+        read_out: ReadOut | None = None,
+    ) -> None:
+        declared, parameters, rows = model.declarations, weights.parameters, len(examples.rows)
+        self.counter = None if examples.counter is None else np.array(examples.counter, np.int64)
+        self.feed = Feed(examples.dataset, examples.chosen, grain, self.counter, for_plan=True)
         gradients: dict[str, np.ndarray | RowGradient] = {}
-        if task.dense is not None:
-            gradients |= model.declarations.views(task.dense, "dense")
-            for name, table in model.declarations.of_kind("sparse").items():
+        if into is not None:
+            gradients |= declared.views(into, "dense")
+            for name, table in declared.of_kind("sparse").items():
                 gradients[name] = RowGradient(table.columns)
         self._tables = [out for out in gradients.values() if isinstance(out, RowGradient)]
+        self.program = program = arena.program()
+        finished_at: dict[Parameter, int] = {}
         with separate_graph():
-            terms, self._moves, _ = model.trace(self.feed, parameters, self.address)
-            wanted = {parameters[name]: out for name, out in gradients.items()}
-            moved = [move.value for move in self._moves]
-            self._pass = PlannedPass([*terms.values()], moved, self.feed.rows, grain, arena, wanted)
-        self.program, self.sums = self._pass.program, self._pass.computed.sums
-        self._finals = [
-            (span, self._pass.finals[parameters[name]])
-            for name, span in model.declarations.spans("dense").items()
-            if gradients
-        ]
+            trace = model.trace(self.feed, parameters, self.counter)
+            terms = [*trace.terms.values()] if read_out is None or read_out.with_terms else []
+            values = capture(
+                program,
+                [*terms, *_wanted(trace, read_out)],
+                grain if rows > grain else None,
+                {parameters[name]: out for name, out in gradients.items()},
+                lambda parameter: finished_at.update({parameter: program.position}),
+            )
+        self.sums = sums_by_grain(program, values[: len(terms)], rows, grain)
+        self._values, self._moves = values[len(terms) :], trace.moves
+        spans = declared.spans("dense") if gradients else {}
+        self._finished_at = [(span, finished_at[parameters[name]]) for name, span in spans.items()]
 
-    def run(self, watches: Sequence[Watch]) -> Outcome:
-        self.program.run([(self._final(bucket), call) for bucket, call in watches])
-        metrics = _tally(self._metric_layout, self._pass.computed, self._moves)
-        return Outcome(metrics, [table.total() for table in self._tables])
+    def run(self, hooks: Sequence[Hook]) -> Computed:
+        self.program.run([(self._position_after(bucket), call) for bucket, call in hooks])
+        tables = [table.total() for table in self._tables]
+        return Computed(self.sums, self._values, self._moves, tables)
 
-    def _final(self, bucket: slice) -> int:
-        inside = (at for x, at in self._finals if x.start < bucket.stop and bucket.start < x.stop)
-        return max(inside, default=self.program.position)
+    def _position_after(self, bucket: slice) -> int:
+        """The place in the program from which this range of the gradient is final."""
+        positions = (
+            position
+            for tensor, position in self._finished_at
+            if tensor.start < bucket.stop and bucket.start < tensor.stop
+        )
+        return max(positions, default=self.program.position)
 
 
 class PlannedPasses:
-    """Keeps a plan for each number of rows and each place for the gradient."""
+    """Keeps a plan for each data set, number of rows and buffer for the gradient."""
 
-    def __init__(self, training: Training, weights: Weights, stopwatch: Stopwatch) -> None:
-        self._training, self._weights, self._stopwatch = training, weights, stopwatch
-        self._arena = devices.arena()
-        self._plans: dict[tuple[str, int, int], Plan] = {}
-        self._sources: dict[bool, list[Sources]] = {}
+    def __init__(self, model: Model, weights: Weights, grain: int, stopwatch: Stopwatch) -> None:
+        self._model, self._weights, self._grain = model, weights, grain
+        self._stopwatch, self._arena = stopwatch, devices.arena()
+        self._plans: dict[tuple[Dataset, int, int, ReadOut | None], Plan] = {}
+        self._sources: dict[bool, list[IdSources]] = {}
 
-    def rows_needed(self, task: Task) -> list[np.ndarray]:
-        dataset, is_training = self._training.data[task.split], task.address is not None
+    def rows_needed(self, examples: Selection) -> list[np.ndarray]:
+        dataset, is_training = examples.dataset, examples.counter is not None
         if is_training not in self._sources:
-            self._sources[is_training] = static_sources(self._training.model, dataset, is_training)
-        return [table.ids(dataset, task.chosen) for table in self._sources[is_training]]
+            self._sources[is_training] = static_sources(self._model, dataset, is_training)
+        return [table.ids(dataset, examples.chosen) for table in self._sources[is_training]]
 
-    def plan(self, task: Task) -> Plan:
-        key = task.split, len(task.chosen), 0 if task.dense is None else address(task.dense)
+    def plan(
+        self, examples: Selection, into: np.ndarray | None, read_out: ReadOut | None = None
+    ) -> Plan:
+        key = examples.dataset, len(examples.rows), 0 if into is None else address(into), read_out
         if key not in self._plans:
-            self._plans[key] = Plan(self._training, self._weights, task, self._arena)
+            self._plans[key] = Plan(
+                self._model, self._weights, self._grain, self._arena, examples, into, read_out
+            )
         return self._plans[key]
 
-    def run(self, task: Task, watches: Sequence[Watch] = ()) -> Outcome:
-        plan = self.plan(task)
-        if plan.address is not None and task.address is not None:
-            plan.address[:] = task.address
-        plan.feed.load(task.chosen)
+    def run(
+        self,
+        examples: Selection,
+        into: np.ndarray | None,
+        hooks: Sequence[Hook],
+        read_out: ReadOut | None,
+    ) -> Computed:
+        plan = self.plan(examples, into, read_out)
+        if plan.counter is not None and examples.counter is not None:
+            plan.counter[:] = examples.counter
+        plan.feed.load(examples.chosen)
         self._stopwatch.enter("compute")
-        return plan.run(watches)
+        return plan.run(hooks)
 
 
 @contextlib.contextmanager
-def _collector_waiting() -> Iterator[None]:
-    """Python's collector would spend a third of the time walking the nodes."""
+def _collector_paused() -> Iterator[None]:
+    """Python's garbage collector would spend a third of the time walking the graph's nodes."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -135,36 +187,38 @@ def _collector_waiting() -> Iterator[None]:
             gc.enable()
 
 
-class _Grain(NamedTuple):
+class _GrainGraph(NamedTuple):
     graph: ComputationGraph
-    computation: EagerPass
-    moves: list[Move]
+    trace: Trace
+    wanted: list[Expression]
+    loss: Expression
+    """The last node, so that evaluating it batches the whole graph at once."""
 
 
-def _key(task: Task) -> tuple[object, ...]:
-    return task.split, task.address, task.chosen.tobytes()
+def _key(examples: Selection) -> tuple[object, ...]:
+    return examples.dataset, examples.counter, examples.chosen.tobytes()
 
 
 class EagerPasses:
-    """Takes one grain at a time. This is what a step means; plans must give the same bits."""
+    """Builds and evaluates a new graph for each grain."""
 
-    def __init__(self, training: Training, weights: Weights, stopwatch: Stopwatch) -> None:
-        self._training, self._weights, self._stopwatch = training, weights, stopwatch
-        # Building a graph is much of a pass, so those built to find their rows are kept for it:
-        # the next step's, and those of the step in hand.
-        self._kept: deque[dict[tuple[object, ...], _Grain]] = deque(maxlen=2)
+    def __init__(self, model: Model, weights: Weights, grain: int, stopwatch: Stopwatch) -> None:
+        self._model, self._grain, self._stopwatch = model, grain, stopwatch
+        self._parameters = weights.parameters
+        # Building a graph is much of a pass. So the graphs that `rows_needed` built are kept for
+        # their pass: those of this step, and those of the next.
+        self._kept: deque[dict[tuple[object, ...], _GrainGraph]] = deque(maxlen=2)
 
-    def rows_needed(self, task: Task) -> list[np.ndarray]:
-        """As far as the rows in hand let the model get, if it evaluates while it builds."""
-        model, parameters = self._training.model, self._weights.parameters
-        tables = model.declarations.of_kind("sparse").values()
+    def rows_needed(self, examples: Selection) -> list[np.ndarray]:
+        """A model that evaluates while it builds is followed only as far as the held rows allow."""
+        tables = self._model.declarations.of_kind("sparse").values()
         found: list[list[np.ndarray]] = [[] for _ in tables]
-        kept: dict[tuple[object, ...], _Grain] = {}
+        kept: dict[tuple[object, ...], _GrainGraph] = {}
         self._kept.append(kept)
-        for grain in task.grains(self._training.grain):
-            reads = self._reads()
-            with _collector_waiting(), separate_graph() as cg:
-                # The weights may be another step's. A real mistake shows again in the pass.
+        for start in range(0, len(examples.rows), self._grain):
+            grain, reads = examples.cut(start, start + self._grain), self._reads()
+            with _collector_paused(), separate_graph() as cg:
+                # The weights may be another step's. A real mistake is raised again in the pass.
                 with contextlib.suppress(Exception):
                     try:
                         built = self._build(cg, grain)
@@ -172,9 +226,10 @@ class EagerPasses:
                         for parts, ids in zip(found, missing.ids, strict=True):
                             parts.append(ids)
                     else:
+                        # A graph whose building read a parameter holds only for those weights.
                         if reads == self._reads() and len(kept) < _MOST_KEPT_GRAPHS:
                             kept[_key(grain)] = built
-                    for number, ids in lookups_in(cg, model, parameters):
+                    for number, ids in lookups_in(cg, self._model, self._parameters):
                         found[number].append(ids)
                 if _key(grain) not in kept:
                     cg.clear()
@@ -183,37 +238,58 @@ class EagerPasses:
             for table, ids in zip(tables, map(distinct, found), strict=True)
         ]
 
-    def run(self, task: Task, watches: Sequence[Watch] = ()) -> Outcome:
-        model, parameters = self._training.model, self._weights.parameters
-        with _collector_waiting(), separate_graph() as cg:
+    def run(
+        self,
+        examples: Selection,
+        into: np.ndarray | None,
+        hooks: Sequence[Hook],
+        read_out: ReadOut | None,
+    ) -> Computed:
+        with _collector_paused(), separate_graph() as cg:
             try:
-                built = self._take_kept(task) or self._build(cg, task)
+                built = self._take_kept(examples) or self._build(cg, examples, read_out)
                 cg = built.graph
-                self._stopwatch.enter("compute")
-                for parameter in parameters.values():
-                    parameter.zero_gradient()
-                computed = built.computation.run(backward=task.dense is not None)
+                computed = self._compute(built, backward=into is not None)
             finally:
-                cg.clear()  # a recursive function in the model is a cycle, and would keep it all
-        metrics = _tally(model.metric_layout, computed, built.moves)
-        if task.dense is None:
-            return Outcome(metrics, [])
-        for name, out in model.declarations.views(task.dense, "dense").items():
-            out[...] = parameters[name].gradient
-        for _, call in watches:
+                cg.clear()  # a recursive function in the model is a cycle, which would keep it all
+        if into is None:
+            return computed
+        declared = self._model.declarations
+        for name, out in declared.views(into, "dense").items():
+            out[...] = self._parameters[name].gradient
+        for _, call in hooks:
             call()
-        tables = model.declarations.of_kind("sparse")
-        return Outcome(metrics, [parameters[name]._row_gradient() for name in tables])
+        tables = [self._parameters[name]._row_gradient() for name in declared.of_kind("sparse")]
+        return computed._replace(tables=tables)
 
-    def _take_kept(self, task: Task) -> _Grain | None:
-        return next((kept.pop(_key(task)) for kept in self._kept if _key(task) in kept), None)
+    def _build(
+        self, cg: ComputationGraph, examples: Selection, read_out: ReadOut | None = None
+    ) -> _GrainGraph:
+        counter = None if examples.counter is None else np.array(examples.counter)
+        feed = Feed(examples.dataset, examples.chosen, self._grain, counter)
+        self._stopwatch.enter("compute")
+        trace = self._model.trace(feed, self._parameters, counter)
+        wanted = _wanted(trace, read_out)
+        return _GrainGraph(cg, trace, wanted, graph.sum_batch(graph.sum(trace.terms["loss"])))
+
+    def _compute(self, built: _GrainGraph, backward: bool) -> Computed:
+        self._stopwatch.enter("compute")
+        cg, program = built.graph, Program()
+        if backward:
+            for parameter in self._parameters.values():
+                parameter.zero_gradient()
+            cg.backward(built.loss)
+        else:
+            cg.get_value(built.loss)
+        terms = [cg.get_value(term).reshape(1, -1) for term in built.trace.terms.values()]
+        sums = sums_by_grain(program, terms, 1, 1)
+        program.run()
+        values = [cg.get_value(x).reshape(x.dim.batch, *x.dim.shape) for x in built.wanted]
+        return Computed(sums, values, built.trace.moves, [])
+
+    def _take_kept(self, examples: Selection) -> _GrainGraph | None:
+        key = _key(examples)
+        return next((kept.pop(key) for kept in self._kept if key in kept), None)
 
     def _reads(self) -> int:
-        return sum(parameter._reads for parameter in self._weights.parameters.values())
-
-    def _build(self, cg: ComputationGraph, task: Task) -> _Grain:
-        training, address = self._training, None if task.address is None else np.array(task.address)
-        feed = Feed(training.data[task.split], task.chosen, training.grain, address)
-        self._stopwatch.enter("compute")
-        terms, moves, _ = training.model.trace(feed, self._weights.parameters, address)
-        return _Grain(cg, EagerPass([*terms.values()], [move.value for move in moves]), moves)
+        return sum(parameter._reads for parameter in self._parameters.values())

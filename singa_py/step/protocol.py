@@ -1,10 +1,10 @@
 """The messages of a run. A piece of work goes round once:
 
-    coordinator --Order--> shards --Parameters--> workers --Contribution--> shards
-                                                  shards --Report--> coordinator
+    coordinator --Dispatch--> shards --TaskParameters--> workers --Push--> shards
+                                                        shards --Reduced--> coordinator
 
-The next Order commits it and deals the following one. Steps count from 0 here, and a version is
-the number of steps in the parameters. Arrays are those of `partition.pack`.
+The next Dispatch commits that work and hands out the following one. Steps count from 0 here, and
+a version is the number of steps that the parameters have taken. Arrays are made by `gradient.pack`.
 """
 
 from collections.abc import Callable
@@ -17,169 +17,182 @@ from singa_py.comm.segment import SegmentHandle
 from singa_py.step.layout import Slot
 from singa_py.tree import Span
 
-PROTOCOL = 2
-"""Rises when a message changes, so that peers of two releases are refused and not misread."""
+PROTOCOL = 3
+"""Rises when a message changes, so that peers of two releases are refused and not misread.
+For that, `Hello` and `Refusal` keep their names and the order of their fields."""
 
 
-Audit = Literal["counted", "compared"] | None
-
-
-class _Record(Struct, frozen=True, array_like=True):
+class _Fields(Struct, frozen=True, array_like=True):
     pass
 
 
-class _Header(_Record, frozen=True, tag=True):
+class _Message(_Fields, frozen=True, tag=True):
     pass
 
 
-class Work(_Record, frozen=True):
-    """One tree to add up: of a batch's grains, a split's, or a round's groups."""
+class Work(_Fields, frozen=True):
+    """One tree to add up. Its leaves are a batch's grains, a split's grains or a round's groups."""
 
     number: int
     step: int
-    """The batch; of a round, the first."""
+    """The batch, or the first batch of a round."""
     group: int
     version: int
-    """Of the parameters to use."""
+    """The version of the parameters to compute with."""
     leaves: int
     evaluate: str | None = None
     """The split to evaluate, or None to train."""
-    audit: Audit = None
-    """Shards give the digests of such answers. A compared one is for nothing else."""
+    audit: Literal["counted", "compared"] | None = None
+    """Shards send digests of the answers to audited work. "compared" work is only a repeat."""
 
 
-class Relay(_Record, frozen=True):
-    """The worker that adds up the run of one machine before it crosses the network."""
+class Relay(_Fields, frozen=True):
+    """The worker that adds up one machine's span of leaves before the sum crosses the network."""
 
     worker: Peer
-    run: Span
+    span: Span
 
 
-class Task(_Record, frozen=True):
-    """One worker's share of a piece of work."""
+class Task(_Fields, frozen=True):
+    """One worker's span of the leaves of a piece of work."""
 
     number: int
     work: Work
     worker: Peer
-    run: Span
+    span: Span
     relay: Relay | None = None
     has_state: bool = False
-    """Whether the worker still has the group's updater state, from the round before."""
-    team: tuple[Peer, ...] = ()
-    """Other workers that share the grains of the group's steps."""
+    """In mode "local": whether the worker still has the group's updater state from last round."""
+    helpers: tuple[Peer, ...] = ()
+    """In mode "local": other workers that share the grains of the group's steps."""
 
 
-class Commit(_Record, frozen=True):
+class Verdict(_Fields, frozen=True):
+    """What `update.judge` decides about a step."""
+
+    rate: float
+    clip: float
+    norm: float
+    is_skipped: bool
+    """A skipped step counts, but changes nothing."""
+
+
+class Commit(_Fields, frozen=True):
     work: int
     version: int
-    """After it."""
-    clip: float
-    rate: float
+    """The version that the update makes."""
+    verdict: Verdict
     keep_from: int
     """The oldest version that may still be read."""
-    is_skipped: bool = False
-    """The step counts, but changes nothing."""
 
 
-class TaskStats(_Record, frozen=True):
-    """What a worker has done since it last said. A team mate's is for no node of the task."""
+class TaskStats(_Fields, frozen=True):
+    """What a worker has done since its last report."""
 
     worker: int
     task: int
-    node: Span | None
+    subtree: Span | None
+    """The subtree of the task that is now done. None from a helper, or for a burst."""
     grains: int
     seconds: dict[str, float]
     skipped: tuple[int, ...] = ()
-    """Steps of a round that were not finite."""
+    """The steps of a round that were not finite."""
 
 
-class Hello(_Header, frozen=True):
-    """A process to the coordinator. `identity` covers the job, the data and the versions."""
+class Hello(_Message, frozen=True):
+    """A process asks the coordinator to join. `identity` covers the job, data and versions."""
 
     identity: dict[str, str]
     slot: Slot
     host: str
-    node: str
+    machine: str
     pid: int
     threads: int
     has_taken_part: bool = False
-    """Under an earlier coordinator, or before it was dropped."""
+    """Whether it was admitted before: by an earlier coordinator, or until it was dropped."""
     memory_probe: SegmentHandle | None = None
-    """A coordinator that can reach this can share memory with the process."""
+    """If the coordinator can open this segment, it can share memory with the process."""
+    wants_summary: bool = False
+    """Set by a server that reads no data. It cannot join yet, and gives only its versions."""
 
 
-class UnknownSender(_Header, frozen=True):
-    """Coordinator to a process that it does not know, which says Hello again."""
+class SummaryReply(_Message, frozen=True):
+    """The answer to `wants_summary`. Array: the `Summary` of the data and model, as JSON."""
 
 
-class Refusal(_Header, frozen=True):
+class UnknownSender(_Message, frozen=True):
+    """Coordinator to a process that it has not admitted, which then says Hello again."""
+
+
+class Refusal(_Message, frozen=True):
     reason: str
     by_audit: bool = False
 
 
-class Welcome(_Header, frozen=True):
-    """Coordinator to a process: forget all, and begin this epoch. Array: the frozen tensors."""
+class Welcome(_Message, frozen=True):
+    """Coordinator to a process: drop all state and begin this generation. Array: frozen tensors."""
 
     shards: list[Peer]
     number: int
     shard: int | None
     bucket_floats: int
     step: int
-    shared: SegmentHandle | None = None
-    """With it, steps are taken in spells."""
+    shared_memory: SegmentHandle | None = None
+    """If given, the workers that hold shards take their steps there, in bursts."""
 
 
-class Heartbeat(_Header, frozen=True):
+class Heartbeat(_Message, frozen=True):
     """A process to the coordinator, twice a second."""
 
     sent: int
-    """The numbered messages so far, so that a lost one shows."""
+    """How many numbered messages it has sent, so that the loss of the last one shows."""
     has_lost: bool
+    """Whether it has missed a numbered message."""
     has_computed: bool
-    """Since the last beat."""
+    """Whether it has computed since the last heartbeat."""
     asks_to_stop: bool
 
 
-class CoordinatorHeartbeat(_Header, frozen=True):
-    """The coordinator's beat to each process."""
+class CoordinatorHeartbeat(_Message, frozen=True):
+    """The coordinator to each process, twice a second."""
 
     sent: int
     step: int
     lost_after: float
-    """The silence after which a process that cannot be replaced is given up."""
+    """The seconds of silence after which a process that cannot be replaced is given up."""
 
 
-class Departed(_Header, frozen=True):
-    """Coordinator to every process: let go of what is queued for this one."""
+class Departed(_Message, frozen=True):
+    """Coordinator to every process: drop the messages that are queued for this peer."""
 
     peer: Peer
 
 
-class Failed(_Header, frozen=True):
-    """A process to the coordinator: the job itself is at fault, so no other should try."""
+class Failed(_Message, frozen=True):
+    """A process to the coordinator: the job itself is at fault, so no other process should try."""
 
     status: int
     message: str
 
 
-class ProfileData(_Header, frozen=True):
+class ProfileData(_Message, frozen=True):
     """A process to the coordinator, under `cluster.profile`."""
 
     seconds: dict[str, float]
     """By phase or op."""
     spans: list[tuple[str, float, float]]
-    """The name, the time of day and the seconds."""
+    """Each is a name, a time of day and a duration."""
 
 
-class End(_Header, frozen=True):
-    """Coordinator to every process."""
+class End(_Message, frozen=True):
+    """Coordinator to every process: the run is over."""
 
     finished: bool
     failure: Failed | None = None
 
 
-class Dispatch(_Header, frozen=True):
-    """Coordinator to shard: commit, then send each task's worker its parameters."""
+class Dispatch(_Message, frozen=True):
+    """Coordinator to shard: apply the commit, then send each task's worker its parameters."""
 
     commit: Commit | None
     oldest: int
@@ -187,148 +200,144 @@ class Dispatch(_Header, frozen=True):
     tasks: list[Task]
 
 
-class Burst(_Header, frozen=True):
-    """Coordinator to the other shards: take steps in shared memory, until a verdict ends them."""
+class Burst(_Message, frozen=True):
+    """Coordinator to the other shards: take steps in shared memory until worker 0 ends them."""
 
-    first: int
     slowness: tuple[float, ...]
-    """Of each worker, by which the grains are shared out."""
+    """Each worker's relative time for a grain, by which the grains are split."""
 
 
-class LoadState(_Header, frozen=True):
-    """Coordinator to shard: take these slabs, and answer with an empty State."""
+class LoadState(_Message, frozen=True):
+    """Coordinator to shard: take these states, and answer with an empty ShardState."""
 
     version: int
-    planes: list[str]
+    names: list[str]
     is_saved: bool
-    """Whether the next checkpoint can rely on earlier files for these rows."""
+    """Whether these rows are in a checkpoint's files already, so the next one can omit them."""
 
 
-class SaveState(_Header, frozen=True):
+class SaveState(_Message, frozen=True):
     """Coordinator to shard: send what a checkpoint needs."""
 
 
-class FetchModel(_Header, frozen=True):
+class FetchModel(_Message, frozen=True):
     """Coordinator to shard: send this chunk of the model."""
 
     chunk: int
 
 
-class CopyBest(_Header, frozen=True):
-    """Coordinator to shard: remember the model for early stopping, or go back to that one."""
+class CopyBest(_Message, frozen=True):
+    """Coordinator to shard: remember the model for early stopping, or go back to that model."""
 
     restore: bool
 
 
-class ShardState(_Header, frozen=True):
-    """Shard to coordinator, in answer to Load, Keep, Fetch or Best. A slab for each plane."""
+class ShardState(_Message, frozen=True):
+    """A shard's answer to any of the four messages above. Arrays: `Parameters` for each name."""
 
-    planes: list[str]
+    names: list[str]
 
 
-class TaskParameters(_Header, frozen=True):
-    """Shard to worker. Slabs without rows: the model, then the group's updater state."""
+class TaskParameters(_Message, frozen=True):
+    """Shard to worker. Arrays: its weights, then the group's updater states, without table rows."""
 
     task: Task
     shard: int
     oldest: int
 
 
-class Pull(_Header, frozen=True):
+class Pull(_Message, frozen=True):
     """Worker to shard. Arrays: for each table, the ids of the rows wanted."""
 
     number: int
     version: int
     group: int | None
-    """Whose updater state is wanted too."""
+    """The group whose updater state is wanted too."""
 
 
-class TableRows(_Header, frozen=True):
-    """Shard to worker. Slabs of rows alone, as in Parameters.
+class TableRows(_Message, frozen=True):
+    """A shard's answer to a Pull. Arrays: as in TaskParameters, but table rows only.
 
-    Rows of a version yet to come are sent early, and those that changed follow as a patch.
+    Rows of a version yet to come are sent early, and those that change follow as a patch.
     """
 
     pull: int
     shard: int
     version: int
-    """Of the rows, or of those that the patch is for."""
+    """The version of the rows, or of the earlier rows that this patch corrects."""
     is_patch: bool
 
 
-class Push(_Header, frozen=True):
-    """Worker to shard: one section of a node's sum.
+class Push(_Message, frozen=True):
+    """Worker to shard: one bucket of a subtree's gradient.
 
-    Section 0 is a slab with the tally and the tables' rows, and then the group's updater state.
-    The others are one array.
+    Bucket 0 is a whole `Gradient`, with metrics and table rows, followed in mode "local" by the
+    group's updater states. Any other bucket is one array.
     """
 
     task: int
     work: Work
-    node: Span
+    subtree: Span
     shard: int
     bucket: int
-    stats_list: list[TaskStats]
+    stats: list[TaskStats]
 
 
-class RelayedPush(_Header, frozen=True):
-    """Worker to relay: a contribution to add to the others of this run."""
+class RelayedPush(_Message, frozen=True):
+    """Worker to relay: a Push to add to the others of this span."""
 
-    run: Span
-    contribution: Push
+    span: Span
+    push: Push
 
 
-class HelpRequest(_Header, frozen=True):
-    """A group's worker to a team mate: compute these grains. A slab of the group's whole model."""
+class HelpRequest(_Message, frozen=True):
+    """A group's worker to a helper: compute these grains. Arrays: the group's weights."""
 
     task: int
     step: int
     leaves: int
-    run: Span
+    span: Span
 
 
-class HelpReply(_Header, frozen=True):
-    """The answer, for one node. A slab of the whole gradient."""
+class HelpReply(_Message, frozen=True):
+    """A helper's answer for one subtree. Arrays: its whole gradient."""
 
     step: int
-    node: Span
+    subtree: Span
     stats: TaskStats
 
 
-class TasksDone(_Header, frozen=True):
-    """Shard 0 to the coordinator, which shares its process, as contributions come."""
+class TasksDone(_Message, frozen=True):
+    """Shard 0 to the coordinator, which shares its process, as pushes arrive."""
 
-    stats_list: list[TaskStats]
+    stats: list[TaskStats]
 
 
-class PushDigest(_Header, frozen=True):
-    """Shard to coordinator, for each contribution to audited work."""
+class PushDigest(_Message, frozen=True):
+    """Shard to coordinator, for each Push of audited work."""
 
     task: int
-    node: Span
+    subtree: Span
     bucket: int
     digest: bytes
 
 
-class Reduced(_Header, frozen=True):
-    """Shard to coordinator: every leaf is in.
-
-    Arrays: the tally, then the sums of squares of the mean's blocks: dense, and for each table.
-    """
+class Reduced(_Message, frozen=True):
+    """Shard to coordinator: every leaf has arrived. Arrays: the metric sums, then the `Squares`."""
 
     work: int
 
 
 ToShard = LoadState | Dispatch | Burst | SaveState | FetchModel | CopyBest
 FromShard = ShardState | TasksDone | PushDigest | Reduced
-"""These two kinds are numbered, since none may be lost. Any other may be, or come twice."""
+"""These two kinds are numbered, since none may be lost. Any other may be lost, or come twice."""
 ForWorker = TaskParameters | TableRows | RelayedPush | HelpRequest | HelpReply
 ForCoordinator = FromShard | Hello | Heartbeat | Failed | ProfileData
-ForNode = UnknownSender | Refusal | Welcome | CoordinatorHeartbeat | Departed | End
+ForNode = UnknownSender | Refusal | Welcome | CoordinatorHeartbeat | Departed | End | SummaryReply
 Body = ToShard | Pull | Push | ForWorker | ForCoordinator | ForNode
 
 Header = tuple[int, int, Body]
-"""The epoch, a number or 0, and the body. An epoch lasts from one Welcome to the next."""
+"""The generation, the message's number or 0, and the body. Each Welcome begins a generation."""
 
 Post = Callable[[Peer, Message[Header]], None]
 Send = Callable[[Peer, Message[Body]], None]

@@ -1,4 +1,4 @@
-"""How leaves are shared out: evenly, or by the workers' measured speeds."""
+"""How the leaves of a tree are split among workers: evenly, or by their measured speeds."""
 
 import heapq
 import itertools
@@ -10,37 +10,37 @@ from collections.abc import Sequence
 from singa_py.tree import Span
 
 SAMPLES = 5
-"""Times count by the median of this many, which a compilation or a hiccup does not move."""
-_ALIKE = 1.5  # speeds within this factor count as equal, as even runs make the fewest nodes
-_STUTTER_SECONDS = 0.25  # stalls so close together are no hiccups; a CPU quota makes one every 0.1
+"""A time is the median of this many, so that a compilation or a brief pause does not move it."""
+_ALIKE = 1.5  # speeds within this factor count as equal, as even spans make the fewest subtrees
+_THROTTLE_SECONDS = 0.25  # stalls this close together are a pattern; a CPU quota's are 0.1 apart
 
 
 class Speed:
-    """The seconds that a worker takes for a grain."""
+    """An estimate of the seconds that a worker takes for one grain."""
 
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=SAMPLES)
-        self._is_on_trial, self._stalled_until = False, -math.inf
+        self._trusts_next_sample, self._stalled_until = False, -math.inf
         self.seconds: float | None = None
 
     def measure(self, seconds: float) -> None:
-        self._samples.extend([seconds] * (SAMPLES if self._is_on_trial else 1))
-        self._is_on_trial = False
+        self._samples.extend([seconds] * (SAMPLES if self._trusts_next_sample else 1))
+        self._trusts_next_sample = False
         if len(self._samples) == SAMPLES:
             self.seconds = sorted(self._samples)[SAMPLES // 2]
 
     def stall(self, since: float, until: float) -> None:
-        """A task was overdue. If the quick ones between stalls would hide it, go by it alone."""
-        self._is_on_trial |= 0 <= since - self._stalled_until < _STUTTER_SECONDS
+        """Note an overdue task. The median would hide repeated stalls, so a repeat counts alone."""
+        self._trusts_next_sample |= 0 <= since - self._stalled_until < _THROTTLE_SECONDS
         self._stalled_until = until
 
     def retry(self) -> None:
-        """Count as usual for one task, and go by that alone."""
-        self._is_on_trial, self.seconds = True, None
+        """Give the worker a normal share once, and take its speed from that task alone."""
+        self._trusts_next_sample, self.seconds = True, None
 
 
 def slowness(speeds: Sequence[Speed]) -> list[float]:
-    """Each one's time for a grain, in units of the usual. One not yet measured is usual."""
+    """Each worker's time for a grain over the median's. It is 1 for a worker not yet measured."""
     known = [speed.seconds for speed in speeds if speed.seconds]
     if len(known) < 2:
         return [1.0] * len(speeds)
@@ -49,16 +49,16 @@ def slowness(speeds: Sequence[Speed]) -> list[float]:
     return [1.0 if 1 / _ALIKE < ratio < _ALIKE else ratio for ratio in ratios]
 
 
-def even_runs(leaves: int, workers: int) -> list[Span]:
-    """Consecutive runs, as even as can be. The first workers take what is left over."""
+def split_evenly(leaves: int, workers: int) -> list[Span]:
+    """Consecutive spans, as even as can be. The first workers take what is left over."""
     each, extra = divmod(leaves, workers)
-    return _runs([each + (worker < extra) for worker in range(workers)])
+    return _spans([each + (worker < extra) for worker in range(workers)])
 
 
-def runs_by_speed(leaves: int, slownesses: Sequence[float]) -> list[Span]:
-    """The runs that end soonest. A worker too slow to shorten the whole gets an empty one."""
+def split_by_speed(leaves: int, slownesses: Sequence[float]) -> list[Span]:
+    """The spans that end soonest. A worker too slow to shorten the step gets an empty one."""
     if min(slownesses) == max(slownesses):
-        return even_runs(leaves, len(slownesses))
+        return split_evenly(leaves, len(slownesses))
     rate = sum(1 / slow for slow in slownesses)
     counts = [int(leaves / rate / slow) for slow in slownesses]
     ends = [((counts[worker] + 1) * slow, worker) for worker, slow in enumerate(slownesses)]
@@ -67,8 +67,8 @@ def runs_by_speed(leaves: int, slownesses: Sequence[float]) -> list[Span]:
         end, worker = ends[0]
         counts[worker] += 1
         heapq.heapreplace(ends, (end + slownesses[worker], worker))
-    return _runs(counts)
+    return _spans(counts)
 
 
-def _runs(counts: list[int]) -> list[Span]:
+def _spans(counts: list[int]) -> list[Span]:
     return [Span(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]

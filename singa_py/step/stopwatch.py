@@ -7,17 +7,22 @@ PHASES = ("compute", "input", "update", "communication", "waiting")
 
 
 class Stopwatch:
-    """Charges every moment to the phase that was last entered."""
+    """Charges every moment to the phase that was last entered.
+
+    Bursts also tell the time and sleep through it, so that the simulation can replace all three.
+    """
+
+    now, sleep = staticmethod(time.perf_counter), staticmethod(time.sleep)
 
     def __init__(self) -> None:
         self._seconds = dict.fromkeys(PHASES, 0.0)
-        self._phase, self._since = "waiting", time.perf_counter()
+        self._phase, self._since = "waiting", self.now()
         self.timer: Callable[[str, float, float], None] | None = None
-        """While profiling, it is told each phase with its start and stop."""
+        """While profiling, it is called with each phase, its start and its stop."""
 
     def enter(self, phase: str) -> str:
         """Returns the phase that was left."""
-        now = time.perf_counter()
+        now = self.now()
         self._seconds[self._phase] += now - self._since
         if self.timer is not None:
             self.timer(self._phase, self._since, now)

@@ -1,35 +1,74 @@
-"""The arithmetic of a step on a part of the model: the mean, its norm, and the update."""
+"""The second half of a step, once the tree has added the gradient: average, judge, apply.
+
+Every layout and mode goes through these three. They are separate calls because each shard
+averages and applies its own share, while the verdict needs the norm of all shares.
+"""
 
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.errors import RunError
-from singa_py.job import Job
-from singa_py.kernels.indexing.sparse import Rows
+from singa_py.job import Job, TrainingSpec
 from singa_py.kernels.nn.update import NUMBERS, divide_and_square
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.program import Program
-from singa_py.optim.updaters import Updater
+from singa_py.step.gradient import Gradient, Parameters
+from singa_py.step.modes import shard_updater
 from singa_py.step.partition import ShardSpec, block_rows
+from singa_py.step.protocol import Verdict
 from singa_py.tree import tree_sum
 
 CURE = "Lower updater.lr, set updater.clip_norm, or scale the data, and use a new --out."
 _MOST_PROGRAMS = 256
-_FEW_BLOCKS = 16  # which Python adds sooner than NumPy
+_FEW_BLOCKS = 16  # Python adds this few sooner than NumPy does
+
+Squares = Sequence[np.ndarray]
+"""The mean gradient's sum of squares in each block: the dense blocks, then each table's."""
 
 
-@dataclass
-class Plane:
-    """One number for each parameter of a part: its value, or a state of its updater."""
+class Steps(NamedTuple):
+    """What is recorded of one or more consecutive steps. Each array has a row for each step."""
 
-    dense: np.ndarray
-    tables: list[np.ndarray]
+    rates: list[float]
+    metrics: np.ndarray
+    squares: Squares
+    last: Verdict
+    """Only a step that stands alone can be skipped."""
+
+    @classmethod
+    def one(cls, metrics: np.ndarray, squares: Squares, verdict: Verdict) -> "Steps":
+        return cls([verdict.rate], metrics[None], [blocks[None] for blocks in squares], verdict)
+
+
+def join_squares(by_shard: Sequence[Squares]) -> Squares:
+    if len(by_shard) == 1:
+        return by_shard[0]
+    return [np.concatenate(blocks) for blocks in zip(*by_shard, strict=True)]
+
+
+def judge(
+    training: TrainingSpec, step: int, metrics: np.ndarray, squares: Squares, merges: bool = False
+) -> Verdict:
+    """The rate and clip factor of a step, counted from 0, and whether to skip it.
+
+    Raises RunError for a step that is not finite, unless the job asks for such steps to be
+    skipped. With `merges`, the "gradient" is the sum of the groups' changes in mode "local".
+    """
+    job, norm = training.job, _norm(squares)
+    clip = (shard_updater(job) if merges else job.updater).clip_factor(norm)
+    return Verdict(training.rate(step), clip, norm, must_skip(job, step + 1, metrics[0], norm))
+
+
+def must_skip(job: Job, step: int, loss: float, norm: float) -> bool:
+    if job.train.on_nonfinite == "stop":
+        require_finite(step, "the loss", loss)
+        require_finite(step, "the gradient's norm", norm)
+    return not (math.isfinite(loss) and math.isfinite(norm))
 
 
 def require_finite(step: int, what: str, value: float) -> None:
@@ -38,17 +77,9 @@ def require_finite(step: int, what: str, value: float) -> None:
         raise RunError(f"step {step}: {what} is {state}, so the run stops. {CURE}")
 
 
-def must_skip(job: Job, step: int, loss: float, norm: float) -> bool:
-    """Raises RunError for a step that is not finite, unless the job would have it skipped."""
-    if job.train.on_nonfinite == "stop":
-        require_finite(step, "the loss", loss)
-        require_finite(step, "the gradient's norm", norm)
-    return not (math.isfinite(loss) and math.isfinite(norm))
-
-
-def norm_of(regions: Sequence[np.ndarray]) -> float:
-    """From the blocks' sums of squares, added by the tree."""
-    level = regions[0] if len(regions) == 1 else np.concatenate(regions)
+def _norm(squares: Squares) -> float:
+    """The blocks are added by the tree, a level at a time."""
+    level = squares[0] if len(squares) == 1 else np.concatenate(squares)
     while len(level) > _FEW_BLOCKS:
         level, right = level[::2].copy(), level[1::2]
         level[: len(right)] += right
@@ -56,7 +87,7 @@ def norm_of(regions: Sequence[np.ndarray]) -> float:
 
 
 class _Programs(NamedTuple):
-    """For a dense gradient at some addresses."""
+    """The kernel calls for a dense gradient that lies at particular addresses."""
 
     update: Program
     averages: dict[float, Program]
@@ -64,62 +95,104 @@ class _Programs(NamedTuple):
 
 
 class OptimizerStep:
+    """Averages and applies the gradient of one shard, or of the whole model.
+
+    A gradient's dense part is its bucket 0, and `later` are its other buckets, if it has any.
+    """
+
     def __init__(
-        self, spec: ShardSpec, planes: list[Plane], updater: Updater, scaled: bool
+        self,
+        training: TrainingSpec,
+        spec: ShardSpec,
+        states: list[Parameters[np.ndarray]],
+        merges: bool = False,
     ) -> None:
-        """`planes` are the weights and the updater's states. Layers' scales apply if `scaled`."""
-        self._spec, self.planes, self._updater = spec, planes, updater
+        """`states` are the weights and then the updater's states. `merges` is as for `judge`."""
+        self._training, self._spec, self._states, self._merges = training, spec, states, merges
+        self._updater = shard_updater(training.job) if merges else training.job.updater
         self._buckets = list(spec.buckets.values())
-        pieces = [tensor.declaration for bucket in self._buckets for tensor in bucket.tensors]
-        pieces += [table.declaration for table in spec.tables]
-        self.scales = np.ones((len(pieces), NUMBERS))
-        for scales, piece in zip(self.scales, pieces if scaled else (), strict=False):
-            scales[:3] = piece.gradient_scale, piece.decay_scale, piece.lr_scale
+        declared = [tensor.declaration for bucket in self._buckets for tensor in bucket.tensors]
+        declared += [table.declaration for table in spec.tables]
+        self.scales = np.ones((len(declared), NUMBERS))
+        """What multiplies the updater's numbers, such as its rate, for each tensor."""
+        if not merges:  # the groups' own steps have applied the layers' scales
+            for scales, tensor in zip(self.scales, declared, strict=True):
+                scales[:3] = tensor.gradient_scale, tensor.decay_scale, tensor.lr_scale
         self._numbers = np.empty_like(self.scales)
         self.blocks = sum(len(bucket.edges) - 1 for bucket in self._buckets)
         self._squares = np.empty(self.blocks)
         self._programs: dict[tuple[int, ...], _Programs] = {}
 
     def average(
-        self, buckets: Sequence[np.ndarray], tables: Sequence[Rows], weight: float
-    ) -> list[np.ndarray]:
-        """Divide a gradient in place. Returns its blocks' sums of squares: dense, then by table."""
+        self, total: Gradient, later: Sequence[np.ndarray] = (), groups: int = 1
+    ) -> Squares:
+        """Divide a sum in place by the batch's weight, or in a merge by the number of groups."""
+        if self._merges:
+            divisor = 1.0 if self._training.job.train.merge == "sum" else float(groups)
+        else:
+            divisor = self._training.metric_layout.weight(total.metrics)
+        buckets = total.dense, *later
         averages = self._programs_for(buckets).averages
-        if weight not in averages:
+        if divisor not in averages:
             if len(averages) > 1:  # an epoch has two sizes of batch, but masks make any number
                 averages.popitem()
-            averages[weight] = devices.program_on(*buckets)
-            self.append_average(averages[weight], buckets, weight, self._squares)
-        averages[weight].run()
+            averages[divisor] = devices.program_on(*buckets)
+            self.append_average(averages[divisor], buckets, divisor, self._squares)
+        averages[divisor].run()
         squares = [self._squares.copy()]
-        for table, rows in zip(self._spec.tables, tables, strict=True):
+        for table, rows in zip(self._spec.tables, total.tables, strict=True):
             blocks = rows.ids // block_rows(table.columns)
             is_edge = np.ones(len(blocks) + 1, bool)
             np.not_equal(blocks[1:], blocks[:-1], is_edge[1:-1])
             edges = np.flatnonzero(is_edge) * table.columns
             squares.append(np.empty(len(edges) - 1))
-            divide_and_square(program := Program(), squares[-1], rows.values, edges, weight)
+            program = Program()
+            divide_and_square(program, squares[-1], rows.values, edges, divisor)
             program.run()
         return squares
 
-    def update(
-        self,
-        buckets: Sequence[np.ndarray],
-        tables: Sequence[Rows],
-        clip: float,
-        rate: float,
-        count: int,
+    def apply(
+        self, mean: Gradient, verdict: Verdict, count: int, later: Sequence[np.ndarray] = ()
     ) -> None:
-        """Make update number `count`, from 1. The ids of `tables` are places in the planes."""
-        updater = self._updater
-        np.multiply(self.scales, updater.numbers(clip, rate, count), self._numbers)
-        self._programs_for(buckets).update.run()
-        for index, rows in enumerate(tables):
+        """Make update number `count`, from 1. The ids of `mean` are rows of the stored tables."""
+        if verdict.is_skipped:
+            return
+        updater, weights = self._updater, self._states[0]
+        rate = updater.lr if self._merges else verdict.rate
+        np.multiply(self.scales, updater.numbers(verdict.clip, rate, count), self._numbers)
+        self._programs_for((mean.dense, *later)).update.run()
+        for index, rows in enumerate(mean.tables):
             if len(rows.ids):
-                program = devices.program_on(self.planes[0].tables[index])
-                own = self._numbers[index - len(tables)]
-                updater.rule(program, [p.tables[index].reshape(-1) for p in self.planes], rows, own)
+                program = devices.program_on(weights.tables[index])
+                stored = [state.tables[index].reshape(-1) for state in self._states]
+                updater.rule(program, stored, rows, self._numbers[index - len(mean.tables)])
                 program.run()
+        if weights.running.size:
+            self._training.metric_layout.move_running(weights.running, mean.metrics, self._merges)
+
+    def append_average(
+        self, program: Program, buckets: Sequence[np.ndarray], divisor: float, squares: np.ndarray
+    ) -> None:
+        """The kernel calls for the dense part of `average`."""
+        start = 0
+        for bucket, values in zip(self._buckets, map(_unowned, buckets), strict=True):
+            stop = start + len(bucket.edges) - 1
+            divide_and_square(program, squares[start:stop], values, bucket.edges, divisor)
+            start = stop
+
+    def append_update(
+        self, program: Program, buckets: Sequence[np.ndarray], numbers: np.ndarray
+    ) -> None:
+        """The kernel calls for the dense part of `apply`.
+
+        By the time they run, `numbers` must hold `scales` times the updater's numbers.
+        """
+        by_tensor = iter(numbers)
+        for bucket, values in zip(self._buckets, map(_unowned, buckets), strict=True):
+            for tensor in bucket.tensors:
+                stored = [_within(x.dense, self._spec.dense, tensor.elements) for x in self._states]
+                gradient = _within(values, bucket.elements, tensor.elements)
+                self._updater.rule(program, stored, gradient, next(by_tensor))
 
     def _programs_for(self, buckets: Sequence[np.ndarray]) -> _Programs:
         """A gradient usually lies where an earlier one did, and then the same calls serve."""
@@ -127,37 +200,18 @@ class OptimizerStep:
         if addresses not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
                 self._programs.clear()
-            update = devices.program_on(self.planes[0].dense)
+            update = devices.program_on(self._states[0].dense)
             self.append_update(update, buckets, self._numbers)
             self._programs[addresses] = _Programs(update, {})
         return self._programs[addresses]
 
-    def append_average(
-        self, program: Program, buckets: Sequence[np.ndarray], weight: float, squares: np.ndarray
-    ) -> None:
-        """The dense part of `average`."""
-        start = 0
-        for bucket, values in zip(self._buckets, map(_unowned, buckets), strict=True):
-            own = squares[start : (start := start + len(bucket.edges) - 1)]
-            divide_and_square(program, own, values, bucket.edges, weight)
-
-    def append_update(
-        self, program: Program, buckets: Sequence[np.ndarray], numbers: np.ndarray
-    ) -> None:
-        """The dense part of `update`. When it runs, `numbers` is `scales` times the updater's."""
-        by_tensor = iter(numbers)
-        for bucket, values in zip(self._buckets, map(_unowned, buckets), strict=True):
-            for tensor in bucket.tensors:
-                own = [_within(p.dense, self._spec.dense, tensor.elements) for p in self.planes]
-                gradient = _within(values, bucket.elements, tensor.elements)
-                self._updater.rule(program, own, gradient, next(by_tensor))
-
 
 def _within(values: np.ndarray, place: slice, wanted: slice) -> np.ndarray:
+    """The `wanted` elements of the model, from `values`, which are its elements at `place`."""
     return values[wanted.start - place.start : wanted.stop - place.start]
 
 
 def _unowned(values: np.ndarray) -> np.ndarray:
-    """A view that does not keep the memory alive, so that a kept program holds no gradient."""
+    """A view that does not keep the memory alive, so that a cached program holds no gradient."""
     memory = (ctypes.c_float * len(values)).from_address(address(values))
     return np.frombuffer(memoryview(memory), np.float32)

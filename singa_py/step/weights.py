@@ -1,6 +1,6 @@
-"""A model's tensors, laid end to end so that they can be cut into shards."""
+"""The weights that a process computes with, as parameters of the graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,53 +8,52 @@ from singa_py.graph import Parameter
 from singa_py.graph.partial_table import PartialTable
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.program import aligned
-from singa_py.nn.declarations import Kind
-from singa_py.nn.model import Model
-
-TRAINED: tuple[Kind, ...] = ("dense", "sparse")
-Memory = tuple[np.ndarray, list[np.ndarray]]
-"""For the dense parameters, and for each sparse table."""
+from singa_py.nn.declarations import Declarations
+from singa_py.step.gradient import Parameters
 
 
 class Weights:
-    """Flat buffers, and each parameter as a view of one.
+    """Flat buffers, and each of the model's tensors as a view of one of them.
 
     Without `whole_tables`, a sparse table has only the rows that `hold` was last given.
     """
 
     def __init__(
-        self, model: Model, whole_tables: bool = True, memory: Memory | None = None
+        self,
+        declared: Declarations,
+        whole_tables: bool = True,
+        memory: Parameters[np.ndarray] | None = None,
     ) -> None:
-        self._model, self.declarations = model, model.declarations
-        size, sparse = self.declarations.size, self.declarations.of_kind("sparse")
-        self.frozen, self.running = aligned((size("frozen"),)), aligned((size("running"),))
-        self.dense, self.tables = memory or (
-            aligned((size("dense"),)),
+        """`memory` is where the weights lie, if that is shared with other processes."""
+        sparse = declared.of_kind("sparse")
+        self.memory = memory or Parameters(
+            aligned((declared.size("dense"),)),
+            aligned((declared.size("running"),)),
             [aligned((x.shape[0], x.columns)) for x in sparse.values() if whole_tables],
         )
-        views = self.declarations.views
-        self._whole = views(self.dense, "dense") | views(self.frozen, "frozen")
-        self._whole |= views(self.running, "running")
+        self.dense, self.running, self.tables = self.memory
+        self.frozen = aligned((declared.size("frozen"),))
+        self._whole = declared.views(self.dense, "dense") | declared.views(self.frozen, "frozen")
+        self._whole |= declared.views(self.running, "running")
         for name, table in zip(sparse, self.tables, strict=whole_tables):
             self._whole[name] = table.reshape(sparse[name].shape)
         self._held = {
-            name: PartialTable(found.shape, number, len(sparse))
-            for number, (name, found) in enumerate(sparse.items())
+            name: PartialTable(table.shape, number, len(sparse))
+            for number, (name, table) in enumerate(sparse.items())
             if not whole_tables
         }
         self.parameters: dict[str, Parameter] = {
-            name: self._held.get(name) or found.over(self._whole[name])
-            for name, found in self.declarations.items()
+            name: self._held.get(name) or tensor.over(self._whole[name])
+            for name, tensor in declared.items()
         }
         if self._held:
-            # A model may be asked for its rows before any value has come. It has seen zeros.
+            # The model may be asked which rows it needs before any weights have arrived.
             self.dense[:], self.frozen[:], self.running[:] = 0, 0, 0
 
-    def load(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """Take the given tensors, and draw initial values for the other whole ones."""
+    def load(self, value_of: Callable[[str], np.ndarray]) -> None:
+        """Set every tensor that is held whole, by its name."""
         for name in self._whole:
-            value = tensors[name] if name in tensors else self._model.initial_value(name)
-            self.parameters[name].value = value
+            self.parameters[name].value = value_of(name)
 
     def hold(self, tables: Sequence[Rows]) -> None:
         """Set the rows that look-ups read. Their values may be changed in place between passes."""

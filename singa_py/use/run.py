@@ -14,10 +14,11 @@ from singa_py.data.formats.text import TextEncoding
 from singa_py.errors import JobError
 from singa_py.job.sources.sources import load_source
 from singa_py.random import Stream
+from singa_py.step.executor import Executor
+from singa_py.step.passes import ReadOut
 from singa_py.tree import tree_sum
 from singa_py.use import given
 from singa_py.use.conform import conform, dataset_of
-from singa_py.use.forward import Forward
 from singa_py.use.metrics import ClassMetrics, ValueMetrics
 from singa_py.use.readout import Readout, readout_of
 from singa_py.use.sampling import draw
@@ -77,8 +78,9 @@ class Run:
         examples = given.read(self._description, data, need_targets=False)
         dataset = conform(self._description, trained.loss, examples, with_targets=False)
         with trained.explaining(examples):
-            built = trained.built_for(dataset)
-            for rows, outputs, _ in Forward(*built, dataset, trained.grain, readout.nodes, False):
+            executor = Executor(*trained.built_for(dataset), trained.grain)
+            for rows, computed in executor.predict(dataset, ReadOut(readout.nodes, False)):
+                outputs = computed.values
                 _refuse_overflow(examples, rows, outputs[-1])
                 chances = outputs[1].copy() if len(outputs) > 1 else None
                 files = examples.names[rows[0] : rows[-1] + 1] or None
@@ -100,19 +102,20 @@ class Run:
         metrics, sums = self._metrics(len(dataset), top_k) if reads_y else None, []
         with trained.explaining(examples):
             model, weights = trained.built_for(dataset)
-            for batch in Forward(model, weights, dataset, trained.grain, self._readout.nodes, True):
-                sums.append(batch.sums.copy())
+            executor = Executor(model, weights, trained.grain)
+            for rows, computed in executor.predict(dataset, ReadOut(self._readout.nodes, True)):
+                sums.append(computed.sums.copy())
                 if metrics is not None and isinstance(y, np.ndarray):
-                    _refuse_overflow(examples, batch.rows, batch.outputs[-1])
-                    shares = np.ones(math.prod(batch.outputs[0].shape[:-1]))
+                    _refuse_overflow(examples, rows, computed.values[-1])
+                    shares = np.ones(math.prod(computed.values[0].shape[:-1]))
                     if isinstance(mask, np.ndarray):
-                        shares *= mask[batch.rows].ravel()
-                    metrics.add(batch.outputs, y[batch.rows], shares)
+                        shares *= mask[rows].ravel()
+                    metrics.add(computed.values, y[rows], shares)
         if isinstance(target := description.encoding.target, Quantity) and reads_y:
             model.metric_layout.rmse_unit = target.scale
-        tally = model.metric_layout.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
+        total = model.metric_layout.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
         found = {"count": len(dataset), "notes": examples.notes}
-        return model.metric_layout.metrics(tally) | (metrics.result() if metrics else {}) | found
+        return model.metric_layout.metrics(total) | (metrics.result() if metrics else {}) | found
 
     def _metrics(self, count: int, top_k: int) -> ClassMetrics | ValueMetrics | None:
         """A Python model gets these only if the data format says what its targets mean."""
@@ -165,12 +168,14 @@ class Run:
         start, window = len(ids), np.zeros((1, encoding.context), np.int64)
         dataset = dataset_of(self._description, {INPUT: window, TARGET: np.zeros_like(window)})
         with trained.explaining(None):
-            forward = Forward(*trained.built_for(dataset), dataset, 1, lambda x: [x], False)
+            executor = Executor(*trained.built_for(dataset), grain=1)
+            read_out = ReadOut(lambda output: [output], with_terms=False)
             for number in range(length):
                 # The model is causal, so the unused end of the window does not affect the scores.
                 recent = ids[-encoding.context :]
                 window[0, : len(recent)] = recent
-                scores = next(iter(forward)).outputs[0][0, len(recent) - 1, : len(vocabulary)]
+                ((_, computed),) = executor.predict(dataset, read_out)
+                scores = computed.values[0][0, len(recent) - 1, : len(vocabulary)]
                 uniform = stream.uniform(1, dtype=np.float64, start=number).item()
                 ids.append(draw(scores, temperature, top_k, uniform))
         text = prompt + "".join(vocabulary[i] for i in ids[start:])

@@ -95,8 +95,8 @@ class Trained:
         for name, declared in model.declarations.items():
             if name not in self.tensors or self.tensors[name].shape != declared.shape:
                 raise ValueError(f"the run has no tensor {name!r} of shape {declared.shape}")
-        weights = Weights(model)
-        weights.load(self.tensors)
+        weights = Weights(model.declarations)
+        weights.load(self.tensors.__getitem__)
         return model, weights
 
     def built_for(self, dataset: Dataset) -> tuple[Model, Weights]:

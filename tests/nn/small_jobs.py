@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 import singa_py
 from singa_py.job.building.training import prepare
 from singa_py.job.spec.load import load_job
-from singa_py.workers.determinism import _Check
+from singa_py.workers.determinism import FirstGrains
 
 SEED = 5
 
@@ -37,8 +37,8 @@ def prepared(job):
 
 
 def start_of(job):
-    model = prepared(job).model
-    return {name: model.initial_value(name).astype(np.float64) for name in model.declarations}
+    training = prepared(job)
+    return {name: training.initial_value(name).astype(np.float64) for name in training.declarations}
 
 
 def trained(job, name="run", **layout):
@@ -47,9 +47,9 @@ def trained(job, name="run", **layout):
 
 
 def assert_plan_equals_eager(job):
-    rehearsal = _Check(prepared(job))
+    first = FirstGrains(prepared(job))
     for learning in (True, False):
-        assert rehearsal.by_plan(3, learning) == rehearsal.eagerly(3, learning)
+        assert first.by_plan(3, learning) == first.eagerly(3, learning)
 
 
 def assert_close(ours, expected):

@@ -81,8 +81,8 @@ def in_mode(training, mode, cluster=None, **train):
 
 
 @functools.cache
-def undisturbed(model, mode, batch=10, steps=11):
-    return run_alone(tiny_job(model, mode, batch, steps))
+def undisturbed(model, mode, batch=10, steps=11, **train):
+    return run_alone(tiny_job(model, mode, batch, steps, **train))
 
 
 def outcome(folder):

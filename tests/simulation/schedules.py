@@ -9,8 +9,11 @@ from collections import Counter
 from contextlib import suppress
 from unittest import mock
 
+from singa_py.comm.segment import SharedSegment
 from singa_py.errors import StoppedUnsaved
 from singa_py.server.reporting.recorder import Recorder
+from singa_py.server.runtime import bursts
+from singa_py.server.runtime.bursts import BurstRunner
 from singa_py.step.layout import Layout, Slot
 from singa_py.step.modes import steps_of
 from tests.simulation.folder import Folder
@@ -18,6 +21,8 @@ from tests.simulation.jobs import MODELS, MODES, outcome, tiny_job, undisturbed
 from tests.simulation.world import FIRST, World, run_alone
 
 MOST_WORKERS = 256
+SHARED_MEMORY = "shared memory"
+"""In every fourth schedule, workers on one machine take their steps there, in bursts."""
 
 
 class Faults:
@@ -27,7 +32,7 @@ class Faults:
         self._world, self._chance = world, world.chance
 
     def crash(self):
-        """A launcher may tell the coordinator, and replaces what the run cannot do without."""
+        """A supervisor may tell the coordinator, and replaces what the run cannot do without."""
         world, chance, victim = self._world, self._chance, self._victim()
         victim.is_alive = False
         if victim.leads and chance.random() < 0.5:
@@ -84,7 +89,7 @@ class Faults:
 
     def _report(self, victim):
         first = self._world.processes[FIRST]
-        # A launcher tells of a death before it starts the replacement.
+        # A supervisor tells of a death before it starts the replacement.
         if first.is_alive and all(x.slot != victim.slot for x in self._world.live):
             first.node.coordinator.report_death(victim.slot.id, "it was killed")
 
@@ -92,59 +97,90 @@ class Faults:
 KINDS = ["crash", "crash", "freeze", "partition", "lose", "join", "slow_down", "stall", "stop"]
 
 
-def run_schedule(seed):
-    """Raises AssertionError, with the seed, unless the run ends as an undisturbed one does."""
+def run_schedule(seed, mode=None):
+    """Raises AssertionError, with the seed, unless the run ends as an undisturbed one does.
+
+    A `mode`, one of MODES or SHARED_MEMORY, replaces the seed's choice and turns audits off.
+    """
     try:
-        return _run(seed)
+        return _run(seed, mode)
     except Exception as error:
         raise AssertionError(f"the schedule of seed {seed} fails: {error!r}") from error
 
 
-def _run(seed):
+def _choose(seed, forced):
+    """A world that has not started, what must live as long as it, and its job."""
     chance = random.Random(seed)
     model, mode = chance.choice([*MODELS, "dense"]), chance.choice([*MODES, "sync", "sync"])
     workers, size = chance.choice([1, 2, 2, 3, 3, 4, 5, 7]), {"steps": 7}
     if seed % 100 == 99:
         workers, size = chance.choice([32, 100, MOST_WORKERS]), {"batch": 512, "steps": 4}
-    layout = Layout(workers, chance.choice([1, 2, 3] if workers > 7 else [0, 1, 1, 2, 3]))
-    audit = chance.choice([0, 0, 0, 0.4, 1])
+    servers = chance.choice([1, 2, 3] if workers > 7 else [0, 1, 1, 2, 3])
+    audit, machines = chance.choice([0, 0, 0, 0.4, 1]), chance.choice([1, 1, 2, 3])
+    if forced:
+        mode, audit = forced, 0
+    elif seed % 4 == 1 and sys.platform == "linux":
+        mode = SHARED_MEMORY
+    probe = SharedSegment(1) if mode == SHARED_MEMORY else None
+    if probe:
+        mode, workers, servers, audit, machines = "sync", max(2, workers), 0, 0, 1
+        size["log_every"] = chance.choice([1, 4])  # a burst ends at each line of metrics
     training = tiny_job(model, mode, cluster={"audit": audit}, **size)
-    world = World(training, layout, seed, machines=chance.choice([1, 1, 2, 3]))
+    world = World(training, Layout(workers, servers), seed, machines=machines)
     world.delay, world.repeats = chance.choice([1e-4, 1e-3, 1e-2]), chance.choice([0, 0.05, 0.3])
+    world.memory_probe = probe and probe.handle
+    return world, probe, chance, (model, mode, size)
+
+
+def _run(seed, forced):
+    world, probe, chance, (model, mode, size) = _choose(seed, forced)
+    training = world.training
     faults, kinds = Faults(world), chance.choices(KINDS, k=chance.randint(0, 5))
     # Each strikes a little after some step has counted for the first time, or at the start.
     due = sorted((chance.randrange(training.steps), kind) for kind in kinds)
-    count_step, struck = Recorder.count_step, Counter()
+    count_steps, lead, seen = Recorder.count_steps, BurstRunner.lead, Counter()
 
     def strike(kind):
         if world.live and FIRST in world.processes:
             getattr(faults, kind)()
-            struck[kind] += 1
+            seen[kind] += 1
 
     def arm(step):
         while due and due[0][0] <= step:
             world.at(world.now + chance.uniform(0, 0.03), strike, due.pop(0)[1])
 
-    def check_step(recorder, work, step, rate, metrics, *rest):
-        examples = sum(map(training.batches.size, steps_of(training, work)))
-        assert training.model.metric_layout.weight(metrics) == examples, (
-            "a grain did not count once"
-        )
-        count_step(recorder, work, step, rate, metrics, *rest)
-        arm(step)
+    def check_step(recorder, before, work, steps):
+        batches, (metrics,) = steps_of(training, work), steps.metrics
+        examples = sum(map(training.batches.size, batches))
+        assert training.metric_layout.weight(metrics) == examples, "a grain did not count once"
+        count_steps(recorder, before, work, steps)
+        arm(before + len(batches))
+
+    def count_burst(*arguments):
+        seen["bursts"] += 1
+        return lead(*arguments)
 
     world.start_all(spread=chance.choice([0, 0.02, 2.0]))
     arm(0)
-    with mock.patch.object(Recorder, "count_step", check_step):
+    with (
+        mock.patch.object(Recorder, "count_steps", check_step),
+        mock.patch.object(BurstRunner, "lead", count_burst),
+        mock.patch.object(bursts, "BURST_SECONDS", chance.choice([0.05, 5.0])),
+    ):
         with suppress(StoppedUnsaved):
             world.run()
         if world.folder.result is None:
-            assert struck["stop"], "the run stopped unasked"
+            assert seen["stop"], "the run stopped unasked"
             due.clear()
             assert World(training, Layout(2, 1), seed, folder=world.folder).start_all().run()
+    if probe and not kinds:
+        assert seen["bursts"], "the workers did not share memory"
     expected = _replayed(training, world.folder) if "async" in MODES[mode].values() else None
-    assert outcome(world.folder) == outcome(expected or undisturbed(model, mode, **size))
-    return struck + Counter({"schedules": 1, f"of {workers} workers": workers > 7})
+    expected = expected or undisturbed(model, mode, **size)
+    assert outcome(world.folder) == outcome(expected), "the result differs"
+    seen["schedules with bursts"] = min(1, seen["bursts"])
+    workers = world.layout.workers
+    return seen + Counter({"schedules": 1, f"of {workers} workers": workers > 7})
 
 
 def _replayed(training, folder):

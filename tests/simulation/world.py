@@ -1,4 +1,4 @@
-"""Real members on a simulated network, with simulated time. One seed decides everything."""
+"""Real nodes on a simulated network, with simulated time. One seed decides everything."""
 
 import heapq
 import itertools
@@ -9,15 +9,16 @@ from unittest import mock
 import numpy as np
 
 from singa_py.comm import Message
+from singa_py.kernels.runtime import barrier
 from singa_py.server.coordinator.coordinator import CoordinatorSetup
 from singa_py.server.links import HEARTBEAT_SECONDS, Transport
 from singa_py.server.reporting.recorder import Recorder
-from singa_py.server.runtime import node as node_module
 from singa_py.server.runtime.node import Dropped, Node
 from singa_py.step.executor import Executor
 from singa_py.step.layout import Layout, Slot
 from singa_py.step.protocol import Push, RelayedPush, TaskParameters
 from singa_py.step.stopwatch import PHASES
+from singa_py.step.weights import Weights
 from tests.simulation.folder import Folder
 
 FIRST = "first"
@@ -34,6 +35,13 @@ class Hang(AssertionError):
 
 class _Stopwatch:
     seconds = _TASK_SECONDS
+    """What each piece of computing takes."""
+
+    def __init__(self, now=None):
+        self.now = now
+
+    def sleep(self, seconds):
+        pass
 
     def enter(self, phase):
         return phase
@@ -52,8 +60,9 @@ class _Display:
 class Process:
     def __init__(self, world, name, slot, machine, leads):
         self.name, self.slot, self.machine, self.leads = name, slot, machine, leads
-        self.stopwatch, self.born = _Stopwatch(), world.now
+        self.stopwatch, self.born = _Stopwatch(lambda: world.now), world.now
         self.is_alive, self.is_awake, self.flips_bits = True, False, False
+        self.is_tick_due = False
         self.busy_until = self.frozen_until = self.cut_off_until = 0.0
         self.inbox, self.forgotten = [], []
         self.node = None
@@ -70,7 +79,7 @@ class World:
         """`sent` has (sender, receiver, message) for all that crossed, if `is_watched`."""
         self.is_watched = self.is_alone = self.is_fixed = False
         self.memory_probe = None
-        """With one, workers share real memory, and real time decides how long a spell is."""
+        """With one, workers that can take their steps in shared memory do so."""
         self._events, self._numbers, self._arrivals = [], itertools.count(), defaultdict(float)
         self._borrowed = []
 
@@ -108,16 +117,14 @@ class World:
             self.is_fixed,
             self.memory_probe,
         )
-        weights, executor = self._borrow() if slot.role == "worker" else (None, None)
-        with mock.patch.multiple(
-            node_module, Weights=lambda *_, **__: weights, Executor=lambda *_: executor
-        ):
+        spare = self._borrow() if slot.role == "worker" else None
+        with mock.patch.object(Node, "_new_weights", lambda *_, **__: spare):
             process.node = Node(
                 self.training, transport, slot, 1, process.stopwatch, lambda _: None, lead
             )
         if is_replacement:
             process.node.coordinator.report_death("", "the coordinator died")
-        process.node.greet()
+        process.node.say_hello()
         self.at(self.now + self.chance.uniform(0, HEARTBEAT_SECONDS), self._beat, process)
         if leads or self.training.job.train.mode == "local":
             self.at(self.now, self._tick, process)
@@ -127,7 +134,10 @@ class World:
     def live(self):
         return [x for name, x in self.processes.items() if x.is_alive and name != FIRST]
 
-    def run(self):
+    # The others reach a barrier only after this process has yielded, so spinning is useless.
+    @mock.patch.object(barrier, "_MOST_SPINS", 1)
+    @mock.patch("singa_py.server.runtime.node.gc")
+    def run(self, _):
         """Until the coordinator ends the run. Returns whether it is finished."""
         try:
             while (first := self.processes.get(FIRST)) is None or first.node.finished is None:
@@ -147,8 +157,10 @@ class World:
 
     def _borrow(self):
         if not _SPARE[self._kind]:
-            weights = node_module.Weights(*self._kind)
-            _SPARE[self._kind].append((weights, Executor(self.training, weights, _Stopwatch())))
+            model, whole_tables = self._kind
+            weights = Weights(model.declarations, whole_tables)
+            executor = Executor.for_training(self.training, weights, _Stopwatch())
+            _SPARE[self._kind].append((weights, executor))
         self._borrowed.append(_SPARE[self._kind].pop())
         return self._borrowed[-1]
 
@@ -189,7 +201,7 @@ class World:
             self.at(max(self.now, process.busy_until), self._serve, process)
 
     def _serve(self, process):
-        """As a host does: every message that waits, and then a little computing."""
+        """As the event loop does: every message that waits, the deadlines, then some computing."""
         if self.now < (until := max(process.frozen_until, process.busy_until)):
             self.at(until, self._serve, process)
             return
@@ -200,6 +212,9 @@ class World:
         except Dropped:
             process.is_alive = False
         process.is_awake = False
+        if process.is_alive and process.is_tick_due and node.finished is None:
+            process.is_tick_due = False
+            node.tick(age)
         if process.is_alive and node.has_tasks and node.advance(age):
             process.busy_until = self.now + process.stopwatch.seconds
             self._wake(process)
@@ -207,16 +222,13 @@ class World:
     def _beat(self, process):
         if process.is_alive:
             if self.now >= process.frozen_until:
-                process.node.beat()
+                process.node.send_heartbeat()
             self.at(self.now + HEARTBEAT_SECONDS, self._beat, process)
 
     def _tick(self, process):
         if process.is_alive:
-            if self.now >= max(process.frozen_until, process.busy_until) and not process.inbox:
-                if process.node.finished is None:
-                    process.node.tick(self.now - process.born)
-                if process.node.has_tasks:
-                    self._wake(process)
+            process.is_tick_due = True
+            self._wake(process)
             self.at(self.now + _TICK_SECONDS, self._tick, process)
 
 

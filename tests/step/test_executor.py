@@ -1,18 +1,20 @@
 """A worker that holds only some rows must compute what one with whole tables does."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 from singa_py import RunError
+from singa_py.graph.partial_table import RowsMissing
 from singa_py.job.building.training import prepare
 from singa_py.job.spec.load import job_from_dict
 from singa_py.kernels.indexing.row_index import RowIndex
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.random import Stream
 from singa_py.step.buffers import MOST_BUFFERS
-from singa_py.step.executor import Executor, RowsMissing
+from singa_py.step.executor import Executor, from_batch, from_split
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
 from singa_py.tree import Span
@@ -76,9 +78,9 @@ def training_of(tmp_path):
 
 
 def worker(training, whole_tables):
-    weights = Weights(training.model, whole_tables)
-    weights.load({})
-    return weights, Executor(training, weights, Stopwatch())
+    weights = Weights(training.declarations, whole_tables)
+    weights.load(training.initial_value)
+    return weights, Executor.for_training(training, weights, Stopwatch())
 
 
 def rows_of(whole, ids):
@@ -86,7 +88,7 @@ def rows_of(whole, ids):
 
 
 def arrays(sums):
-    return [sums.dense, sums.beside, *(x for table in sums.tables for x in table)]
+    return [sums.dense, sums.metrics, *(x for table in sums.tables for x in table)]
 
 
 def assert_same_sums(ours, expected):
@@ -120,16 +122,21 @@ def test_held_rows_give_the_bits_of_whole_tables(training_of, kind, static, most
     training = training_of(kind, static)
     check_repeatable(training)
     (whole, reference), (weights, executor) = worker(training, True), worker(training, False)
-    for step, node in enumerate([STEP, Span(0, 1)]):
-        ids = executor.rows_needed("train", step, node)
+    for step, subtree in enumerate([STEP, Span(0, 1)]):
+        ids = executor.rows_needed(from_batch(training, step, subtree))
         for changed in (whole.dense, weights.dense, *whole.tables):  # rows are asked for ahead
             changed *= 0.5
-        sums, rounds = pulling(whole, weights, ids, lambda: executor.train(step, node))  # noqa: B023
-        assert_same_sums(sums, reference.train(step, node))
+        compute = partial(executor.train, from_batch(training, step, subtree))
+        sums, rounds = pulling(whole, weights, ids, compute)
+        assert_same_sums(sums, reference.train(from_batch(training, step, subtree)))
         assert rounds <= most_rounds
-    ids = executor.rows_needed("test", None, Span(0, 1))
-    metrics, rounds = pulling(whole, weights, ids, lambda: executor.evaluate("test", Span(0, 1)))
-    assert metrics.tobytes() == reference.evaluate("test", Span(0, 1)).tobytes()
+    ids = executor.rows_needed(from_split(training, "test", Span(0, 1)))
+    metrics, rounds = pulling(
+        whole, weights, ids, lambda: executor.evaluate(from_split(training, "test", Span(0, 1)))
+    )
+    assert (
+        metrics.tobytes() == reference.evaluate(from_split(training, "test", Span(0, 1))).tobytes()
+    )
     assert rounds <= most_rounds
 
 
@@ -137,29 +144,37 @@ def test_held_rows_give_the_bits_of_whole_tables(training_of, kind, static, most
 def test_just_the_rows_of_the_grains_are_needed_and_are_read_in_place(training_of, static):
     training = training_of(static=static)
     (whole, reference), (weights, executor) = worker(training, True), worker(training, False)
-    node, columns = Span(4, 5), training.data["train"].columns
+    subtree, columns = Span(4, 5), training.data["train"].columns
     a, b = (set(columns[name][training.batches.ids(0, 512, 590)].flat) for name in "ab")
     expected = [sorted(a | b), sorted(b), []]
     with pytest.raises(RowsMissing) as raised:
-        executor.train(0, node)
+        executor.train(from_batch(training, 0, subtree))
     assert [x.tolist() for x in raised.value.ids] == expected
-    assert [x.tolist() for x in executor.rows_needed("train", 1, Span(3, 3))] == [[], [], []]
-    ids = executor.rows_needed("train", 0, node)
+    assert [x.tolist() for x in executor.rows_needed(from_batch(training, 1, Span(3, 3)))] == [
+        [],
+        [],
+        [],
+    ]
+    ids = executor.rows_needed(from_batch(training, 0, subtree))
     assert [x.tolist() for x in ids] == expected
     weights.hold(held := rows_of(whole, ids))
     calls = len(training.facts["calls"])
-    executor.train(0, node)
+    executor.train(from_batch(training, 0, subtree))
     assert static or len(training.facts["calls"]) == calls  # the graph was built once
     for values in (held[0].values, whole.tables[0]):
         values += 1
-    assert_same_sums(executor.train(0, node), reference.train(0, node))
+    assert_same_sums(
+        executor.train(from_batch(training, 0, subtree)),
+        reference.train(from_batch(training, 0, subtree)),
+    )
 
 
 def test_a_row_outside_the_table_is_the_models_mistake_and_is_never_asked_for(training_of):
-    _, executor = worker(training_of("strays", static=False), False)
-    assert executor.rows_needed("train", 0, STEP)[0].max() < 1000
+    training = training_of("strays", static=False)
+    _, executor = worker(training, False)
+    assert executor.rows_needed(from_batch(training, 0, STEP))[0].max() < 1000
     with pytest.raises(RunError, match=r"step 1: .*lookup of row 1000"):
-        executor.train(0, STEP)
+        executor.train(from_batch(training, 0, STEP))
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -171,32 +186,38 @@ def test_nothing_allocates_a_large_table(training_of, static):
         check_repeatable(training)
         weights, executor = worker(training, False)
         names = training.model.declarations.of_kind("sparse")
-        tables = zip(names, executor.rows_needed("train", 0, STEP), [4, 1, 2], strict=True)
-        draw = training.model.initial_rows_at
+        tables = zip(
+            names, executor.rows_needed(from_batch(training, 0, STEP)), [4, 1, 2], strict=True
+        )
+        draw = training.initial_rows
         weights.hold([Rows(ids, draw(name, ids).reshape(-1, n)) for name, ids, n in tables])
-        executor.train(0, STEP)
-        training.model.initial_rows("words.t", 49_999_000, 50_000_000)
+        executor.train(from_batch(training, 0, STEP))
+        training.initial_rows("words.t", range(49_999_000, 50_000_000))
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
 
 
 def test_initial_rows_are_those_of_the_whole_draw(training_of):
-    model, ids = training_of(rows=9000).model, np.array([8, 0, 3])
-    for name, found in model.declarations.items():
+    training, ids = training_of(rows=9000), np.array([8, 0, 3])
+    for name, found in training.declarations.items():
         whole = found.initial(found.shape, Stream(0).split("initial").split(name))
-        assert_same_bits(model.initial_rows(name, 1, len(whole) - 1), whole[1:-1])
-        assert_same_bits(model.initial_rows_at(name, ids % len(whole)), whole[ids % len(whole)])
+        assert_same_bits(training.initial_rows(name, range(1, len(whole) - 1)), whole[1:-1])
+        assert_same_bits(training.initial_rows(name, ids % len(whole)), whole[ids % len(whole)])
 
 
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("node", [STEP, Span(0, 2)])
-def test_each_later_bucket_is_announced_once_with_its_final_values(training_of, static, node):
+@pytest.mark.parametrize("subtree", [STEP, Span(0, 2)])
+def test_each_later_bucket_is_announced_once_with_its_final_values(training_of, static, subtree):
     training = training_of(static=static)
     (_, executor), spans = worker(training, True), training.model.declarations.spans("dense")
     cuts = [spans[name].start for name in ("first.bias", "third.weight", "out.weight")]
-    expected, seen = executor.train(0, node), []
-    sums = executor.train(0, node, cuts, lambda number, view: seen.append((number, view.copy())))
+    expected, seen = executor.train(from_batch(training, 0, subtree)), []
+    sums = executor.train(
+        from_batch(training, 0, subtree),
+        cuts,
+        lambda number, view: seen.append((number, view.copy())),
+    )
     assert_same_sums(sums, expected)
     assert [number for number, _ in seen] == ([3, 2, 1] if static else [1, 2, 3])
     for number, view in seen:
@@ -206,10 +227,14 @@ def test_each_later_bucket_is_announced_once_with_its_final_values(training_of, 
 def test_a_plan_announces_a_bucket_before_it_computes_earlier_layers(training_of):
     training = training_of()
     (_, executor), spans = worker(training, True), training.model.declarations.spans("dense")
-    executor.train(0, Span(0, 2)).dense.fill(np.nan)  # the next pass gets this buffer again
+    executor.train(from_batch(training, 0, Span(0, 2))).dense.fill(
+        np.nan
+    )  # the next pass gets this buffer again
     cut, unwritten = spans["out.weight"].start, []
     executor.train(
-        0, Span(0, 2), [cut], lambda _, x: unwritten.append(np.isnan(x.base[:cut]).all())
+        from_batch(training, 0, Span(0, 2)),
+        [cut],
+        lambda _, x: unwritten.append(np.isnan(x.base[:cut]).all()),
     )
     assert unwritten == [True]
 
@@ -220,13 +245,18 @@ def test_a_gradient_lasts_as_long_as_any_view_of_it_and_plans_stay_few(training_
     for _ in range(3 * MOST_BUFFERS):
         weights.dense *= 0.9
         buckets = {}
-        head = executor.train(0, Span(0, 2), [7], buckets.__setitem__).dense[:7]
+        head = executor.train(from_batch(training, 0, Span(0, 2)), [7], buckets.__setitem__).dense[
+            :7
+        ]
         kept.append((head, buckets[1], np.concatenate([head, buckets[1]])))
     assert len({copy.tobytes() for *_, copy in kept}) == len(kept)
     for head, tail, copy in kept:
         assert_same_bits(np.concatenate([head, tail]), copy)
     assert_same_bits(
-        Executor(training, weights, Stopwatch()).train(0, Span(0, 2)).dense, kept[-1][2]
+        Executor.for_training(training, weights, Stopwatch())
+        .train(from_batch(training, 0, Span(0, 2)))
+        .dense,
+        kept[-1][2],
     )
     assert len(training.facts["calls"]) == 2 + MOST_BUFFERS + 1
 

@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from singa_py.errors import JobError, RunError
 from singa_py.job import load_job, prepare
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.server.coordinator import session
-from singa_py.step import bfloat16
+from singa_py.step.gradient import NOTHING, Gradient, compress, decompress
 from singa_py.step.layout import Layout
-from singa_py.step.partition import NOTHING, Slab
+from singa_py.step.update import judge
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import MODELS, MODES, in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone
@@ -47,7 +48,7 @@ def to_bfloat16(x):
 class Definition:
     def __init__(self, training):
         self.batches, self.train = training.batches, training.job.train
-        self.start = [training.model.initial_value(name).astype(float) for name in NAMES]
+        self.start = [training.initial_value(name).astype(float) for name in NAMES]
 
     def gradient(self, weights, batch):
         """Of the summed loss, with the rows that it touches and the number of examples."""
@@ -165,7 +166,7 @@ def test_early_stopping_keeps_the_best_rows_through_a_resume(mode):
     assert best < training.steps
 
     then = run_alone(tiny_job("sparse", mode), stop_at=best).checkpoints
-    table = training.model.initial_value("0.weight").copy()
+    table = training.initial_value("0.weight").copy()
     for ids, rows in (checkpoint.rows["model/0.weight"] for checkpoint in then):
         table[ids] = rows
     assert np.array_equal(folder.tensors["0.weight"], table)
@@ -206,7 +207,10 @@ def test_a_step_that_is_not_finite_stops_the_run_or_is_skipped(mode, tmp_path):
 
 
 def test_a_skipped_merge_leaves_workers_and_servers_with_one_state(monkeypatch):
-    monkeypatch.setattr(session, "must_skip", lambda job, step, *_: step == 3)
+    def skip_first_merge(training, step, *sums, merges):
+        return replace(judge(training, step, *sums, merges), is_skipped=step == 2)
+
+    monkeypatch.setattr(session, "judge", skip_first_merge)
     training = tiny_job("dense", "local", period=1)
     assert run_alone(training, run_alone(training, stop_at=3)).result == run_alone(training).result
 
@@ -216,9 +220,9 @@ def test_bfloat16_rounds_to_the_nearest_even_and_keeps_nan():
     bits[:100] = bits[:100] & 0xFFFF_0000 | 0x8000
     x = np.concatenate([bits.view(np.float32), -bits.view(np.float32)])
     odd = np.array([0x7FFF_FFFF, 0xFFFF_FFFF, 0x7F80_0001, 0x7F80_0000], np.uint32).view(np.float32)
-    narrow = bfloat16.narrow(Slab(x, NOTHING, [Rows(np.arange(4), odd[:, None])]))
+    narrow = compress(Gradient(x, NOTHING, [Rows(np.arange(4), odd[:, None])]))
     assert narrow.dense.nbytes == x.nbytes // 2
-    dense, _, ((_, rows),) = bfloat16.widen(narrow)
+    dense, _, ((_, rows),) = decompress(narrow)
     assert np.array_equal(dense, to_bfloat16(x.astype(float)))
     assert np.array_equal(rows.ravel(), [np.nan] * 3 + [np.inf], equal_nan=True)
 

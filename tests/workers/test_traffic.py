@@ -8,7 +8,7 @@ import pytest
 from singa_py.job import load_job, prepare
 from singa_py.step.layout import Layout
 from singa_py.step.protocol import HelpReply, Pull, Push, TableRows, TaskParameters
-from singa_py.step.shares import runs_by_speed
+from singa_py.step.shares import split_by_speed
 from tests.simulation.jobs import in_mode, outcome, tiny_job, undisturbed
 from tests.simulation.world import World, run_alone
 from tests.training.harness import write_job
@@ -47,8 +47,8 @@ def test_a_machine_sends_one_sum_for_its_workers():
     world = watched(tiny_job("sparse", "sync", 16), Layout(8, 4), machines=3)
     assert outcome(world.folder) == outcome(undisturbed("sparse", "sync", 16))
     first = [x for x in crossed(world, Push) if x[2].work.number == 0]
-    executor = Counter((sender.machine, body.node) for sender, _, body, _ in first)
-    assert executor == {(1, (0, 4)): 4, (2, (4, 8)): 4}
+    subtrees = Counter((sender.machine, body.subtree) for sender, _, body, _ in first)
+    assert subtrees == {(1, (0, 4)): 4, (2, (4, 8)): 4}
 
 
 def test_late_layers_leave_before_early_ones(tmp_path):
@@ -105,5 +105,5 @@ def test_workers_beyond_the_groups_share_their_grains():
     ("slownesses", "counts"),
     [([1, 1, 1], [3, 3, 2]), ([1, 3], [6, 2]), ([10, 1], [0, 8]), ([1, 1, 2], [4, 3, 1])],
 )
-def test_runs_end_as_soon_as_they_can(slownesses, counts):
-    assert [run.size for run in runs_by_speed(8, slownesses)] == counts
+def test_spans_end_as_soon_as_they_can(slownesses, counts):
+    assert [span.size for span in split_by_speed(8, slownesses)] == counts

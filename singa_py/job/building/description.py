@@ -3,12 +3,17 @@
 from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
+from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Column
+from singa_py.data.feed import Dataset
 from singa_py.data.formats.registry import AnyEncoding
 from singa_py.data.normalize import Scaling
-from singa_py.job.building.training import Training
+from singa_py.job.sources.code import Code
+from singa_py.job.spec.identity import resolved
+from singa_py.job.spec.schema import Job
+from singa_py.nn.model import Model
 from singa_py.run import plain
 
 
@@ -18,7 +23,7 @@ class ColumnForm(Struct, frozen=True):
     dtype: Literal["uint8", "int64", "float32", "list"]
     shape: tuple[int, ...]
     extremes: tuple[int, ...] | None
-    """Of whole numbers, over all splits. They size an embedding that states no rows."""
+    """The extremes of a column of whole numbers, which size an embedding that states no rows."""
 
     def blank(self, rows: int) -> Column:
         """A stand-in for a column whose values do not matter."""
@@ -48,26 +53,30 @@ class Description(Struct, frozen=True):
     columns: dict[str, ColumnForm]
     output_shape: tuple[int, ...] | None
     facts: Any
-    """As `plain.pack` gives them."""
+    """The data set's facts, as `plain.pack` gives them."""
 
 
-def describe(training: Training) -> Description:
-    train, model = training.data["train"], training.record["model"]
+def describe(
+    job: Job, model: Model, code: Code | None, encoding: Encoding, train: Dataset, facts: Any
+) -> dict[str, Any]:
+    """A `Description`, as plain data."""
+    table = resolved(job, steps=0, grain=0, fingerprints={})["model"]
     scaling = train.scaling and StoredScaling(
         train.scaling.shift.tolist(),
         train.scaling.scale.tolist(),
         train.scaling.by_last_axis,
         train.scaling.crop_to,
     )
-    return Description(
-        {key: value for key, value in model.items() if key not in ("python", "init_from")},
-        training.code.fingerprint if training.code else None,
-        training.encoding,
+    description = Description(
+        {key: value for key, value in table.items() if key not in ("python", "init_from")},
+        code.fingerprint if code else None,
+        encoding,
         scaling,
         {name: _form(column, train.extremes.get(name)) for name, column in train.columns.items()},
-        training.model.output_shape,
-        plain.pack(training.facts),
+        model.output_shape,
+        plain.pack(facts),
     )
+    return dict(to_builtins(description))
 
 
 def _form(column: Column, extremes: tuple[int, ...] | None) -> ColumnForm:

@@ -1,40 +1,43 @@
-"""A job with its data read and every check passed: all that a process needs to take part."""
+"""A job that has passed every check: all that a process needs to take part in its run."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from singa_py.data.batches import Batches
-from singa_py.data.encoding import Encoding, Quantity
+from singa_py.data.encoding import Quantity
 from singa_py.data.feed import Dataset
 from singa_py.data.loading import Absent
 from singa_py.job.building.batches import augmented, batches_of, check_crops
+from singa_py.job.building.description import describe
 from singa_py.job.building.initial import initial_tensors
+from singa_py.job.building.memory import Load, check_memory
 from singa_py.job.building.models import fit_model
 from singa_py.job.building.snapshots import check_snapshots
-from singa_py.job.memory import Load, check_memory
+from singa_py.job.building.summary import Summary
 from singa_py.job.sources.code import Code
 from singa_py.job.sources.sources import load_source
 from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job, default_grain
 from singa_py.kernels.runtime.program import ceil_div
+from singa_py.nn.declarations import TRAINED, Declarations
+from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
+from singa_py.random import Stream
 from singa_py.run import digest
-from singa_py.step.weights import TRAINED
 
-MOST_STEPS = 2**32  # a step is one word of a random draw's address
+MOST_STEPS = 2**32  # the step is one 32-bit word of a random draw's counter
 
 
 @dataclass(frozen=True, eq=False)
-class Training:
+class TrainingSpec:
+    """A checked job without its data and its model function. A server needs no more than this."""
+
     job: Job
-    model: Model
-    data: dict[str, Dataset]
-    code: Code | None
-    """The model's, if it is written in Python."""
-    facts: dict[str, Any]
+    summary: Summary
     batches: Batches
     steps: int
     grain: int
@@ -42,11 +45,16 @@ class Training:
     """The tensors that `model.init_from` gives. A float32 sparse table stays in its file."""
     record: dict[str, Any]
     """The job as the run folder stores it."""
-    encoding: Encoding
     remarks: list[str]
-    """What the reader inferred and noticed, as lines to print."""
-    absent: list[Path]
-    """The files that were not there to read."""
+    """What was inferred and noticed on the way, as lines to print."""
+
+    @property
+    def declarations(self) -> Declarations:
+        return self.summary.declarations
+
+    @property
+    def metric_layout(self) -> MetricLayout:
+        return self.summary.metric_layout
 
     def grains(self, step: int) -> int:
         return ceil_div(self.batches.size(step), self.grain)
@@ -55,6 +63,33 @@ class Training:
         updater, first = self.job.updater, self.job.train.first_step or 0
         return updater.schedule.rate(updater.lr, first + step, first + self.steps)
 
+    def initial_value(self, name: str) -> np.ndarray:
+        """A tensor before the first step: from `model.init_from`, or else drawn."""
+        return self.initial_rows(name, range(self.declarations[name].shape[0]))
+
+    def initial_rows(self, name: str, rows: range | np.ndarray) -> np.ndarray:
+        """Some rows of `initial_value(name)`, without drawing the others."""
+        if (given := self.initial.get(name)) is not None:
+            return given[rows.start : rows.stop] if isinstance(rows, range) else given[rows]
+        tensor, stream = self.declarations[name], Stream(self.job.seed).split("initial").split(name)
+        if isinstance(rows, range):
+            shape = (len(rows), *tensor.shape[1:])
+            return tensor.initial(shape, stream, rows.start * tensor.columns)
+        return tensor.initial(tensor.shape[1:], stream, rows * tensor.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Training(TrainingSpec):
+    """A checked job with its data read and its model built, as a worker needs it."""
+
+    model: Model
+    data: dict[str, Dataset]
+    code: Code | None
+    """The model's code, if it is written in Python."""
+    facts: dict[str, Any]
+    absent: list[Path]
+    """The files that were not there to read."""
+
 
 def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) -> Training:
     """Raises JobError for anything that could be known to be wrong before training.
@@ -62,9 +97,35 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
     With `may_lack_files`, the result may hold blanks, and is only for describing the model.
     """
     absent = Absent(may_lack_files)
-    source, train = load_source(job, absent), job.train
-    batches = batches_of(job, len(source.splits["train"]))
-    grain = train.grain or default_grain(train.batch)
+    source = load_source(job, absent)
+    check_crops(job, source)
+    model, data, code = fit_model(job, source, _grain(job))
+    data["train"] = augmented(job, data["train"])
+    if isinstance(source.encoding.target, Quantity) and job.model.reads_y:
+        model.metric_layout.rmse_unit = source.encoding.target.scale
+    notes = [f"{split}: {note}" for split, each in source.splits.items() for note in each.notes]
+    summary = Summary(
+        model.declarations,
+        model.metric_layout,
+        partial(describe, job, model, code, source.encoding, data["train"], source.facts),
+        model.floats_per_example,
+        sizes={split: len(dataset) for split, dataset in data.items()},
+        fingerprints=source.fingerprints | ({"model": code.fingerprint} if code else {}),
+        result_fields=_result_fields(job, data["train"], source.facts),
+        remarks=[*source.encoding.describe(), *notes],
+    )
+    spec = from_summary(job, summary, load, absent)
+    return Training(
+        **vars(spec), model=model, data=data, code=code, facts=source.facts, absent=absent.paths
+    )
+
+
+def from_summary(
+    job: Job, summary: Summary, load: Load | None, absent: Absent | None = None
+) -> TrainingSpec:
+    """The part of `prepare` that needs no data. It reads only the files of `model.init_from`."""
+    absent, train, grain = absent or Absent(), job.train, _grain(job)
+    batches = batches_of(job, summary.sizes["train"])
     steps = train.steps or (train.epochs or 1) * batches.per_epoch
     if steps > MOST_STEPS:
         key = "train.steps" if train.steps else "train.epochs"
@@ -72,60 +133,40 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
             key, f"{steps:,} steps is past the limit. Use {MOST_STEPS:,} at most."
         )
     check_snapshots(job, steps)
-    check_crops(job, source)
-    model, data, code = fit_model(job, source, grain)
-    data["train"] = augmented(job, data["train"])
-    if isinstance(source.encoding.target, Quantity) and job.model.reads_y:
-        model.metric_layout.rmse_unit = source.encoding.target.scale
-    _check_trainable(job, model)
-    check_memory(job, model, min(grain, max(map(len, data.values()))), load)
-    _check_early_stopping(job, model, data)
-    initial, origins = initial_tensors(job, model.declarations, absent)
-    fingerprints = dict(source.fingerprints)
-    if initial:
-        fingerprints["init_from"] = digest(initial)
-    if code:
-        fingerprints["model"] = code.fingerprint
-    record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
-    notes = [f"{split}: {note}" for split, each in source.splits.items() for note in each.notes]
-    return Training(
-        job=job,
-        model=model,
-        data=data,
-        code=code,
-        facts=source.facts,
-        batches=batches,
-        steps=steps,
-        grain=grain,
-        initial=initial,
-        record=record,
-        encoding=source.encoding,
-        remarks=[
-            *job.origin.notices,
-            *source.encoding.describe(),
-            *notes,
-            *origins,
-            *absent.describe(),
-        ],
-        absent=absent.paths,
-    )
-
-
-def _check_trainable(job: Job, model: Model) -> None:
-    if not model.declarations.size(*TRAINED):
+    if not summary.declarations.size(*TRAINED):
         problem = "there is nothing to train. Add a layer with parameters that are not frozen."
         raise job.origin.error("model.python" if job.model.python else "model.layers", problem)
+    check_memory(job, summary, min(grain, max(summary.sizes.values())), load)
+    _check_early_stopping(job, summary)
+    initial, origins = initial_tensors(job, summary.declarations, absent)
+    fingerprints = summary.fingerprints | ({"init_from": digest(initial)} if initial else {})
+    record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
+    remarks = [*job.origin.notices, *summary.remarks, *origins, *absent.describe()]
+    return TrainingSpec(job, summary, batches, steps, grain, initial, record, remarks)
 
 
-def _check_early_stopping(job: Job, model: Model, data: dict[str, Dataset]) -> None:
+def _grain(job: Job) -> int:
+    return job.train.grain or default_grain(job.train.batch)
+
+
+def _result_fields(job: Job, train: Dataset, facts: dict[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if (scaling := train.scaling) is not None:
+        fields["normalize"] = {"shift": scaling.shift.tolist(), "scale": scaling.scale.tolist()}
+    if job.data.format == "text":
+        fields["vocabulary"] = facts["vocabulary"]
+    return fields
+
+
+def _check_early_stopping(job: Job, summary: Summary) -> None:
     if (rule := job.train.early_stopping) is None:
         return
-    if "validation" not in data:
+    if "validation" not in summary.sizes:
         raise job.origin.error(
             "train.early_stopping",
             "needs a validation set, as choosing by the test set would spoil it. "
             "Add data.validation.",
         )
-    if rule.metric not in (known := model.metric_layout.metric_names):
+    if rule.metric not in (known := summary.metric_layout.metric_names):
         problem = f"this model has no metric {rule.metric!r}. Use one of {known}."
         raise job.origin.error("train.early_stopping.metric", problem)

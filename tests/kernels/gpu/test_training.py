@@ -74,7 +74,7 @@ def test_weights_state_and_data_stay_there(tmp_path, simulated, monkeypatch):
     from singa_py.kernels.gpu.simulator import Simulator
 
     monkeypatch.setattr(Simulator, "run", lambda self, launches: None)
-    monkeypatch.setattr("singa_py.server.coordinator.session.must_skip", lambda *_: False)
+    monkeypatch.setattr("singa_py.step.update.must_skip", lambda *_: False)
     x, y = np.zeros((8, 30_000), np.uint8), np.zeros(8, np.float32)
     layers = [{"type": "linear", "units": 1}]
     job = {"model": {"layers": layers, "loss": "mse"}, "updater": {"type": "adam"}}

@@ -12,8 +12,8 @@ class Host:
     def __init__(self):
         self.deaths = []
 
-    def report_death(self, lineage, cause):
-        self.deaths.append((lineage, cause))
+    def report_death(self, slot_id, cause):
+        self.deaths.append((slot_id, cause))
 
     def abort(self, status, message):
         """A supervisor passes a failure on just before it ends the child, which may yet read it."""
@@ -22,7 +22,7 @@ class Host:
 def run_script(control):
     """Runs the spec's `job_text` as Python, where `life` counts the spec's processes from 1."""
     spec, host = control.spec, Host()
-    lives = Path(spec.run.out, spec.lineage)
+    lives = Path(spec.run.out, spec.slot_id)
     with lives.open("a") as file:
         file.write("x")
 

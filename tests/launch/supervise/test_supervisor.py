@@ -24,7 +24,7 @@ def watch(tmp_path, monkeypatch, capfd):
         with supervisor.Supervisor(run_script, policy) as running:
             for name, script in scripts.items():
                 spec = ProcessSpec(
-                    RunSpec("", [], str(tmp_path)), script, lineage=name, may_leave=may_leave
+                    RunSpec("", [], str(tmp_path)), script, slot_id=name, may_leave=may_leave
                 )
                 spec = spec._replace(layout=(1, 1) if name == "server" else None)
                 running.start(spec._replace(name=name, holds_state=name == "server"))

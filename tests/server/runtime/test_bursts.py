@@ -8,10 +8,9 @@ import pytest
 from singa_py.comm.segment import SegmentHandle, SharedSegment
 from singa_py.errors import RunError
 from singa_py.job import load_job, prepare
-from singa_py.kernels.runtime import barrier, threads
+from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.program import Program
-from singa_py.server.runtime import shared_memory as shared
-from singa_py.server.runtime import shortcut
+from singa_py.server.runtime import bursts, shared_memory
 from singa_py.server.runtime.fused_steps import FusedSteps
 from singa_py.server.scheduler.scheduler import Scheduler
 from singa_py.step.executor import Executor
@@ -26,7 +25,7 @@ needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux sha
 RARELY = {"log_every": 50, "eval_every": 70, "checkpoint_every": 90}
 
 
-def run_with_door(training, layout, memory_probe, machines=1):
+def run_with_probe(training, layout, memory_probe, machines=1):
     """The run folder, and the kinds of message that trained."""
     world = World(training, layout, machines=machines)
     world.memory_probe, world.is_watched = memory_probe, True
@@ -41,12 +40,11 @@ def run_with_door(training, layout, memory_probe, machines=1):
 @pytest.mark.parametrize(
     "slowness", [(1, 1), (1, 1, 1), (3, 1, 0.6), (50, 1), (1, 50), (1,) * 7], ids=str
 )
-def test_any_deal_in_shared_memory(model, slowness, monkeypatch):
+def test_any_split_in_shared_memory(model, slowness, monkeypatch):
     expected = outcome(undisturbed(model, "sync"))
-    monkeypatch.setattr(barrier, "_MOST_SPINS", 1)  # here the others come only once it has yielded
     monkeypatch.setattr(Scheduler, "slownesses", lambda *_: slowness)
     memory_probe, layout = SharedSegment(1), Layout(len(slowness), 0)
-    folder, kinds = run_with_door(tiny_job(model, "sync"), layout, memory_probe.handle)
+    folder, kinds = run_with_probe(tiny_job(model, "sync"), layout, memory_probe.handle)
     assert kinds == {Burst}
     assert outcome(folder) == expected
     assert [sum(line["grains"]) for line in folder.metrics[:4]] == [5, 5, 5, 2]
@@ -60,23 +58,23 @@ def test_messages_serve_where_memory_is_not_shared(obstacle, monkeypatch):
         SegmentHandle(*region.handle[:2], "another") if obstacle == "container" else region.handle
     )
     if obstacle == "limit":
-        monkeypatch.setattr(shared, "try_segment", lambda size: None)
+        monkeypatch.setattr(shared_memory, "try_segment", lambda size: None)
     training = tiny_job("sparse", "sync", cluster={"audit": 0.5 * (obstacle == "audit")})
     layout = Layout(2, int(obstacle == "servers"))
-    folder, kinds = run_with_door(training, layout, memory_probe, 1 + (obstacle == "machines"))
+    folder, kinds = run_with_probe(training, layout, memory_probe, 1 + (obstacle == "machines"))
     assert kinds == {Push}
     assert outcome(folder) == outcome(undisturbed("sparse", "sync"))
 
 
 @needs_linux
 def test_each_worker_knows_its_step_within_a_burst(monkeypatch):
-    monkeypatch.setattr(barrier, "_MOST_SPINS", 1)
     world, memory_probe = World(tiny_job("dense", "sync", **RARELY), Layout(2, 0)), SharedSegment(1)
     known, train = [], Executor.train
 
-    def watched(executor, step, *arguments, **options):
+    def watched(executor, examples, **options):
+        step = examples.counter[0]
         known.append((step, {process.node.steps_done for process in world.processes.values()}))
-        return train(executor, step, *arguments, **options)
+        return train(executor, examples, **options)
 
     monkeypatch.setattr(Executor, "train", watched)
     world.memory_probe = memory_probe.handle
@@ -105,37 +103,37 @@ def small_job(folder, spoil=None, batch=10, **train):
 
 
 @pytest.fixture
-def strides(monkeypatch):
-    """The steps that each took. Time ends no spell."""
+def fused_lengths(monkeypatch):
+    """How many steps each fused call took. Time ends no burst."""
     lengths, run = [], FusedSteps.run
 
-    def watched(stride, count):
-        taken = run(stride, count)
+    def watched(fused, first, count):
+        taken = run(fused, first, count)
         lengths.append(len(taken.rates))
         return taken
 
-    monkeypatch.setattr(shortcut, "BURST_SECONDS", 1e6)
+    monkeypatch.setattr(bursts, "BURST_SECONDS", 1e6)
     monkeypatch.setattr(FusedSteps, "run", watched)
     return lengths
 
 
 def by_messages(training):
-    return run_with_door(training, Layout(1, 1), None)[0]
+    return run_with_probe(training, Layout(1, 1), None)[0]
 
 
-def test_strides_stop_at_short_batches_and_at_what_is_due(tmp_path, strides, monkeypatch):
+def test_fused_steps_stop_at_short_batches_and_at_what_is_due(tmp_path, fused_lengths, monkeypatch):
     training, told = small_job(tmp_path), []
     monkeypatch.setattr(Folder, "record_step", lambda _, *x: told.append((*x[:-1], [*x[-1]])))
     monkeypatch.setattr("tests.simulation.world._Display.advance", lambda _, *x: told.append(x))
     assert outcome(run_alone(training)) == outcome(by_messages(training))
     assert told[:200] == told[200:]
-    assert strides == [39, 9, 20, 11, 8, 10]
+    assert fused_lengths == [39, 9, 20, 11, 8, 10]
 
 
 @pytest.mark.parametrize(
     ("batch", "count", "passes"), [(15, 2, 2), (15, 4, 4), (10, 5, 5), (12, 3, 3), (12, 2, None)]
 )
-def test_threads_take_a_node_each_if_the_nodes_are_alike(
+def test_threads_take_a_subtree_each_if_the_subtrees_are_alike(
     tmp_path, monkeypatch, batch, count, passes
 ):
     training, seen, side_by_side = small_job(tmp_path, batch=batch), set(), Program.side_by_side
@@ -155,14 +153,14 @@ def test_threads_take_a_node_each_if_the_nodes_are_alike(
 
 
 @pytest.mark.parametrize("spoil", ["overflow", "weight"])
-def test_a_stride_leaves_an_unusual_step_to_be_taken_alone(tmp_path, strides, spoil):
+def test_fused_steps_leave_an_unusual_step_to_be_taken_alone(tmp_path, fused_lengths, spoil):
     training = small_job(tmp_path, spoil, on_nonfinite="skip")
     folder, expected = run_alone(training), by_messages(training)
     assert (outcome(folder), folder.faults) == (outcome(expected), expected.faults)
-    assert strides == [9] and len(folder.faults) == 3 * (spoil == "overflow")
+    assert fused_lengths == [9] and len(folder.faults) == 3 * (spoil == "overflow")
 
 
-def test_a_stride_names_the_step_that_is_not_finite(tmp_path, strides):
+def test_fused_steps_name_the_step_that_is_not_finite(tmp_path, fused_lengths):
     with pytest.raises(RunError, match=r"^step 11: "):
         run_alone(small_job(tmp_path, "overflow"))
-    assert strides == [9]
+    assert fused_lengths == [9]

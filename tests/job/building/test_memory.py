@@ -9,8 +9,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from singa_py import JobError
-from singa_py.job import load_job, memory, prepare
-from singa_py.job.memory import Load
+from singa_py.job import load_job, prepare
+from singa_py.job.building import memory
+from singa_py.job.building.memory import Load
 from singa_py.machine import granted_memory
 from singa_py.run import digest
 from tests.training.harness import write_job

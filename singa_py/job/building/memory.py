@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from singa_py.job.building.summary import Summary
 from singa_py.job.spec.schema import Job
 from singa_py.machine import granted_memory
-from singa_py.nn.model import Model
 
 
 class Load(NamedTuple):
@@ -15,8 +15,8 @@ class Load(NamedTuple):
     """The share of all the shards, from 0 to 1."""
 
 
-def floats_needed(job: Job, model: Model, grain: int, load: Load) -> int:
-    """A lower bound, which leaves out the data and the messages under way."""
+def floats_needed(job: Job, model: Summary, grain: int, load: Load) -> int:
+    """A lower bound, which leaves out the data and the messages in flight."""
     train, states, size = job.train, len(job.updater.rule.states), model.declarations.size
     dense, is_local = size("dense"), train.mode == "local"
     # A worker has weights and a gradient; in mode "local", also a group's weights and updater.
@@ -24,8 +24,8 @@ def floats_needed(job: Job, model: Model, grain: int, load: Load) -> int:
     worker = size("frozen") + copies * dense + 2 * grain * model.floats_per_example
     if is_local:
         states = states * (train.groups or 1) + (train.merge == "nesterov")
-    planes = 1 + states + (train.early_stopping is not None)
-    shards = planes * size("dense", "sparse")
+    stored = 1 + states + (train.early_stopping is not None)
+    shards = stored * size("dense", "sparse")
     if train.mode == "stale":
         shards += ((train.staleness or 0) + 1) * dense
     elif train.mode == "sync" and load.workers and not job.cluster.servers:
@@ -33,7 +33,7 @@ def floats_needed(job: Job, model: Model, grain: int, load: Load) -> int:
     return load.workers * worker + int(load.shards * shards)
 
 
-def check_memory(job: Job, model: Model, grain: int, load: Load | None) -> None:
+def check_memory(job: Job, model: Summary, grain: int, load: Load | None) -> None:
     """With no `load`, each process of the job's cluster is taken to have a machine like this."""
     servers, workers = job.cluster.servers, job.cluster.workers or 1
     loads = [Load(1, 0), Load(0, 1 / servers)] if servers else [Load(1, 1 / workers)]

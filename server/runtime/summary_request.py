@@ -1,0 +1,54 @@
+"""Before it joins, a dedicated server asks for the `Summary` of the data instead of reading it."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+
+from singa_py.comm import Channel, Message, Peer
+from singa_py.job.building.summary import Summary
+from singa_py.server.roster import VERSIONS
+from singa_py.server.runtime.node import Silence, refused
+from singa_py.step.layout import Slot
+from singa_py.step.protocol import Header, Heartbeat, Hello, Refusal, SummaryReply, UnknownSender
+
+_ASK_AGAIN_SECONDS = 2.0
+
+
+def request_summary(
+    channel: Channel[Header], slot: Slot, timeout: float, notify: Callable[[str], None]
+) -> Summary | None:
+    """None if the summary cannot be sent, and the server must read the data after all.
+
+    A server asks the coordinator. The coordinator's own server asks worker 0, which the same
+    command started, or a worker that an earlier coordinator admitted.
+    """
+    place = socket.gethostname(), channel.node, os.getpid()
+    request: Message[Header] = Message((0, 0, Hello(VERSIONS, slot, *place, 0, wants_summary=True)))
+    hello_again: Message[Header] = Message((0, 0, UnknownSender()))
+    silence = Silence(channel.first, timeout, notify)
+    silence.end(time.monotonic())
+    waiting: set[Peer] = set()
+    while True:
+        # Our own command's workers may read for any length of time, as its supervisor watches them.
+        if slot.number is None:
+            silence.check(time.monotonic())
+        if channel.me != channel.first:
+            channel.send(channel.first, request)
+        if (received := channel.receive(_ASK_AGAIN_SECONDS)) is None:
+            continue
+        sender, message = received
+        match message.header[2]:
+            case SummaryReply():
+                for peer in waiting:  # their Hello came too early to be answered
+                    channel.send(peer, hello_again)
+                encoded = message.arrays[0].tobytes()
+                return Summary.decode(encoded) if encoded else None
+            case Refusal() as refusal:
+                raise refused(refusal)
+            case Heartbeat() if sender not in waiting:
+                channel.send(sender, hello_again)
+            case Hello(slot=theirs, has_taken_part=has_taken_part) if sender not in waiting:
+                waiting.add(sender)
+                if theirs.role == "worker" and (theirs.number == 0 or has_taken_part):
+                    channel.send(sender, request)

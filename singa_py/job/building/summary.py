@@ -1,0 +1,68 @@
+"""What reading the data and tracing the model tell about a job.
+
+A dedicated server is sent this, and so reads no data and builds no model.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from singa_py.nn.declarations import Declaration, Declarations
+from singa_py.nn.initial import Constant, Loaded, Normal, Uniform
+from singa_py.nn.metrics import MetricLayout
+
+_INITIALS = {kind.__name__: kind for kind in (Uniform, Normal, Constant, Loaded)}
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    declarations: Declarations
+    metric_layout: MetricLayout
+    describe: Callable[[], dict[str, Any]]
+    """Gives the content of model.json. It can be large, so it is made only when needed."""
+    floats_per_example: int
+    sizes: dict[str, int]
+    """The number of examples in each split."""
+    fingerprints: dict[str, str]
+    """The digests of the data, and of a model's Python code."""
+    result_fields: dict[str, Any]
+    """What result.json says about the data."""
+    remarks: list[str]
+
+    @property
+    def can_be_sent(self) -> bool:
+        """False if the user's code chose initial values that only that code can draw again."""
+        return all(
+            type(tensor.initial) in _INITIALS.values()
+            and all(isinstance(x, int | float) for x in dataclasses.astuple(tensor.initial))
+            for tensor in self.declarations.values()
+        )
+
+    def encode(self) -> bytes:
+        tensors = {
+            name: tensor._asdict()
+            | {"initial": [type(tensor.initial).__name__, vars(tensor.initial)]}
+            for name, tensor in self.declarations.items()
+        }
+        fields = vars(self) | {
+            "declarations": [tensors, self.declarations.ties],
+            "metric_layout": [self.metric_layout.names, self.metric_layout.rmse_unit],
+            "describe": self.describe(),
+        }
+        return json.dumps(fields, default=float).encode()  # a layer's scale may be NumPy's
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "Summary":
+        fields, declarations = json.loads(encoded), Declarations()
+        tensors, declarations.ties = fields.pop("declarations")
+        for name, tensor in tensors.items():
+            kind, arguments = tensor.pop("initial")
+            shape = tuple(tensor.pop("shape"))
+            declarations[name] = Declaration(shape, _INITIALS[kind](**arguments), **tensor)
+        names, rmse_unit = fields.pop("metric_layout")
+        metric_layout = MetricLayout(names, declarations)
+        metric_layout.rmse_unit = rmse_unit
+        description = fields.pop("describe")
+        return cls(declarations, metric_layout, lambda: description, **fields)
