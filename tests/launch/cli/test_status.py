@@ -19,6 +19,7 @@ TOLD = {
     "step": 1234,
     "steps": 5000,
     "state": "waiting for workers",
+    "waiting_for": "gradients from the workers",
     "processes": [WORKER | {"health": "frozen", "grains_per_second": 7.25}],
 }
 HOLDER = f"""
@@ -54,6 +55,7 @@ def test_run_is_followed_from_running_to_killed_to_resumed(tmp_path, monkeypatch
             f"{path}: running (waiting for workers), step 1,234 of 5,000, "
             "last checkpoint at step 1,000"
         )
+        assert lines[1] == "Its coordinator waits for gradients from the workers."
         assert lines[-3:] == ["worker 0  node [2J   12  frozen       7.2", "", "1 fault(s):"]
         assert fault.endswith("step 7: worker 1 was killed by SIGKILL")
 

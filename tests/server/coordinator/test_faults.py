@@ -137,6 +137,22 @@ def test_a_new_server_takes_a_dead_one_s_place_but_not_a_live_one_s(calm):
         run(is_alive=True)
 
 
+def test_the_status_says_what_the_run_waits_for(monkeypatch):
+    awaited = []
+    monkeypatch.setattr(Folder, "write_status", lambda _, x: awaited.append(x["waiting_for"]))
+    world = World(long_job(), Layout(1, 2))
+    world.start(Slot("server", 0, "first"), 0, leads=True)
+    world.at(3, world.start, Slot("worker", 0, "worker"), 2)
+    world.at(6, world.start, Slot("server", 1, "second"), 1)
+    after_step(world, 2, lambda: setattr(process(world, "worker 0"), "frozen_until", world.now + 3))
+    world.run()
+    assert list(dict.fromkeys(awaited))[:3] == [
+        "server 1, 1 of 1 workers to join",
+        "server 1 to join",
+        "gradients from the workers",
+    ]
+
+
 def test_servers_give_up_if_no_worker_ever_joins():
     with pytest.raises(RunError, match="no worker joined within 30 s"):
         World(long_job(timeout=30), Layout(0, 1)).start_all().run()
