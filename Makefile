@@ -18,6 +18,7 @@ test: .venv/installed-mpi .venv/installed-test
 lint: .venv/installed-mpi .venv/installed-test .venv/installed-peers
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
 	$(BIN)/mypy -p singa_py -p benchmarks
 
 docs: .venv/installed-mpi
