@@ -27,6 +27,7 @@ _IN_PYTHON = (
 )
 _USER_CODE = {
     "layer": ("layer", _IN_PYTHON),
+    "param": ("parameter", "Remove its type and user_type."),
     "init": ("initialiser", "Use a built-in type, or load the values with checkpoint_path."),
     "updater": ("updater", "Use a built-in type, such as kSGD or kAdam."),
     "learning_rate": ("rate", "Use a built-in type; kFixedStep can follow any list of rates."),
@@ -74,8 +75,8 @@ def parse(document: Document, text: str) -> Block:
 def _first_unsupported(entries: list[FieldPosition]) -> tuple[FieldPosition, str] | None:
     """The first feature of SINGA that is not supported, and what to use instead.
 
-    This runs before parsing, which would only call the field unknown. Extensions are reported
-    last, because the user_type beside one gives a better message.
+    This runs before parsing, which would only call the field unknown. Extensions and kUser
+    types are reported last, because the user_type beside one gives a better message.
     """
     for entry in entries:
         parent = str(entry.key[-4]) if len(entry.key) > 2 else ""
@@ -92,6 +93,8 @@ def _first_unsupported(entries: list[FieldPosition]) -> tuple[FieldPosition, str
     for entry in entries:
         if entry.name.startswith("["):
             return entry, "an extension holds the settings of user-defined C++ code. Remove it."
+        if entry.name in ("type", "alg") and str(entry.value).startswith("kUser"):
+            return entry, f"{entry.value} stands for user-defined C++ code. Use a built-in type."
     return None
 
 

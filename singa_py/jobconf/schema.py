@@ -17,8 +17,10 @@ ENUMS = {
     "RateType": "kFixed kStep kLinear kExponential kInverse kInverseT kFixedStep",
     "InitType": """kConstant kGaussian kUniform kGaussianSqrtFanIn kUniformSqrtFanIn
         kUniformSqrtFanInOut""",
-    "Phase": "kTrain kVal kTest",
-    "Connection": "kUnrollOneToOne kUnrollOneToAll kUnrollFirstToLast",
+    "Phase": """kTrain kVal kTest kDeploy kUnknown kPositive kNegative kForward kBackward kLoss
+        kAggGrad""",
+    "ParamType": "kParam",
+    "Connection": "kUnrollOneToOne kUnrollOneToAll kUnrollFirstToLast kUnrollCustomized",
     "Pool": "MAX AVG",
     "Function": "RELU SIGMOID TANH STANH",
     "LayerType": """kRecordInput kCSVInput kImagePreprocess kCharRNN kOneHot kRNNLabel
@@ -31,7 +33,22 @@ ENUMS = {
 _WINDOW = """kernel:int=3 kernel_x:int=3 kernel_y:int=3 pad:int pad_x:int pad_y:int
     stride:int={0} stride_x:int={0} stride_y:int={0}"""
 
-MESSAGES = {
+UNUSED_MESSAGES = {
+    "Group": "layer:string*",
+    "Softmax": "num_softmax_per_instance:int=1",
+    "Bm": "",
+    "Data": "path:string batchsize:int random_skip:int",
+    "Mnist": """norm_a:double norm_b:double kernel:int sigma:double alpha:double beta:double
+        gamma:double resize:int elastic_freq:int""",
+    "Dummy": "input:bool output:bool shape:int*",
+    "RnnDummy": "dynamic_srclayer:string shape:int* integer:bool low:double high:double",
+    "Concate": "concate_dim:int num_concates:int",
+    "Slice": "slice_dim:int num_slices:int",
+    "Split": "num_splits:int",
+}
+"""Blocks that SINGA parses and never reads, or reads only in layers that are refused here."""
+
+MESSAGES = UNUSED_MESSAGES | {
     "Job": """name:string neuralnet:Net! updater:Updater! cluster:Cluster train_steps:int!
         train_one_batch:Batch! test_steps:int validate_steps:int step:int
         disp_freq:int disp_after:int test_freq:int test_after:int
@@ -59,15 +76,19 @@ MESSAGES = {
     "Inverse": "gamma:double! pow:double!",
     "InverseT": "final_lr:double!",
     "FixedStep": "step:int* step_lr:double*",
-    "Net": "layer:Layer* partition_dim:int unroll_len:int=1",
+    "Net": "layer:Layer* partition_dim:int unroll_len:int=1 layer_group:Group*",
     "Layer": """name:string! type:LayerType! srclayers:string* param:Param* include:Phase*
         exclude:Phase* partition_dim:int unroll_len:int=1 unroll_conn_type:Connection* shift:int*
         share_src_blobs:bool store_conf:Store rgbimage_conf:Image char_rnn_conf:CharRnn
         onehot_conf:OneHot innerproduct_conf:InnerProduct convolution_conf:Convolution
         pooling_conf:Pooling lrn_conf:Lrn dropout_conf:Dropout relu_conf:Relu
         activation_conf:Activation embedding_conf:Embedding gru_conf:Gru rbm_conf:Rbm
-        softmaxloss_conf:SoftmaxLoss argsort_conf:ArgSort""",
-    "Param": "name:string init:Init lr_scale:double=1 wd_scale:double=1 share_from:string",
+        softmaxloss_conf:SoftmaxLoss argsort_conf:ArgSort softmax_conf:Softmax bm_conf:Bm
+        sharddata_conf:Data lmdbdata_conf:Data mnist_conf:Mnist dummy_conf:Dummy
+        rnn_dummy_conf:RnnDummy concate_conf:Concate slice_conf:Slice split_conf:Split
+        unroll_index:int partition_id:int num_partitions:int=1""",
+    "Param": """name:string init:Init lr_scale:double=1 wd_scale:double=1 share_from:string
+        type:ParamType id:int owner:int partition_dim:int shape:int*""",
     "Init": "type:InitType value:double=1 mean:double std:double=1 low:double=-1 high:double=1",
     "Store": """backend:string path:string batchsize:int* shape:int* mean_file:string
         std_file:string mean_value:double std_value:double random_skip:int has_label:bool=true

@@ -33,6 +33,7 @@ CASES = {
     "missing rate block": (RBM, "kSGD", "kSGD @learning_rate { type: kStep }", "step_conf: miss"),
     "user layer": (IMAGES, "type: kReLU", '[my] { a: 1 } @user_type: "kMine"', "C++ layer"),
     "user updater": (RBM, "type: kSGD", '@user_type: "kMine"', "C++ updater"),
+    "user type alone": (RBM, "type: kSGD", "@type: kUserUpdater", "user-defined C++"),
     "extension": (RBM, "type: kSGD", "type: kSGD @[a.b] { c: 1 }", "an extension"),
     "deprecated": (IMAGES, "type: kReLU", "@type: kMnist mnist_conf {}", "kMnist is deprecated"),
     "older schema": (IMAGES, "test_freq", "@test_frequency", "before v0.3"),

@@ -4,7 +4,7 @@ from google.protobuf import text_format
 
 from singa_py.errors import JobError
 from singa_py.jobconf import translate
-from singa_py.jobconf.schema import ENUMS, MESSAGES, job_class
+from singa_py.jobconf.schema import ENUMS, MESSAGES, UNUSED_MESSAGES, job_class
 from tests.jobconf import confs
 
 UPDATERS = [
@@ -25,7 +25,7 @@ def other_values(message, field):
     if field.message_type:
         return [None]
     if field.enum_type:
-        return [number for number in field.enum_type.values_by_number if number != old]
+        return [number for number in field.enum_type.values_by_number if number != old] or [old]
     if field.type == field.TYPE_STRING:
         return [f"{old or ''}z"]
     return [not old] if field.type == field.TYPE_BOOL else [(old or 0) + 5, 0]
@@ -92,7 +92,8 @@ def test_every_field_of_the_schema_counts():
                 if not any(is_noticed(job, before, index, field, new) for new in values):
                     silent.append((getattr(block, "name", "") or kind, field.name))
     messages = job.DESCRIPTOR.file.message_types_by_name
-    assert tried == {(name, field.name) for name in MESSAGES for field in messages[name].fields}
+    used = MESSAGES.keys() - UNUSED_MESSAGES
+    assert tried == {(name, field.name) for name in used for field in messages[name].fields}
     # These names are ones that nothing refers to.
     assert set(silent) == {("loss", "name"), ("accuracy", "name"), ("Param", "name")}
 
@@ -105,3 +106,15 @@ def test_every_layer_type_is_translated_or_named_on_the_way_to_the_loss():
             assert 'layer "relu"' in str(error)
         else:
             assert "relu" in [layer["name"] for layer in table["model"]["layers"]]
+
+
+def test_what_singa_knows_and_training_never_uses_gets_a_notice():
+    deployed = 'layer { name: "served" type: kSoftmax srclayers: "ip" include: kDeploy }'
+    text = confs.edited(confs.IMAGES, "neuralnet {", f"neuralnet {{ {deployed}")
+    stated = "type: kCudnnSoftmax softmax_conf { num_softmax_per_instance: 3 } bm_conf {}"
+    text = confs.edited(text, "type: kCudnnSoftmax", stated)
+    text = confs.edited(text, 'name: "w2"', 'name: "w2" type: kParam shape: 3')
+    made = translate("j", text)
+    assert made.table == translate("j", confs.IMAGES).table
+    for word in ('"served"', "softmax_conf: no effect", "bm_conf: no effect", "shape: no effect"):
+        assert any(word in notice for notice in made.notices), word
