@@ -10,7 +10,7 @@ import numpy as np
 
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Dim, Op, Result
-from singa_py.graph.parameter import Parameter
+from singa_py.graph.parameter import FrozenUse, Parameter
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.runtime.program import Program
@@ -58,7 +58,10 @@ class Learned(Op):
 
     def __init__(self, parameter: Parameter, is_const: bool) -> None:
         is_const = is_const or parameter._const
-        self.parameter, self.is_differentiable = parameter, not is_const
+        self.is_differentiable = not is_const
+        self.parameter: Parameter = (
+            parameter.original if isinstance(parameter, FrozenUse) else parameter
+        )
         self.name = f"const_{self.name}" if is_const else self.name
 
     @abstractmethod

@@ -87,3 +87,20 @@ class Parameter:
         else:
             self._gradient = self.gradient
             add_rows(program, self._gradient[None], *rows, len(rows.ids))
+
+
+class FrozenUse(Parameter):
+    """Stands for a trained parameter in uses that must give it no gradient."""
+
+    def __init__(self, original: Parameter) -> None:
+        self.original, self._value = original, original._value
+        self._sparse, self._const = original._sparse, True
+        self.zero_gradient()
+
+    @property
+    def value(self) -> np.ndarray:
+        return self.original.value
+
+    @value.setter
+    def value(self, values: ArrayLike) -> None:
+        self.original.value = values

@@ -44,7 +44,13 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
             "agree. The model file holds them under both names."
         ),
     ] = None
-    frozen: Annotated[bool, Meta(description="Keeps its tensors at their initial values.")] = False
+    frozen: Annotated[
+        bool,
+        Meta(
+            description="Keeps its tensors at their initial values. A shared tensor still gets "
+            "the gradient of the layers that are not frozen."
+        ),
+    ] = False
     lr_scale: Annotated[NonNegative, Meta(description="Multiplies the updater's rate.")] = 1.0
     decay_scale: Annotated[NonNegative, Meta(description="Multiplies the weight decay.")] = 1.0
     tensors: Annotated[

@@ -83,6 +83,7 @@ class Model:
         call = ModelCall(sample, self.declarations, self.stand_ins, facts, counter, is_static, True)
         with separate_graph() as self.sample_graph:
             terms, output = self._terms(call)
+            call.freeze()
             self.output_shape = None if output is None else output.dim.shape
             self.output_dim = terms["loss"].dim
             self.visits, self.sample_rows = call.visits, sample.rows

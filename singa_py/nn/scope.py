@@ -15,6 +15,7 @@ from singa_py.graph.computation import apply
 from singa_py.graph.ids import Ids
 from singa_py.graph.op import Dim
 from singa_py.graph.ops.nn.noise import ExampleDraws, dropout
+from singa_py.graph.parameter import FrozenUse
 from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn.declarations import Declaration, Declarations, Kind
 from singa_py.nn.initial import Constant, Initial
@@ -67,7 +68,10 @@ class ModelCall:
     """In training, the step and the first example's place in the global batch."""
     is_static: bool
     may_declare: bool
-    nodes: dict[str, Expression] = field(default_factory=dict)
+    nodes: dict[Parameter, Expression] = field(default_factory=dict)
+    frozen_uses: dict[str, FrozenUse] = field(default_factory=dict)
+    only_frozen: set[str] = field(default_factory=set)
+    """While declaring: the tensors that have had no use but frozen ones."""
     dropouts: Counter[str] = field(default_factory=Counter)
     draws: dict[tuple[str, int], ExampleDraws] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
@@ -76,6 +80,12 @@ class ModelCall:
     """The layers' settings for single tensors, by each tensor's default name."""
     asked: list[str] = field(default_factory=list)
     """The default name of each tensor that was requested, in order."""
+
+    def freeze(self) -> None:
+        """End the declaring. A tensor is frozen only if all its uses are."""
+        for name in self.only_frozen:
+            self.declarations[name] = self.declarations[name]._replace(kind="frozen")
+            self.parameters[name]._sparse, self.parameters[name]._const = False, True
 
     def kept_as(self, name: str) -> str:
         name = self.settings.get(name, _PLAIN).name or name
@@ -158,7 +168,7 @@ class Scope:
         full = self._declare(name, shape, initial, kind)
         if (known := self._call.declarations[full].shape) != tuple(shape):
             raise ValueError(f"the table {full!r} has shape {known}, not {tuple(shape)}")
-        return self._call.parameters[full]
+        return self._used(full)
 
     def dropout(self, x: Expression, p: float, example: int | None = None) -> Expression:
         """In training, zero each element with probability `p` and scale the others to match.
@@ -189,11 +199,20 @@ class Scope:
     def _move(self, name: str, value: Expression, weight: int) -> None:
         self._call.moves.append(Move(self._call.kept_as(self._prefix + name), value, weight))
 
+    def _used(self, name: str) -> Parameter:
+        """The parameter as this scope uses it."""
+        call, parameter = self._call, self._call.parameters[name]
+        if not self._frozen or parameter._const:
+            return parameter
+        if name not in call.frozen_uses:
+            call.frozen_uses[name] = FrozenUse(parameter)
+        return call.frozen_uses[name]
+
     def _node(self, name: str) -> Expression:
-        nodes = self._call.nodes
-        if name not in nodes:
-            nodes[name] = current_graph().add_parameters(self._call.parameters[name])
-        return nodes[name]
+        nodes, parameter = self._call.nodes, self._used(name)
+        if parameter not in nodes:
+            nodes[parameter] = current_graph().add_parameters(parameter)
+        return nodes[parameter]
 
     def _declare(
         self, name: str, shape: Sequence[int], initial: Initial, kind: Kind, momentum: float = 0.0
@@ -215,24 +234,28 @@ class Scope:
                 )
             if min(sizes, default=0) < 1 or not isinstance(initial, Initial):
                 raise ValueError(f"{full!r} needs sizes from 1, and a Uniform, Normal or Constant")
-            kind = "frozen" if self._frozen else kind
+            call.only_frozen.add(full)
             known[full] = Declaration(
                 sizes, initial, kind, lr_scale, decay_scale, momentum, own.gradient_scale
             )
             # Zeros that take no memory: nothing is allocated until the whole model is known.
             call.parameters[full] = known[full].over(np.broadcast_to(np.float32(0), sizes))
         found = known[full]
+        if not self._frozen:
+            call.only_frozen.discard(full)
+            if found.kind == "frozen" and self.training:
+                raise ValueError(
+                    f"{full!r} was only frozen in the first call. Ask for it unfrozen on every "
+                    "call, whether or not the examples use it so"
+                )
         scales = [
             (lr_scale, found.lr_scale),
             (decay_scale, found.decay_scale),
             (own.gradient_scale, found.gradient_scale),
         ]
         rescales = any(asked not in (1, declared) for asked, declared in scales)
-        freezes = self._frozen and found.kind in ("dense", "sparse")
-        if rescales or freezes or (kind, found.kind) == ("sparse", "dense"):
-            raise ValueError(
-                f"{full!r} is shared, so set frozen, sparse and scales where it is first used"
-            )
+        if rescales or (not self._frozen and (kind, found.kind) == ("sparse", "dense")):
+            raise ValueError(f"{full!r} is shared, so set sparse and scales where it is first used")
         if own.init and initial != found.initial:
             raise ValueError(f"{full!r} is shared, so set its init where it is first used")
         if found.kind != "frozen" and (kind == "running") != (found.kind == "running"):

@@ -273,3 +273,32 @@ def test_train_leaves_a_programs_signal_handlers_and_runs_on_any_thread(tmp_path
     assert results == [singa_py.train(job, tmp_path / "b")]
     assert signal.getsignal(signal.SIGINT) is handler
     assert set(load_file(tmp_path / "b/model.safetensors")) >= {"0.weight", "1.running_var"}
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_frozen_use_of_a_trained_table_is_a_stopped_gradient(train, static, sparse):
+    source = """\
+    from singa_py.graph.ops.nn.custom_gradients import stop_gradient
+    def model(batch, scope, stop, sparse):
+        def rows(frozen):
+            table = scope.child("t", frozen=frozen).table("w", [11, 4], nn.Normal(), sparse)
+            return g.embedding(table, scope.ids("ids"))
+        first = stop_gradient(rows(False)) if stop else rows(True)
+        return g.square(first * 3 + g.tanh(rows(False)))
+    """
+    ours, expected = (
+        train(source, static=static, options={"stop": stop, "sparse": sparse})
+        for stop in (False, True)
+    )
+    assert ours == expected
+
+
+def test_a_parameter_that_only_later_examples_unfreeze_is_refused(train):
+    source = """\
+    def model(batch, scope):
+        late = scope.child("late", frozen=20 not in batch["row"])
+        return scope.parameter("w", [1], nn.Normal()) * late.parameter("w", [1], nn.Normal())
+    """
+    with pytest.raises(RunError, match=r"'late\.w' was only frozen in the first call"):
+        train(source)

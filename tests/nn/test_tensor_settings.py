@@ -169,3 +169,14 @@ FAN = {"init": {"type": "normal", "fan": "in"}}
 def test_misfits_are_named(tmp_path, layers, message):
     with pytest.raises(singa_py.JobError, match=message):
         prepared(write_job(tmp_path, X, None, layers, COPY))
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_shared_tensor_gets_the_gradient_of_its_unfrozen_use(tmp_path, frozen):
+    layers = [linear(X.shape[1], {"name": "w"}, bias=False, frozen=i == frozen) for i in range(2)]
+    w = start_of(job := write_job(tmp_path, X, None, layers, COPY))["w"]
+    for _ in range(2):
+        outer = 2 * (X @ w.T @ w.T - X) / X.size
+        w -= 0.1 * (outer.T @ X @ w.T if frozen == 0 else (outer @ w).T @ X)
+    assert_close(trained(job)[1], {"w": w})
+    assert_plan_equals_eager(job)

@@ -48,7 +48,6 @@ def job_file(folder, layers, x=IDS, y=LABELS, loss="cross_entropy", **data):
         ([LINEAR, {"type": "add"}], {}, "two or more `inputs`"),
         ([LINEAR | {"name": "x"}], {}, "also named 'x'"),
         ([LINEAR, LINEAR | {"tie": "0", "units": 3}], {}, r"has shape \(2, 2\), not \(3, 2\)"),
-        ([LINEAR, LINEAR | {"tie": "0", "frozen": True}], {}, "where it is first used"),
         ([LINEAR, LINEAR | {"tie": "0", "lr_scale": 2}], {}, "where it is first used"),
         (
             [EMBED | {"units": 3}],
