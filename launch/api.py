@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from singa_py.column_names import STANDARD_COLUMNS
+from singa_py.column_names import DICT_JOB_PREFIX, STANDARD_COLUMNS
 from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch import cores
 from singa_py.launch.exits import STOPPED, Failure, describe, print_failure, restoring_stop_signals
@@ -39,7 +39,7 @@ def train(
     """
     overrides = cluster_overrides(workers=workers, threads=threads, servers=servers, device=device)
     mpirun = find_mpirun()
-    with tempfile.TemporaryDirectory(prefix="singa-py-job-") as scratch, restoring_stop_signals():
+    with tempfile.TemporaryDirectory(prefix=DICT_JOB_PREFIX) as scratch, restoring_stop_signals():
         job_file = _write_job(job, Path(scratch)) if isinstance(job, Mapping) else Path(job)
         folder = default_out(job_file) if out is None else Path(out)
         paths_from = os.getcwd() if isinstance(job, Mapping) else None

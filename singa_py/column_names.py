@@ -9,3 +9,5 @@ INPUT: Final = "x"
 TARGET: Final = "y"
 MASK: Final = "mask"
 STANDARD_COLUMNS: Final = (INPUT, TARGET, MASK)
+DICT_JOB_PREFIX: Final = "singa-py-job-"
+"""Begins the name of the temporary folder in which `singa_py.train` saves columns in memory."""

@@ -95,7 +95,7 @@ class Run:
         if top_k < 1:
             raise JobError(f"top_k must be at least 1, not {top_k}.")
         trained, description = self._trained, self._description
-        reads_y = trained.job.model.reads_y
+        reads_y = trained.job.model.reads_y and TARGET in description.columns
         examples = self._held_out() if data is None else given.read(description, data, reads_y)
         dataset = conform(description, trained.loss, examples, with_targets=True)
         y, mask = dataset.columns.get(TARGET), dataset.columns.get(MASK)

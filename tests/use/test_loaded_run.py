@@ -227,3 +227,29 @@ def test_a_model_in_python_with_no_output(tmp_path):
     assert run.evaluate()["loss"] == result["test"]["loss"]
     with pytest.raises(JobError, match="return an 'output'"):
         run.predict({"bag": [[1]]})
+
+
+REBUILDS = """
+from singa_py import graph as g, nn
+
+def model(batch, scope):
+    x = scope.input("x")
+    output = nn.Linear(x.dim.size, name="copy")(scope, x)
+    return {"loss": g.square(output - x), "output": output}
+"""
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+def test_arrays_need_no_targets_and_are_asked_for_again(tmp_path, in_python):
+    (tmp_path / "m.py").write_text(REBUILDS)
+    model = {"layers": [linear(3)], "loss": {"type": "mse", "target": "x"}}
+    x = np.arange(60, dtype=np.float32).reshape(20, 3) % 7
+    data = {"train": {"x": x}, "test": {"x": x[:9]}}
+    python = {"python": f"{tmp_path}/m.py:model"}
+    result = train(tmp_path / "run", data, python if in_python else model)
+    run = singa_py.load(tmp_path / "run")
+    for given in (x[:9], saved(tmp_path, x=x[:9])["x"]):
+        assert run.evaluate(given)["loss"] == result["test"]["loss"]
+    with pytest.raises(JobError, match=r"(?s)Name the data.*an array in memory") as caught:
+        run.evaluate()
+    assert ".npy" not in str(caught.value)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from singa_py.column_names import INPUT, STANDARD_COLUMNS
+from singa_py.column_names import DICT_JOB_PREFIX, INPUT, STANDARD_COLUMNS
 from singa_py.data.files import DataFile, expand
-from singa_py.data.formats.arrays import ArrayEncoding
+from singa_py.data.formats.arrays import ArrayEncoding, read_arrays
 from singa_py.data.formats.columns import PythonEncoding, from_columns
 from singa_py.data.formats.registry import FORMATS, format_of
 from singa_py.data.formats.singa.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
@@ -19,11 +19,11 @@ from singa_py.data.loading import (
     Source,
     TargetUse,
     check_shapes,
-    read_splits,
     source_of,
 )
 from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
+from singa_py.errors import JobError
 from singa_py.job.sources.code import load_code
 from singa_py.job.spec.schema import SPLITS, ArrayFiles, Job, Model
 from singa_py.nn.layers import IdReader
@@ -37,7 +37,7 @@ def load_source(job: Job, absent: Absent | None = None) -> Source:
     if data.python:
         source = _call_python(job, request, data.python)
     elif isinstance(data.train, ArrayFiles):
-        source = read_splits(request, ArrayEncoding(keep_integers=request.may_read_ids))
+        source = _read_arrays(job, request)
     else:
         row = FORMATS[data.format or format_of(request.files["train"][0])]
         source = row.load(request, **{key: getattr(data, key) for key in row.keys})
@@ -78,7 +78,7 @@ def _target_use(model: Model) -> TargetUse:
 
 
 def files_of(job: Job, split: str) -> list[DataFile]:
-    """A split's files in order. For arrays these are x, y and perhaps the mask."""
+    """A split's files in order. For arrays these are those of x, y and the mask that it has."""
     data, named = job.data, job.data.splits()[split]
     if isinstance(named, ArrayFiles):
         return [
@@ -88,6 +88,22 @@ def files_of(job: Job, split: str) -> list[DataFile]:
         ]
     patterns = [named] if isinstance(named, str) else named
     return expand(patterns, Path(data.root), job.origin.where(f"data.{split}"))
+
+
+def _read_arrays(job: Job, request: Request) -> Source:
+    splits = {}
+    for split, files in request.files.items():
+        for file in files:
+            if file.path.parent.name.startswith(DICT_JOB_PREFIX) and not file.path.exists():
+                problem = "this was an array in memory, which a run does not keep."
+                raise JobError(f"{file.named_by}: {problem}")
+        named, unread = job.data.splits()[split], iter(files)
+        x, y, mask = (next(unread) if getattr(named, key) else None for key in STANDARD_COLUMNS)
+        assert x is not None
+        splits[split] = read_arrays(x, y, mask, request.may_read_ids)
+    check_shapes(splits)
+    encoding = ArrayEncoding(keep_integers=request.may_read_ids)
+    return source_of(request.with_holdout(splits), encoding)
 
 
 def _call_python(job: Job, request: Request, reference: str) -> Source:

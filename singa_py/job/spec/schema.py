@@ -49,8 +49,8 @@ class ArrayFiles(_Section, frozen=True, kw_only=True):
 
     x: PathText
     """The inputs."""
-    y: PathText
-    """The targets."""
+    y: PathText | None = None
+    """The targets, if the model needs any."""
     mask: PathText | None = None
     """A weight for each position of the loss."""
 

@@ -84,9 +84,9 @@ MISTAKES = [
     (
         '"train.csv"',
         "3",
-        "data.train: must be a string in quotes or a list or a table with x and y, not 3.",
+        "data.train: must be a string in quotes or a list or a table with x, not 3.",
     ),
-    ('"train.csv"', '{ x = "x" }', "data.train.y: missing."),
+    ('"train.csv"', '{ y = "y" }', "data.train.x: missing."),
     ('"train.csv"', '{ x = "x", y = "y" }\ntarget = 0', "data.target: is for CSV files"),
     ('"train.csv"', r'"a\u0000"', "data.train: holds a NUL character."),
     ('"train.csv"', "train.csv", "not valid TOML: Invalid value (at line 2, column 9)."),
