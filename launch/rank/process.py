@@ -72,6 +72,7 @@ def run_process(
         if spec.layout is not None:
             keep = training.job.train.keep_checkpoints
             folder = held.enter_context(RunFolder(Path(run.out), training.record, identity, keep))
+            folder.keep_sources(training.summary.sources)
             folder.keeps_trail = run.replay
             progress = held.enter_context(closing(Progress(training.steps)))
             recorder = Recorder(training, folder, progress, time.monotonic)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from singa_py.column_names import TARGET
-from singa_py.data.encoding import Encoding
+from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.examples import Examples, fingerprint, plain_fingerprint
 from singa_py.data.files import DataFile
 from singa_py.data.normalize import Scaling
@@ -17,6 +17,7 @@ from singa_py.errors import JobError
 from singa_py.machine import granted_memory
 from singa_py.random import Stream
 
+_Target = TypeVar("_Target")
 TargetUse = Literal["classes", "class numbers", "binary", "quantity", "unused", "unknown"]
 """How the loss uses the targets. "class numbers" must stay as stored, because the loss ignores one
 of them. "unknown" is for a model in Python."""
@@ -58,6 +59,8 @@ class Request:
     """Resolves a path that the job's [data] table gives."""
     where: Callable[[str], str]
     """Gives the start of a message about one of the job's dotted keys."""
+    earlier: Encoding | None = None
+    """That of the run that the job starts from, whose weights expect what it fitted."""
 
     def file(self, key: str, name: str) -> DataFile:
         """The file that the job names under `key`."""
@@ -65,6 +68,11 @@ class Request:
 
     def error(self, key: str, problem: str) -> JobError:
         return JobError(f"{self.where(key)}: {problem}")
+
+    def kept(self, target: _Target) -> _Target | Quantity:
+        """For a target with no name: the earlier run's scale, if both are quantities."""
+        earlier = self.earlier.target if self.earlier else None
+        return earlier if isinstance(target, Quantity) and isinstance(earlier, Quantity) else target
 
     def is_absent(self, split: str) -> bool:
         return self.absent.lacks(*(file.path for file in self.files[split]))

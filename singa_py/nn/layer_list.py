@@ -73,6 +73,8 @@ class LayerList:
         added = _implicit_embeddings(stated, embeddings, has_x=INPUT in columns)
         self._first = -len(added)
         x = (added[-1].name or INPUT) if added else INPUT
+        self.joined = x if added else None
+        """The layer that the job's layers read in place of x, if embeddings were put first."""
         previous = x
         for position, layer in enumerate([*added, *stated], self._first):
             name, inputs = layer.name or str(position), layer.inputs or (previous,)
@@ -150,6 +152,11 @@ class LayerList:
         return terms | {"output": output}
 
 
+def embedding_name(column: str) -> str:
+    """The name of the layer that is put first for a column of ids."""
+    return f"{column}_embedding"
+
+
 def _implicit_embeddings(
     stated: Sequence[Layer], embeddings: Mapping[str, Layer], has_x: bool
 ) -> list[Layer]:
@@ -158,7 +165,7 @@ def _implicit_embeddings(
         *(stated[0].inputs or [INPUT]),
         *(name for layer in stated for name in layer.inputs or ()),
     }
-    unread = {f"{column}_embedding": column for column in embeddings if column not in read}
+    unread = {embedding_name(column): column for column in embeddings if column not in read}
     if not unread or INPUT not in read:
         return []
     added = [

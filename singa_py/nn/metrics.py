@@ -5,6 +5,7 @@ weighted sums of each running statistic, and last the weight of each of those su
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,6 +15,13 @@ from singa_py.kernels.runtime.program import Program, ceil_div
 from singa_py.nn.declarations import Declarations
 
 DIVISORS = ("weight", "metric_weight")
+RECORDED = {
+    *("step", "lr", "gradient_norm", "validation", "test", "grains", "seconds", "worker_seconds"),
+    *("count", "notes"),
+}
+"""The keys that stand beside a model's metrics in metrics.jsonl, result.json and `evaluate`."""
+SCORED = re.compile(r"mae|pairs|auc|confusion|top_[0-9]+_accuracy")
+"""The keys that `evaluate` adds if the model has an output and the data says what it means."""
 
 
 def sums_by_grain(

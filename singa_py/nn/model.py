@@ -18,8 +18,6 @@ from singa_py.tensor import Table
 
 Term = Expression | Sequence[Expression]
 Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
-# Metrics share a line of metrics.jsonl with these.
-_RESERVED = {"step", "count", "lr", "gradient_norm", "grains", "seconds", "validation", "test"}
 # A pass takes as many grains as these allow: more rows use each weight better, until the values
 # no longer fit in the caches.
 _MOST_ROWS = 512
@@ -85,6 +83,7 @@ class Model:
             terms, output = self._terms(call)
             call.freeze()
             self.output_shape = None if output is None else output.dim.shape
+            self.sample_output = None if output is None else output._number
             self.output_dim = terms["loss"].dim
             self.visits, self.sample_rows = call.visits, sample.rows
             many = (
@@ -122,7 +121,7 @@ class Model:
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
         if "loss" not in named:
             raise ValueError(f"the model returned {list(named)}, with no 'loss'")
-        if taken := [name for name in named if name in _RESERVED or not isinstance(name, str)]:
+        if taken := [name for name in named if not isinstance(name, str)]:
             raise ValueError(f"a metric cannot be named {taken[0]!r}. Give it another name")
         terms = {name: _as_one(name, named[name]) for name in dict.fromkeys(["loss", *named])}
         if "weight" not in terms:

@@ -118,7 +118,7 @@ def _layers(run: RunLog, loaded: Run | None) -> LayerTable | str:
         training = prepare(load_job(run.path / JOB))
     except JobError as error:
         return f"The model cannot be built.\n{error}"
-    if training.record["fingerprints"] != run.job.get("fingerprints"):
+    if not run.job.get("fingerprints", {}).items() <= training.record["fingerprints"].items():
         return "The model cannot be built, as its data or code has changed since training."
     return tabulate_layers(training.model, is_python)
 

@@ -115,6 +115,13 @@ class RunFolder:
         """Return when every save is durable."""
         self._writer.wait()
 
+    def keep_sources(self, sources: Mapping[str, str]) -> None:
+        """Keep a copy of a model's Python files, given the text of each by its relative path."""
+        for name, text in sources.items():
+            with failure_stops_run("write in", self.path / files.SOURCES):
+                durable.make_directory((self.path / files.SOURCES / name).parent)
+            self._write(f"{files.SOURCES}/{name}", text.encode())
+
     def name_tensors(self, names: Sequence[str]) -> None:
         """Name the tensors that the `marks` of `record_step` stand for, in order."""
         self._trail.names = list(names)

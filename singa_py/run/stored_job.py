@@ -14,6 +14,7 @@ from singa_py.run.files import FORMAT, refuse_newer_format
 
 # The version is a comment so that the file still loads as a job.
 HEADING = "# singa-py run, format "
+_ABSENT_FROM_OLDER_RUNS = {"fingerprints.imports"}
 
 
 def encode(job: Mapping[str, Any]) -> str:
@@ -41,7 +42,7 @@ def differences(
     """An indented line for each key on which two identities differ; empty if they are equal."""
     lines = []
     for key in sorted(old.keys() | new.keys()):
-        if old.get(key) != new.get(key):
+        if old.get(key) != new.get(key) and (key in old or key not in _ABSENT_FROM_OLDER_RUNS):
             cause = "the data or file differs: " if key.startswith("fingerprints.") else ""
             values = wording.format(_show(old.get(key)), _show(new.get(key)))
             lines.append(f"  {key}: {cause}{values}\n")

@@ -133,7 +133,9 @@ class Run:
         if split is None:
             raise JobError(f"The job of {self._trained.folder} holds nothing out. {cure}")
         try:
-            source = load_source(job)
+            # A run that started from another has kept what that one fitted.
+            is_tuned = "init_from" in job.fingerprints
+            source = load_source(job, earlier=self._description.encoding if is_tuned else None)
         except JobError as error:
             raise JobError(f"The job's {split} set cannot be made again. {cure}\n{error}") from None
         if source.fingerprints.get(split) != job.fingerprints[split]:

@@ -16,7 +16,7 @@ from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.errors import JobError
 from singa_py.job.building.description import Description
 from singa_py.job.building.models import layers_of
-from singa_py.job.sources.code import Code, load_code
+from singa_py.job.sources.code import Code, kept_copy, load_code
 from singa_py.job.spec.load import job_from_dict
 from singa_py.nn.model import Function, Model
 from singa_py.run import plain
@@ -66,17 +66,21 @@ class Trained:
         self.description = replace(self.description, encoding=replace(encoding, spelling=spelling))
 
     def _load_code(self) -> Code | None:
-        """Prefer a copy of the model's file in the run folder, so that the run can be moved."""
-        if self.job.model.python is None:
+        job, key = self.job, "model.python"
+        if job.model.python is None:
             return None
-        file, _, name = self.job.model.python.rpartition(":")
-        copy = self.folder.absolute() / Path(file).name
-        if not copy.exists() and not Path(file).exists():
-            problem = f"{file} is gone. Put a copy of it in {self.folder}."
-            raise self.job.origin.error("model.python", problem)
-        reference = f"{copy if copy.exists() else file}:{name}"
-        options = self.job.model.options
-        return load_code(self.job, "model.python", reference, options, self.description.code)
+        file, _, name = job.model.python.rpartition(":")
+        if not kept_copy(job, key, file):
+            # An older run kept no copy. Its user may have put the file in the folder.
+            if (placed := self.folder.absolute() / Path(file).name).exists():
+                file = str(placed)
+            elif not Path(file).exists():
+                raise job.origin.error(key, f"{file} is gone. Put a copy of it in {self.folder}.")
+        code = load_code(job, key, f"{file}:{name}", job.model.options, self.description.code)
+        if job.fingerprints.get("imports") not in (None, code.fingerprints.get("imports")):
+            problem = f"a module that {code.path} imports has changed since training. Restore it."
+            raise job.origin.error(key, problem)
+        return code
 
     @property
     def is_static(self) -> bool:

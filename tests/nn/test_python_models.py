@@ -302,3 +302,31 @@ def test_a_parameter_that_only_later_examples_unfreeze_is_refused(train):
     """
     with pytest.raises(RunError, match=r"'late\.w' was only frozen in the first call"):
         train(source)
+
+
+def test_no_metric_can_have_the_name_of_a_figure_beside_it(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n" + "".join(f"{i % 7},c{i % 6}\n" for i in range(60)))
+    (tmp_path / "m.py").write_text(
+        "from singa_py import graph as g, nn\n"
+        "def model(batch, scope, name):\n"
+        "    scores = nn.Linear(6, name='out')(scope, scope.input('x'))\n"
+        "    loss = g.cross_entropy(scores, scope.ids('y'))\n"
+        "    return {'loss': loss, name: loss, 'output': scores}\n"
+    )
+    table = str(tmp_path / "t.csv")
+
+    def run(name):
+        job = {
+            "data": {"train": table, "validation": table, "test": table},
+            "model": {"python": f"{tmp_path}/m.py:model", "options": {"name": name}},
+            "train": {"batch": 20, "steps": 2},
+            "updater": {"type": "sgd", "lr": 0.1},
+        }
+        return singa_py.train(job, tmp_path / name)
+
+    names = {*run("mine")["test"], *singa_py.load(tmp_path / "mine").evaluate()}
+    names |= json.loads((tmp_path / "mine/metrics.jsonl").read_text()).keys()
+    assert names > {"worker_seconds", "notes", "auc", "count"}
+    for name in names - {"loss", "mine"}:
+        with pytest.raises(JobError, match=f"a metric cannot be named '{name}'"):
+            run(name)

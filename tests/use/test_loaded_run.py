@@ -204,6 +204,7 @@ def test_a_model_in_python(tmp_path):
     result = train(out, {"python": f"{file}:load"}, {"python": f"{file}:model"})
     assert singa_py.load(out).evaluate() == result["test"] | {"notes": []}
 
+    shutil.rmtree(out / "sources")  # as in a run from before they were kept
     file.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n{CODE}")
     with pytest.raises(JobError, match="has changed since training"):
         singa_py.load(out)

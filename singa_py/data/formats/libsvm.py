@@ -116,7 +116,7 @@ def load(request: Request) -> Source:
         whole = lines["train"]
         lines["train"], lines["test"] = map(whole.take, request.holdout_rows(len(whole.x)))
     train = lines["train"]
-    target = _fit_target(train, request.target_use)
+    target = request.kept(_fit_target(train, request.target_use))
     if not len(indices := train.x.features):
         raise train.error(0, "no line has any index:value. Correct the file, or data.format.")
     first = min(1, int(indices.min()))  # indices count from 1, unless the training rows have a 0

@@ -1,22 +1,31 @@
 """The tensors that `model.init_from` gives."""
 
 import difflib
+import functools
+import itertools
 import os
 import reprlib
+import tomllib
 from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Absent
 from singa_py.errors import JobError
+from singa_py.job.building.description import Description
+from singa_py.job.building.earlier import Match, Matching, earlier_run, has_names, last_earlier_run
+from singa_py.job.building.summary import Summary
 from singa_py.job.spec.schema import Job
-from singa_py.nn.declarations import Declarations
+from singa_py.nn.declarations import Declaration, Declarations
 from singa_py.nn.initial import Loaded
-from singa_py.run import read_tensors
-from singa_py.run.tensors import chunks
+from singa_py.random import Stream
+from singa_py.run import checkpoints, read_tensors
+from singa_py.run.files import Malformed
+from singa_py.run.tensors import FORMAT_KEY, chunks, read_metadata
 from singa_py.run.view import read_finished
 
 Tensors = dict[str, np.ndarray]
@@ -29,20 +38,50 @@ class _TensorFile(NamedTuple):
     """False for SINGA, which stores a convolution's filters as a matrix."""
 
 
-def initial_tensors(job: Job, declared: Declarations, absent: Absent) -> tuple[Tensors, list[str]]:
-    """The tensors, and, if `init_from` is a list, a line to print for each file."""
+def drawn_rows(seed: int, name: str, tensor: Declaration, rows: range | np.ndarray) -> np.ndarray:
+    """Some rows of a tensor that no file gives, without drawing the others."""
+    stream = Stream(seed).split("initial").split(name)
+    if isinstance(rows, range):
+        shape = (len(rows), *tensor.shape[1:])
+        return tensor.initial(shape, stream, rows.start * tensor.columns)
+    return tensor.initial(tensor.shape[1:], stream, rows * tensor.columns)
+
+
+def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors, list[str]]:
+    """The tensors, and lines to print about the files."""
+    declared = summary.declarations
     paths = [*map(Path, job.model.initial_paths)]
     present = [path for path in paths if not absent.lacks(path)]
     tensors: Tensors = {}
     remarks: list[str] = []
+    described = functools.cache(lambda: msgspec.convert(summary.describe(), Description))
     for path in reversed(present):
-        given, unknown = _fitting(job, declared, _read(job, path), taken=tensors)
+        file, matching = _read(job, declared, path), None
+        if earlier := earlier_run(path):
+            matching = Matching(earlier.description, described(), summary.axes)
+            file = file._replace(tensors=matching.renamed(file.tensors))
+        given, unknown = _fitting(job, declared, file, matching, taken=tensors)
+        _refuse_leftovers(job, declared, file, unknown)
+        offered = [name for name in file.tensors if name in declared and name not in tensors]
+        if offered and not given:
+            problem = "gives the model nothing, as its classes or columns are all other ones."
+            raise job.origin.error("model.init_from", f"{path} {problem} Name another run.")
         tensors |= given
-        if isinstance(job.model.init_from, str):
-            _refuse_leftovers(job, declared, path, given, unknown)
-        else:
+        lines = [f"{path}: {line}" for line in matching.remarks(offered)] if matching else []
+        if not matching and _is_ours(path) and has_names(described()):
+            lines.append(
+                f"{path} is not in a finished run, so it has no names or scaling. Classes, columns "
+                "and characters are matched by position, which is right only for like data."
+            )
+        if not isinstance(job.model.init_from, str):
             skipped = f"; the model has no {reprlib.repr(unknown)}" if unknown else ""
-            remarks.insert(0, f"init_from: {len(given)} tensor(s) from {path}{skipped}")
+            lines.insert(0, f"{len(given)} tensor(s) from {path}{skipped}")
+        remarks[:0] = [f"init_from: {line}" for line in lines]
+    if present and (earlier := last_earlier_run(job)):
+        remarks += [
+            f"init_from: {line}"
+            for line in earlier.scaling_remarks(job, "scaling" in summary.fingerprints)
+        ]
     for name, found in declared.items():
         if isinstance(found.initial, Loaded) and name not in tensors and present == paths:
             raise job.origin.error(
@@ -62,7 +101,11 @@ def _is_singa_checkpoint(path: Path) -> bool:
     return any(head[4:]) and head[0] in b"\x10\x18\x22"
 
 
-def _read(job: Job, path: Path) -> _TensorFile:
+def _is_ours(path: Path) -> bool:
+    return os.path.isfile(path) and FORMAT_KEY in read_metadata(path)
+
+
+def _read(job: Job, declared: Declarations, path: Path) -> _TensorFile:
     where = job.origin.where("model.init_from")
     if _is_singa_checkpoint(path):
         from singa_py.data.formats.singa.blobs import read_blobs  # protobuf is slow to import
@@ -72,11 +115,53 @@ def _read(job: Job, path: Path) -> _TensorFile:
         tensors = read_finished(path).tensors if os.path.isdir(path) else read_tensors(path)
     except JobError as error:
         raise JobError(f"{where}: {str(error).removeprefix('model.init_from: ')}") from error
-    return _TensorFile(path, tensors, has_our_shapes=True)
+    if _is_ours(path) and "state" in read_metadata(path):
+        tensors = _model_of_checkpoint(job, declared, path)
+    # PyTorch's batch norm stores a count of batches, which ours does not use.
+    used = {name: x for name, x in tensors.items() if not name.endswith(".num_batches_tracked")}
+    return _TensorFile(path, used, has_our_shapes=True)
+
+
+def _model_of_checkpoint(job: Job, declared: Declarations, path: Path) -> Tensors:
+    try:
+        checkpoint, job_text = checkpoints.read(path)
+    except Malformed as error:
+        problem = f"{path} is damaged: {error}. Name a whole checkpoint, beside its row files."
+        raise job.origin.error("model.init_from", problem) from None
+    prefix, stored_job = "model/", tomllib.loads(job_text)
+    tensors = {
+        key.removeprefix(prefix): tensor
+        for key, tensor in checkpoint.tensors.items()
+        if key.startswith(prefix)
+    }
+    saved = (rows for rows in checkpoint.chain.merged() if rows.key.startswith(prefix))
+    for key, ranges in itertools.groupby(saved, lambda rows: rows.key):
+        name, parts = key.removeprefix(prefix), list(ranges)
+        ids = np.concatenate([part.ids for part in parts])
+        values = np.concatenate([part.values for part in parts])
+        table = declared.get(declared.ties.get(name, name))
+        if table is None or table.columns != values[0].size:
+            tensors[name] = values  # refused or skipped like any tensor that does not fit
+            continue
+        # A checkpoint leaves out the rows that no step has touched, which have their first values.
+        rows = range(max(table.shape[0], int(ids[-1]) + 1))
+        if len(ids) < len(rows) and "init_from" in stored_job["fingerprints"]:
+            raise job.origin.error(
+                "model.init_from",
+                f"{path} holds only the rows of {name!r} that its run changed, and the others came "
+                "from that run's own init_from. Name the finished run, or a train.snapshot of it.",
+            )
+        tensors[name] = np.array(drawn_rows(stored_job["seed"], name, table, rows))
+        tensors[name][ids] = values.reshape(-1, *table.shape[1:])
+    return tensors
 
 
 def _fitting(
-    job: Job, declared: Declarations, file: _TensorFile, taken: Container[str]
+    job: Job,
+    declared: Declarations,
+    file: _TensorFile,
+    matching: Matching | None,
+    taken: Container[str],
 ) -> tuple[Tensors, list[str]]:
     """The file's tensors that the model still needs, and the names that it does not know."""
 
@@ -87,15 +172,20 @@ def _fitting(
     unknown = []
     for stored, tensor in sorted(file.tensors.items()):
         name = declared.ties.get(stored, stored)
-        # PyTorch's batch norm stores a count of batches, which ours does not use.
-        if name in taken or name.endswith(".num_batches_tracked"):
+        if name in taken:
             continue
         if name not in declared:
             unknown.append(name)
             continue
         if not file.has_our_shapes and tensor.size == declared[name].size:
             tensor = tensor.reshape(declared[name].shape)
-        if tensor.shape != declared[name].shape:
+        matches = matching.matches(name, tensor.shape) if matching else []
+        if any((match.places < 0).all() for match in matches):
+            continue  # none of it is about this data
+        shape = list(tensor.shape)
+        for match in matches:
+            shape[match.axis] = len(match.places)
+        if tuple(shape) != declared[name].shape:
             raise refuse(
                 f"holds {stored!r} with shape {tensor.shape}, but the model's has "
                 f"{declared[name].shape}. Change the layer, or take the tensor out of the file."
@@ -104,21 +194,44 @@ def _fitting(
             values = tensor.astype(np.float32, copy=declared[name].kind != "sparse")
         if not all(np.isfinite(part).all() for part in chunks(values)):
             raise refuse(f"holds NaN or infinity in {stored!r}. Name another file.")
+        if matches:
+            values = _rearranged(values, matches, job.seed, name, declared[name])
         first = tensors.setdefault(name, values)
         if first is not values and not all(map(np.array_equal, *map(chunks, (first, values)))):
             raise refuse(f"holds different values for {name!r} and a tensor tied to it. Keep one.")
     return tensors, unknown
 
 
+def _rearranged(
+    stored: np.ndarray, matches: list[Match], seed: int, name: str, declared: Declaration
+) -> np.ndarray:
+    """A stored tensor in the order of the model's names. What is new gets its initial values.
+
+    The weights of a new input start at zero instead, so that the model begins as it was.
+    """
+    drawn = drawn_rows(seed, name, declared, range(declared.shape[0]))
+    for match in matches:
+        stored = stored.take(match.places, match.axis) * np.float32(match.sign)
+    for axis, places, weighs_inputs, _ in sorted(matches, key=lambda match: match.weighs_inputs):
+        fresh = 0 if weighs_inputs else drawn.swapaxes(0, axis)[places < 0]
+        stored.swapaxes(0, axis)[places < 0] = fresh
+    return stored
+
+
 def _refuse_leftovers(
-    job: Job, declared: Declarations, path: Path, given: Tensors, unknown: list[str]
+    job: Job, declared: Declarations, file: _TensorFile, unknown: list[str]
 ) -> None:
-    if unknown:
+    """A single file must hold only the model's tensors, and each file of a list at least one."""
+    if not file.tensors:
+        problem = "holds no tensors. Name another file."
+    elif unknown and (isinstance(job.model.init_from, str) or len(unknown) == len(file.tensors)):
         nearest = difflib.get_close_matches(unknown[0], declared, n=1, cutoff=0)[0]
-        raise job.origin.error(
-            "model.init_from",
-            f"{path} holds {unknown[0]!r}, which the model lacks (the nearest is {nearest!r}). "
-            "Give its layer that `name`, or take the tensor out of the file.",
+        problem = (
+            f"holds {unknown[0]!r}, which the model lacks (the nearest is {nearest!r}). "
+            "Give its layer that `name`, or take the tensor out of the file."
         )
-    if not given:
-        raise job.origin.error("model.init_from", f"{path} holds no tensors. Name another file.")
+        if len(unknown) == len(file.tensors):
+            problem = f"gives the model nothing. It {problem}"
+    else:
+        return
+    raise job.origin.error("model.init_from", f"{file.path} {problem}")

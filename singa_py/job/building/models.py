@@ -20,21 +20,24 @@ from singa_py.data.examples import (
     regression_targets,
     row_ids,
 )
-from singa_py.data.feed import Dataset, Feed
+from singa_py.data.feed import Dataset
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.op import Shape
 from singa_py.graph.ops.nn.losses import IGNORED
+from singa_py.job.building.axes import Axes, WatchedFeed, named_axes
+from singa_py.job.building.earlier import Earlier, kept_scaling
 from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.schema import Job
 from singa_py.nn.layer_list import LayerList, LayerMisfit
 from singa_py.nn.layers import Embedding, IdReader
 from singa_py.nn.losses import CrossEntropy, Loss, Mse
+from singa_py.nn.metrics import RECORDED, SCORED
 from singa_py.nn.model import Function, Model
+from singa_py.run import digest
 
-_Splits = dict[str, Examples]
 _STATIC_SAMPLE = np.zeros(2, np.int64)  # more than one row, to tell batches from shared values
 _MOST_DENSE_ROWS = 1024
 _EMBEDDING_STD = 0.02  # small, so that an id with few or no examples has little effect
@@ -44,24 +47,37 @@ class Fitted(NamedTuple):
     model: Model
     data: dict[str, Dataset]
     code: Code | None
+    axes: Axes
+    """Found only for a job with `model.init_from`."""
 
 
-def fit_model(job: Job, source: Source, grain: int) -> Fitted:
+def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = None) -> Fitted:
     if job.model.python is None:
         try:
-            return _fit_layers(job, source)
+            return _fit_layers(job, source, earlier)
         except LayerMisfit as error:
             problem = f"{error}. Change this layer, or those before it."
             raise job.origin.error(f"model.layers[{error.position}]", problem) from error
     code = load_code(job, "model.python", job.model.python, job.model.options)
-    data = _datasets(source.splits, _scaling(job, source, is_sequence=False))
+    data = _datasets(source, _scaling(job, source, earlier, is_sequence=False))
     rows = _STATIC_SAMPLE if job.model.static else np.arange(min(grain, len(data["train"])))
     try:
-        sample = Feed(data["train"], rows, grain)
+        sample = WatchedFeed(data["train"], rows, grain)
         model = Model(code.function, job.model.static, job.seed, source.facts, sample)
     except Exception as error:
         raise job.origin.error("model.python", code.describe(error)) from error
-    return Fitted(model, data, code)
+    _check_metric_names(job, model, source.encoding)
+    return Fitted(model, data, code, named_axes(model, sample, None) if job.model.init_from else {})
+
+
+def _check_metric_names(job: Job, model: Model, encoding: Encoding) -> None:
+    """Refuse a metric that a figure of the same name would overwrite."""
+    knows_targets = encoding.target is not None or isinstance(encoding, TextEncoding)
+    is_scored = knows_targets and model.output_shape is not None
+    for name in model.metric_layout.metric_names:
+        if name in RECORDED or (is_scored and SCORED.fullmatch(name)):
+            problem = f"a metric cannot be named {name!r}, which singa-py reports. Rename it."
+            raise job.origin.error("model.python", problem)
 
 
 def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerList:
@@ -76,7 +92,7 @@ def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerLi
     return LayerList(job.model.layers, job.model.full_loss, columns, embeddings)
 
 
-def _fit_layers(job: Job, source: Source) -> Fitted:
+def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
     splits, loss = source.splits, job.model.full_loss
     if loss.reads_y and TARGET not in splits["train"].columns:
         if job.data.python:
@@ -92,9 +108,11 @@ def _fit_layers(job: Job, source: Source) -> Fitted:
             splits[split] = examples.with_column(name, form(examples))
 
     def build(function: Function) -> Fitted:
-        data = _datasets(splits, scaling)
-        sample = Feed(data["train"], _STATIC_SAMPLE, 1)
-        return Fitted(Model(function, True, job.seed, source.facts, sample), data, None)
+        data = _datasets(source, scaling)
+        sample = WatchedFeed(data["train"], _STATIC_SAMPLE, 1)
+        model = Model(function, True, job.seed, source.facts, sample)
+        axes = named_axes(model, sample, layers.joined) if job.model.init_from else {}
+        return Fitted(model, data, None, axes)
 
     if isinstance(source.encoding, TextEncoding):
         scaling = None
@@ -103,7 +121,7 @@ def _fit_layers(job: Job, source: Source) -> Fitted:
     else:
         for name in layers.readers:
             convert(name, functools.partial(_as_input, layers=layers, name=name))
-        scaling = _scaling(job, source, layers.reads_time)
+        scaling = _scaling(job, source, earlier, layers.reads_time)
         shape = build(layers.output).model.output_dim.shape
         target = source.encoding.target if isinstance(source.encoding, TableEncoding) else None
         if loss.reads_y and isinstance(target, Classes):
@@ -184,7 +202,9 @@ def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int
         raise job.origin.error("model.loss", 'text takes "cross_entropy", with no ignore_index.')
 
 
-def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling | None:
+def _scaling(
+    job: Job, source: Source, earlier: Earlier | None, is_sequence: bool
+) -> normalize.Scaling | None:
     x = source.splits["train"].columns.get(INPUT)
     if x is None or isinstance(x, list):
         return None
@@ -201,17 +221,24 @@ def _scaling(job: Job, source: Source, is_sequence: bool) -> normalize.Scaling |
         scaling = normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
     if isinstance(source.encoding, TableEncoding):
         # Only numbers are scaled: standardising would make a rare category's flag huge.
-        return scaling.only_for(source.encoding.is_measured)
-    return scaling._replace(crop_to=job.data.crop_to)
+        own = scaling.only_for(source.encoding.is_measured)
+    else:
+        own = scaling._replace(crop_to=job.data.crop_to)
+    kept = kept_scaling(job, earlier, source.encoding, own, x.dtype) if earlier else own
+    if kept is not own:
+        source.fingerprints["scaling"] = digest({"shift": kept.shift, "scale": kept.scale})
+    return kept
 
 
-def _datasets(splits: _Splits, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
-    extremes = {}
+def _datasets(source: Source, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
+    splits, extremes = source.splits, {}
     for name, column in splits["train"].columns.items():
         if not isinstance(column, np.ndarray) or (name == INPUT and column.dtype.kind == "f"):
             continue
         if found := integer_extremes(examples.values(name) for examples in splits.values()):
             extremes[name] = found
+    for field in source.encoding.embedded if isinstance(source.encoding, TableEncoding) else ():
+        extremes[field.key] += (len(field.categories),)  # an earlier run may know more categories
     datasets = {}
     for split, examples in splits.items():
         x = examples.columns.get(INPUT)

@@ -9,6 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
+from singa_py.job.building.axes import Axes
 from singa_py.nn.declarations import Declaration, Declarations
 from singa_py.nn.initial import Constant, Loaded, Normal, Uniform
 from singa_py.nn.metrics import MetricLayout
@@ -30,6 +33,10 @@ class Summary:
     result_fields: dict[str, Any]
     """What result.json says about the data."""
     remarks: list[str]
+    sources: dict[str, str]
+    """The text of a model's Python files, by relative path, for the run folder's copy."""
+    axes: Axes
+    """With `model.init_from`: the tensors' axes that run along the data's names."""
 
     @property
     def can_be_sent(self) -> bool:
@@ -65,4 +72,5 @@ class Summary:
         metric_layout = MetricLayout(names, declarations)
         metric_layout.rmse_unit = rmse_unit
         description = fields.pop("describe")
+        fields["axes"] = msgspec.convert(fields["axes"], Axes)
         return cls(declarations, metric_layout, lambda: description, **fields)

@@ -13,7 +13,8 @@ from singa_py.data.feed import Dataset
 from singa_py.data.loading import Absent
 from singa_py.job.building.batches import augmented, batches_of, check_crops
 from singa_py.job.building.description import describe
-from singa_py.job.building.initial import initial_tensors
+from singa_py.job.building.earlier import last_earlier_run
+from singa_py.job.building.initial import drawn_rows, initial_tensors
 from singa_py.job.building.memory import Load, check_memory
 from singa_py.job.building.models import fit_model
 from singa_py.job.building.snapshots import check_snapshots
@@ -26,7 +27,6 @@ from singa_py.kernels.runtime.program import ceil_div
 from singa_py.nn.declarations import TRAINED, Declarations
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
-from singa_py.random import Stream
 from singa_py.run import digest
 
 MOST_STEPS = 2**32  # the step is one 32-bit word of a random draw's counter
@@ -71,11 +71,7 @@ class TrainingSpec:
         """Some rows of `initial_value(name)`, without drawing the others."""
         if (given := self.initial.get(name)) is not None:
             return given[rows.start : rows.stop] if isinstance(rows, range) else given[rows]
-        tensor, stream = self.declarations[name], Stream(self.job.seed).split("initial").split(name)
-        if isinstance(rows, range):
-            shape = (len(rows), *tensor.shape[1:])
-            return tensor.initial(shape, stream, rows.start * tensor.columns)
-        return tensor.initial(tensor.shape[1:], stream, rows * tensor.columns)
+        return drawn_rows(self.job.seed, name, self.declarations[name], rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,22 +93,27 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
     With `may_lack_files`, the result may hold blanks, and is only for describing the model.
     """
     absent = Absent(may_lack_files)
-    source = load_source(job, absent)
+    earlier = last_earlier_run(job)
+    source = load_source(job, absent, earlier.description.encoding if earlier else None)
     check_crops(job, source)
-    model, data, code = fit_model(job, source, _grain(job))
+    model, data, code, axes = fit_model(job, source, _grain(job), earlier)
     data["train"] = augmented(job, data["train"])
     if isinstance(source.encoding.target, Quantity) and job.model.reads_y:
         model.metric_layout.rmse_unit = source.encoding.target.scale
     notes = [f"{split}: {note}" for split, each in source.splits.items() for note in each.notes]
+    if code and job.model.python and not job.model.python.startswith(f"{code.path}:"):
+        notes.append(f"The model is the run's copy, {code.path}.")
     summary = Summary(
         model.declarations,
         model.metric_layout,
         partial(describe, job, model, code, source.encoding, data["train"], source.facts),
         model.floats_per_example,
         sizes={split: len(dataset) for split, dataset in data.items()},
-        fingerprints=source.fingerprints | ({"model": code.fingerprint} if code else {}),
+        fingerprints=source.fingerprints | (code.fingerprints if code else {}),
         result_fields=_result_fields(job, data["train"], source.facts),
         remarks=[*source.encoding.describe(), *notes],
+        sources=dict(code.modules.texts) if code else {},
+        axes=axes,
     )
     spec = from_summary(job, summary, load, absent)
     return Training(
@@ -138,7 +139,7 @@ def from_summary(
         raise job.origin.error("model.python" if job.model.python else "model.layers", problem)
     check_memory(job, summary, min(grain, max(summary.sizes.values())), load)
     _check_early_stopping(job, summary)
-    initial, origins = initial_tensors(job, summary.declarations, absent)
+    initial, origins = initial_tensors(job, summary, absent)
     fingerprints = summary.fingerprints | ({"init_from": digest(initial)} if initial else {})
     record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
     remarks = [*job.origin.notices, *summary.remarks, *origins, *absent.describe()]

@@ -2,14 +2,19 @@
 
 import functools
 import hashlib
-import sys
+import json
 import traceback
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
+from singa_py.job.sources.imports import OwnModules
 from singa_py.job.spec.schema import Job
+from singa_py.run.files import JOB, SOURCES
+
+_LOADED: dict[tuple[Path, Path], tuple[OwnModules, ModuleType]] = {}
+"""So that a file that holds both the data's function and the model's runs once."""
 
 
 class Code(NamedTuple):
@@ -17,28 +22,38 @@ class Code(NamedTuple):
     """The user's function, with the job's options already bound."""
     path: Path
     fingerprint: str
+    """Of the function's name and its file."""
+    modules: OwnModules
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """A model's entries in the job's record: its file, and its own modules."""
+        others = sorted(x for x in self.modules.texts.items() if x[0] != self.path.name)
+        imports = hashlib.sha256(json.dumps(others).encode()).hexdigest()
+        return {"model": self.fingerprint} | ({"imports": imports} if others else {})
 
     def describe(self, error: Exception) -> str:
-        return _describe(error, self.path)
+        return _describe(error, self.path, self.modules.paths.values())
 
 
-def _describe(error: Exception, path: Path) -> str:
-    """An exception in one line, with the last place in the user's file that it passed."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+def _describe(error: Exception, path: Path, own: Collection[Path]) -> str:
+    """An exception in one line, with the last place in the user's files that it passed."""
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError):
-        lines = [error.lineno]
-    place = f"{path}, line {lines[-1]}" if lines and lines[-1] else path
-    return f"{place}: {type(error).__name__}: {error}"
+        places.append((error.filename or "", error.lineno))
+    lines = [f"{file}, line {line}" for file, line in places if line and Path(file) in own]
+    return f"{lines[-1] if lines else path}: {type(error).__name__}: {error}"
 
 
-@functools.lru_cache(maxsize=8)
-def _module(path: Path, source: str) -> types.ModuleType:
-    """Runs the text that was fingerprinted, never cached bytecode."""
-    module = types.ModuleType(f"_singa_py_job_{path.stem}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    exec(compile(source, path, "exec"), vars(module))
-    return module
+def kept_copy(job: Job, key: str, file: str) -> Path | None:
+    """For the job.toml of a run: the run's copy of `file`, if that is the model's file."""
+    stored, model_file = Path(job.origin.file), (job.model.python or "").rpartition(":")[0]
+    copy = stored.absolute().parent / SOURCES / Path(file).name
+    is_of_run = stored.name == JOB and bool(job.fingerprints)
+    is_overridden = {key, "model.python"} & set(job.origin.overridden)
+    return (
+        copy if is_of_run and file == model_file and not is_overridden and copy.exists() else None
+    )
 
 
 def load_code(
@@ -46,7 +61,8 @@ def load_code(
 ) -> Code:
     """`trained` is the fingerprint from training. A file that differs is refused, and not run."""
     file, _, name = reference.rpartition(":")
-    path = Path(file)
+    copy = kept_copy(job, key, file)
+    path = copy or Path(file)
     try:
         source = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -56,19 +72,20 @@ def load_code(
         ) from None
     fingerprint = hashlib.sha256(f"{name}\n{source}".encode()).hexdigest()
     if trained not in (None, fingerprint):
-        raise job.origin.error(
-            key,
-            f"{path} has changed since training. Put the file as it was in the run's folder, "
-            "or train again.",
-        )
-    try:
-        module = _module(path, source)
-    except Exception as error:
-        raise job.origin.error(key, _describe(error, path)) from error
+        cure = "Restore it" if copy else "Put the file as it was in the run's folder"
+        raise job.origin.error(key, f"{path} has changed since training. {cure}, or train again.")
+    loaded = _LOADED.get((path, Path(file)))
+    if loaded is None or not loaded[0].is_unchanged():
+        modules = OwnModules(path, source, Path(file) if copy else None)
+        try:
+            loaded = _LOADED[path, Path(file)] = modules, modules.run()
+        except Exception as error:
+            raise job.origin.error(key, _describe(error, path, modules.paths.values())) from error
+    modules, module = loaded
     function = getattr(module, name, None)
     if not callable(function):
         own = [
             n for n, f in vars(module).items() if getattr(f, "__module__", "") == module.__name__
         ]
         raise job.origin.error(key, f"{path} has no function {name!r}. It defines {own}.")
-    return Code(functools.partial(function, **options), path, fingerprint)
+    return Code(functools.partial(function, **options), path, fingerprint, modules)

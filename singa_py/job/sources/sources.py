@@ -1,5 +1,6 @@
 """The examples that a job's [data] table names, from files of any format or from Python code."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from singa_py.column_names import DICT_JOB_PREFIX, INPUT, STANDARD_COLUMNS
+from singa_py.data.encoding import Encoding
 from singa_py.data.files import DataFile, expand
 from singa_py.data.formats.arrays import ArrayEncoding, read_arrays
 from singa_py.data.formats.columns import PythonEncoding, from_columns
@@ -31,9 +33,9 @@ from singa_py.nn.losses import CrossEntropy, Mse
 from singa_py.run import digest
 
 
-def load_source(job: Job, absent: Absent | None = None) -> Source:
+def load_source(job: Job, absent: Absent | None = None, earlier: Encoding | None = None) -> Source:
     """Where `absent` allows it and the job states enough, blanks stand in for absent files."""
-    data, request = job.data, request_of(job, absent)
+    data, request = job.data, dataclasses.replace(request_of(job, absent), earlier=earlier)
     if data.python:
         source = _call_python(job, request, data.python)
     elif isinstance(data.train, ArrayFiles):

@@ -146,9 +146,10 @@ class Model(_Section, frozen=True, kw_only=True):
     static: bool = False
     """Whether the `python` function builds the same graph for every batch."""
     init_from: Annotated[Paths | None, PathKind.FILE] = None
-    """Initial values: a safetensors file, a finished run's folder or a SINGA checkpoint. Parameters
-    that the file lacks start at random, and a tensor that matches no parameter is refused. With a
-    list of files, later files win and unknown names are skipped."""
+    """Initial values: a safetensors file, a finished run's folder, or a checkpoint of ours or of
+    SINGA. Parameters that the file lacks start at random, and a tensor that matches no parameter is
+    refused. With a list of files, later files win and unknown names are skipped. A run's classes,
+    columns, categories and characters are matched by name, and its fitted scaling is kept."""
 
     @property
     def initial_paths(self) -> tuple[str, ...]:

@@ -57,6 +57,7 @@ def test_later_files_win_and_unknown_names_are_skipped(tmp_path):
         ("part", "holds 'other', which the model lacks"),
         (["wide"], r"'w1' with shape \(5, 19\), but the model's has \(5, 2, 3, 3\)"),
         (["cut"], "cut off"),
+        (["part", "foreign"], "gives the model nothing. It holds 'module.w1'"),
         (["part", "gone"], "cannot read .*gone"),
         (["."], "does not hold a singa-py run"),
     ],
@@ -64,6 +65,7 @@ def test_later_files_win_and_unknown_names_are_skipped(tmp_path):
 def test_bad_files_are_named(tmp_path, init_from, problem):
     save_as_singa(tmp_path / "part", w1=normal(1, 5, 18), other=normal(2, 3))
     save_as_singa(tmp_path / "wide", w1=normal(1, 5, 19))
+    save_file({"module.w1": normal(1, 5, 18)}, tmp_path / "foreign")
     (tmp_path / "cut").write_bytes((tmp_path / "part").read_bytes()[:-5])
     (tmp_path / "job").mkdir()
     job = job_of(tmp_path / "job", init_from and np.char.add("../", init_from).tolist())
@@ -74,3 +76,21 @@ def test_bad_files_are_named(tmp_path, init_from, problem):
 def test_a_model_can_be_described_before_its_files_exist(tmp_path):
     training = prepare(load_job(job_of(tmp_path, ["later"]), []), may_lack_files=True)
     assert training.absent == [tmp_path / "later"]
+
+
+def test_a_checkpoint_gives_its_model_with_the_rows_that_no_step_touched(tmp_path):
+    ids = np.array([[1, 7], [3, 1], [0, 3], [7, 7]])
+    table = layer("embedding", units=3, rows=12, sparse=True)
+    layers = [table, layer("flatten"), layer("batch_norm"), layer("linear", units=2, frozen=True)]
+    updater = {"type": "adam", "lr": 0.1}
+    _, expected = trained(write_job(tmp_path, ids, None, layers, "cross_entropy", updater))
+    (path,) = (tmp_path / "run/checkpoints").glob("step-*2.safetensors")
+    for init_from in (str(path), [str(path)]):
+        job = write_job(tmp_path, ids, None, layers, "cross_entropy", init_from=init_from)
+        initial = prepare(load_job(job, ["seed=9"])).initial
+        assert initial.keys() == expected.keys()
+        for name, values in expected.items():
+            assert_same_bits(initial[name], values)
+    next((path.parent / "rows").iterdir()).unlink()
+    with pytest.raises(JobError, match=r"is damaged: its row file .* is missing"):
+        prepared(job)

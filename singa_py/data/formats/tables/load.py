@@ -13,6 +13,7 @@ from singa_py.column_names import INPUT, STANDARD_COLUMNS, TARGET
 from singa_py.data import cache
 from singa_py.data.examples import Examples, fingerprint
 from singa_py.data.files import DataFile
+from singa_py.data.formats.tables.earlier import with_fit_of
 from singa_py.data.formats.tables.fields import (
     ColumnRule,
     Kind,
@@ -64,7 +65,7 @@ def load(
     files = [file for own in request.files.values() for file in own]
     counts = {split: len(own) for split, own in request.files.items()}
     build = functools.partial(_build, request, settings)
-    with cache.prepared(files, (settings, counts), build) as folder:
+    with cache.prepared(files, (settings, counts, request.earlier), build) as folder:
         manifest = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
         splits = _open(manifest.splits, folder, request.files)
     return Source(splits, {}, manifest.fingerprints, manifest.encoding)
@@ -104,6 +105,8 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
         parsed = parse(draft, files["train"], scratch / "train", has_targets=True)
         chosen = _training_rows(request, parsed.count, scratch) if settings.holdout else None
         fitted = fit(draft, parsed, chosen, standardise=settings.target_kind == "quantity")
+        if isinstance(request.earlier, TableEncoding):
+            fitted = with_fit_of(request.earlier, fitted)
         table = TableEncoding(**msgspec.structs.asdict(fitted))
         splits = [store(table, parsed, folder, "train", chosen)]
         for split in list(files)[1:]:
