@@ -224,6 +224,8 @@ class Recorder:
         """False if this step has been saved already."""
         if step <= self._saved_step:
             return False
+        if step < self._training.steps:
+            self.folder.describe_early(self._training.summary.describe)
         self._saved_step, self._saved_at = step, self._clock()
         return True
 

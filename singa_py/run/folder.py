@@ -162,6 +162,11 @@ class RunFolder:
             os.posix_fallocate(file.fileno(), 0, 4 * math.prod(shape))
             return np.asarray(np.memmap(file, np.float32, "r+", shape=shape))
 
+    def describe_early(self, describe: Callable[[], Mapping[str, Any]]) -> None:
+        """Write model.json with no digest, once, so that other jobs can start from a checkpoint."""
+        if not (self.path / files.DESCRIPTION).exists():
+            self._describe(describe())
+
     def finish(
         self,
         tensors: Mapping[str, np.ndarray],
@@ -171,11 +176,14 @@ class RunFolder:
         """Write the model, and last result.json, which marks the run as finished. Returns it."""
         self._writer.close()  # a merge of row files could take disk space that the model needs
         full = {"format": files.FORMAT, "digest": digest(tensors), **result}
-        described = {"format": files.FORMAT, "digest": full["digest"], **description}
-        self._write(files.DESCRIPTION, _json(described | {"checksum": checksum_of(described)}))
+        self._describe({"digest": full["digest"], **description})
         self._write(files.MODEL, *encode(tensors))
         self._write(files.RESULT, _json(full))
         return full
+
+    def _describe(self, description: Mapping[str, Any]) -> None:
+        described = {"format": files.FORMAT, **description}
+        self._write(files.DESCRIPTION, _json(described | {"checksum": checksum_of(described)}))
 
     def _refuse_other_runs(self) -> None:
         """Refuse a folder that holds another job, or any file of a newer format."""

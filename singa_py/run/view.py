@@ -72,7 +72,7 @@ def _read(folder: Path) -> FinishedRun:
         )
     if description.pop("checksum", None) != checksum_of(description):
         raise _damaged(folder / files.DESCRIPTION, "its checksum does not match its content")
-    if description["digest"] != result["digest"]:
+    if description.get("digest") != result["digest"]:
         raise _damaged(folder / files.DESCRIPTION, "it describes the model of another run")
     return FinishedRun(job, description, values, result)
 

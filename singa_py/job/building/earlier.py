@@ -41,7 +41,7 @@ class Earlier(NamedTuple):
 
 
 def earlier_run(path: Path) -> Earlier | None:
-    """The finished run that `path` is the folder, the model or a checkpoint of."""
+    """The run that `path` is the folder, the model or a checkpoint of."""
     folder = path.parent if path.name == files.MODEL else path
     if path.parent.name == files.CHECKPOINTS:
         folder = path.parent.parent

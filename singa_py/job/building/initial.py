@@ -70,7 +70,7 @@ def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors
         lines = [f"{path}: {line}" for line in matching.remarks(offered)] if matching else []
         if not matching and _is_ours(path) and has_names(described()):
             lines.append(
-                f"{path} is not in a finished run, so it has no names or scaling. Classes, columns "
+                f"{path} has no model.json, so no names or scaling. Classes, columns "
                 "and characters are matched by position, which is right only for like data."
             )
         if not isinstance(job.model.init_from, str):

@@ -9,6 +9,9 @@ from safetensors.numpy import load_file
 
 import singa_py
 from singa_py import JobError
+from singa_py.launch.exits import STOPPED, restoring_stop_signals
+from singa_py.launch.specs import RunSpec
+from singa_py.launch.train import run as run_job
 from tests.nn.small_jobs import layer
 from tests.reference import normal
 from tests.use.runs import linear
@@ -90,6 +93,16 @@ def test_a_table_is_matched_by_name(old, tmp_path, capsys, part):
     ours, expected = (odds(run, rows, "oak", "fir") for run in (tmp_path / "new", old))
     np.testing.assert_allclose(ours, expected, rtol=1e-4)
     assert singa_py.load(tmp_path / "new").evaluate()["loss"] == result["test"]["loss"]
+
+
+def test_a_checkpoint_of_an_unfinished_run_has_its_names(tmp_path, capfd):
+    on_table(done := tmp_path / "done", OLD, mlp(3))
+    stopped = RunSpec(str(done / "job.toml"), [], str(tmp_path / "stopped"), stop_at=5)
+    with restoring_stop_signals():
+        assert run_job(stopped, None) == STOPPED
+    (checkpoint,) = (tmp_path / "stopped/checkpoints").glob("step-*")
+    on_table(tmp_path / "new", changed(), mlp(3), checkpoint)
+    assert "fresh: ['ash']" in capfd.readouterr().out
 
 
 def test_a_dedicated_server_matches_alike(old, tmp_path):

@@ -43,6 +43,9 @@ def test_the_paths_of_a_dict_start_from_the_working_folder(tmp_path, monkeypatch
     job["train"]["snapshot"] = "last"
     singa_py.train(job, "run", threads=1)
     assert Path("last").read_bytes() == Path("run/model.safetensors").read_bytes()
+    job["model"]["init_from"], job["train"]["snapshot"] = "last", "later/{step}"
+    singa_py.train(job, "served", threads=1, servers=1)
+    assert Path("later/4").read_bytes() == Path("served/model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(
