@@ -199,3 +199,49 @@ def test_arrays_keep_the_scaling(tmp_path):
     train(tmp_path / "new", {"train": {"x": x * 2 + 5, "y": y}}, mlp(3), tmp_path / "old")
     ours, expected = (odds(tmp_path / run, x, 0, 1) for run in ("new", "old"))
     np.testing.assert_allclose(ours, expected, rtol=1e-4)
+
+
+def test_pictures_keep_their_classes_and_scaling(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    layers = [layer("conv2d", filters=2, kernel=2), layer("flatten"), linear(3)]
+    model = {"layers": layers, "loss": "cross_entropy"}
+    for name, classes, light in ("old", "bcd", 40), ("new", "abc", 150):
+        for number in range(9):
+            (folder := tmp_path / f"{name}-pictures" / classes[number % 3]).mkdir(
+                parents=True, exist_ok=True
+            )
+            pixels = (abs(normal(number, 3, 3, 3)) * 20 + light).astype(np.uint8)
+            image.fromarray(pixels).save(folder / f"{number}.png")
+        earlier = tmp_path / "old" if name == "new" else None
+        train(tmp_path / name, {"train": str(folder.parent)}, model, earlier)
+    pictures = tmp_path / "old-pictures"
+    ours, expected = (odds(tmp_path / run, pictures, "b", "c") for run in ("new", "old"))
+    np.testing.assert_allclose(ours, expected, rtol=1e-4)
+
+
+def test_an_embedding_of_the_job_beside_x(tmp_path):
+    layers = [
+        layer("embedding", units=2, name="shop", inputs=["shop_id"]),
+        layer("concat", inputs=["x", "shop"]),
+        linear(3),
+    ]
+    model = {"layers": layers, "loss": "cross_entropy"}
+    on_table(tmp_path / "old", OLD, model)
+    new = {name.lower(): column for name, column in changed().items()}
+    on_table(tmp_path / "new", new, model, tmp_path / "old")
+    rows = table(tmp_path / "rows.csv", OLD | {"depth": np.arange(ROWS)})
+    ours, expected = (odds(tmp_path / run, rows, "oak", "fir") for run in ("new", "old"))
+    np.testing.assert_allclose(ours, expected, rtol=1e-4)
+
+
+def test_weights_that_cannot_be_traced_get_a_remark(tmp_path, capsys):
+    (tmp_path / "m.py").write_text(
+        "from singa_py import graph as g, nn\n"
+        "def model(batch, scope):\n"
+        "    scores = nn.Linear(3, name='out')(scope, scope.input('x')[:1])\n"
+        "    return g.cross_entropy(scores, scope.ids('y'))\n"
+    )
+    model = {"python": f"{tmp_path}/m.py:model"}
+    on_table(tmp_path / "old", OLD, model)
+    on_table(tmp_path / "new", changed(), model, tmp_path / "old")
+    assert "its inputs differ from this data's" in capsys.readouterr().out
