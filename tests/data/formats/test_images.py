@@ -5,7 +5,7 @@ import zlib
 import msgspec
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import singa_py
 from singa_py import JobError
@@ -74,6 +74,20 @@ def test_exif_rotation_is_applied(tmp_path, name):
     file = save(tmp_path / name, np.rot90(PIXELS[0]), exif=exif, lossless=True)
     assert np.array_equal(decode(file), PIXELS[0])
     assert shape_of(file) == (3, 6, 8)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_malformed_exif_tag_does_not_hide_the_orientation(tmp_path, orientation):
+    def with_tags(name, *tags):
+        entries = [struct.pack("<HHIHH", 0x0112, 3, 1, orientation, 0), *tags]
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(entries)
+        return save(tmp_path / name, PIXELS[0], exif=exif + bytes(4))
+
+    with_tags("clean.jpg")
+    text_resolution = struct.pack("<HHI4s", 0x011B, 2, 4, b"300")
+    with Image.open(tmp_path / "clean.jpg") as clean:
+        upright = np.asarray(ImageOps.exif_transpose(clean))
+    assert np.array_equal(decode(with_tags("odd.jpg", text_resolution)), upright)
 
 
 def test_other_sizes_are_resized_and_counted(root):

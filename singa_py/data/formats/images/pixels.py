@@ -16,7 +16,7 @@ from typing import BinaryIO, cast
 
 import numpy as np
 import PIL
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from singa_py.data import cache
 from singa_py.data.files import DataFile
@@ -25,6 +25,15 @@ from singa_py.kernels.nn import pictures
 
 # Pillow has readers for other formats that start programs, whatever the file's ending.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _TURNED = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 _LUMA = np.array([19595, 38470, 7471], np.uint32)  # ITU-R BT.601, in 65,536ths
 _MOST_UNCACHED_BYTES = 32 * 2**20
@@ -110,7 +119,10 @@ def shape_of(file: DataFile) -> Shape:
 def decode(file: DataFile) -> np.ndarray:
     """(height, width, 1 or 3) bytes of the first frame. White shows where it is transparent."""
     with _opened(file) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+        # ImageOps.exif_transpose also rewrites the other tags, and fails on any that is malformed.
+        image.load()  # this turns a TIFF upright, and removes its orientation
+        if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            image = image.transpose(turn)
         if image.mode == "F" or image.mode.startswith("I"):
             wide = np.asarray(image)
             if image.mode == "F" or not 0 <= wide.min() <= wide.max() <= 0xFFFF:
