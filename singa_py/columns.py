@@ -11,3 +11,9 @@ def aligned(rows: list[list[str]], numeric: set[int]) -> list[str]:
         ).rstrip()
         for row in rows
     ]
+
+
+def figure(metric: str, value: float) -> str:
+    """Four decimals. An error in the user's units may be of any size, and so need an exponent."""
+    needs_exponent = metric in ("rmse", "mae") and value and not 0.001 <= value < 1e15
+    return f"{value:.3e}" if needs_exponent else f"{value:.4f}"

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterator, Mapping
 
+from singa_py.columns import figure
 from singa_py.job import TrainingSpec
 from singa_py.server.roster import Roster
 
@@ -12,8 +13,16 @@ def count(number: int, noun: str) -> str:
 
 
 def describe_scores(split: str, scores: Mapping[str, float]) -> str:
-    figures = ", ".join(f"{name} {value:.4f}" for name, value in scores.items() if name != "count")
+    figures = ", ".join(f"{key} {figure(key, x)}" for key, x in scores.items() if key != "count")
     return f"{split}: {figures} on {count(int(scores['count']), 'example')}"
+
+
+def describe_baseline(split: str, accuracy: float, baseline: float) -> str:
+    line = f"{split}: always guessing the commonest class has accuracy {baseline:.4f}"
+    if accuracy - baseline > (1 - baseline) / 2:
+        return line
+    verdict = "little" if accuracy > baseline else "no"
+    return f"{line}. The model is {verdict} better: `singa-py eval` shows precision and recall."
 
 
 def introduction(training: TrainingSpec, roster: Roster) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +17,12 @@ from singa_py.kernels.runtime.program import ceil_div
 from singa_py.run import RunFolder
 from singa_py.run.tensors import write_snapshot
 from singa_py.server.checkpoint.state import LoopState, StartState
-from singa_py.server.reporting.announcements import count, describe_scores, introduction
+from singa_py.server.reporting.announcements import (
+    count,
+    describe_baseline,
+    describe_scores,
+    introduction,
+)
 from singa_py.server.reporting.profile import Profile
 from singa_py.server.roster import NodeInfo, Roster
 from singa_py.step.modes import steps_of
@@ -198,7 +204,7 @@ class Recorder:
             means = dict.fromkeys(means, math.nan)
         now, workers = self._clock(), range(max([self._workers - 1, *self._grains]) + 1)
         each = [self._seconds[worker] for worker in workers]
-        seconds = {"wall": now - self._logged_at}
+        seconds = {"wall": now - self._logged_at, "since_1970": time.time()}
         seconds |= {phase: sum(own[phase] for own in each) / len(each) for phase in PHASES}
         self.folder.log(
             {"step": step, **means, **self._latest, **scores}
@@ -259,6 +265,8 @@ class Recorder:
         digest = self.folder.finish(tensors, training.summary.describe(), result)["digest"]
         for split in scores:
             say(describe_scores(split, scores[split]))
+            if (baseline := training.summary.baselines.get(split)) and "accuracy" in scores[split]:
+                say(describe_baseline(split, scores[split]["accuracy"], baseline))
         if not self.folder.keeps_trail:
             say(f"saved in {self.folder.path}")
         say(f"digest {digest}")

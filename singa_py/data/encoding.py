@@ -1,7 +1,10 @@
 """What a loader fitted on the training rows. It is stored with the run, and reads new files."""
 
+import math
 from collections.abc import Sequence
+from typing import ClassVar
 
+import numpy as np
 from msgspec import Struct
 
 from singa_py.data.examples import Examples
@@ -27,12 +30,30 @@ class Quantity(Struct, tag="quantity", frozen=True):
     shift: float
     scale: float
 
+    @staticmethod
+    def fit(y: np.ndarray) -> "Quantity":
+        # Squares could overflow or vanish, and dividing by a power of two changes no digit.
+        unit = math.ldexp(1, math.frexp(float(abs(y).max()))[1])
+        y = y.ravel() / np.float64(unit)
+        mean = math.fsum(y) / len(y)  # fsum is exact, so the order of the terms does not matter
+        deviation = math.sqrt(math.fsum((y - mean) * (y - mean)) / len(y))
+        return Quantity(mean * unit, deviation * unit or 1.0)
+
+    def standardised(self, y: np.ndarray) -> np.ndarray:
+        """What the model learns of `y`. A value too far out for a float32 is held at its limit."""
+        with np.errstate(over="ignore"):
+            standard = np.asarray((y - np.float64(self.shift)) / self.scale, np.float32)
+        return np.nan_to_num(standard, copy=False)
+
 
 class Encoding(Struct, tag_field="format", frozen=True, kw_only=True):
     """Each format has a subclass. Its tag and fields are stored in a run's model.json."""
 
     target: Classes | Quantity | None = None
     """With None, the targets are used as they are stored."""
+    float64: tuple[str, ...] = ()
+    """The columns that stay float64 until they are scaled, as float32 would lose differences."""
+    cure_for_gaps: ClassVar[str] = "replace it, or remove those examples"
 
     def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
         """One example for each input row, in order. "y" may be absent unless it is needed."""
@@ -41,3 +62,14 @@ class Encoding(Struct, tag_field="format", frozen=True, kw_only=True):
     def describe(self) -> list[str]:
         """What was inferred, as lines to print."""
         return []
+
+    def input_name(self, position: int) -> str:
+        """What a message calls one of an example's values of x."""
+        return f"x[{position}]"
+
+    def target_name(self) -> str:
+        return "the target"
+
+    def numbers(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of x, with NaN for the values that are not numbers from the data, such as flags."""
+        return rows

@@ -26,7 +26,7 @@ _CHUNK_VALUES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """At least one example. Arrays are finite, and uint8, int64 or float32."""
+    """At least one example. Arrays are finite, and uint8, int64, float32 or float64."""
 
     columns: dict[str, Column]
     """The inputs are "x" and the targets "y", unless a model in Python wants others."""
@@ -82,9 +82,12 @@ class Examples:
         places = self.places[indices]
         return replace(self, columns=columns, places=places, sources={}, names=names, starts=[])
 
-    def place(self, index: int) -> str:
-        """Where the user finds an example, such as "line 12"."""
-        return f"{self.unit} {self.places[index]}"
+    def place(self, index: int, with_file: bool = False) -> str:
+        """Where the user finds an example, such as "line 12". One of several files may be named."""
+        place = f"{self.unit} {self.places[index]}"
+        if with_file and len(self.starts) > 1:
+            place += f" of {[file for start, file in self.starts if start <= index][-1].path}"
+        return place
 
     def error(self, name: str, wrong: NDArray[np.bool_], problem: str) -> JobError:
         """An error about the column's first `wrong` value, which replaces {} in `problem`."""
@@ -93,6 +96,13 @@ class Examples:
         shown = str(int(value) if value % 1 == 0 else value)
         begun = [self.files[name], *(file for start, file in self.starts if start <= first[0])]
         return begun[-1].error(f"{self.place(int(first[0]))}: {problem.replace('{}', shown)}")
+
+
+def float64_in(examples: Examples | None) -> list[str] | None:
+    """The columns that are float64. None without examples, which leaves the choice to a reader."""
+    if examples is None:
+        return None
+    return [name for name, x in examples.columns.items() if getattr(x, "dtype", "") == "float64"]
 
 
 def pick(column: Column, indices: NDArray[np.intp]) -> Column:

@@ -124,7 +124,10 @@ class Feed:
         column, scaling = self._dataset.columns[name], self._dataset.scaling
         assert isinstance(column, SparseRows)
         rows = column[self.chosen]
-        return rows if scaling is None else rows.divided(scaling.scale)
+        if scaling is None:
+            return rows
+        scale = np.broadcast_to(scaling.scale, rows.width)[rows.features]
+        return rows.with_values(scaling.clipped(rows.values / scale))
 
     def _keep_filled(self, refill: Callable[[], None]) -> None:
         refill()
@@ -150,13 +153,25 @@ class Feed:
         return buffer
 
     def _scaled(self, column: np.ndarray, scaling: Scaling) -> np.ndarray:
-        is_resident = self._is_for_plan and devices.make_resident_if_small(column)
+        # The kernel neither clips nor takes float64.
+        is_plain = not scaling.soft_clip and np.float64 not in (column.dtype, scaling.shift.dtype)
+        is_resident = is_plain and self._is_for_plan and devices.make_resident_if_small(column)
         program = devices.program() if is_resident else Program()
         buffer = program.buffer(self.rows, *column.shape[1:])
         spread = scaling.spread(column.shape[1:])
         if is_resident:
             devices.make_resident(*spread)
-        gather_scaled(program, buffer, column, self.chosen, *spread)
+        if is_plain:
+            gather_scaled(program, buffer, column, self.chosen, *spread)
+        else:
+            out = buffer.reshape(self.rows, -1)
+            shift, scale = (x.astype(np.float64) for x in spread)
+
+            @np.errstate(over="ignore")
+            def refill() -> None:
+                out[:] = scaling.clipped((column[self.chosen].reshape(out.shape) - shift) / scale)
+
+            self._keep_filled(refill)
         buffer = self._cropped(program, buffer, scaling.crop_to)
         self._keep_filled_by(program)
         return buffer

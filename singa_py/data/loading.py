@@ -1,18 +1,20 @@
 """What a format's loader is given and what it returns, and the steps that loaders share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
-from singa_py.column_names import TARGET
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Encoding, Quantity
-from singa_py.data.examples import Examples, fingerprint, plain_fingerprint
+from singa_py.data.examples import Examples, chunks, fingerprint, plain_fingerprint
 from singa_py.data.files import DataFile
 from singa_py.data.normalize import Scaling
+from singa_py.data.sample import LARGEST, needs_float64
 from singa_py.errors import JobError
 from singa_py.machine import granted_memory
 from singa_py.random import Stream
@@ -21,6 +23,8 @@ _Target = TypeVar("_Target")
 TargetUse = Literal["classes", "class numbers", "binary", "quantity", "unused", "unknown"]
 """How the loss uses the targets. "class numbers" must stay as stored, because the loss ignores one
 of them. "unknown" is for a model in Python."""
+
+_ROWS_AT_A_TIME = 1 << 20
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Request:
     files: dict[str, list[DataFile]]
     """By split, with "train" first."""
     holdout: float | None
+    stratify: bool
     seed: int
     batch: int
     target_use: TargetUse
@@ -68,6 +73,10 @@ class Request:
 
     def error(self, key: str, problem: str) -> JobError:
         return JobError(f"{self.where(key)}: {problem}")
+
+    @property
+    def earlier_float64(self) -> tuple[str, ...]:
+        return self.earlier.float64 if self.earlier else ()
 
     def kept(self, target: _Target) -> _Target | Quantity:
         """For a target with no name: the earlier run's scale, if both are quantities."""
@@ -96,18 +105,67 @@ class Request:
             )
         return held
 
-    def holdout_rows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def mark_holdout(self, is_held: np.ndarray, classes: np.ndarray | None) -> None:
+        """Sets the test's rows in `is_held`, stratified if each row's class number is given.
+
+        Both arrays may be memory-mapped, and are never copied whole.
+        """
+        count, stream = len(is_held), Stream(self.seed).split("holdout")
+        left = self.held_out_count(count)
+        if classes is not None:
+            quotas = _quotas(classes, left)
+            # If no two labels are equal, they are not classes.
+            classes, left = (classes, int(quotas.sum())) if quotas.any() else (None, left)
+        for start in range(0, count, _ROWS_AT_A_TIME):
+            wanted = min(_ROWS_AT_A_TIME, left if classes is None else count - start)
+            rows = stream.permutation(count, start, start + wanted)
+            if classes is not None:
+                # Each class gives its first rows in the shuffle, until its quota is met.
+                rows = rows[np.argsort(classes[rows], kind="stable")]
+                own = classes[rows]
+                rows = rows[np.arange(len(own)) - own.searchsorted(own) < quotas[own]]
+                quotas -= np.bincount(classes[rows], minlength=len(quotas))
+            is_held[rows] = True
+            if not (left := left - len(rows)):
+                return
+
+    def holdout_rows(
+        self, count: int, labels: Sequence[Hashable] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Which of `count` rows are for training and which for the test, each in file order."""
-        held = self.held_out_count(count)
-        order = Stream(self.seed).split("holdout").permutation(count)
-        return np.sort(order[held:]), np.sort(order[:held])
+        is_held, classes = np.zeros(count, np.bool_), None
+        if self.stratify and labels is not None:
+            classes = class_numbers(labels, {})
+        self.mark_holdout(is_held, classes)
+        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
     def with_holdout(self, splits: dict[str, Examples]) -> dict[str, Examples]:
         """The splits, with a test set taken from the training set if the job asks for one."""
         if self.holdout is None:
             return splits
-        kept, held = self.holdout_rows(len(splits["train"]))
+        y = splits["train"].columns.get(TARGET) if self.stratify else None
+        labels = None
+        if isinstance(y, np.ndarray) and y[0].size == 1 and not (y % 1).any():
+            labels = y.ravel().tolist()
+        kept, held = self.holdout_rows(len(splits["train"]), labels)
         return splits | {"train": splits["train"].take(kept), "test": splits["train"].take(held)}
+
+
+def class_numbers(labels: Sequence[Hashable], seen: dict[Hashable, int]) -> np.ndarray:
+    """Numbers the labels in order of first appearance, going on from those in `seen`."""
+    return np.array([seen.setdefault(label, len(seen)) for label in labels], np.int64)
+
+
+def _quotas(classes: np.ndarray, held: int) -> np.ndarray:
+    """Shares `held` rows among the classes by largest remainder, but never takes a class's last."""
+    sizes = np.zeros(classes.max() + 1, np.int64)
+    for part in chunks(classes):
+        sizes += np.bincount(part, minlength=len(sizes))
+    shares = [divmod(size * held, len(classes)) for size in sizes.tolist()]
+    quotas, remainders = np.array(shares).T
+    order = np.argsort(-remainders, kind="stable")
+    quotas[order[(quotas < sizes - 1)[order]][: held - quotas.sum()]] += 1
+    return np.asarray(quotas)
 
 
 class Source(NamedTuple):
@@ -138,6 +196,53 @@ def read_splits(request: Request, encoding: Encoding) -> Source:
     splits = {split: encoding.read(own, need_targets=True) for split, own in request.files.items()}
     check_shapes(splits)
     return source_of(request.with_holdout(splits), encoding)
+
+
+def source_of_arrays(
+    request: Request,
+    splits: dict[str, Examples],
+    encoding: Encoding,
+    facts: dict[str, Any] | None = None,
+) -> Source:
+    """The rest of a loader of arrays, which are float64 where float32 would lose differences.
+
+    Such an x stays so until it is scaled, and such a quantity is standardised.
+    """
+    check_shapes(splits)
+    splits, kept = request.with_holdout(splits), []
+    is_scaled = {INPUT: not request.may_read_ids, TARGET: request.target_use == "quantity"}
+    for name, column in splits["train"].columns.items():
+        if not isinstance(column, np.ndarray):
+            continue
+        is_wide = column.dtype == np.float64
+        if not is_wide and is_scaled.get(name):
+            is_wide = name in request.earlier_float64 or needs_float64(column)
+        if not is_wide:
+            continue
+        target = request.kept(Quantity.fit(column)) if name == TARGET and is_scaled[name] else None
+        for split, examples in splits.items():
+            values = examples.array(name)
+            if target:
+                values, encoding = target.standardised(values), replace(encoding, target=target)
+            elif name == INPUT:
+                values = values.astype(np.float64, copy=False)
+            elif (wrong := abs(values) > LARGEST["float32"]).any():
+                raise examples.error(name, wrong, f"{name} is not a finite float32. Scale it down.")
+            else:
+                values = values.astype(np.float32)
+            splits[split] = examples.with_column(name, values)
+        if target or name == INPUT:
+            kept.append(name)
+        if name != INPUT and (not target or needs_float64((column - target.shift) / target.scale)):
+            splits["train"].notes.append(lost_differences(name))
+    return source_of(splits, replace(encoding, float64=tuple(kept)), facts)
+
+
+def lost_differences(name: str) -> str:
+    return (
+        f"the model gets {name} as float32, which loses the differences between its values. "
+        "Subtract each column's mean and divide by its deviation first."
+    )
 
 
 def check_shapes(splits: dict[str, Examples]) -> None:

@@ -37,12 +37,10 @@ class SparseRows:
     def row_of_each_entry(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
-    def divided(self, scale: np.ndarray) -> "SparseRows":
-        """`scale` has a divisor for each feature, or a single one for all."""
-        values = self.values / np.broadcast_to(scale, self.width)[self.features]
+    def with_values(self, values: np.ndarray) -> "SparseRows":
         return SparseRows(self.starts, self.features, values, self.width)
 
     def dense(self) -> np.ndarray:
-        out = np.zeros(self.shape, np.float32)
+        out = np.zeros(self.shape, self.values.dtype)
         out[self.row_of_each_entry(), self.features] = self.values
         return out

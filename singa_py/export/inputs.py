@@ -3,10 +3,11 @@
 import math
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from singa_py.column_names import INPUT
 from singa_py.data.feed import Feed
+from singa_py.data.normalize import SATURATED
 from singa_py.export.builder import Builder, Initializer, NotExportable, Value
 from singa_py.graph import Ids
 from singa_py.job.building.description import Description
@@ -42,19 +43,28 @@ class NamedFeed(Feed):
             raise NotExportable("a SelectTensor has no ONNX form. Write it with the graph's ops.")
         b, form = self._b, self._forms[column]
         scaling = self._dataset.scaling if column == INPUT else None
-        dtype = np.int64 if form.dtype == "int64" else np.float32
+        dtype = {"int64": np.int64, "float64": np.float64}.get(form.dtype, np.float32)
         if column not in self._inputs:
             self._inputs[column] = b.input(column, dtype, form.shape)
         name = self._inputs[column].name
-        if buffer.dtype != dtype:
-            kind = TensorProto.FLOAT if buffer.dtype == np.float32 else TensorProto.INT64
-            name = b.add("Cast", name, to=kind)
+        # Float64 inputs are narrowed only after they are scaled.
+        scaled_as = buffer.dtype if scaling is None else np.result_type(scaling.shift, dtype)
+        if scaled_as != dtype:
+            name = b.add("Cast", name, to=helper.np_dtype_to_tensor_dtype(scaled_as))
         if scaling is not None:
             along = (-1,) if scaling.by_last_axis else (-1, *[1] * (len(form.shape) - 1))
             if len(scaling.shift) == math.prod(form.shape):
                 along = form.shape
-            name = b.add("Sub", name, Initializer(scaling.shift.reshape(along), "shift"))
-            name = b.add("Div", name, Initializer(scaling.scale.reshape(along), "scale"))
+            shift, scale = np.array([scaling.shift, scaling.scale], scaled_as).reshape(2, *along)
+            name = b.add("Sub", name, Initializer(shift, "shift"))
+            name = b.add("Div", name, Initializer(scale, "scale"))
+            if scaled_as != np.float32:
+                name = b.add("Cast", name, to=TensorProto.FLOAT)
+            if bound := scaling.soft_clip:
+                name = b.add("Clip", name, -bound * SATURATED, bound * SATURATED)
+                ratio = b.add("Div", name, bound)
+                root = b.add("Sqrt", b.add("Add", b.add("Mul", ratio, ratio), 1.0))
+                name = b.add("Div", name, root)
             if side := scaling.crop_to:
                 name = b.add("Slice", name, [0, 0], [side, side], [-2, -1])
                 return Value(name, (*form.shape[:-2], side, side))

@@ -50,9 +50,11 @@ def _add_values(b: Builder, readout: Readout, scores: Value) -> None:
         return
     # In float32, a large shift would swallow the model's precision.
     wide = b.add("Cast", values, to=TensorProto.DOUBLE)
-    scaled = b.add("Mul", wide, Initializer(np.array(readout.quantity.scale), "target_scale"))
-    shifted = b.add("Add", scaled, Initializer(np.array(readout.quantity.shift), "target_shift"))
-    b.output("values", Value(shifted, values.shape), np.float64)
+    # The shift comes first, in the model's units: ONNX Runtime drops an Add that is 0 as a float32.
+    shift, scale = readout.quantity.shift, readout.quantity.scale
+    shifted = b.add("Add", wide, Initializer(np.array(shift / scale), "target_shift"))
+    scaled = b.add("Mul", shifted, Initializer(np.array(scale), "target_scale"))
+    b.output("values", Value(scaled, values.shape), np.float64)
 
 
 def translate(

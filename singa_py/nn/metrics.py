@@ -20,7 +20,7 @@ RECORDED = {
     *("count", "notes"),
 }
 """The keys that stand beside a model's metrics in metrics.jsonl, result.json and `evaluate`."""
-SCORED = re.compile(r"mae|pairs|auc|confusion|top_[0-9]+_accuracy")
+SCORED = re.compile(r"mae|pairs|auc|baseline_accuracy|by_class|confusion|top_[0-9]+_accuracy")
 """The keys that `evaluate` adds if the model has an output and the data says what it means."""
 
 

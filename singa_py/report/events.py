@@ -1,14 +1,26 @@
 """A run's metrics as a TensorBoard event file."""
 
+import time
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
 from singa_py.errors import JobError
 from singa_py.report.runs import RunLog
+from singa_py.run.files import METRICS
 
 # TensorBoard reads any file with "tfevents" in its name. A fixed name avoids duplicate steps.
 _FILE = "events.out.tfevents.singa-py"
+_DATE = "since_1970"
+
+
+def _times(run: RunLog) -> list[float]:
+    """When each line was logged. Older lines have no date, and are counted back from the next."""
+    times, at = [], (run.path / METRICS).stat().st_mtime if run.lines else 0.0
+    for line in reversed(run.lines):
+        times.append(at := line.seconds.get(_DATE, at))
+        at -= line.seconds.get("wall", 0)
+    return times[::-1]
 
 
 def write_events(run: RunLog, folder: Path) -> None:
@@ -29,12 +41,12 @@ def write_events(run: RunLog, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # Absolute, since the writer takes a name that starts like "s3:" for an address.
     with closing(RecordWriter(str(folder.absolute() / _FILE))) as writer:
-        writer.write(Event(file_version="brain.Event:2").SerializeToString())
-        elapsed = 0.0
-        for line in run.lines:
-            elapsed += line.seconds.get("wall", 0)
-            event = Event(step=line.step, wall_time=elapsed)
-            seconds = {f"seconds/{phase}": value for phase, value in line.seconds.items()}
+        times = _times(run)
+        first = Event(file_version="brain.Event:2", wall_time=min(times, default=time.time()))
+        writer.write(first.SerializeToString())
+        for line, logged_at in zip(run.lines, times, strict=True):
+            event = Event(step=line.step, wall_time=logged_at)
+            seconds = {f"seconds/{name}": x for name, x in line.seconds.items() if name != _DATE}
             for tag, value in (scalars[line.step] | seconds).items():
                 event.summary.value.add(tag=tag, simple_value=value)
             writer.write(event.SerializeToString())

@@ -44,7 +44,7 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
     for name in columns:
         if name in description.columns and description.columns[name].dtype != "list":
             columns[name] = _array(name, columns[name])
-    return from_columns(columns, IN_MEMORY)
+    return from_columns(columns, IN_MEMORY, {INPUT}.intersection(description.encoding.float64))
 
 
 def _array(name: str, values: Any) -> np.ndarray:

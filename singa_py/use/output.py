@@ -12,12 +12,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from singa_py.columns import aligned
+from singa_py.columns import aligned, figure
 from singa_py.data.files import DataFile
 from singa_py.errors import JobError
 from singa_py.use import given
 from singa_py.use.run import Predictions, Run
 
+_MOST_SHOWN_CLASSES = 30
 # Some spreadsheets take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
 _HARMLESS = re.compile(r"[-+]|[-+]([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?%?")
@@ -27,9 +28,27 @@ def format_metrics(metrics: dict[str, Any], as_json: bool) -> str:
     """The result of `Run.evaluate`, as `singa-py eval` prints it."""
     if as_json:
         return msgspec.json.encode(metrics).decode()
-    rows = [[name, f"{value:.4f}"] for name, value in metrics.items() if isinstance(value, float)]
+    rows = [[name, figure(name, x)] for name, x in metrics.items() if isinstance(x, float)]
     rows.append(["examples", f"{metrics['count']:,}"])
-    return "\n".join([*metrics["notes"], *aligned(rows, numeric=set())])
+    lines = [*metrics["notes"], *aligned(rows, numeric=set())]
+    if isinstance(by_class := metrics.get("by_class"), list):
+        lines += ["", *_class_table(by_class)]
+    return "\n".join(lines)
+
+
+def _class_table(by_class: list[dict[str, Any]]) -> list[str]:
+    """Of many classes, those with the lowest recall."""
+    shown, rows = by_class, [["class", "precision", "recall", "support"]]
+    if len(by_class) > _MOST_SHOWN_CLASSES:
+        present = (each for each in by_class if each["support"])
+        shown = sorted(present, key=lambda each: each["recall"])[:_MOST_SHOWN_CLASSES]
+    for each in shown:
+        # A label must not be able to steer the terminal.
+        label = name if (name := str(each["class"])).isprintable() else repr(name)
+        shares = ["-" if each[key] is None else f"{each[key]:.4f}" for key in rows[0][1:3]]
+        rows.append([label, *shares, f"{each['support']:,.10g}"])
+    more = [f"These have the lowest recall of {len(by_class):,} classes. --json lists all."]
+    return [*aligned(rows, numeric={1, 2, 3}), *(more if shown is not by_class else [])]
 
 
 def as_text(cell: str) -> str:

@@ -10,7 +10,9 @@ import numpy as np
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.encoding import Quantity
 from singa_py.data.examples import Examples
+from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
+from singa_py.data.outliers import extrapolated
 from singa_py.errors import JobError
 from singa_py.job.sources.sources import load_source
 from singa_py.random import Stream
@@ -19,7 +21,7 @@ from singa_py.step.passes import ReadOut
 from singa_py.tree import tree_sum
 from singa_py.use import given
 from singa_py.use.conform import conform, dataset_of
-from singa_py.use.metrics import ClassMetrics, ValueMetrics
+from singa_py.use.metrics import Batch, ClassMetrics, ValueMetrics
 from singa_py.use.readout import Readout, readout_of
 from singa_py.use.sampling import draw
 from singa_py.use.trained import Trained
@@ -77,6 +79,7 @@ class Run:
         self._need_output()
         examples = given.read(self._description, data, need_targets=False)
         dataset = conform(self._description, trained.loss, examples, with_targets=False)
+        notes = self._notes(examples, dataset)
         with trained.explaining(examples):
             executor = Executor(*trained.built_for(dataset), trained.grain)
             for rows, computed in executor.predict(dataset, ReadOut(readout.nodes, False)):
@@ -84,13 +87,13 @@ class Run:
                 _refuse_overflow(examples, rows, outputs[-1])
                 chances = outputs[1].copy() if len(outputs) > 1 else None
                 files = examples.names[rows[0] : rows[-1] + 1] or None
-                yield Predictions(readout.predictions(outputs[0]), chances, files, examples.notes)
+                yield Predictions(readout.predictions(outputs[0]), chances, files, notes)
 
     def evaluate(self, data: Any = None, *, top_k: int = 5) -> dict[str, Any]:
         """Metrics on examples with targets: by default the job's test set, or its validation set.
 
         The keys are those of result.json's `test`, `notes`, and as they apply `top_5_accuracy`,
-        `auc` and `confusion`, or `mae` and `pairs`.
+        `auc`, `baseline_accuracy`, `by_class` and `confusion`, or `mae` and `pairs`.
         """
         if top_k < 1:
             raise JobError(f"top_k must be at least 1, not {top_k}.")
@@ -99,10 +102,9 @@ class Run:
         examples = self._held_out() if data is None else given.read(description, data, reads_y)
         dataset = conform(description, trained.loss, examples, with_targets=True)
         y, mask = dataset.columns.get(TARGET), dataset.columns.get(MASK)
-        metrics, sums = self._metrics(len(dataset), top_k) if reads_y else None, []
-        with trained.explaining(examples):
-            model, weights = trained.built_for(dataset)
-            executor = Executor(model, weights, trained.grain)
+        metrics = self._metrics(len(dataset), top_k) if reads_y else None
+
+        def batches(sums: list[np.ndarray]) -> Iterator[Batch]:
             for rows, computed in executor.predict(dataset, ReadOut(self._readout.nodes, True)):
                 sums.append(computed.sums.copy())
                 if metrics is not None and isinstance(y, np.ndarray):
@@ -110,12 +112,30 @@ class Run:
                     shares = np.ones(math.prod(computed.values[0].shape[:-1]))
                     if isinstance(mask, np.ndarray):
                         shares *= mask[rows].ravel()
-                    metrics.add(computed.values, y[rows], shares)
+                    yield computed.values, y[rows], shares
+
+        with trained.explaining(examples):
+            model, weights = trained.built_for(dataset)
+            executor, sums = Executor(model, weights, trained.grain), list[np.ndarray]()
+            for batch in batches(sums):
+                assert metrics is not None
+                metrics.add(*batch)
+            further = metrics.result(batches([])) if metrics else {}
         if isinstance(target := description.encoding.target, Quantity) and reads_y:
             model.metric_layout.rmse_unit = target.scale
         total = model.metric_layout.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
-        found = {"count": len(dataset), "notes": examples.notes}
-        return model.metric_layout.metrics(total) | (metrics.result() if metrics else {}) | found
+        found = {"count": len(dataset), "notes": self._notes(examples, dataset)}
+        return model.metric_layout.metrics(total) | further | found
+
+    def _notes(self, examples: Examples, dataset: Dataset) -> list[str]:
+        description = self._description
+        if description.input_range is None or dataset.scaling is None:
+            return examples.notes
+        low, high = np.array(description.input_range)
+        conformed = examples.with_column(INPUT, dataset.columns[INPUT])
+        by_last_axis = dataset.scaling.by_last_axis
+        far = extrapolated(conformed, description.encoding, (low, high), by_last_axis)
+        return [*examples.notes, *far]
 
     def _metrics(self, count: int, top_k: int) -> ClassMetrics | ValueMetrics | None:
         """A Python model gets these only if the data format says what its targets mean."""

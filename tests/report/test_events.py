@@ -1,4 +1,7 @@
+import json
+import shutil
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -27,6 +30,21 @@ def test_tensorboard_reads_each_logged_value_once(classifier, tmp_path):
     for tag, points in expected.items():
         read = [(event.step, event.value) for event in events.Scalars(tag)]
         assert read == [(step, float(np.float32(value))) for step, value in points], tag
+
+
+def test_events_have_the_real_time_even_if_the_log_lacks_it(classifier, tmp_path):
+    def times(run):
+        write_report([run], tmp_path / "page.html", tmp_path / "events")
+        events = EventAccumulator(str(tmp_path / "events" / run.name)).Reload()
+        return [event.wall_time for event in events.Scalars("loss/train")]
+
+    lines, older = read_lines(classifier), shutil.copytree(classifier, tmp_path / "older")
+    logged = [line["seconds"].pop("since_1970") for line in lines]
+    assert times(classifier) == logged
+    assert (classifier / "job.toml").stat().st_mtime - 1 < logged[0] <= logged[-1] <= time.time()
+    (older / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    estimated = times(older)
+    assert estimated[0] < estimated[-1] == (older / "metrics.jsonl").stat().st_mtime
 
 
 def test_a_missing_extra_is_named(classifier, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import io
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data.encoding import Encoding
+from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
+from singa_py.data.sample import Sample, in_range, sample_rows
+from singa_py.errors import JobError
 from singa_py.machine import granted_memory
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -40,7 +42,13 @@ class ArrayEncoding(Encoding, tag="arrays", frozen=True, kw_only=True):
             )
         x, y, mask = (*files, None, None)[:3]
         assert x is not None
-        return read_arrays(x, y, mask, self.keep_integers)
+        return standardised(read_arrays(x, y, mask, self.keep_integers, self.float64), self)
+
+
+def standardised(examples: Examples, encoding: Encoding) -> Examples:
+    if isinstance(encoding.target, Quantity) and TARGET in examples.columns:
+        return examples.with_column(TARGET, encoding.target.standardised(examples.y))
+    return examples
 
 
 def read_arrays(
@@ -48,10 +56,12 @@ def read_arrays(
     y_file: DataFile | None,
     mask_file: DataFile | None = None,
     keep_integers: bool = False,
+    float64: Collection[str] | None = (),
 ) -> Examples:
     """Inputs, targets and perhaps a mask, each from an IDX or .npy file, plain or gzipped.
 
-    With `keep_integers`, integer inputs stay integers, because they may be ids.
+    With `keep_integers`, integer inputs stay integers, because they may be ids. The columns in
+    `float64` are read as that. With None, those are whose differences float32 would lose.
     """
 
     def exact(stored: np.dtype[Any]) -> type:
@@ -62,9 +72,12 @@ def read_arrays(
 
     given = {INPUT: x_file, TARGET: y_file, MASK: mask_file}
     files = {name: file for name, file in given.items() if file}
-    columns = {
-        name: _read(file, compact if name == INPUT else exact) for name, file in files.items()
-    }
+    columns = {}
+    for name, file in files.items():
+        column = None
+        if name not in (float64 or ()):
+            column = _read(file, compact if name == INPUT else exact, may_give_up=float64 is None)
+        columns[name] = _read(file, lambda _: np.float64) if column is None else column
     count = len(columns[INPUT])
     for name, column in columns.items():
         if len(column) != count:
@@ -78,14 +91,29 @@ def read_arrays(
     return Examples(dict(columns), files, np.arange(count, dtype=np.int64), "row")
 
 
-def _read(file: DataFile, kept_as: Callable[[np.dtype[Any]], type]) -> NDArray[Any]:
+def _read(
+    file: DataFile, kept_as: Callable[[np.dtype[Any]], type], may_give_up: bool = False
+) -> Any:
+    """The array. With `may_give_up`, None if narrowing it would lose its differences."""
     with file.open() as stream:
         header = _header(file, stream)
         dtype: np.dtype[Any] = np.dtype(kept_as(header.dtype))
         _check_size(file, stream, header, dtype)
-        values = np.empty(math.prod(header.shape), dtype)
+        values, refusal = np.empty(math.prod(header.shape), dtype), None
+        may_give_up &= not np.can_cast(header.dtype, dtype)
+        sampled = _sampled_positions(header) if may_give_up else np.empty((0, 0), np.int64)
+        positions, sample = sampled.ravel(), np.empty(sampled.size)
         for start in range(0, len(values), _CHUNK):
-            _fill(file, stream, header, values[start : start + _CHUNK], start)
+            out = values[start : start + _CHUNK]
+            stored = _fill(file, stream, header, out)
+            refusal = refusal or _out_of_range(file, header, stored, out, start)
+            own = slice(*positions.searchsorted([start, start + _CHUNK]))
+            sample[own] = stored[positions[own] - start]
+        rows = sample.reshape(sampled.shape)
+        if may_give_up and Sample(rows.T if header.fortran_order else rows).needs_float64().any():
+            return None
+        if refusal:
+            raise refusal
         # Reading to the end also makes gzip verify its checksum.
         if stream.read(1):
             raise file.error(
@@ -155,10 +183,19 @@ def _check_size(
         )
 
 
+def _sampled_positions(header: _ArrayHeader) -> NDArray[np.int64]:
+    """Where a sample's values are in the file, ascending: by row, or in Fortran order by column."""
+    count, width = header.shape[0], math.prod(header.shape[1:])
+    rows, columns = sample_rows(count, width), np.arange(width)
+    if header.fortran_order:
+        return np.asarray(columns[:, None] * count + rows)
+    return np.asarray(rows[:, None] * width + columns)
+
+
 def _fill(
-    file: DataFile, stream: io.BufferedIOBase, header: _ArrayHeader, out: NDArray[Any], start: int
-) -> None:
-    """Read the next values, from position `start` of the file's array, into `out`."""
+    file: DataFile, stream: io.BufferedIOBase, header: _ArrayHeader, out: NDArray[Any]
+) -> NDArray[Any]:
+    """Read the next values into `out`. Returns them as they are stored."""
     size = len(out) * header.dtype.itemsize
     data = stream.read(size)
     if len(data) < size:
@@ -166,15 +203,22 @@ def _fill(
     stored = np.frombuffer(data, header.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         out[:] = stored
-    finite = np.isfinite(out)
-    if not finite.all():
-        offset = int(finite.argmin())
-        rows, position = header.shape[0], start + offset
-        row = position % rows if header.fortran_order else position // math.prod(header.shape[1:])
-        raise file.error(
-            f"row {row}: {stored[offset]!s} is not a finite float32. "
-            "Replace the value or remove the example (rows count from 0)."
-        )
+    return stored
+
+
+def _out_of_range(
+    file: DataFile, header: _ArrayHeader, stored: NDArray[Any], out: NDArray[Any], start: int
+) -> JobError | None:
+    """`out` holds the `stored` values, which begin at position `start` of the file's array."""
+    if (fits := in_range(out)).all():
+        return None
+    offset = int(fits.argmin())
+    rows, position = header.shape[0], start + offset
+    row = position % rows if header.fortran_order else position // math.prod(header.shape[1:])
+    return file.error(
+        f"row {row}: {stored[offset]!s} is not a finite float32. "
+        "Replace the value or remove the example (rows count from 0)."
+    )
 
 
 def _truncated(header: _ArrayHeader) -> str:

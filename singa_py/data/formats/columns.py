@@ -1,12 +1,13 @@
 """Examples that Python code made: named columns of arrays, or of any plain values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Column, Examples, plain_fingerprint
 from singa_py.data.files import DataFile
+from singa_py.data.sample import in_range, needs_float64
 
 
 class PythonEncoding(Encoding, tag="python", frozen=True):
@@ -17,15 +18,16 @@ class PythonEncoding(Encoding, tag="python", frozen=True):
         )
 
 
-def from_columns(given: object, file: DataFile) -> Examples:
+def from_columns(given: object, file: DataFile, float64: Collection[str] | None) -> Examples:
+    """The columns in `float64` become that. With None, those do that float32 does not serve."""
     if not isinstance(given, Mapping) or not given or not all(isinstance(n, str) for n in given):
         raise file.error('a split must be a dict of named columns, such as {"x": ..., "y": ...}.')
-    columns = {name: _column(name, column, file) for name, column in given.items()}
+    columns = {name: _column(name, column, file, float64) for name, column in given.items()}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1 or not all(lengths.values()):
         raise file.error(f"the columns have lengths {lengths}. Give each one entry per example.")
     for name, column in columns.items():
-        if isinstance(column, np.ndarray) and (wrong := ~np.isfinite(column)).any():
+        if isinstance(column, np.ndarray) and (wrong := ~in_range(column)).any():
             row = np.argwhere(wrong)[0, 0]
             raise file.error(
                 f"row {row} of the column {name!r} is not finite as a float32. Correct it."
@@ -33,7 +35,7 @@ def from_columns(given: object, file: DataFile) -> Examples:
     return Examples.of(columns, file)
 
 
-def _column(name: str, column: object, file: DataFile) -> Column:
+def _column(name: str, column: object, file: DataFile, float64: Collection[str] | None) -> Column:
     if isinstance(column, list | tuple):
         plain_fingerprint(f"the column {name!r}", column, file)
         return list(column)
@@ -43,5 +45,7 @@ def _column(name: str, column: object, file: DataFile) -> Column:
     kept: type = np.float32 if array.dtype.kind == "f" else np.int64
     if array.dtype == np.uint8:
         kept = np.uint8
+    if name in (float64 or ()) or (float64 is None and kept is np.float32 and needs_float64(array)):
+        kept = np.float64
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(array, kept)

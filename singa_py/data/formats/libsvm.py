@@ -16,15 +16,16 @@ from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Request, Source, TargetUse, source_of
+from singa_py.data.sample import LARGEST, Sample, common_features, in_range, needs_float64
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
+from singa_py.machine import granted_memory
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _ENTRY = re.compile(rf"\d{{1,9}}:{_NUMBER.pattern}", re.ASCII)
 _GAP = r"(?:\s+|$)"
 _LINE = re.compile(rf"([^\s:]+{_GAP})?(qid:\d+{_GAP})?((?:{_ENTRY.pattern}{_GAP})*+)")
 _SNIFFED_LINE = re.compile(rb"^[ \t]*[-+.\w]+([ \t]+(qid|\d+):[-+.\deE]+)+[ \t]*(#.*)?\r?$")
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class Lines:
     """Parsed lines, with the label, file and line number of each."""
 
     x: SparseRows
-    """With the indices as they are written."""
+    """With the indices as they are written, and float64 values."""
     labels: list[str]
     """Empty for a line that has none."""
     files: list[DataFile]
@@ -55,7 +56,14 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
         return self.encode(read_lines(files), need_targets)
 
     def encode(self, lines: Lines, need_targets: bool) -> Examples:
-        x, notes = lines.x, list(lines.notes)
+        is_dense, notes = INPUT in self.float64, list(lines.notes)
+        with np.errstate(over="ignore"):
+            x = lines.x if is_dense else lines.x.with_values(lines.x.values.astype(np.float32))
+        if (wrong := ~in_range(x.values)).any():
+            raise lines.error(
+                x.row_of_each_entry()[wrong][0],
+                f"the value of index {x.features[wrong][0]} is not a finite float32. Replace it.",
+            )
         features = x.features - self.first_index
         known, present = (features >= 0) & (features < self.features), x.values != 0
         if (unknown := present & ~known).any():
@@ -69,7 +77,12 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
         sparse = SparseRows(
             kept.searchsorted(x.starts), features[kept], x.values[kept], self.features
         )
-        columns: dict[str, Column] = {INPUT: sparse}
+        if is_dense and (needed := 8 * math.prod(sparse.shape)) > granted_memory() // 2:
+            raise lines.files[0].error(
+                "float32 would lose the differences between a feature's values unless it is "
+                f"centred, and dense rows need {needed:,} bytes. Subtract its mean in the file."
+            )
+        columns: dict[str, Column] = {INPUT: sparse.dense() if is_dense else sparse}
         if need_targets:
             columns[TARGET] = self._targets(lines)
         files = dict.fromkeys(columns, lines.files[0])
@@ -82,6 +95,9 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
             if isinstance(self.target, Classes)
             else "The label is a quantity.",
         ]
+
+    def input_name(self, position: int) -> str:
+        return f"index {self.first_index + position}"
 
     @property
     def _indices(self) -> str:
@@ -99,8 +115,8 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
                     'Correct it, or, if the labels are quantities, set model.loss = "mse".',
                 )
             return y
-        scaling = self.target or Quantity(0.0, 1.0)
-        return np.asarray((_quantities(lines) - scaling.shift) / scaling.scale, np.float32)
+        largest = LARGEST["float64" if TARGET in self.float64 else "float32"]
+        return (self.target or Quantity(0.0, 1.0)).standardised(_quantities(lines, largest))
 
 
 def sniff(head: bytes) -> bool:
@@ -114,14 +130,25 @@ def load(request: Request) -> Source:
     lines = {split: read_lines(own) for split, own in request.files.items()}
     if request.holdout is not None:
         whole = lines["train"]
-        lines["train"], lines["test"] = map(whole.take, request.holdout_rows(len(whole.x)))
+        labels = list(map(_label_key, whole.labels)) if request.stratify else None
+        lines["train"], lines["test"] = map(whole.take, request.holdout_rows(len(whole.x), labels))
     train = lines["train"]
     target = request.kept(_fit_target(train, request.target_use))
     if not len(indices := train.x.features):
         raise train.error(0, "no line has any index:value. Correct the file, or data.format.")
     first = min(1, int(indices.min()))  # indices count from 1, unless the training rows have a 0
     features = int(indices.max()) + 1 - first
-    encoding = LibsvmEncoding(target=target, first_index=first, features=features)
+    # Only centring keeps the differences that float32 would lose, and it fills in the zeros.
+    sample = Sample(common := common_features(train.x)[1])
+    float64 = [INPUT] if (sample.needs_float64() & (2 * sample.present > len(common))).any() else []
+    if isinstance(target, Quantity) and needs_float64(_quantities(train)):
+        float64.append(TARGET)
+    encoding = LibsvmEncoding(
+        target=target,
+        float64=tuple(sorted({*float64, *request.earlier_float64})),
+        first_index=first,
+        features=features,
+    )
     splits = {split: encoding.encode(own, need_targets=True) for split, own in lines.items()}
     return source_of(splits, encoding)
 
@@ -130,9 +157,7 @@ def _fit_target(lines: Lines, use: TargetUse) -> Classes | Quantity | None:
     if use in ("unused", "unknown"):
         return None
     if use == "quantity":
-        y = _quantities(lines)
-        mean = math.fsum(y) / len(y)  # fsum is exact, so the order of the terms does not matter
-        return Quantity(mean, math.sqrt(math.fsum((y - mean) * (y - mean)) / len(y)) or 1.0)
+        return Quantity.fit(_quantities(lines))
     # Each class keeps the first spelling of its label.
     labels = {_label_key(label): label for label in reversed(_spellings(lines))}
     return Classes([labels[key] for key in sorted(labels)])
@@ -154,9 +179,9 @@ def _spellings(lines: Lines) -> list[str]:
     return spellings
 
 
-def _quantities(lines: Lines) -> np.ndarray:
+def _quantities(lines: Lines, largest: float = LARGEST["float64"]) -> np.ndarray:
     for label in _spellings(lines):
-        if abs(_label_key(label)[0]) > _LARGEST:
+        if abs(_label_key(label)[0]) > largest:
             raise lines.error(
                 lines.labels.index(label),
                 f"the label {reprlib.repr(label)} is not a finite float32. Correct it, or, if the "
@@ -166,7 +191,7 @@ def _quantities(lines: Lines) -> np.ndarray:
 
 
 def read_lines(files: Sequence[DataFile]) -> Lines:
-    starts, indices, values, numbers = array("q", [0]), array("q"), array("f"), array("q")
+    starts, indices, values, numbers = array("q", [0]), array("q"), array("d"), array("q")
     labels, origins, queries = list[str](), list[DataFile](), 0
     for file in files:
         with file.open() as stream:
@@ -210,9 +235,6 @@ def _syntax_problem(content: str) -> str:
 def _sort_and_check(lines: Lines) -> None:
     x = lines.x
     rows = x.row_of_each_entry()
-    if (wrong := ~np.isfinite(x.values)).any():
-        problem = f"the value of index {x.features[wrong][0]} is not a finite float32. Replace it."
-        raise lines.error(rows[wrong][0], problem)
     same_row = rows[1:] == rows[:-1]
     if (same_row & (x.features[1:] < x.features[:-1])).any():
         order = np.lexsort((x.features, rows))

@@ -1,7 +1,7 @@
 """Examples from the arrays that numpy.savez has put in one file."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -9,10 +9,10 @@ import numpy as np
 
 from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data.encoding import Encoding
-from singa_py.data.examples import Examples
+from singa_py.data.examples import Examples, float64_in
 from singa_py.data.files import DataFile
-from singa_py.data.formats.arrays import read_arrays
-from singa_py.data.loading import Request, Source, check_shapes, source_of
+from singa_py.data.formats.arrays import read_arrays, standardised
+from singa_py.data.loading import Request, Source, source_of_arrays
 from singa_py.errors import JobError
 
 SUFFIXES = {
@@ -84,12 +84,20 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
     keep_integers: bool
 
     def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
-        return self.read_split(files, "test", need_targets)
+        return standardised(self.read_split(files, "test", need_targets, self.float64), self)
 
-    def read_split(self, files: Sequence[DataFile], split: str, need_targets: bool) -> Examples:
-        parts = [self._read_one(file, split, need_targets) for file in files]
+    def read_split(
+        self,
+        files: Sequence[DataFile],
+        split: str,
+        need_targets: bool,
+        float64: Collection[str] | None = (),
+    ) -> Examples:
+        parts = [self._read_one(file, split, need_targets, float64) for file in files]
         if len(parts) == 1:
             return parts[0]
+        if float64 is None and (needed := {x for part in parts for x in float64_in(part) or ()}):
+            return self.read_split(files, split, need_targets, needed)
         kinds = [{n: (p.array(n).shape[1:], p.array(n).dtype.name) for n in p.files} for p in parts]
         for file, kind in zip(files, kinds, strict=True):
             if kind != kinds[0]:
@@ -99,7 +107,9 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
         columns = {name: np.concatenate([part.array(name) for part in parts]) for name in kinds[0]}
         return replace(parts[0], columns=dict(columns), places=np.arange(len(columns[INPUT])))
 
-    def _read_one(self, file: DataFile, split: str, need_targets: bool) -> Examples:
+    def _read_one(
+        self, file: DataFile, split: str, need_targets: bool, float64: Collection[str] | None
+    ) -> Examples:
         arrays = members(file)
         suffix = next((s for s in SUFFIXES[split] if f"x{s}" in arrays), "")
         x, y, mask = (arrays.get(name + suffix) for name in STANDARD_COLUMNS)
@@ -109,20 +119,20 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
                 f"holds the arrays {list(arrays)}, but needs x and y, or x{own} and y{own}. "
                 "Name them as in numpy.savez(file, x=inputs, y=targets)."
             )
-        return with_channels_first(read_arrays(x, y, mask, self.keep_integers), f"x{suffix}")
+        examples = read_arrays(x, y, mask, self.keep_integers, float64)
+        return with_channels_first(examples, f"x{suffix}")
 
 
 def load(request: Request) -> Source:
     """The first training file also supplies any split that it holds and the job does not give."""
     files, encoding = request.files, NpzEncoding(keep_integers=request.may_read_ids)
-    held, splits, unused = splits_in(files["train"][0]), {}, []
+    held, splits, unused = splits_in(files["train"][0]), dict[str, Examples](), []
     for split in SUFFIXES:
         is_given = split in files or (split == "test" and request.holdout is not None)
         own = files["train"] if split in held and not is_given else files.get(split, [])
         if own:
-            splits[split] = encoding.read_split(own, split, need_targets=True)
+            splits[split] = encoding.read_split(own, split, True, float64_in(splits.get("train")))
         if split in held and [file.path for file in own] != [file.path for file in files["train"]]:
             unused.append(f"{held[split]} is not used, as the job has another {split} set.")
     splits["train"].notes.extend(unused)
-    check_shapes(splits)
-    return source_of(request.with_holdout(splits), encoding)
+    return source_of_arrays(request, splits, encoding)

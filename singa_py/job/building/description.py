@@ -5,11 +5,13 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct, to_builtins
 
+from singa_py.column_names import INPUT
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Column
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.registry import AnyEncoding
 from singa_py.data.normalize import Scaling
+from singa_py.data.outliers import training_range
 from singa_py.job.sources.code import Code
 from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job
@@ -20,7 +22,7 @@ from singa_py.run import plain
 class ColumnForm(Struct, frozen=True):
     """How the model takes one example of a column."""
 
-    dtype: Literal["uint8", "int64", "float32", "list"]
+    dtype: Literal["uint8", "int64", "float32", "float64", "list"]
     shape: tuple[int, ...]
     extremes: tuple[int, ...] | None
     """The extremes of a column of whole numbers, which size an embedding that states no rows."""
@@ -37,10 +39,12 @@ class StoredScaling(Struct, frozen=True):
     scale: list[float]
     by_last_axis: bool
     crop_to: int | None = None
+    soft_clip: float | None = None
+    dtype: Literal["float32", "float64"] = "float32"
 
     def restore(self) -> Scaling:
-        shift, scale = np.array([self.shift, self.scale], np.float32)
-        return Scaling(shift, scale, self.by_last_axis, self.crop_to)
+        shift, scale = np.array([self.shift, self.scale], self.dtype)
+        return Scaling(shift, scale, self.by_last_axis, self.crop_to, self.soft_clip)
 
 
 class Description(Struct, frozen=True):
@@ -54,6 +58,8 @@ class Description(Struct, frozen=True):
     output_shape: tuple[int, ...] | None
     facts: Any
     """The data set's facts, as `plain.pack` gives them."""
+    input_range: tuple[list[float], list[float]] | None = None
+    """The lowest and highest training value of each column or channel of x."""
 
 
 def describe(
@@ -66,7 +72,12 @@ def describe(
         train.scaling.scale.tolist(),
         train.scaling.by_last_axis,
         train.scaling.crop_to,
+        train.scaling.soft_clip,
+        "float64" if train.scaling.shift.dtype == np.float64 else "float32",
     )
+    x, known = train.columns.get(INPUT), None
+    if scaling and x is not None and not isinstance(x, list):
+        known = training_range(x, scaling.by_last_axis)
     description = Description(
         {key: value for key, value in table.items() if key not in ("python", "init_from")},
         code.fingerprint if code else None,
@@ -75,6 +86,7 @@ def describe(
         {name: _form(column, train.extremes.get(name)) for name, column in train.columns.items()},
         model.output_shape,
         plain.pack(facts),
+        known and (known[0].tolist(), known[1].tolist()),
     )
     return dict(to_builtins(description))
 

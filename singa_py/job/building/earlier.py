@@ -36,6 +36,8 @@ class Earlier(NamedTuple):
         ours, theirs = job.data.normalize, self.normalize
         if self.description.scaling and ours != theirs and {ours, theirs} & {*_STATED_SCALINGS}:
             return [f'{self.folder} had data.normalize = "{theirs}", and this job has "{ours}".']
+        if (old := self.description.scaling) and old.soft_clip != job.data.soft_clip:
+            return [f"{self.folder} had another data.soft_clip ({old.soft_clip or 'none'})."]
         is_kept = is_rescaled and ours not in _STATED_SCALINGS
         return [f"the inputs keep the scaling that {self.folder} fitted."] if is_kept else []
 

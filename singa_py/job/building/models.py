@@ -209,7 +209,7 @@ def _scaling(
     if x is None or isinstance(x, list):
         return None
     if x.dtype == np.int64:
-        for key, neutral in {"mean": 0, "std": 1, "scale": 1}.items():
+        for key, neutral in {"mean": 0, "std": 1, "scale": 1, "soft_clip": None}.items():
             if getattr(job.data, key) not in (None, neutral):
                 problem = "x holds ids, which are never scaled. Remove it, and number them from 0."
                 raise job.origin.error(f"data.{key}", problem)
@@ -218,7 +218,8 @@ def _scaling(
         assert source.scaling is not None
         scaling = source.scaling
     else:
-        scaling = normalize.fit(job.data.normalize, x, by_last_axis=is_sequence)
+        scaling = normalize.fit(job.data.normalize, x, is_sequence, source.encoding.numbers)
+    scaling = scaling._replace(soft_clip=job.data.soft_clip)
     if isinstance(source.encoding, TableEncoding):
         # Only numbers are scaled: standardising would make a rare category's flag huge.
         own = scaling.only_for(source.encoding.is_measured)

@@ -37,6 +37,8 @@ class Summary:
     """The text of a model's Python files, by relative path, for the run folder's copy."""
     axes: Axes
     """With `model.init_from`: the tensors' axes that run along the data's names."""
+    baselines: dict[str, float]
+    """For each held-out set of classes, the accuracy of always guessing its commonest."""
 
     @property
     def can_be_sent(self) -> bool:

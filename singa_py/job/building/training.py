@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from singa_py.column_names import INPUT
 from singa_py.data.batches import Batches
 from singa_py.data.encoding import Quantity
 from singa_py.data.feed import Dataset
-from singa_py.data.loading import Absent
+from singa_py.data.loading import Absent, lost_differences
+from singa_py.data.outliers import suspects
+from singa_py.job.building.baselines import baselines
 from singa_py.job.building.batches import augmented, batches_of, check_crops
 from singa_py.job.building.description import describe
 from singa_py.job.building.earlier import last_earlier_run
@@ -25,6 +28,7 @@ from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job, default_grain
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.nn.declarations import TRAINED, Declarations
+from singa_py.nn.losses import Mse
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
 from singa_py.run import digest
@@ -103,6 +107,10 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
     notes = [f"{split}: {note}" for split, each in source.splits.items() for note in each.notes]
     if code and job.model.python and not job.model.python.startswith(f"{code.path}:"):
         notes.append(f"The model is the run's copy, {code.path}.")
+    is_quantity = code is None and job.model.reads_y and isinstance(job.model.full_loss, Mse)
+    notes += suspects(source.splits, source.encoding, is_quantity).notes
+    if INPUT in source.encoding.float64 and job.data.normalize in ("none", "unit"):
+        notes.append(f'{lost_differences(INPUT)} Or set data.normalize = "standard".')
     summary = Summary(
         model.declarations,
         model.metric_layout,
@@ -114,6 +122,7 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
         remarks=[*source.encoding.describe(), *notes],
         sources=dict(code.modules.texts) if code else {},
         axes=axes,
+        baselines=baselines(job, source.encoding, data),
     )
     spec = from_summary(job, summary, load, absent)
     return Training(

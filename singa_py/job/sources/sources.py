@@ -10,19 +10,13 @@ from msgspec.structs import replace
 
 from singa_py.column_names import DICT_JOB_PREFIX, INPUT, STANDARD_COLUMNS
 from singa_py.data.encoding import Encoding
+from singa_py.data.examples import Examples, float64_in
 from singa_py.data.files import DataFile, expand
 from singa_py.data.formats.arrays import ArrayEncoding, read_arrays
 from singa_py.data.formats.columns import PythonEncoding, from_columns
 from singa_py.data.formats.registry import FORMATS, format_of
 from singa_py.data.formats.singa.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
-from singa_py.data.loading import (
-    Absent,
-    Request,
-    Source,
-    TargetUse,
-    check_shapes,
-    source_of,
-)
+from singa_py.data.loading import Absent, Request, Source, TargetUse, source_of_arrays
 from singa_py.data.normalize import Scaling
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
@@ -58,6 +52,7 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
     return Request(
         files={split: files_of(job, split) for split in job.data.splits()},
         holdout=job.data.holdout,
+        stratify=bool(job.data.stratify) and _target_use(job.model) != "quantity",
         seed=job.seed,
         batch=job.train.batch,
         target_use=_target_use(job.model),
@@ -93,7 +88,7 @@ def files_of(job: Job, split: str) -> list[DataFile]:
 
 
 def _read_arrays(job: Job, request: Request) -> Source:
-    splits = {}
+    splits: dict[str, Examples] = {}
     for split, files in request.files.items():
         for file in files:
             if file.path.parent.name.startswith(DICT_JOB_PREFIX) and not file.path.exists():
@@ -102,10 +97,9 @@ def _read_arrays(job: Job, request: Request) -> Source:
         named, unread = job.data.splits()[split], iter(files)
         x, y, mask = (next(unread) if getattr(named, key) else None for key in STANDARD_COLUMNS)
         assert x is not None
-        splits[split] = read_arrays(x, y, mask, request.may_read_ids)
-    check_shapes(splits)
-    encoding = ArrayEncoding(keep_integers=request.may_read_ids)
-    return source_of(request.with_holdout(splits), encoding)
+        float64 = float64_in(splits.get("train"))
+        splits[split] = read_arrays(x, y, mask, request.may_read_ids, float64)
+    return source_of_arrays(request, splits, ArrayEncoding(keep_integers=request.may_read_ids))
 
 
 def _call_python(job: Job, request: Request, reference: str) -> Source:
@@ -127,13 +121,11 @@ def _call_python(job: Job, request: Request, reference: str) -> Source:
     if not isinstance(facts := made.get("facts", {}), dict):
         raise job.origin.error("data.python", "'facts' must be a dict.")
     where = job.origin.where("data.python")
-    splits = {
-        split: from_columns(made[split], DataFile(code.path, f"{where}, split {split!r}"))
-        for split in SPLITS
-        if split in made
-    }
-    check_shapes(splits)
-    return source_of(request.with_holdout(splits), PythonEncoding(), facts)
+    splits: dict[str, Examples] = {}
+    for split in filter(made.__contains__, SPLITS):
+        file = DataFile(code.path, f"{where}, split {split!r}")
+        splits[split] = from_columns(made[split], file, float64_in(splits.get("train")))
+    return source_of_arrays(request, splits, PythonEncoding(), facts)
 
 
 def _fixed_scaling(job: Job, request: Request, source: Source) -> Scaling:
@@ -151,8 +143,9 @@ def _fixed_scaling(job: Job, request: Request, source: Source) -> Scaling:
         _stated(request, "data.std", data.std, 1, store),
     )
     with np.errstate(all="ignore"):
-        shift = mean.astype(np.float32)
-        divisor = (std / (1 if data.scale is None else data.scale)).astype(np.float32)
+        dtype = np.float64 if x.dtype == np.float64 else np.float32
+        shift = mean.astype(dtype)
+        divisor = (std / (1 if data.scale is None else data.scale)).astype(dtype)
     if not np.isfinite(shift).all():
         raise job.origin.error("data.mean", "is too large for a float32. Correct it.")
     if (wrong := (divisor == 0) | ~np.isfinite(divisor)).any():

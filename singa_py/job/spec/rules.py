@@ -180,6 +180,7 @@ RULES = [
     ),
     *_format_rules(),
     # Scaling and order
+    _needs("data.stratify", "data.holdout"),
     _only_with("data.mean", "data.normalize", "fixed"),
     _only_with("data.std", "data.normalize", "fixed"),
     _only_with("data.scale", "data.normalize", "fixed"),

@@ -103,10 +103,15 @@ class Data(_Section, frozen=True, kw_only=True):
     holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """The fraction of the training rows that becomes the test set. The seed picks the rows, and
     both parts keep file order. Of a text, the end is held out. Not together with `test`."""
-    normalize: Literal["standard", "unit", "fixed", "none"] = "standard"
-    """`"standard"` is per column or channel, fitted on the training set, `"unit"` is bytes over
-    255, and `"fixed"` is (x - `mean`) / `std` * `scale`. A constant column is only centred, and ids
-    are never scaled."""
+    stratify: bool | None = None
+    """Whether `holdout` takes the same share of each class, and leaves each class at least one
+    example to train on. It has no effect unless an example's target is one class."""
+    normalize: Literal["standard", "robust", "unit", "fixed", "none"] = "standard"
+    """`"standard"` is by the mean and deviation of each column or channel in the training set, and
+    `"robust"` by its median and interquartile range. `"unit"` is bytes over 255, and `"fixed"` is
+    (x - `mean`) / `std` * `scale`. A constant column is only centred, and ids are never scaled."""
+    soft_clip: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
+    """A bound c for scaled inputs: each z becomes z / sqrt(1 + (z / c)^2). 3 is usual."""
     mean: float | PathText | None = None
     """For `"fixed"`: a number, or a SINGA store whose one record has a mean for each value. By
     default 0."""

@@ -18,6 +18,7 @@ from singa_py.data.formats.registry import FORMATS, format_of, is_recognised
 from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
+from singa_py.data.outliers import suspects
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
 from singa_py.job.sources.sources import load_source
@@ -34,6 +35,9 @@ _COMMENTS = {
     "root": "where the data's paths start, seen from this file",
     "target": "the column to predict",
     "holdout": "the share that is kept back to test on",
+    "stratify": "hold out that share of each class",
+    "normalize": "by median and quartiles, as some inputs lie far from the rest",
+    "soft_clip": "scaled inputs approach this bound",
     "context": "characters that the model sees at a time",
     "crop": "shift training pictures by up to this many pixels",
     "flip": "mirror some; turn it off if left and right matter, as in writing",
@@ -66,6 +70,8 @@ def write_job(
     table: dict[str, Any] = {"seed": _SEED, "data": _data_keys(data, files, kind, target, out)}
     for override in overrides:
         apply_override(table, override, str(out))
+    if "holdout" in table["data"] and kind != "text":
+        table["data"].setdefault("stratify", True)
     source = _read(table, out, task)
     classes = _classes(source, task)
     is_guessed = task is None and not row.always_classes
@@ -73,6 +79,12 @@ def write_job(
         # Read again with the guessed task, so that the target is read as in training.
         source = _read(table, out, "classification" if classes else "regression")
     found = source.encoding.describe()
+    if not classes:
+        table["data"].pop("stratify", None)
+    is_quantity = not classes and kind != "text"
+    notes, has_outlying_inputs = suspects(source.splits, source.encoding, is_quantity)
+    if has_outlying_inputs and "normalize" not in table["data"]:
+        table["data"] |= {"normalize": "robust", "soft_clip": table["data"].get("soft_clip", 3)}
     heading = [line for text in found for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
     text = "\n".join(
         [
@@ -89,7 +101,7 @@ def write_job(
     if is_guessed:
         guess = "classification" if classes else "regression"
         found.append(f"Task: {guess}. Use --task to choose another.")
-    return "\n".join([*found, f"wrote {out}. Next: singa-py train {out}"])
+    return "\n".join([*found, *notes, f"wrote {out}. Next: singa-py train {out}"])
 
 
 def _data_keys(

@@ -1,6 +1,5 @@
 """`singa-py init`, and the accuracy of the jobs that it writes and of the examples for tables."""
 
-import contextlib
 import tomllib
 from pathlib import Path
 
@@ -70,6 +69,7 @@ def table(name="t.csv", header="size,grade", cell=lambda i: i % 3):
 def test_the_task_follows_the_target_unless_it_is_stated(cell, task, loss, units):
     out, job = init(table(cell=cell), "grade", task)
     assert (job["model"]["loss"], job["model"]["layers"][-1]["units"]) == (loss, units)
+    assert job["data"].pop("stratify", False) == (loss != "mse")
     assert job["data"] == {"root": "..", "train": "t.csv", "target": "grade", "holdout": 0.2}
     assert len(prepare(load_job(out)).data["test"]) == 12
 
@@ -141,16 +141,10 @@ def test_an_existing_job_is_never_overwritten():
     assert out.read_text() == "mine"
 
 
-def test_init_reads_the_holdout_that_training_will():
-    """So it refuses exactly the tables whose one rare label would be held out."""
-    accepted = 0
-    for rare in range(20):
-        Path("jobs/job.toml").unlink(missing_ok=True)
-        with contextlib.suppress(JobError):
-            init(table(cell=lambda i, rare=rare: "c" if i == rare else "ab"[i % 2]), "grade")
-        if Path("jobs/job.toml").exists():
-            accepted += prepare(load_job(Path("jobs/job.toml"))).model.output_shape == (3,)
-    assert accepted == sum(Stream(1).split("holdout").permutation(60)[12:] < 20)
+@pytest.mark.parametrize("rare", Stream(1).split("holdout").permutation(60)[:2].tolist())
+def test_a_class_of_one_row_stays_in_training(rare):
+    out, _ = init(table(cell=lambda i: "c" if i == rare else "ab"[i % 2]), "grade")
+    assert prepare(load_job(out)).model.output_shape == (3,)
 
 
 def test_a_new_table_may_be_spelled_otherwise_than_trainings():

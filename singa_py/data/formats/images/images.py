@@ -83,7 +83,8 @@ def load(request: Request, resize: int | tuple[int, ...] | None) -> Source:
     pictures, notes = listings["train"]
     classes_of(pictures)  # a misplaced picture is refused, whether or not it is held out
     if request.holdout is not None:
-        kept, held = ([pictures[i] for i in rows] for rows in request.holdout_rows(len(pictures)))
+        parts = request.holdout_rows(len(pictures), [picture.label for picture in pictures])
+        kept, held = ([pictures[i] for i in rows] for rows in parts)
         listings |= {"train": Listing(kept, notes), "test": Listing(held, [])}
     pictures = listings["train"].pictures
     channels, *usual = usual_shape(pictures)

@@ -27,6 +27,7 @@ def with_fit_of(old: TableSchema, new: TableSchema) -> TableSchema:
     old = renamed(old, new)
     known = {field.name: field for field in old.inputs}
     inputs = [_kept(known[x.name], x) if x.name in known else x for x in new.inputs]
+    new = replace(new, float64=tuple(sorted({*old.float64, *new.float64})))
     is_same_quantity = (
         isinstance(old.target, Quantity)
         and isinstance(new.target, Quantity)

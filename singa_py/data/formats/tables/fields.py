@@ -1,11 +1,12 @@
 """Plain data about a table: the job's settings, the fitted columns and the stored splits."""
 
+import functools
 import reprlib
 import unicodedata
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -57,7 +58,7 @@ class Settings(Struct):
     target: str | int
     rules: dict[str, ColumnRule]
     target_kind: TargetKind
-    holdout: tuple[float, int] | None
+    holdout: tuple[float, int, bool] | None
 
 
 class Field(Struct, frozen=True, omit_defaults=True):
@@ -103,7 +104,7 @@ class Field(Struct, frozen=True, omit_defaults=True):
         return f"{self.name}_ids" if is_taken else self.name
 
 
-class TableSchema(Encoding, frozen=True, kw_only=True):
+class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
     """A table's columns, with all that was fitted on its training rows."""
 
     spelling: Spelling
@@ -116,6 +117,7 @@ class TableSchema(Encoding, frozen=True, kw_only=True):
     """Why each of the other columns is not used."""
     marks: dict[str, str | None] = msgspec.field(default_factory=dict)
     """The training files' decimal mark for each separator. None where the files disagree."""
+    cure_for_gaps: ClassVar[str] = "list it in data.missing"
 
     @property
     def is_fitted(self) -> bool:
@@ -133,6 +135,31 @@ class TableSchema(Encoding, frozen=True, kw_only=True):
     def is_measured(self) -> list[bool]:
         """For each value of x, whether it is a number or a date's part, rather than a flag."""
         return [at < len(field.means) for field in self.inputs for at in range(field.width)]
+
+    def input_name(self, position: int) -> str:
+        for field in self.inputs:
+            if position < field.width:
+                break
+            position -= field.width
+        part = f" ({DATE_PARTS[position]})" if field.kind == "date" else ""
+        return f"column {field.name!r}{part}"
+
+    def target_name(self) -> str:
+        return f"column {self.target_field.name!r}"
+
+    def numbers(self, rows: np.ndarray) -> np.ndarray:
+        is_measured, fills = self._measures
+        return np.where(is_measured & (rows != fills.astype(rows.dtype)), rows, np.nan)
+
+    @functools.cached_property
+    def _measures(self) -> tuple[np.ndarray, np.ndarray]:
+        """`is_measured`, and the value that fills each input's gaps, or NaN if it had none."""
+        fills = [
+            field.means[at] if field.has_flag and at < len(field.means) else np.nan
+            for field in self.inputs
+            for at in range(field.width)
+        ]
+        return np.array(self.is_measured), np.array(fills)
 
     def describe(self) -> list[str]:
         groups: dict[str, list[str]] = {}

@@ -1,6 +1,7 @@
 """Guessing each column's kind, and the second pass: fitting means, categories and classes."""
 
 import functools
+import itertools
 import math
 import re
 import reprlib
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.cells import Cells, Sheet, matches, strings, without_missing
@@ -30,6 +32,7 @@ from singa_py.data.formats.tables.fields import (
 from singa_py.data.formats.tables.parse import ParsedTable, canonical, positions, renamed
 from singa_py.data.formats.tables.readers import open_sheet
 from singa_py.data.formats.tables.values import NUMBER_LIKE, date_readings, numeric_inputs
+from singa_py.data.sample import LARGEST, Sample, sample_rows
 
 _FEWEST_UNIQUE = 20  # in fewer rows, values may all differ by chance
 _SAMPLE_ROWS, _SAMPLE_CELLS = 10_000, 1_000_000
@@ -42,6 +45,7 @@ _WITH_UNIT = f"(?:{NUMBER_LIKE})[ \xa0]?{_UNIT}|(?:[A-Z]{{3}} |\\p{{Sc}} ?)(?:{N
 _ORDINAL = "[0-9]+(?:st|nd|rd|th)"
 _MOST_UNITS = 3  # with more different suffixes, the values are codes such as 12A
 _MOST_ONE_HOT = 64
+_EXPONENT_BIAS = 1074  # makes the exponent of any float64 positive
 _UNITS = 16  # the default size of an embedding
 _MOST_CATEGORIES, _MOST_CATEGORY_BYTES = 1_000_000, 1 << 26
 
@@ -191,17 +195,29 @@ def _look_like_classes(values: pa.Array) -> bool:
 
 
 def exact_sum(values: np.ndarray) -> Fraction:
-    """The exact sum of up to 2**29 float32 values, independent of order and of chunk boundaries.
+    """The exact sum of up to 2**25 floats, independent of order and of chunk boundaries.
 
-    Values that share an exponent add up without rounding in a float64.
+    Float32 values that share an exponent add up without rounding in a float64, and so do the
+    halves of float64 values.
     """
+    if values.dtype == np.float64:
+        fractions, exponents = np.frexp(values)
+        halves = np.modf(fractions * 2**26)
+        return sum(
+            (
+                Fraction(sums[at]) * Fraction(2) ** (at - _EXPONENT_BIAS - 26)
+                for sums in (np.bincount(exponents + _EXPONENT_BIAS, half) for half in halves)
+                for at in np.flatnonzero(sums).tolist()
+            ),
+            Fraction(),
+        )
     sums = np.bincount((values.view(np.uint32) >> 23) & 0xFF, weights=values)
     return sum(map(Fraction, sums[sums != 0].tolist()), Fraction())
 
 
 class _Means:
-    def __init__(self, field: Field) -> None:
-        self._field, self.present, self.missing = field, 0, 0
+    def __init__(self, field: Field, is_float64: bool) -> None:
+        self._field, self.is_float64, self.present, self.missing = field, is_float64, 0, 0
         self._sums = [Fraction()] * (len(DATE_PARTS) if field.kind == "date" else 1)
         self._extremes: list[set[float]] = [set() for _ in self._sums]
 
@@ -211,16 +227,24 @@ class _Means:
         self.present += (count := int(np.count_nonzero(is_present)))
         self.missing += len(column) - count
         for at, part in enumerate(parts):
-            values = part if count == len(part) else part[is_present]
+            values = self.rounded(part if count == len(part) else part[is_present])
             self._sums[at] += exact_sum(values)
             if count and len(self._extremes[at]) < 2:
                 self._extremes[at] |= {float(values.min()), float(values.max())}
+
+    def rounded(self, values: np.ndarray) -> np.ndarray:
+        """The values as they will be stored. Storing refuses those that overflow."""
+        if self.is_float64:
+            return values
+        largest = LARGEST["float32"]
+        return np.asarray(np.maximum(np.minimum(values, largest), -largest), np.float32)
 
     def constant_parts(self) -> tuple[int, ...]:
         return tuple(at for at, extremes in enumerate(self._extremes) if len(extremes) == 1)
 
     def result(self) -> tuple[float, ...]:
-        return tuple(float(np.float32(float(total / self.present))) for total in self._sums)
+        means = (float(total / self.present) for total in self._sums)
+        return tuple(mean if self.is_float64 else float(np.float32(mean)) for mean in means)
 
 
 class _Categories:
@@ -245,12 +269,30 @@ class _Categories:
         return tuple(self._seen[0].sort().to_pylist())
 
 
+def _float64_columns(draft: TableSchema, parsed: ParsedTable) -> tuple[str, ...]:
+    """Which of x and y have numbers whose differences float32 would lose."""
+    keys = {field.name: INPUT for field in draft.inputs if field.kind == "number"}
+    if draft.target_field.kind == "number":
+        keys[draft.target_field.name] = TARGET
+    if not keys:
+        return ()
+    is_sampled = np.zeros(parsed.count, np.bool_)
+    is_sampled[sample_rows(parsed.count, len(keys))] = True
+    parts = [[np.asarray(x.columns[name]) for name in keys] for x in parsed.chunks(is_sampled)]
+    needs = Sample(np.hstack(parts).T).needs_float64()
+    return tuple(sorted(set(itertools.compress(keys.values(), needs))))
+
+
 def fit(
-    draft: TableSchema, parsed: ParsedTable, chosen: np.ndarray | None, standardise: bool
+    draft: TableSchema, parsed: ParsedTable, chosen: np.ndarray | None, kind: TargetKind
 ) -> TableSchema:
-    """Fit on the `chosen` rows. Without `standardise`, a target of numbers stays as it is."""
+    """Fit on the `chosen` rows. A target of numbers stays as it is, unless it is a quantity."""
+    draft = replace(draft, float64=_float64_columns(draft, parsed))
     fields = [*draft.inputs, draft.target_field]
-    by_column = {f.name: _Means(f) if f.is_numeric else _Categories() for f in fields}
+    by_column: dict[str, _Means | _Categories] = {}
+    for field in fields:
+        is_float64 = (TARGET if field is draft.target_field else INPUT) in draft.float64
+        by_column[field.name] = _Means(field, is_float64) if field.is_numeric else _Categories()
     for rows in parsed.chunks(chosen):
         for name, column in rows.columns.items():
             by_column[name].add(column)
@@ -271,7 +313,10 @@ def fit(
     target: Classes | Quantity | None = None
     if isinstance(stats, _Categories):
         target = _classes(draft.target_field, stats, parsed, chosen is not None)
-    elif standardise:
+    elif kind == "quantity" or (
+        # These are no probabilities, and as they are they might not fit a float32.
+        kind == "as it looks" and stats.is_float64 and abs(stats.result()[0]) > 1
+    ):
         target = _quantity(draft.target_field, stats, parsed, chosen)
     table = replace(draft, inputs=inputs, left_out=left_out, target=target, marks=parsed.marks)
     # data.decimal describes only the training files. Other files learn of it through `marks`.
@@ -336,8 +381,13 @@ def _quantity(
     (mean,), squares = stats.result(), Fraction()
     for rows in parsed.chunks(chosen):
         # A square may overflow a float32, so square the fractions and scale them exactly.
-        fractions, exponents = np.frexp(np.asarray(rows.columns[field.name]) - np.float64(mean))
+        fractions, exponents = np.frexp(
+            stats.rounded(np.asarray(rows.columns[field.name])) - np.float64(mean)
+        )
         for exponent in np.unique(exponents).tolist():
             own = fractions[exponents == exponent]
             squares += exact_sum((own * own).astype(np.float32)) * Fraction(4) ** exponent
-    return Quantity(mean, float(np.float32(math.sqrt(squares / stats.present))) or 1.0)
+    variance = squares / stats.present
+    half = (variance.numerator.bit_length() - variance.denominator.bit_length()) // 2
+    deviation = math.ldexp(math.sqrt(variance / Fraction(4) ** half), half)
+    return Quantity(mean, stats.rounded(np.array(deviation)).item() or 1.0)

@@ -2,9 +2,9 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -23,12 +23,13 @@ from singa_py.data.formats.tables.fields import (
     TableSchema,
     TargetKind,
 )
-from singa_py.data.loading import Request, Source, TargetUse
-from singa_py.random import Stream
+from singa_py.data.loading import Request, Source, TargetUse, class_numbers
+
+if TYPE_CHECKING:
+    from singa_py.data.formats.tables.parse import ParsedTable
 
 _Files = dict[str, list[DataFile]]
 _MANIFEST = "manifest.json"
-_ROWS_AT_A_TIME = 1 << 20
 _TARGET_KINDS: dict[TargetUse, TargetKind] = {
     "classes": "classes",
     "quantity": "quantity",
@@ -59,7 +60,7 @@ class _Manifest(msgspec.Struct):
 def load(
     request: Request, target: str | int, columns: dict[str, Kind | ColumnRule], **spelling: Any
 ) -> Source:
-    holdout = (request.holdout, request.seed) if request.holdout else None
+    holdout = (request.holdout, request.seed, request.stratify) if request.holdout else None
     rules, target_kind = _rules(request, columns), _TARGET_KINDS[request.target_use]
     settings = Settings(Spelling(**spelling), target, rules, target_kind, holdout)
     files = [file for own in request.files.values() for file in own]
@@ -103,8 +104,8 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
     draft = infer_kinds(files["train"], settings)
     with cache.scratch() as scratch:
         parsed = parse(draft, files["train"], scratch / "train", has_targets=True)
-        chosen = _training_rows(request, parsed.count, scratch) if settings.holdout else None
-        fitted = fit(draft, parsed, chosen, standardise=settings.target_kind == "quantity")
+        chosen = _training_rows(request, draft, parsed, scratch) if settings.holdout else None
+        fitted = fit(draft, parsed, chosen, settings.target_kind)
         if isinstance(request.earlier, TableEncoding):
             fitted = with_fit_of(request.earlier, fitted)
         table = TableEncoding(**msgspec.structs.asdict(fitted))
@@ -127,11 +128,19 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
     (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(table, splits, fingerprints)))
 
 
-def _training_rows(request: Request, count: int, scratch: Path) -> np.ndarray:
-    """True for the rows that `holdout_rows` keeps, with no array of all the rows in memory."""
-    held, stream = request.held_out_count(count), Stream(request.seed).split("holdout")
-    chosen = np.memmap(scratch / "chosen", np.bool_, "w+", shape=count)
-    chosen[:] = True
-    for start in range(0, held, _ROWS_AT_A_TIME):
-        chosen[stream.permutation(count, start, min(held, start + _ROWS_AT_A_TIME))] = False
-    return np.asarray(chosen)
+def _training_rows(
+    request: Request, table: TableSchema, parsed: "ParsedTable", scratch: Path
+) -> np.ndarray:
+    """True for the rows that the holdout leaves, with no array of all the rows in memory."""
+    classes = None
+    if request.stratify and not table.target_field.is_numeric:
+        seen: dict[Hashable, int] = {}
+        with (scratch / "classes").open("wb") as file:
+            for rows in parsed.chunks(None):
+                labels = rows.columns[table.target_field.name].dictionary_encode()
+                numbers = class_numbers(labels.dictionary.to_pylist(), seen)
+                file.write(numbers[np.asarray(labels.indices)].data)
+        classes = np.asarray(np.memmap(scratch / "classes", np.int64, "r"))
+    is_held = np.asarray(np.memmap(scratch / "held", np.bool_, "w+", shape=parsed.count))
+    request.mark_holdout(is_held, classes)
+    return np.asarray(np.invert(is_held, out=is_held))

@@ -41,7 +41,7 @@ class ParsedChunk(NamedTuple):
     file: int
     places: np.ndarray
     columns: dict[str, pa.Array]
-    """Float32 numbers and float64 seconds, NaN if missing; or categories, "" if missing."""
+    """Float64 numbers or seconds, NaN if missing; or categories, "" if missing."""
 
 
 @dataclass
@@ -101,7 +101,7 @@ def parse(
 ) -> ParsedTable:
     """Check every cell of the files, and write the typed columns to `path`."""
     fields = [*table.inputs, table.target_field] if has_targets else table.inputs
-    types = {"number": pa.float32(), "date": pa.float64()}
+    types = {"number": pa.float64(), "date": pa.float64()}
     columns = [(f.name, types.get(f.kind, pa.string())) for f in fields]
     schema = pa.schema([("", pa.int64()), *columns])
     orders = {f.name: dict(f.shown_orders) for f in fields if f.kind == "date"}
@@ -180,7 +180,7 @@ class _ChunkParser:
 
     def _inputs(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
         if field.kind == "number":
-            return self._numbers.read(cells, cells.text).astype(np.float32)
+            return self._numbers.read(cells, cells.text)
         if field.kind == "date":
             text = without_missing(cells.text, self._spelling.missing)
             return self._dates[field.name].read(cells, text)
@@ -213,7 +213,7 @@ class _ChunkParser:
         if (wrong := np.isnan(values)).any():
             raise cells.error(wrong, missing)
         if field.kind == "number":
-            return values.astype(np.float32)
+            return values
         if (wrong := (values % 1 != 0) | (abs(values) >= LAST_EXACT_DOUBLE)).any():
             raise cells.error(
                 wrong,

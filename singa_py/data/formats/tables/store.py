@@ -15,7 +15,9 @@ from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.formats.tables.cells import strings
 from singa_py.data.formats.tables.fields import StoredSplit, TableSchema
 from singa_py.data.formats.tables.parse import ParsedChunk, ParsedTable, canonical
-from singa_py.data.formats.tables.values import numeric_inputs
+from singa_py.data.formats.tables.values import OUT_OF_RANGE, numeric_inputs
+from singa_py.data.loading import lost_differences
+from singa_py.errors import JobError
 
 _MOST_VALUES = 1 << 22  # values of x encoded at a time; one-hot columns are far larger than text
 
@@ -45,6 +47,8 @@ def store(
                 output.write(array.data)
     stored.starts.extend(accumulate(sizes[:-1], initial=0))
     stored.notes.extend(encoder.notes() if is_holdout else parsed.notes + encoder.notes())
+    if split == "train" and TARGET in table.float64 and table.target is None:
+        stored.notes.append(lost_differences(table.target_name()))
     return stored
 
 
@@ -75,9 +79,11 @@ class _Encoder:
         self._gaps: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
 
+    @np.errstate(over="ignore")
     def encode(self, rows: ParsedChunk) -> list[np.ndarray]:
         """The rows' places, and then x, the columns of ids and the targets."""
-        x, at, ids = np.zeros((self._table.width, len(rows.places)), np.float32), 0, []
+        dtype = np.float64 if INPUT in self._table.float64 else np.float32
+        x, at, ids = np.zeros((self._table.width, len(rows.places)), dtype), 0, []
         for field in self._table.inputs:
             column, own = rows.columns[field.name], x[at : at + field.width]
             at += field.width
@@ -88,7 +94,7 @@ class _Encoder:
                     own[:, is_missing] = np.array(fill)[:, None]
                     self._gaps[field.name] += 0 if field.has_flag else int(is_missing.sum())
                 if parts := list(field.constant_parts):
-                    held = np.array(field.means, np.float32)[parts, None]
+                    held = np.array(field.means, dtype)[parts, None]
                     differs = own[parts] != held
                     self._held[field.name] += int(differs.any(axis=0).sum())
                     own[parts] = np.where(differs, held, own[parts])
@@ -102,32 +108,46 @@ class _Encoder:
                 own[:] = 1
             else:
                 own[codes[seen], seen] = 1
+        if np.isinf(x).any():
+            for field in self._table.inputs:
+                if field.kind == "number":
+                    self._narrowed(rows, field.name)
         inputs = [np.ascontiguousarray(x.T)] if len(x) else []
         targets = [self._targets(rows)] if self._parsed.has_targets else []
         return [rows.places, *inputs, *ids, *targets]
+
+    def _narrowed(self, rows: ParsedChunk, name: str) -> np.ndarray:
+        values = np.asarray(rows.columns[name])
+        if (wrong := np.isinf(narrow := values.astype(np.float32))).any():
+            cell = str(values[at := int(wrong.argmax())]).replace("e+", "e")
+            raise self._error(rows, at, name, f"{cell!r} {OUT_OF_RANGE}")
+        return narrow
+
+    def _error(self, rows: ParsedChunk, at: int, name: str, problem: str) -> JobError:
+        place = f"{self._parsed.units[rows.file]} {rows.places[at]}, column {name!r}"
+        return self._parsed.files[rows.file].error(f"{place}: {problem}")
 
     def _targets(self, rows: ParsedChunk) -> np.ndarray:
         name, target = self._table.target_field.name, self._table.target
         column = rows.columns[name]
         if isinstance(target, Quantity):
-            standard = (np.asarray(column).astype(np.float64) - target.shift) / target.scale
-            return standard.astype(np.float32)
+            is_float64 = TARGET in self._table.float64
+            values = np.asarray(column) if is_float64 else self._narrowed(rows, name)
+            return target.standardised(values)
         if target is None:
-            return np.asarray(column)
+            return self._narrowed(rows, name)
         if (unseen := (codes := self._codes[name](column)) < 0).any():
             at = int(unseen.argmax())
             advice = "Correct it, rename it in data.labels, or add training rows of that class."
             if self._is_holdout:
                 advice = (
-                    "The holdout took all its rows. Lower data.holdout, change the seed, add rows "
+                    "The holdout took all its rows. Set data.stratify = true, add rows "
                     "of that class, or merge it with another in data.labels. If the target is a "
                     'quantity, give init --task regression, or set model.loss = "mse".'
                 )
-            raise self._parsed.files[rows.file].error(
-                f"{self._parsed.units[rows.file]} {rows.places[at]}, column {name!r}: the training "
-                f"rows never have the label {reprlib.repr(column[at].as_py())}, only "
-                f"{reprlib.repr(target.labels)}. {advice}"
-            )
+            label, known = reprlib.repr(column[at].as_py()), reprlib.repr(target.labels)
+            problem = f"the training rows never have the label {label}, only {known}. {advice}"
+            raise self._error(rows, at, name, problem)
         return codes
 
     def notes(self) -> list[str]:

@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 
 from singa_py.data.formats.tables.cells import Cells, Sheet, matches, strings, without_missing
 from singa_py.data.formats.tables.fields import DateOrder, Field, Spelling, rule_advice
+from singa_py.data.sample import LARGEST
 
+OUT_OF_RANGE = "is not a finite float32. Replace the value, or list it in data.missing."
 _MINUS = "\u2212"
 _GROUPS = " '\xa0\u202f\u2019"
 _CURRENCY = "[$€£¥]"
@@ -94,7 +96,7 @@ class Numbers:
                 self.mark, self._evidence = ".", "earlier rows mark decimals with a point"
 
     def read(self, cells: Cells, text: pa.Array, advice: str = "") -> np.ndarray:
-        """Float64 values that fit a float32, with NaN for the missing."""
+        """Float64 values, with NaN for the missing."""
         text, values = without_missing(text, self._missing), None
         if self.mark != ",":
             with contextlib.suppress(pa.ArrowInvalid):
@@ -104,10 +106,8 @@ class Numbers:
         numbers = np.asarray(values)
         if self._missing_numbers:
             numbers = np.where(np.isin(numbers, self._missing_numbers), np.nan, numbers)
-        with np.errstate(over="ignore"):
-            if (wrong := np.isinf(numbers.astype(np.float32))).any():
-                advice = "Replace the value, or list it in data.missing."
-                raise cells.error(wrong, f"is not a finite float32. {advice}")
+        if (wrong := abs(numbers) > LARGEST["float64"]).any():
+            raise cells.error(wrong, OUT_OF_RANGE)
         return numbers
 
     def _respelled(self, cells: Cells, text: pa.Array, advice: str) -> pa.Array:
@@ -216,7 +216,7 @@ class Dates:
 
 
 def numeric_inputs(field: Field, column: pa.Array) -> list[np.ndarray]:
-    """The float32 inputs made from a column: a number itself, or a date's `DATE_PARTS`."""
+    """The float64 inputs made from a column: a number itself, or a date's `DATE_PARTS`."""
     if field.kind != "date":
         return [np.asarray(column)]
     seconds = np.asarray(column)
@@ -224,4 +224,4 @@ def numeric_inputs(field: Field, column: pa.Array) -> list[np.ndarray]:
     days, clock = np.divmod(np.where(is_missing, 0, seconds).astype(np.int64), _DAY)
     month = days.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64) % 12 + 1
     parts = seconds / _DAY, month, (days + 3) % 7, clock / 3600
-    return [np.where(is_missing, np.nan, part).astype(np.float32) for part in parts]
+    return [np.where(is_missing, np.nan, part) for part in parts]
