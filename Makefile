@@ -1,10 +1,12 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv or, for the golden digests, in build/.
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: run test lint docs install-all
+.PHONY: run test lint docs install-all golden-arm golden-newest golden-lowest
 
 run: .venv/installed-mpi
 	$(BIN)/singa-py train configs/digits.toml
@@ -37,5 +39,38 @@ install-all: | $(BIN)/pip
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# Checks the golden digests with the Python $(1), on the wheels that uv's options $(2) choose.
+# The kernels are compiled afresh, and -S hides any packages that this Python has already.
+define check-golden
+rm -rf build/$@
+build/uv/bin/uv pip install --only-binary :all: --target build/$@/packages -r pyproject.toml $(2)
+PYTHONPATH=build/$@/packages SINGA_PY_CACHE=build/$@/cache $(1) -S -m tests.training.golden
+endef
+
+golden-newest: build/uv/bin/uv
+	$(call check-golden,$(NEWEST_PYTHON),--python $(NEWEST_PYTHON) --upgrade)
+
+golden-lowest: build/uv/bin/uv
+	$(call check-golden,$(OLDEST_PYTHON),--python $(OLDEST_PYTHON) --resolution lowest-direct)
+
+ARM_ROOT := build/arm-python/root
+ARM_PYTHON := qemu-aarch64 -cpu neoverse-n1 -L $(ARM_ROOT) $(ARM_ROOT)/usr/bin/python3
+ARM_WHEELS := --python build/uv --python-platform aarch64-manylinux_2_28 \
+	--python-version $$(readlink $(ARM_ROOT)/usr/bin/python3 | sed s/python//)
+
+golden-arm: build/arm-python/unpacked build/uv/bin/uv
+	$(call check-golden,$(ARM_PYTHON),$(ARM_WHEELS))
+
+build/arm-python/unpacked: .ci/unpack-arm-python
+	@command -v qemu-aarch64 >/dev/null || { echo "First run: apt install qemu-user" >&2; exit 1; }
+	rm -rf $(@D)
+	$< $(@D)
+	touch $@
+
+# Unlike pip, uv can choose the lowest versions, and resolve for another platform.
+build/uv/bin/uv:
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/pip install --quiet --disable-pip-version-check uv
 
 .NOTPARALLEL:

@@ -1,17 +1,24 @@
 """Jobs whose results are stored in golden.json, so that any machine checks the same bits.
 
-After adding a job, or raising `singa_py.kernels.NUMERICS`: python -m tests.training.golden
+`python -m tests.training.golden` checks them in one process, and needs no test packages.
+After adding a job, or raising `singa_py.kernels.NUMERICS`, run it with --renew.
 """
 
+import argparse
+import io
 import json
+import platform
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
 
+import singa_py
 from singa_py.kernels import NUMERICS
-from tests.training.harness import EXAMPLE, train, write_job
+from singa_py.kernels.lang import target
+from tests.training.harness import EXAMPLE, write_job
 
 STORED = Path(__file__).with_suffix(".json")
 
@@ -130,19 +137,50 @@ def job_file(name, folder):
 
 
 def outcome(run):
-    return {key: run.result[key] for key in ("digest", "test")}
+    return _outcome(run.result)
+
+
+def _outcome(result):
+    return {key: result[key] for key in ("digest", "test")}
+
+
+def _train(name):
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        return _outcome(singa_py.train(job_file(name, Path(folder)), Path(folder, "run")))
+
+
+def check():
+    stored = json.loads(STORED.read_text())
+    print(
+        f"Python {platform.python_version()} and NumPy {np.__version__} on {platform.machine()} "
+        f"({target.CPU}), with vectors of {target.WIDTH} floats"
+    )
+    differing = []
+    for name in NAMES:
+        found = _train(name)
+        if found == stored[name]:
+            print(f"{name}: same bits", flush=True)
+        else:
+            print(f"{name}: {found}\nis not the stored {stored[name]}", flush=True)
+            differing.append(name)
+    if differing:
+        sys.exit(f"The bits of {', '.join(differing)} are not the stored ones.")
 
 
 def renew():
     stored = json.loads(STORED.read_text())
     results = {}
     for name in NAMES:
-        with tempfile.TemporaryDirectory() as folder:
-            results[name] = outcome(train(job_file(name, Path(folder)), Path(folder, "run")))
+        results[name] = _train(name)
         if stored["numerics"] == NUMERICS and stored.get(name, results[name]) != results[name]:
             sys.exit(f"The bits of {name} have changed. Undo that, or raise NUMERICS.")
     STORED.write_text(json.dumps({"numerics": NUMERICS, **results}, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    renew()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--renew", action="store_true", help="store the results in golden.json")
+    if parser.parse_args().renew:
+        renew()
+    else:
+        check()

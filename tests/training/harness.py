@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 import tomli_w
 from safetensors.numpy import load_file
 
@@ -58,6 +57,8 @@ class Layout(NamedTuple):
             return command + [f"--workers={self.workers}"] * (self.workers > 1)
         mpiexec = Path(sys.executable).with_name("mpiexec")
         if not mpiexec.exists():
+            import pytest  # Not at the top, since golden.py runs without test packages.
+
             pytest.skip("needs the extra `mpi`")
         return [mpiexec, "-n", str(self.workers + self.servers), *command]
 

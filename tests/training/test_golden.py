@@ -10,7 +10,7 @@ GOLDEN = json.loads(STORED.read_text())
 
 
 def test_the_stored_results_are_of_this_numerics_version():
-    assert GOLDEN["numerics"] == NUMERICS, "run: python -m tests.training.golden"
+    assert GOLDEN["numerics"] == NUMERICS, "run: python -m tests.training.golden --renew"
 
 
 @pytest.mark.parametrize("name", NAMES)
