@@ -33,8 +33,14 @@ docs: .venv/installed-mpi
 	touch $@
 
 # What `test` and `lint` need, in one go. Python compiles the few modules that they import.
+# PyPI's PyTorch brings CUDA 13, which cannot share an environment with our extra's CUDA 12.
 install-all: | $(BIN)/pip
-	$(INSTALL) '.[cuda,mpi,test,peers]' --no-compile
+	$(INSTALL) '.[mpi,test,peers]' --no-compile
+	@if $(BIN)/pip freeze | grep -q '^cuda-toolkit==13'; then \
+		echo "This PyTorch needs CUDA 13, so the extra cuda is left out and its tests will skip."; \
+	else \
+		$(INSTALL) '.[cuda,mpi,test,peers]' --no-compile; \
+	fi
 	touch .venv/installed-mpi .venv/installed-test .venv/installed-peers
 
 $(BIN)/pip:
