@@ -39,7 +39,7 @@ def job(tmp_path):
 
 
 def test_a_cpu_that_is_not_checked_is_named_before_training(job, monkeypatch, capfd):
-    for cpu, notices in (("x86_64", 0), ("riscv64", 1)):
+    for cpu, notices in (("x86_64", 0), ("aarch64", 1), ("riscv64", 1)):
         monkeypatch.setattr(announcements, "platform", Mock(**{"machine.return_value": cpu}))
         singa_py.train(job, job.with_name(cpu))
         assert capfd.readouterr().out.count(f"this CPU is {cpu}") == notices

@@ -43,8 +43,9 @@ def introduction(training: TrainingSpec, roster: Roster) -> Iterator[str]:
     )
     if (cpu := platform.machine()) != "x86_64":
         yield (
-            f"Same bits has been checked on x86-64, and this CPU is {cpu}. To check it here, "
-            "use `singa-py replay` on a run from another machine."
+            "Same bits has been checked on x86-64, and on aarch64 only under emulation; "
+            f"this CPU is {cpu}. To check it here, use `singa-py replay` on a run from another "
+            "machine."
         )
     if train.steps and "train.epochs" in training.job.origin.overridden:
         yield "train.epochs has no effect, because the job has train.steps."

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from singa_py.kernels import NUMERICS
+from tests.training import golden
 from tests.training.golden import NAMES, STORED, job_file, outcome
 from tests.training.harness import Layout, train, train_on_other_cpus
 
@@ -34,3 +35,13 @@ def test_sparse_tables_and_running_statistics_resume_on_another_layout(tmp_path)
     run = train(job, out, Layout(workers=3, mpi=True, unshared=True))
     assert "after step 38" in run.stdout
     assert outcome(run) == GOLDEN["tables"]
+
+
+def test_the_standalone_check_fails_on_another_digest(tmp_path, monkeypatch, capsys):
+    altered = tmp_path / "golden.json"
+    altered.write_text(json.dumps(GOLDEN | {"plain-sgd": GOLDEN["plain-sgd"] | {"digest": "0"}}))
+    monkeypatch.setattr(golden, "STORED", altered)
+    monkeypatch.setattr(golden, "NAMES", ["plain-sgd", "binary-rmsprop"])
+    with pytest.raises(SystemExit, match="The bits of plain-sgd are not"):
+        golden.check()
+    assert "binary-rmsprop: same bits" in capsys.readouterr().out
