@@ -66,7 +66,7 @@ def test_an_installed_copy_trains_the_example(package, flags, source, tmp_path):
     where = run(
         python, "-c", "import singa_py.launch.cli.commands as m; print(m.__file__)", cwd=tmp_path
     )
-    assert Path(where.strip()).resolve() == (site / "singa_py/launch/cli.py").resolve()
+    assert Path(where.strip()).resolve() == (site / "singa_py/launch/cli/commands.py").resolve()
     assert os.access(site / "singa_py/launch/mpirun.sh", os.X_OK)
     [metadata] = site.glob("*.dist-info")
     version = metadata.stem.partition("-")[2]

@@ -133,7 +133,8 @@ def test_too_little_memory(tmp_path, simulated):
             singa_py.train(job, tmp_path / "run", device="gpu(0)")
         assert not (tmp_path / "run").exists()
     driver.size, driver.run = 6 * 2**20, lambda launches: None  # room for one step, and not two
-    with pytest.raises(RunError, match="step 1: the gradient's norm is NaN"):
+    # No kernel runs, so the loss is whatever its buffer held.
+    with pytest.raises(RunError, match=r"step 1: the (loss|gradient's norm) is (NaN|infinite)"):
         singa_py.train(job, tmp_path / "run", device="gpu(0)")
 
 
