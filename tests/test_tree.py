@@ -28,7 +28,7 @@ def test_three_workers_send_whole_subtrees_of_eight_grains():
 
 
 @given(st.integers(1, 70), st.lists(st.integers(1, 80), min_size=1, max_size=3), st.randoms())
-def test_any_deals_in_any_order_give_the_one_sum(grains, worker_counts, random):
+def test_any_splits_in_any_order_give_the_one_sum(grains, worker_counts, random):
     root = Span(0, grains)
     runs = [run for workers in worker_counts for run in split_evenly(grains, workers)]
     nodes = [node for run in runs for node in subtrees(run, root)]

@@ -43,11 +43,11 @@ class _Rank:
     """Heavy imports are made inside methods, once heartbeats run and errors can be reported."""
 
     def __init__(self, control: ControlSocket) -> None:
-        self._control, self._task = control, control.spec
-        control.clean_up = lambda: discovery.clean_up(self._task, [os.getpid()])
-        self._mpirun: Mpirun | None = find_mpirun() if self._task.job_text is None else None
+        self._control, self._spec = control, control.spec
+        control.clean_up = lambda: discovery.clean_up(self._spec, [os.getpid()])
+        self._mpirun: Mpirun | None = find_mpirun() if self._spec.job_text is None else None
         self._world: World | None = None
-        self._host: EventLoop | None = None
+        self._loop: EventLoop | None = None
         self._banner: list[str] = []
 
     def run(self) -> int:
@@ -58,11 +58,11 @@ class _Rank:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             from singa_py.job import load_job
 
-            run_spec, ranks = self._task.run, self._world.size if self._world else None
+            run_spec, ranks = self._spec.run, self._world.size if self._world else None
             job = load_job(
                 Path(run_spec.job_file),
                 run_spec.overrides,
-                self._task.job_text,
+                self._spec.job_text,
                 ranks,
                 run_spec.paths_from,
             )
@@ -75,7 +75,7 @@ class _Rank:
         from singa_py.launch.rank.routes import endpoints
         from singa_py.step.protocol import Header
 
-        spec = self._task
+        spec = self._spec
         channel = ZmqChannel[Header](Header, endpoints(spec.route, spec.layout is not None))
         if spec.route.sockets is None:
             joins = f", and joins {channel.first}" if spec.layout is None else ""
@@ -90,12 +90,12 @@ class _Rank:
         from singa_py.job.building.memory import Load
         from singa_py.step.protocol import Header
 
-        job_file = Path(self._task.run.job_file)
+        job_file = Path(self._spec.run.job_file)
         layout = _layout_of_world(job_file, job, world.size)
         self._control.name = name = full_name(layout, world.rank)
         role, number = layout.role(world.rank)
         cpus_by_rank = world.gather_on_node(cores.allowed_cpus())
-        self._task = self._task._replace(
+        self._spec = self._spec._replace(
             role=role,
             number=number,
             slot_id=name,
@@ -117,8 +117,8 @@ class _Rank:
         from singa_py.server.runtime.node import Dropped
 
         try:
-            training = load_training(job, load, self._task, channel)
-            status = run_process(training, self._task, channel, lambda x: self._attach(x, job))
+            training = load_training(job, load, self._spec, channel)
+            status = run_process(training, self._spec, channel, lambda x: self._attach(x, job))
         except Dropped as error:
             if not self._world or channel is None:
                 self._fail(describe(error), "dropped")
@@ -145,22 +145,22 @@ class _Rank:
             channel.close()
         return status
 
-    def _attach(self, host: "EventLoop", job: "Job") -> None:
-        if self._task.join_hint:
-            discovery.write_address(self._task)
+    def _attach(self, loop: "EventLoop", job: "Job") -> None:
+        if self._spec.join_hint:
+            discovery.write_address(self._spec)
         for line in self._banner:
             print(line, flush=True)
-        self._host = host
+        self._loop = loop
         if self._control.signalled:
             self._answer_signal()
-        self._control.attach(host, job.cluster.frozen_after)
+        self._control.attach(loop, job.cluster.frozen_after)
 
     def _answer_signal(self, _: object = None) -> None:
         """Before the event loop exists to stop the job, the supervisor handles the signal."""
-        if self._host is None or self._task.may_leave:
+        if self._loop is None or self._spec.may_leave:
             self._control.signalled = True
         else:
-            self._host.interrupt()
+            self._loop.interrupt()
 
     def _fail(self, failure: Failure, exit_reason: ExitReason) -> NoReturn:
         ignore_stop_signals()
