@@ -70,7 +70,7 @@ class ProcessSpec(NamedTuple):
     holds_state: bool = True
     """Whether it holds parameters, so that its death takes the run back to a checkpoint."""
     checks_data: bool = False
-    """For a server whose command starts no worker: it must read the data itself, once."""
+    """For a first server that cannot ask its command's worker 0: it reads the data itself, once."""
 
     @property
     def coordinates(self) -> bool:

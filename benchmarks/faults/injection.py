@@ -21,7 +21,7 @@ from benchmarks.harness.command import SINGA_PY, BenchmarkError, Command, wait_f
 from benchmarks.harness.run_folder import Folder
 
 Role = Literal["worker", "shard", "coordinator"]
-"""A worker holds no shard, and a shard is any but the coordinator's."""
+"""Here "worker" means a process without a shard, and "shard" any shard's host but the first."""
 _Value = TypeVar("_Value")
 
 

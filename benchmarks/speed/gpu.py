@@ -58,7 +58,7 @@ def check_golden(device: str) -> Misses:
 def check_digests(device: str, workloads: dict[str, Workload], steps: int | None) -> Misses:
     markdown.heads("Job", "cpu", device)
     for name, workload in workloads.items():
-        settings = workload.overrides + [f"train.steps={steps}"] * bool(steps)
+        settings = workload.overrides + ([f"train.steps={steps}"] if steps else [])
         command = [*SINGA_PY, "train", str(workload.job_file), *(f"--set={x}" for x in settings)]
         yield from _compare(name, _digest(command, "cpu"), _digest(command, device))
 

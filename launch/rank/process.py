@@ -36,12 +36,14 @@ def load_training(
 ) -> TrainingSpec:
     """A worker reads the data and builds the model. A dedicated server asks for their summary.
 
-    The exception is the first server of `singa-py server`. Anyone may join it, so it reads the
-    data once to know which workers have the right files, and then keeps only the summary.
+    A first server with no worker of its own to trust reads the data once, to know which workers
+    have the right files, and then keeps only the summary.
     """
     if spec.role == "worker" or channel is None:
         return prepare(job, load)
     if spec.checks_data:
+        set_threads(spec.threads)
+        Kernel.before_compiling = _say_compiling
         training = prepare(job, load)
         check_repeatable(training)
         if not training.summary.can_be_sent:
@@ -62,8 +64,8 @@ def run_process(
     keep_freed_memory()
     run, setup = spec.run, None
     with ExitStack() as held:
-        if spec.layout is not None:
-            Kernel.before_compiling = lambda: say(COMPILING)
+        if spec.role == "worker" and spec.number == 0:
+            Kernel.before_compiling = _say_compiling
             held.callback(setattr, Kernel, "before_compiling", None)
         if isinstance(training, Training) and spec.role == "worker":
             held.enter_context(devices.using(choose_gpu(training, spec, is_alone=channel is None)))
@@ -81,6 +83,10 @@ def run_process(
             loop.report_death("", run.after_fault)
         before_running(loop)
         return 0 if loop.run() else STOPPED
+
+
+def _say_compiling() -> None:
+    say(COMPILING)
 
 
 def _slot(spec: ProcessSpec) -> Slot:

@@ -200,7 +200,8 @@ class Supervisor:
         if failure is None:
             if coordinator := self._coordinator:
                 coordinator.connection.send(["death", child.spec.slot_id, cause])
-            self.start(child.spec)
+            # No worker of ours may be left to tell a new coordinator about the data.
+            self.start(child.spec._replace(checks_data=child.spec.coordinates))
             if child.spec.coordinates:
                 # The new coordinator logs the cause. The slot is left out, as it is its own.
                 self._children[-1].connection.send(["death", "", cause])

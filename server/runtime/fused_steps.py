@@ -70,7 +70,7 @@ class FusedSteps:
         # The program reads the first three of these and writes the other two, a row for each step.
         self._chosen = np.empty((_MOST_STEPS, whole.feed.rows), np.int64)
         self._steps = np.empty((_MOST_STEPS, 1), np.int64)
-        self._numbers = np.empty((_MOST_STEPS, *optimizer.scales.shape))
+        self._numbers = optimizer.new_numbers(_MOST_STEPS)
         self._sums = np.empty((_MOST_STEPS, *whole.sums.shape))
         self._squares = np.empty((_MOST_STEPS, optimizer.blocks))
         self._rates: list[float] = []
@@ -88,9 +88,8 @@ class FusedSteps:
         if count := len(steps):
             self._chosen[:count] = [batches.ids(step, 0, batches.batch) for step in steps]
             self._steps[:count, 0] = steps
-            updates, numbers_for = enumerate(self._rates, first + 1), training.job.updater.numbers
-            numbers = [numbers_for(1.0, rate, update) for update, rate in updates]
-            np.multiply(self._optimizer.scales, np.array(numbers)[:, None], self._numbers[:count])
+            updates = [(1.0, rate, number) for number, rate in enumerate(self._rates, first + 1)]
+            self._optimizer.fill_numbers(self._numbers[:count], updates)
         while len(self._ends) < count:
             self._append_step(len(self._ends))
         return count

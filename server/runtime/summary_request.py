@@ -10,7 +10,7 @@ from singa_py.job.building.summary import Summary
 from singa_py.server.roster import VERSIONS
 from singa_py.server.runtime.node import Silence, refused
 from singa_py.step.layout import Slot
-from singa_py.step.protocol import Header, Heartbeat, Hello, Refusal, SummaryReply, UnknownSender
+from singa_py.step.protocol import Header, Hello, Refusal, SummaryReply, UnknownSender
 
 _ASK_AGAIN_SECONDS = 2.0
 
@@ -21,7 +21,7 @@ def request_summary(
     """None if the summary cannot be sent, and the server must read the data after all.
 
     A server asks the coordinator. The coordinator's own server asks worker 0, which the same
-    command started, or a worker that an earlier coordinator admitted.
+    command started. Any other worker may be left over from another job.
     """
     place = socket.gethostname(), channel.node, os.getpid()
     request: Message[Header] = Message((0, 0, Hello(VERSIONS, slot, *place, 0, wants_summary=True)))
@@ -46,9 +46,11 @@ def request_summary(
                 return Summary.decode(encoded) if encoded else None
             case Refusal() as refusal:
                 raise refused(refusal)
-            case Heartbeat() if sender not in waiting:
-                channel.send(sender, hello_again)
-            case Hello(slot=theirs, has_taken_part=has_taken_part) if sender not in waiting:
+            case Hello(identity=identity) if not VERSIONS.items() <= identity.items():
+                # A peer of another release would not understand a later request to say Hello.
+                reason = "its version is not the run's. Give every host the same singa-py."
+                channel.send(sender, Message((0, 0, Refusal(reason))))
+            case Hello(slot=theirs) if sender not in waiting:
                 waiting.add(sender)
-                if theirs.role == "worker" and (theirs.number == 0 or has_taken_part):
+                if (theirs.role, theirs.number) == ("worker", 0):
                     channel.send(sender, request)

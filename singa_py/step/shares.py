@@ -30,7 +30,7 @@ class Speed:
             self.seconds = sorted(self._samples)[SAMPLES // 2]
 
     def stall(self, since: float, until: float) -> None:
-        """Note an overdue task. The median would hide repeated stalls, so a repeat counts alone."""
+        """Note an overdue task. After two close together, the next time replaces the median."""
         self._trusts_next_sample |= 0 <= since - self._stalled_until < _THROTTLE_SECONDS
         self._stalled_until = until
 
@@ -56,7 +56,7 @@ def split_evenly(leaves: int, workers: int) -> list[Span]:
 
 
 def split_by_speed(leaves: int, slownesses: Sequence[float]) -> list[Span]:
-    """The spans that end soonest. A worker too slow to shorten the step gets an empty one."""
+    """Split so that the last worker finishes soonest. A very slow one gets an empty span."""
     if min(slownesses) == max(slownesses):
         return split_evenly(leaves, len(slownesses))
     rate = sum(1 / slow for slow in slownesses)

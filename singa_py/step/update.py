@@ -113,12 +113,12 @@ class OptimizerStep:
         self._buckets = list(spec.buckets.values())
         declared = [tensor.declaration for bucket in self._buckets for tensor in bucket.tensors]
         declared += [table.declaration for table in spec.tables]
-        self.scales = np.ones((len(declared), NUMBERS))
+        self._scales = np.ones((len(declared), NUMBERS))
         """What multiplies the updater's numbers, such as its rate, for each tensor."""
         if not merges:  # the groups' own steps have applied the layers' scales
-            for scales, tensor in zip(self.scales, declared, strict=True):
+            for scales, tensor in zip(self._scales, declared, strict=True):
                 scales[:3] = tensor.gradient_scale, tensor.decay_scale, tensor.lr_scale
-        self._numbers = np.empty_like(self.scales)
+        self._numbers = self.new_numbers(1)
         self.blocks = sum(len(bucket.edges) - 1 for bucket in self._buckets)
         self._squares = np.empty(self.blocks)
         self._programs: dict[tuple[int, ...], _Programs] = {}
@@ -159,16 +159,24 @@ class OptimizerStep:
             return
         updater, weights = self._updater, self._states[0]
         rate = updater.lr if self._merges else verdict.rate
-        np.multiply(self.scales, updater.numbers(verdict.clip, rate, count), self._numbers)
+        self.fill_numbers(self._numbers, [(verdict.clip, rate, count)])
         self._programs_for((mean.dense, *later)).update.run()
         for index, rows in enumerate(mean.tables):
             if len(rows.ids):
                 program = devices.program_on(weights.tables[index])
                 stored = [state.tables[index].reshape(-1) for state in self._states]
-                updater.rule(program, stored, rows, self._numbers[index - len(mean.tables)])
+                updater.rule(program, stored, rows, self._numbers[0, index - len(mean.tables)])
                 program.run()
         if weights.running.size:
             self._training.metric_layout.move_running(weights.running, mean.metrics, self._merges)
+
+    def new_numbers(self, steps: int) -> np.ndarray:
+        return np.empty((steps, *self._scales.shape))
+
+    def fill_numbers(self, out: np.ndarray, updates: Sequence[tuple[float, float, int]]) -> None:
+        """The update kernel's numbers for each tensor, from each step's clip, rate and count."""
+        numbers = np.array([self._updater.numbers(*update) for update in updates])
+        np.multiply(self._scales, numbers[:, None], out)
 
     def append_average(
         self, program: Program, buckets: Sequence[np.ndarray], divisor: float, squares: np.ndarray
@@ -185,7 +193,7 @@ class OptimizerStep:
     ) -> None:
         """The kernel calls for the dense part of `apply`.
 
-        By the time they run, `numbers` must hold `scales` times the updater's numbers.
+        By the time they run, `numbers` must be one step's row of `fill_numbers`.
         """
         by_tensor = iter(numbers)
         for bucket, values in zip(self._buckets, map(_unowned, buckets), strict=True):
@@ -201,7 +209,7 @@ class OptimizerStep:
             if len(self._programs) == _MOST_PROGRAMS:
                 self._programs.clear()
             update = devices.program_on(self._states[0].dense)
-            self.append_update(update, buckets, self._numbers)
+            self.append_update(update, buckets, self._numbers[0])
             self._programs[addresses] = _Programs(update, {})
         return self._programs[addresses]
 

@@ -61,7 +61,8 @@ def test_training_follows_the_formulas(tmp_path, gaussian, k):
         for link in range(k):
             v = sigmoid(sample(h, gaussian, step, link) @ w + a)
             h = up(v)
-            errors += [((v0 - v) ** 2).sum(1).mean()] * (link == 0)
+            if link == 0:
+                errors.append(((v0 - v) ** 2).sum(1).mean())
         w -= RATE * ((h.T @ v - h0.T @ v0) / len(X) / 2 + DECAY * w)
         a -= RATE * ((v - v0).mean(0) + DECAY * a)
         b -= RATE * ((h - h0).mean(0) + DECAY * b)

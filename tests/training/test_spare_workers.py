@@ -37,7 +37,7 @@ def test_spare_processes_change_nothing(layout, grains, notice, tmp_path):
     assert_same_bits(run, train(job, tmp_path / "local"))
     assert run.metrics[0]["grains"] == grains
     notices = [line for line in run.stdout.splitlines() if "train.grain" in line]
-    assert [line.partition(",")[0] for line in notices] == [notice] * bool(notice)
+    assert [line.partition(",")[0] for line in notices] == ([notice] if notice else [])
 
     for split, (x, y) in held_out.items():
         errors = x.astype(np.float64) @ run.model["0.weight"][0] + run.model["0.bias"] - y

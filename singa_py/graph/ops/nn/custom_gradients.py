@@ -60,7 +60,7 @@ def scale_gradient(x: Expression, factor: float) -> Expression:
 def contrast(
     shown: Expression, ends: Sequence[Expression], tensors: Sequence[Expression]
 ) -> Expression:
-    """`shown`, a number for each example, with the gradient of contrastive divergence.
+    """Has the value of `shown`, one number an example, but contrastive divergence's gradient.
 
     `ends` are the vectors v0, h0, v and h at the two ends of a Gibbs chain. `tensors` are the
     weight, the visible bias and the hidden bias, which get outer(h, v) - outer(h0, v0), v - v0 and
