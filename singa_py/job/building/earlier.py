@@ -33,13 +33,17 @@ class Earlier(NamedTuple):
 
     def scaling_remarks(self, job: Job, is_rescaled: bool) -> list[str]:
         """`is_rescaled` is whether the job's inputs are scaled otherwise than by their fit."""
-        ours, theirs = job.data.normalize, self.normalize
-        if self.description.scaling and ours != theirs and {ours, theirs} & {*_STATED_SCALINGS}:
-            return [f'{self.folder} had data.normalize = "{theirs}", and this job has "{ours}".']
-        if (old := self.description.scaling) and old.soft_clip != job.data.soft_clip:
-            return [f"{self.folder} had another data.soft_clip ({old.soft_clip or 'none'})."]
-        is_kept = is_rescaled and ours not in _STATED_SCALINGS
-        return [f"the inputs keep the scaling that {self.folder} fitted."] if is_kept else []
+        if (scaling := self.description.scaling) is None:
+            return []
+        lines, ours, theirs = [], job.data.normalize, self.normalize
+        if ours != theirs and {ours, theirs} & {*_STATED_SCALINGS}:
+            lines.append(f'{self.folder} had data.normalize = "{theirs}", and this job "{ours}".')
+        elif is_rescaled and ours not in _STATED_SCALINGS:
+            lines.append(f"the inputs keep the scaling that {self.folder} fitted.")
+        if scaling.soft_clip != job.data.soft_clip:
+            was = f"data.soft_clip = {scaling.soft_clip}" if scaling.soft_clip else "no soft_clip"
+            lines.append(f"{self.folder} had {was}, so its weights get other inputs in this job.")
+        return lines
 
 
 def earlier_run(path: Path) -> Earlier | None:

@@ -245,3 +245,23 @@ def test_weights_that_cannot_be_traced_get_a_remark(tmp_path, capsys):
     on_table(tmp_path / "old", OLD, model)
     on_table(tmp_path / "new", changed(), model, tmp_path / "old")
     assert "its inputs differ from this data's" in capsys.readouterr().out
+
+
+def test_float64_values_and_robust_scaling_are_kept(tmp_path):
+    columns = OLD | {"size": OLD["size"].astype(float) + 7e9, "age": OLD["age"].astype(float) - 5e9}
+    tuned = columns | {"size": columns["size"] + 30, "age": columns["age"] - 20}
+    for name, own, earlier in ("old", columns, None), ("new", tuned, tmp_path / "old"):
+        path = table(tmp_path / f"{name}.csv", own)
+        data = {"train": path, "target": "size", "normalize": "robust", "soft_clip": 3}
+        train(tmp_path / name, data, mlp(1, "mse"), earlier)
+    rows = tmp_path / "old.csv"
+    ours, expected = (singa_py.load(tmp_path / run).predict(rows).values for run in ("new", "old"))
+    assert expected.std() > 0.1
+    np.testing.assert_allclose(ours - 7e9, expected - 7e9, atol=1e-3)
+
+
+def test_a_job_that_states_another_scaling_gets_remarks(old, tmp_path, capsys):
+    data = {"train": table(tmp_path / "t.csv", OLD), "normalize": "none", "soft_clip": 3}
+    train(tmp_path / "new", data, mlp(3), old)
+    said = capsys.readouterr().out
+    assert 'had data.normalize = "standard"' in said and "had no soft_clip" in said
