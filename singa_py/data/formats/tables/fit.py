@@ -212,7 +212,8 @@ def exact_sum(values: np.ndarray) -> Fraction:
             Fraction(),
         )
     sums = np.bincount((values.view(np.uint32) >> 23) & 0xFF, weights=values)
-    return sum(map(Fraction, sums[sums != 0].tolist()), Fraction())
+    # Every float32 is a whole multiple of 2**-149, and integers add faster than fractions.
+    return Fraction(sum(map(int, (sums[sums != 0] * 2.0**149).tolist())), 2**149)
 
 
 class _Means:
