@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -204,7 +203,7 @@ class Recorder:
             means = dict.fromkeys(means, math.nan)
         now, workers = self._clock(), range(max([self._workers - 1, *self._grains]) + 1)
         each = [self._seconds[worker] for worker in workers]
-        seconds = {"wall": now - self._logged_at, "since_1970": time.time()}
+        seconds = {"wall": now - self._logged_at}
         seconds |= {phase: sum(own[phase] for own in each) / len(each) for phase in PHASES}
         self.folder.log(
             {"step": step, **means, **self._latest, **scores}

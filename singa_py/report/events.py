@@ -8,17 +8,17 @@ from pathlib import Path
 from singa_py.errors import JobError
 from singa_py.report.runs import RunLog
 from singa_py.run.files import METRICS
+from singa_py.run.metrics import DATE
 
 # TensorBoard reads any file with "tfevents" in its name. A fixed name avoids duplicate steps.
 _FILE = "events.out.tfevents.singa-py"
-_DATE = "since_1970"
 
 
 def _times(run: RunLog) -> list[float]:
     """When each line was logged. Older lines have no date, and are counted back from the next."""
     times, at = [], (run.path / METRICS).stat().st_mtime if run.lines else 0.0
     for line in reversed(run.lines):
-        times.append(at := line.seconds.get(_DATE, at))
+        times.append(at := line.seconds.get(DATE, at))
         at -= line.seconds.get("wall", 0)
     return times[::-1]
 
@@ -46,7 +46,7 @@ def write_events(run: RunLog, folder: Path) -> None:
         writer.write(first.SerializeToString())
         for line, logged_at in zip(run.lines, times, strict=True):
             event = Event(step=line.step, wall_time=logged_at)
-            seconds = {f"seconds/{name}": x for name, x in line.seconds.items() if name != _DATE}
+            seconds = {f"seconds/{name}": x for name, x in line.seconds.items() if name != DATE}
             for tag, value in (scalars[line.step] | seconds).items():
                 event.summary.value.add(tag=tag, simple_value=value)
             writer.write(event.SerializeToString())

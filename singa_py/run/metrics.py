@@ -1,5 +1,6 @@
 """metrics.jsonl: a line of JSON for each logged step."""
 
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import msgspec
 from singa_py.run import durable
 from singa_py.run.files import read_lines
 
+DATE = "since_1970"
+
 
 class MetricsLine(msgspec.Struct):
     step: int
@@ -15,6 +18,9 @@ class MetricsLine(msgspec.Struct):
 
 
 def append(path: Path, record: Mapping[str, object]) -> None:
+    """The record's `seconds` gain the date, which the server cannot read from its own clock."""
+    if isinstance(seconds := record.get("seconds"), Mapping):
+        record = {**record, "seconds": {**seconds, DATE: time.time()}}
     with path.open("ab") as file:
         file.write(msgspec.json.encode(record) + b"\n")
 
