@@ -6,7 +6,7 @@ Each takes the CPU kernel's arguments of the same names, and keeps that kernel's
 from collections.abc import Callable
 
 from singa_py.kernels.gpu.primitives import Single, double, fma, single, stack_floats
-from singa_py.kernels.lang.simd import Doubles, Floats, Ints
+from singa_py.kernels.lang import Doubles, Floats, Ints
 from singa_py.kernels.lang.target import TILE_COLUMNS
 from singa_py.kernels.nn import gates
 from singa_py.kernels.random.philox import block_words

@@ -19,8 +19,8 @@ from numba.cuda.extending import lower_builtin, lower_cast, models, register_mod
 from singa_py.kernels.gpu import primitives
 from singa_py.kernels.gpu.launch_specs import GpuKernel
 from singa_py.kernels.gpu.translation import Translator
+from singa_py.kernels.lang import LANES
 from singa_py.kernels.lang.emit import COMPARISONS, F32, I32, I64, call_llvm, comparison
-from singa_py.kernels.lang.simd import LANES
 
 EXACT = {"opt": 3, "fma": False, "ftz": False, "prec_div": True, "prec_sqrt": True}
 """With `fma` off, NVVM gives each sum and product a rounding mode, so ptxas cannot fuse them."""

@@ -11,10 +11,9 @@ from cuda.bindings import nvrtc
 
 from singa_py.errors import RunError
 from singa_py.kernels.gpu.launch_specs import GpuKernel
-from singa_py.kernels.runtime import cache
-from singa_py.kernels.runtime.compiler import Kernel, address
+from singa_py.kernels.runtime import Kernel, cache, ceil_div
+from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.devices import NoRoom, Unavailable
-from singa_py.kernels.runtime.program import ceil_div
 
 _OLDEST_DRIVER, _OLDEST_MAJOR = 12000, 7
 _MOST_BLOCKS = 2**31 - 1

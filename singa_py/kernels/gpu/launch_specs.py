@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from singa_py.errors import JobError
 from singa_py.kernels.gpu import bodies, product
 from singa_py.kernels.gpu.translation import Translator
-from singa_py.kernels.lang.simd import LANES
+from singa_py.kernels.lang import LANES
 from singa_py.kernels.nn import attention
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import ceil_div
+from singa_py.kernels.runtime import Kernel, ceil_div
 
 _THREADS_IN_BLOCK = 128
 

@@ -7,11 +7,10 @@ matrices of one call, run side by side. No term is padded, since even +0 could c
 import numpy as np
 
 from singa_py.kernels.gpu.primitives import barrier, fma, shared_floats, stack_floats, thread
+from singa_py.kernels.lang import Floats, Ints, inline
 from singa_py.kernels.lang.functions import relu
-from singa_py.kernels.lang.simd import Floats, Ints, inline
 from singa_py.kernels.matmul.tasks import Subproduct
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div
+from singa_py.kernels.runtime import Kernel, Program, ceil_div
 from singa_py.kernels.runtime.strides import offsets, step
 
 SMALL_SIDE, LARGE_SIDE = 8, 16

@@ -16,8 +16,9 @@ from singa_py.kernels.gpu import product
 from singa_py.kernels.gpu.launch_specs import GpuKernel, gpu_kernel
 from singa_py.kernels.gpu.memory import ALIGNMENT, Allocation, GpuMemory, ResidentRange
 from singa_py.kernels.matmul.product import multiply
-from singa_py.kernels.runtime.compiler import Argument, Kernel
-from singa_py.kernels.runtime.program import Arena, Program
+from singa_py.kernels.runtime import Kernel, Program
+from singa_py.kernels.runtime.compiler import Argument
+from singa_py.kernels.runtime.program import Arena
 
 
 class _ByteRange(NamedTuple):

@@ -4,7 +4,6 @@ Its memory is separate from the host's, starts as NaN, and is copied only to or 
 """
 
 import ctypes
-import functools
 import struct
 import sys
 from collections.abc import Callable
@@ -16,9 +15,10 @@ from numba.cuda.simulator.kernel import FakeCUDAKernel
 from singa_py.kernels.gpu import primitives
 from singa_py.kernels.gpu.launch_specs import GpuKernel
 from singa_py.kernels.gpu.translation import Translator
+from singa_py.kernels.runtime import ceil_div
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.devices import NoRoom
-from singa_py.kernels.runtime.program import aligned, ceil_div
+from singa_py.kernels.runtime.program import aligned
 
 _GROUPS_IN_BLOCK, _MOST_BLOCKS = 2, 2  # a simulated thread is a Python thread, so they are few
 _SWITCH_SECONDS = 1e-5  # the simulator polls its barriers, and would hold the GIL for 5 ms
@@ -97,13 +97,13 @@ class Simulator:
         return launch
 
     def run(self, launches: list[Callable[[], None]]) -> None:
-        restore = functools.partial(sys.setswitchinterval, sys.getswitchinterval())
+        before = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_SECONDS)
         try:
             for launch in launches:
                 launch()
         finally:
-            restore()
+            sys.setswitchinterval(before)
 
     def _argument(self, word: int, annotation: Any, is_written: bool) -> Any:
         if annotation in (int, float):

@@ -12,8 +12,7 @@ from singa_py.kernels.gpu.primitives import (
     thread,
     whole,
 )
-from singa_py.kernels.lang.simd import Floats, inline
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang import WIDTH, Floats, inline
 
 
 @inline

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Floats, Ints, load, store
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang import WIDTH, Floats, Ints
+from singa_py.kernels.lang.simd import load, store
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.runtime.compiler import Kernel, address
-from singa_py.kernels.runtime.program import Program
-from singa_py.kernels.runtime.strides import require
+from singa_py.kernels.runtime import Kernel, Program, require
+from singa_py.kernels.runtime.compiler import address
 
 _LAYOUT_WORDS = 3  # an array's offset from the batch, the step between its rows, and their number
 

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Floats, Ints
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.lang import Floats, Ints
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 
 
 @Kernel

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Ints, inline
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.lang import Ints, inline
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, which spreads runs of ids
 

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Bytes, Doubles, Floats, Ints, inline, load, prefetch, store
-from singa_py.kernels.lang.target import LINE, WIDTH
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.lang import WIDTH, Bytes, Doubles, Floats, Ints, inline
+from singa_py.kernels.lang.simd import load, prefetch, store
+from singa_py.kernels.lang.target import LINE
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
 ROWS_AHEAD = 16  # the prefetch distance: every row of a large table is a cache miss

@@ -6,12 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.kernels.indexing.rows import ROWS_AHEAD, prefetch_row
-from singa_py.kernels.lang.simd import Floats, Ints, inline, load, stack_floats, store
-from singa_py.kernels.lang.target import WIDTH
-from singa_py.kernels.runtime import devices
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import require
+from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
+from singa_py.kernels.lang.simd import load, stack_floats, store
+from singa_py.kernels.runtime import Kernel, Program, devices, require, split
 
 _DIGIT_BITS = 12  # a digit's counts fit in the first-level cache
 _STACK_FLOATS = 64 * WIDTH  # a vector for each level of the tree

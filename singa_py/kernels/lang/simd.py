@@ -4,6 +4,7 @@ Arithmetic carries no fast-math flags, so LLVM may neither reorder nor contract 
 beside a vector is rounded to float32 and copied to every lane.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
@@ -56,12 +57,24 @@ def inline(function: _Function) -> _Function:
     return cast(_Function, Deferred(function, inlined))
 
 
-def intrinsic(define: Callable[..., Lowering]) -> Callable[..., Any]:
-    """`define` takes its arguments' types, and returns a signature and a function that emits IR."""
-    return Deferred(define, lambda function: extending.intrinsic(function))
+def intrinsic(signature: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a function of (builder, *values) that emits IR, so that kernels can call it.
+
+    `signature` takes the types of a call's arguments, and gives its numba signature.
+    """
+
+    def register(emit: Callable[..., Any]) -> Any:
+        @functools.wraps(emit)
+        def define(typing: Any, *kinds: Any) -> Lowering:
+            return signature(*kinds), lambda context, builder, _, values: emit(builder, *values)
+
+        return extending.intrinsic(define)
+
+    return lambda emit: Deferred(emit, register)
 
 
 def _intrinsic_of_constants(define: Callable[..., Lowering]) -> Callable[..., Any]:
+    """`define` takes its arguments' types, and returns a signature and a function that emits IR."""
     return Deferred(define, lambda function: extending.intrinsic(prefer_literal=True)(function))
 
 
@@ -122,37 +135,29 @@ def _first_lanes(builder: Any, count: Any, width: int) -> Any:
 
 
 def _loader(width: int) -> Any:
-    @intrinsic
-    def load(typing: Any, pointer: Any, count: Any) -> Lowering:
+    @intrinsic(lambda pointer, count: numba_types.VectorType(width)(pointer, types.int64))
+    def load(builder: Any, pointer: Any, count: Any) -> Any:
         """Read a vector, or only `count` floats if that is fewer. The other lanes are +0."""
-
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            source, wanted = values
-            vector = ir.VectorType(F32, width)
-            result = cgutils.alloca_once(builder, vector)
-            is_whole = builder.icmp_signed(">=", wanted, I64(width))
-            with builder.if_else(is_whole, likely=True) as (whole, part):
-                with whole:
-                    builder.store(emit_load(builder, source, width), result)
-                with part:
-                    mask = _first_lanes(builder, wanted, width)
-                    name = f"llvm.masked.load.v{width}f32.p0"
-                    loaded = call_llvm(builder, name, vector, source, I32(4), mask, vector(None))
-                    builder.store(loaded, result)
-            return builder.load(result)
-
-        return numba_types.VectorType(width)(pointer, types.int64), emit
+        vector = ir.VectorType(F32, width)
+        result = cgutils.alloca_once(builder, vector)
+        is_whole = builder.icmp_signed(">=", count, I64(width))
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                builder.store(emit_load(builder, pointer, width), result)
+            with part:
+                mask = _first_lanes(builder, count, width)
+                name = f"llvm.masked.load.v{width}f32.p0"
+                loaded = call_llvm(builder, name, vector, pointer, I32(4), mask, vector(None))
+                builder.store(loaded, result)
+        return builder.load(result)
 
     return load
 
 
 def _splatter(width: int) -> Any:
-    @intrinsic
-    def splat(typing: Any, scalar: Any) -> Lowering:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return emit_splat(builder, values[0], width)
-
-        return numba_types.VectorType(width)(types.float32), emit
+    @intrinsic(lambda scalar: numba_types.VectorType(width)(types.float32))
+    def splat(builder: Any, scalar: Any) -> Any:
+        return emit_splat(builder, scalar, width)
 
     return splat
 
@@ -166,36 +171,26 @@ splat_bundle = _splatter(BUNDLE)
 load_panel = _loader(TILE_COLUMNS)
 
 
-@intrinsic
-def store(typing: Any, pointer: Any, vector: Any, count: Any) -> Lowering:
+@intrinsic(lambda pointer, vector, count: types.void(pointer, vector, types.int64))
+def store(builder: Any, pointer: Any, vector: Any, count: Any) -> None:
     """Write a vector, or only its first `count` lanes if that is fewer."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target, value, wanted = values
-        is_whole = builder.icmp_signed(">=", wanted, I64(vector.width))
-        with builder.if_else(is_whole, likely=True) as (whole, part):
-            with whole:
-                emit_store(builder, target, value)
-            with part:
-                mask = _first_lanes(builder, wanted, vector.width)
-                name = f"llvm.masked.store.v{vector.width}f32.p0"
-                call_llvm(builder, name, ir.VoidType(), value, target, I32(4), mask)
-
-    return types.void(pointer, vector, types.int64), emit
+    width = vector.type.count
+    is_whole = builder.icmp_signed(">=", count, I64(width))
+    with builder.if_else(is_whole, likely=True) as (whole, part):
+        with whole:
+            emit_store(builder, pointer, vector)
+        with part:
+            mask = _first_lanes(builder, count, width)
+            name = f"llvm.masked.store.v{width}f32.p0"
+            call_llvm(builder, name, ir.VoidType(), vector, pointer, I32(4), mask)
 
 
 def _prefetcher(for_writing: bool) -> Any:
-    @intrinsic
-    def prefetch(typing: Any, pointer: Any) -> Lowering:
+    @intrinsic(lambda pointer: types.void(pointer))
+    def prefetch(builder: Any, pointer: Any) -> None:
         """Start fetching a cache line. An invalid address is harmless."""
-
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            purpose, second_level, data = I32(int(for_writing)), I32(2), I32(1)
-            call_llvm(
-                builder, "llvm.prefetch.p0", ir.VoidType(), *values, purpose, second_level, data
-            )
-
-        return types.void(pointer), emit
+        purpose, second_level, data = I32(int(for_writing)), I32(2), I32(1)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, purpose, second_level, data)
 
     return prefetch
 
@@ -209,48 +204,35 @@ def sync_lanes() -> None:
     """Call before a lane reads another lane's memory. A no-op on the CPU, a barrier on a GPU."""
 
 
-@intrinsic
-def keep_first(typing: Any, vector: Any, count: Any) -> Lowering:
+@intrinsic(lambda vector, count: vector(vector, types.int64))
+def keep_first(builder: Any, vector: Any, count: Any) -> Any:
     """The first `count` lanes, and +0 in the others."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value, wanted = values
-        wanted = call_llvm(builder, "llvm.smin.i64", I64, wanted, I64(vector.width))
-        return builder.select(_first_lanes(builder, wanted, vector.width), value, value.type(None))
-
-    return vector(vector, types.int64), emit
+    wanted = call_llvm(builder, "llvm.smin.i64", I64, count, I64(vector.type.count))
+    mask = _first_lanes(builder, wanted, vector.type.count)
+    return builder.select(mask, vector, vector.type(None))
 
 
-@intrinsic
-def add_lanes(typing: Any, vector: Any) -> Lowering:
+@intrinsic(lambda vector: types.float32(vector))
+def add_lanes(builder: Any, vector: Any) -> Any:
     """The sum of the lanes: the upper half is added to the lower until one is left."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value = values[0]
-        while (half := value.type.count // 2) > 0:
-            lower = emit_shuffle(builder, value, value, range(half))
-            value = builder.fadd(lower, emit_shuffle(builder, value, value, range(half, 2 * half)))
-        return builder.extract_element(value, I32(0))
-
-    return types.float32(vector), emit
+    while (half := vector.type.count // 2) > 0:
+        lower = emit_shuffle(builder, vector, vector, range(half))
+        vector = builder.fadd(lower, emit_shuffle(builder, vector, vector, range(half, 2 * half)))
+    return builder.extract_element(vector, I32(0))
 
 
-@intrinsic
-def has_negative_zero(typing: Any, vectors: Any) -> Lowering:
+@intrinsic(lambda vectors: types.boolean(vectors))
+def has_negative_zero(builder: Any, vectors: Any) -> Any:
     """Whether any vector of a tuple holds -0, whose bits are those of the smallest int32."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words, lanes = ir.VectorType(I32, WIDTH), ir.IntType(WIDTH)
-        least = words(0)
-        for vector in cgutils.unpack_tuple(builder, values[0]):
-            for start in range(0, vector.type.count, WIDTH):
-                part = emit_shuffle(builder, vector, vector, range(start, start + WIDTH))
-                name = f"llvm.smin.v{WIDTH}i32"
-                least = call_llvm(builder, name, words, least, builder.bitcast(part, words))
-        found = builder.icmp_signed("==", least, words(-(2**31)))
-        return builder.icmp_signed("!=", builder.bitcast(found, lanes), lanes(0))
-
-    return types.boolean(vectors), emit
+    words, lanes = ir.VectorType(I32, WIDTH), ir.IntType(WIDTH)
+    least = words(0)
+    for vector in cgutils.unpack_tuple(builder, vectors):
+        for start in range(0, vector.type.count, WIDTH):
+            part = emit_shuffle(builder, vector, vector, range(start, start + WIDTH))
+            name = f"llvm.smin.v{WIDTH}i32"
+            least = call_llvm(builder, name, words, least, builder.bitcast(part, words))
+    found = builder.icmp_signed("==", least, words(-(2**31)))
+    return builder.icmp_signed("!=", builder.bitcast(found, lanes), lanes(0))
 
 
 @_intrinsic_of_constants

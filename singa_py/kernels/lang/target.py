@@ -14,7 +14,6 @@ FEATURES: str = os.environ.get(
 )
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
-HAS_FMA = IS_ARM or "+fma" in FEATURES.split(",")
 
 # By vector width: the register tile's rows and vectors, and its loop's unroll factor. These suit
 # the registers of NEON, AVX2 and AVX-512. With AVX-512, LLVM spills registers if it is unrolled.

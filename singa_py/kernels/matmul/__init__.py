@@ -1,1 +1,1 @@
-"""Subproduct products, dense and sparse."""
+"""Matrix products, dense and sparse."""

@@ -1,4 +1,4 @@
-"""Subproduct products. Each element is one chain of fused multiply-adds along k, from +0.
+"""Matrix products. Each element is one chain of fused multiply-adds along k, from +0.
 
 The left operand is read through tables of offsets, so it may be any view, such as the windows of
 an image. The right operand is packed, a panel at a time.
@@ -9,11 +9,9 @@ import math
 
 import numpy as np
 
+from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.functions import relu
 from singa_py.kernels.lang.simd import (
-    Floats,
-    Ints,
-    inline,
     load,
     load_panel,
     prefetch,
@@ -29,7 +27,6 @@ from singa_py.kernels.lang.target import (
     LINE,
     TILE_COLUMNS,
     TILE_ROWS,
-    WIDTH,
 )
 from singa_py.kernels.matmul.tasks import (
     MULTIPLY_ADDS_PER_FLOAT,
@@ -47,10 +44,9 @@ from singa_py.kernels.matmul.tile import (
 )
 from singa_py.kernels.pointwise.copies import copy, transpose
 from singa_py.kernels.pointwise.sums import add_by_tree
-from singa_py.kernels.runtime import threads
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import ByLayout, Program, ceil_div, task_count
-from singa_py.kernels.runtime.strides import contiguous, offsets, require, step
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, threads
+from singa_py.kernels.runtime.program import ByLayout, task_count
+from singa_py.kernels.runtime.strides import offsets, step
 
 _PANEL_FLOATS = BLOCK_DEPTH * TILE_COLUMNS
 _BLOCK_FLOATS = BLOCK_ROWS * BLOCK_COLUMNS
@@ -291,22 +287,6 @@ def _is_quicker_transposed(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 @ByLayout
-def _product(
-    program: Program,
-    out: np.ndarray,
-    a: np.ndarray,
-    b: np.ndarray,
-    bias: np.ndarray | None,
-    relu: bool,
-) -> None:
-    if bias is None and not relu and _is_quicker_transposed(a, b) and not program.on_gpu:
-        transposed = program.buffer(*out.shape[::-1])
-        _product(program, transposed, b.T, a.T, None, False)
-        copy(program, out, transposed.T)
-    else:
-        _emit(program, [Subproduct(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
-
-
 def product(
     program: Program,
     out: np.ndarray,
@@ -316,7 +296,12 @@ def product(
     relu: bool = False,
 ) -> None:
     """out (*rows, N) = a (*rows, *k) @ b (K, N), then + bias, then relu."""
-    _product(program, out, a, b, bias, relu)
+    if bias is None and not relu and _is_quicker_transposed(a, b) and not program.on_gpu:
+        transposed = program.buffer(*out.shape[::-1])
+        product(program, transposed, b.T, a.T)
+        copy(program, out, transposed.T)
+    else:
+        _emit(program, [Subproduct(0, 0, 0, 0, len(b))], out, a, b, bias=bias, relu=relu)
 
 
 def batched_product(program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:

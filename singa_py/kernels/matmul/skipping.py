@@ -14,18 +14,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from singa_py.kernels.lang import Floats, Ints, Vector, inline
 from singa_py.kernels.lang.deferred import cgutils, types
 from singa_py.kernels.lang.emit import I64, call_llvm
 from singa_py.kernels.lang.functions import relu
 from singa_py.kernels.lang.simd import (
     BUNDLE,
-    Floats,
-    Ints,
-    Lowering,
-    Vector,
     fma,
     has_negative_zero,
-    inline,
     intrinsic,
     load_bundle,
     prefetch,
@@ -44,10 +40,9 @@ from singa_py.kernels.matmul.tasks import (
 )
 from singa_py.kernels.pointwise.copies import row_major, transpose
 from singa_py.kernels.pointwise.sums import add_by_tree
-from singa_py.kernels.runtime import threads
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split, task_count
-from singa_py.kernels.runtime.strides import contiguous, offsets, require, step
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split, threads
+from singa_py.kernels.runtime.program import task_count
+from singa_py.kernels.runtime.strides import offsets, step
 
 WORD = 64  # bits in a word of a bitmap
 _STRIP = 3 * BUNDLE  # twelve of AVX2's sixteen registers
@@ -61,32 +56,21 @@ _ROWS_AHEAD = 4
 _Strip = tuple[Vector, Vector, Vector]
 
 
-@intrinsic
-def bits(typing: Any, mask: Any) -> Lowering:
+@intrinsic(lambda mask: types.int64(mask))
+def bits(builder: Any, mask: Any) -> Any:
     """A comparison of vectors as an integer, with lane i in bit i."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.zext(builder.bitcast(values[0], ir.IntType(mask.width)), I64)
-
-    return types.int64(mask), emit
+    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), I64)
 
 
-@intrinsic
-def lowest_bit(typing: Any, word: Any) -> Lowering:
+@intrinsic(lambda word: types.int64(types.int64))
+def lowest_bit(builder: Any, word: Any) -> Any:
     """The index of the lowest set bit. The word must not be 0."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.cttz(values[0], cgutils.true_bit)
-
-    return types.int64(types.int64), emit
+    return builder.cttz(word, cgutils.true_bit)
 
 
-@intrinsic
-def _shift_pair(typing: Any, upper: Any, lower: Any, count: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return call_llvm(builder, "llvm.fshr.i64", I64, *values)
-
-    return types.int64(types.int64, types.int64, types.int64), emit
+@intrinsic(lambda upper, lower, count: types.int64(types.int64, types.int64, types.int64))
+def _shift_pair(builder: Any, upper: Any, lower: Any, count: Any) -> Any:
+    return call_llvm(builder, "llvm.fshr.i64", I64, upper, lower, count)
 
 
 @inline

@@ -5,21 +5,10 @@ Each element is the dense product's chain of fused multiply-adds, without the te
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import (
-    Floats,
-    Ints,
-    fma,
-    load,
-    splat,
-    splat_one,
-    stack_floats,
-    store,
-)
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang import WIDTH, Floats, Ints
+from singa_py.kernels.lang.simd import fma, load, splat, splat_one, stack_floats, store
 from singa_py.kernels.pointwise.copies import copy
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 
 _LEVELS = 64  # the greatest depth of the reduction tree
 _SCRATCH = (_LEVELS + 1) * WIDTH

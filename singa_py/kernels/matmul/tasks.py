@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.kernels.runtime.program import ceil_div
+from singa_py.kernels.runtime import ceil_div
 
 MULTIPLY_ADDS_PER_FLOAT = 16  # this many cost as much as touching one float, for sizing tasks
 

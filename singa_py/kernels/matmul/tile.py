@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from singa_py.kernels.lang import WIDTH, inline
 from singa_py.kernels.lang.deferred import cgutils, types
 from singa_py.kernels.lang.emit import (
     F32,
@@ -15,14 +16,19 @@ from singa_py.kernels.lang.emit import (
     emit_splat,
     emit_store,
 )
-from singa_py.kernels.lang.simd import Lowering, inline, intrinsic
-from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, UNROLL, WIDTH
+from singa_py.kernels.lang.simd import intrinsic
+from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, UNROLL
 
 SHORT_ROWS = TILE_ROWS - 2  # full and short tiles together fit almost any even number of rows
 NARROW_ROWS = 8  # of one vector each: enough chains to hide the latency of a multiply-add
 
 
-def _tile(height: int, vectors: int, *kinds: Any) -> Lowering:
+def _signature(tile: Any, resume: Any, *kinds: Any) -> Any:
+    *pointers, _, _, _, ending = kinds
+    return types.void(tile, types.boolean, *pointers, *[types.int64] * 3, ending)
+
+
+def _tile(height: int, vectors: int = TILE_VECTORS) -> Callable[..., None]:
     """For k in range(depth): sum[i, j] = fma(a[a_rows[i] + a_columns[k]], b[k * b_step + j], sum).
 
     The sums start from +0, or from `tile` if `resume`, and end in `tile`. Each `grain` of k is a
@@ -34,8 +40,11 @@ def _tile(height: int, vectors: int, *kinds: Any) -> Lowering:
     bias and relu in the registers, and goes whole to `out` instead.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        tile, resume, a, a_rows, a_columns, b, b_step, depth, grain, ending = values
+    @intrinsic(_signature)
+    def multiply(
+        builder: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
+        b: Any, b_step: Any, depth: Any, grain: Any, ending: Any,
+    ) -> None:  # fmt: skip
         zero = ir.VectorType(F32, WIDTH)(None)
         sums = [cgutils.alloca_once_value(builder, zero) for _ in range(height * vectors)]
         pending = cgutils.alloca_once_value(builder, I64(0))
@@ -106,9 +115,7 @@ def _tile(height: int, vectors: int, *kinds: Any) -> Lowering:
                 for total, place in places(I64(0)):
                     emit_store(builder, place, builder.load(total))
 
-    tile, a, a_rows, a_columns, b, ending = kinds
-    numbers = [types.int64] * 3
-    return types.void(tile, types.boolean, a, a_rows, a_columns, b, *numbers, ending), emit
+    return multiply
 
 
 def _finish(
@@ -131,19 +138,8 @@ def _finish(
         emit_store(builder, builder.gep(row, [column]), builder.load(total))
 
 
-def _of_size(height: int, vectors: int = TILE_VECTORS) -> Callable[..., None]:
-    @intrinsic
-    def multiply(
-        typing: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
-        b: Any, b_step: Any, depth: Any, grain: Any, ending: Any,
-    ) -> Lowering:  # fmt: skip
-        return _tile(height, vectors, tile, a, a_rows, a_columns, b, ending)
-
-    return multiply
-
-
-multiply_tile, multiply_short_tile = _of_size(TILE_ROWS), _of_size(SHORT_ROWS)
-multiply_narrow_tile = _of_size(NARROW_ROWS, 1)
+multiply_tile, multiply_short_tile = _tile(TILE_ROWS), _tile(SHORT_ROWS)
+multiply_narrow_tile = _tile(NARROW_ROWS, 1)
 
 
 @inline

@@ -6,15 +6,11 @@ them is not enough: a later infinity times zero would reach an earlier position 
 
 import numpy as np
 
+from singa_py.kernels.lang import LANES, WIDTH, Floats, Ints, Vector, inline
 from singa_py.kernels.lang.functions import exp
 from singa_py.kernels.lang.simd import (
-    LANES,
-    Floats,
-    Ints,
-    Vector,
     add_lanes,
     fma,
-    inline,
     keep_first,
     load,
     load_lanes,
@@ -23,11 +19,9 @@ from singa_py.kernels.lang.simd import (
     store,
     sync_lanes,
 )
-from singa_py.kernels.lang.target import WIDTH
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split
-from singa_py.kernels.runtime.strides import offsets, require, step
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, require, split
+from singa_py.kernels.runtime.strides import offsets, step
 
 _BAND = 4  # rows of a product held in registers, as two vectors each
 _SOFTMAX_COST = 8  # in floats touched, for sizing tasks

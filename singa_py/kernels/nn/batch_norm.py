@@ -5,23 +5,11 @@ A sum down a column adds each block of 64 rows in order, from +0, and then the b
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import (
-    LANES,
-    Floats,
-    Vector,
-    fma,
-    load,
-    load_lanes,
-    splat_lanes,
-    sqrt,
-    store,
-)
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang import LANES, WIDTH, Floats, Vector
+from singa_py.kernels.lang.simd import fma, load, load_lanes, splat_lanes, sqrt, store
 from singa_py.kernels.pointwise.elementwise import Elementwise, add, multiply, multiply_add
 from singa_py.kernels.pointwise.sums import sum_grains
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 
 _BLOCK = 64
 

@@ -13,8 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from singa_py.kernels.matmul import skipping
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.pointwise.copies import copy, row_major
-from singa_py.kernels.runtime.program import Program, ceil_div
-from singa_py.kernels.runtime.strides import contiguous
+from singa_py.kernels.runtime import Program, ceil_div, contiguous
 
 Pair = tuple[int, int]
 

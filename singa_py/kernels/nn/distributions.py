@@ -4,13 +4,11 @@ import math
 
 import numpy as np
 
+from singa_py.kernels.lang import LANES, Floats, inline
 from singa_py.kernels.lang.functions import exp, log
 from singa_py.kernels.lang.simd import (
-    LANES,
-    Floats,
     add_lanes,
     fma,
-    inline,
     keep_first,
     load_lanes,
     select,
@@ -18,9 +16,7 @@ from singa_py.kernels.lang.simd import (
     stack_floats,
     store,
 )
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 _EXP_COST = 8  # in floats touched, for sizing tasks
 

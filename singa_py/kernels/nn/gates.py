@@ -5,8 +5,9 @@ and `before` the previous step's, which starts as zeros. The sums `of_input` and
 row for each gate, with a stride of `apart`. `carried` is a gradient passed from step to step.
 """
 
+from singa_py.kernels.lang import Floats, Vector, inline
 from singa_py.kernels.lang.functions import sigmoid, tanh
-from singa_py.kernels.lang.simd import Floats, Vector, fma, inline, load_panel, store
+from singa_py.kernels.lang.simd import fma, load_panel, store
 from singa_py.kernels.lang.target import TILE_COLUMNS
 
 RECORD_ROWS = 5

@@ -2,9 +2,8 @@
 
 import numpy as np
 
+from singa_py.kernels.lang import LANES, Floats
 from singa_py.kernels.lang.simd import (
-    LANES,
-    Floats,
     add_lanes,
     fma,
     keep_first,
@@ -13,9 +12,7 @@ from singa_py.kernels.lang.simd import (
     sqrt,
     store,
 )
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 _PASSES = 4  # over a row, for sizing tasks
 

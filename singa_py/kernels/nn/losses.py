@@ -2,15 +2,11 @@
 
 import numpy as np
 
+from singa_py.kernels.lang import LANES, Floats, Ints, Vector, inline
 from singa_py.kernels.lang.functions import exp, log, relu, sigmoid
 from singa_py.kernels.lang.simd import (
-    LANES,
-    Floats,
-    Ints,
-    Vector,
     add_lanes,
     fma,
-    inline,
     keep_first,
     load_lanes,
     magnitude,
@@ -19,9 +15,7 @@ from singa_py.kernels.lang.simd import (
     sync_lanes,
 )
 from singa_py.kernels.pointwise.elementwise import Elementwise
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 _EXP_COST = 8  # in floats touched, for sizing tasks
 

@@ -5,10 +5,8 @@ import math
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Bytes, Floats, Ints
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.lang import Bytes, Floats, Ints
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 
 @Kernel

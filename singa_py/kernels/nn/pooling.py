@@ -4,22 +4,10 @@ import math
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import (
-    Floats,
-    Ints,
-    Vector,
-    inline,
-    load,
-    select,
-    splat,
-    store,
-    sync_lanes,
-)
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang import WIDTH, Floats, Ints, Vector, inline
+from singa_py.kernels.lang.simd import load, select, splat, store, sync_lanes
 from singa_py.kernels.nn.convolution import Window
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 
 @inline

@@ -9,42 +9,24 @@ which rounds as adding it would, and one product gives the gradients of both wei
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import (
-    Floats,
-    Ints,
-    Vector,
-    inline,
-    load_panel,
-    prefetch,
-    stack_floats,
-    store,
-)
+from singa_py.kernels.lang import Floats, Ints, Vector, inline
+from singa_py.kernels.lang.simd import load_panel, prefetch, stack_floats, store
 from singa_py.kernels.lang.target import LINE, TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.matmul.product import spaced_rows
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT
 from singa_py.kernels.matmul.tile import multiply_short_tile, multiply_tile, tile_height
 from singa_py.kernels.nn import gates
 from singa_py.kernels.pointwise.copies import copy, row_major
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split, task_count
-from singa_py.kernels.runtime.strides import offsets, require, step
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, require, split
+from singa_py.kernels.runtime.program import task_count
+from singa_py.kernels.runtime.strides import offsets, step
 
 _RECORD = gates.RECORD_ROWS * TILE_COLUMNS
 _MOST_EXAMPLES = 64  # in a band
 _SUMS = (_MOST_EXAMPLES + TILE_ROWS) * TILE_COLUMNS  # one gate's, with room for a tile's overhang
-
-
-class SavedSteps(NamedTuple):
-    """What a forward pass leaves for the backward pass."""
-
-    factors: np.ndarray
-    """(batch, time + 1, units + 1 + features + 1). At the last time, only the state is set."""
-    records: np.ndarray
-    """(1 + time, panel, batch, record): in the order that steps visit them. See `gates`."""
 
 
 @inline
@@ -185,10 +167,13 @@ class Cell:
 
     def forward(
         self, program: Program, x: np.ndarray, weights: list[np.ndarray], keeps_records: bool
-    ) -> SavedSteps:
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Run over `x` (batch, time, features) from zero state.
 
         `weights` are those of the factors, in their order, each as (gates * units, its factors).
+        Returns what the backward pass needs. The factors are (batch, time + 1, units + 1 +
+        features + 1), with only the state set at the last time. The records are (1 + time, panel,
+        batch, record), in the order that steps visit them. See `gates`.
         """
         (batch, time, features), units = x.shape, weights[0].shape[1]
         sizes, count = (units, 1, features, 1), ceil_div(units, TILE_COLUMNS)
@@ -211,7 +196,7 @@ class Cell:
             now, before = records[(t + 1) % len(records)], records[t % len(records)]
             rows = factors[:, t], width, factors[:, t + 1]
             program.call(self._forward, tasks, *shared, now, before, *rows)
-        return SavedSteps(factors, records)
+        return factors, records
 
     def backward(
         self, program: Program, gradient: np.ndarray, weight_hh: np.ndarray, records: np.ndarray

@@ -6,15 +6,10 @@ import numpy as np
 
 from singa_py.kernels.indexing.rows import ROWS_AHEAD, prefetch_row
 from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.lang import LANES, WIDTH, Doubles, Floats, Ints, Vector, inline
 from singa_py.kernels.lang.simd import (
-    LANES,
-    Doubles,
-    Floats,
-    Ints,
-    Vector,
     add_lanes,
     fma,
-    inline,
     load,
     load_lanes,
     magnitude,
@@ -23,10 +18,7 @@ from singa_py.kernels.lang.simd import (
     sqrt,
     store,
 )
-from singa_py.kernels.lang.target import WIDTH
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 # Updater state decays towards subnormals, which are slow. Below this it is flushed to zero.
 _TINY = 1e-35
@@ -75,10 +67,17 @@ class Rule:
     The formula takes a weight, its clipped gradient, two state values, the rate and coefficients,
     and returns the new weight and state. Only the states that have names are stored. Weight decay
     is added to the gradient first or, if `decoupled`, shrinks the weight.
+
+    A formula that has two forms chooses by its last argument, which is the constant `variant`.
     """
 
     def __init__(
-        self, name: str, formula: Callable[..., _Updated], *states: str, decoupled: bool = False
+        self,
+        name: str,
+        formula: Callable[..., _Updated],
+        *states: str,
+        variant: bool = False,
+        decoupled: bool = False,
     ) -> None:
         self.states, stored, apply = states, len(states), inline(formula)
 
@@ -111,7 +110,7 @@ class Rule:
                     else:
                         g = fma(w, decay, g)
                     a, b = load(first + i, count), load(second + i, count)
-                    w, a, b = apply(w, g, a, b, rate, coefficients)
+                    w, a, b = apply(w, g, a, b, rate, coefficients, variant)
                     store(weights + i, w, count)
                     if stored > 0:
                         store(first + i, _flush(a), count)
@@ -144,51 +143,36 @@ class Rule:
         )
 
 
-def _sgd(w: Vector, g: Vector, a: Vector, b: Vector, rate: float, _: _Numbers) -> _Updated:
+def _sgd(w: Vector, g: Vector, a: Vector, b: Vector, rate: float, c: _Numbers, _: bool) -> _Updated:
     return fma(g, -rate, w), a, b
 
 
 def _momentum(
-    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers, of_moves: bool
 ) -> _Updated:
-    velocity = fma(velocity, c[0], g)
-    return fma(velocity, -rate, w), velocity, b
+    velocity = fma(velocity, c[0], g * rate if of_moves else g)
+    return w - velocity if of_moves else fma(velocity, -rate, w), velocity, b
 
 
 def _nesterov(
-    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
+    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers, of_moves: bool
 ) -> _Updated:
-    velocity = fma(velocity, c[0], g)
-    return fma(fma(velocity, c[0], g), -rate, w), velocity, b
+    term = g * rate if of_moves else g
+    velocity = fma(velocity, c[0], term)
+    ahead = fma(velocity, c[0], term)
+    return w - ahead if of_moves else fma(ahead, -rate, w), velocity, b
 
 
-def _momentum_of_moves(
-    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
-) -> _Updated:
-    velocity = fma(velocity, c[0], g * rate)
-    return w - velocity, velocity, b
-
-
-def _nesterov_of_moves(
-    w: Vector, g: Vector, velocity: Vector, b: Vector, rate: float, c: _Numbers
-) -> _Updated:
-    move = g * rate
-    velocity = fma(velocity, c[0], move)
-    return w - fma(velocity, c[0], move), velocity, b
+@inline
+def _root(square: Vector, eps: float, in_root: bool) -> Vector:
+    return sqrt(square + eps) if in_root else sqrt(square) + eps
 
 
 def _adagrad(
-    w: Vector, g: Vector, squares: Vector, b: Vector, rate: float, c: _Numbers
+    w: Vector, g: Vector, squares: Vector, b: Vector, rate: float, c: _Numbers, in_root: bool
 ) -> _Updated:
     squares = fma(g, g, squares)
-    return fma(g / (sqrt(squares) + c[0]), -rate, w), squares, b
-
-
-def _adagrad_in_root(
-    w: Vector, g: Vector, squares: Vector, b: Vector, rate: float, c: _Numbers
-) -> _Updated:
-    squares = fma(g, g, squares)
-    return fma(g / sqrt(squares + c[0]), -rate, w), squares, b
+    return fma(g / _root(squares, c[0], in_root), -rate, w), squares, b
 
 
 @inline
@@ -197,25 +181,16 @@ def _mean_square(mean: Vector, x: Vector, keep: float) -> Vector:
 
 
 def _rmsprop(
-    w: Vector, g: Vector, square: Vector, velocity: Vector, rate: float, c: _Numbers
+    w: Vector, g: Vector, square: Vector, velocity: Vector, rate: float, c: _Numbers, in_root: bool
 ) -> _Updated:
     alpha, eps, keep = c[:3]
     square = _mean_square(square, g, alpha)
-    velocity = fma(velocity, keep, g / (sqrt(square) + eps))
-    return fma(velocity, -rate, w), square, velocity
-
-
-def _rmsprop_in_root(
-    w: Vector, g: Vector, square: Vector, velocity: Vector, rate: float, c: _Numbers
-) -> _Updated:
-    alpha, eps, keep = c[:3]
-    square = _mean_square(square, g, alpha)
-    velocity = fma(velocity, keep, g / sqrt(square + eps))
+    velocity = fma(velocity, keep, g / _root(square, eps, in_root))
     return fma(velocity, -rate, w), square, velocity
 
 
 def _adadelta(
-    w: Vector, g: Vector, square: Vector, moved: Vector, rate: float, c: _Numbers
+    w: Vector, g: Vector, square: Vector, moved: Vector, rate: float, c: _Numbers, _: bool
 ) -> _Updated:
     rho, eps = c[:2]
     square = _mean_square(square, g, rho)
@@ -223,35 +198,26 @@ def _adadelta(
     return fma(move, -rate, w), square, _mean_square(moved, move, rho)
 
 
-def _adam(w: Vector, g: Vector, mean: Vector, square: Vector, rate: float, c: _Numbers) -> _Updated:
-    beta1, beta2, eps, correction, root_correction = c
-    mean, square = fma(g - mean, 1 - beta1, mean), _mean_square(square, g, beta2)
-    move = mean / fma(sqrt(square), root_correction, eps)
-    return fma(move, -rate / correction, w), mean, square
-
-
-def _adam_in_root(
-    w: Vector, g: Vector, mean: Vector, square: Vector, rate: float, c: _Numbers
+def _adam(
+    w: Vector, g: Vector, mean: Vector, square: Vector, rate: float, c: _Numbers, in_root: bool
 ) -> _Updated:
     beta1, beta2, eps, correction, root_correction = c
     mean, square = fma(g - mean, 1 - beta1, mean), _mean_square(square, g, beta2)
-    move = mean / sqrt(square * (root_correction * root_correction) + eps)
+    if in_root:
+        move = mean / sqrt(square * (root_correction * root_correction) + eps)
+    else:
+        move = mean / fma(sqrt(square), root_correction, eps)
     return fma(move, -rate / correction, w), mean, square
 
 
-def _adamax(w: Vector, g: Vector, mean: Vector, peak: Vector, rate: float, c: _Numbers) -> _Updated:
+def _adamax(
+    w: Vector, g: Vector, mean: Vector, peak: Vector, rate: float, c: _Numbers, after_max: bool
+) -> _Updated:
     beta1, beta2, eps, correction = c[:4]
-    mean, faded, size = fma(g - mean, 1 - beta1, mean), peak * beta2, magnitude(g) + eps
+    mean, faded = fma(g - mean, 1 - beta1, mean), peak * beta2
+    size = magnitude(g) if after_max else magnitude(g) + eps
     peak = select(size > faded, size, faded)
-    return fma(mean / peak, -rate / correction, w), mean, peak
-
-
-def _adamax_after_max(
-    w: Vector, g: Vector, mean: Vector, peak: Vector, rate: float, c: _Numbers
-) -> _Updated:
-    beta1, beta2, eps, correction = c[:4]
-    mean, faded, size = fma(g - mean, 1 - beta1, mean), peak * beta2, magnitude(g)
-    peak = select(size > faded, size, faded) + eps
+    peak = peak + eps if after_max else peak
     return fma(mean / peak, -rate / correction, w), mean, peak
 
 
@@ -264,10 +230,10 @@ adadelta = Rule("adadelta", _adadelta, "square", "moved")
 adam = Rule("adam", _adam, "mean", "square")
 adamw = Rule("adamw", _adam, "mean", "square", decoupled=True)
 adamax = Rule("adamax", _adamax, "mean", "peak")
-momentum_of_moves = Rule("momentum_of_moves", _momentum_of_moves, "velocity")
-nesterov_of_moves = Rule("nesterov_of_moves", _nesterov_of_moves, "velocity")
-adagrad_in_root = Rule("adagrad_in_root", _adagrad_in_root, "squares")
-rmsprop_in_root = Rule("rmsprop_in_root", _rmsprop_in_root, "square", "velocity")
-adam_in_root = Rule("adam_in_root", _adam_in_root, "mean", "square")
-adamw_in_root = Rule("adamw_in_root", _adam_in_root, "mean", "square", decoupled=True)
-adamax_after_max = Rule("adamax_after_max", _adamax_after_max, "mean", "peak")
+momentum_of_moves = Rule("momentum_of_moves", _momentum, "velocity", variant=True)
+nesterov_of_moves = Rule("nesterov_of_moves", _nesterov, "velocity", variant=True)
+adagrad_in_root = Rule("adagrad_in_root", _adagrad, "squares", variant=True)
+rmsprop_in_root = Rule("rmsprop_in_root", _rmsprop, "square", "velocity", variant=True)
+adam_in_root = Rule("adam_in_root", _adam, "mean", "square", variant=True)
+adamw_in_root = Rule("adamw_in_root", _adam, "mean", "square", variant=True, decoupled=True)
+adamax_after_max = Rule("adamax_after_max", _adamax, "mean", "peak", variant=True)

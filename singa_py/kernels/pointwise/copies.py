@@ -4,38 +4,35 @@ from typing import Any
 
 import numpy as np
 
+from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.deferred import types
 from singa_py.kernels.lang.emit import I64, emit_load, emit_shuffle, emit_store
-from singa_py.kernels.lang.simd import Floats, Ints, Lowering, inline, intrinsic, load, splat, store
-from singa_py.kernels.lang.target import WIDTH
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import ByLayout, Program, ceil_div, split
+from singa_py.kernels.lang.simd import intrinsic, load, splat, store
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, split
+from singa_py.kernels.runtime.program import ByLayout
 from singa_py.kernels.runtime.strides import broadcast, merge_axes, offsets, step
 
 _BAND = 16  # source rows in one item of work: a cache line of each target row
 
 
-@intrinsic
-def _transpose_square(typing: Any, out: Any, out_step: Any, x: Any, x_step: Any) -> Lowering:
+@intrinsic(lambda out, out_step, x, x_step: types.void(out, types.int64, x, types.int64))
+def _transpose_square(builder: Any, out: Any, out_step: Any, x: Any, x_step: Any) -> None:
     """Transpose WIDTH x WIDTH floats in registers, by swapping ever smaller corner blocks."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        def row(base: Any, stride: Any, number: int) -> Any:
-            return builder.gep(base, [builder.mul(stride, I64(number))])
+    def row(base: Any, stride: Any, number: int) -> Any:
+        return builder.gep(base, [builder.mul(stride, I64(number))])
 
-        rows = [emit_load(builder, row(values[2], values[3], i)) for i in range(WIDTH)]
-        block = WIDTH
-        while block := block // 2:
-            upper = [WIDTH + j - block if j & block else j for j in range(WIDTH)]
-            lower = [WIDTH + j if j & block else j + block for j in range(WIDTH)]
-            for i in (i for i in range(WIDTH) if not i & block):
-                pair = rows[i], rows[i + block]
-                rows[i] = emit_shuffle(builder, *pair, upper)
-                rows[i + block] = emit_shuffle(builder, *pair, lower)
-        for i in range(WIDTH):
-            emit_store(builder, row(values[0], values[1], i), rows[i])
-
-    return types.void(out, types.int64, x, types.int64), emit
+    rows = [emit_load(builder, row(x, x_step, i)) for i in range(WIDTH)]
+    block = WIDTH
+    while block := block // 2:
+        upper = [WIDTH + j - block if j & block else j for j in range(WIDTH)]
+        lower = [WIDTH + j if j & block else j + block for j in range(WIDTH)]
+        for i in (i for i in range(WIDTH) if not i & block):
+            pair = rows[i], rows[i + block]
+            rows[i] = emit_shuffle(builder, *pair, upper)
+            rows[i + block] = emit_shuffle(builder, *pair, lower)
+    for i in range(WIDTH):
+        emit_store(builder, row(out, out_step, i), rows[i])
 
 
 @inline

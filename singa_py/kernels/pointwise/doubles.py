@@ -13,10 +13,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.kernels.lang.simd import Doubles, inline
-from singa_py.kernels.runtime import devices
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import split
+from singa_py.kernels.lang import Doubles, inline
+from singa_py.kernels.runtime import Kernel, devices, split
 
 Pair = tuple[float, float]
 

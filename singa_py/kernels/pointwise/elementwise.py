@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.kernels.lang import functions, simd
-from singa_py.kernels.lang.simd import Floats, Ints, Vector, fma, inline, load, select, splat, store
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang import WIDTH, Floats, Ints, Vector, functions, inline, simd
+from singa_py.kernels.lang.simd import fma, load, select, splat, store
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import ByLayout, Program, split
+from singa_py.kernels.runtime import Kernel, Program, split
+from singa_py.kernels.runtime.program import ByLayout
 from singa_py.kernels.runtime.strides import broadcast, merge_axes, offsets, step
 
 Operand = np.ndarray | float
@@ -25,9 +24,9 @@ def _read(row: Floats, stride: int, column: int, count: int) -> Vector:
 
 
 class Elementwise:
-    """A kernel made from a formula of up to three vectors."""
+    """A kernel made from a formula of up to three vectors. A lambda needs a unique `name`."""
 
-    def __init__(self, formula: Callable[..., Vector]) -> None:
+    def __init__(self, formula: Callable[..., Vector], name: str | None = None) -> None:
         formula = inspect.unwrap(formula)  # it may be an inline function already
         arity, apply = formula.__code__.co_argcount, inline(formula)
 
@@ -51,7 +50,7 @@ class Elementwise:
                     store(target + i, apply(*operands[:arity]), end - i)
 
         self._arity = arity
-        self.kernel = Kernel(body, f"elementwise.{formula.__name__}")
+        self.kernel = Kernel(body, f"elementwise.{name or formula.__name__}")
         self.into = ByLayout(self._into)
 
     def __call__(self, program: Program, *operands: Operand) -> np.ndarray:
@@ -81,34 +80,14 @@ class Elementwise:
         )
 
 
-@Elementwise
-def add(a: Vector, b: Vector) -> Vector:
-    return a + b
-
-
-@Elementwise
-def subtract(a: Vector, b: Vector) -> Vector:
-    return a - b
-
-
-@Elementwise
-def multiply(a: Vector, b: Vector) -> Vector:
-    return a * b
-
-
-@Elementwise
-def divide(a: Vector, b: Vector) -> Vector:
-    return a / b
-
-
-@Elementwise
-def multiply_add(a: Vector, b: Vector, c: Vector) -> Vector:
-    return fma(a, b, c)
-
-
-@Elementwise
-def value_if_below(x: Vector, bound: Vector, value: Vector) -> Vector:
-    return select(x < bound, value, 0.0)
+add = Elementwise(lambda a, b: a + b, "add")
+subtract = Elementwise(lambda a, b: a - b, "subtract")
+multiply = Elementwise(lambda a, b: a * b, "multiply")
+divide = Elementwise(lambda a, b: a / b, "divide")
+multiply_add = Elementwise(lambda a, b, c: fma(a, b, c), "multiply_add")
+value_if_below = Elementwise(
+    lambda x, bound, value: select(x < bound, value, 0.0), "value_if_below"
+)
 
 
 @Elementwise
@@ -121,16 +100,8 @@ def gaussian(u: Vector, v: Vector) -> Vector:
     return simd.sqrt(functions.log(1.0 - u) * -2.0) * (angle * series)
 
 
-@Elementwise
-def sqrt(x: Vector) -> Vector:
-    return simd.sqrt(x)
-
-
-@Elementwise
-def magnitude(x: Vector) -> Vector:
-    return simd.magnitude(x)
-
-
+sqrt = Elementwise(lambda x: simd.sqrt(x), "sqrt")
+magnitude = Elementwise(lambda x: simd.magnitude(x), "magnitude")
 power = Elementwise(functions.power)
 exp = Elementwise(functions.exp)
 log = Elementwise(functions.log)
@@ -140,94 +111,33 @@ sigmoid = Elementwise(functions.sigmoid)
 gelu = Elementwise(functions.gelu)
 tanh_gelu = Elementwise(functions.tanh_gelu)
 
+# Each of these takes the gradient g of a function's result y, and y itself.
+relu_gradient = Elementwise(lambda g, y: select(y <= 0.0, 0.0, g), "relu_gradient")
+tanh_gradient = Elementwise(lambda g, y: g * fma(-y, y, 1.0), "tanh_gradient")
+sigmoid_gradient = Elementwise(lambda g, y: g * (y * (1.0 - y)), "sigmoid_gradient")
+sqrt_gradient = Elementwise(lambda g, y: g / (y + y), "sqrt_gradient")
+divisor_gradient = Elementwise(lambda g, y, divisor: -(g / divisor) * y, "divisor_gradient")
 
-# Each of these takes the gradient of a function's result y, and y itself.
+# Each of these takes the gradient g of a function's result, and its argument x.
+magnitude_gradient = Elementwise(
+    lambda g, x: select(x > 0.0, g, select(x < 0.0, -g, 0.0)), "magnitude_gradient"
+)
+power_gradient = Elementwise(
+    lambda g, x, p: g * (p * functions.power(x, p - 1.0)), "power_gradient"
+)
 
-
-@Elementwise
-def relu_gradient(gradient: Vector, y: Vector) -> Vector:
-    return select(y <= 0.0, 0.0, gradient)
-
-
-@Elementwise
-def tanh_gradient(gradient: Vector, y: Vector) -> Vector:
-    return gradient * fma(-y, y, 1.0)
-
-
-@Elementwise
-def sigmoid_gradient(gradient: Vector, y: Vector) -> Vector:
-    return gradient * (y * (1.0 - y))
-
-
-@Elementwise
-def sqrt_gradient(gradient: Vector, y: Vector) -> Vector:
-    return gradient / (y + y)
-
-
-@Elementwise
-def divisor_gradient(gradient: Vector, y: Vector, divisor: Vector) -> Vector:
-    return -(gradient / divisor) * y
-
-
-# Each of these takes the gradient of a function's result, and its argument x.
-
-
-@Elementwise
-def magnitude_gradient(gradient: Vector, x: Vector) -> Vector:
-    return select(x > 0.0, gradient, select(x < 0.0, -gradient, 0.0))
-
-
-@Elementwise
-def power_gradient(gradient: Vector, x: Vector, p: Vector) -> Vector:
-    return gradient * (p * functions.power(x, p - 1.0))
-
-
-@Elementwise
-def less(a: Vector, b: Vector) -> Vector:
-    return select(a < b, 1.0, 0.0)
-
-
-@Elementwise
-def less_equal(a: Vector, b: Vector) -> Vector:
-    return select(a <= b, 1.0, 0.0)
-
-
-@Elementwise
-def equal(a: Vector, b: Vector) -> Vector:
-    return select(a == b, 1.0, 0.0)
-
-
-@Elementwise
-def not_equal(a: Vector, b: Vector) -> Vector:
-    return select(a != b, 1.0, 0.0)
-
-
-@Elementwise
-def where(condition: Vector, a: Vector, b: Vector) -> Vector:
-    return select(condition != 0.0, a, b)
-
+less = Elementwise(lambda a, b: select(a < b, 1.0, 0.0), "less")
+less_equal = Elementwise(lambda a, b: select(a <= b, 1.0, 0.0), "less_equal")
+equal = Elementwise(lambda a, b: select(a == b, 1.0, 0.0), "equal")
+not_equal = Elementwise(lambda a, b: select(a != b, 1.0, 0.0), "not_equal")
+where = Elementwise(lambda condition, a, b: select(condition != 0.0, a, b), "where")
 
 # These pass NaN on, and keep the first of equals.
+maximum = Elementwise(lambda a, b: select((a >= b) | (a != a), a, b), "maximum")
+minimum = Elementwise(lambda a, b: select((a <= b) | (a != a), a, b), "minimum")
 
-
-@Elementwise
-def maximum(a: Vector, b: Vector) -> Vector:
-    return select((a >= b) | (a != a), a, b)
-
-
-@Elementwise
-def minimum(a: Vector, b: Vector) -> Vector:
-    return select((a <= b) | (a != a), a, b)
-
-
-# The gradient of y, the maximum or minimum of a and b, goes to the one that was chosen.
-
-
-@Elementwise
-def first_gradient(gradient: Vector, y: Vector, a: Vector) -> Vector:
-    return select((y == a) | (a != a), gradient, 0.0)
-
-
-@Elementwise
-def second_gradient(gradient: Vector, y: Vector, a: Vector) -> Vector:
-    return select((y == a) | (a != a), 0.0, gradient)
+# The gradient g of y, the maximum or minimum of a and b, goes to the one that was chosen.
+first_gradient = Elementwise(lambda g, y, a: select((y == a) | (a != a), g, 0.0), "first_gradient")
+second_gradient = Elementwise(
+    lambda g, y, a: select((y == a) | (a != a), 0.0, g), "second_gradient"
+)

@@ -8,14 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Floats, Ints, inline, load, splat, stack_floats, store
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
+from singa_py.kernels.lang.simd import load, splat, stack_floats, store
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy
-from singa_py.kernels.runtime import devices
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split
-from singa_py.kernels.runtime.strides import memory_order, merge_axes, require
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, devices, require, split
+from singa_py.kernels.runtime.strides import memory_order, merge_axes
 
 Step = np.ndarray | int
 """An array to push, or an operation on the top two values."""

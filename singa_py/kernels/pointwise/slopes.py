@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.kernels.lang import functions
-from singa_py.kernels.lang.simd import Floats, Vector, load, store
-from singa_py.kernels.lang.target import WIDTH
+from singa_py.kernels.lang import WIDTH, Floats, Vector, functions
+from singa_py.kernels.lang.simd import load, store
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
+from singa_py.kernels.runtime import Kernel, Program, split
 from singa_py.kernels.runtime.strides import memory_order
 
 _Formula = Callable[[Vector], Vector]

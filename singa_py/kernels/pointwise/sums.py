@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from singa_py.kernels.lang import LANES, WIDTH, Doubles, Floats
 from singa_py.kernels.lang.simd import (
     BUNDLE,
-    LANES,
-    Doubles,
-    Floats,
     add_lanes,
     load,
     load_bundle,
@@ -18,11 +16,9 @@ from singa_py.kernels.lang.simd import (
     splat_lanes,
     store,
 )
-from singa_py.kernels.lang.target import WIDTH
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, ceil_div, split
-from singa_py.kernels.runtime.strides import contiguous, require, step
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
+from singa_py.kernels.runtime.strides import step
 
 _STRIP = 512  # columns summed together, so that their running sums stay in the first-level cache
 _BAND = 8  # rows that are added in registers. More would be too many streams to prefetch.

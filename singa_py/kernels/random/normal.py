@@ -4,26 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.kernels.lang import scalars
+from singa_py.kernels.lang import Doubles, Ints, inline, scalars
 from singa_py.kernels.lang.deferred import types
 from singa_py.kernels.lang.emit import call_llvm
-from singa_py.kernels.lang.simd import Doubles, Ints, Lowering, inline, intrinsic
+from singa_py.kernels.lang.simd import intrinsic
 from singa_py.kernels.pointwise.doubles import log_as_pair
 from singa_py.kernels.random.philox import Key, block_words
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 _COST = 32  # in floats touched, for sizing tasks
 _cos_pi = inline(scalars.cos_pi)
 
 
-@intrinsic
-def _sqrt(typing: Any, x: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return call_llvm(builder, "llvm.sqrt.f64", values[0].type, *values)
-
-    return types.float64(types.float64), emit
+@intrinsic(lambda x: types.float64(types.float64))
+def _sqrt(builder: Any, x: Any) -> Any:
+    return call_llvm(builder, "llvm.sqrt.f64", x.type, x)
 
 
 @inline

@@ -6,10 +6,8 @@ of that block. An argument `counter` is an array (step, first example), read whe
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Floats, Ints, inline
-from singa_py.kernels.runtime.compiler import Kernel
-from singa_py.kernels.runtime.program import Program, split
-from singa_py.kernels.runtime.strides import contiguous, require
+from singa_py.kernels.lang import Floats, Ints, inline
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 Key = tuple[int, int]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Ints
+from singa_py.kernels.lang import Ints
 from singa_py.kernels.runtime.atomics import APART, atomic_read, atomic_write, spin_wait
 from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import Program

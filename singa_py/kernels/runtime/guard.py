@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from singa_py.kernels.lang.simd import Doubles, Ints, inline
+from singa_py.kernels.lang import Doubles, Ints, inline
 from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.program import Program
 from singa_py.kernels.runtime.strides import contiguous, require

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from singa_py.kernels.lang import Ints, inline
 from singa_py.kernels.lang.deferred import cgutils, numba_types, types
 from singa_py.kernels.lang.emit import I32, I64, call_llvm
-from singa_py.kernels.lang.simd import Ints, Lowering, inline, intrinsic
+from singa_py.kernels.lang.simd import intrinsic
 from singa_py.kernels.lang.target import IS_ARM, IS_X86
 from singa_py.kernels.runtime.atomics import APART, atomic_add, atomic_read, atomic_write, spin_wait
 from singa_py.kernels.runtime.compiler import Kernel
@@ -31,51 +32,38 @@ _CALLS, _ROW, _WALKING, _DONE, _UNCLAIMED = 0, 1, 2, APART, 2 * APART
 _SPINS_BEFORE_SLEEP = 4000  # a millisecond or so: longer than Python takes between two programs
 
 
-@intrinsic
-def _address_of(typing: Any, pointer: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.ptrtoint(values[0], I64)
-
-    return types.int64(pointer), emit
+@intrinsic(lambda pointer: types.int64(pointer))
+def _address_of(builder: Any, pointer: Any) -> Any:
+    return builder.ptrtoint(pointer, I64)
 
 
-@intrinsic
-def _ints_at(typing: Any, address: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], I64.as_pointer())
-
-    return numba_types.PointerType(types.int64)(types.int64), emit
+@intrinsic(lambda address: numba_types.PointerType(types.int64)(types.int64))
+def _ints_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I64.as_pointer())
 
 
-@intrinsic
-def _invoke(typing: Any, row: Any, task: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        function = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64])
-        address = builder.inttoptr(builder.load(values[0]), function.as_pointer())
-        builder.call(address, [builder.gep(values[0], [I64(ROW_HEADER)]), values[1]])
-
-    return types.void(row, types.int64), emit
+@intrinsic(lambda row, task: types.void(row, types.int64))
+def _invoke(builder: Any, row: Any, task: Any) -> None:
+    function = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64])
+    address = builder.inttoptr(builder.load(row), function.as_pointer())
+    builder.call(address, [builder.gep(row, [I64(ROW_HEADER)]), task])
 
 
-@intrinsic
-def _swap_float_mode(typing: Any, mode: Any) -> Lowering:
+@intrinsic(lambda mode: types.int64(types.int64))
+def _swap_float_mode(builder: Any, mode: Any) -> Any:
     """Set the floating-point control register, and return its previous value."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if IS_ARM:
-            before = call_llvm(builder, "llvm.aarch64.get.fpcr", I64)
-            call_llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), values[0])
-            return before
-        if not IS_X86:
-            return values[0]
-        register = cgutils.alloca_once(builder, I32)
-        call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), register)
-        before = builder.zext(builder.load(register), I64)
-        builder.store(builder.trunc(values[0], I32), register)
-        call_llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), register)
+    if IS_ARM:
+        before = call_llvm(builder, "llvm.aarch64.get.fpcr", I64)
+        call_llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
         return before
-
-    return types.int64(types.int64), emit
+    if not IS_X86:
+        return mode
+    register = cgutils.alloca_once(builder, I32)
+    call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), register)
+    before = builder.zext(builder.load(register), I64)
+    builder.store(builder.trunc(mode, I32), register)
+    call_llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), register)
+    return before
 
 
 # Round to nearest and keep subnormals, whatever another library has set on this thread.

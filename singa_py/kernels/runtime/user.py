@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 from llvmlite import binding as llvm
 
+from singa_py.kernels.lang import inline
 from singa_py.kernels.lang.deferred import arrayobj, caching, extending, numba, types
 from singa_py.kernels.lang.emit import F32, I64
-from singa_py.kernels.lang.simd import Lowering, inline, intrinsic
+from singa_py.kernels.lang.simd import Lowering, intrinsic
 from singa_py.kernels.runtime.compiler import Argument, Kernel, address
 from singa_py.kernels.runtime.program import Program, split
 from singa_py.kernels.runtime.strides import contiguous, require
@@ -76,7 +77,6 @@ def _refuse_unsafe_options(name: str, function: Any) -> None:
 def _example_reader(kinds: Sequence[Any], starts: Sequence[int], shape_at: int) -> Any:
     """An intrinsic that builds one example's arrays from the records at `starts`."""
 
-    @intrinsic
     def read(typing: Any, words: Any, example: Any) -> Lowering:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             def word(place: int) -> Any:
@@ -97,15 +97,12 @@ def _example_reader(kinds: Sequence[Any], starts: Sequence[int], shape_at: int) 
 
         return types.Tuple(kinds)(words, types.int64), emit
 
-    return read
+    return extending.intrinsic(read)
 
 
-@intrinsic
-def _write_word(typing: Any, place: Any, value: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[1], builder.inttoptr(values[0], I64.as_pointer()))
-
-    return types.void(types.int64, types.int64), emit
+@intrinsic(lambda place, value: types.void(types.int64, types.int64))
+def _write_word(builder: Any, place: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(place, I64.as_pointer()))
 
 
 class UserKernel(Kernel):

@@ -130,7 +130,7 @@ def products(program):
     a[34], b[:, 32] = 1e-30, -1e-30
     results = [program.buffer(35, 33), program.buffer(3, 5), program.buffer(1, 5, 3)]
     product.product(program, results[0], a, b)
-    product.product(program, results[1], floats(2, 3).T, floats(2, 5), floats(5), relu=True)
+    product.product(program, results[1], floats(2, 3).T, floats(2, 5), floats(5), True)
     product.grain_product(program, results[2], floats(13, 5).T, floats(13, 3), grain=3)
     return results
 

@@ -36,7 +36,7 @@ def test_an_element_is_one_chain(m, k, n, a_transposed, b_transposed, threads):
 @given(sizes, sizes, sizes)
 def test_bias_and_relu_come_after_the_chain(m, k, n):
     a, b, bias, out = normal(1, m, k), normal(2, k, n), normal(3, n), normal(4, m, n)
-    run(product, out, a, b, bias, relu=True)
+    run(product, out, a, b, bias, True)
     assert_same_bits(out, np.maximum(chain(a, b) + bias, 0))
 
 

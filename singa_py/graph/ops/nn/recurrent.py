@@ -73,8 +73,8 @@ class _Recurrent(Op):
         for half, bias in zip(self.biases, given, strict=True):
             biases[half] = bias
         weights = [weight_hh, biases[1][:, None], weight_ih, biases[0][:, None]]
-        saved = self.cell.forward(program, inputs[0], weights, self.keeps_records)
-        return Result(saved.factors[:, 1:, :units], (weight_ih, weight_hh, *saved))
+        factors, records = self.cell.forward(program, inputs[0], weights, self.keeps_records)
+        return Result(factors[:, 1:, :units], (weight_ih, weight_hh, factors, records))
 
     def backward(self, back: Backward) -> Gradients:
         program, (weight_ih, weight_hh, factors, records) = back.program, back.saved
