@@ -20,11 +20,16 @@ Margins = Margin | Annotated[tuple[Margin, ...], Meta(min_length=2, max_length=2
 class Conv2d(Layer, tag="conv2d", frozen=True):
     """Cross-correlation with `filters` learned windows."""
 
-    filters: Annotated[Size, Meta(description="The number of output channels.")]
-    kernel: Annotated[Sizes, Meta(description="The window: one number, or `[height, width]`.")]
-    stride: Annotated[Sizes, Meta(description="The window's step, given like `kernel`.")] = 1
-    padding: Annotated[Margins, Meta(description="Zeros on each side, given like `kernel`.")] = 0
-    bias: Annotated[bool, Meta(description="Whether to add a learned bias.")] = True
+    filters: Size
+    """The number of output channels."""
+    kernel: Sizes
+    """The window: one number, or `[height, width]`."""
+    stride: Sizes = 1
+    """The window's step, given like `kernel`."""
+    padding: Margins = 0
+    """Zeros on each side, given like `kernel`."""
+    bias: bool = True
+    """Whether to add a learned bias."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         shape = (self.filters, x.dim.shape[0], *pair(self.kernel))
@@ -32,14 +37,12 @@ class Conv2d(Layer, tag="conv2d", frozen=True):
 
 
 class _Pooling(Layer, frozen=True):
-    kernel: Annotated[Sizes, Meta(description="The window: one number, or `[height, width]`.")]
-    stride: Annotated[
-        Sizes | None,
-        Meta(description="The window's step, given like `kernel` and by default equal to it."),
-    ] = None
-    padding: Annotated[
-        Margins, Meta(description="On each side, given like `kernel` and at most half of it.")
-    ] = 0
+    kernel: Sizes
+    """The window: one number, or `[height, width]`."""
+    stride: Sizes | None = None
+    """The window's step, given like `kernel` and by default equal to it."""
+    padding: Margins = 0
+    """On each side, given like `kernel` and at most half of it."""
 
 
 class MaxPool2d(_Pooling, tag="max_pool2d", frozen=True):
@@ -52,9 +55,8 @@ class MaxPool2d(_Pooling, tag="max_pool2d", frozen=True):
 class AvgPool2d(_Pooling, tag="avg_pool2d", frozen=True):
     """Each window's mean."""
 
-    count_padding: Annotated[
-        bool, Meta(description="Whether padding counts as zeros, or is left out of the mean.")
-    ] = True
+    count_padding: bool = True
+    """Whether padding counts as zeros, or is left out of the mean."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         means = graph.avg_pool2d(x, self.kernel, self.stride, self.padding)
@@ -73,10 +75,14 @@ class AvgPool2d(_Pooling, tag="avg_pool2d", frozen=True):
 class LocalResponseNorm(Layer, tag="local_response_norm", frozen=True):
     """x / (k + alpha / size * sum(x * x)) ** beta, over a window of neighbouring channels."""
 
-    size: Annotated[Size, Meta(description="The channels in the centred window; odd.")]
-    alpha: Annotated[Positive, Meta(description="Multiplies the mean square.")] = 1e-4
-    beta: Annotated[Positive, Meta(description="The exponent.")] = 0.75
-    k: Annotated[Positive, Meta(description="Added before the power is taken.")] = 1.0
+    size: Size
+    """The channels in the centred window; odd."""
+    alpha: Positive = 1e-4
+    """Multiplies the mean square."""
+    beta: Positive = 0.75
+    """The exponent."""
+    k: Positive = 1.0
+    """Added before the power is taken."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return local_response_norm(x, self.size, self.alpha, self.beta, self.k)

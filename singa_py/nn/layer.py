@@ -23,41 +23,25 @@ NonNegative = Annotated[float, Meta(ge=0)]
 class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A layer's settings, which are a job file's keys. `layer(scope, x)` adds its nodes."""
 
-    name: Annotated[
-        Name | None,
-        Meta(
-            description="Unique; by default its position. It prefixes the layer's tensors in "
-            "`model.safetensors`."
-        ),
-    ] = None
-    inputs: Annotated[
-        Annotated[tuple[Name, ...], Meta(min_length=1)] | None,
-        Meta(
-            description='Earlier layers, or columns such as `"x"`; by default the layer before. '
-            "`add` and `concat` take several. The last layer feeds the loss."
-        ),
-    ] = None
-    tie: Annotated[
-        Name | None,
-        Meta(
-            description="An earlier layer, whose tensors this one uses wherever their names "
-            "agree. The model file holds them under both names."
-        ),
-    ] = None
-    frozen: Annotated[bool, Meta(description="Keeps its tensors at their initial values.")] = False
-    lr_scale: Annotated[NonNegative, Meta(description="Multiplies the updater's rate.")] = 1.0
-    decay_scale: Annotated[NonNegative, Meta(description="Multiplies the weight decay.")] = 1.0
-    tensors: Annotated[
-        dict[str, TensorSettings] | None,
-        Meta(description="Settings for single tensors, such as `weight` and `bias`."),
-    ] = None
-    phase: Annotated[
-        Literal["train", "evaluation"] | None,
-        Meta(
-            description="The only phase in which the layer acts. In the other it passes on its "
-            "first input, so it must keep that input's shape."
-        ),
-    ] = None
+    name: Name | None = None
+    """Unique; by default its position. It prefixes the layer's tensors in `model.safetensors`."""
+    inputs: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
+    """Earlier layers, or columns such as `"x"`; by default the layer before. `add` and `concat`
+    take several. The last layer feeds the loss."""
+    tie: Name | None = None
+    """An earlier layer, whose tensors this one uses wherever their names agree. The model file
+    holds them under both names."""
+    frozen: bool = False
+    """Keeps its tensors at their initial values."""
+    lr_scale: NonNegative = 1.0
+    """Multiplies the updater's rate."""
+    decay_scale: NonNegative = 1.0
+    """Multiplies the weight decay."""
+    tensors: dict[str, TensorSettings] | None = None
+    """Settings for single tensors, such as `weight` and `bias`."""
+    phase: Literal["train", "evaluation"] | None = None
+    """The only phase in which the layer acts. In the other it passes on its first input, so it must
+    keep that input's shape."""
 
     _joins: ClassVar[bool] = False
     """Whether it takes several inputs."""

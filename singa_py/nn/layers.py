@@ -20,15 +20,13 @@ from singa_py.nn.scope import Scope
 class Linear(Layer, tag="linear", frozen=True):
     """An affine map of the last axis."""
 
-    units: Annotated[Size, Meta(description="The number of outputs.")]
-    bias: Annotated[bool, Meta(description="Whether to add a learned bias.")] = True
-    transpose: Annotated[
-        bool,
-        Meta(
-            description="The weight has a row for each input, not for each output, so that a "
-            "decoder can share its encoder's."
-        ),
-    ] = False
+    units: Size
+    """The number of outputs."""
+    bias: bool = True
+    """Whether to add a learned bias."""
+    transpose: bool = False
+    """The weight has a row for each input, not for each output, so that a decoder can share its
+    encoder's."""
 
     def _build(self, scope: Scope, x: Expression | SparseBatch) -> Expression:
         if self.transpose:
@@ -61,18 +59,15 @@ class IdReader(Layer, frozen=True):
 class Embedding(IdReader, tag="embedding", frozen=True):
     """A learned row for each id of a column."""
 
-    units: Annotated[Size, Meta(description="The length of a row.")]
-    rows: Annotated[
-        Size | None, Meta(description="By default the data's highest id, plus one.")
-    ] = None
-    sparse: Annotated[
-        bool,
-        Meta(
-            description="A step reads, sums and updates only the touched rows, and the others get "
-            "no decay or momentum."
-        ),
-    ] = False
-    std: Annotated[NonNegative, Meta(description="The initial standard deviation.")] = 1.0
+    units: Size
+    """The length of a row."""
+    rows: Size | None = None
+    """By default the data's highest id, plus one."""
+    sparse: bool = False
+    """A step reads, sums and updates only the touched rows, and the others get no decay or
+    momentum."""
+    std: NonNegative = 1.0
+    """The initial standard deviation."""
 
     @property
     def id_count(self) -> int | None:
@@ -86,7 +81,8 @@ class Embedding(IdReader, tag="embedding", frozen=True):
 class OneHot(IdReader, tag="one_hot", frozen=True):
     """For each id of a column, a vector of zeros with a 1 in that place."""
 
-    classes: Annotated[int, Meta(ge=1, le=2**24, description="The length of a vector.")]
+    classes: Annotated[int, Meta(ge=1, le=2**24)]
+    """The length of a vector."""
 
     @property
     def id_count(self) -> int | None:
@@ -110,9 +106,8 @@ class Relu(Layer, tag="relu", frozen=True):
 class Gelu(Layer, tag="gelu", frozen=True):
     """x times the normal distribution function of x."""
 
-    approximate: Annotated[
-        Literal["none", "tanh"], Meta(description='`"tanh"` uses the tanh approximation.')
-    ] = "none"
+    approximate: Literal["none", "tanh"] = "none"
+    """`"tanh"` uses the tanh approximation."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.gelu(x, self.approximate)
@@ -121,8 +116,10 @@ class Gelu(Layer, tag="gelu", frozen=True):
 class Tanh(Layer, tag="tanh", frozen=True):
     """scale * tanh(slope * x)"""
 
-    scale: Annotated[Positive, Meta(description="Multiplies the result.")] = 1.0
-    slope: Annotated[Positive, Meta(description="Multiplies the argument.")] = 1.0
+    scale: Positive = 1.0
+    """Multiplies the result."""
+    slope: Positive = 1.0
+    """Multiplies the argument."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         result = graph.tanh(x if self.slope == 1 else x * self.slope)
@@ -146,7 +143,8 @@ class Softmax(Layer, tag="softmax", frozen=True):
 class Dropout(Layer, tag="dropout", frozen=True):
     """Zeroes elements at random, and scales the others to match. It is off in evaluation."""
 
-    p: Annotated[Share, Meta(description="The probability of a zero.")] = 0.5
+    p: Share = 0.5
+    """The probability of a zero."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return scope.dropout(x, self.p)
@@ -174,10 +172,8 @@ class Add(Layer, tag="add", frozen=True):
 class Concat(Layer, tag="concat", frozen=True):
     """Its inputs, joined end to end."""
 
-    axis: Annotated[
-        int | None,
-        Meta(description="An example's axis; by default an image's channels, or else the last."),
-    ] = None
+    axis: int | None = None
+    """An example's axis; by default an image's channels, or else the last."""
     _joins = True
 
     def _build(self, scope: Scope, *inputs: Expression) -> Expression:
@@ -193,7 +189,8 @@ def _scale_and_shift(scope: Scope, size: int) -> tuple[Expression, Expression]:
 class LayerNorm(Layer, tag="layer_norm", frozen=True):
     """Normalises the last axis."""
 
-    eps: Annotated[Positive, Meta(description="Added to the variance.")] = 1e-5
+    eps: Positive = 1e-5
+    """Added to the variance."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.layer_norm(x, *_scale_and_shift(scope, x.dim.shape[-1]), self.eps)
@@ -205,10 +202,10 @@ class BatchNorm(Layer, tag="batch_norm", frozen=True):
     Evaluation, a frozen layer and a grain with one value a channel use the running statistics.
     """
 
-    eps: Annotated[Positive, Meta(description="Added to the variance.")] = 1e-5
-    momentum: Annotated[
-        Share, Meta(description="How far the running statistics move, once a step.")
-    ] = 0.1
+    eps: Positive = 1e-5
+    """Added to the variance."""
+    momentum: Share = 0.1
+    """How far the running statistics move, once a step."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         channels = x.dim.shape[0]

@@ -44,31 +44,20 @@ class Loss(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_f
 class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
     """The target is a class, or its number from 0. The metric is `accuracy`."""
 
-    class_weights: Annotated[
-        Annotated[tuple[NonNegative, ...], Meta(min_length=1)] | None,
-        Meta(description="A weight for each class."),
-    ] = None
-    label_smoothing: Annotated[
-        Share, Meta(description="The share of each target that is spread evenly over all classes.")
-    ] = 0.0
-    ignore_index: Annotated[
-        int | None, Meta(description="Labels with this value do not count.")
-    ] = None
-    scale: Annotated[
-        Positive,
-        Meta(
-            description="Multiplies the loss and its gradient. The length of a sequence gives "
-            "the sum over time."
-        ),
-    ] = 1.0
-    top_k: Annotated[
-        Size, Meta(description="`accuracy` counts a label that is among this many best scores.")
-    ] = 1
-    ties: Annotated[
-        Literal["first", "last"],
-        Meta(description="Which class of those with equal scores ranks higher in `accuracy`."),
-    ] = "first"
-    accuracy_scale: Annotated[Positive, Meta(description="Multiplies `accuracy`.")] = 1.0
+    class_weights: Annotated[tuple[NonNegative, ...], Meta(min_length=1)] | None = None
+    """A weight for each class."""
+    label_smoothing: Share = 0.0
+    """The share of each target that is spread evenly over all classes."""
+    ignore_index: int | None = None
+    """Labels with this value do not count."""
+    scale: Positive = 1.0
+    """Multiplies the loss and its gradient. The length of a sequence gives the sum over time."""
+    top_k: Size = 1
+    """`accuracy` counts a label that is among this many best scores."""
+    ties: Literal["first", "last"] = "first"
+    """Which class of those with equal scores ranks higher in `accuracy`."""
+    accuracy_scale: Positive = 1.0
+    """Multiplies `accuracy`."""
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         labels = scope.ids(TARGET)
@@ -111,19 +100,12 @@ def _with_unit_weights(terms: Terms) -> Terms:
 class Mse(Loss, tag="mse", frozen=True):
     """The mean squared error. The target is a number for each output. The metric is `rmse`."""
 
-    target: Annotated[
-        Name,
-        Meta(
-            description='The column or layer to match, such as `"x"` for an autoencoder. It gets '
-            "no gradient."
-        ),
-    ] = TARGET
-    reduction: Annotated[
-        Literal["mean", "sum"], Meta(description="How an example's squared errors are combined.")
-    ] = "mean"
-    gradient_scale: Annotated[
-        Positive, Meta(description="Multiplies the gradient, and not the loss that is shown.")
-    ] = 1.0
+    target: Name = TARGET
+    """The column or layer to match, such as `"x"` for an autoencoder. It gets no gradient."""
+    reduction: Literal["mean", "sum"] = "mean"
+    """How an example's squared errors are combined."""
+    gradient_scale: Positive = 1.0
+    """Multiplies the gradient, and not the loss that is shown."""
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -151,9 +133,8 @@ class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
     both spellings give the same model.
     """
 
-    pos_weight: Annotated[
-        Positive, Meta(description="Multiplies the loss of positive targets.")
-    ] = 1.0
+    pos_weight: Positive = 1.0
+    """Multiplies the loss of positive targets."""
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         targets = scope.input(TARGET)
@@ -170,7 +151,8 @@ class ContrastiveDivergence(Loss, tag="contrastive_divergence", frozen=True):
     metric is `rmse`. Evaluation reconstructs from the hidden means, and samples nothing.
     """
 
-    steps: Annotated[int, Meta(ge=1, le=1000, description="The Gibbs steps of a chain.")] = 1
+    steps: Annotated[int, Meta(ge=1, le=1000)] = 1
+    """The Gibbs steps of a chain."""
 
     @property
     def reads(self) -> tuple[str, ...]:

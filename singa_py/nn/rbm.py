@@ -1,9 +1,6 @@
 """A restricted Boltzmann machine, and the Gibbs chain that trains it."""
 
 import math
-from typing import Annotated
-
-from msgspec import Meta
 
 from singa_py import graph
 from singa_py.graph import Expression
@@ -21,11 +18,10 @@ class Rbm(Layer, tag="rbm", frozen=True):
     it can be trained by the loss `contrastive_divergence`.
     """
 
-    units: Annotated[Size, Meta(description="The number of hidden units.")]
-    gaussian: Annotated[
-        bool,
-        Meta(description="Hidden units are linear, with noise of variance 1, and not binary."),
-    ] = False
+    units: Size
+    """The number of hidden units."""
+    gaussian: bool = False
+    """Hidden units are linear, with noise of variance 1, and not binary."""
 
     def _tensors(self, scope: Scope, visible: int) -> list[Expression]:
         return [

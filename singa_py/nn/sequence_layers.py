@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Literal
-
-from msgspec import Meta
+from typing import Literal
 
 from singa_py import graph
 from singa_py.graph import Expression
@@ -15,9 +13,12 @@ from singa_py.nn.scope import Scope
 
 
 class _Recurrent(Layer, frozen=True):
-    units: Annotated[Size, Meta(description="The size of the state.")]
-    bias: Annotated[bool, Meta(description="Whether to add learned biases.")] = True
-    last: Annotated[bool, Meta(description="Keeps only the last time step.")] = False
+    units: Size
+    """The size of the state."""
+    bias: bool = True
+    """Whether to add learned biases."""
+    last: bool = False
+    """Keeps only the last time step."""
     _reads_time = True
 
     def _run(
@@ -41,13 +42,9 @@ class Lstm(_Recurrent, tag="lstm", frozen=True):
 class Gru(_Recurrent, tag="gru", frozen=True):
     """A GRU from zero state: its output at every time, or with `last` at the final one."""
 
-    separate_gates: Annotated[
-        bool,
-        Meta(
-            description="Each gate `r`, `z` and `n` has its own tensors, and a single bias beside "
-            "the input's product: `weight_ir`, `weight_hr`, `bias_r` and so on."
-        ),
-    ] = False
+    separate_gates: bool = False
+    """Each gate `r`, `z` and `n` has its own tensors, and a single bias beside the input's product:
+    `weight_ir`, `weight_hr`, `bias_r` and so on."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         if not self.separate_gates:
@@ -67,7 +64,8 @@ class Gru(_Recurrent, tag="gru", frozen=True):
 class Positions(Layer, tag="positions", frozen=True):
     """Adds a learned vector for each time."""
 
-    std: Annotated[NonNegative, Meta(description="The initial standard deviation.")] = 1.0
+    std: NonNegative = 1.0
+    """The initial standard deviation."""
     _reads_time = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
@@ -77,8 +75,10 @@ class Positions(Layer, tag="positions", frozen=True):
 class Attention(Layer, tag="attention", frozen=True):
     """Multi-head self-attention, with the tensors of `torch.nn.MultiheadAttention`."""
 
-    heads: Annotated[Size, Meta(description="The heads, which must divide the width.")]
-    causal: Annotated[bool, Meta(description="Whether a position ignores later ones.")] = True
+    heads: Size
+    """The heads, which must divide the width."""
+    causal: bool = True
+    """Whether a position ignores later ones."""
     _reads_time = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
@@ -96,25 +96,19 @@ class Attention(Layer, tag="attention", frozen=True):
 class Transformer(Layer, tag="transformer", frozen=True):
     """One block, with the tensors of `torch.nn.TransformerEncoderLayer` and the defaults of GPT."""
 
-    heads: Annotated[Size, Meta(description="The heads, which must divide the width.")]
-    hidden: Annotated[
-        Size | None,
-        Meta(description="The units of the feed-forward part; by default four times the width."),
-    ] = None
-    causal: Annotated[bool, Meta(description="Whether a position ignores later ones.")] = True
-    activation: Annotated[
-        Literal["gelu", "relu"], Meta(description="The activation of the feed-forward part.")
-    ] = "gelu"
-    norm_first: Annotated[
-        bool, Meta(description="Normalises before each branch, not after each sum.")
-    ] = True
-    dropout: Annotated[
-        Share,
-        Meta(
-            description="The probability of a zero after each branch and after the activation. "
-            "Attention weights have no dropout."
-        ),
-    ] = 0.0
+    heads: Size
+    """The heads, which must divide the width."""
+    hidden: Size | None = None
+    """The units of the feed-forward part; by default four times the width."""
+    causal: bool = True
+    """Whether a position ignores later ones."""
+    activation: Literal["gelu", "relu"] = "gelu"
+    """The activation of the feed-forward part."""
+    norm_first: bool = True
+    """Normalises before each branch, not after each sum."""
+    dropout: Share = 0.0
+    """The probability of a zero after each branch and after the activation. Attention weights have
+    no dropout."""
     _reads_time = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:

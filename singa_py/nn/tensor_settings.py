@@ -21,7 +21,8 @@ class _Init(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
 class ConstantInit(_Init, tag="constant", frozen=True):
     """One value everywhere."""
 
-    value: Annotated[_Number, Meta(description="The value of every element.")] = 0.0
+    value: _Number = 0.0
+    """The value of every element."""
 
     def of(self, shape: Shape) -> initial.Initial:
         return initial.Constant(self.value)
@@ -35,14 +36,11 @@ class LoadedInit(_Init, tag="loaded", frozen=True):
 
 
 class _Drawn(_Init, frozen=True, kw_only=True):
-    scale: Annotated[_Number, Meta(description="Multiplies each draw.")] = 1.0
-    fan: Annotated[
-        Literal["in", "in_out"] | None,
-        Meta(
-            description='Divides each draw by sqrt(fan_in), or with `"in_out"` by sqrt(fan_in + '
-            "fan_out). fan_out is the size of the first axis, and fan_in that of all the others."
-        ),
-    ] = None
+    scale: _Number = 1.0
+    """Multiplies each draw."""
+    fan: Literal["in", "in_out"] | None = None
+    """Divides each draw by sqrt(fan_in), or with `"in_out"` by sqrt(fan_in + fan_out). fan_out is
+    the size of the first axis, and fan_in that of all the others."""
 
     def factor(self, shape: Shape) -> float:
         if self.fan is None:
@@ -56,8 +54,10 @@ class _Drawn(_Init, frozen=True, kw_only=True):
 class NormalInit(_Drawn, tag="normal", frozen=True, kw_only=True):
     """Gaussian draws."""
 
-    mean: Annotated[_Number, Meta(description="Their mean.")] = 0.0
-    std: Annotated[float, Meta(ge=0, le=1e9, description="Their standard deviation.")] = 1.0
+    mean: _Number = 0.0
+    """Their mean."""
+    std: Annotated[float, Meta(ge=0, le=1e9)] = 1.0
+    """Their standard deviation."""
 
     def of(self, shape: Shape) -> initial.Initial:
         factor = self.factor(shape)
@@ -67,8 +67,10 @@ class NormalInit(_Drawn, tag="normal", frozen=True, kw_only=True):
 class UniformInit(_Drawn, tag="uniform", frozen=True, kw_only=True):
     """Uniform draws from a range."""
 
-    low: Annotated[_Number, Meta(description="The start of the range.")] = -1.0
-    high: Annotated[_Number, Meta(description="The end of the range.")] = 1.0
+    low: _Number = -1.0
+    """The start of the range."""
+    high: _Number = 1.0
+    """The end of the range."""
 
     def __post_init__(self) -> None:
         if self.low > self.high:
@@ -82,26 +84,18 @@ class UniformInit(_Drawn, tag="uniform", frozen=True, kw_only=True):
 class TensorSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Settings for one tensor. For a shared tensor, give them where it is first used."""
 
-    name: Annotated[
-        Annotated[str, Meta(min_length=1)] | None,
-        Meta(
-            description="Its whole name, in `model.safetensors` and in `init_from`. Tensors of "
-            "one name are one tensor, and must have equally many elements."
-        ),
-    ] = None
-    init: Annotated[
-        ConstantInit | NormalInit | UniformInit | LoadedInit | None,
-        Meta(description="Its initial values, in place of the layer's default."),
-    ] = None
-    lr_scale: Annotated[_Scale, Meta(description="Multiplies the layer's `lr_scale`.")] = 1.0
-    decay_scale: Annotated[_Scale, Meta(description="Multiplies the layer's `decay_scale`.")] = 1.0
-    gradient_scale: Annotated[
-        _Scale,
-        Meta(
-            description="Multiplies its gradient, after clipping and before the weight decay. "
-            "The gradients of n uses add up, so 1/n gives their mean."
-        ),
-    ] = 1.0
+    name: Annotated[str, Meta(min_length=1)] | None = None
+    """Its whole name, in `model.safetensors` and in `init_from`. Tensors of one name are one
+    tensor, and must have equally many elements."""
+    init: ConstantInit | NormalInit | UniformInit | LoadedInit | None = None
+    """Its initial values, in place of the layer's default."""
+    lr_scale: _Scale = 1.0
+    """Multiplies the layer's `lr_scale`."""
+    decay_scale: _Scale = 1.0
+    """Multiplies the layer's `decay_scale`."""
+    gradient_scale: _Scale = 1.0
+    """Multiplies its gradient, after clipping and before the weight decay. The gradients of n uses
+    add up, so 1/n gives their mean."""
 
     def __post_init__(self) -> None:
         if self.name == "__metadata__":
