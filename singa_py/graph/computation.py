@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from singa_py.graph.batching.groups import GroupTable
 from singa_py.graph.leaves import Constant, Index, Learned, Lookup, Whole
 from singa_py.graph.lowering import Values, lower_backward
-from singa_py.graph.nodes import Node, NodeGroup, Nodes
+from singa_py.graph.nodes import NodeGroup, Nodes
 from singa_py.graph.op import Dim, Op, Shape
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels.runtime.program import Program
@@ -55,10 +55,6 @@ class Expression:
         self._number = number
         self._group = group
         self._generation = era
-
-    @property
-    def _node(self) -> Node:
-        return self._graph._nodes[self._graph._number(self)]
 
     @property
     def dim(self) -> Dim:

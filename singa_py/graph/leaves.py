@@ -154,8 +154,7 @@ class Embedding(Learned):
         return self.ids.array
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        shape, batch = self.dim(())
-        value = program.buffer(batch, *shape)
+        value = self.new_value(program, inputs)
         self.parameter._take(program, value, self.ids.array)
         return Result(value, (self.ids.array.reshape(-1),))
 

@@ -67,6 +67,10 @@ class Backward:
             return self.program.buffer(*self.inputs[position].shape)
         return destination
 
+    def buffers(self) -> list[np.ndarray | None]:
+        """A `buffer` for each input whose gradient is wanted."""
+        return [self.buffer(i) if wanted else None for i, wanted in enumerate(self.wanted)]
+
     def over_batch(self, position: int, each: np.ndarray) -> np.ndarray:
         """An input's gradient from each example's: summed over the batch if the input is shared."""
         if len(self.inputs[position]) == len(each):
@@ -117,17 +121,10 @@ class Op(ABC):
         """A version of this op for inference, which may save less for the backward pass."""
         return self
 
-    def with_relu_after(self) -> "Op | None":
-        """This op fused with a relu of its result, or None if it has no such version."""
-        return None
-
-    def with_relu_before(self) -> "Op | None":
-        """This op fused with a relu of its input, backward too, or None."""
-        return None
-
-    def expecting_zeros(self, in_input: bool, in_gradient: bool) -> "Op":
-        """This op, tuned for a first input or a gradient that is largely zero."""
-        return self
+    def new_value(self, program: Program, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """A contiguous buffer for the result of these inputs."""
+        shape, batch = self.dim([Dim(x.shape[1:], len(x)) for x in inputs])
+        return program.buffer(batch, *shape)
 
     def common_batch(self, inputs: Sequence[Dim]) -> int:
         batch = max(dim.batch for dim in inputs)
@@ -137,6 +134,17 @@ class Op(ABC):
 
     def misfit(self, inputs: Sequence[Dim], reason: str) -> ValueError:
         return ValueError(f"{self.name} of {' and '.join(map(str, inputs))}: {reason}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightProduct(Op):
+    """A product of its first input with a weight. Only a plan sets these options."""
+
+    relu: bool = False
+    """Whether it also applies a relu to its result."""
+    zeros_in_input: bool = False
+    zeros_in_gradient: bool = False
+    """Whether these are expected to be largely zero, so that skipping zeros may be faster."""
 
 
 class SameDim(Op):

@@ -22,14 +22,11 @@ class Schedule(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unkno
         return self._decayed(lr, step - self.warmup, steps - self.warmup)
 
     def _decayed(self, lr: float, step: int, steps: int) -> float:
-        raise NotImplementedError
+        return lr
 
 
 class Constant(Schedule, tag="constant", frozen=True):
     """The rate stays at `lr`."""
-
-    def _decayed(self, lr: float, step: int, steps: int) -> float:
-        return lr
 
 
 class Cosine(Schedule, tag="cosine", frozen=True):

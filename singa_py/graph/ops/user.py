@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.runtime.program import Program
 from singa_py.kernels.runtime.user import UserFunction
 
 
@@ -30,8 +28,7 @@ class _UserOp(Op):
         return Dim(shape, self.common_batch(inputs))
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        shape, batch = self.dim([Dim(x.shape[1:], len(x)) for x in inputs])
-        out, dense = program.buffer(batch, *shape), [row_major(program, x) for x in inputs]
+        out, dense = self.new_value(program, inputs), [row_major(program, x) for x in inputs]
         self.value(program, [out], dense)
         return Result(out, (out, *dense))
 

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from singa_py.graph.nodes import Nodes
-from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result
+from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, WeightProduct
 from singa_py.graph.ops.nn.images import Conv2d, MaxPool2d, channels_first, channels_last
 from singa_py.graph.ops.pointwise.activations import RELU, FusedRelu
 from singa_py.kernels.nn import pooling
@@ -109,36 +109,36 @@ _PASS_ON = {"reshape", "mul", "max_pool2d"}
 def _expect_zeros(nodes: Nodes) -> None:
     """Tell each op whether to expect many zeros in its input or its gradient."""
     in_value: list[bool] = []
-    for op, inputs in ((node.op, node.inputs) for node in nodes):
+    for op, inputs, _, _ in nodes:
         in_value.append(op.name == "relu" or (op.name in _PASS_ON and in_value[inputs[0]]))
     in_gradient = [True] * len(nodes)
     for number in reversed(range(len(nodes))):
-        op, inputs = nodes[number].op, nodes[number].inputs
+        op, inputs, _, _ = nodes[number]
         leaves_zeros = op.name in ("relu", "max_pool2d") or (
             op.name in _PASS_ON and in_gradient[number]
         )
         for i in inputs:
             in_gradient[i] &= leaves_zeros
-        if inputs:
-            nodes.ops[number] = op.expecting_zeros(in_value[inputs[0]], in_gradient[number])
+        if isinstance(op, WeightProduct):
+            nodes.ops[number] = replace(
+                op, zeros_in_input=in_value[inputs[0]], zeros_in_gradient=in_gradient[number]
+            )
 
 
 def optimise(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
     """Replace ops in place. The nodes in `kept` are outputs, so their values must remain."""
     uses = Counter([*kept, *(i for node in nodes for i in node.inputs)])
     user = {i: number for number, node in enumerate(nodes) for i in node.inputs}
-
-    def fuse(relu: int, host: int, op: Op, in_backward_too: bool) -> None:
-        nodes.ops[host], nodes.ops[relu] = op, FusedRelu(in_backward_too)
-
     for number, node in enumerate(nodes):
         if node.op is not RELU:
             continue
         source, only_user = node.inputs[0], user.get(number) if uses[number] == 1 else None
-        if only_user is not None and (op := nodes[only_user].op.with_relu_before()):
-            fuse(number, only_user, op, in_backward_too=True)
-        elif uses[source] == 1 and (op := nodes[source].op.with_relu_after()):
-            fuse(number, source, op, in_backward_too=False)
+        if only_user is not None and isinstance(pool := nodes.ops[only_user], MaxPool2d):
+            nodes.ops[only_user] = replace(pool, relu=True)
+            nodes.ops[number] = FusedRelu(in_backward_too=True)
+        elif uses[source] == 1 and isinstance(product := nodes.ops[source], WeightProduct):
+            nodes.ops[source] = replace(product, relu=True)
+            nodes.ops[number] = FusedRelu(in_backward_too=False)
     if not on_gpu:  # these two optimise for a CPU's branches and caches
         _expect_zeros(nodes)
         _fuse_pools(nodes, uses)

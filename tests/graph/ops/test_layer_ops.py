@@ -186,7 +186,7 @@ def test_a_constant_channel_has_its_own_mean_and_no_variance(cg):
 def test_batch_norm_reads_and_writes_channels_last_images_in_place(cg):
     images = normal(0, 4, 5, 6, 3).transpose(0, 3, 1, 2)
     x, ones = apply(Input(images)), cg.add_input((3,), np.ones(3))
-    op = g.batch_norm(x, ones, ones, batch_moments(x))._node.op
+    op = cg._nodes.ops[g.batch_norm(x, ones, ones, batch_moments(x))._number]
     result = op.forward(Program(), [images, normal(1, 1, 3), normal(2, 1, 3), normal(3, 1, 2, 3)])
     assert np.shares_memory(result.saved[0], images)
     assert result.value.strides == images.strides
@@ -256,6 +256,6 @@ def test_ops_are_equal_exactly_when_they_compute_the_same(cg):
             *(pool(image, size) for pool in (g.avg_pool2d, g.max_pool2d) for size in (2, 3)),
             g.conv2d(image, zeros(1, 6, 2, 2), stride=2),
         ]
-        return [node._node.op for node in nodes]
+        return [node._graph._nodes.ops[node._number] for node in nodes]
 
     assert len({*ops(), *ops()}) == len(ops())

@@ -132,7 +132,7 @@ def test_ops_are_equal_exactly_when_they_compute_the_same(cg):
             *(g.softmax(x, last), g.softmax(x, 0), g.log_softmax(x, last), g.gelu(x, "tanh")),
             *(g.concat([x, x], last), g.stack([x, x], 1), g.reshape(x, (-1 if last < 0 else 16,))),
         ]
-        return [node._node.op for node in nodes]
+        return [node._graph._nodes.ops[node._number] for node in nodes]
 
     assert len({*ops(-1), *ops(-1)}) == len(ops(-1))
     assert len({*ops(-1), *ops(1)}) == len(ops(1)) + 2  # x[3] is not x[1], nor their `take`

@@ -1,18 +1,16 @@
 """The product of dense or sparse inputs with a layer's weight."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.op import WeightProduct
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.matmul import skipping
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.matmul.sparse_product import SparseBatch, sparse_grain_product, sparse_product
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_grains
-from singa_py.kernels.runtime.program import Program
 
 _SMALLEST_SKIPPED = 1 << 15  # with a smaller weight, finding the zeros costs what it saves
 
@@ -21,11 +19,7 @@ def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
     return row_major(program, x).reshape(-1, x.shape[-1])
 
 
-@dataclasses.dataclass(frozen=True)
-class _Linear(Op):
-    relu: bool = False
-    zeros_in_input: bool = False
-    zeros_in_gradient: bool = False
+class _Linear(WeightProduct):
     name = "linear"
     postpones_shared_gradients = True
 
@@ -50,7 +44,7 @@ class _Linear(Op):
         x, weight = back.saved or (_as_rows(program, array) for array in back.inputs[:2])
         gradient = _as_rows(program, back.gradient)
         grain_rows = back.grain * len(x) // len(back.value)
-        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
+        out = back.buffers()
         skips = self.zeros_in_gradient and weight.size >= _SMALLEST_SKIPPED
         if out[0] is not None:
             multiply = skipping.product if skips else product
@@ -63,12 +57,6 @@ class _Linear(Op):
         if len(out) > 2 and out[2] is not None:
             sum_grains(program, out[2], gradient, grain_rows)
         return out
-
-    def with_relu_after(self) -> Op:
-        return dataclasses.replace(self, relu=True)
-
-    def expecting_zeros(self, in_input: bool, in_gradient: bool) -> Op:
-        return dataclasses.replace(self, zeros_in_input=in_input, zeros_in_gradient=in_gradient)
 
 
 _LINEAR = _Linear()

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result, Shape
+from singa_py.graph.op import Shape
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import broadcast_shapes
 from singa_py.kernels.matmul.product import batched_product, grain_product, product
 from singa_py.kernels.pointwise.copies import copy, row_major
-from singa_py.kernels.runtime.program import Program
 from singa_py.kernels.runtime.strides import step
 
 _AxisGroups = Sequence[list[int]]

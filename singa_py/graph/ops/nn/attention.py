@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.matmul.product import batched_product, spaced_rows
 from singa_py.kernels.nn.attention import mix, mix_transposed, weigh, weigh_gradient
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.runtime.program import Program
 
 
 def _row_products(program: Program, a: np.ndarray, b: np.ndarray) -> np.ndarray:

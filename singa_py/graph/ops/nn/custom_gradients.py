@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Gradients, Identity
+from singa_py.graph.op import Identity
+from singa_py.graph.ops import Backward, Expression, Gradients, apply
 from singa_py.kernels.matmul.product import grain_product
 from singa_py.kernels.pointwise.copies import copy
 from singa_py.kernels.pointwise.elementwise import multiply, subtract
@@ -32,7 +32,7 @@ class _Contrast(Identity):
 
     def backward(self, back: Backward) -> Gradients:
         program, (v0, h0, v, h), each = back.program, back.inputs[1:5], back.gradient
-        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
+        out = back.buffers()
         of_weight, *of_biases = out[5:]
         if of_weight is not None:
             visible, hidden = (program.buffer(len(x), 2, x.shape[1]) for x in (v, h))

@@ -1,18 +1,20 @@
 """Ops on (channels, height, width) examples, which are kept channels-last in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.op import WeightProduct
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.nn import convolution, pooling
 from singa_py.kernels.nn.convolution import Pair, Window
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.elementwise import add, divide, multiply, multiply_add, power
 from singa_py.kernels.pointwise.sums import sum_grains
-from singa_py.kernels.runtime.program import Program
+
+_Sizes = int | Sequence[int]
+"""One number, or (down, across)."""
 
 
 def channels_last(program: Program, x: np.ndarray) -> np.ndarray:
@@ -23,7 +25,7 @@ def channels_first(x: np.ndarray) -> np.ndarray:
     return x.transpose(0, 3, 1, 2)
 
 
-def pair(size: int | Sequence[int]) -> Pair:
+def pair(size: _Sizes) -> Pair:
     down, across = size if isinstance(size, Sequence) else (size, size)
     return down, across
 
@@ -31,7 +33,6 @@ def pair(size: int | Sequence[int]) -> Pair:
 @dataclass(frozen=True)
 class _Sliding(Op):
     window: Window
-    relu: bool = False
 
     def positions(self, inputs: Sequence[Dim]) -> Pair:
         size, stride, padding = self.window
@@ -47,14 +48,9 @@ class _Sliding(Op):
             )
         return positions
 
-    def new_images(self, program: Program, x: np.ndarray, channels: int) -> np.ndarray:
-        return program.buffer(len(x), *self.window.positions(*x.shape[1:3]), channels)
-
 
 @dataclass(frozen=True)
-class Conv2d(_Sliding):
-    zeros_in_input: bool = False
-    zeros_in_gradient: bool = False
+class Conv2d(_Sliding, WeightProduct):
     name = "conv2d"
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
@@ -114,12 +110,6 @@ class Conv2d(_Sliding):
             self.write_gradients(back, out, gradient, back.saved[0])
         return out
 
-    def with_relu_after(self) -> Op:
-        return replace(self, relu=True)
-
-    def expecting_zeros(self, in_input: bool, in_gradient: bool) -> Op:
-        return replace(self, zeros_in_input=in_input, zeros_in_gradient=in_gradient)
-
 
 class _Pooling(_Sliding):
     def dim(self, inputs: Sequence[Dim]) -> Dim:
@@ -128,13 +118,19 @@ class _Pooling(_Sliding):
             raise self.misfit(inputs, f"a padding of {padding} is more than half the kernel")
         return Dim((inputs[0].shape[0], *positions), inputs[0].batch)
 
+    def new_images(self, program: Program, x: np.ndarray) -> np.ndarray:
+        return program.buffer(len(x), *self.window.positions(*x.shape[1:3]), x.shape[3])
 
+
+@dataclass(frozen=True)
 class MaxPool2d(_Pooling):
+    relu: bool = False
+    """Whether it also applies a relu to its input, backward too. Only a plan sets it."""
     name = "max_pool2d"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         x = channels_last(program, inputs[0])
-        out, winners = (self.new_images(program, x, x.shape[3]) for _ in range(2))
+        out, winners = self.new_images(program, x), self.new_images(program, x)
         pooling.max_pool(program, out, winners, x, self.window, self.relu)
         return Result(channels_first(out), (x, winners))
 
@@ -144,16 +140,13 @@ class MaxPool2d(_Pooling):
         pooling.max_pool_gradient(program, out, gradient, winners, self.window)
         return [channels_first(out)]
 
-    def with_relu_before(self) -> Op:
-        return replace(self, relu=True)
-
 
 class _AvgPool2d(_Pooling):
     name = "avg_pool2d"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         x = channels_last(program, inputs[0])
-        out = self.new_images(program, x, x.shape[3])
+        out = self.new_images(program, x)
         pooling.average_pool(program, out, x, self.window)
         return Result(channels_first(out), (x,))
 
@@ -164,9 +157,7 @@ class _AvgPool2d(_Pooling):
         return [channels_first(out)]
 
 
-def _pool_window(
-    kernel: int | Sequence[int], stride: int | Sequence[int] | None, padding: int | Sequence[int]
-) -> Window:
+def _pool_window(kernel: _Sizes, stride: _Sizes | None, padding: _Sizes) -> Window:
     return Window(pair(kernel), pair(kernel if stride is None else stride), pair(padding))
 
 
@@ -174,8 +165,8 @@ def conv2d(
     x: Expression,
     filters: Expression,
     bias: Expression | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
+    stride: _Sizes = 1,
+    padding: _Sizes = 0,
 ) -> Expression:
     """Cross-correlation with `filters` of shape (filters, channels, height, width)."""
     if len(filters.dim.shape) != 4:
@@ -185,20 +176,14 @@ def conv2d(
 
 
 def max_pool2d(
-    x: Expression,
-    kernel: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: int | Sequence[int] = 0,
+    x: Expression, kernel: _Sizes, stride: _Sizes | None = None, padding: _Sizes = 0
 ) -> Expression:
     """The largest value of each window. The stride defaults to the kernel."""
     return apply(MaxPool2d(_pool_window(kernel, stride, padding)), x)
 
 
 def avg_pool2d(
-    x: Expression,
-    kernel: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: int | Sequence[int] = 0,
+    x: Expression, kernel: _Sizes, stride: _Sizes | None = None, padding: _Sizes = 0
 ) -> Expression:
     """The mean of each window, in which padding counts as zeros. The stride defaults to the kernel.
 

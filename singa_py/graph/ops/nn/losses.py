@@ -8,13 +8,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.graph.computation import Expression, apply
 from singa_py.graph.ids import Ids
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.nn import losses
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.runtime.program import Program
 
 IGNORED = -100
 """The label of a position that takes no part, such as padding."""

@@ -5,38 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
 from singa_py.graph.leaves import Constant
-from singa_py.graph.op import Dim, Result, SameDim
+from singa_py.graph.op import SameDim
+from singa_py.graph.ops import Dim, Expression, Program, Result, apply
 from singa_py.graph.ops.pointwise.arithmetic import mul
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.random import philox
-from singa_py.kernels.runtime.program import Program
 from singa_py.random import Stream
-
-
-@dataclass
-class _DropoutMask(SameDim):
-    keep: float
-    stream: Stream
-    counter: np.ndarray
-    name = "dropout_mask"
-    is_differentiable = False
-    draws_by_place = True
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        mask = program.buffer(*inputs[0].shape)
-        philox.uniform(program, mask, self.stream.key, self.counter)
-        elementwise.value_if_below.into(program, mask, mask, self.keep, _scale(self.keep))
-        return Result(mask)
-
-
-def dropout(x: Expression, p: float, stream: Stream, counter: np.ndarray) -> Expression:
-    """Zero each element with probability `p`, and scale the others by 1 / (1 - p).
-
-    `counter` holds the step, and the place in the global batch of the first example of `x`.
-    """
-    return mul(x, apply(_DropoutMask(1 - p, stream, counter), x))
 
 
 @dataclass
@@ -56,6 +31,25 @@ class _Noise(SameDim):
             philox.uniform(program, angles, self.stream.split("angles").key, self.counter)
             elementwise.gaussian.into(program, out, out, angles)
         return Result(out)
+
+
+@dataclass
+class _DropoutMask(_Noise):
+    keep: float
+    name = "dropout_mask"
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        mask = super().forward(program, inputs).value
+        elementwise.value_if_below.into(program, mask, mask, self.keep, _scale(self.keep))
+        return Result(mask)
+
+
+def dropout(x: Expression, p: float, stream: Stream, counter: np.ndarray) -> Expression:
+    """Zero each element with probability `p`, and scale the others by 1 / (1 - p).
+
+    `counter` holds the step, and the place in the global batch of the first example of `x`.
+    """
+    return mul(x, apply(_DropoutMask(stream, counter, is_gaussian=False, keep=1 - p), x))
 
 
 def noise_like(x: Expression, stream: Stream, counter: np.ndarray, gaussian: bool) -> Expression:

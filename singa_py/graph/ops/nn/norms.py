@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.nn import batch_norm as columns
 from singa_py.kernels.nn.layer_norm import normalise_rows, row_gradient
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.elementwise import multiply
 from singa_py.kernels.pointwise.sums import sum_grains
-from singa_py.kernels.runtime.program import Program
 
 
 def _as_rows(program: Program, x: np.ndarray, axis: int) -> np.ndarray:

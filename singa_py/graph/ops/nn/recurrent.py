@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.nn.recurrence import GRU, LSTM, Cell
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import sum_grains
-from singa_py.kernels.runtime.program import Program, ceil_div
+from singa_py.kernels.runtime.program import ceil_div
 
 
 def _weight_gradients(
@@ -79,7 +78,7 @@ class _Recurrent(Op):
     def backward(self, back: Backward) -> Gradients:
         program, (weight_ih, weight_hh, factors, records) = back.program, back.saved
         halves = self.cell.backward(program, back.gradient, weight_hh, records)
-        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
+        out = back.buffers()
         if out[0] is not None:
             product(program, out[0], halves[0], weight_ih)
         units, width = weight_hh.shape[1], factors.shape[2]

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Gradients, Result, SameDim
+from singa_py.graph.op import SameDim
+from singa_py.graph.ops import Backward, Expression, Gradients, Program, Result, apply
 from singa_py.graph.ops.axes import checked_axis, dim_of
 from singa_py.kernels.nn import distributions
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.runtime.program import Program
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Gradients, Identity, Op, Result, SameDim
+from singa_py.graph.op import Identity, SameDim
+from singa_py.graph.ops import Backward, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.pointwise import elementwise, slopes
 from singa_py.kernels.pointwise.elementwise import Elementwise
-from singa_py.kernels.runtime.program import Program
 
 
 @dataclass(eq=False)

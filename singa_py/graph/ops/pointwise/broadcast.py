@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import broadcast_shapes
 from singa_py.kernels.pointwise.elementwise import Elementwise
 from singa_py.kernels.pointwise.sums import sum_axes
-from singa_py.kernels.runtime.program import Program
 
 Operand = Expression | float
 Rule = Callable[..., np.ndarray]

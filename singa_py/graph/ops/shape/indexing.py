@@ -9,16 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_py.graph.computation import Expression, Key, apply
+from singa_py.graph.computation import Key
 from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Embedding
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import checked_axis, dim_of
 from singa_py.graph.parameter import Parameter
 from singa_py.kernels.indexing.picks import add_picked, pick
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import add_by_tree
-from singa_py.kernels.runtime.program import Program, ceil_div
+from singa_py.kernels.runtime.program import ceil_div
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,7 @@ class _Take(Op):
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         x, ids = row_major(program, inputs[0]), self._ids()
-        shape, batch = self.dim([Dim(x.shape[1:], len(x))])
-        out = program.buffer(batch, *shape)
+        out = self.new_value(program, inputs)
         pick(program, out, x.reshape(-1, *self._around_axis(x)), ids)
         return Result(out, (ids,))
 

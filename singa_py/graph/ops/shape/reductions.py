@@ -8,14 +8,13 @@ from typing import Self
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result, Shape
+from singa_py.graph.op import Shape
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import checked_axes, dim_of
 from singa_py.graph.ops.pointwise.arithmetic import div
 from singa_py.kernels.indexing.picks import add_picked, first_largest, pick
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_axes, sum_grains
-from singa_py.kernels.runtime.program import Program
 
 Axes = int | Sequence[int] | None
 

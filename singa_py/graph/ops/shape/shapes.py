@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, Shape
+from singa_py.graph.op import Identity, Shape
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import checked_axes, checked_axis, dim_of
 from singa_py.kernels.pointwise.copies import copy, row_major
-from singa_py.kernels.runtime.program import Program
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,7 @@ class _Join(Op):
         """Where each part lies in the whole."""
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        shape, batch = self.dim([Dim(x.shape[1:], len(x)) for x in inputs])
-        out = program.buffer(batch, *shape)
+        out = self.new_value(program, inputs)
         for place, x in zip(self.places(out, inputs), inputs, strict=True):
             copy(program, place, x)
         return Result(out)
