@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from singa_py.graph.computation import Expression, apply
-from singa_py.graph.op import Backward, Dim, Gradients, Op, Result
+from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.nn.recurrence import GRU, LSTM, Cell
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import sum_grains
-from singa_py.kernels.runtime.program import Program, ceil_div
+from singa_py.kernels.runtime.program import ceil_div
 
 
 def _weight_gradients(
@@ -73,13 +72,13 @@ class _Recurrent(Op):
         for half, bias in zip(self.biases, given, strict=True):
             biases[half] = bias
         weights = [weight_hh, biases[1][:, None], weight_ih, biases[0][:, None]]
-        saved = self.cell.forward(program, inputs[0], weights, self.keeps_records)
-        return Result(saved.factors[:, 1:, :units], (weight_ih, weight_hh, *saved))
+        factors, records = self.cell.forward(program, inputs[0], weights, self.keeps_records)
+        return Result(factors[:, 1:, :units], (weight_ih, weight_hh, factors, records))
 
     def backward(self, back: Backward) -> Gradients:
         program, (weight_ih, weight_hh, factors, records) = back.program, back.saved
         halves = self.cell.backward(program, back.gradient, weight_hh, records)
-        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted)]
+        out = back.buffers()
         if out[0] is not None:
             product(program, out[0], halves[0], weight_ih)
         units, width = weight_hh.shape[1], factors.shape[2]
