@@ -1,21 +1,37 @@
-"""Running under mpirun: detecting it, starting MPI, and reporting an error from one rank only."""
+"""Running under mpirun or srun: detecting it, starting MPI, and reporting an error only once."""
 
+import ctypes
 import os
 import re
+import shutil
+import sys
 import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from singa_py.errors import JobError, RunError
 
-# The variables that hold a rank and a count. MPICH's port mode gives only the node's count.
-_VARIABLES = [
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("PMI_ID", "MPI_LOCALNRANKS"),
+Interface = Literal["Open MPI", "PMI", "PMIx", "none"]
+"""How a launcher lets its ranks find each other."""
+
+# The variables that hold a rank and a count. An mpirun inside a Slurm step passes on the step's
+# variables, so its own come first. A batch script has SLURM_NTASKS, but no SLURM_STEP_NUM_TASKS.
+_VARIABLES: list[tuple[Interface, str, str]] = [
+    ("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI", "PMI_RANK", "PMI_SIZE"),
+    ("PMI", "PMI_ID", ""),  # MPICH's port mode
+    ("PMIx", "PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
+    ("PMIx", "PMIX_RANK", "SLURM_NTASKS"),
+    ("PMIx", "PMIX_RANK", ""),
+    ("none", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ]
+_MPICH, _OPEN_MPI = "libmpi.so.12", "libmpi.so.40"
+_LIBRARIES = {"Open MPI": [_OPEN_MPI], "PMI": [_MPICH], "PMIx": [_OPEN_MPI, _MPICH]}
+SRUN_CURE = (
+    "Use `srun --mpi=pmi2` with MPICH, `srun --mpi=pmix` with Open MPI, or `srun --ntasks=1`."
+)
 # How long a rank waits for another to report an error. That rank's abort should end it sooner.
 _DEFER_SECONDS = 10.0
 _NOTICE_SECONDS = 0.5
@@ -26,7 +42,8 @@ class Mpirun(NamedTuple):
 
     rank: int
     least_size: int
-    is_open_mpi: bool
+    interface: Interface
+    is_srun: bool
     # The connection to an MPICH-style launcher, which the process that starts MPI must inherit.
     descriptors: tuple[int, ...]
 
@@ -53,19 +70,46 @@ class Mpirun(NamedTuple):
 
 
 def find_mpirun() -> Mpirun | None:
-    for rank, size in _VARIABLES:
-        if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal():
-            pmi = os.environ.get("PMI_FD", "")
-            descriptors = (int(pmi),) if pmi.isdecimal() else ()
-            is_open_mpi = rank.startswith("OMPI_")
-            return Mpirun(int(os.environ[rank]), int(os.environ[size]), is_open_mpi, descriptors)
+    """The launcher that started this process as one of several, if any.
+
+    A launcher of one task may have started a shell, whose commands are ordinary ones: MPI could be
+    started only once there, and an abort would kill the shell.
+    """
+    for interface, rank_variable, size_variable in _VARIABLES:
+        rank, size = _number(rank_variable), _number(size_variable)
+        if rank is None or (size_variable and size is None):
+            continue
+        is_mpirun = interface == "Open MPI" or "MPI_LOCALNRANKS" in os.environ
+        is_srun = "SLURM_PROCID" in os.environ and not is_mpirun
+        # With `srun --pty`, only the first task reads what is typed.
+        if size == 1 or (is_srun and "SLURM_PTY_PORT" in os.environ):
+            return None
+        descriptor = _number("PMI_FD") if interface == "PMI" else None
+        descriptors = () if descriptor is None else (descriptor,)
+        least_size = size or max(rank + 1, _number("MPI_LOCALNRANKS") or 1)
+        return Mpirun(rank, least_size, interface, is_srun, descriptors)
     return None
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
+
+
+def find_mpiexec() -> str | None:
+    """The launcher that MPIEXEC names, or the site's, or else the one that pip has installed."""
+    if chosen := os.environ.get("MPIEXEC"):
+        return shutil.which(chosen)
+    own = os.path.realpath(os.path.dirname(sys.executable))
+    others = [folder for folder in os.get_exec_path() if os.path.realpath(folder) != own]
+    return shutil.which("mpiexec", path=os.pathsep.join([*others, own]))
 
 
 class World:
     """All the ranks of an mpirun. Constructing it starts MPI."""
 
     def __init__(self, mpirun: Mpirun) -> None:
+        _prefer_site_library(mpirun.interface)
         try:
             with warnings.catch_warnings():
                 # mpi4py only warns of a foreign mpirun, which is refused below.
@@ -77,13 +121,13 @@ class World:
         except (ImportError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
             raise JobError(
-                f"started by mpirun, but MPI cannot be loaded ({cause}). Run `pip install mpi4py`, "
-                "and load the MPI that this mpirun belongs to or `pip install mpich`."
+                f"started as one of several ranks, but MPI cannot be loaded ({cause}). Run "
+                "`pip install mpi4py`, and load your cluster's MPI or `pip install mpich`."
             ) from None
         vendor = MPI.get_vendor()[0]
         # MPICH would crash as it starts; other mismatches leave each rank believing it is alone.
-        if mpirun.is_open_mpi and vendor != "Open MPI":
-            raise _mismatch("Open MPI", vendor)
+        if mpirun.interface == "Open MPI" and vendor != "Open MPI":
+            raise _mismatch(mpirun, vendor)
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
         self.comm = MPI.COMM_WORLD
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
@@ -91,7 +135,7 @@ class World:
         self._node.Barrier()
         _unlink_shared_memory()
         if self.size < mpirun.least_size:
-            raise _mismatch("another MPI", vendor)
+            raise _mismatch(mpirun, vendor)
 
     def wait_for_all(self, timeout: float) -> None:
         """A barrier with a timeout. Call it before `exit`, where MPI would wait forever."""
@@ -105,8 +149,6 @@ class World:
 
         This needs C's exit(): MPICH signs off there, and otherwise its launcher kills the job.
         """
-        import ctypes
-
         from mpi4py import MPI
 
         MPI.Finalize()
@@ -134,7 +176,27 @@ class World:
             time.sleep(_DEFER_SECONDS)
 
 
-def _mismatch(launcher: str, library: str) -> JobError:
+def _prefer_site_library(interface: Interface) -> None:
+    """mpi4py would take an MPI that pip has installed, whatever the launcher and the modules."""
+    if "MPI4PY_LIBMPI" in os.environ:
+        return
+    prefix = Path(find_mpiexec() or sys.executable).resolve().parent.parent
+    for name in _LIBRARIES[interface]:
+        # A bare name is looked up in LD_LIBRARY_PATH and in the system's folders.
+        for library in (f"{prefix}/lib/{name}", f"{prefix}/lib64/{name}", name):
+            with suppress(OSError):
+                ctypes.CDLL(library)
+                os.environ["MPI4PY_LIBMPI"] = library
+                return
+
+
+def _mismatch(mpirun: Mpirun, library: str) -> JobError:
+    if mpirun.is_srun:
+        return JobError(
+            f"srun started {mpirun.least_size} tasks, but with its {mpirun.interface} they cannot "
+            f"find each other through {library}, which mpi4py loaded. {SRUN_CURE}"
+        )
+    launcher = "Open MPI" if mpirun.interface == "Open MPI" else "another MPI"
     return JobError(
         f"this mpirun belongs to {launcher}, but mpi4py loaded {library}, so the ranks cannot find "
         f"each other. Use the mpirun of that {library}, or set MPI4PY_LIBMPI to the path of this "

@@ -8,7 +8,7 @@ from pathlib import Path
 from singa_py.errors import JobError, RunError
 from singa_py.launch import cores
 from singa_py.launch.exits import FAULT, Failure, say, stop_gracefully
-from singa_py.launch.mpi import Mpirun
+from singa_py.launch.mpi import SRUN_CURE, Mpirun
 from singa_py.launch.rank.rank import run_rank
 from singa_py.launch.specs import NetworkFlags, ProcessSpec, RunSpec
 from singa_py.launch.supervise.supervisor import RESUMES, Supervisor
@@ -18,6 +18,13 @@ def run(
     run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None = None
 ) -> int | Failure:
     """Run the job to its end. `network` is for a job that other hosts may join."""
+    if mpirun and mpirun.interface == "none":
+        if mpirun.rank:  # the first task says why
+            return JobError.status
+        raise JobError(
+            f"srun started {mpirun.least_size} tasks without MPI, so each would train alone. "
+            + SRUN_CURE
+        )
     if mpirun and network:
         raise JobError("--bind and --key are for ZeroMQ, and these are MPI ranks. Leave them out.")
     return (

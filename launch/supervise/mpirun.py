@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+import re
 import signal
 import subprocess
 import sys
@@ -13,11 +13,14 @@ from typing import IO
 
 from singa_py.errors import JobError, RunError
 from singa_py.launch.exits import FAILURE_PREFIX, FAULT, STOPPED, Failure, stop_gracefully
+from singa_py.launch.mpi import find_mpiexec
 from singa_py.launch.specs import RunSpec
 from singa_py.launch.supervise.child import describe_status
 from singa_py.launch.supervise.supervisor import Restarts, stopped_unsaved
 
 _LAST_OUTPUT_SECONDS = 2.0
+# What srun sets for a shell in which this command runs. It would mislead the new ranks.
+_OUTER_VARIABLES = re.compile("PMI_|PMIX_(?!MCA_|INSTALL_)")
 # Executes the launcher, beside a subshell that stops it if we die and so close its standard input.
 _GUARD = 'exec 3<&0 </dev/null; (read -r _ <&3 || kill -TERM $$) >/dev/null 2>&1 & exec "$@" 3<&-'
 
@@ -42,13 +45,10 @@ def mpirun(run_spec: RunSpec, ranks: int, hostfile: Path | None) -> int | Failur
 
 
 def launcher_command(ranks: int, hostfile: Path | None) -> list[str]:
-    # An mpiexec beside Python belongs to the MPI that its mpi4py loads.
-    folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    chosen = os.environ.get("MPIEXEC")
-    mpiexec = shutil.which(chosen) if chosen else shutil.which("mpiexec", path=folders)
+    mpiexec = find_mpiexec()
     if mpiexec is None:
         raise JobError(
-            f"{chosen or 'mpiexec'} was not found. "
+            f"{os.environ.get('MPIEXEC') or 'mpiexec'} was not found. "
             "Load your cluster's MPI, or run: pip install mpich"
         )
     answer = subprocess.run([mpiexec, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
@@ -86,6 +86,7 @@ class _Attempts:
         # In a session of its own, as Open MPI answers Ctrl-C by killing ranks before they save.
         process = self._process = subprocess.Popen(
             ["sh", "-c", _GUARD, "sh", *command],
+            env={k: v for k, v in os.environ.items() if not _OUTER_VARIABLES.match(k)},
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
