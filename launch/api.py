@@ -70,7 +70,7 @@ def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run"
     from singa_py.kernels.runtime.threads import set_threads
     from singa_py.use import Run
 
-    set_threads(cores.granted_cores())
+    set_threads(cores.threads_within_limit(cores.granted_cores()))
     return Run(Path(run), overrides)
 
 

@@ -77,7 +77,7 @@ def _read(run_spec: RunSpec, sharers: int) -> tuple[Job, ProcessSpec]:
     job = load_job(job_file, run_spec.overrides, text)
     threads = job.cluster.threads or cores.default_threads(granted, sharers)
     cores.check_count(job_file, "cluster.threads (--threads)", threads, granted)
-    return job, ProcessSpec(run_spec, text, threads=threads)
+    return job, ProcessSpec(run_spec, text, threads=cores.threads_within_limit(threads, sharers))
 
 
 def _listening(first: ProcessSpec, network: NetworkFlags) -> ProcessSpec:

@@ -11,8 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from singa_py.errors import JobError
-from singa_py.machine import group_settings, read_or_empty
+from singa_py.errors import JobError, RunError
+from singa_py.launch.exits import NO_MORE_THREADS
+from singa_py.machine import group_settings, read_or_empty, threads_left
+
+# The threads that a process needs for heartbeats, checkpoints, ZeroMQ and the readers of data.
+_OTHER_THREADS = 8
 
 
 def allowed_cpus() -> set[int]:
@@ -53,6 +57,14 @@ def claiming_workers() -> int:
 
 def default_threads(cores: int, workers: int) -> int:
     return max(1, cores // workers)
+
+
+def threads_within_limit(threads: int, processes: int = 1) -> int:
+    """Lower the threads of each process to what the system still lets us start."""
+    each = threads_left() // processes
+    if processes > 1 and each < _OTHER_THREADS:  # ZeroMQ would abort, with no error to catch
+        raise RunError(NO_MORE_THREADS)
+    return max(1, min(threads, each - _OTHER_THREADS))
 
 
 def check_count(job_file: Path, key: str, count: int, cores: int) -> None:

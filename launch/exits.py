@@ -1,8 +1,11 @@
 """How a command ends: stop signals, and errors turned into one message and one exit status."""
 
+import ctypes
+import errno
 import json
 import math
 import os
+import resource
 import signal
 import threading
 import time
@@ -20,6 +23,15 @@ FAULT = PeerLost.status
 FAILURE_PREFIX = "singa-py-failure "
 """Starts the line of standard error in which a rank sends `singa-py mpirun` a JSON `Failure`."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+BUS_ERROR_CAUSE = (
+    "probably a mapped file, of the data, the data cache or init_from, was shortened or deleted, "
+    "or its disk is full or out of reach"
+)
+NO_MORE_THREADS = (
+    "cannot start enough threads and processes: `ulimit -u`, or the container's limit on them, is "
+    "too low. Raise it, end other programs, or use fewer --workers and --threads."
+)
+_reporting_bus_error = threading.Lock()
 _ONE_KEYPRESS_SECONDS = 1.0  # a rank gets Ctrl-C twice: from the terminal and from the launcher
 
 
@@ -33,6 +45,8 @@ STOPPED_EARLY = Failure(STOPPED, "stopped by a signal before training. The same 
 
 def describe(error: Exception) -> Failure:
     """Turn an exception into a message. Only a bug in singa-py gets a traceback."""
+    if limit := _limit_behind(error):
+        return Failure(RunError.status, limit)
     if isinstance(error, UserError):
         return Failure(error.status, str(error))
     if isinstance(error, MemoryError):
@@ -45,6 +59,31 @@ def describe(error: Exception) -> Failure:
     else:
         message = "internal error\n" + "".join(traceback.format_exception(error)).rstrip()
     return Failure(RunError.status, message)
+
+
+def _limit_behind(error: BaseException | None) -> str | None:
+    """A limit can strike in any call, and its handler would blame a file or a disk."""
+    while error is not None:
+        number = getattr(error, "errno", None)
+        if number == errno.EMFILE:
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            return f"too many open files: `ulimit -n` allows {most}. Raise that limit."
+        if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+            return NO_MORE_THREADS
+        error = error.__context__
+    return None
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
+def _on_bus_error(_: int) -> None:
+    if _reporting_bus_error.acquire():  # several threads may fault together
+        say(f"killed by SIGBUS ({BUS_ERROR_CAUSE}). The same command resumes.")
+        os._exit(RunError.status)
+
+
+def explain_bus_errors() -> None:
+    """For a process with no supervisor. A Python handler would never run, as the fault repeats."""
+    ctypes.CDLL(None).signal(int(signal.SIGBUS), _on_bus_error)
 
 
 def say(message: str) -> None:

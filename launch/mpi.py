@@ -128,6 +128,10 @@ class World:
         # MPICH would crash as it starts; other mismatches leave each rank believing it is alone.
         if mpirun.interface == "Open MPI" and vendor != "Open MPI":
             raise _mismatch(mpirun, vendor)
+        if mpirun.interface == "PMIx" and mpirun.is_srun and vendor == "MPICH":
+            build = MPI.Get_library_version()  # lists the options that it was configured with
+            if "pmix" not in build.lower():
+                raise _mismatch(mpirun, vendor)
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
         self.comm = MPI.COMM_WORLD
         self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()

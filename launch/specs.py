@@ -41,6 +41,7 @@ class Route(NamedTuple):
     advertise: str | None = None
     join: str | None = None
     secret: str | None = None
+    join_name: str | None = None
 
 
 class ProcessSpec(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from singa_py.errors import JobError, RunError
 from singa_py.launch import cores
-from singa_py.launch.exits import FAULT, Failure, say, stop_gracefully
+from singa_py.launch.exits import FAULT, Failure, explain_bus_errors, say, stop_gracefully
 from singa_py.launch.mpi import SRUN_CURE, Mpirun
 from singa_py.launch.rank.rank import run_rank
 from singa_py.launch.specs import NetworkFlags, ProcessSpec, RunSpec
@@ -40,6 +40,7 @@ def run_from_cli(
     Collecting numba's objects costs 0.2 s, mostly at exit. A user's code loads later, as usual.
     """
     if not mpirun:
+        explain_bus_errors()
         gc.disable()
         importlib.import_module("singa_py.job")
         gc.freeze()
@@ -73,7 +74,10 @@ def _supervise_mpi_rank(run_spec: RunSpec, mpirun: Mpirun) -> int | Failure:
         supervisor.start(ProcessSpec(run_spec, name=f"rank {mpirun.rank}"))
         outcome = supervisor.watch()
     if isinstance(outcome, Failure) and outcome.status == FAULT and run_spec.after_fault is None:
-        return Failure(RunError.status, f"{outcome.message}. {RESUMES}")
+        advice = RESUMES
+        if mpirun.is_srun and outcome.message.endswith("before its first step"):
+            advice = f"MPI may have failed to start. {SRUN_CURE}"
+        return Failure(RunError.status, f"{outcome.message}. {advice}")
     return outcome
 
 
@@ -92,6 +96,7 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
     cores.check_count(job_file, "cluster.threads (--threads)", threads, granted)
     if network and not servers:
         raise JobError("only a job with dedicated servers can be joined. Add --servers 1.")
+    threads = cores.threads_within_limit(threads, workers + servers)
     warning = cores.fit_warning(granted, workers, servers, threads)
     spec = ProcessSpec(run_spec, text, number=0, layout=(workers, servers), threads=threads)
     if workers + servers > 1:

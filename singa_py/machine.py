@@ -2,8 +2,12 @@
 
 import ctypes
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+
+_GENEROUS_THREADS = 2048
 
 
 def granted_memory(root: Path = Path("/")) -> int:
@@ -11,6 +15,21 @@ def granted_memory(root: Path = Path("/")) -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = group_settings("memory", ["memory.limit_in_bytes"], ["memory.max"], root)
     return min([physical, *(limit for (limit,) in limits)])
+
+
+def threads_left(root: Path = Path("/")) -> int:
+    """How many more threads and processes `ulimit -u` and our cgroups allow."""
+    names = ["pids.max", "pids.current"]
+    left = [x[0] - x[1] for x in group_settings("pids", names, names, root) if len(x) == 2]
+    most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    # The limit does not bind root. Counting is slow, so a generous limit is taken as it is.
+    if os.getuid() and 0 <= most <= _GENEROUS_THREADS:
+        import psutil
+
+        everyone = (x.info for x in psutil.process_iter(["uids", "num_threads"]))
+        own = (x for x in everyone if x["uids"] and x["uids"].real == os.getuid())
+        left.append(most - sum(x["num_threads"] or 1 for x in own))
+    return min(left, default=sys.maxsize)
 
 
 def group_settings(

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,16 @@ def no_real_gpu():
     """So that the tests mean the same on every machine. A benchmark checks a real one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_mpi():
+    """The tests use the MPI of the extra, even on a machine that has another."""
+    with pytest.MonkeyPatch.context() as patch:
+        if (library := Path(sys.prefix, "lib/libmpi.so.12")).exists():
+            patch.setenv("MPIEXEC", str(Path(sys.executable).with_name("mpiexec")))
+            patch.setenv("MPI4PY_LIBMPI", str(library))
         yield
 
 

@@ -40,5 +40,5 @@ def dot(job_file: Path, overrides: Sequence[str]) -> str:
 
 
 def report(runs: tuple[Path, ...], out: Path, tensorboard: Path | None) -> str:
-    set_threads(cores.granted_cores())
+    set_threads(cores.threads_within_limit(cores.granted_cores()))
     return write_report(runs, out, tensorboard)

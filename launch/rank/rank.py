@@ -211,6 +211,7 @@ def _threads_on_node(
     # mpirun may have bound this rank to fewer cores than its share.
     threads = job.cluster.threads or min(share, len(own_cpus))
     cores.check_count(job_file, "cluster.threads (--threads)", threads, granted)
+    threads = cores.threads_within_limit(threads, len(cpus_by_rank))
     servers = len(cpus_by_rank) - len(workers)
     warning = cores.fit_warning(granted, len(workers), servers, threads)
     if warning and world.rank == job.cluster.servers:

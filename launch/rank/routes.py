@@ -14,7 +14,7 @@ from singa_py.launch.supervise.discovery import names_folder, read_address
 def to_listen(network: NetworkFlags) -> Route:
     """The coordinator's route. A free port is chosen once, so that a replacement reuses it."""
     key = _key(network)
-    bind, advertise, _, _ = over_tcp(bind=network.bind, advertise=network.advertise, key=key)
+    bind, advertise, *_ = over_tcp(bind=network.bind, advertise=network.advertise, key=key)
     assert isinstance(bind, Tcp) and isinstance(advertise, Tcp)
     port = bind.port or _free_port(bind)
     bind, advertise = Tcp(bind.ip, port), Tcp(advertise.ip, advertise.port or port)
@@ -28,16 +28,19 @@ def to_join(network: NetworkFlags) -> Route:
     if join.startswith("ipc://"):
         return _to_join_privately(network, Path(join.removeprefix("ipc://")))
     key = _key(network)
-    *addresses, _ = over_tcp(join=join, bind=network.bind, advertise=network.advertise, key=key)
+    *addresses, _, name = over_tcp(
+        join=join, bind=network.bind, advertise=network.advertise, key=key
+    )
     bind, advertise, join = map(str, addresses)
-    return Route(None, bind, advertise, join, key.secret.hex() if key else None)
+    return Route(None, bind, advertise, join, key.secret.hex() if key else None, name)
 
 
 def endpoints(route: Route, coordinates: bool) -> Endpoints:
     if route.sockets:
         return in_folder(Path(route.sockets), coordinates=coordinates)
     key = Key(bytes.fromhex(route.secret)) if route.secret else None
-    return over_tcp(join=route.join, bind=route.bind, advertise=route.advertise, key=key)
+    found = over_tcp(join=route.join, bind=route.bind, advertise=route.advertise, key=key)
+    return found._replace(join_name=route.join_name)
 
 
 def _to_join_privately(network: NetworkFlags, sockets: Path) -> Route:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from singa_py.errors import RunError
-from singa_py.launch.exits import STOP_SIGNALS, flush_output
+from singa_py.launch.exits import BUS_ERROR_CAUSE, NO_MORE_THREADS, STOP_SIGNALS, flush_output
 from singa_py.launch.specs import ProcessSpec
 from singa_py.launch.supervise.control_socket import ChildHeartbeat, ControlSocket, JsonSocket
 
@@ -32,6 +32,8 @@ class Child:
                 self.pid = _fork(program, far, [self, *siblings])
             else:
                 self.pid = _spawn(program, far)
+        except BlockingIOError:
+            raise RunError(NO_MORE_THREADS) from None
         finally:
             far.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -76,6 +78,8 @@ class Child:
 def describe_status(status: int) -> str:
     if status >= 0:
         return f"died with exit status {status}"
+    if status == -signal.SIGBUS:
+        return f"was killed by SIGBUS ({BUS_ERROR_CAUSE})"
     names = {number.value: number.name for number in signal.Signals}
     return f"was killed by {names.get(-status, f'signal {-status}')}"
 
@@ -111,6 +115,7 @@ def serve(program: Program, descriptor: int) -> NoReturn:
     """Run `program` in a child and exit, so that a fork never returns into its parent's code."""
     status = RunError.status
     try:
+        signal.signal(signal.SIGBUS, signal.SIG_DFL)  # the supervisor explains it
         os.set_inheritable(descriptor, False)
         status = program(ControlSocket(descriptor))
         flush_output()

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from singa_py import claims
 from singa_py.errors import JobError
 from singa_py.launch.specs import ProcessSpec
 
@@ -16,6 +17,8 @@ _ADDRESS = "address"
 
 def write_address(spec: ProcessSpec) -> None:
     """The coordinator calls this once it has locked the run folder."""
+    if not _is_claimed_by(spec, [os.getpid()]):
+        return
     partial = Path(spec.run.out, f"{_ADDRESS}.partial")
     partial.write_text(_address_line(spec), encoding="utf-8")
     partial.replace(partial.with_name(_ADDRESS))
@@ -41,11 +44,12 @@ def is_orphaned(spec: ProcessSpec) -> bool:
     return bool(spec.route.sockets) and not os.path.isdir(spec.route.sockets or "")
 
 
-def log_failure(spec: ProcessSpec, message: str) -> None:
+def log_failure(spec: ProcessSpec, message: str, pids: Collection[int]) -> None:
     """Record the failure in the run folder, when the coordinator is dead and cannot."""
     from singa_py.run.health import Health
 
-    Health(Path(spec.run.out)).log_fault(None, message)
+    if _is_claimed_by(spec, pids):
+        Health(Path(spec.run.out)).log_fault(None, message)
 
 
 def clean_up(spec: ProcessSpec, pids: Collection[int]) -> None:
@@ -62,6 +66,14 @@ def clean_up(spec: ProcessSpec, pids: Collection[int]) -> None:
         listed = json.loads((out / "processes.json").read_bytes())
         if any(entry["pid"] in pids and entry["host"] == socket.gethostname() for entry in listed):
             (out / "processes.json").unlink()
+
+
+def _is_claimed_by(spec: ProcessSpec, pids: Collection[int]) -> bool:
+    """False if the run folder has been deleted, or has passed to another run."""
+    from singa_py.run.files import ALIVE
+
+    holder = claims.read_holder(Path(spec.run.out, ALIVE))
+    return holder is not None and claims.is_local(holder) and holder.pid in pids
 
 
 def _address_line(spec: ProcessSpec) -> str:

@@ -108,7 +108,7 @@ class Supervisor:
         """Let the coordinator finish its save, record the failure and tell remote peers."""
         first, child = self._first_spec, self._coordinator
         if child is None and first and first.coordinates and self._has_trained:
-            discovery.log_failure(first, failure.message)
+            discovery.log_failure(first, failure.message, self._pids)
         if child is not None and child.heartbeat.frozen_after is not None:
             child.connection.send(["failure", *failure])
             until = time.monotonic() + _LINGER_SECONDS

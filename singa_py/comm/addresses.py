@@ -49,6 +49,17 @@ class Endpoints(NamedTuple):
     join: Address | None
     """None on the coordinator's process."""
     key: Key | None = None
+    join_name: str | None = None
+    """The host name that `join` was looked up from."""
+
+    def moved_join(self) -> Tcp | None:
+        """The coordinator's new address, if its name no longer leads to the old one."""
+        if self.join_name and isinstance(self.join, Tcp):
+            with suppress(OSError):
+                ips = [ip for ip in _look_up(self.join_name) if ip.version == self.join.ip.version]
+                if ips and self.join.ip not in ips:
+                    return Tcp(min(ips, key=lambda ip: ip.is_loopback), self.join.port)
+        return None
 
     def reachable(self, text: str) -> Address | None:
         """Parse the address in a peer's name. None if this process must not connect to it."""
@@ -119,7 +130,20 @@ def over_tcp(
             f"other hosts cannot reach a process that listens on {bound.ip}. "
             "Give --bind an address or interface of this machine that they can reach."
         )
-    return Endpoints(bound, told, first, key)
+    return Endpoints(bound, told, first, key, _host_name(join) if join else None)
+
+
+def _host_name(text: str) -> str | None:
+    """The name in an address, unless it gives an IP, an interface or this machine."""
+    host = _split(text)[0]
+    with suppress(ValueError):
+        ip_address(host)
+        return None
+    return None if host.lower() in ("", "localhost") or host in _interfaces() else host
+
+
+def _look_up(host: str) -> list[Ip]:
+    return [ip_address(x[4][0]) for x in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
 
 
 def _need_key(flag: str, address: Tcp | None, key: Key | None) -> None:
@@ -170,10 +194,9 @@ def _ip_of(flag: str, host: str) -> Ip:
         else f"Give an address or an interface of this machine: {known}."
     )
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        ips = _look_up(host)
     except (OSError, ValueError):
         raise JobError(f"{flag}: cannot resolve {host}. {cure}") from None
-    ips = [ip_address(entry[4][0]) for entry in found]
     best = min(ips, key=lambda ip: (ip.is_loopback, ip.version))
     if best.is_loopback:
         raise JobError(

@@ -7,7 +7,7 @@ import secrets
 import socket
 import threading
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -28,6 +28,7 @@ _CURVE_OVERHEAD_BYTES = 64
 # Polls take milliseconds in a C int, which a very long timeout would overflow.
 _LONGEST_POLL_SECONDS = 3600.0
 _PROBE_SECONDS = 0.05
+_LOOK_UP_SECONDS = 2.0
 # A peer takes three descriptors.
 _MOST_FILES = 10_240
 # Marks a coordinator's nonce. Peers reach it at their --join address, not the one in its name.
@@ -60,7 +61,7 @@ class ZmqChannel(Channel[H]):
         Processes may start in any order. Raises JobError if the address cannot be bound, and
         `receive` raises it if the coordinator refuses the key.
         """
-        bind, advertise, join, key = self._endpoints = endpoints
+        bind, advertise, join, key, _ = self._endpoints = endpoints
         frame_bytes = _TCP_FRAME_BYTES if isinstance(bind, Tcp) else _IPC_FRAME_BYTES
         self._codec = Codec[H](header_type, _Route, chunk_bytes or frame_bytes)
         self._context = _make_context()
@@ -79,6 +80,7 @@ class ZmqChannel(Channel[H]):
         self.first = str(join) if join else self.me
         self.node = this_node()
         self.spans_hosts = isinstance(bind, Tcp) and not bind.ip.is_loopback
+        self._quiet_since = time.monotonic()
         self._poller = zmq.Poller()
         self._poller.register(self._inbox, zmq.POLLIN)
         if join:
@@ -120,7 +122,10 @@ class ZmqChannel(Channel[H]):
                 if source is not self._inbox:
                     self._handshakes.read()
                 elif received := self._read():
+                    self._quiet_since = time.monotonic()
                     return received
+            if self._endpoints.join_name:
+                self._follow_name()
             timeout = deadline - time.monotonic()
             if timeout <= 0:
                 return None
@@ -147,6 +152,20 @@ class ZmqChannel(Channel[H]):
             if self._curve:
                 self._curve.stop()
             self._context.destroy()
+
+    def _follow_name(self) -> None:
+        """After a silence, look the coordinator up again: it may be back at another address."""
+        if time.monotonic() - self._quiet_since < _LOOK_UP_SECONDS:
+            return
+        if moved := self._endpoints.moved_join():
+            with self._lock:
+                outbox, before = self._links[self.first]
+                with suppress(zmq.ZMQError):  # ZeroMQ may have given up on that address itself
+                    outbox.disconnect(str(before))
+                outbox.connect(str(moved))
+                self._links[self.first] = outbox, moved
+                self._endpoints = self._endpoints._replace(join=moved)
+        self._quiet_since = time.monotonic()
 
     def _listen(self, address: Address) -> None:
         if self._curve:

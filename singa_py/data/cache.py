@@ -1,17 +1,20 @@
 """Prepared data on disk, which a machine's processes make once, map into memory and share.
 
-An entry is a folder. Its file of checksums is written last, so a half-written or damaged entry is
-never used, and is made again.
+An entry is a folder. It is built under another name and has a file of checksums, so a half-written
+or damaged entry is never used. Each process that uses it holds a claim, which keeps it from being
+removed: on NFS, that would kill the other hosts' processes with SIGBUS.
 """
 
+import atexit
 import contextlib
-import fcntl
+import errno
 import functools
 import hashlib
 import inspect
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,15 +22,21 @@ from types import ModuleType
 
 import msgspec
 
-from singa_py import data
+from singa_py import claims, data
 from singa_py.data.files import DataFile
 from singa_py.errors import JobError
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.runtime import cache as kernel_cache
+from singa_py.machine import read_or_empty
 
 _CHECKSUMS = "checksums"
 _KEPT_SECONDS = 14 * 24 * 3600
 _KEPT_BYTES = 20 * 2**30
+# A process of another host still uses an entry if it has touched its claim this recently.
+_SILENT_SECONDS = 3600
+
+_mapped: list[claims.Claim] = []
+_mapped_lock = threading.Lock()
 
 
 def _root() -> Path:
@@ -72,25 +81,28 @@ def _code_digest(*modules: ModuleType) -> str:
 
 @contextlib.contextmanager
 def entry(key: str, build: Callable[[Path], None]) -> Iterator[Path]:
-    """The folder that `build` fills for `key`. Memory maps of it stay valid afterwards."""
-    with _held(key) as folder:
+    """The folder that `build` fills for `key`. It stays while this process maps a file of it."""
+    with _in_use(key) as folder:
+        seen = _version(folder)
         if not _is_whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            _evict(folder.parent)
-            folder.mkdir()
-            try:
-                build(folder)
-                (folder / _CHECKSUMS).write_bytes(_checksums(folder))
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
+            # The lock only saves other processes from building the same entry.
+            with _locked(folder, wait=True):
+                if _version(folder) in (seen, None):
+                    if seen:
+                        shutil.rmtree(folder, ignore_errors=True)
+                    _evict(folder.parent)
+                    _build(folder, build)
         yield folder
 
 
-@contextlib.contextmanager
-def scratch() -> Iterator[Path]:
+def scratch() -> contextlib.AbstractContextManager[Path]:
     """An empty folder, removed afterwards. It is in the cache, as /tmp may be held in memory."""
-    with _held(f"scratch-{os.urandom(8).hex()}") as folder:
+    return _scratch_in(_root())
+
+
+@contextlib.contextmanager
+def _scratch_in(root: Path) -> Iterator[Path]:
+    with _in_use(f"scratch-{os.urandom(8).hex()}", root) as folder:
         folder.mkdir()
         try:
             yield folder
@@ -98,15 +110,31 @@ def scratch() -> Iterator[Path]:
             _remove(folder)
 
 
+def _build(folder: Path, build: Callable[[Path], None]) -> None:
+    with _scratch_in(folder.parent) as draft:
+        build(draft)
+        (draft / _CHECKSUMS).write_bytes(_checksums(draft))
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not _is_whole(folder):  # without locks, another process may have been faster
+                raise
+
+
 @contextlib.contextmanager
-def _held(name: str) -> Iterator[Path]:
-    """Lock an entry's path. If the cache is not writable, a temporary folder stands in."""
+def _in_use(name: str, root: Path | None = None) -> Iterator[Path]:
+    """Claim an entry's path. If the cache is not writable, a temporary folder stands in."""
     with contextlib.ExitStack() as stack:
-        folder = _root() / name
+        folder = (root or _root()) / name
         try:
             folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(_locked(folder, fcntl.LOCK_EX))
-            os.utime(folder.with_suffix(".lock"))
+            claim = claims.Claim(folder.with_suffix(f".{os.urandom(8).hex()}.claim"))
+            stack.callback(_release_unless_mapped, claim)
+            folder.with_suffix(".lock").touch()
+            for path in _claims_on(folder):  # those of killed processes would pile up
+                with contextlib.suppress(OSError):
+                    if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                        path.unlink()
         except OSError:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
         try:
@@ -118,21 +146,47 @@ def _held(name: str) -> Iterator[Path]:
             ) from None
 
 
+def _release_unless_mapped(*new: claims.Claim) -> None:
+    """Keep claims while their entries are mapped, or for good where the system does not tell."""
+    with _mapped_lock:
+        maps, earlier = read_or_empty(Path("/proc/self/maps")), [*_mapped, *new]
+        _mapped.clear()
+        for claim in earlier:
+            folder = claim.path.with_suffix("").with_suffix("")
+            if os.path.exists(folder) and (not maps or f"/{folder.name}/" in maps):
+                _mapped.append(claim)
+            else:
+                claim.release()
+
+
+@atexit.register
+def _release_all() -> None:
+    for claim in _mapped:
+        claim.release()
+
+
+def _claims_on(folder: Path) -> Iterator[Path]:
+    return folder.parent.glob(f"{folder.name}.*.claim")
+
+
 @contextlib.contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    path = folder.with_suffix(".lock")
-    while True:
-        with path.open("a") as lock:
-            fcntl.flock(lock, mode)
-            # The previous holder of the lock may have removed the entry and this lock file.
-            if os.fstat(lock.fileno()).st_nlink:
-                yield
-                return
+def _locked(folder: Path, wait: bool) -> Iterator[None]:
+    with folder.with_suffix(".lock").open("a") as lock:
+        claims.lock_if_possible(lock, wait)
+        yield
 
 
 def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _version(folder: Path) -> tuple[int, int] | None:
+    """Changes when the entry is built again."""
+    with contextlib.suppress(FileNotFoundError):
+        status = folder.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
 
 
 def _checksums(folder: Path) -> bytes:
@@ -147,20 +201,28 @@ def _checksums(folder: Path) -> bytes:
 def _is_whole(folder: Path) -> bool:
     try:
         return b"" != (folder / _CHECKSUMS).read_bytes() == _checksums(folder)
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # no sign of damage
+            raise
         return False
 
 
 def _evict(root: Path) -> None:
     """Remove the least recently used entries, beyond an age and a total size, unless in use."""
+    _release_unless_mapped()
     used = {}
     for lock in root.glob("*.lock"):
         with contextlib.suppress(OSError):
             used[lock.with_suffix("")] = lock.stat().st_mtime
     total = 0
     for folder in sorted(used, key=used.__getitem__, reverse=True):
-        with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with contextlib.suppress(OSError), _locked(folder, wait=False):
             total += sum(path.stat().st_size for path in folder.glob("*"))
+            for path in _claims_on(folder):
+                if claims.read_holder(path) and not claims.is_live(path, _SILENT_SECONDS):
+                    path.unlink()
+            if any(_claims_on(folder)):
+                continue
             is_old = time.time() - used[folder] > _KEPT_SECONDS
             if is_old or total > _KEPT_BYTES or not (folder / _CHECKSUMS).exists():
                 _remove(folder)

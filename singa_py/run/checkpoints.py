@@ -57,7 +57,11 @@ def newest_first(directory: Path) -> dict[int, Path]:
 
 
 def write(
-    directory: Path, checkpoint: Checkpoint, job_text: str, deltas: Sequence[Delta] = ()
+    directory: Path,
+    checkpoint: Checkpoint,
+    job_text: str,
+    deltas: Sequence[Delta] = (),
+    check: durable.Check = durable.unchecked,
 ) -> None:
     """Commit the checkpoint by writing its main file. The row files must be durable already."""
     # The whole job is kept, not a hash of its identity, so that the file stays valid when a
@@ -75,6 +79,7 @@ def write(
     durable.replace(
         directory / f"step-{checkpoint.step:09d}.safetensors",
         *tensors.encode(checkpoint.tensors, **metadata, checksum=checksum),
+        check=check,
     )
 
 

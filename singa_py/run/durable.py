@@ -1,13 +1,19 @@
 """Atomic, durable writes: after a kill or a power cut, a file is either old or new."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from singa_py.errors import RunError
 
 PARTIAL = ".partial"
+Check = Callable[[], None]
+"""Raises if the folder is no longer ours to write in."""
+
+
+def unchecked() -> None:
+    """The check for a file outside a run folder."""
 
 
 def sync(path: Path) -> None:
@@ -26,15 +32,18 @@ def make_directory(path: Path) -> None:
         sync(folder.parent)
 
 
-def replace(path: Path, *pieces: bytes | memoryview) -> None:
+def replace(path: Path, *pieces: bytes | memoryview, check: Check = unchecked) -> None:
     """Replace `path` atomically. Under the run's lock, nobody else uses the temporary name."""
     partial = path.with_name(path.name + PARTIAL)
+    check()
     try:
         with partial.open("wb") as file:
             file.writelines(pieces)
         sync(partial)
+        check()
         partial.replace(path)
     except OSError:
+        check()
         with suppress(OSError):  # the first failure is the one to report
             partial.unlink()
         raise

@@ -1,15 +1,14 @@
 """The folder of one run: locks it, and writes its files in an order that survives a crash."""
 
-import fcntl
 import math
 import os
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import msgspec
 import numpy as np
@@ -20,6 +19,7 @@ from singa_py.run.checkpoints import Checkpoint
 from singa_py.run.durable import PARTIAL, failure_stops_run
 from singa_py.run.files import Malformed, checksum_of, refuse_newer_format
 from singa_py.run.health import Health
+from singa_py.run.lock import Lock
 from singa_py.run.rows import Delta
 from singa_py.run.tensors import digest, encode, read_metadata
 from singa_py.run.writer import Writer
@@ -45,16 +45,19 @@ class RunFolder:
         """True in a replay, which reads the original trail and records its steps in another."""
         self._job_text = stored_job.encode(job)
         self._identity, self._keep = identity, keep
+        self._lock = Lock(self.path)
         self._health, self._trail = Health(self.path), trail.Buffer()
         self._writer = self._new_writer((), partial(self.log_fault, None))
 
     def __enter__(self) -> Self:
         try:
             with ExitStack() as held:
-                _claim(self.path, held)
+                _create(self.path)
+                self._lock.refuse_if_in_use(held)
                 self._refuse_other_runs()
+                self._lock.claim(held)
                 self._prepare()
-                self._health.begin(held)
+                self._health.begin(self._lock.was_abandoned)
                 self._held = held.pop_all()
         except OSError as error:
             raise JobError(
@@ -66,14 +69,15 @@ class RunFolder:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             self._writer.close()
-            with failure_stops_run("write", self._trail_path):
+            with self._writing("write", self._trail_path):
                 self._trail.flush(self._trail_path)
         except RunError as failure:
             if error is None:  # a disk that has failed must not hide the error that ends the run
                 error = failure
                 raise
         finally:
-            with self._held, suppress(OSError):
+            with self._held, suppress(OSError, RunError):
+                self.check_held()
                 self._health.end(error)
 
     def resume(self, notify: Callable[[str], None], before: int | None = None) -> Checkpoint | None:
@@ -87,9 +91,10 @@ class RunFolder:
             notify(text)
 
         self._writer.close()
-        with failure_stops_run("resume from", self.path):
+        with self._writing("resume from", self.path):
             checkpoint = self._newest_good_checkpoint(report, before)
             step = checkpoint.step if checkpoint else -1
+            self.check_held()  # reading a checkpoint may take long
             metrics.truncate(self.path / files.METRICS, step)
             self._trail.flush(self._trail_path)
             trail.truncate(self._trail_path, step, report)
@@ -98,7 +103,7 @@ class RunFolder:
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Write on a thread, after the previous save. The arrays must not change meanwhile."""
-        with failure_stops_run("write", self._trail_path):
+        with self._writing("write", self._trail_path):
             self._trail.flush(self._trail_path)
         # Resuming never records these steps again, so their records must be durable first.
         self._writer.save(checkpoint, after=[self.path / files.METRICS, self._trail_path])
@@ -106,6 +111,10 @@ class RunFolder:
     @property
     def is_saving(self) -> bool:
         return self._writer.is_saving
+
+    def check_held(self) -> None:
+        """Raise if the folder has been deleted, moved or taken over since it was opened."""
+        self._lock.check()
 
     def check_saves(self) -> None:
         """Raise if a save has failed."""
@@ -118,7 +127,7 @@ class RunFolder:
     def keep_sources(self, sources: Mapping[str, str]) -> None:
         """Keep a copy of a model's Python files, given the text of each by its relative path."""
         for name, text in sources.items():
-            with failure_stops_run("write in", self.path / files.SOURCES):
+            with self._writing("write in", self.path / files.SOURCES):
                 durable.make_directory((self.path / files.SOURCES / name).parent)
             self._write(f"{files.SOURCES}/{name}", text.encode())
 
@@ -131,21 +140,25 @@ class RunFolder:
     ) -> None:
         """Add `step`, counted from 1, to the trail. Steps must be recorded in order."""
         if self._trail.add(step, batch, group, version, rate, marks):
-            with failure_stops_run("write", self._trail_path):
+            with self._writing("write", self._trail_path):
                 self._trail.flush(self._trail_path)
 
     def recorded_order(self, after_step: int) -> Iterator[tuple[int, int, int]]:
         return trail.order(self.path / files.TRAIL, after_step)
 
     def log_fault(self, step: int | None, text: str) -> None:
-        self._health.log_fault(step, text)
+        with suppress(OSError, RunError):
+            self.check_held()
+            self._health.log_fault(step, text)
 
     def write_status(self, status: Mapping[str, object]) -> None:
-        self._health.write_status(status)
+        with suppress(OSError):
+            self.check_held()
+            self._health.write_status(status)
 
     def log(self, record: Mapping[str, object]) -> None:
         """Append a line to the metrics; `record` has a "step"."""
-        with failure_stops_run("write", self.path / files.METRICS):
+        with self._writing("write", self.path / files.METRICS):
             metrics.append(self.path / files.METRICS, record)
 
     def list_processes(self, processes: Sequence[Mapping[str, object]]) -> None:
@@ -157,9 +170,9 @@ class RunFolder:
 
     def scratch(self, shape: tuple[int, ...]) -> np.ndarray:
         """A float32 array of zeros, mapped from a temporary file on the folder's disk."""
-        with failure_stops_run("write in", self.path), TemporaryFile(dir=self.path) as file:
+        with self._writing("write in", self.path), TemporaryFile(dir=self.path) as file:
             # Allocate now: writing to a mapped page of a full disk would kill the process.
-            os.posix_fallocate(file.fileno(), 0, 4 * math.prod(shape))
+            _allocate(file, 4 * math.prod(shape))
             return np.asarray(np.memmap(file, np.float32, "r+", shape=shape))
 
     def describe_early(self, describe: Callable[[], Mapping[str, Any]]) -> None:
@@ -220,7 +233,14 @@ class RunFolder:
         return self.path / (files.REPLAYED_TRAIL if self.keeps_trail else files.TRAIL)
 
     def _new_writer(self, deltas: Sequence[Delta], report: Callable[[str], None]) -> Writer:
-        return Writer(self.path / files.CHECKPOINTS, self._job_text, self._keep, deltas, report)
+        return Writer(
+            self.path / files.CHECKPOINTS,
+            self._job_text,
+            self._keep,
+            deltas,
+            report,
+            self.check_held,
+        )
 
     def _newest_good_checkpoint(
         self, report: Callable[[str], None], before: int | None
@@ -233,6 +253,7 @@ class RunFolder:
                 checkpoint, job_text = checkpoints.read(path)
             except Malformed as error:
                 # Renamed, or it would count among the kept checkpoints in place of a good one.
+                self.check_held()
                 aside = durable.set_aside(path, "damaged")
                 report(f"Checkpoint {path} is damaged: {error}. It is set aside as {aside.name}.")
                 continue
@@ -249,33 +270,44 @@ class RunFolder:
         ours = tomllib.loads(self._job_text)
         return stored_job.differences(self._identity(stored), self._identity(ours))
 
+    @contextmanager
+    def _writing(self, action: str, path: Path) -> Iterator[None]:
+        with failure_stops_run(action, path):
+            self.check_held()
+            yield
+
     def _write(self, name: str, *pieces: bytes | memoryview) -> None:
-        with failure_stops_run("write", self.path / name):
-            durable.replace(self.path / name, *pieces)
+        with self._writing("write", self.path / name):
+            durable.replace(self.path / name, *pieces, check=self.check_held)
 
 
-def _claim(path: Path, held: ExitStack) -> None:
-    """Create and lock the folder. A folder with other content is refused and left untouched."""
+def _create(path: Path) -> None:
+    """Create the folder. A folder with other content is refused and left untouched."""
     if path.exists() and not path.is_dir():
         raise JobError(f"{path} is not a folder. Choose a folder for the run with --out.")
     durable.make_directory(path)
-    # Only these two files can exist before job.toml does.
-    names = {entry.name for entry in path.iterdir()} - {files.LOCK, files.JOB + PARTIAL}
+    # Only these files can exist before job.toml does.
+    names = {entry.name for entry in path.iterdir()} - {
+        files.LOCK,
+        files.ALIVE,
+        files.JOB + PARTIAL,
+    }
     if names and stored_job.read(path / files.JOB) is None:
         raise JobError(
             f"{path} is not empty and does not hold a singa-py run. "
             "Choose a new or empty folder with --out."
         )
-    # Across hosts, NFS can lock only a file that is open for writing, and not the directory.
-    # The file is never deleted: two runs could then each lock a file of that name.
-    file = held.enter_context((path / files.LOCK).open("ab"))
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise JobError(
-            f"{path} is in use by another singa-py run. "
-            "Wait for that run to end, or choose another folder with --out."
-        ) from None
+
+
+def _allocate(file: IO[bytes], size: int) -> None:
+    # macOS lacks the call, and some file systems refuse it. A full disk fails the writes too.
+    with suppress(AttributeError, OSError):
+        os.posix_fallocate(file.fileno(), 0, size)
+        return
+    zeros = memoryview(bytes(min(size, 1 << 20)))
+    for start in range(0, size, 1 << 20):
+        file.write(zeros[: size - start])
+    file.flush()
 
 
 def _json(value: object) -> bytes:

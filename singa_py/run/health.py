@@ -3,17 +3,18 @@
 A run resumes without these files, so a failure to write them never stops it.
 """
 
-import os
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 
+from singa_py import claims
 from singa_py.run.durable import PARTIAL
 from singa_py.run.files import ALIVE, FAULTS, PROCESSES, STATUS, read_json, read_lines
+from singa_py.run.lock import SILENT_SECONDS
 
 
 class Process(msgspec.Struct):
@@ -44,26 +45,20 @@ class Health:
         self._folder, self._appending = folder, threading.Lock()
         self._status: Mapping[str, object] = {}
 
-    def begin(self, held: ExitStack) -> None:
-        """Mark the run as alive until `held` closes. The caller holds the run's lock."""
+    def begin(self, was_abandoned: bool) -> None:
+        """The caller holds the run's lock."""
         folder = self._folder
-        if (folder / ALIVE).exists() or (folder / PROCESSES).exists():
+        if was_abandoned or (folder / PROCESSES).exists():
             text = "The run's coordinator ended without notice: it was killed, or its host failed."
             self.log_fault(read_status(folder).step, text)
         for name in (PROCESSES, STATUS):
             (folder / name).unlink(missing_ok=True)
-        # Unlike the run's flock, a lockf lock can be tested without taking it. The file is renamed
-        # only after it is locked, so that a reader never finds it unlocked.
-        file = held.enter_context((folder / (ALIVE + PARTIAL)).open("wb"))
-        os.lockf(file.fileno(), os.F_TLOCK, 0)
-        (folder / (ALIVE + PARTIAL)).replace(folder / ALIVE)
 
     def end(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):
             message = _writable(str(error) or type(error).__name__)
             self.write_status({**self._status, "error": message})
-        for name in (PROCESSES, ALIVE):
-            (self._folder / name).unlink(missing_ok=True)
+        (self._folder / PROCESSES).unlink(missing_ok=True)
 
     def write_status(self, status: Mapping[str, object]) -> None:
         """Replace the file atomically, but without fsync."""
@@ -86,17 +81,9 @@ class Health:
 
 def is_alive(folder: Path) -> bool | None:
     """Whether the run's process is alive, or None if it exited cleanly."""
-    try:
-        with (folder / ALIVE).open("rb") as file:
-            try:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-            except (PermissionError, BlockingIOError):
-                return True
-            if os.path.samestat(os.fstat(file.fileno()), (folder / ALIVE).stat()):
-                return False
-    except FileNotFoundError:
-        return None
-    return True  # a new run has just put its own file there
+    if claims.is_live(folder / ALIVE, SILENT_SECONDS):
+        return True
+    return False if (folder / ALIVE).exists() else None
 
 
 def read_status(folder: Path) -> Status:

@@ -107,7 +107,9 @@ def first_to_merge(deltas: Sequence[Delta]) -> int | None:
     return None
 
 
-def write_delta(directory: Path, stream: Iterable[RowRange]) -> Iterator[RowFile]:
+def write_delta(
+    directory: Path, stream: Iterable[RowRange], check: durable.Check
+) -> Iterator[RowFile]:
     """Write the rows lazily: each step of the iterator makes one more file durable."""
     pending: dict[str, list[RowRange]] = {}
     room = FILE_BYTES
@@ -118,20 +120,21 @@ def write_delta(directory: Path, stream: Iterable[RowRange]) -> Iterator[RowFile
             pending.setdefault(rest.key, []).append(rest.part(0, count))
             rest, room = rest.part(count), room - count * row_bytes
             if room <= 0:
-                yield _write(directory, pending)
+                yield _write(directory, pending, check)
                 pending, room = {}, FILE_BYTES
     if pending:
-        yield _write(directory, pending)
+        yield _write(directory, pending, check)
 
 
-def remove_all_but(directory: Path, needed: Iterable[RowFile]) -> None:
+def remove_all_but(directory: Path, needed: Iterable[RowFile], check: durable.Check) -> None:
     hashes = {file.sha256 for file in needed}
     for path in directory.glob(f"{FOLDER}/*.safetensors"):
         if path.stem not in hashes:
+            check()
             path.unlink()
 
 
-def _write(directory: Path, pending: dict[str, list[RowRange]]) -> RowFile:
+def _write(directory: Path, pending: dict[str, list[RowRange]], check: durable.Check) -> RowFile:
     arrays = {}
     for key, parts in pending.items():
         arrays[f"ids/{key}"] = np.concatenate([part.ids for part in parts], dtype=np.int64)
@@ -140,8 +143,9 @@ def _write(directory: Path, pending: dict[str, list[RowRange]]) -> RowFile:
     for piece in pieces:
         hasher.update(piece)
     file = RowFile(hasher.hexdigest(), sum(map(len, pieces)))
+    check()
     durable.make_directory(directory / FOLDER)
-    durable.replace(directory / file.name, *pieces)
+    durable.replace(directory / file.name, *pieces, check=check)
     return file
 
 

@@ -102,19 +102,22 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
         ) from error
 
 
-def write_snapshot(path: Path, tensors: Mapping[str, np.ndarray]) -> str:
+def write_snapshot(
+    path: Path, tensors: Mapping[str, np.ndarray], check: durable.Check = durable.unchecked
+) -> str:
     """Write a copy of the model for other jobs to start from, and return a line for the user.
 
     If another program wrote a file at `path`, that file is renamed and kept.
     """
     message = f"wrote {path}"
     with durable.failure_stops_run("write", path):
+        check()
         durable.make_directory(path.parent)
         if path.exists() and FORMAT_KEY not in read_metadata(path):
             message += (
                 f", and kept the file that was there as {durable.set_aside(path, 'old').name}"
             )
-        durable.replace(path, *encode(tensors))
+        durable.replace(path, *encode(tensors), check=check)
     return message
 
 

@@ -37,9 +37,10 @@ class Writer:
         keep: int,
         deltas: Sequence[Delta],
         report: Callable[[str], None],
+        check: durable.Check,
     ) -> None:
         self._directory, self._job_text, self._keep = directory, job_text, keep
-        self._deltas, self._report = list(deltas), report
+        self._deltas, self._report, self._check = list(deltas), report, check
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._saving: Future[None] | None = None
         self._merge: _Merge | None = None
@@ -89,20 +90,25 @@ class Writer:
         directory = self._directory
         for path in filter(Path.exists, after):
             durable.sync(path)
-        if delta := tuple(rows.write_delta(directory, rows.in_order([checkpoint.rows]))):
+        if delta := tuple(
+            rows.write_delta(directory, rows.in_order([checkpoint.rows]), self._check)
+        ):
             self._deltas.append(delta)
-        checkpoints.write(directory, checkpoint, self._job_text, self._deltas)
+        checkpoints.write(directory, checkpoint, self._job_text, self._deltas, self._check)
         for path in list(checkpoints.newest_first(directory).values())[self._keep :]:
+            self._check()
             path.unlink()
         self._sweep(self._merge.written if self._merge else [])
         if self._merge is None and (first := rows.first_to_merge(self._deltas)) is not None:
             stream = Chain(directory, tuple(self._deltas[first:])).merged()
             span = slice(first, len(self._deltas))
-            self._merge = _Merge(span, rows.write_delta(directory, stream), [])
+            self._merge = _Merge(span, rows.write_delta(directory, stream, self._check), [])
             self._queue_turn(self._merge)
 
     def _sweep(self, merged: list[RowFile]) -> None:
-        rows.remove_all_but(self._directory, [*checkpoints.listed_files(self._directory), *merged])
+        rows.remove_all_but(
+            self._directory, [*checkpoints.listed_files(self._directory), *merged], self._check
+        )
 
     def _queue_turn(self, merge: _Merge) -> None:
         with suppress(RuntimeError):  # the executor refuses tasks once it is shutting down

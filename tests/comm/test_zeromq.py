@@ -1,10 +1,12 @@
 import shutil
 import socket
 import stat
+import sys
 import tempfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from ipaddress import ip_address
 
 import numpy as np
 import pytest
@@ -228,3 +230,16 @@ def test_the_folder_is_private_and_usable_under_any_tmpdir(name, folder, start, 
         greet(first, other.me, other)
     finally:
         shutil.rmtree(made)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
+def test_a_coordinator_is_found_at_the_new_address_of_its_name(start, monkeypatch):
+    old = start(over_tcp())
+    worker = start(over_tcp(join=old.advertised)._replace(join_name="node1"))
+    greet(worker, worker.first, old)
+    old.close()
+    new = start(over_tcp(bind=old.bound.replace("127.0.0.1", "127.0.0.2")))
+    monkeypatch.setattr("singa_py.comm.addresses._look_up", lambda _: [ip_address("127.0.0.2")])
+    monkeypatch.setattr("singa_py.comm.zeromq._LOOK_UP_SECONDS", 0)
+    assert worker.receive(0) is None
+    greet(worker, worker.first, new)

@@ -1,9 +1,13 @@
+import errno
+import fcntl
 import os
 import shutil
+import sys
 import tracemalloc
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from singa_py.data import cache
@@ -134,3 +138,27 @@ def test_a_prepared_table_is_mapped_and_not_copied(root, tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 1_900_000, "the smallest column takes more"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc/self/maps")
+def test_an_entry_stays_while_it_is_mapped_even_without_flock(root, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(cache, "_KEPT_BYTES", 0)
+    use("mapped", [])
+    with cache.entry("mapped", None) as folder:
+        mapped = np.memmap(folder / "data", mode="r")
+    use("b", [])
+    assert folder.exists()
+    del mapped
+    use("c", [])
+    assert not folder.exists()
+
+
+def test_a_reader_waits_for_no_lock(root):
+    use("a", [])
+    with (root / "a.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert use("a", []) == "values"

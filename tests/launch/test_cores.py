@@ -3,12 +3,14 @@ import sys
 
 import pytest
 
+from singa_py.errors import RunError
 from singa_py.launch.cores import (
     claim_cores,
     claiming_workers,
     default_threads,
     fit_warning,
     granted_cores,
+    threads_within_limit,
 )
 
 V1_PERIOD = {"cpu/cpu.cfs_period_us": "100000"}
@@ -70,3 +72,10 @@ def test_a_poor_fit_is_named():
     assert fit_warning(cores=8, workers=3, servers=2, threads=2) is None
     assert "share 8 core(s)" in fit_warning(cores=8, workers=3, servers=0, threads=3)
     assert "leave 2 of 8 cores idle" in fit_warning(cores=8, workers=3, servers=0, threads=2)
+
+
+def test_threads_give_way_to_the_limit_on_them(monkeypatch):
+    monkeypatch.setattr("singa_py.launch.cores.threads_left", lambda: 24)
+    assert [threads_within_limit(64, processes) for processes in (1, 2, 3)] == [16, 4, 1]
+    with pytest.raises(RunError, match="ulimit -u"):
+        threads_within_limit(1, 4)

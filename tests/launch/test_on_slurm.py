@@ -1,6 +1,7 @@
-"""slurm.sh on a real one-node Slurm, on a loopback of its own. It takes minutes:
+"""srun and slurm.sh on a real one-node Slurm, on a loopback of its own. It takes minutes:
 
-apt-get install slurm-wlm munge; SINGA_PY_TEST_SLURM=1 pytest tests/launch/test_on_slurm.py
+apt-get install slurm-wlm munge openmpi-bin libpmix-dev
+SINGA_PY_TEST_SLURM=1 pytest tests/launch/test_on_slurm.py
 """
 
 import json
@@ -109,3 +110,34 @@ def test_a_job_is_requeued_and_ends_with_local_modes_digest(
     assert all(words in log for words in ("2 workers", "stopped by a signal", "resuming")), log
     local = train(job, tmp_path / "local", LOCAL, *flags)
     assert json.loads((out / "result.json").read_text()) == local.result
+
+
+TRAIN = ("singa-py", "train", "--set=train.steps=20")
+
+
+@pytest.fixture
+def site_mpi(slurm):
+    """Runs a command without the variables by which the other tests choose their MPI."""
+    return lambda *command: slurm("env", "-u", "MPIEXEC", "-u", "MPI4PY_LIBMPI", *command)
+
+
+@pytest.mark.parametrize("interface", ["pmi2", "pmix"])
+def test_sruns_tasks_are_one_run(interface, site_mpi, tmp_path):
+    output = site_mpi("srun", f"--mpi={interface}", "-n2", *TRAIN, f"--out={tmp_path}/run")
+    local = train(EXAMPLE, tmp_path / "local", LOCAL, TRAIN[-1])
+    assert "2 workers" in output and output.count(local.result["digest"]) == 1
+
+
+@pytest.mark.parametrize(("interface", "words"), [("none", "without MPI"), ("pmix", "MPICH")])
+def test_tasks_with_no_usable_mpi_are_refused(interface, words, slurm, tmp_path):
+    command = ["srun", f"--mpi={interface}", "-n2", *TRAIN, f"--out={tmp_path}/run"]
+    output = slurm("sh", "-c", '! "$@" 2>&1', "sh", *command)
+    assert words in output.partition("srun started 2 tasks")[2].partition(". Use")[0]
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("interface", ["none", "pmi2", "pmix"])
+def test_a_shell_in_a_step_of_one_task_runs_ordinary_commands(interface, slurm, tmp_path):
+    command = f"{' '.join(TRAIN)} --out={tmp_path}"
+    script = f"{command}/a --set=seed=x; {command}/b --workers=2 && {command}/c"
+    assert slurm("srun", f"--mpi={interface}", "-n1", "sh", "-c", script).count("digest ") == 2

@@ -31,10 +31,20 @@ def install(path, script):
 )
 def test_each_mpi_gets_its_flags(version, flags, tmp_path, monkeypatch):
     mpiexec = install(tmp_path / "mpiexec", f"echo '{version}'")
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setenv("MPIEXEC", mpiexec)
     monkeypatch.setattr(os, "isatty", lambda _: False)
     monkeypatch.setenv("MPIEXEC_FLAGS", "-x *")
     assert launcher_command(4, "my hosts") == [mpiexec, *flags, "my hosts", "-x", "*", "-n", "4"]
+
+
+def test_the_sites_launcher_wins_over_the_one_beside_python(tmp_path, monkeypatch):
+    own, site = (install(tmp_path / name / "mpiexec", "true") for name in ("venv", "site"))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "venv/python"))
+    monkeypatch.delenv("MPIEXEC", raising=False)
+    monkeypatch.setenv("PATH", f"{tmp_path}/venv:{tmp_path}/site")
+    assert launcher_command(2, None)[0] == site
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert launcher_command(2, None)[0] == own
 
 
 def test_a_missing_launcher_is_named(monkeypatch):

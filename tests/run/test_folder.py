@@ -374,7 +374,9 @@ def test_same_command_recovers_from_a_kill_around_any_write(tmp_path, monkeypatc
     result = train(path, 8)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
-    assert [".singa-py.lock", "job.toml.partial"] in [sorted(contents(copy)) for copy in copies]
+    assert [".singa-py.alive", ".singa-py.lock", "job.toml.partial"] in [
+        sorted(contents(copy)) for copy in copies
+    ]
     for copy in copies:
         assert train(copy, 8) == result
         assert logged_steps(copy) == list(range(1, 9))

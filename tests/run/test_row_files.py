@@ -81,9 +81,9 @@ def test_every_kept_checkpoint_holds_its_rows_and_nothing_else_is_left(tmp_path)
 def test_cost_follows_the_changes_and_the_chain_stays_short(tmp_path, monkeypatch, first, later):
     written, replace = [], durable.replace
 
-    def counted(path, *pieces):
+    def counted(path, *pieces, check):
         written.append(sum(map(len, pieces)) * (path.parent.name == "rows"))
-        replace(path, *pieces)
+        replace(path, *pieces, check=check)
 
     monkeypatch.setattr(rows, "FILE_BYTES", 1 << 16)
     among, saves, row_bytes = max(first, 300), 90, 2 * (8 + 16)

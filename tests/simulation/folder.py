@@ -59,4 +59,6 @@ class Folder:
     def _ignore(self, *_):
         pass
 
-    describe_early = name_tensors = list_processes = write_status = check_saves = wait = _ignore
+    describe_early = name_tensors = list_processes = write_status = check_saves = check_held = (
+        wait
+    ) = _ignore
