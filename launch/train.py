@@ -7,8 +7,8 @@ from pathlib import Path
 
 from singa_py.errors import JobError, RunError
 from singa_py.launch import cores
-from singa_py.launch.exits import FAULT, Failure, say, stop_gracefully
-from singa_py.launch.mpi import Mpirun
+from singa_py.launch.exits import FAULT, Failure, explain_bus_errors, say, stop_gracefully
+from singa_py.launch.mpi import SRUN_CURE, Mpirun
 from singa_py.launch.rank.rank import run_rank
 from singa_py.launch.specs import NetworkFlags, ProcessSpec, RunSpec
 from singa_py.launch.supervise.supervisor import RESUMES, Supervisor
@@ -18,6 +18,13 @@ def run(
     run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None = None
 ) -> int | Failure:
     """Run the job to its end. `network` is for a job that other hosts may join."""
+    if mpirun and mpirun.interface == "none":
+        if mpirun.rank:  # the first task says why
+            return JobError.status
+        raise JobError(
+            f"srun started {mpirun.least_size} tasks without MPI, so each would train alone. "
+            + SRUN_CURE
+        )
     if mpirun and network:
         raise JobError("--bind and --key are for ZeroMQ, and these are MPI ranks. Leave them out.")
     return (
@@ -33,6 +40,7 @@ def run_from_cli(
     Collecting numba's objects costs 0.2 s, mostly at exit. A user's code loads later, as usual.
     """
     if not mpirun:
+        explain_bus_errors()
         gc.disable()
         importlib.import_module("singa_py.job")
         gc.freeze()
@@ -66,7 +74,10 @@ def _supervise_mpi_rank(run_spec: RunSpec, mpirun: Mpirun) -> int | Failure:
         supervisor.start(ProcessSpec(run_spec, name=f"rank {mpirun.rank}"))
         outcome = supervisor.watch()
     if isinstance(outcome, Failure) and outcome.status == FAULT and run_spec.after_fault is None:
-        return Failure(RunError.status, f"{outcome.message}. {RESUMES}")
+        advice = RESUMES
+        if mpirun.is_srun and outcome.message.endswith("before its first step"):
+            advice = f"MPI may have failed to start. {SRUN_CURE}"
+        return Failure(RunError.status, f"{outcome.message}. {advice}")
     return outcome
 
 
@@ -85,6 +96,7 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
     cores.check_count(job_file, "cluster.threads (--threads)", threads, granted)
     if network and not servers:
         raise JobError("only a job with dedicated servers can be joined. Add --servers 1.")
+    threads = cores.threads_within_limit(threads, workers + servers)
     warning = cores.fit_warning(granted, workers, servers, threads)
     spec = ProcessSpec(run_spec, text, number=0, layout=(workers, servers), threads=threads)
     if workers + servers > 1:
