@@ -1,9 +1,11 @@
 """How a command ends: stop signals, and errors turned into one message and one exit status."""
 
+import io
 import json
 import math
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -45,6 +47,12 @@ def describe(error: Exception) -> Failure:
     else:
         message = "internal error\n" + "".join(traceback.format_exception(error)).rstrip()
     return Failure(RunError.status, message)
+
+
+def escape_unprintable_output() -> None:
+    """A label or a file's name may have characters that the locale lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say(message: str) -> None:
@@ -132,6 +140,7 @@ def run_command(
     If `is_relayed`, the failure goes to `singa-py mpirun`, which prints it or restarts the ranks.
     """
     on_stop_signal(_stop_early)
+    escape_unprintable_output()
     # singa-py never calls BLAS, but importing NumPy would start a BLAS thread for each core.
     os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
     try:

@@ -1,6 +1,7 @@
 """The `singa-py` command. It imports nothing heavy, so that --help answers at once."""
 
 import functools
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,13 @@ from typing import Any
 import click
 
 from singa_py.launch.api import load
-from singa_py.launch.exits import Failure, describe, print_failure, run_command
+from singa_py.launch.exits import (
+    Failure,
+    describe,
+    escape_unprintable_output,
+    print_failure,
+    run_command,
+)
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.specs import NetworkFlags, RunSpec, default_out
 from singa_py.launch.supervise.discovery import names_folder
@@ -458,6 +465,10 @@ def _schema() -> str:
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        # An ASCII locale garbles the accents in arguments. Only a new interpreter can use UTF-8.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
+    escape_unprintable_output()
     try:
         sys.exit(_commands(prog_name="singa-py", standalone_mode=False))
     except click.ClickException as error:

@@ -49,7 +49,8 @@ def prepared(
     digest = hashlib.sha256(msgspec.json.encode([NUMERICS, settings, _code_digest(*modules)]))
     modified = {}
     for file in files:
-        with file.open() as stream:
+        # The stored bytes are hashed, since a small gzip file may take long to unzip.
+        with file.open(), file.path.open("rb") as stream:
             modified[file] = file.path.stat().st_mtime_ns
             digest.update(hashlib.file_digest(stream, "sha256").digest())
 

@@ -4,17 +4,24 @@ import glob
 import gzip
 import io
 import os
+import re
 import stat
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote, unquote, unquote_to_bytes
 from zipfile import ZipExtFile
 
+from singa_py.data.decoding import LongLineError
 from singa_py.errors import JobError
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_PART = re.compile(r"part-[\w-]+|.*\.(parquet|pq|csv|tsv|jsonl?|txt|libsvm)(\.gz)?", re.IGNORECASE)
+_BESIDE_PARTS = (".", "_", "README")  # such as Spark's checksums and _SUCCESS
+_URI = "file:"
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,13 @@ class DataFile:
 
     path: Path
     named_by: str
+    partition: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)
+    """For a part of a table: the columns and values that its folders give, as in year=2024."""
+
+    @property
+    def ending(self) -> str:
+        """In lower case, and without ".gz"."""
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
     def error(self, problem: str) -> JobError:
         return JobError(f"{self.named_by}: {self.path}: {problem}")
@@ -50,6 +64,11 @@ class DataFile:
             ) from None
         except OSError as error:
             raise self.error(f"cannot be read: {error.strerror}.") from None
+        except LongLineError as error:
+            raise self.error(
+                f"a line is longer than the limit of {error.args[0]:,} characters. "
+                "Check that this is the right file, and shorten or split the line."
+            ) from None
         except MemoryError:
             raise self.error("does not fit in this machine's memory. Use fewer examples.") from None
 
@@ -59,9 +78,12 @@ IN_MEMORY = DataFile(Path("in memory"), "data")
 
 
 def expand(patterns: Iterable[str], root: Path, named_by: str) -> list[DataFile]:
-    """The files of each path or glob in turn; a glob's matches are sorted bytewise."""
+    """The files of each path or glob in turn; a glob's matches are sorted bytewise.
+
+    A folder that holds only the parts of a table or a text stands for those parts.
+    """
     files = []
-    for pattern in map(os.path.expanduser, patterns):
+    for pattern in map(system_path, patterns):
         literal = DataFile(root / pattern, named_by)
         # A file may have brackets in its name.
         if os.path.lexists(literal.path) or glob.escape(pattern) == pattern:
@@ -70,4 +92,39 @@ def expand(patterns: Iterable[str], root: Path, named_by: str) -> list[DataFile]
             files += [DataFile(root / name, named_by) for name in sorted(names, key=os.fsencode)]
         else:
             raise literal.error("no file matches this pattern. Correct it.")
-    return files
+    return [part for file in files for part in _parts(file) or [file]]
+
+
+def _parts(folder: DataFile) -> list[DataFile]:
+    parts = []
+    for parent, folders, names in os.walk(folder.path):
+        folders[:] = [name for name in folders if not name.startswith(_BESIDE_PARTS)]
+        pairs = [name.partition("=") for name in Path(parent).relative_to(folder.path).parts]
+        partition = tuple((unquote(key), unquote(value)) for key, equals, value in pairs if equals)
+        for name in names:
+            if name.startswith(_BESIDE_PARTS):
+                continue
+            if not _PART.fullmatch(name):
+                return []
+            path = Path(parent, name)
+            if not path.is_file() or path.stat().st_size:  # Spark also writes empty parts
+                parts.append(DataFile(path, folder.named_by, partition=partition))
+    return sorted(parts, key=lambda part: os.fsencode(part.path))
+
+
+def job_path(path: str) -> str:
+    """A path as a job file can hold it. One whose bytes are not text becomes a file: URI."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        return _URI + quote(path.encode(errors="surrogateescape"), safe="/:*?[]{}")
+    return path
+
+
+def system_path(path: str) -> str:
+    """The inverse of `job_path`, with ~ expanded."""
+    if path.startswith(_URI) and "%" in path:
+        path = os.fsdecode(unquote_to_bytes(path.removeprefix(_URI)))
+    elif sys.getfilesystemencoding() == "ascii":  # the locale says nothing, and names are UTF-8
+        path = os.fsdecode(path.encode(errors="surrogateescape"))
+    return os.path.expanduser(path)

@@ -1,17 +1,19 @@
 """LIBSVM files: on each line a label, and then index:value for each feature that is not zero."""
 
 import codecs
-import io
 import math
 import re
 import reprlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from singa_py.column_names import INPUT, TARGET
+from singa_py.data import decoding
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
@@ -26,6 +28,7 @@ _ENTRY = re.compile(rf"\d{{1,9}}:{_NUMBER.pattern}", re.ASCII)
 _GAP = r"(?:\s+|$)"
 _LINE = re.compile(rf"([^\s:]+{_GAP})?(qid:\d+{_GAP})?((?:{_ENTRY.pattern}{_GAP})*+)")
 _SNIFFED_LINE = re.compile(rb"^[ \t]*[-+.\w]+([ \t]+(qid|\d+):[-+.\deE]+)+[ \t]*(#.*)?\r?$")
+_BLOCK = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +126,8 @@ def sniff(head: bytes) -> bool:
     """The first line that is more than a comment or a lone label decides."""
     lines = head.removeprefix(codecs.BOM_UTF8).splitlines()
     first = next((line for line in lines if len(line.partition(b"#")[0].split()) > 1), b"")
+    if head.endswith(first) and len(first.split()) > 2:  # the head may end within an entry
+        first = first.rsplit(maxsplit=1)[0]
     return bool(_SNIFFED_LINE.match(first))
 
 
@@ -195,8 +200,9 @@ def read_lines(files: Sequence[DataFile]) -> Lines:
     labels, origins, queries = list[str](), list[DataFile](), 0
     for file in files:
         with file.open() as stream:
-            text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
-            for number, line in enumerate(text, 1):
+            text = decoding.open_text(stream, encoding="utf-8-sig", errors="replace")
+            blocks = iter(partial(decoding.read_lines, text, _BLOCK), [])
+            for number, line in enumerate(chain.from_iterable(blocks), 1):
                 if not (content := line.partition("#")[0].strip()):
                     continue
                 if not (parts := _LINE.fullmatch(content)):

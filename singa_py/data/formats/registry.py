@@ -4,7 +4,6 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from singa_py.data.encoding import Encoding
@@ -120,8 +119,7 @@ def is_recognised(name: str) -> bool:
 
 def format_of(file: DataFile) -> str:
     """The name of a file's format, by its ending or else by its first bytes."""
-    unzipped = Path(file.path.name.lower().removesuffix(".gz"))
-    ending = _FOLDER if file.path.is_dir() else unzipped.suffix
+    ending = _FOLDER if file.path.is_dir() else file.ending
     for name, row in FORMATS.items():
         if ending in row.endings:
             return name

@@ -1,19 +1,25 @@
 """Text as examples: a window of characters, whose targets are the next ones."""
 
+import io
 from collections.abc import Sequence
+from typing import TextIO
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from singa_py.column_names import INPUT, TARGET
-from singa_py.data.decoding import open_text
+from singa_py.data.decoding import open_text, read_block
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Request, Source, source_of
 from singa_py.graph.ops.nn.losses import IGNORED
+from singa_py.machine import granted_memory
 
 _LONGEST_VOCABULARY = 512  # more than there are bytes, so a longer file shows a repeat
+_LONGEST_LINE = 1 << 27  # a corpus such as text8 is one line of 100 million characters
+_BLOCK = 1 << 20
+_BYTES_PER_CHARACTER = 16  # an int64 id, and the int64 place of its window
 _Texts = dict[str, np.ndarray]
 
 
@@ -66,8 +72,7 @@ def _ids_of_bytes(request: Request, name: str, context: int) -> tuple[str, _Text
     texts = {}
     for split, own in request.files.items():
         if request.is_absent(split) or is_unlisted:
-            # Each character takes an int64 id, and the int64 place of its window.
-            request.check_batch("data.context", 16 * (context + 1))
+            request.check_batch("data.context", _BYTES_PER_CHARACTER * (context + 1))
             texts[split] = np.zeros(request.batch * (context + 1), np.int64)
         else:
             texts[split] = read_ids(own, vocabulary, is_bytes=True)
@@ -78,7 +83,7 @@ def read_characters(file: DataFile) -> np.ndarray:
     """The code points of a UTF-8 file, in which every line ending counts as one line feed."""
     with file.open() as stream:
         try:
-            text = open_text(stream, encoding="utf-8-sig").read()
+            text = _read_whole(file, open_text(stream, encoding="utf-8-sig"))
         except UnicodeDecodeError:
             raise file.error("this is not UTF-8 text. Save it as UTF-8.") from None
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
@@ -119,7 +124,21 @@ def read_ids(files: Sequence[DataFile], vocabulary: str, is_bytes: bool) -> np.n
 
 def _read_bytes(file: DataFile) -> np.ndarray:
     with file.open() as stream:
-        return np.frombuffer(stream.read(), np.uint8)
+        # Latin-1 has a character for each byte, and newline="" keeps the line endings.
+        text = _read_whole(file, io.TextIOWrapper(stream, "latin-1", newline=""))
+    return np.frombuffer(text.encode("latin-1"), np.uint8)
+
+
+def _read_whole(file: DataFile, text: TextIO) -> str:
+    blocks, count, most = [], 0, granted_memory() // _BYTES_PER_CHARACTER
+    while block := read_block(text, _BLOCK, _LONGEST_LINE):
+        blocks.append(block)
+        if (count := count + len(block)) > most:
+            raise file.error(
+                f"has over {most:,} characters, which is all that fits in this machine's memory. "
+                "Use less text."
+            )
+    return "".join(blocks)
 
 
 def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Examples:

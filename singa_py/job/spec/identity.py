@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from singa_py.data.files import job_path
 from singa_py.job.spec.schema import PATH_KEYS, SPLITS, Job, JobFile
 from singa_py.job.spec.validate import child_key
 
@@ -13,7 +14,7 @@ from singa_py.job.spec.validate import child_key
 _READING_KEYS = (
     *SPLITS,
     *("options", "format", "target", "header", "columns", "labels", "missing"),
-    *("separator", "decimal", "code_page", "delimiters", "vocabulary"),
+    *("separator", "decimal", "code_page", "check_totals", "delimiters", "vocabulary"),
 )
 # A key is part of the identity unless it is listed here. So forgetting to list a new key can
 # refuse a resume, but can never mix two jobs in one run.
@@ -62,7 +63,7 @@ def _plain(value: Any) -> Any:
         return {name: _plain(entry) for name, entry in value.items() if entry is not None}
     if isinstance(value, list | tuple):
         return [_plain(entry) for entry in value]
-    return value
+    return job_path(value) if isinstance(value, str) else value
 
 
 def leaves(

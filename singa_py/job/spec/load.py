@@ -3,7 +3,6 @@
 import copy
 import io
 import os
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict, replace
 
 from singa_py.data.decoding import open_text
+from singa_py.data.files import system_path
 from singa_py.errors import JobError
 from singa_py.job.spec.overrides import apply_override
+from singa_py.job.spec.parsing import TooDeepError, check_depth, explain, parse
 from singa_py.job.spec.rules import check_rules
 from singa_py.job.spec.schema import PATH_KEYS, Job, JobFile, Origin, PathKind
 from singa_py.job.spec.validate import InvalidKey, convert
@@ -38,15 +39,14 @@ def load_job(
     """
     text = read_job(path) if text is None else text
     try:
-        table = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        table = parse(text)
+    except TooDeepError as error:
+        raise JobError(f"{path}: {error}. Give a job file.") from None
+    except ValueError as error:
         from singa_py import jobconf  # protobuf is slow to import
 
         if not jobconf.is_job_conf(path, text):
-            raise JobError(
-                f"{path}: not valid TOML: {error}. Correct it there: write key = value, "
-                "each key once, with strings in quotes."
-            ) from None
+            raise JobError(f"{path}: not valid TOML: {explain(error, text)}") from None
     else:
         return _job(table, Origin(str(path)), Path(paths_from or path.parent), overrides)
     return job_from_translation(jobconf.translate(str(path), text, ranks), overrides)
@@ -64,6 +64,10 @@ def job_from_translation(translation: "Translation", overrides: Sequence[str]) -
 
 
 def _job(table: dict[str, Any], origin: Origin, folder: Path, overrides: Sequence[str]) -> Job:
+    try:
+        check_depth(table)
+    except TooDeepError as error:
+        raise JobError(f"{origin.file}: {error}. Give a job file.") from None
     table = copy.deepcopy(table)
     overridden = tuple(apply_override(table, item, origin.file) for item in overrides)
     origin = replace(origin, overridden=overridden)
@@ -87,7 +91,7 @@ def _absolute(value: str | tuple[str, ...], kind: PathKind, folder: Path) -> obj
     if kind is PathKind.FUNCTION:
         file, _, function = value.rpartition(":")
         return f"{_absolute(file, PathKind.FILE, folder)}:{function}"
-    return os.path.realpath(folder / os.path.expanduser(value))
+    return os.path.realpath(folder / system_path(value))
 
 
 def read_job(path: Path) -> str:

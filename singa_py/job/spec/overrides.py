@@ -1,23 +1,31 @@
 """`--set KEY=VALUE`: changes one key of a parsed job file."""
 
 import re
-import tomllib
+import reprlib
 from typing import Any
 
 from singa_py.errors import JobError
+from singa_py.job.spec.parsing import QUOTED_KEY, check_depth, parse
 from singa_py.job.spec.validate import child_key
 
-_KEY = re.compile(r"[\w-]+(\.[\w-]+|\[-?\d+\])*")
+# A bare name may hold spaces, because a shell removes the quotes of data.columns."house style".
+_NAME = rf"[\w-]++(?: [\w-]++)*+|{QUOTED_KEY}"
+_OVERRIDE = re.compile(
+    rf"\s*((?:[\w-]++|{QUOTED_KEY})(?: *\. *(?:{_NAME})|\[-?\d+\])*+)\s*=(.*)", re.DOTALL
+)
+_LONGEST_SHOWN = 200
 _POSITION = re.compile(r"-?\d{1,9}")
 
 
 def apply_override(table: dict[str, Any], override: str, file: str) -> str:
     """Change `table` in place, and return the key as messages spell it."""
     try:
-        path, equals, text = (part.strip() for part in override.partition("="))
-        if not equals or not _KEY.fullmatch(path):
-            raise ValueError("write KEY=VALUE, as in updater.lr=0.01 or model.layers[0].units=64.")
-        *parents, last = re.findall(r"[\w-]+", path)
+        if not (parts := _OVERRIDE.fullmatch(override)):
+            raise ValueError(
+                "write KEY=VALUE, as in updater.lr=0.01, model.layers[0].units=64 or "
+                """'data.columns."price ($)"=number'."""
+            )
+        *parents, last = map(_unquoted, re.findall(_NAME, parts[1]))
         parent: Any = table
         key = ""
         for name in parents:
@@ -25,10 +33,16 @@ def apply_override(table: dict[str, Any], override: str, file: str) -> str:
             key = child_key(key, index)
             parent = parent.setdefault(index, {}) if isinstance(parent, dict) else parent[index]
         index = _index(parent, key, last)
-        parent[index] = _value(text)
+        parent[index] = _value(parts[2].strip())
+        check_depth(table)
         return child_key(key, index)
     except ValueError as error:
-        raise JobError(f"{file}: --set {override}: {error}") from None
+        shown = override if len(override) <= _LONGEST_SHOWN else reprlib.repr(override)
+        raise JobError(f"{file}: --set {shown}: {error}") from None
+
+
+def _unquoted(name: str) -> str:
+    return next(iter(parse(f"{name} = 0"))) if name.startswith(('"', "'")) else name
 
 
 def _index(parent: object, key: str, name: str) -> str | int:
@@ -48,8 +62,8 @@ def _index(parent: object, key: str, name: str) -> str | int:
 def _value(text: str) -> object:
     """A TOML value, or else the text itself, so that a string needs no quotes."""
     try:
-        value, *others = tomllib.loads(f"value = {text}").values()
-    except (ValueError, RecursionError):
+        value, *others = parse(f"value = {text}").values()
+    except ValueError:
         if text.startswith(("{", "[", '"', "'")):
             raise ValueError(
                 'the value is not valid TOML. Write it as in { type = "relu" } or [0.9, 0.99], '

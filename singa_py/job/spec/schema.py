@@ -3,7 +3,6 @@
 A field's docstring is its description in the job reference and in the JSON Schema.
 """
 
-import os
 from enum import Enum, auto
 from inspect import get_annotations
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta, Struct, convert
 
 from singa_py.data.decoding import CodePage
+from singa_py.data.files import system_path
 from singa_py.data.formats.registry import FormatName
 from singa_py.data.formats.tables.fields import ColumnRule, Kind
 from singa_py.errors import JobError
@@ -100,6 +100,8 @@ class Data(_Section, frozen=True, kw_only=True):
     """The kinds of a table's columns, by name. They replace the inferred kinds."""
     code_page: CodePage | None = None
     """The character set of tables that are not in Unicode."""
+    check_totals: bool | None = None
+    """Whether to refuse a CSV file that ends in a row of totals. By default it is refused."""
     holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """The fraction of the training rows that becomes the test set. The seed picks the rows, and
     both parts keep file order. Of a text, the end is held out. Not together with `test`."""
@@ -136,7 +138,7 @@ class Data(_Section, frozen=True, kw_only=True):
         return {split: files for split in SPLITS if (files := getattr(self, split))}
 
     def path(self, name: str) -> Path:
-        return Path(self.root, os.path.expanduser(name))
+        return Path(self.root, system_path(name))
 
 
 class Model(_Section, frozen=True, kw_only=True):

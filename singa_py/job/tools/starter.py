@@ -4,6 +4,7 @@ The data is read as training will read it, so its errors are reported before a j
 """
 
 import os
+import re
 import textwrap
 from pathlib import Path
 from typing import Any, Literal
@@ -13,17 +14,19 @@ import numpy as np
 from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
-from singa_py.data.files import DataFile, expand
+from singa_py.data.files import DataFile, expand, job_path
 from singa_py.data.formats.registry import FORMATS, format_of, is_recognised
 from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
+from singa_py.data.formats.tables.load import TableEncoding, suggest_rules
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
 from singa_py.data.outliers import suspects
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
-from singa_py.job.sources.sources import load_source
+from singa_py.job.sources.sources import load_source, request_of
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.overrides import apply_override
+from singa_py.job.spec.schema import Job
 from singa_py.job.tools import recipes
 from singa_py.job.tools.toml_text import inline
 
@@ -56,7 +59,7 @@ def write_job(
         )
     files = expand([data], Path(), "init")
     kind = "text" if task == "text" else format_of(files[0])
-    if kind == "table" and target is None and files[0].path.suffix.lower() in (".txt", ".md"):
+    if kind == "table" and target is None and files[0].ending in (".txt", ".md"):
         kind = "text"
     row = FORMATS[kind]
     if ("target" in row.keys) != (target is not None):
@@ -72,13 +75,23 @@ def write_job(
         apply_override(table, override, str(out))
     if "holdout" in table["data"] and kind != "text":
         table["data"].setdefault("stratify", True)
-    source = _read(table, out, task)
-    classes = _classes(source, task)
     is_guessed = task is None and not row.always_classes
-    if is_guessed:
-        # Read again with the guessed task, so that the target is read as in training.
-        source = _read(table, out, "classification" if classes else "regression")
-    found = source.encoding.describe()
+    try:
+        source, doubts = _read_or_mend(table, out, task, kind)
+        classes = _classes(source, task)
+        if is_guessed:
+            # Read again with the guessed task, so that the target is read as in training.
+            source = load_source(_draft(table, out, "classification" if classes else "regression"))
+    except JobError as error:
+        raise JobError(
+            f"{str(error).removeprefix(f'{out}: ')} No job was written; init takes keys as in "
+            """--set data.header=true or --set 'data.columns."my column"=category'."""
+        ) from None
+    if isinstance(source.encoding, TableEncoding) and table["data"]["target"] == target:
+        is_position = re.fullmatch("-?[0-9]+", target or "")
+        if is_position and source.encoding.target_field.name != target:
+            table["data"]["target"] = int(is_position[0])
+    found = [*doubts, *source.encoding.describe()]
     if not classes:
         table["data"].pop("stratify", None)
     is_quantity = not classes and kind != "text"
@@ -101,7 +114,9 @@ def write_job(
     if is_guessed:
         guess = "classification" if classes else "regression"
         found.append(f"Task: {guess}. Use --task to choose another.")
-    return "\n".join([*found, *notes, f"wrote {out}. Next: singa-py train {out}"])
+    return "\n".join(
+        [*found, *source.splits["train"].notes, *notes, f"wrote {out}. Next: singa-py train {out}"]
+    )
 
 
 def _data_keys(
@@ -115,18 +130,39 @@ def _data_keys(
         keys["format"] = kind
     keys |= FORMATS[kind].starter_keys(path, files)
     if target is not None:
-        keys["target"] = int(target) if target.removeprefix("-").isdecimal() else target
+        keys["target"] = target
     if "test" not in keys:
         keys.setdefault("holdout", 0.2)
-    return keys
+    return {key: job_path(x) if isinstance(x, str) else x for key, x in keys.items()}
 
 
-def _read(table: dict[str, Any], out: Path, task: Task | None) -> Source:
+def _read_or_mend(
+    table: dict[str, Any], out: Path, task: Task | None, kind: str
+) -> tuple[Source, list[str]]:
+    """If a table is refused, add rules for its doubtful columns to the job, with remarks."""
+    if kind == "libsvm" and task is None:
+        # The labels are classes until the task is guessed, and a holdout would have new ones.
+        whole = {k: v for k, v in table["data"].items() if k not in ("holdout", "stratify")}
+        whole = {k: v for k, v in whole.items() if k not in ("validation", "test")}
+        table = table | {"data": whole}
+    job = _draft(table, out, task)
+    try:
+        return load_source(job), []
+    except JobError:
+        keys = {key: getattr(job.data, key) for key in FORMATS[kind].keys}
+        if kind != "table" or not (rules := suggest_rules(request_of(job), **keys)):
+            raise
+    table["data"].setdefault("columns", {}).update({name: rule for name, rule, _ in rules})
+    remarks = [f"The column {name!r} {remark} (see data.columns)." for name, _, remark in rules]
+    return load_source(_draft(table, out, task)), remarks
+
+
+def _draft(table: dict[str, Any], out: Path, task: Task | None) -> Job:
     """Loaders take the task from the loss. With binary_cross_entropy, they guess it."""
     losses = {None: "binary_cross_entropy", "regression": "mse"}
     model = {"layers": [{"type": "linear", "units": 1}], "loss": losses.get(task, "cross_entropy")}
     draft = table | {"model": model, "train": {"batch": 1, "steps": 1}, "updater": {"type": "sgd"}}
-    return load_source(job_from_dict(draft, out))
+    return job_from_dict(draft, out)
 
 
 def _classes(source: Source, task: Task | None) -> int | None:

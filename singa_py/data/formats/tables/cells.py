@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from singa_py.data.examples import Unit
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.fields import rule_advice
+from singa_py.data.formats.tables.fields import ColumnRule, Field, rule_advice
 from singa_py.errors import JobError
 
 MISSING = frozenset(
@@ -19,6 +20,21 @@ MISSING = frozenset(
 )
 CHUNK_BYTES = 1 << 22
 LAST_EXACT_DOUBLE = 2**53
+_GROUP_CELLS = 1 << 16
+MOST_COLUMNS = 1_000_000
+
+
+def chunk_size(width: int, usual: int) -> int:
+    """Each column of a chunk has a fixed cost, so a wide table takes larger chunks."""
+    return usual * min(8, 1 + width // 4096)
+
+
+def check_width(file: DataFile, width: int) -> None:
+    if width > MOST_COLUMNS:
+        raise file.error(
+            f"has more columns than the limit of {MOST_COLUMNS:,}. Give each example a line, "
+            "or save the table as LIBSVM or .npy."
+        )
 
 
 class Chunk(NamedTuple):
@@ -41,11 +57,14 @@ class Sheet:
 
 
 class Cells:
-    """One column of a chunk as text, without surrounding spaces."""
+    """Columns of one type from a chunk, end to end, as text without surrounding spaces."""
 
-    def __init__(self, sheet: Sheet, chunk: Chunk, position: int, name: str) -> None:
-        self.sheet, self.name, self._places = sheet, name, chunk.places
-        column = chunk.columns[position]
+    def __init__(self, sheet: Sheet, chunk: Chunk, names: dict[int, str]) -> None:
+        """`names` has the name of each column, by its position."""
+        self.sheet, self._names, self._places = sheet, list(names.values()), chunk.places
+        self.name = name = self._names[0]
+        parts = [chunk.columns[at] for at in names]
+        column = pa.concat_arrays(parts) if parts[1:] else parts[0]
         try:
             self.text = pc.utf8_trim_whitespace(column.cast(pa.string()))
         except pa.ArrowException:
@@ -63,12 +82,30 @@ class Cells:
     def first(self, wrong: pa.Array | np.ndarray) -> tuple[str, str]:
         """The place and the text of the first cell that is `wrong`."""
         at = pc.index(pa.array(wrong), True).as_py()
-        place = f"{self.sheet.unit} {self._places[at]}, column {self.name!r}"
+        column, row = divmod(at, len(self._places))
+        place = f"{self.sheet.unit} {self._places[row]}, column {self._names[column]!r}"
         return place, reprlib.repr(self.text[at].as_py() or "")
 
     def error(self, wrong: pa.Array | np.ndarray, problem: str) -> JobError:
         place, cell = self.first(wrong)
         return self.sheet.file.error(f"{place}: {cell} {problem}")
+
+
+def groups(chunk: Chunk, names: dict[int, str]) -> Iterator[dict[int, str]]:
+    """Divide columns into groups for `Cells`. A call to Arrow costs far more than a few cells."""
+    size = max(1, _GROUP_CELLS // len(chunk.places))
+    for _, alike in groupby(names.items(), lambda item: chunk.columns[item[0]].type):
+        while group := dict(islice(alike, size)):
+            yield group
+
+
+def cleaned(text: pa.Array, rule: Field | ColumnRule) -> pa.Array:
+    """Apply a column's own `missing` and `strip`."""
+    if rule.missing:
+        text = pc.if_else(pc.is_in(text, strings(rule.missing)), "", text)
+    if rule.strip:
+        text = pc.utf8_trim_whitespace(pc.replace_substring(text, rule.strip, ""))
+    return text
 
 
 def strings(values: Iterable[str | None]) -> pa.Array:

@@ -4,7 +4,6 @@ import csv
 import re
 import reprlib
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, TextIO
 
 import numpy as np
@@ -12,29 +11,50 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from singa_py.data.decoding import read_lines
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, matches, strings
-from singa_py.data.formats.tables.dialect import VALUE, Dialect, Hints, find_dialect
+from singa_py.data.formats.tables.cells import (
+    CHUNK_BYTES,
+    Chunk,
+    Sheet,
+    check_width,
+    chunk_size,
+    matches,
+    strings,
+)
+from singa_py.data.formats.tables.dialect import VALUE, Dialect, Hints, find_dialect, without_tabs
+from singa_py.data.formats.tables.totals import labelled_row, totals_row
 from singa_py.errors import JobError
 
 _SAMPLE = 200  # the dialect is found from this many lines
-_LABEL = "(?i: *(?:grand )?(?:totals?|sum):? *)"
-_LAST_ROWS = 4
-_OUTER_COLUMNS = 8  # totals are checked in this many columns at each side
+_SHORTEST_SAMPLE, _SAMPLE_CHARACTERS = 16, 1 << 22  # or from fewer, if they are long
 
 
 def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
-    lines = list(islice(text, _SAMPLE))
+    lines = _first_lines(file, text)
     dialect = find_dialect(file, lines, hints)
     notes = []
     if any(line.strip() for line in lines[: dialect.titles]):
         notes.append(f"the table starts on line {dialect.titles + 1}, below a title.")
-    chunks = _RowReader(file, text, dialect).chunks(lines[dialect.skipped :], notes)
+    reader = _RowReader(file, text, dialect, hints.spelling.check_totals is not False)
+    chunks = reader.chunks(lines[dialect.skipped :], notes)
     return Sheet(file, dialect.names, dialect.width, "line", chunks, dialect.separator, notes)
 
 
+def _first_lines(file: DataFile, text: TextIO) -> list[str]:
+    lines, size = list[str](), 0
+    while len(lines) < (_SAMPLE if size < _SAMPLE_CHARACTERS else _SHORTEST_SAMPLE):
+        if not (line := "".join(read_lines(text, 0))):
+            break
+        check_width(file, max(map(line.count, ",;\t|")))  # before splitting it takes gigabytes
+        lines.append(line)
+        size += len(line)
+    return lines
+
+
 class _RowReader:
-    def __init__(self, file: DataFile, text: TextIO, dialect: Dialect) -> None:
+    def __init__(self, file: DataFile, text: TextIO, dialect: Dialect, check_totals: bool) -> None:
+        self._check_totals = check_totals
         self._file, self._text, self._dialect = file, text, dialect
         self._empty: list[np.ndarray] = []
         self._margin: set[int] = set()
@@ -49,21 +69,18 @@ class _RowReader:
 
     def chunks(self, lines: list[str], notes: list[str]) -> Iterator[Chunk]:
         """Yield `lines` and the rest of the file. Then add what was skipped to `notes`."""
-        first, last, count = self._dialect.skipped + 1, None, 0
-        while lines := lines + self._text.readlines(CHUNK_BYTES):
+        first, opening, last = self._dialect.skipped + 1, None, None
+        size = chunk_size(self._dialect.width, CHUNK_BYTES)
+        while lines := lines + read_lines(self._text, size):
             if (chunk := self._chunk(lines, first)) is not None:
                 self._refuse_second_header(chunk)
-                count += 1
+                opening = opening or chunk
                 yield (last := chunk)
             first, lines = first + len(lines), []
-        if last is None:
+        if opening is None or last is None:
             return
-        if (row := _totals_row(last, is_whole_table=count == 1)) is not None:
-            cell = last.columns[0][row].as_py()
-            raise self._file.error(
-                f"line {last.places[row]} ({reprlib.repr(cell)}) looks like a row of totals. "
-                "Remove it or, if it is an example, move it up."
-            )
+        if self._check_totals:
+            self._refuse_totals(opening, last, notes)
         empty = np.concatenate(self._empty)
         if len(empty := empty[empty < last.places[-1]]):
             notes.append(f"{len(empty):,} empty row(s) are skipped, the first on line {empty[0]}.")
@@ -72,6 +89,18 @@ class _RowReader:
                 f"{len(self._margin):,} row(s) have cells to the right of the named columns, which "
                 f"are not read, the first on line {min(self._margin)}."
             )
+
+    def _refuse_totals(self, opening: Chunk, last: Chunk, notes: list[str]) -> None:
+        def shown(row: int) -> str:
+            return f"line {last.places[row]} ({reprlib.repr(last.columns[0][row].as_py())})"
+
+        if (row := totals_row(opening, last)) is not None:
+            raise self._file.error(
+                f"{shown(row)} looks like a row of totals. Remove it or, if it is an example, "
+                "set data.check_totals = false."
+            )
+        if (row := labelled_row(last)) is not None:
+            notes.append(f"{shown(row)} holds no totals, and is read as an example.")
 
     def _refuse_second_header(self, chunk: Chunk) -> None:
         names = {at: name for at, name in enumerate(self._dialect.names or ()) if name}
@@ -89,7 +118,9 @@ class _RowReader:
 
     def _chunk(self, lines: list[str], first: int) -> Chunk | None:
         """Split `lines` into columns. The list grows if a quoted cell continues past its end."""
-        mark, array = self._dialect.separator, strings(lines)
+        if (mark := self._dialect.separator) == " ":
+            lines[:] = map(without_tabs, lines)
+        array = strings(lines)
         if mark == " " or (np.frombuffer(array.buffers()[2], np.uint8) == ord('"')).any():
             irregular = np.flatnonzero(~np.asarray(matches(array, self._regular)))
             array = self._rewritten(lines, irregular, first) if len(irregular) else array
@@ -154,7 +185,7 @@ class _RowReader:
         while row.find('"', at) >= 0:
             while not (cell := self._closed.match(row, at) or self._cell.match(row, at)):
                 if (last := last + 1) == len(lines):
-                    lines.append(self._text.readline())
+                    lines.append("".join(read_lines(self._text, 0)))
                 if not lines[last] or len(row) > csv.field_size_limit():
                     raise self._open_quote(number)
                 row, lines[last] = row + lines[last], ""
@@ -178,41 +209,3 @@ class _RowReader:
             f"line {line} ({reprlib.repr(dialect.separator.join(cells))}) has {len(cells)} "
             f"cell(s), but {others} {dialect.width}. {advice}"
         )
-
-
-def _totals_row(last: Chunk, is_whole_table: bool) -> int | None:
-    """Find a row near the end that is the only one labelled "total", or holds column sums."""
-    labels = last.columns[0]
-    ends = range(max(0, len(labels) - _LAST_ROWS), len(labels))
-    if matches(labels, _LABEL).true_count == 1:
-        for row in ends:
-            if re.fullmatch(_LABEL, labels[row].as_py()):
-                return row
-    if not is_whole_table:
-        return None
-    columns = last.columns[:_OUTER_COLUMNS] + last.columns[_OUTER_COLUMNS:][-_OUTER_COLUMNS:]
-    for mark in ".,":
-        numbers = [_numbers(column, mark) for column in columns]
-        for row in ends:
-            if _holds_sums(numbers, row):
-                return row
-    return None
-
-
-def _numbers(column: pa.Array, mark: str) -> np.ndarray:
-    """The column's numbers under a decimal mark, with 0 for other cells."""
-    text = pc.replace_substring_regex(column, "[ '\xa0%s]" % ("," if mark == "." else "."), "")
-    text = pc.replace_substring(text, ",", ".")
-    is_number = matches(text, r"-?[0-9]{1,30}(?:\.[0-9]+)?")
-    return np.asarray(pc.if_else(is_number, text, "0").cast(pa.float64()))
-
-
-def _holds_sums(columns: list[np.ndarray], row: int) -> bool:
-    terms = 0
-    for column in columns:
-        above = column[:row]
-        total, count = above.sum(), np.count_nonzero(above)
-        # A cell may equal the sum by chance, if the sum is small or has few terms.
-        if count > 2 and abs(total) > 2 * abs(above).max():
-            terms += count * (abs(column[row] - total) <= 1e-5 * abs(total))
-    return terms >= 8

@@ -17,6 +17,8 @@ from singa_py.data.formats.tables.values import DATE, NUMBER_LIKE
 
 _ONE_COLUMN = "\x1f"  # a separator that text does not hold
 VALUE = re.compile(f"{NUMBER_LIKE}|{DATE}")
+_TAB = re.compile(r'((?<!\S)"(?:[^"]|"")*+")|\t')
+_OUTER_CELLS = 250  # a row is compared with those below it in this many cells at each side
 _TOP = 12  # a header is looked for in this many rows
 # In order of precedence: commas also occur in files that they do not separate.
 _SEPARATORS = ";\t|,"
@@ -53,10 +55,23 @@ class SampleRow(NamedTuple):
 
     def count_of(self, names: Collection[str]) -> int:
         """How many of the folded `names` the row holds."""
-        return len({folded(cell) for cell in self.cells if not VALUE.fullmatch(cell)} & {*names})
+        return len(
+            {folded(cell) for cell in self.cells if not VALUE.fullmatch(cell)}.intersection(names)
+        )
+
+    def outer_cells(self) -> dict[int, str]:
+        places = range(len(self.cells))
+        return {at: self.cells[at] for at in (*places[:_OUTER_CELLS], *places[-_OUTER_CELLS:])}
+
+
+def without_tabs(line: str) -> str:
+    """Where blanks separate the cells, a tab outside quotes is one more space."""
+    return _TAB.sub(lambda found: found[1] or " ", line) if "\t" in line else line
 
 
 def _split_rows(lines: list[str], separator: str) -> list[SampleRow]:
+    if separator == " ":
+        lines = list(map(without_tabs, lines))
     reader, rows, before = csv.reader(lines, delimiter=separator, skipinitialspace=True), [], 0
     # An error here comes up again when the rows are read, and is reported then.
     with contextlib.suppress(csv.Error):
@@ -88,6 +103,8 @@ def _find_separator(file: DataFile, lines: list[str], names: Collection[str]) ->
     named = {m: max((row.count_of(names) for row in top), default=0) for m, top in tops.items()}
     best, *others = (mark for mark in tops if named[mark] == max(named.values()))
     start = fitting[best][0]
+    if best == "\t" and _are_blanks_separators(bare[start:]):
+        return " "
     above = [row for row in _split_rows(bare, best) if row.before < start][-1:]
     # A line that `best` leaves whole, just above its rows, may be another separator's header.
     for mark in others:
@@ -101,6 +118,23 @@ def _find_separator(file: DataFile, lines: list[str], names: Collection[str]) ->
                 "one that stands between the columns."
             )
     return best
+
+
+def _are_blanks_separators(lines: list[str]) -> bool:
+    """Whether the tabs in these lines only align the columns, as their spaces do."""
+    if len({len(line.split()) for line in lines if line.strip()}) > 1:
+        return False
+    rows = _split_rows(lines, "\t")
+    if len({row.written for row in rows}) > 1 and len({len(row.cells) for row in rows}) > 1:
+        return True
+
+    def holds_several_values(cell: str) -> bool:
+        words = cell.split()
+        values = sum(bool(VALUE.fullmatch(word)) for word in words)
+        return values > max(1, len(words) / 2) and not VALUE.fullmatch(cell)
+
+    joined = sum(any(map(holds_several_values, row.outer_cells().values())) for row in rows)
+    return 2 * joined > len(rows)
 
 
 def find_dialect(file: DataFile, lines: list[str], hints: Hints) -> Dialect:
@@ -148,7 +182,7 @@ def find_dialect(file: DataFile, lines: list[str], hints: Hints) -> Dialect:
                     f"{short.written} cell(s), but most rows have {width}. Give each column a "
                     "name or, if the line is a title, remove it."
                 )
-        if header or first.count_of(names) or _is_header(file, first, body, hints.is_new):
+        if header or first.count_of(names) or _is_header(file, first, body, names, hints.is_new):
             return headed(start)
     # With no header to mark the table's start, only a lone cell is surely a title.
     first = next((row for row in rows[:start] if len(row.cells) > 1), rows[start])
@@ -214,7 +248,7 @@ def _evidence(first: SampleRow, body: list[SampleRow]) -> Counter[str]:
     others = [row for row in body if row.cells != first.cells]
     body = others if len(others) >= 0.9 * len(body) else body
     evidence: Counter[str] = Counter()
-    for at, cell in enumerate(first.cells):
+    for at, cell in first.outer_cells().items():
         if VALUE.fullmatch(cell):
             evidence["value"] += 1
         elif cell not in MISSING:
@@ -229,7 +263,11 @@ def _evidence(first: SampleRow, body: list[SampleRow]) -> Counter[str]:
     return evidence
 
 
-def _is_header(file: DataFile, first: SampleRow, body: list[SampleRow], is_new: bool) -> bool:
+def _is_header(
+    file: DataFile, first: SampleRow, body: list[SampleRow], names: set[str], is_new: bool
+) -> bool:
+    if not is_new and first.cells[1:] and names.issuperset(map(folded, first.cells)):
+        return True
     evidence = _evidence(first, body)
     if not evidence["value"]:
         return bool(evidence["over values"]) or (
@@ -238,6 +276,11 @@ def _is_header(file: DataFile, first: SampleRow, body: list[SampleRow], is_new: 
     if evidence["over values"] or (
         not evidence["recurring"] and _values_look_like_names(first, body, evidence, is_new)
     ):
+        # An expected name such as 2014 settles the doubt, unless it may mean a position.
+        width = len(first.cells)
+        named = names.intersection(map(folded, first.cells)) - {*map(str, range(-width, width))}
+        if len(named) >= (1 if is_new else 2):
+            return True
         raise file.error(
             f"line {first.before + 1} may be column names or an example. Set data.header = true "
             "or false; if it is an example, look in it for text among numbers."
@@ -264,7 +307,9 @@ def _values_look_like_names(
         return False
     numbers, gaps = [], []  # a gap is the distance from the column's range, minus its width
     is_outside = True
-    for at, cell in values.items():
+    for at, cell in first.outer_cells().items():
+        if at not in values:
+            continue
         below = _below(body, at)
         if (own := _numbers([cell])) and (column := _numbers(below)):
             low, high = min(column), max(column)

@@ -38,6 +38,12 @@ class ColumnRule(Struct, frozen=True, forbid_unknown_fields=True):
     order: Annotated[
         DateOrder | None, Meta(description="For a date: the order of year, month and day.")
     ] = None
+    missing: Annotated[
+        tuple[str, ...], Meta(description="Cells that stand for a missing value in this column.")
+    ] = ()
+    strip: Annotated[
+        str, Meta(description='Text to remove from each cell, such as "$" or "kg".')
+    ] = ""
 
 
 class Spelling(Struct, frozen=True):
@@ -49,6 +55,7 @@ class Spelling(Struct, frozen=True):
     missing: tuple[str, ...] = ()
     labels: dict[str, str] = {}
     separator: str | None = None
+    check_totals: bool | None = None
 
 
 class Settings(Struct):
@@ -81,6 +88,8 @@ class Field(Struct, frozen=True, omit_defaults=True):
     """Sorted by their bytes. A missing value is the category ""."""
     units: int | None = None
     """The size of its embedding, if any. Ids count from 1, and 0 is an unseen category."""
+    missing: tuple[str, ...] = ()
+    strip: str = ""
 
     @property
     def is_numeric(self) -> bool:
@@ -235,18 +244,21 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
 
 
-def find_column(file: DataFile, names: list[str], name: str, wanted_by: str) -> int:
+def find_columns(file: DataFile, names: list[str], wanted: list[str], wanted_by: str) -> list[int]:
     """Case, spaces and underscores count only where they tell two columns apart."""
-    if name in names:
-        return names.index(name)
-    alike = [index for index, other in enumerate(names) if folded(other) == folded(name)]
-    if len(alike) == 1:
-        return alike[0]
-    nearest = get_close_matches(name, names, n=1, cutoff=0)[0]
-    raise file.error(
-        f"{wanted_by} the column {name!r}, which this table lacks; the nearest is "
-        f"{reprlib.repr(nearest)}. Correct the name, or add the column."
-    )
+    found, alike = {name: at for at, name in enumerate(names)}, dict[str, list[int]]()
+    if absent := [name for name in wanted if name not in found]:
+        for at, name in enumerate(names):
+            alike.setdefault(folded(name), []).append(at)
+    for name in absent:
+        if len(places := alike.get(folded(name), [])) != 1:
+            nearest = get_close_matches(name, names, n=1, cutoff=0)[0]
+            raise file.error(
+                f"{wanted_by} the column {name!r}, which this table lacks; the nearest is "
+                f"{reprlib.repr(nearest)}. Correct the name, or add the column."
+            )
+        found[name] = places[0]
+    return [found[name] for name in wanted]
 
 
 def rule_advice(name: str, kind: str) -> str:

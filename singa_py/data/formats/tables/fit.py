@@ -1,6 +1,5 @@
 """Guessing each column's kind, and the second pass: fitting means, categories and classes."""
 
-import functools
 import itertools
 import math
 import re
@@ -16,7 +15,15 @@ from msgspec.structs import replace
 from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.cells import Cells, Sheet, matches, strings, without_missing
+from singa_py.data.formats.tables.cells import (
+    Cells,
+    Sheet,
+    cleaned,
+    groups,
+    matches,
+    strings,
+    without_missing,
+)
 from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.fields import (
     DATE_PARTS,
@@ -26,7 +33,7 @@ from singa_py.data.formats.tables.fields import (
     Settings,
     TableSchema,
     TargetKind,
-    find_column,
+    find_columns,
     rule_advice,
 )
 from singa_py.data.formats.tables.parse import ParsedTable, canonical, positions, renamed
@@ -39,6 +46,7 @@ _SAMPLE_ROWS, _SAMPLE_CELLS = 10_000, 1_000_000
 _ID_NAME = re.compile(
     r"(?i:^(row)?id|[ _.-]id|^index|^unnamed.*|^__index_level_\d+__)$|[a-z]I[dD]$"
 )
+_SECOND = re.compile("[12](?:[.,]00?)?")  # the number of the second row
 _WHOLE = "-?[0-9]{1,15}"
 _UNIT = r"[\pL\p{Sc}°][\pL°/²³]{0,11}[23.]?"
 _WITH_UNIT = f"(?:{NUMBER_LIKE})[ \xa0]?{_UNIT}|(?:[A-Z]{{3}} |\\p{{Sc}} ?)(?:{NUMBER_LIKE})"
@@ -53,12 +61,12 @@ _MOST_CATEGORIES, _MOST_CATEGORY_BYTES = 1_000_000, 1 << 26
 def infer_kinds(files: Sequence[DataFile], settings: Settings) -> TableSchema:
     """Decide each column's kind from the job's rules and the first rows. Nothing is fitted yet."""
     file, spelling, target = files[0], settings.spelling, settings.target
-    hints = Hints(spelling, [target] if isinstance(target, str) else [], is_new=True)
+    hints = Hints(spelling, [str(target)], is_new=True)
     with open_sheet(file, hints) as sheet:
         names = sheet.names or [f"column_{at}" for at in range(sheet.width)]
         target = names[_target_position(sheet, names, target)]
-    find = functools.partial(find_column, file, names, wanted_by="the job names")
-    rules = {names[find(name)]: rule for name, rule in settings.rules.items()}
+    found = find_columns(file, names, list(settings.rules), "the job names")
+    rules = {names[at]: rule for at, rule in zip(found, settings.rules.values(), strict=True)}
     table = TableSchema(
         spelling=spelling,
         names=names,
@@ -68,6 +76,7 @@ def infer_kinds(files: Sequence[DataFile], settings: Settings) -> TableSchema:
         left_out={},
     )
     sample = _sample(files, table, hints, [n for n in names if n == target or n not in rules])
+    numbers = _columns_of_numbers(sample)
     for name in names:
         if name == target:
             continue
@@ -75,13 +84,29 @@ def infer_kinds(files: Sequence[DataFile], settings: Settings) -> TableSchema:
             if rule.type == "ignore":
                 table.left_out[name] = "as the job says"
             else:
-                table.inputs.append(Field(name, rule.type, True, rule.order, units=rule.units))
+                table.inputs.append(
+                    _under(rule, Field(name, rule.type, True, rule.order, units=rule.units))
+                )
         elif len(names) > 2 and _counts_rows(name, sample[name]):
             table.left_out[name] = "it only numbers the rows"
         else:
-            table.inputs.append(_guess_input(name, sample[name]))
-    field = _guess_target(file, target, sample[target], rules.get(target), settings.target_kind)
-    return replace(table, target_field=field)
+            table.inputs.append(_guess_input(name, sample[name], name in numbers))
+    if rule := rules.get(target):
+        sample[target] = without_missing(cleaned(sample[target], rule), ()).drop_null()
+    field = _guess_target(file, target, sample[target], rule, settings.target_kind)
+    return replace(table, target_field=_under(rule, field) if rule else field)
+
+
+def _under(rule: ColumnRule, field: Field) -> Field:
+    return replace(field, missing=rule.missing, strip=rule.strip)
+
+
+def _columns_of_numbers(sample: dict[str, pa.Array]) -> set[str]:
+    """The columns that hold only numbers. One call to Arrow serves a table of any width."""
+    is_other = ~np.asarray(matches(pa.chunked_array(sample.values()), NUMBER_LIKE))
+    owners = np.repeat(np.arange(len(sample)), list(map(len, sample.values())))
+    others = np.bincount(owners[is_other], minlength=len(sample))
+    return set(itertools.compress(sample, others == 0))
 
 
 def _target_position(sheet: Sheet, names: list[str], target: str | int) -> int:
@@ -90,11 +115,17 @@ def _target_position(sheet: Sheet, names: list[str], target: str | int) -> int:
             "found one column, but a table needs inputs and a target. Separate the columns "
             "with commas, semicolons, tabs, pipes or spaces."
         )
+    is_position = isinstance(target, int) and -sheet.width <= target < sheet.width
+    if not is_position and str(target) in names:
+        return names.index(str(target))
+    if isinstance(target, str) and re.fullmatch("-?[0-9]{1,9}", target):
+        target = int(target)
     if isinstance(target, int):
         if not -sheet.width <= target < sheet.width:
             raise sheet.file.error(
                 f"data.target is {target}, but the table has {sheet.width} columns. "
-                f"Give a position from 0 to {sheet.width - 1}, or -1 for the last."
+                f"Give a position from 0 to {sheet.width - 1}, or -1 for the last. "
+                "If it is a name on the first line, set data.header = true."
             )
         return target
     if sheet.names is None and target not in names:
@@ -102,7 +133,7 @@ def _target_position(sheet: Sheet, names: list[str], target: str | int) -> int:
             f"data.target names the column {target!r}, but no header was found. Give the "
             "column's position, or set data.header = true if the first row holds names."
         )
-    return find_column(sheet.file, names, target, "data.target names")
+    return find_columns(sheet.file, names, [target], "data.target names")[0]
 
 
 def _sample(
@@ -110,16 +141,22 @@ def _sample(
 ) -> dict[str, pa.Array]:
     """The non-missing values of the first rows, independent of file and chunk boundaries."""
     left, spelling = max(100, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names))), table.spelling
-    parts = {name: [strings([])] for name in names}
+    empty = strings([])
+    parts = {name: [empty] for name in names}
     for file in files:
         with open_sheet(file, hints) as sheet:
             found = positions(sheet, table, names, has_targets=True)
             while left > 0 and (chunk := next(sheet.chunks, None)):
-                for name, at in zip(names, found, strict=True):
-                    text = Cells(sheet, chunk, at, name).text[:left]
-                    if name == table.target_field.name:
+                count, target = len(chunk.places), table.target_field.name
+                inputs = {at: n for at, n in zip(found, names, strict=True) if n != target}
+                for group in [*groups(chunk, inputs), {found[names.index(target)]: target}]:
+                    text = (cells := Cells(sheet, chunk, group)).text
+                    if cells.name == target:
                         text = renamed(text, spelling.labels)
-                    parts[name].append(without_missing(text, spelling.missing).drop_null())
+                    text = without_missing(text, spelling.missing)
+                    for at, name in enumerate(group.values()):
+                        own = text.slice(at * count, min(count, left))
+                        parts[name].append(own.drop_null() if own.null_count else own)
                 left -= len(chunk.places)
         if left <= 0:
             break
@@ -152,15 +189,15 @@ def _whole_numbers(values: pa.Array) -> np.ndarray | None:
 def _counts_rows(name: str, values: pa.Array) -> bool:
     if len(values) < (2 if _ID_NAME.search(name) else _FEWEST_UNIQUE):
         return False
-    numbers = _whole_numbers(values) if values[1].as_py()[0] in "12" else None
+    numbers = _whole_numbers(values) if _SECOND.fullmatch(values[1].as_py()) else None
     return numbers is not None and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
 
 
-def _guess_input(name: str, values: pa.Array) -> Field:
+def _guess_input(name: str, values: pa.Array, is_all_numbers: bool) -> Field:
     is_named_id = _ID_NAME.search(name) and len(values) > 0
     if is_named_id and not matches(canonical(values), r".*[.,].*").true_count:
         return Field(name, "id")
-    if _is_numeric(values):
+    if is_all_numbers or _is_numeric(values):
         return Field(name, "number")
     dates = max(np.count_nonzero(~np.isnan(seconds)) for seconds in date_readings(values).values())
     return Field(name, "date" if 2 * dates > len(values) else "category")

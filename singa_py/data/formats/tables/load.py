@@ -66,10 +66,22 @@ def load(
     files = [file for own in request.files.values() for file in own]
     counts = {split: len(own) for split, own in request.files.items()}
     build = functools.partial(_build, request, settings)
-    with cache.prepared(files, (settings, counts, request.earlier), build) as folder:
+    key = (settings, counts, request.earlier, [file.partition for file in files])
+    with cache.prepared(files, key, build) as folder:
         manifest = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
         splits = _open(manifest.splits, folder, request.files)
     return Source(splits, {}, manifest.fingerprints, manifest.encoding)
+
+
+def suggest_rules(
+    request: Request, target: str | int, columns: dict[str, Kind | ColumnRule], **spelling: Any
+) -> list[tuple[str, Any, str]]:
+    """For each column that mixes numbers and text: its name, a rule that reads it, and a remark."""
+    from singa_py.data.formats.tables.doubtful import survey
+
+    rules, target_kind = _rules(request, columns), _TARGET_KINDS[request.target_use]
+    settings = Settings(Spelling(**spelling), target, rules, target_kind, None)
+    return survey(request.files["train"], settings)
 
 
 def _rules(request: Request, columns: dict[str, Kind | ColumnRule]) -> dict[str, ColumnRule]:

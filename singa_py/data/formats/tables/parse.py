@@ -1,5 +1,6 @@
 """The first pass: convert table files of any format to one temporary file of typed columns."""
 
+import contextlib
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,8 @@ from singa_py.data.formats.tables.cells import (
     Cells,
     Chunk,
     Sheet,
+    cleaned,
+    groups,
     matches,
     strings,
     without_missing,
@@ -27,12 +30,13 @@ from singa_py.data.formats.tables.fields import (
     DateOrder,
     Field,
     TableSchema,
-    find_column,
+    find_columns,
     folded,
     rule_advice,
 )
 from singa_py.data.formats.tables.readers import open_sheet
 from singa_py.data.formats.tables.values import Dates, Numbers
+from singa_py.errors import JobError
 
 _Value = TypeVar("_Value")
 
@@ -76,7 +80,7 @@ def positions(sheet: Sheet, table: TableSchema, names: list[str], has_targets: b
     """Find the columns in a file: by name if its header has the table's names, else by position."""
     known = set(map(folded, table.names))
     if sheet.names and (table.has_header or known.intersection(map(folded, sheet.names))):
-        found = [find_column(sheet.file, sheet.names, name, "data.train has") for name in names]
+        found = find_columns(sheet.file, sheet.names, names, "data.train has")
         if len(set(found)) == len(found):
             return found
     elif sheet.width == len(table.names):
@@ -86,10 +90,10 @@ def positions(sheet: Sheet, table: TableSchema, names: list[str], has_targets: b
                 f"has no header, so {sheet.separator!r} may stand between two columns or within "
                 "the cells of one. Put the names of its columns on the first line."
             )
-        return [table.names.index(name) for name in names]
+        return find_columns(sheet.file, table.names, names, "data.train has")
     elif sheet.width == len(table.names) - 1 and not has_targets:
         others = [name for name in table.names if name != table.target_field.name]
-        return [others.index(name) for name in names]
+        return find_columns(sheet.file, others, names, "data.train has")
     raise sheet.file.error(
         f"has {sheet.width} columns that do not match the {len(table.names)} of data.train. "
         "Give both tables the same columns."
@@ -108,22 +112,41 @@ def parse(
     parsed = ParsedTable(path, files, has_targets, orders=orders, marks=dict(table.marks))
     optional = [f.name for f in table.inputs if f.had_gaps and table.has_header]
     notes: Counter[str] = Counter()
+    left_out, where = 0, ""
     with pa.ipc.new_stream(str(path), schema) as writer:
         for number, file in enumerate(files):
             with open_sheet(file, Hints(table.spelling, table.names, False, optional)) as sheet:
                 parser = _ChunkParser(sheet, table, fields, parsed)
                 for chunk in sheet.chunks:
-                    writer.write(pa.record_batch([chunk.places, *parser.read(chunk)], schema))
+                    batch = pa.record_batch([chunk.places, *parser.read(chunk)], schema)
+                    if has_targets and (lacks := _is_missing(batch.columns[-1])).any():
+                        first = f"{sheet.unit} {chunk.places[lacks][0]}"
+                        where = where or (f"{first} of {file.path}" if files[1:] else first)
+                        left_out += int(lacks.sum())
+                        batch = batch.filter(pa.array(~lacks))
+                    writer.write(batch)
                     parsed.file_of_chunk.append(number)
-                    parsed.count += len(chunk.places)
+                    parsed.count += len(batch)
             parsed.units.append(sheet.unit)
             notes.update(sheet.notes)
             if not table.is_fitted:
                 parser.record_conventions()
+    target = table.target_field
+    if left_out and not parsed.count:
+        raise files[0].error(f"the target {target.name!r} is missing in every row. Fill it in.")
     if not parsed.count:
         raise files[0].error("has a header but no examples. Export the table again.")
     parsed.notes = [f"in {n} file(s), {note}" if files[1:] else note for note, n in notes.items()]
+    if left_out:
+        note = f"{left_out:,} row(s) with no {target.name!r} are left out, the first on {where}."
+        if target.kind == "category":
+            note += ' If a word such as "NA" is a class, rename it in data.labels.'
+        parsed.notes.append(note)
     return parsed
+
+
+def _is_missing(targets: pa.Array) -> np.ndarray:
+    return np.asarray(pc.equal(targets, "") if targets.type == pa.string() else pc.is_nan(targets))
 
 
 def canonical(text: pa.Array) -> pa.Array:
@@ -157,6 +180,11 @@ class _ChunkParser:
         self._spelling, self._target = table.spelling, table.target_field
         found = positions(sheet, table, [f.name for f in fields], parsed.has_targets)
         self._fields = list(zip(fields, found, strict=True))
+        self._plain = {
+            at: f.name
+            for f, at in self._fields
+            if f.kind == "number" and not (f.missing or f.strip or f is self._target)
+        }
         self._numbers = Numbers(sheet, table.spelling, parsed.marks)
         self._dates = {
             f.name: Dates(f.order, parsed.orders[f.name]) for f in fields if f.kind == "date"
@@ -171,12 +199,26 @@ class _ChunkParser:
                 _record(self._parsed.orders[name], dates.shape, dates.orders[0])
 
     def read(self, chunk: Chunk) -> list[pa.Array | np.ndarray]:
-        columns = [(f, Cells(self._sheet, chunk, at, f.name)) for f, at in self._fields]
-        self._numbers.settle([cells for f, cells in columns if f.kind in ("number", "whole")])
-        return [
-            self._targets(field, cells) if field is self._target else self._inputs(field, cells)
-            for field, cells in columns
-        ]
+        grouped = [(g, Cells(self._sheet, chunk, g)) for g in groups(chunk, self._plain)]
+        single = {at: self._cells(chunk, f, at) for f, at in self._fields if at not in self._plain}
+        numeric = [at for f, at in self._fields if f.kind in ("number", "whole") and at in single]
+        self._numbers.settle([cells for _, cells in grouped] + [single[at] for at in numeric])
+        columns: dict[int, pa.Array | np.ndarray] = {}
+        for group, cells in grouped:
+            # The columns of a group that fails are read one by one below, for an exact message.
+            with contextlib.suppress(JobError):
+                numbers = self._numbers.read(cells, cells.text).reshape(len(group), -1)
+                columns.update(zip(group, numbers, strict=True))
+        for own, at in self._fields:
+            if at not in columns:
+                convert = self._targets if own is self._target else self._inputs
+                columns[at] = convert(own, single.get(at) or self._cells(chunk, own, at))
+        return [columns[at] for _, at in self._fields]
+
+    def _cells(self, chunk: Chunk, field: Field, at: int) -> Cells:
+        cells = Cells(self._sheet, chunk, {at: field.name})
+        cells.text = cleaned(cells.text, field)
+        return cells
 
     def _inputs(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
         if field.kind == "number":
@@ -199,25 +241,20 @@ class _ChunkParser:
             written = written.filter(matches(written, "[-+]?[0-9]+(?:[.,]00?)?"))
             for label, own in zip(canonical(written).to_pylist(), written.to_pylist(), strict=True):
                 _record(self._parsed.spellings, label, own)
-        missing = "is a missing target. Fill it in or remove the row."
         if field.kind == "category":
-            labels = self._categories(text)
-            if (wrong := pc.equal(labels, "")).true_count:
-                raise cells.error(wrong, f"{missing} If it is a class, rename it in data.labels.")
-            return labels
+            return self._categories(text)
         advice = ""
         if field.kind == "number":
             as_category = rule_advice(field.name, "category")
             advice = f'To predict classes, set model.loss = "cross_entropy" and {as_category}.'
         values = self._numbers.read(cells, text, advice)
-        if (wrong := np.isnan(values)).any():
-            raise cells.error(wrong, missing)
         if field.kind == "number":
             return values
+        values = np.where(is_missing := np.isnan(values), 0, values)
         if (wrong := (values % 1 != 0) | (abs(values) >= LAST_EXACT_DOUBLE)).any():
             raise cells.error(
                 wrong,
                 'is not a whole number. Check that this is the target; set model.loss = "mse" to '
                 f"predict a quantity, or {rule_advice(field.name, 'category')}.",
             )
-        return pa.array(values.astype(np.int64)).cast(pa.string())
+        return pa.array(values.astype(np.int64), mask=is_missing).cast(pa.string()).fill_null("")

@@ -11,15 +11,24 @@ from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
-from singa_py.data.decoding import NotTextError, open_text
+from singa_py.data.decoding import LONGEST_LINE, open_text, read_lines
 from singa_py.data.files import DataFile
-from singa_py.data.formats.tables.cells import CHUNK_BYTES, Chunk, Sheet, strings
+from singa_py.data.formats.tables.cells import (
+    CHUNK_BYTES,
+    Chunk,
+    Sheet,
+    check_width,
+    chunk_size,
+    strings,
+)
 from singa_py.data.formats.tables.delimited import open_delimited
 from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.fields import folded
 
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _JSON = re.compile(r'[\s\[]*\{\s*["}]')
 # Numbers stay text, so that they are read exactly as those of a CSV file are.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
@@ -31,6 +40,7 @@ def open_sheet(file: DataFile, hints: Hints) -> Iterator[Sheet]:
     with contextlib.closing(_read(file, hints)) as parts:
         sheet = next(parts)
         sheet.chunks = parts
+        check_width(file, sheet.width)
         if sheet.names:
             sheet.names = [name.strip() or f"unnamed_{at}" for at, name in enumerate(sheet.names)]
             name, count = Counter(sheet.names).most_common(1)[0]
@@ -39,7 +49,20 @@ def open_sheet(file: DataFile, hints: Hints) -> Iterator[Sheet]:
                     f"{count} columns are named {reprlib.repr(name)}. "
                     "Keep one header row, with a different name for each column."
                 )
-        yield sheet
+        yield _with_partition(sheet)
+
+
+def _with_partition(sheet: Sheet) -> Sheet:
+    """Add the columns that a part of a table has in its folders' names, and not in its rows."""
+    names = sheet.names or [f"column_{at}" for at in range(sheet.width)]
+    if added := {key: value for key, value in sheet.file.partition if key not in names}:
+        cells = strings(None if value == _NO_PARTITION else value for value in added.values())
+        sheet.names, sheet.width = sheet.names and [*names, *added], sheet.width + len(added)
+        sheet.chunks = (
+            Chunk([*columns, *(pa.repeat(cell, len(places)) for cell in cells)], places)
+            for columns, places in sheet.chunks
+        )
+    return sheet
 
 
 def _read(file: DataFile, hints: Hints) -> Any:
@@ -52,15 +75,12 @@ def _read(file: DataFile, hints: Hints) -> Any:
             chunks = sheet.chunks
             yield sheet
             yield from chunks
-        except NotTextError:
+        except UnicodeError:
             raise file.error(
-                "this is neither text nor Parquet. Save a spreadsheet as CSV; IDX and .npy files "
-                'are given in pairs, as in train = { x = "x.npy", y = "y.npy" }.'
-            ) from None
-        except UnicodeError as error:
-            raise file.error(
-                f"part of it is not text in the character set of the rest ({error}). "
-                'Save it as UTF-8, or name its code page, as in data.code_page = "cp1252".'
+                "this is neither text nor Parquet, or its character set changes. Save a "
+                "spreadsheet as CSV in UTF-8, or name its code page, as in data.code_page = "
+                '"cp1252". IDX and .npy files are given in pairs, as in train = { x = "x.npy", '
+                'y = "y.npy" }.'
             ) from None
         except (pa.ArrowException, OSError) as error:
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
@@ -83,12 +103,22 @@ def _open_parquet(file: DataFile, stream: Any) -> Sheet:
     names = table.schema_arrow.names
 
     def chunks() -> Iterator[Chunk]:
-        first = 1
-        for batch in table.iter_batches(max(1, CHUNK_BYTES // 8 // len(names)), use_threads=False):
+        first, rows = 1, max(1, chunk_size(len(names), CHUNK_BYTES) // 8 // len(names))
+        for batch in table.iter_batches(rows, use_threads=False):
+            if batch.nbytes > LONGEST_LINE and any(map(_has_long_cell, batch.columns)):
+                raise file.error(
+                    f"a cell is longer than the limit of {LONGEST_LINE:,} bytes. Shorten it, or "
+                    "remove its column."
+                )
             yield Chunk(batch.columns, np.arange(first, first + len(batch)))
             first += len(batch)
 
     return Sheet(file, names, len(names), "row", chunks())
+
+
+def _has_long_cell(column: pa.Array) -> bool:
+    is_text = column.type in (pa.string(), pa.large_string())
+    return is_text and (pc.max(pc.binary_length(column)).as_py() or 0) > LONGEST_LINE
 
 
 def _open_json(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
@@ -119,7 +149,7 @@ def _open_json(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
 def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]]:
     """Blocks of objects, keyed by line. Arrow's JSON reader refuses numbers mixed with "NA"."""
     first = 1
-    while lines := text.readlines(CHUNK_BYTES):
+    while lines := read_lines(text, CHUNK_BYTES):
         block = {}
         for number, line in enumerate(lines, first):
             if not line.isspace():

@@ -70,7 +70,7 @@ REFUSED = {
     "text among class numbers": (CLEAN + "1,2,cat", "line 4, column 'label': 'cat' is not a"),
     "prices": ("a,y\n$5,0\n$6.50,1\n", "line 2, column 'a': '$5' is not a number"),
     "code": (CLEAN + "2024_01,2,0", "'2024_01' is not a number"),
-    "no target": (CLEAN + "1,2,", "line 4, column 'label': '' is a missing target"),
+    "no target": ("a,y\n1,\n2,NA\n", "the target 'y' is missing in every row"),
     "fraction as a class": (CLEAN + "1,2,0.5", 'set model.loss = "mse"'),
     "overflow": (CLEAN + "1,1e39,0", "line 4, column 'b': '1e39' is not a finite float32"),
     "repeated name": ("a,a,b\n4,5,6\n", "2 columns are named 'a'"),

@@ -76,7 +76,7 @@ REFUSED = {
     "second header": (f"a,b,y\n{TEXT}a,b,y\n{TEXT}", {}, "line 42 repeats the header"),
     "sums": (SUMMED + "Summe;100;780\n", {}, "line 42 .* a row of totals"),
     "bare sums": (SUMMED + "\n;100,0;\n", {}, "line 43 .* a row of totals"),
-    "total and mean": (SUMMED + "Total;1;1\nAverage;2;19\n", {}, "line 42 .* a row of totals"),
+    "total and mean": (SUMMED + "Total;100;1\nAverage;2;19\n", {}, "line 42 .* a row of totals"),
 }
 
 
