@@ -2,11 +2,13 @@
 
 import ctypes
 import errno
+import io
 import json
 import math
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -84,6 +86,12 @@ def _on_bus_error(_: int) -> None:
 def explain_bus_errors() -> None:
     """For a process with no supervisor. A Python handler would never run, as the fault repeats."""
     ctypes.CDLL(None).signal(int(signal.SIGBUS), _on_bus_error)
+
+
+def escape_unprintable_output() -> None:
+    """A label or a file's name may have characters that the locale lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say(message: str) -> None:
@@ -171,6 +179,7 @@ def run_command(
     If `is_relayed`, the failure goes to `singa-py mpirun`, which prints it or restarts the ranks.
     """
     on_stop_signal(_stop_early)
+    escape_unprintable_output()
     # singa-py never calls BLAS, but importing NumPy would start a BLAS thread for each core.
     os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
     try:
