@@ -1,7 +1,5 @@
 """Translates the cluster block into a training mode and the keys of [cluster]."""
 
-from typing import NamedTuple
-
 from singa_py.jobconf.block import Block, Keys
 from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
@@ -13,20 +11,8 @@ _WITHOUT_EFFECT = {
 }
 
 
-class WorkerGroups(NamedTuple):
-    number: int
-    workers: int
-    """Workers in each group."""
-
-
-def groups_of(cluster: Block) -> WorkerGroups:
-    return WorkerGroups(
-        cluster.at_least("nworker_groups", 1), cluster.at_least("nworkers_per_group", 1)
-    )
-
-
-def mode(cluster: Block) -> Keys:
-    groups, replicas = cluster["nworker_groups"], cluster.at_least("nserver_groups", 1)
+def mode(cluster: Block, groups: int) -> Keys:
+    replicas = cluster.at_least("nserver_groups", 1)
     if groups % replicas:
         problem = f"{replicas} does not divide the {groups} worker group(s) evenly. Use a divisor."
         raise cluster.error("nserver_groups", problem)
@@ -41,24 +27,20 @@ def mode(cluster: Block) -> Keys:
         return {"mode": "async", "groups": cluster.placed("nworker_groups")}
     text = f'distributed Hogwild, as mode "local", in which all groups merge at once. {steps}'
     cluster.notice("nserver_groups", text)
-    return {
-        "mode": "local",
-        "groups": cluster.placed("nserver_groups"),
-        "period": cluster.placed("sync_freq"),
-        "merge": "sum",
-    }
+    merging = cluster.renamed(groups="nserver_groups", period="sync_freq")
+    return {"mode": "local", **merging, "merge": "sum"}
 
 
-def layout(cluster: Block, ranks: int | None) -> Keys:
+def layout(cluster: Block, workers: int, ranks: int | None) -> Keys:
     """The keys of [cluster]. Under MPI every rank that is not a server is a worker."""
-    keys, (groups, workers) = {}, groups_of(cluster)
-    if groups * workers > 1 and ranks is None:
-        keys["workers"] = groups * workers
+    keys = {}
+    if workers > 1 and ranks is None:
+        keys["workers"] = workers
     servers = cluster["nserver_groups"] * cluster.at_least("nservers_per_group", 1)
     if cluster["server_worker_separate"]:
         # Under MPI, at least one rank must be left as a worker.
         keys["servers"] = servers if ranks is None else min(servers, ranks - 1)
-    elif servers != groups * workers:
+    elif servers != workers:
         reason = "each worker hosts a shard unless server_worker_separate is true"
         cluster.ignore("nservers_per_group", reason)
     for name in ("nworkers_per_procs", "nservers_per_procs"):

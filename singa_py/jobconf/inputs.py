@@ -7,6 +7,8 @@ from singa_py.jobconf.block import Block, Keys, Placed
 
 class InputLayer(NamedTuple):
     layer: Block
+    conf: Block
+    """The layer's char_rnn_conf or store_conf."""
     path: Placed
     data_keys: Keys
     """The keys of [data] that must be the same for all splits."""
@@ -26,18 +28,17 @@ def translate(layer: Block, preprocess: Block | None) -> InputLayer:
         }
     else:
         conf = layer.require("store_conf")
-        data_keys = _store(layer, conf) | (
-            _image(preprocess["rgbimage_conf"]) if preprocess else {}
-        )
-    return InputLayer(layer, conf.placed("path", conf.require("path")), data_keys)
+        data_keys = _store(layer, conf)
+        if preprocess:
+            data_keys |= _image(preprocess["rgbimage_conf"])
+    return InputLayer(layer, conf, conf.placed("path", conf.require("path")), data_keys)
 
 
 def batches(source: InputLayer, workers: int) -> Keys:
     """The keys of [train] for the training phase's input."""
+    conf = source.conf
     if source.is_text:
-        batch = source.layer["char_rnn_conf"].placed("batchsize")
-        return {"batch": batch, "shuffle": False, "order": "lanes"}
-    conf = source.layer["store_conf"]
+        return {"batch": conf.placed("batchsize"), "shuffle": False, "order": "lanes"}
     sizes = conf.require("batchsize")
     if len(sizes) not in (1, workers) or min(sizes) < 1:
         problem = f"give one number above 0, or one for each of the group's {workers} worker(s)."
@@ -46,13 +47,6 @@ def batches(source: InputLayer, workers: int) -> Keys:
         conf.notice("batchsize", "kept whole, though it does not divide by the workers.")
     keys = {"batch": conf.placed("batchsize", sum(sizes)), "shuffle": False, "order": "wrap"}
     return keys | ({"random_skip": conf.placed("random_skip")} if conf["random_skip"] else {})
-
-
-def ignore_batches(source: InputLayer) -> None:
-    """Give notice that the batch fields have no effect on an input for evaluation only."""
-    conf = source.layer["char_rnn_conf" if source.is_text else "store_conf"]
-    for name in ("batchsize", "random_skip"):
-        conf.ignore(name, "an evaluation takes each example once")
 
 
 def _store(layer: Block, conf: Block) -> Keys:

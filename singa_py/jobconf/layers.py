@@ -1,10 +1,7 @@
 """Translates a SINGA layer into the keys of an entry of model.layers."""
 
-from collections.abc import Callable
-
 from singa_py.jobconf.block import Block, Keys, Placed
 
-_STANH = {"type": "tanh", "scale": 1.7159047, "slope": 0.66666667}
 _GRU_WEIGHTS = [f"weight_{source}{gate}" for source in "ih" for gate in "zrn"]
 _TENSORS = {
     "linear": ["weight", "bias"],
@@ -16,16 +13,57 @@ _TENSORS = {
 
 
 def translate(layer: Block) -> Keys:
-    if layer["type"] not in _LAYERS:
-        cure = {
-            "kImagePreprocess": "Put it right after a kRecordInput or kCSVInput layer.",
-            "kRBMVis": "It is trained by alg: kCD. To use its weights here, use kInnerProduct.",
-            "kRBMHid": "It is trained by alg: kCD. To use its weights here, use kInnerProduct.",
-        }.get(layer["type"], "Change the srclayers of the layer that reads it.")
-        raise layer.error(
-            "type", f"{layer['type']} cannot be between the input and the loss. {cure}"
-        )
-    return _LAYERS[layer["type"]](layer)
+    match layer["type"]:
+        case "kInnerProduct":
+            ignore_bias_term(conf := layer.require("innerproduct_conf"))
+            transpose = {"transpose": True} if conf["transpose"] else {}
+            return {"type": "linear", "units": conf.placed("num_output"), **transpose}
+        case "kConvolution" | "kCConvolution" | "kCudnnConv":
+            ignore_bias_term(conf := layer.require("convolution_conf"))
+            conf.ignore("workspace_byte_limit", "it is a hint for cuDNN")
+            return {"type": "conv2d", "filters": conf.placed("num_filters"), **_window(conf)}
+        case "kPooling" | "kCPooling" | "kCudnnPool":
+            return _pooling(layer)
+        case "kLRN" | "kCudnnLRN":
+            conf = layer["lrn_conf"]
+            keys = conf.renamed(size="local_size", alpha="alpha", beta="beta", k="knorm")
+            return {"type": "local_response_norm", **keys}
+        case "kActivation" | "kCudnnActivation":
+            conf = layer["activation_conf"]
+            if conf["type"] == "STANH":
+                problem = "STANH computes nothing in SINGA. Use a layer of type kSTanh."
+                raise conf.error("type", problem)
+            return {"type": conf["type"].lower()}
+        case "kSoftmax" | "kCudnnSoftmax":
+            return {"type": "softmax"}
+        case "kReLU":
+            if layer["relu_conf"]["negative_slope"]:
+                layer["relu_conf"].ignore("negative_slope", "SINGA does not use it either")
+            return {"type": "relu"}
+        case "kSigmoid":
+            return {"type": "sigmoid"}
+        case "kSTanh":
+            return {"type": "tanh", "scale": 1.7159047, "slope": 0.66666667}
+        case "kDropout":
+            return {"type": "dropout", "p": layer["dropout_conf"].placed("dropout_ratio")}
+        case "kEmbedding":
+            conf = layer.require("embedding_conf")
+            return {"type": "embedding", **conf.renamed(rows="vocab_size", units="feature_dim")}
+        case "kOneHot":
+            conf = layer["onehot_conf"]
+            classes = conf.placed("vocab_size", conf.require("vocab_size"))
+            return {"type": "one_hot", "classes": classes}
+        case "kGRU":
+            return _gru(layer)
+        case "kCudnnBM":
+            return {"type": "batch_norm", "momentum": 1.0}
+        case "kImagePreprocess":
+            cure = "Put it right after a kRecordInput or kCSVInput layer."
+        case "kRBMVis" | "kRBMHid":
+            cure = "It is trained by alg: kCD. To use its weights here, use kInnerProduct."
+        case _:
+            cure = "Change the srclayers of the layer that reads it."
+    raise layer.error("type", f"{layer['type']} cannot be between the input and the loss. {cure}")
 
 
 def tensor_names(keys: Keys) -> list[str]:
@@ -38,13 +76,6 @@ def ignore_bias_term(conf: Block) -> None:
         conf.ignore("bias_term", "SINGA adds the bias whatever it says")
 
 
-def _inner_product(layer: Block) -> Keys:
-    conf = layer.require("innerproduct_conf")
-    ignore_bias_term(conf)
-    transpose = {"transpose": True} if conf["transpose"] else {}
-    return {"type": "linear", "units": conf.placed("num_output"), **transpose}
-
-
 def _window(conf: Block) -> Keys:
     def sizes(name: str) -> Placed:
         if name in conf:
@@ -53,13 +84,6 @@ def _window(conf: Block) -> Keys:
         return conf.placed(f"{name}_x", down if down == across else [down, across])
 
     return {"kernel": sizes("kernel"), "stride": sizes("stride"), "padding": sizes("pad")}
-
-
-def _convolution(layer: Block) -> Keys:
-    conf = layer.require("convolution_conf")
-    ignore_bias_term(conf)
-    conf.ignore("workspace_byte_limit", "it is a hint for cuDNN")
-    return {"type": "conv2d", "filters": conf.placed("num_filters"), **_window(conf)}
 
 
 def _pooling(layer: Block) -> Keys:
@@ -72,61 +96,9 @@ def _pooling(layer: Block) -> Keys:
     return keys
 
 
-def _response_norm(layer: Block) -> Keys:
-    conf = layer["lrn_conf"]
-    names = {"size": "local_size", "alpha": "alpha", "beta": "beta", "k": "knorm"}
-    return {"type": "local_response_norm"} | {key: conf.placed(n) for key, n in names.items()}
-
-
-def _relu(layer: Block) -> Keys:
-    if layer["relu_conf"]["negative_slope"]:
-        layer["relu_conf"].ignore("negative_slope", "SINGA does not use it either")
-    return {"type": "relu"}
-
-
-def _activation(layer: Block) -> Keys:
-    conf = layer["activation_conf"]
-    if conf["type"] == "STANH":
-        raise conf.error("type", "STANH computes nothing in SINGA. Use a layer of type kSTanh.")
-    return {"type": conf["type"].lower()}
-
-
-def _embedding(layer: Block) -> Keys:
-    conf = layer.require("embedding_conf")
-    sizes = {"rows": conf.placed("vocab_size"), "units": conf.placed("feature_dim")}
-    return {"type": "embedding", **sizes}
-
-
 def _gru(layer: Block) -> Keys:
     conf, has_bias = layer.require("gru_conf"), len(layer["param"]) > len(_GRU_WEIGHTS)
     if conf["bias_term"] != has_bias:
         conf.ignore("bias_term", "the number of param blocks decides")
     units = conf.placed("dim_hidden")
     return {"type": "gru", "units": units, "separate_gates": True, "bias": has_bias}
-
-
-def _one_hot(layer: Block) -> Keys:
-    conf = layer["onehot_conf"]
-    return {"type": "one_hot", "classes": conf.placed("vocab_size", conf.require("vocab_size"))}
-
-
-def _dropout(layer: Block) -> Keys:
-    return {"type": "dropout", "p": layer["dropout_conf"].placed("dropout_ratio")}
-
-
-_LAYERS: dict[str, Callable[[Block], Keys]] = {
-    "kInnerProduct": _inner_product,
-    **dict.fromkeys(("kConvolution", "kCConvolution", "kCudnnConv"), _convolution),
-    **dict.fromkeys(("kPooling", "kCPooling", "kCudnnPool"), _pooling),
-    **dict.fromkeys(("kLRN", "kCudnnLRN"), _response_norm),
-    **dict.fromkeys(("kActivation", "kCudnnActivation"), _activation),
-    **dict.fromkeys(("kSoftmax", "kCudnnSoftmax"), lambda _: {"type": "softmax"}),
-    "kReLU": _relu,
-    "kSigmoid": lambda _: {"type": "sigmoid"},
-    "kSTanh": lambda _: dict(_STANH),
-    "kDropout": _dropout,
-    "kEmbedding": _embedding,
-    "kOneHot": _one_hot,
-    "kGRU": _gru,
-    "kCudnnBM": lambda _: {"type": "batch_norm", "momentum": 1.0},
-}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from singa_py.jobconf import inputs, objective, params, unrolling
+from singa_py.jobconf import inputs, objective, params
 from singa_py.jobconf.block import Block, Keys, Placed
 from singa_py.jobconf.layers import tensor_names
 from singa_py.jobconf.phases import INPUTS, Phase
@@ -25,7 +25,10 @@ class TranslatedNet(NamedTuple):
 
 def translate(job: Block, workers: int) -> TranslatedNet:
     net, batch = job["neuralnet"], job["train_one_batch"]
-    copies = unrolling.copies_of(net, batch["alg"])
+    if (copies := net.at_least("unroll_len", 1)) > 1:
+        if batch["alg"] != "kBPTT":
+            raise net.error("unroll_len", f"alg is {batch['alg']}. An unrolled net needs kBPTT.")
+        net.notice("unroll_len", f"loss and accuracy are sums over {copies} places, as in SINGA.")
     phase = Phase(net, "kTrain")
     if not (goal := _objective(phase, batch, copies)):
         wanted = "kRBMHid" if batch["alg"] == "kCD" else "kSoftmaxLoss or kEuclideanLoss"
@@ -40,7 +43,7 @@ def translate(job: Block, workers: int) -> TranslatedNet:
             data[split] = stack.input.path
     stacks = [train, *evaluated]
     for stack in stacks:
-        unrolling.check(net, stack)
+        _check_unrolling(stack, copies)
     _account_for_layers(net, stacks)
 
     layers = _merged_layers(train, evaluated)
@@ -59,10 +62,9 @@ def _objective(phase: Phase, batch: Block, copies: int) -> objective.Objective |
     is_cd = batch["alg"] == "kCD"
     found = phase.of_type("kRBMHid") if is_cd else phase.of_type(*objective.LOSSES)
     if len(found) > 1:
+        kind = "RBM" if is_cd else "loss"
         cure = "Train one a job, and chain them with checkpoint_path." if is_cd else "Keep one."
-        raise found[1].error(
-            "type", f"a second {'RBM' if is_cd else 'loss'} in {phase.name}. {cure}"
-        )
+        raise found[1].error("type", f"a second {kind} in {phase.name}. {cure}")
     if not found:
         return None
     if is_cd:
@@ -85,8 +87,38 @@ def _evaluation(phase: Phase, job: Block, train: LayerStack, copies: int) -> Lay
             problem = f"its {key} differs from that of kTrain. Prepare all phases' data alike."
             raise stack.input.layer.error("", problem)
     if stack.input.layer != train.input.layer:
-        inputs.ignore_batches(stack.input)
+        for name in ("batchsize", "random_skip"):
+            stack.input.conf.ignore(name, "an evaluation takes each example once")
     return stack
+
+
+def _check_unrolling(stack: LayerStack, copies: int) -> None:
+    """Check that the unrolled net is equivalent to one pass over whole sequences."""
+    first = stack.input.layer
+    if stack.input.is_text and stack.input.data_keys["context"].value != copies:
+        problem = f"must be the net's unroll_len, which is {copies}. Make them equal."
+        raise stack.input.conf.error("unroll_len", problem)
+    if copies > 1 and not stack.input.is_text:
+        raise first.error("type", "an unrolled net reads text. Use kCharRNN.")
+
+    def length(layer: Block) -> int:
+        return layer.at_least("unroll_len", 1) if "unroll_len" in layer else copies
+
+    for layer in stack.used:
+        if length(layer) != copies and (layer != first or length(layer) != 1):
+            raise layer.error("unroll_len", f"must be the net's, which is {copies}. Remove it.")
+        if any(layer["shift"]):
+            raise layer.error("shift", "a layer reads its source at the same time step. Remove it.")
+        for name, connection in zip(layer["srclayers"], layer["unroll_conn_type"], strict=False):
+            is_spread = length(stack.phase.layers[name]) < length(layer)
+            wanted = "kUnrollOneToAll" if is_spread else "kUnrollOneToOne"
+            if connection != wanted and copies > 1:
+                problem = f'{connection} is not supported for the source "{name}". Use {wanted}.'
+                raise layer.error("unroll_conn_type", problem)
+        if copies == 1:
+            layer.ignore("unroll_conn_type", "the net is not unrolled")
+        if len(layer["unroll_conn_type"]) > len(layer["srclayers"]):
+            raise layer.error("unroll_conn_type", "give at most one for each of srclayers.")
 
 
 def _merged_layers(train: LayerStack, evaluated: list[LayerStack]) -> list[TranslatedLayer]:

@@ -1,15 +1,13 @@
 """Parses a job.conf into a Block, or explains what is wrong, with its line and column."""
 
 import re
-from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
 from google.protobuf import text_format
 
 from singa_py.errors import JobError
-from singa_py.jobconf.block import Block, Document
-from singa_py.jobconf.outline import FieldPosition
+from singa_py.jobconf.block import Block, Document, FieldPosition
 from singa_py.jobconf.schema import job_class
 
 _SYNTAX = 'Write fields as key: value, blocks as key { ... }, and strings in "quotes".'
@@ -124,7 +122,7 @@ def _name_problem(entry: FieldPosition, message: Any, reason: str) -> str | None
     return None
 
 
-def _hint(word: str, known: Iterable[str]) -> str:
+def _hint(word: str, known: list[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     near = get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[near[0]]}?" if near else ""

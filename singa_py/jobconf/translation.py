@@ -42,20 +42,21 @@ def is_job_conf(path: Path, text: str) -> bool:
 def translate(file: str, text: str, ranks: int | None = None) -> Translation:
     document = Document(file, text)
     job = parse(document, text)
-    groups = cluster.groups_of(job["cluster"])
-    built = net.translate(job, groups.workers)
+    groups = job["cluster"].at_least("nworker_groups", 1)
+    workers = job["cluster"].at_least("nworkers_per_group", 1)
+    built = net.translate(job, workers)
     if paths := job["checkpoint_path"]:
         built.model["init_from"] = job.placed("checkpoint_path", list(map(os.path.abspath, paths)))
-    layout = cluster.layout(job["cluster"], ranks)
+    layout = cluster.layout(job["cluster"], groups * workers, ranks)
     table = {
         "data": Placed({"root": os.getcwd(), **built.data}, built.place_of_data),
         "model": job.placed("neuralnet", built.model),
-        "train": _length(job, groups.number)
+        "train": _length(job, groups)
         | built.train
-        | cluster.mode(job["cluster"])
-        | _intervals(job, groups.number, built.data)
-        | _snapshot(job, groups.number),
-        "updater": job.placed("updater", updater.translate(job["updater"], groups)),
+        | cluster.mode(job["cluster"], groups)
+        | _intervals(job, groups, built.data)
+        | _snapshot(job, groups),
+        "updater": job.placed("updater", updater.translate(job["updater"], groups, workers)),
         "cluster": job.placed("cluster", layout | cluster.device(job)),
     }
     for name, reason in _WITHOUT_EFFECT.items():

@@ -1,19 +1,19 @@
 """Translates the updater block and its learning rate."""
 
 from singa_py.jobconf.block import Block, Keys
-from singa_py.jobconf.cluster import WorkerGroups
 
 _UNCLIPPED = ("kAdaDelta", "kAdam", "kAdamMax")
 
 
-def translate(updater: Block, groups: WorkerGroups) -> Keys:
-    keys = _rule(updater) | _rate(updater["learning_rate"], groups.number)
+def translate(updater: Block, groups: int, workers: int) -> Keys:
+    """`workers` counts the workers of one group."""
+    keys = _rule(updater) | _rate(updater["learning_rate"], groups)
     if updater["weight_decay"]:
         keys["weight_decay"] = updater.placed("weight_decay")
     low, high = updater["clip_low"], updater["clip_high"]
     if high > low and updater["type"] not in _UNCLIPPED:
         # SINGA clamps the sum of its workers' gradients, and a job clamps their mean.
-        bounds = [low / groups.workers, high / groups.workers]
+        bounds = [low / workers, high / workers]
         keys["clip_value"] = updater.placed("clip_high", bounds)
     elif low or high:
         reason = f"SINGA's {updater['type']} does not clip" if high > low else "the range is empty"
@@ -51,11 +51,8 @@ def _rate(rate: Block, groups: int) -> Keys:
         conf = rate.require("fixedstep_conf")
         if not 0 < len(conf["step"]) == len(conf["step_lr"]):
             raise conf.error("step_lr", "give one step_lr for each step, and at least one.")
-        schedule = {
-            "type": "piecewise",
-            "steps": conf.placed("step", [step * groups for step in conf["step"]]),
-            "rates": conf.placed("step_lr"),
-        }
+        steps = conf.placed("step", [step * groups for step in conf["step"]])
+        schedule = {"type": "piecewise", "steps": steps, "rates": conf.placed("step_lr")}
         first = conf.placed("step_lr", conf["step_lr"][0])
         return {"lr": first, "schedule": rate.placed("fixedstep_conf", schedule)}
     keys = {"lr": rate.placed("base_lr")}
