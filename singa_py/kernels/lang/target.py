@@ -16,8 +16,9 @@ IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 
 # By vector width: the register tile's rows and vectors, and its loop's unroll factor. These suit
-# the registers of NEON, AVX2 and AVX-512. With AVX-512, LLVM spills registers if it is unrolled.
-_TILES = {4: (8, 3, 4), 8: (6, 2, 4), 16: (8, 2, 1)}
+# the registers of NEON, AVX2 and AVX-512. On x86, taller tiles are slower: each row needs a general
+# register for its address.
+_TILES = {4: (8, 3, 4), 8: (6, 2, 4), 16: (6, 2, 4)}
 
 
 def _vector_width() -> int:

@@ -112,7 +112,7 @@ print(machine.emit_assembly(module))
     [
         (4, "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", 96, r"st[rp]\s+q"),
         (8, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm", 48, r"%ymm\d+, .*\(%r[sb]p"),
-        (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 16, r"%zmm\d+, .*\(%r[sb]p"),
+        (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 48, r"%zmm\d+, .*\(%r[sb]p"),
     ],
 )
 def test_the_tile_stays_in_vector_registers(width, triple, cpu, multiply_add, count, spill):
