@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from singa_py.errors import RunError
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import aligned
 from singa_py.server.runtime.fused_steps import FusedSteps, can_fuse
@@ -100,18 +101,31 @@ class BurstRunner:
             return version == stop or now() > began + BURST_SECONDS
 
         def decide(metrics: np.ndarray, squares: Squares) -> Decision:
-            verdict = judge(self._training, self.version, metrics, squares)
-            count(Steps.one(metrics, squares, verdict))
+            try:
+                verdict = judge(self._training, self.version, metrics, squares)
+            except RunError:
+                count_taken()
+                raise
+            taken.append(Steps.one(metrics, squares, verdict))
             return Decision(verdict, is_over_at(self.version + 1))
 
+        def count_taken() -> None:
+            for steps in Steps.joined(taken):
+                count(steps)
+            taken.clear()
+
+        # The other workers wait while steps are counted, and many take little longer than one.
+        taken: list[Steps] = []
         is_over = False
         while not is_over:
             if steps := self._take_fused_steps(stop):
-                count(steps)
+                taken.append(steps)
+                count_taken()  # the next fused steps overwrite these
                 is_over = is_over_at(self.version)
             else:
                 is_over = yield from self._take_step(burst, decide)
                 self._try_to_fuse()
+        count_taken()
         self._step_seconds = max(now() - began, 1e-6) / (self.version - first)
         return (yield from self._end_burst())
 

@@ -44,6 +44,16 @@ class Steps(NamedTuple):
     def one(cls, metrics: np.ndarray, squares: Squares, verdict: Verdict) -> "Steps":
         return cls([verdict.rate], metrics[None], [blocks[None] for blocks in squares], verdict)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Steps"]) -> Sequence["Steps"]:
+        """The parts as one, unless a step is skipped or has tables, whose touched blocks vary."""
+        if len(parts) < 2 or any(x.last.is_skipped or len(x.squares) > 1 for x in parts):
+            return parts
+        rates = [rate for part in parts for rate in part.rates]
+        metrics = np.concatenate([part.metrics for part in parts])
+        squares = np.concatenate([part.squares[0] for part in parts])
+        return [cls(rates, metrics, [squares], parts[-1].last)]
+
 
 def join_squares(by_shard: Sequence[Squares]) -> Squares:
     if len(by_shard) == 1:
