@@ -154,10 +154,10 @@ class Recorder:
         checksums = np.add.reduceat(dense, self._first_blocks, axis=1)
         if tables:
             checksums = np.column_stack([checksums, *(table.sum(axis=1) for table in tables)])
-        batches = steps_of(training, first)
-        examples, step = sum(map(training.batches.size, batches)), before
+        batches, step = steps_of(training, first), before
         for i, terms in enumerate(steps.metrics[:, : len(layout.names)].tolist()):
             step += len(batches)
+            examples = sum(training.batches.size(batch + i) for batch in batches)
             self.folder.record_step(
                 step, first.step + i, first.group, first.version + i, steps.rates[i], checksums[i]
             )

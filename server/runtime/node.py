@@ -140,9 +140,9 @@ class Node:
     @property
     def steps_done(self) -> int:
         """Safe from another thread."""
-        if self.coordinator:
-            return self.coordinator.step
-        return bursts.version if (bursts := self._bursts) and self._following else self.step
+        counted = self.coordinator.step if self.coordinator else self.step
+        # A burst's steps are counted only at its end.
+        return max(counted, bursts.version) if (bursts := self._bursts) else counted
 
     @property
     def has_tasks(self) -> bool:
