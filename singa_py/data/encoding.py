@@ -1,13 +1,14 @@
 """What a loader fitted on the training rows. It is stored with the run, and reads new files."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
 from msgspec import Struct
 
-from singa_py.data.examples import Examples
+from singa_py.data.examples import Examples, chunks
 from singa_py.data.files import DataFile
 
 _SHOWN_CLASSES = 20
@@ -33,10 +34,17 @@ class Quantity(Struct, tag="quantity", frozen=True):
     @staticmethod
     def fit(y: np.ndarray) -> "Quantity":
         # Squares could overflow or vanish, and dividing by a power of two changes no digit.
-        unit = math.ldexp(1, math.frexp(float(abs(y).max()))[1])
-        y = y.ravel() / np.float64(unit)
-        mean = math.fsum(y) / len(y)  # fsum is exact, so the order of the terms does not matter
-        deviation = math.sqrt(math.fsum((y - mean) * (y - mean)) / len(y))
+        unit = math.ldexp(1, math.frexp(max(float(abs(part).max()) for part in chunks(y)))[1])
+
+        def parts() -> Iterator[np.ndarray]:
+            return (part.ravel() / np.float64(unit) for part in chunks(y))
+
+        def mean_of(terms: Iterable[np.ndarray]) -> float:
+            # fsum is exact, so the order of the terms does not matter.
+            return math.fsum(itertools.chain.from_iterable(terms)) / y.size
+
+        mean = mean_of(parts())
+        deviation = math.sqrt(mean_of((part - mean) * (part - mean) for part in parts()))
         return Quantity(mean * unit, deviation * unit or 1.0)
 
     def standardised(self, y: np.ndarray) -> np.ndarray:

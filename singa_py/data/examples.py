@@ -1,20 +1,22 @@
-"""A set of examples in memory, and its columns in the forms that layers and losses take."""
+"""A set of examples, and its columns in the forms that layers and losses take."""
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.files import DataFile
+from singa_py.data.shared import in_memory, is_large, shared
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
 from singa_py.graph.ids import extremes_of
 from singa_py.graph.ops.nn.losses import IGNORED
+from singa_py.mapped import release
 
 Column = NDArray[Any] | list[Any] | SparseRows
 
@@ -26,17 +28,20 @@ _CHUNK_VALUES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """At least one example. Arrays are finite, and uint8, int64, float32 or float64."""
+    """At least one example. Arrays are finite, and uint8, int64, float32 or float64.
+
+    The ids of a text are narrower signed integers, which stand for int64.
+    """
 
     columns: dict[str, Column]
     """The inputs are "x" and the targets "y", unless a model in Python wants others."""
     files: dict[str, DataFile]
     """Each column's file, for messages."""
-    places: NDArray[np.int64]
+    places: NDArray[np.int64] | range
     """Where each example is in its file: an array's row from 0, or a table's line from 1."""
     unit: Unit
     sources: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """For a column of overlapping windows, the flat array that they view."""
+    """For a column of overlapping windows, the flat array of ids that they view."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the user, such as the count of categories that training never saw."""
     names: list[str] = field(default_factory=list)
@@ -47,7 +52,7 @@ class Examples:
     @staticmethod
     def of(columns: Mapping[str, Column], file: DataFile, **others: Any) -> "Examples":
         """Examples that messages locate by their row in one file."""
-        rows = np.arange(len(next(iter(columns.values()))))
+        rows = range(len(next(iter(columns.values()))))
         return Examples(dict(columns), dict.fromkeys(columns, file), rows, "row", **others)
 
     def __len__(self) -> int:
@@ -79,7 +84,10 @@ class Examples:
     def take(self, indices: NDArray[np.intp]) -> "Examples":
         columns = {name: pick(column, indices) for name, column in self.columns.items()}
         names = [self.names[i] for i in indices] if self.names else []
-        places = self.places[indices]
+        if isinstance(own := self.places, range):
+            places = converted(indices, np.int64, lambda part: own.start + part * own.step)
+        else:
+            places = _rows_of(own, indices)
         return replace(self, columns=columns, places=places, sources={}, names=names, starts=[])
 
     def place(self, index: int, with_file: bool = False) -> str:
@@ -106,21 +114,65 @@ def float64_in(examples: Examples | None) -> list[str] | None:
 
 
 def pick(column: Column, indices: NDArray[np.intp]) -> Column:
+    if isinstance(column, np.ndarray):
+        return _rows_of(column, indices)
     return [column[i] for i in indices] if isinstance(column, list) else column[indices]
+
+
+def _rows_of(array: NDArray[Any], indices: NDArray[np.intp]) -> NDArray[Any]:
+    def pieces() -> Iterator[NDArray[Any]]:
+        for start in range(0, len(indices), step := _chunk_rows(array)):
+            yield array[indices[start : start + step]]
+            release(array)
+
+    return shared((len(indices), *array.shape[1:]), array.dtype, pieces)
+
+
+def _chunk_rows(array: NDArray[Any]) -> int:
+    return max(1, _CHUNK_VALUES // math.prod(array.shape[1:]))
 
 
 def chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """Consecutive slices of a column, so that a memory-mapped column is never copied whole."""
-    step = max(1, _CHUNK_VALUES // array[0].size)
-    return (array[start : start + step] for start in range(0, len(array), step))
+    step = _chunk_rows(array)
+    for start in range(0, len(array), step):
+        yield array[start : start + step]
+        release(array)
+
+
+def converted(
+    array: NDArray[Any],
+    dtype: DTypeLike,
+    convert: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray,
+) -> NDArray[Any]:
+    """A contiguous array of `dtype`, from `convert` of each chunk. A large one is `shared`."""
+    if convert is np.asarray and array.dtype == dtype and array.flags.c_contiguous:
+        return array
+    # What a program holds in memory, as for `predict`, is not worth a copy on disk.
+    is_held = array.flags.writeable and is_large(array.size, array.dtype)
+    make = in_memory if is_held else shared
+    return make(array.shape, dtype, lambda: map(convert, chunks(array)))
+
+
+def where_wrong(
+    array: NDArray[Any], is_wrong: Callable[[NDArray[Any]], NDArray[np.bool_]]
+) -> NDArray[np.bool_] | None:
+    """`is_wrong(array)`, or None if no value is. Only the first case handles the array whole."""
+    return is_wrong(array) if any(is_wrong(part).any() for part in chunks(array)) else None
+
+
+def _is_fraction(values: NDArray[Any]) -> NDArray[np.bool_]:
+    return values % 1 != 0 if values.dtype.kind == "f" else np.zeros(values.shape, np.bool_)
 
 
 def integer_extremes(arrays: Iterable[NDArray[Any]]) -> tuple[int, ...] | None:
     """Values that include the arrays' lowest and highest. None if any value is a fraction."""
-    parts = [part for array in arrays for part in chunks(array)]
-    if any(part.dtype.kind == "f" and (part % 1).any() for part in parts):
-        return None
-    return tuple(n for part in parts for n in extremes_of(part))
+    extremes: list[int] = []
+    for part in (part for array in arrays for part in chunks(array)):
+        if _is_fraction(part).any():
+            return None
+        extremes += extremes_of(part)
+    return tuple(extremes)
 
 
 def _shaped(examples: Examples, name: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
@@ -141,20 +193,25 @@ def class_labels(
             f"each example has targets of shape {y.shape[1:]}, but this loss takes {wanted}. "
             'Store class numbers (the argmax of one-hot rows), or set model.loss = "mse".'
         )
-    if (wrong := y % 1 != 0).any():
+    if (wrong := where_wrong(y, _is_fraction)) is not None:
         raise examples.error(
             TARGET,
             wrong,
             "the label {} is not a whole number. Check that this is the target, "
             'or set model.loss = "mse" to predict a quantity.',
         )
-    if (wrong := ((y < 0) | (y >= classes)) & (y != ignored)).any():
+    wrong = where_wrong(y, lambda part: ((part < 0) | (part >= classes)) & (part != ignored))
+    if wrong is not None:
         cure = "Number the classes from 0"
         if y[wrong][0] > 0:
             cure += f", or give the last layer {int(y.max()) + 1} units"
         problem = f"is out of range: the model has {classes} outputs, for labels 0 to {classes - 1}"
         raise examples.error(TARGET, wrong, f"the label {{}} {problem}. {cure}.")
-    return np.where(labels == ignored, IGNORED, labels.astype(np.int64))
+    if ignored in (None, IGNORED):
+        return converted(labels, np.int64)
+    return converted(
+        labels, np.int64, lambda x: np.where(x == ignored, IGNORED, x.astype(np.int64))
+    )
 
 
 def regression_targets(examples: Examples, *shape: int) -> NDArray[np.float32]:
@@ -171,12 +228,12 @@ def regression_targets(examples: Examples, *shape: int) -> NDArray[np.float32]:
             f"each example's targets have shape {examples.y.shape[1:]}, but the model's output "
             f"has {shape}. Store them in that shape."
         )
-    return examples.y.reshape(-1, *shape).astype(np.float32, copy=False)
+    return converted(examples.y.reshape(-1, *shape), np.float32)
 
 
 def probabilities(examples: Examples, *shape: int) -> NDArray[np.float32]:
     targets = regression_targets(examples, *shape)
-    if (wrong := (examples.y < 0) | (examples.y > 1)).any():
+    if (wrong := where_wrong(examples.y, lambda part: (part < 0) | (part > 1))) is not None:
         raise examples.error(TARGET, wrong, "the target {} is not from 0 to 1. Store 0 or 1.")
     return targets
 
@@ -188,27 +245,31 @@ def mask_weights(examples: Examples, positions: tuple[int, ...]) -> NDArray[np.f
             f"each example's mask has shape {examples.array(MASK).shape[1:]}, but its loss has "
             f"{positions or 'one value'}. Give one weight for each value."
         )
-    if (wrong := examples.array(MASK) < 0).any():
+    if (wrong := where_wrong(examples.array(MASK), lambda part: part < 0)) is not None:
         raise examples.error(MASK, wrong, "the mask {} is negative. Store 1 or 0, or a weight.")
-    return mask.astype(np.float32, copy=False)
+    return converted(mask, np.float32)
 
 
 def row_ids(examples: Examples, name: str, rows: int | None) -> NDArray[np.int64]:
     """A column as ids for an embedding of `rows` rows. With None, any id from 0 is valid."""
     ids = examples.array(name)
-    if ids.dtype.kind == "f" and (wrong := (ids % 1 != 0) | (ids >= _LAST_EXACT_FLOAT)).any():
+
+    def is_inexact(part: NDArray[Any]) -> NDArray[np.bool_]:
+        return _is_fraction(part) | (part >= _LAST_EXACT_FLOAT)
+
+    if ids.dtype.kind == "f" and (wrong := where_wrong(ids, is_inexact)) is not None:
         problem = (
             f"an embedding takes whole numbers, in floats below {_LAST_EXACT_FLOAT:,}, not {{}}"
         )
         raise examples.error(name, wrong, f"{problem}. Store the ids as integers in a .npy file.")
-    if (wrong := ids < 0).any():
+    if (wrong := where_wrong(ids, lambda part: part < 0)) is not None:
         raise examples.error(name, wrong, "the id {} is negative. Number the ids from 0.")
-    if rows is not None and (wrong := ids >= rows).any():
+    if rows is not None and (wrong := where_wrong(ids, lambda part: part >= rows)) is not None:
         cure = f"Give it rows = {int(ids.max()) + 1}"
         raise examples.error(
             name, wrong, f"the id {{}} is past an embedding of {rows} rows. {cure}."
         )
-    return ids.astype(np.int64, copy=False)
+    return converted(ids, np.int64)
 
 
 def fingerprint(examples: Examples) -> str:
@@ -218,14 +279,16 @@ def fingerprint(examples: Examples) -> str:
         if name not in (INPUT, TARGET):
             digest.update(repr(name).encode())
         if name in examples.sources:
-            column = examples.sources[name]
+            digest.update(f"int64{examples.sources[name].shape}".encode())
+            for chunk in chunks(examples.sources[name]):
+                digest.update(np.ascontiguousarray(chunk, "<i8").data)
         elif name == TARGET and isinstance(column, np.ndarray):
             # Labels are the same whether stored as integers or floats, as (N,) or as (N, 1).
             digest.update(f"float64{len(column), column[0].size}".encode())
             for chunk in chunks(column):
                 digest.update(np.ascontiguousarray(chunk, "<f8").data)
-            continue
-        add_to_digest(digest, column)
+        else:
+            add_to_digest(digest, column)
     return digest.hexdigest()
 
 

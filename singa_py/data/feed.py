@@ -110,7 +110,8 @@ class Feed:
             elif isinstance(column, list):
                 table[name] = pick(column, self.chosen)
             else:
-                table[name] = Tensor(column[self.chosen])
+                dtype = np.int64 if column.dtype.kind == "i" else column.dtype
+                table[name] = Tensor(column[self.chosen].astype(dtype, copy=False))
         return table
 
     def _array(self, name: str) -> np.ndarray:

@@ -1,7 +1,8 @@
 """What a format's loader is given and what it returns, and the steps that loaders share."""
 
+import functools
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -11,12 +12,22 @@ from msgspec.structs import replace
 
 from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Encoding, Quantity
-from singa_py.data.examples import Examples, chunks, fingerprint, plain_fingerprint
+from singa_py.data.examples import (
+    Examples,
+    chunks,
+    converted,
+    fingerprint,
+    integer_extremes,
+    plain_fingerprint,
+    where_wrong,
+)
 from singa_py.data.files import DataFile
 from singa_py.data.normalize import Scaling
-from singa_py.data.sample import LARGEST, needs_float64
+from singa_py.data.sample import LARGEST, needs_float64, sample_rows
+from singa_py.data.shared import shared
 from singa_py.errors import JobError
 from singa_py.machine import granted_memory
+from singa_py.mapped import mapping_of
 from singa_py.random import Stream
 
 _Target = TypeVar("_Target")
@@ -133,22 +144,33 @@ class Request:
         self, count: int, labels: Sequence[Hashable] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Which of `count` rows are for training and which for the test, each in file order."""
-        is_held, classes = np.zeros(count, np.bool_), None
-        if self.stratify and labels is not None:
-            classes = class_numbers(labels, {})
+        classes = class_numbers(labels, {}) if self.stratify and labels is not None else None
+        return self._parted(count, classes)
+
+    def _parted(self, count: int, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        is_held = np.zeros(count, np.bool_)
         self.mark_holdout(is_held, classes)
-        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        return _places_of(is_held, False), _places_of(is_held, True)
 
     def with_holdout(self, splits: dict[str, Examples]) -> dict[str, Examples]:
         """The splits, with a test set taken from the training set if the job asks for one."""
         if self.holdout is None:
             return splits
         y = splits["train"].columns.get(TARGET) if self.stratify else None
-        labels = None
-        if isinstance(y, np.ndarray) and y[0].size == 1 and not (y % 1).any():
-            labels = y.ravel().tolist()
-        kept, held = self.holdout_rows(len(splits["train"]), labels)
+        classes, seen = None, dict[Hashable, int]()
+        if isinstance(y, np.ndarray) and y[0].size == 1 and integer_extremes([y]):
+            classes = converted(y.ravel(), np.int64, lambda x: class_numbers(x.tolist(), seen))
+        kept, held = self._parted(len(splits["train"]), classes)
         return splits | {"train": splits["train"].take(kept), "test": splits["train"].take(held)}
+
+
+def _places_of(marks: np.ndarray, wanted: bool) -> np.ndarray:
+    def pieces() -> Iterator[np.ndarray]:
+        for start in range(0, len(marks), _ROWS_AT_A_TIME):
+            yield start + np.flatnonzero(marks[start : start + _ROWS_AT_A_TIME] == wanted)
+
+    marked = int(np.count_nonzero(marks))
+    return shared((marked if wanted else len(marks) - marked,), np.int64, pieces)
 
 
 def class_numbers(labels: Sequence[Hashable], seen: dict[Hashable, int]) -> np.ndarray:
@@ -223,19 +245,31 @@ def source_of_arrays(
         for split, examples in splits.items():
             values = examples.array(name)
             if target:
-                values, encoding = target.standardised(values), replace(encoding, target=target)
+                values = converted(values, np.float32, target.standardised)
+                encoding = replace(encoding, target=target)
             elif name == INPUT:
-                values = values.astype(np.float64, copy=False)
-            elif (wrong := abs(values) > LARGEST["float32"]).any():
+                values = converted(values, np.float64)
+            elif (wrong := where_wrong(values, lambda x: abs(x) > LARGEST["float32"])) is not None:
                 raise examples.error(name, wrong, f"{name} is not a finite float32. Scale it down.")
             else:
-                values = values.astype(np.float32)
+                values = converted(values, np.float32)
             splits[split] = examples.with_column(name, values)
         if target or name == INPUT:
             kept.append(name)
-        if name != INPUT and (not target or needs_float64((column - target.shift) / target.scale)):
+        sample = column[sample_rows(len(column), column[0].size)]
+        if name != INPUT and (not target or needs_float64((sample - target.shift) / target.scale)):
             splits["train"].notes.append(lost_differences(name))
+    splits = {split: _with_shared_columns(examples) for split, examples in splits.items()}
     return source_of(splits, replace(encoding, float64=tuple(kept)), facts)
+
+
+def _with_shared_columns(examples: Examples) -> Examples:
+    """Each process has called the function of `data.python`, and need not keep its own arrays."""
+    for name, column in examples.columns.items():
+        if isinstance(column, np.ndarray) and mapping_of(column) is None:
+            pieces = functools.partial(chunks, column)
+            examples = examples.with_column(name, shared(column.shape, column.dtype, pieces))
+    return examples
 
 
 def lost_differences(name: str) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data.examples import Column, Examples, integer_extremes, mask_weights
+from singa_py.data.examples import Column, Examples, converted, integer_extremes, mask_weights
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.sparse import SparseRows
@@ -66,7 +66,7 @@ def _input(examples: Examples, name: str, form: ColumnForm, is_scaled: bool) -> 
             f"{form.shape}. Give examples of that shape, along a first axis that counts them."
         )
     if column.dtype == np.int64 and (is_scaled or form.dtype == "float32"):
-        column = column.astype(np.float32)
+        column = converted(column, np.float32)
     return column.reshape(len(column), *form.shape)
 
 

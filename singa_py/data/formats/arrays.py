@@ -3,7 +3,7 @@
 import io
 import math
 import struct
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.encoding import Encoding, Quantity
-from singa_py.data.examples import Examples
+from singa_py.data.examples import Examples, converted
 from singa_py.data.files import DataFile
 from singa_py.data.sample import Sample, in_range, sample_rows
-from singa_py.errors import JobError
+from singa_py.data.shared import shared
 from singa_py.machine import granted_memory
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -47,7 +47,9 @@ class ArrayEncoding(Encoding, tag="arrays", frozen=True, kw_only=True):
 
 def standardised(examples: Examples, encoding: Encoding) -> Examples:
     if isinstance(encoding.target, Quantity) and TARGET in examples.columns:
-        return examples.with_column(TARGET, encoding.target.standardised(examples.y))
+        return examples.with_column(
+            TARGET, converted(examples.y, np.float32, encoding.target.standardised)
+        )
     return examples
 
 
@@ -88,7 +90,7 @@ def read_arrays(
             )
     if columns[INPUT].ndim == 1:
         columns[INPUT] = columns[INPUT].reshape(-1, 1)
-    return Examples(dict(columns), files, np.arange(count, dtype=np.int64), "row")
+    return Examples(dict(columns), files, range(count), "row")
 
 
 def _read(
@@ -99,29 +101,49 @@ def _read(
         header = _header(file, stream)
         dtype: np.dtype[Any] = np.dtype(kept_as(header.dtype))
         _check_size(file, stream, header, dtype)
-        values, refusal = np.empty(math.prod(header.shape), dtype), None
-        may_give_up &= not np.can_cast(header.dtype, dtype)
-        sampled = _sampled_positions(header) if may_give_up else np.empty((0, 0), np.int64)
-        positions, sample = sampled.ravel(), np.empty(sampled.size)
-        for start in range(0, len(values), _CHUNK):
-            out = values[start : start + _CHUNK]
-            stored = _fill(file, stream, header, out)
-            refusal = refusal or _out_of_range(file, header, stored, out, start)
-            own = slice(*positions.searchsorted([start, start + _CHUNK]))
-            sample[own] = stored[positions[own] - start]
-        rows = sample.reshape(sampled.shape)
-        if may_give_up and Sample(rows.T if header.fortran_order else rows).needs_float64().any():
-            return None
-        if refusal:
-            raise refusal
+    may_lose = may_give_up and not np.can_cast(header.dtype, dtype)
+    if may_lose and _sample(file, header).needs_float64().any():
+        return None
+
+    def pieces() -> Iterator[NDArray[Any]]:
+        for start, stored in _stored_chunks(file, header):
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = stored.astype(dtype, copy=False)
+            _check_range(file, header, stored, values, start)
+            yield values
+
+    if header.fortran_order:
+        return converted(shared(header.shape[::-1], dtype, pieces).T, dtype)
+    return shared(header.shape, dtype, pieces)
+
+
+def _stored_chunks(file: DataFile, header: _ArrayHeader) -> Iterator[tuple[int, NDArray[Any]]]:
+    """The values as they are stored, each chunk with the position of its first."""
+    count = math.prod(header.shape)
+    with file.open() as stream:
+        if _header(file, stream) != header:
+            raise file.error("it changed while it was being read. Run the command again.")
+        for start in range(0, count, _CHUNK):
+            size = min(_CHUNK, count - start) * header.dtype.itemsize
+            if len(data := stream.read(size)) < size:
+                raise file.error(_truncated(header))
+            yield start, np.frombuffer(data, header.dtype)
         # Reading to the end also makes gzip verify its checksum.
         if stream.read(1):
             raise file.error(
                 f"more bytes follow the {header.shape} array that its header describes. "
                 "Save one array per file, or copy it again."
             )
-        shaped = values.reshape(header.shape, order="F" if header.fortran_order else "C")
-        return np.ascontiguousarray(shaped)
+
+
+def _sample(file: DataFile, header: _ArrayHeader) -> Sample:
+    sampled = _sampled_positions(header)
+    positions, values = sampled.ravel(), np.empty(sampled.size)
+    for start, stored in _stored_chunks(file, header):
+        own = slice(*positions.searchsorted([start, start + _CHUNK]))
+        values[own] = stored[positions[own] - start]
+    rows = values.reshape(sampled.shape)
+    return Sample(rows.T if header.fortran_order else rows)
 
 
 def _header(file: DataFile, stream: io.BufferedIOBase) -> _ArrayHeader:
@@ -192,30 +214,16 @@ def _sampled_positions(header: _ArrayHeader) -> NDArray[np.int64]:
     return np.asarray(rows[:, None] * width + columns)
 
 
-def _fill(
-    file: DataFile, stream: io.BufferedIOBase, header: _ArrayHeader, out: NDArray[Any]
-) -> NDArray[Any]:
-    """Read the next values into `out`. Returns them as they are stored."""
-    size = len(out) * header.dtype.itemsize
-    data = stream.read(size)
-    if len(data) < size:
-        raise file.error(_truncated(header))
-    stored = np.frombuffer(data, header.dtype)
-    with np.errstate(over="ignore", invalid="ignore"):
-        out[:] = stored
-    return stored
-
-
-def _out_of_range(
+def _check_range(
     file: DataFile, header: _ArrayHeader, stored: NDArray[Any], out: NDArray[Any], start: int
-) -> JobError | None:
+) -> None:
     """`out` holds the `stored` values, which begin at position `start` of the file's array."""
     if (fits := in_range(out)).all():
-        return None
+        return
     offset = int(fits.argmin())
     rows, position = header.shape[0], start + offset
     row = position % rows if header.fortran_order else position // math.prod(header.shape[1:])
-    return file.error(
+    raise file.error(
         f"row {row}: {stored[offset]!s} is not a finite float32. "
         "Replace the value or remove the example (rows count from 0)."
     )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from singa_py.data.encoding import Encoding
-from singa_py.data.examples import Column, Examples, plain_fingerprint
+from singa_py.data.examples import Column, Examples, plain_fingerprint, where_wrong
 from singa_py.data.files import DataFile
 from singa_py.data.sample import in_range, needs_float64
 
@@ -27,7 +27,9 @@ def from_columns(given: object, file: DataFile, float64: Collection[str] | None)
     if len(set(lengths.values())) > 1 or not all(lengths.values()):
         raise file.error(f"the columns have lengths {lengths}. Give each one entry per example.")
     for name, column in columns.items():
-        if isinstance(column, np.ndarray) and (wrong := ~in_range(column)).any():
+        if not isinstance(column, np.ndarray):
+            continue
+        if (wrong := where_wrong(column, lambda part: ~in_range(part))) is not None:
             row = np.argwhere(wrong)[0, 0]
             raise file.error(
                 f"row {row} of the column {name!r} is not finite as a float32. Correct it."

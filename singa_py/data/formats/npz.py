@@ -9,10 +9,11 @@ import numpy as np
 
 from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data.encoding import Encoding
-from singa_py.data.examples import Examples, float64_in
+from singa_py.data.examples import Examples, chunks, converted, float64_in
 from singa_py.data.files import DataFile
 from singa_py.data.formats.arrays import read_arrays, standardised
 from singa_py.data.loading import Request, Source, source_of_arrays
+from singa_py.data.shared import shared
 from singa_py.errors import JobError
 
 SUFFIXES = {
@@ -76,8 +77,13 @@ def with_channels_first(examples: Examples, name: str) -> Examples:
     if len(shape) != 4 or shape[3] not in _CHANNELS or shape[1] in _CHANNELS:
         return examples
     note = f"{name} has shape {shape}, and is taken as images with their channels last."
-    planes = np.ascontiguousarray(examples.x.transpose(0, 3, 1, 2))
+    planes = converted(examples.x.transpose(0, 3, 1, 2), examples.x.dtype)
     return replace(examples.with_column(INPUT, planes), notes=[note])
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+    return shared(shape, arrays[0].dtype, lambda: (part for x in arrays for part in chunks(x)))
 
 
 class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
@@ -104,8 +110,8 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
                 raise file.error(
                     f"holds {kind}, but {files[0].path} holds {kinds[0]}. Save them alike."
                 )
-        columns = {name: np.concatenate([part.array(name) for part in parts]) for name in kinds[0]}
-        return replace(parts[0], columns=dict(columns), places=np.arange(len(columns[INPUT])))
+        columns = {name: _joined([part.array(name) for part in parts]) for name in kinds[0]}
+        return replace(parts[0], columns=dict(columns), places=range(len(columns[INPUT])))
 
     def _read_one(
         self, file: DataFile, split: str, need_targets: bool, float64: Collection[str] | None

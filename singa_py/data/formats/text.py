@@ -1,25 +1,28 @@
 """Text as examples: a window of characters, whose targets are the next ones."""
 
 import io
-from collections.abc import Sequence
-from typing import TextIO
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from singa_py.column_names import INPUT, TARGET
-from singa_py.data.decoding import open_text, read_block
+from singa_py.data.decoding import LongLineError, open_text
 from singa_py.data.encoding import Encoding
-from singa_py.data.examples import Examples
+from singa_py.data.examples import Examples, chunks
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Request, Source, source_of
+from singa_py.data.shared import shared
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.machine import granted_memory
 
 _LONGEST_VOCABULARY = 512  # more than there are bytes, so a longer file shows a repeat
 _LONGEST_LINE = 1 << 27  # a corpus such as text8 is one line of 100 million characters
 _BLOCK = 1 << 20
-_BYTES_PER_CHARACTER = 16  # an int64 id, and the int64 place of its window
+_CODE_POINTS = 0x110000
+_STORED_BYTES = 4  # of a character, at most
+_BATCH_BYTES = 16  # of a character in a batch: an int64 id, as an input and as a target
 _Texts = dict[str, np.ndarray]
 
 
@@ -56,13 +59,16 @@ def load(request: Request, context: int, vocabulary: str | None) -> Source:
 
 def _ids_of_characters(request: Request) -> tuple[str, _Texts]:
     """The vocabulary is the characters of all splits, sorted by code point."""
+    is_known, counts = np.zeros(_CODE_POINTS, np.bool_), dict.fromkeys(request.files, 0)
+    for split, own in request.files.items():
+        for codes in (codes for file in own for codes in _codes(file, is_bytes=False)):
+            is_known[codes] = True
+            counts[split] += len(codes)
+    vocabulary = "".join(map(chr, np.flatnonzero(is_known)))
     texts = {
-        split: np.concatenate([read_characters(file) for file in own])
-        for split, own in request.files.items()
+        split: _ids(own, counts[split], vocabulary, False) for split, own in request.files.items()
     }
-    known = np.unique(np.concatenate([np.unique(codes) for codes in texts.values()]))
-    ids: _Texts = {split: known.searchsorted(codes) for split, codes in texts.items()}
-    return "".join(map(chr, known)), ids
+    return vocabulary, texts
 
 
 def _ids_of_bytes(request: Request, name: str, context: int) -> tuple[str, _Texts]:
@@ -72,21 +78,11 @@ def _ids_of_bytes(request: Request, name: str, context: int) -> tuple[str, _Text
     texts = {}
     for split, own in request.files.items():
         if request.is_absent(split) or is_unlisted:
-            request.check_batch("data.context", _BYTES_PER_CHARACTER * (context + 1))
+            request.check_batch("data.context", _BATCH_BYTES * (context + 1))
             texts[split] = np.zeros(request.batch * (context + 1), np.int64)
         else:
             texts[split] = read_ids(own, vocabulary, is_bytes=True)
     return vocabulary, texts
-
-
-def read_characters(file: DataFile) -> np.ndarray:
-    """The code points of a UTF-8 file, in which every line ending counts as one line feed."""
-    with file.open() as stream:
-        try:
-            text = _read_whole(file, open_text(stream, encoding="utf-8-sig"))
-        except UnicodeDecodeError:
-            raise file.error("this is not UTF-8 text. Save it as UTF-8.") from None
-    return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
 def read_vocabulary(file: DataFile) -> str:
@@ -105,40 +101,61 @@ def read_vocabulary(file: DataFile) -> str:
 
 def read_ids(files: Sequence[DataFile], vocabulary: str, is_bytes: bool) -> np.ndarray:
     """The characters or bytes of the files, end to end, as indices into the vocabulary."""
-    known, parts = np.array([ord(character) for character in vocabulary]), []
-    order = known.argsort()
-    for file in files:
-        codes = _read_bytes(file) if is_bytes else read_characters(file)
-        if (unseen := ~np.isin(codes, known)).any():
-            first = int(unseen.argmax())
-            line = np.count_nonzero(codes[:first] == ord("\n")) + 1
-            problem = (
-                f"data.vocabulary lacks the byte {bytes([codes[first]])!r}"
-                if is_bytes
-                else f"training never saw the character {chr(codes[first])!r}"
-            )
-            raise file.error(f"line {line}: {problem}. Remove or replace it.")
-        parts.append(order[known.searchsorted(codes, sorter=order)])
-    return np.concatenate(parts)
+    count = sum(len(codes) for file in files for codes in _codes(file, is_bytes))
+    return _ids(files, count, vocabulary, is_bytes)
 
 
-def _read_bytes(file: DataFile) -> np.ndarray:
+def _ids(files: Sequence[DataFile], count: int, vocabulary: str, is_bytes: bool) -> np.ndarray:
+    """In the narrowest signed integers that serve. The files hold `count` characters in all."""
+    known = [ord(character) for character in vocabulary]
+    # The last entry stands for every later code.
+    id_of = np.full(max(known, default=0) + 2, -1, np.min_scalar_type(-max(1, len(known))))
+    id_of[known] = np.arange(len(known))
+
+    def pieces() -> Iterator[np.ndarray]:
+        for file in files:
+            line = 1
+            for codes in _codes(file, is_bytes):
+                if (ids := id_of.take(codes, mode="clip")).min() < 0:
+                    first = int(ids.argmin())
+                    line += np.count_nonzero(codes[:first] == ord("\n"))
+                    problem = (
+                        f"data.vocabulary lacks the byte {bytes([codes[first]])!r}"
+                        if is_bytes
+                        else f"training never saw the character {chr(codes[first])!r}"
+                    )
+                    raise file.error(f"line {line}: {problem}. Remove or replace it.")
+                line += np.count_nonzero(codes == ord("\n"))
+                yield ids
+
+    return shared((count,), id_of.dtype, pieces)
+
+
+def _codes(file: DataFile, is_bytes: bool) -> Iterator[np.ndarray]:
+    """In blocks: a file's bytes, or its UTF-8 code points with a line feed for any line ending."""
+    count, line_length, most = 0, 0, granted_memory() // _STORED_BYTES
     with file.open() as stream:
         # Latin-1 has a character for each byte, and newline="" keeps the line endings.
-        text = _read_whole(file, io.TextIOWrapper(stream, "latin-1", newline=""))
-    return np.frombuffer(text.encode("latin-1"), np.uint8)
-
-
-def _read_whole(file: DataFile, text: TextIO) -> str:
-    blocks, count, most = [], 0, granted_memory() // _BYTES_PER_CHARACTER
-    while block := read_block(text, _BLOCK, _LONGEST_LINE):
-        blocks.append(block)
-        if (count := count + len(block)) > most:
-            raise file.error(
-                f"has over {most:,} characters, which is all that fits in this machine's memory. "
-                "Use less text."
-            )
-    return "".join(blocks)
+        if is_bytes:
+            text = io.TextIOWrapper(stream, "latin-1", newline="")
+        else:
+            text = open_text(stream, encoding="utf-8-sig")
+        try:
+            while block := text.read(_BLOCK):
+                first_end, last_end = block.find("\n"), block.rfind("\n")
+                line_length += len(block) if first_end < 0 else first_end
+                if line_length > _LONGEST_LINE:
+                    raise LongLineError(_LONGEST_LINE)
+                if last_end >= 0:
+                    line_length = len(block) - last_end - 1
+                if (count := count + len(block)) > most:
+                    raise file.error(
+                        f"has over {most:,} characters, which is all that fits in this machine's "
+                        "memory. Use less text."
+                    )
+                yield np.frombuffer(block.encode("utf-32-le"), "<u4")
+        except UnicodeDecodeError:
+            raise file.error("this is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Examples:
@@ -154,8 +171,13 @@ def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Exa
         )
     x, y, stride = ids[:-1], ids[1:], 1 if overlap else context
     if spare := -len(x) % stride:
-        x, y = np.pad(x, (0, spare)), np.pad(y, (0, spare), constant_values=IGNORED)
+        x, y = _padded(x, spare, 0), _padded(y, spare, IGNORED)
     sources = {INPUT: x, TARGET: y}
     views = {name: sliding_window_view(flat, context)[::stride] for name, flat in sources.items()}
-    places = np.arange(0, len(views[INPUT]) * stride, stride)
+    places = range(0, len(views[INPUT]) * stride, stride)
     return Examples(dict(views), dict.fromkeys(sources, file), places, "character", sources)
+
+
+def _padded(ids: np.ndarray, count: int, filler: int) -> np.ndarray:
+    end = np.full(count, filler, ids.dtype)
+    return shared((len(ids) + count,), ids.dtype, lambda: itertools.chain(chunks(ids), [end]))

@@ -8,7 +8,7 @@ from singa_py.data.feed import Dataset
 from singa_py.job.spec.schema import Job
 from singa_py.nn.losses import BinaryCrossEntropy, CrossEntropy
 
-_ROWS_AT_A_TIME = 1 << 16
+_LABELS_AT_A_TIME = 1 << 16
 
 
 def baselines(job: Job, encoding: Encoding, data: dict[str, Dataset]) -> dict[str, float]:
@@ -30,8 +30,9 @@ def _share(dataset: Dataset, is_binary: bool) -> float:
     # Each output of a binary loss has two classes of its own.
     outputs = y.shape[-1] if is_binary else 1
     totals = np.zeros(2 * outputs if is_binary else max(0, int(y.max())) + 1)
-    for start in range(0, len(y), _ROWS_AT_A_TIME):
-        rows = slice(start, start + _ROWS_AT_A_TIME)
+    step = max(1, _LABELS_AT_A_TIME // y[0].size)
+    for start in range(0, len(y), step):
+        rows = slice(start, start + step)
         labels = ((y[rows] > 0.5) + 2 * np.arange(outputs) if is_binary else y[rows]).ravel()
         weights = mask[rows].repeat(outputs) if isinstance(mask, np.ndarray) else 1
         totals += np.bincount(labels.clip(0), weights * (labels >= 0), len(totals))

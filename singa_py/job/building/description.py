@@ -94,5 +94,5 @@ def describe(
 def _form(column: Column, extremes: tuple[int, ...] | None) -> ColumnForm:
     if isinstance(column, list):
         return ColumnForm("list", (), None)
-    dtype: Any = column.dtype.name
+    dtype: Any = "int64" if column.dtype.kind == "i" else column.dtype.name
     return ColumnForm(dtype, column.shape[1:], extremes and tuple(sorted(set(extremes))))

@@ -14,6 +14,7 @@ from singa_py.data.examples import (
     Column,
     Examples,
     class_labels,
+    converted,
     integer_extremes,
     mask_weights,
     probabilities,
@@ -146,7 +147,7 @@ def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
     if isinstance(examples.columns[name], SparseRows):
         return examples.columns[name]
     column = examples.array(name)
-    column = column.astype(np.float32) if column.dtype == np.int64 else column
+    column = converted(column, np.float32) if column.dtype == np.int64 else column
     # Examples of two axes are images of one channel, unless the model reads sequences.
     return column[:, None] if column.ndim == 3 and not layers.reads_time else column
 
@@ -208,7 +209,7 @@ def _scaling(
     x = source.splits["train"].columns.get(INPUT)
     if x is None or isinstance(x, list):
         return None
-    if x.dtype == np.int64:
+    if x.dtype.kind == "i":
         for key, neutral in {"mean": 0, "std": 1, "scale": 1, "soft_clip": None}.items():
             if getattr(job.data, key) not in (None, neutral):
                 problem = "x holds ids, which are never scaled. Remove it, and number them from 0."
@@ -244,6 +245,6 @@ def _datasets(source: Source, scaling: normalize.Scaling | None) -> dict[str, Da
     for split, examples in splits.items():
         x = examples.columns.get(INPUT)
         if scaling is not None and isinstance(x, np.ndarray) and x.dtype == np.int64:
-            examples = examples.with_column(INPUT, examples.x.astype(np.float32))
+            examples = examples.with_column(INPUT, converted(examples.x, np.float32))
         datasets[split] = Dataset(examples.columns, scaling, extremes)
     return datasets
