@@ -1,13 +1,14 @@
 """Turns nodes into kernel calls, forward and backward. Eager evaluation and plans both do this."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.graph.batching.schedule import BatchedCall, CallSchedule
 from singa_py.graph.nodes import Nodes
-from singa_py.graph.op import Backward, Op, Result
+from singa_py.graph.op import Backward, Gradients, Op, Result
 from singa_py.kernels.indexing.gather import gather, scatter_add
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy
@@ -29,6 +30,7 @@ class Values:
         self._calls: list[Evaluated] = []
         self._call_of = self._row_of = np.empty(0, np.int64)
         self._first_schedule: CallSchedule | None = None
+        self._dropped: dict[int, Sequence[int]] = {}
 
     def extend(self, program: Program, nodes: Nodes) -> None:
         """Append the calls for the nodes that have no value yet. If one fails, none gets one."""
@@ -45,6 +47,13 @@ class Values:
     def truncate(self, count: int) -> None:
         self.count, self._first_schedule = min(self.count, count), None
 
+    def drop(self, numbers: Sequence[int]) -> None:
+        """Have these nodes computed again, in this order, when backward first needs one of them.
+
+        Backward then names none of their present buffers, so a plan can reuse those.
+        """
+        self._dropped |= dict.fromkeys(numbers, numbers)
+
     def __getitem__(self, number: int) -> np.ndarray:
         call, _, _, (value, _) = self._maker(number)
         return value if len(call.numbers) == 1 else value[self._row_of[number], None]
@@ -56,6 +65,10 @@ class Values:
 
     def evaluated(self, program: Program, nodes: Nodes, call: BatchedCall) -> Evaluated:
         """The forward pass of `call`, repeated if its nodes were batched differently before."""
+        for number in self._dropped.get(call.numbers[0], ()):
+            del self._dropped[number]
+            its_call = self._maker(number).call
+            self._calls[self._call_of[number]] = self._forward(program, nodes, its_call)
         evaluated = self._maker(call.numbers[0])
         if evaluated.call.key == call.key:
             return evaluated
@@ -160,6 +173,19 @@ def _whole_series(backs: Sequence[Backward], shared: list[bool], wanted: list[bo
     return Backward(program, gradient, inputs, gradient, (), wanted, rows, first.destinations)
 
 
+def _grain_by_grain(op: Op, back: Backward) -> Gradients:
+    """Backward for a value that all examples share, whose gradient has a row for each grain."""
+    unset: list[np.ndarray | None] = [None] * len(back.inputs)
+    by_grain = [
+        op.backward(replace(back, gradient=row[None], grain=1, destinations=unset))
+        for row in back.gradient
+    ]
+    return [
+        _joined(back.program, parts) if wanted and parts[0] is not None else None
+        for wanted, parts in zip(back.wanted, zip(*by_grain, strict=True), strict=False)
+    ]
+
+
 def lower_backward(
     program: Program,
     nodes: Nodes,
@@ -181,7 +207,10 @@ def lower_backward(
 
     def add(op: Op, call: BatchedCall, back: Backward) -> None:
         program.name_calls(op.name, " backward")
-        parts = op.backward(back) if any(back.wanted) else ()
+        if not any(back.wanted):
+            return
+        is_by_grain = len(back.gradient) > len(back.value)
+        parts = _grain_by_grain(op, back) if is_by_grain else op.backward(back)
         for i in reversed(range(len(parts))):
             if (part := parts[i]) is not None and back.wanted[i]:
                 gradients.add(call.operands[i], part)

@@ -9,7 +9,7 @@ import numpy as np
 from singa_py import graph
 from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
-from singa_py.graph.plan.capture import takes_many_grains
+from singa_py.graph.plan.capture import parameter_views, takes_many_grains
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.scope import Inputs, ModelCall, Move, Scope
@@ -93,7 +93,10 @@ class Model:
         with separate_graph():
             evaluated = [*self.trace(sample, self.stand_ins, None).terms.values()]
             self.takes_many_grains = many and takes_many_grains(evaluated, sample.rows)
-        dims = [node.dim for node in self.sample_graph._nodes if node.inputs or node.dim.batch > 1]
+        nodes = self.sample_graph._nodes
+        views = parameter_views(nodes)
+        values = [node for number, node in enumerate(nodes) if number not in views]
+        dims = [node.dim for node in values if node.inputs or node.dim.batch > 1]
         self.floats_per_example = max(1, sum(d.size * d.batch for d in dims) // sample.rows)
 
     def grains_per_pass(self, grain: int) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.program import aligned
 
 MOST_BUFFERS = 8  # a plan writes to one fixed buffer, so every buffer needs plans of its own
@@ -17,9 +18,13 @@ class BufferLease(NamedTuple):
     array: np.ndarray
     """What the caller keeps: the same memory, or a copy if every other buffer is leased."""
 
+    @property
+    def is_copy(self) -> bool:
+        return address(self.buffer) != address(self.array)
+
     def finish(self, bucket: slice) -> None:
         """Call this for each bucket, once the pass has written it."""
-        if not np.may_share_memory(self.buffer, self.array):
+        if self.is_copy:
             self.array[bucket] = devices.to_host(self.buffer)[bucket]
 
 

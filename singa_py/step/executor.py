@@ -7,6 +7,7 @@ takes and where their gradient lies, and neither decision changes a bit.
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,19 +16,22 @@ from singa_py.errors import RunError
 from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels.runtime import devices
-from singa_py.kernels.runtime.program import Arena, ceil_div
+from singa_py.kernels.runtime.arena import Arena
+from singa_py.kernels.runtime.program import ceil_div
 from singa_py.kernels.runtime.threads import as_one_thread
 from singa_py.nn.model import Model
 from singa_py.step.buffers import BufferLease, BufferPool
-from singa_py.step.gradient import Gradient, add_gradients, add_to
+from singa_py.step.gradient import NOTHING, Gradient, add_gradients, add_to
 from singa_py.step.passes import (
     Computed,
+    Destination,
     EagerPasses,
     Hook,
     Plan,
     PlannedPasses,
     ReadOut,
     Selection,
+    TracedPass,
 )
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
@@ -35,6 +39,15 @@ from singa_py.tree import Span, tree_sum
 
 OnBucket = Callable[[int, np.ndarray], None]
 """Is given a bucket's number and its finished gradient, which it must not change."""
+
+
+class Fit(NamedTuple):
+    """What a static model's passes give up to take less memory."""
+
+    grains: int
+    """The most grains in a pass."""
+    recomputed: int = 0
+    """How many of the graph's segments are computed again in backward."""
 
 
 def from_batch(training: Training, step: int, grains: Span) -> Selection:
@@ -71,18 +84,22 @@ class Executor:
         grain: int,
         stopwatch: Stopwatch | None = None,
         eager: bool = False,
+        fit: Fit | None = None,
     ) -> None:
         """A static model runs as plans, unless `eager` is set."""
         self._model, self._weights, self._grain = model, weights, grain
         self._stopwatch = stopwatch or Stopwatch()
-        uses_plans = model.is_static and not eager
-        passes = PlannedPasses if uses_plans else EagerPasses
-        self._passes = passes(model, weights, grain, self._stopwatch)
+        self._passes: PlannedPasses | EagerPasses
+        if model.is_static and not eager:
+            grains, recomputed = fit or Fit(model.grains_per_pass(grain))
+            self._passes = PlannedPasses(model, weights, grain, self._stopwatch, recomputed)
+        else:
+            grains, self._passes = 1, EagerPasses(model, weights, grain, self._stopwatch)
         self._size = model.declarations.size("dense")
         self._has_tables = bool(model.declarations.of_kind("sparse"))
         # Weights on a GPU are updated there, so their gradient need not leave it either.
         self._pool = BufferPool(self._size, is_resident=devices.home(weights.dense) is not None)
-        self._most_rows = grain * (model.grains_per_pass(grain) if uses_plans else 1)
+        self._most_rows = grain * grains
         self._most_evaluated = self._most_rows
         self._explain: Callable[[Exception], str] | None = None
 
@@ -108,8 +125,9 @@ class Executor:
         final, so that it can be sent while backward goes on.
         """
         buckets = [slice(*pair) for pair in itertools.pairwise([0, *cuts, self._size])]
+        lease = self._pool.lease() if into is None else BufferLease(into, into)
         try:
-            return self._train(examples, buckets, on_bucket, into)
+            return self._train(examples, buckets, on_bucket, lease)
         except RowsMissing as missing:
             raise self._all_missing(missing, examples) from None
 
@@ -143,13 +161,14 @@ class Executor:
         """What `train` runs for these examples, if that is a single plan that needs no Python."""
         if not isinstance(self._passes, PlannedPasses) or len(examples.rows) > self._most_rows:
             return None
-        plan = self._passes.plan(examples, into)
+        plan = self._passes.plan(examples, Destination(into))
         return None if plan.program.needs_python or plan.feed.program.needs_python else plan
 
     def single_thread_plan(self, examples: Selection, into: np.ndarray) -> Plan:
         """A plan with buffers of its own, so that several can run side by side."""
         with as_one_thread():
-            return Plan(self._model, self._weights, self._grain, Arena(), examples, into)
+            traced = TracedPass(self._model, self._weights.parameters, self._grain, examples)
+            return traced.plan(Arena(), Destination(into))
 
     def _halves(self, examples: Selection) -> tuple[Selection, Selection]:
         rows = len(examples.rows)
@@ -157,44 +176,44 @@ class Executor:
         return examples.cut(0, middle), examples.cut(middle, rows)
 
     def _train(
-        self,
-        examples: Selection,
-        buckets: list[slice],
-        on_bucket: OnBucket,
-        into: np.ndarray | None,
+        self, examples: Selection, buckets: list[slice], on_bucket: OnBucket, lease: BufferLease
     ) -> Gradient:
-        if len(examples.rows) > self._most_rows:
-            return self._train_halves(examples, buckets, on_bucket, into)
-        lease = self._pool.lease() if into is None else BufferLease(into, into)
-
-        def finish(number: int) -> None:
-            lease.finish(buckets[number])
-            on_bucket(number, lease.array[buckets[number]])
-
-        hooks = [(buckets[i], functools.partial(finish, i)) for i in range(1, len(buckets))]
-        computed = self._run(examples, lease.buffer, hooks)
-        lease.finish(buckets[0])
-        return Gradient(lease.array, self._metrics(computed), computed.tables)
-
-    def _train_halves(
-        self,
-        examples: Selection,
-        buckets: list[slice],
-        on_bucket: OnBucket,
-        into: np.ndarray | None,
-    ) -> Gradient:
-        """The left half is finished first. The right half's buckets are added as they come."""
+        """Of two halves, the left is finished first. The right's buckets are added as they come."""
+        if len(examples.rows) <= self._most_rows:
+            return self._pass(examples, buckets, on_bucket, lease, adds=False)
         first, second = self._halves(examples)
-        left = self._train(first, [slice(0, self._size)], _ignore, into)
+        left = self._train(first, [slice(0, self._size)], _ignore, lease)
 
         def add_bucket(number: int, right: np.ndarray) -> None:
             total = left.dense[buckets[number]]
             add_to(total, right)
             on_bucket(number, total)
 
-        right = self._train(second, buckets, add_bucket, None)
-        first_buckets = (half._replace(dense=half.dense[buckets[0]]) for half in (left, right))
-        return add_gradients(*first_buckets)._replace(dense=left.dense)
+        if len(second.rows) <= self._most_rows and not lease.is_copy:
+            # One pass adds each tensor's gradient as it ends, and so needs no buffer of its own.
+            right = self._pass(second, buckets, on_bucket, lease, adds=True)
+        else:
+            right = self._train(second, buckets, add_bucket, self._pool.lease())
+            add_to(left.dense[buckets[0]], right.dense[buckets[0]])
+        others = (half._replace(dense=NOTHING) for half in (left, right))
+        return add_gradients(*others)._replace(dense=left.dense)
+
+    def _pass(
+        self,
+        examples: Selection,
+        buckets: list[slice],
+        on_bucket: OnBucket,
+        lease: BufferLease,
+        adds: bool,
+    ) -> Gradient:
+        def finish(number: int) -> None:
+            lease.finish(buckets[number])
+            on_bucket(number, lease.array[buckets[number]])
+
+        hooks = [(buckets[i], functools.partial(finish, i)) for i in range(1, len(buckets))]
+        computed = self._run(examples, Destination(lease.buffer, adds), hooks)
+        lease.finish(buckets[0])
+        return Gradient(lease.array, self._metrics(computed), computed.tables)
 
     def _evaluate(self, examples: Selection) -> np.ndarray:
         if len(examples.rows) <= self._most_evaluated:
@@ -218,7 +237,7 @@ class Executor:
     def _run(
         self,
         examples: Selection,
-        into: np.ndarray | None = None,
+        into: Destination | None = None,
         hooks: Sequence[Hook] = (),
         read_out: ReadOut | None = None,
     ) -> Computed:

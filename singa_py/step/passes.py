@@ -4,6 +4,7 @@ Only `Executor` uses these. The eager pass defines what a step means, and a plan
 """
 
 import contextlib
+import functools
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +17,14 @@ from singa_py.data.feed import Dataset, Feed
 from singa_py.graph import ComputationGraph, Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.partial_table import RowsMissing
-from singa_py.graph.plan.capture import RowGradient, capture
+from singa_py.graph.plan.capture import RowGradient, capture, nodes_for
+from singa_py.graph.plan.recomputation import segments
 from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.arena import Arena, Placement
 from singa_py.kernels.runtime.compiler import address
-from singa_py.kernels.runtime.program import Arena, Program
+from singa_py.kernels.runtime.program import Program
 from singa_py.nn.metrics import sums_by_grain
 from singa_py.nn.model import Model, Trace
 from singa_py.nn.scope import Move
@@ -53,6 +57,14 @@ class Selection(NamedTuple):
         return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
+class Destination(NamedTuple):
+    """Where a pass puts its dense gradient."""
+
+    buffer: np.ndarray
+    adds: bool = False
+    """Whether each tensor's gradient is added to the buffer, which holds its left sibling's."""
+
+
 class ReadOut(NamedTuple):
     """What to compute when predicting."""
 
@@ -81,42 +93,71 @@ def _wanted(trace: Trace, read_out: ReadOut | None) -> list[Expression]:
     return [] if trace.output is None else read_out.nodes(trace.output)
 
 
-class Plan:
-    """The model on a fixed number of rows, as one program. Its dense gradient goes to `into`."""
+class TracedPass:
+    """The model's graph on a fixed number of rows, and the feed that refills its inputs."""
 
     def __init__(
         self,
         model: Model,
-        weights: Weights,
+        parameters: dict[str, Parameter],
         grain: int,
-        arena: Arena,
         examples: Selection,
-        into: np.ndarray | None,
         read_out: ReadOut | None = None,
     ) -> None:
-        declared, parameters, rows = model.declarations, weights.parameters, len(examples.rows)
+        self.declared, self.parameters, self.grain = model.declarations, parameters, grain
         self.counter = None if examples.counter is None else np.array(examples.counter, np.int64)
         self.feed = Feed(examples.dataset, examples.chosen, grain, self.counter, for_plan=True)
+        with separate_graph():
+            trace = model.trace(self.feed, parameters, self.counter)
+            self.terms = [*trace.terms.values()] if read_out is None or read_out.with_terms else []
+            self.outputs, self.moves = [*self.terms, *_wanted(trace, read_out)], trace.moves
+        self._placements: dict[tuple[bool | None, int], Placement] = {}
+
+    @functools.cached_property
+    def segments(self) -> list[range]:
+        """The ranges of nodes that a plan can recompute, in the order of forward."""
+        return segments(nodes_for(self.terms[:1]))
+
+    def placement(self, arena: Arena, into: Destination | None, recomputed: int) -> Placement:
+        """Where the buffers of such a plan are to lie, as a dry run shows."""
+        key = None if into is None else into.adds, recomputed
+        if key not in self._placements:
+            dry_run = arena.dry_run()
+            _plan = Plan(self, dry_run, into, recomputed)  # what it refers to must not be shared
+            self._placements[key] = dry_run.placement()
+        return self._placements[key]
+
+    def plan(self, arena: Arena, into: Destination | None, recomputed: int = 0) -> "Plan":
+        return Plan(self, arena.program(self.placement(arena, into, recomputed)), into, recomputed)
+
+
+class Plan:
+    """A traced pass as one program, which recomputes its first `recomputed` segments."""
+
+    def __init__(
+        self, traced: TracedPass, program: Program, into: Destination | None, recomputed: int
+    ) -> None:
+        declared, parameters, grain = traced.declared, traced.parameters, traced.grain
+        self.program, self.feed, self.counter = program, traced.feed, traced.counter
+        rows, terms = traced.feed.rows, len(traced.terms)
         gradients: dict[str, np.ndarray | RowGradient] = {}
         if into is not None:
-            gradients |= declared.views(into, "dense")
+            gradients |= declared.views(into.buffer, "dense")
             for name, table in declared.of_kind("sparse").items():
                 gradients[name] = RowGradient(table.columns)
         self._tables = [out for out in gradients.values() if isinstance(out, RowGradient)]
-        self.program = program = arena.program()
         finished_at: dict[Parameter, int] = {}
-        with separate_graph():
-            trace = model.trace(self.feed, parameters, self.counter)
-            terms = [*trace.terms.values()] if read_out is None or read_out.with_terms else []
-            values = capture(
-                program,
-                [*terms, *_wanted(trace, read_out)],
-                grain if rows > grain else None,
-                {parameters[name]: out for name, out in gradients.items()},
-                lambda parameter: finished_at.update({parameter: program.position}),
-            )
-        self.sums = sums_by_grain(program, values[: len(terms)], rows, grain)
-        self._values, self._moves = values[len(terms) :], trace.moves
+        values = capture(
+            program,
+            traced.outputs,
+            grain if rows > grain else None,
+            {parameters[name]: out for name, out in gradients.items()},
+            lambda parameter: finished_at.update({parameter: program.position}),
+            adds=into is not None and into.adds,
+            recomputed=traced.segments[:recomputed] if gradients and recomputed else (),
+        )
+        self.sums = sums_by_grain(program, values[:terms], rows, grain)
+        self._values, self._moves = values[terms:], traced.moves
         spans = declared.spans("dense") if gradients else {}
         self._finished_at = [(span, finished_at[parameters[name]]) for name, span in spans.items()]
 
@@ -136,12 +177,15 @@ class Plan:
 
 
 class PlannedPasses:
-    """Keeps a plan for each data set, number of rows and buffer for the gradient."""
+    """Keeps a graph for each data set and number of rows, and a plan of it for each destination."""
 
-    def __init__(self, model: Model, weights: Weights, grain: int, stopwatch: Stopwatch) -> None:
+    def __init__(
+        self, model: Model, weights: Weights, grain: int, stopwatch: Stopwatch, recomputed: int = 0
+    ) -> None:
         self._model, self._weights, self._grain = model, weights, grain
-        self._stopwatch, self._arena = stopwatch, devices.arena()
-        self._plans: dict[tuple[Dataset, int, int, ReadOut | None], Plan] = {}
+        self._stopwatch, self._arena, self._recomputed = stopwatch, devices.arena(), recomputed
+        self._traced: dict[tuple[Dataset, int, bool, ReadOut | None], TracedPass] = {}
+        self._plans: dict[tuple[TracedPass, tuple[int, bool] | None], Plan] = {}
         self._sources: dict[bool, list[IdSources]] = {}
 
     def rows_needed(self, examples: Selection) -> list[np.ndarray]:
@@ -151,19 +195,24 @@ class PlannedPasses:
         return [table.ids(dataset, examples.chosen) for table in self._sources[is_training]]
 
     def plan(
-        self, examples: Selection, into: np.ndarray | None, read_out: ReadOut | None = None
+        self, examples: Selection, into: Destination | None, read_out: ReadOut | None = None
     ) -> Plan:
-        key = examples.dataset, len(examples.rows), 0 if into is None else address(into), read_out
-        if key not in self._plans:
-            self._plans[key] = Plan(
-                self._model, self._weights, self._grain, self._arena, examples, into, read_out
+        kind = examples.dataset, len(examples.rows), examples.counter is None, read_out
+        if (traced := self._traced.get(kind)) is None:
+            traced = self._traced[kind] = TracedPass(
+                self._model, self._weights.parameters, self._grain, examples, read_out
             )
+        key = traced, None if into is None else (address(into.buffer), into.adds)
+        if key not in self._plans:
+            if self._arena.is_too_small_for(traced.placement(self._arena, into, self._recomputed)):
+                self._plans.clear()  # they would keep the old memory beside the new
+            self._plans[key] = traced.plan(self._arena, into, self._recomputed)
         return self._plans[key]
 
     def run(
         self,
         examples: Selection,
-        into: np.ndarray | None,
+        into: Destination | None,
         hooks: Sequence[Hook],
         read_out: ReadOut | None,
     ) -> Computed:
@@ -241,7 +290,7 @@ class EagerPasses:
     def run(
         self,
         examples: Selection,
-        into: np.ndarray | None,
+        into: Destination | None,
         hooks: Sequence[Hook],
         read_out: ReadOut | None,
     ) -> Computed:
@@ -255,8 +304,13 @@ class EagerPasses:
         if into is None:
             return computed
         declared = self._model.declarations
-        for name, out in declared.views(into, "dense").items():
-            out[...] = self._parameters[name].gradient
+        program = Program()
+        for name, out in declared.views(into.buffer, "dense").items():
+            if into.adds:
+                elementwise.add.into(program, out, out, self._parameters[name].gradient)
+            else:
+                out[...] = self._parameters[name].gradient
+        program.run()
         for _, call in hooks:
             call()
         tables = [self._parameters[name]._row_gradient() for name in declared.of_kind("sparse")]

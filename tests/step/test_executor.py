@@ -258,7 +258,7 @@ def test_a_gradient_lasts_as_long_as_any_view_of_it_and_plans_stay_few(training_
         .dense,
         kept[-1][2],
     )
-    assert len(training.facts["calls"]) == 2 + MOST_BUFFERS + 1
+    assert len(training.facts["calls"]) == 2 + 2  # the samples, and a graph for each executor
 
 
 @pytest.mark.parametrize("count", [0, 1, 5000])

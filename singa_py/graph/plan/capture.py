@@ -13,6 +13,7 @@ from singa_py.graph.computation import Expression
 from singa_py.graph.leaves import Input, Learned, Lookup, Whole, touched_rows
 from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.nodes import Node, Nodes
+from singa_py.graph.op import Result
 from singa_py.graph.parameter import Parameter
 from singa_py.graph.plan.fusion import optimise
 from singa_py.kernels.indexing.rows import add_rows
@@ -21,6 +22,9 @@ from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime.program import Program, ceil_div
+
+_REARRANGING = frozenset({"transpose", "reshape", "index", "concat", "stack"})
+"""The ops that only move elements, so that adding gradients before or after them is the same."""
 
 
 class RowGradient:
@@ -41,24 +45,30 @@ class RowGradient:
         return self._sums.total()
 
 
-def _nodes_for(outputs: Sequence[Expression]) -> Nodes:
+def nodes_for(outputs: Sequence[Expression]) -> Nodes:
     last = max(outputs, key=lambda output: output._number)
     return last._graph._prefix(last)
 
 
-def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
-    """Whether a graph, built on a batch of `rows` above 1, may take several grains at once.
+def parameter_views(nodes: Nodes) -> set[int]:
+    """The nodes that are parameters, whole or rearranged. They do not grow with the batch."""
+    found: set[int] = set()
+    for number, (op, inputs, _, _) in enumerate(nodes):
+        if isinstance(op, Whole) or (op.name in _REARRANGING and found.issuperset(inputs)):
+            found.add(number)
+    return found
 
-    A value computed from parameters alone rules that out: each grain has its own gradient for it.
-    """
+
+def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
+    """Whether a graph, built on a batch of `rows` above 1, may take several grains at once."""
 
     def fits(node: Node) -> bool:
         if node.dim.batch == rows:
             return not node.op.crosses_examples
-        is_derived = node.needs_gradient and not isinstance(node.op, Whole)
-        return node.dim.batch == 1 and not (node.op.crosses_examples or is_derived)
+        # A single draw, such as dropout on a weight, is another one in each grain.
+        return node.dim.batch == 1 and not (node.op.crosses_examples or node.op.draws_by_place)
 
-    return all(map(fits, _nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)
+    return all(map(fits, nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)
 
 
 def capture(
@@ -67,14 +77,18 @@ def capture(
     grain: int | None,
     gradients: Mapping[Parameter, np.ndarray | RowGradient],
     on_final: Callable[[Parameter], None] = lambda parameter: None,
+    adds: bool = False,
+    recomputed: Sequence[range] = (),
 ) -> list[np.ndarray]:
     """Append the calls that compute `outputs`, and return the buffers that will hold them.
 
     Each of `gradients` gets its parameter's gradient of the first output's sum: computed for each
     `grain` of examples alone, and added by the tree. With no `grain`, the batch is one grain.
     `on_final` is called with each parameter once the last call that writes its gradient is added.
+    With `adds`, a dense gradient is added to what its array holds. The values of each range of
+    nodes in `recomputed` are dropped after forward, and computed again in backward.
     """
-    nodes = _nodes_for(outputs)
+    nodes = nodes_for(outputs)
     learned = {i: node.op for i, node in enumerate(nodes) if isinstance(node.op, Learned)}
     for number, op in learned.items():
         if isinstance(op, Lookup):
@@ -86,10 +100,23 @@ def capture(
     optimise(nodes, kept={output._number for output in outputs}, on_gpu=program.on_gpu)
     values = Values()
     values.extend(program, nodes)
+    results = [row_major(program, values[output._number]) for output in outputs]
     if gradients:
         to_loss = nodes.prefix(outputs[0]._number + 1)
-        _capture_backward(program, to_loss, values, grain, learned, gradients, on_final)
-    return [row_major(program, values[output._number]) for output in outputs]
+        _drop(values, to_loss, recomputed)
+        _capture_backward(program, to_loss, values, grain, learned, gradients, on_final, adds)
+    return results
+
+
+def _drop(values: Values, nodes: Nodes, segments: Sequence[range]) -> None:
+    """Recompute the nodes that a gradient passes through, and what they need in their segment."""
+    reached = {i for i in _operands_with_gradients(nodes) if nodes[i].needs_gradient}
+    for segment in segments:
+        needed = reached.intersection(segment)
+        for number in reversed(segment):
+            if number in needed:
+                needed.update(i for i in nodes[number].inputs if i in segment)
+        values.drop([number for number in sorted(needed) if nodes[number].inputs])
 
 
 def _operands_with_gradients(nodes: Nodes) -> list[int]:
@@ -103,6 +130,28 @@ def _operands_with_gradients(nodes: Nodes) -> list[int]:
     return operands
 
 
+def _used_once(nodes: Nodes, operands: list[int], learned: Mapping[int, Learned]) -> set[int]:
+    """The nodes that are the only use of a parameter, whole or rearranged.
+
+    The op that takes one may add its gradient over the grains at once. Any other shared value
+    needs a gradient for each grain, as its uses add, and backward goes on, before the tree.
+    """
+    uses = Counter(learned[i].parameter if i in learned else i for i in operands)
+    found: set[int] = set()
+    for number in sorted(set(operands)):
+        op, inputs, dim, needs_gradient = nodes[number]
+        if not needs_gradient or dim.batch > 1:
+            continue
+        if number in learned:
+            is_found = isinstance(learned[number], Whole) and uses[learned[number].parameter] == 1
+        else:
+            sources = {i for i in inputs if nodes[i].needs_gradient}
+            is_found = op.name in _REARRANGING and uses[number] == 1 and sources <= found
+        if is_found:
+            found.add(number)
+    return found
+
+
 def _capture_backward(
     program: Program,
     nodes: Nodes,
@@ -111,20 +160,20 @@ def _capture_backward(
     learned: Mapping[int, Learned],
     gradients: Mapping[Parameter, np.ndarray | RowGradient],
     on_final: Callable[[Parameter], None],
+    adds: bool,
 ) -> None:
     root = nodes[-1].dim
     grains = ceil_div(root.batch, grain or root.batch)
-    operands = _operands_with_gradients(nodes)
-    uses = Counter(learned[i].parameter for i in operands if i in learned)
+    used_once = _used_once(nodes, _operands_with_gradients(nodes), learned)
 
     def destination(number: int) -> np.ndarray | None:
-        if not isinstance(learned.get(number), Whole) or not nodes[number].needs_gradient:
-            return None
-        out = gradients[learned[number].parameter]
-        if uses[learned[number].parameter] == 1 and isinstance(out, np.ndarray):
-            return out[None]
-        # Tied weights add their uses inside each grain, before the tree.
-        return program.buffer(grains, *nodes[number].dim.shape)
+        _, _, dim, needs_gradient = nodes[number]
+        if number in used_once:
+            out = gradients[learned[number].parameter] if number in learned else None
+            return out[None] if isinstance(out, np.ndarray) and not adds else None
+        if grains > 1 and needs_gradient and dim.batch == 1:
+            return program.buffer(grains, *dim.shape)
+        return None
 
     seed = np.ones((root.batch, *root.shape), np.float32)
     totals: dict[Parameter, np.ndarray] = {}
@@ -133,7 +182,7 @@ def _capture_backward(
 
     def finish(parameter: Parameter) -> None:
         if isinstance(out := unfinished.pop(parameter), np.ndarray):
-            _add_grains(program, out, totals.get(parameter))
+            _add_grains(program, out, totals.get(parameter), adds)
         on_final(parameter)
 
     for leaf, part in lower_backward(program, nodes, values, seed, grain, destination):
@@ -143,8 +192,7 @@ def _capture_backward(
         if isinstance(learned[number], Whole):
             totals[parameter] = part if earlier is None else elementwise.add(program, earlier, part)
         else:
-            rows = touched_rows(program, part, leaf.result)
-            ids_in_grain = len(rows.ids) // len(part) * (grain or len(part))
+            rows, ids_in_grain = _rows_by_grain(program, part, leaf.result, grain)
             if isinstance(out, RowGradient):
                 out.add_use(rows, ids_in_grain)
             else:
@@ -158,10 +206,22 @@ def _capture_backward(
         finish(parameter)
 
 
-def _add_grains(program: Program, out: np.ndarray, parts: np.ndarray | None) -> None:
-    if parts is None:
-        copy(program, out, 0.0)
-    elif len(parts) > 1:
-        add_by_tree(program, out, row_major(program, parts))
-    elif not np.may_share_memory(parts, out):
-        copy(program, out, parts[0])
+def _rows_by_grain(
+    program: Program, gradient: np.ndarray, result: Result, grain: int | None
+) -> tuple[Rows, int]:
+    """A look-up's gradient, and how many of its ids each grain has."""
+    if len(gradient) > len(result.value):  # all grains read the same, constant ids
+        result, grain = result._replace(saved=(np.tile(*result.saved, len(gradient)),)), 1
+    rows = touched_rows(program, gradient, result)
+    return rows, len(rows.ids) // len(gradient) * (grain or len(gradient))
+
+
+def _add_grains(program: Program, out: np.ndarray, parts: np.ndarray | None, adds: bool) -> None:
+    total: np.ndarray | float = 0.0 if parts is None else parts[0]
+    if parts is not None and len(parts) > 1:
+        total = program.buffer(*out.shape) if adds else out
+        add_by_tree(program, total, row_major(program, parts))
+    if adds:
+        elementwise.add.into(program, out, out, total)
+    elif not np.may_share_memory(total, out):
+        copy(program, out, total)

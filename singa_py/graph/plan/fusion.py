@@ -45,10 +45,9 @@ class _PooledConv2d(Op):
         shape = len(padded), *self.pool.positions([self.between]), len(filters)
         out, winners = program.buffer(*shape), program.buffer(*shape)
         for piece in self._pieces(grain=1):
-            with program.temporaries():
-                x = self.conv.convolve(program, padded[piece], filters, bias)
-                window, relu = self.pool.window, self.pool.relu
-                pooling.max_pool(program, out[piece], winners[piece], x, window, relu)
+            x = self.conv.convolve(program, padded[piece], filters, bias)
+            window, relu = self.pool.window, self.pool.relu
+            pooling.max_pool(program, out[piece], winners[piece], x, window, relu)
         return Result(channels_first(out), (padded, winners))
 
     def backward(self, back: Backward) -> Gradients:
@@ -60,12 +59,11 @@ class _PooledConv2d(Op):
             grains = slice(piece.start // back.grain, piece.stop // back.grain)
             own = [None if of_images is None else of_images[piece]]
             own += [None if x is None else x.place(number, grains) for x in parts]
-            with program.temporaries():
-                gradient = program.buffer(len(pooled[piece]), *positions, filters)
-                pooling.max_pool_gradient(
-                    program, gradient, pooled[piece], winners[piece], self.pool.window
-                )
-                self.conv.write_gradients(back, own, gradient, padded[piece])
+            gradient = program.buffer(len(pooled[piece]), *positions, filters)
+            pooling.max_pool_gradient(
+                program, gradient, pooled[piece], winners[piece], self.pool.window
+            )
+            self.conv.write_gradients(back, own, gradient, padded[piece])
         for x in filter(None, parts):
             x.add_up(program)
         return out

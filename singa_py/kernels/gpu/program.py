@@ -17,8 +17,8 @@ from singa_py.kernels.gpu.launch_specs import GpuKernel, gpu_kernel
 from singa_py.kernels.gpu.memory import ALIGNMENT, Allocation, GpuMemory, ResidentRange
 from singa_py.kernels.matmul.product import multiply
 from singa_py.kernels.runtime import Kernel, Program
+from singa_py.kernels.runtime.arena import Arena, DryRun, Placement
 from singa_py.kernels.runtime.compiler import Argument
-from singa_py.kernels.runtime.program import Arena
 
 
 class _ByteRange(NamedTuple):
@@ -112,20 +112,27 @@ class GpuArena(Arena):
         super().__init__()
         self._gpu = gpu
 
-    def program(self) -> Program:
-        return GpuProgram(self._gpu, self)
+    def dry_run(self) -> DryRun:
+        return _GpuDryRun()
 
-    def floats(self, slot: int, count: int) -> np.ndarray:
-        floats = super().floats(slot, count)
-        self._gpu.place(self._slots[slot], "both")
+    def program(self, placement: Placement | None = None) -> Program:
+        return GpuProgram(self._gpu, self._buffer_source(placement))
+
+    def _allocate(self, count: int) -> np.ndarray:
+        floats = super()._allocate(count)
+        self._gpu.place(floats, "both")
         return floats
 
 
-class GpuProgram(Program):
+class _GpuDryRun(DryRun):
     on_gpu = True
 
-    def __init__(self, gpu: GpuMemory, arena: GpuArena) -> None:
-        super().__init__(arena)
+
+class GpuProgram(Program):
+    on_gpu, uses_templates = True, False
+
+    def __init__(self, gpu: GpuMemory, take_floats: Callable[[int], np.ndarray]) -> None:
+        super().__init__(take_floats)
         self._gpu = gpu
         self._calls: list[_Launch] = []
         self._segments: dict[tuple[int, int], _Segment] = {}
@@ -157,4 +164,4 @@ class GpuProgram(Program):
             self._segments[start, stop].run()
 
 
-multiply.register(GpuProgram, product.multiply)
+multiply.register(GpuProgram | _GpuDryRun, product.multiply)

@@ -12,7 +12,8 @@ from typing import Literal, Protocol
 import numpy as np
 
 from singa_py.errors import RunError
-from singa_py.kernels.runtime.program import Arena, Program
+from singa_py.kernels.runtime.arena import Arena
+from singa_py.kernels.runtime.program import Program
 
 _SHARE_FOR_DATA = 4  # a data column is made resident if it takes at most 1/4 of the free memory
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -52,30 +52,17 @@ def split(items: int, work_per_item: int, multiple: int = 1) -> tuple[int, int]:
     return ceil_div(items, size or 1), size
 
 
-class Arena:
-    """Buffers for programs that never run at the same time, and so can use the same memory."""
-
-    def __init__(self) -> None:
-        self._slots: dict[int, np.ndarray] = {}
-
-    def program(self) -> "Program":
-        return Program(self)
-
-    def floats(self, slot: int, count: int) -> np.ndarray:
-        if slot not in self._slots or self._slots[slot].size < count:
-            self._slots[slot] = aligned((count,))
-        return self._slots[slot][:count]
-
-
 class Program:
     on_gpu: ClassVar[bool] = False
+    uses_templates: ClassVar[bool] = True
+    """Whether `ByLayout` may append a call's words directly, without `call`."""
     timer: ClassVar[Callable[[str, float, float], None] | None] = None
     """While profiling, a callback that gets each name with the start and stop time of its calls."""
 
-    def __init__(self, arena: Arena | None = None) -> None:
+    def __init__(self, take_floats: Callable[[int], np.ndarray] | None = None) -> None:
+        """`take_floats` gives the buffers of a program in an arena."""
         self._names: dict[int, str] = {}
-        self._arena = arena
-        self._buffers = 0
+        self._take_floats = take_floats
         self._chunk, self._chunk_used = np.empty(0, np.float32), 0
         self._words: list[int] = []
         self._kept_alive: list[Sequence[Argument]] = []
@@ -85,11 +72,10 @@ class Program:
         self._table_address = 0
 
     def buffer(self, *shape: int) -> np.ndarray:
-        """Floats for a call to write. Their contents last only until the arena's next program."""
+        """Floats for a call to write. In an arena, they last until the last call that gets them."""
         count = math.prod(shape)
-        if self._arena is not None:
-            self._buffers += 1
-            return self._arena.floats(self._buffers, count).reshape(shape)
+        if self._take_floats is not None:
+            return self._take_floats(count).reshape(shape)
         if count > _CHUNK_FLOATS // 4:
             return aligned(shape)
         start = self._chunk_used + -self._chunk_used % (_CACHE_LINE // 4)
@@ -98,12 +84,9 @@ class Program:
         self._chunk_used = start + count
         return self._chunk[start : start + count].reshape(shape)
 
-    @contextlib.contextmanager
-    def temporaries(self) -> Iterator[None]:
-        """Buffers taken inside the block serve only its calls. The arena reuses them afterwards."""
-        taken = self._buffers
-        yield
-        self._buffers = taken
+    def temporaries(self) -> contextlib.nullcontext[None]:
+        """Does nothing: an arena finds the lifetimes of buffers by itself."""
+        return contextlib.nullcontext()
 
     def buffer_like(self, array: np.ndarray) -> np.ndarray:
         """A buffer of the same shape, whose axes lie in memory in the same order."""
@@ -142,7 +125,7 @@ class Program:
         return bool(self._pauses or self._checks)
 
     def keep(self, array: np.ndarray) -> None:
-        """Keep alive an array that a call reaches through a table of offsets."""
+        """Keep alive, and unshared, an array that a call reaches through a table of offsets."""
         self._kept_alive.append((array,))
 
     def after_each_run(self, check: Callable[[], None]) -> None:
@@ -226,7 +209,7 @@ class ByLayout:
                 addresses.append(address(x))
                 x = x.shape, x.strides, x.dtype
             layouts.append(x)
-        if program.on_gpu:
+        if not program.uses_templates:
             self._emit(program, *arguments)
             return
         template = self._templates.get(tuple(layouts))

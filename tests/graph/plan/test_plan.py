@@ -12,10 +12,13 @@ from singa_py.graph.leaves import Input
 from singa_py.graph.ops.linalg import linear
 from singa_py.graph.ops.nn.noise import dropout
 from singa_py.graph.plan import fusion
-from singa_py.graph.plan.capture import capture, takes_many_grains
-from singa_py.kernels.runtime.program import Arena, Program
+from singa_py.graph.plan.capture import capture, nodes_for, takes_many_grains
+from singa_py.graph.plan.recomputation import segments
+from singa_py.kernels.runtime import arena
+from singa_py.kernels.runtime.arena import DryRun
 from singa_py.kernels.runtime.threads import set_threads
 from singa_py.random import Stream
+from tests.kernels.runtime.poison import poisoning
 from tests.reference import assert_same_bits, normal, tree
 
 
@@ -25,8 +28,11 @@ class Model:
     def __init__(self, moves):
         self.moves, self.parameters = moves, {}
 
+    def parameter(self, *shape):
+        return self.parameters.setdefault(shape, Parameter(normal(sum(shape), *shape) / 2))
+
     def weight(self, *shape):
-        parameter = self.parameters.setdefault(shape, Parameter(normal(sum(shape), *shape) / 2))
+        parameter = self.parameter(*shape)
         if shape not in self.nodes or len(shape) % 2:
             self.nodes[shape] = g.current_graph().add_parameters(parameter)
         return self.nodes[shape]
@@ -41,6 +47,10 @@ class Model:
 
 def conv(m, x, _):
     return g.conv2d(x, m.weight(3, x.dim.shape[0], 3, 2), m.weight(3), 1, 1)
+
+
+def width(x):
+    return x.dim.shape[-1]
 
 
 MOVES = {
@@ -77,6 +87,11 @@ MOVES = {
     "times a weight": lambda m, x, y: x @ m.weight(x.dim.shape[-1], 5),
     "a weight times": lambda m, x, y: m.weight(x.dim.shape[0], 5, x.dim.shape[1]) @ x,
     "product": lambda m, x, y: g.tanh(x) @ g.transpose(y[0]),
+    "transposed weight": lambda m, x, y: x @ g.transpose(m.weight(7, x.dim.shape[-1])),
+    "rearranged weights": lambda m, x, y: x * g.concat([m.weight(9)[1:], m.weight(40)])[: width(x)],
+    "derived weight": lambda m, x, y: g.linear(x, g.tanh(m.weight(4, 2) @ m.weight(2, width(x)))),
+    "derived, used twice": lambda m, x, y: (w := g.softmax(m.weight(width(x)))) * x + w * y,
+    "constant ids": lambda m, x, y: x + g.embedding(m.parameter(3, width(x)), [[2]]),
 }
 
 
@@ -93,22 +108,26 @@ def eager(model, x, grain):
     return np.concatenate(losses), [tree(each) for each in zip(*gradients, strict=True)]
 
 
-def assert_plan_equals_eager(model, x, grain):
-    program, buffer = Program(Arena()), np.zeros_like(x)
+def assert_plan_equals_eager(model, x, grain, cuts=(), adds=False):
+    """Buffers are NaN outside their lifetimes, and the nodes between `cuts` are recomputed."""
+    buffer, recomputed = np.zeros_like(x), list(map(range, cuts, cuts[1:]))
     with separate_graph():
         loss = model(buffer, 0)
-        gradients = {p: np.full_like(p.value, np.nan) for p in model.parameters.values()}
-        (losses,) = capture(program, [loss], grain, gradients)
+    gradients = {p: np.empty_like(p.value) for p in model.parameters.values()}
+    program, (losses,) = poisoning(
+        lambda program: capture(program, [loss], grain, gradients, adds=adds, recomputed=recomputed)
+    )
     # A plan must read its inputs and parameters afresh on every run.
     program.run()
     buffer[:] = x
-    for parameter in gradients:
+    for parameter, gradient in gradients.items():
         parameter.value *= 0.9
+        gradient[:] = parameter.value if adds else np.nan
     program.run()
     expected_losses, expected_gradients = eager(model, x, grain)
     assert_same_bits(losses, expected_losses)
-    for ours, expected in zip(gradients.values(), expected_gradients, strict=True):
-        assert_same_bits(ours, expected)
+    for (parameter, ours), expected in zip(gradients.items(), expected_gradients, strict=True):
+        assert_same_bits(ours, parameter.value + expected if adds else expected)
 
 
 @settings(max_examples=250)
@@ -117,10 +136,15 @@ def assert_plan_equals_eager(model, x, grain):
     st.integers(1, 13),
     st.integers(1, 5),
     st.integers(1, 3),
+    st.sets(st.integers(0, 30), max_size=5),
+    st.booleans(),
+    st.sampled_from([0, 100, 1 << 16]),
 )
-def test_random_graphs(moves, rows, grain, threads):
+def test_random_graphs(moves, rows, grain, threads, cuts, adds, small):
     set_threads(threads)
-    assert_plan_equals_eager(Model(moves), normal(0, rows, 2, 6, 5), grain)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(arena, "_SMALL_FLOATS", small)
+        assert_plan_equals_eager(Model(moves), normal(0, rows, 2, 6, 5), grain, sorted(cuts), adds)
 
 
 @pytest.mark.parametrize(("stride", "padding", "threads"), [(1, 1, 1), (1, 0, 2), (2, 1, 3)])
@@ -149,11 +173,40 @@ def test_pooled_convolutions_in_many_pieces(rows, grain, threads, monkeypatch):
 
 
 def test_graphs_that_must_go_a_grain_at_a_time(monkeypatch):
+    def drop_weights(m, x, _):
+        return x * dropout(m.weight(5), 0.3, Stream(1), m.counter)
+
     monkeypatch.setitem(MOVES, "centre", lambda m, x, y: g.sub(x, g.sum_batch(x)))
-    monkeypatch.setitem(MOVES, "derived", lambda m, x, y: g.mul(x, g.tanh(m.weight(2, 6, 5))))
+    monkeypatch.setitem(MOVES, "drop weights", drop_weights)
     x = normal(0, 4, 2, 6, 5)
-    for move, many in [("tanh", True), ("centre", False), ("derived", False)]:
+    for move, many in [("derived weight", True), ("centre", False), ("drop weights", False)]:
         model = Model([("shift", 0), (move, 0)])
         with separate_graph():
             assert takes_many_grains([model(x, 0)], len(x)) == many
         assert_plan_equals_eager(model, x, grain=4)
+
+
+def planned_floats(model, x, grain=None, learns=True, recomputes=False):
+    with separate_graph():
+        loss = model(x, 0)
+    gradients = {p: np.empty_like(p.value) for p in model.parameters.values()} if learns else {}
+    recomputed = segments(nodes_for([loss])) if recomputes else ()
+    _losses = capture(dry_run := DryRun(), [loss], grain, gradients, recomputed=recomputed)
+    return dry_run.placement().nbytes // 4
+
+
+def test_a_plan_keeps_only_what_backward_reads_and_less_if_it_recomputes():
+    model, x = Model([("numbers", 0), ("tanh", 0)] * 50), normal(0, 64, 2, 6, 5)
+    model.moves.insert(0, ("shift", 0))
+    assert planned_floats(model, x, learns=False) < 4 * x.size
+    assert 50 * x.size < planned_floats(model, x) < 210 * x.size
+    assert planned_floats(model, x, recomputes=True) < 40 * x.size
+
+
+def test_a_transposed_weight_needs_no_gradient_for_each_grain():
+    def model(x, _):
+        return g.sum(apply(Input(x)) @ g.transpose(g.current_graph().add_parameters(weight)))
+
+    weight = Parameter(normal(1, 200, 200))
+    model.parameters = {"weight": weight}
+    assert planned_floats(model, normal(0, 16, 200), grain=1) < 2 * weight.value.size
