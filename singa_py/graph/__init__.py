@@ -9,12 +9,23 @@ from singa_py.graph.op import Dim
 from singa_py.graph.ops.linalg.linear import linear
 from singa_py.graph.ops.linalg.matmul import matmul
 from singa_py.graph.ops.nn.attention import attention
+from singa_py.graph.ops.nn.batch_norm import batch_moments, batch_norm
 from singa_py.graph.ops.nn.images import avg_pool2d, conv2d, max_pool2d
 from singa_py.graph.ops.nn.losses import binary_cross_entropy, cross_entropy, is_correct
-from singa_py.graph.ops.nn.norms import batch_moments, batch_norm, layer_norm
+from singa_py.graph.ops.nn.norms import layer_norm
 from singa_py.graph.ops.nn.recurrent import gru, lstm
 from singa_py.graph.ops.nn.softmax import log_softmax, softmax
-from singa_py.graph.ops.pointwise.activations import abs, exp, gelu, log, relu, sigmoid, sqrt, tanh
+from singa_py.graph.ops.pointwise.activations import (
+    abs,
+    exp,
+    gelu,
+    log,
+    relu,
+    relu6,
+    sigmoid,
+    sqrt,
+    tanh,
+)
 from singa_py.graph.ops.pointwise.arithmetic import add, div, mul, square, sub
 from singa_py.graph.ops.pointwise.comparisons import (
     clamp,
@@ -83,6 +94,7 @@ __all__ = [
     "mul",
     "not_equal",
     "relu",
+    "relu6",
     "reshape",
     "sigmoid",
     "softmax",

@@ -21,6 +21,7 @@ AnyLayer = (
     | layers.Embedding
     | layers.OneHot
     | layers.Relu
+    | layers.Relu6
     | layers.Gelu
     | layers.Tanh
     | layers.Sigmoid

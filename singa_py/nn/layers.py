@@ -103,6 +103,13 @@ class Relu(Layer, tag="relu", frozen=True):
         return graph.relu(x)
 
 
+class Relu6(Layer, tag="relu6", frozen=True):
+    """min(max(0, x), 6)"""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return graph.relu6(x)
+
+
 class Gelu(Layer, tag="gelu", frozen=True):
     """x times the normal distribution function of x."""
 
@@ -206,13 +213,16 @@ class BatchNorm(Layer, tag="batch_norm", frozen=True):
     """Added to the variance."""
     momentum: Share = 0.1
     """How far the running statistics move, once a step."""
+    frozen_statistics: bool = False
+    """Training too uses the running statistics, and leaves them as they are. The weight and the
+    bias still learn."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         channels = x.dim.shape[0]
         affine, count = _scale_and_shift(scope, channels), x.dim.batch * x.dim.size // channels
         mean = scope._running("running_mean", channels, 0.0, self.momentum)
         variance = scope._running("running_var", channels, 1.0, self.momentum)
-        if not scope.training or scope._frozen or count == 1:
+        if not scope.training or scope._frozen or self.frozen_statistics or count == 1:
             return graph.batch_norm(x, *affine, graph.stack([mean, variance]), self.eps, False)
         moments = graph.batch_moments(x)
         scope._move("running_mean", moments[0], count)

@@ -103,6 +103,8 @@ STACKS = {
             layer("max_pool2d", kernel=[3, 2], stride=[2, 1], padding=[1, 0], name="a"),
             layer("relu", name="b"),
             layer("concat", inputs=["a", "b"]),
+            layer("tanh", scale=9),
+            layer("relu6"),
             layer("avg_pool2d", kernel=[2, 3], padding=1),
             layer("local_response_norm", size=3, alpha=0.5, beta=0.6, k=2),
             layer("avg_pool2d", kernel=2, padding=1, count_padding=False),

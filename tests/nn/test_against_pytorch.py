@@ -34,6 +34,18 @@ class Wired(nn.Module):
         return self.wiring(self, x)
 
 
+class FrozenStatistics(nn.BatchNorm1d):
+    """Stays in evaluation mode, with a variance small enough for results above 6."""
+
+    def __init__(self, channels):
+        super().__init__(channels)
+        self.running_mean.normal_(0, 0.1)
+        self.running_var.uniform_(0.01, 0.1)
+
+    def train(self, mode=True):
+        return super().train(False)
+
+
 def cross_entropy(**options):
     """Like each peer loss: a grain's summed loss, and its weight."""
 
@@ -146,6 +158,10 @@ CASES = {
         lambda: nn.Sequential(
             nn.Linear(7, 5), nn.BatchNorm1d(5, momentum=0.3), nn.Sigmoid(), nn.Linear(5, 3)
         ),
+    ),
+    "frozen statistics": Case(
+        [linear(5), layer("batch_norm", frozen_statistics=True), layer("relu6"), linear(3)],
+        lambda: nn.Sequential(nn.Linear(7, 5), FrozenStatistics(5), nn.ReLU6(), nn.Linear(5, 3)),
     ),
     "residual": Case(
         [

@@ -58,6 +58,7 @@ RULES: dict[str, Rule] = {
     **each(_binary, maximum="Max", minimum="Min"),
     **each(_comparison, less="Less", less_equal="LessOrEqual", equal="Equal"),
     "not_equal": _not_equal,
+    "relu6": lambda b, call: b.add("Clip", call.x, 0.0, 6.0),
     "where": _where,
     "gelu": _gelu,
     "tanh_gelu": _tanh_gelu,

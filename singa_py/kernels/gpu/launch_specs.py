@@ -47,6 +47,7 @@ _SPECS = {
     "attention.softmax": _Spec("x", _rows, LANES),
     "attention.softmax_gradient": _Spec("x", _rows, LANES),
     "batch_norm.affine": _Spec("out", _rows, LANES),
+    "batch_norm.affine_gradient": _Spec("out", _rows, LANES),
     "batch_norm.block_sums": _Spec("sums products", lambda blocks: blocks, LANES),
     "copies.matrices": _Spec(
         "out", lambda matrices, rows, columns: matrices * rows * columns, body=bodies.transpose

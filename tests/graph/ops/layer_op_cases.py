@@ -6,7 +6,7 @@ Each is (name, shapes, ours, theirs), for a batch of `n`.
 import numpy as np
 
 from singa_py import graph as g
-from singa_py.graph.ops.nn.norms import batch_moments
+from singa_py.graph.ops.nn.batch_norm import batch_moments
 
 
 def recurrent_row(n, kind, time, features, units, biases=("bias_ih", "bias_hh")):
@@ -95,6 +95,7 @@ def layer_rows(n):
         batch_norm_row(n, (3, 5, 7), True),
         batch_norm_row(n, (17,), False),
         batch_norm_row(n, (3, 5, 7), False),
+        ("relu6", [(n, 20)], lambda x: g.relu6(x * 8), lambda t, x: t.nn.functional.relu6(x * 8)),
         avg_pool_row(n, (9, 7, 6), 2),
         avg_pool_row(n, (3, 7, 8), 3, 2, 1),
         avg_pool_row(n, (17, 5, 9), (3, 2), (1, 3), (0, 1)),

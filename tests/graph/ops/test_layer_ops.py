@@ -9,7 +9,7 @@ from singa_py import graph as g
 from singa_py.graph import Dim, Parameter
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
-from singa_py.graph.ops.nn.norms import batch_moments
+from singa_py.graph.ops.nn.batch_norm import batch_moments
 from singa_py.graph.plan.capture import capture, takes_many_grains
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.runtime.program import Program

@@ -30,6 +30,7 @@ class _Activation(SameDim):
 
 
 RELU = _Activation("relu", elementwise.relu, elementwise.relu_gradient)
+RELU6 = _Activation("relu6", elementwise.relu6, elementwise.relu6_gradient)
 _TANH = _Activation("tanh", elementwise.tanh, elementwise.tanh_gradient)
 _SIGMOID = _Activation("sigmoid", elementwise.sigmoid, elementwise.sigmoid_gradient)
 _EXP = _Activation("exp", elementwise.exp, elementwise.multiply)
@@ -79,6 +80,11 @@ class FusedRelu(Identity):
 def relu(x: Expression) -> Expression:
     """Each element, or 0 where it is negative. The gradient at 0 is 0."""
     return apply(RELU, x)
+
+
+def relu6(x: Expression) -> Expression:
+    """Each element, limited to the range from 0 to 6. The gradient at either end is 0."""
+    return apply(RELU6, x)
 
 
 def tanh(x: Expression) -> Expression:
