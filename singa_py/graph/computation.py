@@ -1,6 +1,7 @@
 """The computation graph, an append-only list of nodes evaluated on demand, and handles on them."""
 
 import contextlib
+import functools
 import operator
 import sys
 import threading
@@ -12,7 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_py.graph.batching.groups import GroupTable
-from singa_py.graph.leaves import Constant, Index, Learned, Lookup, Whole
+from singa_py.graph.leaves import Constant, Index, Learned, Lookup, RaggedInput, Whole
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.nodes import NodeGroup, Nodes
 from singa_py.graph.op import Dim, Op, Shape
@@ -67,8 +69,8 @@ class Expression:
         raise TypeError(f"{self} is neither true nor false: use `where`, or get its value")
 
 
-def _checked_dim(dim: Dim | Shape) -> Dim:
-    shape, batch = dim if isinstance(dim, Dim) else (dim, 1)
+def _checked_dim(dim: Dim) -> Dim:
+    shape, batch = dim
     checked = Dim(tuple(map(operator.index, shape)), operator.index(batch))
     if not checked.shape or min(checked.batch, *checked.shape) < 1:
         raise ValueError(f"an input needs at least one axis, and no size below 1: {checked}")
@@ -119,19 +121,22 @@ class ComputationGraph:
     ) -> Expression:
         """Add a constant: `(number)`, `(dim, data)`, or sparse as `(dim, ids, data, default)`.
 
-        Data and ids are row-major over (batch, *shape), and are copied.
+        Data and ids are row-major over (batch, *shape), and are copied. A shape that begins with
+        `Lengths` is ragged, and its data has the examples' tokens end to end.
         """
         if not contents:
             dim, contents = Dim((1,)), (dim,)
         if not isinstance(dim, Sequence) or len(contents) > 3:
             raise TypeError("add_input takes (number), (dim, data) or (dim, ids, data, default)")
-        checked = _checked_dim(dim)
+        given = dim if isinstance(dim, Dim) else Dim(tuple(dim))
+        checked = _checked_dim(given.of_tokens)
         if len(contents) == 1:
             values = _dense(checked, contents[0])
         else:
             fill = np.asarray(contents[2]).item() if len(contents) == 3 else default
             values = _scattered(checked, np.ravel(contents[0]).tolist(), contents[1], fill)
-        return self._add(Constant(values.reshape(checked.batch, *checked.shape)))
+        values = values.reshape(checked.batch, *checked.shape)
+        return self._add(RaggedInput(values, given.lengths) if given.lengths else Constant(values))
 
     def add_parameters(self, parameter: Parameter) -> Expression:
         """The parameter's value as it is when the node is evaluated."""
@@ -154,10 +159,15 @@ class ComputationGraph:
         return expression._group.dim
 
     def incremental_forward(self, expression: Expression) -> np.ndarray:
-        """Evaluate every uncached node up to this one. A batch of 1 has no batch axis."""
+        """Evaluate every uncached node up to this one. A batch of 1 has no batch axis.
+
+        A ragged value has its examples' tokens end to end, along the first axis.
+        """
         number = self._number(expression)
         self._evaluate(number + 1)
         value = self._values[number]
+        if expression._group.dim.lengths:
+            return np.array(value[:, 0], order="C")
         return np.array(value[0] if len(value) == 1 else value, order="C")
 
     get_value = incremental_forward
@@ -176,7 +186,7 @@ class ComputationGraph:
         """Add the gradients of a one-element expression to those of the parameters."""
         nodes = self._prefix(expression)
         dim = nodes[-1].dim
-        if dim.batch * dim.size != 1:
+        if dim.lengths or dim.floats != 1:
             raise ValueError(f"backward needs one element, not {dim}: sum it, and its batch, first")
         self._evaluate(len(nodes))
         program, seed = Program(), np.ones((1, *dim.shape), np.float32)
@@ -251,7 +261,12 @@ class ComputationGraph:
             if type(operand) is not Expression or operand._generation is not generation:
                 self._number(operand)  # raises, unless the node survived a revert
             route.append(operand._group)
-        group = self._groups.table.get(tuple(route)) or self._groups.find(number, op, route[1:])
+        group = self._groups.table.get(tuple(route))
+        if group is None:
+            for source in route[1:]:
+                if type(source.dim.shape[0]) is Lengths and not op.reads_lengths:
+                    return on_ragged(op, operands)
+            group = self._groups.find(number, op, route[1:])
         for operand in operands:
             nodes.inputs.append(operand._number)
         nodes.starts.append(len(nodes.inputs))
@@ -265,6 +280,13 @@ class ComputationGraph:
             program = Program()
             self._values.extend(program, self._nodes.prefix(count))
             program.run()
+
+
+@functools.singledispatch
+def on_ragged(op: Op, operands: Sequence[Expression]) -> Expression:
+    """Add the nodes for an op with a ragged operand. `ops/ragged.py` registers the rules."""
+    reason = "it cannot take a ragged value. Pool over time first"
+    raise op.misfit([x.dim for x in operands], reason)
 
 
 class _PerThread(threading.local):

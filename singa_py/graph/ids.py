@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Dim
 
 
@@ -13,24 +14,39 @@ class Ids:
 
     Values in a graph are float32, so these are not nodes. An op keeps the array by reference and
     checks the extremes once, when its node is added; a plan then needs no check as it runs.
+    With `lengths` they are ragged, and the array is laid out as a ragged value's is.
     """
 
-    def __init__(self, array: np.ndarray, extremes: tuple[int, ...], is_data: bool = False) -> None:
-        self.array, self.extremes, self.is_data = array, extremes, is_data
+    def __init__(
+        self,
+        array: np.ndarray,
+        extremes: tuple[int, ...],
+        is_data: bool = False,
+        lengths: Lengths | None = None,
+    ) -> None:
+        self.array, self.extremes, self.lengths = array, extremes, lengths
+        self.is_data = is_data or lengths is not None
 
     @classmethod
-    def of(cls, ids: "Ids | ArrayLike") -> "Ids":
-        """A copy of an array whose first axis is the batch, or of one number for one example."""
+    def of(cls, ids: "Ids | ArrayLike", lengths: Lengths | None = None) -> "Ids":
+        """A copy of an array whose first axis is the batch, or of one number for one example.
+
+        With `lengths`, the first axis has the examples' tokens, end to end.
+        """
         if isinstance(ids, Ids):
             return ids
-        if type(ids) is int:
+        if type(ids) is int and lengths is None:
             return cls(np.array([ids], np.int64), (ids,))
         array = np.array(ids, ndmin=1, order="C")
         if array.dtype.kind not in "iub" or not array.size:
             raise ValueError(f"ids must be one or more whole numbers, not {array!r}")
         array = array.astype(np.int64)
         array.flags.writeable = False
-        return cls(array, extremes_of(array))
+        if lengths is None:
+            return cls(array, extremes_of(array))
+        if len(array) != lengths.capacity:
+            raise ValueError(f"these lengths need {lengths.capacity} ids, not {len(array)}")
+        return cls(array[:, None], extremes_of(array), lengths=lengths)
 
     @classmethod
     def joined(cls, parts: Sequence["Ids"]) -> "Ids":
@@ -41,6 +57,8 @@ class Ids:
     @property
     def dim(self) -> Dim:
         """The shape is () if each example has one id."""
+        if self.lengths is not None:
+            return Dim.ragged(self.lengths, self.array.shape[2:])
         return Dim(self.array.shape[1:], len(self.array))
 
     def check(self, op: str, count: int, allowed: int | None = None) -> None:

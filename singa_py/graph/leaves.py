@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from singa_py.graph.ids import Ids
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Dim, Op, Result
 from singa_py.graph.parameter import FrozenUse, Parameter
 from singa_py.kernels.indexing.sparse import Rows
@@ -37,6 +38,16 @@ class Input(Op):
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         return Result(self.array)
+
+
+class RaggedInput(Input):
+    """An array (capacity, 1, *rest) of tokens."""
+
+    def __init__(self, array: np.ndarray, lengths: Lengths) -> None:
+        self.array, self.lengths = array, lengths
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return Dim.ragged(self.lengths, self.array.shape[2:])
 
 
 class Constant(Input):
@@ -154,10 +165,13 @@ class Embedding(Learned):
         return Dim((*shape, *self.parameter._shape[1:]) or (1,), batch)
 
     def rows_read(self) -> np.ndarray:
-        return self.ids.array
+        ids = self.ids
+        return ids.array if ids.lengths is None else ids.array[: ids.lengths.tokens]
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         value = self.new_value(program, inputs)
+        if self.ids.lengths is not None:
+            program = self.ids.lengths.program(program)
         self.parameter._take(program, value, self.ids.array)
         return Result(value, (self.ids.array.reshape(-1),))
 

@@ -9,10 +9,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
+from singa_py.graph.lengths import Lengths
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_grains
 from singa_py.kernels.runtime.program import Program
@@ -22,10 +23,34 @@ Gradients = Sequence[np.ndarray | None]
 
 
 class Dim(NamedTuple):
-    """The shape of one example, and how many examples there are."""
+    """The shape of one example, and how many examples there are.
+
+    In a ragged value's shape, the first size is its `Lengths`.
+    """
 
     shape: Shape
     batch: int = 1
+
+    @classmethod
+    def ragged(cls, lengths: Lengths, rest: Shape) -> "Dim":
+        return cls((cast(int, lengths), *rest), len(lengths.counts))
+
+    @property
+    def lengths(self) -> Lengths | None:
+        """None unless the value is ragged."""
+        first: object = self.shape[0] if self.shape else None
+        return first if isinstance(first, Lengths) else None
+
+    @property
+    def of_tokens(self) -> "Dim":
+        """The dimension of the value's array, in which a ragged value has an example a token."""
+        lengths = self.lengths
+        return self if lengths is None else Dim((1, *self.shape[1:]), lengths.capacity)
+
+    @property
+    def floats(self) -> int:
+        """The number of elements in the value's array."""
+        return self.of_tokens.batch * self.of_tokens.size
 
     @property
     def size(self) -> int:
@@ -93,6 +118,8 @@ class Op(ABC):
     """Whether it is a leaf that takes a gradient."""
     is_data = False
     """Whether it holds a batch that a plan refills. A graph that has one is never batched."""
+    reads_lengths = False
+    """Whether it takes ragged operands itself. `ops/ragged.py` has the rules for other ops."""
     joins_operands = False
     """Whether its operands, each of batch 1, reach it as the rows of a single input."""
     postpones_shared_gradients = False
@@ -123,7 +150,7 @@ class Op(ABC):
 
     def new_value(self, program: Program, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """A contiguous buffer for the result of these inputs."""
-        shape, batch = self.dim([Dim(x.shape[1:], len(x)) for x in inputs])
+        shape, batch = self.dim([Dim(x.shape[1:], len(x)) for x in inputs]).of_tokens
         return program.buffer(batch, *shape)
 
     def common_batch(self, inputs: Sequence[Dim]) -> int:

@@ -1,6 +1,7 @@
 """Gives `Expression` its operators. The ops import that class, so it cannot import them."""
 
 from singa_py.graph.computation import Expression
+from singa_py.graph.ops import ragged  # noqa: F401 (registers the rules for ragged operands)
 from singa_py.graph.ops.linalg.matmul import matmul
 from singa_py.graph.ops.pointwise import activations, arithmetic, comparisons
 from singa_py.graph.ops.shape.indexing import view

@@ -11,6 +11,7 @@ from singa_py.kernels.indexing.row_index import RowIndex
 from singa_py.kernels.indexing.rows import take_rows
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.packed import PackedProgram, PackedRows
 from singa_py.kernels.runtime.program import Program
 
 
@@ -53,9 +54,12 @@ class PartialTable(Parameter):
     def _take(self, program: Program, out: np.ndarray, ids: np.ndarray) -> None:
         self._reads += 1
         # A plan outlives the current rows, so none of its calls may point at them.
-        program.pause(functools.partial(self._take_now, out, ids))
+        packed = program.rows if isinstance(program, PackedProgram) else None
+        program.pause(functools.partial(self._take_now, out, ids, packed))
 
-    def _take_now(self, out: np.ndarray, ids: np.ndarray) -> None:
+    def _take_now(self, out: np.ndarray, ids: np.ndarray, packed: PackedRows | None) -> None:
+        if packed is not None:
+            out, ids = out[: packed.tokens], ids[: packed.tokens]
         self._index = self._index or RowIndex(self.rows.ids)
         places, program = self._index.places(ids), devices.program_on(out)
         if places.min() < 0:

@@ -26,6 +26,8 @@ def _runs_as_a_batch(op: Op, dim: Dim, operands: Sequence[NodeGroup]) -> bool:
     has_a_batch = dim.batch > 1 or any(x.dim.batch > 1 for x in operands)
     if has_a_batch or op.crosses_examples or op.draws_by_place:
         return False
+    if dim.lengths or any(x.dim.lengths for x in operands):
+        return False
     doubled = [x.dim if x.is_shared else Dim(x.dim.shape, 2) for x in operands]
     try:
         return op.merged([op, op]).dim(doubled) == Dim(dim.shape, 2)

@@ -19,7 +19,7 @@ def segments(nodes: Nodes) -> list[range]:
     The graph's end is in none of them: backward starts there, so recomputing it saves nothing.
     """
     # A leaf is never recomputed.
-    floats = np.array([x.dim.batch * x.dim.size if x.inputs else 0 for x in nodes], np.int64)
+    floats = np.array([x.dim.floats if x.inputs else 0 for x in nodes], np.int64)
     floats[list(parameter_views(nodes))] = 0
     last_use = np.arange(len(nodes))
     for number, node in enumerate(nodes):

@@ -8,6 +8,7 @@ from singa_py.kernels.lang import WIDTH, Bytes, Doubles, Floats, Ints, inline
 from singa_py.kernels.lang.simd import load, prefetch, store
 from singa_py.kernels.lang.target import LINE
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
+from singa_py.kernels.runtime.packed import PackedProgram
 
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
 ROWS_AHEAD = 16  # the prefetch distance: every row of a large table is a cache miss
@@ -116,23 +117,41 @@ def take_rows(program: Program, out: np.ndarray, table: np.ndarray, ids: np.ndar
     program.call(_take_rows, tasks, share, out, ids.size, ids, table, len(table), columns)
 
 
+@inline
+def _add_row(target: Floats, row: Floats, columns: int) -> None:
+    for j in range(0, columns, WIDTH):
+        store(target + j, load(target + j, columns - j) + load(row + j, columns - j), columns - j)
+
+
+@Kernel
+def _add_token_rows(
+    task: int, edges: Ints, per_token: int, tables: Floats, rows: int, columns: int,
+    ids: Ints, x: Floats,
+) -> None:  # fmt: skip
+    for i in range(edges[task] * per_token, edges[task + 1] * per_token):
+        if 0 <= ids[i] < rows:
+            _add_row(tables + (task * rows + ids[i]) * columns, x + i * columns, columns)
+
+
 @Kernel
 def _add_rows(
     task: int, share: int, tables: Floats, rows: int, columns: int, ids: Ints, count: int, x: Floats
 ) -> None:
     for i in range(task * share, min(count, (task + 1) * share)):
         if 0 <= ids[i] < rows:
-            target, row = tables + (task * rows + ids[i]) * columns, x + i * columns
-            for j in range(0, columns, WIDTH):
-                total = load(target + j, columns - j) + load(row + j, columns - j)
-                store(target + j, total, columns - j)
+            _add_row(tables + (task * rows + ids[i]) * columns, x + i * columns, columns)
 
 
 def add_rows(
     program: Program, tables: np.ndarray, ids: np.ndarray, x: np.ndarray, grain: int
 ) -> None:
-    """tables[i // grain, ids[i]] += x[i], in the order of i."""
+    """tables[i // grain, ids[i]] += x[i], in the order of i. A packed program sets the grains."""
     rows, columns = tables.shape[1], tables[0, 0].size
-    fits = x.size == ids.size * columns and len(tables) == ceil_div(ids.size, grain)
+    grains = program.grains if isinstance(program, PackedProgram) else ceil_div(ids.size, grain)
+    fits = x.size == ids.size * columns and len(tables) == grains
     require(fits and contiguous(tables, ids, x), "add_rows", tables, ids, x)
-    program.call(_add_rows, len(tables), grain, tables, rows, columns, ids, ids.size, x)
+    if isinstance(program, PackedProgram):
+        runs = program.edges, program.per_row(ids.size)
+        program.plain.call(_add_token_rows, grains, *runs, tables, rows, columns, ids, x)
+    else:
+        program.call(_add_rows, grains, grain, tables, rows, columns, ids, ids.size, x)

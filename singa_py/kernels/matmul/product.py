@@ -45,6 +45,7 @@ from singa_py.kernels.matmul.tile import (
 from singa_py.kernels.pointwise.copies import copy, transpose
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, threads
+from singa_py.kernels.runtime.packed import PackedProgram, unpacked
 from singa_py.kernels.runtime.program import ByLayout, task_count
 from singa_py.kernels.runtime.strides import offsets, step
 
@@ -56,6 +57,7 @@ _SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
 _LEAST_SHARED = 1 << 14  # below this much work, in floats, a second thread gains nothing
 _STEPS_AHEAD = 12  # the prefetch distance along k while packing the left operand
 _FEW_LANES = 2  # up to this many lanes are faster copied singly than stored under a mask
+_BY_EDGES = 0  # in place of a grain: a packed program's edges cut k
 _PAGE_STRIDE = 64  # floats: reading the left operand by this stride along k thrashes the cache
 
 # A transposed left operand is packed too, a block at a time, as (row tile, k, row). Tiles lie an
@@ -257,18 +259,52 @@ def multiply(
     grain: int, bias: np.ndarray | None, relu: bool,
 ) -> None:  # fmt: skip
     """Append the call for checked operands. The GPU registers its own version for its programs."""
-    row_axes = out.ndim - 1
     rows, columns = out.size // b.shape[1], b.shape[1]
-    is_transposed = row_axes == 1 and step(a, 0) == 1 and step(a, -1) >= _PAGE_STRIDE
-    packs_left = is_transposed and columns > 2 * TILE_COLUMNS
-    table = _task_table(tuple(matrices), rows, columns, packs_left, threads.pool.threads)
-    program.call(
-        _blocks,
-        len(table),
-        table,
+    table = _task_table(tuple(matrices), rows, columns, _packs_left(out, a), threads.pool.threads)
+    program.call(_blocks, len(table), table, *_operands(out, a, b, grain, bias, relu))
+
+
+@multiply.register
+def _multiply_tokens(
+    program: PackedProgram, matrices: list[Subproduct], out: np.ndarray, a: np.ndarray,
+    b: np.ndarray, grain: int, bias: np.ndarray | None, relu: bool,
+) -> None:  # fmt: skip
+    """The tokens are the rows of a single product, or else k, with a product for each grain."""
+    rows, columns = out.size // b.shape[1], b.shape[1]
+    packed, edges, sizes = program.rows, program.edges, (columns, _packs_left(out, a))
+    if grain == _BY_EDGES:
+        per_token = program.per_row(len(b))
+        table = _task_table(tuple(matrices), rows, *sizes, threads.pool.threads).copy()
+        depths = table.reshape(len(matrices), -1, TASK_WORDS)[..., 3:5]
+
+        def tasks() -> np.ndarray:
+            depths[..., 0], depths[..., 1] = (edges[:-1, None], edges[1:, None])
+            np.multiply(depths, per_token, out=depths)
+            return table
+
+    else:
+        per_token, (matrix,) = program.per_row(rows), matrices
+
+        def tasks() -> np.ndarray:
+            return _task_table((matrix,), packed.tokens * per_token, *sizes, threads.pool.threads)
+
+    program.call_by_table(_blocks, tasks, *_operands(out, a, b, BLOCK_DEPTH, bias, relu))
+
+
+def _packs_left(out: np.ndarray, a: np.ndarray) -> bool:
+    is_transposed = out.ndim == 2 and step(a, 0) == 1 and step(a, -1) >= _PAGE_STRIDE
+    return is_transposed and out.shape[-1] > 2 * TILE_COLUMNS
+
+
+def _operands(
+    out: np.ndarray, a: np.ndarray, b: np.ndarray, grain: int, bias: np.ndarray | None, relu: bool
+) -> tuple[np.ndarray | int, ...]:
+    """The arguments of `_blocks` after its table."""
+    row_axes = out.ndim - 1
+    return (
         *(out, offsets(out, slice(row_axes), spare=TILE_ROWS)),
         *(a, offsets(a, slice(row_axes), spare=NARROW_ROWS), offsets(a, slice(row_axes, None))),
-        *(packs_left, _LEFT_ROWS, _LEFT_COLUMNS),
+        *(_packs_left(out, a), _LEFT_ROWS, _LEFT_COLUMNS),
         *(b, step(b, 0), step(b, 1), grain),
         *(out if bias is None else bias, bias is not None, relu),
     )
@@ -318,14 +354,24 @@ def grain_product(
 ) -> None:
     """a (*rows, *k) @ b (K, N), with a chain of its own for each `grain` of k.
 
-    `out` (grains, *rows, N) takes each grain's product; (1, *rows, N) their sum by the tree.
+    `out` (grains, *rows, N) takes each grain's product; (1, *rows, N) their sum by the tree. In a
+    packed program, k goes over the tokens, and the grains are that program's.
     """
     depth = len(b)
-    require(len(out) in (1, ceil_div(depth, grain)), "grain_product", out, a, b)
+    grains = program.grains if isinstance(program, PackedProgram) else ceil_div(depth, grain)
+    require(len(out) in (1, grains), "grain_product", out, a, b)
     if _is_quicker_transposed(a, b) and not program.on_gpu:
         transposed = program.buffer(*out.mT.shape)
         grain_product(program, transposed, b.T, a.T, grain)
-        copy(program, out, transposed.mT)
+        copy(unpacked(program), out, transposed.mT)
+        return
+    if isinstance(program, PackedProgram):
+        parts = out if len(out) == grains else program.buffer(grains, *out.shape[1:])
+        # The ranges of k only size the tasks. The true ones are set before each run.
+        even = [Subproduct(i * step(parts, 0), 0, 0, 0, depth // grains) for i in range(grains)]
+        _emit(program, even, parts[0], a, b, _BY_EDGES)
+        if parts is not out:
+            add_by_tree(program.plain, out, parts)
         return
     span = grain
     # As many levels of the tree as fit in a block are added inside the tile, at almost no cost.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from singa_py.kernels.lang import LANES, WIDTH, Doubles, Floats
+from singa_py.kernels.lang import LANES, WIDTH, Doubles, Floats, Ints, inline
 from singa_py.kernels.lang.simd import (
     BUNDLE,
     add_lanes,
@@ -18,29 +18,47 @@ from singa_py.kernels.lang.simd import (
 )
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
+from singa_py.kernels.runtime.packed import PackedProgram
 from singa_py.kernels.runtime.strides import step
 
 _STRIP = 512  # columns summed together, so that their running sums stay in the first-level cache
 _BAND = 8  # rows that are added in registers. More would be too many streams to prefetch.
 
 
+@inline
+def _add_down(total: Floats, x: Floats, x_step: int, first: int, stop: int, count: int) -> None:
+    for band in range(first, stop, _BAND):
+        for j in range(0, count, BUNDLE):
+            # -0 + x is x, even for x = -0.
+            value = load_bundle(total + j, count - j) if band > first else splat_bundle(-0.0)
+            for row in range(band, min(stop, band + _BAND)):
+                value = value + load_bundle(x + (row * x_step + j), count - j)
+            store(total + j, value, count - j)
+
+
+@Kernel
+def _down_tokens(
+    task: int, share: int, grains: int, out: Floats, x: Floats, x_step: int, columns: int,
+    edges: Ints, per_token: int,
+) -> None:  # fmt: skip
+    strips = (columns + _STRIP - 1) // _STRIP
+    for item in range(task * share, min(grains * strips, (task + 1) * share)):
+        number, start = item // strips, item % strips * _STRIP
+        first, stop = edges[number] * per_token, edges[number + 1] * per_token
+        count = min(_STRIP, columns - start)
+        _add_down(out + (number * columns + start), x + start, x_step, first, stop, count)
+
+
 @Kernel
 def _down_grains(
-    task: int, share: int, out: Floats, x: Floats, x_step: int, rows: int, columns: int, grain: int
+    task: int, share: int, rows: int, out: Floats, x: Floats, x_step: int, columns: int, grain: int
 ) -> None:
     strips = (columns + _STRIP - 1) // _STRIP
     for item in range(task * share, min((rows + grain - 1) // grain * strips, (task + 1) * share)):
         number, start = item // strips, item % strips * _STRIP
         count, first = min(_STRIP, columns - start), number * grain
         total = out + (number * columns + start)
-        stop = min(rows, first + grain)
-        for band in range(first, stop, _BAND):
-            for j in range(0, count, BUNDLE):
-                # -0 + x is x, even for x = -0.
-                value = load_bundle(total + j, count - j) if band > first else splat_bundle(-0.0)
-                for row in range(band, min(stop, band + _BAND)):
-                    value = value + load_bundle(x + (row * x_step + start + j), count - j)
-                store(total + j, value, count - j)
+        _add_down(total, x + start, x_step, first, min(rows, first + grain), count)
 
 
 @Kernel
@@ -68,14 +86,21 @@ def add_by_tree(program: Program, out: np.ndarray, parts: np.ndarray) -> None:
 def sum_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> None:
     """Add the rows of `x` in order, `grain` at a time.
 
-    `out` has a row for each grain, or a single row for their sum by the tree.
+    `out` has a row for each grain, or a single row for their sum by the tree. In a packed
+    program, a `grain` of all the rows stands for that program's grains.
     """
-    grains, columns = ceil_div(len(x), grain), x[0].size
+    grains, columns, runs = ceil_div(len(x), grain), x[0].size, None
+    if isinstance(program, PackedProgram) and grain == len(x):
+        grains, runs = program.grains, (program.edges, program.per_row(len(x)))
+        grain, program = ceil_div(len(x), grains), program.plain
     fits = len(out) in (1, grains) and out[0].size == columns
     require(fits and contiguous(out, x[:1]), "sum_grains", out, x)
     parts = out if len(out) == grains else program.buffer(grains, columns)
     tasks, share = split(grains * ceil_div(columns, _STRIP), grain * min(columns, _STRIP))
-    program.call(_down_grains, tasks, share, parts, x, step(x, 0), len(x), columns, grain)
+    if runs:
+        program.call(_down_tokens, tasks, share, grains, parts, x, step(x, 0), columns, *runs)
+    else:
+        program.call(_down_grains, tasks, share, len(x), parts, x, step(x, 0), columns, grain)
     if parts is not out:
         add_by_tree(program, out, parts)
 

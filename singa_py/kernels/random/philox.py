@@ -8,6 +8,7 @@ import numpy as np
 
 from singa_py.kernels.lang import Floats, Ints, inline
 from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
+from singa_py.kernels.runtime.packed import PackedProgram
 
 Key = tuple[int, int]
 
@@ -46,10 +47,33 @@ def _uniform(
                     out[row * positions + 4 * block + i] = (words[i] >> 8) * (1 / 2**24)
 
 
+@Kernel
+def _uniform_tokens(
+    task: int, share: int, rows: int, width: int, out: Floats, examples: Ints, positions: Ints,
+    counter: Ints, k0: int, k1: int,
+) -> None:  # fmt: skip
+    for row in range(task * share, min(rows, (task + 1) * share)):
+        example, first = counter[1] + examples[row], positions[row] * width
+        for block in range(first // 4, (first + width + 3) // 4):
+            words = block_words(block & _WORD, block >> 32, example, counter[0], k0, k1)
+            for i in range(4):
+                if 0 <= 4 * block + i - first < width:
+                    out[row * width + 4 * block + i - first] = (words[i] >> 8) * (1 / 2**24)
+
+
 def uniform(program: Program, out: np.ndarray, key: Key, counter: np.ndarray) -> None:
-    """Multiples of 2 ** -24 from [0, 1). Each row of `out` is an example's."""
+    """Multiples of 2 ** -24 from [0, 1). Each row of `out` is an example's.
+
+    In a packed program a row is a token's, and an example gets the draws that it would get alone.
+    """
     require(contiguous(out) and counter.shape == (2,), "uniform", out, counter)
     positions = out[0].size
+    if isinstance(program, PackedProgram):
+        require(len(out) == program.rows.capacity, "uniform", out)
+        tasks, share = split(len(out), positions * _DRAW_COST)
+        places = program.rows.examples, program.rows.positions, counter
+        program.call(_uniform_tokens, tasks, share, len(out), positions, out, *places, *key)
+        return
     tasks, share = split(len(out) * ((positions + 3) // 4), 4 * _DRAW_COST)
     program.call(_uniform, tasks, share, out, len(out), positions, counter, *key)
 

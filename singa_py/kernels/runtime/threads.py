@@ -24,7 +24,7 @@ from singa_py.kernels.runtime.atomics import APART, atomic_add, atomic_read, ato
 from singa_py.kernels.runtime.compiler import Kernel
 
 # A row of the table: these words, then the kernel's arguments.
-_ADDRESS, _TASKS, _ROW_LENGTH, ROW_HEADER = range(4)
+_ADDRESS, TASKS, _ROW_LENGTH, ROW_HEADER = range(4)
 STOP_IF = 0
 """In place of an address: the walk ends here unless the row's argument points at 0."""
 # Offsets in the threads' shared state, which ends with each thread's count of unclaimed tasks.
@@ -80,13 +80,13 @@ def _take_tasks(shared: Ints, thread: int, threads: int) -> None:
             if left > 0:
                 # The caller cannot move to the next row while this task is unfinished.
                 row = _ints_at(shared[_ROW])
-                _invoke(row, (owner + 1) * row[_TASKS] // threads - left)
+                _invoke(row, (owner + 1) * row[TASKS] // threads - left)
                 atomic_add(shared + _DONE, 1)
 
 
 @inline
 def _distribute(row: Ints, shared: Ints, threads: int) -> None:
-    tasks = row[_TASKS]
+    tasks = row[TASKS]
     shared[_ROW], shared[_DONE] = _address_of(row), 0
     for owner in range(threads):
         count = (owner + 1) * tasks // threads - owner * tasks // threads
@@ -109,10 +109,10 @@ def _walk(threads: int, table: Ints, length: int, shared: Ints) -> None:
         if row[_ADDRESS] == STOP_IF:
             if _ints_at(row[ROW_HEADER])[0]:
                 break
-        elif threads > 1 and row[_TASKS] > 1:
+        elif threads > 1 and row[TASKS] > 1:
             _distribute(row, shared, threads)
         else:
-            for task in range(row[_TASKS]):
+            for task in range(row[TASKS]):
                 _invoke(row, task)
         start += row[_ROW_LENGTH]
     atomic_add(shared + _WALKING, 1 - threads)
@@ -125,7 +125,7 @@ def walk_own_table(task: int, tables: Ints) -> None:
     table, start = _ints_at(tables[2 * task]), 0
     while start < tables[2 * task + 1]:
         row = table + start
-        for each in range(row[_TASKS]):
+        for each in range(row[TASKS]):
             _invoke(row, each)
         start += row[_ROW_LENGTH]
 

@@ -20,6 +20,9 @@ from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime.program import ceil_div
 
+ANY_LENGTH = 2**62
+"""The size against which an index into an axis of varying length is resolved."""
+
 
 @dataclass(frozen=True)
 class _View(Op):
@@ -98,7 +101,11 @@ def take(x: Expression, indices: Sequence[int] | Ids, axis: int = 0) -> Expressi
     dim = dim_of(x)
     axis = checked_axis("take", dim, axis)
     length = dim.shape[axis]
+    if dim.lengths and not axis:
+        raise ValueError(f"take of {dim}: a ragged value is taken along an axis after time")
     if isinstance(indices, Ids):
+        if indices.lengths:
+            raise ValueError(f"take of {dim}: ragged ids can only go to an embedding or a loss")
         indices.check("take", length)
         return apply(_Take(axis, indices, indices.is_data), x)
     positions = [operator.index(index) for index in indices]
@@ -134,6 +141,8 @@ def _sliced(dim: Dim, start: int | None, stop: int | None, step: int | None) -> 
 def _parsed(dim: Dim, key: Key | tuple[Key, ...]) -> _View:
     keys = key if isinstance(key, tuple) else (key,)
     sizes = list(reversed(dim.shape))
+    if dim.lengths:
+        sizes[-1] = ANY_LENGTH
     picks: list[int | range | None] = []
     for place, part in enumerate(keys):
         if part is None:

@@ -1,6 +1,7 @@
 """Sums, means and maxima within an example, and sums and means over a batch."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from singa_py.graph.op import Shape
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import checked_axes, dim_of
 from singa_py.graph.ops.pointwise.arithmetic import div
+from singa_py.graph.ops.shape.sequences import TokenCounts
 from singa_py.kernels.indexing.picks import add_picked, first_largest, pick
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_axes, sum_grains
@@ -110,8 +112,13 @@ def sum(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression:
 
 def mean(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression:
     """`sum`, divided by the number of its terms."""
-    total = apply(_Sum.over("mean", x, axis, keepdims), x)
-    return div(total, x.dim.size // total.dim.size)
+    op = _Sum.over("mean", x, axis, keepdims)
+    total, lengths, shape = apply(op, x), x.dim.lengths, x.dim.of_tokens.shape
+    terms = math.prod(shape[axis - 1] for axis in op.axes)
+    if lengths is None or op.axes[0] != 1:
+        return div(total, terms)
+    counts = apply(TokenCounts(lengths), x)
+    return div(total, counts if terms == 1 else counts * terms)
 
 
 def max(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression:

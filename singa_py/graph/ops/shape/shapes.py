@@ -13,6 +13,7 @@ import numpy as np
 from singa_py.graph.op import Identity, Shape
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import checked_axes, checked_axis, dim_of
+from singa_py.graph.per_token import MIXES_TOKENS, PerToken
 from singa_py.kernels.pointwise.copies import copy, row_major
 
 
@@ -105,8 +106,17 @@ class _Stack(_Join):
 
 
 def reshape(x: Expression, shape: Sequence[int]) -> Expression:
-    """Each example's elements, in row-major order, under another shape. One size may be -1."""
-    return apply(_reshape_op(dim_of(x), tuple(map(operator.index, shape))), x)
+    """Each example's elements, in row-major order, under another shape. One size may be -1.
+
+    The shape of a ragged value must begin with its `Lengths` again, or with -1 for them.
+    """
+    dim = dim_of(x)
+    if (lengths := dim.lengths) is None:
+        return apply(_reshape_op(dim, tuple(map(operator.index, shape))), x)
+    time, rest, token = [*shape, 0][0], tuple(map(operator.index, shape[1:])), dim.of_tokens
+    if time != dim.shape[0] and (time != -1 or math.prod(rest) != token.size):
+        raise ValueError(f"reshape of {dim} to {tuple(shape)}: {MIXES_TOKENS}")
+    return apply(PerToken(_reshape_op(token, (1, *rest)), lengths), x)
 
 
 @functools.lru_cache(maxsize=1024)
