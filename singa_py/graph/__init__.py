@@ -10,10 +10,18 @@ from singa_py.graph.ops.linalg.linear import linear
 from singa_py.graph.ops.linalg.matmul import matmul
 from singa_py.graph.ops.nn.attention import attention
 from singa_py.graph.ops.nn.batch_norm import batch_moments, batch_norm
-from singa_py.graph.ops.nn.images import avg_pool2d, conv2d, max_pool2d
+from singa_py.graph.ops.nn.convolutions import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from singa_py.graph.ops.nn.images import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from singa_py.graph.ops.nn.losses import binary_cross_entropy, cross_entropy, is_correct
 from singa_py.graph.ops.nn.norms import layer_norm
 from singa_py.graph.ops.nn.recurrent import gru, lstm
+from singa_py.graph.ops.nn.resizing import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    upsample,
+)
 from singa_py.graph.ops.nn.softmax import log_softmax, softmax
 from singa_py.graph.ops.pointwise.activations import (
     abs,
@@ -40,6 +48,7 @@ from singa_py.graph.ops.pointwise.comparisons import (
     where,
 )
 from singa_py.graph.ops.shape.indexing import embedding, take
+from singa_py.graph.ops.shape.padding import pad
 from singa_py.graph.ops.shape.reductions import max, mean, mean_batch, sum, sum_batch
 from singa_py.graph.ops.shape.shapes import as_batch, concat, reshape, stack, transpose
 from singa_py.graph.ops.user import define_op
@@ -53,9 +62,14 @@ __all__ = [
     "Index",
     "Parameter",
     "abs",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
     "add",
     "as_batch",
     "attention",
+    "avg_pool1d",
     "avg_pool2d",
     "batch_moments",
     "batch_norm",
@@ -63,7 +77,10 @@ __all__ = [
     "check_op",
     "clamp",
     "concat",
+    "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "current_graph",
     "define_op",
@@ -86,6 +103,7 @@ __all__ = [
     "lstm",
     "matmul",
     "max",
+    "max_pool1d",
     "max_pool2d",
     "maximum",
     "mean",
@@ -93,6 +111,7 @@ __all__ = [
     "minimum",
     "mul",
     "not_equal",
+    "pad",
     "relu",
     "relu6",
     "reshape",
@@ -107,5 +126,6 @@ __all__ = [
     "take",
     "tanh",
     "transpose",
+    "upsample",
     "where",
 ]

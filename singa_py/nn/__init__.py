@@ -1,27 +1,54 @@
 """What a model written in Python is built from: its scope, initial values and layers."""
 
-from singa_py.nn.image_layers import AvgPool2d, Conv2d, LocalResponseNorm, MaxPool2d
+from singa_py.nn.image_layers import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    Conv1d,
+    Conv2d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    LocalResponseNorm,
+    MaxPool1d,
+    MaxPool2d,
+    Pad,
+    Upsample,
+)
 from singa_py.nn.initial import Constant, Normal, Uniform
 from singa_py.nn.layers import BatchNorm, Embedding, LayerNorm, Linear
 from singa_py.nn.scope import Scope
 from singa_py.nn.sequence_layers import Attention, Gru, Lstm, Positions, Transformer
 
 __all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
     "Attention",
+    "AvgPool1d",
     "AvgPool2d",
     "BatchNorm",
     "Constant",
+    "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Embedding",
     "Gru",
     "LayerNorm",
     "Linear",
     "LocalResponseNorm",
     "Lstm",
+    "MaxPool1d",
     "MaxPool2d",
     "Normal",
+    "Pad",
     "Positions",
     "Scope",
     "Transformer",
     "Uniform",
+    "Upsample",
 ]

@@ -1,6 +1,7 @@
 """The model of a job file: layers that name their inputs, and a loss on the last."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 
@@ -33,8 +34,20 @@ AnyLayer = (
     | layers.LayerNorm
     | layers.BatchNorm
     | image_layers.Conv2d
+    | image_layers.Conv1d
+    | image_layers.ConvTranspose2d
+    | image_layers.ConvTranspose1d
     | image_layers.MaxPool2d
+    | image_layers.MaxPool1d
     | image_layers.AvgPool2d
+    | image_layers.AvgPool1d
+    | image_layers.AdaptiveAvgPool2d
+    | image_layers.AdaptiveAvgPool1d
+    | image_layers.AdaptiveMaxPool2d
+    | image_layers.AdaptiveMaxPool1d
+    | image_layers.Upsample
+    | image_layers.Pad
+    | image_layers.Transpose
     | image_layers.LocalResponseNorm
     | sequence_layers.Lstm
     | sequence_layers.Gru
@@ -106,7 +119,18 @@ class LayerList:
 
     @property
     def reads_time(self) -> bool:
-        return any(layer._reads_time for layer in self.layers.values())
+        """Whether examples of two axes are (time, features)."""
+        if not self.reads_length:
+            return any(layer._reads_time for layer in self.layers.values())
+        before = itertools.takewhile(
+            lambda x: not image_layers.reads_length(x), self.layers.values()
+        )
+        return any(x._reads_time or isinstance(x, image_layers.Transpose) for x in before)
+
+    @property
+    def reads_length(self) -> bool:
+        """Whether any layer takes (channels, length)."""
+        return any(map(image_layers.reads_length, self.layers.values()))
 
     def output(self, batch: Table, scope: Scope) -> Expression:
         return self._forward(scope)[0]

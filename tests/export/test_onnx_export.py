@@ -110,6 +110,34 @@ STACKS = {
             layer("avg_pool2d", kernel=2, padding=1, count_padding=False),
         ],
     ),
+    "resized images": (
+        numbers(4, 5, 4),
+        [
+            layer("conv2d", filters=8, kernel=[2, 3], groups=4, dilation=[1, 2], padding="same"),
+            layer("conv2d", filters=4, kernel=3, padding=1, padding_mode="reflect"),
+            layer("conv_transpose2d", filters=6, kernel=3, stride=2, groups=2, padding=[1, 0]),
+            layer("upsample", scale_factor=[1.3, 2]),
+            layer("pad", padding=[2, -1, 0, 1], value=0.5),
+            layer("upsample", size=[9, 20], mode="bilinear"),
+            layer("pad", padding=[2, 1], mode="circular"),
+            layer("adaptive_max_pool2d", size=[4, 5]),
+            layer("pad", padding=1, mode="replicate"),
+            layer("adaptive_avg_pool2d", size=[4, 3]),
+        ],
+    ),
+    "signals": (
+        numbers(9, 3),
+        [
+            layer("transpose"),
+            layer("conv1d", filters=4, kernel=3, stride=2, padding=2, dilation=2),
+            layer("conv_transpose1d", filters=4, kernel=2, stride=3, dilation=2, output_padding=2),
+            layer("max_pool1d", kernel=3, stride=1, padding=1),
+            layer("avg_pool1d", kernel=2, padding=1, count_padding=False),
+            layer("upsample", scale_factor=2, mode="linear", align_corners=True),
+            layer("adaptive_max_pool1d", size=6),
+            layer("adaptive_avg_pool1d", size=4),
+        ],
+    ),
     "sequences": (
         numbers(5, 3),
         [

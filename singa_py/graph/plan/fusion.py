@@ -8,8 +8,10 @@ import numpy as np
 
 from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, WeightProduct
-from singa_py.graph.ops.nn.images import Conv2d, MaxPool2d, channels_first, channels_last
-from singa_py.graph.ops.pointwise.activations import RELU, FusedRelu
+from singa_py.graph.ops.nn.batch_norm import BatchNorm
+from singa_py.graph.ops.nn.convolutions import Convolution
+from singa_py.graph.ops.nn.images import MaxPool, channels_first, channels_last, pair
+from singa_py.graph.ops.pointwise.activations import RELU, RELU6, FusedRelu
 from singa_py.kernels.nn import pooling
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import threads
@@ -19,17 +21,17 @@ _FLOATS_PER_THREAD = 1 << 17  # of a piece
 
 
 @dataclass(frozen=True)
-class _PooledConv2d(Op):
+class _PooledConvolution(Op):
     """A convolution and the max pooling after it, computed a few images at a time.
 
     The convolution's value and gradient are a network's largest arrays. Here they exist only in
     pieces, which share one buffer and stay in the cache from one call to the next.
     """
 
-    conv: Conv2d
-    pool: MaxPool2d
+    name: str
+    conv: Convolution
+    pool: MaxPool
     between: Dim
-    name = "conv2d"
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         return self.pool.dim([self.conv.dim(inputs)])
@@ -40,30 +42,35 @@ class _PooledConv2d(Op):
         size = grain << (grains - 1).bit_length()
         return [slice(start, start + size) for start in range(0, self.between.batch, size)]
 
+    def _piece_buffer(self, program: Program, count: int) -> np.ndarray:
+        filters, *lengths = self.between.shape
+        return program.buffer(count, *pair(lengths), filters)
+
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        padded, filters, bias = self.conv.operands(program, inputs)
-        shape = len(padded), *self.pool.positions([self.between]), len(filters)
+        images, filters, bias = self.conv.operands(program, inputs)
+        shape = len(images), *pair(self.pool.positions([self.between])), len(filters)
         out, winners = program.buffer(*shape), program.buffer(*shape)
         for piece in self._pieces(grain=1):
-            x = self.conv.convolve(program, padded[piece], filters, bias)
+            x = self._piece_buffer(program, len(out[piece]))
+            self.conv.convolve(program, x, images[piece], filters, bias)
             window, relu = self.pool.window, self.pool.relu
             pooling.max_pool(program, out[piece], winners[piece], x, window, relu)
-        return Result(channels_first(out), (padded, winners))
+        return Result(channels_first(out, inputs[0]), (images, winners))
 
     def backward(self, back: Backward) -> Gradients:
-        program, (padded, winners), pieces = back.program, back.saved, self._pieces(back.grain)
-        pooled, (filters, *positions) = channels_last(program, back.gradient), self.between.shape
+        program, (images, winners), pieces = back.program, back.saved, self._pieces(back.grain)
+        pooled = channels_last(program, back.gradient)
         of_images, *of_weights = out = self.conv.gradient_buffers(back)
         parts = [_Parts(program, x, len(pieces)) if x is not None else None for x in of_weights]
         for number, piece in enumerate(pieces):
             grains = slice(piece.start // back.grain, piece.stop // back.grain)
             own = [None if of_images is None else of_images[piece]]
             own += [None if x is None else x.place(number, grains) for x in parts]
-            gradient = program.buffer(len(pooled[piece]), *positions, filters)
+            gradient = self._piece_buffer(program, len(pooled[piece]))
             pooling.max_pool_gradient(
                 program, gradient, pooled[piece], winners[piece], self.pool.window
             )
-            self.conv.write_gradients(back, own, gradient, padded[piece])
+            self.conv.write_gradients(back, own, gradient, images[piece])
         for x in filter(None, parts):
             x.add_up(program)
         return out
@@ -84,35 +91,37 @@ class _Parts:
             add_by_tree(program, self._out, self._sums)
 
 
+@dataclass(frozen=True)
 class _AlreadyPooled(Identity):
-    name = "max_pool2d"
+    name: str
 
 
 def _fuse_pools(nodes: Nodes, uses: Counter[int]) -> None:
     for number, node in enumerate(nodes):
-        if not isinstance(node.op, MaxPool2d):
+        if not isinstance(node.op, MaxPool):
             continue
         (source,) = node.inputs
         if nodes.ops[source] == FusedRelu(in_backward_too=True):
             (source,) = nodes[source].inputs
-        if isinstance(conv := nodes.ops[source], Conv2d) and uses[source] == 1:
-            nodes.ops[source] = _PooledConv2d(conv, node.op, nodes[source].dim)
-            nodes.ops[number] = _AlreadyPooled()
+        if isinstance(conv := nodes.ops[source], Convolution) and uses[source] == 1:
+            nodes.ops[source] = _PooledConvolution(conv.name, conv, node.op, nodes[source].dim)
+            nodes.ops[number] = _AlreadyPooled(node.op.name)
 
 
+_RECTIFIERS, _MAX_POOLS = {"relu", "relu6"}, {"max_pool1d", "max_pool2d"}
 # The ops that pass on the zeros of their first input and of their gradient. Dropout is a mul.
-_PASS_ON = {"reshape", "mul", "max_pool2d"}
+_PASS_ON = {"reshape", "mul", *_MAX_POOLS}
 
 
 def _expect_zeros(nodes: Nodes) -> None:
     """Tell each op whether to expect many zeros in its input or its gradient."""
     in_value: list[bool] = []
     for op, inputs, _, _ in nodes:
-        in_value.append(op.name == "relu" or (op.name in _PASS_ON and in_value[inputs[0]]))
+        in_value.append(op.name in _RECTIFIERS or (op.name in _PASS_ON and in_value[inputs[0]]))
     in_gradient = [True] * len(nodes)
     for number in reversed(range(len(nodes))):
         op, inputs, _, _ = nodes[number]
-        leaves_zeros = op.name in ("relu", "max_pool2d") or (
+        leaves_zeros = op.name in _RECTIFIERS | _MAX_POOLS or (
             op.name in _PASS_ON and in_gradient[number]
         )
         for i in inputs:
@@ -128,15 +137,20 @@ def optimise(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
     uses = Counter([*kept, *(i for node in nodes for i in node.inputs)])
     user = {i: number for number, node in enumerate(nodes) for i in node.inputs}
     for number, node in enumerate(nodes):
-        if node.op is not RELU:
+        if node.op is not RELU and node.op is not RELU6:
             continue
-        source, only_user = node.inputs[0], user.get(number) if uses[number] == 1 else None
-        if only_user is not None and isinstance(pool := nodes.ops[only_user], MaxPool2d):
-            nodes.ops[only_user] = replace(pool, relu=True)
+        source = node.inputs[0]
+        before = nodes.ops[source] if uses[source] == 1 else None
+        after = nodes.ops[user[number]] if uses[number] == 1 and number in user else None
+        if node.op is RELU and isinstance(after, MaxPool):
+            nodes.ops[user[number]] = replace(after, relu=True)
             nodes.ops[number] = FusedRelu(in_backward_too=True)
-        elif uses[source] == 1 and isinstance(product := nodes.ops[source], WeightProduct):
-            nodes.ops[source] = replace(product, relu=True)
+        elif node.op is RELU and isinstance(before, WeightProduct):
+            nodes.ops[source] = replace(before, relu=True)
             nodes.ops[number] = FusedRelu(in_backward_too=False)
+        elif isinstance(before, BatchNorm):
+            nodes.ops[source] = replace(before, activation=node.op.name)
+            nodes.ops[number] = FusedRelu(in_backward_too=True)
     if not on_gpu:  # these two optimise for a CPU's branches and caches
         _expect_zeros(nodes)
         _fuse_pools(nodes, uses)

@@ -13,6 +13,7 @@ from singa_py.kernels.gpu import bodies, product
 from singa_py.kernels.gpu.translation import Translator
 from singa_py.kernels.lang import LANES
 from singa_py.kernels.nn import attention
+from singa_py.kernels.nn.windows import STRETCH
 from singa_py.kernels.runtime import Kernel, ceil_div
 
 _THREADS_IN_BLOCK = 128
@@ -39,6 +40,10 @@ def _rows(rows: int) -> int:
     return rows
 
 
+def _stretches(images: int, rows: int, columns: int) -> int:
+    return images * rows * ceil_div(columns, STRETCH)
+
+
 # The key is a kernel's name, or else the class or function that makes a family of kernels.
 _SPECS = {
     "attention.mix": _Spec(
@@ -53,6 +58,10 @@ _SPECS = {
         "out", lambda matrices, rows, columns: matrices * rows * columns, body=bodies.transpose
     ),
     "copies.rows": _Spec("out", _each, body=bodies.copy),
+    "depthwise.band_sums": _Spec(
+        "out", lambda images, rows, band: images * ceil_div(rows, band), LANES
+    ),
+    "depthwise.correlate": _Spec("out", _stretches, LANES),
     "distributions.softmax": _Spec("out", _rows, LANES),
     "distributions.softmax_gradient": _Spec("out", _rows, LANES),
     "doubles._Function": _Spec("out", _each),
@@ -84,6 +93,7 @@ _SPECS = {
     "recurrence._forward_kernel": _Spec(
         "now states", lambda batch, units: batch * units, make_body=bodies.recurrent_step
     ),
+    "resampling.blend": _Spec("out", _stretches, LANES),
     "rows._gather_kernel": _Spec("out", lambda out: out.size, body=bodies.gather_scaled),
     "rows.add_rows": _Spec("tables", lambda tasks, columns: tasks * columns, body=bodies.add_rows),
     "rows.take_rows": _Spec("out", lambda count: count, LANES),

@@ -1,38 +1,20 @@
-"""Convolution of channels-last images (N, H, W, C) with filters (F, C, KH, KW).
+"""Convolution of channels-last images (N, H, W, C) with filters (F, C / groups, KH, KW).
 
-Each pass is a matrix product whose left operand is a view of the image's windows, so no im2col
-buffer exists. Padding is zeros that take part in the chain.
+Each pass is a matrix product for each group, whose left operand is a view of the image's windows,
+so no im2col buffer exists. Padding is zeros that take part in the chain.
 """
-
-import itertools
-from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from singa_py.kernels.matmul import skipping
 from singa_py.kernels.matmul.product import grain_product, product
+from singa_py.kernels.nn.windows import Pair, Window, phases
 from singa_py.kernels.pointwise.copies import copy, row_major
-from singa_py.kernels.runtime import Program, ceil_div, contiguous
-
-Pair = tuple[int, int]
+from singa_py.kernels.runtime import Program, contiguous
 
 
-class Window(NamedTuple):
-    size: Pair
-    stride: Pair
-    padding: Pair
-
-    def positions(self, height: int, width: int) -> Pair:
-        """How many windows fit down and across an image; below 1 if none does."""
-        down, across = (
-            (extent + 2 * padding - size) // stride + 1
-            for extent, size, stride, padding in zip((height, width), *self, strict=True)
-        )
-        return down, across
-
-
-def pad(program: Program, images: np.ndarray, before: Pair, after: Pair) -> np.ndarray:
+def _pad(program: Program, images: np.ndarray, before: Pair, after: Pair) -> np.ndarray:
     """`images` with rows and columns of zeros around them."""
     if not any(before + after):
         return images
@@ -47,11 +29,25 @@ def pad(program: Program, images: np.ndarray, before: Pair, after: Pair) -> np.n
     return padded
 
 
-def _windows(images: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
-    """(N, OH, OW, KH, KW, C), or (N, OH, OW, KH, KW x C) if the images are contiguous."""
-    views = sliding_window_view(images, size, axis=(1, 2))[:, :: stride[0], :: stride[1]]
-    windows = np.moveaxis(views, 3, -1)
-    return windows.reshape(*windows.shape[:4], -1, copy=False) if contiguous(images) else windows
+def _windows(images: np.ndarray, window: Window, positions: tuple[int, ...]) -> np.ndarray:
+    """(N, *positions, KH, KW, C), or (N, *positions, KH, KW x C) if a window's rows are whole."""
+    (down, across), (row_gap, column_gap) = window.stride, window.dilation
+    views = sliding_window_view(images, window.extent, axis=(1, 2))
+    views = views[:, ::down, ::across, :, ::row_gap, ::column_gap]
+    windows = np.moveaxis(views[:, : positions[0], : positions[1]], 3, -1)
+    has_whole_rows = contiguous(windows[0, 0, 0, 0])
+    return windows.reshape(*windows.shape[:4], -1, copy=False) if has_whole_rows else windows
+
+
+def _shares(channels: int, groups: int) -> list[slice]:
+    """Each group's channels."""
+    size = channels // groups
+    return [slice(start, start + size) for start in range(0, channels, size)]
+
+
+def prepare(program: Program, images: np.ndarray, window: Window, groups: int) -> np.ndarray:
+    """The images as `convolve` and `filter_gradient` read them, which is padded."""
+    return _pad(program, images, window.padding, window.padding)
 
 
 def convolve(
@@ -60,14 +56,18 @@ def convolve(
     padded: np.ndarray,
     filters: np.ndarray,
     window: Window,
-    bias: np.ndarray | None,
-    relu: bool,
-    skip_zeros: bool,
+    bias: np.ndarray | None = None,
+    relu: bool = False,
+    skip_zeros: bool = False,
 ) -> None:
     """An output's chain runs over the window's rows, then its columns, then the channels."""
+    channels, multiply = padded.shape[3], skipping.product if skip_zeros else product
+    groups = channels // filters.shape[1]
     weights = row_major(program, filters.transpose(2, 3, 1, 0)).reshape(-1, len(filters))
-    windows = _windows(padded, window.size, window.stride)
-    (skipping.product if skip_zeros else product)(program, out, windows, weights, bias, relu)
+    for inputs, own in zip(_shares(channels, groups), _shares(len(filters), groups), strict=True):
+        windows = _windows(padded[..., inputs], window, out.shape[1:3])
+        own_bias = None if bias is None else bias[own]
+        multiply(program, out[..., own], windows, weights[:, own], own_bias, relu)
 
 
 def filter_gradient(
@@ -77,25 +77,30 @@ def filter_gradient(
     gradient: np.ndarray,
     window: Window,
     grain: int,
-    skip_zeros: bool,
+    skip_zeros: bool = False,
 ) -> None:
     """A weight's chain runs over a grain's images, then their rows, then their columns.
 
     `out` holds the filters' gradient for each grain, or once for their sum by the tree.
     """
     _, height, width, filters = gradient.shape
-    (tall, wide), channels = window.size, padded.shape[3]
+    channels, tall, wide = out.shape[2:]
     pixels, chain = gradient.reshape(-1, filters), grain * height * width
-    if skip_zeros and skipping.pays_off(filters, chain, wide * channels):
-        windows = _windows(row_major(program, padded), window.size, window.stride)
+    groups = padded.shape[3] // channels
+    can_skip = groups == 1 and window.dilation[1] == 1
+    if skip_zeros and can_skip and skipping.pays_off(filters, chain, wide * channels):
+        windows = _windows(row_major(program, padded), window, (height, width))
         sums = program.buffer(len(out), tall, filters, wide * channels)
         skipping.grain_products(program, sums, pixels.T, np.moveaxis(windows, 3, 0), chain)
         copy(program, out, sums.reshape(*sums.shape[:3], wide, channels).transpose(0, 2, 4, 1, 3))
-    else:
-        windows = np.moveaxis(_windows(padded, window.size, window.stride), (0, 1, 2), (-3, -2, -1))
-        sums = program.buffer(len(out), *windows.shape[:-3], filters)
-        grain_product(program, sums, windows, pixels, chain)
-        copy(program, out, sums.reshape(-1, tall, wide, channels, filters).transpose(0, 4, 3, 1, 2))
+        return
+    for inputs, own in zip(_shares(padded.shape[3], groups), _shares(filters, groups), strict=True):
+        windows = _windows(padded[..., inputs], window, (height, width))
+        windows = np.moveaxis(windows, (0, 1, 2), (-3, -2, -1))
+        sums = program.buffer(len(out), *windows.shape[:-3], filters // groups)
+        grain_product(program, sums, windows, pixels[:, own], chain)
+        by_tap = sums.reshape(len(out), tall, wide, channels, -1)
+        copy(program, out[:, own], by_tap.transpose(0, 4, 3, 1, 2))
 
 
 def image_gradient(
@@ -104,30 +109,31 @@ def image_gradient(
     gradient: np.ndarray,
     filters: np.ndarray,
     window: Window,
-    skip_zeros: bool,
+    bias: np.ndarray | None = None,
+    skip_zeros: bool = False,
 ) -> None:
     """A pixel's chain runs over the outputs that saw it, row by row, then over the filters.
 
-    With a stride, pixels fall into phases by which of a filter's taps can meet them. Each phase
-    is a convolution of stride 1 over the gradient, with those taps reversed.
+    With a `bias`, this is a transposed convolution of `gradient`.
     """
-    axes = list(zip(out.shape[1:3], gradient.shape[1:3], *window, strict=True))
-    before = [
-        max(0, ceil_div(size, stride) - 1 - pad_ // stride) for *_, size, stride, pad_ in axes
-    ]
-    after = [max(0, (n - 1 + pad_) // stride + 1 - outputs) for n, outputs, _, stride, pad_ in axes]
-    padded = pad(program, gradient, (before[0], before[1]), (after[0], after[1]))
-    (down, across), multiply = window.stride, skipping.product if skip_zeros else product
-    for row, column in itertools.product(range(down), range(across)):
-        pixels = out[:, row::down, column::across]
-        last_row, first_tap_row = divmod(row + window.padding[0], down)
-        last_column, first_tap_column = divmod(column + window.padding[1], across)
-        taps = filters[:, :, first_tap_row::down, first_tap_column::across][:, :, ::-1, ::-1]
-        if pixels.size and taps.size:
-            size = taps.shape[2], taps.shape[3]
-            top, left = before[0] + last_row + 1 - size[0], before[1] + last_column + 1 - size[1]
-            windows = _windows(padded[:, top:, left:], size, (1, 1))
-            weights = row_major(program, taps.transpose(2, 3, 0, 1)).reshape(-1, out.shape[3])
-            multiply(program, pixels, windows[:, : pixels.shape[1], : pixels.shape[2]], weights)
-        elif pixels.size:
-            copy(program, pixels, 0.0)
+    all_phases = list(phases(out, filters, window))
+    before, after = [0, 0], [0, 0]
+    for pixels, taps, reached in all_phases:
+        for axis in (0, 1) if taps.size else ():
+            needed = pixels.shape[axis + 1] - 1 + reached.extent[axis] - reached.padding[axis]
+            before[axis] = max(before[axis], reached.padding[axis])
+            after[axis] = max(after[axis], needed - gradient.shape[axis + 1])
+    padded = _pad(program, gradient, (before[0], before[1]), (after[0], after[1]))
+    channels, multiply = out.shape[3], skipping.product if skip_zeros else product
+    groups = channels // filters.shape[1]
+    shares = list(zip(_shares(channels, groups), _shares(len(filters), groups), strict=True))
+    for pixels, taps, reached in all_phases:
+        if not taps.size:
+            copy(program, pixels, 0.0 if bias is None else bias)
+            continue
+        top, left = before[0] - reached.padding[0], before[1] - reached.padding[1]
+        for inputs, own in shares:
+            windows = _windows(padded[:, top:, left:, own], reached, pixels.shape[1:3])
+            weights = row_major(program, taps[own].transpose(2, 3, 0, 1)).reshape(-1, taps.shape[1])
+            own_bias = None if bias is None else bias[inputs]
+            multiply(program, pixels[..., inputs], windows, weights, own_bias)

@@ -1,195 +1,185 @@
-"""Ops on (channels, height, width) examples, which are kept channels-last in memory."""
+"""Ops on (channels, height, width) examples, which are kept channels-last in memory.
 
+An example of (channels, length) counts as an image of one row.
+"""
+
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.graph.op import WeightProduct
+from singa_py.graph.op import Shape
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
-from singa_py.kernels.nn import convolution, pooling
-from singa_py.kernels.nn.convolution import Pair, Window
+from singa_py.graph.ops.axes import dim_of
+from singa_py.kernels.nn import pooling
+from singa_py.kernels.nn.windows import Pair, Window
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.elementwise import add, divide, multiply, multiply_add, power
-from singa_py.kernels.pointwise.sums import sum_grains
 
-_Sizes = int | Sequence[int]
-"""One number, or (down, across)."""
+Sizes = int | Sequence[int]
+"""One number, or one for each axis after the channels."""
+
+_AXES = {1: "(channels, length)", 2: "(channels, height, width)"}
+
+
+def as_images(x: np.ndarray) -> np.ndarray:
+    """A view (N, H, W, C) of a batch of either kind of example."""
+    return (x if x.ndim == 4 else x[:, :, None]).transpose(0, 2, 3, 1)
 
 
 def channels_last(program: Program, x: np.ndarray) -> np.ndarray:
-    return row_major(program, x.transpose(0, 2, 3, 1))
+    return row_major(program, as_images(x))
 
 
-def channels_first(x: np.ndarray) -> np.ndarray:
-    return x.transpose(0, 3, 1, 2)
+def channels_first(images: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """The inverse of `as_images`, with as many axes as `like`."""
+    x = images.transpose(0, 3, 1, 2)
+    return x if like.ndim == 4 else x[:, :, 0]
 
 
-def pair(size: _Sizes) -> Pair:
-    down, across = size if isinstance(size, Sequence) else (size, size)
+def lengths_of(op: str, x: Expression, axes: int) -> Shape:
+    """The sizes of the axes after the channels. Raises unless there are that many `axes`."""
+    dim = dim_of(x)
+    if len(dim.shape) != axes + 1:
+        raise ValueError(f"{op} of {dim}: it needs examples of {_AXES[axes]}")
+    return dim.shape[1:]
+
+
+def per_axis(op: str, what: str, sizes: Sizes, axes: int, least: int = 1) -> Shape:
+    given = sizes if isinstance(sizes, Sequence) else [sizes] * axes
+    if len(given) != axes or min(given) < least:
+        wanted = f"a whole number from {least}, or one for each of the {axes} axes"
+        raise ValueError(f"{op}: the {what} must be {wanted} after the channels, not {sizes!r}")
+    return tuple(map(operator.index, given))
+
+
+def pair(sizes: Sequence[int], height: int = 1) -> Pair:
+    """(down, across). For a single axis, which lies across, `height` stands for the other."""
+    down, across = (height, *sizes)[-2:]
     return down, across
 
 
+def window_of(
+    op: str, axes: int, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = 1
+) -> Window:
+    return Window(
+        pair(per_axis(op, "kernel", kernel, axes)),
+        pair(per_axis(op, "stride", stride, axes)),
+        pair(per_axis(op, "padding", padding, axes, least=0), 0),
+        pair(per_axis(op, "dilation", dilation, axes)),
+    )
+
+
 @dataclass(frozen=True)
-class _Sliding(Op):
+class Sliding(Op):
+    name: str
     window: Window
 
-    def positions(self, inputs: Sequence[Dim]) -> Pair:
-        size, stride, padding = self.window
-        if len(inputs[0].shape) != 3:
-            raise self.misfit(inputs[:1], "it needs examples of (channels, height, width)")
-        if min(*size, *stride) < 1 or min(padding) < 0:
-            raise self.misfit(inputs[:1], "kernel and stride start at 1, and padding at 0")
-        positions = self.window.positions(*inputs[0].shape[1:])
+    def positions(self, inputs: Sequence[Dim]) -> Shape:
+        axes = len(lengths := inputs[0].shape[1:])
+        positions = self.window.positions(*pair(lengths))
         if min(positions) < 1:
+            kind = "kernel" if self.window.dilation == (1, 1) else "dilated kernel"
+            size = self.window.extent if axes == 2 else self.window.extent[1]
             raise self.misfit(
-                inputs[:1],
-                f"a kernel of {size} is larger than the padded (channels, height, width)",
+                inputs[:1], f"a {kind} of {size} is larger than the padded {_AXES[axes]}"
             )
-        return positions
+        return positions[-axes:]
 
 
-@dataclass(frozen=True)
-class Conv2d(_Sliding, WeightProduct):
-    name = "conv2d"
-
+class _Pooling(Sliding):
     def dim(self, inputs: Sequence[Dim]) -> Dim:
-        (x, filters, *bias), positions = inputs, self.positions(inputs)
-        if filters.shape[1] != x.shape[0] or filters.batch > 1:
-            raise self.misfit(inputs, f"it needs one set of filters, of {x.shape[0]} channels")
-        if bias and bias[0] != Dim(filters.shape[:1]):
-            raise self.misfit(inputs, f"the bias must be one vector of {filters.shape[0]}")
-        return Dim((filters.shape[0], *positions), x.batch)
-
-    def operands(
-        self, program: Program, inputs: Sequence[np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """The padded images, the filters and the bias."""
-        x, padding = inputs[0].transpose(0, 2, 3, 1), self.window.padding
-        bias = row_major(program, inputs[2][0]) if len(inputs) > 2 else None
-        return convolution.pad(program, x, padding, padding), inputs[1][0], bias
-
-    def convolve(
-        self, program: Program, padded: np.ndarray, filters: np.ndarray, bias: np.ndarray | None
-    ) -> np.ndarray:
-        positions = self.window._replace(padding=(0, 0)).positions(*padded.shape[1:3])
-        out, skip = program.buffer(len(padded), *positions, len(filters)), self.zeros_in_input
-        convolution.convolve(program, out, padded, filters, self.window, bias, self.relu, skip)
-        return out
-
-    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        padded, filters, bias = self.operands(program, inputs)
-        return Result(channels_first(self.convolve(program, padded, filters, bias)), (padded,))
-
-    @staticmethod
-    def gradient_buffers(back: Backward) -> list[np.ndarray | None]:
-        out = [back.buffer(i) if wanted else None for i, wanted in enumerate(back.wanted[1:], 1)]
-        shape = back.inputs[0].transpose(0, 2, 3, 1).shape
-        return [channels_first(back.program.buffer(*shape)) if back.wanted[0] else None, *out]
-
-    def write_gradients(
-        self, back: Backward, out: Gradients, gradient: np.ndarray, padded: np.ndarray
-    ) -> None:
-        """Write whole grains' gradients, from channels-last `gradient` and `padded` images."""
-        program, filters, skip = back.program, back.inputs[1][0], self.zeros_in_gradient
-        if out[1] is not None:
-            convolution.filter_gradient(
-                program, out[1], padded, gradient, self.window, back.grain, skip
-            )
-        if len(out) > 2 and out[2] is not None:
-            pixels = gradient.reshape(-1, len(filters))
-            sum_grains(program, out[2], pixels, back.grain * len(pixels) // len(gradient))
-        if out[0] is not None:
-            images = out[0].transpose(0, 2, 3, 1)
-            convolution.image_gradient(program, images, gradient, filters, self.window, skip)
-
-    def backward(self, back: Backward) -> Gradients:
-        out = self.gradient_buffers(back)
-        with back.program.temporaries():
-            gradient = channels_last(back.program, back.gradient)
-            self.write_gradients(back, out, gradient, back.saved[0])
-        return out
-
-
-class _Pooling(_Sliding):
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        positions, (size, _, padding) = self.positions(inputs), self.window
+        positions, size, padding = self.positions(inputs), self.window.size, self.window.padding
         if any(2 * pad > extent for pad, extent in zip(padding, size, strict=True)):
-            raise self.misfit(inputs, f"a padding of {padding} is more than half the kernel")
+            shown = padding if len(positions) == 2 else padding[1]
+            raise self.misfit(inputs, f"a padding of {shown} is more than half the kernel")
         return Dim((inputs[0].shape[0], *positions), inputs[0].batch)
 
-    def new_images(self, program: Program, x: np.ndarray) -> np.ndarray:
-        return program.buffer(len(x), *self.window.positions(*x.shape[1:3]), x.shape[3])
+
+def largest(
+    program: Program, x: np.ndarray, positions: Pair, window: Window | None, relu: bool = False
+) -> Result:
+    """Max pooling. With no `window`, it is adaptive."""
+    shape = len(x), *positions, x.shape[1]
+    out, winners = program.buffer(*shape), program.buffer(*shape)
+    pooling.max_pool(program, out, winners, channels_last(program, x), window, relu)
+    return Result(channels_first(out, x), (winners,))
+
+
+def largest_gradient(back: Backward, window: Window | None) -> np.ndarray:
+    program, (x,), (winners,) = back.program, back.inputs, back.saved
+    out, gradient = program.buffer(*as_images(x).shape), channels_last(program, back.gradient)
+    pooling.max_pool_gradient(program, out, gradient, winners, window)
+    return channels_first(out, x)
 
 
 @dataclass(frozen=True)
-class MaxPool2d(_Pooling):
+class MaxPool(_Pooling):
     relu: bool = False
     """Whether it also applies a relu to its input, backward too. Only a plan sets it."""
-    name = "max_pool2d"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        x = channels_last(program, inputs[0])
-        out, winners = self.new_images(program, x), self.new_images(program, x)
-        pooling.max_pool(program, out, winners, x, self.window, self.relu)
-        return Result(channels_first(out), (x, winners))
+        positions = self.window.positions(*pair(inputs[0].shape[2:]))
+        return largest(program, inputs[0], positions, self.window, self.relu)
 
     def backward(self, back: Backward) -> Gradients:
-        program, (x, winners) = back.program, back.saved
-        out, gradient = program.buffer(*x.shape), channels_last(program, back.gradient)
-        pooling.max_pool_gradient(program, out, gradient, winners, self.window)
-        return [channels_first(out)]
+        return [largest_gradient(back, self.window)]
 
 
-class _AvgPool2d(_Pooling):
-    name = "avg_pool2d"
-
+class _AvgPool(_Pooling):
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         x = channels_last(program, inputs[0])
-        out = self.new_images(program, x)
+        out = program.buffer(len(x), *self.window.positions(*x.shape[1:3]), x.shape[3])
         pooling.average_pool(program, out, x, self.window)
-        return Result(channels_first(out), (x,))
+        return Result(channels_first(out, inputs[0]))
 
     def backward(self, back: Backward) -> Gradients:
-        program, (x,) = back.program, back.saved
-        out, gradient = program.buffer(*x.shape), channels_last(program, back.gradient)
+        program, (x,) = back.program, back.inputs
+        out, gradient = program.buffer(*as_images(x).shape), channels_last(program, back.gradient)
         pooling.average_pool_gradient(program, out, gradient, self.window)
-        return [channels_first(out)]
+        return [channels_first(out, x)]
 
 
-def _pool_window(kernel: _Sizes, stride: _Sizes | None, padding: _Sizes) -> Window:
-    return Window(pair(kernel), pair(kernel if stride is None else stride), pair(padding))
-
-
-def conv2d(
-    x: Expression,
-    filters: Expression,
-    bias: Expression | None = None,
-    stride: _Sizes = 1,
-    padding: _Sizes = 0,
+def pool(
+    kind: str, axes: int, x: Expression, kernel: Sizes, stride: Sizes | None, padding: Sizes
 ) -> Expression:
-    """Cross-correlation with `filters` of shape (filters, channels, height, width)."""
-    if len(filters.dim.shape) != 4:
-        raise ValueError(f"conv2d of {x.dim} and {filters.dim}: the filters need four axes")
-    window = Window(pair(filters.dim.shape[2:]), pair(stride), pair(padding))
-    return apply(Conv2d(window), x, filters, *([] if bias is None else [bias]))
+    """`kind` is "max" or "avg"."""
+    name = f"{kind}_pool{axes}d"
+    lengths_of(name, x, axes)
+    window = window_of(name, axes, kernel, kernel if stride is None else stride, padding)
+    return apply((MaxPool if kind == "max" else _AvgPool)(name, window), x)
+
+
+def max_pool1d(
+    x: Expression, kernel: Sizes, stride: Sizes | None = None, padding: Sizes = 0
+) -> Expression:
+    """`max_pool2d` for examples of (channels, length)."""
+    return pool("max", 1, x, kernel, stride, padding)
 
 
 def max_pool2d(
-    x: Expression, kernel: _Sizes, stride: _Sizes | None = None, padding: _Sizes = 0
+    x: Expression, kernel: Sizes, stride: Sizes | None = None, padding: Sizes = 0
 ) -> Expression:
     """The largest value of each window. The stride defaults to the kernel."""
-    return apply(MaxPool2d(_pool_window(kernel, stride, padding)), x)
+    return pool("max", 2, x, kernel, stride, padding)
+
+
+def avg_pool1d(
+    x: Expression, kernel: Sizes, stride: Sizes | None = None, padding: Sizes = 0
+) -> Expression:
+    """`avg_pool2d` for examples of (channels, length)."""
+    return pool("avg", 1, x, kernel, stride, padding)
 
 
 def avg_pool2d(
-    x: Expression, kernel: _Sizes, stride: _Sizes | None = None, padding: _Sizes = 0
+    x: Expression, kernel: Sizes, stride: Sizes | None = None, padding: Sizes = 0
 ) -> Expression:
     """The mean of each window, in which padding counts as zeros. The stride defaults to the kernel.
 
     The pixels are added row by row, and then divided by the kernel's size.
     """
-    return apply(_AvgPool2d(_pool_window(kernel, stride, padding)), x)
+    return pool("avg", 2, x, kernel, stride, padding)
 
 
 @dataclass(frozen=True)
@@ -222,19 +212,18 @@ class _LocalResponseNorm(Op):
         multiply_add.into(program, base, base, self.alpha / self.size, self.k)
         power.into(program, factor, base, -self.beta)
         multiply.into(program, out, x, factor)
-        return Result(channels_first(out), (x, base, factor))
+        return Result(channels_first(out, inputs[0]), (x, base, factor))
 
     def backward(self, back: Backward) -> Gradients:
         program, (x, base, factor) = back.program, back.saved
         out = program.buffer(*x.shape)
-        with program.temporaries():
-            direct = multiply(program, channels_last(program, back.gradient), factor)
-            shares = multiply(program, direct, x)
-            divide.into(program, shares, shares, base)
-            self._window_sums(program, out, shares)
-            multiply.into(program, out, out, x)
-            multiply_add.into(program, out, out, -2 * self.alpha * self.beta / self.size, direct)
-        return [channels_first(out)]
+        direct = multiply(program, channels_last(program, back.gradient), factor)
+        shares = multiply(program, direct, x)
+        divide.into(program, shares, shares, base)
+        self._window_sums(program, out, shares)
+        multiply.into(program, out, out, x)
+        multiply_add.into(program, out, out, -2 * self.alpha * self.beta / self.size, direct)
+        return [channels_first(out, back.value)]
 
 
 def local_response_norm(
