@@ -17,6 +17,7 @@ from singa_py.graph.op import Dim
 from singa_py.graph.ops.nn.noise import ExampleDraws, dropout
 from singa_py.graph.parameter import FrozenUse
 from singa_py.kernels.matmul.sparse_product import SparseBatch
+from singa_py.kernels.nn.attention import Dropout
 from singa_py.nn.declarations import Declaration, Declarations, Kind
 from singa_py.nn.initial import Constant, Initial
 from singa_py.nn.tensor_settings import TensorSettings
@@ -192,6 +193,17 @@ class Scope:
             counter = call.counter + np.array([0, example])
             call.draws[self._prefix, example] = ExampleDraws(self._stream.split("nodes"), counter)
         return mul(x, call.draws[self._prefix, example].mask(x.dim, p))
+
+    def attention_dropout(self, p: float) -> Dropout | None:
+        """The `dropout` for one call of `graph.attention`. It is None in evaluation."""
+        call, kind = self._call, f"{self._prefix}attention"
+        if not 0 <= p <= 1:
+            raise ValueError(f"dropout needs a probability from 0 to 1, not {p}")
+        if call.counter is None or p == 0:
+            return None
+        stream = self._stream.split(f"attention dropout {call.dropouts[kind]}")
+        call.dropouts[kind] += 1
+        return Dropout(p, stream.key, call.counter, call.inputs.rows if call.is_static else None)
 
     def _running(self, name: str, size: int, start: float, momentum: float) -> Expression:
         return self._node(self._declare(name, (size,), Constant(start), "running", momentum))

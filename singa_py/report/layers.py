@@ -32,7 +32,8 @@ def multiply_adds(node: Node, nodes: Nodes) -> int:
         case "lstm" | "gru":
             each = (inputs[1].size + inputs[2].size) // node.dim.shape[-1]
         case "attention":
-            each = 2 * node.dim.shape[0]
+            keys = inputs[min(1, node.op.parts - 1)]  # type: ignore[attr-defined]
+            each = 2 * keys.shape[0]
         case _:
             each = 0
     return each * node.dim.size * node.dim.batch

@@ -35,6 +35,15 @@ CASES = {
     "vectors": lambda x, ids: x[0] @ x[1] + x @ x[0] + shared(4) @ g.transpose(x) + x @ shared(4),
     "shared and vector": lambda x, ids: shared(2, 3, 4) @ x[0] + x[1] @ shared(2, 4, 3),
     "bare layer norm": lambda x, ids: g.layer_norm(x) + g.layer_norm(x, None, shared(4)),
+    "grouped and rotary attention": lambda x, ids: g.attention(
+        x @ shared(4, 32) / 3, 4, kv_heads=2, rotary=50, scale=0.3
+    ),
+    "attention with lengths": lambda x, ids: g.attention(
+        (shared(2, 4), x, x[:, :2]), 1, False, lengths=g.Ids.of([2]), bias=x[:, 0], rotary=[0.7]
+    ),
+    "attention with a mask": lambda x, ids: g.attention(
+        (x, x, x), 2, mask=x[:, :3] > 0, bias=shared(2, 3, 3)
+    ),
     "one bias": lambda x, ids: g.gru(x, shared(6, 4), shared(6, 2), None, shared(6)),
 }
 

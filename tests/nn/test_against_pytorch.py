@@ -102,6 +102,12 @@ def positions():
     return Wired(lambda m, x: x + m.at.weight, at=nn.Embedding(5, 6))
 
 
+def masked_attention(m, x):
+    memory, scores = m.memory(x), m.scores(x)
+    added = scores.masked_fill(scores <= 0, -torch.inf).repeat_interleave(2, 0)
+    return m.mix(x, memory, memory, attn_mask=added, need_weights=False)[0]
+
+
 FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
 SERIES_TO_SERIES = {
     "x": SERIES,
@@ -211,6 +217,40 @@ CASES = {
         lambda: Wired(
             lambda m, x: m.b(x, FUTURE),
             b=block(dim_feedforward=24, activation="gelu", norm_first=True),
+        ),
+        **SERIES_TO_SERIES,
+    ),
+    "attention to a narrower memory, with a mask and a bias": Case(
+        [
+            linear(4, name="memory"),
+            linear(5, name="scores", inputs=["x"]),
+            layer("relu", name="open"),
+            layer(
+                "attention",
+                heads=2,
+                causal=False,
+                name="mix",
+                inputs=["x", "open", "memory", "scores"],
+                takes=["mask", "memory", "bias"],
+            ),
+        ],
+        lambda: Wired(
+            masked_attention,
+            memory=nn.Linear(6, 4),
+            scores=nn.Linear(6, 5),
+            mix=nn.MultiheadAttention(6, 2, kdim=4, vdim=4, batch_first=True),
+        ),
+        **SERIES_TO_SERIES,
+    ),
+    "PyTorch's decoder": Case(
+        [
+            linear(6, name="memory"),
+            layer("transformer", heads=2, hidden=7, inputs=["x", "memory"], name="b"),
+        ],
+        lambda: Wired(
+            lambda m, x: m.b(x, m.memory(x), FUTURE),
+            memory=nn.Linear(6, 6),
+            b=nn.TransformerDecoderLayer(6, 2, 7, 0.0, "gelu", batch_first=True, norm_first=True),
         ),
         **SERIES_TO_SERIES,
     ),

@@ -12,7 +12,6 @@ from singa_py.errors import JobError
 from singa_py.kernels.gpu import bodies, product
 from singa_py.kernels.gpu.translation import Translator
 from singa_py.kernels.lang import LANES
-from singa_py.kernels.nn import attention
 from singa_py.kernels.nn.windows import STRETCH
 from singa_py.kernels.runtime import Kernel, ceil_div
 
@@ -46,11 +45,9 @@ def _stretches(images: int, rows: int, columns: int) -> int:
 
 # The key is a kernel's name, or else the class or function that makes a family of kernels.
 _SPECS = {
-    "attention.mix": _Spec(
-        "out", lambda matrices, time: matrices * ceil_div(time, attention._BAND), LANES
+    "attention.attend": _Spec(
+        "scratch statistics out of_k of_v of_bias", lambda tasks: tasks, LANES
     ),
-    "attention.softmax": _Spec("x", _rows, LANES),
-    "attention.softmax_gradient": _Spec("x", _rows, LANES),
     "batch_norm.affine": _Spec("out", _rows, LANES),
     "batch_norm.affine_gradient": _Spec("out", _rows, LANES),
     "batch_norm.block_sums": _Spec("sums products", lambda blocks: blocks, LANES),

@@ -15,8 +15,10 @@ from singa_py.kernels.gpu import primitives, vectors
 from singa_py.kernels.gpu.primitives import block, thread
 from singa_py.kernels.lang import simd
 from singa_py.kernels.lang.deferred import Deferred
-from singa_py.kernels.nn import distributions
+from singa_py.kernels.matmul import in_scratch
+from singa_py.kernels.nn import attention_blocks, distributions
 from singa_py.kernels.random import normal
+from singa_py.kernels.runtime.compiler import called
 
 _WIDTHS = ("WIDTH", "BUNDLE")
 _REPLACEMENTS: dict[Any, Any] = {
@@ -36,6 +38,8 @@ _REPLACEMENTS: dict[Any, Any] = {
     simd.power_of_two: vectors.power_of_two,
     simd.exponent: vectors.exponent,
     simd.mantissa: vectors.mantissa,
+    in_scratch.multiply: vectors.multiply,
+    attention_blocks.transpose: vectors.transpose,
     distributions._largest: vectors.largest,
     normal._sqrt: primitives.double_sqrt,
 }
@@ -80,7 +84,7 @@ class Translator:
             value = _REPLACEMENTS.get(value, value)
         if not isinstance(value, Deferred):
             return value
-        if value._decorate is not simd.inlined:
+        if value._decorate not in (simd.inlined, called):
             raise TypeError(f"{value._function.__name__} is a CPU intrinsic with no GPU version")
         if (value, width) not in self._known:
             self._known[value, width] = self._copy(value._function, width, {})

@@ -6,9 +6,11 @@ A group is one thread, or the LANES threads of half a warp.
 from singa_py.kernels.gpu.primitives import (
     Single,
     bits_of,
+    fma,
     from_bits,
     other_lane,
     single,
+    sync_lanes,
     thread,
     whole,
 )
@@ -52,6 +54,31 @@ def largest(x: Floats, count: int) -> Single:
         other = other_lane(best, gap)
         best, gap = other if other > best else best, gap >> 1
     return best
+
+
+@inline
+def transpose(out: Floats, out_step: int, x: Floats, x_step: int, rows: int, columns: int) -> None:
+    sync_lanes()
+    for i in range(rows):
+        for j in range(thread() & WIDTH - 1, columns, WIDTH):
+            out[j * out_step + i] = x[i * x_step + j]
+    sync_lanes()
+
+
+@inline
+def multiply(
+    out: Floats, out_step: int, resume: int, a: Floats, a_row_step: int, a_k_step: int,
+    b: Floats, b_step: int, rows: int, columns: int, depth: int, terms: int, slope: int,
+    wanted: int,
+) -> None:  # fmt: skip
+    """As `in_scratch.multiply`."""
+    for i in range(rows):
+        for j in range(thread() & WIDTH - 1, columns, WIDTH):
+            total = out[i * out_step + j] if resume else single(0.0)
+            for k in range(min(depth, terms + slope * i)):
+                total = fma(a[i * a_row_step + k * a_k_step], b[k * b_step + j], total)
+            out[i * out_step + j] = total
+    sync_lanes()
 
 
 @inline

@@ -19,12 +19,14 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from singa_py.kernels.lang import target
-from singa_py.kernels.lang.deferred import numba_types, types
+from singa_py.kernels.lang.deferred import Deferred, numba, numba_types, types
 from singa_py.kernels.lang.emit import I64
 from singa_py.kernels.lang.simd import inlined
 from singa_py.kernels.runtime import cache
 
 Argument = np.ndarray | int | float
+
+_Function = typing.TypeVar("_Function", bound=Callable[..., None])
 
 _loading = threading.Lock()
 
@@ -73,6 +75,22 @@ def _numba_type(annotation: Any) -> Any:
     if annotation in (int, float):
         return types.int64 if annotation is int else types.float64
     return numba_types.PointerType(getattr(types, typing.get_args(annotation)[1]))
+
+
+def called(function: Callable[..., None]) -> Any:
+    parameters = inspect.signature(function).parameters.values()
+    signature = tuple(_numba_type(x.annotation) for x in parameters)
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    # Unless it is stated, numba takes `forceinline` from the function that it is compiling.
+    return numba.njit(signature, fastmath=False, forceinline=False, **options)(function)
+
+
+def subroutine(function: _Function) -> _Function:
+    """Compile `function` once, for arguments annotated as a kernel's are.
+
+    Unlike `inline`, this makes no copy at each call, which keeps a large kernel quick to compile.
+    """
+    return typing.cast(_Function, Deferred(function, called))
 
 
 def _packer(annotation: Any) -> Callable[[Any], int]:

@@ -14,6 +14,7 @@ from singa_py.kernels.indexing import picks, rows
 from singa_py.kernels.indexing.sparse import Rows, sum_rows
 from singa_py.kernels.matmul import product, sparse_product
 from singa_py.kernels.nn import losses, pictures, update
+from singa_py.kernels.nn.attention import Dropout
 from singa_py.kernels.pointwise import doubles, slopes, sums
 from singa_py.kernels.pointwise.elementwise import Elementwise
 from singa_py.kernels.random import philox
@@ -161,6 +162,12 @@ def of_graph(function, shapes):
     return run
 
 
+def attention_with_options(qkv, bias):
+    dropout = Dropout(0.3, (1, 2), np.array([3, 4]))
+    options = {"kv_heads": 1, "rotary": 9, "bias": bias, "mask": bias < 9, "dropout": dropout}
+    return g.attention(qkv, 2, False, lengths=[2], **options)
+
+
 _SIMULATED_CASES = [
     "cross_entropy with weights and smoothing",
     "max (2, 3, 4) (2, 0) False",
@@ -181,6 +188,7 @@ WORK |= {
     "max_pool2d": of_graph(lambda x: g.max_pool2d(g.relu(x), 2, 1, 1), [(2, 17, 2, 3)]),
     "avg_pool2d": of_graph(lambda x: g.avg_pool2d(x, 2), [(2, 3, 3, 4)]),
     "attention": of_graph(lambda x: g.attention(x, 1, True), [(2, 5, 9)]),
+    "attention with options": of_graph(attention_with_options, [(1, 2, 8), (1, 1, 2)]),
     "wide lstm": of_graph(g.lstm, [(2, 2, 1), (1, 140, 1), (1, 140, 35)]),
 }
 

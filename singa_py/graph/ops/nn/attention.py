@@ -1,79 +1,253 @@
-"""Multi-head self-attention, between its two projections."""
+"""Multi-head attention, between its projections."""
 
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from singa_py.graph.ids import Ids
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
-from singa_py.kernels.matmul.product import batched_product, spaced_rows
-from singa_py.kernels.nn.attention import mix, mix_transposed, weigh, weigh_gradient
-from singa_py.kernels.pointwise.copies import row_major
+from singa_py.graph.ops.axes import broadcast_shapes
+from singa_py.graph.ops.pointwise.broadcast import over_copies
+from singa_py.kernels.nn.attention import Attention, Dropout
+from singa_py.kernels.nn.rotary import angles_for, frequencies_for
+from singa_py.kernels.nn.sequences import as_rows, even_starts
+from singa_py.kernels.pointwise.copies import copy
+from singa_py.kernels.runtime.strides import step
+
+_FLOAT32 = np.finfo(np.float32)
 
 
-def _row_products(program: Program, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    out = spaced_rows(program, *a.shape[:3], a.shape[2])
-    batched_product(program, out, a, b.swapaxes(2, 3))
-    return out
+def _for_each_example(x: np.ndarray, batch: int) -> np.ndarray:
+    return np.broadcast_to(x, (batch, *x.shape[1:])) if len(x) < batch else x
 
 
-def _scale(queries: np.ndarray) -> float:
-    return 1 / math.sqrt(queries.shape[3])  # IEEE 754 fixes a square root's bits
+def _like_scores(program: Program, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A view of a mask or bias with all the axes of the scores, and adjacent keys."""
+    x = x[:, *[None] * (len(shape) - x.ndim)]
+    x = np.broadcast_to(x, (*x.shape[:-1], shape[-1]))
+    if step(x, -1) != 1:
+        x, spread = program.buffer(*x.shape), x
+        copy(program, x, spread)
+    return np.broadcast_to(x, shape)
 
 
 @dataclass(frozen=True)
 class _Attention(Op):
+    """Its inputs are `qkv` or its three parts, then the mask and the bias if it has them."""
+
     heads: int
+    kv_heads: int
     causal: bool
+    parts: int
+    has_mask: bool
+    has_bias: bool
+    scale: float | None
+    rotary: float | tuple[float, ...] | None
+    indices: Ids | None
+    """The lengths."""
+    dropout: Dropout | None
+    is_data: bool
+    draws_by_place: bool
     name = "attention"
 
-    def dim(self, inputs: Sequence[Dim]) -> Dim:
-        ((shape, batch),) = inputs
-        if len(shape) != 2 or shape[1] % 3:
-            raise self.misfit(inputs, "it needs examples of (time, 3 * width)")
-        if self.heads < 1 or shape[1] // 3 % self.heads:
-            raise self.misfit(inputs, f"a width of {shape[1] // 3} is not {self.heads} equal heads")
-        return Dim((shape[0], shape[1] // 3), batch)
+    def head_sizes(self, widths: Sequence[int]) -> tuple[int, int]:
+        """The size of a head of queries or keys, and that of a head of values."""
+        if self.parts == 1:
+            size = widths[0] // (self.heads + 2 * self.kv_heads)
+            return size, size
+        return widths[0] // self.heads, widths[2] // self.kv_heads
 
-    def _by_head(self, x: np.ndarray, parts: int) -> np.ndarray:
-        """Contiguous (batch, time, parts * width) as a view (parts, batch, heads, time, size)."""
-        return x.reshape(*x.shape[:2], parts, self.heads, -1).transpose(2, 0, 3, 1, 4)
+    def scale_for(self, size: int) -> float:
+        return self.scale or 1 / math.sqrt(size)  # IEEE 754 fixes a square root's bits
+
+    def frequencies(self, size: int) -> tuple[float, ...] | None:
+        return frequencies_for(self.rotary, size) if isinstance(self.rotary, float) else self.rotary
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        shapes = [x.shape for x in inputs[: self.parts]]
+        if problem := self._problem_with(shapes):
+            raise self.misfit(inputs, problem)
+        size, value_size = self.head_sizes([width for _, width in shapes])
+        if isinstance(self.rotary, float) and size % 2:
+            raise self.misfit(inputs, f"rotary positions need an even head size, not {size}")
+        if isinstance(self.rotary, tuple) and 2 * len(self.rotary) > size:
+            raise self.misfit(inputs, f"a head of {size} has at most {size // 2} frequencies")
+        scores = self.heads, shapes[0][0], shapes[-1][0]
+        if any(broadcast_shapes([x.shape, scores]) != scores for x in inputs[self.parts :]):
+            reason = f"a mask or bias must broadcast to (heads, queries, keys), which is {scores}"
+            raise self.misfit(inputs, reason)
+        lengths = [] if self.indices is None else [self.indices.dim]
+        batch = self.common_batch([*inputs, *lengths])
+        if self.dropout and self.dropout.batch not in (None, batch):
+            raise self.misfit(inputs, "in a static model, dropout needs the whole batch")
+        return Dim((scores[1], self.heads * value_size), batch)
+
+    def _problem_with(self, shapes: Sequence[tuple[int, ...]]) -> str | None:
+        heads, kv_heads, width = self.heads, self.kv_heads, shapes[0][-1]
+        is_three_widths = self.parts == 1 and heads == kv_heads
+        if any(len(shape) != 2 for shape in shapes) or (is_three_widths and width % 3):
+            return f"it needs examples of (time, {'3 * ' if is_three_widths else ''}width)"
+        if is_three_widths:
+            width //= 3
+        if heads < 1 or ((is_three_widths or self.parts == 3) and width % heads):
+            return f"a width of {width} is not {heads} equal heads"
+        if kv_heads < 1 or heads % kv_heads:
+            return f"kv_heads is {kv_heads}, and must divide the {heads} heads"
+        if self.parts == 1:
+            is_even = shapes[0][1] % (heads + 2 * kv_heads) == 0
+            return None if is_even else f"{width} is not {heads} + 2 * {kv_heads} equal heads"
+        keys, values = shapes[1:]
+        if keys[1] != width // heads * kv_heads:
+            return f"the keys must be {kv_heads} heads (kv_heads) of the queries' {width // heads}"
+        if self.causal and keys[0] != shapes[0][0]:
+            return "the queries and keys have different times, so it needs causal=False"
+        if values[0] != keys[0] or values[1] % kv_heads:
+            return f"the values need a row for each key, of {kv_heads} equal heads"
+        return None
+
+    def _by_head(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Views (rows, heads, size) of the queries, keys and values in `parts`."""
+        if self.parts == 1:
+            size, _ = self.head_sizes([parts[0].shape[-1]])
+            heads = parts[0].reshape(-1, self.heads + 2 * self.kv_heads, size)
+            return np.split(heads, [self.heads, self.heads + self.kv_heads], axis=1)
+        counts = self.heads, self.kv_heads, self.kv_heads
+        return [x.reshape(-1, n, x.shape[-1] // n) for x, n in zip(parts, counts, strict=True)]
+
+    def _operands(self, program: Program, inputs: Sequence[np.ndarray], batch: int) -> Attention:
+        parts = [_for_each_example(x, batch) for x in inputs[: self.parts]]
+        queries, keys, values = self._by_head([as_rows(program, x) for x in parts])
+        times, size = (parts[0].shape[1], parts[-1].shape[1]), queries.shape[2]
+        scores = batch, self.heads, *times
+        others = [_like_scores(program, x, scores) for x in inputs[self.parts :]]
+        lengths = None if self.indices is None else self.indices.array.reshape(-1)
+        if lengths is not None and len(lengths) < batch:
+            lengths = lengths.repeat(batch)
+        frequencies = self.frequencies(size)
+        return Attention(
+            queries,
+            keys,
+            values,
+            even_starts(batch, times[0]),
+            even_starts(batch, times[1]),
+            times,
+            self.scale_for(size),
+            self.causal,
+            None if frequencies is None else angles_for(frequencies, max(times)),
+            lengths,
+            mask=others[0] if self.has_mask else None,
+            bias=others[-1] if self.has_bias else None,
+            dropout=self.dropout,
+        )
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        qkv = row_major(program, inputs[0])
-        queries, keys, values = self._by_head(qkv, 3)
-        weights = _row_products(program, queries, keys)
-        weigh(program, weights, _scale(queries), self.causal)
-        out = program.buffer(*qkv.shape[:2], qkv.shape[2] // 3)
-        mix(program, self._by_head(out, 1)[0], weights, values, self.causal)
-        return Result(out, (queries, keys, values, weights))
+        out = self.new_value(program, inputs)
+        operands = self._operands(program, inputs, len(out))
+        by_head = out.reshape(len(operands.queries), self.heads, -1)
+        return Result(out, (operands.forward(program, by_head),))
 
     def backward(self, back: Backward) -> Gradients:
-        program, (queries, keys, values, weights) = back.program, back.saved
-        (gradient,) = self._by_head(row_major(program, back.gradient), 1)
-        out = program.buffer(*back.inputs[0].shape)
-        of_queries, of_keys, of_values = self._by_head(out, 3)
-        mix_transposed(program, of_values, weights, gradient, self.causal)
-        of_scores = _row_products(program, gradient, values)
-        weigh_gradient(program, of_scores, weights, _scale(queries), self.causal)
-        mix(program, of_queries, of_scores, keys, self.causal)
-        mix_transposed(program, of_keys, of_scores, queries, self.causal)
-        return [out]
+        program, batch = back.program, len(back.gradient)
+        operands = self._operands(program, back.inputs, batch)
+        gradient = as_rows(program, back.gradient).reshape(len(operands.queries), self.heads, -1)
+        of_parts = [program.buffer(batch, *x.shape[1:]) for x in back.inputs[: self.parts]]
+        of_bias = None
+        if self.has_bias and back.wanted[-1]:
+            of_bias = program.buffer(*operands.score_shape)
+            copy(program, of_bias, 0.0)
+        operands.backward(program, back.saved[0], gradient, self._by_head(of_parts), of_bias)
+        each = [*of_parts, *[None] * self.has_mask, *[of_bias] * self.has_bias]
+        return [
+            over_copies(back, i, x) if x is not None and back.wanted[i] else None
+            for i, x in enumerate(each)
+        ]
 
 
-def attention(qkv: Expression, heads: int, causal: bool = True) -> Expression:
-    """Self-attention from (time, 3 * width) to (time, width), as in `nn.MultiheadAttention`.
+def _checked_rotary(rotary: float | Sequence[float] | None) -> float | tuple[float, ...] | None:
+    if rotary is None:
+        return None
+    if isinstance(rotary, numbers.Real):
+        if 1 < float(rotary) < math.inf:
+            return float(rotary)
+    else:
+        frequencies = np.asarray(rotary, np.float64)
+        if frequencies.ndim == 1 and len(frequencies) and np.isfinite(frequencies).all():
+            return tuple(frequencies.tolist())
+    raise ValueError(f"attention: rotary is a base such as 10000, or frequencies, not {rotary!r}")
 
-    A row of `qkv` holds the queries, keys and values, each cut into `heads` equal parts. For each
-    head, position i attends to every position j, or if `causal` to those up to i:
+
+def _checked_lengths(lengths: Ids | ArrayLike, keys: int) -> Ids:
+    ids = Ids.of(lengths)
+    if ids.dim.size != 1:
+        raise ValueError(f"attention needs one length for each example, not {ids.dim}")
+    try:
+        ids.check("attention", keys + 1)
+    except IndexError:
+        raise IndexError(f"attention of {keys} keys: each length must be 0 to {keys}") from None
+    return ids
+
+
+def attention(
+    qkv: Expression | Sequence[Expression],
+    heads: int,
+    causal: bool = True,
+    *,
+    kv_heads: int | None = None,
+    lengths: Ids | ArrayLike | None = None,
+    mask: Expression | None = None,
+    bias: Expression | None = None,
+    scale: float | None = None,
+    rotary: float | Sequence[float] | None = None,
+    dropout: Dropout | None = None,
+) -> Expression:
+    """Attention over examples of (time, width), as `scaled_dot_product_attention` of each head.
+
+    `qkv` is the queries, keys and values: side by side in one value, or as three, whose keys and
+    values may have another time. The queries are cut into `heads` equal parts, and the others into
+    `kv_heads`, each of which serves consecutive heads of queries. For each head, query i gets
 
         s[j] = q[i] @ k[j]
-        e[j] = exp((s[j] - max(s)) * (1 / sqrt(width / heads)))
+        e[j] = exp((s[j] - max(s)) * scale)
         out[i] = (e / sum(e)) @ v
 
+    `scale` is by default 1 / sqrt(the size of a head). With a `bias`, s[j] becomes
+    fma(s[j], scale, bias[i, j]) and is not scaled again. Keys after i if `causal`, and those from
+    the example's entry of `lengths` on, take no part even if they are NaN. Keys where `mask` is 0
+    get no weight. The mask and the bias broadcast to (heads, queries, keys). A query that sees no
+    key gets zeros.
+
+    `rotary` first turns elements n and n + size / 2 of each query and key, by its position times
+    rotary ** (-2 n / size). A list of m frequencies turns elements n and n + m instead.
+    `dropout`, from `scope.attention_dropout(p)`, acts on the weights e / sum(e).
+
     The products are chains in order, and the sum is in lanes. The gradients of keys and values
-    are chains from the last position back. A masked position takes no part, even if it is NaN.
+    are chains over their heads of queries in order, each from the last position back.
     """
-    return apply(_Attention(operator.index(heads), bool(causal)), qkv)
+    parts = list(qkv) if isinstance(qkv, tuple | list) else [qkv]
+    if len(parts) not in (1, 3) or not all(isinstance(x, Expression) for x in parts):
+        raise TypeError("attention takes one Expression, or a tuple of queries, keys and values")
+    if scale is not None and not _FLOAT32.tiny <= scale <= _FLOAT32.max:
+        raise ValueError(f"attention needs a finite scale above 0, not {scale}")
+    if dropout is not None and not isinstance(dropout, Dropout):
+        raise TypeError(f"attention takes dropout=scope.attention_dropout(p), not {dropout!r}")
+    ids = None if lengths is None else _checked_lengths(lengths, parts[-1].dim.shape[0])
+    op = _Attention(
+        operator.index(heads),
+        operator.index(heads if kv_heads is None else kv_heads),
+        bool(causal),
+        len(parts),
+        has_mask=mask is not None,
+        has_bias=bias is not None,
+        scale=None if scale is None else float(scale),
+        rotary=_checked_rotary(rotary),
+        indices=ids,
+        dropout=dropout,
+        is_data=ids is not None and ids.is_data,
+        draws_by_place=dropout is not None,
+    )
+    return apply(op, *parts, *(x for x in (mask, bias) if x is not None))

@@ -68,12 +68,12 @@ class Pointwise(Op):
         pairs = itertools.zip_longest(self.rules, self.numbers)
         rules = [rule for rule, bits in pairs if bits is None]
         return [
-            _over_copies(back, i, rule(*known)) if rule and back.wanted[i] else None
+            over_copies(back, i, rule(*known)) if rule and back.wanted[i] else None
             for i, rule in enumerate(rules)
         ]
 
 
-def _over_copies(back: Backward, position: int, each: np.ndarray) -> np.ndarray:
+def over_copies(back: Backward, position: int, each: np.ndarray) -> np.ndarray:
     """An input's gradient: summed over its copies in each example, and then over examples."""
     shape = back.inputs[position].shape[1:]
     if shape != each.shape[1:]:
