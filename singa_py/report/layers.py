@@ -25,8 +25,10 @@ def multiply_adds(node: Node, nodes: Nodes) -> int:
     """Count only the matrix products of a node's forward pass, which dwarf the other work."""
     inputs = [nodes[i].dim for i in node.inputs]
     match node.op.name:
-        case "linear" | "conv2d":
+        case "linear" | "conv1d" | "conv2d":
             each = math.prod(inputs[1].shape[1:])
+        case "conv_transpose1d" | "conv_transpose2d":
+            return math.prod(inputs[1].shape[1:]) * inputs[0].size * node.dim.batch
         case "matmul":
             each = inputs[0].shape[-1]
         case "lstm" | "gru":

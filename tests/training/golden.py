@@ -49,6 +49,33 @@ JOBS = {
             "schedule": {"type": "cosine", "min_lr": 0.01},
         },
     },
+    "convolutions": {
+        "data": {"normalize": "standard"},
+        "model": {
+            "layers": [
+                {"type": "conv2d", "filters": 18, "kernel": 3, "dilation": [1, 2], "padding": 2},
+                {
+                    "type": "batch_norm",
+                    "tensors": {"bias": {"init": {"type": "constant", "value": 3}}},
+                },
+                {"type": "relu6"},
+                {"type": "conv2d", "filters": 18, "kernel": 3, "groups": 18, "stride": [2, 1]},
+                {"type": "batch_norm", "frozen_statistics": True},
+                {"type": "relu"},
+                {"type": "conv_transpose2d", "filters": 18, "kernel": 2, "groups": 9, "stride": 2},
+                {"type": "upsample", "size": [5, 7], "mode": "bilinear"},
+                {"type": "pad", "padding": [2, 0, 1, 1], "mode": "replicate"},
+                {"type": "conv2d", "filters": 6, "kernel": 2, "groups": 2},
+                {"type": "adaptive_max_pool2d", "size": 5},
+                {"type": "adaptive_avg_pool2d", "size": 3},
+                {"type": "relu6"},
+                {"type": "flatten"},
+                {"type": "linear", "units": 10},
+            ],
+            "loss": "cross_entropy",
+        },
+        "updater": {"type": "adam", "lr": 0.01},
+    },
     "regression": {
         "data": {"normalize": "unit"},
         "model": {

@@ -148,8 +148,9 @@ def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
         return examples.columns[name]
     column = examples.array(name)
     column = converted(column, np.float32) if column.dtype == np.int64 else column
-    # Examples of two axes are images of one channel, unless the model reads sequences.
-    return column[:, None] if column.ndim == 3 and not layers.reads_time else column
+    # Examples of two axes are images of one channel, unless the model reads them as they are.
+    is_image = column.ndim == 3 and not (layers.reads_time or layers.reads_length)
+    return column[:, None] if is_image else column
 
 
 def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> Column:

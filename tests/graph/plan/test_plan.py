@@ -53,7 +53,33 @@ def width(x):
     return x.dim.shape[-1]
 
 
+def depthwise(m, x, _):
+    channels = x.dim.shape[0]
+    return g.conv2d(x, m.weight(channels, 1, 3, 2), m.weight(channels), 1, 1, groups=channels)
+
+
+def pooled_signal(m, x, _):
+    signal = g.conv1d(x[:, 0], m.weight(3, x.dim.shape[0], 2), padding=2, dilation=2)
+    return g.max_pool1d(g.relu(signal), 2)[:, None]
+
+
+def normalise(m, x, from_batch=False):
+    """The weight is large enough for results above 6."""
+    channels = x.dim.shape[0]
+    running = g.current_graph().add_input((2, channels), np.full((2, channels), 0.01))
+    moments = g.batch_moments(x) if from_batch else running
+    weight = m.weight(channels) * 20 if from_batch else m.weight(channels)
+    return g.batch_norm(x, weight, m.weight(channels), moments, from_batch=from_batch)
+
+
 MOVES = {
+    "depthwise": depthwise,
+    "transposed": lambda m, x, y: g.conv_transpose2d(x, m.weight(x.dim.shape[0], 2, 2, 1)),
+    "pooled signal": pooled_signal,
+    "norm": lambda m, x, y: normalise(m, x),
+    "relu6": lambda m, x, y: g.relu6(x),
+    "pad": lambda m, x, y: g.pad(x, (2, 0, 0, 1), "replicate"),
+    "resize": lambda m, x, y: g.adaptive_max_pool2d(g.upsample(x, 7, mode="bilinear"), 4),
     "conv": conv,
     "conv, relu": lambda m, x, y: g.relu(conv(m, x, y)),
     "pool": lambda m, x, y: g.max_pool2d(x, 3, 2, 1),
@@ -169,7 +195,20 @@ def test_pooled_convolutions_in_many_pieces(rows, grain, threads, monkeypatch):
     monkeypatch.setattr(fusion, "_FLOATS_PER_THREAD", 1)
     set_threads(threads)
     moves = "conv", "pool", "conv", "relu, pool", "conv", "relu, pool"  # the last filters are tied
+    moves += "depthwise", "pool", "pooled signal"
     assert_plan_equals_eager(Model([(move, 0) for move in moves]), normal(0, rows, 2, 6, 5), grain)
+
+
+@pytest.mark.parametrize("activation", ["relu", "relu6"])
+@pytest.mark.parametrize("from_batch", [False, True])
+def test_an_activation_is_fused_into_batch_norm(activation, from_batch, monkeypatch):
+    monkeypatch.setitem(MOVES, "norm", lambda m, x, y: normalise(m, x, from_batch))
+    model = Model([(move, 0) for move in ("depthwise", "norm", activation, "conv")])
+    x = normal(0, 5, 19, 6, 5)
+    assert_plan_equals_eager(model, x, grain=5 if from_batch else 2)
+    with separate_graph() as cg:
+        fusion.optimise(cg._nodes, {model(x, 0)._number}, on_gpu=False)
+        assert [op.activation for op in cg._nodes.ops if op.name == "batch_norm"] == [activation]
 
 
 def test_graphs_that_must_go_a_grain_at_a_time(monkeypatch):
