@@ -109,7 +109,7 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
 
     from singa_py.launch.rank.process import run_process
 
-    training = prepare(job)
+    training = prepare(job, out=Path(run_spec.out))
     if warning:
         say(warning)
     return run_process(

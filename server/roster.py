@@ -18,7 +18,11 @@ _MOST_DIFFERENCES = 8
 
 
 def identity_of(training: TrainingSpec) -> dict[str, str]:
-    return VERSIONS | {key: json.dumps(value) for key, value in identity(training.record).items()}
+    values = {key: json.dumps(value) for key, value in identity(training.record).items()}
+    # Each process draws frozen tensors for itself, and only our own draws are sure to agree.
+    if not training.summary.can_be_sent and (frozen := training.frozen.digest):
+        values["frozen tensors"] = frozen.digest
+    return VERSIONS | values
 
 
 @dataclass(eq=False)

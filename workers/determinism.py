@@ -1,5 +1,7 @@
 """Checks, before training, that a model written in Python can keep the same bits."""
 
+import hashlib
+
 import numpy as np
 
 from singa_py.graph.partial_table import RowsMissing
@@ -25,7 +27,8 @@ class FirstGrains:
     """Gives the bits of the first grains of the training set, under the initial weights."""
 
     def __init__(self, training: Training) -> None:
-        self._training, self._weights = training, Weights(training.declarations, whole_tables=False)
+        self._training, frozen = training, training.frozen.tensors
+        self._weights = Weights(training.declarations, whole_tables=False, frozen=frozen)
         self._weights.load(training.initial_value)
         self._gradient = aligned(self._weights.dense.shape)
 
@@ -51,7 +54,8 @@ class FirstGrains:
             try:
                 if examples.counter is None:
                     return [executor.evaluate(examples).tobytes()]
-                return [x.tobytes() for x in pack(executor.train(examples, into=self._gradient))]
+                gradient = executor.train(examples, into=self._gradient)
+                return [hashlib.sha256(array.data).digest() for array in pack(gradient)]
             except RowsMissing as missing:
                 self._hold_too(missing.ids)
 

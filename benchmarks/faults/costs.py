@@ -28,11 +28,10 @@ from benchmarks.harness.synthetic_jobs import (
     require_same_bits,
     sparse_job,
 )
-from singa_py.job.spec.schema import Train
+from singa_py.server.reporting.recorder import LEAST_SAVE_INTERVAL
 
 BATCH, EXAMPLES = 256, {"dense": 10_240, "sparse": 64_000}
 WARM_UP_STEPS = 30
-_DEFAULT_INTERVAL = Train(batch=BATCH, steps=1).checkpoint_seconds
 _NO_SAVES = "--set=train.checkpoint_seconds=1000000"
 _ONE_THREAD = "--threads=1"
 
@@ -194,12 +193,12 @@ def checkpoints(jobs: dict[str, Path], rounds: int) -> Iterator[Row]:
                     lines = run.folder.metrics[every - 1 : (saves + 1) * every - 1]
                     seconds.append(sum(line["seconds"]["wall"] for line in lines))
             costs.append((seconds[0] - seconds[1]) / saves)
-        share = median(costs) / _DEFAULT_INTERVAL
+        share = median(costs) / LEAST_SAVE_INTERVAL
         measured = (
             f"{share:.2%}: {1000 * median(costs):.0f} ms a save (worst {1000 * max(costs):.0f})"
             f", when {seconds[1] / saves:.1f} s apart"
         )
-        what = f"A checkpoint every {_DEFAULT_INTERVAL:g} s, {name} job"
+        what = f"A checkpoint every {LEAST_SAVE_INTERVAL:g} s, {name} job"
         yield Row(what, measured, "under 2%", share < 0.02)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from singa_py.comm import Channel
 from singa_py.job import Job, Training, TrainingSpec, prepare
+from singa_py.job.building.frozen import find_stand_in
 from singa_py.job.building.memory import Load
 from singa_py.job.building.summary import Summary
 from singa_py.job.building.training import from_summary
@@ -39,18 +40,21 @@ def load_training(
     A first server with no worker of its own to trust reads the data once, to know which workers
     have the right files, and then keeps only the summary.
     """
+    out = Path(spec.run.out) if spec.run.out else None
     if spec.role == "worker" or channel is None:
-        return prepare(job, load)
+        return prepare(job, load, out=out)
     if spec.checks_data:
         set_threads(spec.threads)
         Kernel.before_compiling = _say_compiling
-        training = prepare(job, load)
+        training = prepare(job, load, out=out)
         check_repeatable(training)
         if not training.summary.can_be_sent:
             return training
-        return from_summary(job, Summary.decode(training.summary.encode()), load)
+        return from_summary(job, Summary.decode(training.summary.encode()), load, training.stand_in)
     summary = request_summary(channel, _slot(spec), job.cluster.timeout, say)
-    return from_summary(job, summary, load) if summary else prepare(job, load)
+    if summary is None:
+        return prepare(job, load, out=out)
+    return from_summary(job, summary, load, find_stand_in(job, out))
 
 
 def run_process(
@@ -76,6 +80,8 @@ def run_process(
             folder = held.enter_context(RunFolder(Path(run.out), training.record, identity, keep))
             folder.keep_sources(training.summary.sources)
             folder.keeps_trail = run.replay
+            if not run.replay and (frozen := training.frozen.copy_for_run()):
+                folder.keep_frozen(frozen)
             progress = held.enter_context(closing(Progress(training.steps)))
             recorder = Recorder(training, folder, progress, time.monotonic)
             setup = CoordinatorSetup(Layout(*spec.layout), recorder, run.stop_at, run.replay)

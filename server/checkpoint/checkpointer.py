@@ -1,22 +1,27 @@
 """Sends the shards their starting state, and collects checkpoints and the model from them."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from singa_py.errors import RunError
 from singa_py.job import TrainingSpec
+from singa_py.kernels.indexing.sparse import Rows
+from singa_py.nn.declarations import TRAINED
 from singa_py.run import RunFolder
-from singa_py.server.checkpoint.state import StartState, States, to_checkpoint
+from singa_py.server.checkpoint.state import PIECE_FLOATS, StartState, States, to_checkpoint
 from singa_py.server.links import CoordinatorLink
-from singa_py.step.gradient import join, pack
-from singa_py.step.modes import MODEL, state_names
+from singa_py.step.gradient import Parameters, join, pack
+from singa_py.step.modes import MODEL, PAST, state_names
 from singa_py.step.partition import ShardSpec
-from singa_py.step.protocol import CopyBest, FetchModel, LoadState, SaveState, ShardState, ToShard
+from singa_py.step.protocol import CopyBest, FetchState, LoadState, SaveState, ShardState, ToShard
 from singa_py.step.update import CURE
 from singa_py.step.waiting import Waiting
+
+_Ids = Sequence[np.ndarray | range]
+"""Ascending ids of rows, for each sparse table."""
 
 
 class Checkpointer:
@@ -28,10 +33,9 @@ class Checkpointer:
         specs: list[ShardSpec],
         links: list[CoordinatorLink],
         folder: RunFolder,
-        frozen: np.ndarray,
     ) -> None:
         self._training, self._specs, self._links = training, specs, links
-        self._folder, self._frozen = folder, frozen
+        self._folder, self._declared = folder, training.declarations
         self._answers = [deque[States]() for _ in specs]
         self._callbacks: deque[Callable[[States], None]] = deque()
 
@@ -51,52 +55,115 @@ class Checkpointer:
             self._callbacks.popleft()({name: join([x[name] for x in shards]) for name in shards[0]})
 
     def load(self, start: StartState) -> Waiting[None]:
-        """Each piece waits for the answers to the one before, so no table piles up in a queue."""
-        for states, is_saved in start.pieces(state_names(self._training.job)):
-            for spec, link in zip(self._specs, self._links, strict=True):
-                arrays = pack(*map(spec.share_of, states.values()))
-                link.send_numbered(LoadState(start.step, list(states), is_saved), arrays)
-            self._callbacks.append(lambda _: None)
-            yield from self.wait()
+        """Each piece waits for the answers to the one before, so none piles up in a queue."""
+        for states, is_saved, first in start.pieces(state_names(self._training.job)):
+            shares = [pack(*(x.share_of(y, first) for y in states.values())) for x in self._specs]
+            yield from self._ask(LoadState(start.step, list(states), is_saved, first), shares)
 
-    def save(self, step: int, loop: dict[str, Any]) -> None:
-        """Training goes on while the state travels and is written."""
+    def save(self, step: int, loop: dict[str, Any]) -> Waiting[None]:
+        """Training goes on while the checkpoint is written, and while a small state travels.
+
+        A large state is not copied in memory, so no update may come until this has spooled it.
+        """
 
         def write(states: States) -> None:
-            for dense, running, tables in states.values():
-                arrays = dense, running, *(rows.values for rows in tables)
-                if not all(np.isfinite(array).all() for array in arrays):
-                    raise RunError(f"step {step}: the update left NaN or infinity. {CURE}")
-            declared = self._training.declarations
-            self._folder.save(to_checkpoint(declared, step, states, self._frozen, loop))
+            self._training.frozen.require_unchanged()
+            self._folder.save(to_checkpoint(self._training, step, states, loop))
 
-        self._request(SaveState(), write)
+        def check_and_write(states: States) -> None:
+            for state in states.values():
+                _require_finite(step, state)
+            write(states)
+
+        if len(state_names(self._training.job)) * self._declared.size(*TRAINED) <= PIECE_FLOATS:
+            self._request(SaveState(is_outline=False), check_and_write)
+            return
+        self._folder.wait()  # so that the disk never holds two spools
+        outline = yield from self._ask(SaveState(is_outline=True))
+        changed = [rows.ids for rows in outline[MODEL].tables]
+        spooled = yield from self._spool(step, outline, changed)
+        states = {}
+        for name, (dense, running, tables) in spooled.items():
+            is_past = name.startswith(PAST)
+            rows = outline[name].tables if is_past else list(map(Rows, changed, tables))
+            states[name] = Parameters(dense, running, rows)
+        write(states)
 
     def copy_best(self, restore: bool) -> None:
         self._request(CopyBest(restore), lambda _: None)
 
-    def model(self) -> Waiting[dict[str, np.ndarray]]:
-        """Every tensor by its name. Sparse tables are collected on disk, a chunk at a time."""
-        declared, chunk = self._training.declarations, 0
-        tables = {
-            name: self._folder.scratch(x.shape) for name, x in declared.of_kind("sparse").items()
-        }
-        tensors = tables | declared.views(self._frozen, "frozen")
-        answers: list[States] = []
-        while True:
-            self._request(FetchModel(chunk), answers.append)
-            yield from self.wait()
-            dense, running, rows_by_table = answers.pop()[MODEL]
-            if chunk == 0:
-                tensors |= declared.views(dense, "dense") | declared.views(running, "running")
-            if not any(len(rows.ids) for rows in rows_by_table):
-                # PyTorch's state holds a tied tensor under each of its names.
-                return tensors | {alias: tensors[name] for alias, name in declared.ties.items()}
-            for table, rows in zip(tables.values(), rows_by_table, strict=True):
-                table.reshape(len(table), -1)[rows.ids] = rows.values
-            chunk += 1
+    def model(self, step: int) -> Waiting[dict[str, np.ndarray]]:
+        """Every tensor by its name, mapped from the disk."""
+        declared, sparse = self._declared, self._declared.of_kind("sparse")
+        every_row = [range(table.shape[0]) for table in sparse.values()]
+        dense, running, tables = (yield from self._spool(step, [MODEL], every_row))[MODEL]
+        tensors = declared.views(dense, "dense") | declared.views(running, "running")
+        for (name, table), values in zip(sparse.items(), tables, strict=True):
+            tensors[name] = values.reshape(table.shape)
+        self._training.frozen.require_unchanged()
+        tensors |= self._training.frozen.tensors
+        # PyTorch's state holds a tied tensor under each of its names.
+        return tensors | {alias: tensors[name] for alias, name in declared.ties.items()}
 
-    def _request(self, body: ToShard, callback: Callable[[States], None]) -> None:
-        for link in self._links:
-            link.send_numbered(body)
+    def _spool(
+        self, step: int, names: Iterable[str], ids: _Ids
+    ) -> Waiting[dict[str, Parameters[np.ndarray]]]:
+        """Collect these states on disk, with those rows of each but the past versions."""
+        spool, running = self._folder.spool(), {}
+        wanted = {name: [range(0)] * len(ids) if name.startswith(PAST) else ids for name in names}
+        for name, own in wanted.items():
+            for request, rows in self._requests_for(name, own):
+                shares = [_ids_in(spec, rows) for spec in self._specs]
+                piece = (yield from self._ask(request, shares))[name]
+                _require_finite(step, piece)
+                for values in (piece.dense, *(table.values for table in piece.tables)):
+                    spool.append(values)
+                running[name] = piece.running
+        rest, states = spool.values(), {}
+        for name, own in wanted.items():
+            dense, rest = np.split(rest, [self._declared.size("dense")])
+            tables = []
+            for rows, table in zip(own, self._specs[0].tables, strict=True):
+                values, rest = np.split(rest, [len(rows) * table.columns])
+                tables.append(values.reshape(-1, table.columns))
+            states[name] = Parameters(dense, running[name], tables)
+        return states
+
+    def _requests_for(self, name: str, ids: _Ids) -> Iterator[tuple[FetchState, list[np.ndarray]]]:
+        """The pieces of a state in order, the dense ones first. Each has its ids in every table."""
+        no_ids = [rows.ids for rows in self._specs[0].no_rows]
+        for start in range(0, max(1, self._declared.size("dense")), PIECE_FLOATS):
+            yield FetchState(name, start, start + PIECE_FLOATS), no_ids
+        for number, table in enumerate(self._specs[0].tables):
+            count = max(1, PIECE_FLOATS // table.columns)
+            for start in range(0, len(ids[number]), count):
+                rows = ids[number][start : start + count]
+                rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+                yield FetchState(name, 0, 0), [*no_ids[:number], rows, *no_ids[number + 1 :]]
+
+    def _ask(self, body: ToShard, shares: Sequence[tuple[np.ndarray, ...]] = ()) -> Waiting[States]:
+        answers: list[States] = []
+        self._request(body, answers.append, shares)
+        yield from self.wait()
+        return answers[0]
+
+    def _request(
+        self,
+        body: ToShard,
+        callback: Callable[[States], None],
+        shares: Sequence[tuple[np.ndarray, ...]] = (),
+    ) -> None:
+        """`shares` are the arrays for each shard, if the message has any."""
+        for shard, link in enumerate(self._links):
+            link.send_numbered(body, shares[shard] if shares else ())
         self._callbacks.append(callback)
+
+
+def _ids_in(spec: ShardSpec, ids: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    return tuple(own[table.among(own)] for table, own in zip(spec.tables, ids, strict=True))
+
+
+def _require_finite(step: int, state: Parameters[Rows]) -> None:
+    arrays = state.dense, state.running, *(rows.values for rows in state.tables)
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise RunError(f"step {step}: the update left NaN or infinity. {CURE}")

@@ -1,16 +1,19 @@
 """A run's whole state, and its form in a checkpoint, which does not depend on the shards."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from singa_py.errors import JobError
 from singa_py.job import TrainingSpec
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.nn.declarations import Declarations, Kind
+from singa_py.mapped import release
+from singa_py.nn.declarations import Kind
 from singa_py.optim.stopping import Standing
 from singa_py.run import Checkpoint
 from singa_py.run.rows import Chunk
@@ -20,6 +23,8 @@ from singa_py.step.modes import BEST, MODEL, PAST
 States = dict[str, Parameters[Rows]]
 """By the names in `modes.state_names`."""
 ANY_HOST = "*"
+PIECE_FLOATS = 1 << 21
+"""A larger state is loaded and saved in pieces of this size, and so is never held twice."""
 
 
 @dataclass
@@ -53,10 +58,9 @@ class LoopState:
 
 
 def to_checkpoint(
-    declared: Declarations, step: int, states: States, frozen: np.ndarray, loop: dict[str, Any]
+    training: TrainingSpec, step: int, states: States, loop: dict[str, Any]
 ) -> Checkpoint:
-    tensors = {f"{MODEL}/{name}": x for name, x in declared.views(frozen, "frozen").items()}
-    rows = {}
+    declared, tensors, rows = training.declarations, dict[str, np.ndarray](), {}
     for state, (dense, running, tables) in states.items():
         named = declared.views(dense, "dense")
         named |= declared.views(running, "running") if running.size else {}
@@ -66,7 +70,15 @@ def to_checkpoint(
             else:
                 rows[f"{state}/{name}"] = ids, values
         tensors |= {f"{state}/{name}": tensor for name, tensor in named.items()}
-    return Checkpoint(step, NUMERICS, tensors, loop, rows)
+    return Checkpoint(step, NUMERICS, tensors, loop, rows, frozen=training.frozen.digest)
+
+
+class Piece(NamedTuple):
+    """Some of what the shards must load. The fields are as in `LoadState`."""
+
+    states: States
+    is_saved: bool
+    start: int
 
 
 class StartState:
@@ -76,24 +88,41 @@ class StartState:
         self._training, self._checkpoint = training, checkpoint
         self._tensors = checkpoint.tensors if checkpoint else {}
         self._tables = training.declarations.of_kind("sparse")
+        # A tensor may span many pieces, and one that must be drawn whole is drawn once.
+        self._initial_values = functools.lru_cache(maxsize=1)(training.initial_values)
         self.step = checkpoint.step if checkpoint else 0
         self.loop = LoopState.restored(checkpoint.progress) if checkpoint else LoopState()
-        self.frozen = self._flat(MODEL, "frozen")
+        if checkpoint is None:
+            training.require_initial_values()
+        elif (ours := training.frozen.digest) and checkpoint.frozen_digest(ours.names) != ours:
+            raise JobError(
+                f"The checkpoint of step {checkpoint.step} was trained with other frozen tensors "
+                "than the job now has. Choose another folder with --out."
+            )
 
-    def pieces(self, names: list[str]) -> Iterator[tuple[States, bool]]:
-        """What shards must load, a piece at a time, and whether each piece comes from row files."""
+    def pieces(self, names: list[str]) -> Iterator[Piece]:
         past = {int(key.split("/")[1]) for key in self._tensors if key.startswith(PAST)}
-        first = {}
+        states = {}
         for name in (*names, *(f"{PAST}{version}" for version in sorted(past))):
             if name == MODEL or any(key.startswith(f"{name}/") for key in self._tensors):
-                first[name] = self._state(name)
-        if BEST in names:
-            first.setdefault(BEST, first[MODEL]._replace(tables=self._rows({}, BEST)))
-        yield first, False
+                states[name] = self._state(name)
+        no_rows, size = self._rows({}, MODEL), self._training.declarations.size("dense")
+        step = max(1, PIECE_FLOATS // len(states))
+        for start in range(0, max(1, size), step):
+            piece = {}
+            for name, state in states.items():
+                dense = self._flat(name, "dense", start, min(size, start + step))
+                piece[name] = Parameters(dense, state.running, no_rows if start else state.tables)
+            if BEST in names:
+                piece.setdefault(BEST, piece[MODEL]._replace(tables=no_rows))
+            yield Piece(piece, False, start)
+        self._initial_values.cache_clear()
         for chunk in self._checkpoint.row_chunks() if self._checkpoint else ():
-            yield {x: Parameters(NOTHING, NOTHING, self._rows(chunk, x)) for x in names}, True
+            piece = {name: Parameters(NOTHING, NOTHING, self._rows(chunk, name)) for name in names}
+            yield Piece(piece, True, 0)
 
     def _state(self, state: str) -> Parameters[Rows]:
+        """All of a state but its dense elements and the rows in row files."""
         stored, rows = self._tensors, {}
         for name, table in self._tables.items():
             key = f"{state}/{name}"
@@ -102,8 +131,8 @@ class StartState:
             elif key in stored:  # format 1 holds tables whole
                 rows[key] = np.arange(table.shape[0]), stored[key]
         has_running = state in (MODEL, BEST) or state.startswith(PAST)
-        running = self._flat(state, "running") if has_running else NOTHING
-        return Parameters(self._flat(state, "dense"), running, self._rows(rows, state))
+        size = self._training.declarations.size("running") if has_running else 0
+        return Parameters(NOTHING, self._flat(state, "running", 0, size), self._rows(rows, state))
 
     def _rows(self, chunk: Chunk, state: str) -> list[Rows]:
         tables = []
@@ -112,12 +141,17 @@ class StartState:
             tables.append(Rows(ids, values.reshape(-1, table.columns)))
         return tables
 
-    def _flat(self, state: str, kind: Kind) -> np.ndarray:
-        declared = self._training.declarations
-        flat = np.empty(declared.size(kind), np.float32)
-        for name, view in declared.views(flat, kind).items():
+    def _flat(self, state: str, kind: Kind, start: int, stop: int) -> np.ndarray:
+        """Elements `start` to `stop` of the tensors of one kind, laid end to end."""
+        flat = np.empty(stop - start, np.float32)
+        for name, span in self._training.declarations.spans(kind).items():
+            if (low := max(start, span.start)) >= (high := min(stop, span.stop)):
+                continue
+            out, first, last = flat[low - start : high - start], low - span.start, high - span.start
             if self._checkpoint is None:
-                view[...] = self._training.initial_value(name)
+                out[:] = self._initial_values(name)(first, last)
             else:
-                view[...] = self._tensors[f"{state}/{name}"]
+                stored = self._tensors[f"{state}/{name}"]
+                out[:] = stored.reshape(-1)[first:last]
+                release(stored)
         return flat

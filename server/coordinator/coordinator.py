@@ -257,7 +257,7 @@ class Coordinator:
         bucket_floats = 0 if shared else self._bucket_floats
         cuts = bucket_cuts(training.declarations, bucket_floats)
         specs = cut_parameters(training.declarations, len(roster.shards), cuts)
-        self._membership.begin_generation(start.frozen, bucket_floats, shared, self._now)
+        self._membership.begin_generation(bucket_floats, shared, self._now)
         stop_at = training.steps if self._setup.stop_at is None else self._setup.stop_at
         self._session = session = Session(
             training,

@@ -4,8 +4,6 @@ import math
 import secrets
 from typing import Protocol
 
-import numpy as np
-
 from singa_py.comm import Peer
 from singa_py.comm.segment import SharedSegment
 from singa_py.errors import PeerLost, RunError, StoppedUnsaved
@@ -42,7 +40,7 @@ class Membership:
         self.roster, self._cluster = Roster(training, layout), training.job.cluster
         self._transport, self._events, self._lost_after = transport, events, math.inf
         self._generation = (1 + secrets.randbits(40)) * GENERATIONS_PER_COORDINATOR
-        self._frozen: np.ndarray | None = None  # None between generations
+        self._is_in_generation = False
         self._bucket_floats = 0
         self._shared: SharedSegment | None = None
         self._surplus_since: dict[Peer, float] = {}
@@ -51,14 +49,14 @@ class Membership:
         self.step = 0
 
     def end_generation(self) -> None:
-        self._generation, self._frozen, self._shared = self._generation + 1, None, None
+        self._generation, self._is_in_generation, self._shared = self._generation + 1, False, None
         for node in self.roster.nodes.values():
             node.link, node.is_ready, node.welcomes = self._link(node.peer), False, 0
 
     def begin_generation(
-        self, frozen: np.ndarray, bucket_floats: int, shared: SharedSegment | None, now: float
+        self, bucket_floats: int, shared: SharedSegment | None, now: float
     ) -> None:
-        self._frozen, self._bucket_floats, self._shared = frozen, bucket_floats, shared
+        self._is_in_generation, self._bucket_floats, self._shared = True, bucket_floats, shared
         for node in self.roster.nodes.values():
             self._welcome(node, now)
 
@@ -162,7 +160,7 @@ class Membership:
     def _check_for_workers(self, now: float) -> None:
         """Workers that have left may return at any time. If none ever came, that is an error."""
         timeout = self._cluster.timeout
-        if self.roster.workers or self._frozen is None:
+        if self.roster.workers or not self._is_in_generation:
             self._no_workers_since = None
         elif self._no_workers_since is None:
             self._no_workers_since = now
@@ -177,12 +175,12 @@ class Membership:
         return CoordinatorLink(peer, self._generation, self._transport.post)
 
     def _welcome(self, node: NodeInfo, now: float) -> None:
-        if self._frozen is None:
+        if not self._is_in_generation:
             return
         shards = self.roster.shards
         shard = shards.index(node) if node in shards else None
         peers = [holder.peer for holder in shards]
         shared = self._shared.handle if self._shared else None
         welcome = Welcome(peers, node.number, shard, self._bucket_floats, self.step, shared)
-        node.link.send(welcome, (self._frozen,))
+        node.link.send(welcome)
         node.answered_at, node.welcomes = now, node.welcomes + 1

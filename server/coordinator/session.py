@@ -70,9 +70,7 @@ class Session:
         self.version, self._loop, self.now = start.step, start.loop, 0.0
         self._shards = {node.peer: shard for shard, node in enumerate(roster.shards)}
         self._links = [node.link for node in roster.shards]
-        self.checkpointer = Checkpointer(
-            training, specs, self._links, recorder.folder, start.frozen
-        )
+        self.checkpointer = Checkpointer(training, specs, self._links, recorder.folder)
         self.scheduler, self._numbers = Scheduler(training, roster, timeouts), itertools.count()
         pushes, share = sum(len(spec.buckets) for spec in specs), training.job.cluster.audit
         self._auditor = Auditor(share, roster, self.scheduler, unaudited, pushes, self._numbers)
@@ -125,11 +123,10 @@ class Session:
                 yield from self._check_early_stopping(before, scores)
                 recorder.log_if_due(before, self.version, self._loop, scores)
                 if recorder.snapshot_due(before, self.version) and not self._is_over:
-                    self._dispatch([])
-                    recorder.snapshot(self.version, (yield from self.checkpointer.model()))
+                    yield from self._snapshot()
                 if recorder.checkpoint_due(before, self.version, self.checkpointer.is_busy):
-                    self._save()
-            self._save()
+                    yield from self._save()
+            yield from self._save()
             yield from self.checkpointer.wait()
             if not self._is_over:
                 return False
@@ -262,12 +259,17 @@ class Session:
             if loop.standing.step == step:
                 self.checkpointer.copy_best(restore=False)
 
-    def _save(self) -> None:
+    def _snapshot(self) -> Waiting[None]:
+        self._dispatch([])
+        self._recorder.snapshot(self.version, (yield from self.checkpointer.model(self.version)))
+
+    def _save(self) -> Waiting[None]:
         self._dispatch([])
         if self._recorder.begin_save(self.version):
             self._loop.owed = self._order.owed(self._in_flight)
             self._loop.unaudited = dict(self._unaudited.by_host)
-            self.checkpointer.save(self.version, self._loop.stored())
+            yield from self.checkpointer.save(self.version, self._loop.stored())
+            self._recorder.end_save()
 
     def _finish(self, scores: _Scores) -> Waiting[None]:
         for work in self._in_flight:  # after an early stop
@@ -278,4 +280,5 @@ class Session:
             scores = {}
         unscored = [split for split in self._recorder.held_out if split not in scores]
         scores = scores | (yield from self._evaluate_each(unscored))
-        self._recorder.finish((yield from self.checkpointer.model()), kept, self.version, scores)
+        model = yield from self.checkpointer.model(kept)
+        self._recorder.finish(model, kept, self.version, scores)

@@ -24,13 +24,16 @@ from singa_py.server.reporting.announcements import (
 )
 from singa_py.server.reporting.profile import Profile
 from singa_py.server.roster import NodeInfo, Roster
-from singa_py.step.modes import steps_of
+from singa_py.step.modes import state_names, steps_of
 from singa_py.step.partition import BLOCK
 from singa_py.step.protocol import TaskStats, Work
 from singa_py.step.stopwatch import PHASES
 from singa_py.step.update import Steps
 
 _LOG_EVERY = 100
+LEAST_SAVE_INTERVAL = 30.0
+_INTERVAL_PER_SAVE_SECOND = 60  # so that saves cost under 2% of the time
+_GUESSED_BYTES_PER_SECOND = 300e6  # of a save, until one has been timed
 
 
 class Display(Protocol):
@@ -59,6 +62,7 @@ class Recorder:
         self.say = display.say
         self._saved_step, self._numerics = 0, NUMERICS  # the version that took the latest step
         self._saved_at = self._logged_at = clock()
+        self._save_pause = 0.0
         self._latest: dict[str, float] = {}
         self.profile, self._steps_counted = Profile(), 0
         self._workers, self._has_resumed = 1, False
@@ -67,6 +71,7 @@ class Recorder:
             lambda: dict.fromkeys(PHASES, 0.0)
         )
         declared = training.declarations
+        self._dense_state_bytes = 4 * declared.size("dense") * len(state_names(training.job))
         folder.name_tensors(list(declared.of_kind("dense", "sparse")))
         blocks = [ceil_div(x.size, BLOCK) for x in declared.of_kind("dense").values()]
         self._first_blocks = np.cumsum([0, *blocks])[:-1]
@@ -222,8 +227,15 @@ class Recorder:
         train = self._training.job.train
         if train.checkpoint_every:
             return crosses_multiple(before, step, train.checkpoint_every)
-        is_due = self._clock() - self._saved_at > train.checkpoint_seconds
+        interval = train.checkpoint_seconds or self._save_interval()
+        is_due = self._clock() - self._saved_at > interval
         return is_due and not is_collecting and not self.folder.is_saving
+
+    def _save_interval(self) -> float:
+        """Writing counts in full, since its thread competes with training for cores and memory."""
+        if (writing := self.folder.save_seconds) is None:
+            writing = self._dense_state_bytes / _GUESSED_BYTES_PER_SECOND
+        return max(LEAST_SAVE_INTERVAL, _INTERVAL_PER_SAVE_SECOND * (self._save_pause + writing))
 
     def begin_save(self, step: int) -> bool:
         """False if this step has been saved already."""
@@ -233,6 +245,10 @@ class Recorder:
             self.folder.describe_early(self._training.summary.describe)
         self._saved_step, self._saved_at = step, self._clock()
         return True
+
+    def end_save(self) -> None:
+        """Training goes on, while the checkpoint is written."""
+        self._save_pause = self._clock() - self._saved_at
 
     def stop(self) -> None:
         self.folder.wait()

@@ -15,6 +15,7 @@ import numpy as np
 
 from singa_py.comm import Message, Peer
 from singa_py.errors import JobError, PeerLost, RunError
+from singa_py.halves import widened
 from singa_py.job import Training, TrainingSpec
 from singa_py.kernels.runtime import devices
 from singa_py.server.coordinator.coordinator import Coordinator, CoordinatorSetup, PeerFailed
@@ -185,7 +186,7 @@ class Node:
                 self.coordinator.handle(sender, message.header, arrays, now)
         elif isinstance(body, ForNode):
             self._silence.end(now)
-            self._obey(generation, body, arrays)
+            self._obey(generation, body)
         elif generation != self._link.generation:
             return
         elif isinstance(body, ForWorker):
@@ -220,7 +221,9 @@ class Node:
         return has_computed
 
     def tick(self, now: float) -> None:
-        """Check the deadlines."""
+        """Check the deadlines, and the files that a worker computes with."""
+        if self._worker:
+            self._training.frozen.require_unchanged()
         silence = self._silence.seconds(now)
         if self.coordinator:
             self.coordinator.tick(now)
@@ -239,7 +242,7 @@ class Node:
         )
         self._transport.post(server, reply)
 
-    def _obey(self, generation: int, body: ForNode, arrays: tuple[np.ndarray, ...]) -> None:
+    def _obey(self, generation: int, body: ForNode) -> None:
         match body:
             case Departed(peer=peer):
                 self._transport.forget(peer)
@@ -248,7 +251,7 @@ class Node:
                 if generation == self._link.generation:
                     self._link.expect(sent)
             case Welcome() if self._is_new(generation):
-                self._begin(generation, body, *arrays)
+                self._begin(generation, body)
             case Welcome(number=number) if generation == self._link.generation and self._worker:
                 # We were dropped for our silence, and our old number may have gone to another.
                 self._worker.context.number, self.name = number, f"worker {number}"
@@ -276,7 +279,7 @@ class Node:
         )
         self._stopwatch.enter(before)
 
-    def _begin(self, generation: int, welcome: Welcome, frozen: np.ndarray) -> None:
+    def _begin(self, generation: int, welcome: Welcome) -> None:
         """Drop the roles of the last generation, and take up those of this one."""
         handle = None if welcome.shard is None else welcome.shared_memory
         try:
@@ -296,7 +299,6 @@ class Node:
         shared = SharedBuffers(self._training, specs, memory) if memory else None
         if self._slot.role == "worker":
             self._worker = self._new_worker(welcome, specs, cuts, shared)
-            devices.to_host(self._worker.context.weights.frozen, to_write=True)[:] = frozen
         if welcome.shard is not None:
             self._host_shard(specs[welcome.shard], shared)
         self.send_heartbeat()
@@ -362,8 +364,11 @@ class Node:
     ) -> tuple[Weights, Executor]:
         training = self._training
         assert isinstance(training, Training)
-        weights = Weights(training.declarations, whole_tables, memory)
-        devices.make_resident(weights.frozen)
+        frozen = training.frozen.tensors
+        if devices.program().on_gpu:  # whose kernels take only float32
+            frozen = {name: widened(tensor) for name, tensor in frozen.items()}
+            devices.make_resident(*frozen.values())
+        weights = Weights(training.declarations, whole_tables, memory, frozen)
         if self._is_whole_run:  # no step sends a message, so they can stay on a GPU
             devices.make_resident(weights.dense, *weights.tables)
         return weights, Executor.for_training(training, weights, self._stopwatch)

@@ -11,14 +11,14 @@ from singa_py.job import Job
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.server.shard.store import Store
 from singa_py.step.gradient import Gradient, Parameters, add_gradients, compress, decompress, pack
-from singa_py.step.modes import MODEL, group_states, is_round
+from singa_py.step.modes import group_states, is_round
 from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import (
     Body,
     Commit,
     CopyBest,
     Dispatch,
-    FetchModel,
+    FetchState,
     FromShard,
     LoadState,
     Pull,
@@ -89,16 +89,16 @@ class Shard:
                     self._begin(task, oldest)
             case Pull():
                 self._serve(sender, body, arrays)
-            case LoadState(version=version, names=names, is_saved=is_saved):
+            case LoadState(version=version, names=names, is_saved=is_saved, start=start):
                 store.version = version
                 for name, state in zip(names, self._spec.unpack(arrays), strict=True):
-                    store.load(name, state, is_saved)
+                    store.load(name, state, is_saved, start)
                 self._tell(ShardState([]), ())
-            case SaveState():
-                states = store.changes()
+            case SaveState(is_outline=is_outline):
+                states = store.outline() if is_outline else store.changes()
                 self._tell(ShardState(list(states)), pack(*states.values()))
-            case FetchModel(chunk=chunk):
-                self._tell(ShardState([MODEL]), pack(store.chunk(chunk)))
+            case FetchState(name=name, start=start, stop=stop):
+                self._tell(ShardState([name]), pack(store.piece(name, start, stop, arrays)))
             case CopyBest(restore=restore):
                 store.copy_best(restore)
                 self._tell(ShardState([]), ())

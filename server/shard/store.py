@@ -95,14 +95,22 @@ class Store:
     def advance_to(self, version: int) -> None:
         self.version, self._dense_copy = version, None
 
-    def load(self, name: str, given: Parameters[Rows], is_saved: bool = False) -> None:
-        """Whatever `given` leaves out of the state stays as it is."""
+    def load(
+        self, name: str, given: Parameters[Rows], is_saved: bool = False, start: int = 0
+    ) -> None:
+        """Whatever `given` leaves out of the state stays as it is. `start` is as in `LoadState`."""
+        first = self._place(start)
         if name.startswith(PAST):
-            self._past[int(name.removeprefix(PAST))] = given
+            if (version := int(name.removeprefix(PAST))) not in self._past:
+                rows = [Rows(ids.copy(), values.copy()) for ids, values in given.tables]
+                dense = np.empty_like(self._model.dense)
+                self._past[version] = Parameters(dense, given.running.copy(), rows)
+            self._past[version].dense[first : first + len(given.dense)] = given.dense
             return
         state, tables = self._states[name], self._as_stored(given.tables)
         if given.dense.size:
-            devices.to_host(state.dense, to_write=True)[:] = given.dense
+            dense = devices.to_host(state.dense, to_write=True)
+            dense[first : first + len(given.dense)] = given.dense
             self._dense_copy = None
         if given.running.size:
             state.running[:] = given.running
@@ -113,24 +121,38 @@ class Store:
     def changes(self) -> dict[str, Parameters[Rows]]:
         """A copy of every state, with only the table rows that changed since the last call."""
         ids = self._take_marked(self._unsaved)
-        past = {f"{PAST}{version}": state for version, state in self._past.items()}
-        return {name: self._copy(name, ids) for name in self._states} | past
+        states = {name: self._view(name, ids) for name in self._states}
+        copies = {name: x._replace(dense=x.dense.copy()) for name, x in states.items()}
+        return copies | {f"{PAST}{version}": state for version, state in self._past.items()}
+
+    def outline(self) -> dict[str, Parameters[Rows]]:
+        """Like `changes`, without the values that `piece` gives. MODEL has the ids for all."""
+        no_rows = self._spec.no_rows
+        changed = zip(self._take_marked(self._unsaved), no_rows, strict=True)
+        rows = dict.fromkeys(self._states, no_rows)
+        rows[MODEL] = [Rows(ids, none.values) for ids, none in changed]
+        rows |= {f"{PAST}{version}": state.tables for version, state in self._past.items()}
+        return {name: Parameters(NOTHING, NOTHING, tables) for name, tables in rows.items()}
+
+    def piece(
+        self, name: str, start: int, stop: int, ids: Sequence[np.ndarray]
+    ) -> Parameters[Rows]:
+        """As `FetchState` asks. The dense elements are not copied."""
+        if name.startswith(PAST):
+            state = self._past[int(name.removeprefix(PAST))]._replace(tables=self._spec.no_rows)
+        else:
+            state = self._view(name, ids)
+        return state._replace(dense=state.dense[self._place(start) : self._place(stop)])
 
     def copy_best(self, restore: bool) -> None:
         source, target = (BEST, MODEL) if restore else (MODEL, BEST)
-        self.load(target, self._copy(source, self._take_marked(self._since_best)))
+        self.load(target, self._view(source, self._take_marked(self._since_best)))
         for marks in self._since_best:
             marks.fill(False)
 
-    def chunk(self, number: int) -> Parameters[Rows]:
-        """A piece of the weights. Chunk 0 has the dense ones, and the last has no table rows."""
-        ids = []
-        for table in self._spec.tables:
-            rows = table.rows[number * _chunk_rows(table) :][: _chunk_rows(table)]
-            ids.append(np.arange(rows.start, rows.stop))
-        if number:
-            return Parameters(NOTHING, NOTHING, self._read(MODEL, ids))
-        return self._copy(MODEL, ids)
+    def _place(self, element: int) -> int:
+        """Where one of the model's dense elements lies in this shard, or 0 if it lies before."""
+        return max(0, element - self._spec.dense.start)
 
     def _of(self, group: int | None) -> list[str]:
         return [] if group is None else group_states(self._training.job, group)
@@ -141,9 +163,9 @@ class Store:
             self._dense_copy = devices.to_host(self._model.dense).copy()
         return self._dense_copy
 
-    def _copy(self, name: str, ids: Sequence[np.ndarray]) -> Parameters[Rows]:
+    def _view(self, name: str, ids: Sequence[np.ndarray]) -> Parameters[Rows]:
         dense, running, _ = self._states[name]
-        return Parameters(devices.to_host(dense).copy(), running.copy(), self._read(name, ids))
+        return Parameters(devices.to_host(dense), running.copy(), self._read(name, ids))
 
     def _read(self, name: str, ids: Sequence[np.ndarray]) -> list[Rows]:
         tables = zip(self._spec.tables, self._states[name].tables, ids, strict=True)

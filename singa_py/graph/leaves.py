@@ -94,6 +94,8 @@ class Whole(Learned):
         return np.arange(self.parameter._shape[0])
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        if not self.parameter._sparse and not (stored := self.parameter._stored).flags.writeable:
+            return Result(stored[None])  # a frozen weight cannot change, and needs no copy
         value = program.buffer(1, *self.parameter._shape)
         if self.parameter._sparse:
             self.parameter._take(program, value, self.rows_read())

@@ -9,9 +9,11 @@ import numpy as np
 from singa_py.graph.batching.schedule import BatchedCall, CallSchedule
 from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Backward, Gradients, Op, Result
+from singa_py.halves import widened
 from singa_py.kernels.indexing.gather import gather, scatter_add
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy
+from singa_py.kernels.pointwise.widening import as_float32
 from singa_py.kernels.runtime.program import Program
 
 
@@ -19,7 +21,13 @@ class Evaluated(NamedTuple):
     call: BatchedCall
     op: Op
     inputs: list[np.ndarray]
+    """As they are stored, so a frozen weight may have 16 bits."""
     result: Result
+
+
+def _as_taken(program: Program, op: Op, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    """Each use widens a weight anew, so that a plan holds it as float32 only for that moment."""
+    return [x if i in op.takes_halves else as_float32(program, x) for i, x in enumerate(inputs)]
 
 
 class Values:
@@ -55,6 +63,9 @@ class Values:
         self._dropped |= dict.fromkeys(numbers, numbers)
 
     def __getitem__(self, number: int) -> np.ndarray:
+        return widened(self._stored(number))
+
+    def _stored(self, number: int) -> np.ndarray:
         call, _, _, (value, _) = self._maker(number)
         return value if len(call.numbers) == 1 else value[self._row_of[number], None]
 
@@ -90,16 +101,16 @@ class Values:
     def _forward(self, program: Program, nodes: Nodes, call: BatchedCall) -> Evaluated:
         op, inputs = call.merged_op(nodes), [self._batch(program, x) for x in call.operands]
         program.name_calls(op.name)
-        return Evaluated(call, op, inputs, op.forward(program, inputs))
+        return Evaluated(call, op, inputs, op.forward(program, _as_taken(program, op, inputs)))
 
     def _batch(self, program: Program, numbers: np.ndarray) -> np.ndarray:
         first = self._maker(numbers[0])
         if first.call.key == numbers.tobytes():
             return first.result.value
         if len(numbers) == 1:
-            return self[numbers[0]]
+            return self._stored(numbers[0])
         calls = self._call_of[numbers]
-        arrays = {i: self._calls[i].result.value for i in set(calls.tolist())}
+        arrays = {i: as_float32(program, self._calls[i].result.value) for i in set(calls.tolist())}
         return gather(program, arrays, calls, self._row_of[numbers])
 
 
@@ -228,6 +239,7 @@ def lower_backward(
             wanted = [op.joins_operands or x.needs_gradient for x in operands]
             rows = grain or max(len(gradient), *map(len, inputs))
             destinations = [destination(number) for number in numbers]
+            inputs = _as_taken(program, op, inputs)
             back = Backward(program, gradient, inputs, *result, wanted, rows, destinations)
             if series is not None and op.postpones_shared_gradients:
                 back.wanted = [x.needs_gradient and not x.is_shared for x in operands]

@@ -120,6 +120,8 @@ class Op(ABC):
     """Whether it holds a batch that a plan refills. A graph that has one is never batched."""
     reads_lengths = False
     """Whether it takes ragged operands itself. `ops/ragged.py` has the rules for other ops."""
+    takes_halves: tuple[int, ...] = ()
+    """The inputs that it widens itself, if they are frozen weights of 16 bits."""
     joins_operands = False
     """Whether its operands, each of batch 1, reach it as the rows of a single input."""
     postpones_shared_gradients = False

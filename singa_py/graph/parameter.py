@@ -4,10 +4,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_py.graph.op import Shape
+from singa_py.halves import is_half, widened
 from singa_py.kernels.indexing.rows import add_rows, take_rows
 from singa_py.kernels.indexing.sparse import Rows, sum_rows
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy, row_major
+from singa_py.kernels.pointwise.widening import widen_rows
 from singa_py.kernels.runtime.program import Program
 
 
@@ -29,7 +31,10 @@ class Parameter:
 
     @classmethod
     def _over(cls, memory: np.ndarray, sparse: bool = False, const: bool = False) -> "Parameter":
-        """A parameter that uses `memory` itself instead of a copy."""
+        """A parameter that uses `memory` itself instead of a copy.
+
+        If it is `const`, that may be read-only, and may hold floats of 16 bits.
+        """
         parameter = cls(0.0, sparse)
         parameter._value, parameter._const = memory, const
         return parameter
@@ -39,10 +44,14 @@ class Parameter:
         return self._value.shape
 
     @property
-    def value(self) -> np.ndarray:
-        """The live array. Assigning to it copies values of the same shape in."""
+    def _stored(self) -> np.ndarray:
         self._reads += 1
         return self._value
+
+    @property
+    def value(self) -> np.ndarray:
+        """The live array. Assigning to it copies values of the same shape in."""
+        return widened(self._stored)
 
     @value.setter
     def value(self, values: ArrayLike) -> None:
@@ -55,7 +64,7 @@ class Parameter:
         """The sum of all gradients since `zero_gradient`, in the shape of `value`."""
         if self._gradient is not None:
             return self._gradient
-        gradient = np.zeros_like(self._value, order="C")
+        gradient = np.zeros(self._shape, np.float32)
         ids, rows = self._row_gradient()
         gradient.reshape(len(gradient), -1)[ids] = rows
         return gradient
@@ -65,10 +74,11 @@ class Parameter:
 
     def _take(self, program: Program, out: np.ndarray, ids: np.ndarray) -> None:
         """out[i] = value[ids[i]]"""
-        table = self.value
+        table = self._stored
         if not table.strides[0]:  # a broadcast row, which must not be expanded
             table, ids = table[:1], np.zeros_like(ids)
-        take_rows(program, out, row_major(program, table), ids)
+        take = widen_rows if is_half(table) else take_rows
+        take(program, out, row_major(program, table), ids)
 
     def _row_gradient(self) -> Rows:
         return sum_rows([Rows.none(self._value[0].size), *self._touched])

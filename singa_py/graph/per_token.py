@@ -21,7 +21,7 @@ class PerToken(Op):
     def __init__(self, op: Op, lengths: Lengths) -> None:
         self.op, self.lengths = op, lengths
         self.name, self.is_differentiable = op.name, op.is_differentiable
-        self.draws_by_place = op.draws_by_place
+        self.draws_by_place, self.takes_halves = op.draws_by_place, op.takes_halves
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         if any(x.lengths not in (None, self.lengths) for x in inputs):

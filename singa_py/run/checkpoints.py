@@ -16,6 +16,7 @@ import numpy as np
 from singa_py.errors import JobError, RunError
 from singa_py.run import durable, tensors
 from singa_py.run.files import Malformed
+from singa_py.run.frozen import FrozenDigest
 from singa_py.run.rows import Chain, Chunk, Delta, RowFile
 
 NAME = re.compile(r"step-([0-9]+)\.safetensors")
@@ -33,6 +34,15 @@ class Checkpoint:
     """When saving: the table rows that changed since the previous save or resume."""
     chain: Chain = field(default_factory=Chain)
     """After reading: the files that hold every table row saved so far."""
+    frozen: FrozenDigest | None = None
+    """Stands for the frozen tensors, if any. Before format 3 they are among `tensors` instead."""
+
+    def frozen_digest(self, names: list[str]) -> FrozenDigest:
+        """In any format. `names` are the tensors that the job freezes."""
+        held = {
+            name: self.tensors[key] for name in names if (key := f"model/{name}") in self.tensors
+        }
+        return self.frozen or FrozenDigest.of(held)
 
     def row_chunks(self) -> Iterator[Chunk]:
         """The saved rows in chunks. A later chunk wins; a row in no chunk has its initial value."""
@@ -72,13 +82,14 @@ def write(
             "numerics": checkpoint.numerics,
             "progress": checkpoint.progress,
             "job": job_text,
+            "frozen": msgspec.to_builtins(checkpoint.frozen),
         }
     )
     metadata = {"state": state, "rows": msgspec.json.encode(deltas).decode()}
     checksum = _checksum(metadata, checkpoint.tensors)
     durable.replace(
         directory / f"step-{checkpoint.step:09d}.safetensors",
-        *tensors.encode(checkpoint.tensors, **metadata, checksum=checksum),
+        tensors.encode(checkpoint.tensors, metadata | {"checksum": checksum}),
         check=check,
     )
 
@@ -91,8 +102,9 @@ def read(path: Path) -> tuple[Checkpoint, str]:
     chain = _chain(path, metadata)
     chain.verify()
     state = json.loads(metadata["state"])
-    checkpoint = Checkpoint(state["step"], state["numerics"], values, state["progress"], {}, chain)
-    return checkpoint, state["job"]
+    frozen = msgspec.convert(state.get("frozen"), FrozenDigest | None)
+    step, numerics, progress = state["step"], state["numerics"], state["progress"]
+    return Checkpoint(step, numerics, values, progress, {}, chain, frozen), state["job"]
 
 
 def copy(path: Path, directory: Path) -> Checkpoint:

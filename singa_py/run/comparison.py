@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from singa_py.mapped import release
 from singa_py.run.checkpoints import Checkpoint
 from singa_py.run.divergence import some_of
 from singa_py.run.rows import RowRange, align
@@ -42,6 +43,8 @@ def compare_tensors(a: Mapping[str, np.ndarray], b: Mapping[str, np.ndarray]) ->
     for name in a.keys() & b.keys():
         if how := _difference(a[name], b[name]):
             found[name] = how
+        release(a[name])
+        release(b[name])
     return Differences(found)
 
 
@@ -53,11 +56,15 @@ def compare_checkpoints(
     if a.tensors.keys() != b.tensors.keys():  # format 1 stores sparse tables as whole tensors
         tables = {key for x in (a, b) for chunk in x.chain.chunks() for key in chunk}
     ignored = _ignored_prefixes(a, mode)
+    frozen = next((x.frozen.names for x in (a, b) if x.frozen), [])
+    apart = tables | {f"model/{name}" for name in frozen}
     whole = (
-        {n: x.tensors[n] for n in x.tensors.keys() - tables if not n.startswith(ignored)}
+        {n: x.tensors[n] for n in x.tensors.keys() - apart if not n.startswith(ignored)}
         for x in (a, b)
     )
     differences = compare_tensors(*whole)
+    if a.frozen_digest(frozen) != b.frozen_digest(frozen):
+        differences.found["the digest of the frozen tensors"] = "differs"
     for ours, theirs in align([_rows(a, tables), _rows(b, tables)]):
         if ours.key not in differences.found and not ours.key.startswith(ignored):
             _compare_rows(ours, theirs, initial, differences)

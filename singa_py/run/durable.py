@@ -1,13 +1,15 @@
 """Atomic, durable writes: after a kill or a power cut, a file is either old or new."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from singa_py.errors import RunError
 
 PARTIAL = ".partial"
+Content = bytes | Iterable[bytes | memoryview]
+"""A file's bytes, whole or in pieces."""
 Check = Callable[[], None]
 """Raises if the folder is no longer ours to write in."""
 
@@ -32,13 +34,13 @@ def make_directory(path: Path) -> None:
         sync(folder.parent)
 
 
-def replace(path: Path, *pieces: bytes | memoryview, check: Check = unchecked) -> None:
+def replace(path: Path, content: Content, check: Check = unchecked) -> None:
     """Replace `path` atomically. Under the run's lock, nobody else uses the temporary name."""
     partial = path.with_name(path.name + PARTIAL)
     check()
     try:
         with partial.open("wb") as file:
-            file.writelines(pieces)
+            file.writelines([content] if isinstance(content, bytes) else content)
         sync(partial)
         check()
         partial.replace(path)

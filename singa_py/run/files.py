@@ -12,7 +12,7 @@ from singa_py.errors import JobError
 
 T = TypeVar("T")
 
-FORMAT = 2
+FORMAT = 3
 
 JOB = "job.toml"
 METRICS = "metrics.jsonl"
@@ -20,6 +20,7 @@ TRAIL = "trail.bin"
 REPLAYED_TRAIL = "trail-replayed.bin"
 TRACE = "trace.json"
 MODEL = "model.safetensors"
+FROZEN = "frozen.safetensors"
 DESCRIPTION = "model.json"
 RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
@@ -29,7 +30,7 @@ ALIVE = ".singa-py.alive"
 STATUS = "status.json"
 FAULTS = "faults.jsonl"
 PROCESSES = "processes.json"
-REPLACED = (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, RESULT, TRACE)
+REPLACED = (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, FROZEN, RESULT, TRACE)
 """The files that are written under a temporary name, which a kill can leave behind."""
 
 

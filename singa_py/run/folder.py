@@ -1,14 +1,11 @@
 """The folder of one run: locks it, and writes its files in an order that survives a crash."""
 
-import math
-import os
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -18,9 +15,11 @@ from singa_py.run import checkpoints, durable, files, metrics, stored_job, trail
 from singa_py.run.checkpoints import Checkpoint
 from singa_py.run.durable import PARTIAL, failure_stops_run
 from singa_py.run.files import Malformed, checksum_of, refuse_newer_format
+from singa_py.run.frozen import FrozenCopy, read_copy
 from singa_py.run.health import Health
 from singa_py.run.lock import Lock
 from singa_py.run.rows import Delta
+from singa_py.run.spool import Spool
 from singa_py.run.tensors import digest, encode, read_metadata
 from singa_py.run.writer import Writer
 
@@ -112,6 +111,11 @@ class RunFolder:
     def is_saving(self) -> bool:
         return self._writer.is_saving
 
+    @property
+    def save_seconds(self) -> float | None:
+        """How long the thread took to write the last checkpoint, if it has written one."""
+        return self._writer.save_seconds
+
     def check_held(self) -> None:
         """Raise if the folder has been deleted, moved or taken over since it was opened."""
         self._lock.check()
@@ -130,6 +134,21 @@ class RunFolder:
             with self._writing("write in", self.path / files.SOURCES):
                 durable.make_directory((self.path / files.SOURCES / name).parent)
             self._write(f"{files.SOURCES}/{name}", text.encode())
+
+    def keep_frozen(self, frozen: FrozenCopy) -> None:
+        """Keep a copy of the frozen tensors, unless a sound one is there."""
+        path = self.path / files.FROZEN
+        try:
+            with self._writing("read", path):
+                kept = read_copy(path).digest
+        except Malformed:
+            self._write(files.FROZEN, frozen.encode())
+            return
+        if kept != frozen.digest:
+            raise JobError(
+                f"{path} holds other frozen tensors than the job now has. If it was copied in from "
+                "another run, delete it. Otherwise choose another folder with --out."
+            )
 
     def name_tensors(self, names: Sequence[str]) -> None:
         """Name the tensors that the `marks` of `record_step` stand for, in order."""
@@ -168,12 +187,9 @@ class RunFolder:
         self._write(files.TRACE, trace)
         return self.path / files.TRACE
 
-    def scratch(self, shape: tuple[int, ...]) -> np.ndarray:
-        """A float32 array of zeros, mapped from a temporary file on the folder's disk."""
-        with self._writing("write in", self.path), TemporaryFile(dir=self.path) as file:
-            # Allocate now: writing to a mapped page of a full disk would kill the process.
-            _allocate(file, 4 * math.prod(shape))
-            return np.asarray(np.memmap(file, np.float32, "r+", shape=shape))
+    def spool(self) -> Spool:
+        self.check_held()
+        return Spool(self.path)
 
     def describe_early(self, describe: Callable[[], Mapping[str, Any]]) -> None:
         """Write model.json with no digest, once, so that other jobs can start from a checkpoint."""
@@ -190,7 +206,7 @@ class RunFolder:
         self._writer.close()  # a merge of row files could take disk space that the model needs
         full = {"format": files.FORMAT, "digest": digest(tensors), **result}
         self._describe({"digest": full["digest"], **description})
-        self._write(files.MODEL, *encode(tensors))
+        self._write(files.MODEL, encode(tensors))
         self._write(files.RESULT, _json(full))
         return full
 
@@ -208,7 +224,7 @@ class RunFolder:
                 "To start a new one, choose another folder with --out, or delete this one."
             )
         saved = checkpoints.newest_first(self.path / files.CHECKPOINTS)
-        for path in (self.path / files.MODEL, *saved.values()):
+        for path in (self.path / files.MODEL, self.path / files.FROZEN, *saved.values()):
             read_metadata(path)  # raises for a newer format
         with suppress(Malformed):
             trail.read_names(self.path / files.TRAIL)
@@ -276,9 +292,9 @@ class RunFolder:
             self.check_held()
             yield
 
-    def _write(self, name: str, *pieces: bytes | memoryview) -> None:
+    def _write(self, name: str, content: durable.Content) -> None:
         with self._writing("write", self.path / name):
-            durable.replace(self.path / name, *pieces, check=self.check_held)
+            durable.replace(self.path / name, content, check=self.check_held)
 
 
 def _create(path: Path) -> None:
@@ -297,17 +313,6 @@ def _create(path: Path) -> None:
             f"{path} is not empty and does not hold a singa-py run. "
             "Choose a new or empty folder with --out."
         )
-
-
-def _allocate(file: IO[bytes], size: int) -> None:
-    # macOS lacks the call, and some file systems refuse it. A full disk fails the writes too.
-    with suppress(AttributeError, OSError):
-        os.posix_fallocate(file.fileno(), 0, size)
-        return
-    zeros = memoryview(bytes(min(size, 1 << 20)))
-    for start in range(0, size, 1 << 20):
-        file.write(zeros[: size - start])
-    file.flush()
 
 
 def _json(value: object) -> bytes:

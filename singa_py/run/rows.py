@@ -139,13 +139,13 @@ def _write(directory: Path, pending: dict[str, list[RowRange]], check: durable.C
     for key, parts in pending.items():
         arrays[f"ids/{key}"] = np.concatenate([part.ids for part in parts], dtype=np.int64)
         arrays[f"values/{key}"] = np.concatenate([part.values for part in parts])
-    pieces, hasher = tensors.encode(arrays), hashlib.sha256()
+    pieces, hasher = list(tensors.encode(arrays)), hashlib.sha256()
     for piece in pieces:
         hasher.update(piece)
     file = RowFile(hasher.hexdigest(), sum(map(len, pieces)))
     check()
     durable.make_directory(directory / FOLDER)
-    durable.replace(directory / file.name, *pieces, check=check)
+    durable.replace(directory / file.name, pieces, check=check)
     return file
 
 

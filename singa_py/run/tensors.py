@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,70 +11,79 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from singa_py.errors import JobError
+from singa_py.halves import BFLOAT16, is_half, widened
+from singa_py.mapped import flat_chunks, map_file
 from singa_py.run import durable
 from singa_py.run.files import FORMAT, Malformed, refuse_newer_format
 
 # Not plain "format", which other libraries read as the name of a framework.
 FORMAT_KEY = "singa_py_format"
-DTYPES = {"F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "BOOL"}
-_CHUNK_SIZE = 1 << 22
-
-
-class _Mapping(mmap.mmap):
-    """A read-only mapping, whose pages can be dropped from memory at any time."""
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype("?"),
+    "BF16": BFLOAT16,
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def digest(tensors: Mapping[str, np.ndarray]) -> str:
-    """SHA-256 of the names, dtypes, shapes and values, whatever their order or memory layout."""
+    """SHA-256 of the names, dtypes, shapes and values, whatever their order or memory layout.
+
+    Floats of 16 bits count as the float32 that they widen to.
+    """
     hasher = hashlib.sha256()
     for name in sorted(tensors):
-        tensor = _as_stored(tensors[name])
-        hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
-        for part in chunks(tensor):
-            hasher.update(part.data)
+        tensor = tensors[name]
+        dtype = _written_dtype(tensor, keep_halves=False)
+        hasher.update(json.dumps([name, dtype.name, tensor.shape]).encode())
+        for piece in _written(tensor, dtype):
+            hasher.update(piece)
     return hasher.hexdigest()
 
 
-def chunks(tensor: np.ndarray) -> Iterator[np.ndarray]:
-    """The values in flat chunks. A mapped tensor's pages are dropped after each chunk."""
-    flat = tensor.reshape(-1)
-    mapping = getattr(flat.base, "base", None)  # a view's base is the first array of its chain
-    for start in range(0, len(flat), _CHUNK_SIZE):
-        yield flat[start : start + _CHUNK_SIZE]
-        if isinstance(mapping, _Mapping):
-            mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def encode(tensors: Mapping[str, np.ndarray], **metadata: str) -> list[bytes | memoryview]:
-    """A safetensors file in pieces, which are views of the tensors.
+def encode(
+    tensors: Mapping[str, np.ndarray],
+    metadata: Mapping[str, str] | None = None,
+    keep_halves: bool = False,
+) -> Iterator[bytes | memoryview]:
+    """A safetensors file in pieces. Floats of 16 bits are widened, unless they are to be kept.
 
     The library's writer would copy the tensors, and hold the GIL while it did.
     """
-    header: dict[str, object] = {"__metadata__": {FORMAT_KEY: str(FORMAT), **metadata}}
-    pieces: list[bytes | memoryview] = []
+    header: dict[str, object] = {"__metadata__": {FORMAT_KEY: str(FORMAT), **(metadata or {})}}
+    dtypes = {name: _written_dtype(tensor, keep_halves) for name, tensor in tensors.items()}
+    names = sorted(tensors, key=lambda name: (-dtypes[name].itemsize, name))  # for alignment
     end = 0
-    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # for alignment
-        tensor = _as_stored(tensors[name])
-        kind, bits = tensor.dtype.kind.upper(), 8 * tensor.itemsize
-        start, end = end, end + tensor.nbytes
+    for name in names:
+        start, end = end, end + tensors[name].size * dtypes[name].itemsize
         header[name] = {
-            "dtype": "BOOL" if kind == "B" else f"{kind}{bits}",
-            "shape": tensor.shape,
+            "dtype": _DTYPE_NAMES[dtypes[name]],
+            "shape": tensors[name].shape,
             "data_offsets": [start, end],
         }
-        pieces.append(tensor.reshape(-1).view(np.uint8).data)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return [len(text).to_bytes(8, "little") + text, *pieces]
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        yield from _written(tensors[name], dtypes[name])
 
 
 def load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors and the metadata of a file."""
-    with _open(path) as file:
-        names = file.keys()
-        for name in names:
-            _dtype(name, file.get_slice(name).get_dtype())
-        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    """The tensors of a file, mapped and read-only, and its metadata."""
+    # The library checks the header against the file, but gives only copies of the tensors.
+    with path.open("rb") as file, _open(path):
+        content = map_file(file)
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    metadata, tensors = header.pop("__metadata__", None) or {}, {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise Malformed(f"tensor {name!r} has the unsupported dtype {entry['dtype']}")
+        offset = start + entry["data_offsets"][0]
+        tensors[name] = np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], content, offset)
+    return tensors, metadata
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -88,7 +96,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
     """The tensors of the file that `model.init_from` names, mapped and read-only."""
     try:
-        return _map(Path(path))
+        return load(Path(path))[0]
     except OSError as error:
         raise JobError(
             f"model.init_from: cannot read {path}: {error.strerror or error}. "
@@ -117,31 +125,19 @@ def write_snapshot(
             message += (
                 f", and kept the file that was there as {durable.set_aside(path, 'old').name}"
             )
-        durable.replace(path, *encode(tensors), check=check)
+        durable.replace(path, encode(tensors), check=check)
     return message
 
 
-def _map(path: Path) -> dict[str, np.ndarray]:
-    # The library checks the header against the file, but gives only copies of the tensors.
-    with _open(path), path.open("rb") as file:
-        mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
-    start = 8 + int.from_bytes(mapping[:8], "little")
-    tensors = {}
-    for name, entry in json.loads(mapping[8:start]).items():
-        if name != "__metadata__":
-            dtype, offset = _dtype(name, entry["dtype"]), start + entry["data_offsets"][0]
-            tensors[name] = np.ndarray(entry["shape"], dtype, mapping, offset)
-    return tensors
+def _written_dtype(tensor: np.ndarray, keep_halves: bool) -> np.dtype[Any]:
+    is_widened = is_half(tensor) and not keep_halves
+    return np.dtype("<f4") if is_widened else tensor.dtype.newbyteorder("<")
 
 
-def _dtype(name: str, stored: str) -> np.dtype[Any]:
-    if stored not in DTYPES:
-        raise Malformed(f"tensor {name!r} has the unsupported dtype {stored}")
-    return np.dtype("?" if stored == "BOOL" else f"<{stored[0].lower()}{int(stored[1:]) // 8}")
-
-
-def _as_stored(tensor: np.ndarray) -> np.ndarray:
-    return np.asarray(tensor, dtype=tensor.dtype.newbyteorder("<"), order="C")
+def _written(tensor: np.ndarray, dtype: np.dtype[Any]) -> Iterator[memoryview]:
+    for chunk in flat_chunks(tensor):
+        values = chunk if chunk.itemsize == dtype.itemsize else widened(chunk)
+        yield np.ascontiguousarray(values, dtype).view(np.uint8).data
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 The thread spends its time in hashing, copies and system calls, which all release the GIL.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -46,6 +47,7 @@ class Writer:
         self._merge: _Merge | None = None
         self._is_closing = False
         self._failure: Exception | None = None
+        self.save_seconds: float | None = None
 
     @property
     def is_saving(self) -> bool:
@@ -87,7 +89,7 @@ class Writer:
         return self._thread.submit(guarded)
 
     def _write(self, checkpoint: Checkpoint, after: Sequence[Path]) -> None:
-        directory = self._directory
+        directory, began = self._directory, time.monotonic()
         for path in filter(Path.exists, after):
             durable.sync(path)
         if delta := tuple(
@@ -99,6 +101,7 @@ class Writer:
             self._check()
             path.unlink()
         self._sweep(self._merge.written if self._merge else [])
+        self.save_seconds = time.monotonic() - began
         if self._merge is None and (first := rows.first_to_merge(self._deltas)) is not None:
             stream = Chain(directory, tuple(self._deltas[first:])).merged()
             span = slice(first, len(self._deltas))

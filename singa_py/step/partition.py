@@ -70,9 +70,11 @@ class ShardSpec(NamedTuple):
             own.append(Rows(ids[places], values[places]))
         return own
 
-    def share_of(self, whole: Parameters[Rows]) -> Parameters[Rows]:
-        dense, running, tables = whole
-        return Parameters(dense[self.dense], running[self.running], self.rows_of(tables))
+    def share_of(self, piece: Parameters[Rows], start: int = 0) -> Parameters[Rows]:
+        """The `piece` holds some of the model's dense elements, from number `start` on."""
+        dense, running, tables = piece
+        own = slice(max(0, self.dense.start - start), max(0, self.dense.stop - start))
+        return Parameters(dense[own], running[self.running], self.rows_of(tables))
 
     def view_of(self, whole: Parameters[np.ndarray]) -> Parameters[np.ndarray]:
         pairs = zip(self.tables, whole.tables, strict=True)

@@ -17,7 +17,7 @@ from singa_py.comm.segment import SegmentHandle
 from singa_py.step.layout import Slot
 from singa_py.tree import Span
 
-PROTOCOL = 3
+PROTOCOL = 4
 """Rises when a message changes, so that peers of two releases are refused and not misread.
 For that, `Hello` and `Refusal` keep their names and the order of their fields."""
 
@@ -130,7 +130,7 @@ class Refusal(_Message, frozen=True):
 
 
 class Welcome(_Message, frozen=True):
-    """Coordinator to a process: drop all state and begin this generation. Array: frozen tensors."""
+    """Coordinator to a process: drop all state and begin this generation."""
 
     shards: list[Peer]
     number: int
@@ -214,16 +214,26 @@ class LoadState(_Message, frozen=True):
     names: list[str]
     is_saved: bool
     """Whether these rows are in a checkpoint's files already, so the next one can omit them."""
+    start: int
+    """The first of the model's dense elements that this piece covers, over all shards."""
 
 
 class SaveState(_Message, frozen=True):
     """Coordinator to shard: send what a checkpoint needs."""
 
+    is_outline: bool
+    """If so, the answer has only the ids of the changed rows, and the rows of past versions."""
 
-class FetchModel(_Message, frozen=True):
-    """Coordinator to shard: send this chunk of the model."""
 
-    chunk: int
+class FetchState(_Message, frozen=True):
+    """Coordinator to shard: send your part of one state's dense elements `start` to `stop`.
+
+    Arrays: for each table, the ids of the rows wanted. No update comes before the answer is read.
+    """
+
+    name: str
+    start: int
+    stop: int
 
 
 class CopyBest(_Message, frozen=True):
@@ -328,7 +338,7 @@ class Reduced(_Message, frozen=True):
     work: int
 
 
-ToShard = LoadState | Dispatch | Burst | SaveState | FetchModel | CopyBest
+ToShard = LoadState | Dispatch | Burst | SaveState | FetchState | CopyBest
 FromShard = ShardState | TasksDone | PushDigest | Reduced
 """These two kinds are numbered, since none may be lost. Any other may be lost, or come twice."""
 ForWorker = TaskParameters | TableRows | RelayedPush | HelpRequest | HelpReply

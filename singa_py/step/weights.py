@@ -1,6 +1,6 @@
 """The weights that a process computes with, as parameters of the graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,8 +23,12 @@ class Weights:
         declared: Declarations,
         whole_tables: bool = True,
         memory: Parameters[np.ndarray] | None = None,
+        frozen: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        """`memory` is where the weights lie, if that is shared with other processes."""
+        """`memory` is where the weights lie, if that is shared with other processes.
+
+        The `frozen` tensors are used where they lie. Without them, `load` sets those too.
+        """
         sparse = declared.of_kind("sparse")
         self.memory = memory or Parameters(
             aligned((declared.size("dense"),)),
@@ -32,9 +36,9 @@ class Weights:
             [aligned((x.shape[0], x.columns)) for x in sparse.values() if whole_tables],
         )
         self.dense, self.running, self.tables = self.memory
-        self.frozen = aligned((declared.size("frozen"),))
-        self._whole = declared.views(self.dense, "dense") | declared.views(self.frozen, "frozen")
-        self._whole |= declared.views(self.running, "running")
+        self._whole = declared.views(self.dense, "dense") | declared.views(self.running, "running")
+        if frozen is None:
+            self._whole |= declared.views(np.zeros(declared.size("frozen"), np.float32), "frozen")
         for name, table in zip(sparse, self.tables, strict=whole_tables):
             self._whole[name] = table.reshape(sparse[name].shape)
         self._held = {
@@ -42,13 +46,14 @@ class Weights:
             for number, (name, table) in enumerate(sparse.items())
             if not whole_tables
         }
+        arrays = {**(frozen or {}), **self._whole}
         self.parameters: dict[str, Parameter] = {
-            name: self._held.get(name) or tensor.over(self._whole[name])
+            name: self._held.get(name) or tensor.over(arrays[name])
             for name, tensor in declared.items()
         }
         if self._held:
             # The model may be asked which rows it needs before any weights have arrived.
-            self.dense[:], self.frozen[:], self.running[:] = 0, 0, 0
+            self.dense[:], self.running[:] = 0, 0
 
     def load(self, value_of: Callable[[str], np.ndarray]) -> None:
         """Set every tensor that is held whole, by its name."""

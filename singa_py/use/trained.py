@@ -15,9 +15,11 @@ from singa_py.data.formats.tables.fields import Spelling
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.errors import JobError
 from singa_py.job.building.description import Description
+from singa_py.job.building.initial import copied_out
 from singa_py.job.building.models import layers_of
 from singa_py.job.sources.code import Code, kept_copy, load_code
 from singa_py.job.spec.load import job_from_dict
+from singa_py.mapped import mapping_of
 from singa_py.nn.model import Function, Model
 from singa_py.run import plain
 from singa_py.run.files import DESCRIPTION, JOB
@@ -99,12 +101,15 @@ class Trained:
         for name, declared in model.declarations.items():
             if name not in self.tensors or self.tensors[name].shape != declared.shape:
                 raise ValueError(f"the run has no tensor {name!r} of shape {declared.shape}")
-        weights = Weights(model.declarations)
-        weights.load(self.tensors.__getitem__)
+        weights = Weights(model.declarations, frozen=self.tensors)
+        weights.load(lambda name: copied_out(self.tensors[name], slice(None)))
         return model, weights
 
     def built_for(self, dataset: Dataset) -> tuple[Model, Weights]:
         """A dynamic model declares its tensors only when it is called on real examples."""
+        mapping = mapping_of(next(iter(self.tensors.values())))
+        if mapping is not None and mapping.has_changed:
+            raise JobError(f"{mapping.path} has changed since it was loaded. Load the run again.")
         if self.is_static:
             return self.static
         return self._build(dataset, min(self.grain, len(dataset)))

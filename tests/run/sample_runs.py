@@ -13,6 +13,9 @@ from singa_py.run.files import FORMAT
 
 SAMPLES = Path(__file__).with_name("samples")
 JOB = SAMPLES / "job.toml"
+FREEZE = ["model.layers[2].frozen=true"]
+RUNS = {"finished": ([], None), "stopped": ([], 13), "frozen": (FREEZE, 6)}
+"""The overrides of each, and the step at which it stops."""
 
 
 def add_samples():
@@ -27,8 +30,9 @@ def add_samples():
         patch.object(stored_job, "encode", with_relative_root),
         patch("socket.gethostname", lambda: "sample"),
     ):
-        for name, stop_at in (("finished", None), ("stopped", 13)):
-            run(RunSpec(str(JOB), ["cluster.threads=1"], str(folder / name), stop_at), None)
+        for name, (overrides, stop_at) in RUNS.items():
+            flags = ["cluster.threads=1", *overrides]
+            run(RunSpec(str(JOB), flags, str(folder / name), stop_at), None)
 
 
 if __name__ == "__main__":

@@ -66,11 +66,3 @@ def test_a_silent_run_on_another_host_is_taken_over(tmp_path, no_flock, monkeypa
     (tmp_path / ".singa-py.alive").write_text(json.dumps(claims.Holder("elsewhere", 1, 0, 0)))
     with folder_at(tmp_path):
         assert "ended without notice" in (tmp_path / "faults.jsonl").read_text()
-
-
-def test_scratch_needs_no_posix_fallocate(tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "posix_fallocate", raising=False)
-    with folder_at(tmp_path) as folder:
-        table = folder.scratch((70_001, 4))
-    table[-1] = 2
-    assert table.shape == (70_001, 4) and table.sum() == 8

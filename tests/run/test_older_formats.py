@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 
 import singa_py
 from singa_py.launch.cli.inspection import report
+from singa_py.launch.cli.replay import replay
+from singa_py.launch.exits import restoring_stop_signals
 from singa_py.run.files import FORMAT
 from tests.run.sample_runs import SAMPLES
 
@@ -55,3 +57,15 @@ def test_stopped_run_resumes_to_the_undisturbed_model(version, samples, capsys):
     assert losses_of(run) == losses_of(undisturbed)
     ours, theirs = (load_file(each / "model.safetensors") for each in (run, undisturbed))
     np.testing.assert_equal(ours, theirs)
+
+
+def test_run_with_frozen_tensors_replays_and_resumes(version, samples, capsys):
+    """Before format 3, a checkpoint held them."""
+    run = samples / version / "frozen"
+    if version != "format-1":  # which has no trail
+        with restoring_stop_signals():
+            assert replay(run, 0, 6, ["cluster.threads=1"], None) == 0
+    undisturbed = singa_py.train(run / "job.toml", samples / "undisturbed", threads=1)
+    assert singa_py.train(run / "job.toml", run, threads=1) == undisturbed
+    assert "after step 6\n" in capsys.readouterr().out
+    assert load_file(run / "frozen.safetensors").keys() == {"2.weight", "2.bias"}

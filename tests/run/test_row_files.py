@@ -81,9 +81,10 @@ def test_every_kept_checkpoint_holds_its_rows_and_nothing_else_is_left(tmp_path)
 def test_cost_follows_the_changes_and_the_chain_stays_short(tmp_path, monkeypatch, first, later):
     written, replace = [], durable.replace
 
-    def counted(path, *pieces, check):
+    def counted(path, content, check):
+        pieces = list(content)
         written.append(sum(map(len, pieces)) * (path.parent.name == "rows"))
-        replace(path, *pieces, check=check)
+        replace(path, pieces, check=check)
 
     monkeypatch.setattr(rows, "FILE_BYTES", 1 << 16)
     among, saves, row_bytes = max(first, 300), 90, 2 * (8 + 16)
@@ -219,18 +220,21 @@ def test_save_returns_before_the_disk_does(tmp_path, monkeypatch):
         assert (folder.is_saving, saved_steps(tmp_path)) == (False, [1])
 
 
-def test_table_in_scratch_is_written_without_a_copy(tmp_path):
+def test_a_spooled_table_is_written_without_a_copy(tmp_path):
     with folder_at(tmp_path) as folder:
         names = set(os.listdir(tmp_path))
+        spool, piece = folder.spool(), np.zeros((1000, 16), np.float32)
+        piece[0] = 3
         tracemalloc.start()
-        table = folder.scratch((100_000, 16))
-        table[::1000] = 3
+        for _ in range(100):
+            spool.append(piece)
+        table = spool.values().reshape(-1, 16)
         result = folder.finish({"table": table, "tied": table}, {}, {})
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         written = set(os.listdir(tmp_path)) - names
         with room_for(1000), pytest.raises(RunError, match="File too large"):
-            folder.scratch((100, 16))
+            folder.spool().append(piece)
     assert peak < table.nbytes / 10
     assert written == {"model.safetensors", "model.json", "result.json"}
     model = load_file(tmp_path / "model.safetensors")

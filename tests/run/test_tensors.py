@@ -58,10 +58,10 @@ def one_tensor_file(dtype, shape, size):
         (b"PK\x03\x04 as torch.save writes", "not a whole safetensors file"),
         (one_tensor_file("F32", [2], 8)[:-1], "not a whole safetensors file"),
         (one_tensor_file("F32", [2**40], 8), "not a whole safetensors file"),
-        (one_tensor_file("BF16", [2], 4), "'w' has the unsupported dtype BF16"),
-        (safetensors.numpy.save({"w": MATRIX}, {"singa_py_format": "3"}), "Upgrade singa-py"),
+        (one_tensor_file("F8_E5M2", [2], 2), "'w' has the unsupported dtype F8_E5M2"),
+        (safetensors.numpy.save({"w": MATRIX}, {"singa_py_format": "4"}), "Upgrade singa-py"),
     ],
-    ids=["empty", "zip", "truncated", "huge shape", "bfloat16", "newer"],
+    ids=["empty", "zip", "truncated", "huge shape", "float8", "newer"],
 )
 def test_unusable_file_is_refused(tmp_path, content, reason):
     path = tmp_path / "weights"

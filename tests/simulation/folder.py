@@ -1,10 +1,11 @@
 """A run folder in memory, whose newest checkpoint may not survive a crash."""
 
+import tempfile
 from dataclasses import dataclass
-
-import numpy as np
+from pathlib import Path
 
 from singa_py.run import Checkpoint, digest
+from singa_py.run.spool import Spool
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class _Read(Checkpoint):
 
 
 class Folder:
-    path, is_saving, keeps_trail = "memory", False, False
+    path, is_saving, keeps_trail, save_seconds = "memory", False, False, None
 
     def __init__(self):
         self.checkpoints, self.metrics, self.trail, self.faults = [], [], [], []
@@ -32,7 +33,7 @@ class Folder:
         self.metrics = [line for line in self.metrics if line["step"] <= step]
         self.trail = [record for record in self.trail if record[0] <= step]
         chunks = tuple(each.rows for each in self.checkpoints if each.rows)
-        return last and _Read(step, last.numerics, last.tensors, last.progress, chunks=chunks)
+        return last and _Read(**vars(last) | {"rows": {}, "chunks": chunks})
 
     def save(self, checkpoint):
         self.checkpoints.append(checkpoint)
@@ -49,8 +50,8 @@ class Folder:
     def log_fault(self, step, text):
         self.faults.append(text)
 
-    def scratch(self, shape):
-        return np.zeros(shape, np.float32)
+    def spool(self):
+        return Spool(Path(tempfile.gettempdir()))
 
     def finish(self, tensors, description, result):
         self.tensors, self.result = tensors, {"digest": digest(tensors), **result}

@@ -158,7 +158,7 @@ class World:
     def _borrow(self):
         if not _SPARE[self._kind]:
             model, whole_tables = self._kind
-            weights = Weights(model.declarations, whole_tables)
+            weights = Weights(model.declarations, whole_tables, frozen=self.training.frozen.tensors)
             executor = Executor.for_training(self.training, weights, _Stopwatch())
             _SPARE[self._kind].append((weights, executor))
         self._borrowed.append(_SPARE[self._kind].pop())

@@ -94,7 +94,7 @@ def capture(
         if isinstance(op, Lookup):
             raise ValueError("a static model cannot use add_lookup: use embedding, with scope.ids")
         if isinstance(op, Whole) and not op.parameter._sparse:
-            nodes.ops[number] = Input(op.parameter.value[None])
+            nodes.ops[number] = Input(op.parameter._stored[None])
     if not gradients:
         nodes.ops = [op.without_backward() for op in nodes.ops]
     optimise(nodes, kept={output._number for output in outputs}, on_gpu=program.on_gpu)

@@ -6,7 +6,7 @@ import itertools
 import os
 import reprlib
 import tomllib
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,20 +15,25 @@ import numpy as np
 
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Absent
-from singa_py.errors import JobError
+from singa_py.errors import JobError, RunError
+from singa_py.halves import is_half, widened
 from singa_py.job.building.description import Description
 from singa_py.job.building.earlier import Match, Matching, earlier_run, has_names, last_earlier_run
 from singa_py.job.building.summary import Summary
 from singa_py.job.spec.schema import Job
+from singa_py.mapped import flat_chunks, mapping_of, release
 from singa_py.nn.declarations import Declaration, Declarations
-from singa_py.nn.initial import Loaded
+from singa_py.nn.initial import Constant, Loaded, Normal, Uniform
 from singa_py.random import Stream
 from singa_py.run import checkpoints, read_tensors
-from singa_py.run.files import Malformed
-from singa_py.run.tensors import FORMAT_KEY, chunks, read_metadata
+from singa_py.run.files import FROZEN, Malformed
+from singa_py.run.frozen import read_copy
+from singa_py.run.tensors import FORMAT_KEY, read_metadata
 from singa_py.run.view import read_finished
 
 Tensors = dict[str, np.ndarray]
+FlatValues = Callable[[int, int], np.ndarray]
+"""Gives a tensor's values from one flat position to another."""
 
 
 class _TensorFile(NamedTuple):
@@ -40,15 +45,49 @@ class _TensorFile(NamedTuple):
 
 def drawn_rows(seed: int, name: str, tensor: Declaration, rows: range | np.ndarray) -> np.ndarray:
     """Some rows of a tensor that no file gives, without drawing the others."""
-    stream = Stream(seed).split("initial").split(name)
+    stream = _stream(seed, name)
     if isinstance(rows, range):
         shape = (len(rows), *tensor.shape[1:])
         return tensor.initial(shape, stream, rows.start * tensor.columns)
     return tensor.initial(tensor.shape[1:], stream, rows * tensor.columns)
 
 
+def drawn_values(seed: int, name: str, tensor: Declaration) -> FlatValues:
+    """Those of a tensor that no file gives."""
+    if type(tensor.initial) in (Uniform, Normal, Constant, Loaded):
+        return lambda start, stop: tensor.initial((stop - start,), _stream(seed, name), start)
+    # A class of the user's may draw by the shape, as for an orthogonal matrix.
+    whole = drawn_rows(seed, name, tensor, range(tensor.shape[0]))
+    flat = np.broadcast_to(whole, tensor.shape).reshape(-1)
+    return lambda start, stop: flat[start:stop]
+
+
+def _stream(seed: int, name: str) -> Stream:
+    return Stream(seed).split("initial").split(name)
+
+
+def copied_out(given: np.ndarray, places: slice | np.ndarray) -> np.ndarray:
+    """A float32 copy of some rows of a tensor from `initial_tensors`."""
+    require_unchanged(given)  # reading past the end of a shortened file would kill the process
+    values = np.array(widened(given[places]))
+    require_unchanged(given)
+    release(given)
+    return values
+
+
+def require_unchanged(tensor: np.ndarray) -> None:
+    if (mapping := mapping_of(tensor)) is not None and mapping.has_changed:
+        raise RunError(
+            f"{mapping.path} was changed while the run was reading weights from it. "
+            "Restore it, then run the same command to resume."
+        )
+
+
 def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors, list[str]]:
-    """The tensors, and lines to print about the files."""
+    """The tensors, and lines to print about the files.
+
+    A tensor of float32, float16 or bfloat16 stays in its file as that, unless it is rearranged.
+    """
     declared = summary.declarations
     paths = [*map(Path, job.model.initial_paths)]
     present = [path for path in paths if not absent.lacks(path)]
@@ -134,6 +173,8 @@ def _model_of_checkpoint(job: Job, declared: Declarations, path: Path) -> Tensor
         for key, tensor in checkpoint.tensors.items()
         if key.startswith(prefix)
     }
+    if checkpoint.frozen:
+        tensors |= _frozen_of_checkpoint(job, path, checkpoint.frozen.digest)
     saved = (rows for rows in checkpoint.chain.merged() if rows.key.startswith(prefix))
     for key, ranges in itertools.groupby(saved, lambda rows: rows.key):
         name, parts = key.removeprefix(prefix), list(ranges)
@@ -154,6 +195,28 @@ def _model_of_checkpoint(job: Job, declared: Declarations, path: Path) -> Tensor
         tensors[name] = np.array(drawn_rows(stored_job["seed"], name, table, rows))
         tensors[name][ids] = values.reshape(-1, *table.shape[1:])
     return tensors
+
+
+def _frozen_of_checkpoint(job: Job, path: Path, digest: str) -> Tensors:
+    """The copy in the checkpoint's run folder, or else one that lies beside the checkpoint."""
+    beside = path.with_name(FROZEN)
+    kept = beside if beside.exists() else path.parent.parent / FROZEN
+    try:
+        copy = read_copy(kept)
+        if copy.digest.digest == digest:
+            return copy.tensors
+        problem = f"{kept} is that of another run"
+    except (Malformed, OSError) as error:
+        problem = str(error)
+    raise job.origin.error(
+        "model.init_from",
+        f"{path} leaves out its run's frozen tensors, and {problem}. "
+        f"Put that run's {FROZEN} beside the checkpoint, or name the finished run.",
+    )
+
+
+def _float_chunks(tensor: np.ndarray) -> Iterator[np.ndarray]:
+    return map(widened, flat_chunks(tensor))
 
 
 def _fitting(
@@ -191,13 +254,14 @@ def _fitting(
                 f"{declared[name].shape}. Change the layer, or take the tensor out of the file."
             )
         with np.errstate(over="ignore"):
-            values = tensor.astype(np.float32, copy=declared[name].kind != "sparse")
-        if not all(np.isfinite(part).all() for part in chunks(values)):
+            values = tensor if is_half(tensor) else tensor.astype(np.float32, copy=False)
+        if not all(np.isfinite(part).all() for part in _float_chunks(values)):
             raise refuse(f"holds NaN or infinity in {stored!r}. Name another file.")
         if matches:
-            values = _rearranged(values, matches, job.seed, name, declared[name])
+            values = _rearranged(widened(values), matches, job.seed, name, declared[name])
         first = tensors.setdefault(name, values)
-        if first is not values and not all(map(np.array_equal, *map(chunks, (first, values)))):
+        both = _float_chunks(first), _float_chunks(values)
+        if first is not values and not all(map(np.array_equal, *both)):
             raise refuse(f"holds different values for {name!r} and a tensor tied to it. Keep one.")
     return tensors, unknown
 

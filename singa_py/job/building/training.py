@@ -16,8 +16,15 @@ from singa_py.data.outliers import suspects
 from singa_py.job.building.baselines import baselines
 from singa_py.job.building.batches import augmented, batches_of, check_crops
 from singa_py.job.building.description import describe
-from singa_py.job.building.earlier import last_earlier_run
-from singa_py.job.building.initial import drawn_rows, initial_tensors
+from singa_py.job.building.earlier import earlier_run, last_earlier_run
+from singa_py.job.building.frozen import FrozenTensors, StandIn, find_stand_in, init_from_of
+from singa_py.job.building.initial import (
+    FlatValues,
+    copied_out,
+    drawn_rows,
+    drawn_values,
+    initial_tensors,
+)
 from singa_py.job.building.memory import Load, check_memory
 from singa_py.job.building.models import fit_model
 from singa_py.job.building.snapshots import check_snapshots
@@ -31,7 +38,6 @@ from singa_py.nn.declarations import TRAINED, Declarations
 from singa_py.nn.losses import Mse
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
-from singa_py.run import digest
 
 MOST_STEPS = 2**32  # the step is one 32-bit word of a random draw's counter
 
@@ -46,7 +52,10 @@ class TrainingSpec:
     steps: int
     grain: int
     initial: dict[str, np.ndarray]
-    """The tensors that `model.init_from` gives. A float32 sparse table stays in its file."""
+    """The tensors that `model.init_from` gives, as `initial_tensors` leaves them."""
+    frozen: FrozenTensors
+    stand_in: StandIn | None
+    """Set if `model.init_from` is gone. Then `initial` has only the frozen tensors."""
     record: dict[str, Any]
     """The job as the run folder stores it."""
     remarks: list[str]
@@ -74,8 +83,25 @@ class TrainingSpec:
     def initial_rows(self, name: str, rows: range | np.ndarray) -> np.ndarray:
         """Some rows of `initial_value(name)`, without drawing the others."""
         if (given := self.initial.get(name)) is not None:
-            return given[rows.start : rows.stop] if isinstance(rows, range) else given[rows]
+            places = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+            return copied_out(given, places)
         return drawn_rows(self.job.seed, name, self.declarations[name], rows)
+
+    def initial_values(self, name: str) -> FlatValues:
+        """Those of `initial_value(name)`, for taking a piece at a time."""
+        if (given := self.initial.get(name)) is not None:
+            flat = given.reshape(-1)
+            return lambda start, stop: copied_out(flat, slice(start, stop))
+        return drawn_values(self.job.seed, name, self.declarations[name])
+
+    def require_initial_values(self) -> None:
+        """Raises JobError if the run can only go on from a checkpoint."""
+        if self.stand_in and self.stand_in.copy.init_from.trained:
+            raise self.job.origin.error(
+                "model.init_from",
+                f"{self.stand_in.gone} is gone, and with no checkpoint to go on from, the run "
+                "needs it for the tensors that it trains. Restore it, or name its new place.",
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,13 +117,17 @@ class Training(TrainingSpec):
     """The files that were not there to read."""
 
 
-def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) -> Training:
+def prepare(
+    job: Job, load: Load | None = None, may_lack_files: bool = False, out: Path | None = None
+) -> Training:
     """Raises JobError for anything that could be known to be wrong before training.
 
     With `may_lack_files`, the result may hold blanks, and is only for describing the model.
+    `out` is the run's folder, whose frozen tensors may stand in for `model.init_from`.
     """
-    absent = Absent(may_lack_files)
-    earlier = last_earlier_run(job)
+    absent, stand_in = Absent(may_lack_files), find_stand_in(job, out)
+    # The run's own description has whatever scaling it kept from an earlier run.
+    earlier = earlier_run(stand_in.folder) if stand_in else last_earlier_run(job)
     source = load_source(job, absent, earlier.description.encoding if earlier else None)
     check_crops(job, source)
     model, data, code, axes = fit_model(job, source, _grain(job), earlier)
@@ -124,14 +154,18 @@ def prepare(job: Job, load: Load | None = None, may_lack_files: bool = False) ->
         axes=axes,
         baselines=baselines(job, source.encoding, data),
     )
-    spec = from_summary(job, summary, load, absent)
+    spec = from_summary(job, summary, load, stand_in, absent)
     return Training(
         **vars(spec), model=model, data=data, code=code, facts=source.facts, absent=absent.paths
     )
 
 
 def from_summary(
-    job: Job, summary: Summary, load: Load | None, absent: Absent | None = None
+    job: Job,
+    summary: Summary,
+    load: Load | None,
+    stand_in: StandIn | None = None,
+    absent: Absent | None = None,
 ) -> TrainingSpec:
     """The part of `prepare` that needs no data. It reads only the files of `model.init_from`."""
     absent, train, grain = absent or Absent(), job.train, _grain(job)
@@ -148,11 +182,22 @@ def from_summary(
         raise job.origin.error("model.python" if job.model.python else "model.layers", problem)
     check_memory(job, summary, min(grain, max(summary.sizes.values())), load)
     _check_early_stopping(job, summary)
-    initial, origins = initial_tensors(job, summary, absent)
-    fingerprints = summary.fingerprints | ({"init_from": digest(initial)} if initial else {})
+    declared = summary.declarations
+    if stand_in and stand_in.fits(declared):
+        initial, init_from = stand_in.copy.tensors, stand_in.copy.init_from
+        origins = [f"init_from: {stand_in.gone} is gone, so the run's own copy is used."]
+    else:
+        initial, origins = initial_tensors(job, summary, absent)
+        stand_in, init_from = None, init_from_of(job, declared, initial)
+    frozen = FrozenTensors(job.seed, declared, initial, init_from)
+    fingerprints = dict(summary.fingerprints)
+    if init_from.fingerprint:
+        fingerprints["init_from"] = init_from.fingerprint
     record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
     remarks = [*job.origin.notices, *summary.remarks, *origins, *absent.describe()]
-    return TrainingSpec(job, summary, batches, steps, grain, initial, record, remarks)
+    return TrainingSpec(
+        job, summary, batches, steps, grain, initial, frozen, stand_in, record, remarks
+    )
 
 
 def _grain(job: Job) -> int:

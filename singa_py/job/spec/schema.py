@@ -244,8 +244,8 @@ class Train(_Section, frozen=True, kw_only=True):
     """The `{step}` from which `snapshot_every` counts; by default 0."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. It wins over `checkpoint_seconds`."""
-    checkpoint_seconds: Annotated[float, Meta(gt=0)] = 30.0
-    """Seconds between checkpoints."""
+    checkpoint_seconds: Annotated[float, Meta(gt=0)] | None = None
+    """Seconds between checkpoints. By default 30, or more if saves would cost 2% of the time."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept."""
     log_every: Count | None = None

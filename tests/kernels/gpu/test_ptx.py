@@ -25,6 +25,7 @@ CPU_ALONE = {
     ],
     "ids of sparse rows": ["row_index.enter", "row_index.find", "sparse.group"],
     "graphs that are built anew for each grain": ["gather.move"],
+    "frozen weights are widened before they go to a GPU": ["widening.rows"],
     "a GPU takes another kernel": [
         "pooling.maximum_of_four",
         "pooling.route_to_four",

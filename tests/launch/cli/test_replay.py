@@ -131,6 +131,7 @@ def test_computing_otherwise_is_caught_with_its_step(run, again, monkeypatch, ca
 def test_one_wrong_bit_of_updater_state_is_caught(run, again, capsys):
     saved, job_text = checkpoints.read(checkpoints.newest_first(run / "checkpoints")[18])
     name = max(name for name in saved.tensors if name.startswith("updater/"))
+    saved.tensors[name] = saved.tensors[name].copy()
     saved.tensors[name].view("u4")[..., 0] ^= 1
     older = dataclasses.replace(saved, numerics=0)
     checkpoints.write(run / "checkpoints", older, job_text, saved.chain.deltas)

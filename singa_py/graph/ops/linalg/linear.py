@@ -1,12 +1,14 @@
 """The product of dense or sparse inputs with a layer's weight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from singa_py.graph.op import WeightProduct
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
+from singa_py.halves import is_half
 from singa_py.kernels.matmul import skipping
+from singa_py.kernels.matmul.half_product import half_product
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.matmul.sparse_product import SparseBatch, sparse_grain_product, sparse_product
 from singa_py.kernels.pointwise.copies import row_major
@@ -19,8 +21,15 @@ def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
     return row_major(program, x).reshape(-1, x.shape[-1])
 
 
+def _product_with(weight: np.ndarray, skips: bool) -> Callable[..., None]:
+    if is_half(weight):
+        return half_product
+    return skipping.product if skips else product
+
+
 class _Linear(WeightProduct):
     name = "linear"
+    takes_halves = (1,)
     postpones_shared_gradients = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
@@ -35,7 +44,7 @@ class _Linear(WeightProduct):
         x, weight, *bias = (_as_rows(program, array) for array in inputs)
         out = program.buffer(len(x), len(weight))
         skips = self.zeros_in_input and weight.size >= _SMALLEST_SKIPPED
-        multiply = skipping.product if skips else product
+        multiply = _product_with(weight, skips)
         multiply(program, out, x, weight.T, bias[0][0] if bias else None, self.relu)
         return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight))
 
@@ -47,8 +56,7 @@ class _Linear(WeightProduct):
         out = back.buffers()
         skips = self.zeros_in_gradient and weight.size >= _SMALLEST_SKIPPED
         if out[0] is not None:
-            multiply = skipping.product if skips else product
-            multiply(program, out[0].reshape(x.shape), gradient, weight)
+            _product_with(weight, skips)(program, out[0].reshape(x.shape), gradient, weight)
         if out[1] is not None:
             if skips and skipping.pays_off(len(weight), grain_rows, x.shape[1]):
                 skipping.grain_products(program, out[1][:, None], gradient.T, x[None], grain_rows)
