@@ -76,16 +76,18 @@ def _limit_behind(error: BaseException | None) -> str | None:
     return None
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_bus_error(_: int) -> None:
     if _reporting_bus_error.acquire():  # several threads may fault together
         say(f"killed by SIGBUS ({BUS_ERROR_CAUSE}). The same command resumes.")
         os._exit(RunError.status)
 
 
+_bus_error_handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(_on_bus_error)
+
+
 def explain_bus_errors() -> None:
     """For a process with no supervisor. A Python handler would never run, as the fault repeats."""
-    ctypes.CDLL(None).signal(int(signal.SIGBUS), _on_bus_error)
+    ctypes.CDLL(None).signal(int(signal.SIGBUS), _bus_error_handler)
 
 
 def escape_unprintable_output() -> None:

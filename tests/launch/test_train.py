@@ -28,8 +28,9 @@ def test_local_mode_is_one_process_without_mpi_or_blas_threads(out):
         run.until_checkpoint()
         assert run.pids == {"worker 0": run.process.pid}
         process = Path(f"/proc/{run.process.pid}")
-        # Ours, the heartbeat's and the checkpoint writer's: --threads=1 wins over --set.
-        assert len(list(process.glob("task/*"))) <= 3
+        # Ours, the heartbeat's, the checkpoint writer's, and one each for the claims on the run
+        # folder and on the table. So --threads=1 wins over --set.
+        assert len(list(process.glob("task/*"))) <= 5
         mapped = (process / "maps").read_text()
         assert "/numpy/" in mapped and "/zmq/" not in mapped and "/mpi4py/" not in mapped
 

@@ -150,11 +150,12 @@ def _run(seed, forced):
             world.at(world.now + chance.uniform(0, 0.03), strike, due.pop(0)[1])
 
     def check_step(recorder, before, work, steps):
-        batches, (metrics,) = steps_of(training, work), steps.metrics
-        examples = sum(map(training.batches.size, batches))
-        assert training.metric_layout.weight(metrics) == examples, "a grain did not count once"
+        batches = steps_of(training, work)
+        for later, metrics in enumerate(steps.metrics):
+            examples = sum(training.batches.size(batch + later) for batch in batches)
+            assert training.metric_layout.weight(metrics) == examples, "a grain did not count once"
         count_steps(recorder, before, work, steps)
-        arm(before + len(batches))
+        arm(before + len(batches) * len(steps.metrics))
 
     def count_burst(*arguments):
         seen["bursts"] += 1

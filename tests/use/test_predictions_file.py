@@ -40,7 +40,8 @@ def test_eval_prints_what_training_did(signs, capfd):
     result = json.loads((signs / "run" / "result.json").read_text())["test"]
     assert json.loads(command(capfd, "eval", signs / "run", "--json")[1]).items() >= result.items()
     printed = command(capfd, "eval", signs / "run")[1].split()
-    assert printed[1:] == f"{result['loss']:.4f} accuracy 1.0000 auc 1.0000 examples 30".split()
+    assert printed[1:6] == f"{result['loss']:.4f} accuracy 1.0000 auc 1.0000".split()
+    assert printed[printed.index("examples") + 1] == "30"
 
 
 def test_labels_in_memory_are_the_users(signs):

@@ -92,7 +92,7 @@ MISTAKES = [
     ('"train.csv"', '{ y = "y" }', "data.train.x: missing."),
     ('"train.csv"', '{ x = "x", y = "y" }\ntarget = 0', "data.target: is for CSV files"),
     ('"train.csv"', r'"a\u0000"', "data.train: holds a NUL character."),
-    ('"train.csv"', "train.csv", "not valid TOML: Invalid value (at line 2, column 9)."),
+    ('"train.csv"', "train.csv", "not valid TOML: Invalid value (at line 2, column 9), in 'train"),
 ]
 
 
@@ -109,7 +109,7 @@ def test_a_mistake_is_named_with_its_file_key_and_cure(tmp_path, right, wrong, m
         (None, "No such file"),
         (b"\x1f\x8b", "not UTF-8"),
         (b"#" * (2**20 + 1), "over 1 MiB"),
-        (b"a = " + b"[" * 5000, "not valid TOML"),
+        (b"a = " + b"[" * 5000, "nest deeper than the limit of 100"),
     ],
     ids=["missing", "binary", "long", "deep"],
 )
