@@ -122,7 +122,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
     else:
         for name in layers.readers:
             convert(name, functools.partial(_as_input, layers=layers, name=name))
-        scaling = _scaling(job, source, earlier, layers.reads_time)
+        scaling = _scaling(job, source, earlier, layers.reads_time, layers.reads_length)
         shape = build(layers.output).model.output_dim.shape
         target = source.encoding.target if isinstance(source.encoding, TableEncoding) else None
         if loss.reads_y and isinstance(target, Classes):
@@ -205,7 +205,7 @@ def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int
 
 
 def _scaling(
-    job: Job, source: Source, earlier: Earlier | None, is_sequence: bool
+    job: Job, source: Source, earlier: Earlier | None, is_sequence: bool, is_signal: bool = False
 ) -> normalize.Scaling | None:
     x = source.splits["train"].columns.get(INPUT)
     if x is None or isinstance(x, list):
@@ -220,6 +220,8 @@ def _scaling(
         assert source.scaling is not None
         scaling = source.scaling
     else:
+        if is_signal and isinstance(x, np.ndarray) and x.ndim == 3:
+            x = x[:, :, None]  # as images of one row, so that each channel has its own scaling
         scaling = normalize.fit(job.data.normalize, x, is_sequence, source.encoding.numbers)
     scaling = scaling._replace(soft_clip=job.data.soft_clip)
     if isinstance(source.encoding, TableEncoding):

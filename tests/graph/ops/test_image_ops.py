@@ -90,6 +90,7 @@ def test_any_resizing(lengths, size, factors):
         (g.pad, [(2, 3)], {"padding": (0, 4), "mode": "circular"}, "at most 3, not 4"),
         (g.pad, [(2, 3)], {"padding": (-1, 0), "mode": "replicate"}, "only constant padding"),
         (g.pad, [(2, 3)], {"padding": (-1, -2)}, "cuts away a whole axis"),
+        (g.pad, [(2, 3)], {"padding": (1, 1), "value": 1e39}, "too large for a float32"),
         (g.upsample, [(3,)], {"size": 4}, r"needs examples of \(channels, length\) or"),
         (g.upsample, [(2, 3)], {}, "either a size or a scale_factor"),
         (g.upsample, [(2, 3)], {"scale_factor": 0.3}, "give sizes from 1"),

@@ -120,6 +120,8 @@ def pad(
         raise ValueError(f"pad of {dim}: it needs two widths for each padded axis, not {sides}")
     if mode != "constant" and (value or min(sides, default=0) < 0):
         raise ValueError(f"pad of {dim}: only constant padding takes a value or a negative width")
+    if float(np.finfo(np.float32).max) < abs(value) < math.inf:
+        raise ValueError(f"pad: the value {value} is too large for a float32")
     sides += [0] * (2 * len(dim.shape) - len(sides))
     widths = list(zip(sides[::2], sides[1::2], strict=True))[::-1]
     if min(sides) < 0:
