@@ -67,7 +67,7 @@ def work(run_spec: RunSpec, network: NetworkFlags, workers: int, may_leave: bool
     print(summary, flush=True)
     if warning := cores.fit_warning(granted, sharers, 0, spec.threads):
         say(warning)
-    spec = spec._replace(route=route, may_leave=may_leave)
+    spec = spec._replace(route=route, may_leave=may_leave, command_workers=workers)
     return _run(job, [_named(spec, "worker", holds_state=False) for _ in range(workers)])
 
 

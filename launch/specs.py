@@ -72,6 +72,8 @@ class ProcessSpec(NamedTuple):
     """Whether it holds parameters, so that its death takes the run back to a checkpoint."""
     checks_data: bool = False
     """For a first server that cannot ask its command's worker 0: it reads the data itself, once."""
+    command_workers: int = 1
+    """For `singa-py worker`: how many workers the command starts, which share its memory."""
 
     @property
     def coordinates(self) -> bool:

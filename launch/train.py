@@ -108,10 +108,15 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
             return train_in_children(job, spec, network)
 
     from singa_py.launch.rank.process import run_process
+    from singa_py.step.footprint import Load
 
     training = prepare(job, out=Path(run_spec.out))
     if warning:
         say(warning)
     return run_process(
-        training, spec, None, lambda loop: stop_gracefully(lambda _: loop.interrupt())
+        training,
+        Load.whole(job),
+        spec,
+        None,
+        lambda loop: stop_gracefully(lambda _: loop.interrupt()),
     )

@@ -11,10 +11,20 @@ _GENEROUS_THREADS = 2048
 
 
 def granted_memory(root: Path = Path("/")) -> int:
-    """The bytes of physical memory, capped by the limits of our cgroup and its ancestors."""
+    """The bytes of physical memory, capped by our cgroup, by its ancestors and by Slurm."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = group_settings("memory", ["memory.limit_in_bytes"], ["memory.max"], root)
-    return min([physical, *(limit for (limit,) in limits)])
+    return min([physical, _slurm_memory() or physical, *(limit for (limit,) in limits)])
+
+
+def _slurm_memory() -> int:
+    """What Slurm grants on this node, which not every site enforces by a cgroup. 0 for no limit."""
+
+    def number(name: str) -> int:
+        text = os.environ.get(f"SLURM_{name}", "")
+        return int(text) if text.isdecimal() else 0
+
+    return 2**20 * (number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE"))
 
 
 def threads_left(root: Path = Path("/")) -> int:

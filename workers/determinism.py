@@ -13,6 +13,7 @@ from singa_py.step.gradient import pack
 from singa_py.step.passes import Selection
 from singa_py.step.weights import Weights
 
+_MOST_EAGER_FLOATS = 1 << 20
 _IMPURE = (
     "the first grain gave different results when computed twice, so no run could be repeated. "
     "Keep no state between calls, and draw random numbers from scope.stream or scope.dropout alone."
@@ -36,11 +37,20 @@ class FirstGrains:
         executor = Executor(self._training.model, self._weights, self._training.grain, eager=True)
         return self._bits(executor, self._select(grains, learning))
 
+    def anew(self, grains: int, learning: bool) -> list[bytes]:
+        """From a graph of these very examples. A large one is planned, as eager passes keep all."""
+        model, grain, fit = self._training.model, self._training.grain, self._training.fit
+        if grain * model.floats_per_example <= _MOST_EAGER_FLOATS:
+            return self.eagerly(grains, learning)
+        executor = Executor(model, self._weights, grain, fit=fit._replace(grains=1))
+        return self._bits(executor, self._select(grains, learning))
+
     def by_plan(self, grains: int, learning: bool) -> list[bytes]:
         """The plan is captured on other examples and another step, to expose what it bakes in."""
-        executor = Executor(self._training.model, self._weights, self._training.grain)
+        training = self._training
+        executor = Executor(training.model, self._weights, training.grain, fit=training.fit)
         examples = self._select(grains, learning)
-        last_rows = self._training.batches.examples - 1 - examples.chosen
+        last_rows = training.batches.examples - 1 - examples.chosen
         self._bits(executor, Selection(examples.dataset, last_rows, (1, 1) if learning else None))
         return self._bits(executor, examples)
 
@@ -70,11 +80,11 @@ class FirstGrains:
 
 def _fault(training: Training) -> str | None:
     first, model = FirstGrains(training), training.model
-    if first.eagerly(1, learning=True) != first.eagerly(1, learning=True):
+    if first.anew(1, learning=True) != first.anew(1, learning=True):
         return _IMPURE
     grains = 2 if model.takes_many_grains else 1
     for learning in (True, False) if model.is_static else ():
-        if first.by_plan(grains, learning) != first.eagerly(grains, learning):
+        if first.by_plan(grains, learning) != first.anew(grains, learning):
             return _NOT_STATIC
     return None
 

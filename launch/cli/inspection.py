@@ -11,11 +11,13 @@ from singa_py.launch import cores
 from singa_py.launch.exits import say
 from singa_py.report.layers import tabulate_layers
 from singa_py.report.page import write_report
+from singa_py.step.memory import describe_memory
 from singa_py.workers.determinism import check_repeatable
 
 
 def check(job_file: Path, overrides: Sequence[str]) -> str:
     training = prepare(load_job(job_file, overrides), may_lack_files=True)
+    training, memory = describe_memory(training)
     check_repeatable(training)
     layers = tabulate_layers(training.model, is_python=training.code is not None)
     table = aligned([layers.HEADINGS, *layers.rows], layers.NUMERIC)
@@ -29,7 +31,7 @@ def check(job_file: Path, overrides: Sequence[str]) -> str:
         f"Steps: {training.steps:,}, each on {batch:,} examples in {grains:,} grain(s), "
         f"which is work for up to {grains:,} worker(s)."
     )
-    return "\n".join(lines)
+    return "\n".join([*lines, *memory])
 
 
 def dot(job_file: Path, overrides: Sequence[str]) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from singa_py.comm import Channel
 from singa_py.job import Job, Training, TrainingSpec, prepare
 from singa_py.job.building.frozen import find_stand_in
-from singa_py.job.building.memory import Load
 from singa_py.job.building.summary import Summary
 from singa_py.job.building.training import from_summary
 from singa_py.job.spec.identity import identity
@@ -25,16 +24,16 @@ from singa_py.server.coordinator.coordinator import CoordinatorSetup
 from singa_py.server.reporting.recorder import Recorder
 from singa_py.server.runtime.event_loop import EventLoop
 from singa_py.server.runtime.summary_request import request_summary
+from singa_py.step.footprint import Load
 from singa_py.step.layout import Layout, Slot
+from singa_py.step.memory import fitted
 from singa_py.step.protocol import Header
 from singa_py.workers.determinism import check_repeatable
 
 COMPILING = "compiling kernels for this machine. They are kept, so later runs start at once."
 
 
-def load_training(
-    job: Job, load: Load, spec: ProcessSpec, channel: Channel[Header] | None
-) -> TrainingSpec:
+def load_training(job: Job, spec: ProcessSpec, channel: Channel[Header] | None) -> TrainingSpec:
     """A worker reads the data and builds the model. A dedicated server asks for their summary.
 
     A first server with no worker of its own to trust reads the data once, to know which workers
@@ -42,23 +41,25 @@ def load_training(
     """
     out = Path(spec.run.out) if spec.run.out else None
     if spec.role == "worker" or channel is None:
-        return prepare(job, load, out=out)
+        return prepare(job, out=out)
     if spec.checks_data:
         set_threads(spec.threads)
         Kernel.before_compiling = _say_compiling
-        training = prepare(job, load, out=out)
-        check_repeatable(training)
+        training = prepare(job, out=out)
+        if training.code:  # this check takes a worker's memory
+            check_repeatable(fitted(training, Load(1, 0, 0, job.cluster.workers or 1)))
         if not training.summary.can_be_sent:
             return training
-        return from_summary(job, Summary.decode(training.summary.encode()), load, training.stand_in)
+        return from_summary(job, Summary.decode(training.summary.encode()), training.stand_in)
     summary = request_summary(channel, _slot(spec), job.cluster.timeout, say)
     if summary is None:
-        return prepare(job, load, out=out)
-    return from_summary(job, summary, load, find_stand_in(job, out))
+        return prepare(job, out=out)
+    return from_summary(job, summary, find_stand_in(job, out))
 
 
 def run_process(
     training: TrainingSpec,
+    load: Load,
     spec: ProcessSpec,
     channel: Channel[Header] | None,
     before_running: Callable[[EventLoop], None],
@@ -71,6 +72,7 @@ def run_process(
         if spec.role == "worker" and spec.number == 0:
             Kernel.before_compiling = _say_compiling
             held.callback(setattr, Kernel, "before_compiling", None)
+        training = fitted(training, load)
         if isinstance(training, Training) and spec.role == "worker":
             held.enter_context(devices.using(choose_gpu(training, spec, is_alone=channel is None)))
             if spec.number == 0:  # the run folder is made only after worker 0 is ready

@@ -25,8 +25,8 @@ from singa_py.launch.supervise.control_socket import ControlSocket, ExitReason
 if TYPE_CHECKING:
     from singa_py.comm import Channel
     from singa_py.job import Job
-    from singa_py.job.building.memory import Load
     from singa_py.server.runtime.event_loop import EventLoop
+    from singa_py.step.footprint import Load
     from singa_py.step.layout import Layout
     from singa_py.step.protocol import Header
 
@@ -87,7 +87,7 @@ class _Rank:
 
     def _run_on_mpi(self, job: "Job", world: World) -> int:
         from singa_py.comm.mpi import MpiChannel
-        from singa_py.job.building.memory import Load
+        from singa_py.step.footprint import Load
         from singa_py.step.protocol import Header
 
         job_file = Path(self._spec.run.job_file)
@@ -104,7 +104,9 @@ class _Rank:
             local_rank=sum(layout.servers <= rank < world.rank for rank in cpus_by_rank),
         )
         channel = MpiChannel[Header](Header, world.comm) if world.size > 1 else None
-        load = Load(int(role == "worker"), (world.rank < layout.shards) / layout.shards)
+        servers = sum(rank < layout.servers for rank in cpus_by_rank)
+        shards = sum(rank < layout.shards for rank in cpus_by_rank) / layout.shards
+        load = Load(len(cpus_by_rank) - servers, servers, shards, layout.workers, are_ranks=True)
         status = self._train(job, channel, load)
         world.wait_for_all(job.cluster.timeout)
         self._control.report("done", status)
@@ -117,8 +119,10 @@ class _Rank:
         from singa_py.server.runtime.node import Dropped
 
         try:
-            training = load_training(job, load, self._spec, channel)
-            status = run_process(training, self._spec, channel, lambda x: self._attach(x, job))
+            training = load_training(job, self._spec, channel)
+            status = run_process(
+                training, load, self._spec, channel, lambda x: self._attach(x, job)
+            )
         except Dropped as error:
             if not self._world or channel is None:
                 self._fail(describe(error), "dropped")
@@ -173,15 +177,16 @@ class _Rank:
 
 
 def _load_of(job: "Job", spec: ProcessSpec) -> "Load":
-    from singa_py.job.building.memory import Load
+    from singa_py.step.footprint import Load
 
-    if spec.route.sockets and spec.number is not None:  # the whole job is on this machine
-        return Load(job.cluster.workers or 1, 1)
+    if spec.number is not None and not spec.checks_data:  # a child of `singa-py train`
+        return Load.whole(job)
+    workers = job.cluster.workers or 1
     if spec.role == "worker":
-        return Load(1, 0)
+        return Load(spec.command_workers, 0, 0, max(workers, spec.command_workers))
     # A server that joins knows its share only if its own job gives the number of servers.
     servers = spec.layout[1] if spec.layout else job.cluster.servers
-    return Load(0, 1 / servers if servers else 0)
+    return Load(0, 1, 1 / servers if servers else 0, workers)
 
 
 def _layout_of_world(job_file: Path, job: "Job", size: int) -> "Layout":

@@ -152,6 +152,8 @@ class Scheduler:
 
     def slownesses(self, workers: list[NodeInfo], leaves: int) -> list[float]:
         """All 1 on a slow link, where uneven spans cost more in messages than they save."""
+        if self._training.fit.splits_evenly:
+            return [1.0] * len(workers)
         speeds = [worker.speed for worker in workers]
         known = [speed.seconds for speed in speeds if speed.seconds] or [0.0]
         saved = (max(known) - min(known)) * leaves / len(workers)

@@ -7,14 +7,15 @@ takes and where their gradient lies, and neither decision changes a bit.
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.data.feed import Dataset
+from singa_py.data.residence import Residence
 from singa_py.errors import RunError
 from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
+from singa_py.job.building.training import Fit
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.arena import Arena
 from singa_py.kernels.runtime.program import ceil_div
@@ -39,15 +40,6 @@ from singa_py.tree import Span, tree_sum
 
 OnBucket = Callable[[int, np.ndarray], None]
 """Is given a bucket's number and its finished gradient, which it must not change."""
-
-
-class Fit(NamedTuple):
-    """What a static model's passes give up to take less memory."""
-
-    grains: int
-    """The most grains in a pass."""
-    recomputed: int = 0
-    """How many of the graph's segments are computed again in backward."""
 
 
 def from_batch(training: Training, step: int, grains: Span) -> Selection:
@@ -91,8 +83,9 @@ class Executor:
         self._stopwatch = stopwatch or Stopwatch()
         self._passes: PlannedPasses | EagerPasses
         if model.is_static and not eager:
-            grains, recomputed = fit or Fit(model.grains_per_pass(grain))
-            self._passes = PlannedPasses(model, weights, grain, self._stopwatch, recomputed)
+            fit = fit or Fit()
+            grains = fit.grains or model.grains_per_pass(grain)
+            self._passes = PlannedPasses(model, weights, grain, self._stopwatch, fit.recomputed)
         else:
             grains, self._passes = 1, EagerPasses(model, weights, grain, self._stopwatch)
         self._size = model.declarations.size("dense")
@@ -102,14 +95,17 @@ class Executor:
         self._most_rows = grain * grains
         self._most_evaluated = self._most_rows
         self._explain: Callable[[Exception], str] | None = None
+        self._to_release: Residence | None = None
 
     @classmethod
     def for_training(cls, training: Training, weights: Weights, stopwatch: Stopwatch) -> "Executor":
-        executor = cls(training.model, weights, training.grain, stopwatch)
+        executor = cls(training.model, weights, training.grain, stopwatch, fit=training.fit)
         # An evaluation pass wider than a step would set the peak of memory.
         step_rows = ceil_div(training.batches.batch, training.grain) * training.grain
         executor._most_evaluated = min(executor._most_rows, step_rows)
         executor._explain = training.code.describe if training.code else None
+        if training.fit.releases_data:
+            executor._to_release = Residence(training.data.values())
         return executor
 
     def train(
@@ -160,6 +156,8 @@ class Executor:
     def compiled_plan(self, examples: Selection, into: np.ndarray) -> Plan | None:
         """What `train` runs for these examples, if that is a single plan that needs no Python."""
         if not isinstance(self._passes, PlannedPasses) or len(examples.rows) > self._most_rows:
+            return None
+        if self._to_release:
             return None
         plan = self._passes.plan(examples, Destination(into))
         return None if plan.program.needs_python or plan.feed.program.needs_python else plan
@@ -242,6 +240,8 @@ class Executor:
         read_out: ReadOut | None = None,
     ) -> Computed:
         self._stopwatch.enter("input")
+        if self._to_release:
+            self._to_release.release()
         try:
             return self._passes.run(examples, into, hooks, read_out)
         except Exception as error:

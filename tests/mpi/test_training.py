@@ -4,10 +4,10 @@ from contextlib import closing
 import pytest
 
 from singa_py.job import Training, load_job
-from singa_py.job.building.memory import Load
 from singa_py.launch.rank.process import load_training, run_process
 from singa_py.launch.specs import ProcessSpec, RunSpec
 from singa_py.server.runtime import shared_memory
+from singa_py.step.footprint import Load
 from singa_py.step.layout import Layout
 from singa_py.step.protocol import Header
 from tests.training.golden import STORED, job_file
@@ -31,9 +31,9 @@ def test_ranks_share_the_work_and_give_the_bits_of_local_mode(
     first = None if rank else (layout.workers, servers)
     task = ProcessSpec(RunSpec("", [], str(out)), None, role, number, str(rank), first, threads=1)
     with closing(MpiChannel(Header, world)) as channel:
-        training = load_training(job, Load(1, 1), task, channel)
+        training = load_training(job, task, channel)
         assert isinstance(training, Training) == (role == "worker")
-        assert run_process(training, task, channel, lambda _: None) == 0
+        assert run_process(training, Load.whole(job), task, channel, lambda _: None) == 0
 
     assert out.exists() == (world.Get_rank() == 0)
     if out.exists():

@@ -1,9 +1,9 @@
 """A job that has passed every check: all that a process needs to take part in its run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,6 @@ from singa_py.job.building.initial import (
     drawn_values,
     initial_tensors,
 )
-from singa_py.job.building.memory import Load, check_memory
 from singa_py.job.building.models import fit_model
 from singa_py.job.building.snapshots import check_snapshots
 from singa_py.job.building.summary import Summary
@@ -40,6 +39,22 @@ from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
 
 MOST_STEPS = 2**32  # the step is one 32-bit word of a random draw's counter
+
+
+class Fit(NamedTuple):
+    """What training gives up to stay within its memory. None of it changes a bit."""
+
+    grains: int | None = None
+    """The most grains in a pass. With None, speed alone decides."""
+    recomputed: int = 0
+    """How many of the graph's segments are computed again in backward."""
+    releases_data: bool = False
+    """Whether the pages of mapped data are dropped after each pass."""
+
+    @property
+    def splits_evenly(self) -> bool:
+        """A split by the workers' speeds has more subtrees, and each takes a gradient."""
+        return self.grains is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +75,7 @@ class TrainingSpec:
     """The job as the run folder stores it."""
     remarks: list[str]
     """What was inferred and noticed on the way, as lines to print."""
+    fit: Fit = field(default=Fit(), kw_only=True)
 
     @property
     def declarations(self) -> Declarations:
@@ -117,9 +133,7 @@ class Training(TrainingSpec):
     """The files that were not there to read."""
 
 
-def prepare(
-    job: Job, load: Load | None = None, may_lack_files: bool = False, out: Path | None = None
-) -> Training:
+def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> Training:
     """Raises JobError for anything that could be known to be wrong before training.
 
     With `may_lack_files`, the result may hold blanks, and is only for describing the model.
@@ -154,7 +168,7 @@ def prepare(
         axes=axes,
         baselines=baselines(job, source.encoding, data),
     )
-    spec = from_summary(job, summary, load, stand_in, absent)
+    spec = from_summary(job, summary, stand_in, absent)
     return Training(
         **vars(spec), model=model, data=data, code=code, facts=source.facts, absent=absent.paths
     )
@@ -163,7 +177,6 @@ def prepare(
 def from_summary(
     job: Job,
     summary: Summary,
-    load: Load | None,
     stand_in: StandIn | None = None,
     absent: Absent | None = None,
 ) -> TrainingSpec:
@@ -180,7 +193,6 @@ def from_summary(
     if not summary.declarations.size(*TRAINED):
         problem = "there is nothing to train. Add a layer with parameters that are not frozen."
         raise job.origin.error("model.python" if job.model.python else "model.layers", problem)
-    check_memory(job, summary, min(grain, max(summary.sizes.values())), load)
     _check_early_stopping(job, summary)
     declared = summary.declarations
     if stand_in and stand_in.fits(declared):

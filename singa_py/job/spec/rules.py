@@ -144,6 +144,11 @@ RULES = [
     _for_modes("train.compression", "local", "async"),
     # The run
     Rule(
+        "cluster.memory",
+        lambda job: job.cluster.memory is not None and job.cluster.memory_bytes is None,
+        '{job.cluster.memory!r} is no size. Write a number and a unit, such as "2GB" or "512MiB".',
+    ),
+    Rule(
         "cluster.device",
         lambda job: not re.fullmatch(r"cpu|[cg]pu\([0-9]{1,9}\)", job.cluster.device),
         '{job.cluster.device!r} is no device. Write "cpu" or, say, "gpu(0)".',

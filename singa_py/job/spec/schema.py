@@ -15,6 +15,7 @@ from singa_py.data.files import system_path
 from singa_py.data.formats.registry import FormatName
 from singa_py.data.formats.tables.fields import ColumnRule, Kind
 from singa_py.errors import JobError
+from singa_py.job.spec.sizes import parse_size
 from singa_py.nn.layer_list import AnyLayer
 from singa_py.nn.layers import IdReader
 from singa_py.nn.losses import AnyLoss, Loss, LossName
@@ -260,6 +261,10 @@ class Cluster(_Section, frozen=True, kw_only=True):
     """Dedicated parameter servers. With 0, each worker hosts a shard."""
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     """Threads in each worker; by default a share of the granted cores."""
+    memory: str | None = None
+    """The most memory for all of a command's processes on one machine, such as `"2GB"` or
+    `"512MiB"`; by default what the cgroup, Slurm or the machine grants. To fit, training takes
+    fewer grains a pass and recomputes activations."""
     device: str = "cpu"
     """Where workers compute: `"cpu"`, or a GPU such as `"gpu(0)"`, which is experimental. Under
     mpirun, the other workers of a machine take the next GPUs."""
@@ -274,6 +279,10 @@ class Cluster(_Section, frozen=True, kw_only=True):
     """The fraction of the work that another worker computes again, to compare the results."""
     profile: bool = False
     """Whether to print the time by phase and op, and write a trace."""
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return parse_size(self.memory or "")
 
     @property
     def gpu(self) -> int | None:
@@ -301,7 +310,7 @@ class JobFile(_Section, frozen=True, kw_only=True):
     updater: AnyUpdater
     """How a gradient changes the parameters."""
     cluster: Cluster = Cluster()
-    """Processes and threads. Nothing here changes the result."""
+    """Processes, threads and memory. Nothing here changes the result."""
     fingerprints: dict[str, str] = {}
     """In a run folder's `job.toml`, the hashes of the job's data and files. They are only a record:
     each run computes them again."""

@@ -1,6 +1,5 @@
 """A list of kernel calls on fixed buffers, which can be run any number of times."""
 
-import contextlib
 import itertools
 import math
 import operator
@@ -83,10 +82,6 @@ class Program:
             self._chunk, start = aligned((_CHUNK_FLOATS,)), 0
         self._chunk_used = start + count
         return self._chunk[start : start + count].reshape(shape)
-
-    def temporaries(self) -> contextlib.nullcontext[None]:
-        """Does nothing: an arena finds the lifetimes of buffers by itself."""
-        return contextlib.nullcontext()
 
     def buffer_like(self, array: np.ndarray) -> np.ndarray:
         """A buffer of the same shape, whose axes lie in memory in the same order."""

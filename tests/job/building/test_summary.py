@@ -58,7 +58,7 @@ def test_a_summary_gives_the_same_run(tmp_path):
     save_file({"out.bias": np.ones(2, np.float32)}, tmp_path / "start.safetensors")
     job = load_job(python_job(tmp_path), ["model.init_from=start.safetensors"])
     training = prepare(job)
-    spec = from_summary(job, Summary.decode(training.summary.encode()), None)
+    spec = from_summary(job, Summary.decode(training.summary.encode()))
     assert not isinstance(spec, Training)
     assert (spec.record, spec.remarks) == (training.record, training.remarks)
     assert spec.declarations == training.declarations

@@ -1,0 +1,227 @@
+"""The bytes that a command's processes need on one machine, with shared pages counted once.
+
+A plan's buffers come from a dry run, and the copies of the model are counted by the layout. The
+figures for a bare process were measured on Linux, with every kernel in the cache.
+"""
+
+import functools
+import sys
+from typing import NamedTuple
+
+from singa_py.data.residence import Residence
+from singa_py.graph import Parameter
+from singa_py.graph.leaves import Learned
+from singa_py.graph.plan.capture import nodes_for
+from singa_py.job import Job, Training, TrainingSpec
+from singa_py.job.building.training import Fit
+from singa_py.kernels.runtime.arena import Arena, placeholder
+from singa_py.kernels.runtime.program import ceil_div
+from singa_py.step.executor import from_batch
+from singa_py.step.modes import state_names
+from singa_py.step.passes import Destination, TracedPass
+from singa_py.step.shares import split_evenly
+from singa_py.tree import Span, subtrees
+
+_FIRST_PROCESS = 115_000_000  # Python, NumPy, numba and the loaded kernels
+_FORKED_PROCESS = 25_000_000  # a child shares most of that with its parent
+_FURTHER_RANK = 100_000_000  # an MPI rank and its supervisor share only the libraries' files
+_SAVING = 40_000_000  # the pieces of the state that a save has in hand
+_EAGER_COPIES = 4  # of a graph's values: eager backward keeps them, what they save, and gradients
+_MAPPED_AROUND = 1 << 17  # reading a row of a mapped file also maps the pages around it
+
+
+class Load(NamedTuple):
+    """What one command runs on this machine."""
+
+    workers: int
+    servers: int
+    shards: float
+    """The share of all the shards, from 0 to 1."""
+    all_workers: int
+    """The workers that the run is known to have, on any machine."""
+    are_ranks: bool = False
+    """Whether an MPI launcher started the processes."""
+
+    @classmethod
+    def whole(cls, job: Job) -> "Load":
+        """Every process of the job, as `singa-py train` starts them."""
+        workers = job.cluster.workers or 1
+        return cls(workers, job.cluster.servers, 1, workers)
+
+
+class Peak(NamedTuple):
+    """Bytes, by what they hold."""
+
+    processes: int
+    parameters: int
+    """With their updater's state, and their copies in messages."""
+    gradients: int
+    activations: int
+    data: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+class _Passes(NamedTuple):
+    """What it takes an executor to compute a subtree."""
+
+    widest: int
+    """In grains."""
+    gradients: int
+    """The dense gradients that exist at once, besides the result."""
+
+
+@functools.cache
+def _passes(leaves: int, most_grains: int) -> _Passes:
+    if leaves <= most_grains:
+        return _Passes(leaves, 0)
+    left, right = (half.size for half in Span(0, leaves).halves())
+    first, second = _passes(left, most_grains), _passes(right, most_grains)
+    for_right = 0 if right <= most_grains else 1 + second.gradients
+    return _Passes(max(first.widest, second.widest), max(first.gradients, for_right))
+
+
+class Footprint:
+    def __init__(self, training: TrainingSpec, load: Load) -> None:
+        self._training, self._load, job = training, load, training.job
+        self._leaves = training.grains(0)
+        self._dense = 4 * training.declarations.size("dense")
+        is_local = load.workers == load.all_workers and load.shards == 1
+        can_share = sys.platform == "linux" and not job.cluster.audit and job.cluster.gpu is None
+        has_bursts = job.train.mode == "sync" and is_local and not job.cluster.servers
+        self._sends_messages = not (has_bursts and (load.workers == 1 or can_share))
+        # In the modes with groups, each step is split among the workers of one group.
+        team = ceil_div(load.all_workers, job.train.groups or 1)
+        spans = split_evenly(self._leaves, max(1, min(team, self._leaves)))
+        self._subtrees = [x for span in spans for x in subtrees(span, Span(0, self._leaves))]
+        self._team = len(spans)
+        self._traced: dict[int, TracedPass] = {}
+        has_data = isinstance(training, Training) and load.workers
+        data = Residence(training.data.values() if has_data else ())
+        self.mapped_data, self._private_data = data.mapped_bytes, data.private_bytes
+
+    @property
+    def share(self) -> int:
+        """The grains of the largest subtree that a worker gets, if steps are split evenly."""
+        return max(subtree.size for subtree in self._subtrees)
+
+    def state(self) -> Peak:
+        """What is needed however the passes go. It is known without tracing the model."""
+        load = self._load
+        processes = _FIRST_PROCESS
+        if load.are_ranks:
+            processes += (load.workers + load.servers) * _FURTHER_RANK
+        elif load != Load(workers=1, servers=0, shards=1, all_workers=1):
+            processes += (load.workers + load.servers) * _FORKED_PROCESS
+        gradients = self._dense * self._gradients(len(self._subtrees))
+        data = load.workers * self._private_data
+        return Peak(processes, self._parameters(), int(gradients), 0, data)
+
+    def peak(self, fit: Fit) -> Peak:
+        """With steps split evenly. It leaves out mapped data, except for what a pass reads."""
+        state, training = self.state(), self._training
+        if not isinstance(training, Training) or not self._load.workers:
+            return state
+        busy = min(self._load.workers, self._team * (training.job.train.groups or 1))
+        passes = _passes(self.share, self.most_grains(fit))
+        rows = passes.widest * training.grain
+        row_bytes = self.mapped_data // len(training.data["train"]) + _MAPPED_AROUND
+        return state._replace(
+            gradients=state.gradients + busy * passes.gradients * self._dense,
+            activations=busy * self._activations(training, passes.widest, fit.recomputed),
+            data=state.data + min(self.mapped_data, busy * rows * row_bytes),
+        )
+
+    def uneven_peak(self, fit: Fit) -> int:
+        """An upper bound on `peak` if steps are split by speed, so that any worker may get most."""
+        even, workers, leaves = self.peak(fit), self._load.workers, self._leaves
+        if self._load.all_workers <= 1:
+            return even.total
+        usual, most = (_passes(size, self.most_grains(fit)) for size in (self.share, leaves))
+        most_subtrees = min(leaves, 2 * self._team * leaves.bit_length())
+        # A worker's one further gradient stands for what a pass takes that adds to its sibling's.
+        gradients = self._dense * int(
+            self._gradients(most_subtrees) + workers * (most.gradients + 1)
+        )
+        activations = even.activations * most.widest // usual.widest
+        return even._replace(gradients=gradients, activations=activations).total
+
+    def most_grains(self, fit: Fit) -> int:
+        training = self._training
+        if not isinstance(training, Training):
+            return 1
+        return fit.grains or training.model.grains_per_pass(training.grain)
+
+    def segments(self, grains: int) -> int:
+        """How many segments a pass of at most this many grains can recompute."""
+        training = self._training
+        if not isinstance(training, Training) or not training.model.is_static:
+            return 0
+        return len(self._trace(training, _passes(self.share, grains).widest).segments)
+
+    def _parameters(self) -> int:
+        training, load, train = self._training, self._load, self._training.job.train
+        size, states = training.declarations.size, len(training.job.updater.rule.states)
+        stored = len(state_names(training.job)) * 4 * size("dense", "sparse")
+        frozen = training.frozen.nbytes if load.workers else 0
+        saving = min(_SAVING, 2 * stored) if load.shards else 0
+        if not self._sends_messages:
+            return stored + saving + frozen
+        # A worker has its weights, and those that it is sent by the shards of other processes.
+        hosts_shards = load.shards and not training.job.cluster.servers
+        sent = 1 - 1 / load.all_workers if hosts_shards else 1
+        copies = 1 + sent * self._steps_in_flight()
+        if train.mode == "local":
+            copies += 1 + 2 * (1 + states)  # a group's change, and its state now and as it came
+        elif train.mode != "sync":
+            stored += ((train.staleness or train.groups or 0) + 1) * self._dense  # past versions
+        return int(load.shards * stored + load.workers * copies * self._dense) + saving + frozen
+
+    def _gradients(self, subtree_count: int) -> float:
+        """How many dense gradients hold the subtrees of a step, where computed and where added."""
+        load, train = self._load, self._training.job.train
+        if not self._sends_messages:
+            return subtree_count + (subtree_count > 1)
+        computed = load.workers * ceil_div(subtree_count, self._team)
+        pushed = (train.groups or 1) * (1 if train.mode == "local" else subtree_count)
+        return computed + self._steps_in_flight() * load.shards * pushed
+
+    def _steps_in_flight(self) -> int:
+        train = self._training.job.train
+        return 1 + (train.staleness or 0) if train.mode == "stale" else 1
+
+    def _activations(self, training: Training, grains: int, recomputed: int) -> int:
+        model = training.model
+        if not model.is_static:
+            rows = min(training.grain, training.batches.size(0))
+            # Each parameter also has a gradient of its own, and one in the graph.
+            return 4 * _EAGER_COPIES * rows * model.floats_per_example + 2 * self._dense
+        traced, gradient = self._trace(training, grains), placeholder(self._dense // 4)
+        # A pass that adds to its sibling's gradient holds each tensor's own until it has added it.
+        into = Destination(gradient, adds=grains < self.share)
+        leaves = [x for x in nodes_for(traced.outputs) if x.op.is_data and not x.inputs]
+        inputs = 4 * sum(x.dim.floats for x in leaves if not isinstance(x.op, Learned))
+        feeds = 2 * len(training.data) - 1  # a held-out set has a wide plan, and some for its end
+        return traced.placement(Arena(), into, recomputed).nbytes + feeds * inputs
+
+    def _trace(self, training: Training, grains: int) -> TracedPass:
+        if grains not in self._traced:
+            examples = from_batch(training, 0, Span(0, grains))
+            parameters = _without_values(training)
+            self._traced[grains] = TracedPass(training.model, parameters, training.grain, examples)
+        return self._traced[grains]
+
+
+def _without_values(training: Training) -> dict[str, Parameter]:
+    """Parameters that are laid out as a worker's are, and take no memory."""
+    parameters: dict[str, Parameter] = {}
+    for name, tensor in training.declarations.items():
+        if tensor.kind == "sparse":
+            parameters[name] = training.model.stand_ins[name]  # it may exceed the address space
+        elif tensor.kind == "frozen" and name in training.initial:
+            parameters[name] = tensor.over(training.initial[name])  # it may need widening
+        else:
+            parameters[name] = tensor.over(placeholder(*tensor.shape))
+    return parameters

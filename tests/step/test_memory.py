@@ -1,0 +1,210 @@
+"""A job is fitted into its memory with the same bits, or refused with the figure."""
+
+import os
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from singa_py import JobError
+from singa_py.data.residence import Residence
+from singa_py.job import load_job, prepare
+from singa_py.job.building.training import Fit
+from singa_py.job.spec.sizes import format_size, parse_size
+from singa_py.launch.cli.inspection import check
+from singa_py.machine import granted_memory
+from singa_py.step import footprint, memory
+from singa_py.step.executor import Executor, from_batch
+from singa_py.step.footprint import Footprint, Load
+from singa_py.step.memory import fitted, plan_memory
+from singa_py.step.stopwatch import Stopwatch
+from singa_py.step.weights import Weights
+from singa_py.tree import Span
+from tests.job.building.test_large_tables import job_of as table_job
+from tests.reference import normal
+from tests.training.harness import Command, Layout, fail, train, write_job
+
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
+TABLE_ROWS = 10**9 // 64  # a table of 1 GB
+# The command line, which prints its own peak at the end.
+MEASURED = """
+import atexit, pathlib, runpy
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+runpy.run_module("singa_py", run_name="__main__")
+"""
+
+
+def deep_job(folder, positions, batch, grain, depth=12, p=0.0):
+    """Its activations far outweigh its parameters."""
+    block = [{"type": "linear", "units": 16}, {"type": "tanh"}, {"type": "dropout", "p": p}]
+    head = [{"type": "flatten"}, {"type": "linear", "units": 2}]
+    job = {
+        "data": {"normalize": "none"},
+        "model": {"layers": block * depth + head, "loss": "cross_entropy"},
+        "train": {"batch": batch, "grain": grain, "steps": 1},
+        "updater": {"type": "adam", "lr": 0.01},
+    }
+    return write_job(folder, job, train=(normal(0, batch, positions, 2), np.arange(batch) % 2))
+
+
+def executor_of(training):
+    weights = Weights(training.declarations)
+    weights.load(training.initial_value)
+    return Executor.for_training(training, weights, Stopwatch())
+
+
+def size_after(words, text):
+    return parse_size(re.search(rf"{words} ([\d.]+ [MG]B)", text)[1])
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "slurm", "megabytes"),
+    [
+        ("", {}, {}, 100),
+        ("0::/a/b", {"a/memory.max": 7 << 20, "a/b/memory.max": "max"}, {}, 7),
+        ("0::/", {"memory.max": 200 << 20}, {}, 100),
+        ("5:cpu:/\n4:memory:/hidden", {"memory/memory.limit_in_bytes": 9 << 20}, {}, 9),
+        ("", {}, {"MEM_PER_NODE": "30"}, 30),
+        ("", {}, {"MEM_PER_NODE": "0"}, 100),  # --mem=0 asks for the whole node
+        ("0::/", {"memory.max": 50 << 20}, {"MEM_PER_CPU": "5", "CPUS_ON_NODE": "4"}, 20),
+    ],
+)
+def test_the_tightest_limit_counts(group, files, slurm, megabytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sysconf", lambda name: 10 << 10)
+    for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE"):
+        monkeypatch.setenv(f"SLURM_{name}", slurm.get(name, ""))
+    named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": group, **named}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    assert granted_memory(tmp_path) == megabytes << 20
+
+
+def test_sizes_are_read_and_shown_rounded_up():
+    assert [*map(parse_size, ["3.5GB", "512 MiB", "2tb"])] == [35 * 10**8, 2**29, 2 * 10**12]
+    assert [*map(format_size, [10**6 + 1, 10**9 - 1, 2**31])] == ["2 MB", "1.00 GB", "2.15 GB"]
+
+
+@pytest.mark.parametrize("text", ['"2"', "2G", "-1GB", "0GB", "1e3MB", "lots", '""'])
+def test_a_limit_that_is_no_size_is_refused(text, tmp_path):
+    with pytest.raises(JobError, match=r'cluster\.memory.*is no size.*"2GB"'):
+        table_job(tmp_path, 10, f"cluster.memory={text}")
+
+
+@pytest.mark.parametrize(
+    ("sparse", "overrides", "load", "parameters", "gradients"),
+    [
+        (True, [], None, 3, 0),  # the table and Adam's two states
+        (True, ["cluster.servers=2"], Load(0, 1, 1 / 2, 1), 1.5, 0),
+        (True, ["cluster.servers=2"], Load(1, 0, 0, 1), 0, 0),
+        (True, ["train.mode=local", "train.groups=4", "train.period=2"], None, 1 + 4 * 2, 0),
+        (False, [], None, 3, 1),
+        (False, ["cluster.workers=2"], None, 3, 2 + 1),  # the workers share the weights
+        (False, ["cluster.workers=2", "cluster.servers=1"], None, 3 + 2 * 2, 2 + 2),
+        (False, ["train.mode=stale", "train.staleness=5"], Load(0, 1, 1, 1), 3 + 6, 6),
+    ],
+)
+def test_the_copies_of_a_tensor_are_counted(
+    tmp_path, sparse, overrides, load, parameters, gradients
+):
+    job = table_job(tmp_path, TABLE_ROWS, *overrides, sparse=sparse)
+    peak = Footprint(prepare(job), load or Load.whole(job)).state()
+    assert (peak.parameters / 1e9, peak.gradients / 1e9) == pytest.approx(
+        (parameters, gradients), abs=0.05
+    )
+
+
+def test_a_table_that_needs_several_machines_is_refused_only_where_it_must_lie_whole(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(memory, "granted_memory", lambda: 2 * 10**9)
+    job = table_job(tmp_path, TABLE_ROWS, "cluster.servers=3")
+    assert plan_memory(prepare(job), Load(1, 0, 0, 1)).peak.total < 2 * 10**8
+    with pytest.raises(JobError, match=r"at least 3\.\d+ GB.*granted 2\.00 GB.*cluster\.servers"):
+        plan_memory(prepare(job), Load.whole(job))
+    assert "for each, the expected peak is 1." in check(
+        tmp_path / "job.toml", ["cluster.servers=3"]
+    )
+    with pytest.raises(JobError, match="at least"):
+        check(tmp_path / "job.toml", [])
+
+
+def test_a_tighter_limit_narrows_the_passes_and_then_recomputes_with_the_same_bits(tmp_path):
+    job = deep_job(tmp_path, positions=512, batch=7, grain=1, p=0.1)
+    overrides, fits, results = [], [], set()
+    with pytest.raises(JobError, match=r"cluster\.memory.*needs about.*Raise it"):
+        for _ in range(20):
+            training = prepare(load_job(job, overrides))
+            fit, peak, limit = plan_memory(training, load := Load.whole(training.job))
+            assert peak.total <= limit
+            gradient = executor_of(fitted(training, load)).train(
+                from_batch(training, 1, Span(0, 7))
+            )
+            results.add(gradient.dense.tobytes() + gradient.metrics.tobytes())
+            fits.append(fit)
+            overrides = [f"cluster.memory={peak.total / 1e6 - 0.001:f}MB"]
+    assert fits[:4] == [Fit(), Fit(4), Fit(2), Fit(1)]
+    assert fits[-1].recomputed > fits[4].recomputed > 0
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize(("leaves", "grains"), [(2, 1), (4, 1), (7, 3), (8, 1), (11, 2)])
+def test_an_executor_takes_the_gradients_that_are_counted(tmp_path, leaves, grains):
+    training = prepare(load_job(deep_job(tmp_path, 2, leaves, 1, depth=1)))
+    executor = executor_of(training)
+    executor._most_rows = grains
+    executor.train(from_batch(training, 0, Span(0, leaves)))
+    assert len(executor._pool._buffers) == 1 + footprint._passes(leaves, grains).gradients
+
+
+@needs_proc
+def test_mapped_data_that_does_not_fit_is_released(tmp_path):
+    job = {
+        "data": {"normalize": "none"},
+        "model": {"layers": [{"type": "linear", "units": 2}], "loss": "cross_entropy"},
+        "train": {"batch": 8, "steps": 1},
+        "updater": {"type": "sgd", "lr": 0.1},
+    }
+    path = write_job(
+        tmp_path, job, train=(np.ones((10_000, 1000), np.float32), np.arange(10_000) % 2)
+    )
+    peak = size_after("expected peak", check(path, []))
+    training = prepare(load_job(path, [f"cluster.memory={format_size(peak - 20 * 10**6)}"]))
+    training = fitted(training, Load.whole(training.job))
+    assert training.fit.releases_data and Residence(training.data.values()).mapped_bytes == 4e7
+
+    def mapped_bytes():
+        with open("/proc/self/status") as status:
+            return 1024 * int(re.search(r"RssFile:\s*(\d+)", status.read())[1])
+
+    executor = executor_of(training)
+    executor.train(from_batch(training, 0, Span(0, 4)))
+    before = mapped_bytes()
+    for step in range(100):
+        executor.train(from_batch(training, step, Span(0, 4)))
+    assert mapped_bytes() < before + 20 * 10**6
+
+
+@needs_proc
+def test_a_run_peaks_as_expected_and_stays_within_the_least_limit_that_is_accepted(tmp_path):
+    job = deep_job(tmp_path, positions=16_384, batch=12, grain=6)
+    status, refusal = fail(job, tmp_path / "refused", Layout(), "--set=cluster.memory=100MB")
+    assert status == 2 and not (tmp_path / "refused").exists()
+    least = size_after("needs about", refusal)
+    held = f"cluster.memory={format_size(least)}"
+    assert "recomputes activations" in check(job, [held])
+    # This run also compiles the kernels, which no limit covers.
+    digest = train(job, tmp_path / "first", Layout(), f"--set={held}").result["digest"]
+    peaks = []
+    for name, overrides in {"free": [], "held": [held]}.items():
+        words = ["train", job, "--out", tmp_path / name, *(f"--set={x}" for x in overrides)]
+        with Command(sys.executable, "-c", MEASURED, *words, out=tmp_path / name) as run:
+            assert run.succeed().result["digest"] == digest
+        peaks.append(1024 * int(re.search(r"VmHWM:\s*(\d+)", run.stdout)[1]))
+        assert size_after("expected peak", check(job, overrides)) == pytest.approx(peaks[-1], 0.2)
+    assert peaks[1] <= least < peaks[0]
+    two = Layout(workers=2)
+    least = size_after("needs about", fail(job, tmp_path / "no", two, f"--set={held}")[1])
+    held = f"--set=cluster.memory={format_size(least)}"
+    assert train(job, tmp_path / "two", two, held).result["digest"] == digest
