@@ -11,6 +11,7 @@ from unittest import mock
 
 from singa_py.comm.segment import SharedSegment
 from singa_py.errors import StoppedUnsaved
+from singa_py.server.checkpoint import checkpointer, state
 from singa_py.server.reporting.recorder import Recorder
 from singa_py.server.runtime import bursts
 from singa_py.server.runtime.bursts import BurstRunner
@@ -151,7 +152,7 @@ def _run(seed, forced):
 
     def check_step(recorder, before, work, steps):
         batches = steps_of(training, work)
-        for later, metrics in enumerate(steps.metrics):
+        for later, metrics in enumerate(steps.metrics):  # a burst's steps come together
             examples = sum(training.batches.size(batch + later) for batch in batches)
             assert training.metric_layout.weight(metrics) == examples, "a grain did not count once"
         count_steps(recorder, before, work, steps)
@@ -163,7 +164,11 @@ def _run(seed, forced):
 
     world.start_all(spread=chance.choice([0, 0.02, 2.0]))
     arm(0)
+    # Every third schedule loads and saves in pieces, as a large state does.
+    piece = state.PIECE_FLOATS if seed % 3 else {"dense": 16, "sparse": 4000}[model]
     with (
+        mock.patch.object(state, "PIECE_FLOATS", piece),
+        mock.patch.object(checkpointer, "PIECE_FLOATS", piece),
         mock.patch.object(Recorder, "count_steps", check_step),
         mock.patch.object(BurstRunner, "lead", count_burst),
         mock.patch.object(bursts, "BURST_SECONDS", chance.choice([0.05, 5.0])),
