@@ -123,8 +123,8 @@ class Checkpointer:
         for name, own in wanted.items():
             dense, rest = np.split(rest, [self._declared.size("dense")])
             tables = []
-            for rows, table in zip(own, self._specs[0].tables, strict=True):
-                values, rest = np.split(rest, [len(rows) * table.columns])
+            for count, table in zip(map(len, own), self._specs[0].tables, strict=True):
+                values, rest = np.split(rest, [count * table.columns])
                 tables.append(values.reshape(-1, table.columns))
             states[name] = Parameters(dense, running[name], tables)
         return states

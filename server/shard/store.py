@@ -102,9 +102,9 @@ class Store:
         first = self._place(start)
         if name.startswith(PAST):
             if (version := int(name.removeprefix(PAST))) not in self._past:
-                rows = [Rows(ids.copy(), values.copy()) for ids, values in given.tables]
+                copies = [Rows(ids.copy(), values.copy()) for ids, values in given.tables]
                 dense = np.empty_like(self._model.dense)
-                self._past[version] = Parameters(dense, given.running.copy(), rows)
+                self._past[version] = Parameters(dense, given.running.copy(), copies)
             self._past[version].dense[first : first + len(given.dense)] = given.dense
             return
         state, tables = self._states[name], self._as_stored(given.tables)

@@ -3,6 +3,7 @@
 import io
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -118,14 +119,14 @@ def _ids(files: Sequence[DataFile], count: int, vocabulary: str, is_bytes: bool)
             for codes in _codes(file, is_bytes):
                 if (ids := id_of.take(codes, mode="clip")).min() < 0:
                     first = int(ids.argmin())
-                    line += np.count_nonzero(codes[:first] == ord("\n"))
+                    line += int(np.count_nonzero(codes[:first] == ord("\n")))
                     problem = (
                         f"data.vocabulary lacks the byte {bytes([codes[first]])!r}"
                         if is_bytes
                         else f"training never saw the character {chr(codes[first])!r}"
                     )
                     raise file.error(f"line {line}: {problem}. Remove or replace it.")
-                line += np.count_nonzero(codes == ord("\n"))
+                line += int(np.count_nonzero(codes == ord("\n")))
                 yield ids
 
     return shared((count,), id_of.dtype, pieces)
@@ -135,8 +136,9 @@ def _codes(file: DataFile, is_bytes: bool) -> Iterator[np.ndarray]:
     """In blocks: a file's bytes, or its UTF-8 code points with a line feed for any line ending."""
     count, line_length, most = 0, 0, granted_memory() // _STORED_BYTES
     with file.open() as stream:
-        # Latin-1 has a character for each byte, and newline="" keeps the line endings.
+        text: TextIO
         if is_bytes:
+            # Latin-1 has a character for each byte, and newline="" keeps the line endings.
             text = io.TextIOWrapper(stream, "latin-1", newline="")
         else:
             text = open_text(stream, encoding="utf-8-sig")

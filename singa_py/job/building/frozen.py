@@ -55,7 +55,7 @@ class FrozenTensors:
         return FrozenDigest.of(self.tensors) if self.tensors else None
 
     def copy_for_run(self) -> FrozenCopy | None:
-        return self.digest and FrozenCopy(self.tensors, self.digest, self._init_from)
+        return FrozenCopy(self.tensors, self.digest, self._init_from) if self.digest else None
 
     def require_unchanged(self) -> None:
         for tensor in self._watched:
