@@ -20,6 +20,7 @@ from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
 from singa_py.graph.op import Backward, Gradients, Op, Result
 from singa_py.graph.plan.capture import capture
+from singa_py.kernels.runtime.arena import Arena
 from singa_py.kernels.runtime.program import Program, aligned
 from singa_py.kernels.runtime.threads import set_threads
 
@@ -104,10 +105,11 @@ def _our_step(row: Row, arrays: Sequence[np.ndarray]) -> tuple[Step, np.ndarray]
         out = row.ours(*map(node, row.operands, arrays))
         gradient = _as_between_layers(_normal((out.dim.batch, *out.dim.shape), len(arrays)))
         loss = apply(_LayerAfter(gradient), out)
-    forward, program = Program(), Program()
+    forward, arena = Program(), Arena()
     (value,) = capture(forward, [out], row.grain, {})
     forward.run()
-    capture(program, [loss], row.grain, gradients)
+    capture(dry_run := arena.dry_run(), [loss], row.grain, gradients)
+    capture(program := arena.program(dry_run.placement()), [loss], row.grain, gradients)
     return program.run, value
 
 

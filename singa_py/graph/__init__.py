@@ -11,9 +11,16 @@ from singa_py.graph.ops.linalg.matmul import matmul
 from singa_py.graph.ops.nn.attention import attention
 from singa_py.graph.ops.nn.batch_norm import batch_moments, batch_norm
 from singa_py.graph.ops.nn.convolutions import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from singa_py.graph.ops.nn.custom_gradients import stop_gradient
 from singa_py.graph.ops.nn.images import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from singa_py.graph.ops.nn.losses import binary_cross_entropy, cross_entropy, is_correct
-from singa_py.graph.ops.nn.norms import layer_norm
+from singa_py.graph.ops.nn.losses import (
+    binary_cross_entropy,
+    cross_entropy,
+    huber_loss,
+    is_correct,
+    l1_loss,
+)
+from singa_py.graph.ops.nn.norms import group_norm, instance_norm, layer_norm, rms_norm
 from singa_py.graph.ops.nn.recurrent import gru, lstm
 from singa_py.graph.ops.nn.resizing import (
     adaptive_avg_pool1d,
@@ -25,12 +32,19 @@ from singa_py.graph.ops.nn.resizing import (
 from singa_py.graph.ops.nn.softmax import log_softmax, softmax
 from singa_py.graph.ops.pointwise.activations import (
     abs,
+    cos,
+    elu,
+    erf,
     exp,
     gelu,
+    leaky_relu,
     log,
     relu,
     relu6,
     sigmoid,
+    silu,
+    sin,
+    softplus,
     sqrt,
     tanh,
 )
@@ -50,6 +64,7 @@ from singa_py.graph.ops.pointwise.comparisons import (
 from singa_py.graph.ops.shape.indexing import embedding, take
 from singa_py.graph.ops.shape.padding import pad
 from singa_py.graph.ops.shape.reductions import max, mean, mean_batch, sum, sum_batch
+from singa_py.graph.ops.shape.running_sums import cumsum
 from singa_py.graph.ops.shape.shapes import as_batch, concat, reshape, stack, transpose
 from singa_py.graph.ops.user import define_op
 from singa_py.graph.parameter import Parameter
@@ -81,20 +96,29 @@ __all__ = [
     "conv2d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "cos",
     "cross_entropy",
+    "cumsum",
     "current_graph",
     "define_op",
     "div",
+    "elu",
     "embedding",
     "equal",
+    "erf",
     "exp",
     "gelu",
     "greater",
     "greater_equal",
+    "group_norm",
     "gru",
+    "huber_loss",
+    "instance_norm",
     "is_correct",
     "kernel_math",
+    "l1_loss",
     "layer_norm",
+    "leaky_relu",
     "less",
     "less_equal",
     "linear",
@@ -115,11 +139,16 @@ __all__ = [
     "relu",
     "relu6",
     "reshape",
+    "rms_norm",
     "sigmoid",
+    "silu",
+    "sin",
     "softmax",
+    "softplus",
     "sqrt",
     "square",
     "stack",
+    "stop_gradient",
     "sub",
     "sum",
     "sum_batch",

@@ -18,7 +18,15 @@ from singa_py.nn.image_layers import (
     Upsample,
 )
 from singa_py.nn.initial import Constant, Normal, Uniform
-from singa_py.nn.layers import BatchNorm, Embedding, LayerNorm, Linear
+from singa_py.nn.layers import (
+    BatchNorm,
+    Embedding,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    Linear,
+    RmsNorm,
+)
 from singa_py.nn.scope import Scope
 from singa_py.nn.sequence_layers import Attention, Gru, Lstm, Positions, Transformer
 
@@ -37,7 +45,9 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "Embedding",
+    "GroupNorm",
     "Gru",
+    "InstanceNorm",
     "LayerNorm",
     "Linear",
     "LocalResponseNorm",
@@ -47,6 +57,7 @@ __all__ = [
     "Normal",
     "Pad",
     "Positions",
+    "RmsNorm",
     "Scope",
     "Transformer",
     "Uniform",

@@ -11,7 +11,7 @@ from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
 from singa_py.kernels.matmul.sparse_product import SparseBatch
-from singa_py.nn import image_layers, layers, rbm, sequence_layers
+from singa_py.nn import activation_layers, image_layers, layers, rbm, sequence_layers
 from singa_py.nn.layer import Layer
 from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Net, Terms
 from singa_py.nn.scope import Scope
@@ -21,17 +21,29 @@ AnyLayer = (
     layers.Linear
     | layers.Embedding
     | layers.OneHot
-    | layers.Relu
-    | layers.Relu6
-    | layers.Gelu
-    | layers.Tanh
-    | layers.Sigmoid
-    | layers.Softmax
+    | activation_layers.Relu
+    | activation_layers.Relu6
+    | activation_layers.LeakyRelu
+    | activation_layers.Elu
+    | activation_layers.Softplus
+    | activation_layers.Silu
+    | activation_layers.Gelu
+    | activation_layers.Tanh
+    | activation_layers.Sigmoid
+    | activation_layers.Sin
+    | activation_layers.Cos
+    | activation_layers.Erf
+    | activation_layers.Softmax
+    | activation_layers.Cumsum
+    | activation_layers.StopGradient
     | layers.Dropout
     | layers.Flatten
     | layers.Add
     | layers.Concat
     | layers.LayerNorm
+    | layers.RmsNorm
+    | layers.GroupNorm
+    | layers.InstanceNorm
     | layers.BatchNorm
     | image_layers.Conv2d
     | image_layers.Conv1d
@@ -161,7 +173,9 @@ class LayerList:
             if layer.tie and scope._call.may_declare and len(scope._call.declarations.ties) == ties:
                 raise LayerMisfit(position, f"it has no tensor in common with {layer.tie!r} to tie")
         # This loss includes the sigmoid, which is more exact, so a final one is not applied twice.
-        if isinstance(self._loss, BinaryCrossEntropy) and isinstance(layer, layers.Sigmoid):
+        if isinstance(self._loss, BinaryCrossEntropy) and isinstance(
+            layer, activation_layers.Sigmoid
+        ):
             name = (layer.inputs or ())[0]
         return values[name], Net(layer, value)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
@@ -11,6 +11,7 @@ from singa_py import graph
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
 from singa_py.graph.ops.linalg.linear import sparse_linear
+from singa_py.graph.ops.nn.norms import RMS_EPS
 from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn.initial import Constant, Normal, Uniform
 from singa_py.nn.layer import Layer, NonNegative, Positive, Share, Size, weight_and_bias
@@ -96,57 +97,6 @@ class OneHot(IdReader, tag="one_hot", frozen=True):
         return graph.equal(numbers, graph.current_graph().add_input((count,), np.arange(count)))
 
 
-class Relu(Layer, tag="relu", frozen=True):
-    """max(0, x)"""
-
-    def _build(self, scope: Scope, x: Expression) -> Expression:
-        return graph.relu(x)
-
-
-class Relu6(Layer, tag="relu6", frozen=True):
-    """min(max(0, x), 6)"""
-
-    def _build(self, scope: Scope, x: Expression) -> Expression:
-        return graph.relu6(x)
-
-
-class Gelu(Layer, tag="gelu", frozen=True):
-    """x times the normal distribution function of x."""
-
-    approximate: Literal["none", "tanh"] = "none"
-    """`"tanh"` uses the tanh approximation."""
-
-    def _build(self, scope: Scope, x: Expression) -> Expression:
-        return graph.gelu(x, self.approximate)
-
-
-class Tanh(Layer, tag="tanh", frozen=True):
-    """scale * tanh(slope * x)"""
-
-    scale: Positive = 1.0
-    """Multiplies the result."""
-    slope: Positive = 1.0
-    """Multiplies the argument."""
-
-    def _build(self, scope: Scope, x: Expression) -> Expression:
-        result = graph.tanh(x if self.slope == 1 else x * self.slope)
-        return result if self.scale == 1 else result * self.scale
-
-
-class Sigmoid(Layer, tag="sigmoid", frozen=True):
-    """1 / (1 + exp(-x))"""
-
-    def _build(self, scope: Scope, x: Expression) -> Expression:
-        return graph.sigmoid(x)
-
-
-class Softmax(Layer, tag="softmax", frozen=True):
-    """Probabilities along the last axis. `cross_entropy` applies its own softmax."""
-
-    def _build(self, scope: Scope, x: Expression) -> Expression:
-        return graph.softmax(x)
-
-
 class Dropout(Layer, tag="dropout", frozen=True):
     """Zeroes elements at random, and scales the others to match. It is off in evaluation."""
 
@@ -201,6 +151,44 @@ class LayerNorm(Layer, tag="layer_norm", frozen=True):
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
         return graph.layer_norm(x, *_scale_and_shift(scope, x.dim.shape[-1]), self.eps)
+
+
+class RmsNorm(Layer, tag="rms_norm", frozen=True):
+    """Divides the last axis by its root mean square. It learns a weight, and no bias."""
+
+    eps: Positive = RMS_EPS
+    """Added to the mean square."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return graph.rms_norm(x, scope.parameter("weight", x.dim.shape[-1:], Constant(1)), self.eps)
+
+
+class GroupNorm(Layer, tag="group_norm", frozen=True):
+    """Normalises each group of neighbouring channels (an example's first axis) in each example."""
+
+    groups: Size
+    """The number of groups, which must divide the channels."""
+    eps: Positive = 1e-5
+    """Added to the variance."""
+    affine: bool = True
+    """Whether each channel learns a weight and a bias."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        weight, bias = _scale_and_shift(scope, x.dim.shape[0]) if self.affine else (None, None)
+        return graph.group_norm(x, self.groups, weight, bias, self.eps)
+
+
+class InstanceNorm(Layer, tag="instance_norm", frozen=True):
+    """Normalises each channel (an example's first axis) in each example."""
+
+    eps: Positive = 1e-5
+    """Added to the variance."""
+    affine: bool = False
+    """Whether each channel learns a weight and a bias."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        weight, bias = _scale_and_shift(scope, x.dim.shape[0]) if self.affine else (None, None)
+        return graph.instance_norm(x, weight, bias, self.eps)
 
 
 class BatchNorm(Layer, tag="batch_norm", frozen=True):

@@ -151,6 +151,23 @@ STACKS = {
             layer("gru", units=8, last=True, bias=False),
         ],
     ),
+    "activations and norms": (
+        numbers(4, 3, 5),
+        [
+            layer("group_norm", groups=2, eps=0.1),
+            layer("silu"),
+            layer("cumsum", axis=1),
+            layer("sin"),
+            layer("instance_norm", affine=True),
+            layer("leaky_relu", negative_slope=0.3),
+            layer("elu", alpha=1.7),
+            layer("rms_norm"),
+            layer("stop_gradient"),
+            layer("erf"),
+            layer("softplus", beta=3),
+            layer("cos"),
+        ],
+    ),
     "ids": (random.integers(0, 9, (ROWS, 2)), [layer("embedding", units=3, sparse=True)]),
     "one_hot": (
         random.integers(0, 9, (ROWS, 2)),

@@ -44,6 +44,12 @@ CASES = {
     "attention with a mask": lambda x, ids: g.attention(
         (x, x, x), 2, mask=x[:, :3] > 0, bias=shared(2, 3, 3)
     ),
+    "bare rms norm": lambda x, ids: g.rms_norm(x) + g.rms_norm(x, shared(4), 0.1),
+    "group norms": lambda x, ids: g.instance_norm(x) + g.group_norm(x, 1, None, shared(3)),
+    "running sums": lambda x, ids: g.cumsum(x) + g.cumsum(g.stop_gradient(x), 0),
+    "large arguments": lambda x, ids: g.softplus(x * 99) + g.silu(x * 99) + g.elu(x * 99, 0.3),
+    "errors": lambda x, ids: g.huber_loss(x, shared(3, 4), 0.7) + g.l1_loss(x, x[::-1]),
+    "soft labels": lambda x, ids: g.cross_entropy(x, g.softmax(x[::-1]), [1, 2, 3, 4], 0.1),
     "one bias": lambda x, ids: g.gru(x, shared(6, 4), shared(6, 2), None, shared(6)),
 }
 

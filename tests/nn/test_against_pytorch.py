@@ -159,6 +159,49 @@ CASES = {
             nn.Linear(5, 3),
         ),
     ),
+    "norms within an example": Case(
+        [
+            layer("conv2d", filters=6, kernel=2),
+            layer("group_norm", groups=2),
+            layer("silu"),
+            layer("instance_norm", affine=True, eps=0.1),
+            layer("leaky_relu", negative_slope=0.2),
+            layer("instance_norm"),
+            layer("elu", alpha=0.5),
+            layer("rms_norm"),
+            layer("softplus", beta=2),
+            layer("flatten"),
+            linear(3),
+        ],
+        lambda: nn.Sequential(
+            nn.Conv2d(2, 6, 2),
+            nn.GroupNorm(2, 6),
+            nn.SiLU(),
+            nn.InstanceNorm2d(6, 0.1, affine=True),
+            nn.LeakyReLU(0.2),
+            nn.InstanceNorm2d(6),
+            nn.ELU(0.5),
+            nn.RMSNorm(4, torch.finfo(torch.float32).eps),
+            nn.Softplus(2),
+            nn.Flatten(),
+            nn.Linear(120, 3),
+        ),
+        IMAGES,
+    ),
+    "waves, running sums and a stopped gradient": Case(
+        [
+            linear(3, name="a"),
+            layer("sin"),
+            layer("cumsum"),
+            layer("erf", name="b"),
+            layer("cos", inputs=["a"]),
+            layer("stop_gradient", name="c"),
+            layer("add", inputs=["b", "c"]),
+        ],
+        lambda: Wired(
+            lambda m, x: m.a(x).sin().cumsum(-1).erf() + m.a(x).cos().detach(), a=nn.Linear(7, 3)
+        ),
+    ),
     "batch_norm of vectors": Case(
         [linear(5), layer("batch_norm", momentum=0.3), layer("sigmoid"), linear(3)],
         lambda: nn.Sequential(

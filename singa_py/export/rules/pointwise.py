@@ -51,15 +51,34 @@ def _tanh_gelu(b: Builder, call: OpCall) -> str:
     return _gated(b, call.x, b.add("Tanh", b.add("Mul", cubic, math.sqrt(2 / math.pi))))
 
 
+def _silu(b: Builder, call: OpCall) -> str:
+    return b.add("Mul", call.x, b.add("Sigmoid", call.x))
+
+
+def _with_alpha(kind: str, b: Builder, call: OpCall) -> str:
+    return b.add(kind, call.x, alpha=np.frombuffer(call.op.numbers[1], np.float32).item())
+
+
+def _huber_loss(b: Builder, call: OpCall) -> str:
+    output, target, delta = _broadcast(b, call)
+    size = b.add("Abs", b.add("Sub", output, target))
+    limited = b.add("Min", size, delta)
+    return b.add("Mul", limited, b.add("Sub", size, b.add("Mul", limited, 0.5)))
+
+
 RULES: dict[str, Rule] = {
     **each(_unary, relu="Relu", tanh="Tanh", sigmoid="Sigmoid"),
     **each(_unary, exp="Exp", log="Log", sqrt="Sqrt", abs="Abs"),
+    **each(_unary, sin="Sin", cos="Cos", erf="Erf", softplus="Softplus", stop_gradient="Identity"),
+    **each(_with_alpha, leaky_relu="LeakyRelu", elu="Elu"),
     **each(_binary, add="Add", sub="Sub", mul="Mul", div="Div", power="Pow"),
     **each(_binary, maximum="Max", minimum="Min"),
     **each(_comparison, less="Less", less_equal="LessOrEqual", equal="Equal"),
     "not_equal": _not_equal,
     "relu6": lambda b, call: b.add("Clip", call.x, 0.0, 6.0),
     "where": _where,
+    "silu": _silu,
+    "huber_loss": _huber_loss,
     "gelu": _gelu,
     "tanh_gelu": _tanh_gelu,
 }

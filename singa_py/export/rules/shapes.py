@@ -16,6 +16,10 @@ def _max(b: Builder, call: OpCall) -> str:
     return b.reshape(b.add("ReduceMax", call.x, axes=call.op.axes), call.shape).name
 
 
+def _cumsum(b: Builder, call: OpCall) -> str:
+    return b.add("CumSum", call.x, Initializer(np.array(call.op.axis + 1, np.int64)))
+
+
 def _reshape(b: Builder, call: OpCall) -> str:
     return b.reshape(call.x, call.shape).name
 
@@ -66,6 +70,7 @@ def _embedding(b: Builder, call: OpCall) -> str:
 RULES: dict[str, Rule] = {
     "sum": _sum,
     "max": _max,
+    "cumsum": _cumsum,
     "reshape": _reshape,
     "transpose": _transpose,
     "concat": _concat,

@@ -17,7 +17,7 @@ from singa_py.graph.ops.nn import custom_gradients, losses, noise, norms
 from singa_py.graph.ops.nn.softmax import _Softmax
 from singa_py.graph.ops.pointwise import activations
 from singa_py.graph.ops.pointwise.broadcast import Pointwise
-from singa_py.graph.ops.shape import indexing, reductions, sequences, shapes
+from singa_py.graph.ops.shape import indexing, reductions, running_sums, sequences, shapes
 from singa_py.graph.per_token import MIXES_TOKENS, PerToken
 
 Operands = Sequence[Expression]
@@ -111,6 +111,11 @@ def _reduction(op: reductions._Reduction, operands: Operands) -> Expression:
         x = _per_token(replace(op, axes=tuple(others), keepdims=True), operands)
     kind = sequences.MaxOverTime if isinstance(op, reductions._Max) else sequences.SumOverTime
     return shapes.reshape(apply(kind(_lengths_of(operands)), x), shape)
+
+
+@on_ragged.register
+def _cumsum(op: running_sums._Cumsum, operands: Operands) -> Expression:
+    return _per_token(op, operands, op.axis > 0)
 
 
 @on_ragged.register

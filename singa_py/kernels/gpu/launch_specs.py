@@ -13,6 +13,7 @@ from singa_py.kernels.gpu import bodies, product
 from singa_py.kernels.gpu.translation import Translator
 from singa_py.kernels.lang import LANES
 from singa_py.kernels.nn.windows import STRETCH
+from singa_py.kernels.pointwise import running_sums
 from singa_py.kernels.runtime import Kernel, ceil_div
 
 _THREADS_IN_BLOCK = 128
@@ -63,6 +64,13 @@ _SPECS = {
     "distributions.softmax_gradient": _Spec("out", _rows, LANES),
     "doubles._Function": _Spec("out", _each),
     "elementwise.Elementwise": _Spec("out", _each, make_body=bodies.elementwise),
+    "gaussian.transform": _Spec("out", _each),
+    "group_norm.block_gradients": _Spec("sums products", lambda blocks: blocks, LANES),
+    "group_norm.block_moments": _Spec("sums squares", lambda blocks: blocks, LANES),
+    "group_norm.group_gradients": _Spec("of_weight of_bias slope offset", lambda groups: groups),
+    "group_norm.input_gradient": _Spec("out", lambda blocks: blocks, LANES),
+    "group_norm.normalise": _Spec("out", lambda blocks: blocks, LANES),
+    "group_norm.statistics": _Spec("mean scale gain", lambda groups: groups),
     "layer_norm.backward": _Spec("out", _rows, LANES),
     "layer_norm.forward": _Spec("out standard scales", _rows, LANES),
     "losses.hits": _Spec("out", _rows),
@@ -94,6 +102,7 @@ _SPECS = {
     "rows._gather_kernel": _Spec("out", lambda out: out.size, body=bodies.gather_scaled),
     "rows.add_rows": _Spec("tables", lambda tasks, columns: tasks * columns, body=bodies.add_rows),
     "rows.take_rows": _Spec("out", lambda count: count, LANES),
+    "running_sums.along_lines": _Spec("out", lambda count: ceil_div(count, running_sums._LINES)),
     "slopes.WithSlope": _Spec("out slopes", _each),
     "sparse.add_runs": _Spec("out", lambda runs: runs, constants={"_STACK_FLOATS": 64}),
     "sparse_product.forward": _Spec("out", lambda out: out.size, body=bodies.sparse_product),

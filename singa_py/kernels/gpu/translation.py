@@ -25,6 +25,7 @@ _REPLACEMENTS: dict[Any, Any] = {
     **dict.fromkeys([simd.load, simd.load_lanes, simd.load_bundle, simd.load_panel], vectors.load),
     **dict.fromkeys([simd.splat, simd.splat_lanes, simd.splat_bundle], primitives.single),
     np.float32: primitives.single,
+    simd.double: primitives.double,
     simd.fma: primitives.fma,
     simd.select: primitives.select,
     simd.sqrt: primitives.sqrt,

@@ -23,6 +23,8 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
 _SMALLEST_NORMAL = 1 / 2**126
 _EXP_UNDERFLOW, _EXP_OVERFLOW = -87.33654, 89.0
 _PEAK_DENSITY = 0.3989422804014327  # 1 / sqrt(2 pi)
+_ERF_SLOPE = 1.1283791670955126  # at 0: 2 / sqrt(pi)
+_SQRT2 = math.sqrt(2)
 _GELU_LINEAR = 4 * _PEAK_DENSITY
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
@@ -48,6 +50,22 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
+def _decay(x: Vector) -> Vector:
+    """`exp` of x <= 0, which needs no checks for overflow. NaN gives 0."""
+    in_range = x >= _EXP_UNDERFLOW
+    n, p = _reduce(select(in_range, x, 0.0))
+    return select(in_range, (p + 1.0) * power_of_two(n), 0.0)
+
+
+@inline
+def _exp_minus_one(x: Vector) -> Vector:
+    """For |x| up to 87. It does not cancel near 0."""
+    n, p = _reduce(x)
+    scale = power_of_two(n)
+    return fma(scale, p, scale - 1.0)
+
+
+@inline
 def log(x: Vector) -> Vector:
     """Within 1.5 ulp."""
     is_subnormal = x < _SMALLEST_NORMAL
@@ -68,9 +86,7 @@ def log(x: Vector) -> Vector:
 def tanh(x: Vector) -> Vector:
     """Within 3 ulp."""
     size = magnitude(x)
-    n, p = _reduce(select(size < 10.0, size * 2.0, 20.0))
-    scale = power_of_two(n)
-    exp_minus_one = fma(scale, p, scale - 1.0)
+    exp_minus_one = _exp_minus_one(select(size < 10.0, size * 2.0, 20.0))
     result = exp_minus_one / (exp_minus_one + 2.0)
     return select(x > 0.0, result, select(x < 0.0, -result, x))
 
@@ -102,10 +118,7 @@ def _normal(x: Vector) -> tuple[Vector, Vector]:
     series = fma(fma(fma(t, 0.026535615, -0.15682723), t, 0.30459353), t, -0.2157058)
     series = fma(fma(fma(series, t, 0.20880467), t, 0.029827578), t, 0.1045705)
     series = fma(fma(series, t, 0.09839617), t, 0.09980494)
-    half_square = x * x * -0.5
-    in_range = half_square >= _EXP_UNDERFLOW
-    n, p = _reduce(select(in_range, half_square, 0.0))
-    bell = select(in_range, (p + 1.0) * power_of_two(n), 0.0)  # exp without the overflow checks
+    bell = _decay(x * x * -0.5)
     tail = series * t * bell
     return select(x < 0.0, tail, 1.0 - tail), bell
 
@@ -140,3 +153,72 @@ def tanh_gelu_slope(x: Vector) -> Vector:
     """The derivative of `tanh_gelu`, within 2e-6."""
     gate = _tanh_gate(x)
     return fma(gate * (1.0 - gate) * x, fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR), gate)
+
+
+@inline
+def _erf_tail(x: Vector) -> tuple[Vector, Vector]:
+    """(1 - erf(|x|)) / 2, and exp(-x ** 2)."""
+    return _normal(magnitude(x) * -_SQRT2)
+
+
+@inline
+def erf(x: Vector) -> Vector:
+    """Within 2.5 ulp."""
+    # Below 1 the tail would cancel. There erf(x) / x - 1 is this fit in x ** 2, to within 3e-9.
+    z = x * x
+    series = fma(fma(fma(z, 7.847259e-05, -0.0008008189), z, 0.005188099), z, -0.026853692)
+    series = fma(fma(fma(series, z, 0.112835824), z, -0.37612626), z, 0.12837917)
+    far = fma(_erf_tail(x)[0], -2.0, 1.0)
+    return select(z < 1.0, fma(series, x, x), select(x < 0.0, -far, far))
+
+
+@inline
+def erf_slope(x: Vector) -> Vector:
+    """The derivative of `erf`, within 3e-7."""
+    return select(x == x, _erf_tail(x)[1] * _ERF_SLOPE, x)
+
+
+@inline
+def _logistic(x: Vector) -> tuple[Vector, Vector]:
+    """sigmoid(x), and its derivative."""
+    small = _decay(-magnitude(x))
+    upper = 1.0 / (small + 1.0)
+    return select(x < 0.0, small * upper, upper), small * upper * upper
+
+
+@inline
+def _scaled(x: Vector, factor: Vector) -> Vector:
+    """x * factor, for a factor that vanishes faster than x grows. So infinity times 0 is 0."""
+    return select(magnitude(x) == math.inf, select(factor == 0.0, 0.0, x), x * factor)
+
+
+@inline
+def silu(x: Vector) -> Vector:
+    """x * sigmoid(x). Within 4 ulp for x above -87, and 0 where exp(x) is not a normal number."""
+    return _scaled(x, _logistic(x)[0])
+
+
+@inline
+def silu_slope(x: Vector) -> Vector:
+    """The derivative of `silu`, within 3e-7."""
+    gate, its_slope = _logistic(x)
+    return gate + _scaled(x, its_slope)
+
+
+@inline
+def elu(x: Vector, alpha: Vector) -> Vector:
+    """x, or alpha * (exp(x) - 1) where x is negative. Within 3 ulp."""
+    negative = select(x < 0.0, select(x > -20.0, x, -20.0), 0.0)
+    return select(x < 0.0, _exp_minus_one(negative) * alpha, x)
+
+
+@inline
+def softplus(x: Vector) -> Vector:
+    """log(1 + exp(x)). Within 3 ulp, where the result is a normal number."""
+    # log(1 + f) = 2 atanh(s), as in `log`, but for any f from 0 to 1.
+    f = _decay(-magnitude(x))
+    s = f / (f + 2.0)
+    z = s * s
+    tail = fma(fma(fma(z, 2 / 15, 2 / 13), z, 2 / 11), z, 2 / 9)
+    tail = fma(fma(fma(tail, z, 2 / 7), z, 2 / 5), z, 2 / 3) * z
+    return relu(x) + fma(s, tail - f, f)

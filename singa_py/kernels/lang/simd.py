@@ -199,6 +199,12 @@ def _prefetcher(for_writing: bool) -> Any:
 prefetch, prefetch_for_write = _prefetcher(for_writing=False), _prefetcher(for_writing=True)
 
 
+@intrinsic(lambda x: types.float64(types.float32))
+def double(builder: Any, x: Any) -> Any:
+    """One float32 as a float64. A GPU computes in float32 whenever either operand is one."""
+    return builder.fpext(x, ir.DoubleType())
+
+
 @inline
 def sync_lanes() -> None:
     """Call before a lane reads another lane's memory. A no-op on the CPU, a barrier on a GPU."""

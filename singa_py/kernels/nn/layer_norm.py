@@ -1,4 +1,7 @@
-"""Normalising each row of a matrix. Sums along a row are in lanes, as in `sum_each_row`."""
+"""Normalising each row of a matrix. Sums along a row are in lanes, as in `sum_each_row`.
+
+Layer norm `centres` a row first. RMS norm does not: it takes the mean to be 0.
+"""
 
 import numpy as np
 
@@ -20,12 +23,13 @@ _PASSES = 4  # over a row, for sizing tasks
 @Kernel
 def _forward(
     task: int, share: int, rows: int, columns: int, out: Floats, x: Floats, standard: Floats,
-    scales: Floats, weight: Floats, bias: Floats, eps: float,
+    scales: Floats, weight: Floats, bias: Floats, eps: float, centres: int,
 ) -> None:  # fmt: skip
     for row in range(task * share, min(rows, (task + 1) * share)):
         start, total, squares = row * columns, splat_lanes(0.0), splat_lanes(0.0)
-        for j in range(0, columns, LANES):
-            total = total + load_lanes(x + (start + j), columns - j)
+        if centres:
+            for j in range(0, columns, LANES):
+                total = total + load_lanes(x + (start + j), columns - j)
         mean = add_lanes(total) / np.float32(columns)
         for j in range(0, columns, LANES):
             centred = keep_first(load_lanes(x + (start + j), columns - j) - mean, columns - j)
@@ -43,7 +47,7 @@ def _forward(
 @Kernel
 def _backward(
     task: int, share: int, rows: int, columns: int, out: Floats, gradient: Floats,
-    standard: Floats, scales: Floats, weight: Floats,
+    standard: Floats, scales: Floats, weight: Floats, centres: int,
 ) -> None:  # fmt: skip
     for row in range(task * share, min(rows, (task + 1) * share)):
         start, total, products = row * columns, splat_lanes(0.0), splat_lanes(0.0)
@@ -52,7 +56,7 @@ def _backward(
             value = load_lanes(gradient + (start + j), count) * load_lanes(weight + j, count)
             total = total + value
             products = fma(value, load_lanes(standard + (start + j), count), products)
-        mean = add_lanes(total) / np.float32(columns)
+        mean = add_lanes(total) / np.float32(columns) if centres else np.float32(0)
         slope = add_lanes(products) / np.float32(columns)
         for j in range(0, columns, LANES):
             count = columns - j
@@ -70,13 +74,13 @@ def _tasks(matrices: list[np.ndarray], scales: np.ndarray, *vectors: np.ndarray)
 
 
 def normalise_rows(
-    program: Program, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float
+    program: Program, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, centres: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The result, the rows before weight and bias, and each row's 1 / sqrt(variance + eps)."""
     out, standard = program.buffer(*x.shape), program.buffer(*x.shape)
     scales = program.buffer(len(x))
     tasks, *sizes = _tasks([x], scales, weight, bias)
-    program.call(_forward, tasks, *sizes, out, x, standard, scales, weight, bias, eps)
+    program.call(_forward, tasks, *sizes, out, x, standard, scales, weight, bias, eps, centres)
     return out, standard, scales
 
 
@@ -86,9 +90,10 @@ def row_gradient(
     standard: np.ndarray,
     scales: np.ndarray,
     weight: np.ndarray,
+    centres: bool,
 ) -> np.ndarray:
     """fma(standard, -mean(g * standard), g - mean(g)) * scale, where g = gradient * weight."""
     out = program.buffer(*gradient.shape)
     tasks, *sizes = _tasks([gradient, standard], scales, weight)
-    program.call(_backward, tasks, *sizes, out, gradient, standard, scales, weight)
+    program.call(_backward, tasks, *sizes, out, gradient, standard, scales, weight, centres)
     return out

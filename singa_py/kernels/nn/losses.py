@@ -10,6 +10,7 @@ from singa_py.kernels.lang.simd import (
     keep_first,
     load_lanes,
     magnitude,
+    select,
     splat_lanes,
     store,
     sync_lanes,
@@ -136,3 +137,15 @@ def logistic_loss(x: Vector, y: Vector, positive_weight: Vector) -> Vector:
 @Elementwise
 def logistic_slope(x: Vector, y: Vector, positive_weight: Vector) -> Vector:
     return fma(1.0 - y, sigmoid(x), -(positive_weight * y * sigmoid(-x)))
+
+
+@Elementwise
+def huber_loss(output: Vector, target: Vector, delta: Vector) -> Vector:
+    size = magnitude(output - target)
+    return select(size < delta, size * size * 0.5, (size - delta * 0.5) * delta)
+
+
+@Elementwise
+def huber_slope(output: Vector, target: Vector, delta: Vector) -> Vector:
+    error = output - target
+    return select(error > delta, delta, select(error < -delta, -delta, error))

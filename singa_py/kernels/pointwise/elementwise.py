@@ -1,12 +1,11 @@
 """Formulas applied to every element, with NumPy's broadcasting."""
 
 import inspect
-import math
 from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.kernels.lang import WIDTH, Floats, Ints, Vector, functions, inline, simd
+from singa_py.kernels.lang import WIDTH, Floats, Ints, Vector, functions, inline, simd, trigonometry
 from singa_py.kernels.lang.simd import fma, load, select, splat, store
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.runtime import Kernel, Program, split
@@ -88,18 +87,6 @@ multiply_add = Elementwise(lambda a, b, c: fma(a, b, c), "multiply_add")
 value_if_below = Elementwise(
     lambda x, bound, value: select(x < bound, value, 0.0), "value_if_below"
 )
-
-
-@Elementwise
-def gaussian(u: Vector, v: Vector) -> Vector:
-    """A standard normal value from two uniform ones of [0, 1), by Box and Muller's cosine half."""
-    angle = (0.5 - v) * math.pi
-    series = splat(1.0)
-    for n in range(12, 0, -2):
-        series = 1.0 - series * angle * angle / (n * (n + 1))
-    return simd.sqrt(functions.log(1.0 - u) * -2.0) * (angle * series)
-
-
 sqrt = Elementwise(lambda x: simd.sqrt(x), "sqrt")
 magnitude = Elementwise(lambda x: simd.magnitude(x), "magnitude")
 power = Elementwise(functions.power)
@@ -111,6 +98,13 @@ tanh = Elementwise(functions.tanh)
 sigmoid = Elementwise(functions.sigmoid)
 gelu = Elementwise(functions.gelu)
 tanh_gelu = Elementwise(functions.tanh_gelu)
+silu = Elementwise(functions.silu)
+softplus = Elementwise(functions.softplus)
+elu = Elementwise(functions.elu)
+leaky_relu = Elementwise(lambda x, slope: select(x > 0.0, x, x * slope), "leaky_relu")
+erf = Elementwise(functions.erf)
+sin = Elementwise(trigonometry.sin)
+cos = Elementwise(trigonometry.cos)
 
 # Each of these takes the gradient g of a function's result y, and y itself.
 relu_gradient = Elementwise(lambda g, y: select(y <= 0.0, 0.0, g), "relu_gradient")
@@ -127,6 +121,15 @@ magnitude_gradient = Elementwise(
 power_gradient = Elementwise(
     lambda g, x, p: g * (p * functions.power(x, p - 1.0)), "power_gradient"
 )
+softplus_gradient = Elementwise(lambda g, x: g * functions.sigmoid(x), "softplus_gradient")
+elu_gradient = Elementwise(
+    lambda g, x, alpha: select(x > 0.0, g, g * alpha * functions.exp(x)), "elu_gradient"
+)
+leaky_relu_gradient = Elementwise(
+    lambda g, x, slope: select(x > 0.0, g, g * slope), "leaky_relu_gradient"
+)
+sin_gradient = Elementwise(lambda g, x: g * trigonometry.cos(x), "sin_gradient")
+cos_gradient = Elementwise(lambda g, x: -g * trigonometry.sin(x), "cos_gradient")
 
 less = Elementwise(lambda a, b: select(a < b, 1.0, 0.0), "less")
 less_equal = Elementwise(lambda a, b: select(a <= b, 1.0, 0.0), "less_equal")

@@ -34,3 +34,5 @@ class WithSlope:
 
 gelu = WithSlope("gelu", functions.gelu, functions.gelu_slope)
 tanh_gelu = WithSlope("tanh_gelu", functions.tanh_gelu, functions.tanh_gelu_slope)
+silu = WithSlope("silu", functions.silu, functions.silu_slope)
+erf = WithSlope("erf", functions.erf, functions.erf_slope)

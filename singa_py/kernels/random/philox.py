@@ -32,6 +32,12 @@ def block_words(c0: int, c1: int, c2: int, c3: int, k0: int, k1: int) -> tuple[i
     return c0, c1, c2, c3
 
 
+@inline
+def _fraction(word: int) -> np.float32:
+    """The top 24 bits as a multiple of 2 ** -24. AVX2 converts only 32-bit integers to floats."""
+    return np.float32(np.int32(word >> 8)) * np.float32(1 / 2**24)
+
+
 @Kernel
 def _uniform(
     task: int, share: int, out: Floats, examples: int, positions: int, counter: Ints,
@@ -40,11 +46,17 @@ def _uniform(
     blocks = (positions + 3) // 4
     start, stop = task * share, min(examples * blocks, (task + 1) * share)
     for row in range(start // blocks, (stop - 1) // blocks + 1):
-        for block in range(max(0, start - row * blocks), min(blocks, stop - row * blocks)):
-            words = block_words(block & _WORD, block >> 32, counter[1] + row, counter[0], k0, k1)
-            for i in range(4):
-                if 4 * block + i < positions:
-                    out[row * positions + 4 * block + i] = (words[i] >> 8) * (1 / 2**24)
+        draws, example, step = out + row * positions, counter[1] + row, counter[0]
+        whole, last = positions // 4, min(blocks, stop - row * blocks)
+        # This loop has no branch, so LLVM computes several blocks at once.
+        for block in range(max(0, start - row * blocks), min(whole, last)):
+            a, b, c, d = block_words(block & _WORD, block >> 32, example, step, k0, k1)
+            draws[4 * block], draws[4 * block + 1] = _fraction(a), _fraction(b)
+            draws[4 * block + 2], draws[4 * block + 3] = _fraction(c), _fraction(d)
+        if last > whole:
+            words = block_words(whole & _WORD, whole >> 32, example, step, k0, k1)
+            for i in range(positions % 4):
+                draws[4 * whole + i] = _fraction(words[i])
 
 
 @Kernel
@@ -58,7 +70,7 @@ def _uniform_tokens(
             words = block_words(block & _WORD, block >> 32, example, counter[0], k0, k1)
             for i in range(4):
                 if 0 <= 4 * block + i - first < width:
-                    out[row * width + 4 * block + i - first] = (words[i] >> 8) * (1 / 2**24)
+                    out[row * width + 4 * block + i - first] = _fraction(words[i])
 
 
 def uniform(program: Program, out: np.ndarray, key: Key, counter: np.ndarray) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py import graph as g
+from tests.graph.ops.everyday_op_cases import everyday_rows
 from tests.graph.ops.image_op_cases import image_rows
 from tests.graph.ops.layer_op_cases import layer_rows
 
@@ -271,3 +272,4 @@ CASES = [
 ]
 CASES += [Case(*row) for row in layer_rows(BATCH)]
 CASES += [Case(*row) for row in image_rows(BATCH)]
+CASES += [Case(*row) for row in everyday_rows(BATCH)]

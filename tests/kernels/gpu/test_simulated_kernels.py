@@ -18,6 +18,7 @@ from singa_py.kernels.nn.attention import Dropout
 from singa_py.kernels.pointwise import doubles, slopes, sums
 from singa_py.kernels.pointwise.elementwise import Elementwise
 from singa_py.kernels.random import philox
+from singa_py.kernels.random.gaussian import make_gaussian
 from singa_py.kernels.runtime import devices
 from singa_py.random import Stream
 from tests.graph.ops.op_cases import CASES
@@ -50,7 +51,8 @@ def formulas(program):
     x[1] = x[1][:, ::-1]
     found = [f for f in instances(Elementwise) if f.kernel.name in known]
     results = [f(program, *x[: f._arity]) for f in sorted(found, key=lambda f: f.kernel.name)]
-    return [*results, *slopes.gelu(program, x[0]), *slopes.tanh_gelu(program, x[0])]
+    with_slopes = slopes.gelu, slopes.tanh_gelu, slopes.silu, slopes.erf
+    return [*results, *(array for f in with_slopes for array in f(program, x[0]))]
 
 
 @work
@@ -78,8 +80,11 @@ def updaters(program):
 def draws(program):
     stream, out = Stream(2**63 + 5), program.buffer(2, 7)
     philox.uniform(program, out, stream.key, np.array([3, 2**32 - 2]))
+    philox.uniform(program, noise := program.buffer(2, 7), stream.key, np.array([4, 0]))
+    make_gaussian(program, noise, out)
     place = {"step": [1, 2], "start": 2**40 + 1}
-    return [out, stream.uniform(5, **place), stream.normal(3, **place), stream.integers(2, 0, 99)]
+    others = stream.uniform(5, **place), stream.normal(3, **place), stream.integers(2, 0, 99)
+    return [out, noise, *others]
 
 
 @work
@@ -178,6 +183,9 @@ _SIMULATED_CASES = [
     "lstm 3 2 4 bias_hh",
     "gru 2 2 5 bias_hh",
     "layer_norm (35,) ",
+    "rms_norm (35,)",
+    "group_norm (38,) 2 bias",
+    "cumsum (19,) 0",
     "batch_norm (19,) True",
 ]
 WORK |= {x.name: of_graph(x.ours, x.shapes) for x in CASES if x.name in _SIMULATED_CASES}

@@ -6,14 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
-from singa_py.graph.ops.nn.norms import Norm, as_rows
+from singa_py.graph.ops.nn.norms import Norm, as_rows, with_channels_like
 from singa_py.kernels.nn import batch_norm as columns
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.elementwise import multiply
-
-
-def _with_channels_like(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return np.moveaxis(rows.reshape(len(x), *x.shape[2:], -1), -1, 1)
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class BatchNorm(Norm):
         gain = multiply(program, weight, scale)
         saved = x, mean, scale, gain, bias
         out = columns.normalise_columns(program, columns.Normalisation(*saved, self.activation))
-        return Result(_with_channels_like(inputs[0], out), saved)
+        return Result(with_channels_like(inputs[0], out), saved)
 
     def backward(self, back: Backward) -> Gradients:
         program, (x, mean, scale, gain, bias) = back.program, back.saved
@@ -64,7 +60,7 @@ class BatchNorm(Norm):
         if back.wanted[0]:
             sums = (of_weight, of_bias) if self.crosses_examples else None
             rows = columns.column_gradient(program, gradient, norm, sums)
-            of_x = _with_channels_like(back.value, rows)
+            of_x = with_channels_like(back.value, rows)
         return [of_x, of_weight, of_bias, None]
 
 

@@ -50,6 +50,7 @@ class _Contrast(Identity):
 
 
 def stop_gradient(x: Expression) -> Expression:
+    """The value of `x`, through which no gradient passes."""
     return apply(_StopGradient(), x)
 
 

@@ -1,6 +1,7 @@
-"""Losses of scores. Each gives a value for every position, for the caller to add up."""
+"""Losses. Each gives a value for every position, for the caller to add up."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -8,8 +9,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa_py.graph.computation import current_graph
 from singa_py.graph.ids import Ids
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
+from singa_py.graph.ops.axes import dim_of
+from singa_py.graph.ops.nn.softmax import log_softmax
+from singa_py.graph.ops.pointwise import activations
+from singa_py.graph.ops.pointwise.broadcast import Pointwise
+from singa_py.graph.ops.shape import reductions
 from singa_py.kernels.nn import losses
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import row_major
@@ -101,6 +108,26 @@ class _BinaryCrossEntropy(Op):
         return [elementwise.multiply(back.program, slopes, back.gradient), None]
 
 
+def _huber_gradient(
+    program: Program, gradient: np.ndarray, x: np.ndarray, other: np.ndarray, delta: np.ndarray
+) -> np.ndarray:
+    """The gradient of `x`. The loss is symmetric, so `x` may be the output or the target."""
+    slopes = losses.huber_slope(program, x, other, delta)
+    elementwise.multiply.into(program, slopes, slopes, gradient)
+    return slopes
+
+
+_HUBER = Pointwise(
+    "huber_loss",
+    losses.huber_loss,
+    (
+        lambda p, g, y, output, target, delta: _huber_gradient(p, g, output, target, delta),
+        lambda p, g, y, output, target, delta: _huber_gradient(p, g, target, output, delta),
+        None,
+    ),
+)
+
+
 @functools.lru_cache(maxsize=1024)
 def _plain_cross_entropy(label: int) -> Op:
     """Cached, because a recursive model asks for a loss at every node."""
@@ -109,20 +136,43 @@ def _plain_cross_entropy(label: int) -> Op:
 
 def cross_entropy(
     scores: Expression,
-    labels: Ids | ArrayLike,
+    labels: Ids | ArrayLike | Expression,
     class_weights: Sequence[float] | None = None,
     label_smoothing: float = 0.0,
 ) -> Expression:
     """-log softmax(scores)[label] along the last axis, with PyTorch's weights and smoothing.
 
-    `labels` has shape (batch, *positions), or is one number. A label of -100 gives 0.
+    `labels` has shape (batch, *positions), or is one number. A label of -100 gives 0. Soft
+    labels are an expression of the scores' shape, which holds each class's probability.
     """
     if type(labels) is int and class_weights is None and not label_smoothing:
         return apply(_plain_cross_entropy(labels), scores)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     weights = None if class_weights is None else tuple(class_weights)
+    if isinstance(labels, Expression):
+        return _soft_cross_entropy(scores, labels, weights, label_smoothing)
     return apply(_CrossEntropy(Ids.of(labels), weights, label_smoothing), scores)
+
+
+def _soft_cross_entropy(
+    scores: Expression, labels: Expression, weights: tuple[float, ...] | None, smoothing: float
+) -> Expression:
+    _check_same_shape("cross_entropy", scores, labels)
+    classes = scores.dim.shape[-1]
+    if smoothing:
+        labels = labels * (1 - smoothing) + smoothing / classes
+    if weights is not None:
+        if len(weights) != classes:
+            raise ValueError(f"cross_entropy of {scores.dim}: it has {len(weights)} class weights")
+        labels = labels * current_graph().add_input((classes,), weights)
+    return 0.0 - reductions.sum(log_softmax(scores) * labels, -1)
+
+
+def _check_same_shape(op: str, output: Expression, target: Expression) -> None:
+    """Broadcasting would compare each output with other outputs' targets, and say nothing."""
+    if dim_of(output).shape != dim_of(target).shape:
+        raise ValueError(f"{op} of {output.dim} and {target.dim}: their shapes must be equal")
 
 
 def is_correct(scores: Expression, labels: Ids | ArrayLike) -> Expression:
@@ -142,3 +192,17 @@ def binary_cross_entropy(
 ) -> Expression:
     """The loss of each sigmoid(score) against its target from 0 to 1, which gets no gradient."""
     return apply(_BinaryCrossEntropy(pos_weight), scores, targets)
+
+
+def l1_loss(output: Expression, target: Expression) -> Expression:
+    """|output - target| of each element."""
+    _check_same_shape("l1_loss", output, target)
+    return activations.abs(output - target)
+
+
+def huber_loss(output: Expression, target: Expression, delta: float = 1.0) -> Expression:
+    """e * e / 2 for each error e below `delta` in size, and otherwise delta * (|e| - delta / 2)."""
+    _check_same_shape("huber_loss", output, target)
+    if not 0 < delta < math.inf:
+        raise ValueError(f"huber_loss: delta must be finite and above 0, not {delta}")
+    return _HUBER(output, target, delta)

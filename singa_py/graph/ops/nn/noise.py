@@ -11,6 +11,7 @@ from singa_py.graph.ops import Dim, Expression, Program, Result, apply
 from singa_py.graph.ops.pointwise.arithmetic import mul
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.random import philox
+from singa_py.kernels.random.gaussian import make_gaussian
 from singa_py.random import Stream
 
 
@@ -29,7 +30,7 @@ class _Noise(SameDim):
         if self.is_gaussian:
             angles = program.buffer(*out.shape)
             philox.uniform(program, angles, self.stream.split("angles").key, self.counter)
-            elementwise.gaussian.into(program, out, out, angles)
+            make_gaussian(program, out, angles)
         return Result(out)
 
 

@@ -1,5 +1,6 @@
 """Functions of one element."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from singa_py.graph.op import Identity, SameDim
 from singa_py.graph.ops import Backward, Expression, Gradients, Op, Program, Result, apply
+from singa_py.graph.ops.pointwise.broadcast import Pointwise
 from singa_py.kernels.pointwise import elementwise, slopes
 from singa_py.kernels.pointwise.elementwise import Elementwise
 
@@ -37,6 +39,23 @@ _EXP = _Activation("exp", elementwise.exp, elementwise.multiply)
 _SQRT = _Activation("sqrt", elementwise.sqrt, elementwise.sqrt_gradient)
 _LOG = _Activation("log", elementwise.log, elementwise.divide, from_result=False)
 _ABS = _Activation("abs", elementwise.magnitude, elementwise.magnitude_gradient, from_result=False)
+_SIN = _Activation("sin", elementwise.sin, elementwise.sin_gradient, from_result=False)
+_COS = _Activation("cos", elementwise.cos, elementwise.cos_gradient, from_result=False)
+_SOFTPLUS = _Activation(
+    "softplus", elementwise.softplus, elementwise.softplus_gradient, from_result=False
+)
+
+# The second operand of these is a number. In a rule, p is the program and g the gradient of y.
+_LEAKY_RELU = Pointwise(
+    "leaky_relu",
+    elementwise.leaky_relu,
+    (lambda p, g, y, x, slope: elementwise.leaky_relu_gradient(p, g, x, slope), None),
+)
+_ELU = Pointwise(
+    "elu",
+    elementwise.elu,
+    (lambda p, g, y, x, alpha: elementwise.elu_gradient(p, g, x, alpha), None),
+)
 
 
 @dataclass(eq=False)
@@ -60,6 +79,8 @@ class _SavesSlopes(SameDim):
         return replace(self, with_slope=None)
 
 
+_SILU = _SavesSlopes("silu", elementwise.silu, slopes.silu)
+_ERF = _SavesSlopes("erf", elementwise.erf, slopes.erf)
 _GELUS = {
     "none": _SavesSlopes("gelu", elementwise.gelu, slopes.gelu),
     "tanh": _SavesSlopes("tanh_gelu", elementwise.tanh_gelu, slopes.tanh_gelu),
@@ -122,3 +143,48 @@ def gelu(x: Expression, approximate: str = "none") -> Expression:
     if approximate not in _GELUS:
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return apply(_GELUS[approximate], x)
+
+
+def silu(x: Expression) -> Expression:
+    """x * sigmoid(x) of each element."""
+    return apply(_SILU, x)
+
+
+def leaky_relu(x: Expression, negative_slope: float = 0.01) -> Expression:
+    """Each element, times `negative_slope` where it is not positive."""
+    return _LEAKY_RELU(x, _finite("leaky_relu", "negative_slope", negative_slope))
+
+
+def elu(x: Expression, alpha: float = 1.0) -> Expression:
+    """Each element, or alpha * (exp(x) - 1) where it is not positive."""
+    return _ELU(x, _finite("elu", "alpha", alpha))
+
+
+def softplus(x: Expression, beta: float = 1.0) -> Expression:
+    """log(1 + exp(beta * x)) / beta of each element. It cannot overflow, so has no threshold."""
+    if not _finite("softplus", "beta", beta):
+        raise ValueError("softplus: beta must not be 0")
+    return apply(_SOFTPLUS, x) if beta == 1 else apply(_SOFTPLUS, x * beta) / beta
+
+
+def sin(x: Expression) -> Expression:
+    """The sine of each element, in radians."""
+    return apply(_SIN, x)
+
+
+def cos(x: Expression) -> Expression:
+    """The cosine of each element, in radians."""
+    return apply(_COS, x)
+
+
+def erf(x: Expression) -> Expression:
+    """The error function of each element."""
+    return apply(_ERF, x)
+
+
+def _finite(op: str, name: str, number: float) -> float:
+    if isinstance(number, Expression):
+        raise TypeError(f"{op}: {name} must be a number. To learn it, write the formula out")
+    if not math.isfinite(number):
+        raise ValueError(f"{op}: {name} must be finite, not {number}")
+    return float(number)
