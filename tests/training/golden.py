@@ -16,8 +16,10 @@ from pathlib import Path
 import numpy as np
 
 import singa_py
+from singa_py.halves import BFLOAT16
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.lang import target
+from singa_py.run import tensors
 from tests.training.harness import EXAMPLE, write_job
 
 STORED = Path(__file__).with_suffix(".json")
@@ -90,6 +92,20 @@ JOBS = {
         },
         "updater": {"type": "adagrad", "lr": 0.1},
     },
+    # The frozen layers' tensors are stored as float16 and bfloat16.
+    "halves": {
+        "model": {
+            "layers": [
+                {"type": "flatten"},
+                {"type": "linear", "units": 19},
+                {"type": "linear", "units": 3, "frozen": True, "name": "float16"},
+                {"type": "linear", "units": 10, "frozen": True, "name": "bfloat16"},
+            ],
+            "loss": "cross_entropy",
+            "init_from": "halves.safetensors",
+        },
+        "updater": {"type": "sgd", "lr": 0.1},
+    },
     "plain-sgd": {
         "data": {"normalize": "none"},
         "model": {
@@ -152,9 +168,24 @@ JOBS = {
 NAMES = ["example", *JOBS]
 
 
+def _write_halves(path):
+    def values(*shape):
+        """Of both signs, and from subnormal in float16 up to about 1."""
+        places = np.arange(np.prod(shape)).reshape(shape)
+        return np.ldexp(places * 37 % 255 - 127, -7 - 17 * (places % 5 == 0)).astype(np.float32)
+
+    stored = {"float16.weight": values(3, 19), "float16.bias": values(3)}
+    stored = {name: x.astype(np.float16) for name, x in stored.items()}
+    for name, x in {"bfloat16.weight": values(10, 3), "bfloat16.bias": values(10)}.items():
+        stored[name] = (x.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
+    path.write_bytes(b"".join(tensors.encode(stored, keep_halves=True)))
+
+
 def job_file(name, folder):
     if name == "example":
         return EXAMPLE
+    if name == "halves":
+        _write_halves(folder / "halves.safetensors")
     table = np.loadtxt(EXAMPLE.with_suffix(".csv"), np.uint8, delimiter=",", skiprows=1)
     x, y = table[:, :-1].reshape(-1, 8, 8), table[:, -1]
     y = y % 2 if name.startswith("binary") else y
