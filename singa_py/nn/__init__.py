@@ -27,8 +27,9 @@ from singa_py.nn.layers import (
     Linear,
     RmsNorm,
 )
+from singa_py.nn.recurrent_layers import Gru, Lstm
 from singa_py.nn.scope import Scope
-from singa_py.nn.sequence_layers import Attention, Gru, Lstm, Positions, Transformer
+from singa_py.nn.sequence_layers import Attention, Positions, Transformer
 
 __all__ = [
     "AdaptiveAvgPool1d",

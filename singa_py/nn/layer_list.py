@@ -11,7 +11,14 @@ from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
 from singa_py.kernels.matmul.sparse_product import SparseBatch
-from singa_py.nn import activation_layers, image_layers, layers, rbm, sequence_layers
+from singa_py.nn import (
+    activation_layers,
+    image_layers,
+    layers,
+    rbm,
+    recurrent_layers,
+    sequence_layers,
+)
 from singa_py.nn.layer import Layer
 from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Net, Terms
 from singa_py.nn.scope import Scope
@@ -61,8 +68,8 @@ AnyLayer = (
     | image_layers.Pad
     | image_layers.Transpose
     | image_layers.LocalResponseNorm
-    | sequence_layers.Lstm
-    | sequence_layers.Gru
+    | recurrent_layers.Lstm
+    | recurrent_layers.Gru
     | sequence_layers.Positions
     | sequence_layers.Attention
     | sequence_layers.Transformer

@@ -1,8 +1,8 @@
-"""Layers for examples of shape (time, features)."""
+"""Positions, attention and transformer blocks, for examples of shape (time, features)."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -14,55 +14,6 @@ from singa_py.nn.initial import Constant, Normal, Uniform
 from singa_py.nn.layer import Layer, NonNegative, Positive, Share, Size
 from singa_py.nn.layers import LayerNorm, Linear
 from singa_py.nn.scope import Scope
-
-
-class _Recurrent(Layer, frozen=True):
-    units: Size
-    """The size of the state."""
-    bias: bool = True
-    """Whether to add learned biases."""
-    last: bool = False
-    """Keeps only the last time step."""
-    _reads_time = True
-
-    def _run(
-        self, op: Callable[..., Expression], gates: int, scope: Scope, x: Expression
-    ) -> Expression:
-        rows, initial = gates * self.units, Uniform(1 / math.sqrt(self.units))
-        shapes = {"weight_ih": [rows, x.dim.shape[-1]], "weight_hh": [rows, self.units]}
-        if self.bias:
-            shapes |= {"bias_ih": [rows], "bias_hh": [rows]}
-        states = op(x, *(scope.parameter(f"{n}_l0", shape, initial) for n, shape in shapes.items()))
-        return states[-1] if self.last else states
-
-
-class Lstm(_Recurrent, tag="lstm", frozen=True):
-    """An LSTM from zero state: its output at every time, or with `last` at the final one."""
-
-    def _build(self, scope: Scope, x: Expression) -> Expression:
-        return self._run(graph.lstm, 4, scope, x)
-
-
-class Gru(_Recurrent, tag="gru", frozen=True):
-    """A GRU from zero state: its output at every time, or with `last` at the final one."""
-
-    separate_gates: bool = False
-    """Each gate `r`, `z` and `n` has its own tensors, and a single bias beside the input's product:
-    `weight_ir`, `weight_hr`, `bias_r` and so on."""
-
-    def _build(self, scope: Scope, x: Expression) -> Expression:
-        if not self.separate_gates:
-            return self._run(graph.gru, 3, scope, x)
-        units, initial = self.units, Uniform(1 / math.sqrt(self.units))
-        shapes = {"weight_i": [units, x.dim.shape[-1]], "weight_h": [units, units]}
-        if self.bias:
-            shapes["bias_"] = [units]
-        joined = [
-            graph.concat([scope.parameter(name + gate, shape, initial) for gate in "rzn"])
-            for name, shape in shapes.items()
-        ]
-        states = graph.gru(x, *joined)
-        return states[-1] if self.last else states
 
 
 class Positions(Layer, tag="positions", frozen=True):

@@ -146,7 +146,7 @@ STACKS = {
             layer("attention", heads=2, causal=False),
             layer("transformer", heads=2, activation="relu", norm_first=False, dropout=0.1),
             layer("batch_norm"),
-            layer("gru", units=4),
+            layer("gru", units=4, layers=2, bidirectional=True, dropout=0.2),
             layer("lstm", units=3, bias=False),
             layer("gru", units=8, last=True, bias=False),
         ],

@@ -50,6 +50,13 @@ CASES = {
     "large arguments": lambda x, ids: g.softplus(x * 99) + g.silu(x * 99) + g.elu(x * 99, 0.3),
     "errors": lambda x, ids: g.huber_loss(x, shared(3, 4), 0.7) + g.l1_loss(x, x[::-1]),
     "soft labels": lambda x, ids: g.cross_entropy(x, g.softmax(x[::-1]), [1, 2, 3, 4], 0.1),
+    "gru in reverse": lambda x, ids: g.gru(
+        shared(5, 2), shared(12, 2), shared(12, 4), state=x[0], reverse=True
+    ),
+    "lstm from a cell": lambda x, ids: g.lstm(x, shared(8, 4), shared(8, 2), cell=x[0, :2]),
+    "lstm with cells": lambda x, ids: g.lstm(
+        x, shared(8, 4), shared(8, 2), shared(8), state=shared(2), reverse=True, with_cells=True
+    ),
     "one bias": lambda x, ids: g.gru(x, shared(6, 4), shared(6, 2), None, shared(6)),
 }
 

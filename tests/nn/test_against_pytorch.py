@@ -108,6 +108,11 @@ def masked_attention(m, x):
     return m.mix(x, memory, memory, attn_mask=added, need_weights=False)[0]
 
 
+def initial(linear, x):
+    """For each of four layers and directions."""
+    return linear(x.flatten(1)).unflatten(1, (4, -1)).transpose(0, 1).contiguous()
+
+
 FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
 SERIES_TO_SERIES = {
     "x": SERIES,
@@ -238,6 +243,36 @@ CASES = {
     "lstm": Case(
         [layer("lstm", units=3, last=True, name="rnn")],
         lambda: Wired(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.LSTM(6, 3, batch_first=True)),
+        SERIES,
+    ),
+    "stacked lstm in both directions, from a state": Case(
+        [
+            layer("flatten", name="flat"),
+            linear(12, name="state"),
+            linear(12, name="cell", inputs=["flat"]),
+            layer(
+                "lstm",
+                units=3,
+                layers=2,
+                bidirectional=True,
+                name="rnn",
+                inputs=["x", "state", "cell"],
+            ),
+        ],
+        lambda: Wired(
+            lambda m, x: m.rnn(x, (initial(m.state, x), initial(m.cell, x)))[0],
+            state=nn.Linear(30, 12),
+            cell=nn.Linear(30, 12),
+            rnn=nn.LSTM(6, 3, 2, batch_first=True, bidirectional=True),
+        ),
+        **SERIES_TO_SERIES,
+    ),
+    "final states of a stacked gru in both directions": Case(
+        [layer("gru", units=4, layers=3, bidirectional=True, last=True, name="rnn")],
+        lambda: Wired(
+            lambda m, x: torch.cat(m.rnn(x)[1][-2:].unbind(), 1),
+            rnn=nn.GRU(6, 4, 3, batch_first=True, bidirectional=True),
+        ),
         SERIES,
     ),
     "gru with a mask": Case(

@@ -5,37 +5,88 @@ import itertools
 import math
 
 import numpy as np
+from onnx import TensorProto
 
-from singa_py.export.builder import Builder, Initializer, Value
+from singa_py.export.builder import Builder, Initializer, NotExportable, Operand, Value
 from singa_py.export.rules.call import OpCall, Rule, with_batch, with_rank
-from singa_py.kernels.nn.rotary import angles_for
+
+_ABSENT = ""  # stands for an optional input that is left out
+
+
+def _whole_examples(b: Builder, call: OpCall, position: int) -> Value:
+    """An operand with a batch axis of examples."""
+    x = call.operands[position]
+    return with_batch(b, x, next(other for other in call.operands if isinstance(other, Value)))
 
 
 def _recurrent(kind: str, order: list[int], b: Builder, call: OpCall, **attributes: int) -> str:
     """`order` gives the position of each ONNX gate in our layout, which is PyTorch's."""
+    op, given = call.op, dict(zip(call.op.roles, call.operands, strict=True))
+    sums, units = given["weight_hh"].shape
 
-    def reordered(array: np.ndarray) -> np.ndarray:
-        return array.reshape(len(order), -1)[order].reshape(1, *array.shape)
+    def weight(role: str) -> np.ndarray:
+        x = given.get(role, Initializer(np.zeros(sums, np.float32)))
+        if not isinstance(x, Initializer):
+            raise NotExportable(f"the weights of its {op.name} depend on the examples.")
+        return x.array
 
-    units, (weight_ih, weight_hh, *given) = call.shape[1], call.weights
-    biases = np.zeros((2, len(order) * units), np.float32)
-    for half, bias in zip(call.op.biases, given, strict=True):
-        biases[half] = reordered(bias.array)[0]
+    def reordered(role: str) -> np.ndarray:
+        return weight(role).reshape(len(order), -1)[order].reshape(1, *weight(role).shape)
+
+    x = _whole_examples(b, call, 0)
+    initial = [
+        b.add("Unsqueeze", with_batch(b, given[role], x), [0]) if role in given else _ABSENT
+        for role in ("state", "cell")[: 1 + (kind == "LSTM")]
+    ]
     states = b.add(
         kind,
-        b.add("Transpose", call.x, perm=[1, 0, 2]),
-        *(Initializer(reordered(weight.array), weight.label) for weight in (weight_ih, weight_hh)),
-        Initializer(biases.reshape(1, -1), "biases"),
+        b.add("Transpose", x, perm=[1, 0, 2]),
+        *(Initializer(reordered(role), role) for role in ("weight_ih", "weight_hh")),
+        Initializer(np.hstack([reordered("bias_ih"), reordered("bias_hh")]), "biases"),
+        _ABSENT,
+        *initial,
         hidden_size=units,
+        direction="reverse" if op.reverse else "forward",
         **attributes,
     )
-    return b.add("Transpose", b.add("Squeeze", states, [1]), perm=[1, 0, 2])
+    states = b.add("Transpose", b.add("Squeeze", states, [1]), perm=[1, 0, 2])
+    if not op.with_cells:
+        return states
+    weights = np.hstack([weight("weight_ih"), weight("weight_hh")])
+    zeros = with_batch(b, Initializer(np.zeros(units, np.float32)), x)
+    first = [with_batch(b, given.get(role, zeros), x) for role in ("state", "cell")]
+    times = range(x.shape[0])[:: -1 if op.reverse else 1]
+    cells = _cells(b, x, states, weights, weight("bias_ih") + weight("bias_hh"), first, times)
+    return b.add("Concat", states, cells, axis=2)
+
+
+def _cells(
+    b: Builder,
+    x: Value,
+    states: str,
+    weights: np.ndarray,
+    bias: np.ndarray,
+    initial: list[Value],
+    times: range,
+) -> str:
+    """ONNX's LSTM gives only its final cell, so the cells are made again from its states."""
+    (state, cell), units, cells = (value.name for value in initial), len(bias) // 4, {}
+    for t in times:
+        factors = b.add(
+            "Concat", b.add("Gather", x, Initializer(np.array(t, np.int64)), axis=1), state, axis=1
+        )
+        sums = b.add("Gemm", factors, Initializer(weights), Initializer(bias), transB=1)
+        i, f, g = (b.add("Slice", sums, [n * units], [(n + 1) * units], [1]) for n in range(3))
+        added = b.add("Mul", b.add("Sigmoid", i), b.add("Tanh", g))
+        cell = b.add("Add", b.add("Mul", b.add("Sigmoid", f), cell), added)
+        state = b.add("Gather", states, Initializer(np.array(t, np.int64)), axis=1)
+        cells[t] = b.add("Unsqueeze", cell, [1])
+    return b.add("Concat", *(cells[t] for t in sorted(cells)), axis=1)
 
 
 def _by_head(b: Builder, call: OpCall) -> list[Value]:
     """The queries, keys and values, each as (heads, time, size)."""
-    op, batched = call.op, next(x for x in call.operands if isinstance(x, Value))
-    parts = [with_batch(b, x, batched) for x in call.operands[: op.parts]]
+    op, parts = call.op, [_whole_examples(b, call, i) for i in range(call.op.parts)]
     size, value_size = op.head_sizes([x.shape[1] for x in parts])
     counts, sizes = (op.heads, op.kv_heads, op.kv_heads), (size, size, value_size)
     if op.parts == 1:
@@ -54,34 +105,38 @@ def _by_head(b: Builder, call: OpCall) -> list[Value]:
     return results
 
 
+def _positions(x: Value) -> Operand:
+    return Initializer(np.arange(x.shape[1], dtype=np.int64))
+
+
 def _rotated(b: Builder, x: Value, frequencies: tuple[float, ...]) -> Value:
-    (_, time, size), pairs = x.shape, len(frequencies)
-    cosines, sines = angles_for(frequencies, time).swapaxes(0, 1)
-    rest = np.zeros((time, size - 2 * pairs), np.float32)
+    size, pairs = x.shape[2], len(frequencies)
+    signed = [*(-frequency for frequency in frequencies), *frequencies, *[0] * (size - 2 * pairs)]
     partners = [*range(pairs, 2 * pairs), *range(pairs), *range(2 * pairs, size)]
-    straight = b.add("Mul", x, Initializer(np.hstack([cosines, cosines, rest + 1]), "cosines"))
-    signed_sines = Initializer(np.hstack([-sines, sines, rest]), "sines")
-    crossed = b.add("Mul", b.add("Gather", x, partners, axis=3), signed_sines)
-    return Value(b.add("Add", straight, crossed), x.shape)
+    positions = b.add("Unsqueeze", b.add("Cast", _positions(x), to=TensorProto.FLOAT), [1])
+    angles = b.add("Mul", positions, Initializer(np.array(signed, np.float32), "frequencies"))
+    crossed = b.add("Mul", b.add("Gather", x, partners, axis=3), b.add("Sin", angles))
+    return Value(b.add("Add", b.add("Mul", x, b.add("Cos", angles)), crossed), x.shape)
 
 
 def _attention(b: Builder, call: OpCall) -> str:
     op, (queries, keys, values) = call.op, _by_head(b, call)
-    _, key_time, size = keys.shape
+    size = keys.shape[2]
     if frequencies := op.frequencies(size):
-        queries, keys = _rotated(b, queries, frequencies), _rotated(b, keys, frequencies)
+        queries = _rotated(b, queries, frequencies)
+        keys = _rotated(b, keys, frequencies)
     products = b.add("MatMul", queries, b.add("Transpose", keys, perm=[0, 1, 3, 2]))
     scores = b.add("Mul", products, op.scale_for(size))
-    others = call.operands[op.parts :]
+    others, positions = call.operands[op.parts :], _positions(keys)
     if op.has_bias:
         scores = b.add("Add", scores, with_rank(b, others[op.has_mask], 3))
     if op.has_mask:
         scores = b.add("Where", b.add("Equal", with_rank(b, others[0], 3), 0.0), -math.inf, scores)
     if op.indices is not None:
         lengths = b.add("Reshape", others[-1], [-1, 1, 1, 1])
-        scores = b.add("Where", b.add("Less", range(key_time), lengths), scores, -math.inf)
+        scores = b.add("Where", b.add("Less", positions, lengths), scores, -math.inf)
     if op.causal:
-        is_seen = Initializer(np.tri(key_time, dtype=bool), "causal")
+        is_seen = b.add("LessOrEqual", positions, b.add("Unsqueeze", positions, [1]))
         scores = b.add("Where", is_seen, scores, -math.inf)
     weights = b.add("Softmax", scores, axis=-1)
     if others:

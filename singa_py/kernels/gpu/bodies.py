@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from singa_py.kernels.gpu.primitives import Single, double, fma, single, stack_floats
 from singa_py.kernels.lang import Doubles, Floats, Ints
-from singa_py.kernels.lang.target import TILE_COLUMNS
+from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.nn import gates
 from singa_py.kernels.random.philox import block_words
 
 _RECORD = gates.RECORD_ROWS * TILE_COLUMNS
+_KEPT = gates.KEPT_ROW * TILE_COLUMNS
 _LEVELS = 64  # the greatest depth of the reduction tree
 
 
@@ -141,11 +142,15 @@ def recurrent_step(gate_count: int, cell_forward: Callable[..., Single]) -> Call
     chains = 2 * gate_count
 
     def body(
-        item: int, batch: int, units: int, rows: Ints, panels: Floats,
-        now: Floats, before: Floats, factors: Floats, width: int, states: Floats,
+        item: int, t: int, batch: int, units: int, all_rows: Ints, panels: Floats,
+        records: Floats, places: Ints, counts: Ints,
+        factors: Floats, width: int, onward: int, out: Floats, out_rows: Ints, with_cells: int,
     ) -> None:  # fmt: skip
+        """On a GPU all examples have one length."""
         example, unit, sums = item // units, item % units, stack_floats(chains)
-        panel, lane, own = unit // TILE_COLUMNS, unit % TILE_COLUMNS, factors + rows[example]
+        panel, lane = unit // TILE_COLUMNS, unit % TILE_COLUMNS
+        entry = t * (batch + TILE_ROWS) + example
+        own = factors + all_rows[entry]
         weights = panels + (panel * gate_count * width * TILE_COLUMNS + lane)
         for part in range(2):
             for gate in range(gate_count):
@@ -154,31 +159,42 @@ def recurrent_step(gate_count: int, cell_forward: Callable[..., Single]) -> Call
                 for gate in range(gate_count):
                     weight = weights[(gate * width + k) * TILE_COLUMNS]
                     sums[2 * gate + part] = fma(own[k], weight, sums[2 * gate + part])
-        record = (panel * batch + example) * _RECORD + lane
-        states[rows[example] + unit] = cell_forward(
-            now + record, before + record, sums + 1, sums, 2
-        )
+        record = records + ((panel * batch + example) * _RECORD + lane)
+        size = (units + TILE_COLUMNS - 1) // TILE_COLUMNS * _RECORD
+        now, before = record + places[t + 1] * size, record + places[t] * size
+        out[out_rows[entry] + unit] = state = cell_forward(now, before, sums + 1, sums, 2)
+        if counts[t + 2]:
+            own[onward + unit] = state
+        if with_cells:
+            out[out_rows[entry] + units + unit] = now[_KEPT]
 
     return body
 
 
 def recurrent_step_back(gate_count: int, cell_backward: Callable[..., None]) -> Callable[..., None]:
     def body(
-        item: int, batch: int, units: int, rows: Ints, panels: Floats,
-        now: Floats, before: Floats, later: Floats, is_last: int,
-        gradient: Floats, gradient_step: int, carried: Floats, of_input: Floats, of_state: Floats,
+        item: int, t: int, batch: int, units: int, all_rows: Ints, panels: Floats,
+        records: Floats, places: Ints, counts: Ints,
+        gradient: Floats, gradient_rows: Ints, with_cells: int, carried: Floats,
+        of_input: Floats, of_state: Floats,
     ) -> None:  # fmt: skip
         example, unit, total = item // units, item % units, single(0.0)
-        panel, lane, row = unit // TILE_COLUMNS, unit % TILE_COLUMNS, rows[example]
-        weights = panels + (panel * gate_count * units * TILE_COLUMNS + lane)
-        for k in range(0 if is_last else gate_count * units):
-            total = fma(later[row + k], weights[k * TILE_COLUMNS], total)
-        own = panel * batch + example
-        record = own * _RECORD + lane
+        panel, lane = unit // TILE_COLUMNS, unit % TILE_COLUMNS
+        entry = t * (batch + TILE_ROWS) + example
+        if counts[t + 2]:
+            later = of_state + all_rows[entry + batch + TILE_ROWS]
+            weights = panels + (panel * gate_count * units * TILE_COLUMNS + lane)
+            for k in range(gate_count * units):
+                total = fma(later[k], weights[k * TILE_COLUMNS], total)
+        own, given = panel * batch + example, gradient + (gradient_rows[entry] + unit)
+        record = records + (own * _RECORD + lane)
+        own_carried = carried + (own * TILE_COLUMNS + lane)
+        size, place = (units + TILE_COLUMNS - 1) // TILE_COLUMNS * _RECORD, all_rows[entry] + unit
+        if with_cells:
+            own_carried[0] += given[units]
         cell_backward(
-            gradient[example * gradient_step + unit] + total, carried + (own * TILE_COLUMNS + lane),
-            now + record, before + record, of_input + (row + unit), of_state + (row + unit),
-            units, 1,
+            given[0] + total, own_carried, record + places[t + 1] * size, record + places[t] * size,
+            of_input + place, of_state + place, units, 1,
         )  # fmt: skip
 
     return body

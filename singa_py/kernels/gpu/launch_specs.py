@@ -96,7 +96,7 @@ _SPECS = {
         make_body=bodies.recurrent_step_back,
     ),
     "recurrence._forward_kernel": _Spec(
-        "now states", lambda batch, units: batch * units, make_body=bodies.recurrent_step
+        "records factors out", lambda batch, units: batch * units, make_body=bodies.recurrent_step
     ),
     "resampling.blend": _Spec("out", _stretches, LANES),
     "rows._gather_kernel": _Spec("out", lambda out: out.size, body=bodies.gather_scaled),

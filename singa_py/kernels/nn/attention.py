@@ -251,7 +251,7 @@ class Attention(NamedTuple):
         examples, heads, *times = self.score_shape
         fits = q.shape[2] == k.shape[2] and k.shape[:2] == v.shape[:2] and heads % k.shape[1] == 0
         for x, starts, time in (q, self.query_starts, times[0]), (k, self.key_starts, times[1]):
-            fits &= len(starts) == examples + 1 and starts[-1] == len(x)
+            fits &= len(starts) == examples + 1 and starts[-1] <= len(x)
             fits &= np.diff(starts).max() <= time
         if self.angles is not None:
             fits &= len(self.angles) >= max(times) and self.angles[0].size <= q.shape[2]

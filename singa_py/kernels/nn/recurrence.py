@@ -6,25 +6,32 @@ divide the units before the examples, so each reads only its own part of the wei
 
 A step's *factors* are [state, 1, input, 1]. A bias is thus the last term of its product's chain,
 which rounds as adding it would, and one product gives the gradients of both weights.
+
+Each token has a row of factors, and the tables of `Steps` say which rows a step has. So examples
+may differ in length and be read from either end, and a step computes nothing for one that is over.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.kernels.lang import Floats, Ints, Vector, inline
 from singa_py.kernels.lang.simd import load_panel, prefetch, stack_floats, store
 from singa_py.kernels.lang.target import LINE, TILE_COLUMNS, TILE_ROWS
-from singa_py.kernels.matmul.product import spaced_rows
+from singa_py.kernels.matmul.product import product, spaced_rows
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT
 from singa_py.kernels.matmul.tile import multiply_short_tile, multiply_tile, tile_height
 from singa_py.kernels.nn import gates
-from singa_py.kernels.pointwise.copies import copy, row_major
+from singa_py.kernels.nn.sequences import Steps
+from singa_py.kernels.pointwise.copies import copy, copy_rows, row_major
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, require, split
+from singa_py.kernels.runtime.packed import unpacked
 from singa_py.kernels.runtime.program import task_count
-from singa_py.kernels.runtime.strides import offsets, step
+from singa_py.kernels.runtime.strides import broadcast, offsets, step
 
 _RECORD = gates.RECORD_ROWS * TILE_COLUMNS
+_KEPT = gates.KEPT_ROW * TILE_COLUMNS
 _MOST_EXAMPLES = 64  # in a band
 _SUMS = (_MOST_EXAMPLES + TILE_ROWS) * TILE_COLUMNS  # one gate's, with room for a tile's overhang
 
@@ -56,33 +63,55 @@ def _multiply_band(
         i += height
 
 
+@inline
+def _bands(examples: int, widest: int) -> tuple[int, int]:
+    """The number of bands for a step's examples, and the examples in each."""
+    bands = (examples + widest - 1) // widest
+    return bands, (examples + bands - 1) // bands
+
+
 def _forward_kernel(name: str, gate_count: int, cell_forward: Callable[..., Vector]) -> Kernel:
     scratch, fetched = 2 * gate_count * _SUMS, ceil_div(_RECORD, gate_count)
 
     def body(
-        task: int, share: int, band: int, batch: int, units: int, rows: Ints, columns: Ints,
-        panels: Floats, now: Floats, before: Floats, factors: Floats, width: int, states: Floats,
+        task: int, t: int, tasks: int, widest: int, batch: int, units: int, counts: Ints,
+        all_rows: Ints, columns: Ints, panels: Floats, records: Floats, places: Ints,
+        factors: Floats, width: int, onward: int, out: Floats, out_rows: Ints, with_cells: int,
     ) -> None:  # fmt: skip
-        sums, bands = stack_floats(scratch), (batch + band - 1) // band
-        items = (units + TILE_COLUMNS - 1) // TILE_COLUMNS * bands
-        for item in range(task * share, min(items, (task + 1) * share)):
+        """`onward` leads from a row of factors to that of the example's next step."""
+        earlier, active, continuing = counts[t], counts[t + 1], counts[t + 2]
+        if not active:
+            return
+        sums, panel_count = stack_floats(scratch), (units + TILE_COLUMNS - 1) // TILE_COLUMNS
+        bands, band = _bands(active, widest)
+        items, table = panel_count * bands, t * (batch + TILE_ROWS)
+        for item in range(task * items // tasks, (task + 1) * items // tasks):
             panel, first = item // bands, item % bands * band
-            unit, count = panel * TILE_COLUMNS, min(band, batch - first)
-            weights, record = panels + unit * gate_count * width, (panel * batch + first) * _RECORD
+            unit, count = panel * TILE_COLUMNS, min(band, active - first)
+            now = records + (places[t + 1] * panel_count + panel * active + first) * _RECORD
+            before = records + (places[t] * panel_count + panel * earlier + first) * _RECORD
+            rows, targets = all_rows + (table + first), out_rows + (table + first)
+            weights = panels + unit * gate_count * width
             for i in range(count):
-                prefetch(states + (rows[first + i] + unit))
+                prefetch(factors + (rows[i] + onward + unit))
+                prefetch(out + (targets[i] + unit))
             for part in range(2 * gate_count):
                 start, stop = (units + 1, width) if part % 2 else (0, units + 1)
                 _multiply_band(
-                    sums + part * _SUMS, False, factors + start, rows + first, count, columns,
+                    sums + part * _SUMS, False, factors + start, rows, count, columns,
                     weights, stop - start,
-                    now + (record + part // 2 * count * fetched), 0 if part % 2 else fetched,
+                    now + part // 2 * count * fetched, 0 if part % 2 else fetched,
                 )  # fmt: skip
                 weights = weights + (stop - start) * TILE_COLUMNS
             for i in range(count):
-                own, of_state = record + i * _RECORD, sums + i * TILE_COLUMNS
+                own, of_state = i * _RECORD, sums + i * TILE_COLUMNS
                 state = cell_forward(now + own, before + own, of_state + _SUMS, of_state, 2 * _SUMS)
-                store(states + (rows[first + i] + unit), state, units - unit)
+                store(out + (targets[i] + unit), state, units - unit)
+                if first + i < continuing:
+                    store(factors + (rows[i] + onward + unit), state, units - unit)
+                if with_cells:
+                    cell = load_panel(now + (own + _KEPT), TILE_COLUMNS)
+                    store(out + (targets[i] + units + unit), cell, units - unit)
 
     return Kernel(body, f"recurrence.{name}")
 
@@ -91,36 +120,46 @@ def _backward_kernel(name: str, gate_count: int, cell_backward: Callable[..., No
     fetched = ceil_div(_RECORD, gate_count)
 
     def body(
-        task: int, share: int, band: int, batch: int, units: int, rows: Ints, columns: Ints,
-        panels: Floats, now: Floats, before: Floats, later: Floats, is_last: int,
-        gradient: Floats, gradient_step: int, carried: Floats, of_input: Floats, of_state: Floats,
+        task: int, t: int, tasks: int, widest: int, batch: int, units: int, counts: Ints,
+        all_rows: Ints, columns: Ints, panels: Floats, records: Floats, places: Ints,
+        gradient: Floats, gradient_rows: Ints, with_cells: int, carried: Floats,
+        of_input: Floats, of_state: Floats,
     ) -> None:  # fmt: skip
-        sums, bands = stack_floats(_SUMS), (batch + band - 1) // band
-        items = (units + TILE_COLUMNS - 1) // TILE_COLUMNS * bands
-        for item in range(task * share, min(items, (task + 1) * share)):
+        earlier, active, continuing = counts[t], counts[t + 1], counts[t + 2]
+        if not active:
+            return
+        sums, panel_count = stack_floats(_SUMS), (units + TILE_COLUMNS - 1) // TILE_COLUMNS
+        bands, band = _bands(active, widest)
+        items, table = panel_count * bands, t * (batch + TILE_ROWS)
+        for item in range(task * items // tasks, (task + 1) * items // tasks):
             panel, first = item // bands, item % bands * band
-            unit, count = panel * TILE_COLUMNS, min(band, batch - first)
-            record = (panel * batch + first) * _RECORD
-            for i in range(count * TILE_COLUMNS if is_last else 0):
-                sums[i] = 0.0
-            for example in range(first, first + count):
-                prefetch(gradient + (example * gradient_step + unit))
-            for gate in range(0 if is_last else gate_count):
-                for example in range(first, first + count):
-                    prefetch(of_state + (rows[example] + gate * units + unit))
-                _multiply_band(
-                    sums, gate > 0, later + gate * units, rows + first, count, columns,
-                    panels + (unit * gate_count + gate * TILE_COLUMNS) * units, units,
-                    before + (record + gate * count * fetched), fetched,
-                )  # fmt: skip
+            unit, count = panel * TILE_COLUMNS, min(band, active - first)
+            now = records + (places[t + 1] * panel_count + panel * active + first) * _RECORD
+            before = records + (places[t] * panel_count + panel * earlier + first) * _RECORD
+            rows, sources = all_rows + (table + first), gradient_rows + (table + first)
+            going_on = max(0, min(count, continuing - first))  # the examples with a later step
             for i in range(count):
-                example, own = first + i, record + i * _RECORD
-                dh = load_panel(gradient + (example * gradient_step + unit), units - unit)
+                prefetch(gradient + (sources[i] + unit))
+            for gate in range(gate_count if going_on else 0):
+                for i in range(count):
+                    prefetch(of_state + (rows[i] + gate * units + unit))
+                _multiply_band(
+                    sums, gate > 0, of_state + gate * units, rows + (batch + TILE_ROWS), going_on,
+                    columns, panels + (unit * gate_count + gate * TILE_COLUMNS) * units, units,
+                    before + gate * going_on * fetched, fetched,
+                )  # fmt: skip
+            for i in range(going_on * TILE_COLUMNS, count * TILE_COLUMNS):
+                sums[i] = 0.0
+            for i in range(count):
+                given, left = gradient + (sources[i] + unit), units - unit
+                own_carried = carried + (panel * batch + first + i) * TILE_COLUMNS
+                if with_cells:
+                    total = load_panel(own_carried, TILE_COLUMNS) + load_panel(given + units, left)
+                    store(own_carried, total, TILE_COLUMNS)
                 cell_backward(
-                    dh + load_panel(sums + i * TILE_COLUMNS, TILE_COLUMNS),
-                    carried + (panel * batch + example) * TILE_COLUMNS, now + own, before + own,
-                    of_input + (rows[example] + unit), of_state + (rows[example] + unit),
-                    units, units - unit,
+                    load_panel(given, left) + load_panel(sums + i * TILE_COLUMNS, TILE_COLUMNS),
+                    own_carried, now + i * _RECORD, before + i * _RECORD,
+                    of_input + (rows[i] + unit), of_state + (rows[i] + unit), units, left,
                 )  # fmt: skip
 
     return Kernel(body, f"recurrence.{name}_gradient")
@@ -139,16 +178,50 @@ def _pack(program: Program, panels: np.ndarray, matrices: np.ndarray) -> None:
 
 
 def _every_steps_arguments(
-    left: np.ndarray, panels: np.ndarray, units: int
+    steps: Steps, left: np.ndarray, panels: np.ndarray, units: int
 ) -> tuple[int, tuple[np.ndarray | int, ...]]:
-    """The number of tasks, and both kernels' first arguments. `left` multiplies `panels`."""
-    batch, work = len(left), panels[0].size // MULTIPLY_ADDS_PER_FLOAT
+    """The number of tasks, and both kernels' arguments after it. `left` multiplies `panels`."""
+    batch, work = steps.batch, panels[0].size // MULTIPLY_ADDS_PER_FLOAT
     wanted = ceil_div(task_count(batch * len(panels) * work), len(panels))
     bands = max(ceil_div(batch, _MOST_EXAMPLES), min(wanted, batch // TILE_ROWS))
     band = ceil_div(batch, bands)
-    tasks, share = split(len(panels) * ceil_div(batch, band), band * work)
-    tables = offsets(left, slice(1), spare=TILE_ROWS), offsets(left, slice(1, 2))
-    return tasks, (share, band, batch, units, *tables, panels)
+    tasks, _ = split(len(panels) * ceil_div(batch, band), band * work)
+    tables = steps.counts, steps.rows(step(left, 0)), offsets(left, slice(1, 2))
+    return tasks, (band, batch, units, *tables, panels)
+
+
+def _scatter(program: Program, out: np.ndarray, starts: np.ndarray, x: np.ndarray | float) -> None:
+    """Copy a row of `x` for each example, or the same for all, to the rows of `out` at `starts`."""
+    rows = broadcast(x, (len(starts), out.shape[1]))
+    copy_rows(program, out, starts, rows, offsets(rows, slice(1)))
+
+
+def _gathered(program: Program, x: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    out = program.buffer(len(starts), x.shape[1])
+    copy_rows(program, out, offsets(out, slice(1)), x, starts)
+    return out
+
+
+class Forward(NamedTuple):
+    out: np.ndarray
+    """A row for each token: its state, and then its cell if that was asked for."""
+    factors: np.ndarray
+    """A row for each token."""
+    records: np.ndarray
+    """The initial records and then each step's, as (panel, rank, record). See `gates`."""
+
+
+class SumGradients(NamedTuple):
+    of_input: np.ndarray
+    of_state: np.ndarray
+    """A row for each token."""
+    carried: np.ndarray
+    """(panel, rank, TILE_COLUMNS): the gradient of the initial records' kept rows."""
+
+    @property
+    def are_one(self) -> bool:
+        """True if the cell adds its halves, which then have the same gradient."""
+        return self.of_input is self.of_state
 
 
 class Cell:
@@ -166,58 +239,96 @@ class Cell:
         self._backward = _backward_kernel(name, gate_count, cell_backward)
 
     def forward(
-        self, program: Program, x: np.ndarray, weights: list[np.ndarray], keeps_records: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Run over `x` (batch, time, features) from zero state.
+        self,
+        tokens: Program,
+        steps: Steps,
+        x: np.ndarray,
+        weights: list[np.ndarray],
+        state: np.ndarray | None,
+        kept: np.ndarray | None,
+        *,
+        with_cells: bool,
+        keeps_records: bool,
+    ) -> Forward:
+        """Run over `x` (examples, time, features), or (capacity, 1, features) in a packed program.
 
         `weights` are those of the factors, in their order, each as (gates * units, its factors).
-        Returns what the backward pass needs. The factors are (batch, time + 1, units + 1 +
-        features + 1), with only the state set at the last time. The records are (1 + time, panel,
-        batch, record), in the order that steps visit them. See `gates`.
+        `state` and `kept` (see `gates.KEPT_ROW`) are the initial values, and by default zeros.
         """
-        (batch, time, features), units = x.shape, weights[0].shape[1]
+        program, rows, features = unpacked(tokens), x.shape[0] * x.shape[1], x.shape[2]
+        batch, units = steps.batch, weights[0].shape[1]
         sizes, count = (units, 1, features, 1), ceil_div(units, TILE_COLUMNS)
         fits = [w.shape for w in weights] == [(self.gate_count * units, size) for size in sizes]
-        require(fits, self.name, x, *weights)
+        require(fits and steps.counts[1:].sum() <= rows, self.name, x, *weights)
         width, start = sum(sizes), 0
         panels = program.buffer(count, self.gate_count, width, TILE_COLUMNS)
         for weight, size in zip(weights, sizes, strict=True):
             by_gate = weight.reshape(self.gate_count, units, size).mT
             _pack(program, panels[:, :, start : start + size], by_gate)
             start += size
-        factors = spaced_rows(program, batch, time + 1, width)
-        copy(program, factors[:, 0, :units], 0.0)
-        copy(program, factors[:, :time, units + 1 : -1], x)
-        copy(program, factors[:, :time, units :: features + 1], 1.0)
-        records = program.buffer(1 + time if keeps_records else 2, count, batch, _RECORD)
-        copy(program, records[0], 0.0)
-        tasks, shared = _every_steps_arguments(factors[:, 0], panels, units)
-        for t in range(time):
-            now, before = records[(t + 1) % len(records)], records[t % len(records)]
-            rows = factors[:, t], width, factors[:, t + 1]
-            program.call(self._forward, tasks, *shared, now, before, *rows)
-        return factors, records
+
+        factors = spaced_rows(program, rows, width)
+        pitch = step(factors, 0)
+        _scatter(program, factors[:, :units], steps.firsts(pitch), 0.0 if state is None else state)
+        copy(tokens, factors.reshape(*x.shape[:2], width)[..., units + 1 : -1], x)
+        copy(tokens, factors[:, units :: features + 1], 1.0)
+        records = program.buffer(batch + (rows if keeps_records else batch), count, _RECORD)
+        initial = records[:batch].reshape(count, 1, batch, gates.RECORD_ROWS, TILE_COLUMNS)
+        if kept is None:
+            copy(program, initial[..., gates.KEPT_ROW, :], 0.0)
+        else:
+            by_rank = program.buffer(batch, units)
+            _scatter(program, by_rank, steps.ranks(units), kept)
+            _pack(program, initial[..., gates.KEPT_ROW, :], by_rank[None])
+
+        out = program.buffer(rows, units * (1 + with_cells))
+        places = steps.totals if keeps_records else np.arange(steps.longest + 1) % 2 * batch
+        tasks, shared = _every_steps_arguments(steps, factors, panels, units)
+        own = factors, width, steps.direction * pitch, out, steps.rows(out.shape[1]), with_cells
+        for t in range(steps.longest):
+            program.call(self._forward, tasks, t, tasks, *shared, records, places, *own)
+        return Forward(out, factors, records)
 
     def backward(
-        self, program: Program, gradient: np.ndarray, weight_hh: np.ndarray, records: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The gradients of the sums of the input and of the state, which may be one array."""
-        gradient, (batch, time, units) = row_major(program, gradient), gradient.shape
-        sums, count = self.gate_count * units, ceil_div(units, TILE_COLUMNS)
-        fits = records.shape == (1 + time, count, batch, _RECORD)
-        require(fits and weight_hh.shape == (sums, units), self.name, gradient, weight_hh, records)
-        of_input = spaced_rows(program, batch, time, sums)
-        of_state = of_input if self._adds_halves else spaced_rows(program, batch, time, sums)
-        carried = program.buffer(count, batch, TILE_COLUMNS)
+        self,
+        program: Program,
+        steps: Steps,
+        gradient: np.ndarray,
+        weight_hh: np.ndarray,
+        records: np.ndarray,
+    ) -> SumGradients:
+        """`gradient` is that of the forward pass's `out`."""
+        (rows, width), (sums, units) = gradient.shape, weight_hh.shape
+        count = ceil_div(units, TILE_COLUMNS)
+        fits = records.shape == (steps.batch + rows, count, _RECORD) and step(gradient, 1) == 1
+        fits &= sums == self.gate_count * units and width in (units, 2 * units)
+        require(fits, self.name, gradient, weight_hh, records)
+        of_input = spaced_rows(program, rows, sums)
+        of_state = of_input if self._adds_halves else spaced_rows(program, rows, sums)
+        carried = program.buffer(count, steps.batch, TILE_COLUMNS)
         copy(program, carried, 0.0)
         panels = program.buffer(count, self.gate_count, units, TILE_COLUMNS)
         _pack(program, panels, weight_hh.reshape(self.gate_count, units, units))
-        tasks, shared = _every_steps_arguments(of_state[:, 0], panels, units)
-        for t in reversed(range(time)):
-            later = of_state[:, min(t + 1, time - 1)], t + 1 == time
-            own = gradient[:, t], step(gradient, 0), carried, of_input[:, t], of_state[:, t]
-            program.call(self._backward, tasks, *shared, records[t + 1], records[t], *later, *own)
-        return of_input, of_state
+        tasks, shared = _every_steps_arguments(steps, of_state, panels, units)
+        own = gradient, steps.rows(step(gradient, 0)), width > units, carried, of_input, of_state
+        for t in reversed(range(steps.longest)):
+            program.call(self._backward, tasks, t, tasks, *shared, records, steps.totals, *own)
+        return SumGradients(of_input, of_state, carried)
+
+
+def state_gradient(
+    program: Program, steps: Steps, of_state: np.ndarray, weight_hh: np.ndarray
+) -> np.ndarray:
+    """What the first step's product adds to the gradient of each example's initial state."""
+    out = program.buffer(steps.batch, weight_hh.shape[1])
+    product(program, out, _gathered(program, of_state, steps.firsts(step(of_state, 0))), weight_hh)
+    return out
+
+
+def kept_gradient(program: Program, steps: Steps, carried: np.ndarray, units: int) -> np.ndarray:
+    """The gradient of each example's initial kept row."""
+    by_rank = row_major(program, carried.swapaxes(0, 1)).reshape(steps.batch, -1)
+    return _gathered(program, by_rank[:, :units], steps.ranks(by_rank.shape[1]))
 
 
 LSTM = Cell("lstm", 4, gates.lstm, gates.lstm_gradient, adds_halves=True)

@@ -8,7 +8,7 @@ from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.deferred import types
 from singa_py.kernels.lang.emit import I64, emit_load, emit_shuffle, emit_store
 from singa_py.kernels.lang.simd import intrinsic, load, splat, store
-from singa_py.kernels.runtime import Kernel, Program, ceil_div, split
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, require, split
 from singa_py.kernels.runtime.program import ByLayout
 from singa_py.kernels.runtime.strides import broadcast, merge_axes, offsets, step
 
@@ -97,6 +97,21 @@ def copy(program: Program, out: np.ndarray, x: np.ndarray | float) -> None:
         tasks, share = split(out.size, 1, multiple=WIDTH)
         target, source = ((y, offsets(y, slice(-1)), step(y, -1)) for y in (out, x))
         program.call(_rows, tasks, share, out.size, out.shape[-1], *target, *source)
+
+
+def copy_rows(
+    program: Program, out: np.ndarray, out_starts: np.ndarray, x: np.ndarray, x_starts: np.ndarray
+) -> None:
+    """Copy the rows of `x` at the offsets `x_starts`, to those of `out` at `out_starts`.
+
+    The tables are read when the call runs, and the caller keeps them in bounds.
+    """
+    columns = out.shape[-1]
+    fits = x.shape[-1] == columns and out_starts.shape == x_starts.shape
+    require(fits, "copy_rows", out, out_starts, x, x_starts)
+    tasks, share = split(len(x_starts) * columns, 1, multiple=WIDTH)
+    target, source = (out, out_starts, step(out, -1)), (x, x_starts, step(x, -1))
+    program.call(_rows, tasks, share, len(x_starts) * columns, columns, *target, *source)
 
 
 def row_major(program: Program, x: np.ndarray) -> np.ndarray:

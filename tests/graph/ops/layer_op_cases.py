@@ -8,6 +8,7 @@ import numpy as np
 from singa_py import graph as g
 from singa_py.graph.ops.nn.batch_norm import batch_moments
 from tests.graph.ops.attention_cases import attention_rows
+from tests.graph.ops.recurrent_cases import recurrent_rows
 
 
 def recurrent_row(n, kind, time, features, units, biases=("bias_ih", "bias_hh")):
@@ -88,6 +89,7 @@ def layer_rows(n):
         attention_row(n, 17, 3, 1, False),
         attention_row(n, 1, 2, 3, True),
         *attention_rows(n),
+        *recurrent_rows(n),
         layer_norm_row(n, (3, 19), "weight", "bias"),
         layer_norm_row(n, (35,)),
         layer_norm_row(n, (2, 2, 5), "weight"),

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-import singa_py
 from singa_py import graph as g
 from singa_py.graph import Dim
 from singa_py.graph.check.runner import OpRunner, RecordingProgram
@@ -177,19 +176,3 @@ def test_a_misfit_is_refused(cg, shapes, options, message):
     options = {key: zeros(x) if key in ("mask", "bias") else x for key, x in options.items()}
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         g.attention([zeros(shape) for shape in shapes], 2, **options)
-
-
-def test_a_job_drops_attention_weights_in_training_alone(tmp_path):
-    def trained(name, p, rate):
-        block = {"type": "transformer", "heads": 2, "kv_heads": 1, "attention_dropout": p}
-        split = {"x": normal(0, 8, 5, 4), "y": normal(1, 8, 5, 4)}
-        job = {
-            "data": {"train": split, "test": split},
-            "model": {"layers": [block], "loss": "mse"},
-            "train": {"batch": 8, "steps": 2},
-            "updater": {"type": "sgd", "lr": rate},
-        }
-        return singa_py.train(job, tmp_path / name)
-
-    assert trained("a", 0.5, 0.1)["digest"] != trained("b", 0.0, 0.1)["digest"]
-    assert trained("c", 0.5, 1e-30)["test"] == trained("d", 0.0, 1e-30)["test"]

@@ -182,6 +182,8 @@ _SIMULATED_CASES = [
     "matmul (5, 3, 7) (5, 7, 2)",
     "lstm 3 2 4 bias_hh",
     "gru 2 2 5 bias_hh",
+    "lstm with state, cell, reverse, with_cells",
+    "gru with state, reverse",
     "layer_norm (35,) ",
     "rms_norm (35,)",
     "group_norm (38,) 2 bias",

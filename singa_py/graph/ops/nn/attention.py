@@ -10,20 +10,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_py.graph.ids import Ids
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import broadcast_shapes
 from singa_py.graph.ops.pointwise.broadcast import over_copies
 from singa_py.kernels.nn.attention import Attention, Dropout
 from singa_py.kernels.nn.rotary import angles_for, frequencies_for
-from singa_py.kernels.nn.sequences import as_rows, even_starts
+from singa_py.kernels.nn.sequences import as_rows, even_starts, for_each_example
 from singa_py.kernels.pointwise.copies import copy
 from singa_py.kernels.runtime.strides import step
 
 _FLOAT32 = np.finfo(np.float32)
 
 
-def _for_each_example(x: np.ndarray, batch: int) -> np.ndarray:
-    return np.broadcast_to(x, (batch, *x.shape[1:])) if len(x) < batch else x
+def _rows(program: Program, x: np.ndarray, lengths: Lengths | None) -> np.ndarray:
+    return as_rows(lengths.program(program) if lengths else program, x)
+
+
+def _axis(x: np.ndarray, lengths: Lengths | None) -> tuple[np.ndarray, int]:
+    """Where each example's rows start, and the most that one can have."""
+    return (lengths.starts, lengths.longest) if lengths else (even_starts(*x.shape[:2]), x.shape[1])
 
 
 def _like_scores(program: Program, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -51,9 +57,12 @@ class _Attention(Op):
     indices: Ids | None
     """The lengths."""
     dropout: Dropout | None
+    ragged: tuple[Lengths | None, ...]
+    """The time axis of each part, if it is ragged."""
     is_data: bool
     draws_by_place: bool
     name = "attention"
+    reads_lengths = True
 
     def head_sizes(self, widths: Sequence[int]) -> tuple[int, int]:
         """The size of a head of queries or keys, and that of a head of values."""
@@ -78,11 +87,16 @@ class _Attention(Op):
         if isinstance(self.rotary, tuple) and 2 * len(self.rotary) > size:
             raise self.misfit(inputs, f"a head of {size} has at most {size // 2} frequencies")
         scores = self.heads, shapes[0][0], shapes[-1][0]
+        if any(x.lengths for x in inputs) and len(inputs) > self.parts:
+            reason = "a mask or bias needs examples of one length. Ragged keys need no mask"
+            raise self.misfit(inputs, reason)
         if any(broadcast_shapes([x.shape, scores]) != scores for x in inputs[self.parts :]):
             reason = f"a mask or bias must broadcast to (heads, queries, keys), which is {scores}"
             raise self.misfit(inputs, reason)
         lengths = [] if self.indices is None else [self.indices.dim]
         batch = self.common_batch([*inputs, *lengths])
+        if any(x.lengths and x.batch != batch for x in inputs):
+            raise self.misfit(inputs, "a ragged operand needs the whole batch")
         if self.dropout and self.dropout.batch not in (None, batch):
             raise self.misfit(inputs, "in a static model, dropout needs the whole batch")
         return Dim((scores[1], self.heads * value_size), batch)
@@ -119,10 +133,20 @@ class _Attention(Op):
         counts = self.heads, self.kv_heads, self.kv_heads
         return [x.reshape(-1, n, x.shape[-1] // n) for x, n in zip(parts, counts, strict=True)]
 
-    def _operands(self, program: Program, inputs: Sequence[np.ndarray], batch: int) -> Attention:
-        parts = [_for_each_example(x, batch) for x in inputs[: self.parts]]
-        queries, keys, values = self._by_head([as_rows(program, x) for x in parts])
-        times, size = (parts[0].shape[1], parts[-1].shape[1]), queries.shape[2]
+    def _batch(self, inputs: Sequence[np.ndarray]) -> int:
+        if lengths := next(filter(None, self.ragged), None):
+            return len(lengths.counts)
+        return max(map(len, inputs if self.indices is None else [*inputs, self.indices.array]))
+
+    def _parts(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        batch, parts = self._batch(inputs), zip(inputs, self.ragged, strict=False)
+        return [x if lengths else for_each_example(x, batch) for x, lengths in parts]
+
+    def _operands(self, program: Program, inputs: Sequence[np.ndarray]) -> Attention:
+        batch, parts = self._batch(inputs), list(zip(self._parts(inputs), self.ragged, strict=True))
+        queries, keys, values = self._by_head([_rows(program, *part) for part in parts])
+        (query_starts, time), (key_starts, key_time) = _axis(*parts[0]), _axis(*parts[-1])
+        times, size = (time, key_time), queries.shape[2]
         scores = batch, self.heads, *times
         others = [_like_scores(program, x, scores) for x in inputs[self.parts :]]
         lengths = None if self.indices is None else self.indices.array.reshape(-1)
@@ -133,8 +157,8 @@ class _Attention(Op):
             queries,
             keys,
             values,
-            even_starts(batch, times[0]),
-            even_starts(batch, times[1]),
+            query_starts,
+            key_starts,
             times,
             self.scale_for(size),
             self.causal,
@@ -146,16 +170,16 @@ class _Attention(Op):
         )
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        out = self.new_value(program, inputs)
-        operands = self._operands(program, inputs, len(out))
-        by_head = out.reshape(len(operands.queries), self.heads, -1)
-        return Result(out, (operands.forward(program, by_head),))
+        operands = self._operands(program, inputs)
+        out = program.buffer(len(operands.queries), self.heads, operands.values.shape[2])
+        statistics = operands.forward(program, out)
+        return Result(out.reshape(*self._parts(inputs)[0].shape[:2], -1), (statistics,))
 
     def backward(self, back: Backward) -> Gradients:
-        program, batch = back.program, len(back.gradient)
-        operands = self._operands(program, back.inputs, batch)
-        gradient = as_rows(program, back.gradient).reshape(len(operands.queries), self.heads, -1)
-        of_parts = [program.buffer(batch, *x.shape[1:]) for x in back.inputs[: self.parts]]
+        program, operands = back.program, self._operands(back.program, back.inputs)
+        gradient = _rows(program, back.gradient, self.ragged[0])
+        gradient = gradient.reshape(len(gradient), self.heads, -1)
+        of_parts = [program.buffer(*x.shape) for x in self._parts(back.inputs)]
         of_bias = None
         if self.has_bias and back.wanted[-1]:
             of_bias = program.buffer(*operands.score_shape)
@@ -181,9 +205,11 @@ def _checked_rotary(rotary: float | Sequence[float] | None) -> float | tuple[flo
     raise ValueError(f"attention: rotary is a base such as 10000, or frequencies, not {rotary!r}")
 
 
-def _checked_lengths(lengths: Ids | ArrayLike, keys: int) -> Ids:
-    ids = Ids.of(lengths)
-    if ids.dim.size != 1:
+def _checked_lengths(lengths: Ids | ArrayLike, of_keys: Dim) -> Ids:
+    ids, keys = Ids.of(lengths), of_keys.shape[0]
+    if of_keys.lengths:
+        raise ValueError("attention to ragged keys takes no `lengths`, as they have their own")
+    if ids.lengths or ids.dim.size != 1:
         raise ValueError(f"attention needs one length for each example, not {ids.dim}")
     try:
         ids.check("attention", keys + 1)
@@ -219,7 +245,7 @@ def attention(
     fma(s[j], scale, bias[i, j]) and is not scaled again. Keys after i if `causal`, and those from
     the example's entry of `lengths` on, take no part even if they are NaN. Keys where `mask` is 0
     get no weight. The mask and the bias broadcast to (heads, queries, keys). A query that sees no
-    key gets zeros.
+    key gets zeros. The queries or the keys may be ragged, but then there is no mask or bias.
 
     `rotary` first turns elements n and n + size / 2 of each query and key, by its position times
     rotary ** (-2 n / size). A list of m frequencies turns elements n and n + m instead.
@@ -235,7 +261,7 @@ def attention(
         raise ValueError(f"attention needs a finite scale above 0, not {scale}")
     if dropout is not None and not isinstance(dropout, Dropout):
         raise TypeError(f"attention takes dropout=scope.attention_dropout(p), not {dropout!r}")
-    ids = None if lengths is None else _checked_lengths(lengths, parts[-1].dim.shape[0])
+    ids = None if lengths is None else _checked_lengths(lengths, parts[-1].dim)
     op = _Attention(
         operator.index(heads),
         operator.index(heads if kv_heads is None else kv_heads),
@@ -249,5 +275,6 @@ def attention(
         dropout=dropout,
         is_data=ids is not None and ids.is_data,
         draws_by_place=dropout is not None,
+        ragged=tuple(x.dim.lengths for x in parts),
     )
     return apply(op, *parts, *(x for x in (mask, bias) if x is not None))

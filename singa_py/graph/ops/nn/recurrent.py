@@ -1,31 +1,49 @@
-"""Recurrent layers over (time, features) examples, each as one op."""
+"""Recurrent layers over (time, features) examples, each direction of a layer as one op."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
+from singa_py.graph.ops.axes import dim_of
 from singa_py.kernels.matmul.product import grain_product, product
-from singa_py.kernels.nn.recurrence import GRU, LSTM, Cell
+from singa_py.kernels.nn.recurrence import (
+    GRU,
+    LSTM,
+    Cell,
+    SumGradients,
+    kept_gradient,
+    state_gradient,
+)
+from singa_py.kernels.nn.sequences import Steps, as_rows, for_each_example
+from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import sum_grains
+from singa_py.kernels.runtime.packed import unpacked
 from singa_py.kernels.runtime.program import ceil_div
+
+_HALVES = ("ih", "hh")
+_INITIAL = ("state", "cell")
 
 
 def _weight_gradients(
-    back: Backward, sums: np.ndarray, factors: np.ndarray, outs: list[tuple[np.ndarray, slice]]
+    tokens: Program,
+    grain_rows: int,
+    sums: np.ndarray,
+    factors: np.ndarray,
+    outs: list[tuple[np.ndarray, slice]],
 ) -> None:
     """Fill each array of `outs` with the gradient of the weights for its slice of the factors.
 
-    `sums` is the gradient of the gates' sums. Like `factors`, it has a row per example and time.
+    `sums` is the gradient of the gates' sums. Like `factors`, it has a row for each token.
     """
-    program, (_, time, count) = back.program, sums.shape
+    program = unpacked(tokens)
     start, stop = min(span.start for _, span in outs), max(span.stop for _, span in outs)
-    left = factors[:, :time, start:stop].transpose(2, 0, 1)
     # Made transposed, so that the larger operand is the one that is packed, and is read only once.
-    parts = program.buffer(max(len(out) for out, _ in outs), stop - start, count)
-    grain_product(program, parts, left, sums.reshape(-1, count), back.grain * time)
+    parts = program.buffer(max(len(out) for out, _ in outs), stop - start, sums.shape[1])
+    grain_product(tokens, parts, factors[:, start:stop].T, sums, grain_rows)
     for out, span in outs:
         own = parts[:, span.start - start : span.stop - start].mT
         if len(out) == len(own):
@@ -34,72 +52,136 @@ def _weight_gradients(
             sum_grains(program, out, row_major(program, own), 1)
 
 
-def _bias_gradients(back: Backward, sums: np.ndarray, outs: list[np.ndarray]) -> None:
+def _bias_gradients(
+    tokens: Program, grain_rows: int, grains: int, sums: np.ndarray, outs: list[np.ndarray]
+) -> None:
     """Add up `sums` directly. The product with the factors starts from +0, and would lose a -0."""
-    batch, time, count = sums.shape
-    by_grain = back.program.buffer(ceil_div(batch, back.grain), count)
-    sum_grains(back.program, by_grain, sums.reshape(-1, count), back.grain * time)
+    by_grain = tokens.buffer(grains, sums.shape[1])
+    sum_grains(tokens, by_grain, sums, grain_rows)
     for out in outs:
-        sum_grains(back.program, out, by_grain, 1)
+        sum_grains(unpacked(tokens), out, by_grain, 1)
 
 
 @dataclass(frozen=True)
 class _Recurrent(Op):
     name: str
     cell: Cell
-    biases: tuple[int, ...]
-    """Which biases follow the weights among the inputs: 0 is bias_ih, and 1 is bias_hh."""
+    roles: tuple[str, ...]
+    """The name of each input: x, weight_ih, weight_hh, and those of the others that it has."""
+    reverse: bool
+    with_cells: bool
+    lengths: Lengths | None
     keeps_records: bool = True
+    reads_lengths = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
-        x, weight_ih, weight_hh, *biases = inputs
+        x, weight_ih, weight_hh, *others = inputs
         if len(x.shape) != 2:
             raise self.misfit(inputs, "it needs examples of (time, features)")
+        if any(dim.lengths for dim in inputs[1:]):
+            raise self.misfit(inputs, "only its first operand may be ragged")
         units = weight_hh.shape[-1]
         sums = self.cell.gate_count * units
         if weight_hh != Dim((sums, units)):
             raise self.misfit(inputs, f"weight_hh must be one matrix of {(sums, units)}")
         if weight_ih != Dim((sums, x.shape[1])):
             raise self.misfit(inputs, f"weight_ih must be one matrix of {(sums, x.shape[1])}")
-        if any(bias != Dim((sums,)) for bias in biases):
-            raise self.misfit(inputs, f"a bias must be one vector of {sums}")
-        return Dim((x.shape[0], units), x.batch)
+        for role, dim in zip(self.roles[3:], others, strict=True):
+            if role in _INITIAL and dim.shape != (units,):
+                raise self.misfit(inputs, f"the initial {role} must be a vector of {units}")
+            if role not in _INITIAL and dim != Dim((sums,)):
+                raise self.misfit(inputs, f"a bias must be one vector of {sums}")
+        batch = self.common_batch(inputs)
+        if x.lengths and x.batch != batch:
+            raise self.misfit(inputs, "the ragged operand needs the whole batch")
+        return Dim((x.shape[0], units * (1 + self.with_cells)), batch)
+
+    def _steps(self, program: Program, inputs: Sequence[np.ndarray]) -> Steps:
+        if self.lengths is None:
+            return Steps.even(max(map(len, inputs)), inputs[0].shape[1], self.reverse)
+        return Steps.following(program, self.lengths, self.reverse)
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        weight_ih, weight_hh, *given = (row_major(program, array[0]) for array in inputs[1:])
-        sums, units = weight_hh.shape
-        biases = [np.full(sums, zero, np.float32) for zero in (-0.0, 0.0)]  # -0 + x is x
-        for half, bias in zip(self.biases, given, strict=True):
-            biases[half] = bias
-        weights = [weight_hh, biases[1][:, None], weight_ih, biases[0][:, None]]
-        factors, records = self.cell.forward(program, inputs[0], weights, self.keeps_records)
-        return Result(factors[:, 1:, :units], (weight_ih, weight_hh, factors, records))
+        given, steps = dict(zip(self.roles, inputs, strict=True)), self._steps(program, inputs)
+        weight_ih, weight_hh = (row_major(program, array[0]) for array in inputs[1:3])
+        bias_ih, bias_hh = (
+            row_major(program, given[role][0])[:, None]
+            if role in given
+            else np.full((len(weight_hh), 1), zero, np.float32)
+            for role, zero in (("bias_ih", -0.0), ("bias_hh", 0.0))  # -0 + x is x
+        )
+        x = inputs[0] if self.lengths else for_each_example(inputs[0], steps.batch)
+        out, factors, records = self.cell.forward(
+            self.lengths.program(program) if self.lengths else program,
+            steps,
+            x,
+            [weight_hh, bias_hh, weight_ih, bias_ih],
+            given.get("state"),
+            given.get(self._kept),
+            with_cells=self.with_cells,
+            keeps_records=self.keeps_records,
+        )
+        return Result(out.reshape(*x.shape[:2], -1), (weight_ih, weight_hh, factors, records))
+
+    @property
+    def _kept(self) -> str:
+        """The input that begins what the records keep from step to step."""
+        return "cell" if self.cell is LSTM else "state"
 
     def backward(self, back: Backward) -> Gradients:
         program, (weight_ih, weight_hh, factors, records) = back.program, back.saved
-        halves = self.cell.backward(program, back.gradient, weight_hh, records)
-        out = back.buffers()
-        if out[0] is not None:
-            product(program, out[0], halves[0], weight_ih)
-        units, width = weight_hh.shape[1], factors.shape[2]
-        spans = slice(units + 1, width - 1), slice(0, units)
-        for served in [(0, 1)] if halves[0] is halves[1] else [(0,), (1,)]:
-            sums, of_biases = halves[served[0]], zip(self.biases, out[3:], strict=True)
-            if weights := [(x, spans[i]) for i in served if (x := out[1 + i]) is not None]:
-                _weight_gradients(back, sums, factors, weights)
-            if biases := [x for i, x in of_biases if i in served and x is not None]:
-                _bias_gradients(back, sums, biases)
-        return out
+        steps, (examples, time, _) = self._steps(program, back.inputs), back.gradient.shape
+        tokens = self.lengths.program(program, back.grain) if self.lengths else program
+        sums = self.cell.backward(
+            program, steps, as_rows(tokens, back.gradient), weight_hh, records
+        )
+        wanted = {role: i for i, role in enumerate(self.roles) if back.wanted[i]}
+        out = {role: back.buffer(i) for role, i in wanted.items() if role.endswith(_HALVES)}
+        if "x" in wanted:
+            each = program.buffer(examples, time, weight_ih.shape[1])
+            product(tokens, each.reshape(len(factors), -1), sums.of_input, weight_ih)
+            out["x"] = back.over_batch(0, each)
+        for role in _INITIAL:
+            if role in wanted:
+                each = self._initial_gradient(program, steps, role, sums, weight_hh)
+                out[role] = back.over_batch(wanted[role], each)
+
+        units, width = weight_hh.shape[1], factors.shape[1]
+        spans = {"ih": slice(units + 1, width - 1), "hh": slice(0, units)}
+        grain_rows = len(factors) if self.lengths else back.grain * time
+        served = [(sums.of_input, _HALVES[:1]), (sums.of_state, _HALVES[1:])]
+        for own, halves in [(sums.of_input, _HALVES)] if sums.are_one else served:
+            if weights := [(out[f"weight_{x}"], spans[x]) for x in halves if f"weight_{x}" in out]:
+                _weight_gradients(tokens, grain_rows, own, factors, weights)
+            if biases := [out[f"bias_{x}"] for x in halves if f"bias_{x}" in out]:
+                _bias_gradients(tokens, grain_rows, ceil_div(steps.batch, back.grain), own, biases)
+        return [out.get(role) for role in self.roles]
+
+    def _initial_gradient(
+        self, program: Program, steps: Steps, role: str, sums: SumGradients, weight_hh: np.ndarray
+    ) -> np.ndarray:
+        parts = []
+        if role == "state":
+            parts.append(state_gradient(program, steps, sums.of_state, weight_hh))
+        if role == self._kept:
+            parts.append(kept_gradient(program, steps, sums.carried, weight_hh.shape[1]))
+        return parts[0] if len(parts) == 1 else elementwise.add(program, *parts)
 
     def without_backward(self) -> Op:
         return replace(self, keeps_records=False)
 
 
 def _apply_cell(
-    cell: Cell, operands: Sequence[Expression], *biases: Expression | None
+    kind: Cell,
+    operands: Sequence[Expression],
+    reverse: bool,
+    with_cells: bool = False,
+    **optional: Expression | None,
 ) -> Expression:
-    given = {half: bias for half, bias in enumerate(biases) if bias is not None}
-    return apply(_Recurrent(cell.name, cell, tuple(given)), *operands, *given.values())
+    given = {role: x for role, x in optional.items() if x is not None}
+    roles, lengths = ("x", "weight_ih", "weight_hh", *given), dim_of(operands[0]).lengths
+    op = _Recurrent(kind.name, kind, roles, bool(reverse), bool(with_cells), lengths)
+    return apply(op, *operands, *given.values())
 
 
 def lstm(
@@ -108,8 +190,13 @@ def lstm(
     weight_hh: Expression,
     bias_ih: Expression | None = None,
     bias_hh: Expression | None = None,
+    *,
+    state: Expression | None = None,
+    cell: Expression | None = None,
+    reverse: bool = False,
+    with_cells: bool = False,
 ) -> Expression:
-    """The states (time, units) of an LSTM that reads (time, features), from h = c = 0.
+    """The states (time, units) of an LSTM that reads (time, features).
 
     As in PyTorch, the weights have 4 * units rows, for the gates i, f, g and o. A step is
 
@@ -117,9 +204,14 @@ def lstm(
         c = fma(sigmoid(f), c, sigmoid(i) * tanh(g))
         h = sigmoid(o) * tanh(c)
 
-    The gradient of a weight or bias adds a grain's examples in order, each from its first step.
+    h starts as `state` and c as `cell`, which are by default zeros. With `reverse` it reads each
+    example from its end, so that the final state is at time 0. With `with_cells`, each row of the
+    result is h and then c.
+
+    The gradient of a weight or bias adds a grain's examples in order, each from time 0.
     """
-    return _apply_cell(LSTM, (x, weight_ih, weight_hh), bias_ih, bias_hh)
+    given = {"bias_ih": bias_ih, "bias_hh": bias_hh, "state": state, "cell": cell}
+    return _apply_cell(LSTM, (x, weight_ih, weight_hh), reverse, with_cells, **given)
 
 
 def gru(
@@ -128,8 +220,11 @@ def gru(
     weight_hh: Expression,
     bias_ih: Expression | None = None,
     bias_hh: Expression | None = None,
+    *,
+    state: Expression | None = None,
+    reverse: bool = False,
 ) -> Expression:
-    """The states (time, units) of a GRU that reads (time, features), from h = 0.
+    """The states (time, units) of a GRU that reads (time, features).
 
     As in PyTorch, the weights have 3 * units rows, for the gates r, z and n. A step is
 
@@ -138,6 +233,7 @@ def gru(
         n = tanh(fma(sigmoid(xr + hr), hn, xn))
         h = fma(sigmoid(xz + hz), h - n, n)
 
-    The gradient of a weight or bias adds a grain's examples in order, each from its first step.
+    `state`, `reverse` and the order of the gradients are as for `lstm`.
     """
-    return _apply_cell(GRU, (x, weight_ih, weight_hh), bias_ih, bias_hh)
+    given = {"bias_ih": bias_ih, "bias_hh": bias_hh, "state": state}
+    return _apply_cell(GRU, (x, weight_ih, weight_hh), reverse, False, **given)
