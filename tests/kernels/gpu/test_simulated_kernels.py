@@ -196,6 +196,16 @@ WORK |= {
         lambda x, w: g.conv2d(x, w, None, (2, 1), 1), [(3, 2, 4, 3), (1, 3, 2, 3, 2)]
     ),
     "max_pool2d": of_graph(lambda x: g.max_pool2d(g.relu(x), 2, 1, 1), [(2, 17, 2, 3)]),
+    "depthwise": of_graph(
+        lambda x, w, b: g.conv2d(x, w, b, (2, 1), 1, groups=17),
+        [(2, 17, 1, 5), (1, 17, 1, 2, 2), (1, 17)],
+    ),
+    "upsample": of_graph(lambda x: g.upsample(x, 3, mode="bilinear"), [(2, 17, 2, 2)]),
+    "relu6": of_graph(lambda x: g.relu6(x * 9), [(2, 9)]),
+    "batch_norm and relu6": of_graph(
+        lambda x, w, b: g.relu6(g.batch_norm(x, w * 9, b, g.batch_moments(x))),
+        [(3, 2, 3), (1, 2), (1, 2)],
+    ),
     "avg_pool2d": of_graph(lambda x: g.avg_pool2d(x, 2), [(2, 3, 3, 4)]),
     "attention": of_graph(lambda x: g.attention(x, 1, True), [(2, 5, 9)]),
     "attention with options": of_graph(attention_with_options, [(1, 2, 8), (1, 1, 2)]),
