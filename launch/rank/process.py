@@ -8,6 +8,7 @@ from pathlib import Path
 from singa_py.comm import Channel
 from singa_py.job import Job, Training, TrainingSpec, prepare
 from singa_py.job.building.frozen import find_stand_in
+from singa_py.job.building.snapshots import refuse_snapshots_in_runs
 from singa_py.job.building.summary import Summary
 from singa_py.job.building.training import from_summary
 from singa_py.job.spec.identity import identity
@@ -78,6 +79,8 @@ def run_process(
             if spec.number == 0:  # the run folder is made only after worker 0 is ready
                 check_repeatable(training)
         if spec.layout is not None:
+            if not run.replay:
+                refuse_snapshots_in_runs(training.job, training.steps, Path(run.out))
             keep = training.job.train.keep_checkpoints
             folder = held.enter_context(RunFolder(Path(run.out), training.record, identity, keep))
             folder.keep_sources(training.summary.sources)

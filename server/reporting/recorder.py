@@ -187,7 +187,7 @@ class Recorder:
 
     def snapshot(self, step: int, tensors: dict[str, np.ndarray]) -> None:
         if (path := snapshot_path(self._training.job.train, step)) and not self.folder.keeps_trail:
-            self.say(write_snapshot(Path(path), tensors, self.folder.check_held))
+            self.say(write_snapshot(Path(path), tensors, self.folder.check_held, self.folder.path))
 
     def splits_due(self, before: int, step: int) -> list[str]:
         """The sets to evaluate: all at the end, and before that each on its own interval."""

@@ -32,6 +32,8 @@ FAULTS = "faults.jsonl"
 PROCESSES = "processes.json"
 REPLACED = (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, FROZEN, RESULT, TRACE)
 """The files that are written under a temporary name, which a kill can leave behind."""
+ENTRIES = (*REPLACED, REPLAYED_TRAIL, FAULTS, LOCK, ALIVE, CHECKPOINTS, SOURCES)
+"""The names in a run's folder that belong to the run."""
 
 
 class Malformed(Exception):

@@ -1,6 +1,7 @@
 """A run's job.toml, and the differences between two jobs."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import Any
 import tomli_w
 
 from singa_py.errors import JobError
-from singa_py.run.files import FORMAT, refuse_newer_format
+from singa_py.run.files import ENTRIES, FORMAT, JOB, MODEL, refuse_newer_format
 
 # The version is a comment so that the file still loads as a job.
 HEADING = "# singa-py run, format "
@@ -34,6 +35,20 @@ def read(path: Path) -> dict[str, Any] | None:
         raise JobError(
             f"{path} is damaged: {error}. Restore it, or choose another folder with --out."
         ) from error
+
+
+def run_that_owns(path: Path, own: Path | None) -> Path | None:
+    """The run that writing to `path` would damage. The run in `own` may write its own model."""
+    own = own and Path(os.path.realpath(own))
+    for folder in path.parents:
+        if (name := path.relative_to(folder).parts[0]) not in ENTRIES:
+            continue
+        if folder == own:
+            if name != MODEL:
+                return folder
+        elif os.access(folder / JOB, os.R_OK) and read(folder / JOB) is not None:
+            return folder
+    return None
 
 
 def differences(

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from singa_py.errors import JobError
+from singa_py.errors import JobError, RunError
 from singa_py.halves import BFLOAT16, is_half, widened
 from singa_py.mapped import flat_chunks, map_file
-from singa_py.run import durable
+from singa_py.run import durable, stored_job
 from singa_py.run.files import FORMAT, Malformed, refuse_newer_format
 
 # Not plain "format", which other libraries read as the name of a framework.
@@ -111,17 +111,24 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
 
 
 def write_snapshot(
-    path: Path, tensors: Mapping[str, np.ndarray], check: durable.Check = durable.unchecked
+    path: Path,
+    tensors: Mapping[str, np.ndarray],
+    check: durable.Check = durable.unchecked,
+    own: Path | None = None,
 ) -> str:
     """Write a copy of the model for other jobs to start from, and return a line for the user.
 
-    If another program wrote a file at `path`, that file is renamed and kept.
+    A file at `path` that is no snapshot is renamed and kept. `own` is the writing run's folder.
     """
     message = f"wrote {path}"
     with durable.failure_stops_run("write", path):
         check()
+        if owner := stored_job.run_that_owns(path, own):  # it began after this run did
+            raise RunError(
+                f"{path} is now part of the run in {owner}. Resume with another train.snapshot."
+            )
         durable.make_directory(path.parent)
-        if path.exists() and FORMAT_KEY not in read_metadata(path):
+        if path.exists() and read_metadata(path).keys() != {FORMAT_KEY}:
             message += (
                 f", and kept the file that was there as {durable.set_aside(path, 'old').name}"
             )
