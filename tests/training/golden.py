@@ -153,6 +153,50 @@ JOBS = {
         },
         "updater": {"type": "adamw", "lr": 0.01, "schedule": {"type": "linear", "warmup": 5}},
     },
+    # 53 times are more than one block of queries, at every vector width.
+    "encoder-decoder": {
+        "model": {
+            "layers": [
+                {"type": "flatten", "name": "pixels"},
+                {"type": "linear", "units": 16, "name": "state"},
+                {"type": "linear", "units": 53, "inputs": ["pixels"], "name": "bias"},
+                {"type": "relu", "name": "mask"},
+                {"type": "linear", "units": 53, "inputs": ["x"]},
+                {"type": "transpose", "name": "times"},
+                {
+                    "type": "transformer",
+                    "heads": 2,
+                    "kv_heads": 1,
+                    "hidden": 5,
+                    "rotary": 100,
+                    "attention_dropout": 0.2,
+                    "inputs": ["times", "x", "bias", "mask"],
+                    "takes": ["memory", "bias", "mask"],
+                    "name": "block",
+                },
+                {
+                    "type": "lstm",
+                    "units": 4,
+                    "layers": 2,
+                    "bidirectional": True,
+                    "dropout": 0.1,
+                    "inputs": ["block", "state", "state"],
+                    "name": "lstm",
+                },
+                {
+                    "type": "gru",
+                    "units": 8,
+                    "bidirectional": True,
+                    "last": True,
+                    "inputs": ["lstm", "state"],
+                },
+                {"type": "linear", "units": 10},
+            ],
+            "loss": "cross_entropy",
+        },
+        "train": {"batch": 37, "steps": 5},
+        "updater": {"type": "adam", "lr": 0.01},
+    },
     **{
         f"binary-{kind}": {
             "model": {
@@ -190,7 +234,7 @@ def job_file(name, folder):
     x, y = table[:, :-1].reshape(-1, 8, 8), table[:, -1]
     y = y % 2 if name.startswith("binary") else y
     # Five grains, of which the last is short, and a short last batch.
-    job = JOBS[name] | {"seed": 7, "train": {"batch": 37, "epochs": 12}}
+    job = {"seed": 7, "train": {"batch": 37, "epochs": 12}} | JOBS[name]
     return write_job(folder, job, train=(x[:130], y[:130]), test=(x[-50:], y[-50:]))
 
 

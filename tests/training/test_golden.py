@@ -21,15 +21,18 @@ def test_the_bits_have_not_changed(name, tmp_path):
     assert run.result["numerics"] == NUMERICS
 
 
-@pytest.mark.parametrize("name", ["images", "convolutions", "halves", "tables", "sequences"])
+@pytest.mark.parametrize(
+    "name", ["images", "convolutions", "halves", "tables", "sequences", "encoder-decoder"]
+)
 def test_other_cpus_give_the_stored_bits(name, tmp_path):
     for run in train_on_other_cpus(job_file(name, tmp_path), tmp_path):
         assert outcome(run) == GOLDEN[name], run.out.name
 
 
-def test_convolutions_give_the_stored_bits_on_workers_and_threads(tmp_path):
-    run = train(job_file("convolutions", tmp_path), tmp_path / "run", Layout(workers=2, threads=3))
-    assert outcome(run) == GOLDEN["convolutions"]
+@pytest.mark.parametrize("name", ["convolutions", "encoder-decoder"])
+def test_workers_and_threads_give_the_stored_bits(name, tmp_path):
+    run = train(job_file(name, tmp_path), tmp_path / "run", Layout(workers=2, threads=3))
+    assert outcome(run) == GOLDEN[name]
 
 
 def test_sparse_tables_and_running_statistics_resume_on_another_layout(tmp_path):
