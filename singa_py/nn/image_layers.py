@@ -83,7 +83,8 @@ class Conv2d(_Filtering, tag="conv2d", frozen=True):
         shape = self.filters, self._channels(x, self.groups) // self.groups, *self._each("kernel")
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
         options = self.stride, self.padding, self.dilation, self.groups, mode
-        return convolve(self._axes, x, *weight_and_bias(scope, shape, self.bias), *options)
+        weight, bias = weight_and_bias(scope, shape, self.bias)
+        return convolve(self._axes, x, weight, bias, *options)
 
 
 class Conv1d(Conv2d, tag="conv1d", frozen=True):

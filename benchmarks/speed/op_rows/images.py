@@ -48,7 +48,7 @@ def _batch_norm(from_batch: bool) -> Row:
 
 
 _IMAGES, _WIDE, _SIGNALS = Each(8, 64, 28, 28), Each(8, 144, 28, 28), Each(8, 128, 256)
-_DEPTHWISE = {"filters": Weight(144, 1, 3, 3), "padding": 1, "groups": 144}
+_DEPTHWISE: dict[str, Any] = {"filters": Weight(144, 1, 3, 3), "padding": 1, "groups": 144}
 
 ROWS = [
     _convolution("depthwise 3x3", "conv2d", _WIDE, **_DEPTHWISE),

@@ -231,11 +231,10 @@ def _correlate_members(
     tasks, share = split(count * rows * ceil_div(columns, STRETCH), work + 1)
     for member in range(members):
         target = targets[:, :, :, member]
-        program.call(
-            *(_correlate, tasks, share, *_geometry(x, target, window), weights[member]),
-            *(target, step(target, 0), step(target, 1), step(target, 2)),
-            *(biases[member], bias is not None, has_relu),
-        )
+        operands = *_geometry(x, target, window), weights[member]
+        result = target, step(target, 0), step(target, 1), step(target, 2)
+        ending = biases[member], bias is not None, has_relu
+        program.call(_correlate, tasks, share, *operands, *result, *ending)
     if targets is not final:
         copy(program, final, targets)
 
@@ -280,10 +279,8 @@ def filter_gradient(
     tasks, share = split(len(parts), min(band, rows) * columns * parts[0, 0].size // _TILE + 1)
     for member in range(members):
         own = outputs[:, :, :, member]
-        program.call(
-            *(_band_sums, tasks, share, *_geometry(x, own, window), own, members * groups),
-            *(band, parts[:, member], parts[0].size),
-        )
+        operands = *_geometry(x, own, window), own, members * groups
+        program.call(_band_sums, tasks, share, *operands, band, parts[:, member], parts[0].size)
     sums = program.buffer(len(out), *parts.shape[1:])
     sum_grains(program, sums, parts, grain * bands)
     grouped = out.reshape(len(out), groups, members, *out.shape[2:], copy=False)
