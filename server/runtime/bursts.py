@@ -18,6 +18,7 @@ from singa_py.server.shard.store import Store
 from singa_py.step.executor import from_batch
 from singa_py.step.gradient import Gradient
 from singa_py.step.protocol import Burst, TaskStats, Verdict
+from singa_py.step.shares import Costs, grain_costs
 from singa_py.step.update import Squares, Steps, judge
 from singa_py.step.waiting import Waiting
 from singa_py.tree import Span
@@ -40,7 +41,9 @@ Decide = Callable[[np.ndarray, Squares], Decision]
 class Collective(Protocol):
     """The points of a step at which the participants meet. Each must call all three, in turn."""
 
-    def reduce(self, leaves: int, burst: Burst, compute: Compute) -> Waiting[Gradient]:
+    def reduce(
+        self, leaves: int, costs: Costs, burst: Burst, compute: Compute
+    ) -> Waiting[Gradient]:
         """Compute this participant's subtrees. Returns its shard of the whole tree's sum."""
 
     def agree(
@@ -59,7 +62,9 @@ class SingleProcess:
         self.buffer = aligned((dense_size,))
         devices.make_resident(self.buffer)
 
-    def reduce(self, leaves: int, burst: Burst, compute: Compute) -> Waiting[Gradient]:
+    def reduce(
+        self, leaves: int, costs: Costs, burst: Burst, compute: Compute
+    ) -> Waiting[Gradient]:
         yield from ()
         return compute(Span(0, leaves), self.buffer)
 
@@ -145,7 +150,8 @@ class BurstRunner:
             self._grains += subtree.size
             return self._context.executor.train(from_batch(training, step, subtree), into=into)
 
-        gradient = yield from self._collective.reduce(training.grains(step), burst, compute)
+        leaves, costs = training.grains(step), grain_costs(training, step)
+        gradient = yield from self._collective.reduce(leaves, costs, burst, compute)
         self._stopwatch.enter("update")
         squares = store.optimizer.average(gradient)
         decision = yield from self._collective.agree(gradient.metrics, squares, decide)

@@ -25,7 +25,7 @@ from singa_py.server.runtime.bursts import Compute, Decide, Decision
 from singa_py.step.gradient import NOTHING, Gradient, Parameters, add_gradients
 from singa_py.step.partition import ShardSpec, block_rows, cut_parameters
 from singa_py.step.protocol import Burst, TaskStats, Verdict
-from singa_py.step.shares import split_by_speed
+from singa_py.step.shares import Costs, split_by_cost, split_by_speed
 from singa_py.step.stopwatch import PHASES, Stopwatch
 from singa_py.step.update import Squares, join_squares
 from singa_py.step.waiting import AT_BARRIER, Waiting
@@ -142,9 +142,15 @@ class SharedMemoryCollective:
         self._senders = 0 if spec.shard else self._everyone
         self._total = aligned((spec.dense.stop - spec.dense.start,))
         self._split = functools.lru_cache(_MOST_SPLITS)(self._make_split)
+        self._by_speed = functools.lru_cache(_MOST_SPLITS)(lambda *x: tuple(split_by_speed(*x)))
 
-    def reduce(self, leaves: int, burst: Burst, compute: Compute) -> Waiting[Gradient]:
-        shared, split = self._shared, self._split(leaves, burst.slowness)
+    def reduce(
+        self, leaves: int, costs: Costs, burst: Burst, compute: Compute
+    ) -> Waiting[Gradient]:
+        spans = self._by_speed(leaves, burst.slowness)
+        if costs is not None:
+            spans = tuple(split_by_cost(costs, burst.slowness))
+        shared, split = self._shared, self._split(spans)
         yield from self._wait_for(self._everyone)  # to have updated their shards
         for number, subtree in split.own:
             _, metrics, tables = compute(subtree, shared.dense_gradients[number])
@@ -197,7 +203,8 @@ class SharedMemoryCollective:
         metrics, *arrays = self._shared.other_sums[number].get()
         return Gradient(NOTHING, metrics, self._spec.rows_of(map(Rows, arrays[::2], arrays[1::2])))
 
-    def _make_split(self, leaves: int, slowness: tuple[float, ...]) -> _Split:
+    def _make_split(self, spans: tuple[Span, ...]) -> _Split:
+        leaves = spans[-1].stop
         own: list[tuple[int, Span]] = []
         pairs: list[tuple[int, int]] = []
         sums: list[np.ndarray] = []
@@ -207,7 +214,7 @@ class SharedMemoryCollective:
             return left
 
         tree = PartialSums(leaves, note_pair)
-        for worker, span in enumerate(split_by_speed(leaves, slowness)):
+        for worker, span in enumerate(spans):
             for subtree in subtrees(span, Span(0, leaves)):
                 number = len(sums)
                 tree.offer(subtree, number)

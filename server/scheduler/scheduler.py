@@ -12,7 +12,14 @@ from singa_py.server.roster import NodeInfo, Roster
 from singa_py.server.scheduler.timeouts import Timeouts
 from singa_py.step.modes import is_round, steps_of
 from singa_py.step.protocol import Relay, Task, TaskStats, Work
-from singa_py.step.shares import slowness, split_by_speed, split_evenly
+from singa_py.step.shares import (
+    Costs,
+    grain_costs,
+    slowness,
+    split_by_cost,
+    split_by_speed,
+    split_evenly,
+)
 from singa_py.tree import Span, subtrees
 
 _LATE = 2.0  # times the round trip of the median task of the same work
@@ -97,7 +104,9 @@ class Scheduler:
             if assignment.grains:
                 if assignment.is_replaced:
                     worker.speed.stall(assignment.at, now)
-                worker.speed.measure(seconds / assignment.grains)
+                costs = self._costs(task.work, task.span)
+                size = assignment.grains if costs is None else float(costs.sum())
+                worker.speed.measure(seconds / size)
             # A late worker may have read parameters while they changed, so its state is not used.
             if is_round(self._training.job, task.work) and task.work.number in self._open:
                 next_step = steps_of(self._training, task.work).stop
@@ -215,6 +224,13 @@ class Scheduler:
                 late.is_replaced = True
                 yield from self._split(opened, late.task.span, idle[start:stop], now)
 
+    def _costs(self, work: Work, span: Span) -> Costs:
+        """The tokens of these grains, in units of the work's mean grain."""
+        if is_round(self._training.job, work):
+            return None
+        costs = grain_costs(self._training, work.step, work.evaluate)
+        return None if costs is None else costs[span.start : span.stop] / costs.mean()
+
     def _split(
         self, opened: _OpenWork, span: Span, workers: list[NodeInfo], now: float
     ) -> list[Assignment]:
@@ -225,7 +241,10 @@ class Scheduler:
                 workers, key=lambda x: (len(self._unfinished.get(x, ())), x.speed.seconds or 0)
             )
             return [self._give(opened, fastest, span, now)]
-        parts = zip(workers, split_by_speed(span.size, slownesses), strict=True)
+        if (costs := self._costs(work, span)) is None:
+            parts = zip(workers, split_by_speed(span.size, slownesses), strict=True)
+        else:
+            parts = zip(workers, split_by_cost(costs, slownesses), strict=True)
         shares = [
             (worker, Span(span.start + part.start, span.start + part.stop))
             for worker, part in parts

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.files import DataFile
+from singa_py.data.ragged import RaggedRows, flat, joined
 from singa_py.data.shared import in_memory, is_large, shared
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
@@ -18,7 +19,7 @@ from singa_py.graph.ids import extremes_of
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.mapped import release
 
-Column = NDArray[Any] | list[Any] | SparseRows
+Column = NDArray[Any] | list[Any] | SparseRows | RaggedRows
 
 Unit = Literal["row", "line", "character"]
 
@@ -72,11 +73,43 @@ class Examples:
             raise self.files[name].error(f"the column {name!r} is a list. Make it a NumPy array.")
         if isinstance(column, SparseRows):
             raise self.files[name].error("sparse inputs are not ids. Begin with a linear layer.")
+        if isinstance(column, RaggedRows):
+            raise self.files[name].error(
+                f"the column {name!r} must have one shape in all examples."
+            )
         return column
 
     def values(self, name: str) -> NDArray[Any]:
         """All that an array column holds, without the repeats of overlapping windows."""
-        return self.sources[name] if name in self.sources else self.array(name)
+        if isinstance(column := flat(self.sources.get(name, self.columns[name])), np.ndarray):
+            return column
+        return self.array(name)
+
+    def ragged(self, name: str) -> RaggedRows:
+        """A column as sequences. It may be a list of them, or an array of equally long ones."""
+        if isinstance(column := self.columns[name], RaggedRows):
+            return column
+
+        def error(index: int, problem: str) -> JobError:
+            return self.error_at(name, index, f"{name}: {problem}.")
+
+        return joined(column if isinstance(column, list) else self.array(name), error)
+
+    def tokens(self, name: str) -> "Examples":
+        """A ragged column's tokens as examples, which messages find by example and position."""
+        rows, file = self.ragged(name), {name: self.files[name]}
+        firsts = [(int(rows.starts[start]), its_file) for start, its_file in self.starts]
+        places = range(len(rows.values))
+        return _Tokens(
+            {name: rows.values}, file, places, self.unit, starts=firsts, whole=self, rows=rows
+        )
+
+    def check_lengths(self, name: str, like: str) -> None:
+        own, theirs = self.ragged(name).counts, self.ragged(like).counts
+        if (wrong := own != theirs).any():
+            at = int(wrong.argmax())
+            problem = f"{name} has {own[at]} value(s), but {like} has {theirs[at]} token(s)"
+            raise self.error_at(name, at, f"{problem}. Give one for each token.")
 
     def with_column(self, name: str, column: Column) -> "Examples":
         return replace(self, columns=self.columns | {name: column})
@@ -102,8 +135,21 @@ class Examples:
         first = np.unravel_index(wrong.argmax(), wrong.shape)
         value = self.array(name)[first]
         shown = str(int(value) if value % 1 == 0 else value)
-        begun = [self.files[name], *(file for start, file in self.starts if start <= first[0])]
-        return begun[-1].error(f"{self.place(int(first[0]))}: {problem.replace('{}', shown)}")
+        return self.error_at(name, int(first[0]), problem.replace("{}", shown))
+
+    def error_at(self, name: str, index: int, problem: str) -> JobError:
+        begun = [self.files[name], *(file for start, file in self.starts if start <= index)]
+        return begun[-1].error(f"{self.place(index)}: {problem}")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Tokens(Examples):
+    whole: Examples
+    rows: RaggedRows
+
+    def place(self, index: int, with_file: bool = False) -> str:
+        example = int(self.rows.starts.searchsorted(index, "right")) - 1
+        return f"{self.whole.place(example, with_file)}, token {index - self.rows.starts[example]}"
 
 
 def float64_in(examples: Examples | None) -> list[str] | None:
@@ -116,6 +162,9 @@ def float64_in(examples: Examples | None) -> list[str] | None:
 def pick(column: Column, indices: NDArray[np.intp]) -> Column:
     if isinstance(column, np.ndarray):
         return _rows_of(column, indices)
+    if isinstance(column, RaggedRows):
+        values = _rows_of(column.values, column.token_rows(indices))
+        return RaggedRows.of(values, column.counts[indices])
     return [column[i] for i in indices] if isinstance(column, list) else column[indices]
 
 
@@ -305,6 +354,8 @@ def add_to_digest(digest: "hashlib._Hash", value: object) -> None:
             case dict() as entries:
                 digest.update(b"{")
                 pending.append(list(entries.items()))
+            case RaggedRows() as sequences:
+                pending += sequences.starts, sequences.values
             case SparseRows() as rows:
                 pending += rows.width, rows.starts, rows.features, rows.values
             case np.ndarray() | np.generic() as array if array.dtype.kind in "biufSU":

@@ -1,7 +1,8 @@
 """How examples get into a model's buffers: gathered, scaled, and for images cropped."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from singa_py.column_names import INPUT
 from singa_py.data.examples import Column, pick
 from singa_py.data.normalize import Scaling
+from singa_py.data.ragged import ColumnLengths, RaggedRows, TimeAxis, joined
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import Ids
 from singa_py.kernels.indexing.rows import gather_scaled, take_rows
@@ -40,8 +42,41 @@ class Dataset:
     augmentation: Augmentation | None = None
     """Applied to column x after scaling, and only in training."""
 
+    time_axes: dict[str, TimeAxis] = field(default_factory=dict)
+    """For each ragged column."""
+
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    def ragged(self, name: str) -> RaggedRows:
+        column = self.columns[name]
+        assert isinstance(column, RaggedRows)
+        return column
+
+    @property
+    def distinct_lengths(self) -> list[RaggedRows]:
+        """One ragged column of each set whose lengths agree."""
+        return [self.ragged(name) for name, axis in self.time_axes.items() if axis.like == name]
+
+    def tokens(self) -> np.ndarray:
+        """Each example's tokens, in all its sequences. The data must be ragged."""
+        return functools.reduce(np.add, [column.counts for column in self.distinct_lengths])
+
+    def fits_one_pass(self, chosen: np.ndarray, grain: int) -> bool:
+        """Whether a plan for so many examples has room for the tokens of these."""
+        return len(chosen) <= grain or all(
+            column.counts[chosen].sum() <= column.capacity(len(chosen), grain)
+            for column in self.distinct_lengths
+        )
+
+    def sample(self) -> np.ndarray:
+        """What a static model is first called on: a usual example, twice.
+
+        It takes more than one row to tell batches from shared values.
+        """
+        for name, axis in self.time_axes.items():
+            return np.full(2, (self.ragged(name).counts == axis.usual).argmax())
+        return np.zeros(2, np.int64)
 
 
 class Feed:
@@ -62,6 +97,7 @@ class Feed:
         self._is_for_plan = for_plan
         self.rows, self._counter = len(chosen), counter
         self._dataset, self.chosen, self._grain = dataset, np.array(chosen, np.int64), grain
+        self._lengths: dict[str, ColumnLengths] = {}
         self.program = Program()
         """Refills the buffers with the examples in `chosen`."""
 
@@ -69,10 +105,26 @@ class Feed:
         self.chosen[:] = chosen
         self.program.run()
 
+    def lengths(self, column: str | SelectTensor) -> ColumnLengths | None:
+        """None unless the column is ragged."""
+        if not isinstance(column, str) or (axis := self._dataset.time_axes.get(column)) is None:
+            return None
+        if axis.like not in self._lengths:
+            rows, capacity = self._dataset.ragged(axis.like), None
+            counts = rows.counts[self.chosen]
+            if self._is_for_plan:
+                capacity = max(rows.capacity(self.rows, self._grain), int(counts.sum()))
+            lengths = self._lengths[axis.like] = ColumnLengths(counts, axis, capacity)
+            self.program.pause(lambda: lengths.refill(rows.counts[self.chosen]))
+        return self._lengths[axis.like]
+
     def floats(self, column: str | SelectTensor) -> np.ndarray:
-        """An array of (rows, *shape). A scalar example gets the shape (1,)."""
+        """An array of (rows, *shape), or a ragged value's. A scalar example gets the shape (1,)."""
         if isinstance(column, SelectTensor):
             buffer = self._selected(column)
+        elif lengths := self.lengths(column):
+            scaling = self._dataset.scaling if column == INPUT else None
+            buffer = self._tokens(column, lengths, np.float32, scaling)
         elif isinstance(self._dataset.columns.get(column), SparseRows):
             buffer = aligned(self._sparse_rows(column).shape)
             self._keep_filled(lambda: np.copyto(buffer, self._sparse_rows(column).dense()))
@@ -96,16 +148,23 @@ class Feed:
         return batch
 
     def ids(self, column: str) -> Ids:
-        array = self._array(column)
-        if column not in self._dataset.extremes:
+        lengths, extremes = self.lengths(column), self._dataset.extremes
+        array = self._dataset.ragged(column).values if lengths else self._array(column)
+        if column not in extremes:
             raise ValueError(f"the column {column!r} does not hold whole numbers, so it has no ids")
-        return Ids(self._copied(array, np.int64), self._dataset.extremes[column])
+        if lengths is None:
+            return Ids(self._copied(array, np.int64), extremes[column])
+        return Ids(self._tokens(column, lengths, np.int64), extremes[column], lengths=lengths)
 
     def table(self) -> Table:
-        """A copy of the columns: a Tensor for an array, and a list for a list."""
+        """A copy of the columns: a Tensor for an array, and a list for a list or for sequences."""
         table, scaling = Table(), self._dataset.scaling
         for name, column in self._dataset.columns.items():
-            if isinstance(column, SparseRows) or (name == INPUT and scaling is not None):
+            if isinstance(column, RaggedRows):
+                is_scaled = name == INPUT and scaling is not None
+                tokens = self.floats(name)[:, 0] if is_scaled else column.tokens_of(self.chosen)
+                table[name] = RaggedRows.of(tokens, column.counts[self.chosen]).split()
+            elif isinstance(column, SparseRows) or (name == INPUT and scaling is not None):
                 table[name] = Tensor(self.floats(name))
             elif isinstance(column, list):
                 table[name] = pick(column, self.chosen)
@@ -116,7 +175,11 @@ class Feed:
 
     def _array(self, name: str) -> np.ndarray:
         columns = self._dataset.columns
-        if not isinstance(column := columns.get(name), np.ndarray):
+        column = columns.get(name)
+        if isinstance(column, list) and isinstance(column[0], list | tuple | np.ndarray):
+            # Had its sequences been usable and of several lengths, the column would be ragged.
+            joined(column, lambda row, problem: ValueError(f"row {row} of {name!r}: {problem}"))
+        if not isinstance(column, np.ndarray):
             arrays = [name for name in columns if isinstance(columns[name], np.ndarray)]
             raise ValueError(f"the data has no array column {name!r}; it has {arrays}")
         return column
@@ -151,6 +214,24 @@ class Feed:
             self._keep_filled_by(program)
         else:
             self._keep_filled(lambda: np.copyto(buffer, column[self.chosen], "unsafe"))
+        return buffer
+
+    def _tokens(
+        self, name: str, lengths: ColumnLengths, dtype: type, scaling: Scaling | None = None
+    ) -> np.ndarray:
+        column = self._dataset.ragged(name)
+        shape = column.shape[1:]
+        buffer = np.zeros((lengths.capacity, 1, *shape), dtype)
+        shift, scale = (x.reshape(shape) for x in scaling.spread(shape)) if scaling else (0, 1)
+
+        @np.errstate(over="ignore", invalid="ignore")
+        def refill() -> None:
+            tokens = column.tokens_of(self.chosen)
+            if scaling is not None:
+                tokens = scaling.clipped((tokens.astype(np.float32) - shift) / scale)
+            np.copyto(buffer[: len(tokens), 0], tokens, "unsafe")
+
+        self._keep_filled(refill)
         return buffer
 
     def _scaled(self, column: np.ndarray, scaling: Scaling) -> np.ndarray:

@@ -23,6 +23,7 @@ from singa_py.data.examples import (
 )
 from singa_py.data.files import DataFile
 from singa_py.data.normalize import Scaling
+from singa_py.data.ragged import RaggedRows
 from singa_py.data.sample import LARGEST, needs_float64, sample_rows
 from singa_py.data.shared import shared
 from singa_py.errors import JobError
@@ -294,7 +295,12 @@ def _check_like(examples: Examples, train: Examples) -> None:
     for name, column in examples.columns.items():
         if isinstance(column, list) and isinstance(train.columns[name], list):
             continue
-        ours, theirs = examples.array(name)[0], train.array(name)[0]
+        ours, theirs = examples.values(name)[0], train.values(name)[0]
+        if isinstance(column, RaggedRows) and ours.shape != theirs.shape:
+            raise examples.files[name].error(
+                f"each token of {name} has shape {ours.shape}, but those of data.train have "
+                f"{theirs.shape}. Give every split tokens of one shape."
+            )
         if name == TARGET and ours.size != theirs.size:
             raise examples.files[name].error(
                 f"each example has {ours.size} target value(s), but those of data.train "

@@ -33,6 +33,10 @@ class Initializer(NamedTuple):
     array: np.ndarray
     label: str = "constant"
 
+    @classmethod
+    def whole(cls, number: int) -> "Initializer":
+        return cls(np.array(number, np.int64))
+
     @property
     def shape(self) -> Shape:
         return self.array.shape
@@ -51,15 +55,20 @@ class Builder:
         self._stored: dict[tuple[str, Shape, bytes], tuple[str, np.ndarray]] = {}
         self._uses: Counter[str] = Counter()
 
-    def input(self, name: str, dtype: type, shape: Shape) -> Value:
-        self._inputs.append(_declared(name, dtype, shape))
+    def input(self, name: str, dtype: type, shape: Shape, time: str | None = None) -> Value:
+        """With `time`, the first axis of `shape` may have any size, and has that name."""
+        if any(name == given.name for given in self._inputs):
+            raise NotExportable(f"the column {name!r} has the name of another input. Rename it.")
+        self._inputs.append(_declared(name, dtype, shape, time))
         return Value(name, shape)
 
-    def output(self, name: str, value: Value, dtype: type = np.float32) -> None:
+    def output(
+        self, name: str, value: Value, dtype: type = np.float32, time: str | None = None
+    ) -> None:
         if any(name == given.name for given in self._inputs):
             raise NotExportable(f"the column {name!r} has the name of an output. Rename it.")
         self._nodes.append(helper.make_node("Identity", [value.name], [name]))
-        self._outputs.append(_declared(name, dtype, value.shape))
+        self._outputs.append(_declared(name, dtype, value.shape, time))
 
     def add(self, kind: str, *arguments: Argument, **attributes: Any) -> str:
         """Add a node, and return the name of its first result."""
@@ -108,9 +117,10 @@ class Builder:
         return f"/{label}/{self._uses[label]}"
 
 
-def _declared(name: str, dtype: type, shape: Shape) -> onnx.ValueInfoProto:
+def _declared(name: str, dtype: type, shape: Shape, time: str | None) -> onnx.ValueInfoProto:
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    return helper.make_tensor_value_info(name, kind, [BATCH, *shape])
+    axes: list[str | int] = [BATCH, time, *shape[1:]] if time else [BATCH, *shape]
+    return helper.make_tensor_value_info(name, kind, axes)
 
 
 def signature(declared: onnx.ValueInfoProto) -> str:

@@ -8,9 +8,12 @@ from onnx import TensorProto, helper
 from singa_py.column_names import INPUT
 from singa_py.data.feed import Feed
 from singa_py.data.normalize import SATURATED
+from singa_py.data.ragged import ColumnLengths
 from singa_py.export.builder import Builder, Initializer, NotExportable, Value
+from singa_py.export.time_axis import ANY_TIME, Time
 from singa_py.graph import Ids
-from singa_py.job.building.description import Description
+from singa_py.graph.lengths import Lengths
+from singa_py.job.building.description import ColumnForm, Description
 from singa_py.tensor import SelectTensor
 from singa_py.use.conform import dataset_of
 
@@ -26,6 +29,7 @@ class NamedFeed(Feed):
         self._b, self._forms = b, description.columns
         self._buffers: list[tuple[np.ndarray, str | SelectTensor]] = []
         self._inputs: dict[str, Value] = {}
+        self._times: dict[str, Time] = {}
 
     def floats(self, column: str | SelectTensor) -> np.ndarray:
         self._buffers.append((buffer := super().floats(column), column))
@@ -36,6 +40,27 @@ class NamedFeed(Feed):
         self._buffers.append((ids.array, column))
         return ids
 
+    def time_of(self, lengths: Lengths) -> Time:
+        if not isinstance(lengths, ColumnLengths):
+            raise NotExportable("it has lengths that are not those of a column.")
+        return self._time(lengths.column)
+
+    def _time(self, column: str) -> Time:
+        if column not in self._times:
+            padded, lengths = self._input(column), self._b.input(f"{column}_lengths", np.int64, ())
+            self._times[column] = Time(self._b, f"{column}_time", padded, lengths)
+        return self._times[column]
+
+    def _input(self, column: str) -> Value:
+        """A ragged column is padded."""
+        form = self._forms[column]
+        if column not in self._inputs:
+            shape, time = form.shape, None
+            if form.time_axis:
+                shape, time = (ANY_TIME, *shape), f"{form.time_axis.like}_time"
+            self._inputs[column] = self._b.input(column, _dtype(form), shape, time)
+        return self._inputs[column]
+
     def value_of(self, buffer: np.ndarray) -> Value:
         """The buffer as an ONNX value. Only columns that reach an output become ONNX inputs."""
         column = next(column for known, column in self._buffers if known is buffer)
@@ -43,10 +68,8 @@ class NamedFeed(Feed):
             raise NotExportable("a SelectTensor has no ONNX form. Write it with the graph's ops.")
         b, form = self._b, self._forms[column]
         scaling = self._dataset.scaling if column == INPUT else None
-        dtype = {"int64": np.int64, "float64": np.float64}.get(form.dtype, np.float32)
-        if column not in self._inputs:
-            self._inputs[column] = b.input(column, dtype, form.shape)
-        name = self._inputs[column].name
+        dtype, given = _dtype(form), self._input(column)
+        name, shape = self._time(form.time_axis.like).tokens(given) if form.time_axis else given
         # Float64 inputs are narrowed only after they are scaled.
         scaled_as = buffer.dtype if scaling is None else np.result_type(scaling.shift, dtype)
         if scaled_as != dtype:
@@ -68,4 +91,8 @@ class NamedFeed(Feed):
             if side := scaling.crop_to:
                 name = b.add("Slice", name, [0, 0], [side, side], [-2, -1])
                 return Value(name, (*form.shape[:-2], side, side))
-        return Value(name, form.shape)
+        return Value(name, shape)
+
+
+def _dtype(form: ColumnForm) -> type:
+    return {"int64": np.int64, "float64": np.float64}.get(form.dtype, np.float32)

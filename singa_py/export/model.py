@@ -9,10 +9,13 @@ from onnx import ModelProto, TensorProto
 from singa_py.export.builder import Builder, Initializer, NotExportable, Operand, Value
 from singa_py.export.inputs import NamedFeed
 from singa_py.export.rules import RULES, OpCall
+from singa_py.export.time_axis import Time
 from singa_py.graph import Expression, Ids, Parameter, current_graph
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.leaves import Embedding, Input, Whole
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.ops.user import _UserOp
+from singa_py.graph.per_token import PerToken
 from singa_py.use import Run
 from singa_py.use.readout import Readout
 
@@ -31,30 +34,37 @@ def onnx_model(run: Run) -> ModelProto:
             output = model.trace(feed, weights.parameters, None).output
         assert output is not None
         scores, *probabilities = translate(
-            b, readout.nodes(output), feed.value_of, weights.parameters
+            b, readout.nodes(output), feed.value_of, weights.parameters, feed.time_of
         )
+        time = feed.time_of(output.dim.lengths) if output.dim.lengths else None
+
+    def add_output(name: str, value: Value, dtype: type = np.float32) -> None:
+        if time is None:
+            b.output(name, value, dtype)
+        else:
+            b.output(name, time.padded(value, Initializer(np.zeros((), dtype))), dtype, time.name)
+
     if probabilities:
-        b.output("probabilities", probabilities[0])
+        add_output("probabilities", probabilities[0])
     else:
-        _add_values(b, readout, scores)
-    b.output("scores", scores)
+        add_output("values", *_values(b, readout, scores))
+    add_output("scores", scores)
     facts = {"encoding": trained.description.encoding, "classes": readout.classes}
     metadata = {key: msgspec.json.encode(x).decode() for key, x in facts.items() if x is not None}
     return b.model(metadata)
 
 
-def _add_values(b: Builder, readout: Readout, scores: Value) -> None:
+def _values(b: Builder, readout: Readout, scores: Value) -> tuple[Value, type]:
     values = b.reshape(scores, scores.shape[:-1]) if scores.shape[-1] == 1 else scores
     if readout.quantity is None:
-        b.output("values", values)
-        return
+        return values, np.float32
     # In float32, a large shift would swallow the model's precision.
     wide = b.add("Cast", values, to=TensorProto.DOUBLE)
     # The shift comes first, in the model's units: ONNX Runtime drops an Add that is 0 as a float32.
     shift, scale = readout.quantity.shift, readout.quantity.scale
     shifted = b.add("Add", wide, Initializer(np.array(shift / scale), "target_shift"))
     scaled = b.add("Mul", shifted, Initializer(np.array(scale), "target_scale"))
-    b.output("values", Value(scaled, values.shape), np.float64)
+    return Value(scaled, values.shape), np.float64
 
 
 def translate(
@@ -62,11 +72,13 @@ def translate(
     results: Sequence[Expression],
     column_in: Callable[[np.ndarray], Value],
     parameters: Mapping[str, Parameter],
+    time_of: Callable[[Lengths], Time] | None = None,
 ) -> list[Value]:
     """Translate the nodes that `results` need into ONNX nodes.
 
-    `column_in` maps one of the graph's input buffers to its ONNX value. A node that does not depend
-    on the examples is computed now, and stored as an initializer.
+    `column_in` maps one of the graph's input buffers to its ONNX value, and `time_of` does the like
+    for lengths. A node that does not depend on the examples is computed now, and stored as an
+    initializer.
     """
     graph, labels = current_graph(), {parameter: name for name, parameter in parameters.items()}
     nodes, needed = graph._nodes, {result._number for result in results}
@@ -88,13 +100,19 @@ def translate(
             raise NotExportable(f"its {node.op.name} has a fixed batch of {node.dim.batch}.")
         return Initializer(graph.get_value(graph._expression(number)))
 
+    def time(lengths: Lengths | None) -> Time | None:
+        return time_of(lengths) if time_of and lengths else None
+
     def ids(given: Ids) -> Operand:
+        if time_of and given.lengths and given.array.base is given.lengths.positions:
+            return time_of(given.lengths).positions
         if not given.is_data and len(given.array) > 1:
             raise NotExportable(f"it has ids for a fixed batch of {len(given.array)}.")
         return column_in(given.array) if given.is_data else Initializer(given.array[0])
 
     for number in sorted(needed):
-        op, inputs, (shape, _) = nodes[number][:3]
+        op, inputs, dim, _ = nodes[number]
+        op, shape = op.op if isinstance(op, PerToken) else op, dim.of_tokens.shape
         if not op.is_data and not any(i in values for i in inputs):
             continue
         if isinstance(op, Input):
@@ -109,7 +127,8 @@ def translate(
             operands = [stored(op.parameter), ids(op.ids)]
         elif isinstance(indices := getattr(op, "indices", None), Ids):
             operands.append(ids(indices))
-        values[number] = Value(RULES[op.name](b, OpCall(op, operands, shape)), shape)
+        times = [time(x.lengths) for x in (dim, *(nodes[i].dim for i in inputs))]
+        values[number] = Value(RULES[op.name](b, OpCall(op, operands, shape, times)), shape)
     if any(result._number not in values for result in results):
         raise NotExportable("its output does not depend on the examples.")
     return [values[result._number] for result in results]

@@ -5,6 +5,7 @@ from singa_py.graph.check.checker import check_op
 from singa_py.graph.computation import ComputationGraph, Expression, current_graph
 from singa_py.graph.ids import Ids
 from singa_py.graph.leaves import Index
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Dim
 from singa_py.graph.ops.linalg.linear import linear
 from singa_py.graph.ops.linalg.matmul import matmul
@@ -65,6 +66,7 @@ from singa_py.graph.ops.shape.indexing import embedding, take
 from singa_py.graph.ops.shape.padding import pad
 from singa_py.graph.ops.shape.reductions import max, mean, mean_batch, sum, sum_batch
 from singa_py.graph.ops.shape.running_sums import cumsum
+from singa_py.graph.ops.shape.sequences import positions, repeat_over_time
 from singa_py.graph.ops.shape.shapes import as_batch, concat, reshape, stack, transpose
 from singa_py.graph.ops.user import define_op
 from singa_py.graph.parameter import Parameter
@@ -75,6 +77,7 @@ __all__ = [
     "Expression",
     "Ids",
     "Index",
+    "Lengths",
     "Parameter",
     "abs",
     "adaptive_avg_pool1d",
@@ -136,8 +139,10 @@ __all__ = [
     "mul",
     "not_equal",
     "pad",
+    "positions",
     "relu",
     "relu6",
+    "repeat_over_time",
     "reshape",
     "rms_norm",
     "sigmoid",

@@ -264,7 +264,7 @@ class ComputationGraph:
         group = self._groups.table.get(tuple(route))
         if group is None:
             for source in route[1:]:
-                if type(source.dim.shape[0]) is Lengths and not op.reads_lengths:
+                if isinstance(source.dim.shape[0], Lengths) and not op.reads_lengths:
                     return on_ragged(op, operands)
             group = self._groups.find(number, op, route[1:])
         for operand in operands:

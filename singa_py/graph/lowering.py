@@ -134,6 +134,8 @@ class _Gradients:
             scatter_add(program, arrays, places, schedule.row_of[numbers], part)
             return
         self._wholly_reached.add(place)
+        if place in sums and (lengths := schedule.calls[place].group.dim.lengths):
+            program = lengths.program(program)
         if place not in sums:
             sums[place] = part
         elif place in self._writable:

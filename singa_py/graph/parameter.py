@@ -10,6 +10,7 @@ from singa_py.kernels.indexing.sparse import Rows, sum_rows
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.widening import widen_rows
+from singa_py.kernels.runtime.packed import unpacked
 from singa_py.kernels.runtime.program import Program
 
 
@@ -78,7 +79,7 @@ class Parameter:
         if not table.strides[0]:  # a broadcast row, which must not be expanded
             table, ids = table[:1], np.zeros_like(ids)
         take = widen_rows if is_half(table) else take_rows
-        take(program, out, row_major(program, table), ids)
+        take(program, out, row_major(unpacked(program), table), ids)
 
     def _row_gradient(self) -> Rows:
         return sum_rows([Rows.none(self._value[0].size), *self._touched])

@@ -30,6 +30,7 @@ from singa_py.nn.layers import (
 from singa_py.nn.recurrent_layers import Gru, Lstm
 from singa_py.nn.scope import Scope
 from singa_py.nn.sequence_layers import Attention, Positions, Transformer
+from singa_py.nn.time_pool import TimePool
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -60,6 +61,7 @@ __all__ = [
     "Positions",
     "RmsNorm",
     "Scope",
+    "TimePool",
     "Transformer",
     "Uniform",
     "Upsample",

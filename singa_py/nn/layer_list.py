@@ -22,6 +22,7 @@ from singa_py.nn import (
 from singa_py.nn.layer import Layer
 from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Net, Terms
 from singa_py.nn.scope import Scope
+from singa_py.nn.time_pool import TimePool
 from singa_py.tensor import Table
 
 AnyLayer = (
@@ -73,6 +74,7 @@ AnyLayer = (
     | sequence_layers.Positions
     | sequence_layers.Attention
     | sequence_layers.Transformer
+    | TimePool
     | rbm.Rbm
 )
 

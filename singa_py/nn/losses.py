@@ -94,6 +94,8 @@ def _mean_of_outputs(each: Expression) -> Expression:
 
 def _with_unit_weights(terms: Terms) -> Terms:
     dim = terms["loss"].dim
+    if dim.lengths:
+        return terms | {"weight": graph.where(stop_gradient(terms["loss"]), 1.0, 1.0)}
     return terms | {"weight": graph.current_graph().add_input(dim, [], [], default=1.0)}
 
 
@@ -103,7 +105,7 @@ class Mse(Loss, tag="mse", frozen=True):
     target: Name = TARGET
     """The column or layer to match, such as `"x"` for an autoencoder. It gets no gradient."""
     reduction: Literal["mean", "sum"] = "mean"
-    """How an example's squared errors are combined."""
+    """How an example's squared errors are combined, or a token's if lengths differ."""
     gradient_scale: Positive = 1.0
     """Multiplies the gradient, and not the loss that is shown."""
 
@@ -112,16 +114,16 @@ class Mse(Loss, tag="mse", frozen=True):
         return (self.target,)
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
-        target = net.value(self.target)
+        target, size = net.value(self.target), output.dim.of_tokens.size
         if not self.reads_y:
-            if target.dim.size != output.dim.size:
+            if target.dim.of_tokens.size != size:
                 raise ValueError(
                     f"its shape {output.dim.shape} does not match the {target.dim.shape} of the "
                     f"loss's target {self.target!r}"
                 )
             target = graph.reshape(stop_gradient(target), output.dim.shape)
         squares = _mean_of_outputs(graph.square(output - target))
-        loss = _times(squares, output.dim.size if self.reduction == "sum" else 1)
+        loss = _times(squares, size if self.reduction == "sum" else 1)
         loss = scale_gradient(loss, self.gradient_scale)
         return _with_unit_weights({"loss": loss, "rmse": squares})
 

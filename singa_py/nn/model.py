@@ -9,6 +9,7 @@ import numpy as np
 from singa_py import graph
 from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
+from singa_py.graph.op import Dim, Shape
 from singa_py.graph.plan.capture import parameter_views, takes_many_grains
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.metrics import MetricLayout
@@ -39,6 +40,11 @@ class _Unreadable(Table):
         )
 
 
+def _over_tokens(term: Expression) -> Expression:
+    """A ragged term as its sum in each example."""
+    return graph.sum(term) if term.dim.lengths else term
+
+
 def _as_one(name: str, term: Term) -> Expression:
     if isinstance(term, Expression):
         return term
@@ -50,12 +56,18 @@ def _as_one(name: str, term: Term) -> Expression:
         raise TypeError(
             f"a model returns {name!r} as an Expression or a list of them, not {term!r}"
         )
+    term = [*map(_over_tokens, term)]
     dims = [x.dim for x in term]
     if dims[0].batch == 1 and dims.count(dims[0]) == len(dims):
         return graph.as_batch(term)
     if all(len(dim.shape) == 1 and dim.batch == dims[0].batch for dim in dims):
         return graph.concat(term)
     return functools.reduce(graph.add, [graph.sum_batch(graph.sum(x)) for x in term])
+
+
+def predicted_shape(output: Dim) -> Shape:
+    """The shape of one example's prediction, or of one token's if the output is ragged."""
+    return output.shape[1:] or (1,) if output.lengths else output.shape
 
 
 class Model:
@@ -82,9 +94,11 @@ class Model:
         with separate_graph() as self.sample_graph:
             terms, output = self._terms(call)
             call.freeze()
-            self.output_shape = None if output is None else output.dim.shape
+            self.output_shape = None if output is None else predicted_shape(output.dim)
+            self.output_lengths = None if output is None else output.dim.lengths
             self.sample_output = None if output is None else output._number
             self.output_dim = terms["loss"].dim
+            terms = {name: _over_tokens(term) for name, term in terms.items()}
             self.visits, self.sample_rows = call.visits, sample.rows
             many = (
                 is_static and not call.moves and takes_many_grains([*terms.values()], sample.rows)
@@ -97,7 +111,7 @@ class Model:
         views = parameter_views(nodes)
         values = [node for number, node in enumerate(nodes) if number not in views]
         dims = [node.dim for node in values if node.inputs or node.dim.batch > 1]
-        self.floats_per_example = max(1, sum(d.size * d.batch for d in dims) // sample.rows)
+        self.floats_per_example = max(1, sum(dim.floats for dim in dims) // sample.rows)
 
     def grains_per_pass(self, grain: int) -> int:
         rows = min(_MOST_ROWS, _MOST_FLOATS // self.floats_per_example)
@@ -116,7 +130,8 @@ class Model:
                 f"the model returned {list(terms)}, and before {self.metric_layout.names}. "
                 "Return the same keys in training and evaluation, for any examples"
             )
-        return Trace({name: terms[name] for name in self.metric_layout.names}, call.moves, output)
+        summed = {name: _over_tokens(terms[name]) for name in self.metric_layout.names}
+        return Trace(summed, call.moves, output)
 
     def _terms(self, call: ModelCall) -> tuple[dict[str, Expression], Expression | None]:
         batch = _Unreadable() if self.is_static else call.inputs.table()
@@ -132,4 +147,6 @@ class Model:
         output = terms.pop("output", None)
         if output is not None and output.dim.batch != call.inputs.rows:
             raise ValueError(f"'output' is {output.dim}, not a value of one shape for each example")
+        if output is not None and output.dim.lengths and len(output.dim.shape) == 1:
+            output = output[:, None]  # so that its last axis is not time
         return terms, output

@@ -13,6 +13,7 @@ import numpy as np
 from singa_py.graph import Expression, Parameter, current_graph, leaves, mul, reshape
 from singa_py.graph.computation import apply
 from singa_py.graph.ids import Ids
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Dim
 from singa_py.graph.ops.nn.noise import ExampleDraws, dropout
 from singa_py.graph.parameter import FrozenUse
@@ -34,6 +35,7 @@ class Inputs(Protocol):
 
     def floats(self, column: str | SelectTensor) -> np.ndarray: ...
     def ids(self, column: str) -> Ids: ...
+    def lengths(self, column: str | SelectTensor) -> Lengths | None: ...
     def sparse(self, column: str) -> SparseBatch | None: ...
     def table(self) -> Table: ...
 
@@ -149,12 +151,13 @@ class Scope:
 
     def input(self, column: str | SelectTensor) -> Expression:
         """A column of the batch as a node, or a `SelectTensor` applied to each grain's columns."""
-        return self._call.data_node(self._call.inputs.floats(column))
+        array, lengths = self._call.inputs.floats(column), self._call.inputs.lengths(column)
+        return apply(leaves.RaggedInput(array, lengths)) if lengths else self._call.data_node(array)
 
     def ids(self, column: str) -> Ids:
         """A column of whole numbers, as labels for `cross_entropy` or ids for `embedding`."""
         ids = self._call.inputs.ids(column)
-        return Ids(ids.array, ids.extremes, is_data=self._call.is_static)
+        return Ids(ids.array, ids.extremes, self._call.is_static, ids.lengths)
 
     def parameter(self, name: str, shape: Sequence[int], initial: Initial) -> Expression:
         """The node of the parameter with this name. Asking twice gives the same one."""

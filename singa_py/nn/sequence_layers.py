@@ -21,10 +21,19 @@ class Positions(Layer, tag="positions", frozen=True):
 
     std: NonNegative = 1.0
     """The initial standard deviation."""
+    rows: Size | None = None
+    """The most times that an example may have; by default those of the data's longest."""
     _reads_time = True
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
-        return x + scope.parameter("weight", x.dim.shape, Normal(self.std))
+        (time, *features), lengths = x.dim.shape, x.dim.lengths
+        longest = lengths.longest if lengths else time
+        if (rows := self.rows or longest) < longest:
+            raise ValueError(f"positions has {rows} rows, but an example has {longest} times")
+        if lengths is None and rows == time:
+            return x + scope.parameter("weight", x.dim.shape, Normal(self.std))
+        table = scope.table("weight", [rows, *features], Normal(self.std))
+        return x + graph.embedding(table, graph.positions(x))
 
 
 def _by_role(roles: Sequence[str] | None, inputs: Sequence[Expression]) -> dict[str, Expression]:

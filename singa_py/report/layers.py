@@ -35,10 +35,10 @@ def multiply_adds(node: Node, nodes: Nodes) -> int:
             each = (inputs[1].size + inputs[2].size) // node.dim.shape[-1]
         case "attention":
             keys = inputs[min(1, node.op.parts - 1)]  # type: ignore[attr-defined]
-            each = 2 * keys.shape[0]
+            each = 2 * (keys.lengths.tokens // keys.batch if keys.lengths else keys.shape[0])
         case _:
             each = 0
-    return each * node.dim.size * node.dim.batch
+    return each * node.dim.floats
 
 
 def tabulate_layers(model: Model, is_python: bool) -> LayerTable:
@@ -79,4 +79,6 @@ def tabulate_layers(model: Model, is_python: bool) -> LayerTable:
     each = (
         "an example" if model.is_static else f"the mean of the first {model.sample_rows} examples"
     )
+    if model.is_static and any(node.dim.lengths for node in nodes):
+        each += " of about the mean length"
     return LayerTable(rows, [*remarks, f"Shapes and multiply-adds (forward) are for {each}."])

@@ -138,8 +138,8 @@ class Executor:
         """The rows of each pass over a data set, with what was computed for them."""
         everything = Selection(dataset, range(len(dataset)))
         for start in range(0, len(dataset), self._most_rows):
-            examples = everything.cut(start, start + self._most_rows)
-            yield examples.chosen, self._run(examples, read_out=read_out)
+            for examples in self._in_passes(everything.cut(start, start + self._most_rows)):
+                yield examples.chosen, self._run(examples, read_out=read_out)
 
     def rows_needed(self, examples: Selection) -> list[np.ndarray]:
         """The sorted ids that these examples look up in each sparse table.
@@ -155,7 +155,7 @@ class Executor:
 
     def compiled_plan(self, examples: Selection, into: np.ndarray) -> Plan | None:
         """What `train` runs for these examples, if that is a single plan that needs no Python."""
-        if not isinstance(self._passes, PlannedPasses) or len(examples.rows) > self._most_rows:
+        if not isinstance(self._passes, PlannedPasses) or not self._fits(examples, self._most_rows):
             return None
         if self._to_release:
             return None
@@ -168,6 +168,20 @@ class Executor:
             traced = TracedPass(self._model, self._weights.parameters, self._grain, examples)
             return traced.plan(Arena(), Destination(into))
 
+    def _fits(self, examples: Selection, most_rows: int) -> bool:
+        """Whether one pass can take these examples, and their tokens."""
+        dataset = examples.dataset
+        return len(examples.rows) <= most_rows and (
+            not dataset.time_axes or dataset.fits_one_pass(examples.chosen, self._grain)
+        )
+
+    def _in_passes(self, examples: Selection) -> Iterator[Selection]:
+        if self._fits(examples, self._most_rows):
+            yield examples
+        else:
+            for half in self._halves(examples):
+                yield from self._in_passes(half)
+
     def _halves(self, examples: Selection) -> tuple[Selection, Selection]:
         rows = len(examples.rows)
         middle = Span(0, ceil_div(rows, self._grain)).halves()[0].stop * self._grain
@@ -177,7 +191,7 @@ class Executor:
         self, examples: Selection, buckets: list[slice], on_bucket: OnBucket, lease: BufferLease
     ) -> Gradient:
         """Of two halves, the left is finished first. The right's buckets are added as they come."""
-        if len(examples.rows) <= self._most_rows:
+        if self._fits(examples, self._most_rows):
             return self._pass(examples, buckets, on_bucket, lease, adds=False)
         first, second = self._halves(examples)
         left = self._train(first, [slice(0, self._size)], _ignore, lease)
@@ -187,7 +201,7 @@ class Executor:
             add_to(total, right)
             on_bucket(number, total)
 
-        if len(second.rows) <= self._most_rows and not lease.is_copy:
+        if self._fits(second, self._most_rows) and not lease.is_copy:
             # One pass adds each tensor's gradient as it ends, and so needs no buffer of its own.
             right = self._pass(second, buckets, on_bucket, lease, adds=True)
         else:
@@ -214,7 +228,7 @@ class Executor:
         return Gradient(lease.array, self._metrics(computed), computed.tables)
 
     def _evaluate(self, examples: Selection) -> np.ndarray:
-        if len(examples.rows) <= self._most_evaluated:
+        if self._fits(examples, self._most_evaluated):
             return self._metrics(self._run(examples))
         left, right = map(self._evaluate, self._halves(examples))
         left += right

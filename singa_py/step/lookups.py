@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.data.feed import Dataset, Feed
+from singa_py.data.ragged import RaggedRows
 from singa_py.graph import ComputationGraph, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.ids import Ids
@@ -54,7 +55,10 @@ class IdSources(NamedTuple):
     constants: list[np.ndarray]
 
     def ids(self, dataset: Dataset, chosen: np.ndarray) -> np.ndarray:
-        picked = [np.asarray(dataset.columns[name])[chosen] for name in self.columns]
+        picked = [
+            x.tokens_of(chosen) if isinstance(x, RaggedRows) else np.asarray(x)[chosen]
+            for x in map(dataset.columns.__getitem__, self.columns)
+        ]
         return distinct([*self.constants, *picked])
 
 

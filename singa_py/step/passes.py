@@ -16,6 +16,7 @@ from singa_py import graph
 from singa_py.data.feed import Dataset, Feed
 from singa_py.graph import ComputationGraph, Expression, Parameter
 from singa_py.graph.computation import separate_graph
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.partial_table import RowsMissing
 from singa_py.graph.plan.capture import RowGradient, capture, nodes_for
 from singa_py.graph.plan.recomputation import segments
@@ -26,7 +27,7 @@ from singa_py.kernels.runtime.arena import Arena, Placement
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.program import Program
 from singa_py.nn.metrics import sums_by_grain
-from singa_py.nn.model import Model, Trace
+from singa_py.nn.model import Model, Trace, predicted_shape
 from singa_py.nn.scope import Move
 from singa_py.step.lookups import IdSources, distinct, lookups_in, static_sources
 from singa_py.step.stopwatch import Stopwatch
@@ -80,7 +81,8 @@ class Computed(NamedTuple):
     sums: np.ndarray
     """(terms, grains): the sum of each of the model's terms in each grain."""
     values: list[np.ndarray]
-    """Each (batch, *shape): the statistics of `moves`, or the nodes of a `ReadOut`."""
+    """Each (batch, *shape): the statistics of `moves`, or the nodes of a `ReadOut`.
+    A ragged node has a row for each token instead."""
     moves: list[Move]
     tables: list[Rows]
     """In training, the gradient of each sparse table."""
@@ -91,6 +93,10 @@ def _wanted(trace: Trace, read_out: ReadOut | None) -> list[Expression]:
     if read_out is None:
         return [move.value for move in trace.moves]
     return [] if trace.output is None else read_out.nodes(trace.output)
+
+
+def _tokens_in(array: np.ndarray, lengths: Lengths) -> np.ndarray:
+    return array[: lengths.tokens, 0] if array.ndim > 2 else array[: lengths.tokens]
 
 
 class TracedPass:
@@ -158,13 +164,18 @@ class Plan:
         )
         self.sums = sums_by_grain(program, values[:terms], rows, grain)
         self._values, self._moves = values[terms:], traced.moves
+        self._lengths = [x._group.dim.lengths for x in traced.outputs[terms:]]
         spans = declared.spans("dense") if gradients else {}
         self._finished_at = [(span, finished_at[parameters[name]]) for name, span in spans.items()]
 
     def run(self, hooks: Sequence[Hook]) -> Computed:
         self.program.run([(self._position_after(bucket), call) for bucket, call in hooks])
         tables = [table.total() for table in self._tables]
-        return Computed(self.sums, self._values, self._moves, tables)
+        values = self._values
+        if any(self._lengths):
+            pairs = zip(values, self._lengths, strict=True)
+            values = [_tokens_in(x, lengths) if lengths else x for x, lengths in pairs]
+        return Computed(self.sums, values, self._moves, tables)
 
     def _position_after(self, bucket: slice) -> int:
         """The place in the program from which this range of the gradient is final."""
@@ -338,7 +349,7 @@ class EagerPasses:
         terms = [cg.get_value(term).reshape(1, -1) for term in built.trace.terms.values()]
         sums = sums_by_grain(program, terms, 1, 1)
         program.run()
-        values = [cg.get_value(x).reshape(x.dim.batch, *x.dim.shape) for x in built.wanted]
+        values = [cg.get_value(x).reshape(-1, *predicted_shape(x.dim)) for x in built.wanted]
         return Computed(sums, values, built.trace.moves, [])
 
     def _take_kept(self, examples: Selection) -> _GrainGraph | None:

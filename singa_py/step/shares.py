@@ -1,4 +1,4 @@
-"""How the leaves of a tree are split among workers: evenly, or by their measured speeds."""
+"""How the leaves of a tree are split among workers: evenly, or by speeds and tokens."""
 
 import heapq
 import itertools
@@ -7,11 +7,17 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
+
+from singa_py.job.building.training import TrainingSpec
 from singa_py.tree import Span
 
+Costs = np.ndarray | None
+"""The tokens in each grain, or None if grains are to be dealt by their number."""
 SAMPLES = 5
 """A time is the median of this many, so that a compilation or a brief pause does not move it."""
 _ALIKE = 1.5  # speeds within this factor count as equal, as even spans make the fewest subtrees
+_LEAST_GAIN = 1.05  # likewise, a split by tokens must end sooner by this factor
 _THROTTLE_SECONDS = 0.25  # stalls this close together are a pattern; a CPU quota's are 0.1 apart
 
 
@@ -68,6 +74,36 @@ def split_by_speed(leaves: int, slownesses: Sequence[float]) -> list[Span]:
         counts[worker] += 1
         heapq.heapreplace(ends, (end + slownesses[worker], worker))
     return _spans(counts)
+
+
+def grain_costs(training: TrainingSpec, step: int, split: str | None = None) -> Costs:
+    """Of a step's batch, or of a split to evaluate. An uneven split needs memory to spare."""
+    tokens = training.summary.tokens.get(split or "train")
+    if tokens is None or training.fit.splits_evenly:
+        return None
+    if split is None:
+        tokens = tokens[training.batches.ids(step, 0, training.batches.size(step))]
+    return np.add.reduceat(tokens, np.arange(0, len(tokens), training.grain), dtype=np.int64)
+
+
+def split_by_cost(costs: np.ndarray, slownesses: Sequence[float]) -> list[Span]:
+    """Like `split_by_speed`, for leaves whose `costs` differ.
+
+    Each worker in turn takes the leaves that come nearest to its share of what is left.
+    """
+    ends, start, spans = np.append(0, np.cumsum(costs)), 0, []
+    for worker, slow in enumerate(slownesses):
+        share = (ends[-1] - ends[start]) / slow / math.fsum(1 / x for x in slownesses[worker:])
+        stop = start + int(abs(ends[start:] - ends[start] - share).argmin())
+        spans.append(Span(start, stop))
+        start = stop
+
+    def finish(spans: list[Span]) -> float:
+        pairs = zip(spans, slownesses, strict=True)
+        return max(float(ends[stop] - ends[start]) * slow for (start, stop), slow in pairs)
+
+    by_count = split_by_speed(len(costs), slownesses)
+    return spans if finish(spans) * _LEAST_GAIN < finish(by_count) else by_count
 
 
 def _spans(counts: list[int]) -> list[Span]:

@@ -1,26 +1,36 @@
 """New examples in the forms that a trained model takes."""
 
+import functools
+
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data.examples import Column, Examples, converted, integer_extremes, mask_weights
+from singa_py.data.examples import Column, Examples, converted, integer_extremes
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
+from singa_py.data.ragged import RaggedRows, flat
 from singa_py.data.sparse import SparseRows
 from singa_py.job.building.description import ColumnForm, Description
 from singa_py.job.building.models import targets_for
+from singa_py.job.building.sequences import each_token, like_output, mask_for
 from singa_py.nn.losses import Loss
 
 
 def dataset_of(description: Description, columns: dict[str, Column]) -> Dataset:
-    """The extremes cover the training data and these columns, so ops check the ids of both."""
-    extremes = {}
+    """The extremes cover the training data and these columns, so ops check the ids of both.
+
+    So does the longest length of a ragged column.
+    """
+    extremes, axes = {}, {}
     for name, form in description.columns.items():
-        column = columns[name]
+        if form.time_axis and isinstance(rows := columns[name], RaggedRows):
+            longest = max(form.time_axis.longest, int(rows.counts.max()))
+            axes[name] = form.time_axis._replace(longest=longest)
+        column = flat(columns[name])
         if form.extremes and isinstance(column, np.ndarray) and (own := integer_extremes([column])):
             extremes[name] = (*form.extremes, *own)
     scaling = description.scaling.restore() if description.scaling else None
-    return Dataset(columns, scaling, extremes)
+    return Dataset(columns, scaling, extremes, time_axes=axes)
 
 
 def conform(
@@ -29,28 +39,42 @@ def conform(
     """Zeros stand in for targets that are not needed, and ones for a mask that is not given."""
     columns: dict[str, Column] = {}
     needs_y = with_targets and (loss is None or loss.reads_y)
-    for name, form in description.columns.items():
-        is_given, shape = name in examples.columns, description.output_shape or ()
+    shape, like = description.output_shape or (), description.output_like
+    is_text, forms = isinstance(description.encoding, TextEncoding), description.columns
+    # A column that gives its lengths to others comes before them.
+    for name in sorted(forms, key=lambda name: _lengths_from(name, forms[name]) != name):
+        form, is_given = forms[name], name in examples.columns
+        leader = columns.get(_lengths_from(name, form))
         if name == TARGET and not needs_y and form.dtype != "list":
-            columns[name] = form.blank(len(examples))
+            columns[name] = form.blank(len(examples), 0, leader)
         elif name == MASK and not is_given and form.dtype != "list":
-            columns[name] = np.ones((len(examples), *form.shape), form.dtype)
+            columns[name] = form.blank(len(examples), 1, leader)
         elif not is_given:
             raise next(iter(examples.files.values())).error(
                 f"the model needs the column {name!r}, but there is only "
                 f"{list(examples.columns)}. Add it."
             )
         elif name == TARGET and loss is not None:
-            is_text = isinstance(description.encoding, TextEncoding)
-            columns[name] = targets_for(loss, examples, shape, is_text)
+            targets = functools.partial(targets_for, loss, shape=shape, is_text=is_text)
+            columns[name] = like_output(examples, name, like, targets)
         elif name == MASK and loss is not None:
-            columns[name] = mask_weights(examples, shape[:-1])
+            columns[name] = mask_for(examples, like, shape)
         else:
             is_scaled = name == INPUT and description.scaling is not None
+            if form.time_axis:
+                examples = examples.with_column(name, examples.ragged(name))
+            if leader is not None:
+                examples.with_column(_lengths_from(name, form), leader).check_lengths(
+                    name, _lengths_from(name, form)
+                )
             columns[name] = _input(examples, name, form, is_scaled)
     if with_targets and MASK in examples.columns and MASK not in columns:
         raise examples.files[MASK].error("this run was trained with no mask. Leave it out.")
-    return dataset_of(description, columns)
+    return dataset_of(description, {name: columns[name] for name in forms})
+
+
+def _lengths_from(name: str, form: ColumnForm) -> str:
+    return form.time_axis.like if form.time_axis else name
 
 
 def _input(examples: Examples, name: str, form: ColumnForm, is_scaled: bool) -> Column:
@@ -59,8 +83,19 @@ def _input(examples: Examples, name: str, form: ColumnForm, is_scaled: bool) -> 
         return given if isinstance(given, list) else list(examples.array(name))
     if isinstance(given, SparseRows):
         return given
+    if form.time_axis:
+        return each_token(examples, name, lambda tokens: _array(tokens, name, form, is_scaled))
+    return _array(examples, name, form, is_scaled)
+
+
+def _array(examples: Examples, name: str, form: ColumnForm, is_scaled: bool) -> np.ndarray:
     column = examples.array(name)
     if [n for n in column.shape[1:] if n > 1] != [n for n in form.shape if n > 1]:
+        if form.time_axis:
+            raise examples.files[name].error(
+                f"each token of {name} has shape {column.shape[1:]}, but the model was trained on "
+                f"{form.shape}. Give a list of sequences of such tokens."
+            )
         raise examples.files[name].error(
             f"each example of {name} has shape {column.shape[1:]}, but the model was trained on "
             f"{form.shape}. Give examples of that shape, along a first axis that counts them."
@@ -71,11 +106,22 @@ def _input(examples: Examples, name: str, form: ColumnForm, is_scaled: bool) -> 
 
 
 def refuse_unknown_ids(description: Description, examples: Examples) -> None:
-    """Finds the row to blame, after an op has refused a column of ids."""
+    """Finds the row to blame, after an op has refused a column of ids or a long sequence."""
     for name, form in description.columns.items():
-        column = examples.columns.get(name)
+        own = examples.tokens(name) if form.time_axis and name in examples.columns else examples
+        column = own.columns.get(name)
         if form.dtype == "int64" and form.extremes and isinstance(column, np.ndarray):
             low, high = min(0, *form.extremes), max(form.extremes)
             if (wrong := (column < low) | (column > high) | (column % 1 != 0)).any():
                 problem = f"the model knows the ids {low} to {high} in {name}, and not {{}}"
-                raise examples.error(name, wrong, f"{problem}. Correct or remove the example.")
+                raise own.error(name, wrong, f"{problem}. Correct or remove the example.")
+    for name, form in description.columns.items():
+        if form.time_axis and name in examples.columns:
+            counts, longest = examples.ragged(name).counts, form.time_axis.longest
+            if counts[at := int(counts.argmax())] > longest:
+                raise examples.error_at(
+                    name,
+                    at,
+                    f"{name} has {counts[at]} tokens, which is more than the model has positions "
+                    f"for. Shorten it: the longest in the job's data has {longest}.",
+                )

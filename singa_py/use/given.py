@@ -37,14 +37,28 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
         return read_frame(description.encoding, data, need_targets)
     # A data frame is not a Mapping, but it has keys.
     columns = dict(data) if hasattr(data, "keys") else {INPUT: data}
-    if TARGET in columns and need_targets:
+    ragged = [name for name, form in description.columns.items() if form.time_axis]
+    if TARGET in columns and need_targets and TARGET in ragged:
+        sequences = _sequences(TARGET, columns[TARGET])
+        columns[TARGET] = [
+            _encoded(description.encoding.target, y, i) for i, y in enumerate(sequences)
+        ]
+    elif TARGET in columns and need_targets:
         columns[TARGET] = _encoded(description.encoding.target, columns[TARGET])
     elif TARGET in description.columns and description.columns[TARGET].dtype != "list":
         columns.pop(TARGET, None)
     for name in columns:
-        if name in description.columns and description.columns[name].dtype != "list":
+        if name in ragged:
+            columns[name] = _sequences(name, columns[name])
+        elif name in description.columns and description.columns[name].dtype != "list":
             columns[name] = _array(name, columns[name])
     return from_columns(columns, IN_MEMORY, {INPUT}.intersection(description.encoding.float64))
+
+
+def _sequences(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str | bytes) or not np.iterable(values):
+        raise IN_MEMORY.error(f"{name} is one value. Make it a list of sequences.")
+    return list(values)
 
 
 def _array(name: str, values: Any) -> np.ndarray:
@@ -57,8 +71,11 @@ def _array(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _encoded(target: Classes | Quantity | None, y: Any) -> Any:
-    """Converts targets from the user's labels or units to those that the model learned."""
+def _encoded(target: Classes | Quantity | None, y: Any, row: int | None = None) -> Any:
+    """Converts targets from the user's labels or units to those that the model learned.
+
+    With a `row`, they are those of that example's tokens.
+    """
     if isinstance(target, Quantity):
         return (_array(TARGET, y).astype(np.float64) - target.shift) / target.scale
     if target is None:
@@ -72,8 +89,8 @@ def _encoded(target: Classes | Quantity | None, y: Any) -> Any:
     labels = given.ravel().tolist()
     for place, label in enumerate(labels):
         if label not in numbers:
+            at = place * len(given) // len(labels) if row is None else row
             raise IN_MEMORY.error(
-                f"row {place * len(given) // len(labels)}: training never saw the label "
-                f"{label!r}. Use one of the run's `classes`."
+                f"row {at}: training never saw the label {label!r}. Use one of the run's `classes`."
             )
     return np.array([numbers[label] for label in labels]).reshape(given.shape)

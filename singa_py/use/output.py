@@ -59,17 +59,19 @@ def as_text(cell: str) -> str:
 def write_predictions(run: Run, data: list[str], out: Path) -> str:
     """Replace `out` atomically with the predictions for `data`. Returns what to tell the user."""
     _refuse_overwriting(out, given.files_of(data) or [], run._trained.folder)
-    batches = run._predict_in_batches(data)
-    first, count, target = next(batches), 0, out.resolve()
+    batches, is_ragged = run._predict_in_batches(data), run._description.output_like is not None
+    first, count, examples, target = next(batches), 0, 0, out.resolve()
     try:
         with tempfile.TemporaryDirectory(prefix=".singa-py-", dir=target.parent) as scratch:
             partial = Path(scratch, target.name)
             with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 writer = csv.writer(file)
-                writer.writerow(_header(first, run.classes))
+                header = _header(_of_example(first, 0) if is_ragged else first, run.classes)
+                writer.writerow(["example", "position"] * is_ragged + header)
                 for batch in itertools.chain([first], batches):
-                    writer.writerows(_rows(batch))
-                    count += len(batch.values)
+                    rows = list(_token_rows(batch, examples) if is_ragged else _rows(batch))
+                    writer.writerows(rows)
+                    count, examples = count + len(rows), examples + len(batch.values)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(target)
@@ -100,6 +102,18 @@ def _header(batch: Predictions, classes: list[Any] | None) -> list[str]:
         return names
     endings = [f"_{label}" for label in classes] if classes else [""]
     return names + [f"probability{place}{ending}" for place in places for ending in endings]
+
+
+def _of_example(batch: Predictions, number: int) -> Predictions:
+    """One example of ragged predictions, with its tokens in the place of examples."""
+    chances = None if batch.probabilities is None else batch.probabilities[number]
+    return batch._replace(values=batch.values[number], probabilities=chances)
+
+
+def _token_rows(batch: Predictions, first: int) -> Iterator[list[str]]:
+    for number in range(len(batch.values)):
+        for position, row in enumerate(_rows(_of_example(batch, number))):
+            yield [str(first + number), str(position), *row]
 
 
 def _rows(batch: Predictions) -> Iterator[list[str]]:

@@ -13,6 +13,7 @@ from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.outliers import extrapolated
+from singa_py.data.ragged import RaggedRows, flat
 from singa_py.errors import JobError
 from singa_py.job.sources.sources import load_source
 from singa_py.random import Stream
@@ -28,7 +29,10 @@ from singa_py.use.trained import Trained
 
 
 class Predictions(NamedTuple):
-    """Each array has a row for each example, in order."""
+    """Each array has a row for each example, in order.
+
+    If the model predicts for each token of sequences with lengths, a row is an array of its own.
+    """
 
     values: np.ndarray
     """Labels, or quantities in the units of the training data."""
@@ -84,10 +88,18 @@ class Run:
             executor = Executor(*trained.built_for(dataset), trained.grain)
             for rows, computed in executor.predict(dataset, ReadOut(readout.nodes, False)):
                 outputs = computed.values
-                _refuse_overflow(examples, rows, outputs[-1])
-                chances = outputs[1].copy() if len(outputs) > 1 else None
+                counts = self._counts(dataset, rows)
+                _refuse_overflow(examples, rows, counts, outputs[-1])
+                chances = _by_example(outputs[1].copy(), counts) if len(outputs) > 1 else None
                 files = examples.names[rows[0] : rows[-1] + 1] or None
-                yield Predictions(readout.predictions(outputs[0]), chances, files, notes)
+                yield Predictions(
+                    _by_example(readout.predictions(outputs[0]), counts), chances, files, notes
+                )
+
+    def _counts(self, dataset: Dataset, rows: np.ndarray) -> np.ndarray | None:
+        """The tokens of these examples, if the output is ragged."""
+        like = self._description.output_like
+        return None if like is None else dataset.ragged(like).counts[rows]
 
     def evaluate(self, data: Any = None, *, top_k: int = 5) -> dict[str, Any]:
         """Metrics on examples with targets: by default the job's test set, or its validation set.
@@ -102,17 +114,18 @@ class Run:
         examples = self._held_out() if data is None else given.read(description, data, reads_y)
         dataset = conform(description, trained.loss, examples, with_targets=True)
         y, mask = dataset.columns.get(TARGET), dataset.columns.get(MASK)
-        metrics = self._metrics(len(dataset), top_k) if reads_y else None
+        metrics = self._metrics(dataset, top_k) if reads_y else None
 
         def batches(sums: list[np.ndarray]) -> Iterator[Batch]:
             for rows, computed in executor.predict(dataset, ReadOut(self._readout.nodes, True)):
                 sums.append(computed.sums.copy())
-                if metrics is not None and isinstance(y, np.ndarray):
-                    _refuse_overflow(examples, rows, computed.values[-1])
+                if metrics is not None and isinstance(y, np.ndarray | RaggedRows):
+                    counts = self._counts(dataset, rows)
+                    _refuse_overflow(examples, rows, counts, computed.values[-1])
                     shares = np.ones(math.prod(computed.values[0].shape[:-1]))
-                    if isinstance(mask, np.ndarray):
-                        shares *= mask[rows].ravel()
-                    yield computed.values, y[rows], shares
+                    if isinstance(mask, np.ndarray | RaggedRows):
+                        shares *= _of_examples(mask, rows).ravel()
+                    yield computed.values, _of_examples(y, rows), shares
 
         with trained.explaining(examples):
             model, weights = trained.built_for(dataset)
@@ -133,19 +146,25 @@ class Run:
             return examples.notes
         low, high = np.array(description.input_range)
         conformed = examples.with_column(INPUT, dataset.columns[INPUT])
+        if INPUT in dataset.time_axes:
+            conformed = conformed.tokens(INPUT)
         by_last_axis = dataset.scaling.by_last_axis
         far = extrapolated(conformed, description.encoding, (low, high), by_last_axis)
         return [*examples.notes, *far]
 
-    def _metrics(self, count: int, top_k: int) -> ClassMetrics | ValueMetrics | None:
+    def _metrics(self, dataset: Dataset, top_k: int) -> ClassMetrics | ValueMetrics | None:
         """A Python model gets these only if the data format says what its targets mean."""
         shape, encoding = self._description.output_shape, self._description.encoding
         is_text = isinstance(encoding, TextEncoding)
         if shape is None or (self._trained.code and encoding.target is None and not is_text):
             return None
+        like = self._description.output_like
+        if (like is None) == (TARGET in dataset.time_axes):
+            return None  # a model in Python, whose output is not that of its targets
         if self._readout.kind == "values":
+            count = len(flat(dataset.columns[like])) if like else len(dataset)
             return ValueMetrics(self._readout, count * math.prod(shape))
-        return ClassMetrics(self._readout, shape, top_k)
+        return ClassMetrics(self._readout, (1, *shape) if like else shape, top_k)
 
     def _held_out(self) -> Examples:
         job, cure = self._trained.job, "Name the data to evaluate on."
@@ -212,7 +231,21 @@ class Run:
             )
 
 
-def _refuse_overflow(examples: Examples, rows: np.ndarray, output: np.ndarray) -> None:
+def _of_examples(column: np.ndarray | RaggedRows, rows: np.ndarray) -> np.ndarray:
+    return column.tokens_of(rows) if isinstance(column, RaggedRows) else column[rows]
+
+
+def _by_example(values: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
+    """With `counts`, the tokens' values as an array of objects: an array for each example."""
+    if counts is None:
+        return values
+    return np.fromiter(RaggedRows.of(values, counts).split(), object, len(counts))
+
+
+def _refuse_overflow(
+    examples: Examples, rows: np.ndarray, counts: np.ndarray | None, output: np.ndarray
+) -> None:
+    rows = rows if counts is None else rows.repeat(counts)
     if (wrong := (~np.isfinite(output)).reshape(len(rows), -1).any(1)).any():
         raise next(iter(examples.files.values())).error(
             f"{examples.place(int(rows[wrong.argmax()]))}: the model's output is not finite. "

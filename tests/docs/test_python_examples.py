@@ -19,6 +19,7 @@ from tests.docs.pages import DOCS, blocks
         "guides/custom-op.md",
         "guides/graph.md",
         "guides/models.md",
+        "guides/sequences.md",
         "guides/using.md",
         "reference/random.md",
         "reference/tensors.md",

@@ -169,6 +169,10 @@ STACKS = {
         ],
     ),
     "ids": (random.integers(0, 9, (ROWS, 2)), [layer("embedding", units=3, sparse=True)]),
+    "time_pool": (
+        random.integers(0, 9, (ROWS, 4)),
+        [layer("embedding", units=3), layer("positions", rows=6), layer("time_pool")],
+    ),
     "one_hot": (
         random.integers(0, 9, (ROWS, 2)),
         [layer("one_hot", classes=11), layer("gru", units=4, separate_gates=True)],

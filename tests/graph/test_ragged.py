@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from singa_py import graph as g
-from singa_py.graph import Ids, Parameter
+from singa_py.graph import Ids, Lengths, Parameter
 from singa_py.graph.computation import separate_graph
-from singa_py.graph.lengths import Lengths
 from singa_py.graph.ops.nn.noise import dropout
-from singa_py.graph.ops.shape.sequences import positions, repeat_over_time
+from singa_py.graph.plan.capture import capture
+from singa_py.kernels.runtime import Program
 from singa_py.random import Stream
 from tests.reference import assert_same_bits, normal
 
@@ -34,11 +34,11 @@ class Operands:
 
     def repeated(self):
         if self.x.dim.lengths:
-            return repeat_over_time(self.v, self.x)
+            return g.repeat_over_time(self.v, self.x)
         return g.stack([self.v] * self.x.dim.shape[0])
 
     def positions(self):
-        return positions(self.x)
+        return g.positions(self.x)
 
     def heads(self):
         return g.reshape(self.x, (self.x.dim.shape[0], 2, -1))
@@ -113,6 +113,42 @@ def test_an_op_on_ragged_values(case):
     assert_same_bits(together, np.concatenate([evaluate(case, parameters, x) for x in singles]))
 
 
+CAPACITY, UNWRITTEN = 29, -12345.0  # no other size in a case is a multiple of this capacity
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_plan_serves_any_lengths_and_leaves_spare_rows_alone(case):
+    """The plan takes COUNTS as two grains, after it was built on and run with other lengths."""
+    parameters, grains = {}, [range(3), range(3, 5)]
+    values, by_grain = [], []
+    for grain in grains:
+        values.append(evaluate(case, parameters, grain))
+        by_grain.append(gradients(parameters))
+    buffers = []
+
+    def take_floats(count):
+        buffers.append(np.empty(count, np.float32))
+        return buffers[-1]
+
+    lengths, rows = Lengths([6, 6, 1, 7, 7], 7, capacity=CAPACITY), np.arange(CAPACITY)[:, None]
+    ids = [Ids(x, (0, x.max()), lengths=lengths) for x in (rows, rows % CLASSES)]
+    program, outs = Program(take_floats), {x: np.empty_like(x.value) for x in parameters.values()}
+    with separate_graph():
+        y = CASES[case](Operands(parameters, *ids, range(len(COUNTS)), np.array([4, 0])))
+        _, value = capture(program, [g.sum(g.tanh(y)), y], 3, outs)
+        is_ragged = y.dim.lengths is not None
+    program.run()
+    for buffer in buffers:
+        buffer.fill(UNWRITTEN)
+    lengths.refill(np.array(COUNTS))
+    program.run()
+    assert_same_bits(value[: sum(COUNTS) if is_ragged else None].ravel(), np.concatenate(values))
+    for out, left, right in zip(outs.values(), *by_grain, strict=True):
+        np.testing.assert_array_equal(out, left + right)
+    of_tokens = [x.reshape(CAPACITY, -1) for x in buffers if x.size % CAPACITY == 0]
+    assert of_tokens and all((x[sum(COUNTS) :] == UNWRITTEN).all() for x in of_tokens)
+
+
 def test_an_input_gives_its_tokens_back():
     values = normal(0, 4, 3)
     with separate_graph() as cg:
@@ -153,9 +189,9 @@ REFUSED = [
     (lambda x, y: x[::-1], "index of .* takes only"),
     (lambda x, y: x[None], "index of .* takes only"),
     (lambda x, y: g.take(x, [0]), "take of .* after time"),
-    (lambda x, y: g.take(y[0], positions(x)), "take of .* ragged ids"),
-    (lambda x, y: g.embedding(Parameter(np.ones((2, 3))), positions(x)), "id 2, outside 0 to 1"),
-    (lambda x, y: repeat_over_time(x, y), "only the second may be ragged"),
+    (lambda x, y: g.take(y[0], g.positions(x)), "take of .* ragged ids"),
+    (lambda x, y: g.embedding(Parameter(np.ones((2, 3))), g.positions(x)), "id 2, outside 0 to 1"),
+    (lambda x, y: g.repeat_over_time(x, y), "only the second may be ragged"),
     (lambda x, y: g.sum(x, 0) / x.dim.size, "time differs from example to example"),
     (lambda x, y: Lengths([2, 0]), "whole numbers from 1"),
     (lambda x, y: Ids.of([1, 2], x.dim.lengths), "need 4 ids, not 2"),

@@ -197,6 +197,24 @@ JOBS = {
         "train": {"batch": 37, "steps": 5},
         "updater": {"type": "adam", "lr": 0.01},
     },
+    # An image is the places of its dark pixels, and so has a length of its own.
+    "ragged": {
+        "data": {"train": "train.jsonl", "test": "test.jsonl", "format": "sequences"},
+        "model": {
+            "layers": [
+                {"type": "embedding", "units": 6},
+                {"type": "positions", "std": 0.1},
+                {"type": "transformer", "heads": 2, "hidden": 19, "dropout": 0.1, "causal": False},
+                {"type": "lstm", "units": 5, "bidirectional": True, "name": "states"},
+                {"type": "time_pool", "mode": "max", "name": "largest"},
+                {"type": "time_pool", "inputs": ["states"], "name": "mean"},
+                {"type": "concat", "inputs": ["largest", "mean"]},
+                {"type": "linear", "units": 10},
+            ],
+            "loss": "cross_entropy",
+        },
+        "updater": {"type": "adam", "lr": 0.02},
+    },
     **{
         f"binary-{kind}": {
             "model": {
@@ -225,6 +243,12 @@ def _write_halves(path):
     path.write_bytes(b"".join(tensors.encode(stored, keep_halves=True)))
 
 
+def _write_sequences(path, images, labels):
+    with path.open("w") as file:
+        for image, label in zip(images, labels.tolist(), strict=True):
+            print(json.dumps({"x": np.flatnonzero(image > 12).tolist(), "y": label}), file=file)
+
+
 def job_file(name, folder):
     if name == "example":
         return EXAMPLE
@@ -235,7 +259,12 @@ def job_file(name, folder):
     y = y % 2 if name.startswith("binary") else y
     # Five grains, of which the last is short, and a short last batch.
     job = {"seed": 7, "train": {"batch": 37, "epochs": 12}} | JOBS[name]
-    return write_job(folder, job, train=(x[:130], y[:130]), test=(x[-50:], y[-50:]))
+    splits = {"train": (x[:130], y[:130]), "test": (x[-50:], y[-50:])}
+    if name == "ragged":
+        for split, (images, labels) in splits.items():
+            _write_sequences(folder / f"{split}.jsonl", images, labels)
+        return write_job(folder, job)
+    return write_job(folder, job, **splits)
 
 
 def outcome(run):

@@ -22,7 +22,7 @@ def test_the_bits_have_not_changed(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["images", "convolutions", "halves", "tables", "sequences", "encoder-decoder"]
+    "name", ["images", "convolutions", "halves", "tables", "sequences", "encoder-decoder", "ragged"]
 )
 def test_other_cpus_give_the_stored_bits(name, tmp_path):
     for run in train_on_other_cpus(job_file(name, tmp_path), tmp_path):
@@ -33,6 +33,14 @@ def test_other_cpus_give_the_stored_bits(name, tmp_path):
 def test_workers_and_threads_give_the_stored_bits(name, tmp_path):
     run = train(job_file(name, tmp_path), tmp_path / "run", Layout(workers=2, threads=3))
     assert outcome(run) == GOLDEN[name]
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(workers=2, threads=2), Layout(workers=3, servers=1)], ids=str
+)
+def test_grains_that_are_dealt_by_tokens_give_the_stored_bits(layout, tmp_path):
+    run = train(job_file("ragged", tmp_path), tmp_path / "run", layout)
+    assert outcome(run) == GOLDEN["ragged"]
 
 
 def test_sparse_tables_and_running_statistics_resume_on_another_layout(tmp_path):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from singa_py.data.encoding import Encoding
 from singa_py.data.files import DataFile
-from singa_py.data.formats import libsvm, npz, text
+from singa_py.data.formats import libsvm, npz, sequences, text
 from singa_py.data.formats.arrays import ArrayEncoding
 from singa_py.data.formats.columns import PythonEncoding
 from singa_py.data.formats.images import cifar, images
@@ -84,6 +84,7 @@ FORMATS = {
         always_classes=True,
         starter_keys=lambda path, files: {"context": 64, "holdout": 0.1},
     ),
+    "sequences": Format("sequences", sequences.load, sequences.SequenceEncoding, keys=("fields",)),
     "kvfile": Format(
         "KVFiles",
         stores.load_kvfile,

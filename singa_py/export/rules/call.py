@@ -1,10 +1,11 @@
 """What a rule is given, and the steps that rules share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from singa_py.export.builder import Builder, Initializer, NotExportable, Operand, Value
+from singa_py.export.time_axis import Time
 from singa_py.graph.op import Shape
 
 
@@ -14,6 +15,14 @@ class OpCall(NamedTuple):
     op: Any
     operands: list[Operand]
     shape: Shape
+    times: Sequence[Time | None] = ()
+    """For the result and then each operand: its time axis if it is ragged. Such a value has an
+    example for each token, of the shape (1, *rest)."""
+
+    @property
+    def time(self) -> Time:
+        """The first of `times` that there is."""
+        return next(time for time in self.times if time)
 
     @property
     def x(self) -> Value:

@@ -13,14 +13,15 @@ from singa_py.graph.computation import Expression
 from singa_py.graph.leaves import Input, Learned, Lookup, Whole, touched_rows
 from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.nodes import Node, Nodes
-from singa_py.graph.op import Result
+from singa_py.graph.op import Dim, Result
 from singa_py.graph.parameter import Parameter
 from singa_py.graph.plan.fusion import optimise
 from singa_py.kernels.indexing.rows import add_rows
-from singa_py.kernels.indexing.sparse import Rows, RowSums
+from singa_py.kernels.indexing.sparse import Rows, RowSums, sum_rows
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import add_by_tree
+from singa_py.kernels.runtime.packed import PackedProgram, PackedRows
 from singa_py.kernels.runtime.program import Program, ceil_div
 
 _REARRANGING = frozenset({"transpose", "reshape", "index", "concat", "stack"})
@@ -34,13 +35,24 @@ class RowGradient:
         self._uses = [Rows.none(columns)]
         self._grains = [self._uses[0].ids]
         self._sums: RowSums | None = None
+        self._ragged: dict[int, tuple[PackedRows, np.ndarray]] = {}
+        """For a use of ragged ids: their lengths, and the first token of each grain."""
 
-    def add_use(self, rows: Rows, ids_in_grain: int) -> None:
+    def add_use(self, program: Program, rows: Rows, ids_in_grain: int) -> None:
+        if isinstance(program, PackedProgram):
+            self._ragged[len(self._uses)] = program.rows, program.edges
         self._uses.append(rows)
         self._grains.append(np.arange(len(rows.ids)) // ids_in_grain)
 
     def total(self) -> Rows:
         """The touched rows' sums, from the plan's last run."""
+        if self._ragged:
+            uses, grains = list(self._uses), list(self._grains)
+            for i, (packed, edges) in self._ragged.items():
+                counts = np.diff(edges) * (len(uses[i].ids) // packed.capacity)
+                grains[i] = np.arange(len(counts)).repeat(counts)
+                uses[i] = Rows(*(array[: len(grains[i])] for array in uses[i]))
+            return sum_rows(uses, grains)
         self._sums = self._sums or RowSums(self._uses, self._grains)
         return self._sums.total()
 
@@ -100,12 +112,19 @@ def capture(
     optimise(nodes, kept={output._number for output in outputs}, on_gpu=program.on_gpu)
     values = Values()
     values.extend(program, nodes)
-    results = [row_major(program, values[output._number]) for output in outputs]
+    results = [
+        row_major(_over(program, nodes[x._number].dim, grain), values[x._number]) for x in outputs
+    ]
     if gradients:
         to_loss = nodes.prefix(outputs[0]._number + 1)
         _drop(values, to_loss, recomputed)
         _capture_backward(program, to_loss, values, grain, learned, gradients, on_final, adds)
     return results
+
+
+def _over(program: Program, dim: Dim, grain: int | None) -> Program:
+    """The program for calls on a value of `dim`, which for a ragged one stop at its last token."""
+    return dim.lengths.program(program, grain) if dim.lengths else program
 
 
 def _drop(values: Values, nodes: Nodes, segments: Sequence[range]) -> None:
@@ -192,13 +211,14 @@ def _capture_backward(
         if isinstance(learned[number], Whole):
             totals[parameter] = part if earlier is None else elementwise.add(program, earlier, part)
         else:
-            rows, ids_in_grain = _rows_by_grain(program, part, leaf.result, grain)
+            own = _over(program, nodes[number].dim, grain)
+            rows, ids_in_grain = _rows_by_grain(own, part, leaf.result, grain)
             if isinstance(out, RowGradient):
-                out.add_use(rows, ids_in_grain)
+                out.add_use(own, rows, ids_in_grain)
             else:
                 totals[parameter] = program.buffer(grains, *out.shape)
                 copy(program, totals[parameter], 0.0 if earlier is None else earlier)
-                add_rows(program, totals[parameter], *rows, ids_in_grain)
+                add_rows(own, totals[parameter], *rows, ids_in_grain)
         awaited[parameter] -= 1
         if not awaited[parameter]:
             finish(parameter)

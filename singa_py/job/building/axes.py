@@ -17,6 +17,7 @@ from singa_py.graph.leaves import Embedding, Input, Learned, Whole
 from singa_py.graph.nodes import Node
 from singa_py.graph.op import SameDim
 from singa_py.graph.ops.pointwise.broadcast import Pointwise
+from singa_py.graph.per_token import PerToken
 from singa_py.nn.model import Model
 from singa_py.tensor import SelectTensor
 
@@ -32,6 +33,7 @@ _Axis = tuple[int | str, int]  # a node's number or a tensor's name, and an axis
 _KEEP_LAST_AXIS = {
     *("layer_norm", "batch_norm", "batch_moments", "binary_cross_entropy", "reshape", "index"),
     *("stack", "concat", "sum", "max", "sum_batch"),
+    *("sum_over_time", "max_over_time", "end_of_time", "repeat_over_time"),
 }
 
 
@@ -56,7 +58,7 @@ class WatchedFeed(Feed):
 
 def named_axes(model: Model, sample: WatchedFeed, joined: str | None) -> Axes:
     """`sample` is what the model was built on, and `joined` the layer that stands for x, if any."""
-    nodes = list(model.sample_graph._nodes)
+    nodes = [*map(_on_tokens, model.sample_graph._nodes)]
     tensors = {parameter: name for name, parameter in model.stand_ins.items()}
     links: defaultdict[_Axis, list[_Axis]] = defaultdict(list)
     x = next((visit.nodes[-1] for visit in model.visits if visit.name == joined), None)
@@ -98,6 +100,12 @@ def named_axes(model: Model, sample: WatchedFeed, joined: str | None) -> Axes:
         if isinstance(owner, str):
             axes.setdefault(owner, []).append((index, parts))
     return axes
+
+
+def _on_tokens(node: Node) -> Node:
+    """A ragged node as if its examples had one time step, which leaves its last axis as it is."""
+    op = node.op.op if isinstance(node.op, PerToken) else node.op
+    return node._replace(op=op, dim=node.dim.of_tokens)
 
 
 def _starts(

@@ -5,6 +5,7 @@ import numpy as np
 from singa_py.column_names import MASK, TARGET
 from singa_py.data.encoding import Classes, Encoding
 from singa_py.data.feed import Dataset
+from singa_py.data.ragged import flat
 from singa_py.job.spec.schema import Job
 from singa_py.nn.losses import BinaryCrossEntropy, CrossEntropy
 
@@ -25,7 +26,7 @@ def baselines(job: Job, encoding: Encoding, data: dict[str, Dataset]) -> dict[st
 
 
 def _share(dataset: Dataset, is_binary: bool) -> float:
-    y, mask = dataset.columns[TARGET], dataset.columns.get(MASK)
+    y, mask = flat(dataset.columns[TARGET]), flat(dataset.columns.get(MASK))
     assert isinstance(y, np.ndarray)
     # Each output of a binary loss has two classes of its own.
     outputs = y.shape[-1] if is_binary else 1

@@ -12,6 +12,8 @@ from singa_py.data.feed import Dataset
 from singa_py.data.formats.registry import AnyEncoding
 from singa_py.data.normalize import Scaling
 from singa_py.data.outliers import training_range
+from singa_py.data.ragged import RaggedRows, TimeAxis, flat
+from singa_py.job.building.sequences import column_of
 from singa_py.job.sources.code import Code
 from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job
@@ -19,19 +21,26 @@ from singa_py.nn.model import Model
 from singa_py.run import plain
 
 
-class ColumnForm(Struct, frozen=True):
-    """How the model takes one example of a column."""
+class ColumnForm(Struct, frozen=True, omit_defaults=True):
+    """How the model takes one example of a column, or one token of a ragged column."""
 
     dtype: Literal["uint8", "int64", "float32", "float64", "list"]
     shape: tuple[int, ...]
     extremes: tuple[int, ...] | None
     """The extremes of a column of whole numbers, which size an embedding that states no rows."""
+    time_axis: TimeAxis | None = None
+    """Only a ragged column has one."""
 
-    def blank(self, rows: int) -> Column:
-        """A stand-in for a column whose values do not matter."""
+    def blank(self, rows: int, value: int = 0, like: Column | None = None) -> Column:
+        """A stand-in for a column whose values do not matter, with the lengths of `like` if any."""
         if self.dtype == "list":
             return [None] * rows
-        return np.zeros((rows, *self.shape), self.dtype)
+        if self.time_axis is None:
+            return np.full((rows, *self.shape), value, self.dtype)
+        counts = (
+            like.counts if isinstance(like, RaggedRows) else np.full(rows, self.time_axis.usual)
+        )
+        return RaggedRows.of(np.full((counts.sum(), *self.shape), value, self.dtype), counts)
 
 
 class StoredScaling(Struct, frozen=True):
@@ -60,6 +69,8 @@ class Description(Struct, frozen=True):
     """The data set's facts, as `plain.pack` gives them."""
     input_range: tuple[list[float], list[float]] | None = None
     """The lowest and highest training value of each column or channel of x."""
+    output_like: str | None = None
+    """For a ragged output, the column whose lengths it has. `output_shape` is then a token's."""
 
 
 def describe(
@@ -75,7 +86,7 @@ def describe(
         train.scaling.soft_clip,
         "float64" if train.scaling.shift.dtype == np.float64 else "float32",
     )
-    x, known = train.columns.get(INPUT), None
+    x, known = flat(train.columns.get(INPUT)), None
     if scaling and x is not None and not isinstance(x, list):
         known = training_range(x, scaling.by_last_axis)
     description = Description(
@@ -83,16 +94,19 @@ def describe(
         code.fingerprint if code else None,
         encoding,
         scaling,
-        {name: _form(column, train.extremes.get(name)) for name, column in train.columns.items()},
+        {name: _form(train, name) for name in train.columns},
         model.output_shape,
         plain.pack(facts),
         known and (known[0].tolist(), known[1].tolist()),
+        column_of(model.output_lengths),
     )
     return dict(to_builtins(description))
 
 
-def _form(column: Column, extremes: tuple[int, ...] | None) -> ColumnForm:
+def _form(train: Dataset, name: str) -> ColumnForm:
+    column, extremes = train.columns[name], train.extremes.get(name)
     if isinstance(column, list):
         return ColumnForm("list", (), None)
     dtype: Any = "int64" if column.dtype.kind == "i" else column.dtype.name
-    return ColumnForm(dtype, column.shape[1:], extremes and tuple(sorted(set(extremes))))
+    extremes = extremes and tuple(sorted(set(extremes)))
+    return ColumnForm(dtype, column.shape[1:], extremes, train.time_axes.get(name))

@@ -16,30 +16,37 @@ from singa_py.data.examples import (
     class_labels,
     converted,
     integer_extremes,
-    mask_weights,
     probabilities,
     regression_targets,
     row_ids,
 )
 from singa_py.data.feed import Dataset
+from singa_py.data.formats.sequences import SequenceEncoding
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
+from singa_py.data.ragged import RaggedRows, flat, time_axes
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.op import Shape
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.job.building.axes import Axes, WatchedFeed, named_axes
 from singa_py.job.building.earlier import Earlier, kept_scaling
+from singa_py.job.building.sequences import (
+    column_of,
+    each_token,
+    like_output,
+    make_lists_ragged,
+    mask_for,
+)
 from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.schema import Job
 from singa_py.nn.layer_list import LayerList, LayerMisfit
 from singa_py.nn.layers import Embedding, IdReader
 from singa_py.nn.losses import CrossEntropy, Loss, Mse
 from singa_py.nn.metrics import RECORDED, SCORED
-from singa_py.nn.model import Function, Model
+from singa_py.nn.model import Function, Model, predicted_shape
 from singa_py.run import digest
 
-_STATIC_SAMPLE = np.zeros(2, np.int64)  # more than one row, to tell batches from shared values
 _MOST_DENSE_ROWS = 1024
 _EMBEDDING_STD = 0.02  # small, so that an id with few or no examples has little effect
 
@@ -53,6 +60,8 @@ class Fitted(NamedTuple):
 
 
 def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = None) -> Fitted:
+    if job.model.python is None or job.model.static:
+        make_lists_ragged(source.splits, is_needed=job.model.python is None)
     if job.model.python is None:
         try:
             return _fit_layers(job, source, earlier)
@@ -61,10 +70,12 @@ def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = No
             raise job.origin.error(f"model.layers[{error.position}]", problem) from error
     code = load_code(job, "model.python", job.model.python, job.model.options)
     data = _datasets(source, _scaling(job, source, earlier, is_sequence=False))
-    rows = _STATIC_SAMPLE if job.model.static else np.arange(min(grain, len(data["train"])))
+    train = data["train"]
+    rows = train.sample() if job.model.static else np.arange(min(grain, len(train)))
     try:
-        sample = WatchedFeed(data["train"], rows, grain)
+        sample = WatchedFeed(train, rows, grain)
         model = Model(code.function, job.model.static, job.seed, source.facts, sample)
+        column_of(model.output_lengths)
     except Exception as error:
         raise job.origin.error("model.python", code.describe(error)) from error
     _check_metric_names(job, model, source.encoding)
@@ -110,7 +121,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
 
     def build(function: Function) -> Fitted:
         data = _datasets(source, scaling)
-        sample = WatchedFeed(data["train"], _STATIC_SAMPLE, 1)
+        sample = WatchedFeed(data["train"], data["train"].sample(), 1)
         model = Model(function, True, job.seed, source.facts, sample)
         axes = named_axes(model, sample, layers.joined) if job.model.init_from else {}
         return Fitted(model, data, None, axes)
@@ -123,16 +134,27 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
         for name in layers.readers:
             convert(name, functools.partial(_as_input, layers=layers, name=name))
         scaling = _scaling(job, source, earlier, layers.reads_time, layers.reads_length)
-        shape = build(layers.output).model.output_dim.shape
-        target = source.encoding.target if isinstance(source.encoding, TableEncoding) else None
-        if loss.reads_y and isinstance(target, Classes):
+        output = build(layers.output).model.output_dim
+        shape, like, target = (
+            predicted_shape(output),
+            column_of(output.lengths),
+            source.encoding.target,
+        )
+        if (
+            loss.reads_y
+            and isinstance(source.encoding, TableEncoding)
+            and isinstance(target, Classes)
+        ):
             # The reader has checked every label, and a table's columns may be too long to copy.
             each = _check_classes(job, target.labels, shape)
             convert(TARGET, lambda examples: examples.y.reshape(-1, *each))
         elif loss.reads_y:
-            convert(TARGET, lambda examples: _as_targets(job, loss, examples, shape))
+            if isinstance(source.encoding, SequenceEncoding) and isinstance(target, Classes):
+                _check_classes(job, target.labels, shape)
+            targets = functools.partial(_as_targets, job, loss, shape=shape)
+            convert(TARGET, lambda examples: like_output(examples, TARGET, like, targets))
         if MASK in splits["train"].columns:
-            convert(MASK, lambda examples: mask_weights(examples, shape[:-1]))
+            convert(MASK, lambda examples: mask_for(examples, like, shape))
     weights = loss.class_weights if isinstance(loss, CrossEntropy) else None
     if weights and len(weights) != shape[-1]:
         problem = f"has {len(weights)} weights, for {shape[-1]} classes. Give one for each."
@@ -141,6 +163,8 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
 
 
 def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
+    if isinstance(examples.columns[name], RaggedRows):
+        return each_token(examples, name, lambda tokens: _as_tokens(tokens, layers, name))
     if tables := [layer for layer in layers.readers[name] if isinstance(layer, IdReader)]:
         counts = [table.id_count for table in tables if table.id_count]
         return row_ids(examples, name, min(counts, default=None))
@@ -153,7 +177,15 @@ def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
     return column[:, None] if is_image else column
 
 
-def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> Column:
+def _as_tokens(tokens: Examples, layers: LayerList, name: str) -> np.ndarray:
+    """A token that is one number, and no id, becomes a vector of one feature."""
+    if any(isinstance(layer, IdReader) for layer in layers.readers[name]):
+        return np.asarray(_as_input(tokens, layers, name))
+    values = converted(tokens.array(name), np.float32)
+    return values[:, None] if values.ndim == 1 else values
+
+
+def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> np.ndarray:
     if len(shape) > 1 and examples.y[0].size not in (np.prod(shape[:-1]), np.prod(shape)):
         raise job.origin.error(
             "model.layers",
@@ -164,7 +196,7 @@ def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> Colum
     return targets_for(loss, examples, shape)
 
 
-def targets_for(loss: Loss, examples: Examples, shape: Shape, is_text: bool = False) -> Column:
+def targets_for(loss: Loss, examples: Examples, shape: Shape, is_text: bool = False) -> np.ndarray:
     """The targets in the form that `loss` takes, for a model whose output has `shape`."""
     if isinstance(loss, CrossEntropy):
         ignored = IGNORED if is_text else loss.ignore_index
@@ -210,6 +242,8 @@ def _scaling(
     x = source.splits["train"].columns.get(INPUT)
     if x is None or isinstance(x, list):
         return None
+    if isinstance(x, RaggedRows):
+        x, is_sequence = x.values, x.values.ndim > 1
     if x.dtype.kind == "i":
         for key, neutral in {"mean": 0, "std": 1, "scale": 1, "soft_clip": None}.items():
             if getattr(job.data, key) not in (None, neutral):
@@ -238,16 +272,17 @@ def _scaling(
 def _datasets(source: Source, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
     splits, extremes = source.splits, {}
     for name, column in splits["train"].columns.items():
-        if not isinstance(column, np.ndarray) or (name == INPUT and column.dtype.kind == "f"):
+        values = flat(column)
+        if not isinstance(values, np.ndarray) or (name == INPUT and values.dtype.kind == "f"):
             continue
         if found := integer_extremes(examples.values(name) for examples in splits.values()):
             extremes[name] = found
     for field in source.encoding.embedded if isinstance(source.encoding, TableEncoding) else ():
         extremes[field.key] += (len(field.categories),)  # an earlier run may know more categories
-    datasets = {}
+    datasets, axes = {}, time_axes([examples.columns for examples in splits.values()])
     for split, examples in splits.items():
         x = examples.columns.get(INPUT)
         if scaling is not None and isinstance(x, np.ndarray) and x.dtype == np.int64:
             examples = examples.with_column(INPUT, converted(examples.x, np.float32))
-        datasets[split] = Dataset(examples.columns, scaling, extremes)
+        datasets[split] = Dataset(examples.columns, scaling, extremes, time_axes=axes)
     return datasets

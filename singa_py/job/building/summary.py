@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from singa_py.job.building.axes import Axes
 from singa_py.nn.declarations import Declaration, Declarations
@@ -39,6 +40,8 @@ class Summary:
     """With `model.init_from`: the tensors' axes that run along the data's names."""
     baselines: dict[str, float]
     """For each held-out set of classes, the accuracy of always guessing its commonest."""
+    tokens: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """If the data is ragged: for each split, the tokens of each example, by which work is dealt."""
 
     @property
     def can_be_sent(self) -> bool:
@@ -59,6 +62,7 @@ class Summary:
             "declarations": [tensors, self.declarations.ties],
             "metric_layout": [self.metric_layout.names, self.metric_layout.rmse_unit],
             "describe": self.describe(),
+            "tokens": {split: counts.tolist() for split, counts in self.tokens.items()},
         }
         return json.dumps(fields, default=float).encode()  # a layer's scale may be NumPy's
 
@@ -75,4 +79,5 @@ class Summary:
         metric_layout.rmse_unit = rmse_unit
         description = fields.pop("describe")
         fields["axes"] = msgspec.convert(fields["axes"], Axes)
+        fields["tokens"] = {split: np.array(counts) for split, counts in fields["tokens"].items()}
         return cls(declarations, metric_layout, lambda: description, **fields)

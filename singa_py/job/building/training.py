@@ -167,6 +167,7 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
         sources=dict(code.modules.texts) if code else {},
         axes=axes,
         baselines=baselines(job, source.encoding, data),
+        tokens={split: dataset.tokens() for split, dataset in data.items() if dataset.time_axes},
     )
     spec = from_summary(job, summary, stand_in, absent)
     return Training(

@@ -13,7 +13,7 @@ from singa_py.job.spec.validate import child_key
 # These keys say where the data is and how it is spelled. The fingerprints cover the values read.
 _READING_KEYS = (
     *SPLITS,
-    *("options", "format", "target", "header", "columns", "labels", "missing"),
+    *("options", "format", "target", "header", "columns", "labels", "missing", "fields"),
     *("separator", "decimal", "code_page", "check_totals", "delimiters", "vocabulary"),
 )
 # A key is part of the identity unless it is listed here. So forgetting to list a new key can

@@ -71,13 +71,16 @@ class Data(_Section, frozen=True, kw_only=True):
     options: dict[str, Any] = {}
     """Keyword arguments for the `python` function."""
     format: FormatName | None = None
-    """How the files are read. By default it is detected, but text and SINGA's stores need this
-    key."""
+    """How the files are read. By default it is detected, but text, sequences and SINGA's stores
+    need this key."""
     context: Count | None = None
     """For `format = "text"`: the characters in a window."""
     vocabulary: PathText | None = None
     """For `format = "text"`: a file that lists each byte of the text once. The text is then read as
     bytes, and a byte's id is its position in that file."""
+    fields: dict[str, str] | None = None
+    """For `format = "sequences"`: each column's field in the files, such as `{ y = "tags" }`. By
+    default x is `x` or `input_ids`, and y is `y`, `label` or `labels`."""
     shape: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=8)] | None = None
     """For `"kvfile"` and `"textfile"`, required: the shape of one example."""
     labelled: bool | None = None

@@ -76,6 +76,27 @@ def for_images(examples: int, classes: int | None, side: int) -> str:
     )
 
 
+def for_sequences(
+    examples: int, classes: int | None, has_ids: bool, is_per_token: bool, ignores_labels: bool
+) -> str:
+    """An LSTM in both directions, for a result at each token or one for the whole sequence."""
+    layers = ['{ type = "embedding", units = 64, std = 0.1 },'] if has_ids else []
+    layers.append('{ type = "lstm", units = 128, bidirectional = true },')
+    if not is_per_token:
+        layers.append('{ type = "time_pool", mode = "max" },  # one vector for the sequence')
+    loss = (
+        '{ type = "cross_entropy", ignore_index = -100 }' if ignores_labels else '"cross_entropy"'
+    )
+    return _JOB.substitute(
+        layers=_layers(*layers, '{ type = "dropout", p = 0.2 },', _last(classes)),
+        loss=loss if classes else '"mse"',
+        length=_epochs(examples, 30_000, 2, 30),
+        batch=32,
+        lr=0.003,
+        updater='clip_norm = 1.0\nschedule = { type = "cosine" }',
+    )
+
+
 def for_text(windows: int, characters: int) -> str:
     """An LSTM that sees each character about eight times."""
     steps = min(4000, max(200, windows // 512))

@@ -16,6 +16,7 @@ from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand, job_path
 from singa_py.data.formats.registry import FORMATS, format_of, is_recognised
+from singa_py.data.formats.sequences import SequenceEncoding, guess_fields
 from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
 from singa_py.data.formats.tables.load import TableEncoding, suggest_rules
 from singa_py.data.formats.text import TextEncoding
@@ -23,6 +24,7 @@ from singa_py.data.loading import Source
 from singa_py.data.outliers import suspects
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
+from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.job.sources.sources import load_source, request_of
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.overrides import apply_override
@@ -37,6 +39,7 @@ _MOST_GUESSED_CLASSES = 100
 _COMMENTS = {
     "root": "where the data's paths start, seen from this file",
     "target": "the column to predict",
+    "fields": "the file's names for the inputs x and the targets y",
     "holdout": "the share that is kept back to test on",
     "stratify": "hold out that share of each class",
     "normalize": "by median and quartiles, as some inputs lie far from the rest",
@@ -61,6 +64,9 @@ def write_job(
     kind = "text" if task == "text" else format_of(files[0])
     if kind == "table" and target is None and files[0].ending in (".txt", ".md"):
         kind = "text"
+    fields = guess_fields(files[0], target) if kind == "table" else None
+    if fields:
+        kind, target = "sequences", None
     row = FORMATS[kind]
     if ("target" in row.keys) != (target is not None):
         cure = "Leave --target out"
@@ -71,6 +77,8 @@ def write_job(
         raise files[0].error(f"{kind} data has classes. Leave --task out.")
 
     table: dict[str, Any] = {"seed": _SEED, "data": _data_keys(data, files, kind, target, out)}
+    if fields:
+        table["data"]["fields"] = fields
     for override in overrides:
         apply_override(table, override, str(out))
     if "holdout" in table["data"] and kind != "text":
@@ -172,11 +180,15 @@ def _classes(source: Source, task: Task | None) -> int | None:
         return None
     if isinstance(target, Classes):
         return len(target.labels) if task or _look_like_classes(target.labels, train) else None
-    if train.y[0].size > 1:
+    if train.values(TARGET)[0].size > 1:
         raise train.files[TARGET].error(
             "init takes one target per example. Write this job by hand."
         )
-    labels = np.concatenate([examples.y.ravel() for examples in source.splits.values()])
+    labels = np.concatenate(
+        [examples.values(TARGET).ravel() for examples in source.splits.values()]
+    )
+    if isinstance(source.encoding, SequenceEncoding):
+        labels = labels[labels != IGNORED]
     are_class_numbers = labels.min() == 0 and not (labels % 1).any()
     if are_class_numbers:  # a count also starts at 0, but has rare values
         rows = np.unique(labels, return_counts=True)[1]
@@ -197,6 +209,11 @@ def _recipe(source: Source, classes: int | None) -> str:
     train = source.splits["train"]
     if isinstance(source.encoding, TextEncoding):
         return recipes.for_text(len(train), len(source.encoding.vocabulary))
+    if isinstance(source.encoding, SequenceEncoding):
+        x, y = train.values(INPUT), train.values(TARGET)
+        is_per_token = TARGET in source.encoding.ragged
+        has_ids, has_gaps = x.dtype.kind == "i" and x.ndim == 1, bool((y == IGNORED).any())
+        return recipes.for_sequences(len(train), classes, has_ids, is_per_token, has_gaps)
     x = train.columns.get(INPUT)
     if isinstance(x, np.ndarray) and x.ndim > 2:
         return recipes.for_images(len(train), classes, min(x.shape[-2:]))

@@ -74,9 +74,9 @@ def _softmax_loss(
 
 @Kernel
 def _label_weights(
-    _: int, rows: int, classes: int, labels: Ints, weights: Floats, out: Floats
+    task: int, share: int, rows: int, classes: int, labels: Ints, weights: Floats, out: Floats
 ) -> None:
-    for row in range(rows):
+    for row in range(task * share, min(rows, (task + 1) * share)):
         out[row] = weights[labels[row]] if 0 <= labels[row] < classes else 0
 
 
@@ -112,7 +112,8 @@ def label_weights(
     """The weight of each label's class."""
     fits = out.size == labels.size and contiguous(out, labels, weights)
     require(fits, "label_weights", out, labels, weights)
-    program.call(_label_weights, 1, labels.size, weights.size, labels, weights, out)
+    tasks, share = split(labels.size, 1)
+    program.call(_label_weights, tasks, share, labels.size, weights.size, labels, weights, out)
 
 
 def hits(program: Program, out: np.ndarray, x: np.ndarray, labels: np.ndarray) -> None:

@@ -24,6 +24,13 @@ CPU_ALONE = {
         "rows.power_sums_uint8",
     ],
     "ids of sparse rows": ["row_index.enter", "row_index.find", "sparse.group"],
+    "sequences with lengths": [
+        "philox.uniform_tokens",
+        "rows.add_token_rows",
+        "segments.largest",
+        "segments.to_winners",
+        "sums.down_tokens",
+    ],
     "graphs that are built anew for each grain": ["gather.move"],
     "frozen weights are widened before they go to a GPU": ["widening.rows"],
     "a GPU takes another kernel": [
