@@ -21,7 +21,7 @@ _COSINES, _SINES = _ANGLES.cos(), _ANGLES.sin()
 
 
 def _by_head(x: Tensor, size: int = _SIZE) -> Tensor:
-    return x.unflatten(2, (-1, size)).transpose(1, 2)
+    return torch.unflatten(x, 2, (-1, size)).transpose(1, 2)
 
 
 def _attend(*parts: Tensor, size: int = _SIZE, **options: Any) -> Tensor:

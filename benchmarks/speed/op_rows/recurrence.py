@@ -15,7 +15,7 @@ from singa_py.graph.lengths import Lengths
 _BATCH, _FEATURES, _UNITS = 16, 128, 256
 _COUNTS = [7, 19, 3, 12, 25, 9, 14, 5, 11, 8, 17, 4, 10, 21, 6, 13]
 _TOKENS = np.random.default_rng(0).standard_normal((sum(_COUNTS), _FEATURES), np.float32)
-_PACKED = rnn.pack_sequence(torch.tensor(_TOKENS).split(_COUNTS), enforce_sorted=False)
+_PACKED = rnn.pack_sequence([*torch.split(torch.tensor(_TOKENS), _COUNTS)], enforce_sorted=False)
 
 
 def _weights(gates: int) -> list[Weight]:
@@ -42,7 +42,7 @@ def _even(name: str, gates: int) -> Row:
         out: Tensor = getattr(torch, name)(x, initial, weights, True, 1, 0.0, True, True, True)[0]
         return out
 
-    operands = [Each(_BATCH, 16, _FEATURES), Each(_BATCH, _UNITS), *_weights(gates)]
+    operands = Each(_BATCH, 16, _FEATURES), Each(_BATCH, _UNITS), *_weights(gates)
     return Row(f"{name}, bidirectional from a state", operands, ours, theirs)
 
 

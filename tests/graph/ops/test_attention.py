@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from singa_py import graph as g
 from singa_py.graph import Dim
@@ -47,6 +49,25 @@ def test_several_blocks_match_pytorch_and_have_the_same_bits_on_any_threads(row)
         outcomes.append(runner.planned(RecordingProgram(fill), runner.all_rows, 2))
     for key, expected in outcomes[0].items():
         assert_same_bits(outcomes[1][key], expected)
+
+
+times = st.sampled_from([1, 2, 15, 17, 33, 48, 49, 97])
+sizes = st.sampled_from([2, 6, 16, 26])
+
+
+@settings(max_examples=40)
+@given(times, times, sizes, sizes, st.sets(st.sampled_from(range(6))))
+def test_any_options_and_sizes_match_pytorch(time, key_time, size, value_size, chosen):
+    causal, is_grouped, is_rotary, has_lengths, has_bias, has_mask = (i in chosen for i in range(6))
+    key_time, kv_heads = time if causal else key_time, 1 if is_grouped else 2
+    options = {"kv_heads": kv_heads} | ({"rotary": 100} if is_rotary else {})
+    if has_mask:
+        options["mask"] = normal(7, time, key_time) > -0.5
+    shapes = [(2, time, 2 * size), *((2, key_time, kv_heads * x) for x in (size, value_size))]
+    lengths = np.array([key_time // 2, key_time]) if has_lengths else None
+    bias = (1, 2, time, key_time) if has_bias else None
+    case = Case(*options_row("", shapes, 2, causal, lengths, bias, **options))
+    assert_matches_pytorch(case, operands(case))
 
 
 def by_lanes(terms):

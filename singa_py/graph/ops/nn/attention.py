@@ -254,7 +254,7 @@ def attention(
     The products are chains in order, and the sum is in lanes. The gradients of keys and values
     are chains over their heads of queries in order, each from the last position back.
     """
-    parts = list(qkv) if isinstance(qkv, tuple | list) else [qkv]
+    parts = list(qkv) if isinstance(qkv, Sequence) else [qkv]
     if len(parts) not in (1, 3) or not all(isinstance(x, Expression) for x in parts):
         raise TypeError("attention takes one Expression, or a tuple of queries, keys and values")
     if scale is not None and not _FLOAT32.tiny <= scale <= _FLOAT32.max:
