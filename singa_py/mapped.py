@@ -38,18 +38,25 @@ def map_file(file: IO[bytes]) -> FileMapping | bytes:
     return mapping
 
 
+def owner_of(array: np.ndarray) -> mmap.mmap | np.ndarray:
+    """The read-only mapping that an array is a view of, or else the widest array."""
+    base: Any = array
+    while base is not None and not isinstance(base, mmap.mmap):
+        array = base if isinstance(base, np.ndarray) else array
+        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+    # A writable mapping may hold changes that its file lacks.
+    return base if isinstance(base, mmap.mmap) and memoryview(base).readonly else array
+
+
 def mapping_of(array: np.ndarray) -> FileMapping | None:
-    """The mapping that an array is a view of, if any."""
-    owner: Any = array
-    while owner is not None and not isinstance(owner, FileMapping):
-        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-    return owner
+    """The result of `map_file` that an array is a view of, if any."""
+    return owner if isinstance(owner := owner_of(array), FileMapping) else None
 
 
 def release(array: np.ndarray) -> None:
     """Drop the pages of a mapped array's file from this process. They return when they are read."""
-    if (mapping := mapping_of(array)) is not None:
-        mapping.madvise(mmap.MADV_DONTNEED)
+    if isinstance(owner := owner_of(array), mmap.mmap):
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 def flat_chunks(array: np.ndarray) -> Iterator[np.ndarray]:

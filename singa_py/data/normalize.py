@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from singa_py.data.examples import chunks
-from singa_py.data.sample import Sample, common_features, sample_rows
+from singa_py.data.sample import Sample, common_features, sampled
 from singa_py.data.sparse import SparseRows
 from singa_py.kernels.indexing.rows import power_sums
 
@@ -62,7 +62,10 @@ def by_channel(x: np.ndarray, by_last_axis: bool) -> np.ndarray:
 
 def channel_extremes(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     others = (0, *range(2, x.ndim))
-    return x.min(others), x.max(others)
+    low, high = x[:1].min(others), x[:1].max(others)
+    for part in chunks(x):
+        low, high = np.minimum(low, part.min(others)), np.maximum(high, part.max(others))
+    return low, high
 
 
 def largest_magnitudes(x: SparseRows) -> np.ndarray:
@@ -89,7 +92,7 @@ def fit(
     x = by_channel(x, by_last_axis)
     shift, scale = _standard(x)
     if kind == "robust":
-        rows = numbers(x[sample_rows(len(x), x[0].size, _QUANTILE_CELLS)])
+        rows = numbers(sampled(x, _QUANTILE_CELLS))
         medians, spreads = _robust(np.moveaxis(rows, 1, -1).reshape(-1, x.shape[1]))
         # A column that is constant in the sample may still vary in other rows.
         shift, scale = np.where(spreads > 0, (medians, spreads), (shift, scale))

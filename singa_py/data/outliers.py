@@ -10,7 +10,7 @@ from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.examples import Examples, chunks
 from singa_py.data.normalize import Numbers, by_channel, channel_extremes, largest_magnitudes
-from singa_py.data.sample import Sample, common_features, sample_rows
+from singa_py.data.sample import Sample, common_features, sampled
 from singa_py.data.sparse import SparseRows
 
 Range = tuple[np.ndarray, np.ndarray]
@@ -61,7 +61,7 @@ def suspects(splits: dict[str, Examples], encoding: Encoding, is_quantity: bool)
         if isinstance(values, SparseRows):
             positions, rows = common_features(values)
         elif isinstance(values, np.ndarray) and values.ndim <= 2 and _may_measure(column, values):
-            rows = column.numbers(values[sample_rows(len(values), values[0].size)])
+            rows = column.numbers(sampled(values))
             positions = np.arange(values[0].size)
         else:
             continue

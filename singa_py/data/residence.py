@@ -1,27 +1,36 @@
 """Where a data set's bytes lie: in a process's own memory, or in files that it has mapped."""
 
-import mmap
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from singa_py.data.feed import Dataset
+from singa_py.mapped import owner_of, release
+
+_MAPPED_AT_ONCE = 2 << 20  # reading one byte of a file may map this much around it
 
 
 class Residence:
     """Views of one array, such as a text's windows, count once. Lists of objects do not count."""
 
     def __init__(self, datasets: Iterable[Dataset]) -> None:
-        owners = {id(x): x for dataset in datasets for x in map(_owner, _arrays(dataset))}.values()
-        self._mappings = [owner for owner in owners if isinstance(owner, mmap.mmap)]
-        self.mapped_bytes = sum(map(len, self._mappings))
-        self.private_bytes = sum(x.nbytes for x in owners if isinstance(x, np.ndarray))
+        self._mapped: list[tuple[np.ndarray, int]] = []
+        """A view of each mapping, and the mapping's bytes."""
+        self.private_bytes = 0
+        for array in {id(owner_of(x)): x for data in datasets for x in _arrays(data)}.values():
+            if isinstance(owner := owner_of(array), np.ndarray):
+                self.private_bytes += owner.nbytes
+            else:
+                self._mapped.append((array, len(owner)))
+        self.mapped_bytes = sum(size for _, size in self._mapped)
+
+    def mapped_by(self, rows: int) -> int:
+        """The most bytes that reading so many rows of each column maps."""
+        return sum(min(size, rows * (x[:1].nbytes + _MAPPED_AT_ONCE)) for x, size in self._mapped)
 
     def release(self) -> None:
-        """Drop the mapped pages from this process. They return when they are read."""
-        for mapping in self._mappings:
-            mapping.madvise(mmap.MADV_DONTNEED)
+        for array, _ in self._mapped:
+            release(array)
 
 
 def _arrays(dataset: Dataset) -> Iterator[np.ndarray]:
@@ -29,12 +38,3 @@ def _arrays(dataset: Dataset) -> Iterator[np.ndarray]:
         if not isinstance(column, list):
             parts = [column] if isinstance(column, np.ndarray) else vars(column).values()
             yield from (part for part in parts if isinstance(part, np.ndarray))
-
-
-def _owner(array: np.ndarray) -> np.ndarray | mmap.mmap:
-    """The mapping that an array is a view of, or else the widest array."""
-    base: Any = array
-    while base is not None and not isinstance(base, mmap.mmap):
-        array = base if isinstance(base, np.ndarray) else array
-        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
-    return array if base is None else base

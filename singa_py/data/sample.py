@@ -5,6 +5,7 @@ Values are only sorted and compared, so every machine finds the same.
 
 import numpy as np
 
+from singa_py.data.examples import chunks
 from singa_py.data.sparse import SparseRows
 from singa_py.random import Stream
 
@@ -29,6 +30,16 @@ def sample_rows(count: int, width: int, cells: int = 1 << 19) -> np.ndarray:
     if count <= wanted:
         return np.arange(count)
     return np.sort(Stream(0).split("sample").permutation(count, 0, wanted))
+
+
+def sampled(column: np.ndarray, cells: int = 1 << 19) -> np.ndarray:
+    """The `sample_rows` of a column. Taking them all at once would map most of a mapped one."""
+    rows, parts = sample_rows(len(column), column[0].size, cells), []
+    for chunk in chunks(column):
+        here, rows = np.split(rows, [rows.searchsorted(len(chunk))])
+        parts.append(chunk[here])
+        rows = rows - len(chunk)
+    return np.concatenate(parts)
 
 
 def common_features(x: SparseRows) -> tuple[np.ndarray, np.ndarray]:
@@ -94,4 +105,4 @@ def needs_float64(column: np.ndarray) -> bool:
     """Whether float32 would lose the differences in any part of the column's examples."""
     if np.can_cast(column.dtype, np.float32):
         return False
-    return bool(Sample(column[sample_rows(len(column), column[0].size)]).needs_float64().any())
+    return bool(Sample(sampled(column)).needs_float64().any())

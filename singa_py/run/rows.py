@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
+from singa_py.mapped import release
 from singa_py.run import durable, tensors
 from singa_py.run.files import Malformed
 
@@ -139,6 +140,7 @@ def _write(directory: Path, pending: dict[str, list[RowRange]], check: durable.C
     for key, parts in pending.items():
         arrays[f"ids/{key}"] = np.concatenate([part.ids for part in parts], dtype=np.int64)
         arrays[f"values/{key}"] = np.concatenate([part.values for part in parts])
+        release(parts[0].values)  # a large save's rows are mapped from a spool
     pieces, hasher = list(tensors.encode(arrays)), hashlib.sha256()
     for piece in pieces:
         hasher.update(piece)

@@ -8,6 +8,8 @@ import functools
 import sys
 from typing import NamedTuple
 
+import numpy as np
+
 from singa_py.data.residence import Residence
 from singa_py.graph import Parameter
 from singa_py.graph.leaves import Learned
@@ -16,18 +18,16 @@ from singa_py.job import Job, Training, TrainingSpec
 from singa_py.job.building.training import Fit
 from singa_py.kernels.runtime.arena import Arena, placeholder
 from singa_py.kernels.runtime.program import ceil_div
-from singa_py.step.executor import from_batch
 from singa_py.step.modes import state_names
-from singa_py.step.passes import Destination, TracedPass
+from singa_py.step.passes import Destination, Selection, TracedPass
 from singa_py.step.shares import split_evenly
 from singa_py.tree import Span, subtrees
 
 _FIRST_PROCESS = 115_000_000  # Python, NumPy, numba and the loaded kernels
 _FORKED_PROCESS = 25_000_000  # a child shares most of that with its parent
 _FURTHER_RANK = 100_000_000  # an MPI rank and its supervisor share only the libraries' files
-_SAVING = 40_000_000  # the pieces of the state that a save has in hand
+_SAVING = 55_000_000  # the pieces of the state that a save has in hand
 _EAGER_COPIES = 4  # of a graph's values: eager backward keeps them, what they save, and gradients
-_MAPPED_AROUND = 1 << 17  # reading a row of a mapped file also maps the pages around it
 
 
 class Load(NamedTuple):
@@ -99,8 +99,7 @@ class Footprint:
         self._team = len(spans)
         self._traced: dict[int, TracedPass] = {}
         has_data = isinstance(training, Training) and load.workers
-        data = Residence(training.data.values() if has_data else ())
-        self.mapped_data, self._private_data = data.mapped_bytes, data.private_bytes
+        self.data = Residence(training.data.values() if has_data else ())
 
     @property
     def share(self) -> int:
@@ -116,22 +115,22 @@ class Footprint:
         elif load != Load(workers=1, servers=0, shards=1, all_workers=1):
             processes += (load.workers + load.servers) * _FORKED_PROCESS
         gradients = self._dense * self._gradients(len(self._subtrees))
-        data = load.workers * self._private_data
+        data = load.workers * self.data.private_bytes
         return Peak(processes, self._parameters(), int(gradients), 0, data)
 
     def peak(self, fit: Fit) -> Peak:
-        """With steps split evenly. It leaves out mapped data, except for what a pass reads."""
+        """With steps split evenly. Of mapped data, it counts at most what the passes read."""
         state, training = self.state(), self._training
         if not isinstance(training, Training) or not self._load.workers:
             return state
         busy = min(self._load.workers, self._team * (training.job.train.groups or 1))
         passes = _passes(self.share, self.most_grains(fit))
-        rows = passes.widest * training.grain
-        row_bytes = self.mapped_data // len(training.data["train"]) + _MAPPED_AROUND
+        # At its own limit, the system would drop even these pages.
+        rows = busy * passes.widest * training.grain if training.job.cluster.memory else 0
         return state._replace(
             gradients=state.gradients + busy * passes.gradients * self._dense,
             activations=busy * self._activations(training, passes.widest, fit.recomputed),
-            data=state.data + min(self.mapped_data, busy * rows * row_bytes),
+            data=state.data + self.data.mapped_by(rows),
         )
 
     def uneven_peak(self, fit: Fit) -> int:
@@ -208,7 +207,10 @@ class Footprint:
 
     def _trace(self, training: Training, grains: int) -> TracedPass:
         if grains not in self._traced:
-            examples = from_batch(training, 0, Span(0, grains))
+            dataset, rows = training.data["train"], training.batches.size(0)
+            # Tracing reads the examples, and neighbours map the fewest pages.
+            chosen = np.arange(min(rows, grains * training.grain)) % len(dataset)
+            examples = Selection(dataset, chosen, (0, 0))
             parameters = _without_values(training)
             self._traced[grains] = TracedPass(training.model, parameters, training.grain, examples)
         return self._traced[grains]

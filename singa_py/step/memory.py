@@ -45,7 +45,7 @@ def plan_memory(training: TrainingSpec, load: Load) -> MemoryPlan:
         raise job.origin.error("model.python", code.describe(error)) from error
     if peak.total > limit:
         raise _too_large(training, load, peak, limit, "about")
-    with_data = peak._replace(data=footprint.state().data + footprint.mapped_data)
+    with_data = peak._replace(data=footprint.state().data + footprint.data.mapped_bytes)
     if with_data.total <= limit:
         return MemoryPlan(fit, with_data, limit)
     if job.cluster.memory_bytes:

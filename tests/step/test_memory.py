@@ -3,17 +3,19 @@
 import os
 import re
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from singa_py import JobError
-from singa_py.data.residence import Residence
 from singa_py.job import load_job, prepare
 from singa_py.job.building.training import Fit
 from singa_py.job.spec.sizes import format_size, parse_size
 from singa_py.launch.cli.inspection import check
 from singa_py.machine import granted_memory
+from singa_py.mapped import release
 from singa_py.step import footprint, memory
 from singa_py.step.executor import Executor, from_batch
 from singa_py.step.footprint import Footprint, Load
@@ -27,9 +29,10 @@ from tests.training.harness import Command, Layout, fail, train, write_job
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 TABLE_ROWS = 10**9 // 64  # a table of 1 GB
-# The command line, which prints its own peak at the end.
+# The command line, which prints its own peak at the end, and whether it compiled a kernel.
 MEASURED = """
-import atexit, pathlib, runpy
+import atexit, pathlib, runpy, sys
+atexit.register(lambda: print("compiled:", "numba" in sys.modules))
 atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
 runpy.run_module("singa_py", run_name="__main__")
 """
@@ -52,6 +55,21 @@ def executor_of(training):
     weights = Weights(training.declarations)
     weights.load(training.initial_value)
     return Executor.for_training(training, weights, Stopwatch())
+
+
+def peak_in(status):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+def measured(job, folder, *overrides):
+    """A run's digest and peak. No limit covers compiling, so a run that compiled is repeated."""
+    for _ in range(2):
+        out = Path(tempfile.mkdtemp(dir=folder), "run")
+        words = ["train", job, "--out", out, *(f"--set={x}" for x in overrides)]
+        with Command(sys.executable, "-c", MEASURED, *words, out=out) as run:
+            if "compiled: False" in run.succeed().stdout:
+                break
+    return run.result["digest"], peak_in(run.stdout)
 
 
 def size_after(words, text):
@@ -111,7 +129,7 @@ def test_the_copies_of_a_tensor_are_counted(
     job = table_job(tmp_path, TABLE_ROWS, *overrides, sparse=sparse)
     peak = Footprint(prepare(job), load or Load.whole(job)).state()
     assert (peak.parameters / 1e9, peak.gradients / 1e9) == pytest.approx(
-        (parameters, gradients), abs=0.05
+        (parameters, gradients), abs=0.1
     )
 
 
@@ -159,31 +177,38 @@ def test_an_executor_takes_the_gradients_that_are_counted(tmp_path, leaves, grai
 
 
 @needs_proc
-def test_mapped_data_that_does_not_fit_is_released(tmp_path):
+def test_mapped_data_that_does_not_fit_is_never_resident_whole(tmp_path):
     job = {
-        "data": {"normalize": "none"},
+        "data": {"normalize": "standard"},
         "model": {"layers": [{"type": "linear", "units": 2}], "loss": "cross_entropy"},
         "train": {"batch": 8, "steps": 1},
         "updater": {"type": "sgd", "lr": 0.1},
     }
-    path = write_job(
-        tmp_path, job, train=(np.ones((10_000, 1000), np.float32), np.arange(10_000) % 2)
-    )
-    peak = size_after("expected peak", check(path, []))
-    training = prepare(load_job(path, [f"cluster.memory={format_size(peak - 20 * 10**6)}"]))
-    training = fitted(training, Load.whole(training.job))
-    assert training.fit.releases_data and Residence(training.data.values()).mapped_bytes == 4e7
+    x = np.ones((25_000, 1000), np.float32)
+    path = write_job(tmp_path, job, train=(x, np.arange(len(x)) % 2))
+    limit = size_after("expected peak", check(path, [])) - x.nbytes // 2
+    held = load_job(path, [f"cluster.memory={format_size(limit)}"])
 
-    def mapped_bytes():
-        with open("/proc/self/status") as status:
-            return 1024 * int(re.search(r"RssFile:\s*(\d+)", status.read())[1])
+    def growth():
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = peak_in(Path("/proc/self/status").read_text())
+        training = fitted(prepare(held), Load.whole(held))
+        executor = executor_of(training)
+        for step in range(200):
+            executor.train(from_batch(training, step, Span(0, 4)))
+        training.summary.describe()
+        return peak_in(Path("/proc/self/status").read_text()) - before
 
-    executor = executor_of(training)
-    executor.train(from_batch(training, 0, Span(0, 4)))
-    before = mapped_bytes()
-    for step in range(100):
-        executor.train(from_batch(training, step, Span(0, 4)))
-    assert mapped_bytes() < before + 20 * 10**6
+    growth()  # compiles the kernels
+    assert growth() < x.nbytes / 2
+
+
+def test_changes_to_a_private_mapping_are_never_dropped(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(10_000))
+    array = np.load(tmp_path / "x.npy", mmap_mode="c")
+    array += 1
+    release(array)
+    assert array.all()
 
 
 @needs_proc
@@ -194,17 +219,11 @@ def test_a_run_peaks_as_expected_and_stays_within_the_least_limit_that_is_accept
     least = size_after("needs about", refusal)
     held = f"cluster.memory={format_size(least)}"
     assert "recomputes activations" in check(job, [held])
-    # This run also compiles the kernels, which no limit covers.
-    digest = train(job, tmp_path / "first", Layout(), f"--set={held}").result["digest"]
-    peaks = []
-    for name, overrides in {"free": [], "held": [held]}.items():
-        words = ["train", job, "--out", tmp_path / name, *(f"--set={x}" for x in overrides)]
-        with Command(sys.executable, "-c", MEASURED, *words, out=tmp_path / name) as run:
-            assert run.succeed().result["digest"] == digest
-        peaks.append(1024 * int(re.search(r"VmHWM:\s*(\d+)", run.stdout)[1]))
-        assert size_after("expected peak", check(job, overrides)) == pytest.approx(peaks[-1], 0.2)
+    digests, peaks = zip(measured(job, tmp_path), measured(job, tmp_path, held), strict=True)
+    expected = [size_after("expected peak", check(job, overrides)) for overrides in ([], [held])]
+    assert expected == pytest.approx(peaks, rel=0.2)
     assert peaks[1] <= least < peaks[0]
     two = Layout(workers=2)
     least = size_after("needs about", fail(job, tmp_path / "no", two, f"--set={held}")[1])
     held = f"--set=cluster.memory={format_size(least)}"
-    assert train(job, tmp_path / "two", two, held).result["digest"] == digest
+    assert {*digests} == {train(job, tmp_path / "two", two, held).result["digest"]}

@@ -9,8 +9,10 @@ from singa_py.kernels.lang.simd import load, prefetch, store
 from singa_py.kernels.lang.target import LINE
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 from singa_py.kernels.runtime.packed import PackedProgram
+from singa_py.mapped import release
 
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
+_SUMMED_BYTES = 16 << 20  # of a mapped table, before its pages are dropped
 ROWS_AHEAD = 16  # the prefetch distance: every row of a large table is a cache miss
 _LONG_ROWS_AHEAD, _PREFETCHED_COLUMNS = 4, 1024
 
@@ -88,10 +90,14 @@ def power_sums(table: np.ndarray, centre: np.ndarray, square: bool) -> np.ndarra
     columns = table[0].size
     require(centre.size == columns and contiguous(table, centre), "power_sums", table, centre)
     out = np.empty((ceil_div(len(table), _MOMENT_ROWS), columns))
-    program = Program()
     kernel = _POWER_SUMS[table.dtype.name]
-    program.call(kernel, len(out), out, table, len(table), columns, centre, square)
-    program.run()
+    step = ceil_div(_SUMMED_BYTES, _MOMENT_ROWS * table[0].nbytes)
+    for start in range(0, len(out), step):
+        sums, rows = out[start : start + step], table[start * _MOMENT_ROWS :]
+        program = Program()
+        program.call(kernel, len(sums), sums, rows, len(rows), columns, centre, square)
+        program.run()
+        release(table)
     return out
 
 
