@@ -23,6 +23,7 @@ Column = NDArray[Any] | list[Any] | SparseRows | RaggedRows
 
 Unit = Literal["row", "line", "character"]
 
+_SUM_TOLERANCE = 0.02  # of soft labels, which may be stored with two decimals or as float16
 _LAST_EXACT_FLOAT = 2**24
 _CHUNK_VALUES = 1 << 20
 
@@ -240,7 +241,8 @@ def class_labels(
         wanted = f"class numbers of shape {positions}" if positions else "one class number"
         raise examples.files[TARGET].error(
             f"each example has targets of shape {y.shape[1:]}, but this loss takes {wanted}. "
-            'Store class numbers (the argmax of one-hot rows), or set model.loss = "mse".'
+            'Store class numbers, set model.loss = "mse" for quantities, or, for probabilities, '
+            'model.loss = { type = "cross_entropy", soft_labels = true }.'
         )
     if (wrong := where_wrong(y, _is_fraction)) is not None:
         raise examples.error(
@@ -261,6 +263,42 @@ def class_labels(
     return converted(
         labels, np.int64, lambda x: np.where(x == ignored, IGNORED, x.astype(np.int64))
     )
+
+
+def soft_labels(examples: Examples, *shape: int) -> NDArray[np.float32]:
+    """The targets as (N, *shape) probabilities. A class number stands for a certain class."""
+    if _shaped(examples, TARGET, shape[:-1]) is not None:
+        return _one_hot(class_labels(examples, shape[-1], shape[:-1]), shape[-1])
+    if (rows := _shaped(examples, TARGET, shape)) is None:
+        raise examples.files[TARGET].error(
+            f"each example has targets of shape {examples.y.shape[1:]}, but the model's output "
+            f"has {shape}. Store a probability for each output, or change the last layer."
+        )
+    if (wrong := where_wrong(examples.y, lambda part: (part < 0) | (part > 1))) is not None:
+        raise examples.error(TARGET, wrong, "{} is no probability. Store values from 0 to 1.")
+
+    def is_off(part: NDArray[Any]) -> NDArray[np.bool_]:
+        sums = part.sum(-1, np.float64)
+        is_padding = (sums == 0) & (MASK in examples.columns)
+        return np.asarray((abs(sums - 1) > _SUM_TOLERANCE) & ~is_padding)
+
+    if (wrong := where_wrong(rows, is_off)) is not None:
+        first = np.unravel_index(wrong.argmax(), wrong.shape)
+        problem = (
+            f"the probabilities add up to {rows[first].sum(dtype=np.float64):.4g}, not 1. Divide "
+            'them by their sum, or use "binary_cross_entropy" if several classes may be true.'
+        )
+        marks = np.broadcast_to(wrong[..., None], rows.shape).reshape(examples.y.shape)
+        raise examples.error(TARGET, marks, problem)
+    return converted(rows, np.float32)
+
+
+def _one_hot(labels: NDArray[np.int64], classes: int) -> NDArray[np.float32]:
+    def pieces() -> Iterator[NDArray[np.bool_]]:
+        for start in range(0, labels.size, step := max(1, _CHUNK_VALUES // classes)):
+            yield labels.reshape(-1, 1)[start : start + step] == np.arange(classes)
+
+    return shared((*labels.shape, classes), np.float32, pieces)
 
 
 def regression_targets(examples: Examples, *shape: int) -> NDArray[np.float32]:

@@ -67,6 +67,8 @@ class Request:
     seed: int
     batch: int
     target_use: TargetUse
+    has_soft_labels: bool
+    """If so, a held-out set's targets may have another shape: that of class numbers."""
     may_read_ids: bool
     """Whether the model may read integer inputs as ids, so that they must not become floats."""
     id_columns: list[str]
@@ -231,7 +233,7 @@ def source_of_arrays(
 
     Such an x stays so until it is scaled, and such a quantity is standardised.
     """
-    check_shapes(splits)
+    check_shapes(splits, any_targets=request.has_soft_labels)
     splits, kept = request.with_holdout(splits), []
     is_scaled = {INPUT: not request.may_read_ids, TARGET: request.target_use == "quantity"}
     for name, column in splits["train"].columns.items():
@@ -280,19 +282,21 @@ def lost_differences(name: str) -> str:
     )
 
 
-def check_shapes(splits: dict[str, Examples]) -> None:
+def check_shapes(splits: dict[str, Examples], any_targets: bool = False) -> None:
     """Refuse a split whose columns or shapes differ from those of the training set."""
     for examples in splits.values():
-        _check_like(examples, splits["train"])
+        _check_like(examples, splits["train"], any_targets)
 
 
-def _check_like(examples: Examples, train: Examples) -> None:
+def _check_like(examples: Examples, train: Examples, any_targets: bool) -> None:
     if examples.columns.keys() != train.columns.keys():
         raise next(iter(examples.files.values())).error(
             f"this split has {list(examples.columns)}, but the training set has "
             f"{list(train.columns)}. Give every split the same columns."
         )
     for name, column in examples.columns.items():
+        if name == TARGET and any_targets:
+            continue
         if isinstance(column, list) and isinstance(train.columns[name], list):
             continue
         ours, theirs = examples.values(name)[0], train.values(name)[0]

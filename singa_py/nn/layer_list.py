@@ -45,6 +45,7 @@ AnyLayer = (
     | activation_layers.Cumsum
     | activation_layers.StopGradient
     | layers.Dropout
+    | layers.GaussianNoise
     | layers.Flatten
     | layers.Add
     | layers.Concat

@@ -107,6 +107,16 @@ class Dropout(Layer, tag="dropout", frozen=True):
         return scope.dropout(x, self.p)
 
 
+class GaussianNoise(Layer, tag="gaussian_noise", frozen=True):
+    """Adds normal noise to each element. It is off in evaluation."""
+
+    std: NonNegative
+    """The noise's standard deviation."""
+
+    def _build(self, scope: Scope, x: Expression) -> Expression:
+        return x + scope.noise(x) * self.std if scope.training else x
+
+
 class Flatten(Layer, tag="flatten", frozen=True):
     """Each example as one vector."""
 

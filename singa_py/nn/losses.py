@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from singa_py import graph
 from singa_py.column_names import TARGET
 from singa_py.graph import Expression, Ids
-from singa_py.graph.ops.nn.custom_gradients import scale_gradient, stop_gradient
+from singa_py.graph.ops.nn.custom_gradients import scale_gradient
 from singa_py.graph.ops.nn.losses import label_weights
 from singa_py.nn.layer import Layer, Name, NonNegative, Positive, Share, Size
 from singa_py.nn.rbm import Rbm
@@ -58,30 +58,43 @@ class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
     """Which class of those with equal scores ranks higher in `accuracy`."""
     accuracy_scale: Positive = 1.0
     """Multiplies `accuracy`."""
+    soft_labels: bool = False
+    """The target is a probability for each class, and `accuracy` takes the likeliest as the label.
+    Held-out arrays may still hold class numbers."""
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
-        labels = scope.ids(TARGET)
+        labels = scope.input(TARGET) if self.soft_labels else scope.ids(TARGET)
         loss = graph.cross_entropy(output, labels, self.class_weights, self.label_smoothing)
-        return {
+        terms = {
             "loss": _times(loss, self.scale),
             "accuracy": _times(self._hits(output, labels), self.accuracy_scale),
+        }
+        if isinstance(labels, Expression):
+            return _with_unit_weights(terms)  # as in PyTorch, class weights leave the divisor alone
+        return terms | {
             "weight": label_weights(output, labels, self.class_weights),
             "metric_weight": label_weights(output, labels, None),
         }
 
-    def _hits(self, scores: Expression, labels: Ids) -> Expression:
-        if (self.top_k, self.ties) == (1, "first"):
+    def _hits(self, scores: Expression, labels: Ids | Expression) -> Expression:
+        if isinstance(labels, Ids) and (self.top_k, self.ties) == (1, "first"):
             return graph.is_correct(scores, labels)
         *positions, classes = scores.dim.shape
         if classes > 2**24:  # their numbers must be exact as floats
-            raise ValueError(f"top_k and ties can rank {2**24:,} classes, not {classes:,}")
+            raise ValueError(f"this loss can rank {2**24:,} classes, not {classes:,}")
         numbers = graph.current_graph().add_input((classes,), range(classes))
-        # The labels are ids, not a graph node. Weighting each class by its number gives one.
-        label = graph.reshape(label_weights(scores, labels, (*range(classes),)), (*positions, 1))
+        if isinstance(labels, Expression):
+            is_likeliest = labels >= graph.max(labels, -1, keepdims=True)
+            label = -graph.max(graph.where(is_likeliest, -numbers, -classes), -1, keepdims=True)
+        else:
+            # The labels are ids, not a graph node. Weighting each class by its number gives one.
+            label = label_weights(scores, labels, (*range(classes),))
+            label = graph.reshape(label, (*positions, 1))
         own = graph.sum(graph.where(graph.equal(numbers, label), scores, 0.0), -1, keepdims=True)
         wins_ties = numbers < label if self.ties == "first" else numbers > label
         behind = graph.sum(graph.where(wins_ties, scores < own, scores <= own), -1)
-        return (behind > max(0, classes - self.top_k)) * label_weights(scores, labels, None)
+        hits = behind > max(0, classes - self.top_k)
+        return hits * label_weights(scores, labels, None) if isinstance(labels, Ids) else hits
 
 
 def _times(x: Expression, factor: float) -> Expression:
@@ -95,17 +108,17 @@ def _mean_of_outputs(each: Expression) -> Expression:
 def _with_unit_weights(terms: Terms) -> Terms:
     dim = terms["loss"].dim
     if dim.lengths:
-        return terms | {"weight": graph.where(stop_gradient(terms["loss"]), 1.0, 1.0)}
+        return terms | {"weight": graph.where(graph.stop_gradient(terms["loss"]), 1.0, 1.0)}
     return terms | {"weight": graph.current_graph().add_input(dim, [], [], default=1.0)}
 
 
-class Mse(Loss, tag="mse", frozen=True):
-    """The mean squared error. The target is a number for each output. The metric is `rmse`."""
+class Regression(Loss, frozen=True):
+    """A loss whose targets are quantities, one for each output."""
 
     target: Name = TARGET
     """The column or layer to match, such as `"x"` for an autoencoder. It gets no gradient."""
     reduction: Literal["mean", "sum"] = "mean"
-    """How an example's squared errors are combined, or a token's if lengths differ."""
+    """How an example's errors are combined, or a token's if lengths differ."""
     gradient_scale: Positive = 1.0
     """Multiplies the gradient, and not the loss that is shown."""
 
@@ -121,11 +134,46 @@ class Mse(Loss, tag="mse", frozen=True):
                     f"its shape {output.dim.shape} does not match the {target.dim.shape} of the "
                     f"loss's target {self.target!r}"
                 )
-            target = graph.reshape(stop_gradient(target), output.dim.shape)
-        squares = _mean_of_outputs(graph.square(output - target))
-        loss = _times(squares, size if self.reduction == "sum" else 1)
+            target = graph.reshape(graph.stop_gradient(target), output.dim.shape)
+        mean, mean_square = self._means(output, target)
+        loss = _times(mean, size if self.reduction == "sum" else 1)
         loss = scale_gradient(loss, self.gradient_scale)
-        return _with_unit_weights({"loss": loss, "rmse": squares})
+        return _with_unit_weights({"loss": loss, "rmse": mean_square})
+
+    def _means(self, output: Expression, target: Expression) -> tuple[Expression, Expression]:
+        """The loss and the squared error, each averaged over the outputs."""
+        raise NotImplementedError
+
+
+def _mean_square(output: Expression, target: Expression) -> Expression:
+    return _mean_of_outputs(graph.square(output - target))
+
+
+class Mse(Regression, tag="mse", frozen=True):
+    """The mean squared error. The target is a number for each output. The metric is `rmse`."""
+
+    def _means(self, output: Expression, target: Expression) -> tuple[Expression, Expression]:
+        squares = _mean_square(output, target)
+        return squares, squares
+
+
+class L1(Regression, tag="l1", frozen=True):
+    """The mean absolute error. The targets and the metric are as for `mse`."""
+
+    def _means(self, output: Expression, target: Expression) -> tuple[Expression, Expression]:
+        return _mean_of_outputs(graph.l1_loss(output, target)), _mean_square(output, target)
+
+
+class Huber(Regression, tag="huber", frozen=True):
+    """Half the squared error up to `delta`, and linear beyond. The rest is as for `mse`."""
+
+    delta: Positive = 1.0
+    """The error at which the loss turns linear. Where the target is standardised, as a table's is,
+    this counts its standard deviations."""
+
+    def _means(self, output: Expression, target: Expression) -> tuple[Expression, Expression]:
+        losses = graph.huber_loss(output, target, self.delta)
+        return _mean_of_outputs(losses), _mean_square(output, target)
 
 
 class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
@@ -169,5 +217,7 @@ class ContrastiveDivergence(Loss, tag="contrastive_divergence", frozen=True):
         return _with_unit_weights({"loss": error, "rmse": error / x.dim.size})
 
 
-AnyLoss = CrossEntropy | Mse | BinaryCrossEntropy | ContrastiveDivergence
-LossName = Literal["cross_entropy", "mse", "binary_cross_entropy", "contrastive_divergence"]
+AnyLoss = CrossEntropy | Mse | L1 | Huber | BinaryCrossEntropy | ContrastiveDivergence
+LossName = Literal[
+    "cross_entropy", "mse", "l1", "huber", "binary_cross_entropy", "contrastive_divergence"
+]

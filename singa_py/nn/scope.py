@@ -6,16 +6,25 @@ import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from singa_py.graph import Expression, Parameter, current_graph, leaves, mul, reshape
+from singa_py.graph import (
+    Expression,
+    Parameter,
+    current_graph,
+    leaves,
+    mul,
+    reshape,
+    stop_gradient,
+    where,
+)
 from singa_py.graph.computation import apply
 from singa_py.graph.ids import Ids
 from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Dim
-from singa_py.graph.ops.nn.noise import ExampleDraws, dropout
+from singa_py.graph.ops.nn.noise import ExampleDraws, dropout, noise_like
 from singa_py.graph.parameter import FrozenUse
 from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.kernels.nn.attention import Dropout
@@ -26,6 +35,7 @@ from singa_py.random import Stream
 from singa_py.tensor import SelectTensor, Table
 
 _PLAIN = TensorSettings()
+_MEANS = {"normal": 0.0, "uniform": 0.5}
 
 
 class Inputs(Protocol):
@@ -75,7 +85,8 @@ class ModelCall:
     frozen_uses: dict[str, FrozenUse] = field(default_factory=dict)
     only_frozen: set[str] = field(default_factory=set)
     """While declaring: the tensors that have had no use but frozen ones."""
-    dropouts: Counter[str] = field(default_factory=Counter)
+    random_uses: Counter[str] = field(default_factory=Counter)
+    """How often each scope has drawn for each purpose, so that each use gets its own stream."""
     draws: dict[tuple[str, int], ExampleDraws] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
     visits: list[LayerTrace] = field(default_factory=list)
@@ -187,8 +198,8 @@ class Scope:
         if example is None:
             if x.dim.batch != call.inputs.rows:
                 raise ValueError(f"dropout of {x.dim}, not the whole batch: say which `example`")
-            use = call.dropouts[self._prefix]
-            call.dropouts[self._prefix] += 1
+            use = call.random_uses[self._prefix]
+            call.random_uses[self._prefix] += 1
             return dropout(x, p, self._stream.split(f"dropout{use or ''}"), call.counter)
         if call.is_static or not 0 <= example < call.inputs.rows:
             raise IndexError(f"dropout for example {example}: a dynamic model's batch must hold it")
@@ -197,6 +208,29 @@ class Scope:
             call.draws[self._prefix, example] = ExampleDraws(self._stream.split("nodes"), counter)
         return mul(x, call.draws[self._prefix, example].mask(x.dim, p))
 
+    def noise(
+        self,
+        like: Expression | Sequence[int],
+        distribution: Literal["normal", "uniform"] = "normal",
+    ) -> Expression:
+        """Standard normal values, or uniform ones from [0, 1), for each example of the batch.
+
+        They have the shape of an expression, or the given shape. Evaluation draws nothing, and
+        gives the distribution's mean.
+        """
+        call, kind = self._call, f"{self._prefix}noise"
+        if distribution not in _MEANS:
+            raise ValueError(f"noise is 'normal' or 'uniform', not {distribution!r}")
+        if not isinstance(like, Expression):
+            like = current_graph().add_input(Dim(tuple(like), call.inputs.rows), [], [])
+        if like.dim.batch != call.inputs.rows:
+            raise ValueError(f"noise like {like.dim}: it needs the whole batch, or a shape")
+        if call.counter is None:
+            return where(stop_gradient(like), _MEANS[distribution], _MEANS[distribution])
+        stream = self._stream.split(f"noise {call.random_uses[kind]}")
+        call.random_uses[kind] += 1
+        return noise_like(like, stream, call.counter, gaussian=distribution == "normal")
+
     def attention_dropout(self, p: float) -> Dropout | None:
         """The `dropout` for one call of `graph.attention`. It is None in evaluation."""
         call, kind = self._call, f"{self._prefix}attention"
@@ -204,8 +238,8 @@ class Scope:
             raise ValueError(f"dropout needs a probability from 0 to 1, not {p}")
         if call.counter is None or p == 0:
             return None
-        stream = self._stream.split(f"attention dropout {call.dropouts[kind]}")
-        call.dropouts[kind] += 1
+        stream = self._stream.split(f"attention dropout {call.random_uses[kind]}")
+        call.random_uses[kind] += 1
         return Dropout(p, stream.key, call.counter, call.inputs.rows if call.is_static else None)
 
     def _running(self, name: str, size: int, start: float, momentum: float) -> Expression:

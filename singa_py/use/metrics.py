@@ -109,6 +109,8 @@ class ClassMetrics:
         outputs, targets, weights = batch
         scores, chances = (x.reshape(len(weights), -1) for x in outputs)
         kind = self._readout.kind
+        if kind == "classes" and targets.size > len(weights):  # soft labels
+            targets = targets.reshape(scores.shape).argmax(1)
         labels = targets.reshape(len(weights), -1) if kind == "flags" else targets.ravel()
         labels = (labels if kind == "classes" else labels > 0.5).astype(np.int64)
         counted = (weights > 0) & (kind == "flags" or labels >= 0)

@@ -163,6 +163,7 @@ STACKS = {
             layer("elu", alpha=1.7),
             layer("rms_norm"),
             layer("stop_gradient"),
+            layer("gaussian_noise", std=1),
             layer("erf"),
             layer("softplus", beta=3),
             layer("cos"),

@@ -368,6 +368,37 @@ CASES = {
         loss={"type": "cross_entropy", "class_weights": [0.5, 2, 1], "label_smoothing": 0.2},
         peer_loss=cross_entropy(weight=torch.tensor([0.5, 2, 1]).double(), label_smoothing=0.2),
     ),
+    "soft labels": Case(
+        [linear(3)],
+        lambda: nn.Sequential(nn.Linear(7, 3)),
+        y=RANDOM.dirichlet([1, 1, 1], COUNT),
+        loss={
+            "type": "cross_entropy",
+            "soft_labels": True,
+            "class_weights": [0.5, 2, 1],
+            "label_smoothing": 0.2,
+        },
+        peer_loss=lambda scores, labels, mask: (
+            F.cross_entropy(scores, labels, torch.tensor([0.5, 2, 1]), label_smoothing=0.2)
+            * len(labels),
+            len(labels),
+        ),
+    ),
+    "l1": Case(
+        [linear(6)],
+        lambda: nn.Sequential(nn.Linear(7, 6)),
+        y=normal(5, COUNT, 6),
+        loss="l1",
+        peer_loss=of_each_output(F.l1_loss),
+    ),
+    "huber with a mask": Case(
+        [linear(2)],
+        lambda: nn.Sequential(nn.Linear(7, 2)),
+        y=normal(5, COUNT, 2),
+        loss={"type": "huber", "delta": 0.7},
+        peer_loss=of_each_output(F.huber_loss, delta=0.7),
+        mask=LABELS > 0,
+    ),
     "binary, of scores": Case(
         [linear(3)],
         lambda: nn.Sequential(nn.Linear(7, 3)),

@@ -215,6 +215,43 @@ JOBS = {
         },
         "updater": {"type": "adam", "lr": 0.02},
     },
+    "norms-and-noise": {
+        "data": {"normalize": "unit", "mean": [0.02], "std": [0.03]},
+        "model": {
+            "layers": [
+                {"type": "tanh", "scale": 1e9},
+                {"type": "sin", "name": "large_angles"},
+                {"type": "gaussian_noise", "std": 0.1, "inputs": ["x"], "name": "noisy"},
+                {"type": "concat", "inputs": ["large_angles", "noisy"]},
+                {"type": "conv2d", "filters": 18, "kernel": 2, "padding": 1},
+                {"type": "group_norm", "groups": 2},
+                {"type": "silu"},
+                {"type": "cumsum"},
+                {"type": "instance_norm"},
+                {"type": "flatten"},
+                {"type": "linear", "units": 19},
+                {"type": "rms_norm"},
+                {"type": "linear", "units": 10},
+            ],
+            "loss": {"type": "cross_entropy", "soft_labels": True},
+        },
+        "updater": {"type": "adam", "lr": 0.003},
+    },
+    "activations": {
+        "model": {
+            "layers": [
+                {"type": "flatten"},
+                {"type": "linear", "units": 19},
+                *(
+                    {"type": kind}
+                    for kind in ("elu", "sin", "leaky_relu", "erf", "softplus", "cos")
+                ),
+                {"type": "linear", "units": 1},
+            ],
+            "loss": {"type": "huber", "delta": 2},
+        },
+        "updater": {"type": "adam", "lr": 0.03},
+    },
     **{
         f"binary-{kind}": {
             "model": {
@@ -257,6 +294,8 @@ def job_file(name, folder):
     table = np.loadtxt(EXAMPLE.with_suffix(".csv"), np.uint8, delimiter=",", skiprows=1)
     x, y = table[:, :-1].reshape(-1, 8, 8), table[:, -1]
     y = y % 2 if name.startswith("binary") else y
+    if name == "norms-and-noise":
+        y = (y[:, None] == np.arange(10)) * np.float32(0.75) + np.float32(0.025)
     # Five grains, of which the last is short, and a short last batch.
     job = {"seed": 7, "train": {"batch": 37, "epochs": 12}} | JOBS[name]
     splits = {"train": (x[:130], y[:130]), "test": (x[-50:], y[-50:])}

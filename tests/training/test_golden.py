@@ -22,7 +22,18 @@ def test_the_bits_have_not_changed(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["images", "convolutions", "halves", "tables", "sequences", "encoder-decoder", "ragged"]
+    "name",
+    [
+        "images",
+        "convolutions",
+        "halves",
+        "tables",
+        "sequences",
+        "norms-and-noise",
+        "activations",
+        "encoder-decoder",
+        "ragged",
+    ],
 )
 def test_other_cpus_give_the_stored_bits(name, tmp_path):
     for run in train_on_other_cpus(job_file(name, tmp_path), tmp_path):

@@ -32,7 +32,7 @@ Axes = dict[str, list[tuple[int, Parts]]]
 _Axis = tuple[int | str, int]  # a node's number or a tensor's name, and an axis of it
 _KEEP_LAST_AXIS = {
     *("layer_norm", "batch_norm", "batch_moments", "binary_cross_entropy", "reshape", "index"),
-    *("stack", "concat", "sum", "max", "sum_batch"),
+    *("stack", "concat", "sum", "max", "sum_batch", "rms_norm", "group_norm"),
     *("sum_over_time", "max_over_time", "end_of_time", "repeat_over_time"),
 }
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from singa_py.column_names import MASK, TARGET
 from singa_py.data.encoding import Classes, Encoding
+from singa_py.data.examples import chunks
 from singa_py.data.feed import Dataset
 from singa_py.data.ragged import flat
 from singa_py.job.spec.schema import Job
@@ -22,12 +23,16 @@ def baselines(job: Job, encoding: Encoding, data: dict[str, Dataset]) -> dict[st
         has_classes = is_binary or (loss is None and isinstance(encoding.target, Classes))
     if not has_classes:
         return {}
-    return {split: _share(own, is_binary) for split, own in data.items() if split != "train"}
+    held_out = {split: own for split, own in data.items() if split != "train"}
+    is_soft = job.model.has_soft_labels
+    return {split: _share(own, is_binary, is_soft) for split, own in held_out.items()}
 
 
-def _share(dataset: Dataset, is_binary: bool) -> float:
+def _share(dataset: Dataset, is_binary: bool, is_soft: bool) -> float:
     y, mask = flat(dataset.columns[TARGET]), flat(dataset.columns.get(MASK))
     assert isinstance(y, np.ndarray)
+    if is_soft:
+        y = np.concatenate([part.argmax(-1) for part in chunks(y)])
     # Each output of a binary loss has two classes of its own.
     outputs = y.shape[-1] if is_binary else 1
     totals = np.zeros(2 * outputs if is_binary else max(0, int(y.max())) + 1)

@@ -19,6 +19,7 @@ from singa_py.data.examples import (
     probabilities,
     regression_targets,
     row_ids,
+    soft_labels,
 )
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.sequences import SequenceEncoding
@@ -42,7 +43,7 @@ from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.schema import Job
 from singa_py.nn.layer_list import LayerList, LayerMisfit
 from singa_py.nn.layers import Embedding, IdReader
-from singa_py.nn.losses import CrossEntropy, Loss, Mse
+from singa_py.nn.losses import CrossEntropy, Loss, Regression
 from singa_py.nn.metrics import RECORDED, SCORED
 from singa_py.nn.model import Function, Model, predicted_shape
 from singa_py.run import digest
@@ -113,6 +114,10 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
             )
         problem = 'needs targets, and the data has none. Give labelled data, or "mse" a `target`.'
         raise job.origin.error("model.loss", problem)
+    is_labelled = isinstance(source.encoding, TextEncoding) or source.encoding.target is not None
+    if job.model.has_soft_labels and is_labelled:
+        problem = "this data has one class for each target, not probabilities. Remove it."
+        raise job.origin.error("model.loss.soft_labels", problem)
     layers = layers_of(job, source.encoding, splits["train"].columns)
 
     def convert(name: str, form: Callable[[Examples], Column]) -> None:
@@ -198,10 +203,12 @@ def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> np.nd
 
 def targets_for(loss: Loss, examples: Examples, shape: Shape, is_text: bool = False) -> np.ndarray:
     """The targets in the form that `loss` takes, for a model whose output has `shape`."""
+    if isinstance(loss, CrossEntropy) and loss.soft_labels:
+        return soft_labels(examples, *shape)
     if isinstance(loss, CrossEntropy):
         ignored = IGNORED if is_text else loss.ignore_index
         return class_labels(examples, shape[-1], shape[:-1], ignored)
-    convert = regression_targets if isinstance(loss, Mse) else probabilities
+    convert = regression_targets if isinstance(loss, Regression) else probabilities
     return convert(examples, *shape)
 
 
@@ -250,12 +257,11 @@ def _scaling(
                 problem = "x holds ids, which are never scaled. Remove it, and number them from 0."
                 raise job.origin.error(f"data.{key}", problem)
         return None
-    if job.data.normalize == "fixed":
-        assert source.scaling is not None
-        scaling = source.scaling
+    if is_signal and isinstance(x, np.ndarray) and x.ndim == 3:
+        x = x[:, :, None]  # as images of one row, so that each channel has its own scaling
+    if source.scaling is not None:
+        scaling = _along_channels(job, source.scaling, x, is_sequence)
     else:
-        if is_signal and isinstance(x, np.ndarray) and x.ndim == 3:
-            x = x[:, :, None]  # as images of one row, so that each channel has its own scaling
         scaling = normalize.fit(job.data.normalize, x, is_sequence, source.encoding.numbers)
     scaling = scaling._replace(soft_clip=job.data.soft_clip)
     if isinstance(source.encoding, TableEncoding):
@@ -267,6 +273,24 @@ def _scaling(
     if kept is not own:
         source.fingerprints["scaling"] = digest({"shift": kept.shift, "scale": kept.scale})
     return kept
+
+
+def _along_channels(
+    job: Job, stated: normalize.Scaling, x: np.ndarray | SparseRows, is_sequence: bool
+) -> normalize.Scaling:
+    """A list of means or deviations goes along the axis that a fitted scaling would."""
+    key = next((key for key in ("mean", "std") if isinstance(getattr(job.data, key), tuple)), None)
+    if key is None:
+        return stated
+    rows = x if isinstance(x, SparseRows) else normalize.by_channel(x[:1], is_sequence)
+    channels = rows.shape[1]
+    if len(stated.shift) != channels:
+        problem = (
+            f"has {len(stated.shift)} value(s), but x has {channels} channel(s). "
+            "Give one for each, or a single number."
+        )
+        raise job.origin.error(f"data.{key}", problem)
+    return stated._replace(by_last_axis=is_sequence)
 
 
 def _datasets(source: Source, scaling: normalize.Scaling | None) -> dict[str, Dataset]:

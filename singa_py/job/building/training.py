@@ -34,7 +34,7 @@ from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job, default_grain
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.nn.declarations import TRAINED, Declarations
-from singa_py.nn.losses import Mse
+from singa_py.nn.losses import Regression
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
 
@@ -151,7 +151,7 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
     notes = [f"{split}: {note}" for split, each in source.splits.items() for note in each.notes]
     if code and job.model.python and not job.model.python.startswith(f"{code.path}:"):
         notes.append(f"The model is the run's copy, {code.path}.")
-    is_quantity = code is None and job.model.reads_y and isinstance(job.model.full_loss, Mse)
+    is_quantity = code is None and job.model.reads_y and isinstance(job.model.full_loss, Regression)
     notes += suspects(source.splits, source.encoding, is_quantity).notes
     if INPUT in source.encoding.float64 and job.data.normalize in ("none", "unit"):
         notes.append(f'{lost_differences(INPUT)} Or set data.normalize = "standard".')

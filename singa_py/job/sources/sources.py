@@ -23,7 +23,7 @@ from singa_py.errors import JobError
 from singa_py.job.sources.code import load_code
 from singa_py.job.spec.schema import SPLITS, ArrayFiles, Job, Model
 from singa_py.nn.layers import IdReader
-from singa_py.nn.losses import CrossEntropy, Mse
+from singa_py.nn.losses import CrossEntropy, Regression
 from singa_py.run import digest
 
 
@@ -37,7 +37,7 @@ def load_source(job: Job, absent: Absent | None = None, earlier: Encoding | None
     else:
         row = FORMATS[data.format or format_of(request.files["train"][0])]
         source = row.load(request, **{key: getattr(data, key) for key in row.keys})
-    if data.normalize != "fixed":
+    if not data.states_scaling:
         return source
     scaling = _fixed_scaling(job, request, source)
     if isinstance(data.mean, str) or isinstance(data.std, str):
@@ -56,6 +56,7 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
         seed=job.seed,
         batch=job.train.batch,
         target_use=_target_use(job.model),
+        has_soft_labels=job.model.has_soft_labels,
         may_read_ids=job.model.may_read_ids,
         id_columns=[name for name in embedded if name not in layer_names],
         absent=absent or Absent(),
@@ -71,7 +72,7 @@ def _target_use(model: Model) -> TargetUse:
         return "unused"
     if isinstance(loss, CrossEntropy):
         return "classes" if loss.ignore_index is None else "class numbers"
-    return "quantity" if isinstance(loss, Mse) else "binary"
+    return "quantity" if isinstance(loss, Regression) else "binary"
 
 
 def files_of(job: Job, split: str) -> list[DataFile]:
@@ -129,23 +130,33 @@ def _call_python(job: Job, request: Request, reference: str) -> Source:
 
 
 def _fixed_scaling(job: Job, request: Request, source: Source) -> Scaling:
-    """The scaling for normalize = "fixed". `data.scale` is folded into the divisor."""
+    """The scaling that the job states. `data.scale`, or the 255 of "unit", is folded into it."""
     data, x = job.data, source.splits["train"].columns.get(INPUT)
     if x is None or isinstance(x, list) or (isinstance(x, SparseRows) and data.mean):
-        problem = '"fixed" needs x to be an array, or sparse rows with no mean. Use another value.'
+        problem = "a stated scaling needs x to be an array, or sparse rows with no mean. Change it."
         raise job.origin.error("data.normalize", problem)
     # A file of means or deviations is a KVFile, unless the data is a text store.
     store: StoreEncoding = KvFileEncoding(shape=x.shape[1:], labelled=False)
     if isinstance(source.encoding, TextFileEncoding):
         store = replace(source.encoding, header=None)
+    if len({len(given) for given in (data.mean, data.std) if isinstance(given, tuple)}) > 1:
+        problem = "has another length than data.mean. Give both one value for each channel."
+        raise job.origin.error("data.std", problem)
+    unit = 255 if data.normalize == "unit" else 1
     mean, std = np.broadcast_arrays(
         _stated(request, "data.mean", data.mean, 0, store),
         _stated(request, "data.std", data.std, 1, store),
     )
+    is_fractions = isinstance(data.mean, tuple) and 0 < max(data.mean) < 1
+    if is_fractions and unit == 1 and x.dtype == np.uint8:
+        source.splits["train"].notes.append(
+            "x holds bytes, up to 255, but data.mean is below 1. If it is meant for x / 255, as "
+            'ImageNet\'s is, set data.normalize = "unit".'
+        )
     with np.errstate(all="ignore"):
         dtype = np.float64 if x.dtype == np.float64 else np.float32
-        shift = mean.astype(dtype)
-        divisor = (std / (1 if data.scale is None else data.scale)).astype(dtype)
+        shift = (mean * unit).astype(dtype)
+        divisor = (std * unit / (1 if data.scale is None else data.scale)).astype(dtype)
     if not np.isfinite(shift).all():
         raise job.origin.error("data.mean", "is too large for a float32. Correct it.")
     if (wrong := (divisor == 0) | ~np.isfinite(divisor)).any():
@@ -160,11 +171,15 @@ def _fixed_scaling(job: Job, request: Request, source: Source) -> Scaling:
 
 
 def _stated(
-    request: Request, key: str, stated: float | str | None, default: int, store: StoreEncoding
+    request: Request,
+    key: str,
+    stated: float | tuple[float, ...] | str | None,
+    default: int,
+    store: StoreEncoding,
 ) -> np.ndarray:
-    """One float64 for all of an example's values, or one for each, from a store of one record."""
+    """One float64 for all values, one for each channel, or from a store one for each value."""
     if not isinstance(stated, str):
-        return np.array([default if stated is None else stated], np.float64)
+        return np.array(default if stated is None else stated, np.float64, ndmin=1)
     file = request.file(key, stated)
     if request.absent.lacks(file.path):
         return np.array([default], np.float64)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from singa_py.data.formats.registry import FORMATS, is_recognised
 from singa_py.job.spec.schema import ArrayFiles, Data, JobFile
 from singa_py.job.spec.validate import InvalidKey
+from singa_py.nn.losses import CrossEntropy
 
 
 class Rule(NamedTuple):
@@ -78,6 +79,11 @@ def _are_arrays(job: JobFile) -> set[bool]:
     return {isinstance(files, ArrayFiles) for files in job.data.splits().values()}
 
 
+def _ignores_soft_labels(job: JobFile) -> bool:
+    loss = job.model.loss
+    return isinstance(loss, CrossEntropy) and loss.soft_labels and loss.ignore_index is not None
+
+
 def _only_for_formats(key: str) -> Rule:
     """`key` is a key of [data] that only some rows of the table of formats take."""
     takers = [name for name, row in FORMATS.items() if key in row.keys]
@@ -127,6 +133,11 @@ RULES = [
     _needs("model.static", "model.python", "Remove it."),
     _required_without("model.layers", "model.python"),
     _required_without("model.loss", "model.python"),
+    Rule(
+        "model.loss.ignore_index",
+        _ignores_soft_labels,
+        "is for class numbers, and the labels are soft. Remove it, and give a mask instead.",
+    ),
     # Modes
     _required_in_modes("train.staleness", "stale"),
     _for_modes("train.staleness", "stale", "async"),
@@ -186,12 +197,17 @@ RULES = [
     *_format_rules(),
     # Scaling and order
     _needs("data.stratify", "data.holdout"),
-    _only_with("data.mean", "data.normalize", "fixed"),
-    _only_with("data.std", "data.normalize", "fixed"),
+    _only_with("data.mean", "data.normalize", "fixed", "unit"),
+    _only_with("data.std", "data.normalize", "fixed", "unit"),
+    Rule(
+        "data.std",
+        lambda job: {type(job.data.mean), type(job.data.std)} == {str, tuple},
+        "and data.mean are a file and a list. Give both in one form, or one as a number.",
+    ),
     _only_with("data.scale", "data.normalize", "fixed"),
     Rule(
         "data.normalize",
-        lambda job: job.data.format == "text" and job.data.normalize == "fixed",
+        lambda job: job.data.format == "text" and job.data.states_scaling,
         "text is ids, which are never scaled. Remove it.",
     ),
     _only_with("train.random_skip", "train.order", "wrap"),

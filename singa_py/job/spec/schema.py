@@ -18,7 +18,7 @@ from singa_py.errors import JobError
 from singa_py.job.spec.sizes import parse_size
 from singa_py.nn.layer_list import AnyLayer
 from singa_py.nn.layers import IdReader
-from singa_py.nn.losses import AnyLoss, Loss, LossName
+from singa_py.nn.losses import AnyLoss, CrossEntropy, Loss, LossName
 from singa_py.optim import AnyUpdater
 from singa_py.optim.stopping import EarlyStopping
 
@@ -26,6 +26,7 @@ Count = Annotated[int, Meta(ge=1)]
 PathText = Annotated[str, Meta(min_length=1)]
 Side = Annotated[int, Meta(ge=1, le=2**14)]
 Paths = PathText | Annotated[tuple[PathText, ...], Meta(min_length=1)]
+ByChannel = Annotated[tuple[float, ...], Meta(min_length=1)]
 Mode = Literal["sync", "stale", "local", "async"]
 
 SPLITS = ("train", "validation", "test")
@@ -114,15 +115,16 @@ class Data(_Section, frozen=True, kw_only=True):
     example to train on. It has no effect unless an example's target is one class."""
     normalize: Literal["standard", "robust", "unit", "fixed", "none"] = "standard"
     """`"standard"` is by the mean and deviation of each column or channel in the training set, and
-    `"robust"` by its median and interquartile range. `"unit"` is bytes over 255, and `"fixed"` is
-    (x - `mean`) / `std` * `scale`. A constant column is only centred, and ids are never scaled."""
+    `"robust"` by its median and interquartile range. `"unit"` is (x / 255 - `mean`) / `std`, and
+    `"fixed"` is (x - `mean`) / `std` * `scale`. A constant column is only centred, and ids are
+    never scaled."""
     soft_clip: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
     """A bound c for scaled inputs: each z becomes z / sqrt(1 + (z / c)^2). 3 is usual."""
-    mean: float | PathText | None = None
-    """For `"fixed"`: a number, or a SINGA store whose one record has a mean for each value. By
-    default 0."""
-    std: float | PathText | None = None
-    """For `"fixed"`: like `mean`. By default 1."""
+    mean: float | ByChannel | PathText | None = None
+    """For `"fixed"` and `"unit"`: a number, a list with one for each channel or column, or a SINGA
+    store whose one record has a mean for each value. By default 0."""
+    std: float | ByChannel | PathText | None = None
+    """For `"fixed"` and `"unit"`: like `mean`. By default 1."""
     scale: float | None = None
     """For `"fixed"`: the last factor. By default 1."""
     resize: Side | Annotated[tuple[Side, ...], Meta(min_length=2, max_length=2)] | None = None
@@ -136,6 +138,10 @@ class Data(_Section, frozen=True, kw_only=True):
     the top left."""
     flip: bool | None = None
     """In training, mirror a random half of the images left to right."""
+
+    @property
+    def states_scaling(self) -> bool:
+        return self.normalize == "fixed" or (self.mean, self.std) != (None, None)
 
     def splits(self) -> dict[str, str | tuple[str, ...] | ArrayFiles]:
         """The files of each split that has some, the training set first."""
@@ -169,6 +175,10 @@ class Model(_Section, frozen=True, kw_only=True):
     @property
     def may_read_ids(self) -> bool:
         return not self.layers or any(isinstance(layer, IdReader) for layer in self.layers)
+
+    @property
+    def has_soft_labels(self) -> bool:
+        return isinstance(self.loss, CrossEntropy) and self.loss.soft_labels
 
     @property
     def reads_y(self) -> bool:

@@ -25,7 +25,7 @@ BROKEN = [
     ("train.snapshot_every=2", "needs train.snapshot. Set that, or remove this."),
     (f"data.train={ARRAYS} data.format=npz", "is not for { x, y } arrays."),
     (f"data.test={ARRAYS}", "some splits are { x, y } arrays and some are not."),
-    ("data.mean=0", 'needs data.normalize = "fixed". Set that, or remove this.'),
+    ("data.mean=0", 'needs data.normalize = "fixed" or "unit". Set that, or remove this.'),
     ("train.random_skip=0", 'needs train.order = "wrap". Set that, or remove this.'),
     ("train.order=wrap", "needs train.shuffle = false, and no train.drop_last."),
     ("train.order=lanes train.shuffle=false", '"lanes" is for data.format = "text".'),
