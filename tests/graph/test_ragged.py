@@ -14,6 +14,7 @@ from tests.reference import assert_same_bits, normal
 
 WIDTH, CLASSES = 6, 5
 COUNTS = [3, 1, 7, 2, 4]
+CAPACITY, UNWRITTEN = 29, -12345.0  # no other size in a case is a multiple of this capacity
 
 
 class Operands:
@@ -21,7 +22,7 @@ class Operands:
 
     def __init__(self, parameters, tokens, labels, examples, counter):
         self._parameters, self.labels, self.counter = parameters, labels, counter
-        self.x = g.embedding(self.table("tokens", 40, WIDTH), tokens)
+        self.x = g.embedding(self.table("tokens", CAPACITY - 1, WIDTH), tokens)
         self.v = g.embedding(self.table("examples", 20, WIDTH), examples)
 
     def table(self, name, *shape):
@@ -113,9 +114,6 @@ def test_an_op_on_ragged_values(case):
     assert_same_bits(together, np.concatenate([evaluate(case, parameters, x) for x in singles]))
 
 
-CAPACITY, UNWRITTEN = 29, -12345.0  # no other size in a case is a multiple of this capacity
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_one_plan_serves_any_lengths_and_leaves_spare_rows_alone(case):
     """The plan takes COUNTS as two grains, after it was built on and run with other lengths."""
@@ -131,7 +129,7 @@ def test_one_plan_serves_any_lengths_and_leaves_spare_rows_alone(case):
         return buffers[-1]
 
     lengths, rows = Lengths([6, 6, 1, 7, 7], 7, capacity=CAPACITY), np.arange(CAPACITY)[:, None]
-    ids = [Ids(x, (0, x.max()), lengths=lengths) for x in (rows, rows % CLASSES)]
+    ids = [Ids(x, (0, x.max()), lengths=lengths) for x in (rows % (CAPACITY - 1), rows % CLASSES)]
     program, outs = Program(take_floats), {x: np.empty_like(x.value) for x in parameters.values()}
     with separate_graph():
         y = CASES[case](Operands(parameters, *ids, range(len(COUNTS)), np.array([4, 0])))

@@ -33,6 +33,7 @@ def model(batch, scope):
     words = nn.Embedding(48, sparse=True, name="words")(scope, scope.ids("words"))
     places = scope.table("places", [40, 48], nn.Normal(), sparse=True)
     x = nn.Positions(name="positions")(scope, words) + g.embedding(places, g.positions(words))
+    x = x + nn.Embedding(48, rows=900, name="dense")(scope, scope.ids("words"))
     x = x * g.mean(nn.Linear(48, name="other")(scope, scope.input("x")), 0)
     hidden = scope.dropout(g.gelu(nn.Linear(300, name="up")(scope, x)), 0.2)
     x = nn.LayerNorm(name="norm")(scope, x + nn.Linear(48, name="down")(scope, hidden))

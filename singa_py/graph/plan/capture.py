@@ -16,12 +16,12 @@ from singa_py.graph.nodes import Node, Nodes
 from singa_py.graph.op import Dim, Result
 from singa_py.graph.parameter import Parameter
 from singa_py.graph.plan.fusion import optimise
-from singa_py.kernels.indexing.rows import add_rows
+from singa_py.kernels.indexing.rows import add_rows, first_uses
 from singa_py.kernels.indexing.sparse import Rows, RowSums, sum_rows
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.pointwise.sums import add_by_tree
-from singa_py.kernels.runtime.packed import PackedProgram, PackedRows
+from singa_py.kernels.runtime.packed import PackedProgram, PackedRows, unpacked
 from singa_py.kernels.runtime.program import Program, ceil_div
 
 _REARRANGING = frozenset({"transpose", "reshape", "index", "concat", "stack"})
@@ -200,7 +200,7 @@ def _capture_backward(
     awaited, unfinished = Counter(op.parameter for op in leaves), dict(gradients)
 
     def finish(parameter: Parameter) -> None:
-        if isinstance(out := unfinished.pop(parameter), np.ndarray):
+        if isinstance(out := unfinished.pop(parameter, None), np.ndarray):
             _add_grains(program, out, totals.get(parameter), adds)
         on_final(parameter)
 
@@ -215,6 +215,9 @@ def _capture_backward(
             rows, ids_in_grain = _rows_by_grain(own, part, leaf.result, grain)
             if isinstance(out, RowGradient):
                 out.add_use(own, rows, ids_in_grain)
+            elif earlier is None and awaited[parameter] == 1 and _touches_few(program, rows, out):
+                _add_touched_rows(own, out, rows, ids_in_grain, grains, adds)
+                del unfinished[parameter]
             else:
                 totals[parameter] = program.buffer(grains, *out.shape)
                 copy(program, totals[parameter], 0.0 if earlier is None else earlier)
@@ -234,6 +237,28 @@ def _rows_by_grain(
         result, grain = result._replace(saved=(np.tile(*result.saved, len(gradient)),)), 1
     rows = touched_rows(program, gradient, result)
     return rows, len(rows.ids) // len(gradient) * (grain or len(gradient))
+
+
+def _touches_few(program: Program, rows: Rows, table: np.ndarray) -> bool:
+    return len(rows.ids) < len(table) and not program.on_gpu
+
+
+def _add_touched_rows(
+    program: Program, out: np.ndarray, rows: Rows, ids_in_grain: int, grains: int, adds: bool
+) -> None:
+    """The gradient of a dense table's only look-up, without a whole table for each grain.
+
+    Each sum starts from +0 and so is never -0. An untouched row's zeros would not change it.
+    """
+    (places, firsts), plain = first_uses(program, rows.ids, len(out)), unpacked(program)
+    parts, total = plain.buffer(grains, *rows.values.shape), plain.buffer(*rows.values.shape)
+    copy(plain, parts, 0.0)
+    add_rows(program, parts, places, rows.values, ids_in_grain)
+    if grains > 1:
+        add_by_tree(plain, total, parts)
+    if not adds:
+        copy(plain, out, 0.0)
+    add_rows(plain, out[None], firsts, total if grains > 1 else parts[0], len(firsts))
 
 
 def _add_grains(program: Program, out: np.ndarray, parts: np.ndarray | None, adds: bool) -> None:

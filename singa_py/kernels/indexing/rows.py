@@ -8,7 +8,7 @@ from singa_py.kernels.lang import WIDTH, Bytes, Doubles, Floats, Ints, inline
 from singa_py.kernels.lang.simd import load, prefetch, store
 from singa_py.kernels.lang.target import LINE
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
-from singa_py.kernels.runtime.packed import PackedProgram
+from singa_py.kernels.runtime.packed import PackedProgram, unpacked
 from singa_py.mapped import release
 
 _MOMENT_ROWS = 1024  # rows in one partial sum of `power_sums`
@@ -161,3 +161,28 @@ def add_rows(
         program.plain.call(_add_token_rows, grains, *runs, tables, rows, columns, ids, x)
     else:
         program.call(_add_rows, grains, grain, tables, rows, columns, ids, ids.size, x)
+
+
+@Kernel
+def _first_uses(
+    _: int, count: int, used: Ints, per_token: int, ids: Ints, rows: int,
+    seen: Ints, places: Ints, firsts: Ints,
+) -> None:  # fmt: skip
+    stop = used[0] * per_token
+    for i in range(stop - 1, -1, -1):
+        if 0 <= ids[i] < rows:
+            seen[ids[i]] = i
+    for i in range(count):
+        places[i] = seen[ids[i]] if i < stop and 0 <= ids[i] < rows else -1
+        firsts[i] = ids[i] if places[i] == i else -1
+
+
+def first_uses(program: Program, ids: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """For ids of a table of `rows`: where each first occurs, and the ids with -1 for repeats."""
+    require(contiguous(ids), "first_uses", ids)
+    used = np.array([ids.size]), 1
+    if isinstance(program, PackedProgram):
+        used = program.rows.starts[-1:], program.per_row(ids.size)
+    seen, (places, firsts) = np.empty(rows, np.int64), np.empty((2, ids.size), np.int64)
+    unpacked(program).call(_first_uses, 1, ids.size, *used, ids, rows, seen, places, firsts)
+    return places, firsts

@@ -23,7 +23,7 @@ CPU_ALONE = {
         "rows.power_sums_float32",
         "rows.power_sums_uint8",
     ],
-    "ids of sparse rows": ["row_index.enter", "row_index.find", "sparse.group"],
+    "ids of sparse rows": ["row_index.enter", "row_index.find", "rows.first_uses", "sparse.group"],
     "sequences with lengths": [
         "philox.uniform_tokens",
         "rows.add_token_rows",
