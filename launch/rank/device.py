@@ -32,6 +32,9 @@ def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | 
             "a GPU runs plans, and this model builds a new graph for each grain. "
             'Set model.static = true if its graph is always the same, or use the device "cpu".',
         )
+    if any(node.dim.lengths for node in training.model.sample_graph._nodes):
+        problem = 'sequences of mixed lengths run only on the CPU. Use the device "cpu".'
+        raise job.origin.error("cluster.device", problem)
     try:
         gpu = backends.open_gpu(job.cluster.gpu, later=spec.local_rank)
     except devices.Unavailable as error:

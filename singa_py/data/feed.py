@@ -221,7 +221,7 @@ class Feed:
     ) -> np.ndarray:
         column = self._dataset.ragged(name)
         shape = column.shape[1:]
-        buffer = np.zeros((lengths.capacity, 1, *shape), dtype)
+        buffer: np.ndarray = np.zeros((lengths.capacity, 1, *shape), dtype)
         shift, scale = (x.reshape(shape) for x in scaling.spread(shape)) if scaling else (0, 1)
 
         @np.errstate(over="ignore", invalid="ignore")

@@ -148,7 +148,7 @@ def _far(
     Cells that hold their column's entry of `codes` have a remark of their own, and do not count.
     """
     values = examples.columns[column.key]
-    assert not isinstance(values, list)
+    assert isinstance(values, np.ndarray | SparseRows)
     width = int(np.prod(values.shape[1:]))
     low, high = (np.broadcast_to(end.astype(np.float64), width) for end in known)
     with np.errstate(over="ignore"):

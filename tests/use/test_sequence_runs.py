@@ -247,3 +247,15 @@ def test_a_job_starts_from_a_run_with_other_tags(tmp_path):
     train(tmp_path / "tuned", data, model)
     old, new = (load_file(tmp_path / x / "model.safetensors")["1.weight"] for x in ("run", "tuned"))
     assert new[:2].tolist() == old[1:].tolist()
+
+
+def test_a_gpu_is_refused_before_training(tmp_path):
+    job = {
+        "data": {"train": written(tmp_path / "x.jsonl", x=WORDS, y=LABELS), "format": "sequences"},
+        "model": {"layers": POOLED, "loss": "cross_entropy"},
+        "train": {"batch": 8, "steps": 1},
+        "updater": {"type": "sgd"},
+    }
+    with pytest.raises(JobError, match=r"cluster\.device: sequences of mixed lengths run only"):
+        singa_py.train(job, tmp_path / "run", device="gpu(0)")
+    assert not (tmp_path / "run").exists()

@@ -234,7 +234,7 @@ def _rows_by_grain(
 ) -> tuple[Rows, int]:
     """A look-up's gradient, and how many of its ids each grain has."""
     if len(gradient) > len(result.value):  # all grains read the same, constant ids
-        result, grain = result._replace(saved=(np.tile(*result.saved, len(gradient)),)), 1
+        result, grain = result._replace(saved=(np.tile(result.saved[0], len(gradient)),)), 1
     rows = touched_rows(program, gradient, result)
     return rows, len(rows.ids) // len(gradient) * (grain or len(gradient))
 

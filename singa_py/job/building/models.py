@@ -250,7 +250,8 @@ def _scaling(
     if x is None or isinstance(x, list):
         return None
     if isinstance(x, RaggedRows):
-        x, is_sequence = x.values, x.values.ndim > 1
+        x = x.values
+        is_sequence = x.ndim > 1
     if x.dtype.kind == "i":
         for key, neutral in {"mean": 0, "std": 1, "scale": 1, "soft_clip": None}.items():
             if getattr(job.data, key) not in (None, neutral):

@@ -43,7 +43,7 @@ def column_of(lengths: Lengths | None) -> str | None:
     """The column whose lengths a model's output has, if it is ragged."""
     if lengths is not None and not isinstance(lengths, ColumnLengths):
         raise ValueError("a ragged output must have the lengths of one of the data's columns")
-    return lengths and lengths.column
+    return None if lengths is None else lengths.column
 
 
 def each_token(examples: Examples, name: str, convert: Convert) -> RaggedRows:
