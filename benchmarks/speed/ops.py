@@ -74,7 +74,7 @@ def _array(operand: Each | Weight | np.ndarray, seed: int) -> np.ndarray:
     if isinstance(operand, np.ndarray):
         return operand
     fan_in = math.prod(operand.shape[1:]) if isinstance(operand, Weight) else 1
-    return _normal(operand.shape, seed) / np.float32(math.sqrt(fan_in))
+    return np.asarray(_normal(operand.shape, seed) / math.sqrt(fan_in))
 
 
 def _as_between_layers(array: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Soft labels and quantities, from the data to the metrics."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -54,6 +56,31 @@ def test_one_hot_rows_train_as_class_numbers_do_and_are_tested_on_those(tmp_path
 @pytest.mark.parametrize("loss", [SOFT, "l1", "huber"], ids=str)
 def test_a_plan_gives_the_bits_of_eager_evaluation(tmp_path, loss):
     assert_plan_equals_eager(write_job(tmp_path, X, softmax(X[:, :4]), LAYERS, loss))
+
+
+@pytest.mark.parametrize("loss", [SOFT, "huber"], ids=str)
+def test_each_token_of_a_sequence_has_its_own(tmp_path, loss):
+    y, edges = softmax(X[:, :4]), [1, 4, 11, 13, 19]
+    pairs = zip(np.split(X, edges), np.split(y, edges), strict=True)
+    file = tmp_path / "tokens.jsonl"
+    file.write_text(
+        "".join(json.dumps({"x": a.tolist(), "y": b.tolist()}) + "\n" for a, b in pairs)
+    )
+    job = {
+        "data": {"train": file, "test": file, "format": "sequences"},
+        "model": {"layers": [layer("gaussian_noise", std=0.1), *LAYERS], "loss": loss},
+        "train": {"batch": 4, "grain": 2, "steps": 3},
+        "updater": {"type": "sgd", "lr": 0.3},
+    }
+    result, run = singa_py.train(job, tmp_path / "run"), singa_py.load(tmp_path / "run")
+    if loss == "huber":
+        errors = abs(np.concatenate(run.predict(file).values) - y)
+        expected = np.where(errors < 1, errors**2 / 2, errors - 0.5).mean()
+    else:
+        chances = np.concatenate(run.predict(file).probabilities)
+        expected = -(y * np.log(chances)).sum(1).mean()
+        assert np.trace(run.evaluate()["confusion"]) == (chances.argmax(1) == y.argmax(1)).sum()
+    assert result["test"]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def changed(row):

@@ -40,7 +40,9 @@ def test_other_cpus_give_the_stored_bits(name, tmp_path):
         assert outcome(run) == GOLDEN[name], run.out.name
 
 
-@pytest.mark.parametrize("name", ["convolutions", "encoder-decoder"])
+@pytest.mark.parametrize(
+    "name", ["convolutions", "encoder-decoder", "norms-and-noise", "activations"]
+)
 def test_workers_and_threads_give_the_stored_bits(name, tmp_path):
     run = train(job_file(name, tmp_path), tmp_path / "run", Layout(workers=2, threads=3))
     assert outcome(run) == GOLDEN[name]

@@ -263,6 +263,7 @@ def _scaling(
     if source.scaling is not None:
         scaling = _along_channels(job, source.scaling, x, is_sequence)
     else:
+        assert job.data.normalize != "fixed"
         scaling = normalize.fit(job.data.normalize, x, is_sequence, source.encoding.numbers)
     scaling = scaling._replace(soft_clip=job.data.soft_clip)
     if isinstance(source.encoding, TableEncoding):

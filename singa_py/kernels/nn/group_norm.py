@@ -218,8 +218,8 @@ def normalise_groups(
         own, (mean, scale, gain) = x[piece], statistics[:, piece]
         parts = _block_buffers(program, own)
         _for_blocks(program, _block_moments, own.shape, *parts, own)
-        given = *parts, own, weight, eps
-        _for_groups(program, _statistics, own.shape, groups, mean, scale, gain, *given)
+        given = *parts, own, weight
+        _for_groups(program, _statistics, own.shape, groups, mean, scale, gain, *given, eps)
         _for_blocks(program, _normalise, own.shape, out[piece], own, mean, gain, bias)
     return out, statistics
 
