@@ -398,7 +398,7 @@ def add_to_digest(digest: "hashlib._Hash", value: object) -> None:
                 pending += rows.width, rows.starts, rows.features, rows.values
             case np.ndarray() | np.generic() as array if array.dtype.kind in "biufSU":
                 digest.update(f"{array.dtype.name}{array.shape}".encode())
-                for part in chunks(array) if array.size > _CHUNK_VALUES else [array]:
+                for part in chunks(np.asarray(array)) if array.size > _CHUNK_VALUES else [array]:
                     digest.update(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).data)
             case other:
                 raise TypeError(type(other).__name__)

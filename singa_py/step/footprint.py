@@ -25,8 +25,9 @@ from singa_py.tree import Span, subtrees
 
 _FIRST_PROCESS = 115_000_000  # Python, NumPy, numba and the loaded kernels
 _FORKED_PROCESS = 25_000_000  # a child shares most of that with its parent
-_FURTHER_RANK = 100_000_000  # an MPI rank and its supervisor share only the libraries' files
-_SAVING = 55_000_000  # the pieces of the state that a save has in hand
+_FURTHER_RANK = 50_000_000  # an MPI rank and its supervisor share only the libraries' files
+_SAVING = 35_000_000  # the pieces of the state that a save has in hand
+_SAVING_ROWS = 20_000_000  # and the file of a sparse table's rows that it is making
 _EAGER_COPIES = 4  # of a graph's values: eager backward keeps them, what they save, and gradients
 
 
@@ -98,8 +99,8 @@ class Footprint:
         self._subtrees = [x for span in spans for x in subtrees(span, Span(0, self._leaves))]
         self._team = len(spans)
         self._traced: dict[int, TracedPass] = {}
-        has_data = isinstance(training, Training) and load.workers
-        self.data = Residence(training.data.values() if has_data else ())
+        datasets = training.data if isinstance(training, Training) and load.workers else {}
+        self.data = Residence(datasets.values())
 
     @property
     def share(self) -> int:
@@ -165,7 +166,8 @@ class Footprint:
         size, states = training.declarations.size, len(training.job.updater.rule.states)
         stored = len(state_names(training.job)) * 4 * size("dense", "sparse")
         frozen = training.frozen.nbytes if load.workers else 0
-        saving = min(_SAVING, 2 * stored) if load.shards else 0
+        pieces = _SAVING + (_SAVING_ROWS if size("sparse") else 0)
+        saving = min(pieces, 2 * stored) if load.shards else 0
         if not self._sends_messages:
             return stored + saving + frozen
         # A worker has its weights, and those that it is sent by the shards of other processes.
@@ -199,7 +201,9 @@ class Footprint:
             return 4 * _EAGER_COPIES * rows * model.floats_per_example + 2 * self._dense
         traced, gradient = self._trace(training, grains), placeholder(self._dense // 4)
         # A pass that adds to its sibling's gradient holds each tensor's own until it has added it.
-        into = Destination(gradient, adds=grains < self.share)
+        # Grains whose tokens overflow a plan are taken in halves.
+        may_overflow = grains > 1 and bool(training.data["train"].time_axes)
+        into = Destination(gradient, adds=grains < self.share or may_overflow)
         leaves = [x for x in nodes_for(traced.outputs) if x.op.is_data and not x.inputs]
         inputs = 4 * sum(x.dim.floats for x in leaves if not isinstance(x.op, Learned))
         feeds = 2 * len(training.data) - 1  # a held-out set has a wide plan, and some for its end

@@ -37,7 +37,7 @@ class Lifetime:
     """A buffer's size, and the first and the last call that are given any part of it."""
 
     floats: int
-    memory: weakref.ref[mmap.mmap]
+    memory: weakref.ref[object]
     """Alive for as long as any view of the buffer is."""
     first: int | None = None
     last: int = -1

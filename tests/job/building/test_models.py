@@ -8,6 +8,8 @@ import pytest
 
 from singa_py import JobError
 from singa_py.job import load_job, prepare
+from singa_py.step.footprint import Load
+from singa_py.step.memory import fitted
 from tests.training.harness import write_job
 
 IDS, LABELS = np.array([[0, 3], [7, 1]]), np.array([0, 1])
@@ -74,7 +76,8 @@ def job_file(folder, layers, x=IDS, y=LABELS, loss="cross_entropy", **data):
 )
 def test_misfits_name_the_place_and_the_cure(tmp_path, layers, options, message):
     with pytest.raises(JobError, match=message):
-        prepare(load_job(job_file(tmp_path, layers, **options)))
+        job = load_job(job_file(tmp_path, layers, **options))
+        fitted(prepare(job), Load.whole(job))
 
 
 def test_ids_past_the_precision_of_floats_stay_exact(tmp_path):
