@@ -12,8 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from singa_py.errors import JobError, RunError
-from singa_py.launch.exits import NO_MORE_THREADS
-from singa_py.machine import group_settings, read_or_empty, threads_left
+from singa_py.machine import NO_MORE_THREADS, group_settings, read_or_empty, threads_left
 
 # The threads that a process needs for heartbeats, checkpoints, ZeroMQ and the readers of data.
 _OTHER_THREADS = 8

@@ -18,6 +18,7 @@ from typing import NamedTuple, NoReturn
 
 from singa_py.errors import PeerLost, RunError, UserError
 from singa_py.launch.mpi import Mpirun
+from singa_py.machine import NO_MORE_THREADS
 
 STOPPED = 75
 FAULT = PeerLost.status
@@ -29,10 +30,7 @@ BUS_ERROR_CAUSE = (
     "probably a mapped file, of the data, the data cache or init_from, was shortened or deleted, "
     "or its disk is full or out of reach"
 )
-NO_MORE_THREADS = (
-    "cannot start enough threads and processes: `ulimit -u`, or the container's limit on them, is "
-    "too low. Raise it, end other programs, or use fewer --workers and --threads."
-)
+_THREAD_FAILURES = "can't start new thread", "Failed to launch worker thread"  # Python's, Arrow's
 _reporting_bus_error = threading.Lock()
 _ONE_KEYPRESS_SECONDS = 1.0  # a rank gets Ctrl-C twice: from the terminal and from the launcher
 
@@ -70,7 +68,7 @@ def _limit_behind(error: BaseException | None) -> str | None:
         if number == errno.EMFILE:
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
             return f"too many open files: `ulimit -n` allows {most}. Raise that limit."
-        if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+        if any(words in str(error) for words in _THREAD_FAILURES):
             return NO_MORE_THREADS
         error = error.__context__
     return None
@@ -88,6 +86,11 @@ _bus_error_handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(_on_bus_error)
 def explain_bus_errors() -> None:
     """For a process with no supervisor. A Python handler would never run, as the fault repeats."""
     ctypes.CDLL(None).signal(int(signal.SIGBUS), _bus_error_handler)
+
+
+def start_no_blas_threads() -> None:
+    """singa-py never calls BLAS, but importing NumPy would start a BLAS thread for each core."""
+    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
 
 def escape_unprintable_output() -> None:
@@ -182,8 +185,7 @@ def run_command(
     """
     on_stop_signal(_stop_early)
     escape_unprintable_output()
-    # singa-py never calls BLAS, but importing NumPy would start a BLAS thread for each core.
-    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
+    start_no_blas_threads()
     try:
         outcome = work()
         flush_output()

@@ -7,6 +7,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+NO_MORE_THREADS = (
+    "cannot start enough threads and processes: `ulimit -u`, or the container's limit on them, is "
+    "too low. Raise it, end other programs, or use fewer --workers and --threads."
+)
 _GENEROUS_THREADS = 2048
 
 

@@ -16,6 +16,7 @@ from singa_py.launch.exits import (
     escape_unprintable_output,
     print_failure,
     run_command,
+    start_no_blas_threads,
 )
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.specs import NetworkFlags, RunSpec, default_out
@@ -469,6 +470,7 @@ def main() -> None:
         # An ASCII locale garbles the accents in arguments. Only a new interpreter can use UTF-8.
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
     escape_unprintable_output()
+    start_no_blas_threads()
     try:
         sys.exit(_commands(prog_name="singa-py", standalone_mode=False))
     except click.ClickException as error:

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from singa_py.errors import RunError
-from singa_py.launch.exits import BUS_ERROR_CAUSE, NO_MORE_THREADS, STOP_SIGNALS, flush_output
+from singa_py.launch.exits import BUS_ERROR_CAUSE, STOP_SIGNALS, flush_output
 from singa_py.launch.specs import ProcessSpec
 from singa_py.launch.supervise.control_socket import ChildHeartbeat, ControlSocket, JsonSocket
+from singa_py.machine import NO_MORE_THREADS
 
 Program = Callable[[ControlSocket], int]
 """A child's main function. It starts with stop signals blocked, and returns the exit status."""

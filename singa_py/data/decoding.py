@@ -51,15 +51,13 @@ def open_text(
     return io.TextIOWrapper(stream, encoding, errors)
 
 
-def read_block(text: TextIO, size: int, longest: int = LONGEST_LINE) -> str:
-    """The next `size` characters and the rest of their last line, or raise LongLineError."""
-    start, rest = text.read(size), text.readline(longest + 1)
-    if len(start) - start.rfind("\n") - 1 + len(rest) - rest.endswith("\n") > longest:
-        raise LongLineError(longest)
-    return start + rest
-
-
 def read_lines(text: TextIO, size: int) -> list[str]:
-    """The lines of `read_block`. With a `size` of 0 that is one line, or none at the end."""
-    *lines, last = read_block(text, size).split("\n")
+    """The next `size` characters and the rest of their last line, or raise LongLineError.
+
+    With a `size` of 0 that is one line, or none at the end.
+    """
+    start, rest = text.read(size), text.readline(LONGEST_LINE + 1)
+    if len(start) - start.rfind("\n") - 1 + len(rest) - rest.endswith("\n") > LONGEST_LINE:
+        raise LongLineError(LONGEST_LINE)
+    *lines, last = (start + rest).split("\n")
     return [line + "\n" for line in lines] + ([last] if last else [])

@@ -22,6 +22,8 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _PART = re.compile(r"part-[\w-]+|.*\.(parquet|pq|csv|tsv|jsonl?|txt|libsvm)(\.gz)?", re.IGNORECASE)
 _BESIDE_PARTS = (".", "_", "README")  # such as Spark's checksums and _SUCCESS
 _URI = "file:"
+_MOST_EMPTY_LINES = 2_000_000  # a spreadsheet may end in all its 1,048,576 rows
+_EMPTY_LINES_AN_EXAMPLE = 10
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class DataFile:
 
     def error(self, problem: str) -> JobError:
         return JobError(f"{self.named_by}: {self.path}: {problem}")
+
+    def check_empty_lines(self, lines: int, examples: int) -> None:
+        """Given the counts so far. A small gzip file could keep a reader skipping for hours."""
+        if lines - examples > _MOST_EMPTY_LINES + _EMPTY_LINES_AN_EXAMPLE * examples:
+            raise self.error(
+                f"has more empty lines than the limit of {_MOST_EMPTY_LINES:,}, and "
+                f"{_EMPTY_LINES_AN_EXAMPLE} for each example. Remove them."
+            )
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader | gzip.GzipFile | ZipExtFile]:

@@ -34,6 +34,7 @@ def test_our_own_fault_keeps_its_traceback():
     [
         (OSError(errno.EMFILE, ""), "ulimit -n"),
         (RuntimeError("can't start new thread"), "ulimit -u"),
+        (Exception("Unknown error: Failed to launch worker thread: Resource"), "ulimit -u"),
     ],
 )
 def test_a_limit_is_named_whatever_the_handler_blamed(cause, limit):

@@ -24,6 +24,7 @@ from singa_py.errors import JobError
 from singa_py.machine import granted_memory
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+_WHOLE = re.compile(r"[-+]?\d{1,30}", re.ASCII)
 _ENTRY = re.compile(rf"\d{{1,9}}:{_NUMBER.pattern}", re.ASCII)
 _GAP = r"(?:\s+|$)"
 _LINE = re.compile(rf"([^\s:]+{_GAP})?(qid:\d+{_GAP})?((?:{_ENTRY.pattern}{_GAP})*+)")
@@ -170,6 +171,8 @@ def _fit_target(lines: Lines, use: TargetUse) -> Classes | Quantity | None:
 
 def _label_key(label: str) -> tuple[float, str]:
     """Equal for +1, 1 and 1.0. Numbers sort by value, and before words."""
+    if _WHOLE.fullmatch(label):  # as floats, long ones would be equal
+        return int(label), ""
     return (float(label), "") if _NUMBER.fullmatch(label) else (math.inf, label)
 
 
@@ -204,6 +207,7 @@ def read_lines(files: Sequence[DataFile]) -> Lines:
             blocks = iter(partial(decoding.read_lines, text, _BLOCK), [])
             for number, line in enumerate(chain.from_iterable(blocks), 1):
                 if not (content := line.partition("#")[0].strip()):
+                    file.check_empty_lines(number, len(labels) - len(origins))
                     continue
                 if not (parts := _LINE.fullmatch(content)):
                     raise file.error(f"line {number}: {_syntax_problem(content)}")

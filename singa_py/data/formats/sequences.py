@@ -19,7 +19,7 @@ from singa_py.data.loading import Request, Source, check_shapes, source_of
 from singa_py.data.ragged import RaggedRows, joined
 from singa_py.data.shared import shared
 
-_PARQUET = b"PAR1"
+_PARQUET = b"PAR1\x15"  # the fifth byte tells it from a CSV file whose first column is PAR1
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 1 << 20, 1024
 _USUAL_INPUTS = (INPUT, "input_ids")
 _USUAL_TARGETS = (TARGET, "label", "labels")
@@ -40,10 +40,12 @@ def _records(file: DataFile) -> Iterator[Record]:
 def _lines(file: DataFile) -> Iterator[Record]:
     with file.open() as stream:
         text, number = open_text(stream, encoding="utf-8-sig", errors="replace"), 0
+        count = 0
         while lines := read_lines(text, _BLOCK_CHARACTERS):
             for line in lines:
                 number += 1
                 if line.isspace():
+                    file.check_empty_lines(number, count)
                     continue
                 try:
                     record = json.loads(line)
@@ -54,16 +56,18 @@ def _lines(file: DataFile) -> Iterator[Record]:
                         f"line {number} ({reprlib.repr(line.strip())}) is not a JSON object. "
                         'Write one on each line, such as {"x": [4, 17, 2], "y": 1}, or use Parquet.'
                     )
+                count += 1
                 yield number, record
 
 
 def _rows(file: DataFile) -> Iterator[Record]:
     import pyarrow as pa
-    import pyarrow.parquet
+
+    from singa_py.data.formats.tables import parquet
 
     with file.open() as stream:
         try:
-            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(_BLOCK_ROWS)
+            batches = parquet.batches(file, stream, parquet.open_parquet(stream), _BLOCK_ROWS)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
         except pa.ArrowException as error:
             raise file.error(f"it is truncated or damaged ({error}). Export it again.") from None

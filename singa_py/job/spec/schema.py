@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, convert
 from singa_py.data.decoding import CodePage
 from singa_py.data.files import system_path
 from singa_py.data.formats.registry import FormatName
-from singa_py.data.formats.tables.fields import ColumnRule, Kind
+from singa_py.data.formats.tables.fields import ColumnRule, Kind, Markers
 from singa_py.errors import JobError
 from singa_py.job.spec.sizes import parse_size
 from singa_py.nn.layer_list import AnyLayer
@@ -97,8 +97,8 @@ class Data(_Section, frozen=True, kw_only=True):
     """The character between the cells of a CSV file. By default it is detected."""
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark. By default it is detected."""
-    missing: tuple[str, ...] = ()
-    """Cells of a table that stand for a missing value."""
+    missing: Markers = ()
+    """Cells of a table that stand for a missing value, as text or numbers."""
     labels: dict[str, str] = {}
     """Labels to rename, as `{ old = new }`."""
     columns: dict[str, Kind | ColumnRule] = {}

@@ -18,7 +18,7 @@ from singa_py.data.files import DataFile, expand, job_path
 from singa_py.data.formats.registry import FORMATS, format_of, is_recognised
 from singa_py.data.formats.sequences import SequenceEncoding, guess_fields
 from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
-from singa_py.data.formats.tables.load import TableEncoding, suggest_rules
+from singa_py.data.formats.tables.load import TableEncoding, guess_classes, suggest_rules
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
 from singa_py.data.outliers import suspects
@@ -85,9 +85,11 @@ def write_job(
         table["data"].setdefault("stratify", True)
     is_guessed = task is None and not row.always_classes
     try:
+        if is_guessed and kind == "table":
+            task = _evident_task(_draft(table, out, None))
         source, doubts = _read_or_mend(table, out, task, kind)
         classes = _classes(source, task)
-        if is_guessed:
+        if is_guessed and task is None:
             # Read again with the guessed task, so that the target is read as in training.
             source = load_source(_draft(table, out, "classification" if classes else "regression"))
     except JobError as error:
@@ -144,6 +146,19 @@ def _data_keys(
     return {key: job_path(x) if isinstance(x, str) else x for key, x in keys.items()}
 
 
+def _table_keys(job: Job) -> dict[str, Any]:
+    return {key: getattr(job.data, key) for key in FORMATS["table"].keys}
+
+
+def _evident_task(job: Job) -> Task | None:
+    """The task, if a table's first rows show it. That saves preparing the table twice."""
+    if job.data.format not in (None, "table"):
+        return None
+    if (has_classes := guess_classes(request_of(job), **_table_keys(job))) is None:
+        return None
+    return "classification" if has_classes else "regression"
+
+
 def _read_or_mend(
     table: dict[str, Any], out: Path, task: Task | None, kind: str
 ) -> tuple[Source, list[str]]:
@@ -157,12 +172,14 @@ def _read_or_mend(
     try:
         return load_source(job), []
     except JobError:
-        keys = {key: getattr(job.data, key) for key in FORMATS[kind].keys}
-        if kind != "table" or not (rules := suggest_rules(request_of(job), **keys)):
+        if kind != "table" or not (rules := suggest_rules(request_of(job), **_table_keys(job))):
             raise
     table["data"].setdefault("columns", {}).update({name: rule for name, rule, _ in rules})
     remarks = [f"The column {name!r} {remark} (see data.columns)." for name, _, remark in rules]
-    return load_source(_draft(table, out, task)), remarks
+    try:
+        return load_source(_draft(table, out, task)), remarks
+    except JobError as error:  # it may come of the rules, which the user has not seen
+        raise JobError(" ".join([str(error), *remarks])) from None
 
 
 def _draft(table: dict[str, Any], out: Path, task: Task | None) -> Job:
@@ -210,9 +227,9 @@ def _recipe(source: Source, classes: int | None) -> str:
     if isinstance(source.encoding, TextEncoding):
         return recipes.for_text(len(train), len(source.encoding.vocabulary))
     if isinstance(source.encoding, SequenceEncoding):
-        x, y = train.values(INPUT), train.values(TARGET)
+        items, y = train.values(INPUT), train.values(TARGET)
         is_per_token = TARGET in source.encoding.ragged
-        has_ids, has_gaps = x.dtype.kind == "i" and x.ndim == 1, bool((y == IGNORED).any())
+        has_ids, has_gaps = items.dtype.kind == "i" and items.ndim == 1, bool((y == IGNORED).any())
         return recipes.for_sequences(len(train), classes, has_ids, is_per_token, has_gaps)
     x = train.columns.get(INPUT)
     if isinstance(x, np.ndarray) and x.ndim > 2:

@@ -15,7 +15,7 @@ from singa_py.data.formats.singa.records import Record, as_bytes_if_exact
 _MOST_CHARACTERS_PER_VALUE = 64
 _MOST_OTHER_CHARACTERS = 1 << 12
 _DELIMITERS = ";,\t"
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 def read_records(
@@ -62,7 +62,7 @@ def _lines(
             text = open_text(stream, errors="replace")
         except NotTextError:
             raise file.error("this is not text. Correct the path, or data.format.") from None
-        used, previous = delimiters or " ", set[str]()
+        used, previous, filled = delimiters or " ", set[str](), 0
         for line, content in enumerate(iter(lambda: text.readline(longest), ""), 1):
             if len(content) == longest:
                 raise file.error(
@@ -71,6 +71,7 @@ def _lines(
                 )
             content = content.replace('"', "")
             if not content.strip(_DELIMITERS + " \n"):
+                file.check_empty_lines(line, filled)
                 continue
             # Guess one delimiter, so that a decimal comma between semicolons splits nothing.
             # The guess can change only when a line holds other marks than the line before.
@@ -78,6 +79,7 @@ def _lines(
             if not delimiters and held != previous:
                 used, previous = next(iter(likely_separators([content], _DELIMITERS)), " "), held
             if cells := _cells(content, used):
+                filled += 1
                 yield line, cells
 
 

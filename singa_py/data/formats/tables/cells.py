@@ -102,9 +102,9 @@ def groups(chunk: Chunk, names: dict[int, str]) -> Iterator[dict[int, str]]:
 def cleaned(text: pa.Array, rule: Field | ColumnRule) -> pa.Array:
     """Apply a column's own `missing` and `strip`."""
     if rule.missing:
-        text = pc.if_else(pc.is_in(text, strings(rule.missing)), "", text)
-    if rule.strip:
-        text = pc.utf8_trim_whitespace(pc.replace_substring(text, rule.strip, ""))
+        text = pc.if_else(pc.is_in(text, strings(map(str, rule.missing))), "", text)
+    for part in filter(None, [rule.strip] if isinstance(rule.strip, str) else rule.strip):
+        text = pc.utf8_trim_whitespace(pc.replace_substring(text, part, ""))
     return text
 
 

@@ -1,6 +1,7 @@
 """Reading the rows of a CSV file. Irregular lines are rewritten, and Arrow splits the cells."""
 
 import csv
+import functools
 import re
 import reprlib
 from collections.abc import Iterator
@@ -11,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from singa_py.data.decoding import read_lines
+from singa_py.data.decoding import LONGEST_LINE, read_lines
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.cells import (
     CHUNK_BYTES,
+    MOST_COLUMNS,
     Chunk,
     Sheet,
     check_width,
@@ -24,13 +26,18 @@ from singa_py.data.formats.tables.cells import (
 )
 from singa_py.data.formats.tables.dialect import VALUE, Dialect, Hints, find_dialect, without_tabs
 from singa_py.data.formats.tables.totals import labelled_row, totals_row
-from singa_py.errors import JobError
+from singa_py.errors import JobError, RunError
+from singa_py.machine import NO_MORE_THREADS, threads_left
 
 _SAMPLE = 200  # the dialect is found from this many lines
 _SHORTEST_SAMPLE, _SAMPLE_CHARACTERS = 16, 1 << 22  # or from fewer, if they are long
+_INSIDE = '[^"]*+(?:""[^"]*+)*+'  # the text between a cell's quotes
+_STILL_OPEN = re.compile(_INSIDE)
+_ARROW_THREADS = 2
 
 
 def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
+    _check_threads()
     lines = _first_lines(file, text)
     dialect = find_dialect(file, lines, hints)
     notes = []
@@ -41,12 +48,20 @@ def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     return Sheet(file, dialect.names, dialect.width, "line", chunks, dialect.separator, notes)
 
 
+@functools.cache
+def _check_threads() -> None:
+    """Arrow aborts the process if it cannot start its first threads, with no error to catch."""
+    if threads_left() < _ARROW_THREADS:
+        raise RunError(NO_MORE_THREADS)
+
+
 def _first_lines(file: DataFile, text: TextIO) -> list[str]:
     lines, size = list[str](), 0
     while len(lines) < (_SAMPLE if size < _SAMPLE_CHARACTERS else _SHORTEST_SAMPLE):
         if not (line := "".join(read_lines(text, 0))):
             break
-        check_width(file, max(map(line.count, ",;\t|")))  # before splitting it takes gigabytes
+        # Splitting the whole line might take gigabytes.
+        check_width(file, max(map(line.count, ",;\t|")) or len(line.split(None, MOST_COLUMNS)))
         lines.append(line)
         size += len(line)
     return lines
@@ -56,7 +71,8 @@ class _RowReader:
     def __init__(self, file: DataFile, text: TextIO, dialect: Dialect, check_totals: bool) -> None:
         self._check_totals = check_totals
         self._file, self._text, self._dialect = file, text, dialect
-        self._empty: list[np.ndarray] = []
+        self._rows = self._first_empty = 0
+        self._empty = self._empty_above = 0  # all the empty rows, and those above the last row
         self._margin: set[int] = set()
         mark = dialect.separator
         cell = f'(?: *|"(?:[^"]|"")*" *| *[^" {mark}][^{mark}]*)'
@@ -64,8 +80,8 @@ class _RowReader:
             cell = '(?:"(?:[^"]|"")*"|[^" ][^ ]*)'
         self._regular = f"{cell}(?:[{mark}]{cell})*\n?"
         # A quote that closes a cell of several lines and is followed by text was meant to open one.
-        self._closed = re.compile(f' *"(?:[^"]|"")*+" *(?=[{mark}\n]|$)')
-        self._cell = re.compile(f'(?: *"(?:[^"\n]|"")*+"|(?! *"))[^{mark}\n]*')
+        self._closing = re.compile(f'{_INSIDE}" *(?=[{mark}\n]|$)')
+        self._cell = re.compile(f'(?: *"{_INSIDE}"|(?! *"))[^{mark}\n]*')
 
     def chunks(self, lines: list[str], notes: list[str]) -> Iterator[Chunk]:
         """Yield `lines` and the rest of the file. Then add what was skipped to `notes`."""
@@ -81,9 +97,10 @@ class _RowReader:
             return
         if self._check_totals:
             self._refuse_totals(opening, last, notes)
-        empty = np.concatenate(self._empty)
-        if len(empty := empty[empty < last.places[-1]]):
-            notes.append(f"{len(empty):,} empty row(s) are skipped, the first on line {empty[0]}.")
+        if count := self._empty_above:
+            notes.append(
+                f"{count:,} empty row(s) are skipped, the first on line {self._first_empty}."
+            )
         if self._margin:
             notes.append(
                 f"{len(self._margin):,} row(s) have cells to the right of the named columns, which "
@@ -128,13 +145,21 @@ class _RowReader:
         kept = np.flatnonzero(np.asarray(is_kept))
         # The later lines of a quoted cell have no length, and are not rows.
         is_empty = ~np.asarray(is_kept) & (np.asarray(pc.binary_length(array)) > 0)
-        self._empty.append(np.flatnonzero(is_empty) + first)
+        self._count_rows(kept, is_empty, first)
         if not len(kept):
             return None
         columns, misfits = self._split(array.filter(is_kept))
         if misfits:
             columns, _ = self._split(self._rewritten(lines, kept[misfits], first).filter(is_kept))
         return Chunk(columns, kept + first)
+
+    def _count_rows(self, kept: np.ndarray, is_empty: np.ndarray, first: int) -> None:
+        if not self._empty:
+            self._first_empty = first + int(is_empty.argmax())
+        if len(kept):
+            self._empty_above = self._empty + int(is_empty[: kept[-1]].sum())
+        self._rows, self._empty = self._rows + len(kept), self._empty + int(is_empty.sum())
+        self._file.check_empty_lines(self._rows + self._empty, self._rows)
 
     def _split(self, rows: pa.Array) -> tuple[list[pa.Array], list[int]]:
         """The columns, and the indices of the rows that have the wrong number of cells."""
@@ -157,12 +182,15 @@ class _RowReader:
                 check_utf8=False, column_types=dict.fromkeys(names, pa.string())
             ),
         )
-        return [column.combine_chunks() for column in table.columns], misfits
+        return [x.chunk(0) if x.num_chunks == 1 else x.combine_chunks() for x in table], misfits
 
     def _rewritten(self, lines: list[str], starts: np.ndarray, first: int) -> pa.Array:
         """Put the row that begins at each of `starts` on one line of the table's width."""
         mark, width = self._dialect.separator, self._dialect.width
         for start in starts.tolist():
+            if not lines[start]:  # it continued a cell of an earlier line
+                continue
+            check_width(self._file, lines[start].count(mark))
             try:
                 row = self._take_row(lines, start, first + start)
                 written = next(csv.reader([row], delimiter=mark, skipinitialspace=True), [])
@@ -181,21 +209,38 @@ class _RowReader:
 
     def _take_row(self, lines: list[str], start: int, number: int) -> str:
         """Join the line at `start` and the lines that continue its quotes, and empty those."""
-        row, at, last = lines[start], 0, start
-        while row.find('"', at) >= 0:
-            while not (cell := self._closed.match(row, at) or self._cell.match(row, at)):
-                if (last := last + 1) == len(lines):
-                    lines.append("".join(read_lines(self._text, 0)))
-                if not lines[last] or len(row) > csv.field_size_limit():
+        at, last, size = 0, start, 0
+        last_quote = lines[last].rfind('"')
+        while at <= last_quote:
+            if not (cell := self._cell.match(lines[last], at)):
+                opened, last = last, self._closing_line(lines, last, at, number)
+                size += sum(map(len, lines[opened:last]))
+                if size > LONGEST_LINE or not (cell := self._closing.match(lines[last])):
                     raise self._open_quote(number)
-                row, lines[last] = row + lines[last], ""
+                last_quote = lines[last].rfind('"')
             at = cell.end() + 1
+        row = "".join(lines[start : last + 1])
+        lines[start + 1 : last + 1] = [""] * (last - start)
         return row
+
+    def _closing_line(self, lines: list[str], last: int, at: int, number: int) -> int:
+        """The index of the next line with a lone quote, for a cell that opens at `at` of `last`."""
+        size = len(lines[last]) - at
+        while size <= csv.field_size_limit():
+            if (last := last + 1) == len(lines):
+                lines.append("".join(read_lines(self._text, 0)))
+            if not lines[last]:
+                break
+            if not _STILL_OPEN.fullmatch(lines[last]):
+                return last
+            size += len(lines[last]) - lines[last].count('""')
+        raise self._open_quote(number)
 
     def _open_quote(self, line: int) -> JobError:
         return self._file.error(
-            f"line {line}: a cell is far too long, or its quote is never closed. "
-            'Close the quote, and write a quote inside a cell as "".'
+            f"line {line}: a quote is never closed, or a cell is longer than the limit of "
+            f"{csv.field_size_limit():,} characters. Close the quote, and write a quote inside a "
+            'cell as "".'
         )
 
     def _ragged(self, line: int, cells: list[str]) -> JobError:

@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import NamedTuple
 
 from singa_py.data.files import DataFile
@@ -55,9 +55,7 @@ class SampleRow(NamedTuple):
 
     def count_of(self, names: Collection[str]) -> int:
         """How many of the folded `names` the row holds."""
-        return len(
-            {folded(cell) for cell in self.cells if not VALUE.fullmatch(cell)}.intersection(names)
-        )
+        return len({*map(folded, filterfalse(VALUE.fullmatch, {*self.cells}))}.intersection(names))
 
     def outer_cells(self) -> dict[int, str]:
         places = range(len(self.cells))
@@ -76,7 +74,7 @@ def _split_rows(lines: list[str], separator: str) -> list[SampleRow]:
     # An error here comes up again when the rows are read, and is reported then.
     with contextlib.suppress(csv.Error):
         for written in reader:
-            cells = [cell.strip() for cell in written]
+            cells = list(map(str.strip, written))
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -99,6 +97,8 @@ def _find_separator(file: DataFile, lines: list[str], names: Collection[str]) ->
     bare = [line + "\n" for line in _QUOTED.sub("q", "".join(lines)).split("\n")]
     if not (fitting := likely_separators(bare, _SEPARATORS)):
         return " " if most_common(row.written for row in _split_rows(lines, " ")) > 1 else ","
+    if len(fitting) == 1 and "\t" not in fitting:  # splitting wide rows again takes long
+        return next(iter(fitting))
     tops = {mark: _split_rows(lines, mark)[:_TOP] for mark in fitting}
     named = {m: max((row.count_of(names) for row in top), default=0) for m, top in tops.items()}
     best, *others = (mark for mark in tops if named[mark] == max(named.values()))
@@ -190,7 +190,8 @@ def find_dialect(file: DataFile, lines: list[str], hints: Hints) -> Dialect:
 
 
 def _is_all_values(row: SampleRow) -> bool:
-    return all(map(VALUE.fullmatch, filter(None, row.cells)))
+    cells = row.cells[-_OUTER_CELLS:] + row.cells  # a wide row's only text is often at its end
+    return all(map(VALUE.fullmatch, filter(None, cells)))
 
 
 def _named_row(rows: list[SampleRow], names: set[str], filled: int, is_new: bool) -> int | None:

@@ -19,6 +19,7 @@ from singa_py.data.files import DataFile
 
 Kind = Literal["number", "category", "id", "date", "ignore"]
 DateOrder = Literal["ymd", "dmy", "mdy"]
+Markers = tuple[str | int | float, ...]
 TargetKind = Literal["classes", "quantity", "as it looks", "as stored"]
 """How to read the target. "as it looks" guesses. "as stored" makes classes of text only."""
 
@@ -39,10 +40,11 @@ class ColumnRule(Struct, frozen=True, forbid_unknown_fields=True):
         DateOrder | None, Meta(description="For a date: the order of year, month and day.")
     ] = None
     missing: Annotated[
-        tuple[str, ...], Meta(description="Cells that stand for a missing value in this column.")
+        Markers, Meta(description="Cells that stand for a missing value in this column.")
     ] = ()
     strip: Annotated[
-        str, Meta(description='Text to remove from each cell, such as "$" or "kg".')
+        str | tuple[str, ...],
+        Meta(description='Text to remove from each cell, such as "$" or "kg", or a list of them.'),
     ] = ""
 
 
@@ -88,8 +90,13 @@ class Field(Struct, frozen=True, omit_defaults=True):
     """Sorted by their bytes. A missing value is the category ""."""
     units: int | None = None
     """The size of its embedding, if any. Ids count from 1, and 0 is an unseen category."""
-    missing: tuple[str, ...] = ()
-    strip: str = ""
+    missing: Markers = ()
+    strip: str | tuple[str, ...] = ""
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        """The markers that the job gives as numbers, which match any spelling."""
+        return [marker for marker in self.missing if not isinstance(marker, str)]
 
     @property
     def is_numeric(self) -> bool:

@@ -41,13 +41,14 @@ from singa_py.data.formats.tables.readers import open_sheet
 from singa_py.data.formats.tables.values import NUMBER_LIKE, date_readings, numeric_inputs
 from singa_py.data.sample import LARGEST, Sample, sample_rows
 
+FEW_VALUES = 12  # numbers mixed with text are categories if they have no more values
 _FEWEST_UNIQUE = 20  # in fewer rows, values may all differ by chance
 _SAMPLE_ROWS, _SAMPLE_CELLS = 10_000, 1_000_000
 _ID_NAME = re.compile(
     r"(?i:^(row)?id|[ _.-]id|^index|^unnamed.*|^__index_level_\d+__)$|[a-z]I[dD]$"
 )
 _SECOND = re.compile("[12](?:[.,]00?)?")  # the number of the second row
-_WHOLE = "-?[0-9]{1,15}"
+_WHOLE = "-?[0-9]{1,18}"
 _UNIT = r"[\pL\p{Sc}°][\pL°/²³]{0,11}[23.]?"
 _WITH_UNIT = f"(?:{NUMBER_LIKE})[ \xa0]?{_UNIT}|(?:[A-Z]{{3}} |\\p{{Sc}} ?)(?:{NUMBER_LIKE})"
 _ORDINAL = "[0-9]+(?:st|nd|rd|th)"
@@ -60,29 +61,17 @@ _MOST_CATEGORIES, _MOST_CATEGORY_BYTES = 1_000_000, 1 << 26
 
 def infer_kinds(files: Sequence[DataFile], settings: Settings) -> TableSchema:
     """Decide each column's kind from the job's rules and the first rows. Nothing is fitted yet."""
-    file, spelling, target = files[0], settings.spelling, settings.target
-    hints = Hints(spelling, [str(target)], is_new=True)
-    with open_sheet(file, hints) as sheet:
-        names = sheet.names or [f"column_{at}" for at in range(sheet.width)]
-        target = names[_target_position(sheet, names, target)]
-    found = find_columns(file, names, list(settings.rules), "the job names")
-    rules = {names[at]: rule for at, rule in zip(found, settings.rules.values(), strict=True)}
-    table = TableSchema(
-        spelling=spelling,
-        names=names,
-        has_header=sheet.names is not None,
-        inputs=[],
-        target_field=Field(target, "number"),
-        left_out={},
-    )
-    sample = _sample(files, table, hints, [n for n in names if n == target or n not in rules])
+    file, (table, rules) = files[0], _columns(files[0], settings)
+    names, target = table.names, table.target_field.name
+    sampled = [name for name in names if name == target or name not in rules]
+    sample = _sample(files, table, settings, sampled, len(sampled))
     numbers = _columns_of_numbers(sample)
     for name in names:
         if name == target:
             continue
         if rule := rules.get(name):
             if rule.type == "ignore":
-                table.left_out[name] = "as the job says"
+                table.left_out[name] = "data.columns ignores it"
             else:
                 table.inputs.append(
                     _under(rule, Field(name, rule.type, True, rule.order, units=rule.units))
@@ -97,13 +86,49 @@ def infer_kinds(files: Sequence[DataFile], settings: Settings) -> TableSchema:
     return replace(table, target_field=_under(rule, field) if rule else field)
 
 
+def has_classes(files: Sequence[DataFile], settings: Settings) -> bool | None:
+    """Whether the target's first rows are classes or a quantity. None if they leave a doubt."""
+    table, rules = _columns(files[0], settings)
+    if (target := table.target_field.name) in rules:
+        return None
+    values = _sample(files, table, settings, [target], len(table.names) - len(rules))[target]
+    if _guess_target(files[0], target, values, None, "as it looks").kind != "number":
+        return True
+    is_varied = len(pc.unique(values)) > FEW_VALUES
+    are_plain = not matches(values, r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?").false_count
+    are_not_class_numbers = matches(values, r"-?[1-9][0-9]{2,}(?:\.0*)?|[^eE]*\.0*[1-9][0-9]*")
+    return False if is_varied and are_plain and are_not_class_numbers.true_count else None
+
+
+def _columns(file: DataFile, settings: Settings) -> tuple[TableSchema, dict[str, ColumnRule]]:
+    """A table with only its names and its target, and the rules by those names."""
+    with open_sheet(file, _first_hints(settings)) as sheet:
+        names = sheet.names or [f"column_{at}" for at in range(sheet.width)]
+        target = names[_target_position(sheet, names, settings.target)]
+    found = find_columns(file, names, list(settings.rules), "the job names")
+    table = TableSchema(
+        spelling=settings.spelling,
+        names=names,
+        has_header=sheet.names is not None,
+        inputs=[],
+        target_field=Field(target, "number"),
+        left_out={},
+    )
+    return table, {names[at]: rule for at, rule in zip(found, settings.rules.values(), strict=True)}
+
+
+def _first_hints(settings: Settings) -> Hints:
+    return Hints(settings.spelling, [str(settings.target)], is_new=True)
+
+
 def _under(rule: ColumnRule, field: Field) -> Field:
     return replace(field, missing=rule.missing, strip=rule.strip)
 
 
 def _columns_of_numbers(sample: dict[str, pa.Array]) -> set[str]:
     """The columns that hold only numbers. One call to Arrow serves a table of any width."""
-    is_other = ~np.asarray(matches(pa.chunked_array(sample.values()), NUMBER_LIKE))
+    (joined,) = pa.table([pa.chunked_array(sample.values())], [""]).combine_chunks().columns
+    is_other = ~np.asarray(matches(joined, NUMBER_LIKE))
     owners = np.repeat(np.arange(len(sample)), list(map(len, sample.values())))
     others = np.bincount(owners[is_other], minlength=len(sample))
     return set(itertools.compress(sample, others == 0))
@@ -137,11 +162,14 @@ def _target_position(sheet: Sheet, names: list[str], target: str | int) -> int:
 
 
 def _sample(
-    files: Sequence[DataFile], table: TableSchema, hints: Hints, names: list[str]
+    files: Sequence[DataFile], table: TableSchema, settings: Settings, names: list[str], width: int
 ) -> dict[str, pa.Array]:
-    """The non-missing values of the first rows, independent of file and chunk boundaries."""
-    left, spelling = max(100, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names))), table.spelling
-    empty = strings([])
+    """The non-missing values of the first rows, independent of file and chunk boundaries.
+
+    The larger `width` is, the fewer rows are taken.
+    """
+    left, spelling = max(100, min(_SAMPLE_ROWS, _SAMPLE_CELLS // width)), table.spelling
+    empty, hints = strings([]), _first_hints(settings)
     parts = {name: [empty] for name in names}
     for file in files:
         with open_sheet(file, hints) as sheet:
@@ -219,6 +247,9 @@ def _guess_target(
         return Field(name, "number")
     # Codes such as 007 keep their spelling.
     are_codes = matches(values, "0[0-9]+").true_count and not matches(values, "[0-9]+").false_count
+    # So do numbers that a float64 might round.
+    are_long = matches(values, "-?[0-9]{16,}").true_count
+    are_codes = are_codes or (are_long and not matches(values, "-?[0-9]+").false_count)
     return Field(name, "whole" if is_numeric and not are_codes else "category")
 
 

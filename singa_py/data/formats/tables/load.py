@@ -17,6 +17,7 @@ from singa_py.data.formats.tables.earlier import with_fit_of
 from singa_py.data.formats.tables.fields import (
     ColumnRule,
     Kind,
+    Markers,
     Settings,
     Spelling,
     StoredSplit,
@@ -57,12 +58,8 @@ class _Manifest(msgspec.Struct):
     fingerprints: dict[str, str]
 
 
-def load(
-    request: Request, target: str | int, columns: dict[str, Kind | ColumnRule], **spelling: Any
-) -> Source:
-    holdout = (request.holdout, request.seed, request.stratify) if request.holdout else None
-    rules, target_kind = _rules(request, columns), _TARGET_KINDS[request.target_use]
-    settings = Settings(Spelling(**spelling), target, rules, target_kind, holdout)
+def load(request: Request, **keys: Any) -> Source:
+    settings = _settings(request, **keys)
     files = [file for own in request.files.values() for file in own]
     counts = {split: len(own) for split, own in request.files.items()}
     build = functools.partial(_build, request, settings)
@@ -73,15 +70,31 @@ def load(
     return Source(splits, {}, manifest.fingerprints, manifest.encoding)
 
 
-def suggest_rules(
-    request: Request, target: str | int, columns: dict[str, Kind | ColumnRule], **spelling: Any
-) -> list[tuple[str, Any, str]]:
+def suggest_rules(request: Request, **keys: Any) -> list[tuple[str, Any, str]]:
     """For each column that mixes numbers and text: its name, a rule that reads it, and a remark."""
     from singa_py.data.formats.tables.doubtful import survey
 
+    return survey(request.files["train"], _settings(request, **keys))
+
+
+def guess_classes(request: Request, **keys: Any) -> bool | None:
+    """Whether the target is classes, if the first rows show it."""
+    from singa_py.data.formats.tables.fit import has_classes
+
+    return has_classes(request.files["train"], _settings(request, **keys))
+
+
+def _settings(
+    request: Request,
+    target: str | int,
+    columns: dict[str, Kind | ColumnRule],
+    missing: Markers,
+    **others: Any,
+) -> Settings:
+    spelling = Spelling(missing=tuple(map(str, missing)), **others)
+    holdout = (request.holdout, request.seed, request.stratify) if request.holdout else None
     rules, target_kind = _rules(request, columns), _TARGET_KINDS[request.target_use]
-    settings = Settings(Spelling(**spelling), target, rules, target_kind, None)
-    return survey(request.files["train"], settings)
+    return Settings(spelling, target, rules, target_kind, holdout)
 
 
 def _rules(request: Request, columns: dict[str, Kind | ColumnRule]) -> dict[str, ColumnRule]:

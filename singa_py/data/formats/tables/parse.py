@@ -222,16 +222,16 @@ class _ChunkParser:
 
     def _inputs(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
         if field.kind == "number":
-            return self._numbers.read(cells, cells.text)
+            return self._numbers.read(cells, cells.text, codes=field.missing_numbers)
         if field.kind == "date":
             text = without_missing(cells.text, self._spelling.missing)
             return self._dates[field.name].read(cells, text)
-        return self._categories(cells.text)
+        return self._categories(field, cells.text)
 
-    def _categories(self, text: pa.Array) -> pa.Array:
+    def _categories(self, field: Field, text: pa.Array) -> pa.Array:
         encoded = pc.dictionary_encode(text)
-        markers = canonical(strings(self._spelling.missing)).to_pylist()
-        kept = without_missing(canonical(encoded.dictionary), markers)
+        markers = canonical(strings([*self._spelling.missing, *map(str, field.missing_numbers)]))
+        kept = without_missing(canonical(encoded.dictionary), markers.to_pylist())
         return kept.take(encoded.indices).fill_null("")
 
     def _targets(self, field: Field, cells: Cells) -> pa.Array | np.ndarray:
@@ -242,16 +242,21 @@ class _ChunkParser:
             for label, own in zip(canonical(written).to_pylist(), written.to_pylist(), strict=True):
                 _record(self._parsed.spellings, label, own)
         if field.kind == "category":
-            return self._categories(text)
+            return self._categories(field, text)
         advice = ""
         if field.kind == "number":
             as_category = rule_advice(field.name, "category")
             advice = f'To predict classes, set model.loss = "cross_entropy" and {as_category}.'
-        values = self._numbers.read(cells, text, advice)
+        values = self._numbers.read(cells, text, advice, field.missing_numbers)
         if field.kind == "number":
             return values
         values = np.where(is_missing := np.isnan(values), 0, values)
-        if (wrong := (values % 1 != 0) | (abs(values) >= LAST_EXACT_DOUBLE)).any():
+        if (wrong := abs(values) >= LAST_EXACT_DOUBLE).any():
+            advice = f"Correct it, or {rule_advice(field.name, 'category')}."
+            raise cells.error(
+                wrong, f"has too many digits to be read as a number exactly. {advice}"
+            )
+        if (wrong := values % 1 != 0).any():
             raise cells.error(
                 wrong,
                 'is not a whole number. Check that this is the target; set model.loss = "mse" to '

@@ -11,10 +11,8 @@ from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet
 
-from singa_py.data.decoding import LONGEST_LINE, open_text, read_lines
+from singa_py.data.decoding import open_text, read_lines
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.cells import (
     CHUNK_BYTES,
@@ -27,9 +25,14 @@ from singa_py.data.formats.tables.cells import (
 from singa_py.data.formats.tables.delimited import open_delimited
 from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.fields import folded
+from singa_py.data.formats.tables.parquet import batches, open_parquet
+from singa_py.errors import JobError
 
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _JSON = re.compile(r'[\s\[]*\{\s*["}]')
+_ARFF = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s++|%[^\r\n]*+)*+@relation\s", re.IGNORECASE)
+_ARFF_HEAD_BYTES = 1 << 16
+_MOST_JSON_CELLS = 100_000_000  # in the first block, whose keys are the table's columns
 # Numbers stay text, so that they are read exactly as those of a CSV file are.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
 
@@ -37,7 +40,7 @@ _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
 @contextlib.contextmanager
 def open_sheet(file: DataFile, hints: Hints) -> Iterator[Sheet]:
     # The file is read in a generator, so that the caller's own errors are not blamed on it.
-    with contextlib.closing(_read(file, hints)) as parts:
+    with _naming_arff(file), contextlib.closing(_read(file, hints)) as parts:
         sheet = next(parts)
         sheet.chunks = parts
         check_width(file, sheet.width)
@@ -50,6 +53,21 @@ def open_sheet(file: DataFile, hints: Hints) -> Iterator[Sheet]:
                     "Keep one header row, with a different name for each column."
                 )
         yield _with_partition(sheet)
+
+
+@contextlib.contextmanager
+def _naming_arff(file: DataFile) -> Iterator[None]:
+    """Some ARFF files pass for CSV below a title. For the others, give the real cause."""
+    try:
+        yield
+    except JobError:
+        with file.open() as stream:
+            if not _ARFF.match(stream.read(_ARFF_HEAD_BYTES)):
+                raise
+        raise file.error(
+            "this is ARFF, which is not read. Save it as CSV: the attributes' names on one "
+            "line, and then the lines below @data."
+        ) from None
 
 
 def _with_partition(sheet: Sheet) -> Sheet:
@@ -99,26 +117,16 @@ def _open_text(file: DataFile, stream: Any, hints: Hints) -> Sheet:
 
 
 def _open_parquet(file: DataFile, stream: Any) -> Sheet:
-    table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+    table = open_parquet(stream)
     names = table.schema_arrow.names
 
     def chunks() -> Iterator[Chunk]:
         first, rows = 1, max(1, chunk_size(len(names), CHUNK_BYTES) // 8 // len(names))
-        for batch in table.iter_batches(rows, use_threads=False):
-            if batch.nbytes > LONGEST_LINE and any(map(_has_long_cell, batch.columns)):
-                raise file.error(
-                    f"a cell is longer than the limit of {LONGEST_LINE:,} bytes. Shorten it, or "
-                    "remove its column."
-                )
+        for batch in batches(file, stream, table, rows):
             yield Chunk(batch.columns, np.arange(first, first + len(batch)))
             first += len(batch)
 
     return Sheet(file, names, len(names), "row", chunks())
-
-
-def _has_long_cell(column: pa.Array) -> bool:
-    is_text = column.type in (pa.string(), pa.large_string())
-    return is_text and (pc.max(pc.binary_length(column)).as_py() or 0) > LONGEST_LINE
 
 
 def _open_json(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
@@ -127,6 +135,12 @@ def _open_json(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     keys = dict.fromkeys(chain.from_iterable(opening.values()))
     present = set(map(folded, keys))
     absent = [name for name in hints.optional if folded(name) not in present]
+    if len(keys) * len(opening) > _MOST_JSON_CELLS:
+        raise file.error(
+            f"its first {len(opening):,} objects have {len(keys):,} different keys, which is past "
+            f"the limit of {_MOST_JSON_CELLS:,} cells. Give each line the same keys, or save the "
+            "table as LIBSVM."
+        )
     keys |= dict.fromkeys(absent)
 
     def chunks() -> Iterator[Chunk]:
@@ -148,7 +162,7 @@ def _open_json(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
 
 def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]]:
     """Blocks of objects, keyed by line. Arrow's JSON reader refuses numbers mixed with "NA"."""
-    first = 1
+    first, count = 1, 0
     while lines := read_lines(text, CHUNK_BYTES):
         block = {}
         for number, line in enumerate(lines, first):
@@ -160,9 +174,10 @@ def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]
                         f"line {number} ({reprlib.repr(line.strip())}) is not a JSON object. "
                         "Write one whole object on each line, with no brackets or commas between."
                     )
+        first, count = first + len(lines), count + len(block)
+        file.check_empty_lines(first - 1, count)
         if block:
             yield block
-        first += len(lines)
 
 
 def _as_text(values: list[Any]) -> pa.Array:

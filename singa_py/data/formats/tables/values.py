@@ -95,8 +95,10 @@ class Numbers:
             if matches(cells.text, _EITHER % ".").true_count:
                 self.mark, self._evidence = ".", "earlier rows mark decimals with a point"
 
-    def read(self, cells: Cells, text: pa.Array, advice: str = "") -> np.ndarray:
-        """Float64 values, with NaN for the missing."""
+    def read(
+        self, cells: Cells, text: pa.Array, advice: str = "", codes: Sequence[float] = ()
+    ) -> np.ndarray:
+        """Float64 values, with NaN for the missing and for the column's own `codes`."""
         text, values = without_missing(text, self._missing), None
         if self.mark != ",":
             with contextlib.suppress(pa.ArrowInvalid):
@@ -104,8 +106,8 @@ class Numbers:
         if values is None:
             values = self._respelled(cells, text, advice).cast(pa.float64())
         numbers = np.asarray(values)
-        if self._missing_numbers:
-            numbers = np.where(np.isin(numbers, self._missing_numbers), np.nan, numbers)
+        if codes := [*self._missing_numbers, *codes]:
+            numbers = np.where(np.isin(numbers, codes), np.nan, numbers)
         if (wrong := abs(numbers) > LARGEST["float64"]).any():
             raise cells.error(wrong, OUT_OF_RANGE)
         return numbers

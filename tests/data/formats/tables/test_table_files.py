@@ -10,7 +10,7 @@ import pytest
 
 from singa_py.data import decoding
 from singa_py.data.formats.tables import delimited
-from singa_py.errors import JobError
+from singa_py.errors import JobError, RunError
 from singa_py.job.spec.load import load_job
 from tests.data.formats.tables.tables import read, values
 from tests.job.jobs import JOB, load
@@ -77,8 +77,8 @@ REFUSED = {
     "two marks": ("1,5;2\n1.25;3\n", "'1.25' has the other decimal mark: line 1"),
     "commas in doubt": ('a,b\n"1,234",2\n', "line 2, column 'a': '1,234' may have decimals or"),
     "points in doubt": ("a;b\n1.234;2\n", "'1.234' may have decimals or thousands"),
-    "open quote": (CLEAN + '"' + "1,2,3\n" * 9, "line 4: a cell is far too long, or its quote"),
-    "two open quotes": ('a,y\np,0\n"q,1\n"r,0\np,1\n', "line 3: a cell is far too long, or its"),
+    "open quote": (CLEAN + '"' + "1,2,3\n" * 9, "line 4: a quote is never closed"),
+    "two open quotes": ('a,y\np,0\n"q,1\n"r,0\np,1\n', "line 3: a quote is never closed"),
     "after a cell of two lines": ('a,y\n"p\nq",0\np,1\np\n', "line 5 ('p') has 1 cell(s)"),
     "totals": ("a,b,y\np,1,1\nq,2,0\nTotal,3,1\n", "line 4 ('Total') looks like a row of totals"),
     "bad json": ('{"a": 1, "y": 0}\n{"a": 1,\n', "line 2 ('{\"a\": 1,') is not a JSON object"),
@@ -209,3 +209,10 @@ def test_a_real_table_matches_numpy(shared, tmp_path):
     expected = np.loadtxt(path, np.float32, delimiter=";", skiprows=1)
     assert source.encoding.target.labels == list("3456789")
     assert np.array_equal(np.c_[source.splits["train"].x, source.splits["train"].y + 3], expected)
+
+
+def test_arrow_is_not_started_without_threads_to_spare(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "threads_left", lambda: 0)
+    delimited._check_threads.cache_clear()
+    with pytest.raises(RunError, match="ulimit -u"):
+        read(tmp_path, CLEAN + "7,7,1\n")
