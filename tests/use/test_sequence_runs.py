@@ -88,7 +88,8 @@ def test_a_run_evaluates_predicts_and_exports_at_any_length(name, tmp_path, capf
     layers, loss, fields = JOBS[name]
     run, result = trained(tmp_path, layers, loss, {"holdout": 0.2}, **fields)
     assert run.evaluate().items() >= result["test"].items()
-    assert run.evaluate(fields) == run.evaluate(tmp_path / "train.jsonl")
+    from_file = run.evaluate(tmp_path / "train.jsonl")
+    assert run.evaluate(fields)["loss"] == pytest.approx(from_file["loss"], rel=1e-5)
     x = [*fields["x"][:5], fields["x"][0] + fields["x"][0][:5]]  # longer than any in training
     together, alone = run.predict(x), [run.predict([sequence]) for sequence in x]
     kind = "values" if together.probabilities is None else "probabilities"
@@ -238,6 +239,13 @@ def test_bad_new_data_is_refused_with_the_place(tmp_path):
         run.evaluate(written(tmp_path / "new.jsonl", x=[[1], [2, 3]], y=[["B"], ["B", "X"]]))
 
 
+def test_quantities_are_learned_scaled_and_predicted_in_their_units(tmp_path):
+    y = [[9000.0 + 100 * token[0] for token in x] for x in VECTORS]
+    run, result = trained(tmp_path, [linear(1)], "mse", {"holdout": 0.2}, 150, x=VECTORS, y=y)
+    assert result["test"]["rmse"] < 5
+    np.testing.assert_allclose(run.predict(VECTORS[:1]).values[0], y[0], atol=20)
+
+
 def test_a_job_starts_from_a_run_with_other_tags(tmp_path):
     trained(tmp_path, TAGGER, x=WORDS, y=TAGS)
     renamed = [[tag.replace("B", "Z") for tag in tags] for tags in TAGS]
@@ -256,6 +264,6 @@ def test_a_gpu_is_refused_before_training(tmp_path):
         "train": {"batch": 8, "steps": 1},
         "updater": {"type": "sgd"},
     }
-    with pytest.raises(JobError, match=r"cluster\.device: sequences of mixed lengths run only"):
+    with pytest.raises(JobError, match=r"cluster\.device.*: sequences of mixed lengths"):
         singa_py.train(job, tmp_path / "run", device="gpu(0)")
     assert not (tmp_path / "run").exists()

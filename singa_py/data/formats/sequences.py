@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data import cache
 from singa_py.data.decoding import open_text, read_lines
-from singa_py.data.encoding import Classes, Encoding
+from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Column, Examples, chunks, converted, where_wrong
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Request, Source, check_shapes, source_of
@@ -182,7 +182,16 @@ class SequenceEncoding(Encoding, tag="sequences", frozen=True, kw_only=True):
     def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
         unneeded = () if need_targets else (TARGET, MASK)
         fields = {column: name for column, name in self.fields.items() if column not in unneeded}
-        return self.examples_of([_File(file, fields) for file in files])
+        return self.standardised(self.examples_of([_File(file, fields) for file in files]))
+
+    def standardised(self, examples: Examples) -> Examples:
+        if not isinstance(self.target, Quantity) or TARGET not in examples.columns:
+            return examples
+        y, values = examples.columns[TARGET], examples.values(TARGET)
+        values = converted(values, np.float32, self.target.standardised)
+        return examples.with_column(
+            TARGET, y.with_values(values) if isinstance(y, RaggedRows) else values
+        )
 
     def examples_of(self, files: Sequence[_File]) -> Examples:
         parts = [self._examples_in(file) for file in files]
@@ -280,4 +289,9 @@ def load(request: Request, fields: dict[str, str] | None) -> Source:
         if split != "train":
             splits[split] = encoding.read(files, need_targets=True)
     check_shapes(splits)
-    return source_of(request.with_holdout(splits), encoding)
+    splits = request.with_holdout(splits)
+    if request.target_use == "quantity":
+        target = request.kept(Quantity.fit(splits["train"].values(TARGET)))
+        encoding = replace(encoding, target=target)
+        splits = {split: encoding.standardised(examples) for split, examples in splits.items()}
+    return source_of(splits, encoding)
