@@ -55,6 +55,13 @@ def resident_megabytes(pid: int, kind: Literal["VmHWM", "RssAnon"] = "VmHWM") ->
     return 0.0
 
 
+def proportional_megabytes(pid: int) -> float:
+    """What is resident now, with each page divided among the processes that share it (PSS)."""
+    with suppress(psutil.Error):
+        return float(psutil.Process(pid).memory_full_info().pss / 1e6)
+    return 0.0
+
+
 class Command:
     """Leaving its `with` block kills it and all that it started."""
 

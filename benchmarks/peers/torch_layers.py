@@ -45,23 +45,51 @@ class Block(nn.Module):
         return x + self.feed_forward(x)
 
 
+class Add(nn.Module):
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        return first + second
+
+
+class Network(nn.Sequential):
+    """Layers in order, some of which name their inputs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: dict[str, list[str]] = {}
+
+    def forward(self, x: Tensor) -> Tensor:
+        wanted = [source for sources in self.inputs.values() for source in sources]
+        kept = {"x": x}
+        for name, module in self.named_children():
+            x = module(*(kept[i] for i in self.inputs[name])) if name in self.inputs else module(x)
+            if name in wanted:
+                kept[name] = x
+        return x
+
+
 def torch_model(layers: Sequence[dict[str, Any]], example_shape: Sequence[int]) -> nn.Sequential:
     """A convolution takes examples shaped (C, H, W), and an embedding must state its rows."""
-    model = nn.Sequential()
+    model = Network()
     takes_ids = layers[0]["type"] == "embedding"
     probe = torch.zeros(1, *example_shape, dtype=torch.long if takes_ids else torch.float)
+    probes = {"x": probe}
     for position, layer in enumerate(layers):
-        module = _module(layer, probe.shape[1:])
+        name, operands = layer.get("name", str(position)), [probe]
+        if "inputs" in layer:
+            model.inputs[name] = layer["inputs"]
+            operands = [probes[source] for source in layer["inputs"]]
+        module = _module(layer, operands[0].shape[1:])
         module.requires_grad_(not layer.get("frozen", False))
         if "tie" in layer:
             module.weight = model.get_parameter(f"{layer['tie']}.weight")
-        model.add_module(layer.get("name", str(position)), module)
-        probe = module(probe)
-    return model
+        model.add_module(name, module)
+        with torch.no_grad():
+            probe = probes[name] = module.eval()(*operands)
+    return model.train()
 
 
 def _module(layer: dict[str, Any], shape: Sequence[int]) -> nn.Module:
-    keys = "bias", "stride", "padding", "p", "sparse"
+    keys = "bias", "stride", "padding", "groups", "p", "sparse"
     options, std = {key: layer[key] for key in keys if key in layer}, layer.get("std", 1.0)
     match layer["type"]:
         case "linear":
@@ -70,6 +98,12 @@ def _module(layer: dict[str, Any], shape: Sequence[int]) -> nn.Module:
             return nn.Conv2d(shape[0], layer["filters"], layer["kernel"], **options)
         case "max_pool2d":
             return nn.MaxPool2d(layer["kernel"], **options)
+        case "adaptive_avg_pool2d":
+            return nn.AdaptiveAvgPool2d(layer["size"])
+        case "batch_norm":
+            return nn.BatchNorm2d(shape[0])
+        case "add":
+            return Add()
         case "embedding":
             table = nn.Embedding(layer["rows"], layer["units"], **options)
             table.weight.detach().mul_(std)
@@ -86,6 +120,8 @@ def _module(layer: dict[str, Any], shape: Sequence[int]) -> nn.Module:
             return nn.Dropout(**options)
         case "relu":
             return nn.ReLU()
+        case "relu6":
+            return nn.ReLU6()
         case "tanh":
             return nn.Tanh()
         case "sigmoid":

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.multiprocessing.spawn import start_processes
 
 from benchmarks.peers.peer import Examples, Log, parser
-from benchmarks.peers.torch_layers import torch_model
+from benchmarks.peers.torch_layers import Add, torch_model
+from benchmarks.peers.torch_sentences import SentenceObjective
 
 UPDATERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adagrad": torch.optim.Adagrad,
@@ -31,8 +32,8 @@ class Objective(nn.Module):
             first = first | {"rows": examples.rows_of(first)}
         layers = torch_model([first, *rest], examples.x.shape[1:])
         for before, module in itertools.pairwise(layers):
-            if isinstance(module, nn.ReLU):
-                module.inplace = isinstance(before, nn.Linear | nn.Conv2d)
+            if isinstance(module, nn.ReLU | nn.ReLU6):
+                module.inplace = isinstance(before, nn.Linear | nn.Conv2d | nn.BatchNorm2d | Add)
         if options.channels_last:
             layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         # The compiler has no sparse gradients, so a sparse table stays outside it.
@@ -54,7 +55,15 @@ class Objective(nn.Module):
         return self._loss(x if self.table is None else self.table(x), y)
 
 
-def _updaters(objective: Objective, job: dict[str, Any]) -> list[torch.optim.Optimizer]:
+def _objective(examples: Examples, options: Namespace) -> Objective | SentenceObjective:
+    if options.packed or options.padded:
+        return SentenceObjective(options.job["model"]["layers"], options.packed)
+    return Objective(examples, options)
+
+
+def _updaters(
+    objective: Objective | SentenceObjective, job: dict[str, Any]
+) -> list[torch.optim.Optimizer]:
     settings = {k: v for k, v in job["updater"].items() if k not in ("schedule", "clip_norm")}
     make = UPDATERS[settings.pop("type")]
     dense = make(objective.layers.parameters(), fused=True, **settings)
@@ -74,7 +83,7 @@ def train(rank: int, options: Namespace) -> None:
         torch.backends.cudnn.allow_tf32 = False  # products have it off already
     examples = Examples(options.examples, options.job)
     model: nn.Module
-    model = objective = Objective(examples, options).to(options.device)
+    model = objective = _objective(examples, options).to(options.device)
     if options.device != "cpu":
         examples.convert(lambda array: torch.tensor(array, device=options.device))
     if options.processes > 1:
@@ -113,6 +122,8 @@ def main() -> None:
     arguments.add_argument("--processes", type=int, default=1, help="more than one uses DDP")
     arguments.add_argument("--channels-last", action="store_true")
     arguments.add_argument("--compiled", action="store_true", help="use torch.compile")
+    arguments.add_argument("--packed", action="store_true", help="sentences, as a PackedSequence")
+    arguments.add_argument("--padded", action="store_true", help="sentences, with their padding")
     arguments.add_argument("--device", default="cpu", help="such as cuda:0, which holds the data")
     arguments.add_argument("--deterministic", action="store_true", help="and without TF32")
     options = arguments.parse_args()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from benchmarks.harness.command import SINGA_PY
 from benchmarks.harness.running import Run
@@ -22,6 +23,17 @@ _TIMEOUT_SECONDS = 600  # torch.compile can take minutes with an empty cache
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 # These only shorten the start of torch.compile: no pool of compilers, and no trial programs.
 _QUICK_COMPILER = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+
+
+class PeerJob(Protocol):
+    """What a peer needs: the job, its encoded examples, and the steps between logged lines."""
+
+    @property
+    def job_file(self) -> Path: ...
+    @property
+    def peer_data(self) -> Path: ...
+    @property
+    def window(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ def singa_command(
     return [*SINGA_PY, "train", str(job_file), *(f"--set={setting}" for setting in settings)]
 
 
-def peer_command(peer: str, workload: Workload) -> list[str]:
+def peer_command(peer: str, workload: PeerJob) -> list[str]:
     files = str(workload.job_file), str(workload.peer_data)
     return [
         sys.executable,
@@ -65,11 +77,13 @@ def peer_command(peer: str, workload: Workload) -> list[str]:
     ]
 
 
-def torch_variants(workload: Workload, kind: str, flag: str) -> list[Trainer]:
+def torch_variants(workload: PeerJob, kind: str, flag: str) -> list[Trainer]:
     layers = tomllib.loads(workload.job_file.read_text())["model"]["layers"]
     convolves = any(layer["type"] == "conv2d" for layer in layers)
     variants = [[], ["channels-last"]] if convolves else [[]]
     variants += [[*variant, "compiled"] for variant in variants]
+    if any(layer.get("bidirectional") for layer in layers):
+        variants = [["packed"], ["padded"]]  # the compiler would leave nearly all of it alone
     return [
         Trainer(
             " ".join([kind, *variant]),

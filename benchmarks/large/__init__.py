@@ -1,0 +1,1 @@
+"""Models of the size that people fine-tune, beside PyTorch."""
