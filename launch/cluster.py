@@ -1,5 +1,6 @@
 """Which child processes `train`, `server` and `worker` start for a job over ZeroMQ."""
 
+import json
 import secrets
 import shlex
 from pathlib import Path
@@ -9,7 +10,7 @@ import singa_py.comm.zeromq
 import singa_py.launch.rank.process  # noqa: F401
 from singa_py.comm.addresses import make_socket_folder
 from singa_py.job import Job, load_job
-from singa_py.job.spec.load import read_job
+from singa_py.job.spec.load import read_job, resuming
 from singa_py.launch import cores
 from singa_py.launch.exits import Failure, say
 from singa_py.launch.rank import routes
@@ -26,7 +27,7 @@ def train_in_children(job: Job, first: ProcessSpec, network: NetworkFlags | None
     assert first.layout is not None
     layout = Layout(*first.layout)
     if network:
-        first = _listening(first, network)
+        first = _listening(job, first, network)
     with Supervisor(run_rank, Restarts(job.cluster.max_restarts)) as supervisor:
         route = Route(join=first.route.advertise, secret=first.route.secret)
         if not network:
@@ -52,7 +53,7 @@ def serve(run_spec: RunSpec, network: NetworkFlags) -> int | Failure:
         spec = spec._replace(route=routes.to_join(network))
         return _run(job, [_named(spec, "server", holds_state=True)])
     layout = (job.cluster.workers or 0, job.cluster.servers or 1)
-    spec = _listening(spec._replace(number=0, layout=layout, checks_data=True), network)
+    spec = _listening(job, spec._replace(number=0, layout=layout, checks_data=True), network)
     return _run(job, [_named(spec, "server 0 (rank 0)", holds_state=True)])
 
 
@@ -80,13 +81,15 @@ def _read(run_spec: RunSpec, sharers: int) -> tuple[Job, ProcessSpec]:
     return job, ProcessSpec(run_spec, text, threads=cores.threads_within_limit(threads, sharers))
 
 
-def _listening(first: ProcessSpec, network: NetworkFlags) -> ProcessSpec:
+def _listening(job: Job, first: ProcessSpec, network: NetworkFlags) -> ProcessSpec:
     """Give the coordinator's spec a TCP address, and the command lines that join it."""
     assert first.layout is not None
     route, run_spec = routes.to_listen(network), first.run
     words = [run_spec.job_file, "--join", str(route.advertise).removeprefix("tcp://")]
     words += ["--key", network.key_file] if network.key_file else []
     words += [f"--set={item}" for item in run_spec.overrides if not item.startswith(_COUNTS)]
+    if (legacy := resuming(job, Path(run_spec.out)).legacy) != job.legacy:
+        words.append(f"--set=legacy={json.dumps(legacy)}")  # they do not see the run's folder
     join_hint = f"workers join with: singa-py worker {shlex.join(words)}"
     if first.role == "server" and (further := first.layout[1] - 1):
         words.append(f"--set=cluster.servers={further + 1}")  # for a server's estimate of memory

@@ -83,7 +83,7 @@ def _supervise_mpi_rank(run_spec: RunSpec, mpirun: Mpirun) -> int | Failure:
 
 def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int | Failure:
     from singa_py.job import load_job, prepare
-    from singa_py.job.spec.load import read_job
+    from singa_py.job.spec.load import read_job, resuming
 
     job_file = Path(run_spec.job_file)
     text = read_job(job_file)
@@ -110,7 +110,7 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
     from singa_py.launch.rank.process import run_process
     from singa_py.step.footprint import Load
 
-    training = prepare(job, out=Path(run_spec.out))
+    training = prepare(resuming(job, out := Path(run_spec.out)), out=out)
     if warning:
         say(warning)
     return run_process(

@@ -12,6 +12,7 @@ from singa_py.job.building.snapshots import refuse_snapshots_in_runs
 from singa_py.job.building.summary import Summary
 from singa_py.job.building.training import from_summary
 from singa_py.job.spec.identity import identity
+from singa_py.job.spec.load import resuming
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.threads import set_threads
@@ -41,6 +42,7 @@ def load_training(job: Job, spec: ProcessSpec, channel: Channel[Header] | None) 
     have the right files, and then keeps only the summary.
     """
     out = Path(spec.run.out) if spec.run.out else None
+    job = resuming(job, out)
     if spec.role == "worker" or channel is None:
         return prepare(job, out=out)
     if spec.checks_data:

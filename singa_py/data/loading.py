@@ -27,6 +27,7 @@ from singa_py.data.ragged import RaggedRows
 from singa_py.data.sample import LARGEST, needs_float64, sample_rows
 from singa_py.data.shared import shared
 from singa_py.errors import JobError
+from singa_py.legacy import Legacy, remark
 from singa_py.machine import granted_memory
 from singa_py.mapped import mapping_of
 from singa_py.random import Stream
@@ -37,6 +38,7 @@ TargetUse = Literal["classes", "class numbers", "binary", "quantity", "unused", 
 of them. "unknown" is for a model in Python."""
 
 _ROWS_AT_A_TIME = 1 << 20
+NARROWED = remark("float32", "numbers become float32 before they are centred, and lose differences")
 
 
 @dataclass
@@ -80,6 +82,7 @@ class Request:
     """Gives the start of a message about one of the job's dotted keys."""
     earlier: Encoding | None = None
     """That of the run that the job starts from, whose weights expect what it fitted."""
+    legacy: tuple[Legacy, ...] = ()
 
     def file(self, key: str, name: str) -> DataFile:
         """The file that the job names under `key`."""
@@ -204,6 +207,8 @@ class Source(NamedTuple):
     encoding: Encoding
     scaling: Scaling | None = None
     """Set only where the job states the scaling, instead of having it fitted."""
+    remarks: tuple[str, ...] = ()
+    """Notes that concern every split."""
 
 
 def source_of(
@@ -234,7 +239,7 @@ def source_of_arrays(
     Such an x stays so until it is scaled, and such a quantity is standardised.
     """
     check_shapes(splits, any_targets=request.has_soft_labels)
-    splits, kept = request.with_holdout(splits), []
+    splits, kept, remarks = request.with_holdout(splits), [], list[str]()
     is_scaled = {INPUT: not request.may_read_ids, TARGET: request.target_use == "quantity"}
     for name, column in splits["train"].columns.items():
         if not isinstance(column, np.ndarray):
@@ -244,6 +249,11 @@ def source_of_arrays(
             is_wide = name in request.earlier_float64 or needs_float64(column)
         if not is_wide:
             continue
+        if "float32" in request.legacy:
+            remarks = [NARROWED]
+            for split, examples in splits.items() if column.dtype == np.float64 else ():
+                splits[split] = examples.with_column(name, _narrowed(examples, name))
+            continue
         target = request.kept(Quantity.fit(column)) if name == TARGET and is_scaled[name] else None
         for split, examples in splits.items():
             values = examples.array(name)
@@ -252,10 +262,8 @@ def source_of_arrays(
                 encoding = replace(encoding, target=target)
             elif name == INPUT:
                 values = converted(values, np.float64)
-            elif (wrong := where_wrong(values, lambda x: abs(x) > LARGEST["float32"])) is not None:
-                raise examples.error(name, wrong, f"{name} is not a finite float32. Scale it down.")
             else:
-                values = converted(values, np.float32)
+                values = _narrowed(examples, name)
             splits[split] = examples.with_column(name, values)
         if target or name == INPUT:
             kept.append(name)
@@ -263,7 +271,15 @@ def source_of_arrays(
         if name != INPUT and (not target or needs_float64((sample - target.shift) / target.scale)):
             splits["train"].notes.append(lost_differences(name))
     splits = {split: _with_shared_columns(examples) for split, examples in splits.items()}
-    return source_of(splits, replace(encoding, float64=tuple(kept)), facts)
+    source = source_of(splits, replace(encoding, float64=tuple(kept)), facts)
+    return source._replace(remarks=tuple(remarks))
+
+
+def _narrowed(examples: Examples, name: str) -> np.ndarray:
+    values = examples.array(name)
+    if (wrong := where_wrong(values, lambda x: abs(x) > LARGEST["float32"])) is not None:
+        raise examples.error(name, wrong, f"{name} is not a finite float32. Scale it down.")
+    return converted(values, np.float32)
 
 
 def _with_shared_columns(examples: Examples) -> Examples:

@@ -11,6 +11,7 @@ from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.op import Dim, Shape
 from singa_py.graph.plan.capture import parameter_views, takes_many_grains
+from singa_py.legacy import Legacy
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.scope import Inputs, ModelCall, Move, Scope
@@ -83,9 +84,11 @@ class Model:
         seed: int,
         facts: Mapping[str, Any],
         sample: Inputs,
+        legacy: Sequence[Legacy] = (),
     ) -> None:
         self._function, self.is_static = function, is_static
         self._stream, self._facts = Stream(seed), facts
+        self._first_use_freezes = "first_use_freezes" in legacy
         self.declarations = Declarations()
         counter = np.zeros(2, np.int64)
         self.stand_ins: dict[str, Parameter] = {}
@@ -94,6 +97,7 @@ class Model:
         with separate_graph() as self.sample_graph:
             terms, output = self._terms(call)
             call.freeze()
+            self.frozen_first = sorted(call.frozen_first)
             self.output_shape = None if output is None else predicted_shape(output.dim)
             self.output_lengths = None if output is None else output.dim.lengths
             self.sample_output = None if output is None else output._number
@@ -134,6 +138,7 @@ class Model:
         return Trace(summed, call.moves, output)
 
     def _terms(self, call: ModelCall) -> tuple[dict[str, Expression], Expression | None]:
+        call.first_use_freezes = self._first_use_freezes
         batch = _Unreadable() if self.is_static else call.inputs.table()
         returned = self._function(batch, Scope(call, self._stream.split("layers")))
         named = returned if isinstance(returned, Mapping) else {"loss": returned}

@@ -85,6 +85,9 @@ class ModelCall:
     frozen_uses: dict[str, FrozenUse] = field(default_factory=dict)
     only_frozen: set[str] = field(default_factory=set)
     """While declaring: the tensors that have had no use but frozen ones."""
+    frozen_first: set[str] = field(default_factory=set)
+    """While declaring: the tensors that have had an unfrozen use after a frozen first one."""
+    first_use_freezes: bool = False
     random_uses: Counter[str] = field(default_factory=Counter)
     """How often each scope has drawn for each purpose, so that each use gets its own stream."""
     draws: dict[tuple[str, int], ExampleDraws] = field(default_factory=dict)
@@ -283,14 +286,18 @@ class Scope:
                 )
             if min(sizes, default=0) < 1 or not isinstance(initial, Initial):
                 raise ValueError(f"{full!r} needs sizes from 1, and a Uniform, Normal or Constant")
-            call.only_frozen.add(full)
+            if self._frozen:
+                call.only_frozen.add(full)
+                kind = "frozen" if call.first_use_freezes else kind
             known[full] = Declaration(
                 sizes, initial, kind, lr_scale, decay_scale, momentum, own.gradient_scale
             )
             # Zeros that take no memory: nothing is allocated until the whole model is known.
             call.parameters[full] = known[full].over(np.broadcast_to(np.float32(0), sizes))
         found = known[full]
-        if not self._frozen:
+        if not self._frozen and full in call.only_frozen:
+            call.frozen_first.add(full)
+        if not self._frozen and not call.first_use_freezes:
             call.only_frozen.discard(full)
             if found.kind == "frozen" and self.training:
                 raise ValueError(

@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 
 from singa_py.errors import JobError
+from singa_py.legacy import BEFORE_FORMAT_3
 from singa_py.run.files import ENTRIES, FORMAT, JOB, MODEL, refuse_newer_format
 
 # The version is a comment so that the file still loads as a job.
@@ -30,11 +31,18 @@ def read(path: Path) -> dict[str, Any] | None:
         return None
     refuse_newer_format(path, heading[1].decode())
     try:
-        return tomllib.loads(content.decode())
+        text = content.decode()
+        return migrated(tomllib.loads(text), text)
     except ValueError as error:
         raise JobError(
             f"{path} is damaged: {error}. Restore it, or choose another folder with --out."
         ) from error
+
+
+def migrated(job: dict[str, Any], text: str) -> dict[str, Any]:
+    """The job that `text` holds, with the keys that make an older run's mean what it did."""
+    is_older = re.match(rf"{HEADING}[12]\b", text)
+    return {"legacy": list(BEFORE_FORMAT_3)} | job if is_older else job
 
 
 def run_that_owns(path: Path, own: Path | None) -> Path | None:

@@ -179,6 +179,7 @@ class Run:
             raise JobError(f"The job's {split} set cannot be made again. {cure}\n{error}") from None
         if source.fingerprints.get(split) != job.fingerprints[split]:
             raise job.origin.error("data", f"the {split} set has changed since training. {cure}")
+        source.splits[split].notes.extend(source.remarks)
         return source.splits[split]
 
     def sample(

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset, Feed
-from singa_py.data.formats.tables.fields import Spelling
+from singa_py.data.formats.tables.fields import SPELLING_KEYS
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.errors import JobError
 from singa_py.job.building.description import Description
@@ -44,6 +44,8 @@ class Trained:
         python = {k: v for k, v in finished.job.get("model", {}).items() if k == "python"}
         model = self.description.model | (python if self.description.code else {})
         self.job = job_from_dict(finished.job | {"model": model}, folder / JOB, overrides)
+        if self.job.legacy:  # an older model.json does not have it
+            self._respell(legacy=self.job.legacy)
         for key in self.job.origin.overridden:
             self._override_format(key)
         self.grain = self.job.train.grain or 1
@@ -59,13 +61,17 @@ class Trained:
 
     def _override_format(self, key: str) -> None:
         """Apply an override to the table format: new tables may differ from the training table."""
-        encoding, known = self.description.encoding, Spelling.__struct_fields__
+        encoding = self.description.encoding
         table, name = [*key.split("."), ""][:2]
-        if not isinstance(encoding, TableEncoding) or table != "data" or name not in known:
-            keys = ", ".join(f"data.{name}" for name in known)
+        if not isinstance(encoding, TableEncoding) or table != "data" or name not in SPELLING_KEYS:
+            keys = ", ".join(f"data.{name}" for name in SPELLING_KEYS)
             raise self.job.origin.error(key, f"only these can change, for tables: {keys}.")
-        spelling = replace(encoding.spelling, **{name: getattr(self.job.data, name)})
-        self.description = replace(self.description, encoding=replace(encoding, spelling=spelling))
+        self._respell(**{name: getattr(self.job.data, name)})
+
+    def _respell(self, **keys: object) -> None:
+        if isinstance(encoding := self.description.encoding, TableEncoding):
+            encoding = replace(encoding, spelling=replace(encoding.spelling, **keys))
+            self.description = replace(self.description, encoding=encoding)
 
     def _load_code(self) -> Code | None:
         job, key = self.job, "model.python"
@@ -97,7 +103,9 @@ class Trained:
 
     def _build(self, dataset: Dataset, rows: int) -> tuple[Model, Weights]:
         sample = Feed(dataset, np.arange(rows), self.grain)
-        model = Model(self.function, self.is_static, self.job.seed, self.facts, sample)
+        model = Model(
+            self.function, self.is_static, self.job.seed, self.facts, sample, self.job.legacy
+        )
         for name, declared in model.declarations.items():
             if name not in self.tensors or self.tensors[name].shape != declared.shape:
                 raise ValueError(f"the run has no tensor {name!r} of shape {declared.shape}")

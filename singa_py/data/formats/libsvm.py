@@ -17,7 +17,7 @@ from singa_py.data import decoding
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
-from singa_py.data.loading import Request, Source, TargetUse, source_of
+from singa_py.data.loading import NARROWED, Request, Source, TargetUse, source_of
 from singa_py.data.sample import LARGEST, Sample, common_features, in_range, needs_float64
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
@@ -149,14 +149,15 @@ def load(request: Request) -> Source:
     float64 = [INPUT] if (sample.needs_float64() & (2 * sample.present > len(common))).any() else []
     if isinstance(target, Quantity) and needs_float64(_quantities(train)):
         float64.append(TARGET)
+    wide, narrows = tuple(sorted({*float64, *request.earlier_float64})), "float32" in request.legacy
     encoding = LibsvmEncoding(
         target=target,
-        float64=tuple(sorted({*float64, *request.earlier_float64})),
+        float64=() if narrows else wide,
         first_index=first,
         features=features,
     )
     splits = {split: encoding.encode(own, need_targets=True) for split, own in lines.items()}
-    return source_of(splits, encoding)
+    return source_of(splits, encoding)._replace(remarks=(NARROWED,) if narrows and wide else ())
 
 
 def _fit_target(lines: Lines, use: TargetUse) -> Classes | Quantity | None:

@@ -14,7 +14,7 @@ from singa_py.data.formats.columns import PythonEncoding
 from singa_py.data.formats.images import cifar, images
 from singa_py.data.formats.singa import stores
 from singa_py.data.formats.tables import load as tables
-from singa_py.data.formats.tables.fields import Spelling
+from singa_py.data.formats.tables.fields import SPELLING_KEYS
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.loading import Source
 
@@ -54,7 +54,7 @@ FORMATS = {
         "CSV files",
         tables.load,
         TableEncoding,
-        keys=("target", "columns", *Spelling.__struct_fields__),
+        keys=("target", "columns", *SPELLING_KEYS),
     ),
     "images": Format(
         "picture files",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from singa_py.column_names import INPUT
 from singa_py.data.encoding import Classes, Encoding, Quantity
@@ -14,10 +15,13 @@ from singa_py.data.formats.libsvm import LibsvmEncoding
 from singa_py.data.formats.tables.earlier import renamed
 from singa_py.data.formats.tables.fields import Field, TableSchema
 from singa_py.data.formats.text import TextEncoding
+from singa_py.data.loading import Absent, Source
 from singa_py.data.names import places
 from singa_py.data.normalize import Scaling
+from singa_py.errors import JobError
 from singa_py.job.building.axes import IDS, OUTPUT, VALUES, Axes, Parts
 from singa_py.job.building.description import Description
+from singa_py.job.sources.sources import load_source
 from singa_py.job.spec.schema import Job
 from singa_py.nn.layer_list import embedding_name
 from singa_py.run import files, stored_job
@@ -29,7 +33,20 @@ _STATED_SCALINGS = ("unit", "fixed", "none")
 class Earlier(NamedTuple):
     folder: Path
     description: Description
-    normalize: str
+    job: dict[str, Any]
+    """As its folder stores it."""
+    is_resplit: bool = False
+    """Whether the job has this run's examples, and only holds out other ones."""
+
+    @property
+    def normalize(self) -> str:
+        return str(self.job.get("data", {}).get("normalize", ""))
+
+    def differs_from(self, other: Description) -> bool:
+        """Whether weights mean something else to a model of this description."""
+        own = self.description
+        fits = [(_names(x, x.encoding), x.scaling, x.encoding.target) for x in (own, other)]
+        return fits[0] != fits[1]
 
     def scaling_remarks(self, job: Job, is_rescaled: bool) -> list[str]:
         """`is_rescaled` is whether the job's inputs are scaled otherwise than by their fit."""
@@ -55,8 +72,8 @@ def earlier_run(path: Path) -> Earlier | None:
         stored = files.read_json(folder / files.DESCRIPTION, dict) or {}
         if stored.pop("checksum", None) != files.checksum_of(stored):
             return None
-        data = (stored_job.read(folder / files.JOB) or {}).get("data", {})
-        return Earlier(folder, msgspec.convert(stored, Description), data.get("normalize", ""))
+        job = stored_job.read(folder / files.JOB) or {}
+        return Earlier(folder, msgspec.convert(stored, Description), job)
     except (OSError, msgspec.ValidationError):
         return None
 
@@ -64,6 +81,49 @@ def earlier_run(path: Path) -> Earlier | None:
 def last_earlier_run(job: Job) -> Earlier | None:
     """The run whose fitted scaling the job keeps. As with tensors, the last one wins."""
     return next(filter(None, map(earlier_run, map(Path, job.model.initial_paths[::-1]))), None)
+
+
+def load_after(job: Job, absent: Absent, earlier: Earlier | None) -> tuple[Source, Earlier | None]:
+    """The job's data as the earlier run's weights expect it, and the run if it has a say.
+
+    Two fits on parts of the same examples differ only by chance, so then the job's own stands.
+    """
+    if earlier is None or "by_position" in job.legacy:
+        return load_source(job, absent), None
+    old = earlier.description
+    if _is_resplit(job, earlier):
+        source = load_source(job, absent)
+        theirs, ours = old.encoding.target, source.encoding.target
+        is_near = not (isinstance(theirs, Quantity) and isinstance(ours, Quantity)) or _is_near(
+            theirs.shift, theirs.scale, ours.shift, ours.scale
+        )
+        if is_near and _names(old, old.encoding) == _names(old, source.encoding):
+            return source, earlier._replace(is_resplit=True)
+    return load_source(job, absent, old.encoding), earlier
+
+
+def _is_resplit(job: Job, earlier: Earlier) -> bool:
+    """Whether the job's training files give the earlier run's examples under that run's holdout."""
+    data, known = earlier.job.get("data", {}), earlier.job.get("fingerprints", {})
+    seed, holdout, stratify = earlier.job.get("seed", 0), data.get("holdout"), data.get("stratify")
+    is_split_alike = (holdout, stratify) == (job.data.holdout, job.data.stratify) and (
+        holdout is None or seed == job.seed
+    )
+    # A run that kept another's scaling has not fitted these examples.
+    if is_split_alike or "scaling" in known or earlier.normalize != job.data.normalize:
+        return False
+    theirs = replace(job.data, holdout=holdout, stratify=stratify, validation=None, test=None)
+    try:
+        found = load_source(replace(job, seed=seed, data=theirs)).fingerprints
+    except JobError:
+        return False
+    return all(found[x] == known.get(x) for x in (("train", "test") if holdout else ("train",)))
+
+
+def _is_near(shift: Any, scale: Any, other_shift: Any, other_scale: Any) -> bool:
+    """False if chance does not explain the difference, as when one holdout took an outlier."""
+    least, most = np.minimum(scale, other_scale), np.maximum(scale, other_scale)
+    return bool(np.all((most / 2 <= least) & (abs(shift - other_shift) <= least)))
 
 
 def kept_scaling(
@@ -93,6 +153,8 @@ def kept_scaling(
         return own
     shift, scale = shift.astype(own.shift.dtype), scale.astype(own.scale.dtype)
     if (shift == own.shift).all() and (scale == own.scale).all():
+        return own
+    if earlier.is_resplit and _is_near(shift, scale, own.shift, own.scale):
         return own
     return own._replace(shift=shift, scale=scale)
 

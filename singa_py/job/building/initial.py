@@ -21,6 +21,7 @@ from singa_py.job.building.description import Description
 from singa_py.job.building.earlier import Match, Matching, earlier_run, has_names, last_earlier_run
 from singa_py.job.building.summary import Summary
 from singa_py.job.spec.schema import Job
+from singa_py.legacy import remark
 from singa_py.mapped import flat_chunks, mapping_of, release
 from singa_py.nn.declarations import Declaration, Declarations
 from singa_py.nn.initial import Constant, Loaded, Normal, Uniform
@@ -94,20 +95,28 @@ def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors
     tensors: Tensors = {}
     remarks: list[str] = []
     described = functools.cache(lambda: msgspec.convert(summary.describe(), Description))
+    by_position = "by_position" in job.legacy
     for path in reversed(present):
         file, matching = _read(job, declared, path), None
-        if earlier := earlier_run(path):
+        if (earlier := earlier_run(path)) and not by_position:
             matching = Matching(earlier.description, described(), summary.axes)
             file = file._replace(tensors=matching.renamed(file.tensors))
         given, unknown = _fitting(job, declared, file, matching, taken=tensors)
-        _refuse_leftovers(job, declared, file, unknown)
+        is_unused = len(unknown) == len(file.tensors) and _may_be_unused(job)
+        if not is_unused:
+            _refuse_leftovers(job, declared, file, unknown)
         offered = [name for name in file.tensors if name in declared and name not in tensors]
         if offered and not given:
             problem = "gives the model nothing, as its classes or columns are all other ones."
             raise job.origin.error("model.init_from", f"{path} {problem} Name another run.")
         tensors |= given
         lines = [f"{path}: {line}" for line in matching.remarks(offered)] if matching else []
-        if not matching and _is_ours(path) and has_names(described()):
+        if is_unused:
+            lines.append(remark("unused_init_from", f"{path} gives the model nothing"))
+        elif by_position and earlier and earlier.differs_from(described()):
+            effect = f"{path} had other names or scaling, and its weights are taken as they are"
+            lines.append(remark("by_position", effect))
+        elif not earlier and _is_ours(path) and has_names(described()):
             lines.append(
                 f"{path} has no model.json, so no names or scaling. Classes, columns "
                 "and characters are matched by position, which is right only for like data."
@@ -116,7 +125,7 @@ def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors
             skipped = f"; the model has no {reprlib.repr(unknown)}" if unknown else ""
             lines.insert(0, f"{len(given)} tensor(s) from {path}{skipped}")
         remarks[:0] = [f"init_from: {line}" for line in lines]
-    if present and (earlier := last_earlier_run(job)):
+    if present and not by_position and (earlier := last_earlier_run(job)):
         remarks += [
             f"init_from: {line}"
             for line in earlier.scaling_remarks(job, "scaling" in summary.fingerprints)
@@ -129,6 +138,11 @@ def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors
                 "the tensor an init that draws it.",
             )
     return tensors, remarks
+
+
+def _may_be_unused(job: Job) -> bool:
+    """Whether a file may give nothing, as a checkpoint of ours then does."""
+    return "unused_init_from" in job.legacy and not isinstance(job.model.init_from, str)
 
 
 def _is_singa_checkpoint(path: Path) -> bool:
@@ -154,7 +168,7 @@ def _read(job: Job, declared: Declarations, path: Path) -> _TensorFile:
         tensors = read_finished(path).tensors if os.path.isdir(path) else read_tensors(path)
     except JobError as error:
         raise JobError(f"{where}: {str(error).removeprefix('model.init_from: ')}") from error
-    if _is_ours(path) and "state" in read_metadata(path):
+    if _is_ours(path) and "state" in read_metadata(path) and not _may_be_unused(job):
         tensors = _model_of_checkpoint(job, declared, path)
     # PyTorch's batch norm stores a count of batches, which ours does not use.
     used = {name: x for name, x in tensors.items() if not name.endswith(".num_batches_tracked")}

@@ -2,7 +2,7 @@
 
 import functools
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ from singa_py.job.building.sequences import (
 )
 from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.schema import Job
+from singa_py.legacy import remark
 from singa_py.nn.layer_list import LayerList, LayerMisfit
 from singa_py.nn.layers import Embedding, IdReader
 from singa_py.nn.losses import CrossEntropy, Loss, Regression
@@ -75,22 +76,32 @@ def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = No
     rows = train.sample() if job.model.static else np.arange(min(grain, len(train)))
     try:
         sample = WatchedFeed(train, rows, grain)
-        model = Model(code.function, job.model.static, job.seed, source.facts, sample)
+        model = Model(code.function, job.model.static, job.seed, source.facts, sample, job.legacy)
         column_of(model.output_lengths)
     except Exception as error:
         raise job.origin.error("model.python", code.describe(error)) from error
-    _check_metric_names(job, model, source.encoding)
+    if (taken := _taken_metric_names(model, source.encoding)) and "metric_names" not in job.legacy:
+        problem = f"a metric cannot be named {taken[0]!r}, which singa-py reports. Rename it."
+        raise job.origin.error("model.python", problem)
     return Fitted(model, data, code, named_axes(model, sample, None) if job.model.init_from else {})
 
 
-def _check_metric_names(job: Job, model: Model, encoding: Encoding) -> None:
-    """Refuse a metric that a figure of the same name would overwrite."""
+def legacy_remarks(job: Job, model: Model, code: Code | None, encoding: Encoding) -> Iterator[str]:
+    """Where the job's `legacy` has made a difference to the model."""
+    if "first_use_freezes" in job.legacy and (names := model.frozen_first):
+        yield remark("first_use_freezes", f"{reprlib.repr(names)} stay frozen in unfrozen uses")
+    if code and (names := sorted(code.modules.shared)):
+        yield remark("shared_imports", f"the run neither copies nor checks the modules {names}")
+    if code and (names := _taken_metric_names(model, encoding)):
+        yield remark("metric_names", f"figures that singa-py reports overwrite the metrics {names}")
+
+
+def _taken_metric_names(model: Model, encoding: Encoding) -> list[str]:
+    """The metrics that a figure of the same name would overwrite."""
     knows_targets = encoding.target is not None or isinstance(encoding, TextEncoding)
     is_scored = knows_targets and model.output_shape is not None
-    for name in model.metric_layout.metric_names:
-        if name in RECORDED or (is_scored and SCORED.fullmatch(name)):
-            problem = f"a metric cannot be named {name!r}, which singa-py reports. Rename it."
-            raise job.origin.error("model.python", problem)
+    names = model.metric_layout.metric_names
+    return [name for name in names if name in RECORDED or (is_scored and SCORED.fullmatch(name))]
 
 
 def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerList:
@@ -127,7 +138,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
     def build(function: Function) -> Fitted:
         data = _datasets(source, scaling)
         sample = WatchedFeed(data["train"], data["train"].sample(), 1)
-        model = Model(function, True, job.seed, source.facts, sample)
+        model = Model(function, True, job.seed, source.facts, sample, job.legacy)
         axes = named_axes(model, sample, layers.joined) if job.model.init_from else {}
         return Fitted(model, data, None, axes)
 

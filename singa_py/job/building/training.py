@@ -16,7 +16,7 @@ from singa_py.data.outliers import suspects
 from singa_py.job.building.baselines import baselines
 from singa_py.job.building.batches import augmented, batches_of, check_crops
 from singa_py.job.building.description import describe
-from singa_py.job.building.earlier import earlier_run, last_earlier_run
+from singa_py.job.building.earlier import earlier_run, last_earlier_run, load_after
 from singa_py.job.building.frozen import FrozenTensors, StandIn, find_stand_in, init_from_of
 from singa_py.job.building.initial import (
     FlatValues,
@@ -25,11 +25,10 @@ from singa_py.job.building.initial import (
     drawn_values,
     initial_tensors,
 )
-from singa_py.job.building.models import fit_model
+from singa_py.job.building.models import fit_model, legacy_remarks
 from singa_py.job.building.snapshots import check_snapshots
 from singa_py.job.building.summary import Summary
 from singa_py.job.sources.code import Code
-from singa_py.job.sources.sources import load_source
 from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job, default_grain
 from singa_py.kernels.runtime.program import ceil_div
@@ -37,6 +36,7 @@ from singa_py.nn.declarations import TRAINED, Declarations
 from singa_py.nn.losses import Regression
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
+from singa_py.run.files import checksum_of
 
 MOST_STEPS = 2**32  # the step is one 32-bit word of a random draw's counter
 
@@ -142,26 +142,30 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
     absent, stand_in = Absent(may_lack_files), find_stand_in(job, out)
     # The run's own description has whatever scaling it kept from an earlier run.
     earlier = earlier_run(stand_in.folder) if stand_in else last_earlier_run(job)
-    source = load_source(job, absent, earlier.description.encoding if earlier else None)
+    source, earlier = load_after(job, absent, earlier)
     check_crops(job, source)
     model, data, code, axes = fit_model(job, source, _grain(job), earlier)
     data["train"] = augmented(job, data["train"])
     if isinstance(source.encoding.target, Quantity) and job.model.reads_y:
         model.metric_layout.rmse_unit = source.encoding.target.scale
     notes = [f"{split}: {note}" for split, each in source.splits.items() for note in each.notes]
+    notes += [*source.remarks, *legacy_remarks(job, model, code, source.encoding)]
     if code and job.model.python and not job.model.python.startswith(f"{code.path}:"):
         notes.append(f"The model is the run's copy, {code.path}.")
     is_quantity = code is None and job.model.reads_y and isinstance(job.model.full_loss, Regression)
     notes += suspects(source.splits, source.encoding, is_quantity).notes
     if INPUT in source.encoding.float64 and job.data.normalize in ("none", "unit"):
         notes.append(f'{lost_differences(INPUT)} Or set data.normalize = "standard".')
+    fingerprints = source.fingerprints | (code.fingerprints if code else {})
+    if model.frozen_first and "first_use_freezes" not in job.legacy:
+        fingerprints["unfrozen"] = checksum_of(model.frozen_first)
     summary = Summary(
         model.declarations,
         model.metric_layout,
         partial(describe, job, model, code, source.encoding, data["train"], source.facts),
         model.floats_per_example,
         sizes={split: len(dataset) for split, dataset in data.items()},
-        fingerprints=source.fingerprints | (code.fingerprints if code else {}),
+        fingerprints=fingerprints,
         result_fields=_result_fields(job, data["train"], source.facts),
         remarks=[*source.encoding.describe(), *notes],
         sources=dict(code.modules.texts) if code else {},

@@ -13,7 +13,7 @@ from singa_py.job.sources.imports import OwnModules
 from singa_py.job.spec.schema import Job
 from singa_py.run.files import JOB, SOURCES
 
-_LOADED: dict[tuple[Path, Path], tuple[OwnModules, ModuleType]] = {}
+_LOADED: dict[tuple[Path, Path, bool], tuple[OwnModules, ModuleType]] = {}
 """So that a file that holds both the data's function and the model's runs once."""
 
 
@@ -74,11 +74,12 @@ def load_code(
     if trained not in (None, fingerprint):
         cure = "Restore it" if copy else "Put the file as it was in the run's folder"
         raise job.origin.error(key, f"{path} has changed since training. {cure}, or train again.")
-    loaded = _LOADED.get((path, Path(file)))
+    shares = "shared_imports" in job.legacy
+    loaded = _LOADED.get((path, Path(file), shares))
     if loaded is None or not loaded[0].is_unchanged():
-        modules = OwnModules(path, source, Path(file) if copy else None)
+        modules = OwnModules(path, source, Path(file) if copy else None, shares)
         try:
-            loaded = _LOADED[path, Path(file)] = modules, modules.run()
+            loaded = _LOADED[path, Path(file), shares] = modules, modules.run()
         except Exception as error:
             raise job.origin.error(key, _describe(error, path, modules.paths.values())) from error
     modules, module = loaded

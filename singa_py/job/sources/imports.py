@@ -34,18 +34,25 @@ def _files_of(module: str) -> list[str]:
     return [f"{stem}/__init__.py", f"{stem}.py"]
 
 
+def _found(files: list[str], folder: Path) -> list[str]:
+    return [file for file in files if os.path.isfile(folder / file)]
+
+
 class OwnModules:
     """A finder and loader for `sys.meta_path`.
 
     If `path` is in a run's copy, `original` is the file that was copied. Modules then come from the
     copy alone, and their `__file__` is beside the original, where their data files are.
+    With `shares`, a module that Python can import by itself is left to Python.
     """
 
-    def __init__(self, path: Path, text: str, original: Path | None) -> None:
+    def __init__(self, path: Path, text: str, original: Path | None, shares: bool) -> None:
         self.texts = {path.name: text}
         """Each file's text, by its path from the folder that it is imported from."""
         self.paths = {path.name: path}
-        self._path, self._original = path, original
+        self.shared: set[str] = set()
+        """The user's modules that were left to Python."""
+        self._path, self._original, self._shares = path, original, shares
         self._package = f"_singa_py_job_{next(_NUMBERS)}"
         self._roots = {path.stem: path.parent}
         self._is_complete = False
@@ -147,16 +154,26 @@ class OwnModules:
         files = [file for module in modules for file in _files_of(module)]
         if top in self._roots:
             folders = [self._roots[top]]
+        elif self._is_left_to_python(top, files):
+            beside = (self._original or self._path).parent
+            if any(_found(files, folder) for folder in (beside, *_user_folders())):
+                self.shared.add(top)
+            return
         else:
             folders = [self._path.parent, *([] if self._original else _user_folders())]
         for folder in folders:
-            if found := [file for file in files if os.path.isfile(folder / file)]:
+            if found := _found(files, folder):
                 self._roots[top] = folder
                 for file in found:
                     if file not in self.texts:
                         self.texts[file] = self._read(folder / file)
                         self.paths[file] = folder / file
                 return
+
+    def _is_left_to_python(self, top: str, files: list[str]) -> bool:
+        if not self._shares or (self._original and _found(files, self._path.parent)):
+            return False
+        return top in sys.modules or importlib.util.find_spec(top) is not None
 
     def _read(self, path: Path) -> str:
         if self._original:  # a copy is UTF-8, whatever its first line says

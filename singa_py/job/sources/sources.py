@@ -29,6 +29,7 @@ from singa_py.run import digest
 
 def load_source(job: Job, absent: Absent | None = None, earlier: Encoding | None = None) -> Source:
     """Where `absent` allows it and the job states enough, blanks stand in for absent files."""
+    earlier = None if "by_position" in job.legacy else earlier
     data, request = job.data, dataclasses.replace(request_of(job, absent), earlier=earlier)
     if data.python:
         source = _call_python(job, request, data.python)
@@ -62,6 +63,7 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
         absent=absent or Absent(),
         path=job.data.path,
         where=job.origin.where,
+        legacy=job.legacy,
     )
 
 

@@ -22,6 +22,7 @@ _WITHOUT_EFFECT = {
     *PATH_KEYS,
     *(f"data.{key}" for key in _READING_KEYS),
     "cluster",
+    "legacy",  # where it makes a difference, a fingerprint shows that
     "train.epochs",  # the record always has train.steps, which wins
     "train.eval_every",
     "train.test_every",

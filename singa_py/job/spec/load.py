@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from singa_py.data.decoding import open_text
@@ -17,11 +18,17 @@ from singa_py.job.spec.parsing import TooDeepError, check_depth, explain, parse
 from singa_py.job.spec.rules import check_rules
 from singa_py.job.spec.schema import PATH_KEYS, Job, JobFile, Origin, PathKind
 from singa_py.job.spec.validate import InvalidKey, convert
+from singa_py.legacy import Legacy
+from singa_py.run import files, stored_job
 
 if TYPE_CHECKING:
     from singa_py.jobconf import Translation
 
 _MAX_BYTES = 1 << 20
+
+
+class _Kept(Struct):
+    legacy: tuple[Legacy, ...]
 
 
 def load_job(
@@ -48,8 +55,22 @@ def load_job(
         if not jobconf.is_job_conf(path, text):
             raise JobError(f"{path}: not valid TOML: {explain(error, text)}") from None
     else:
+        table = stored_job.migrated(table, text)
         return _job(table, Origin(str(path)), Path(paths_from or path.parent), overrides)
     return job_from_translation(jobconf.translate(str(path), text, ranks), overrides)
+
+
+def resuming(job: Job, out: Path | None) -> Job:
+    """The job with the `legacy` of the run in `out`, so that its own file resumes that run."""
+    path = out and out / files.JOB
+    stored = stored_job.read(path) if path and os.access(path, os.R_OK) else None
+    if not stored or not stored.get("legacy"):
+        return job
+    try:
+        kept = convert({"legacy": stored["legacy"]}, _Kept).legacy
+    except InvalidKey as error:
+        raise Origin(str(path)).error(error.key, error.problem) from None
+    return replace(job, legacy=tuple(dict.fromkeys([*kept, *job.legacy])))
 
 
 def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = ()) -> Job:

@@ -16,6 +16,7 @@ from singa_py.data.formats.registry import FormatName
 from singa_py.data.formats.tables.fields import ColumnRule, Kind, Markers
 from singa_py.errors import JobError
 from singa_py.job.spec.sizes import parse_size
+from singa_py.legacy import Legacy
 from singa_py.nn.layer_list import AnyLayer
 from singa_py.nn.layers import IdReader
 from singa_py.nn.losses import AnyLoss, CrossEntropy, Loss, LossName
@@ -314,6 +315,9 @@ class JobFile(_Section, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0)] = 0
     """Decides the initial values, the shuffling, dropout, random crops and flips, and the holdout.
     Below 2^63. Write it before the first `[table]`."""
+    legacy: tuple[Legacy, ...] = ()
+    """Behaviours of an earlier release to keep, although they have been corrected. A run that it
+    stored keeps them by itself. See docs/guides/upgrading.md."""
     data: Data
     """The examples, and how they are prepared."""
     model: Model

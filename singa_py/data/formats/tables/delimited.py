@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from msgspec.structs import replace
 
 from singa_py.data.decoding import LONGEST_LINE, read_lines
 from singa_py.data.files import DataFile
@@ -27,6 +28,7 @@ from singa_py.data.formats.tables.cells import (
 from singa_py.data.formats.tables.dialect import VALUE, Dialect, Hints, find_dialect, without_tabs
 from singa_py.data.formats.tables.totals import labelled_row, totals_row
 from singa_py.errors import JobError, RunError
+from singa_py.legacy import remark
 from singa_py.machine import NO_MORE_THREADS, threads_left
 
 _SAMPLE = 200  # the dialect is found from this many lines
@@ -43,7 +45,9 @@ def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     notes = []
     if any(line.strip() for line in lines[: dialect.titles]):
         notes.append(f"the table starts on line {dialect.titles + 1}, below a title.")
-    reader = _RowReader(file, text, dialect, hints.spelling.check_totals is not False)
+    if not hints.are_tabs_blanks and _has_tabs_among_blanks(file, lines, hints):
+        notes.append(remark("tabs", "only tabs or only spaces separate the cells, not both"))
+    reader = _RowReader(file, text, dialect, hints)
     chunks = reader.chunks(lines[dialect.skipped :], notes)
     return Sheet(file, dialect.names, dialect.width, "line", chunks, dialect.separator, notes)
 
@@ -53,6 +57,15 @@ def _check_threads() -> None:
     """Arrow aborts the process if it cannot start its first threads, with no error to catch."""
     if threads_left() < _ARROW_THREADS:
         raise RunError(NO_MORE_THREADS)
+
+
+def _has_tabs_among_blanks(file: DataFile, lines: list[str], hints: Hints) -> bool:
+    corrected = hints._replace(spelling=replace(hints.spelling, legacy=()))
+    try:
+        has_tabs = [*map(without_tabs, lines)] != lines
+        return has_tabs and find_dialect(file, lines, corrected).separator == " "
+    except JobError:
+        return True
 
 
 def _first_lines(file: DataFile, text: TextIO) -> list[str]:
@@ -68,8 +81,9 @@ def _first_lines(file: DataFile, text: TextIO) -> list[str]:
 
 
 class _RowReader:
-    def __init__(self, file: DataFile, text: TextIO, dialect: Dialect, check_totals: bool) -> None:
-        self._check_totals = check_totals
+    def __init__(self, file: DataFile, text: TextIO, dialect: Dialect, hints: Hints) -> None:
+        self._check_totals = hints.spelling.check_totals is not False
+        self._are_tabs_blanks = hints.are_tabs_blanks
         self._file, self._text, self._dialect = file, text, dialect
         self._rows = self._first_empty = 0
         self._empty = self._empty_above = 0  # all the empty rows, and those above the last row
@@ -135,7 +149,7 @@ class _RowReader:
 
     def _chunk(self, lines: list[str], first: int) -> Chunk | None:
         """Split `lines` into columns. The list grows if a quoted cell continues past its end."""
-        if (mark := self._dialect.separator) == " ":
+        if (mark := self._dialect.separator) == " " and self._are_tabs_blanks:
             lines[:] = map(without_tabs, lines)
         array = strings(lines)
         if mark == " " or (np.frombuffer(array.buffers()[2], np.uint8) == ord('"')).any():

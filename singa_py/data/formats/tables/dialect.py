@@ -37,6 +37,11 @@ class Hints(NamedTuple):
     optional: Collection[str] = ()
     """Columns that count as empty in a JSON Lines file that never has their keys."""
 
+    @property
+    def are_tabs_blanks(self) -> bool:
+        """Whether tabs and spaces may separate the cells together."""
+        return "tabs" not in self.spelling.legacy
+
 
 class Dialect(NamedTuple):
     separator: str
@@ -68,8 +73,6 @@ def without_tabs(line: str) -> str:
 
 
 def _split_rows(lines: list[str], separator: str) -> list[SampleRow]:
-    if separator == " ":
-        lines = list(map(without_tabs, lines))
     reader, rows, before = csv.reader(lines, delimiter=separator, skipinitialspace=True), [], 0
     # An error here comes up again when the rows are read, and is reported then.
     with contextlib.suppress(csv.Error):
@@ -84,26 +87,31 @@ def _split_rows(lines: list[str], separator: str) -> list[SampleRow]:
     return rows
 
 
-def _is_one_column(lines: list[str], names: Collection[str]) -> bool:
+def _rows(lines: list[str], separator: str, hints: Hints) -> list[SampleRow]:
+    are_tabs_blanks = separator == " " and hints.are_tabs_blanks
+    return _split_rows([*map(without_tabs, lines)] if are_tabs_blanks else lines, separator)
+
+
+def _is_one_column(lines: list[str], names: Collection[str], hints: Hints) -> bool:
     """Whether the whole first line is a column's name, rather than a title above the names."""
     top = [line for line in lines if line.strip()][:_TOP]
     return folded("".join(top[:1]).strip().strip('"')) in names and not any(
-        row.count_of(names) > 1 for mark in _SEPARATORS + " " for row in _split_rows(top[1:], mark)
+        row.count_of(names) > 1 for mark in _SEPARATORS + " " for row in _rows(top[1:], mark, hints)
     )
 
 
-def _find_separator(file: DataFile, lines: list[str], names: Collection[str]) -> str:
+def _find_separator(file: DataFile, lines: list[str], names: Collection[str], hints: Hints) -> str:
     """Choose among the likely separators. One that splits the header into known names wins."""
     bare = [line + "\n" for line in _QUOTED.sub("q", "".join(lines)).split("\n")]
     if not (fitting := likely_separators(bare, _SEPARATORS)):
-        return " " if most_common(row.written for row in _split_rows(lines, " ")) > 1 else ","
+        return " " if most_common(row.written for row in _rows(lines, " ", hints)) > 1 else ","
     if len(fitting) == 1 and "\t" not in fitting:  # splitting wide rows again takes long
         return next(iter(fitting))
     tops = {mark: _split_rows(lines, mark)[:_TOP] for mark in fitting}
     named = {m: max((row.count_of(names) for row in top), default=0) for m, top in tops.items()}
     best, *others = (mark for mark in tops if named[mark] == max(named.values()))
     start = fitting[best][0]
-    if best == "\t" and _are_blanks_separators(bare[start:]):
+    if best == "\t" and hints.are_tabs_blanks and _are_blanks_separators(bare[start:]):
         return " "
     above = [row for row in _split_rows(bare, best) if row.before < start][-1:]
     # A line that `best` leaves whole, just above its rows, may be another separator's header.
@@ -140,11 +148,11 @@ def _are_blanks_separators(lines: list[str]) -> bool:
 def find_dialect(file: DataFile, lines: list[str], hints: Hints) -> Dialect:
     """Find the table in a file's first lines. Nothing that could be an example is skipped."""
     names, header = {folded(name) for name in hints.names}, hints.spelling.header
-    if not hints.is_new and _is_one_column(lines, names):
+    if not hints.is_new and _is_one_column(lines, names, hints):
         separator = _ONE_COLUMN
     else:
-        separator = hints.spelling.separator or _find_separator(file, lines, names)
-    rows = _split_rows(lines, separator)
+        separator = hints.spelling.separator or _find_separator(file, lines, names, hints)
+    rows = _rows(lines, separator, hints)
     if not rows:
         raise file.error("the file is empty. Export the table again.")
     written = most_common(row.written for row in rows)

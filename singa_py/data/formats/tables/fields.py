@@ -16,6 +16,7 @@ from singa_py.column_names import STANDARD_COLUMNS
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Examples, Unit
 from singa_py.data.files import DataFile
+from singa_py.legacy import Legacy
 
 Kind = Literal["number", "category", "id", "date", "ignore"]
 DateOrder = Literal["ymd", "dmy", "mdy"]
@@ -58,6 +59,11 @@ class Spelling(Struct, frozen=True):
     labels: dict[str, str] = {}
     separator: str | None = None
     check_totals: bool | None = None
+    legacy: tuple[Legacy, ...] = ()
+
+
+SPELLING_KEYS = tuple(name for name in Spelling.__struct_fields__ if name != "legacy")
+"""The fields that are keys of a job's [data]."""
 
 
 class Settings(Struct):

@@ -31,6 +31,7 @@ from singa_py.data.formats.tables.fields import (
     ColumnRule,
     Field,
     Settings,
+    Spelling,
     TableSchema,
     TargetKind,
     find_columns,
@@ -79,7 +80,7 @@ def infer_kinds(files: Sequence[DataFile], settings: Settings) -> TableSchema:
         elif len(names) > 2 and _counts_rows(name, sample[name]):
             table.left_out[name] = "it only numbers the rows"
         else:
-            table.inputs.append(_guess_input(name, sample[name], name in numbers))
+            table.inputs.append(_guess_input(name, sample[name], name in numbers, table.spelling))
     if rule := rules.get(target):
         sample[target] = without_missing(cleaned(sample[target], rule), ()).drop_null()
     field = _guess_target(file, target, sample[target], rule, settings.target_kind)
@@ -221,13 +222,14 @@ def _counts_rows(name: str, values: pa.Array) -> bool:
     return numbers is not None and numbers[0] in (0, 1) and bool((np.diff(numbers) == 1).all())
 
 
-def _guess_input(name: str, values: pa.Array, is_all_numbers: bool) -> Field:
+def _guess_input(name: str, values: pa.Array, is_all_numbers: bool, spelling: Spelling) -> Field:
     is_named_id = _ID_NAME.search(name) and len(values) > 0
     if is_named_id and not matches(canonical(values), r".*[.,].*").true_count:
         return Field(name, "id")
     if is_all_numbers or _is_numeric(values):
         return Field(name, "number")
-    dates = max(np.count_nonzero(~np.isnan(seconds)) for seconds in date_readings(values).values())
+    readings = date_readings(values, is_loose="loose_dates" in spelling.legacy)
+    dates = max(np.count_nonzero(~np.isnan(seconds)) for seconds in readings.values())
     return Field(name, "date" if 2 * dates > len(values) else "category")
 
 
@@ -338,7 +340,7 @@ class _Categories:
         return tuple(self._seen[0].sort().to_pylist())
 
 
-def _float64_columns(draft: TableSchema, parsed: ParsedTable) -> tuple[str, ...]:
+def float64_columns(draft: TableSchema, parsed: ParsedTable) -> tuple[str, ...]:
     """Which of x and y have numbers whose differences float32 would lose."""
     keys = {field.name: INPUT for field in draft.inputs if field.kind == "number"}
     if draft.target_field.kind == "number":
@@ -356,7 +358,6 @@ def fit(
     draft: TableSchema, parsed: ParsedTable, chosen: np.ndarray | None, kind: TargetKind
 ) -> TableSchema:
     """Fit on the `chosen` rows. A target of numbers stays as it is, unless it is a quantity."""
-    draft = replace(draft, float64=_float64_columns(draft, parsed))
     fields = [*draft.inputs, draft.target_field]
     by_column: dict[str, _Means | _Categories] = {}
     for field in fields:

@@ -24,7 +24,7 @@ from singa_py.data.formats.tables.fields import (
     TableSchema,
     TargetKind,
 )
-from singa_py.data.loading import Request, Source, TargetUse, class_numbers
+from singa_py.data.loading import NARROWED, Request, Source, TargetUse, class_numbers
 
 if TYPE_CHECKING:
     from singa_py.data.formats.tables.parse import ParsedTable
@@ -56,6 +56,7 @@ class _Manifest(msgspec.Struct):
     encoding: TableEncoding
     splits: list[StoredSplit]
     fingerprints: dict[str, str]
+    remarks: tuple[str, ...]
 
 
 def load(request: Request, **keys: Any) -> Source:
@@ -67,7 +68,7 @@ def load(request: Request, **keys: Any) -> Source:
     with cache.prepared(files, key, build) as folder:
         manifest = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
         splits = _open(manifest.splits, folder, request.files)
-    return Source(splits, {}, manifest.fingerprints, manifest.encoding)
+    return Source(splits, {}, manifest.fingerprints, manifest.encoding, remarks=manifest.remarks)
 
 
 def suggest_rules(request: Request, **keys: Any) -> list[tuple[str, Any, str]]:
@@ -91,7 +92,7 @@ def _settings(
     missing: Markers,
     **others: Any,
 ) -> Settings:
-    spelling = Spelling(missing=tuple(map(str, missing)), **others)
+    spelling = Spelling(missing=tuple(map(str, missing)), legacy=request.legacy, **others)
     holdout = (request.holdout, request.seed, request.stratify) if request.holdout else None
     rules, target_kind = _rules(request, columns), _TARGET_KINDS[request.target_use]
     return Settings(spelling, target, rules, target_kind, holdout)
@@ -121,7 +122,7 @@ def _open(splits: list[StoredSplit], folder: Path, files: _Files) -> dict[str, E
 
 def _build(request: Request, settings: Settings, folder: Path) -> None:
     # Importing Arrow takes time and memory, and a table that is in the cache does not need it.
-    from singa_py.data.formats.tables.fit import fit, infer_kinds
+    from singa_py.data.formats.tables.fit import fit, float64_columns, infer_kinds
     from singa_py.data.formats.tables.parse import parse
     from singa_py.data.formats.tables.store import store
 
@@ -130,9 +131,14 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
     with cache.scratch() as scratch:
         parsed = parse(draft, files["train"], scratch / "train", has_targets=True)
         chosen = _training_rows(request, draft, parsed, scratch) if settings.holdout else None
+        wide, narrows = float64_columns(draft, parsed), "float32" in request.legacy
+        draft = msgspec.structs.replace(draft, float64=() if narrows else wide)
         fitted = fit(draft, parsed, chosen, settings.target_kind)
         if isinstance(request.earlier, TableEncoding):
-            fitted = with_fit_of(request.earlier, fitted)
+            earlier = (
+                msgspec.structs.replace(request.earlier, float64=()) if narrows else request.earlier
+            )
+            fitted = with_fit_of(earlier, fitted)
         table = TableEncoding(**msgspec.structs.asdict(fitted))
         splits = [store(table, parsed, folder, "train", chosen)]
         for split in list(files)[1:]:
@@ -150,7 +156,8 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
         fingerprints["train"],
     ]
     fingerprints["train"] = hashlib.sha256(msgspec.json.encode(meanings)).hexdigest()
-    (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(table, splits, fingerprints)))
+    manifest = _Manifest(table, splits, fingerprints, (NARROWED,) if narrows and wide else ())
+    (folder / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
 
 def _training_rows(

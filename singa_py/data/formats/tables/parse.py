@@ -187,7 +187,9 @@ class _ChunkParser:
         }
         self._numbers = Numbers(sheet, table.spelling, parsed.marks)
         self._dates = {
-            f.name: Dates(f.order, parsed.orders[f.name]) for f in fields if f.kind == "date"
+            f.name: Dates(f.order, parsed.orders[f.name], table.spelling)
+            for f in fields
+            if f.kind == "date"
         }
 
     def record_conventions(self) -> None:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from singa_py.data.formats.tables.cells import Cells, Sheet, matches, strings, without_missing
 from singa_py.data.formats.tables.fields import DateOrder, Field, Spelling, rule_advice
 from singa_py.data.sample import LARGEST
+from singa_py.legacy import remark
 
 OUT_OF_RANGE = "is not a finite float32. Replace the value, or list it in data.missing."
 _MINUS = "\u2212"
@@ -131,8 +132,11 @@ class Numbers:
         return pc.replace_substring(pc.replace_substring(text, _MINUS, "-"), ",", ".")
 
 
-def date_readings(text: pa.Array) -> dict[DateOrder, np.ndarray]:
-    """Seconds since 1970 under each order, with NaN where a cell is not a date in that order."""
+def date_readings(text: pa.Array, is_loose: bool = False) -> dict[DateOrder, np.ndarray]:
+    """Seconds since 1970 under each order, with NaN where a cell is not a date in that order.
+
+    With `is_loose`, any word that begins like a month is one, and times such as 24:59 pass.
+    """
     encoded = pc.dictionary_encode(text.fill_null(""))
     # Extracting is faster with any word in place of the months, which are checked below.
     found = pc.extract_regex(encoded.dictionary, f"^{DATE.replace(_NAME, '[A-Za-z]+')}$")
@@ -141,12 +145,13 @@ def date_readings(text: pa.Array) -> dict[DateOrder, np.ndarray]:
     }
     # Many times of day share a date, so each distinct date is parsed once.
     days = pc.dictionary_encode(pc.binary_join_element_wise(*(parts[p] for p in "abc"), "/"))
-    written, clock, seconds = pc.split_pattern(days.dictionary, "/"), _clock(parts), {}
+    written, clock, seconds = pc.split_pattern(days.dictionary, "/"), _clock(parts, is_loose), {}
+    names = f"(?:{_MONTHS}).*" if is_loose else _NAME
     for order in get_args(DateOrder):
         year, month, day = (pc.list_element(written, order.index(letter)) for letter in "ymd")
         # strptime's own month names depend on the locale, and lack "Sept".
         index = pc.index_in(pc.utf8_slice_codeunits(month, 0, 3), strings(_MONTHS.split("|")))
-        month = pc.if_else(matches(month, _NAME), pc.add(index, 1).cast(pa.string()), month)
+        month = pc.if_else(matches(month, names), pc.add(index, 1).cast(pa.string()), month)
         spelled = pc.binary_join_element_wise(year, month, day, "/")
         dates = pc.coalesce(*(pc.strptime(spelled, f, "s", True) for f in _DATE_FORMATS))
         # %y accepts the 1 of "1.2.3", and older versions of Arrow move 30 February into March.
@@ -157,17 +162,23 @@ def date_readings(text: pa.Array) -> dict[DateOrder, np.ndarray]:
     return seconds
 
 
-def _clock(parts: dict[str, pa.Array]) -> np.ndarray:
+def _clock(parts: dict[str, pa.Array], is_loose: bool) -> np.ndarray:
     """Seconds from the date's midnight in UTC, or NaN. strptime refuses 24:00 and 0:30 AM."""
     hour, minute, second, hours, minutes = (
         np.asarray(pc.utf8_lpad(parts[name], 1, "0").cast(pa.int64()))
         for name in ("hour", "minute", "second", "hours", "minutes")
     )
     is_am, is_pm = (np.asarray(pc.equal(parts["half"], half)) for half in ("am", "pm"))
+    if is_loose:
+        hour = np.where(is_am | is_pm, hour % 12, hour)
     hour = np.select([is_am & (hour == 12), is_pm & (hour < 12)], [0, hour + 12], hour)
     local = (hour * 60 + minute) * 60 + second
     zone = (hours * 60 + minutes) * np.where(pc.equal(parts["sign"], "-"), -60, 60)
-    is_valid = (local <= _DAY) & ~(is_am & (hour > 12)) & ~(is_pm & (hour > 23))
+    is_valid = (
+        (hour <= 24 if is_loose else local <= _DAY)
+        & ~(is_am & (hour > 12))
+        & ~(is_pm & (hour > 23))
+    )
     return np.where(is_valid, local - zone, np.nan)
 
 
@@ -181,14 +192,17 @@ def _shape(date: str) -> str:
 class Dates:
     """Reads one column of one file. `shown`, from the training files, resolves ambiguous orders."""
 
-    def __init__(self, stated: DateOrder | None, shown: Mapping[str, DateOrder | None]) -> None:
+    def __init__(
+        self, stated: DateOrder | None, shown: Mapping[str, DateOrder | None], spelling: Spelling
+    ) -> None:
         self._stated, self._shown = stated, shown
+        self._is_loose = "loose_dates" in spelling.legacy
         self.orders: list[DateOrder] = [stated] if stated else list(get_args(DateOrder))
         self.shape = ""
 
     def read(self, cells: Cells, text: pa.Array) -> np.ndarray:
         """Seconds since 1970, with NaN for the missing."""
-        seconds, present = date_readings(text), np.asarray(text.is_valid())
+        seconds, present = date_readings(text, self._is_loose), np.asarray(text.is_valid())
         spelling = "not spelled like the others"
         if self._stated:
             # A date that begins with a four-digit year, as in Parquet, is always year, month, day.
@@ -202,6 +216,9 @@ class Dates:
                 f"is not a date, or {spelling}. Write it as 2024-01-31, list it "
                 f"in data.missing, or {rule_advice(cells.name, 'category')}.",
             )
+        if self._is_loose and (np.isnan([*date_readings(text).values()]).all(0) & present).any():
+            note = remark("loose_dates", f"column {cells.name!r} has malformed dates")
+            cells.sheet.notes += [note] * (note not in cells.sheet.notes)
         if not self.shape and present.any():
             self.shape = _shape(text[int(present.argmax())].as_py())
         usual = self._shown.get(self.shape)
