@@ -27,10 +27,10 @@ from singa_py.data.ragged import RaggedRows
 from singa_py.data.sample import LARGEST, needs_float64, sample_rows
 from singa_py.data.shared import shared
 from singa_py.errors import JobError
-from singa_py.legacy import Legacy, remark
 from singa_py.machine import granted_memory
 from singa_py.mapped import mapping_of
 from singa_py.random import Stream
+from singa_py.run.legacy import Legacy, remark
 
 _Target = TypeVar("_Target")
 TargetUse = Literal["classes", "class numbers", "binary", "quantity", "unused", "unknown"]

@@ -11,11 +11,11 @@ from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.op import Dim, Shape
 from singa_py.graph.plan.capture import parameter_views, takes_many_grains
-from singa_py.legacy import Legacy
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.scope import Inputs, ModelCall, Move, Scope
 from singa_py.random import Stream
+from singa_py.run.legacy import Legacy
 from singa_py.tensor import Table
 
 Term = Expression | Sequence[Expression]

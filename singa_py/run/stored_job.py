@@ -11,8 +11,8 @@ from typing import Any
 import tomli_w
 
 from singa_py.errors import JobError
-from singa_py.legacy import BEFORE_FORMAT_3
 from singa_py.run.files import ENTRIES, FORMAT, JOB, MODEL, refuse_newer_format
+from singa_py.run.legacy import BEFORE_FORMAT_3
 
 # The version is a comment so that the file still loads as a job.
 HEADING = "# singa-py run, format "

@@ -16,7 +16,7 @@ import singa_py
 from singa_py import JobError
 from singa_py.launch.cli.replay import replay
 from singa_py.launch.exits import restoring_stop_signals
-from singa_py.legacy import BEFORE_FORMAT_3
+from singa_py.run.legacy import BEFORE_FORMAT_3
 from tests.run.sample_runs import SAMPLES
 
 NEEDS = {

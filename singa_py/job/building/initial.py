@@ -21,7 +21,6 @@ from singa_py.job.building.description import Description
 from singa_py.job.building.earlier import Match, Matching, earlier_run, has_names, last_earlier_run
 from singa_py.job.building.summary import Summary
 from singa_py.job.spec.schema import Job
-from singa_py.legacy import remark
 from singa_py.mapped import flat_chunks, mapping_of, release
 from singa_py.nn.declarations import Declaration, Declarations
 from singa_py.nn.initial import Constant, Loaded, Normal, Uniform
@@ -29,6 +28,7 @@ from singa_py.random import Stream
 from singa_py.run import checkpoints, read_tensors
 from singa_py.run.files import FROZEN, Malformed
 from singa_py.run.frozen import read_copy
+from singa_py.run.legacy import remark
 from singa_py.run.tensors import FORMAT_KEY, read_metadata
 from singa_py.run.view import read_finished
 

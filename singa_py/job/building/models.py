@@ -41,13 +41,13 @@ from singa_py.job.building.sequences import (
 )
 from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.schema import Job
-from singa_py.legacy import remark
 from singa_py.nn.layer_list import LayerList, LayerMisfit
 from singa_py.nn.layers import Embedding, IdReader
 from singa_py.nn.losses import CrossEntropy, Loss, Regression
 from singa_py.nn.metrics import RECORDED, SCORED
 from singa_py.nn.model import Function, Model, predicted_shape
 from singa_py.run import digest
+from singa_py.run.legacy import remark
 
 _MOST_DENSE_ROWS = 1024
 _EMBEDDING_STD = 0.02  # small, so that an id with few or no examples has little effect

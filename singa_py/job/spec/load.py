@@ -18,8 +18,8 @@ from singa_py.job.spec.parsing import TooDeepError, check_depth, explain, parse
 from singa_py.job.spec.rules import check_rules
 from singa_py.job.spec.schema import PATH_KEYS, Job, JobFile, Origin, PathKind
 from singa_py.job.spec.validate import InvalidKey, convert
-from singa_py.legacy import Legacy
 from singa_py.run import files, stored_job
+from singa_py.run.legacy import Legacy
 
 if TYPE_CHECKING:
     from singa_py.jobconf import Translation

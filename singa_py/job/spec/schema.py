@@ -16,12 +16,12 @@ from singa_py.data.formats.registry import FormatName
 from singa_py.data.formats.tables.fields import ColumnRule, Kind, Markers
 from singa_py.errors import JobError
 from singa_py.job.spec.sizes import parse_size
-from singa_py.legacy import Legacy
 from singa_py.nn.layer_list import AnyLayer
 from singa_py.nn.layers import IdReader
 from singa_py.nn.losses import AnyLoss, CrossEntropy, Loss, LossName
 from singa_py.optim import AnyUpdater
 from singa_py.optim.stopping import EarlyStopping
+from singa_py.run.legacy import Legacy
 
 Count = Annotated[int, Meta(ge=1)]
 PathText = Annotated[str, Meta(min_length=1)]

@@ -176,4 +176,5 @@ def test_any_value_loads_or_is_refused_by_its_key(table, key, value):
     try:
         job_from_dict(job, Path("job.toml"))
     except JobError as error:
-        assert str(error).startswith(f"job.toml: {table}.{key}")
+        # A rule between all the splits blames their table.
+        assert str(error).startswith((f"job.toml: {table}.{key}", "job.toml: data: some splits"))

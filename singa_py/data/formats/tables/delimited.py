@@ -28,8 +28,8 @@ from singa_py.data.formats.tables.cells import (
 from singa_py.data.formats.tables.dialect import VALUE, Dialect, Hints, find_dialect, without_tabs
 from singa_py.data.formats.tables.totals import labelled_row, totals_row
 from singa_py.errors import JobError, RunError
-from singa_py.legacy import remark
 from singa_py.machine import NO_MORE_THREADS, threads_left
+from singa_py.run.legacy import remark
 
 _SAMPLE = 200  # the dialect is found from this many lines
 _SHORTEST_SAMPLE, _SAMPLE_CHARACTERS = 16, 1 << 22  # or from fewer, if they are long

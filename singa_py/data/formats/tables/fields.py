@@ -16,7 +16,7 @@ from singa_py.column_names import STANDARD_COLUMNS
 from singa_py.data.encoding import Classes, Encoding, Quantity
 from singa_py.data.examples import Examples, Unit
 from singa_py.data.files import DataFile
-from singa_py.legacy import Legacy
+from singa_py.run.legacy import Legacy
 
 Kind = Literal["number", "category", "id", "date", "ignore"]
 DateOrder = Literal["ymd", "dmy", "mdy"]

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from singa_py.data.formats.tables.cells import Cells, Sheet, matches, strings, without_missing
 from singa_py.data.formats.tables.fields import DateOrder, Field, Spelling, rule_advice
 from singa_py.data.sample import LARGEST
-from singa_py.legacy import remark
+from singa_py.run.legacy import remark
 
 OUT_OF_RANGE = "is not a finite float32. Replace the value, or list it in data.missing."
 _MINUS = "\u2212"
