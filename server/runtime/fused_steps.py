@@ -13,7 +13,7 @@ from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.guard import Guard
 from singa_py.kernels.runtime.program import Program, aligned
 from singa_py.step.executor import Executor, from_batch
-from singa_py.step.passes import Plan
+from singa_py.step.planned_passes import Plan
 from singa_py.step.update import OptimizerStep, Steps, judge
 from singa_py.tree import Span, tree_sum
 

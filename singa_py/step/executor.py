@@ -22,18 +22,10 @@ from singa_py.kernels.runtime.program import ceil_div
 from singa_py.kernels.runtime.threads import as_one_thread
 from singa_py.nn.model import Model
 from singa_py.step.buffers import BufferLease, BufferPool
+from singa_py.step.eager_passes import EagerPasses
 from singa_py.step.gradient import NOTHING, Gradient, add_gradients, add_to
-from singa_py.step.passes import (
-    Computed,
-    Destination,
-    EagerPasses,
-    Hook,
-    Plan,
-    PlannedPasses,
-    ReadOut,
-    Selection,
-    TracedPass,
-)
+from singa_py.step.passes import Computed, Destination, Hook, ReadOut, Selection
+from singa_py.step.planned_passes import Plan, PlannedPasses, TracedPass
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
 from singa_py.tree import Span, tree_sum

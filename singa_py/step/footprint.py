@@ -19,7 +19,8 @@ from singa_py.job.building.training import Fit
 from singa_py.kernels.runtime.arena import Arena, placeholder
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.step.modes import state_names
-from singa_py.step.passes import Destination, Selection, TracedPass
+from singa_py.step.passes import Destination, Selection
+from singa_py.step.planned_passes import TracedPass
 from singa_py.step.shares import split_evenly
 from singa_py.tree import Span, subtrees
 

@@ -14,7 +14,7 @@ import numpy as np
 from singa_py.errors import JobError
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.compiler import Argument, Kernel, address
-from singa_py.kernels.runtime.program import Program
+from singa_py.kernels.runtime.program import Program, ceil_div
 
 _COUNTS = ("size", "rows", "count", "examples", "matrices")
 _LINE_FLOATS = 16
@@ -99,19 +99,15 @@ class _VaryingCalls:
         words, tokens, capacity = program._table, rows.tokens, rows.capacity
         at, count_at, count, most_tasks, covered, multiple = self._columns
         pool = threads.pool.threads
-        tasks = np.minimum(most_tasks, _ceil(most_tasks * tokens, capacity * pool) * pool)
-        items = _ceil(covered * tokens, capacity)
-        share = _ceil(items, tasks * multiple) * multiple
-        words[at + threads.TASKS], words[at + threads.ROW_HEADER] = _ceil(items, share), share
+        tasks = np.minimum(most_tasks, ceil_div(most_tasks * tokens, capacity * pool) * pool)
+        items = ceil_div(covered * tokens, capacity)
+        share = ceil_div(items, tasks * multiple) * multiple
+        words[at + threads.TASKS], words[at + threads.ROW_HEADER] = ceil_div(items, share), share
         words[count_at] = count * tokens
         self._tables = [make() for _, make in self.tabled]  # they must outlast the run
         for (start, _), table in zip(self.tabled, self._tables, strict=True):
             words[start + threads.TASKS] = len(table)
             words[start + threads.ROW_HEADER] = address(table)
-
-
-def _ceil(count: np.ndarray, size: np.ndarray | int) -> np.ndarray:
-    return np.asarray(-(-count // size))
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import math
 import operator
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.compiler import Argument, Kernel, address
 from singa_py.kernels.runtime.strides import memory_order
 
+_Count = TypeVar("_Count", int, np.ndarray)
 _CACHE_LINE = 64
 _WORD = 8
 _CHUNK_FLOATS = 1 << 16  # a program without an arena cuts small buffers from chunks of this size
@@ -33,7 +34,7 @@ def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def ceil_div(count: int, size: int) -> int:
+def ceil_div(count: _Count, size: _Count | int) -> _Count:
     return -(-count // size)
 
 
