@@ -17,6 +17,8 @@ from singa_py.launch.rank import routes
 from singa_py.launch.rank.rank import full_name, run_rank
 from singa_py.launch.specs import NetworkFlags, ProcessSpec, Route, RunSpec
 from singa_py.launch.supervise.supervisor import Restarts, Supervisor
+from singa_py.mapped import FileWatch
+from singa_py.run.files import MODEL
 from singa_py.step.layout import Layout
 
 _COUNTS = ("cluster.workers=", "cluster.servers=", "cluster.threads=")
@@ -28,7 +30,7 @@ def train_in_children(job: Job, first: ProcessSpec, network: NetworkFlags | None
     layout = Layout(*first.layout)
     if network:
         first = _listening(job, first, network)
-    with Supervisor(run_rank, Restarts(job.cluster.max_restarts)) as supervisor:
+    with Supervisor(run_rank, _restarts(job)) as supervisor:
         route = Route(join=first.route.advertise, secret=first.route.secret)
         if not network:
             # Made inside the supervisor's block, so that a signal cannot leave the folder behind.
@@ -97,12 +99,17 @@ def _listening(job: Job, first: ProcessSpec, network: NetworkFlags) -> ProcessSp
     return first._replace(route=route, join_hint=join_hint)
 
 
+def _restarts(job: Job) -> Restarts:
+    paths = [path / MODEL if path.is_dir() else path for path in map(Path, job.model.initial_paths)]
+    return Restarts(job.cluster.max_restarts, [FileWatch(str(path)) for path in paths])
+
+
 def _named(spec: ProcessSpec, name: str, holds_state: bool) -> ProcessSpec:
     return spec._replace(name=name, holds_state=holds_state, slot_id=secrets.token_hex(8))
 
 
 def _run(job: Job, specs: list[ProcessSpec]) -> int | Failure:
-    with Supervisor(run_rank, Restarts(job.cluster.max_restarts)) as supervisor:
+    with Supervisor(run_rank, _restarts(job)) as supervisor:
         for spec in specs:
             supervisor.start(spec)
         return supervisor.watch()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+LARGEST_KEPT_BUFFER = 16 << 20  # after `keep_freed_memory`, larger ones still go back to the system
 NO_MORE_THREADS = (
     "cannot start enough threads and processes: `ulimit -u`, or the container's limit on them, is "
     "too low. Raise it, end other programs, or use fewer --workers and --threads."
@@ -77,5 +78,5 @@ def keep_freed_memory() -> None:
     """Stop glibc from returning freed buffers to the system: the next step needs them again."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_threshold, 16 << 20)
+        mallopt(mmap_threshold, LARGEST_KEPT_BUFFER)
         mallopt(trim_threshold, 64 << 20)

@@ -1,7 +1,9 @@
 """Files mapped read-only, so that a machine holds their content once, and only while it is used."""
 
+import functools
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
@@ -12,18 +14,70 @@ _LEAST_MAPPED_BYTES = 1 << 20
 _CHUNK_VALUES = 1 << 20
 
 
+class FileWatch:
+    """Tells whether a file is written in place, under any name. Deleting or replacing it is not."""
+
+    def __init__(self, path: str, status: os.stat_result | None = None) -> None:
+        """`status` is that of the content to compare with, by default the present one."""
+        self.path = path
+        self._seen: tuple[os.stat_result, bool] | None = None
+        """The status, and whether `path` named the file. Threads replace both at once."""
+        with suppress(OSError):  # a file that is gone or replaced can no longer be written
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(self, os.close, self._descriptor)
+            now = os.fstat(self._descriptor)
+            if status is None or os.path.samestat(status, now):
+                self._seen = status or now, True
+
+    @property
+    def has_changed(self) -> bool:
+        if self._seen is None:
+            return False
+        then, was_named = self._seen
+        try:
+            now = os.fstat(self._descriptor)
+        except OSError:  # deleted on another host
+            return False
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            return True
+        if now.st_ctime_ns == then.st_ctime_ns:
+            return False
+        # `cp -p` sets the time of modification back. Only the time of the last change is left,
+        # which a new name, link, mode or owner also moves.
+        is_named = False
+        with suppress(OSError):
+            is_named = os.path.samestat(os.stat(self.path), now)
+        if (is_named, _attributes(now)) == (was_named, _attributes(then)):
+            return True
+        self._seen = now, is_named
+        return False
+
+    @property
+    def problem(self) -> str:
+        """What a run says once the file of its weights has changed."""
+        return (
+            f"{self.path} was changed while the run was reading weights from it. "
+            "Restore it, then run the same command to resume."
+        )
+
+
+def _attributes(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+
+
 class FileMapping(mmap.mmap):
     path: str | None
     """None for a file that has no name."""
     status: os.stat_result
 
+    @functools.cached_property
+    def watch(self) -> FileWatch:
+        """Made on first use, as it takes a file descriptor."""
+        return FileWatch(self.path or "", self.status)
+
     @property
     def has_changed(self) -> bool:
-        """Whether the file was written in place. Deleting or replacing it does no harm."""
-        with suppress(OSError):
-            if self.path and os.path.samestat(now := os.stat(self.path), then := self.status):
-                return (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
-        return False
+        return self.watch.has_changed
 
 
 def map_file(file: IO[bytes]) -> FileMapping | bytes:

@@ -9,6 +9,7 @@ from singa_py.kernels.runtime.program import ceil_div
 from singa_py.kernels.runtime.threads import set_threads
 from singa_py.launch import cores
 from singa_py.launch.exits import say
+from singa_py.launch.rank.device import check_device
 from singa_py.report.layers import tabulate_layers
 from singa_py.report.page import write_report
 from singa_py.step.memory import describe_memory
@@ -17,6 +18,7 @@ from singa_py.workers.determinism import check_repeatable
 
 def check(job_file: Path, overrides: Sequence[str]) -> str:
     training = prepare(load_job(job_file, overrides), may_lack_files=True)
+    check_device(training)
     training, memory = describe_memory(training)
     check_repeatable(training)
     layers = tabulate_layers(training.model, is_python=training.code is not None)

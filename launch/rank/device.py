@@ -10,6 +10,7 @@ from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
 from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.packed import ONLY_ON_CPU
 from singa_py.kernels.runtime.program import aligned, ceil_div
 from singa_py.launch.specs import ProcessSpec
 from singa_py.step.executor import Executor
@@ -21,20 +22,27 @@ if TYPE_CHECKING:
     from singa_py.kernels.gpu.program import Gpu
 
 
-def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | None":
-    """Open the job's GPU, or return None for the CPU. Raises JobError if it cannot be used."""
+def check_device(training: Training) -> None:
+    """Raises JobError if the job asks for a GPU, and none could run its model. It opens none."""
     job = training.job
     if job.cluster.gpu is None:
-        return None
+        return
     if not training.model.is_static:
         raise job.origin.error(
             "cluster.device",
             "a GPU runs plans, and this model builds a new graph for each grain. "
             'Set model.static = true if its graph is always the same, or use the device "cpu".',
         )
-    if any(node.dim.lengths for node in training.model.sample_graph._nodes):
-        problem = 'sequences of mixed lengths run only on the CPU. Use the device "cpu".'
-        raise job.origin.error("cluster.device", problem)
+    if training.model.sample_lengths:
+        raise job.origin.error("cluster.device", ONLY_ON_CPU)
+
+
+def choose_gpu(training: Training, spec: ProcessSpec, is_alone: bool) -> "Gpu | None":
+    """Open the job's GPU, or return None for the CPU. Raises JobError if it cannot be used."""
+    job = training.job
+    if job.cluster.gpu is None:
+        return None
+    check_device(training)
     try:
         gpu = backends.open_gpu(job.cluster.gpu, later=spec.local_rank)
     except devices.Unavailable as error:

@@ -4,7 +4,8 @@ import select
 import signal
 import time
 from collections import Counter
-from typing import Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 from singa_py.errors import JobError, RunError
 from singa_py.launch.exits import FAULT, STOPPED, STOPPED_EARLY, Failure, say, stop_gracefully
@@ -12,6 +13,9 @@ from singa_py.launch.specs import ProcessSpec
 from singa_py.launch.supervise import discovery
 from singa_py.launch.supervise.child import Child, Program, describe_status
 from singa_py.launch.supervise.control_socket import HEARTBEAT_SECONDS
+
+if TYPE_CHECKING:
+    from singa_py.mapped import FileWatch
 
 RESUMES = "The same command resumes from the last checkpoint."
 _MOST_FUTILE_RESTARTS = 5
@@ -29,13 +33,16 @@ def stopped_unsaved(cause: str) -> Failure:
 class Restarts:
     """The restart policy. Each method announces a restart, or returns why none is allowed."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self._used = most, 0
+    def __init__(self, most: int, needed: Sequence["FileWatch"] = ()) -> None:
+        """No restart follows a write to a `needed` file, which may well have caused the fault."""
+        self._most, self._used, self._needed = most, 0, needed
         self._futile: Counter[str] = Counter()
         self._first_cause: str | None = None
 
     def roll_back(self, cause: str) -> Failure | None:
         """Restart a process that held state, which takes the run back to its last checkpoint."""
+        if failure := self._changed_file():
+            return failure
         if self._used == self._most:
             return self._give_up(cause, f"cluster.max_restarts ({self._most}) allows no more")
         self._used += 1
@@ -45,12 +52,18 @@ class Restarts:
 
     def replace(self, cause: str, slot_id: str, made_progress: bool) -> Failure | None:
         """Restart a stateless worker. There is no limit while its replacements make progress."""
+        if failure := self._changed_file():
+            return failure
         self._futile[slot_id] = 0 if made_progress else self._futile[slot_id] + 1
         if self._futile[slot_id] == _MOST_FUTILE_RESTARTS:
             return self._give_up(cause, f"{_MOST_FUTILE_RESTARTS} in a row have got no further")
         self._first_cause = self._first_cause or cause
         say(f"{cause}. Starting another.")
         return None
+
+    def _changed_file(self) -> Failure | None:
+        changed = next((file for file in self._needed if file.has_changed), None)
+        return Failure(RunError.status, changed.problem) if changed else None
 
     def _give_up(self, cause: str, reason: str) -> Failure:
         first = f" The first fault: {self._first_cause}." if self._first_cause else ""

@@ -49,6 +49,7 @@ class Expression:
     __pow__: ClassVar[Callable[["Expression", float], "Expression"]]
     __neg__: ClassVar[Callable[["Expression"], "Expression"]]
     __abs__: ClassVar[Callable[["Expression"], "Expression"]]
+    _transposed: ClassVar[Callable[["Expression"], "Expression"]]
 
     def __init__(
         self, graph: "ComputationGraph", number: int, group: NodeGroup, era: object
@@ -61,6 +62,11 @@ class Expression:
     @property
     def dim(self) -> Dim:
         return self._graph.get_dimension(self)
+
+    @property
+    def T(self) -> "Expression":
+        """A view with each example's axes reversed."""
+        return self._transposed()
 
     def __repr__(self) -> str:
         return f"<v{self._number} = {self._group.name}: {self._group.dim}>"

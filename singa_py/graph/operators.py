@@ -5,6 +5,7 @@ from singa_py.graph.ops import ragged  # noqa: F401 (registers the rules for rag
 from singa_py.graph.ops.linalg.matmul import matmul
 from singa_py.graph.ops.pointwise import activations, arithmetic, comparisons
 from singa_py.graph.ops.shape.indexing import view
+from singa_py.graph.ops.shape.shapes import transpose
 
 Expression.__getitem__ = view
 Expression.__add__ = arithmetic.add
@@ -16,6 +17,7 @@ Expression.__rsub__ = lambda self, other: arithmetic.sub(other, self)
 Expression.__rmul__ = lambda self, other: arithmetic.mul(other, self)
 Expression.__rtruediv__ = lambda self, other: arithmetic.div(other, self)
 Expression.__matmul__ = matmul
+Expression._transposed = transpose
 Expression.__pow__ = arithmetic.power
 Expression.__neg__ = lambda self: arithmetic.mul(self, -1.0)
 Expression.__abs__ = activations.abs

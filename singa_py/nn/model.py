@@ -112,6 +112,8 @@ class Model:
             evaluated = [*self.trace(sample, self.stand_ins, None).terms.values()]
             self.takes_many_grains = many and takes_many_grains(evaluated, sample.rows)
         nodes = self.sample_graph._nodes
+        self.sample_lengths = {node.dim.lengths for node in nodes if node.dim.lengths}
+        """Those of the sequences on which `floats_per_example` is counted."""
         views = parameter_views(nodes)
         values = [node for number, node in enumerate(nodes) if number not in views]
         dims = [node.dim for node in values if node.inputs or node.dim.batch > 1]

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from singa_py.errors import JobError, RunError
 from singa_py.halves import BFLOAT16, is_half, widened
-from singa_py.mapped import flat_chunks, map_file
+from singa_py.mapped import flat_chunks, map_file, mapping_of
 from singa_py.run import durable, stored_job
 from singa_py.run.files import FORMAT, Malformed, refuse_newer_format
 
@@ -110,6 +110,12 @@ def read_tensors(path: str | Path) -> dict[str, np.ndarray]:
         ) from error
 
 
+def require_unchanged(tensor: np.ndarray) -> None:
+    """Raises RunError if the tensor is mapped from a file that has since been written in place."""
+    if (mapping := mapping_of(tensor)) is not None and mapping.has_changed:
+        raise RunError(mapping.watch.problem)
+
+
 def write_snapshot(
     path: Path,
     tensors: Mapping[str, np.ndarray],
@@ -145,6 +151,7 @@ def _written(tensor: np.ndarray, dtype: np.dtype[Any]) -> Iterator[memoryview]:
     for chunk in flat_chunks(tensor):
         values = chunk if chunk.itemsize == dtype.itemsize else widened(chunk)
         yield np.ascontiguousarray(values, dtype).view(np.uint8).data
+    require_unchanged(tensor)  # before a digest is used, or a file is given its name
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from singa_py.data.residence import Residence
 from singa_py.errors import RunError
 from singa_py.graph.partial_table import RowsMissing
 from singa_py.job import Training
+from singa_py.job.building.frozen import FrozenTensors
 from singa_py.job.building.training import Fit
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.arena import Arena
@@ -28,6 +29,7 @@ from singa_py.step.passes import Computed, Destination, Hook, ReadOut, Selection
 from singa_py.step.planned_passes import Plan, PlannedPasses, TracedPass
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
+from singa_py.step.widths import evaluated_grains
 from singa_py.tree import Span, tree_sum
 
 OnBucket = Callable[[int, np.ndarray], None]
@@ -85,7 +87,8 @@ class Executor:
         # Weights on a GPU are updated there, so their gradient need not leave it either.
         self._pool = BufferPool(self._size, is_resident=devices.home(weights.dense) is not None)
         self._most_rows = grain * grains
-        self._most_evaluated = self._most_rows
+        self._evaluated_grains = grains
+        self._frozen: FrozenTensors | None = None
         self._explain: Callable[[Exception], str] | None = None
         self._to_release: Residence | None = None
 
@@ -93,8 +96,9 @@ class Executor:
     def for_training(cls, training: Training, weights: Weights, stopwatch: Stopwatch) -> "Executor":
         executor = cls(training.model, weights, training.grain, stopwatch, fit=training.fit)
         # An evaluation pass wider than a step would set the peak of memory.
-        step_rows = ceil_div(training.batches.batch, training.grain) * training.grain
-        executor._most_evaluated = min(executor._most_rows, step_rows)
+        step_grains = ceil_div(training.batches.batch, training.grain)
+        executor._evaluated_grains = min(executor._evaluated_grains, step_grains)
+        executor._frozen = training.frozen
         executor._explain = training.code.describe if training.code else None
         if training.fit.releases_data:
             executor._to_release = Residence(training.data.values())
@@ -128,9 +132,9 @@ class Executor:
 
     def predict(self, dataset: Dataset, read_out: ReadOut) -> Iterator[tuple[np.ndarray, Computed]]:
         """The rows of each pass over a data set, with what was computed for them."""
-        everything = Selection(dataset, range(len(dataset)))
-        for start in range(0, len(dataset), self._most_rows):
-            for examples in self._in_passes(everything.cut(start, start + self._most_rows)):
+        everything, most = Selection(dataset, range(len(dataset))), self._most_evaluated(dataset)
+        for start in range(0, len(dataset), most):
+            for examples in self._in_passes(everything.cut(start, start + most)):
                 yield examples.chosen, self._run(examples, read_out=read_out)
 
     def rows_needed(self, examples: Selection) -> list[np.ndarray]:
@@ -159,6 +163,10 @@ class Executor:
         with as_one_thread():
             traced = TracedPass(self._model, self._weights.parameters, self._grain, examples)
             return traced.plan(Arena(), Destination(into))
+
+    def _most_evaluated(self, dataset: Dataset) -> int:
+        """The rows of a pass without backward."""
+        return self._grain * evaluated_grains(self._model, dataset, self._evaluated_grains)
 
     def _fits(self, examples: Selection, most_rows: int) -> bool:
         """Whether one pass can take these examples, and their tokens."""
@@ -220,7 +228,7 @@ class Executor:
         return Gradient(lease.array, self._metrics(computed), computed.tables)
 
     def _evaluate(self, examples: Selection) -> np.ndarray:
-        if self._fits(examples, self._most_evaluated):
+        if self._fits(examples, self._most_evaluated(examples.dataset)):
             return self._metrics(self._run(examples))
         left, right = map(self._evaluate, self._halves(examples))
         left += right
@@ -249,7 +257,7 @@ class Executor:
         if self._to_release:
             self._to_release.release()
         try:
-            return self._passes.run(examples, into, hooks, read_out)
+            computed = self._passes.run(examples, into, hooks, read_out)
         except Exception as error:
             if self._explain is None or isinstance(error, MemoryError | RowsMissing):
                 raise
@@ -258,3 +266,6 @@ class Executor:
                 f"step {counter[0] + 1}" if counter else f"evaluating on the {examples.split} set"
             )
             raise RunError(f"{when}: {self._explain(error)}") from error
+        if self._frozen:  # the process that saves may be on a machine with another copy of the file
+            self._frozen.require_unchanged()
+        return computed

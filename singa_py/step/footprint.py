@@ -10,23 +10,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from singa_py.data.feed import Dataset
 from singa_py.data.residence import Residence
 from singa_py.graph import Parameter
 from singa_py.graph.leaves import Learned
 from singa_py.graph.plan.capture import nodes_for
 from singa_py.job import Job, Training, TrainingSpec
 from singa_py.job.building.training import Fit
-from singa_py.kernels.runtime.arena import Arena, placeholder
+from singa_py.kernels.runtime.arena import Arena, Placement, placeholder
 from singa_py.kernels.runtime.program import ceil_div
+from singa_py.machine import LARGEST_KEPT_BUFFER
 from singa_py.step.modes import state_names
 from singa_py.step.passes import Destination, Selection
 from singa_py.step.planned_passes import TracedPass
 from singa_py.step.shares import split_evenly
+from singa_py.step.widths import evaluated_grains, stretch
 from singa_py.tree import Span, subtrees
 
 _FIRST_PROCESS = 115_000_000  # Python, NumPy, numba and the loaded kernels
 _FORKED_PROCESS = 25_000_000  # a child shares most of that with its parent
 _FURTHER_RANK = 50_000_000  # an MPI rank and its supervisor share only the libraries' files
+_PER_NODE = 24_000  # the Python objects of a worker's traced graphs, dry runs and plans
 _SAVING = 35_000_000  # the pieces of the state that a save has in hand
 _SAVING_ROWS = 20_000_000  # and the file of a sparse table's rows that it is making
 _EAGER_COPIES = 4  # of a graph's values: eager backward keeps them, what they save, and gradients
@@ -49,6 +53,14 @@ class Load(NamedTuple):
         """Every process of the job, as `singa-py train` starts them."""
         workers = job.cluster.workers or 1
         return cls(workers, job.cluster.servers, 1, workers)
+
+
+def bare_processes(load: Load) -> int:
+    """What the processes take with no model and no data."""
+    if load == Load(workers=1, servers=0, shards=1, all_workers=1):
+        return _FIRST_PROCESS
+    each = _FURTHER_RANK if load.are_ranks else _FORKED_PROCESS
+    return _FIRST_PROCESS + (load.workers + load.servers) * each
 
 
 class Peak(NamedTuple):
@@ -100,6 +112,7 @@ class Footprint:
         self._subtrees = [x for span in spans for x in subtrees(span, Span(0, self._leaves))]
         self._team = len(spans)
         self._traced: dict[int, TracedPass] = {}
+        self._evaluations: dict[tuple[Dataset, int], TracedPass] = {}
         datasets = training.data if isinstance(training, Training) and load.workers else {}
         self.data = Residence(datasets.values())
 
@@ -111,14 +124,9 @@ class Footprint:
     def state(self) -> Peak:
         """What is needed however the passes go. It is known without tracing the model."""
         load = self._load
-        processes = _FIRST_PROCESS
-        if load.are_ranks:
-            processes += (load.workers + load.servers) * _FURTHER_RANK
-        elif load != Load(workers=1, servers=0, shards=1, all_workers=1):
-            processes += (load.workers + load.servers) * _FORKED_PROCESS
         gradients = self._dense * self._gradients(len(self._subtrees))
         data = load.workers * self.data.private_bytes
-        return Peak(processes, self._parameters(), int(gradients), 0, data)
+        return Peak(bare_processes(load), self._parameters(), int(gradients), 0, data)
 
     def peak(self, fit: Fit) -> Peak:
         """With steps split evenly. Of mapped data, it counts at most what the passes read."""
@@ -129,9 +137,11 @@ class Footprint:
         passes = _passes(self.share, self.most_grains(fit))
         # At its own limit, the system would drop even these pages.
         rows = busy * passes.widest * training.grain if training.job.cluster.memory else 0
+        graphs = self._load.workers * _PER_NODE * len(training.model.sample_graph._nodes)
         return state._replace(
+            processes=state.processes + graphs,
             gradients=state.gradients + busy * passes.gradients * self._dense,
-            activations=busy * self._activations(training, passes.widest, fit.recomputed),
+            activations=self._activations(training, fit, busy),
             data=state.data + self.data.mapped_by(rows),
         )
 
@@ -194,21 +204,48 @@ class Footprint:
         train = self._training.job.train
         return 1 + (train.staleness or 0) if train.mode == "stale" else 1
 
-    def _activations(self, training: Training, grains: int, recomputed: int) -> int:
-        model = training.model
-        if not model.is_static:
-            rows = min(training.grain, training.batches.size(0))
-            # Each parameter also has a gradient of its own, and one in the graph.
-            return 4 * _EAGER_COPIES * rows * model.floats_per_example + 2 * self._dense
+    def _activations(self, training: Training, fit: Fit, busy: int) -> int:
+        """`busy` workers train at once, and any may evaluate."""
+        if not training.model.is_static:
+            return busy * self._eager_pass(training)
+        grains = _passes(self.share, self.most_grains(fit)).widest
         traced, gradient = self._trace(training, grains), placeholder(self._dense // 4)
         # A pass that adds to its sibling's gradient holds each tensor's own until it has added it.
         # Grains whose tokens overflow a plan are taken in halves.
         may_overflow = grains > 1 and bool(training.data["train"].time_axes)
         into = Destination(gradient, adds=grains < self.share or may_overflow)
-        leaves = [x for x in nodes_for(traced.outputs) if x.op.is_data and not x.inputs]
-        inputs = 4 * sum(x.dim.floats for x in leaves if not isinstance(x.op, Learned))
-        feeds = 2 * len(training.data) - 1  # a held-out set has a wide plan, and some for its end
-        return traced.placement(Arena(), into, recomputed).nbytes + feeds * inputs
+        trained = traced.placement(Arena(), into, fit.recomputed)
+        # When a later plan needs a larger block, the allocator keeps the old one if it is small.
+        total = trained.nbytes + min(4 * trained.block, LARGEST_KEPT_BUFFER) + _inputs(traced)
+        held_out = [dataset for split, dataset in training.data.items() if split != "train"]
+        # A held-out set has a wide plan, and some for its end.
+        total += sum(2 * _inputs(traced) for dataset in held_out if not dataset.time_axes)
+        return busy * total + sum(
+            min(self._load.workers, ceil_div(len(dataset), training.grain))
+            * _beside(trained, self._evaluation(training, dataset, fit))
+            for dataset in held_out
+            if dataset.time_axes
+        )
+
+    def _eager_pass(self, training: Training) -> int:
+        model, rows = training.model, min(training.grain, training.batches.size(0))
+        longer = max(
+            stretch(model, dataset, lambda column: column.capacity(rows, rows) / rows)
+            for dataset in training.data.values()
+        )
+        # Each parameter also has a gradient of its own, and one in the graph.
+        return int(4 * _EAGER_COPIES * rows * longer * model.floats_per_example) + 2 * self._dense
+
+    def _evaluation(self, training: Training, dataset: Dataset, fit: Fit) -> TracedPass:
+        """The widest pass over held-out sequences."""
+        usual = min(self.most_grains(fit), ceil_div(training.batches.batch, training.grain))
+        rows = min(len(dataset), training.grain * evaluated_grains(training.model, dataset, usual))
+        if (dataset, rows) not in self._evaluations:
+            # A plan has room for any examples that a pass takes, and the shortest add none.
+            examples = Selection(dataset, np.full(rows, dataset.tokens().argmin()))
+            traced = TracedPass(training.model, _without_values(training), training.grain, examples)
+            self._evaluations[dataset, rows] = traced
+        return self._evaluations[dataset, rows]
 
     def _trace(self, training: Training, grains: int) -> TracedPass:
         if grains not in self._traced:
@@ -219,6 +256,18 @@ class Footprint:
             parameters = _without_values(training)
             self._traced[grains] = TracedPass(training.model, parameters, training.grain, examples)
         return self._traced[grains]
+
+
+def _inputs(traced: TracedPass) -> int:
+    leaves = [x for x in nodes_for(traced.outputs) if x.op.is_data and not x.inputs]
+    return 4 * sum(x.dim.floats for x in leaves if not isinstance(x.op, Learned))
+
+
+def _beside(trained: Placement, evaluation: TracedPass) -> int:
+    """What an evaluation adds. It uses the block of training if that is large enough."""
+    placement = evaluation.placement(Arena(), None, 0)
+    reused = 4 * placement.block if placement.block <= trained.block else 0
+    return placement.nbytes - reused + 2 * _inputs(evaluation)
 
 
 def _without_values(training: Training) -> dict[str, Parameter]:

@@ -9,7 +9,7 @@ from singa_py.job import Job, Training, TrainingSpec
 from singa_py.job.building.training import Fit
 from singa_py.job.spec.sizes import format_size
 from singa_py.machine import granted_memory
-from singa_py.step.footprint import Footprint, Load, Peak
+from singa_py.step.footprint import Footprint, Load, Peak, bare_processes
 
 _Spec = TypeVar("_Spec", bound=TrainingSpec)
 
@@ -122,7 +122,7 @@ def _parts(peak: Peak) -> str:
 
 
 def _too_large(training: TrainingSpec, load: Load, peak: Peak, limit: int, how: str) -> TooLarge:
-    job = training.job
+    job, bare = training.job, bare_processes(load)
     cures = ["smaller layers"]
     if training.grain > 1 and peak.activations > peak.total / 10:
         cures.append("a smaller train.grain")
@@ -132,13 +132,16 @@ def _too_large(training: TrainingSpec, load: Load, peak: Peak, limit: int, how: 
         cures.append(f"a smaller train.{'staleness' if job.train.mode == 'stale' else 'groups'}")
     if training.declarations.of_kind("sparse") and load.shards:
         cures.append("more cluster.servers on other machines, which share out the sparse tables")
+    if limit <= bare:  # no model is small enough
+        is_possible = load.workers > 1 and limit > bare_processes(Load(1, 0, 1, 1))
+        cures = ["fewer workers on this machine"] if is_possible else []
     needs = f"training needs {how} {format_size(peak.total)} on this machine ({_parts(peak)})"
     if limit == job.cluster.memory_bytes:
-        key, problem = (
-            "cluster.memory",
-            f"{needs}, and may use {format_size(limit)}. Raise it, or use",
-        )
+        key, problem, more = "cluster.memory", "may use", "Raise it"
     else:
         key = "model.python" if job.model.python else "model.layers"
-        problem = f"{needs}, and is granted {format_size(limit)}. Use"
-    return TooLarge(f"{job.origin.where(key)}: {problem} {', or '.join(cures)}.")
+        problem, more = "is granted", "Get more memory"
+    cure = f"{more}, or use {', or '.join(cures)}" if cures else more
+    reason = "" if cures else ", which is less than Python and the libraries take"
+    where = job.origin.where(key)
+    return TooLarge(f"{where}: {needs}, and {problem} {format_size(limit)}{reason}. {cure}.")

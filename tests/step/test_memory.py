@@ -1,5 +1,6 @@
 """A job is fitted into its memory with the same bits, or refused with the figure."""
 
+import json
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 
 from singa_py import JobError
 from singa_py.job import load_job, prepare
@@ -17,9 +19,10 @@ from singa_py.launch.cli.inspection import check
 from singa_py.machine import granted_memory
 from singa_py.mapped import release
 from singa_py.step import footprint, memory
-from singa_py.step.executor import Executor, from_batch
+from singa_py.step.executor import Executor, from_batch, from_split
 from singa_py.step.footprint import Footprint, Load
 from singa_py.step.memory import fitted, plan_memory
+from singa_py.step.passes import ReadOut
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
 from singa_py.tree import Span
@@ -227,3 +230,71 @@ def test_a_run_peaks_as_expected_and_stays_within_the_least_limit_that_is_accept
     least = size_after("needs about", fail(job, tmp_path / "no", two, f"--set={held}")[1])
     held = f"--set=cluster.memory={format_size(least)}"
     assert {*digests} == {train(job, tmp_path / "two", two, held).result["digest"]}
+
+
+def sequences_job(folder, *overrides, test_length=3000):
+    for split, length in (("train", 30), ("test", test_length)):
+        lines = [json.dumps({"x": [1] * (length - i % 3), "y": i % 2}) for i in range(32)]
+        (folder / f"{split}.jsonl").write_text("\n".join(lines))
+    layers = [{"type": "embedding", "units": 256}, {"type": "tanh"}, {"type": "time_pool"}]
+    job = {
+        "data": {"format": "sequences", "train": "train.jsonl", "test": "test.jsonl"},
+        "model": {"layers": [*layers, {"type": "linear", "units": 2}], "loss": "cross_entropy"},
+        "train": {"batch": 32, "grain": 2, "steps": 1},
+        "updater": {"type": "sgd", "lr": 0.1},
+    }
+    (folder / "job.toml").write_text(tomli_w.dumps(job))
+    return load_job(folder / "job.toml", overrides)
+
+
+@pytest.mark.parametrize(("length", "rows"), [(30, 32), (120, 8), (3000, 2)])
+def test_long_held_out_sequences_are_taken_by_tokens_and_counted(tmp_path, length, rows):
+    training = prepare(job := sequences_job(tmp_path, test_length=length))
+    fit, peak, _ = plan_memory(training, Load.whole(job))
+    executor = executor_of(training)
+    executor.train(from_batch(training, 0, Span(0, 16)))
+    executor.evaluate(from_split(training, "test", Span(0, 16)))
+    taken = sum(slot.nbytes for slot in executor._passes._arena._slots.values())
+    assert fit == Fit() and 4 * 256 * length * rows <= taken <= peak.activations < 30e6
+    passes = executor.predict(training.data["test"], ReadOut(lambda output: [output], False))
+    assert {len(chosen) for chosen, _ in passes} == {rows}
+
+
+def test_a_limit_is_refused_for_a_held_out_grain_that_does_not_fit(tmp_path):
+    job = sequences_job(tmp_path, "cluster.memory=150MB", "train.grain=16")
+    with pytest.raises(JobError, match=r"needs about.*a smaller train\.grain"):
+        plan_memory(prepare(job), Load.whole(job))
+
+
+def test_check_refuses_sequences_on_a_gpu(tmp_path):
+    sequences_job(tmp_path, test_length=30)
+    with pytest.raises(JobError, match=r"cluster\.device.*run only on the CPU"):
+        check(tmp_path / "job.toml", ["cluster.device=gpu(0)"])
+
+
+def test_a_limit_that_is_a_number_is_shown_a_unit(tmp_path):
+    with pytest.raises(JobError, match=r'cluster\.memory.*not 2\. Write, say, "2GB"'):
+        table_job(tmp_path, 10, "cluster.memory=2")
+
+
+@pytest.mark.parametrize(
+    ("workers", "limit", "end"),
+    [
+        (1, 100, "libraries take. Raise it."),
+        (4, 100, "libraries take. Raise it."),
+        (4, 150, "Raise it, or use fewer workers on this machine."),
+    ],
+)
+def test_no_smaller_model_is_advised_if_the_processes_do_not_fit(tmp_path, workers, limit, end):
+    job = table_job(tmp_path, 10, f"cluster.memory={limit}MB", f"cluster.workers={workers}")
+    with pytest.raises(JobError) as refusal:
+        plan_memory(prepare(job), Load.whole(job))
+    assert str(refusal.value).endswith(end)
+
+
+def test_the_graphs_of_a_deep_model_count_beyond_its_buffers(tmp_path):
+    def processes(depth):
+        job = load_job(deep_job(tmp_path, 2, 2, 1, depth=depth))
+        return plan_memory(prepare(job), Load.whole(job)).peak.processes
+
+    assert processes(51) - processes(1) > 50 * 2 * 16_000  # the bytes measured for a node

@@ -10,13 +10,14 @@ import numpy as np
 
 from singa_py.data.shared import shared
 from singa_py.halves import widened
-from singa_py.job.building.initial import Tensors, drawn_values, require_unchanged
+from singa_py.job.building.initial import Tensors, drawn_values
 from singa_py.job.spec.schema import Job
 from singa_py.mapped import flat_chunks, mapping_of
 from singa_py.nn.declarations import Declarations
 from singa_py.run import digest
 from singa_py.run.files import FROZEN, JOB, Malformed
 from singa_py.run.frozen import FrozenCopy, FrozenDigest, InitFrom, read_copy
+from singa_py.run.tensors import require_unchanged
 
 _DRAWN_AT_A_TIME = 1 << 20
 
@@ -65,6 +66,7 @@ class FrozenTensors:
         for name, tensor in self._others.items():
             if name in self._given:
                 yield from map(widened, flat_chunks(self._given[name]))
+                require_unchanged(self._given[name])
                 continue
             values = drawn_values(self._seed, name, tensor)
             for start in range(0, tensor.size, _DRAWN_AT_A_TIME):

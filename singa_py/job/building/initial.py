@@ -15,13 +15,13 @@ import numpy as np
 
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Absent
-from singa_py.errors import JobError, RunError
+from singa_py.errors import JobError
 from singa_py.halves import is_half, widened
 from singa_py.job.building.description import Description
 from singa_py.job.building.earlier import Match, Matching, earlier_run, has_names, last_earlier_run
 from singa_py.job.building.summary import Summary
 from singa_py.job.spec.schema import Job
-from singa_py.mapped import flat_chunks, mapping_of, release
+from singa_py.mapped import flat_chunks, release
 from singa_py.nn.declarations import Declaration, Declarations
 from singa_py.nn.initial import Constant, Loaded, Normal, Uniform
 from singa_py.random import Stream
@@ -29,7 +29,7 @@ from singa_py.run import checkpoints, read_tensors
 from singa_py.run.files import FROZEN, Malformed
 from singa_py.run.frozen import read_copy
 from singa_py.run.legacy import remark
-from singa_py.run.tensors import FORMAT_KEY, read_metadata
+from singa_py.run.tensors import FORMAT_KEY, read_metadata, require_unchanged
 from singa_py.run.view import read_finished
 
 Tensors = dict[str, np.ndarray]
@@ -76,14 +76,6 @@ def copied_out(given: np.ndarray, places: slice | np.ndarray) -> np.ndarray:
     return values
 
 
-def require_unchanged(tensor: np.ndarray) -> None:
-    if (mapping := mapping_of(tensor)) is not None and mapping.has_changed:
-        raise RunError(
-            f"{mapping.path} was changed while the run was reading weights from it. "
-            "Restore it, then run the same command to resume."
-        )
-
-
 def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors, list[str]]:
     """The tensors, and lines to print about the files.
 
@@ -109,6 +101,8 @@ def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors
         if offered and not given:
             problem = "gives the model nothing, as its classes or columns are all other ones."
             raise job.origin.error("model.init_from", f"{path} {problem} Name another run.")
+        for tensor in file.tensors.values():  # some have been copied out by now
+            require_unchanged(tensor)
         tensors |= given
         lines = [f"{path}: {line}" for line in matching.remarks(offered)] if matching else []
         if is_unused:

@@ -275,11 +275,11 @@ class Cluster(_Section, frozen=True, kw_only=True):
     """Dedicated parameter servers. With 0, each worker hosts a shard."""
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     """Threads in each worker; by default a share of the granted cores."""
-    memory: str | None = None
+    memory: Annotated[str | None, Meta(examples=["2GB", "512MiB"])] = None
     """The most memory for all of a command's processes on one machine, such as `"2GB"` or
     `"512MiB"`; by default what the cgroup, Slurm or the machine grants. To fit, training takes
     fewer grains a pass and recomputes activations."""
-    device: str = "cpu"
+    device: Annotated[str, Meta(examples=["cpu", "gpu(0)"])] = "cpu"
     """Where workers compute: `"cpu"`, or a GPU such as `"gpu(0)"`, which is experimental. Under
     mpirun, the other workers of a machine take the next GPUs."""
     timeout: Annotated[float, Meta(gt=0, le=1_000_000)] = 1800.0

@@ -130,7 +130,7 @@ def _select(value: Any, expected: types.Type, key: str) -> types.Type:
     options = _options(expected)
     fitting = [option for option in options if _fits(value, option)]
     if not fitting:
-        raise InvalidKey(key, _mismatch(value, options))
+        raise InvalidKey(key, _mismatch(value, options) + _examples(expected))
     structs = [option for option in fitting if isinstance(option, types.StructType)]
     return _by_tag(value, structs, key) if structs else fitting[0]
 
@@ -235,6 +235,13 @@ def _mismatch(value: object, options: list[types.Type]) -> str:
     ]
     hint = f" Write {{ {tagged[0].tag_field} = {_show(value)} }}." if tagged else ""
     return f"must be {_describe(options)}, not {_show(value)}.{hint}"
+
+
+def _examples(expected: types.Type) -> str:
+    """For a string that has a form of its own, such as a size with its unit."""
+    extra = expected.extra_json_schema if isinstance(expected, types.Metadata) else None
+    examples = (extra or {}).get("examples")
+    return f" Write, say, {' or '.join(map(_show, examples))}." if examples else ""
 
 
 def _not_among(value: object, choices: Iterable[object]) -> str:

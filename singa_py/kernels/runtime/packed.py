@@ -16,6 +16,7 @@ from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.compiler import Argument, Kernel, address
 from singa_py.kernels.runtime.program import Program, ceil_div
 
+ONLY_ON_CPU = 'sequences of mixed lengths run only on the CPU. Use the device "cpu".'
 _COUNTS = ("size", "rows", "count", "examples", "matrices")
 _LINE_FLOATS = 16
 
@@ -70,7 +71,7 @@ class PackedRows:
     def program(self, program: Program, grain: int | None = None) -> "PackedProgram":
         """`program` for calls over these rows. Their sums restart at each `grain` of examples."""
         if program.on_gpu:
-            raise JobError('sequences with lengths run only on the CPU. Use the device "cpu".')
+            raise JobError(ONLY_ON_CPU)
         return PackedProgram(unpacked(program), self, min(grain or self.capacity, len(self.counts)))
 
     def _calls_in(self, program: Program) -> "_VaryingCalls":

@@ -35,7 +35,8 @@ def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
 
 
 def ceil_div(count: _Count, size: _Count | int) -> _Count:
-    return -(-count // size)
+    quotient: _Count = -(-count // size)
+    return quotient
 
 
 def task_count(work: int) -> int:

@@ -185,6 +185,7 @@ CASES = [
     Case(
         "reshape", [each(2, 6)], lambda x: g.reshape(x, (-1, 3)), lambda t, x: x.reshape(-1, 4, 3)
     ),
+    Case("matmul_T", [each(2, 3), each(4, 3)], lambda x, w: x @ w.T, lambda t, x, w: x @ w.mT),
     Case(
         "transpose",
         [each(2, 3, 4)],
