@@ -8,7 +8,8 @@ from typing import ClassVar
 import numpy as np
 from msgspec import Struct
 
-from singa_py.data.examples import Examples, chunks
+from singa_py.column_names import TARGET
+from singa_py.data.examples import Examples, chunks, converted
 from singa_py.data.files import DataFile
 
 _SHOWN_CLASSES = 20
@@ -52,6 +53,10 @@ class Quantity(Struct, tag="quantity", frozen=True):
         with np.errstate(over="ignore"):
             standard = np.asarray((y - np.float64(self.shift)) / self.scale, np.float32)
         return np.nan_to_num(standard, copy=False)
+
+    def applied_to(self, examples: Examples) -> Examples:
+        values = converted(examples.values(TARGET), np.float32, self.standardised)
+        return examples.with_values(TARGET, values)
 
 
 class Encoding(Struct, tag_field="format", frozen=True, kw_only=True):

@@ -115,6 +115,12 @@ class Examples:
     def with_column(self, name: str, column: Column) -> "Examples":
         return replace(self, columns=self.columns | {name: column})
 
+    def with_values(self, name: str, values: NDArray[Any]) -> "Examples":
+        """With other values in an array column, or other tokens in a ragged one."""
+        old = self.columns[name]
+        new = old.with_values(values) if isinstance(old, RaggedRows) else values
+        return self.with_column(name, new)
+
     def take(self, indices: NDArray[np.intp]) -> "Examples":
         columns = {name: pick(column, indices) for name, column in self.columns.items()}
         names = [self.names[i] for i in indices] if self.names else []
@@ -211,6 +217,18 @@ def where_wrong(
     return is_wrong(array) if any(is_wrong(part).any() for part in chunks(array)) else None
 
 
+def narrowed(examples: Examples, name: str) -> NDArray[np.float32]:
+    """The column's values as float32. One that is too large for that is refused."""
+    if isinstance(examples.columns[name], RaggedRows):
+        examples = examples.tokens(name)
+    values, largest = examples.array(name), np.finfo(np.float32).max
+    if values.dtype == np.float64:
+        wrong = where_wrong(values, lambda part: abs(part) > largest)
+        if wrong is not None:
+            raise examples.error(name, wrong, f"{name} is not a finite float32. Scale it down.")
+    return converted(values, np.float32)
+
+
 def _is_fraction(values: NDArray[Any]) -> NDArray[np.bool_]:
     return values % 1 != 0 if values.dtype.kind == "f" else np.zeros(values.shape, np.bool_)
 
@@ -256,6 +274,9 @@ def class_labels(
         cure = "Number the classes from 0"
         if y[wrong][0] > 0:
             cure += f", or give the last layer {int(y.max()) + 1} units"
+        elif y[wrong][0] == IGNORED:
+            loss = f'{{ type = "cross_entropy", ignore_index = {IGNORED} }}'
+            cure = f"If it marks what does not count, set model.loss = {loss}"
         problem = f"is out of range: the model has {classes} outputs, for labels 0 to {classes - 1}"
         raise examples.error(TARGET, wrong, f"the label {{}} {problem}. {cure}.")
     if ignored in (None, IGNORED):
@@ -315,7 +336,7 @@ def regression_targets(examples: Examples, *shape: int) -> NDArray[np.float32]:
             f"each example's targets have shape {examples.y.shape[1:]}, but the model's output "
             f"has {shape}. Store them in that shape."
         )
-    return converted(examples.y.reshape(-1, *shape), np.float32)
+    return narrowed(examples, TARGET).reshape(-1, *shape)
 
 
 def probabilities(examples: Examples, *shape: int) -> NDArray[np.float32]:
@@ -334,7 +355,7 @@ def mask_weights(examples: Examples, positions: tuple[int, ...]) -> NDArray[np.f
         )
     if (wrong := where_wrong(examples.array(MASK), lambda part: part < 0)) is not None:
         raise examples.error(MASK, wrong, "the mask {} is negative. Store 1 or 0, or a weight.")
-    return converted(mask, np.float32)
+    return narrowed(examples, MASK).reshape(mask.shape)
 
 
 def row_ids(examples: Examples, name: str, rows: int | None) -> NDArray[np.int64]:
@@ -348,7 +369,10 @@ def row_ids(examples: Examples, name: str, rows: int | None) -> NDArray[np.int64
         problem = (
             f"an embedding takes whole numbers, in floats below {_LAST_EXACT_FLOAT:,}, not {{}}"
         )
-        raise examples.error(name, wrong, f"{problem}. Store the ids as integers in a .npy file.")
+        cure = "Store the ids as integers in a .npy file"
+        if isinstance(examples, _Tokens):
+            cure = "Write the ids as integers, or leave the embedding out if these are quantities"
+        raise examples.error(name, wrong, f"{problem}. {cure}.")
     if (wrong := where_wrong(ids, lambda part: part < 0)) is not None:
         raise examples.error(name, wrong, "the id {} is negative. Number the ids from 0.")
     if rows is not None and (wrong := where_wrong(ids, lambda part: part >= rows)) is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from singa_py.column_names import INPUT
 from singa_py.data.examples import Column, pick
 from singa_py.data.normalize import Scaling
-from singa_py.data.ragged import ColumnLengths, RaggedRows, TimeAxis, joined
+from singa_py.data.ragged import ColumnLengths, RaggedRows, TimeAxis, holds_sequences
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.ids import Ids
 from singa_py.kernels.indexing.rows import gather_scaled, take_rows
@@ -21,6 +21,17 @@ from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.program import Program, aligned
 from singa_py.random import Stream
 from singa_py.tensor import SelectTensor, Table, Tensor, TensorContainer
+
+
+class StillAList(ValueError):
+    """The model reads a list of sequences as numbers, so it has to be made ragged first."""
+
+    def __init__(self, column: str) -> None:
+        super().__init__(
+            f"the model read the list {column!r} with scope.input or scope.ids only after its "
+            "first call. Read it in every call"
+        )
+        self.column = column
 
 
 class Augmentation(NamedTuple):
@@ -176,9 +187,10 @@ class Feed:
     def _array(self, name: str) -> np.ndarray:
         columns = self._dataset.columns
         column = columns.get(name)
-        if isinstance(column, list) and isinstance(column[0], list | tuple | np.ndarray):
-            # Had its sequences been usable and of several lengths, the column would be ragged.
-            joined(column, lambda row, problem: ValueError(f"row {row} of {name!r}: {problem}"))
+        if holds_sequences(column):
+            raise StillAList(name)
+        if isinstance(column, list):
+            raise ValueError(f"the column {name!r} is a list. Make it a NumPy array")
         if not isinstance(column, np.ndarray):
             arrays = [name for name in columns if isinstance(columns[name], np.ndarray)]
             raise ValueError(f"the data has no array column {name!r}; it has {arrays}")
@@ -228,7 +240,8 @@ class Feed:
         def refill() -> None:
             tokens = column.tokens_of(self.chosen)
             if scaling is not None:
-                tokens = scaling.clipped((tokens.astype(np.float32) - shift) / scale)
+                tokens = tokens if tokens.dtype == np.float64 else tokens.astype(np.float32)
+                tokens = scaling.clipped((tokens - shift) / scale)
             np.copyto(buffer[: len(tokens), 0], tokens, "unsafe")
 
         self._keep_filled(refill)

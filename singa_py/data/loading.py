@@ -18,13 +18,13 @@ from singa_py.data.examples import (
     converted,
     fingerprint,
     integer_extremes,
+    narrowed,
     plain_fingerprint,
-    where_wrong,
 )
 from singa_py.data.files import DataFile
 from singa_py.data.normalize import Scaling
-from singa_py.data.ragged import RaggedRows
-from singa_py.data.sample import LARGEST, needs_float64, sample_rows
+from singa_py.data.ragged import RaggedRows, holds_sequences
+from singa_py.data.sample import needs_float64, sampled
 from singa_py.data.shared import shared
 from singa_py.errors import JobError
 from singa_py.machine import granted_memory
@@ -252,7 +252,7 @@ def source_of_arrays(
         if "float32" in request.legacy:
             remarks = [NARROWED]
             for split, examples in splits.items() if column.dtype == np.float64 else ():
-                splits[split] = examples.with_column(name, _narrowed(examples, name))
+                splits[split] = examples.with_column(name, narrowed(examples, name))
             continue
         target = request.kept(Quantity.fit(column)) if name == TARGET and is_scaled[name] else None
         for split, examples in splits.items():
@@ -263,23 +263,41 @@ def source_of_arrays(
             elif name == INPUT:
                 values = converted(values, np.float64)
             else:
-                values = _narrowed(examples, name)
+                values = narrowed(examples, name)
             splits[split] = examples.with_column(name, values)
         if target or name == INPUT:
             kept.append(name)
-        sample = column[sample_rows(len(column), column[0].size)]
-        if name != INPUT and (not target or needs_float64((sample - target.shift) / target.scale)):
+        if name != INPUT and (not target or loses_differences(target, column)):
             splits["train"].notes.append(lost_differences(name))
+    if is_scaled[TARGET] and holds_sequences(splits["train"].columns.get(TARGET)):
+        splits = as_ragged(splits, TARGET)
+        if needs_float64(splits["train"].values(TARGET)):
+            splits, quantity = with_standard_targets(request, splits)
+            encoding = replace(encoding, target=quantity)
     splits = {split: _with_shared_columns(examples) for split, examples in splits.items()}
     source = source_of(splits, replace(encoding, float64=tuple(kept)), facts)
     return source._replace(remarks=tuple(remarks))
 
 
-def _narrowed(examples: Examples, name: str) -> np.ndarray:
-    values = examples.array(name)
-    if (wrong := where_wrong(values, lambda x: abs(x) > LARGEST["float32"])) is not None:
-        raise examples.error(name, wrong, f"{name} is not a finite float32. Scale it down.")
-    return converted(values, np.float32)
+def as_ragged(splits: dict[str, Examples], name: str) -> dict[str, Examples]:
+    """The splits with a ragged column in place of a list of sequences."""
+    splits = {split: own.with_column(name, own.ragged(name)) for split, own in splits.items()}
+    check_shapes(splits)
+    return splits
+
+
+def with_standard_targets(
+    request: Request, splits: dict[str, Examples]
+) -> tuple[dict[str, Examples], Quantity]:
+    target = request.kept(Quantity.fit(y := splits["train"].values(TARGET)))
+    if loses_differences(target, y):
+        splits["train"].notes.append(lost_differences(TARGET))
+    return {split: target.applied_to(own) for split, own in splits.items()}, target
+
+
+def loses_differences(target: Quantity, y: np.ndarray) -> bool:
+    """All of a target's columns share one shift and scale, which may not suit each."""
+    return needs_float64((sampled(y) - np.float64(target.shift)) / target.scale)
 
 
 def _with_shared_columns(examples: Examples) -> Examples:

@@ -13,6 +13,7 @@ from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.graph.lengths import Lengths
 
 _Column = TypeVar("_Column")
+LARGEST_FLOAT64 = 2.0**1020  # leaves room for differences
 _SPARE_DEVIATIONS = 3  # of a pass's tokens, so that few passes have to be halved
 
 
@@ -123,27 +124,41 @@ def time_axes(splits: Sequence[Mapping[str, object]]) -> dict[str, TimeAxis]:
     return {name: axis(own) for name, own in ragged.items()}
 
 
+def holds_sequences(column: object) -> bool:
+    """Whether a column from Python code is a list that begins with a list or an array."""
+    if not isinstance(column, list):
+        return False
+    first = column[0]
+    return isinstance(first, list | tuple) or (isinstance(first, np.ndarray) and first.ndim > 0)
+
+
 def _as_numbers(cell: object) -> np.ndarray:
-    """One example's value as int64 or float32. Raises ValueError, which says what is wrong."""
+    """One example's value as int64, float32 or float64. Raises ValueError, which says why not."""
     try:
         array = np.asarray(cell)
     except ValueError:
         raise ValueError("its tokens differ in shape. Give each as many numbers") from None
-    if array.dtype.kind not in "biuf" or (array.dtype == np.uint64 and (array >> 63).any()):
+    kind = array.dtype.kind
+    if kind not in "biuf" and not all(type(x) in (int, float) for x in array.flat):
         raise ValueError(f"{reprlib.repr(cell)} is not numbers. Give ids or vectors")
     if not array.size:
         raise ValueError("it is empty. Give every sequence a token, or remove the example")
-    if array.dtype.kind != "f":
+    if kind in "bi" or (kind == "u" and int(array.max()) < 2**63):
         return array.astype(np.int64, copy=False)
-    with np.errstate(over="ignore"):
-        array = array.astype(np.float32, copy=False)
-    if not np.isfinite(array).all():
-        raise ValueError("a value is not finite as a float32. Correct it")
-    return array
+    if not abs(array).max(keepdims=True).item() <= LARGEST_FLOAT64:  # NaN fails this too
+        raise ValueError("a value is not finite, or too large. Correct it")
+    return array.astype(np.float32 if np.can_cast(array.dtype, "f4") else np.float64, copy=False)
 
 
-def joined(sequences: Iterable[object], error: Callable[[int, str], Exception]) -> RaggedRows:
-    """The column of these sequences. `error` makes the exception for an example and a problem."""
+def joined(
+    sequences: Iterable[object],
+    error: Callable[[int, str], Exception],
+    token: tuple[int, ...] | None = None,
+) -> RaggedRows:
+    """The column of these sequences. `error` makes the exception for an example and a problem.
+
+    `token` is the shape of the tokens in the column's earlier examples, if there are any.
+    """
     arrays: list[np.ndarray] = []
     for number, sequence in enumerate(sequences):
         try:
@@ -152,9 +167,8 @@ def joined(sequences: Iterable[object], error: Callable[[int, str], Exception]) 
             raise error(number, str(problem)) from None
         if not array.ndim:
             raise error(number, "it is one number, not a sequence. Make it a list")
-        if array.shape[1:] != arrays[0].shape[1:]:
-            shapes = f"{array.shape[1:]}, and those of the first example {arrays[0].shape[1:]}"
+        token = array.shape[1:] if token is None else token
+        if array.shape[1:] != token:
+            shapes = f"{array.shape[1:]}, and those of the first example {token}"
             raise error(number, f"its tokens have shape {shapes}. Give all one shape")
-    dtype = np.float32 if any(array.dtype.kind == "f" for array in arrays) else np.int64
-    values = np.concatenate(arrays, dtype=dtype, casting="unsafe")
-    return RaggedRows.of(values, np.array([len(array) for array in arrays]))
+    return RaggedRows.of(np.concatenate(arrays), np.array([len(array) for array in arrays]))

@@ -6,11 +6,12 @@ Values are only sorted and compared, so every machine finds the same.
 import numpy as np
 
 from singa_py.data.examples import chunks
+from singa_py.data.ragged import LARGEST_FLOAT64
 from singa_py.data.sparse import SparseRows
 from singa_py.random import Stream
 
-LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": 2.0**1020}
-"""The largest magnitude that a column may hold. Float64's leaves room for differences."""
+LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": LARGEST_FLOAT64}
+"""The largest magnitude that a column may hold."""
 
 _FEWEST_ROWS, _MOST_ROWS = 64, 1 << 15
 _FEWEST_TO_TRIM, _TRIMMED_ONE_IN = 5, 20

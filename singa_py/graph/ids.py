@@ -9,6 +9,14 @@ from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Dim
 
 
+class IdError(IndexError):
+    """An op that takes ids below `count` got ids with these `extremes`."""
+
+    def __init__(self, message: str, count: int = 0, extremes: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.count, self.extremes = count, extremes
+
+
 class Ids:
     """An int64 array (batch, *shape), and the `extremes` of all values that it may ever hold.
 
@@ -64,7 +72,8 @@ class Ids:
     def check(self, op: str, count: int, allowed: int | None = None) -> None:
         for number in self.extremes or extremes_of(self.array):
             if not 0 <= number < count and number != allowed:
-                raise IndexError(f"{op} got the id {number}, outside 0 to {count - 1}")
+                problem = f"{op} got the id {number}, outside 0 to {count - 1}"
+                raise IdError(problem, count, self.extremes)
 
 
 def extremes_of(array: np.ndarray) -> tuple[int, ...]:

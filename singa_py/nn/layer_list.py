@@ -162,7 +162,9 @@ class LayerList:
 
         def value(source: str) -> Expression:
             if source not in values:
-                values[source] = scope.input(source)
+                x = scope.input(source)
+                # A token that is one number is a vector of one feature.
+                values[source] = x[:, None] if x.dim.lengths and len(x.dim.shape) == 1 else x
             return values[source]
 
         def read(source: str, layer: Layer) -> Expression | Ids | SparseBatch:

@@ -5,11 +5,12 @@ import functools
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data.examples import Column, Examples, converted, integer_extremes
+from singa_py.data.examples import Column, Examples, converted, integer_extremes, narrowed
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.ragged import RaggedRows, flat
 from singa_py.data.sparse import SparseRows
+from singa_py.graph.ids import IdError
 from singa_py.job.building.description import ColumnForm, Description
 from singa_py.job.building.models import targets_for
 from singa_py.job.building.sequences import each_token, like_output, mask_for
@@ -100,21 +101,28 @@ def _array(examples: Examples, name: str, form: ColumnForm, is_scaled: bool) -> 
             f"each example of {name} has shape {column.shape[1:]}, but the model was trained on "
             f"{form.shape}. Give examples of that shape, along a first axis that counts them."
         )
-    if column.dtype == np.int64 and (is_scaled or form.dtype == "float32"):
+    if form.dtype == "float64":
+        column = converted(column, np.float64)
+    elif form.dtype == "float32" and column.dtype == np.float64:
+        column = narrowed(examples, name)
+    elif column.dtype == np.int64 and (is_scaled or form.dtype == "float32"):
         column = converted(column, np.float32)
     return column.reshape(len(column), *form.shape)
 
 
-def refuse_unknown_ids(description: Description, examples: Examples) -> None:
-    """Finds the row to blame, after an op has refused a column of ids or a long sequence."""
+def refuse_unknown_ids(
+    description: Description, examples: Examples, error: Exception, rows: set[int]
+) -> None:
+    """Finds the row to blame, after an op has refused a column of ids or a long sequence.
+
+    `rows` has the number of rows of each of the model's tensors.
+    """
+    cause = error.__cause__ or error  # a list of layers wraps an op's error
     for name, form in description.columns.items():
         own = examples.tokens(name) if form.time_axis and name in examples.columns else examples
         column = own.columns.get(name)
         if form.dtype == "int64" and form.extremes and isinstance(column, np.ndarray):
-            low, high = min(0, *form.extremes), max(form.extremes)
-            if (wrong := (column < low) | (column > high) | (column % 1 != 0)).any():
-                problem = f"the model knows the ids {low} to {high} in {name}, and not {{}}"
-                raise own.error(name, wrong, f"{problem}. Correct or remove the example.")
+            _refuse_ids(own, name, form.extremes, cause, rows)
     for name, form in description.columns.items():
         if form.time_axis and name in examples.columns:
             counts, longest = examples.ragged(name).counts, form.time_axis.longest
@@ -125,3 +133,24 @@ def refuse_unknown_ids(description: Description, examples: Examples) -> None:
                     f"{name} has {counts[at]} tokens, which is more than the model has positions "
                     f"for. Shorten it: the longest in the job's data has {longest}.",
                 )
+
+
+def _refuse_ids(
+    examples: Examples, name: str, seen: tuple[int, ...], cause: BaseException, rows: set[int]
+) -> None:
+    """`seen` are the extremes in the job's data. A table may have more rows than those need."""
+    column, cure = examples.array(name), "Correct or remove the example."
+    if (wrong := column % 1 != 0).any():
+        raise examples.error(name, wrong, f"the ids in {name} are whole, and not {{}}. {cure}")
+    low, high, whose = min(0, *seen), max(seen), "the job's data has"
+    if isinstance(cause, IdError):
+        if cause.extremes != (*seen, *(integer_extremes([column]) or ())):
+            return  # the op refused another column
+        high, whose = cause.count - 1, "the model knows"
+    elif high + 1 in rows:  # a table that the data sized, and that new ids would have enlarged
+        whose = "the model knows"
+    elif not isinstance(cause, IndexError):
+        return
+    if (wrong := (column < low) | (column > high)).any():
+        problem = f"{whose} the ids {low} to {high} in {name}, and not {{}}"
+        raise examples.error(name, wrong, f"{problem}. {cure}")

@@ -12,6 +12,7 @@ from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile, expand
 from singa_py.data.formats.columns import from_columns
+from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.job.building.description import Description
 
@@ -37,6 +38,11 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
         return read_frame(description.encoding, data, need_targets)
     # A data frame is not a Mapping, but it has keys.
     columns = dict(data) if hasattr(data, "keys") else {INPUT: data}
+    encoding = description.encoding
+    if isinstance(encoding, SequenceEncoding) and encoding.attention_mask in columns:
+        raise IN_MEMORY.error(
+            f"{encoding.attention_mask} is read only from files. Leave it out, and the padding too."
+        )
     ragged = [name for name, form in description.columns.items() if form.time_axis]
     if TARGET in columns and need_targets and TARGET in ragged:
         sequences = _sequences(TARGET, columns[TARGET])

@@ -131,7 +131,8 @@ class Trained:
             raise
         except Exception as error:
             if examples is not None:
-                refuse_unknown_ids(self.description, examples)
+                rows = {len(tensor) for tensor in self.tensors.values()}
+                refuse_unknown_ids(self.description, examples, error, rows)
             if self.code is None:
                 raise
             raise self.job.origin.error("model.python", self.code.describe(error)) from error

@@ -199,7 +199,7 @@ REFUSED = [
     (POOLED, {"x": [[1], [2, 3]], "y": [[0], [1, 1]]}, "a target for each token, but"),
     (POOLED, {"x": [[1], [2, 3], [4]], "y": ["a", "b", "c"]}, "have 3 class"),
     (POOLED[1:], {"x": [[[1.0]], [[1.0, 2.0]]], "y": [0, 1]}, "line 2: x: its tokens have shape"),
-    (POOLED[1:], {"x": [[1.0], [2.0, 1e99]], "y": [0, 1]}, "line 2: x: a value is not finite"),
+    (POOLED[1:], {"x": [[1.0], [2.0, 1e99]], "y": [0, 1]}, "line 2, token 1: x is not a finite"),
     (TAGGER, {"x": [[1], [2, 3]], "y": [0, 1]}, "has one target, but .*time_pool"),
     (TAGGER, {"x": [[1], [2, 3]], "y": [[0], [1, 1, 1]]}, "line 2: y has 3 value.*x has 2 token"),
     (TAGGER, {"x": [[1], [2, 3]], "y": [[0], [1, 7]]}, "line 2, token 1: the label 7 is out"),

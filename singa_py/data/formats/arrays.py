@@ -47,9 +47,7 @@ class ArrayEncoding(Encoding, tag="arrays", frozen=True, kw_only=True):
 
 def standardised(examples: Examples, encoding: Encoding) -> Examples:
     if isinstance(encoding.target, Quantity) and TARGET in examples.columns:
-        return examples.with_column(
-            TARGET, converted(examples.y, np.float32, encoding.target.standardised)
-        )
+        return encoding.target.applied_to(examples)
     return examples
 
 

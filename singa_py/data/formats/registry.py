@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from singa_py.data.encoding import Encoding
 from singa_py.data.files import DataFile
-from singa_py.data.formats import libsvm, npz, sequences, text
+from singa_py.data.formats import libsvm, npz, text
 from singa_py.data.formats.arrays import ArrayEncoding
 from singa_py.data.formats.columns import PythonEncoding
 from singa_py.data.formats.images import cifar, images
+from singa_py.data.formats.sequences import load as sequences
 from singa_py.data.formats.singa import stores
 from singa_py.data.formats.tables import load as tables
 from singa_py.data.formats.tables.fields import SPELLING_KEYS

@@ -21,22 +21,23 @@ from singa_py.data.examples import (
     row_ids,
     soft_labels,
 )
-from singa_py.data.feed import Dataset
-from singa_py.data.formats.sequences import SequenceEncoding
+from singa_py.data.feed import Dataset, StillAList
+from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.formats.text import TextEncoding
-from singa_py.data.loading import Source
-from singa_py.data.ragged import RaggedRows, flat, time_axes
+from singa_py.data.loading import Source, as_ragged
+from singa_py.data.ragged import RaggedRows, flat, holds_sequences, time_axes
 from singa_py.data.sparse import SparseRows
 from singa_py.graph.op import Shape
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.job.building.axes import Axes, WatchedFeed, named_axes
 from singa_py.job.building.earlier import Earlier, kept_scaling
 from singa_py.job.building.sequences import (
+    choose_floats,
     column_of,
     each_token,
+    has_mixed_lengths,
     like_output,
-    make_lists_ragged,
     mask_for,
 )
 from singa_py.job.sources.code import Code, load_code
@@ -50,6 +51,7 @@ from singa_py.run import digest
 from singa_py.run.legacy import remark
 
 _MOST_DENSE_ROWS = 1024
+_UNCENTRED = ("none", "unit")
 _EMBEDDING_STD = 0.02  # small, so that an id with few or no examples has little effect
 
 
@@ -62,8 +64,6 @@ class Fitted(NamedTuple):
 
 
 def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = None) -> Fitted:
-    if job.model.python is None or job.model.static:
-        make_lists_ragged(source.splits, is_needed=job.model.python is None)
     if job.model.python is None:
         try:
             return _fit_layers(job, source, earlier)
@@ -71,19 +71,52 @@ def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = No
             problem = f"{error}. Change this layer, or those before it."
             raise job.origin.error(f"model.layers[{error.position}]", problem) from error
     code = load_code(job, "model.python", job.model.python, job.model.options)
-    data = _datasets(source, _scaling(job, source, earlier, is_sequence=False))
-    train = data["train"]
-    rows = train.sample() if job.model.static else np.arange(min(grain, len(train)))
-    try:
-        sample = WatchedFeed(train, rows, grain)
-        model = Model(code.function, job.model.static, job.seed, source.facts, sample, job.legacy)
-        column_of(model.output_lengths)
-    except Exception as error:
-        raise job.origin.error("model.python", code.describe(error)) from error
+    for name in source.splits["train"].columns:
+        _choose_floats(job, source, earlier, name)
+    while True:
+        data = _datasets(source, _scaling(job, source, earlier, is_sequence=False))
+        train = data["train"]
+        rows = train.sample() if job.model.static else np.arange(min(grain, len(train)))
+        try:
+            sample, facts = WatchedFeed(train, rows, grain), source.facts
+            model = Model(code.function, job.model.static, job.seed, facts, sample, job.legacy)
+            column_of(model.output_lengths)
+            break
+        except StillAList as wanted:
+            # Only now is it known that the model wants numbers. Other lists stay as they are.
+            source.splits.update(as_ragged(source.splits, wanted.column))
+            _choose_floats(job, source, earlier, wanted.column)
+        except Exception as error:
+            raise job.origin.error("model.python", code.describe(error)) from error
     if (taken := _taken_metric_names(model, source.encoding)) and "metric_names" not in job.legacy:
         problem = f"a metric cannot be named {taken[0]!r}, which singa-py reports. Rename it."
         raise job.origin.error("model.python", problem)
     return Fitted(model, data, code, named_axes(model, sample, None) if job.model.init_from else {})
+
+
+def _choose_floats(
+    job: Job, source: Source, earlier: Earlier | None, name: str, quantities: Collection[str] = ()
+) -> None:
+    x = earlier.description.columns.get(INPUT) if earlier else None
+    was_wide, centres_x = bool(x and x.dtype == "float64"), job.data.normalize not in _UNCENTRED
+    choose_floats(source, name, quantities, was_wide, centres_x)
+
+
+def _prepare_sequences(
+    job: Job, source: Source, earlier: Earlier | None, layers: LayerList
+) -> None:
+    """Of the lists from Python code, only those that the layers or the loss read become ragged."""
+    splits, loss = source.splits, job.model.full_loss
+    ids = [x for x, own in layers.readers.items() if any(isinstance(r, IdReader) for r in own)]
+    quantities = [name for name in layers.readers if name not in ids]
+    read = {*layers.readers, *loss.reads, MASK, *([TARGET] if loss.reads_y else [])}
+    for name, column in splits["train"].columns.items():
+        # For other layers, equally long lists are likelier to be vectors than sequences.
+        is_sequence = holds_sequences(column) and (layers.reads_time or bool(ids))
+        if name in read and (is_sequence or has_mixed_lengths(splits, name)):
+            splits |= as_ragged(splits, name)
+        if name not in ids:
+            _choose_floats(job, source, earlier, name, quantities)
 
 
 def legacy_remarks(job: Job, model: Model, code: Code | None, encoding: Encoding) -> Iterator[str]:
@@ -130,6 +163,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
         problem = "this data has one class for each target, not probabilities. Remove it."
         raise job.origin.error("model.loss.soft_labels", problem)
     layers = layers_of(job, source.encoding, splits["train"].columns)
+    _prepare_sequences(job, source, earlier, layers)
 
     def convert(name: str, form: Callable[[Examples], Column]) -> None:
         for split, examples in splits.items():
@@ -144,6 +178,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
 
     if isinstance(source.encoding, TextEncoding):
         scaling = None
+        splits["train"].notes.extend(_looking_ahead(job))
         shape = build(layers.output).model.output_dim.shape
         _check_text_model(job, layers, shape, len(source.encoding.vocabulary))
     else:
@@ -179,26 +214,18 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
 
 
 def _as_input(examples: Examples, layers: LayerList, name: str) -> Column:
-    if isinstance(examples.columns[name], RaggedRows):
-        return each_token(examples, name, lambda tokens: _as_tokens(tokens, layers, name))
+    is_ragged = isinstance(examples.columns[name], RaggedRows)
     if tables := [layer for layer in layers.readers[name] if isinstance(layer, IdReader)]:
         counts = [table.id_count for table in tables if table.id_count]
-        return row_ids(examples, name, min(counts, default=None))
-    if isinstance(examples.columns[name], SparseRows):
+        ids = functools.partial(row_ids, name=name, rows=min(counts, default=None))
+        return each_token(examples, name, ids) if is_ragged else ids(examples)
+    if is_ragged or isinstance(examples.columns[name], SparseRows):
         return examples.columns[name]
     column = examples.array(name)
     column = converted(column, np.float32) if column.dtype == np.int64 else column
     # Examples of two axes are images of one channel, unless the model reads them as they are.
     is_image = column.ndim == 3 and not (layers.reads_time or layers.reads_length)
     return column[:, None] if is_image else column
-
-
-def _as_tokens(tokens: Examples, layers: LayerList, name: str) -> np.ndarray:
-    """A token that is one number, and no id, becomes a vector of one feature."""
-    if any(isinstance(layer, IdReader) for layer in layers.readers[name]):
-        return np.asarray(_as_input(tokens, layers, name))
-    values = converted(tokens.array(name), np.float32)
-    return values[:, None] if values.ndim == 1 else values
 
 
 def _as_targets(job: Job, loss: Loss, examples: Examples, shape: Shape) -> np.ndarray:
@@ -236,6 +263,20 @@ def _check_classes(job: Job, labels: list[str], shape: Shape) -> Shape:
             "unit(s), or check data.target and data.labels.",
         )
     return (1,) if is_binary else ()
+
+
+def _looking_ahead(job: Job) -> Iterator[str]:
+    """A text's targets are its next characters, which a layer must not see."""
+    for position, layer in enumerate(job.model.layers or ()):
+        problem = "lets each place see the next character, which is its target"
+        if getattr(layer, "bidirectional", False):
+            key = f"model.layers[{position}].bidirectional"
+            raise job.origin.error(key, f"on text, this {problem}. Remove it.")
+        if not getattr(layer, "causal", True):
+            yield (
+                f"causal = false in model.layers[{position}] {problem}, so the loss and the "
+                "accuracy mean nothing. Remove it."
+            )
 
 
 def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int) -> None:

@@ -1,42 +1,57 @@
 """Ragged columns in the forms that a job's model and its loss take."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
-from singa_py.column_names import MASK, TARGET
-from singa_py.data.examples import Examples, mask_weights
-from singa_py.data.loading import check_shapes
+from singa_py.column_names import INPUT, MASK, TARGET
+from singa_py.data.examples import Examples, converted, mask_weights, narrowed
+from singa_py.data.formats.sequences.load import SequenceEncoding
+from singa_py.data.loading import Source, lost_differences
 from singa_py.data.ragged import ColumnLengths, RaggedRows
-from singa_py.errors import JobError
+from singa_py.data.sample import needs_float64
 from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Shape
 
 Convert = Callable[[Examples], np.ndarray]
 
 
-def make_lists_ragged(splits: dict[str, Examples], is_needed: bool) -> None:
-    """Replace each column that is a list of sequences of several lengths.
-
-    Unless it `is_needed`, one that holds anything but numbers stays a list.
-    """
-    for name in splits["train"].columns:
-        lists = [x for own in splits.values() if isinstance(x := own.columns[name], list)]
-        if len({_length(cell) for cells in lists for cell in cells} - {None}) < 2:
-            continue
-        with contextlib.nullcontext() if is_needed else contextlib.suppress(JobError):
-            ragged = {
-                split: own.with_column(name, own.ragged(name)) for split, own in splits.items()
-            }
-            check_shapes(ragged)
-            splits |= ragged
+def has_mixed_lengths(splits: dict[str, Examples], name: str) -> bool:
+    """Whether a column is a list of sequences that differ in length."""
+    lists = [x for own in splits.values() if isinstance(x := own.columns[name], list)]
+    return len({_length(cell) for cells in lists for cell in cells} - {None}) > 1
 
 
 def _length(cell: object) -> int | None:
     if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim):
         return len(cell)
     return None
+
+
+def choose_floats(
+    source: Source, name: str, quantities: Collection[str], was_wide: bool, centres_x: bool
+) -> None:
+    """Sequences are read exactly. This makes one float32, unless it is x and needs float64.
+
+    Integers may be ids, so they stay, unless the column is one of the `quantities`. `was_wide`
+    says that x was float64 in the run that the job starts from.
+    """
+    splits, train = source.splits, source.splits["train"]
+    is_ragged = isinstance(train.columns[name], RaggedRows)
+    if not is_ragged and not isinstance(source.encoding, SequenceEncoding):
+        return
+    if name not in quantities and all(x.values(name).dtype != np.float64 for x in splits.values()):
+        return
+    is_wide = needs_float64(train.values(name))
+    if is_wide and not (name == INPUT and centres_x):
+        cure = ' Or set data.normalize = "standard".' if name == INPUT else ""
+        train.notes.append(lost_differences(name) + cure)
+    for split, examples in splits.items():
+        if name == INPUT and (is_wide or was_wide):
+            values = converted(examples.values(name), np.float64)
+        else:
+            values = narrowed(examples, name)
+        splits[split] = examples.with_values(name, values)
 
 
 def column_of(lengths: Lengths | None) -> str | None:

@@ -1,5 +1,6 @@
 """The examples that a job's [data] table names, from files of any format or from Python code."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Mapping
@@ -15,9 +16,11 @@ from singa_py.data.files import DataFile, expand
 from singa_py.data.formats.arrays import ArrayEncoding, read_arrays
 from singa_py.data.formats.columns import PythonEncoding, from_columns
 from singa_py.data.formats.registry import FORMATS, format_of
+from singa_py.data.formats.sequences.guess import guess_fields
 from singa_py.data.formats.singa.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
 from singa_py.data.loading import Absent, Request, Source, TargetUse, source_of_arrays
 from singa_py.data.normalize import Scaling
+from singa_py.data.ragged import RaggedRows
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
 from singa_py.job.sources.code import load_code
@@ -36,14 +39,32 @@ def load_source(job: Job, absent: Absent | None = None, earlier: Encoding | None
     elif isinstance(data.train, ArrayFiles):
         source = _read_arrays(job, request)
     else:
-        row = FORMATS[data.format or format_of(request.files["train"][0])]
-        source = row.load(request, **{key: getattr(data, key) for key in row.keys})
+        source = _read_files(job, request)
     if not data.states_scaling:
         return source
     scaling = _fixed_scaling(job, request, source)
     if isinstance(data.mean, str) or isinstance(data.std, str):
         source.fingerprints["scaling"] = digest({"shift": scaling.shift, "scale": scaling.scale})
     return source._replace(scaling=scaling)
+
+
+def _read_files(job: Job, request: Request) -> Source:
+    first = request.files["train"][0]
+    name = job.data.format or format_of(first)
+    row = FORMATS[name]
+    try:
+        return row.load(request, **{key: getattr(job.data, key) for key in row.keys})
+    except JobError as error:
+        if job.data.format or name != "table" or not _has_lists(first):
+            raise
+        cure = 'If the lists in it are sequences, set data.format = "sequences".'
+        raise JobError(f"{error} {cure}") from None
+
+
+def _has_lists(file: DataFile) -> bool:
+    with contextlib.suppress(JobError):
+        return guess_fields(file, None) is not None
+    return False
 
 
 def request_of(job: Job, absent: Absent | None = None) -> Request:
@@ -155,8 +176,14 @@ def _fixed_scaling(job: Job, request: Request, source: Source) -> Scaling:
             "x holds bytes, up to 255, but data.mean is below 1. If it is meant for x / 255, as "
             'ImageNet\'s is, set data.normalize = "unit".'
         )
+    if unit == 255 and not isinstance(data.mean, str) and mean.max() > 1:
+        source.splits["train"].notes.append(
+            'data.normalize = "unit" divides x by 255 first, but data.mean is above 1. If it is '
+            "meant for values up to 255, remove data.normalize."
+        )
     with np.errstate(all="ignore"):
-        dtype = np.float64 if x.dtype == np.float64 else np.float32
+        # Whether sequences need float64 is decided later, when the model is built.
+        dtype = np.float64 if x.dtype == np.float64 or isinstance(x, RaggedRows) else np.float32
         shift = (mean * unit).astype(dtype)
         divisor = (std * unit / (1 if data.scale is None else data.scale)).astype(dtype)
     if not np.isfinite(shift).all():

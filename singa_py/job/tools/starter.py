@@ -16,7 +16,9 @@ from singa_py.data.encoding import Classes
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand, job_path
 from singa_py.data.formats.registry import FORMATS, format_of, is_recognised
-from singa_py.data.formats.sequences import SequenceEncoding, guess_fields
+from singa_py.data.formats.sequences.guess import guess_fields
+from singa_py.data.formats.sequences.load import SequenceEncoding, numeric_labels
+from singa_py.data.formats.sequences.records import field_names
 from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
 from singa_py.data.formats.tables.load import TableEncoding, guess_classes, suggest_rules
 from singa_py.data.formats.text import TextEncoding
@@ -36,6 +38,7 @@ Task = Literal["classification", "regression", "text"]
 
 _SEED = 1  # the seed decides the holdout, so the data is read with the seed that the job gets
 _MOST_GUESSED_CLASSES = 100
+_MOST_GUESSED_IDS = 1 << 24  # larger whole numbers are likelier to be quantities, such as times
 _COMMENTS = {
     "root": "where the data's paths start, seen from this file",
     "target": "the column to predict",
@@ -64,7 +67,7 @@ def write_job(
     kind = "text" if task == "text" else format_of(files[0])
     if kind == "table" and target is None and files[0].ending in (".txt", ".md"):
         kind = "text"
-    fields = guess_fields(files[0], target) if kind == "table" else None
+    fields, hints = _sequence_fields(files[0], target, overrides) if kind == "table" else ({}, [])
     if fields:
         kind, target = "sequences", None
     row = FORMATS[kind]
@@ -101,7 +104,7 @@ def write_job(
         is_position = re.fullmatch("-?[0-9]+", target or "")
         if is_position and source.encoding.target_field.name != target:
             table["data"]["target"] = int(is_position[0])
-    found = [*doubts, *source.encoding.describe()]
+    found = [*doubts, *source.encoding.describe(), *_left_out(files[0], source), *hints]
     if not classes:
         table["data"].pop("stratify", None)
     is_quantity = not classes and kind != "text"
@@ -127,6 +130,35 @@ def write_job(
     return "\n".join(
         [*found, *source.splits["train"].notes, *notes, f"wrote {out}. Next: singa-py train {out}"]
     )
+
+
+def _sequence_fields(
+    file: DataFile, target: str | None, overrides: list[str]
+) -> tuple[dict[str, str], list[str]]:
+    """The job's data.fields if the file is to be read as sequences, and remarks."""
+    stated: dict[str, Any] = {"data": {}}
+    for override in overrides:
+        if override.strip().startswith(("data.format", "data.fields")):
+            apply_override(stated, override, "init")
+    wanted = stated["data"].get("format", "sequences" if stated["data"] else None)
+    if wanted not in (None, "sequences") or (guess := guess_fields(file, target)) is None:
+        return {}, []
+    if wanted or not guess.is_table:
+        return guess.fields, []
+    return {}, [
+        f"The column {guess.fields[INPUT]!r} holds lists. To learn from them as sequences, and "
+        "not from the other columns, use --set data.format=sequences."
+    ]
+
+
+def _left_out(file: DataFile, source: Source) -> list[str]:
+    """A table's encoding says this itself."""
+    if not isinstance(encoding := source.encoding, SequenceEncoding):
+        return []
+    read = {*encoding.fields.values(), encoding.attention_mask}
+    names = ", ".join(name for name in field_names(file) if name not in read)
+    cure = "To use a field, name it in data.fields and in a layer's inputs."
+    return [f"Left out: {names}. {cure}"] if names else []
 
 
 def _data_keys(
@@ -204,14 +236,16 @@ def _classes(source: Source, task: Task | None) -> int | None:
     labels = np.concatenate(
         [examples.values(TARGET).ravel() for examples in source.splits.values()]
     )
+    named: list[str] = []
     if isinstance(source.encoding, SequenceEncoding):
+        named = numeric_labels([labels], TARGET in source.encoding.ragged)
         labels = labels[labels != IGNORED]
-    are_class_numbers = labels.min() == 0 and not (labels % 1).any()
+    are_class_numbers = bool(named) or (labels.min() == 0 and not (labels % 1).any())
     if are_class_numbers:  # a count also starts at 0, but has rare values
         rows = np.unique(labels, return_counts=True)[1]
         are_class_numbers = len(rows) <= 2 or rows.min() >= FEWEST_IN_CLASS
     if task or (target is None and are_class_numbers and labels.max() < _MOST_GUESSED_CLASSES):
-        return int(labels.max()) + 1
+        return len(named) or int(labels.max()) + 1
     return None
 
 
@@ -229,7 +263,9 @@ def _recipe(source: Source, classes: int | None) -> str:
     if isinstance(source.encoding, SequenceEncoding):
         items, y = train.values(INPUT), train.values(TARGET)
         is_per_token = TARGET in source.encoding.ragged
-        has_ids, has_gaps = items.dtype.kind == "i" and items.ndim == 1, bool((y == IGNORED).any())
+        has_ids = items.dtype.kind == "i" and items.ndim == 1
+        has_ids = has_ids and bool(items.min() >= 0 and items.max() < _MOST_GUESSED_IDS)
+        has_gaps = bool((y == IGNORED).any())
         return recipes.for_sequences(len(train), classes, has_ids, is_per_token, has_gaps)
     x = train.columns.get(INPUT)
     if isinstance(x, np.ndarray) and x.ndim > 2:

@@ -30,13 +30,22 @@ def open_parquet(stream: BufferedIOBase) -> pyarrow.parquet.ParquetFile:
 
 
 def batches(
-    file: DataFile, stream: BufferedIOBase, table: pyarrow.parquet.ParquetFile, most_rows: int
+    file: DataFile,
+    stream: BufferedIOBase,
+    table: pyarrow.parquet.ParquetFile,
+    most_rows: int,
+    names: list[str] | None = None,
 ) -> Iterator[pa.RecordBatch]:
-    """Batches have fewer than `most_rows` if the cells are long."""
-    texts = [at for at, x in enumerate(table.schema) if x.physical_type == "BYTE_ARRAY"]
+    """Of the named columns, or all. Batches have fewer than `most_rows` if the cells are long."""
+    paths = ("",) if names is None else tuple(f"{name}." for name in names)
+    texts = [
+        at
+        for at, x in enumerate(table.schema)
+        if x.physical_type == "BYTE_ARRAY" and f"{x.path}.".startswith(paths)
+    ]
     row_bytes = sum(_cell_bytes(file, stream, table.metadata, at) for at in texts)
     rows = max(1, min(most_rows, LONGEST_LINE // max(1, row_bytes)))
-    for batch in table.iter_batches(rows, use_threads=False):
+    for batch in table.iter_batches(rows, columns=names, use_threads=False):
         if batch.nbytes > LONGEST_LINE:
             for name, column in zip(batch.schema.names, batch.columns, strict=True):
                 if _longest(column) > LONGEST_LINE:

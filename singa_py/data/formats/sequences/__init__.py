@@ -1,0 +1,1 @@
+"""Sequences of ids or of vectors, from the lists in JSON Lines or Parquet files."""
