@@ -1,6 +1,7 @@
 """Files mapped read-only, so that a machine holds their content once, and only while it is used."""
 
 import functools
+import math
 import mmap
 import os
 import weakref
@@ -11,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 _LEAST_MAPPED_BYTES = 1 << 20
-_CHUNK_VALUES = 1 << 20
+CHUNK_VALUES = 1 << 20
 
 
 class FileWatch:
@@ -113,9 +114,13 @@ def release(array: np.ndarray) -> None:
         owner.madvise(mmap.MADV_DONTNEED)
 
 
-def flat_chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The values in row-major order. A mapped array is released after each chunk."""
-    flat = array.reshape(-1)
-    for start in range(0, len(flat), _CHUNK_VALUES):
-        yield flat[start : start + _CHUNK_VALUES]
-        release(flat)
+def chunk_rows(array: np.ndarray) -> int:
+    return max(1, CHUNK_VALUES // math.prod(array.shape[1:]))
+
+
+def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Consecutive slices, so that a mapped array is never copied or resident whole."""
+    step = chunk_rows(array)
+    for start in range(0, len(array), step):
+        yield array[start : start + step]
+        release(array)

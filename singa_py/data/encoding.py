@@ -9,8 +9,9 @@ import numpy as np
 from msgspec import Struct
 
 from singa_py.column_names import TARGET
-from singa_py.data.examples import Examples, chunks, converted
+from singa_py.data.examples import Examples, converted
 from singa_py.data.files import DataFile
+from singa_py.mapped import chunks
 
 _SHOWN_CLASSES = 20
 

@@ -12,23 +12,16 @@ from msgspec.structs import replace
 
 from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Encoding, Quantity
-from singa_py.data.examples import (
-    Examples,
-    chunks,
-    converted,
-    fingerprint,
-    integer_extremes,
-    narrowed,
-    plain_fingerprint,
-)
+from singa_py.data.examples import Examples, converted, integer_extremes, narrowed
 from singa_py.data.files import DataFile
+from singa_py.data.fingerprints import fingerprint, plain_fingerprint
 from singa_py.data.normalize import Scaling
 from singa_py.data.ragged import RaggedRows, holds_sequences
 from singa_py.data.sample import needs_float64, sampled
 from singa_py.data.shared import shared
 from singa_py.errors import JobError
 from singa_py.machine import granted_memory
-from singa_py.mapped import mapping_of
+from singa_py.mapped import chunks, mapping_of
 from singa_py.random import Stream
 from singa_py.run.legacy import Legacy, remark
 

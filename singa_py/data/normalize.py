@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from singa_py.data.examples import chunks
 from singa_py.data.sample import Sample, common_features, sampled
 from singa_py.data.sparse import SparseRows
 from singa_py.kernels.indexing.rows import power_sums
+from singa_py.mapped import chunks
 
 SATURATED = 2.0**20
 """Past this many times its bound, a soft clip gives the bound. Stopping there avoids overflow."""

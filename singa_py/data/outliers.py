@@ -8,10 +8,11 @@ import numpy as np
 
 from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Encoding, Quantity
-from singa_py.data.examples import Examples, chunks
+from singa_py.data.examples import Examples
 from singa_py.data.normalize import Numbers, by_channel, channel_extremes, largest_magnitudes
 from singa_py.data.sample import Sample, common_features, sampled
 from singa_py.data.sparse import SparseRows
+from singa_py.mapped import chunks
 
 Range = tuple[np.ndarray, np.ndarray]
 """The lowest and highest value of each column or channel, or of all."""

@@ -5,9 +5,9 @@ Values are only sorted and compared, so every machine finds the same.
 
 import numpy as np
 
-from singa_py.data.examples import chunks
 from singa_py.data.ragged import LARGEST_FLOAT64
 from singa_py.data.sparse import SparseRows
+from singa_py.mapped import chunks
 from singa_py.random import Stream
 
 LARGEST = {"float32": float(np.finfo(np.float32).max), "float64": LARGEST_FLOAT64}

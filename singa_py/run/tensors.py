@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from singa_py.errors import JobError, RunError
 from singa_py.halves import BFLOAT16, is_half, widened
-from singa_py.mapped import flat_chunks, map_file, mapping_of
+from singa_py.mapped import chunks, map_file, mapping_of
 from singa_py.run import durable, stored_job
 from singa_py.run.files import FORMAT, Malformed, refuse_newer_format
 
@@ -148,7 +148,7 @@ def _written_dtype(tensor: np.ndarray, keep_halves: bool) -> np.dtype[Any]:
 
 
 def _written(tensor: np.ndarray, dtype: np.dtype[Any]) -> Iterator[memoryview]:
-    for chunk in flat_chunks(tensor):
+    for chunk in chunks(tensor.reshape(-1)):
         values = chunk if chunk.itemsize == dtype.itemsize else widened(chunk)
         yield np.ascontiguousarray(values, dtype).view(np.uint8).data
     require_unchanged(tensor)  # before a digest is used, or a file is given its name

@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from singa_py.data.examples import Examples, class_labels, fingerprint, regression_targets
+from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
+from singa_py.data.fingerprints import fingerprint
+from singa_py.data.forms import class_labels, regression_targets
 from singa_py.errors import JobError
 
 

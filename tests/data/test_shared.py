@@ -79,7 +79,7 @@ def test_the_ids_of_a_text_take_a_byte_and_have_the_fingerprint_of_int64(tmp_pat
 def test_a_large_array_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(shared, "_LEAST_SHARED_BYTES", 1 << 20)
     monkeypatch.setattr(arrays, "_CHUNK", 1 << 14)
-    monkeypatch.setattr(examples, "_CHUNK_VALUES", 1 << 14)
+    monkeypatch.setattr(mapped, "CHUNK_VALUES", 1 << 14)
     x = np.ones((4000, 2, 20, 50), np.float32)
     np.save(tmp_path / "x.npy", x)
     np.save(tmp_path / "y.npy", np.arange(len(x)) % 2)

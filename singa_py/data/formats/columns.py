@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from singa_py.data.encoding import Encoding
-from singa_py.data.examples import Column, Examples, plain_fingerprint, where_wrong
+from singa_py.data.examples import Column, Examples, where_wrong
 from singa_py.data.files import DataFile
+from singa_py.data.fingerprints import plain_fingerprint
 from singa_py.data.sample import in_range, needs_float64
 
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data.encoding import Encoding
-from singa_py.data.examples import Examples, chunks, converted, float64_in
+from singa_py.data.examples import Examples, converted, float64_in
 from singa_py.data.files import DataFile
 from singa_py.data.formats.arrays import read_arrays, standardised
 from singa_py.data.loading import Request, Source, source_of_arrays
 from singa_py.data.shared import shared
 from singa_py.errors import JobError
+from singa_py.mapped import chunks
 
 SUFFIXES = {
     "train": ("_train",),

@@ -11,12 +11,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from singa_py.column_names import INPUT, TARGET
 from singa_py.data.decoding import LongLineError, open_text
 from singa_py.data.encoding import Encoding
-from singa_py.data.examples import Examples, chunks
+from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Request, Source, source_of
 from singa_py.data.shared import shared
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.machine import granted_memory
+from singa_py.mapped import chunks
 
 _LONGEST_VOCABULARY = 512  # more than there are bytes, so a longer file shows a repeat
 _LONGEST_LINE = 1 << 27  # a corpus such as text8 is one line of 100 million characters

@@ -4,10 +4,10 @@ import numpy as np
 
 from singa_py.column_names import MASK, TARGET
 from singa_py.data.encoding import Classes, Encoding
-from singa_py.data.examples import chunks
 from singa_py.data.feed import Dataset
 from singa_py.data.ragged import flat
 from singa_py.job.spec.schema import Job
+from singa_py.mapped import chunks
 from singa_py.nn.losses import BinaryCrossEntropy, CrossEntropy
 
 _LABELS_AT_A_TIME = 1 << 16

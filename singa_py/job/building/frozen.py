@@ -12,7 +12,7 @@ from singa_py.data.shared import shared
 from singa_py.halves import widened
 from singa_py.job.building.initial import Tensors, drawn_values
 from singa_py.job.spec.schema import Job
-from singa_py.mapped import flat_chunks, mapping_of
+from singa_py.mapped import chunks, mapping_of
 from singa_py.nn.declarations import Declarations
 from singa_py.run import digest
 from singa_py.run.files import FROZEN, JOB, Malformed
@@ -65,7 +65,7 @@ class FrozenTensors:
     def _pieces(self) -> Iterator[np.ndarray]:
         for name, tensor in self._others.items():
             if name in self._given:
-                yield from map(widened, flat_chunks(self._given[name]))
+                yield from map(widened, chunks(self._given[name].reshape(-1)))
                 require_unchanged(self._given[name])
                 continue
             values = drawn_values(self._seed, name, tensor)

@@ -21,7 +21,7 @@ from singa_py.job.building.description import Description
 from singa_py.job.building.earlier import Match, Matching, earlier_run, has_names, last_earlier_run
 from singa_py.job.building.summary import Summary
 from singa_py.job.spec.schema import Job
-from singa_py.mapped import flat_chunks, release
+from singa_py.mapped import chunks, release
 from singa_py.nn.declarations import Declaration, Declarations
 from singa_py.nn.initial import Constant, Loaded, Normal, Uniform
 from singa_py.random import Stream
@@ -224,7 +224,7 @@ def _frozen_of_checkpoint(job: Job, path: Path, digest: str) -> Tensors:
 
 
 def _float_chunks(tensor: np.ndarray) -> Iterator[np.ndarray]:
-    return map(widened, flat_chunks(tensor))
+    return map(widened, chunks(tensor.reshape(-1)))
 
 
 def _fitting(

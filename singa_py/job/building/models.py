@@ -10,21 +10,18 @@ import numpy as np
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data import normalize
 from singa_py.data.encoding import Classes, Encoding
-from singa_py.data.examples import (
-    Column,
-    Examples,
+from singa_py.data.examples import Column, Examples, converted, integer_extremes
+from singa_py.data.feed import Dataset, StillAList
+from singa_py.data.formats.sequences.load import SequenceEncoding
+from singa_py.data.formats.tables.load import TableEncoding
+from singa_py.data.formats.text import TextEncoding
+from singa_py.data.forms import (
     class_labels,
-    converted,
-    integer_extremes,
     probabilities,
     regression_targets,
     row_ids,
     soft_labels,
 )
-from singa_py.data.feed import Dataset, StillAList
-from singa_py.data.formats.sequences.load import SequenceEncoding
-from singa_py.data.formats.tables.load import TableEncoding
-from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source, as_ragged
 from singa_py.data.ragged import RaggedRows, flat, holds_sequences, time_axes
 from singa_py.data.sparse import SparseRows

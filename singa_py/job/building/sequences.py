@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data.examples import Examples, converted, mask_weights, narrowed
+from singa_py.data.examples import Examples, converted, narrowed
 from singa_py.data.formats.sequences.load import SequenceEncoding
+from singa_py.data.forms import mask_weights
 from singa_py.data.loading import Source, lost_differences
 from singa_py.data.ragged import ColumnLengths, RaggedRows
 from singa_py.data.sample import needs_float64

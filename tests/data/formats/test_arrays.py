@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from singa_py.data.examples import fingerprint
 from singa_py.data.files import DataFile
+from singa_py.data.fingerprints import fingerprint
 from singa_py.data.formats import arrays
 from singa_py.data.formats.arrays import read_arrays
 from singa_py.errors import JobError

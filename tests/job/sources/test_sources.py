@@ -3,9 +3,9 @@ from importlib.resources import files
 import numpy as np
 import pytest
 
-from singa_py.data.examples import class_labels
 from singa_py.data.files import DataFile
 from singa_py.data.formats.registry import format_of
+from singa_py.data.forms import class_labels
 from singa_py.errors import JobError
 from singa_py.job.sources.sources import files_of, load_source
 from singa_py.job.spec.load import load_job

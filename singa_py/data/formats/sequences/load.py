@@ -12,14 +12,7 @@ from msgspec.structs import replace
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data import cache
 from singa_py.data.encoding import Classes, Encoding
-from singa_py.data.examples import (
-    Column,
-    Examples,
-    chunks,
-    converted,
-    integer_extremes,
-    where_wrong,
-)
+from singa_py.data.examples import Column, Examples, converted, integer_extremes, where_wrong
 from singa_py.data.files import DataFile
 from singa_py.data.formats.arrays import standardised
 from singa_py.data.formats.sequences.guess import ATTENTION_MASK, usual_fields
@@ -29,6 +22,7 @@ from singa_py.data.loading import Request, Source, check_shapes, source_of, with
 from singa_py.data.ragged import RaggedRows
 from singa_py.data.shared import shared
 from singa_py.graph.ops.nn.losses import IGNORED
+from singa_py.mapped import chunks
 
 
 class _File:

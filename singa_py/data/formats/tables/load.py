@@ -11,8 +11,9 @@ import numpy as np
 
 from singa_py.column_names import INPUT, STANDARD_COLUMNS, TARGET
 from singa_py.data import cache
-from singa_py.data.examples import Examples, fingerprint
+from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
+from singa_py.data.fingerprints import fingerprint
 from singa_py.data.formats.tables.earlier import with_fit_of
 from singa_py.data.formats.tables.fields import (
     ColumnRule,
