@@ -28,6 +28,6 @@ def angles_for(frequencies: tuple[float, ...], positions: int) -> np.ndarray:
     radians = np.arange(positions, dtype=np.float32)[:, None] * np.array(frequencies, np.float32)
     half_turns = radians.astype(np.float64)[:, None] / math.pi - np.array([[0.0], [0.5]])
     folded = np.abs(half_turns - 2 * np.rint(half_turns / 2))
-    table = np.array(cos_pi(folded), np.float32)  # type: ignore[arg-type]
+    table = np.array(cos_pi(folded), np.float32)
     table.flags.writeable = False
     return table
