@@ -74,7 +74,7 @@ def test_each_token_of_a_sequence_has_its_own(tmp_path, loss):
     }
     result, run = singa_py.train(job, tmp_path / "run"), singa_py.load(tmp_path / "run")
     if loss == "huber":
-        errors = abs(np.concatenate(run.predict(file).values) - y)
+        errors = abs(np.concatenate(run.predict(file).values) - y) / y.std()  # as standardised
         expected = np.where(errors < 1, errors**2 / 2, errors - 0.5).mean()
     else:
         chances = np.concatenate(run.predict(file).probabilities)
