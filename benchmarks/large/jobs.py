@@ -58,7 +58,8 @@ def sentences(folder: Path, table: Path) -> Job:
     np.savez(folder / "peer.npz", x=padded, y=labels)
     layers = models.bidirectional_lstm(len(words) + 1, len(classes))
     data = {"train": "train.jsonl", "format": "sequences"}
-    return _write(folder, data, {"layers": layers}, 32, {"type": "adam", "lr": 1e-3})
+    job = _write(folder, data, {"layers": layers}, 32, {"type": "adam", "lr": 1e-3})
+    return job._replace(window=5)
 
 
 def frozen(folder: Path) -> Job:

@@ -20,7 +20,7 @@ ENDLESS = 10**9
 _TIMEOUT_SECONDS = 600  # torch.compile can take minutes with an empty cache
 # Stops glibc from handing a peer's activations back to the system, and faulting them in again,
 # on every step.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 # These only shorten the start of torch.compile: no pool of compilers, and no trial programs.
 _QUICK_COMPILER = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
