@@ -8,17 +8,18 @@ from pathlib import Path
 from singa_py.errors import JobError
 from singa_py.report.runs import RunLog
 from singa_py.run.files import METRICS
-from singa_py.run.metrics import DATE
+from singa_py.run.metrics import read_dates
 
 # TensorBoard reads any file with "tfevents" in its name. A fixed name avoids duplicate steps.
 _FILE = "events.out.tfevents.singa-py"
 
 
 def _times(run: RunLog) -> list[float]:
-    """When each line was logged. Older lines have no date, and are counted back from the next."""
+    """When each line was logged. A line with no date is counted back from the next."""
+    dates = read_dates(run.path)
     times, at = [], (run.path / METRICS).stat().st_mtime if run.lines else 0.0
     for line in reversed(run.lines):
-        times.append(at := line.seconds.get(DATE, at))
+        times.append(at := dates.get(line.step, at))
         at -= line.seconds.get("wall", 0)
     return times[::-1]
 
@@ -46,7 +47,7 @@ def write_events(run: RunLog, folder: Path) -> None:
         writer.write(first.SerializeToString())
         for line, logged_at in zip(run.lines, times, strict=True):
             event = Event(step=line.step, wall_time=logged_at)
-            seconds = {f"seconds/{name}": x for name, x in line.seconds.items() if name != DATE}
+            seconds = {f"seconds/{name}": x for name, x in line.seconds.items()}
             for tag, value in (scalars[line.step] | seconds).items():
                 event.summary.value.add(tag=tag, simple_value=value)
             writer.write(event.SerializeToString())

@@ -16,6 +16,7 @@ FORMAT = 3
 
 JOB = "job.toml"
 METRICS = "metrics.jsonl"
+DATES = "dates.jsonl"
 TRAIL = "trail.bin"
 REPLAYED_TRAIL = "trail-replayed.bin"
 TRACE = "trace.json"
@@ -32,7 +33,7 @@ FAULTS = "faults.jsonl"
 PROCESSES = "processes.json"
 REPLACED = (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, FROZEN, RESULT, TRACE)
 """The files that are written under a temporary name, which a kill can leave behind."""
-ENTRIES = (*REPLACED, REPLAYED_TRAIL, FAULTS, LOCK, ALIVE, CHECKPOINTS, SOURCES)
+ENTRIES = (*REPLACED, REPLAYED_TRAIL, DATES, FAULTS, LOCK, ALIVE, CHECKPOINTS, SOURCES)
 """The names in a run's folder that belong to the run."""
 
 

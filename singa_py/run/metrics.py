@@ -1,4 +1,7 @@
-"""metrics.jsonl: a line of JSON for each logged step."""
+"""metrics.jsonl, with a line of JSON for each logged step, and dates.jsonl beside it.
+
+The dates stand apart because programs compare runs' metrics and add up their `seconds`.
+"""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -7,9 +10,7 @@ from pathlib import Path
 import msgspec
 
 from singa_py.run import durable
-from singa_py.run.files import read_lines
-
-DATE = "since_1970"
+from singa_py.run.files import DATES, read_lines
 
 
 class MetricsLine(msgspec.Struct):
@@ -17,12 +18,21 @@ class MetricsLine(msgspec.Struct):
     gradient_norm: float | None = None
 
 
+class _Date(msgspec.Struct):
+    step: int
+    time: float
+
+
 def append(path: Path, record: Mapping[str, object]) -> None:
-    """The record's `seconds` gain the date, which the server cannot read from its own clock."""
-    if isinstance(seconds := record.get("seconds"), Mapping):
-        record = {**record, "seconds": {**seconds, DATE: time.time()}}
-    with path.open("ab") as file:
-        file.write(msgspec.json.encode(record) + b"\n")
+    date = {"step": record["step"], "time": time.time()}
+    for target, line in (path, record), (path.with_name(DATES), date):
+        with target.open("ab") as file:
+            file.write(msgspec.json.encode(line) + b"\n")
+
+
+def read_dates(folder: Path) -> dict[int, float]:
+    """When each step was last logged, in seconds since 1970."""
+    return {date.step: date.time for date, _ in read_lines(folder / DATES, _Date)}
 
 
 def read(path: Path) -> Iterator[MetricsLine]:

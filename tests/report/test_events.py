@@ -38,11 +38,11 @@ def test_events_have_the_real_time_even_if_the_log_lacks_it(classifier, tmp_path
         events = EventAccumulator(str(tmp_path / "events" / run.name)).Reload()
         return [event.wall_time for event in events.Scalars("loss/train")]
 
-    lines, older = read_lines(classifier), shutil.copytree(classifier, tmp_path / "older")
-    logged = [line["seconds"].pop("since_1970") for line in lines]
+    older = shutil.copytree(classifier, tmp_path / "older")
+    logged = [json.loads(line)["time"] for line in (older / "dates.jsonl").read_text().splitlines()]
     assert times(classifier) == logged
     assert (classifier / "job.toml").stat().st_mtime - 1 < logged[0] <= logged[-1] <= time.time()
-    (older / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (older / "dates.jsonl").unlink()
     estimated = times(older)
     assert estimated[0] < estimated[-1] == (older / "metrics.jsonl").stat().st_mtime
 
