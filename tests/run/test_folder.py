@@ -110,6 +110,7 @@ def test_finished_run_holds_the_documented_files(tmp_path):
         "checkpoints/step-000000006.safetensors",
         "checkpoints/step-000000008.safetensors",
         "checkpoints/step-000000010.safetensors",
+        "dates.jsonl",
         "job.toml",
         "metrics.jsonl",
         "model.json",
