@@ -41,19 +41,14 @@ def test_other_cpus_give_the_stored_bits(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["convolutions", "encoder-decoder", "norms-and-noise", "activations"]
+    "layout", [Layout(workers=2, threads=3), Layout(workers=3, servers=1, mpi=True)], ids=str
 )
-def test_workers_and_threads_give_the_stored_bits(name, tmp_path):
-    run = train(job_file(name, tmp_path), tmp_path / "run", Layout(workers=2, threads=3))
-    assert outcome(run) == GOLDEN[name]
-
-
 @pytest.mark.parametrize(
-    "layout", [Layout(workers=2, threads=2), Layout(workers=3, servers=1)], ids=str
+    "name",
+    ["convolutions", "halves", "encoder-decoder", "norms-and-noise", "activations", "ragged"],
 )
-def test_grains_that_are_dealt_by_tokens_give_the_stored_bits(layout, tmp_path):
-    run = train(job_file("ragged", tmp_path), tmp_path / "run", layout)
-    assert outcome(run) == GOLDEN["ragged"]
+def test_other_layouts_give_the_stored_bits(name, layout, tmp_path):
+    assert outcome(train(job_file(name, tmp_path), tmp_path / "run", layout)) == GOLDEN[name]
 
 
 def test_sparse_tables_and_running_statistics_resume_on_another_layout(tmp_path):
