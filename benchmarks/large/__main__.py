@@ -78,7 +78,7 @@ def main(
 ) -> None:  # fmt: skip
     """SENTENCES is a CSV file with the columns sentence and label. Other data is generated.
 
-    It needs 10 GB of memory for PyTorch's GPT-2. Leave the machine idle.
+    It needs 8 GB of memory for PyTorch's GPT-2. Leave the machine idle.
     """
     take_cores(cores)
     click.echo(f"{describe_machine()}\n")
