@@ -42,8 +42,8 @@ def _even(name: str, gates: int) -> Row:
         out: Tensor = getattr(torch, name)(x, initial, weights, True, 1, 0.0, True, True, True)[0]
         return out
 
-    operands = Each(_BATCH, 16, _FEATURES), Each(_BATCH, _UNITS), *_weights(gates)
-    return Row(f"{name}, bidirectional from a state", operands, ours, theirs)
+    inputs = [Each(_BATCH, 16, _FEATURES), Each(_BATCH, _UNITS)]
+    return Row(f"{name}, bidirectional from a state", [*inputs, *_weights(gates)], ours, theirs)
 
 
 def _our_final_states(gain: Expression, *weights: Expression) -> Expression:
