@@ -19,7 +19,7 @@ def describe_scores(split: str, scores: Mapping[str, float]) -> str:
 
 def describe_baseline(split: str, accuracy: float, baseline: float) -> str:
     line = f"{split}: always guessing the commonest class has accuracy {baseline:.4f}"
-    if accuracy - baseline > (1 - baseline) / 2:
+    if accuracy - baseline > (1 - baseline) / 5:  # it avoids a fifth of guessing's mistakes
         return line
     verdict = "little" if accuracy > baseline else "no"
     return f"{line}. The model is {verdict} better: `singa-py eval` shows precision and recall."
