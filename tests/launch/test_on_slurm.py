@@ -27,6 +27,7 @@ SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
+TmpFS={folder}
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 SlurmctldLogFile={folder}/slurmctld.log
@@ -92,13 +93,13 @@ def until_completed(slurm, number):
 
 
 @pytest.mark.parametrize(
-    ("name", "steps", "event"), [("digits", 1500, "preempted"), ("fashion-mlp", 200, "warned")]
+    ("name", "steps", "event"), [("digits", 15000, "preempted"), ("fashion-mlp", 1000, "warned")]
 )
 def test_a_job_is_requeued_and_ends_with_local_modes_digest(
     name, steps, event, slurm, shared, tmp_path
 ):
     job = EXAMPLE if name == "digits" else shared / f"jobs/{name}.toml"
-    out, flags = tmp_path / "run", [f"--set=train.steps={steps}", "--set=train.checkpoint_every=20"]
+    out, flags = tmp_path / "run", [f"--set=train.steps={steps}", "--set=train.checkpoint_every=100"]
     number = submit(slurm, job, out, *flags)
     wait_for(lambda: list(out.glob("checkpoints/*.safetensors")))
     if event == "warned":
