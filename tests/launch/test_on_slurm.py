@@ -99,7 +99,8 @@ def test_a_job_is_requeued_and_ends_with_local_modes_digest(
     name, steps, event, slurm, shared, tmp_path
 ):
     job = EXAMPLE if name == "digits" else shared / f"jobs/{name}.toml"
-    out, flags = tmp_path / "run", [f"--set=train.steps={steps}", "--set=train.checkpoint_every=100"]
+    out = tmp_path / "run"
+    flags = [f"--set=train.steps={steps}", "--set=train.checkpoint_every=100"]
     number = submit(slurm, job, out, *flags)
     wait_for(lambda: list(out.glob("checkpoints/*.safetensors")))
     if event == "warned":
