@@ -147,8 +147,9 @@ class SharedMemoryCollective:
     def reduce(
         self, leaves: int, costs: Costs, burst: Burst, compute: Compute
     ) -> Waiting[Gradient]:
-        spans = self._by_speed(leaves, burst.slowness)
-        if costs is not None:
+        if costs is None:
+            spans = self._by_speed(leaves, burst.slowness)
+        else:
             spans = tuple(split_by_cost(costs, burst.slowness))
         shared, split = self._shared, self._split(spans)
         yield from self._wait_for(self._everyone)  # to have updated their shards

@@ -126,10 +126,11 @@ def time_axes(splits: Sequence[Mapping[str, object]]) -> dict[str, TimeAxis]:
 
 def holds_sequences(column: object) -> bool:
     """Whether a column from Python code is a list that begins with a list or an array."""
-    if not isinstance(column, list):
-        return False
-    first = column[0]
-    return isinstance(first, list | tuple) or (isinstance(first, np.ndarray) and first.ndim > 0)
+    return isinstance(column, list) and is_sequence(column[0])
+
+
+def is_sequence(cell: object) -> bool:
+    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim > 0)
 
 
 def _as_numbers(cell: object) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from singa_py.data import cache
 from singa_py.errors import JobError
-from singa_py.mapped import map_file
+from singa_py.mapped import chunks, map_file
 
 _LEAST_SHARED_BYTES = 16 << 20
 _VALUES = "values"
@@ -62,6 +62,13 @@ def shared(shape: tuple[int, ...], dtype: DTypeLike, pieces: Pieces) -> np.ndarr
     key = digest(lambda content: None)
     with cache.entry(key, build) as folder, (folder / _VALUES).open("rb") as file:
         return np.ndarray(shape, dtype, map_file(file))
+
+
+def concatenated(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """As `np.concatenate`, but a large result is `shared`."""
+    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    return shared(shape, dtype, lambda: (part for array in arrays for part in chunks(array)))
 
 
 def _changed() -> JobError:

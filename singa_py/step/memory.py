@@ -32,9 +32,10 @@ def fitted(training: _Spec, load: Load) -> _Spec:
 def plan_memory(training: TrainingSpec, load: Load) -> MemoryPlan:
     """Raises TooLarge, or another JobError if the model's own code fails."""
     job, footprint = training.job, Footprint(training, load)
-    limit = min(granted_memory(), job.cluster.memory_bytes or granted_memory())
-    if footprint.state().total > granted_memory():  # even a dry run of such a model may fail
-        raise _too_large(training, load, footprint.state(), limit, "at least")
+    granted, state = granted_memory(), footprint.state()
+    limit = min(granted, job.cluster.memory_bytes or granted)
+    if state.total > granted:  # even a dry run of such a model may fail
+        raise _too_large(training, load, state, limit, "at least")
     try:
         fit = _choose(footprint, limit)
         peak = footprint.peak(fit)
@@ -45,7 +46,7 @@ def plan_memory(training: TrainingSpec, load: Load) -> MemoryPlan:
         raise job.origin.error("model.python", code.describe(error)) from error
     if peak.total > limit:
         raise _too_large(training, load, peak, limit, "about")
-    with_data = peak._replace(data=footprint.state().data + footprint.data.mapped_bytes)
+    with_data = peak._replace(data=state.data + footprint.data.mapped_bytes)
     if with_data.total <= limit:
         return MemoryPlan(fit, with_data, limit)
     if job.cluster.memory_bytes:

@@ -5,17 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples, converted, float64_in
 from singa_py.data.files import DataFile
 from singa_py.data.formats.arrays import read_arrays, standardised
 from singa_py.data.loading import Request, Source, source_of_arrays
-from singa_py.data.shared import shared
+from singa_py.data.shared import concatenated
 from singa_py.errors import JobError
-from singa_py.mapped import chunks
 
 SUFFIXES = {
     "train": ("_train",),
@@ -82,11 +79,6 @@ def with_channels_first(examples: Examples, name: str) -> Examples:
     return replace(examples.with_column(INPUT, planes), notes=[note])
 
 
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
-    return shared(shape, arrays[0].dtype, lambda: (part for x in arrays for part in chunks(x)))
-
-
 class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
     keep_integers: bool
 
@@ -111,7 +103,7 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
                 raise file.error(
                     f"holds {kind}, but {files[0].path} holds {kinds[0]}. Save them alike."
                 )
-        columns = {name: _joined([part.array(name) for part in parts]) for name in kinds[0]}
+        columns = {name: concatenated([part.array(name) for part in parts]) for name in kinds[0]}
         return replace(parts[0], columns=dict(columns), places=range(len(columns[INPUT])))
 
     def _read_one(

@@ -1,7 +1,6 @@
 """Text as examples: a window of characters, whose targets are the next ones."""
 
 import io
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
@@ -14,10 +13,9 @@ from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.data.loading import Request, Source, source_of
-from singa_py.data.shared import shared
+from singa_py.data.shared import concatenated, shared
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.machine import granted_memory
-from singa_py.mapped import chunks
 
 _LONGEST_VOCABULARY = 512  # more than there are bytes, so a longer file shows a repeat
 _LONGEST_LINE = 1 << 27  # a corpus such as text8 is one line of 100 million characters
@@ -182,5 +180,4 @@ def windows(ids: np.ndarray, context: int, file: DataFile, overlap: bool) -> Exa
 
 
 def _padded(ids: np.ndarray, count: int, filler: int) -> np.ndarray:
-    end = np.full(count, filler, ids.dtype)
-    return shared((len(ids) + count,), ids.dtype, lambda: itertools.chain(chunks(ids), [end]))
+    return concatenated([ids, np.full(count, filler, ids.dtype)])

@@ -17,7 +17,7 @@ def _max(b: Builder, call: OpCall) -> str:
 
 
 def _cumsum(b: Builder, call: OpCall) -> str:
-    return b.add("CumSum", call.x, Initializer(np.array(call.op.axis + 1, np.int64)))
+    return b.add("CumSum", call.x, Initializer.whole(call.op.axis + 1))
 
 
 def _reshape(b: Builder, call: OpCall) -> str:

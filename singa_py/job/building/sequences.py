@@ -9,7 +9,7 @@ from singa_py.data.examples import Examples, converted, narrowed
 from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.forms import mask_weights
 from singa_py.data.loading import Source, lost_differences
-from singa_py.data.ragged import ColumnLengths, RaggedRows
+from singa_py.data.ragged import ColumnLengths, RaggedRows, is_sequence
 from singa_py.data.sample import needs_float64
 from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Shape
@@ -20,13 +20,7 @@ Convert = Callable[[Examples], np.ndarray]
 def has_mixed_lengths(splits: dict[str, Examples], name: str) -> bool:
     """Whether a column is a list of sequences that differ in length."""
     lists = [x for own in splits.values() if isinstance(x := own.columns[name], list)]
-    return len({_length(cell) for cells in lists for cell in cells} - {None}) > 1
-
-
-def _length(cell: object) -> int | None:
-    if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim):
-        return len(cell)
-    return None
+    return len({len(cell) for cells in lists for cell in cells if is_sequence(cell)}) > 1
 
 
 def choose_floats(

@@ -20,7 +20,7 @@ from singa_py.data.formats.sequences.parse import parse
 from singa_py.data.formats.sequences.records import field_names
 from singa_py.data.loading import Request, Source, check_shapes, source_of, with_standard_targets
 from singa_py.data.ragged import RaggedRows
-from singa_py.data.shared import shared
+from singa_py.data.shared import concatenated
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.mapped import chunks
 
@@ -135,12 +135,9 @@ class SequenceEncoding(Encoding, tag="sequences", frozen=True, kw_only=True):
 
 def _joined(columns: Sequence[Any]) -> Column:
     if isinstance(columns[0], RaggedRows):
-        values = _joined([column.values for column in columns])
-        assert isinstance(values, np.ndarray)
+        values = concatenated([column.values for column in columns])
         return RaggedRows.of(values, np.concatenate([column.counts for column in columns]))
-    shape = sum(map(len, columns)), *columns[0].shape[1:]
-    dtype = np.result_type(*{column.dtype for column in columns})
-    return shared(shape, dtype, lambda: (part for x in columns for part in chunks(x)))
+    return concatenated(columns)
 
 
 def _is_ragged(files: Sequence[_File], column: str) -> bool:
