@@ -5,17 +5,21 @@ NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --editable
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/mpi
 
-.PHONY: run test lint docs install-all golden-arm golden-newest golden-lowest
+.PHONY: run test test-slow lint docs install-all golden-arm golden-newest golden-lowest
 
 run: .venv/installed-mpi
 	$(BIN)/singa-py train configs/digits.toml
 
 # tests/mpi/conftest.py turns a failure or a skip on any rank into the end of all.
 test: .venv/installed-mpi .venv/installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/mpi
+	$(PYTEST) -m 'not slow'
 	MPIEXEC_TIMEOUT=900 $(BIN)/mpiexec -n 3 $(BIN)/python -m pytest --with-mpi -q \
 		-p no:cacheprovider tests/mpi
+
+test-slow: .venv/installed-mpi .venv/installed-test .venv/installed-peers
+	$(PYTEST) -m slow
 
 lint: .venv/installed-mpi .venv/installed-test .venv/installed-peers
 	$(BIN)/ruff check
