@@ -6,6 +6,7 @@ import pytest
 from singa_py import graph as g
 from singa_py.graph import Ids, Lengths, Parameter
 from singa_py.graph.computation import separate_graph
+from singa_py.graph.ops.nn.labelled import labelled_tokens
 from singa_py.graph.ops.nn.noise import dropout
 from singa_py.graph.plan.capture import capture
 from singa_py.kernels.runtime import Program
@@ -147,6 +148,37 @@ def test_one_plan_serves_any_lengths_and_leaves_spare_rows_alone(case):
     assert of_tokens and all((x[sum(COUNTS) :] == UNWRITTEN).all() for x in of_tokens)
 
 
+@pytest.mark.parametrize("is_planned", [False, True])
+def test_scoring_only_labelled_tokens_gives_the_loss_of_scoring_all(is_planned):
+    """Example 1 has no label. A plan is built on other lengths and labels than it runs on."""
+    tokens = sum(COUNTS)
+    wanted = np.where(np.arange(tokens) % 3, np.arange(tokens) % CLASSES, -100)
+    table, weight = Parameter(normal(0, CAPACITY, WIDTH)), Parameter(normal(1, CLASSES, WIDTH))
+
+    def run(picks):
+        lengths, labels = Lengths(COUNTS), wanted[:, None]
+        if is_planned:
+            lengths = Lengths([6, 6, 1, 7, 7], 7, capacity=CAPACITY)
+            labels = np.zeros((CAPACITY, 1), np.int64)
+        ids = Ids(labels, (-100, 0, CLASSES - 1), lengths=lengths)
+        program, outs = Program(), {x: np.empty_like(x.value) for x in (table, weight)}
+        with separate_graph() as cg:
+            x = g.embedding(table, Ids.of(range(lengths.capacity), lengths))
+            x, ids = labelled_tokens(x, ids) if picks else (x, ids)
+            loss = g.sum(g.cross_entropy(g.linear(x, cg.add_parameters(weight)), ids))
+            (value,) = capture(program, [loss], 3, outs)
+        if is_planned:
+            lengths.refill(np.array(COUNTS))
+            labels[:tokens, 0] = wanted
+        program.run()
+        return ids.lengths.counts.tolist(), [value, *outs.values()]
+
+    (counts, ours), (_, expected) = run(picks=True), run(picks=False)
+    assert counts == [2, 1, 5, 1, 3]
+    for found, of_all in zip(ours, expected, strict=True):
+        np.testing.assert_array_equal(found, of_all)
+
+
 def test_an_input_gives_its_tokens_back():
     values = normal(0, 4, 3)
     with separate_graph() as cg:
@@ -189,6 +221,7 @@ REFUSED = [
     (lambda x, y: g.take(x, [0]), "take of .* after time"),
     (lambda x, y: g.take(y[0], g.positions(x)), "take of .* ragged ids"),
     (lambda x, y: g.embedding(Parameter(np.ones((2, 3))), g.positions(x)), "id 2, outside 0 to 1"),
+    (lambda x, y: labelled_tokens(x, g.positions(y)), "one label for each token"),
     (lambda x, y: g.repeat_over_time(x, y), "only the second may be ragged"),
     (lambda x, y: g.sum(x, 0) / x.dim.size, "time differs from example to example"),
     (lambda x, y: Lengths([2, 0]), "whole numbers from 1"),
