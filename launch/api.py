@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from singa_py.column_names import DICT_JOB_PREFIX, STANDARD_COLUMNS
+from singa_py.column_names import DICT_JOB_PREFIX
 from singa_py.errors import JobError, RunError, UserError
 from singa_py.launch import cores
 from singa_py.launch.exits import STOPPED, Failure, describe, print_failure, restoring_stop_signals
@@ -17,8 +17,6 @@ from singa_py.launch.train import cluster_overrides, run
 
 if TYPE_CHECKING:
     from singa_py.use import Run
-
-_ARRAY_KEYS = {f"data.{s}.{c}" for s in ("train", "validation", "test") for c in STANDARD_COLUMNS}
 
 
 def train(
@@ -33,21 +31,26 @@ def train(
     """Train a job, or resume it, as `singa-py train` does, and return what result.json holds.
 
     `job` is a job file, or a dict with the same keys, whose paths start from the working folder.
-    In a dict, a split may be arrays: `{"x": array, "y": array}`. `out` defaults to runs/<name of
-    the file>, or runs/job. Raises JobError for a bad job or data, RunError for a failure, and
-    KeyboardInterrupt after a signal has saved and stopped the run.
+    In a dict, a split may be arrays, as in `{"x": array, "y": array}`, a data frame or a Dataset.
+    The run keeps a copy of those. `out` defaults to runs/<name of the file>, or runs/job.
+
+    Raises JobError for a bad job or data, RunError for a failure, and KeyboardInterrupt after a
+    signal has saved and stopped the run.
     """
     overrides = cluster_overrides(workers=workers, threads=threads, servers=servers, device=device)
-    mpirun = find_mpirun()
-    with tempfile.TemporaryDirectory(prefix=DICT_JOB_PREFIX) as scratch, restoring_stop_signals():
-        job_file = _write_job(job, Path(scratch)) if isinstance(job, Mapping) else Path(job)
+    mpirun, cause = find_mpirun(), None
+    with tempfile.TemporaryDirectory(prefix=DICT_JOB_PREFIX) as name, restoring_stop_signals():
+        scratch = Path(name).resolve()
+        job_file = scratch / "job.toml" if isinstance(job, Mapping) else Path(job)
         folder = default_out(job_file) if out is None else Path(out)
         paths_from = os.getcwd() if isinstance(job, Mapping) else None
         run_spec = RunSpec(str(job_file), overrides, str(folder), paths_from=paths_from)
         try:
+            if isinstance(job, Mapping):
+                _write_job(job, scratch, overrides, is_silent=bool(mpirun and mpirun.rank))
             outcome = run(run_spec, mpirun)
         except (UserError, OSError) as error:
-            outcome = describe(error)
+            outcome, cause = describe(error), error.__cause__
     if isinstance(outcome, Failure) and mpirun:
         print_failure(outcome)
         mpirun.abort(outcome.status)
@@ -55,8 +58,9 @@ def train(
     if status == STOPPED:
         raise KeyboardInterrupt("The run has stopped. The same call resumes it.")
     if status:
-        message = message.replace(f"{scratch}/job.toml: ", "").replace(f"{scratch}/", "")
-        raise (JobError if status == JobError.status else RunError)(message)
+        for place in ("job.toml: ", "inputs/", ""):
+            message = message.replace(f"{scratch}/{place}", "")
+        raise (JobError if status == JobError.status else RunError)(message) from cause
     result: dict[str, Any] = json.loads((folder / "result.json").read_text())
     return result
 
@@ -74,33 +78,10 @@ def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run"
     return Run(Path(run), overrides)
 
 
-def _write_job(job: Mapping[str, Any], scratch: Path) -> Path:
-    """Write a dict job and its arrays as files for the workers. Returns the job file."""
+def _write_job(job: Mapping[str, Any], folder: Path, overrides: list[str], is_silent: bool) -> None:
     # Imported here because the package, and so `singa-py --help`, imports this module.
-    import numpy as np
-    import tomli_w
+    from singa_py.job.sources.objects import write_job
 
-    def plain(value: Any, key: str) -> Any:
-        if isinstance(value, Mapping):
-            return {
-                k: plain(v, f"{key}.{k}".lstrip(".")) for k, v in value.items() if v is not None
-            }
-        if key in _ARRAY_KEYS and not isinstance(value, str | os.PathLike):
-            try:
-                np.save(scratch / f"{key}.npy", value, allow_pickle=False)
-            except ValueError:
-                raise JobError(f"{key}: this is not an array of numbers of one shape.") from None
-            return str(scratch / f"{key}.npy")
-        if isinstance(value, np.ndarray | np.generic):
-            return plain(value.tolist(), key)
-        if isinstance(value, list | tuple):
-            return [plain(entry, f"{key}[{i}]") for i, entry in enumerate(value)]
-        if not isinstance(value, bool | int | float | str | os.PathLike):
-            raise JobError(
-                f"{key}: a job holds plain data, not a {type(value).__name__}. "
-                'Code is named as "file.py:function".'
-            )
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    (scratch / "job.toml").write_text(tomli_w.dumps(plain(job, "")), encoding="utf-8")
-    return scratch / "job.toml"
+    for remark in write_job(job, folder, overrides):
+        if not is_silent:
+            print(remark, flush=True)

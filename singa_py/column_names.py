@@ -9,5 +9,7 @@ INPUT: Final = "x"
 TARGET: Final = "y"
 MASK: Final = "mask"
 STANDARD_COLUMNS: Final = (INPUT, TARGET, MASK)
+TARGET_NAMES: Final = (TARGET, "label", "labels", "target", "targets")
+"""What people call the target among named arrays, in order of preference."""
 DICT_JOB_PREFIX: Final = "singa-py-job-"
 """Begins the name of the temporary folder in which `singa_py.train` saves columns in memory."""

@@ -167,7 +167,8 @@ class _Replay:
         except JobError as error:
             raise JobError(
                 f"{error}\nA replay needs the run's data. If that has moved, use --set "
-                "data.root=FOLDER. If it was arrays, save them and use --set data.train.x=FILE.npy."
+                "data.root=FOLDER. If it was arrays that the run has no copy of, save them and use "
+                "--set data.train.x=FILE.npy."
             ) from error
 
     @functools.cached_property

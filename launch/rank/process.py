@@ -86,6 +86,7 @@ def run_process(
             keep = training.job.train.keep_checkpoints
             folder = held.enter_context(RunFolder(Path(run.out), training.record, identity, keep))
             folder.keep_sources(training.summary.sources)
+            folder.keep_inputs(() if run.replay else training.job.origin.inputs)
             folder.keeps_trail = run.replay
             if not run.replay and (frozen := training.frozen.copy_for_run()):
                 folder.keep_frozen(frozen)

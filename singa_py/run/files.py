@@ -26,6 +26,7 @@ DESCRIPTION = "model.json"
 RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
 SOURCES = "sources"
+INPUTS = "inputs"
 LOCK = ".singa-py.lock"
 ALIVE = ".singa-py.alive"
 STATUS = "status.json"
@@ -33,7 +34,7 @@ FAULTS = "faults.jsonl"
 PROCESSES = "processes.json"
 REPLACED = (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, FROZEN, RESULT, TRACE)
 """The files that are written under a temporary name, which a kill can leave behind."""
-ENTRIES = (*REPLACED, REPLAYED_TRAIL, DATES, FAULTS, LOCK, ALIVE, CHECKPOINTS, SOURCES)
+ENTRIES = (*REPLACED, REPLAYED_TRAIL, DATES, FAULTS, LOCK, ALIVE, CHECKPOINTS, SOURCES, INPUTS)
 """The names in a run's folder that belong to the run."""
 
 

@@ -1,5 +1,6 @@
 """The folder of one run: locks it, and writes its files in an order that survives a crash."""
 
+import filecmp
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -134,6 +135,17 @@ class RunFolder:
             with self._writing("write in", self.path / files.SOURCES):
                 durable.make_directory((self.path / files.SOURCES / name).parent)
             self._write(f"{files.SOURCES}/{name}", text.encode())
+
+    def keep_inputs(self, paths: Sequence[str]) -> None:
+        """Keep a copy of the files that stand for a job's Python objects."""
+        for path in map(Path, paths):
+            name = f"{files.INPUTS}/{path.name}"
+            copy = self.path / name
+            with self._writing("write", copy), path.open("rb") as file:
+                if copy.exists() and (copy.samefile(path) or filecmp.cmp(copy, path, False)):
+                    continue
+                durable.make_directory(copy.parent)
+                self._write(name, iter(partial(file.read, 1 << 20), b""))
 
     def keep_frozen(self, frozen: FrozenCopy) -> None:
         """Keep a copy of the frozen tensors, unless a sound one is there."""

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet
 
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile
+from singa_py.data.formats.tables.frames import write_frame
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.errors import JobError
 
@@ -23,14 +22,11 @@ class _Copy(DataFile):
 
 def read_frame(table: TableEncoding, data: Any, need_targets: bool) -> Examples:
     """`data` is named columns, or rows in the order of the training table's columns."""
-    columns = dict(data) if hasattr(data, "keys") else _of_rows(table, data)
-    arrays = {str(name): _arrow(str(name), column) for name, column in columns.items()}
-    lengths = {name: len(array) for name, array in arrays.items()}
-    if len(set(lengths.values())) != 1 or not all(lengths.values()):
-        raise IN_MEMORY.error(f"the columns have lengths {lengths}. Give each one entry per row.")
+    is_named = hasattr(data, "keys") or hasattr(data, "__arrow_c_stream__")
+    columns = data if is_named else _of_rows(table, data)
     with tempfile.TemporaryDirectory(prefix="singa-py-") as scratch:
         copy = _Copy(Path(scratch, "table"), IN_MEMORY.named_by)
-        pyarrow.parquet.write_table(pa.table(arrays), copy.path)
+        write_frame(columns, copy.path, IN_MEMORY.error)
         return table.read([copy], need_targets)
 
 
@@ -44,12 +40,3 @@ def _of_rows(table: TableEncoding, data: Any) -> dict[str, Any]:
         f"it has shape {rows.shape}. Give rows of the table's {len(table.names)} columns, with or "
         "without the target, or a dict of named columns."
     )
-
-
-def _arrow(name: str, column: Any) -> pa.Array:
-    if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
-        raise IN_MEMORY.error(f"the column {name!r} is one value. Make it a list.")
-    try:
-        return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # such as numbers with a "?" among them
-        return pa.array([None if cell is None else str(cell) for cell in column], pa.string())

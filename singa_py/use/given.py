@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,11 @@ from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile, expand
 from singa_py.data.formats.columns import from_columns
+from singa_py.data.formats.named_arrays import NamedArraysEncoding
 from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.load import TableEncoding
+from singa_py.data.in_memory import as_array, write_npz
+from singa_py.errors import JobError
 from singa_py.job.building.description import Description
 
 
@@ -36,9 +40,13 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
         from singa_py.use.frames import read_frame  # Arrow is slow to import
 
         return read_frame(description.encoding, data, need_targets)
+    encoding = description.encoding
+    if any(cls.__name__ == "Dataset" for cls in type(data).__mro__):
+        data = _columns_of_dataset(data)
     # A data frame is not a Mapping, but it has keys.
     columns = dict(data) if hasattr(data, "keys") else {INPUT: data}
-    encoding = description.encoding
+    if isinstance(encoding, NamedArraysEncoding) and encoding.target_array in columns:
+        columns[TARGET] = columns.pop(encoding.target_array)
     if isinstance(encoding, SequenceEncoding) and encoding.attention_mask in columns:
         raise IN_MEMORY.error(
             f"{encoding.attention_mask} is read only from files. Leave it out, and the padding too."
@@ -61,6 +69,13 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
     return from_columns(columns, IN_MEMORY, {INPUT}.intersection(description.encoding.float64))
 
 
+def _columns_of_dataset(dataset: object) -> dict[str, np.ndarray]:
+    with tempfile.TemporaryDirectory(prefix="singa-py-") as scratch:
+        write_npz(dataset, path := Path(scratch, "examples.npz"), IN_MEMORY.named_by, seed=0)
+        with np.load(path) as arrays:
+            return dict(arrays)
+
+
 def _sequences(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | bytes) or not np.iterable(values):
         raise IN_MEMORY.error(f"{name} is one value. Make it a list of sequences.")
@@ -69,12 +84,10 @@ def _sequences(name: str, values: Any) -> list[Any]:
 
 def _array(name: str, values: Any) -> np.ndarray:
     try:
-        array = np.asarray(values)
-    except ValueError:
-        array = np.array(None)
-    if array.dtype.kind not in "biuf":
-        raise IN_MEMORY.error(f"{name} is not an array of numbers of one shape. Make it one.")
-    return array
+        return as_array(values, name)
+    except JobError:
+        problem = f"{name} is not an array of numbers of one shape. Make it one."
+        raise IN_MEMORY.error(problem) from None
 
 
 def _encoded(target: Classes | Quantity | None, y: Any, row: int | None = None) -> Any:

@@ -241,7 +241,7 @@ def model(batch, scope):
 
 
 @pytest.mark.parametrize("in_python", [False, True])
-def test_arrays_need_no_targets_and_are_asked_for_again(tmp_path, in_python):
+def test_arrays_need_no_targets_and_are_kept(tmp_path, in_python):
     (tmp_path / "m.py").write_text(REBUILDS)
     model = {"layers": [linear(3)], "loss": {"type": "mse", "target": "x"}}
     x = np.arange(60, dtype=np.float32).reshape(20, 3) % 7
@@ -251,6 +251,7 @@ def test_arrays_need_no_targets_and_are_asked_for_again(tmp_path, in_python):
     run = singa_py.load(tmp_path / "run")
     for given in (x[:9], saved(tmp_path, x=x[:9])["x"]):
         assert run.evaluate(given)["loss"] == result["test"]["loss"]
-    with pytest.raises(JobError, match=r"(?s)Name the data.*an array in memory") as caught:
+    assert run.evaluate()["loss"] == result["test"]["loss"]
+    shutil.rmtree(tmp_path / "run" / "inputs")
+    with pytest.raises(JobError, match=r"(?s)Name the data.*inputs/data.train.x.npy: no such"):
         run.evaluate()
-    assert ".npy" not in str(caught.value)

@@ -58,7 +58,16 @@ def read_arrays(
     keep_integers: bool = False,
     float64: Collection[str] | None = (),
 ) -> Examples:
-    """Inputs, targets and perhaps a mask, each from an IDX or .npy file, plain or gzipped.
+    """Inputs, targets and perhaps a mask, as `read_columns` gives them."""
+    given = {INPUT: x_file, TARGET: y_file, MASK: mask_file}
+    files = {name: file for name, file in given.items() if file}
+    return read_columns(files, keep_integers, float64)
+
+
+def read_columns(
+    files: dict[str, DataFile], keep_integers: bool, float64: Collection[str] | None
+) -> Examples:
+    """Each column from an IDX or .npy file, plain or gzipped.
 
     With `keep_integers`, integer inputs stay integers, because they may be ids. The columns in
     `float64` are read as that. With None, those are whose differences float32 would lose.
@@ -70,25 +79,37 @@ def read_arrays(
     def compact(stored: np.dtype[Any]) -> type:
         return np.uint8 if stored == np.uint8 else exact(stored) if keep_integers else np.float32
 
-    given = {INPUT: x_file, TARGET: y_file, MASK: mask_file}
-    files = {name: file for name, file in given.items() if file}
+    def bytes_or_exact(stored: np.dtype[Any]) -> type:
+        return np.uint8 if stored == np.uint8 else exact(stored)
+
+    kept_as = {INPUT: compact, TARGET: exact, MASK: exact}
     columns = {}
     for name, file in files.items():
         column = None
         if name not in (float64 or ()):
-            column = _read(file, compact if name == INPUT else exact, may_give_up=float64 is None)
+            column = _read(file, kept_as.get(name, bytes_or_exact), may_give_up=float64 is None)
         columns[name] = _read(file, lambda _: np.float64) if column is None else column
-    count = len(columns[INPUT])
+    first = INPUT if INPUT in columns else next(iter(columns))
+    count = len(columns[first])
     for name, column in columns.items():
         if len(column) != count:
             entries = "targets" if name == TARGET else "rows"
             raise files[name].error(
-                f"holds {len(column):,} {entries}, but {x_file.path} holds {count:,} examples. "
-                f"Give x and {name} files that belong together."
+                f"holds {len(column):,} {entries}, but {files[first].path} holds {count:,} "
+                f"examples. Give {first} and {name} files that belong together."
             )
-    if columns[INPUT].ndim == 1:
+    if INPUT in columns and columns[INPUT].ndim == 1:
         columns[INPUT] = columns[INPUT].reshape(-1, 1)
     return Examples(dict(columns), files, range(count), "row")
+
+
+def stored_form(file: DataFile) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
+    """An array's type and shape in its file, and whether that file is IDX."""
+    with file.open() as stream:
+        is_idx = stream.read(2) == b"\0\0"
+        stream.seek(0)
+        shape, _, dtype = _header(file, stream)
+    return dtype, shape, is_idx
 
 
 def _read(

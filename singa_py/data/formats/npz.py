@@ -51,13 +51,14 @@ class _Member(DataFile):
             yield stream
 
 
-def members(file: DataFile) -> dict[str, DataFile]:
-    """The arrays, by their names in lower case."""
+def members(file: DataFile, keep_case: bool = False) -> dict[str, DataFile]:
+    """The arrays, by their names in lower case unless `keep_case`."""
     with _archive(file) as archive:
-        return {
-            name.removesuffix(".npy").lower(): _Member(file.path, file.named_by, name)
-            for name in archive.namelist()
-        }
+        names = {name.removesuffix(".npy"): name for name in archive.namelist()}
+    return {
+        short if keep_case else short.lower(): _Member(file.path, file.named_by, name)
+        for short, name in names.items()
+    }
 
 
 def splits_in(file: DataFile) -> dict[str, str]:
@@ -104,7 +105,7 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
                     f"holds {kind}, but {files[0].path} holds {kinds[0]}. Save them alike."
                 )
         columns = {name: concatenated([part.array(name) for part in parts]) for name in kinds[0]}
-        return replace(parts[0], columns=dict(columns), places=range(len(columns[INPUT])))
+        return replace(parts[0], columns=dict(columns), places=range(sum(map(len, parts))))
 
     def _read_one(
         self, file: DataFile, split: str, need_targets: bool, float64: Collection[str] | None
@@ -122,9 +123,9 @@ class NpzEncoding(Encoding, tag="npz", frozen=True, kw_only=True):
         return with_channels_first(examples, f"x{suffix}")
 
 
-def load(request: Request) -> Source:
+def load(request: Request, encoding: NpzEncoding | None = None) -> Source:
     """The first training file also supplies any split that it holds and the job does not give."""
-    files, encoding = request.files, NpzEncoding(keep_integers=request.may_read_ids)
+    files, encoding = request.files, encoding or NpzEncoding(keep_integers=request.may_read_ids)
     held, splits, unused = splits_in(files["train"][0]), dict[str, Examples](), []
     for split in SUFFIXES:
         is_given = split in files or (split == "test" and request.holdout is not None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from singa_py.data.encoding import Encoding
 from singa_py.data.files import DataFile
-from singa_py.data.formats import libsvm, npz, text
+from singa_py.data.formats import libsvm, named_arrays, npz, text
 from singa_py.data.formats.arrays import ArrayEncoding
 from singa_py.data.formats.columns import PythonEncoding
 from singa_py.data.formats.images import cifar, images
@@ -76,6 +76,7 @@ FORMATS = {
     ),
     "libsvm": Format("LIBSVM files", libsvm.load, libsvm.LibsvmEncoding, sniff=libsvm.sniff),
     "npz": Format(".npz files", npz.load, npz.NpzEncoding, endings=(".npz",)),
+    "named_arrays": Format("named arrays", named_arrays.load, named_arrays.NamedArraysEncoding),
     "text": Format(
         "text files",
         text.load,

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from singa_py.data.files import job_path
+from singa_py.job.spec.inputs import with_references
 from singa_py.job.spec.schema import PATH_KEYS, SPLITS, Job, JobFile
 from singa_py.job.spec.validate import child_key
 
@@ -37,7 +38,7 @@ _WITHOUT_EFFECT = {
 
 def resolved(job: Job, *, steps: int, grain: int, fingerprints: dict[str, str]) -> dict[str, Any]:
     """The job as plain TOML data with its defaults filled in. It loads from any folder."""
-    table: dict[str, Any] = _plain(msgspec.to_builtins(job))
+    table: dict[str, Any] = _plain(with_references(msgspec.to_builtins(job), job.origin.inputs))
     del table["origin"], table["cluster"]  # a run may resume on another cluster
     if job.model.loss is not None:
         table["model"]["loss"] = _plain(msgspec.to_builtins(job.model.full_loss))

@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 from singa_py.data.decoding import open_text
 from singa_py.data.files import system_path
 from singa_py.errors import JobError
+from singa_py.job.spec.inputs import with_paths
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.spec.parsing import TooDeepError, check_depth, explain, parse
 from singa_py.job.spec.rules import check_rules
@@ -91,7 +92,8 @@ def _job(table: dict[str, Any], origin: Origin, folder: Path, overrides: Sequenc
         raise JobError(f"{origin.file}: {error}. Give a job file.") from None
     table = copy.deepcopy(table)
     overridden = tuple(apply_override(table, item, origin.file) for item in overrides)
-    origin = replace(origin, overridden=overridden)
+    table, inputs = with_paths(table, Path(origin.file))
+    origin = replace(origin, overridden=overridden, inputs=inputs)
     try:
         stated = convert(table, JobFile, free_form=("data.options", "model.options"))
         check_rules(stated)

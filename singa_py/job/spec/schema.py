@@ -73,8 +73,8 @@ class Data(_Section, frozen=True, kw_only=True):
     options: dict[str, Any] = {}
     """Keyword arguments for the `python` function."""
     format: FormatName | None = None
-    """How the files are read. By default it is detected, but text, sequences and SINGA's stores
-    need this key."""
+    """How the files are read. By default it is detected, but text, sequences, named arrays and
+    SINGA's stores need this key."""
     context: Count | None = None
     """For `format = "text"`: the characters in a window."""
     vocabulary: PathText | None = None
@@ -353,6 +353,8 @@ class Origin(Struct, frozen=True):
     """For a translated job.conf: the line and field that each dotted key came from."""
     notices: tuple[str, ...] = ()
     """The translation's notices for the user."""
+    inputs: tuple[str, ...] = ()
+    """The paths of the files that stand for Python objects, which the run keeps."""
 
     def where(self, key: str) -> str:
         """The start of a message about a dotted key, such as "job.toml: train.batch"."""
