@@ -342,12 +342,20 @@ def _eval(
 @_run_folder
 @click.argument("data", nargs=-1, required=True)
 @_output(required=True, metavar="FILE", help="The CSV to write.")
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="COLUMN",
+    help="Copy this column of DATA, such as an id, into the output. May be repeated.",
+)
 @_overrides
-def _predict(run: Path, data: Sequence[str], out: Path, overrides: Sequence[str]) -> str:
+def _predict(
+    run: Path, data: Sequence[str], out: Path, keep: Sequence[str], overrides: Sequence[str]
+) -> str:
     """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
     from singa_py.use.output import write_predictions
 
-    return write_predictions(load(run, overrides=overrides), list(data), out)
+    return write_predictions(load(run, overrides=overrides), list(data), out, keep)
 
 
 @_commands.command("sample", cls=_Printing)

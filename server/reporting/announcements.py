@@ -12,17 +12,16 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + "s" * (number != 1)
 
 
+def _figures(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{key} {figure(key, x)}" for key, x in scores.items() if key != "count")
+
+
 def describe_scores(split: str, scores: Mapping[str, float]) -> str:
-    figures = ", ".join(f"{key} {figure(key, x)}" for key, x in scores.items() if key != "count")
-    return f"{split}: {figures} on {count(int(scores['count']), 'example')}"
+    return f"{split}: {_figures(scores)} on {count(int(scores['count']), 'example')}"
 
 
-def describe_baseline(split: str, accuracy: float, baseline: float) -> str:
-    line = f"{split}: always guessing the commonest class has accuracy {baseline:.4f}"
-    if accuracy - baseline > (1 - baseline) / 5:  # it avoids a fifth of guessing's mistakes
-        return line
-    verdict = "little" if accuracy > baseline else "no"
-    return f"{line}. The model is {verdict} better: `singa-py eval` shows precision and recall."
+def describe_baseline(baseline: Mapping[str, float]) -> str:
+    return f"guessing scores {_figures(baseline)}"
 
 
 def introduction(training: TrainingSpec, roster: Roster) -> Iterator[str]:

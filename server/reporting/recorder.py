@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from singa_py.job import TrainingSpec
+from singa_py.job.building.baselines import verdict
 from singa_py.job.building.snapshots import next_snapshot, snapshot_path
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.runtime.program import ceil_div
@@ -220,7 +221,9 @@ class Recorder:
         self._seconds.clear()
         if step < training.steps:
             for split in scores:
-                self.say(f"step {step} {describe_scores(split, scores[split])}")
+                line = f"step {step} {describe_scores(split, scores[split])}"
+                baseline = training.summary.baselines.get(split)
+                self.say(f"{line} ({describe_baseline(baseline)})" if baseline else line)
 
     def checkpoint_due(self, before: int, step: int, is_collecting: bool) -> bool:
         """A checkpoint that is due by time waits until the one before it has been written."""
@@ -275,13 +278,17 @@ class Recorder:
         if training.job.train.early_stopping is not None:
             result["best_step"] = kept
             say(f"keeping the model of step {kept}, the best of {count(steps, 'step')}")
+        if training.summary.baselines:
+            result["baseline"] = training.summary.baselines
         result |= training.summary.result_fields
         self.snapshot(steps, tensors)
         digest = self.folder.finish(tensors, training.summary.describe(), result)["digest"]
         for split in scores:
             say(describe_scores(split, scores[split]))
-            if (baseline := training.summary.baselines.get(split)) and "accuracy" in scores[split]:
-                say(describe_baseline(split, scores[split]["accuracy"], baseline))
+            if baseline := training.summary.baselines.get(split):
+                say(f"{split}: {describe_baseline(baseline)}")
+                if remark := verdict(scores[split], baseline):
+                    say(f"{split}: {remark}")
         if not self.folder.keeps_trail:
             say(f"saved in {self.folder.path}")
         say(f"digest {digest}")

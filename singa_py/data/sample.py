@@ -34,8 +34,12 @@ def sample_rows(count: int, width: int, cells: int = 1 << 19) -> np.ndarray:
 
 
 def sampled(column: np.ndarray, cells: int = 1 << 19) -> np.ndarray:
-    """The `sample_rows` of a column. Taking them all at once would map most of a mapped one."""
-    rows, parts = sample_rows(len(column), column[0].size, cells), []
+    return rows_at(column, sample_rows(len(column), column[0].size, cells))
+
+
+def rows_at(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """These ascending rows. Taking them all at once would map most of a mapped column."""
+    parts = []
     for chunk in chunks(column):
         here, rows = np.split(rows, [rows.searchsorted(len(chunk))])
         parts.append(chunk[here])

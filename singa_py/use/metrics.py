@@ -1,7 +1,7 @@
 """The metrics that only `evaluate` computes, accumulated batch by batch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,13 @@ class _Areas:
         """NaN for a class that lacks positives or negatives."""
         pairs = self._positives * self._negatives
         return np.asarray((pairs - self._lost) / np.where(pairs > 0, pairs, np.nan))
+
+
+def split_baseline(found: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, float]]:
+    """The scores in a result of `Run.evaluate`, and under the same names those of guessing."""
+    scores = {name: x for name, x in found.items() if isinstance(x, float)}
+    baseline = {x: scores.pop(f"baseline_{x}") for x in list(scores) if f"baseline_{x}" in scores}
+    return scores, baseline
 
 
 class ValueMetrics:
@@ -156,8 +163,11 @@ class ClassMetrics:
         found: dict[str, Any] = {}
         if self._has_top_k:
             found[f"top_{self._top_k}_accuracy"] = self._hits / (self._weight or 1.0)
+            commonest = _total(np.sort(self._actual)[-self._top_k :])
+            found[f"baseline_top_{self._top_k}_accuracy"] = commonest / (self._weight or 1.0)
         if areas := self._areas(again):
             found["auc"] = math.fsum(areas) / len(areas)
+            found["baseline_auc"] = 0.5
         guessed = self._actual.max()
         if self._readout.kind == "flags":
             guessed = _total(np.maximum(self._actual, self._weight - self._actual))

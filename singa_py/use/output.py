@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,12 @@ import numpy as np
 from singa_py.columns import aligned, figure
 from singa_py.data.files import DataFile
 from singa_py.errors import JobError
+from singa_py.job.building.baselines import verdict
 from singa_py.use import given
+from singa_py.use.metrics import split_baseline
 from singa_py.use.run import Predictions, Run
+
+_Rows = list[list[str]]
 
 _MOST_SHOWN_CLASSES = 30
 # Some spreadsheets take the full-width signs too.
@@ -28,9 +32,13 @@ def format_metrics(metrics: dict[str, Any], as_json: bool) -> str:
     """The result of `Run.evaluate`, as `singa-py eval` prints it."""
     if as_json:
         return msgspec.json.encode(metrics).decode()
-    rows = [[name, figure(name, x)] for name, x in metrics.items() if isinstance(x, float)]
-    rows.append(["examples", f"{metrics['count']:,}"])
+    scores, baseline = split_baseline(metrics)
+    guessed = {name: f"guessing {figure(name, x)}" for name, x in baseline.items()}
+    rows = [[name, figure(name, x), guessed.get(name, "")] for name, x in scores.items()]
+    rows.append(["examples", f"{metrics['count']:,}", ""])
     lines = [*metrics["notes"], *aligned(rows, numeric=set())]
+    if remark := verdict(metrics, baseline):
+        lines.append(remark)
     if isinstance(by_class := metrics.get("by_class"), list):
         lines += ["", *_class_table(by_class)]
     return "\n".join(lines)
@@ -56,28 +64,62 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
 
 
-def write_predictions(run: Run, data: list[str], out: Path) -> str:
-    """Replace `out` atomically with the predictions for `data`. Returns what to tell the user."""
-    _refuse_overwriting(out, given.files_of(data) or [], run._trained.folder)
+def write_predictions(run: Run, data: list[str], out: Path, keep: Sequence[str] = ()) -> str:
+    """Replace `out` atomically with the predictions for `data`. Returns what to tell the user.
+
+    Each row begins with the cells that its example has in the columns `keep`.
+    """
+    files = given.files_of(data) or []
+    _refuse_overwriting(out, files, run._trained.folder)
+    names, kept = list[str](), None
+    if keep:
+        from singa_py.use.written import kept_cells  # Arrow is slow to import
+
+        names, kept = kept_cells(run._description.encoding, files, keep)
     batches, is_ragged = run._predict_in_batches(data), run._description.output_like is not None
-    first, count, examples, target = next(batches), 0, 0, out.resolve()
+    first, count, target = next(batches), 0, out.resolve()
+    header = _header(_of_example(first, 0) if is_ragged else first, run.classes)
+    header = ["example", "position"] * is_ragged + header
+    names, notes = _without_clashes(names, header)
+    examples = _rows_by_example(itertools.chain([first], batches), is_ragged)
     try:
         with tempfile.TemporaryDirectory(prefix=".singa-py-", dir=target.parent) as scratch:
             partial = Path(scratch, target.name)
             with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 writer = csv.writer(file)
-                header = _header(_of_example(first, 0) if is_ragged else first, run.classes)
-                writer.writerow(["example", "position"] * is_ragged + header)
-                for batch in itertools.chain([first], batches):
-                    rows = list(_token_rows(batch, examples) if is_ragged else _rows(batch))
+                writer.writerow([*map(as_text, names), *header])
+                for rows in _beside(kept, examples) if kept else examples:
                     writer.writerows(rows)
-                    count, examples = count + len(rows), examples + len(batch.values)
+                    count += len(rows)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(target)
     except OSError as error:
         raise JobError(f"Cannot write {out}: {error.strerror}. Name another with -o.") from None
-    return "\n".join([*first.notes, f"wrote {count:,} row(s) to {out}"])
+    return "\n".join([*first.notes, *notes, f"wrote {count:,} row(s) to {out}"])
+
+
+def _without_clashes(kept: list[str], header: list[str]) -> tuple[list[str], list[str]]:
+    """The kept columns' names, and remarks. The predictions' own names never change."""
+    names, notes, taken = [], [], {*kept, *header}
+    for name in kept:
+        if (new := name) in header:
+            while new in taken:
+                new = f"input_{new}"
+            taken.add(new)
+            notes.append(f"The column {name!r} is written as {new!r}, as predict uses its name.")
+        names.append(new)
+    return names, notes
+
+
+def _beside(kept: Iterator[Sequence[str]], examples: Iterator[_Rows]) -> Iterator[_Rows]:
+    for cells, rows in itertools.zip_longest(kept, examples):
+        if cells is None or rows is None:
+            raise JobError(
+                "--keep: the table's rows do not match the examples one for one. If the data "
+                "changed meanwhile, run the command again."
+            )
+        yield [[*map(as_text, cells), *row] for row in rows]
 
 
 def _refuse_overwriting(out: Path, inputs: list[DataFile], folder: Path) -> None:
@@ -110,10 +152,16 @@ def _of_example(batch: Predictions, number: int) -> Predictions:
     return batch._replace(values=batch.values[number], probabilities=chances)
 
 
-def _token_rows(batch: Predictions, first: int) -> Iterator[list[str]]:
-    for number in range(len(batch.values)):
-        for position, row in enumerate(_rows(_of_example(batch, number))):
-            yield [str(first + number), str(position), *row]
+def _rows_by_example(batches: Iterable[Predictions], is_ragged: bool) -> Iterator[_Rows]:
+    """An example has one row, or with ragged predictions one for each token."""
+    numbers = itertools.count()
+    for batch in batches:
+        if not is_ragged:
+            yield from ([row] for row in _rows(batch))
+            continue
+        for at in range(len(batch.values)):
+            number, tokens = str(next(numbers)), _rows(_of_example(batch, at))
+            yield [[number, str(position), *row] for position, row in enumerate(tokens)]
 
 
 def _rows(batch: Predictions) -> Iterator[list[str]]:

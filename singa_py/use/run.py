@@ -1,7 +1,7 @@
 """What `singa_py.load` returns."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from singa_py.data.formats.text import TextEncoding
 from singa_py.data.outliers import extrapolated
 from singa_py.data.ragged import RaggedRows, flat
 from singa_py.errors import JobError
+from singa_py.job.building.baselines import guessing_scores
 from singa_py.job.sources.sources import load_source
 from singa_py.random import Stream
 from singa_py.step.executor import Executor
@@ -105,13 +106,24 @@ class Run:
         """Metrics on examples with targets: by default the job's test set, or its validation set.
 
         The keys are those of result.json's `test`, `notes`, and as they apply `top_5_accuracy`,
-        `auc`, `baseline_accuracy`, `by_class` and `confusion`, or `mae` and `pairs`.
+        `auc`, `by_class` and `confusion`, or `mae` and `pairs`. What guessing would score is under
+        `baseline_loss`, `baseline_accuracy` and so on.
         """
         if top_k < 1:
             raise JobError(f"top_k must be at least 1, not {top_k}.")
-        trained, description = self._trained, self._description
-        reads_y = trained.job.model.reads_y and TARGET in description.columns
-        examples = self._held_out() if data is None else given.read(description, data, reads_y)
+        if data is None:
+            return self._evaluate(self._held_out(), top_k)
+        return self._evaluate(given.read(self._description, data, self._reads_y), top_k)
+
+    @property
+    def _reads_y(self) -> bool:
+        return self._trained.job.model.reads_y and TARGET in self._description.columns
+
+    def _evaluate(
+        self, examples: Examples, top_k: int = 5, on_batch: Callable[[Batch], None] | None = None
+    ) -> dict[str, Any]:
+        """`on_batch` is shown the outputs and targets, if the data says what they mean."""
+        trained, description, reads_y = self._trained, self._description, self._reads_y
         dataset = conform(description, trained.loss, examples, with_targets=True)
         y, mask = dataset.columns.get(TARGET), dataset.columns.get(MASK)
         metrics = self._metrics(dataset, top_k) if reads_y else None
@@ -133,12 +145,19 @@ class Run:
             for batch in batches(sums):
                 assert metrics is not None
                 metrics.add(*batch)
+                if on_batch:
+                    on_batch(batch)
             further = metrics.result(batches([])) if metrics else {}
         if isinstance(target := description.encoding.target, Quantity) and reads_y:
             model.metric_layout.rmse_unit = target.scale
         total = model.metric_layout.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
-        found = {"count": len(dataset), "notes": self._notes(examples, dataset)}
-        return model.metric_layout.metrics(total) | further | found
+        found = model.metric_layout.metrics(total) | further
+        for name, score in guessing_scores(
+            trained.loss, description.encoding, model, dataset
+        ).items():
+            if name in found and f"baseline_{name}" not in model.metric_layout.names:
+                found[f"baseline_{name}"] = score
+        return found | {"count": len(dataset), "notes": self._notes(examples, dataset)}
 
     def _notes(self, examples: Examples, dataset: Dataset) -> list[str]:
         description = self._description

@@ -41,6 +41,7 @@ def test_the_metrics_of_soft_labels_are_those_of_the_likeliest_classes(tmp_path)
     soft, hard = (run.evaluate({"x": X, "y": own}, top_k=2) for own in (y, labels))
     assert hard.pop("loss") == pytest.approx(-np.log(chances[range(24), labels]).mean(), rel=1e-5)
     assert soft.pop("loss") == result["test"]["loss"]
+    assert soft.pop("baseline_loss") != hard.pop("baseline_loss")
     assert soft == hard and "confusion" in soft
 
 

@@ -134,4 +134,4 @@ def test_a_stratified_holdout_leaves_every_class_in_training(tmp_path, capfd, ki
     found = singa_py.load(tmp_path / "run").evaluate()
     assert [each["support"] for each in found["by_class"]] == [81, 16] + [0] * 10
     assert found["baseline_accuracy"] == 81 / 97
-    assert "commonest class has accuracy 0.8351. The model is no better" in capfd.readouterr().out
+    assert "accuracy 0.8351\ntest: The model is no better" in capfd.readouterr().out

@@ -40,7 +40,11 @@ def test_eval_prints_what_training_did(signs, capfd):
     result = json.loads((signs / "run" / "result.json").read_text())["test"]
     assert json.loads(command(capfd, "eval", signs / "run", "--json")[1]).items() >= result.items()
     printed = command(capfd, "eval", signs / "run")[1].split()
-    assert printed[1:6] == f"{result['loss']:.4f} accuracy 1.0000 auc 1.0000".split()
+    guessed = json.loads((signs / "run" / "result.json").read_text())["baseline"]["test"]
+    assert " ".join(printed[:12]) == (
+        f"loss {result['loss']:.4f} guessing {guessed['loss']:.4f} "
+        f"accuracy 1.0000 guessing {guessed['accuracy']:.4f} auc 1.0000 guessing 0.5000"
+    )
     assert printed[printed.index("examples") + 1] == "30"
 
 

@@ -38,8 +38,8 @@ class Summary:
     """The text of a model's Python files, by relative path, for the run folder's copy."""
     axes: Axes
     """With `model.init_from`: the tensors' axes that run along the data's names."""
-    baselines: dict[str, float]
-    """For each held-out set of classes, the accuracy of always guessing its commonest."""
+    baselines: dict[str, dict[str, float]]
+    """What guessing scores, by held-out set and metric."""
     tokens: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """If the data is ragged: for each split, the tokens of each example, by which work is dealt."""
 

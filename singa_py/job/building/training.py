@@ -25,6 +25,7 @@ from singa_py.job.building.initial import (
     drawn_values,
     initial_tensors,
 )
+from singa_py.job.building.leaks import leaks
 from singa_py.job.building.models import fit_model, legacy_remarks
 from singa_py.job.building.snapshots import check_snapshots
 from singa_py.job.building.summary import Summary
@@ -154,6 +155,7 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
         notes.append(f"The model is the run's copy, {code.path}.")
     is_quantity = code is None and job.model.reads_y and isinstance(job.model.full_loss, Regression)
     notes += suspects(source.splits, source.encoding, is_quantity).notes
+    notes += leaks(source.splits["train"], source.encoding)
     if INPUT in source.encoding.float64 and job.data.normalize in ("none", "unit"):
         notes.append(f'{lost_differences(INPUT)} Or set data.normalize = "standard".')
     fingerprints = source.fingerprints | (code.fingerprints if code else {})
@@ -170,7 +172,7 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
         remarks=[*source.encoding.describe(), *notes],
         sources=dict(code.modules.texts) if code else {},
         axes=axes,
-        baselines=baselines(job, source.encoding, data),
+        baselines=baselines(None if code else job.model.full_loss, source.encoding, model, data),
         tokens={split: dataset.tokens() for split, dataset in data.items() if dataset.time_axes},
     )
     spec = from_summary(job, summary, stand_in, absent)

@@ -27,6 +27,7 @@ from singa_py.data.outliers import suspects
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
 from singa_py.graph.ops.nn.losses import IGNORED
+from singa_py.job.building.leaks import leaks
 from singa_py.job.sources.sources import load_source, request_of
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.overrides import apply_override
@@ -109,6 +110,7 @@ def write_job(
         table["data"].pop("stratify", None)
     is_quantity = not classes and kind != "text"
     notes, has_outlying_inputs = suspects(source.splits, source.encoding, is_quantity)
+    notes += leaks(source.splits["train"], source.encoding)
     if has_outlying_inputs and "normalize" not in table["data"]:
         table["data"] |= {"normalize": "robust", "soft_clip": table["data"].get("soft_clip", 3)}
     heading = [line for text in found for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
