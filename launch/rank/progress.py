@@ -7,6 +7,9 @@ from collections.abc import Callable
 
 # Each step keeps this much of the earlier losses' weight: an average over about 50 steps.
 LOSS_MEMORY = 0.98
+_MEASURED_SECONDS = 5.0  # of steps, before their speed is trusted for an estimate
+_LONG_SECONDS = 90.0
+_UNITS = [("minutes", 60, 100), ("hours", 3600, 48)]  # each with the count at which it ends
 
 
 class Progress:
@@ -19,6 +22,7 @@ class Progress:
         self._total_steps = total_steps
         self._clock = clock
         self._weighted_loss = self._weight = 0.0
+        self._has_estimated = False
         self._display: _PlainOutput | _Bar = _PlainOutput()
 
     def start(self, steps_done: int) -> None:
@@ -39,6 +43,8 @@ class Progress:
         self._weight = LOSS_MEMORY * self._weight + examples
         self._timed_examples += examples
         now = self._clock()
+        if not self._has_estimated and step > self._first_step + 1:
+            self._estimate(step, now)
         if now >= self._due or step == self._total_steps:
             self._display.show(step, self._describe(step, now))
             self._due = now + self._display.interval
@@ -53,14 +59,33 @@ class Progress:
     def _time_from(self, step: int, now: float) -> None:
         self._start_step, self._start_time, self._timed_examples = step, now, 0
 
+    def _seconds_left(self, step: int, now: float) -> float:
+        return (now - self._start_time) * (self._total_steps - step) / (step - self._start_step)
+
+    def _estimate(self, step: int, now: float) -> None:
+        """Say once, and early, how long a long run will take. A bar's figure does not stay."""
+        left = self._seconds_left(step, now)
+        if now - self._start_time >= _MEASURED_SECONDS and left >= _LONG_SECONDS:
+            self._has_estimated = True
+            self.say(
+                f"At this speed, training will take about {_in_words(left)} more, not counting "
+                "evaluation. Ctrl-C saves the run, and the same command resumes it."
+            )
+
     def _describe(self, step: int, now: float) -> str:
         elapsed = max(now - self._start_time, 1e-9)  # a coarse clock may not have ticked
-        left = round(elapsed * (self._total_steps - step) / (step - self._start_step))
+        left = round(self._seconds_left(step, now))
         return (
             f"step {step}/{self._total_steps}  loss {self._weighted_loss / self._weight:#.4g}  "
             f"{self._timed_examples / elapsed:,.0f} examples/s  "
             f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
         )
+
+
+def _in_words(seconds: float) -> str:
+    name, unit = next((x[:2] for x in _UNITS if seconds < x[1] * x[2]), ("days", 86400))
+    count = seconds / unit
+    return f"{count:.1f} {name}" if count < 10 and name != "minutes" else f"{count:,.0f} {name}"
 
 
 class _PlainOutput:

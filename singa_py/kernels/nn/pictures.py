@@ -2,11 +2,17 @@
 
 import functools
 import math
+from typing import Literal
 
 import numpy as np
 
 from singa_py.kernels.lang import Bytes, Floats, Ints
 from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
+
+Filter = Literal["bilinear", "bicubic"]
+"""Pillow's filters, with which pretrained models got their pictures."""
+
+_WHOLE = 1 << 22  # the sum of a pixel's weights in Pillow, before they are rounded
 
 
 @Kernel
@@ -22,7 +28,7 @@ def _resample(
             total = whole // 2
             for k in range(count):
                 total += weight[k] * np.int64(source[k * inner + j])
-            out[item * inner + j] = total // whole
+            out[item * inner + j] = min(255, max(0, total // whole))
 
 
 @functools.lru_cache(maxsize=64)
@@ -36,19 +42,62 @@ def _triangles(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([first, (weights > 0).sum(1), weights.sum(1)], axis=1), weights
 
 
+@functools.lru_cache(maxsize=64)
+def _windows(length: int, size: int, kept: range, filter: Filter) -> tuple[np.ndarray, np.ndarray]:
+    """As `_triangles`, for the `kept` new pixels. Only + - * / are used, in a fixed order."""
+    scale = length / size
+    stretch, centres = max(scale, 1.0), (np.array(kept) + 0.5) * scale
+    reach = stretch * (2 if filter == "bicubic" else 1)
+    first = np.maximum((centres - reach + 0.5).astype(np.int64), 0)
+    counts = np.minimum((centres + reach + 0.5).astype(np.int64), length) - first
+    taps = np.arange(counts.max())
+    x = abs((first[:, None] + taps - centres[:, None] + 0.5) * (1 / stretch))
+    if filter == "bicubic":  # Keys' cubic convolution, with a = -1/2
+        inner, outer = (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5
+        heights = np.where(x < 1, inner, outer * (x < 2))
+    else:
+        heights = np.maximum(1 - x, 0)
+    heights = heights * (taps < counts[:, None])
+    shares = heights / np.cumsum(heights, axis=1)[:, -1:] * _WHOLE
+    weights = (shares + np.copysign(0.5, shares)).astype(np.int64)
+    return np.stack([first, counts, np.full(len(kept), _WHOLE)], axis=1), weights
+
+
 def resized(picture: np.ndarray, height: int, width: int) -> np.ndarray:
     """Resize bytes (height, width, channels) with an antialiased bilinear filter.
 
     The width goes first. Each pass is an exact weighted mean, rounded half up.
     """
-    fits = picture.ndim == 3 and picture.size > 0 and min(height, width) > 0
-    require(fits and contiguous(picture), "resized", picture)
+    require(picture.ndim == 3 and picture.size > 0 and min(height, width) > 0, "resized", picture)
+    sides = zip(picture.shape, (height, width), strict=False)
+    return _filtered(picture, [None if old == new else _triangles(old, new) for old, new in sides])
+
+
+def resized_middle(
+    picture: np.ndarray, size: tuple[int, int], shape: tuple[int, int], filter: Filter
+) -> np.ndarray:
+    """The middle `shape` of the picture as Pillow resizes it to `size`. The rest is never made."""
+    fits = all(0 < side <= whole for side, whole in zip(shape, size, strict=True))
+    require(fits and picture.ndim == 3 and picture.size > 0, "resized_middle", picture)
+    tables = [
+        _windows(old, new, range((new - side) // 2, (new - side) // 2 + side), filter)
+        for old, new, side in zip(picture.shape, size, shape, strict=False)
+    ]
+    return _filtered(picture, [*tables])
+
+
+def _filtered(
+    picture: np.ndarray, tables: list[tuple[np.ndarray, np.ndarray] | None]
+) -> np.ndarray:
+    """`tables` has the spans and weights for the height and for the width, unless it stays."""
+    require(contiguous(picture), "resized", picture)
     program = Program()
-    for axis, size in (1, width), (0, height):
-        if (length := picture.shape[axis]) != size:
+    for axis in 1, 0:
+        if (table := tables[axis]) is not None:
+            (spans, weights), length, size = table, picture.shape[axis], len(table[0])
             out = np.empty((*picture.shape[:axis], size, *picture.shape[axis + 1 :]), np.uint8)
             blocks = len(picture) if axis else 1
-            inner, (spans, weights) = out.size // (blocks * size), _triangles(length, size)
+            inner = out.size // (blocks * size)
             tasks, share = split(blocks * size, inner * weights.shape[1])
             source, filters = (picture, length, blocks, inner), (spans, weights, weights.shape[1])
             program.call(_resample, tasks, share, out, size, *source, *filters)

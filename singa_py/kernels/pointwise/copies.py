@@ -15,14 +15,13 @@ from singa_py.kernels.runtime.strides import broadcast, merge_axes, offsets, ste
 _BAND = 16  # source rows in one item of work: a cache line of each target row
 
 
-@intrinsic(lambda out, out_step, x, x_step: types.void(out, types.int64, x, types.int64))
-def _transpose_square(builder: Any, out: Any, out_step: Any, x: Any, x_step: Any) -> None:
-    """Transpose WIDTH x WIDTH floats in registers, by swapping ever smaller corner blocks."""
+def _row(builder: Any, base: Any, stride: Any, number: int) -> Any:
+    return builder.gep(base, [builder.mul(stride, I64(number))])
 
-    def row(base: Any, stride: Any, number: int) -> Any:
-        return builder.gep(base, [builder.mul(stride, I64(number))])
 
-    rows = [emit_load(builder, row(x, x_step, i)) for i in range(WIDTH)]
+def emit_transposed_square(builder: Any, x: Any, x_step: Any) -> list[Any]:
+    """The columns of WIDTH x WIDTH floats, made in registers by swapping ever smaller corners."""
+    rows = [emit_load(builder, _row(builder, x, x_step, i)) for i in range(WIDTH)]
     block = WIDTH
     while block := block // 2:
         upper = [WIDTH + j - block if j & block else j for j in range(WIDTH)]
@@ -31,8 +30,13 @@ def _transpose_square(builder: Any, out: Any, out_step: Any, x: Any, x_step: Any
             pair = rows[i], rows[i + block]
             rows[i] = emit_shuffle(builder, *pair, upper)
             rows[i + block] = emit_shuffle(builder, *pair, lower)
-    for i in range(WIDTH):
-        emit_store(builder, row(out, out_step, i), rows[i])
+    return rows
+
+
+@intrinsic(lambda out, out_step, x, x_step: types.void(out, types.int64, x, types.int64))
+def _transpose_square(builder: Any, out: Any, out_step: Any, x: Any, x_step: Any) -> None:
+    for i, column in enumerate(emit_transposed_square(builder, x, x_step)):
+        emit_store(builder, _row(builder, out, out_step, i), column)
 
 
 @inline

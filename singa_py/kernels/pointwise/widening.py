@@ -21,22 +21,26 @@ _EXPONENT_SHIFT = 13  # float32 has this many more bits of mantissa than float16
 _EXPONENT_GAP = (127 - 15) << 23  # the difference of their exponents' biases, in its place
 
 
+def emit_widened(builder: Any, bits: Any, is_bfloat16: bool) -> Any:
+    """A vector of floats, from one of 32-bit words whose lower halves hold them."""
+    words, floats = bits.type, ir.VectorType(F32, bits.type.count)
+    if is_bfloat16:
+        return builder.bitcast(builder.shl(bits, words(16)), floats)
+    size = builder.and_(bits, words(_SIGN - 1))
+    normal = builder.add(builder.shl(size, words(_EXPONENT_SHIFT)), words(_EXPONENT_GAP))
+    tiny = builder.fmul(builder.sitofp(size, floats), floats(_SUBNORMAL_UNIT))
+    is_tiny = builder.icmp_signed("<", size, words(_SMALLEST_NORMAL))
+    unsigned = builder.select(is_tiny, builder.bitcast(tiny, words), normal)
+    sign = builder.shl(builder.and_(bits, words(_SIGN)), words(16))
+    return builder.bitcast(builder.or_(unsigned, sign), floats)
+
+
 def _loader(width: int, is_bfloat16: bool) -> Any:
     @intrinsic(lambda pointer: numba_types.VectorType(width)(pointer))
     def load(builder: Any, pointer: Any) -> Any:
         stored = ir.VectorType(ir.IntType(16), width)
-        words, floats = ir.VectorType(I32, width), ir.VectorType(F32, width)
         loaded = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=2)
-        bits = builder.zext(loaded, words)
-        if is_bfloat16:
-            return builder.bitcast(builder.shl(bits, words(16)), floats)
-        size = builder.and_(bits, words(_SIGN - 1))
-        normal = builder.add(builder.shl(size, words(_EXPONENT_SHIFT)), words(_EXPONENT_GAP))
-        tiny = builder.fmul(builder.sitofp(size, floats), floats(_SUBNORMAL_UNIT))
-        is_tiny = builder.icmp_signed("<", size, words(_SMALLEST_NORMAL))
-        unsigned = builder.select(is_tiny, builder.bitcast(tiny, words), normal)
-        sign = builder.shl(builder.and_(bits, words(_SIGN)), words(16))
-        return builder.bitcast(builder.or_(unsigned, sign), floats)
+        return emit_widened(builder, builder.zext(loaded, ir.VectorType(I32, width)), is_bfloat16)
 
     return load
 

@@ -31,6 +31,7 @@ CPU_ALONE = {
         "segments.to_winners",
         "sums.down_tokens",
     ],
+    "generating text": ["attention_cache.attend_to_kept", "attention_cache.keep"],
     "graphs that are built anew for each grain": ["gather.move"],
     "frozen weights are widened before they go to a GPU": ["widening.rows"],
     "a GPU takes another kernel": [
@@ -38,6 +39,7 @@ CPU_ALONE = {
         "pooling.route_to_four",
         "postfix.interpret",
         "product.blocks",
+        "row_product.outputs",
         "skipping.mark",
         "skipping.strips",
     ],

@@ -48,7 +48,20 @@ def test_speed_leaves_out_earlier_runs_and_the_first_step(capsys):
     with started(10_000, 1000, ticking(0, 4, 14)) as progress:
         progress.advance(1001, 100, 1.0)
         progress.advance(1002, 100, 1.0)
-    assert capsys.readouterr().out == "step 1002/10000  loss 1.000  10 examples/s  24:59:40 left\n"
+    estimate, status = capsys.readouterr().out.splitlines()
+    assert "will take about 25 hours more" in estimate
+    assert status == "step 1002/10000  loss 1.000  10 examples/s  24:59:40 left"
+
+
+@pytest.mark.parametrize(
+    ("steps", "estimates"),
+    [(90, []), (126, ["2 minutes"]), (9006, ["2.5 hours"]), (10**6, ["12 days"])],
+)
+def test_a_long_run_says_once_how_long_it_will_take(capsys, steps, estimates):
+    with started(steps, 0, ticking(0, *range(100, 120))) as progress:
+        for step in range(1, 21):
+            progress.advance(step, 8, 1.0)
+    assert re.findall("will take about (.*) more", capsys.readouterr().out) == estimates
 
 
 def test_loss_is_smoothed_by_age_and_examples(capsys):

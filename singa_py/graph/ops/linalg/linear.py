@@ -7,7 +7,7 @@ import numpy as np
 from singa_py.graph.op import WeightProduct
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.halves import is_half
-from singa_py.kernels.matmul import skipping
+from singa_py.kernels.matmul import row_product, skipping
 from singa_py.kernels.matmul.half_product import half_product
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.matmul.sparse_product import SparseBatch, sparse_grain_product, sparse_product
@@ -44,8 +44,11 @@ class _Linear(WeightProduct):
         x, weight, *bias = (_as_rows(program, array) for array in inputs)
         out = program.buffer(len(x), len(weight))
         skips = self.zeros_in_input and weight.size >= _SMALLEST_SKIPPED
-        multiply = _product_with(weight, skips)
-        multiply(program, out, x, weight.T, bias[0][0] if bias else None, self.relu)
+        term = bias[0][0] if bias else None
+        if not (skips or self.relu) and row_product.suits(program, x, weight):
+            row_product.row_product(program, out, x, weight, term)
+        else:
+            _product_with(weight, skips)(program, out, x, weight.T, term, self.relu)
         return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight))
 
     def backward(self, back: Backward) -> Gradients:

@@ -1,0 +1,100 @@
+"""The product of one row with a large weight, which is read once, where it lies.
+
+That is nearly all the work of generating a token, and memory sets its pace. Squares of the weight
+are transposed in registers, so each output is the same chain along k as in `product`.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from singa_py.halves import BFLOAT16
+from singa_py.kernels.lang import WIDTH, Floats
+from singa_py.kernels.lang.deferred import types
+from singa_py.kernels.lang.emit import I32, I64, emit_fma, emit_splat
+from singa_py.kernels.lang.simd import intrinsic, load, prefetch, splat, store
+from singa_py.kernels.lang.target import LINE
+from singa_py.kernels.pointwise.copies import emit_transposed_square
+from singa_py.kernels.pointwise.widening import emit_widened
+from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
+from singa_py.kernels.runtime.packed import unpacked
+
+_SMALLEST_WEIGHT = 1 << 16  # a smaller one is in a cache, and packing it costs little
+_ROWS = 2 * WIDTH  # two chains side by side hide the latency of a multiply-add
+_FLOAT32, _FLOAT16, _BFLOAT16 = range(3)
+
+
+def _square_adder(kind: int) -> Any:
+    @intrinsic(lambda sums, x, words, step: sums(sums, x, words, types.int64))
+    def add_square(builder: Any, sums: Any, x: Any, words: Any, step: Any) -> Any:
+        """Continue the chains of WIDTH rows over WIDTH words, each a float or two halves."""
+        factors, integers = [], ir.VectorType(I32, WIDTH)
+        for column in emit_transposed_square(builder, words, step):
+            if kind == _FLOAT32:
+                factors.append(column)
+                continue
+            bits = builder.bitcast(column, integers)
+            for half in builder.and_(bits, integers(0xFFFF)), builder.lshr(bits, integers(16)):
+                factors.append(emit_widened(builder, half, kind == _BFLOAT16))
+        for k, factor in enumerate(factors):
+            left = builder.load(builder.gep(x, [I64(k)]))
+            sums = emit_fma(builder, emit_splat(builder, left, WIDTH), factor, sums)
+        return sums
+
+    return add_square
+
+
+_add_float32, _add_float16, _add_bfloat16 = map(_square_adder, (_FLOAT32, _FLOAT16, _BFLOAT16))
+
+
+@Kernel
+def _outputs(
+    task: int, share: int, out: Floats, rows: int, x: Floats, weight: Floats, words: int, kind: int,
+    bias: Floats, has_bias: int,
+) -> None:  # fmt: skip
+    for start in range(task * share, min(rows, (task + 1) * share), _ROWS):
+        row = min(start, rows - _ROWS)  # the last block overlaps its neighbour
+        block, first, second = weight + row * words, splat(0.0), splat(0.0)
+        for k in range(0, words, WIDTH):
+            # The next block is fetched in the order of memory, at the pace of this one.
+            for line in range(0, _ROWS * WIDTH, LINE):
+                prefetch(block + (_ROWS * (words + k) + line))
+            upper, lower = block + k, block + (WIDTH * words + k)
+            if kind == _FLOAT32:
+                first = _add_float32(first, x + k, upper, words)
+                second = _add_float32(second, x + k, lower, words)
+            elif kind == _FLOAT16:
+                first = _add_float16(first, x + 2 * k, upper, words)
+                second = _add_float16(second, x + 2 * k, lower, words)
+            else:
+                first = _add_bfloat16(first, x + 2 * k, upper, words)
+                second = _add_bfloat16(second, x + 2 * k, lower, words)
+        if has_bias:
+            first = first + load(bias + row, WIDTH)
+            second = second + load(bias + (row + WIDTH), WIDTH)
+        store(out + row, first, WIDTH)
+        store(out + (row + WIDTH), second, WIDTH)
+
+
+def suits(program: Program, x: np.ndarray, weight: np.ndarray) -> bool:
+    """Whether `row_product` takes x (rows, K) and the weight (N, K), and is the quicker way."""
+    is_large = weight.size >= _SMALLEST_WEIGHT and len(weight) >= _ROWS
+    has_whole_squares = weight[0].nbytes % (4 * WIDTH) == 0 and contiguous(x, weight)
+    return len(x) == 1 and is_large and has_whole_squares and not program.on_gpu
+
+
+def row_product(
+    program: Program, out: np.ndarray, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None
+) -> None:
+    """out (1, N) = x (1, K) @ weight.T + bias. The weight may be of 16-bit floats."""
+    rows, depth = weight.shape
+    fits = suits(program, x, weight) and out.shape == (1, rows) and x.shape == (1, depth)
+    fits = fits and contiguous(out) and (bias is None or bias.shape == (rows,))
+    require(fits, "row_product", out, x, weight)
+    kind = {np.dtype(np.float32): _FLOAT32, np.dtype(np.float16): _FLOAT16, BFLOAT16: _BFLOAT16}
+    words, (tasks, share) = weight.view(np.float32), split(rows, depth, multiple=_ROWS)
+    term = out if bias is None else bias, bias is not None
+    source = words, words.shape[1], kind[weight.dtype]
+    # One row is always there, so a program over tokens has nothing to adjust.
+    unpacked(program).call(_outputs, tasks, share, out, rows, x, *source, *term)
