@@ -13,6 +13,7 @@ from torch.multiprocessing.spawn import start_processes
 
 from benchmarks.peers.peer import Examples, Log, parser
 from benchmarks.peers.torch_layers import Add, torch_model
+from benchmarks.peers.torch_modules import ModuleObjective
 from benchmarks.peers.torch_sentences import SentenceObjective
 
 UPDATERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
@@ -55,15 +56,18 @@ class Objective(nn.Module):
         return self._loss(x if self.table is None else self.table(x), y)
 
 
-def _objective(examples: Examples, options: Namespace) -> Objective | SentenceObjective:
+AnyObjective = Objective | SentenceObjective | ModuleObjective
+
+
+def _objective(examples: Examples, options: Namespace) -> AnyObjective:
+    if "torch" in options.job["model"]:
+        return ModuleObjective(examples, options)
     if options.packed or options.padded:
         return SentenceObjective(options.job["model"]["layers"], options.packed)
     return Objective(examples, options)
 
 
-def _updaters(
-    objective: Objective | SentenceObjective, job: dict[str, Any]
-) -> list[torch.optim.Optimizer]:
+def _updaters(objective: AnyObjective, job: dict[str, Any]) -> list[torch.optim.Optimizer]:
     settings = {k: v for k, v in job["updater"].items() if k not in ("schedule", "clip_norm")}
     make = UPDATERS[settings.pop("type")]
     dense = make(objective.layers.parameters(), fused=True, **settings)

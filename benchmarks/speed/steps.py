@@ -20,9 +20,9 @@ from singa_py.errors import JobError
 _PARTS = "speed", "start", "memory"
 
 
-def invalid_reason(record: Record, parameters: int) -> str | None:
+def invalid_reason(record: Record, parameters: int | None) -> str | None:
     """Why a trainer's times do not count, if they do not."""
-    if record.parameters not in (None, parameters):
+    if parameters and record.parameters not in (None, parameters):
         return f"it has {record.parameters:,} parameters, and the job {parameters:,}"
     if record.losses and not record.losses[1] < record.losses[0]:
         return "its loss went from {:.4f} to {:.4f}".format(*record.losses)

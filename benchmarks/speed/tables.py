@@ -14,7 +14,7 @@ _HALF_THE_MEMORY = dict.fromkeys(["adult", "fashion-mlp", "fashion-cnn", "shakes
 _WARM_SECONDS, _COLD_SECONDS, _HELP_SECONDS = 1.5, 30, 0.3
 
 
-def _figure(value: float | None, least: float | None = None, most: float | None = None) -> str:
+def figure(value: float | None, least: float | None = None, most: float | None = None) -> str:
     if value is None:
         return "-"
     if (target := least or most) is None:
@@ -28,11 +28,11 @@ def _ratios(speeds: Mapping[str, Speeds]) -> str:
     rows = [
         [
             job,
-            _figure(x.speed(LOCAL, PYTORCH), GOALS[job].over_pytorch),
-            _figure(x.speed(MPI, DDP), GOALS[job].over_ddp),
-            _figure(x.speed(LOCAL, JAX), 1),
-            _figure(x.speed(ZEROMQ, DDP), 1),
-            _figure(x.speed(ZEROMQ, MPI), _ZEROMQ_NEAR_MPI.get(job)),
+            figure(x.speed(LOCAL, PYTORCH), GOALS[job].over_pytorch),
+            figure(x.speed(MPI, DDP), GOALS[job].over_ddp),
+            figure(x.speed(LOCAL, JAX), 1),
+            figure(x.speed(ZEROMQ, DDP), 1),
+            figure(x.speed(ZEROMQ, MPI), _ZEROMQ_NEAR_MPI.get(job)),
         ]
         for job, x in speeds.items()
     ]
@@ -44,7 +44,7 @@ def _times(speeds: Mapping[str, Speeds]) -> str:
     for job, x in speeds.items():
         at_peak, local = 1000 * x.multiply_adds / x.peak, x.best_ms(LOCAL)
         share = f"{at_peak / local:.0%}" if local else "-"
-        times = [_figure(ms) for ms in [*map(x.best_ms, kinds), at_peak]]
+        times = [figure(ms) for ms in [*map(x.best_ms, kinds), at_peak]]
         rows.append([job, *times, share, f"{x.peak / 1e9:.0f}"])
     heads = ["Arithmetic at the peak", "Local's share of the peak", "Peak, G multiply-adds/s"]
     return table(["ms a step", *kinds, *heads], rows)
@@ -71,10 +71,10 @@ def trainers_table(title: str, records: Mapping[str, Record]) -> str:
 
 def _starts(results: Results) -> str:
     rows = [
-        [job, _figure(start.warm, most=_WARM_SECONDS), _figure(start.cold, most=_COLD_SECONDS)]
+        [job, figure(start.warm, most=_WARM_SECONDS), figure(start.cold, most=_COLD_SECONDS)]
         for job, start in results.starts.items()
     ]
-    rows.append(["`--help`", _figure(results.help_seconds, most=_HELP_SECONDS), "-"])
+    rows.append(["`--help`", figure(results.help_seconds, most=_HELP_SECONDS), "-"])
     return table(["Seconds to the first step", "Warm cache", "Empty cache"], rows)
 
 
@@ -83,7 +83,7 @@ def _memory(results: Results) -> str:
         [
             job,
             *(f"{size:.0f}" for size in (x.steps, x.ours, x.ours_ten_times_as_long, x.pytorch)),
-            _figure(x.ours / x.pytorch, most=_HALF_THE_MEMORY.get(job)),
+            figure(x.ours / x.pytorch, most=_HALF_THE_MEMORY.get(job)),
         ]
         for job, x in results.memory.items()
     ]

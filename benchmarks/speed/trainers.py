@@ -84,14 +84,15 @@ def torch_variants(workload: PeerJob, kind: str, flag: str) -> list[Trainer]:
     variants += [[*variant, "compiled"] for variant in variants]
     if any(layer.get("bidirectional") for layer in layers):
         variants = [["packed"], ["padded"]]  # the compiler would leave nearly all of it alone
-    return [
-        Trainer(
-            " ".join([kind, *variant]),
-            [*peer_command("torch_peer", workload), flag, *(f"--{word}" for word in variant)],
-            KEEP_FREED_MEMORY | _QUICK_COMPILER,
-        )
-        for variant in variants
-    ]
+    return [torch_trainer(workload, kind, flag, variant) for variant in variants]
+
+
+def torch_trainer(workload: PeerJob, kind: str, flag: str, variant: Sequence[str]) -> Trainer:
+    return Trainer(
+        " ".join([kind, *variant]),
+        [*peer_command("torch_peer", workload), flag, *(f"--{word}" for word in variant)],
+        KEEP_FREED_MEMORY | _QUICK_COMPILER,
+    )
 
 
 def all_trainers(workload: Workload, cores: int) -> list[Trainer]:
