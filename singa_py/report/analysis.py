@@ -1,22 +1,35 @@
 """What a report learns from a run's model and data: its layers, and its errors on held-out data."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from singa_py.errors import JobError
 from singa_py.job import load_job, prepare
+from singa_py.report.calibration import Calibration, calibrate
 from singa_py.report.charts import Axis, Chart, Point, Series, linear_axis
+from singa_py.report.importance import Importance, importance_of
 from singa_py.report.layers import LayerTable, tabulate_layers
-from singa_py.report.runs import RunLog, Scores
+from singa_py.report.mistakes import Mistakes, worst_mistakes
+from singa_py.report.outcomes import OutcomeRecorder, visible
+from singa_py.report.runs import RunLog
 from singa_py.run.files import JOB
 from singa_py.use import Run
+from singa_py.use.metrics import split_baseline
 
 _MOST_CLASSES = 20
 _WORST_CLASSES = 10
 _MISTAKES = 10
 _BINS = 30
+_MOST_OUTPUTS = 100
+_NO_PREDICTIONS = "Left out, as there are no predictions."
+_NO_OUTCOMES = (
+    f"Left out. It needs examples that each have one class, or up to {_MOST_OUTPUTS} quantities or "
+    "flags, as their target."
+)
 
 
 @dataclass(frozen=True)
@@ -85,8 +98,9 @@ def _histogram(residuals: np.ndarray, x: Axis, colour: int) -> Chart:
 @dataclass(frozen=True)
 class Evaluation:
     split: str
-    scores: Scores
+    scores: dict[str, float]
     """The metrics of result.json, plus those that only `evaluate` computes."""
+    baseline: dict[str, float]
     caption: str
     matrix: ConfusionMatrix | None = None
     charts: list[Chart] = field(default_factory=list)
@@ -98,6 +112,9 @@ class Analysis:
 
     layers: LayerTable | str
     evaluation: Evaluation | str
+    calibration: Calibration | str = _NO_PREDICTIONS
+    importance: Importance | str = _NO_PREDICTIONS
+    mistakes: Mistakes | str = _NO_PREDICTIONS
 
 
 def analyse(run: RunLog, colour: int) -> Analysis:
@@ -105,7 +122,31 @@ def analyse(run: RunLog, colour: int) -> Analysis:
         loaded = Run(run.path)
     except JobError as error:
         return Analysis(_layers(run, None), f"No predictions. {error}")
-    return Analysis(_layers(run, loaded), _evaluation(run, loaded, colour))
+    layers, splits = _layers(run, loaded), run.job.get("fingerprints", {})
+    if not (split := next((name for name in ("test", "validation") if name in splits), None)):
+        cure = "Give it data.holdout or data.test."
+        return Analysis(layers, f"No predictions, as the job holds nothing out. {cure}")
+    try:
+        return _with_data(layers, loaded, split, colour)
+    except JobError as error:
+        # Show the reader's own error, since the advice that `evaluate` adds does not apply here.
+        cause = error.__context__ or error
+        return Analysis(layers, f"No predictions, as the {split} set cannot be read.\n{cause}")
+
+
+def _with_data(layers: LayerTable | str, loaded: Run, split: str, colour: int) -> Analysis:
+    examples, description, readout = loaded._held_out(), loaded._description, loaded._readout
+    shape, recorder = description.output_shape or (), OutcomeRecorder(readout)
+    has_one = len(shape) == 1 and description.output_like is None
+    has_one = has_one and (readout.classes is not None or shape[0] <= _MOST_OUTPUTS)
+    found = loaded._evaluate(examples, on_batch=recorder.add if has_one else None)
+    evaluation = _evaluation(found, loaded, split, colour)
+    importance = importance_of(loaded._trained, examples)
+    if (outcomes := recorder.result()) is None:
+        return Analysis(layers, evaluation, _NO_OUTCOMES, importance, _NO_OUTCOMES)
+    ranked = [] if isinstance(importance, str) else [each.name for each in importance.columns]
+    mistakes = worst_mistakes(outcomes, examples, description.encoding, ranked)
+    return Analysis(layers, evaluation, calibrate(outcomes, colour), importance, mistakes)
 
 
 def _layers(run: RunLog, loaded: Run | None) -> LayerTable | str:
@@ -123,30 +164,16 @@ def _layers(run: RunLog, loaded: Run | None) -> LayerTable | str:
     return tabulate_layers(training.model, is_python)
 
 
-def _evaluation(run: RunLog, loaded: Run, colour: int) -> Evaluation | str:
-    held_out = run.result.held_out() if run.result else {}
-    if not held_out:
-        return "No predictions, as the job holds nothing out. Give it data.holdout or data.test."
-    split = "test" if "test" in held_out else "validation"
-    try:
-        found = loaded.evaluate()
-    except JobError as error:
-        # Show the reader's own error, since the advice that `evaluate` adds does not apply here.
-        return f"No predictions, as the {split} set cannot be read.\n{error.__context__ or error}"
-    scores: Scores = {name: value for name, value in found.items() if isinstance(value, float)}
+def _evaluation(found: dict[str, Any], loaded: Run, split: str, colour: int) -> Evaluation:
+    scored = functools.partial(Evaluation, split, *split_baseline(found))
     where = f"{found['count']:,} examples of the {split} set"
     if "confusion" in found:
-        labels = [_visible(str(label)) for label in loaded.classes or ()]
+        labels = [visible(label) for label in loaded.classes or ()]
         matrix = confusion_matrix(labels, np.array(found["confusion"]))
-        return Evaluation(split, scores, f"Confusion matrix for the {where}.", matrix)
+        return scored(f"Confusion matrix for the {where}.", matrix)
     pairs = np.array(found.get("pairs", ())).reshape(-1, 2)
     if len(pairs) and np.isfinite(pairs).all():
         caption = f"{len(pairs):,} residuals from the {where}."
-        return Evaluation(split, scores, caption, charts=residual_charts(pairs, colour))
+        return scored(caption, charts=residual_charts(pairs, colour))
     caption = "A confusion matrix needs up to 1,000 known classes, and residuals a finite quantity."
-    return Evaluation(split, scores, f"This model has no confusion matrix or residuals. {caption}")
-
-
-def _visible(label: str) -> str:
-    """Quote a label that would be invisible, such as a text model's space or newline."""
-    return label if label.strip() and label.isprintable() else repr(label)
+    return scored(f"This model has no confusion matrix or residuals. {caption}")

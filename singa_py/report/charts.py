@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from singa_py.job.spec.schema import SPLITS
-from singa_py.report.runs import RunLog
+from singa_py.report.runs import FinalResult, RunLog
 
 Point = tuple[float, float]
 
@@ -89,6 +89,8 @@ class Chart:
     x: Axis
     y: Axis
     series: list[Series]
+    marked_x: float | None = None
+    """Where to draw an upright line."""
 
     def places(self, points: Iterable[Point]) -> list[str]:
         """SVG coordinates, in which y points down."""
@@ -117,12 +119,22 @@ def curve_charts(runs: Sequence[RunLog]) -> list[Chart]:
             for number, run in enumerate(runs)
             for split, points in run.curves.get(metric, {}).items()
         ]
+        result = runs[0].result if len(runs) == 1 else None
+        if (guessed := _guessed(result, metric)) is not None:
+            series.append(Series("guessing", 0, "guide", [(x, guessed) for x in (0, steps.high)]))
         values = [value for each in series for _, value in each.points]
         low, high = min(values), max(values)
         # A learning-rate schedule is easiest to recognise on a linear axis.
         y = linear_axis(0, high) if metric == "lr" else value_axis(low, high)
-        charts.append(Chart(_OF_THE_UPDATER.get(metric, metric), "step", steps, y, series))
+        kept = result.best_step if result and metric not in _OF_THE_UPDATER else None
+        charts.append(Chart(_OF_THE_UPDATER.get(metric, metric), "step", steps, y, series, kept))
     return charts
+
+
+def _guessed(result: FinalResult | None, metric: str) -> float | None:
+    """What guessing scores on the validation set, or else on the test set."""
+    baseline = result.baseline if result else {}
+    return baseline.get("validation", baseline.get("test", {})).get(metric)
 
 
 def splits_drawn(runs: Sequence[RunLog]) -> dict[str, int]:

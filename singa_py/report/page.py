@@ -53,11 +53,14 @@ def _render(runs: Sequence[RunLog]) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"duration": tables.duration, "grouped": "{:,}".format}
+    templates.filters["figure"] = tables.figure
+    templates.globals["OF_GUESSING"] = tables.OF_GUESSING
     analyses = [analyse(run, colour) for colour, run in enumerate(runs)]
     differing, agreeing = tables.job_keys(runs)
     return templates.get_template("page.html").render(
         runs=runs,
         results=tables.results(runs, analyses),
+        verdicts=list(map(tables.verdicts, runs, analyses)),
         differing=differing,
         agreeing=agreeing,
         charts=curve_charts(runs),

@@ -29,6 +29,8 @@ class FinalResult(_Scored):
     steps: int
     digest: str
     best_step: int | None = None
+    baseline: dict[str, Scores] = {}
+    """What guessing scores on each held-out set. Older runs do not say."""
 
 
 class LoggedStep(_Scored):

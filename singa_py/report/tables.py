@@ -1,18 +1,21 @@
 """A report's tables: results and job keys with a column for each run, and each worker's time."""
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from singa_py.job.building.baselines import verdict
 from singa_py.job.spec.identity import leaves
 from singa_py.report.analysis import Analysis, Evaluation
-from singa_py.report.runs import LoggedStep, RunLog
+from singa_py.report.runs import LoggedStep, RunLog, Scores
 from singa_py.step.stopwatch import PHASES
 
 Comparison = dict[str, list[str | None]]
 """By heading, a cell for each run; None where a run has no such thing."""
 
+OF_GUESSING = " of guessing"
 _HASH_CHARACTERS = 12
 
 
@@ -42,15 +45,37 @@ def job_keys(runs: Sequence[RunLog]) -> tuple[Comparison, Comparison]:
     return differing, {key: cells[:1] for key, cells in rows.items() if key not in differing}
 
 
+def _held_out(run: RunLog, analysis: Analysis) -> Iterator[tuple[str, Scores, Scores]]:
+    """Each held-out set, with the model's scores and those of guessing."""
+    if run.result is None:
+        return
+    found = analysis.evaluation
+    for split, scores in run.result.held_out().items():
+        baseline = run.result.baseline.get(split, {})
+        if isinstance(found, Evaluation) and found.split == split:
+            scores, baseline = {**found.scores, **scores}, {**found.baseline, **baseline}
+        yield split, scores, baseline
+
+
 def _scores(run: RunLog, analysis: Analysis) -> dict[str, str]:
-    cells, found = dict[str, str](), analysis.evaluation
-    for split, stored in (run.result.held_out() if run.result else {}).items():
-        more = found.scores if isinstance(found, Evaluation) and found.split == split else {}
-        scores = more | stored
-        count = scores.pop("count", None)
-        cells |= {f"{split} {metric}": figure(value) for metric, value in scores.items()}
-        cells[f"{split} examples"] = f"{count or 0:,.0f}"
+    cells = {}
+    for split, scores, baseline in _held_out(run, analysis):
+        for metric in (metric for metric in scores if metric != "count"):
+            cells[f"{split} {metric}"] = figure(scores[metric])
+            if metric in baseline:
+                cells[f"{split} {metric}{OF_GUESSING}"] = figure(baseline[metric])
+        cells[f"{split} examples"] = f"{scores.get('count') or 0:,.0f}"
     return cells
+
+
+def verdicts(run: RunLog, analysis: Analysis) -> list[str]:
+    """A remark for each held-out set on which the model hardly beats guessing."""
+    remarks = []
+    for split, *both in _held_out(run, analysis):
+        scores, baseline = ({k: math.nan if x is None else x for k, x in s.items()} for s in both)
+        if remark := verdict({"count": 0} | scores, baseline):
+            remarks.append(f"On the {split} set: {remark}")
+    return remarks
 
 
 def _summary(run: RunLog) -> dict[str, str]:

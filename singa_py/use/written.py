@@ -17,13 +17,19 @@ from singa_py.data.formats.tables.readers import open_sheet
 from singa_py.errors import JobError
 
 
+def table_of(encoding: Encoding) -> TableSchema | None:
+    """The table that an encoding is, or through which it reads its texts or pictures' names."""
+    table = getattr(encoding, "table", encoding)
+    return table if isinstance(table, TableSchema) else None
+
+
 @contextlib.contextmanager
 def _opened(encoding: Encoding, file: DataFile) -> Iterator[tuple[Sheet, list[str]]]:
     """The file as the encoding reads it, and so with the same rows, and its columns' names."""
-    if isinstance(encoding, TableSchema):
-        optional = [f.name for f in encoding.inputs if f.had_gaps and encoding.has_header]
-        with open_sheet(file, Hints(encoding.spelling, encoding.names, False, optional)) as sheet:
-            yield sheet, sheet.names or _names_by_position(encoding, sheet.width)
+    if table := table_of(encoding):
+        optional = [f.name for f in table.inputs if f.had_gaps and table.has_header]
+        with open_sheet(file, Hints(table.spelling, table.names, False, optional)) as sheet:
+            yield sheet, sheet.names or _names_by_position(table, sheet.width)
     elif isinstance(encoding, SequenceEncoding):
         with open_sheet(file, Hints(Spelling(), (), is_new=False)) as sheet:
             yield sheet, sheet.names or []

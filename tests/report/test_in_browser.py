@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import singa_py
 from singa_py.report.page import write_report
-from tests.report.samples import CLASSES, LAYER, copy_run, job_for, read_lines
+from tests.report.samples import CLASSES, LAYER, MARKUP, copy_run, job_for, read_lines
 from tests.training.harness import write_job
 
 PHONE, DESKTOP = 360, 1200
@@ -113,6 +113,21 @@ def test_a_classifier(show, classifier):
     assert [row[:-1] for row in table(page, ".matrix")] == expected
 
 
+def test_a_table_whose_cells_look_like_markup(show, tabular):
+    page = show(tabular)
+    result, results = json.loads((tabular / "result.json").read_text()), table(page, "#results")
+    assert ["test loss of guessing", f"{result['baseline']['test']['loss']:.4f}"] in results
+    losses = [line["validation"]["loss"] for line in read_lines(tabular) if "validation" in line]
+    figure, guessed = chart(page, "loss"), result["baseline"]["validation"]["loss"]
+    drawn = read_off(figure, "path.validation:not(.dots)")
+    assert len(losses) == 12 and drawn == pytest.approx((min(losses), max(losses)), abs=0.02)
+    assert read_off(figure, "path.guide") == pytest.approx((guessed, guessed), abs=0.02)
+    assert figure.locator("line.kept").count() == 1
+    assert table(page, "#importance")[0][0] == "<i>size"
+    assert [row[4].startswith(MARKUP) for row in table(page, "#mistakes")] == [True] * 10
+    assert sum(int(row[2]) for row in table(page, "#calibration")) == 500
+
+
 def test_a_regressor_and_its_workers(show, regressor):
     page = show(regressor)
     x, y = (np.load(regressor.parent / f"test-{name}.npy") for name in "xy")
@@ -204,7 +219,9 @@ def test_a_run_whose_data_is_gone(show, classifier, tmp_path):
     job.write_text(job.read_text().replace(str(classifier.parent), str(tmp_path / "<img>")))
     page = show(run)
     assert "<img>" in page.inner_text("#predictions .note")
-    assert "test accuracy" in page.inner_text("#results")
+    assert "test accuracy of guessing" in page.inner_text("#results")
+    for section in ("calibration", "importance", "mistakes"):
+        assert "Left out" in page.inner_text(f"#{section} .note")
     assert table(page, "#model")[1][0] == LAYER
     assert page.locator("#curves figure").count() == 4
 
