@@ -60,10 +60,29 @@ class Quantity(Struct, tag="quantity", frozen=True):
         return examples.with_values(TARGET, values)
 
 
+class Target(Struct, frozen=True):
+    """One of several targets."""
+
+    name: str
+    meaning: Classes | Quantity | None
+    outputs: int
+    """How many of the model's outputs are its own."""
+
+
+class Targets(Struct, tag="targets", frozen=True):
+    """y has a float for each target, and the model's outputs for them lie side by side."""
+
+    each: list[Target]
+
+    @property
+    def outputs(self) -> int:
+        return sum(target.outputs for target in self.each)
+
+
 class Encoding(Struct, tag_field="format", frozen=True, kw_only=True):
     """Each format has a subclass. Its tag and fields are stored in a run's model.json."""
 
-    target: Classes | Quantity | None = None
+    target: Classes | Quantity | Targets | None = None
     """With None, the targets are used as they are stored."""
     float64: tuple[str, ...] = ()
     """The columns that stay float64 until they are scaled, as float32 would lose differences."""
@@ -81,7 +100,7 @@ class Encoding(Struct, tag_field="format", frozen=True, kw_only=True):
         """What a message calls one of an example's values of x."""
         return f"x[{position}]"
 
-    def target_name(self) -> str:
+    def target_name(self, position: int = 0) -> str:
         return "the target"
 
     def numbers(self, rows: np.ndarray) -> np.ndarray:

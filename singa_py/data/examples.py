@@ -43,6 +43,10 @@ class Examples:
     """Each example's path, where an example is a file of its own."""
     starts: list[tuple[int, DataFile]] = field(default_factory=list)
     """Where a table is several files, the first example of each."""
+    groups: NDArray[np.int64] | None = None
+    """For the training set of a job with data.group: a number for each example's group."""
+    times: NDArray[np.float64] | None = None
+    """Likewise for data.time."""
 
     @staticmethod
     def of(columns: Mapping[str, Column], file: DataFile, **others: Any) -> "Examples":
@@ -121,7 +125,11 @@ class Examples:
             places = converted(indices, np.int64, lambda part: own.start + part * own.step)
         else:
             places = _rows_of(own, indices)
-        return replace(self, columns=columns, places=places, sources={}, names=names, starts=[])
+        groups, times = (
+            x if x is None else _rows_of(x, indices) for x in (self.groups, self.times)
+        )
+        taken = replace(self, columns=columns, places=places, groups=groups, times=times)
+        return replace(taken, sources={}, names=names, starts=[])
 
     def place(self, index: int, with_file: bool = False) -> str:
         """Where the user finds an example, such as "line 12". One of several files may be named."""

@@ -29,6 +29,8 @@ def fingerprint(examples: Examples) -> str:
                 digest.update(np.ascontiguousarray(chunk, "<f8").data)
         else:
             add_to_digest(digest, column)
+    if examples.groups is not None or examples.times is not None:
+        add_to_digest(digest, [examples.groups, examples.times])
     return digest.hexdigest()
 
 

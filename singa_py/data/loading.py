@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from singa_py.column_names import INPUT, TARGET
+from singa_py.data import splitting
 from singa_py.data.encoding import Encoding, Quantity
 from singa_py.data.examples import Examples, converted, integer_extremes, narrowed
 from singa_py.data.files import DataFile
@@ -19,6 +20,7 @@ from singa_py.data.normalize import Scaling
 from singa_py.data.ragged import RaggedRows, holds_sequences
 from singa_py.data.sample import needs_float64, sampled
 from singa_py.data.shared import shared
+from singa_py.data.splitting import class_numbers
 from singa_py.errors import JobError
 from singa_py.machine import granted_memory
 from singa_py.mapped import chunks, mapping_of
@@ -26,11 +28,12 @@ from singa_py.random import Stream
 from singa_py.run.legacy import Legacy, remark
 
 _Target = TypeVar("_Target")
+_Value = TypeVar("_Value")
 TargetUse = Literal["classes", "class numbers", "binary", "quantity", "unused", "unknown"]
 """How the loss uses the targets. "class numbers" must stay as stored, because the loss ignores one
 of them. "unknown" is for a model in Python."""
 
-_ROWS_AT_A_TIME = 1 << 20
+SHARE_KEYS = {"test": "data.holdout", "validation": "data.validation_share"}
 NARROWED = remark("float32", "numbers become float32 before they are centred, and lose differences")
 
 
@@ -57,7 +60,8 @@ class Request:
 
     files: dict[str, list[DataFile]]
     """By split, with "train" first."""
-    holdout: float | None
+    shares: dict[str, float]
+    """The share of the training rows that each split takes from them, with "test" first."""
     stratify: bool
     seed: int
     batch: int
@@ -76,6 +80,8 @@ class Request:
     earlier: Encoding | None = None
     """That of the run that the job starts from, whose weights expect what it fitted."""
     legacy: tuple[Legacy, ...] = ()
+    target_uses: tuple[TargetUse, ...] = ()
+    """In place of `target_use`, if each of several targets has a loss of its own."""
 
     def file(self, key: str, name: str) -> DataFile:
         """The file that the job names under `key`."""
@@ -105,88 +111,70 @@ class Request:
                 f"Lower {key} or train.batch.",
             )
 
-    def held_out_count(self, count: int) -> int:
-        held = round(count * (self.holdout or 0))
-        if not 0 < held < count:
-            raise self.error(
-                "data.holdout",
-                f"{self.holdout} of {count} example(s) leaves none to "
-                f"{'train' if held else 'test'} on. Change the share, or remove it.",
-            )
-        return held
+    def held_out_sizes(self, count: int) -> dict[str, int]:
+        """How many of the training set's `count` examples each of `shares` takes."""
+        sizes = {split: round(count * share) for split, share in self.shares.items()}
+        for split, size in sizes.items():
+            if not size or sum(sizes.values()) >= count:
+                use = "train" if size else {"validation": "validate"}.get(split, split)
+                raise self.error(
+                    SHARE_KEYS[split],
+                    f"{self.shares[split]} of {count} example(s) leaves none to {use} on. "
+                    "Change the share, or remove it.",
+                )
+        return sizes
 
-    def mark_holdout(self, is_held: np.ndarray, classes: np.ndarray | None) -> None:
-        """Sets the test's rows in `is_held`, stratified if each row's class number is given.
+    def mark_splits(
+        self,
+        parts: np.ndarray,
+        classes: np.ndarray | None,
+        groups: np.ndarray | None = None,
+        times: np.ndarray | None = None,
+    ) -> dict[str, int]:
+        """Numbers the held-out rows in `parts`, which holds zeros. Returns each split's number."""
+        sizes = list(self.held_out_sizes(len(parts)).values())
+        stream, lack = Stream(self.seed).split("holdout"), "examples"
+        if times is not None:
+            splitting.by_time(parts, sizes, times)
+            lack = "different times in the column of data.time"
+        elif groups is not None:
+            splitting.by_group(parts, sizes, stream, groups, classes)
+            lack = "groups in the column of data.group"
+            lack += "" if classes is None else ", as data.stratify keeps every class in training"
+        else:
+            splitting.at_random(parts, sizes, stream, classes)
+        numbers = {split: number for number, split in enumerate(["train", *self.shares])}
+        for split in self.shares:
+            if not splitting.count_of(parts, numbers[split]):
+                problem = f"the {split} set would be empty: there are too few {lack}."
+                raise self.error(SHARE_KEYS[split], f"{problem} Add some, or hold out less.")
+        return in_order(numbers)
 
-        Both arrays may be memory-mapped, and are never copied whole.
-        """
-        count, stream = len(is_held), Stream(self.seed).split("holdout")
-        left = self.held_out_count(count)
-        if classes is not None:
-            quotas = _quotas(classes, left)
-            # If no two labels are equal, they are not classes.
-            classes, left = (classes, int(quotas.sum())) if quotas.any() else (None, left)
-        for start in range(0, count, _ROWS_AT_A_TIME):
-            wanted = min(_ROWS_AT_A_TIME, left if classes is None else count - start)
-            rows = stream.permutation(count, start, start + wanted)
-            if classes is not None:
-                # Each class gives its first rows in the shuffle, until its quota is met.
-                rows = rows[np.argsort(classes[rows], kind="stable")]
-                own = classes[rows]
-                rows = rows[np.arange(len(own)) - own.searchsorted(own) < quotas[own]]
-                quotas -= np.bincount(classes[rows], minlength=len(quotas))
-            is_held[rows] = True
-            if not (left := left - len(rows)):
-                return
-
-    def holdout_rows(
+    def split_rows(
         self, count: int, labels: Sequence[Hashable] | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Which of `count` rows are for training and which for the test, each in file order."""
+    ) -> dict[str, np.ndarray]:
+        """Which of `count` rows stay for training and which each share takes, in file order."""
         classes = class_numbers(labels, {}) if self.stratify and labels is not None else None
         return self._parted(count, classes)
 
-    def _parted(self, count: int, classes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        is_held = np.zeros(count, np.bool_)
-        self.mark_holdout(is_held, classes)
-        return _places_of(is_held, False), _places_of(is_held, True)
+    def _parted(self, count: int, classes: np.ndarray | None) -> dict[str, np.ndarray]:
+        numbers = self.mark_splits(parts := np.zeros(count, np.uint8), classes)
+        return {split: splitting.rows_of(parts, number) for split, number in numbers.items()}
 
     def with_holdout(self, splits: dict[str, Examples]) -> dict[str, Examples]:
-        """The splits, with a test set taken from the training set if the job asks for one."""
-        if self.holdout is None:
+        """The splits, and the validation and test sets that the job takes from the training set."""
+        if not self.shares:
             return splits
         y = splits["train"].columns.get(TARGET) if self.stratify else None
         classes, seen = None, dict[Hashable, int]()
         if isinstance(y, np.ndarray) and y[0].size == 1 and integer_extremes([y]):
             classes = converted(y.ravel(), np.int64, lambda x: class_numbers(x.tolist(), seen))
-        kept, held = self._parted(len(splits["train"]), classes)
-        return splits | {"train": splits["train"].take(kept), "test": splits["train"].take(held)}
+        rows = self._parted(len(splits["train"]), classes)
+        return in_order(splits | {split: splits["train"].take(own) for split, own in rows.items()})
 
 
-def _places_of(marks: np.ndarray, wanted: bool) -> np.ndarray:
-    def pieces() -> Iterator[np.ndarray]:
-        for start in range(0, len(marks), _ROWS_AT_A_TIME):
-            yield start + np.flatnonzero(marks[start : start + _ROWS_AT_A_TIME] == wanted)
-
-    marked = int(np.count_nonzero(marks))
-    return shared((marked if wanted else len(marks) - marked,), np.int64, pieces)
-
-
-def class_numbers(labels: Sequence[Hashable], seen: dict[Hashable, int]) -> np.ndarray:
-    """Numbers the labels in order of first appearance, going on from those in `seen`."""
-    return np.array([seen.setdefault(label, len(seen)) for label in labels], np.int64)
-
-
-def _quotas(classes: np.ndarray, held: int) -> np.ndarray:
-    """Shares `held` rows among the classes by largest remainder, but never takes a class's last."""
-    sizes = np.zeros(classes.max() + 1, np.int64)
-    for part in chunks(classes):
-        sizes += np.bincount(part, minlength=len(sizes))
-    shares = [divmod(size * held, len(classes)) for size in sizes.tolist()]
-    quotas, remainders = np.array(shares).T
-    order = np.argsort(-remainders, kind="stable")
-    quotas[order[(quotas < sizes - 1)[order]][: held - quotas.sum()]] += 1
-    return np.asarray(quotas)
+def in_order(splits: dict[str, _Value]) -> dict[str, _Value]:
+    return {split: splits[split] for split in ("train", "validation", "test") if split in splits}
 
 
 class Source(NamedTuple):
@@ -211,7 +199,7 @@ def source_of(
     if facts:
         any_file = next(iter(splits["train"].files.values()))
         fingerprints["facts"] = plain_fingerprint("facts", facts, any_file)
-    return Source(splits, facts or {}, fingerprints, encoding)
+    return Source(in_order(splits), facts or {}, fingerprints, encoding)
 
 
 def read_splits(request: Request, encoding: Encoding) -> Source:

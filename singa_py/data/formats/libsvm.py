@@ -134,10 +134,11 @@ def sniff(head: bytes) -> bool:
 
 def load(request: Request) -> Source:
     lines = {split: read_lines(own) for split, own in request.files.items()}
-    if request.holdout is not None:
+    if request.shares:
         whole = lines["train"]
         labels = list(map(_label_key, whole.labels)) if request.stratify else None
-        lines["train"], lines["test"] = map(whole.take, request.holdout_rows(len(whole.x), labels))
+        for split, rows in request.split_rows(len(whole.x), labels).items():
+            lines[split] = whole.take(rows)
     train = lines["train"]
     target = request.kept(_fit_target(train, request.target_use))
     if not len(indices := train.x.features):

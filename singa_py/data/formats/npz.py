@@ -128,7 +128,7 @@ def load(request: Request, encoding: NpzEncoding | None = None) -> Source:
     files, encoding = request.files, encoding or NpzEncoding(keep_integers=request.may_read_ids)
     held, splits, unused = splits_in(files["train"][0]), dict[str, Examples](), []
     for split in SUFFIXES:
-        is_given = split in files or (split == "test" and request.holdout is not None)
+        is_given = split in files or split in request.shares
         own = files["train"] if split in held and not is_given else files.get(split, [])
         if own:
             splits[split] = encoding.read_split(own, split, True, float64_in(splits.get("train")))

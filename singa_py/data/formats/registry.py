@@ -15,7 +15,7 @@ from singa_py.data.formats.images import cifar, images
 from singa_py.data.formats.sequences import load as sequences
 from singa_py.data.formats.singa import stores
 from singa_py.data.formats.tables import load as tables
-from singa_py.data.formats.tables.fields import SPELLING_KEYS
+from singa_py.data.formats.tables.fields import ROLES, SPELLING_KEYS
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.loading import Source
 
@@ -55,7 +55,7 @@ FORMATS = {
         "CSV files",
         tables.load,
         TableEncoding,
-        keys=("target", "columns", *SPELLING_KEYS),
+        keys=("target", "columns", *ROLES, *SPELLING_KEYS),
     ),
     "images": Format(
         "picture files",

@@ -39,16 +39,16 @@ class TextEncoding(Encoding, tag="text", frozen=True, kw_only=True):
 
 
 def load(request: Request, context: int, vocabulary: str | None) -> Source:
-    """`vocabulary` names a file that lists the text's bytes. The holdout is the text's end."""
+    """`vocabulary` names a file that lists the text's bytes. The text's end is held out."""
     first = {split: own[0] for split, own in request.files.items()}
     if vocabulary:
         characters, texts = _ids_of_bytes(request, vocabulary, context)
     else:
         characters, texts = _ids_of_characters(request)
-    if request.holdout is not None and not request.absent.paths:
-        kept = len(texts["train"]) - request.held_out_count(len(texts["train"]))
-        texts["train"], texts["test"] = np.split(texts["train"], [kept])
-        first["test"] = first["train"]
+    if not request.absent.paths:
+        for split, size in request.held_out_sizes(len(texts["train"])).items():
+            texts["train"], texts[split] = np.split(texts["train"], [-size])
+            first[split] = first["train"]
     splits = {
         split: windows(ids, context, first[split], overlap=split == "train")
         for split, ids in texts.items()

@@ -10,13 +10,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from singa_py.column_names import INPUT
-from singa_py.data.encoding import Classes, Encoding, Quantity
+from singa_py.data.encoding import Classes, Encoding, Quantity, Target, Targets
 from singa_py.data.formats.libsvm import LibsvmEncoding
+from singa_py.data.formats.names import places
 from singa_py.data.formats.tables.earlier import renamed
 from singa_py.data.formats.tables.fields import Field, TableSchema
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Absent, Source
-from singa_py.data.names import places
 from singa_py.data.normalize import Scaling
 from singa_py.errors import JobError
 from singa_py.job.building.axes import IDS, OUTPUT, VALUES, Axes, Parts
@@ -28,6 +28,7 @@ from singa_py.run import files, stored_job
 
 Names = Sequence[Hashable]
 _STATED_SCALINGS = ("unit", "fixed", "none")
+_SPLIT_KEYS = ("holdout", "validation_share", "stratify", "group", "time")
 
 
 class Earlier(NamedTuple):
@@ -105,19 +106,19 @@ def load_after(job: Job, absent: Absent, earlier: Earlier | None) -> tuple[Sourc
 def _is_resplit(job: Job, earlier: Earlier) -> bool:
     """Whether the job's training files give the earlier run's examples under that run's holdout."""
     data, known = earlier.job.get("data", {}), earlier.job.get("fingerprints", {})
-    seed, holdout, stratify = earlier.job.get("seed", 0), data.get("holdout"), data.get("stratify")
-    is_split_alike = (holdout, stratify) == (job.data.holdout, job.data.stratify) and (
-        holdout is None or seed == job.seed
+    seed, keys = earlier.job.get("seed", 0), {key: data.get(key) for key in _SPLIT_KEYS}
+    theirs = replace(job.data, validation=None, test=None, **keys)
+    is_split_alike = all(getattr(job.data, key) == value for key, value in keys.items()) and (
+        not theirs.shares or seed == job.seed
     )
     # A run that kept another's scaling has not fitted these examples.
     if is_split_alike or "scaling" in known or earlier.normalize != job.data.normalize:
         return False
-    theirs = replace(job.data, holdout=holdout, stratify=stratify, validation=None, test=None)
     try:
         found = load_source(replace(job, seed=seed, data=theirs)).fingerprints
     except JobError:
         return False
-    return all(found[x] == known.get(x) for x in (("train", "test") if holdout else ("train",)))
+    return all(found[split] == known.get(split) for split in ("train", *theirs.shares))
 
 
 def _is_near(shift: Any, scale: Any, other_shift: Any, other_scale: Any) -> bool:
@@ -294,7 +295,15 @@ def _names(description: Description, encoding: Encoding) -> dict[str, Names]:
         names |= {f"{IDS}{field.key}": [None, *field.categories] for field in encoding.embedded}
         if isinstance(encoding.target, Quantity):
             names[OUTPUT] = [(encoding.target_field.name,)]
+    if isinstance(encoding.target, Targets):
+        names[OUTPUT] = [name for target in encoding.target.each for name in _outputs(target)]
     return names
+
+
+def _outputs(target: Target) -> Names:
+    if isinstance(target.meaning, Classes):  # a lone score is that of the second class
+        return [(target.name, label) for label in target.meaning.labels[-target.outputs :]]
+    return [(target.name,)]
 
 
 def _values(encoding: Encoding) -> Names | None:

@@ -18,6 +18,7 @@ from singa_py.data.formats.columns import PythonEncoding, from_columns
 from singa_py.data.formats.registry import FORMATS, format_of
 from singa_py.data.formats.sequences.guess import guess_fields
 from singa_py.data.formats.singa.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
+from singa_py.data.formats.tables.fields import ROLES
 from singa_py.data.loading import Absent, Request, Source, TargetUse, source_of_arrays
 from singa_py.data.normalize import Scaling
 from singa_py.data.ragged import RaggedRows
@@ -52,6 +53,11 @@ def _read_files(job: Job, request: Request) -> Source:
     first = request.files["train"][0]
     name = job.data.format or format_of(first)
     row = FORMATS[name]
+    # Other keys of tables say how a file is spelled, but to ignore these would change the result.
+    for key in ROLES:
+        if getattr(job.data, key) and key not in row.keys:
+            problem = f"names a table's column, but {first.path} reads as {name} data. Remove it."
+            raise job.origin.error(f"data.{key}", problem)
     try:
         return row.load(request, **{key: getattr(job.data, key) for key in row.keys})
     except JobError as error:
@@ -73,7 +79,7 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
     layer_names = {layer.name for layer in layers}
     return Request(
         files={split: files_of(job, split) for split in job.data.splits()},
-        holdout=job.data.holdout,
+        shares=job.data.shares,
         stratify=bool(job.data.stratify) and _target_use(job.model) != "quantity",
         seed=job.seed,
         batch=job.train.batch,
@@ -132,7 +138,7 @@ def _call_python(job: Job, request: Request, reference: str) -> Source:
         made = code.function(Path(job.data.root))
     except Exception as error:
         raise job.origin.error("data.python", code.describe(error)) from error
-    allowed = {*SPLITS, "facts"} - ({"test"} if job.data.holdout else set())
+    allowed = {*SPLITS, "facts"} - job.data.shares.keys()
     if not isinstance(made, Mapping) or "train" not in made or not made.keys() <= allowed:
         found = (
             f"the keys {list(made)}" if isinstance(made, Mapping) else f"a {type(made).__name__}"
@@ -140,7 +146,8 @@ def _call_python(job: Job, request: Request, reference: str) -> Source:
         raise job.origin.error(
             "data.python",
             f"the function returned {found}. Return a dict with 'train' and, if you like, "
-            "'validation', 'facts', and 'test' unless data.holdout makes it.",
+            "'validation', 'facts', and 'test' unless data.holdout makes it. Likewise, "
+            "data.validation_share makes 'validation'.",
         )
     if not isinstance(facts := made.get("facts", {}), dict):
         raise job.origin.error("data.python", "'facts' must be a dict.")

@@ -25,6 +25,7 @@ from singa_py.run.legacy import Legacy
 
 Count = Annotated[int, Meta(ge=1)]
 PathText = Annotated[str, Meta(min_length=1)]
+ColumnName = Annotated[str, Meta(min_length=1)]
 Side = Annotated[int, Meta(ge=1, le=2**14)]
 Paths = PathText | Annotated[tuple[PathText, ...], Meta(min_length=1)]
 ByChannel = Annotated[tuple[float, ...], Meta(min_length=1)]
@@ -111,9 +112,22 @@ class Data(_Section, frozen=True, kw_only=True):
     holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """The fraction of the training rows that becomes the test set. The seed picks the rows, and
     both parts keep file order. Of a text, the end is held out. Not together with `test`."""
+    validation_share: Annotated[float, Meta(gt=0, lt=1)] | None = None
+    """Like `holdout`, for the validation set: a further fraction of all the rows of `train`. Not
+    together with `validation`."""
     stratify: bool | None = None
-    """Whether `holdout` takes the same share of each class, and leaves each class at least one
-    example to train on. It has no effect unless an example's target is one class."""
+    """Whether `holdout` and `validation_share` take the same share of each class, and leave each
+    class at least one example to train on. It has no effect unless an example's target is a
+    class."""
+    group: ColumnName | None = None
+    """A table's column whose equal values stay in one split, such as a patient's id. It is no
+    input."""
+    time: ColumnName | None = None
+    """A table's column of dates or numbers. The latest rows become the test set, and those before
+    them the validation set. Not together with `group` or `stratify`."""
+    weight: ColumnName | None = None
+    """A table's column that says how much each row counts in the loss and the scores. It is no
+    input, and a model in Python gets it as the column `mask`."""
     normalize: Literal["standard", "robust", "unit", "fixed", "none"] = "standard"
     """`"standard"` is by the mean and deviation of each column or channel in the training set, and
     `"robust"` by its median and interquartile range. `"unit"` is (x / 255 - `mean`) / `std`, and
@@ -143,6 +157,12 @@ class Data(_Section, frozen=True, kw_only=True):
     @property
     def states_scaling(self) -> bool:
         return self.normalize == "fixed" or (self.mean, self.std) != (None, None)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """By split, the share of the training rows that it takes."""
+        stated = {"test": self.holdout, "validation": self.validation_share}
+        return {split: share for split, share in stated.items() if share}
 
     def splits(self) -> dict[str, str | tuple[str, ...] | ArrayFiles]:
         """The files of each split that has some, the training set first."""

@@ -82,10 +82,10 @@ def load(request: Request, resize: int | tuple[int, ...] | None) -> Source:
     listings = {split: list_pictures(own) for split, own in request.files.items()}
     pictures, notes = listings["train"]
     classes_of(pictures)  # a misplaced picture is refused, whether or not it is held out
-    if request.holdout is not None:
-        parts = request.holdout_rows(len(pictures), [picture.label for picture in pictures])
-        kept, held = ([pictures[i] for i in rows] for rows in parts)
-        listings |= {"train": Listing(kept, notes), "test": Listing(held, [])}
+    if request.shares:
+        labels = [picture.label for picture in pictures]
+        for split, rows in request.split_rows(len(pictures), labels).items():
+            listings[split] = Listing([pictures[i] for i in rows], notes * (split == "train"))
     pictures = listings["train"].pictures
     channels, *usual = usual_shape(pictures)
     height, width = (resize, resize) if isinstance(resize, int) else resize or usual

@@ -65,7 +65,7 @@ def _lines(file: DataFile) -> Iterator[Record]:
 def _rows(file: DataFile, names: Collection[str] | None) -> Iterator[Record]:
     import pyarrow as pa
 
-    from singa_py.data.formats.tables import parquet
+    from singa_py.data.formats.tables.readers import parquet
 
     with file.open() as stream:
         try:

@@ -120,3 +120,8 @@ def without_missing(text: pa.Array, markers: Iterable[str]) -> pa.Array:
 
 def matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
+
+
+def is_missing(column: pa.Array) -> np.ndarray:
+    """For a parsed column of categories or of numbers."""
+    return np.asarray(pc.equal(column, "") if column.type == pa.string() else pc.is_nan(column))

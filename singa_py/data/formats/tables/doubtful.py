@@ -14,11 +14,10 @@ import pyarrow.compute as pc
 
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables.cells import Cells, groups, matches, without_missing
-from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.fields import Settings, folded
-from singa_py.data.formats.tables.fit import FEW_VALUES, infer_kinds
+from singa_py.data.formats.tables.kinds import FEW_VALUES, infer_kinds
 from singa_py.data.formats.tables.parse import positions, renamed
-from singa_py.data.formats.tables.readers import open_sheet
+from singa_py.data.formats.tables.readers import Hints, open_sheet
 
 _NUMBER = "[-+\u2212]?[.,]?[0-9](?:[0-9., '\xa0\u202f\u2019]*[0-9.,])?(?:[eE][-+]?[0-9]+)?"
 _AFFIXED = re.compile(
@@ -37,8 +36,8 @@ _CURRENCIES = ("USD", "EUR", "GBP", "JPY", "CNY", "INR", "CHF", "CAD", "AUD", "R
 
 def survey(files: Sequence[DataFile], settings: Settings) -> list[tuple[str, Any, str]]:
     table, stated = infer_kinds(files, settings), set(map(folded, settings.rules))
-    target, spelling = table.target_field.name, table.spelling
-    fields = [f for f in (*table.inputs, table.target_field) if f.kind in ("number", "whole")]
+    targets, spelling = {field.name for field in table.target_fields}, table.spelling
+    fields = [f for f in (*table.inputs, *table.target_fields) if f.kind in ("number", "whole")]
     names = [f.name for f in fields if folded(f.name) not in stated]
     texts, numbers = {n: Counter[str]() for n in names}, {n: set[str]() for n in names}
     rows = 0
@@ -52,7 +51,7 @@ def survey(files: Sequence[DataFile], settings: Settings) -> list[tuple[str, Any
                     is_text = ~np.asarray(matches(text, _NUMBER).fill_null(True))
                     for at, name in enumerate(group.values()):
                         own, mask = text.slice(at * count, count), is_text[at * count :][:count]
-                        if name == target:
+                        if name in targets:
                             own = without_missing(renamed(own, spelling.labels), ())
                             mask = ~np.asarray(matches(own, _NUMBER).fill_null(True))
                         if mask.any() and len(texts[name]) < _MOST_KEPT:
@@ -70,7 +69,7 @@ def survey(files: Sequence[DataFile], settings: Settings) -> list[tuple[str, Any
     rules = []
     for name in filter(texts.get, names):
         try:
-            rule = _rule(texts[name], numbers[name], rows, name == target)
+            rule = _rule(texts[name], numbers[name], rows, name in targets)
         except _Ambiguous as doubt:
             raise files[0].error(f"the column {name!r} {doubt}") from None
         rules += [(name, *rule)] if rule else []

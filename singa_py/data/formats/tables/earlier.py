@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from singa_py.data.encoding import Quantity
+from singa_py.data.encoding import Quantity, Targets
+from singa_py.data.formats.names import places
 from singa_py.data.formats.tables.fields import Field, TableSchema, folded
-from singa_py.data.names import places
 
 _MOST_ONE_HOT = 1024
 
@@ -15,11 +15,11 @@ def renamed(old: TableSchema, new: TableSchema) -> TableSchema:
     if not (old.has_header and new.has_header) and len(old.names) == len(new.names):
         found = list(range(len(old.names)))
     names = {name: new.names[at] for name, at in zip(old.names, found, strict=True) if at >= 0}
-    *inputs, target = (
-        replace(field, name=names.get(field.name, field.name))
-        for field in (*old.inputs, old.target_field)
+    inputs, (target, *others) = (
+        [replace(field, name=names.get(field.name, field.name)) for field in fields]
+        for fields in (old.inputs, old.target_fields)
     )
-    return replace(old, inputs=inputs, target_field=target)
+    return replace(old, inputs=inputs, target_field=target, other_targets=others)
 
 
 def with_fit_of(old: TableSchema, new: TableSchema) -> TableSchema:
@@ -28,14 +28,16 @@ def with_fit_of(old: TableSchema, new: TableSchema) -> TableSchema:
     known = {field.name: field for field in old.inputs}
     inputs = [_kept(known[x.name], x) if x.name in known else x for x in new.inputs]
     new = replace(new, float64=tuple(sorted({*old.float64, *new.float64})))
-    is_same_quantity = (
-        isinstance(old.target, Quantity)
-        and isinstance(new.target, Quantity)
-        and old.target_field.name == new.target_field.name
-    )
-    if not is_same_quantity:
-        return replace(new, inputs=inputs)
-    return replace(new, inputs=inputs, target=old.target)
+    fitted = zip(old.target_fields, old.meanings, strict=True)
+    scales = {field.name: own for field, own in fitted if isinstance(own, Quantity)}
+    meanings = [
+        scales.get(field.name, own) if isinstance(own, Quantity) else own
+        for field, own in zip(new.target_fields, new.meanings, strict=True)
+    ]
+    if not isinstance(new.target, Targets):
+        return replace(new, inputs=inputs, target=meanings[0])
+    each = [replace(x, meaning=own) for x, own in zip(new.target.each, meanings, strict=True)]
+    return replace(new, inputs=inputs, target=Targets(each))
 
 
 def _kept(old: Field, new: Field) -> Field:

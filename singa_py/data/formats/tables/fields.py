@@ -6,14 +6,14 @@ import unicodedata
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from singa_py.column_names import STANDARD_COLUMNS
-from singa_py.data.encoding import Classes, Encoding, Quantity
+from singa_py.data.encoding import Classes, Encoding, Quantity, Targets
 from singa_py.data.examples import Examples, Unit
 from singa_py.data.files import DataFile
 from singa_py.run.legacy import Legacy
@@ -24,9 +24,18 @@ Markers = tuple[str | int | float, ...]
 TargetKind = Literal["classes", "quantity", "as it looks", "as stored"]
 """How to read the target. "as it looks" guesses. "as stored" makes classes of text only."""
 
+Role = Literal["group", "time", "weight"]
+"""The keys of [data] that name a column with a use other than that of an input or a target."""
+ROLES: tuple[Role, ...] = get_args(Role)
+
 DATE_PARTS = ("days", "month", "weekday", "hour")
 FEWEST_IN_CLASS = 3  # whole numbers are guessed to be classes only if each has this many rows
 _LISTED = 8
+_ROLE_LINES = {
+    "group": "Groups, each kept within one split: {}.",
+    "time": "Time, of which the latest is held out: {}.",
+    "weight": "Weights: {}.",
+}
 
 
 class ColumnRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -70,10 +79,14 @@ class Settings(Struct):
     """Every setting of a job that changes the prepared table."""
 
     spelling: Spelling
-    target: str | int
+    targets: tuple[str | int, ...]
     rules: dict[str, ColumnRule]
-    target_kind: TargetKind
-    holdout: tuple[float, int, bool] | None
+    target_kinds: tuple[TargetKind, ...]
+    shares: tuple[dict[str, float], int, bool] | None
+    """With the seed, and whether they are stratified."""
+    roles: dict[Role, str]
+    texts: tuple[str, ...]
+    """If any, the caller reads these columns by itself, and the table has no other inputs."""
 
 
 class Field(Struct, frozen=True, omit_defaults=True):
@@ -139,7 +152,31 @@ class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
     """Why each of the other columns is not used."""
     marks: dict[str, str | None] = msgspec.field(default_factory=dict)
     """The training files' decimal mark for each separator. None where the files disagree."""
+    other_targets: list[Field] = msgspec.field(default_factory=list)
+    """Of several targets, those after `target_field`."""
+    roles: dict[Role, Field] = msgspec.field(default_factory=dict)
+    """A time of the kind "category" is a period, such as 2024-Q1."""
+    texts: tuple[str, ...] = ()
+    """Those of `Settings`, as the table spells them."""
     cure_for_gaps: ClassVar[str] = "list it in data.missing"
+
+    @property
+    def target_fields(self) -> list[Field]:
+        return [self.target_field, *self.other_targets]
+
+    @property
+    def meanings(self) -> list[Classes | Quantity | None]:
+        """What each target stands for."""
+        if isinstance(self.target, Targets):
+            return [each.meaning for each in self.target.each]
+        return [self.target]
+
+    @property
+    def layouts(self) -> list[list[str]]:
+        """What rows to predict may hold by position: all columns, or only those that they need."""
+        targets = {field.name for field in self.target_fields}
+        unneeded = targets | {field.name for role, field in self.roles.items() if role != "time"}
+        return [[name for name in self.names if name not in x] for x in (set(), targets, unneeded)]
 
     @property
     def is_fitted(self) -> bool:
@@ -166,8 +203,8 @@ class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
         part = f" ({DATE_PARTS[position]})" if field.kind == "date" else ""
         return f"column {field.name!r}{part}"
 
-    def target_name(self) -> str:
-        return f"column {self.target_field.name!r}"
+    def target_name(self, position: int = 0) -> str:
+        return f"column {self.target_fields[position].name!r}"
 
     def numbers(self, rows: np.ndarray) -> np.ndarray:
         is_measured, fills = self._measures
@@ -202,24 +239,28 @@ class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
             for heading, names in groups.items()
         ]
         lines += [f"Left out: {name} ({why})." for name, why in self.left_out.items()]
-        labels = self.target.labels if isinstance(self.target, Classes) else []
+        lines += [_ROLE_LINES[role].format(field.name) for role, field in self.roles.items()]
+        targets = {f.name: own for f, own in zip(self.target_fields, self.meanings, strict=True)}
+        labels = {name: own.labels for name, own in targets.items() if isinstance(own, Classes)}
         one_hot = {field.name: field.categories for field in self.inputs if not field.units}
-        for name, values in [*one_hot.items(), (self.target_field.name, labels)]:
+        for name, values in [*one_hot.items(), *labels.items()]:
             seen: dict[str, str] = {}
             for value in values:
                 if (twin := seen.setdefault(folded(value).rstrip("."), value)) != value:
                     lines.append(f"Kept apart in {name}, though alike: {twin!r} and {value!r}.")
                     break
-        match self.target:
-            case Classes(labels):
-                meaning = f"{len(labels):,} classes ({_some(labels)})"
-            case Quantity(shift, scale):
-                meaning = f"a quantity (mean {shift:.4g}, deviation {scale:.4g})"
-            case _:
-                meaning = "numbers, used as they are"
-        lines.append(f"Target: {self.target_field.name}, {meaning}.")
+        lines += [f"Target: {name}, {_described(own)}." for name, own in targets.items()]
         # A cell must not be able to steer the terminal.
         return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines]
+
+
+def _described(meaning: Classes | Quantity | None) -> str:
+    match meaning:
+        case Classes(labels):
+            return f"{len(labels):,} classes ({_some(labels)})"
+        case Quantity(shift, scale):
+            return f"a quantity (mean {shift:.4g}, deviation {scale:.4g})"
+    return "numbers, used as they are"
 
 
 def _some(names: list[str]) -> str:
@@ -236,19 +277,25 @@ class StoredSplit(Struct, frozen=True):
     starts: list[int]
     """The index of the first example from each source file."""
     notes: list[str]
+    roles: list[Role]
+    """The training set's "group" or "time", whose file comes last."""
 
     def paths(self, folder: Path) -> list[Path]:
-        return [folder / f"{self.split}.{n}.npy" for n in ("places", *range(len(self.columns)))]
+        names = ("places", *range(len(self.columns)), *self.roles)
+        return [folder / f"{self.split}.{name}.npy" for name in names]
 
     def open(self, folder: Path, files: Sequence[DataFile]) -> Examples:
         places, *arrays = (np.asarray(np.load(path, "r")) for path in self.paths(folder))
+        roles = dict(zip(self.roles, arrays[len(self.columns) :], strict=True))
         return Examples(
-            dict(zip(self.columns, arrays, strict=True)),
+            dict(zip(self.columns, arrays, strict=False)),
             dict.fromkeys(self.columns, files[0]),
             places,
             self.unit,
             notes=self.notes,
             starts=list(zip(self.starts, files, strict=True)),
+            groups=roles.get("group"),
+            times=roles.get("time"),
         )
 
 

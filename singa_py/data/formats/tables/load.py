@@ -2,12 +2,11 @@
 
 import functools
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
-import numpy as np
 
 from singa_py.column_names import INPUT, STANDARD_COLUMNS, TARGET
 from singa_py.data import cache
@@ -16,6 +15,7 @@ from singa_py.data.files import DataFile
 from singa_py.data.fingerprints import fingerprint
 from singa_py.data.formats.tables.earlier import with_fit_of
 from singa_py.data.formats.tables.fields import (
+    ROLES,
     ColumnRule,
     Kind,
     Markers,
@@ -25,10 +25,7 @@ from singa_py.data.formats.tables.fields import (
     TableSchema,
     TargetKind,
 )
-from singa_py.data.loading import NARROWED, Request, Source, TargetUse, class_numbers
-
-if TYPE_CHECKING:
-    from singa_py.data.formats.tables.parse import ParsedTable
+from singa_py.data.loading import NARROWED, Request, Source, TargetUse, in_order
 
 _Files = dict[str, list[DataFile]]
 _MANIFEST = "manifest.json"
@@ -81,22 +78,26 @@ def suggest_rules(request: Request, **keys: Any) -> list[tuple[str, Any, str]]:
 
 def guess_classes(request: Request, **keys: Any) -> bool | None:
     """Whether the target is classes, if the first rows show it."""
-    from singa_py.data.formats.tables.fit import has_classes
+    from singa_py.data.formats.tables.kinds import has_classes
 
     return has_classes(request.files["train"], _settings(request, **keys))
 
 
 def _settings(
     request: Request,
-    target: str | int,
+    target: str | int | tuple[str | int, ...],
     columns: dict[str, Kind | ColumnRule],
     missing: Markers,
+    texts: tuple[str, ...] = (),
     **others: Any,
 ) -> Settings:
+    roles = {role: name for role in ROLES if (name := others.pop(role, None)) is not None}
     spelling = Spelling(missing=tuple(map(str, missing)), legacy=request.legacy, **others)
-    holdout = (request.holdout, request.seed, request.stratify) if request.holdout else None
-    rules, target_kind = _rules(request, columns), _TARGET_KINDS[request.target_use]
-    return Settings(spelling, target, rules, target_kind, holdout)
+    shares = (request.shares, request.seed, request.stratify) if request.shares else None
+    targets = target if isinstance(target, tuple) else (target,)
+    uses = request.target_uses or (request.target_use,) * len(targets)
+    kinds = tuple(_TARGET_KINDS[use] for use in uses)
+    return Settings(spelling, targets, _rules(request, columns), kinds, shares, roles, texts)
 
 
 def _rules(request: Request, columns: dict[str, Kind | ColumnRule]) -> dict[str, ColumnRule]:
@@ -118,23 +119,26 @@ def _rules(request: Request, columns: dict[str, Kind | ColumnRule]) -> dict[str,
 
 
 def _open(splits: list[StoredSplit], folder: Path, files: _Files) -> dict[str, Examples]:
-    return {each.split: each.open(folder, files.get(each.split, files["train"])) for each in splits}
+    return in_order({x.split: x.open(folder, files.get(x.split, files["train"])) for x in splits})
 
 
 def _build(request: Request, settings: Settings, folder: Path) -> None:
     # Importing Arrow takes time and memory, and a table that is in the cache does not need it.
-    from singa_py.data.formats.tables.fit import fit, float64_columns, infer_kinds
+    from singa_py.data.formats.tables.fit import fit, float64_columns
+    from singa_py.data.formats.tables.kinds import infer_kinds
     from singa_py.data.formats.tables.parse import parse
+    from singa_py.data.formats.tables.splits import chosen_rows
     from singa_py.data.formats.tables.store import store
 
     files = request.files
     draft = infer_kinds(files["train"], settings)
     with cache.scratch() as scratch:
-        parsed = parse(draft, files["train"], scratch / "train", has_targets=True)
-        chosen = _training_rows(request, draft, parsed, scratch) if settings.holdout else None
+        parsed = parse(draft, files["train"], scratch / "train", True, is_training=True)
+        held = chosen_rows(request, draft, parsed, scratch) if request.shares else {}
+        chosen = held.pop("train", None)
         wide, narrows = float64_columns(draft, parsed), "float32" in request.legacy
         draft = msgspec.structs.replace(draft, float64=() if narrows else wide)
-        fitted = fit(draft, parsed, chosen, settings.target_kind)
+        fitted = fit(draft, parsed, chosen, settings.target_kinds)
         if isinstance(request.earlier, TableEncoding):
             earlier = (
                 msgspec.structs.replace(request.earlier, float64=()) if narrows else request.earlier
@@ -145,8 +149,7 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
         for split in list(files)[1:]:
             other = parse(table, files[split], scratch / split, has_targets=True)
             splits.append(store(table, other, folder, split, None))
-        if chosen is not None:
-            splits.append(store(table, parsed, folder, "test", np.invert(chosen, out=chosen)))
+        splits += [store(table, parsed, folder, split, rows) for split, rows in held.items()]
     fingerprints = {
         split: fingerprint(each) for split, each in _open(splits, folder, files).items()
     }
@@ -159,21 +162,3 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
     fingerprints["train"] = hashlib.sha256(msgspec.json.encode(meanings)).hexdigest()
     manifest = _Manifest(table, splits, fingerprints, (NARROWED,) if narrows and wide else ())
     (folder / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
-
-
-def _training_rows(
-    request: Request, table: TableSchema, parsed: "ParsedTable", scratch: Path
-) -> np.ndarray:
-    """True for the rows that the holdout leaves, with no array of all the rows in memory."""
-    classes = None
-    if request.stratify and not table.target_field.is_numeric:
-        seen: dict[Hashable, int] = {}
-        with (scratch / "classes").open("wb") as file:
-            for rows in parsed.chunks(None):
-                labels = rows.columns[table.target_field.name].dictionary_encode()
-                numbers = class_numbers(labels.dictionary.to_pylist(), seen)
-                file.write(numbers[np.asarray(labels.indices)].data)
-        classes = np.asarray(np.memmap(scratch / "classes", np.int64, "r"))
-    is_held = np.asarray(np.memmap(scratch / "held", np.bool_, "w+", shape=parsed.count))
-    request.mark_holdout(is_held, classes)
-    return np.asarray(np.invert(is_held, out=is_held))

@@ -3,6 +3,7 @@
 import contextlib
 import reprlib
 from collections import Counter
+from collections.abc import Hashable
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from singa_py.column_names import INPUT, TARGET
+from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.formats.tables.cells import strings
-from singa_py.data.formats.tables.fields import StoredSplit, TableSchema
+from singa_py.data.formats.tables.fields import Role, StoredSplit, TableSchema
 from singa_py.data.formats.tables.parse import ParsedChunk, ParsedTable, canonical
+from singa_py.data.formats.tables.roles import LEAST_WEIGHT, role_key
+from singa_py.data.formats.tables.splits import numbered
 from singa_py.data.formats.tables.values import OUT_OF_RANGE, numeric_inputs
 from singa_py.data.loading import lost_differences
 from singa_py.errors import JobError
@@ -31,9 +34,12 @@ def store(
     names += [field.key for field in table.embedded]
     if parsed.has_targets:
         names.append(TARGET)
-    stored = StoredSplit(split, names, parsed.units[0], [], [])
+    if parsed.has_targets and "weight" in table.roles:
+        names.append(MASK)
+    roles: list[Role] = [role for role in table.roles if role != "weight" and split == "train"]
+    stored = StoredSplit(split, names, parsed.units[0], [], [], roles)
     is_holdout = chosen is not None and split != "train"
-    encoder = _Encoder(table, parsed, is_holdout)
+    encoder = _Encoder(table, parsed, is_holdout, roles)
     sizes, step = [0] * len(parsed.files), max(1, _MOST_VALUES // max(1, table.width))
     with contextlib.ExitStack() as stack:
         outputs = [stack.enter_context(path.open("wb")) for path in stored.paths(folder)]
@@ -47,8 +53,14 @@ def store(
                 output.write(array.data)
     stored.starts.extend(accumulate(sizes[:-1], initial=0))
     stored.notes.extend(encoder.notes() if is_holdout else parsed.notes + encoder.notes())
-    if split == "train" and TARGET in table.float64 and table.target is None:
-        stored.notes.append(lost_differences(table.target_name()))
+    if split == "train" and TARGET in table.float64 and None in table.meanings:
+        stored.notes.append(lost_differences(table.target_name(table.meanings.index(None))))
+    if MASK in names and encoder.largest_weight < LEAST_WEIGHT:
+        rows = "row" if chosen is None else f"row of the {split} set"
+        raise parsed.files[0].error(
+            f"every {rows} has a weight of 0, or below {LEAST_WEIGHT:g}, in the column "
+            f"{table.roles['weight'].name!r}. Give some rows a larger one."
+        )
     return stored
 
 
@@ -69,19 +81,25 @@ class _Codes:
 
 
 class _Encoder:
-    def __init__(self, table: TableSchema, parsed: ParsedTable, is_holdout: bool) -> None:
+    def __init__(
+        self, table: TableSchema, parsed: ParsedTable, is_holdout: bool, roles: list[Role]
+    ) -> None:
+        self._roles, self._groups, self.largest_weight = roles, dict[Hashable, int](), 0.0
         self._table, self._parsed, self._is_holdout = table, parsed, is_holdout
         self._codes = {f.name: _Codes(f.categories) for f in table.inputs if not f.is_numeric}
-        if isinstance(table.target, Classes):
-            labels = canonical(strings(table.target.labels)).to_pylist()
-            self._codes[table.target_field.name] = _Codes(labels)
+        self._meanings = {
+            f.name: x for f, x in zip(table.target_fields, table.meanings, strict=True)
+        }
+        for name, meaning in self._meanings.items():
+            if isinstance(meaning, Classes):
+                self._codes[name] = _Codes(canonical(strings(meaning.labels)).to_pylist())
         self._unseen: Counter[str] = Counter()
         self._gaps: Counter[str] = Counter()
         self._held: Counter[str] = Counter()
 
     @np.errstate(over="ignore")
     def encode(self, rows: ParsedChunk) -> list[np.ndarray]:
-        """The rows' places, and then x, the columns of ids and the targets."""
+        """The rows' places, and then x, the columns of ids, the targets and the roles."""
         dtype = np.float64 if INPUT in self._table.float64 else np.float32
         x, at, ids = np.zeros((self._table.width, len(rows.places)), dtype), 0, []
         for field in self._table.inputs:
@@ -113,8 +131,22 @@ class _Encoder:
                 if field.kind == "number":
                     self._narrowed(rows, field.name)
         inputs = [np.ascontiguousarray(x.T)] if len(x) else []
-        targets = [self._targets(rows)] if self._parsed.has_targets else []
-        return [rows.places, *inputs, *ids, *targets]
+        targets = self._labelling(rows) if self._parsed.has_targets else []
+        return [rows.places, *inputs, *ids, *targets, *(self._role(rows, r) for r in self._roles)]
+
+    def _labelling(self, rows: ParsedChunk) -> list[np.ndarray]:
+        """y, and the weights if there are any."""
+        each = [self._target(rows, name) for name in self._meanings]
+        y = np.stack(each, axis=1).astype(np.float32) if each[1:] else each[0]
+        if "weight" not in self._table.roles:
+            return [y]
+        weights = np.asarray(rows.columns[role_key("weight")], np.float32)
+        self.largest_weight = max(self.largest_weight, float(weights.max()))
+        return [y, weights[:, None]]
+
+    def _role(self, rows: ParsedChunk, role: Role) -> np.ndarray:
+        column = rows.columns[role_key(role)]
+        return numbered(column, self._groups) if role == "group" else np.asarray(column)
 
     def _narrowed(self, rows: ParsedChunk, name: str) -> np.ndarray:
         values = np.asarray(rows.columns[name])
@@ -127,9 +159,8 @@ class _Encoder:
         place = f"{self._parsed.units[rows.file]} {rows.places[at]}, column {name!r}"
         return self._parsed.files[rows.file].error(f"{place}: {problem}")
 
-    def _targets(self, rows: ParsedChunk) -> np.ndarray:
-        name, target = self._table.target_field.name, self._table.target
-        column = rows.columns[name]
+    def _target(self, rows: ParsedChunk, name: str) -> np.ndarray:
+        column, target = rows.columns[name], self._meanings[name]
         if isinstance(target, Quantity):
             is_float64 = TARGET in self._table.float64
             values = np.asarray(column) if is_float64 else self._narrowed(rows, name)
@@ -140,8 +171,10 @@ class _Encoder:
             at = int(unseen.argmax())
             advice = "Correct it, rename it in data.labels, or add training rows of that class."
             if self._is_holdout:
+                is_timed = "time" in self._table.roles
+                cure = "Hold out less" if is_timed else "Set data.stratify = true"
                 advice = (
-                    "The holdout took all its rows. Set data.stratify = true, add rows "
+                    f"The holdout took all its rows. {cure}, add rows "
                     "of that class, or merge it with another in data.labels. If the target is a "
                     'quantity, give init --task regression, or set model.loss = "mse".'
                 )

@@ -81,7 +81,7 @@ def test_the_model_must_have_a_score_for_each_class(tmp_path):
 def test_nothing_is_fitted_on_held_out_rows(tmp_path):
     rows = [[i * i, "ab"[i % 2], 1e6 + i] for i in range(30)]
     options = {"loss": "mse", "holdout": 0.2}
-    kept, held = request_of(job_for(tmp_path, "", **options)).holdout_rows(30)
+    kept, held = request_of(job_for(tmp_path, "", **options)).split_rows(30).values()
     source = read(tmp_path, table("a,b,y", rows), **options)
     targets = [rows[i][2] for i in kept]
     target = source.encoding.target

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from singa_py.data import decoding
-from singa_py.data.formats.tables import delimited
+from singa_py.data.formats.tables.readers import delimited
 from singa_py.errors import JobError, RunError
 from singa_py.job.spec.load import load_job
 from tests.data.formats.tables.tables import read, values

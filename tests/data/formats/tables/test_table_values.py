@@ -84,7 +84,7 @@ def test_what_never_varied_is_held(tmp_path):
 
 
 def test_a_class_that_the_holdout_took(tmp_path):
-    _, held = request_of(job_for(tmp_path, "", holdout=0.2)).holdout_rows(20)
+    _, held = request_of(job_for(tmp_path, "", holdout=0.2)).split_rows(20).values()
     content = "a,y\n" + "".join(f"{n % 7},{14 if n == held[0] else n % 2}\n" for n in range(20))
     with pytest.raises(JobError, match=r"'14'.*data\.stratify.*--task regression.*mse"):
         read(tmp_path, content, holdout=0.2)

@@ -22,10 +22,10 @@ from singa_py.data.formats.tables.cells import (
     chunk_size,
     strings,
 )
-from singa_py.data.formats.tables.delimited import open_delimited
-from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.fields import folded
-from singa_py.data.formats.tables.parquet import batches, open_parquet
+from singa_py.data.formats.tables.readers.delimited import open_delimited
+from singa_py.data.formats.tables.readers.dialect import Hints
+from singa_py.data.formats.tables.readers.parquet import batches, open_parquet
 from singa_py.errors import JobError
 
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -25,8 +25,14 @@ from singa_py.data.formats.tables.cells import (
     matches,
     strings,
 )
-from singa_py.data.formats.tables.dialect import VALUE, Dialect, Hints, find_dialect, without_tabs
-from singa_py.data.formats.tables.totals import labelled_row, totals_row
+from singa_py.data.formats.tables.readers.dialect import (
+    VALUE,
+    Dialect,
+    Hints,
+    find_dialect,
+    without_tabs,
+)
+from singa_py.data.formats.tables.readers.totals import labelled_row, totals_row
 from singa_py.errors import JobError, RunError
 from singa_py.machine import NO_MORE_THREADS, threads_left
 from singa_py.run.legacy import remark
