@@ -22,6 +22,8 @@ class RunSpec(NamedTuple):
     """Set under `singa-py mpirun`: the fault that ended the previous attempt, or "" at first."""
     paths_from: str | None = None
     """The folder that the job's relative paths start from, if it is not the job file's."""
+    is_quiet: bool = False
+    """Print no progress and no results."""
 
 
 class NetworkFlags(NamedTuple):

@@ -48,6 +48,23 @@ def run_from_cli(
     return run(run_spec, mpirun, network)
 
 
+def train_quietly(job_file: Path, overrides: list[str], out: Path, threads: int) -> list[str]:
+    """Train a new run in this process alone, even under mpirun. Returns the remarks on the job.
+
+    It prints nothing, and leaves signals to the calling program.
+    """
+    from singa_py.job import load_job, prepare
+    from singa_py.launch.rank.process import run_process
+    from singa_py.step.footprint import Load
+
+    training = prepare(job := load_job(job_file, overrides), out=out)
+    run_spec = RunSpec(str(job_file), overrides, str(out), is_quiet=True)
+    threads = cores.threads_within_limit(threads)
+    spec = ProcessSpec(run_spec, number=0, layout=(1, 0), threads=threads)
+    run_process(training, Load.whole(job), spec, None, lambda loop: None)
+    return training.remarks
+
+
 def serve(run_spec: RunSpec, network: NetworkFlags) -> int | Failure:
     from singa_py.launch import cluster
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from singa_py.comm import Channel
@@ -18,7 +18,7 @@ from singa_py.kernels.runtime.compiler import Kernel
 from singa_py.kernels.runtime.threads import set_threads
 from singa_py.launch.exits import STOPPED, say
 from singa_py.launch.rank.device import choose_gpu
-from singa_py.launch.rank.progress import Progress
+from singa_py.launch.rank.progress import Progress, Silence
 from singa_py.launch.specs import ProcessSpec
 from singa_py.machine import keep_freed_memory
 from singa_py.run import RunFolder
@@ -72,7 +72,7 @@ def run_process(
     keep_freed_memory()
     run, setup = spec.run, None
     with ExitStack() as held:
-        if spec.role == "worker" and spec.number == 0:
+        if spec.role == "worker" and spec.number == 0 and not run.is_quiet:
             Kernel.before_compiling = _say_compiling
             held.callback(setattr, Kernel, "before_compiling", None)
         training = fitted(training, load)
@@ -90,7 +90,8 @@ def run_process(
             folder.keeps_trail = run.replay
             if not run.replay and (frozen := training.frozen.copy_for_run()):
                 folder.keep_frozen(frozen)
-            progress = held.enter_context(closing(Progress(training.steps)))
+            progress = Silence() if run.is_quiet else Progress(training.steps)
+            held.callback(progress.close)
             recorder = Recorder(training, folder, progress, time.monotonic)
             setup = CoordinatorSetup(Layout(*spec.layout), recorder, run.stop_at, run.replay)
         loop = EventLoop(training, channel, _slot(spec), spec.threads, say, setup)

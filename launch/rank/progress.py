@@ -88,6 +88,15 @@ def _in_words(seconds: float) -> str:
     return f"{count:.1f} {name}" if count < 10 and name != "minutes" else f"{count:,.0f} {name}"
 
 
+class Silence:
+    """Stands in for `Progress`, and shows nothing."""
+
+    def start(self, steps_done: int) -> None: ...
+    def advance(self, step: int, examples: int, loss: float) -> None: ...
+    def say(self, text: str) -> None: ...
+    def close(self) -> None: ...
+
+
 class _PlainOutput:
     interval = 5.0
 

@@ -17,6 +17,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 
@@ -37,10 +38,22 @@ _SILENT_SECONDS = 3600
 
 _mapped: list[claims.Claim] = []
 _mapped_lock = threading.Lock()
+_temporary_root = ContextVar[Path | None]("temporary_root", default=None)
 
 
 def _root() -> Path:
-    return Path(os.environ.get("SINGA_PY_DATA_CACHE") or kernel_cache._folder().with_name("data"))
+    chosen = _temporary_root.get() or os.environ.get("SINGA_PY_DATA_CACHE")
+    return Path(chosen or kernel_cache._folder().with_name("data"))
+
+
+@contextlib.contextmanager
+def temporary() -> Iterator[Path]:
+    """An empty folder, which also holds what this thread caches until it is removed."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_release_unless_mapped)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="singa-py-")))
+        stack.callback(_temporary_root.reset, _temporary_root.set(folder.resolve() / "cache"))
+        yield folder.resolve()
 
 
 @contextlib.contextmanager

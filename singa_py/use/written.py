@@ -11,9 +11,8 @@ from singa_py.data.encoding import Encoding
 from singa_py.data.files import DataFile
 from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.cells import Sheet, strings
-from singa_py.data.formats.tables.dialect import Hints
 from singa_py.data.formats.tables.fields import Spelling, TableSchema, find_columns
-from singa_py.data.formats.tables.readers import open_sheet
+from singa_py.data.formats.tables.readers import Hints, open_sheet
 from singa_py.errors import JobError
 
 
@@ -42,8 +41,7 @@ def _opened(encoding: Encoding, file: DataFile) -> Iterator[tuple[Sheet, list[st
 
 def _names_by_position(table: TableSchema, width: int) -> list[str]:
     """A file with no header has the training table's columns, with or without the target."""
-    inputs = [name for name in table.names if name != table.target_field.name]
-    fitting = [names for names in (table.names, inputs) if len(names) == width]
+    fitting = [names for names in table.layouts if len(names) == width]
     return fitting[0] if fitting else [f"column_{at}" for at in range(width)]
 
 

@@ -29,26 +29,31 @@ def leaks(train: Examples, encoding: Encoding) -> list[str]:
     """A remark for each such column. Its cost does not grow with the table."""
     if not isinstance(encoding, TableSchema) or TARGET not in train.columns:
         return []
-    rows = sample_rows(len(train), min(_MOST_COLUMNS, encoding.width + len(encoding.inputs)))
-    columns = list(itertools.islice(_values(train, encoding, rows), _MOST_COLUMNS))
+    rows = sample_rows(len(train), min(_MOST_COLUMNS, encoding.width + len(encoding.names)))
+    if not (columns := list(itertools.islice(_values(train, encoding, rows), _MOST_COLUMNS))):
+        return []
     y = rows_at(train.y, rows).reshape(len(rows), -1).astype(np.float64)
     # Among equal values, the file's order must not choose the neighbour: it may be sorted.
     shuffled = Stream(0).split("leaks").permutation(len(rows))
     # From a column of many values, a repeated row would be predicted by its copy.
     cells = np.column_stack([y, *(values for _, values in columns)])
     distinct = np.array([*{cells[at].tobytes(): at for at in shuffled.tolist()}.values()])
-    has_classes, in_order = isinstance(encoding.target, Classes), np.sort(distinct)
-    of_all, of_distinct = (_Target(y[:, 0], own, has_classes) for own in (shuffled, distinct))
-    found = []
-    for field, values in columns:
-        target = of_all if len(np.unique(values)) <= _FEW_VALUES else of_distinct
-        is_told = target.is_told_by(values, field.is_numeric)
-        if is_told and (
-            target is of_all or not _is_serial(field, values[in_order], y[in_order, 0])
-        ):
-            found.append(field.name)
+    in_order, remarks = np.sort(distinct), []
+    are_few = [len(np.unique(values)) <= _FEW_VALUES for _, values in columns]
+    for at, meaning in enumerate(encoding.meanings):
+        has_classes, own, found = isinstance(meaning, Classes), y[:, at], []
+        of_all, of_distinct = (_Target(own, some, has_classes) for some in (shuffled, distinct))
+        for (field, values), is_few in zip(columns, are_few, strict=True):
+            is_told = (of_all if is_few else of_distinct).is_told_by(values, field.is_numeric)
+            if is_told and (is_few or not _is_serial(field, values[in_order], own[in_order])):
+                found.append(field.name)
+        remarks += _remarks(found, encoding.target_name(at))
+    return remarks
+
+
+def _remarks(found: list[str], target: str) -> list[str]:
     remarks = [
-        f"The column {name!r} gives the target away: it alone predicts {encoding.target_name()} "
+        f"The column {name!r} gives the target away: it alone predicts {target} "
         "almost without error. If it is not known before the target is, the scores will be too "
         f"good to be true: {rule_advice(name, 'ignore')}."
         for name in found[:_NAMED]

@@ -55,9 +55,14 @@ _COMMENTS = {
 
 
 def write_job(
-    data: str, target: str | None, task: Task | None, out: Path, overrides: list[str]
+    data: str,
+    target: str | None,
+    task: Task | None,
+    out: Path,
+    overrides: list[str],
+    holds_out: bool = True,
 ) -> str:
-    """Write the job, and return what to tell the user."""
+    """Write the job, and return what to tell the user. It has a test set if it `holds_out`."""
     if os.path.lexists(out):
         raise JobError(f"{out} exists already. Delete it, or choose another name with -o.")
     if any(not override.strip().startswith("data.") for override in overrides):
@@ -81,6 +86,8 @@ def write_job(
         raise files[0].error(f"{kind} data has classes. Leave --task out.")
 
     table: dict[str, Any] = {"seed": _SEED, "data": _data_keys(data, files, kind, target, out)}
+    if not holds_out:
+        table["data"].pop("holdout", None)
     if fields:
         table["data"]["fields"] = fields
     for override in overrides:
