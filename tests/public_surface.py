@@ -15,7 +15,7 @@ from pathlib import Path
 from singa_py.job.tools.json_schema import job_schema
 from singa_py.launch.cli.commands import _commands
 
-PACKAGES = ["", ".graph", ".nn", ".tensor", ".random", ".use"]
+PACKAGES = ["", ".graph", ".nn", ".tensor", ".random", ".use", ".sklearn"]
 HEADING = """\
 # The released public surface. Each line is `name: fact; fact; ...`. See public_surface.py.
 # A class lists its operators and attributes, and `x=` is a property that can be set.
