@@ -34,6 +34,8 @@ class DataFile:
     named_by: str
     partition: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)
     """For a part of a table: the columns and values that its folders give, as in year=2024."""
+    sheet: str | int | None = field(default=None, kw_only=True)
+    """For a workbook: the sheet of this file's split, if the job gives each split its own."""
 
     @property
     def ending(self) -> str:

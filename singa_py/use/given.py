@@ -13,6 +13,7 @@ from singa_py.data.encoding import Classes, Quantity
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile, expand
 from singa_py.data.formats.columns import from_columns
+from singa_py.data.formats.images.listed import PictureTableEncoding
 from singa_py.data.formats.named_arrays import NamedArraysEncoding
 from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.load import TableEncoding
@@ -36,7 +37,7 @@ def files_of(data: object) -> list[DataFile] | None:
 def read(description: Description, data: Any, need_targets: bool) -> Examples:
     if files := files_of(data):
         return description.encoding.read(files, need_targets)
-    if isinstance(description.encoding, TableEncoding):
+    if isinstance(description.encoding, TableEncoding | PictureTableEncoding):
         from singa_py.use.frames import read_frame  # Arrow is slow to import
 
         return read_frame(description.encoding, data, need_targets)

@@ -11,7 +11,7 @@ from singa_py.data.files import DataFile
 from singa_py.data.formats import libsvm, named_arrays, npz, text
 from singa_py.data.formats.arrays import ArrayEncoding
 from singa_py.data.formats.columns import PythonEncoding
-from singa_py.data.formats.images import cifar, images
+from singa_py.data.formats.images import cifar, images, listed
 from singa_py.data.formats.sequences import load as sequences
 from singa_py.data.formats.singa import stores
 from singa_py.data.formats.tables import load as tables
@@ -49,13 +49,14 @@ class Format:
 
 
 _SHAPE = {"shape": "one example's shape, such as [1, 28, 28]"}
+_TABLE_KEYS = ("target", "columns", *ROLES, *SPELLING_KEYS)
 
 FORMATS = {
     "table": Format(
         "CSV files",
         tables.load,
         TableEncoding,
-        keys=("target", "columns", *ROLES, *SPELLING_KEYS),
+        keys=_TABLE_KEYS,
     ),
     "images": Format(
         "picture files",
@@ -65,6 +66,13 @@ FORMATS = {
         keys=("resize",),
         always_classes=True,
         starter_keys=images.starter_keys,
+    ),
+    "picture_table": Format(
+        "tables of pictures",
+        listed.load,
+        listed.PictureTableEncoding,
+        keys=(*_TABLE_KEYS, "pictures", "picture_folder", "resize"),
+        required={"pictures": "the column that names each picture's file"},
     ),
     "cifar": Format(
         "CIFAR batches",

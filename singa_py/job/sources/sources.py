@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -114,7 +115,9 @@ def files_of(job: Job, split: str) -> list[DataFile]:
             if (name := getattr(named, key))
         ]
     patterns = [named] if isinstance(named, str) else named
-    return expand(patterns, Path(data.root), job.origin.where(f"data.{split}"))
+    files = expand(patterns, Path(data.root), job.origin.where(f"data.{split}"))
+    sheets: dict[Any, str | int] = data.sheet if isinstance(data.sheet, dict) else {}
+    return [dataclasses.replace(file, sheet=sheets.get(split)) for file in files]
 
 
 def _read_arrays(job: Job, request: Request) -> Source:

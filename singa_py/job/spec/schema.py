@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, convert
 from singa_py.data.decoding import CodePage
 from singa_py.data.files import system_path
 from singa_py.data.formats.registry import FormatName
-from singa_py.data.formats.tables.fields import ColumnRule, Kind, Markers
+from singa_py.data.formats.tables.fields import ColumnRule, Kind, Markers, SheetName, Split
 from singa_py.errors import JobError
 from singa_py.job.spec.sizes import parse_size
 from singa_py.nn.layer_list import AnyLayer
@@ -93,6 +93,14 @@ class Data(_Section, frozen=True, kw_only=True):
     comma, tab and space that occurs."""
     target: str | int = -1
     """A table's target column: its name, or its position from 0 (-1 is the last)."""
+    sheet: SheetName | dict[Split, SheetName] | None = None
+    """A workbook's sheet: its name, its position from 0, or one for each split, as in
+    `{ train = "2023", test = "2024" }`. By default, the only one that has the table's columns."""
+    pictures: ColumnName | None = None
+    """For `format = "picture_table"`, required: the column that names each picture's file."""
+    picture_folder: PathText | None = None
+    """For `"picture_table"`: where those names start, seen from the table's folder or else from
+    `root`. By default the table's folder, a folder beside it with its name, or `root`."""
     header: bool | None = None
     """Whether a table's first row holds column names. By default it is detected."""
     separator: Literal[",", ";", "\t", "|", " "] | None = None
@@ -108,7 +116,8 @@ class Data(_Section, frozen=True, kw_only=True):
     code_page: CodePage | None = None
     """The character set of tables that are not in Unicode."""
     check_totals: bool | None = None
-    """Whether to refuse a CSV file that ends in a row of totals. By default it is refused."""
+    """Whether to look for rows of totals, as by default. One is refused in a CSV file, and skipped
+    in a workbook."""
     holdout: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """The fraction of the training rows that becomes the test set. The seed picks the rows, and
     both parts keep file order. Of a text, the end is held out. Not together with `test`."""

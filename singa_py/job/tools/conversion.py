@@ -120,7 +120,7 @@ def _read_pictures(
     labels = (
         _listed(classes, listing.pictures) if classes.exists() else classes_of(listing.pictures)
     )
-    channels, height, width = usual_shape(listing.pictures)
+    channels, height, width = usual_shape([picture.file for picture in listing.pictures])
     shape = channels, resize or height, resize or width
     return ImageEncoding(target=Classes(labels), shape=shape).encode(listing, True), labels
 

@@ -149,10 +149,10 @@ def test_classes_that_float64_cannot_tell_apart(row, target):
 
 
 @pytest.mark.parametrize("target", ["y", "-1"])
-def test_arff_is_named(target):
+def test_arff(target):
     head = "% Birds\n\n@RELATION birds\n@attribute a real\n@attribute y {u,v}\n@data\n"
-    with pytest.raises(JobError, match="this is ARFF, which is not read"):
-        flow(lines(head, lambda i: f"{i},{'uv'[i % 2]}"), target)
+    source = flow(lines(head, lambda i: f"{i},{'uv'[i % 2]}"), target)[2]
+    assert (source.encoding.names, source.encoding.target.labels) == (["a", "y"], ["u", "v"])
 
 
 def test_cells_of_many_lines():

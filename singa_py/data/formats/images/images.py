@@ -61,11 +61,7 @@ class ImageEncoding(Encoding, tag="images", frozen=True, kw_only=True):
         return Examples.of({INPUT: x, **targets}, pictures[0].file, notes=notes, names=names)
 
     def describe(self) -> list[str]:
-        channels, height, width = self.shape
-        return [
-            f"Pictures: {'grey' if channels == 1 else 'colour'}, {height} high and {width} wide.",
-            self.target.describe(),
-        ]
+        return [describe_shape(self.shape), self.target.describe()]
 
     def _class_numbers(self, pictures: list[Picture]) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(self.target.labels)}
@@ -87,9 +83,8 @@ def load(request: Request, resize: int | tuple[int, ...] | None) -> Source:
         for split, rows in request.split_rows(len(pictures), labels).items():
             listings[split] = Listing([pictures[i] for i in rows], notes * (split == "train"))
     pictures = listings["train"].pictures
-    channels, *usual = usual_shape(pictures)
-    height, width = (resize, resize) if isinstance(resize, int) else resize or usual
-    encoding = ImageEncoding(target=Classes(classes_of(pictures)), shape=(channels, height, width))
+    shape = shape_for([picture.file for picture in pictures], resize)
+    encoding = ImageEncoding(target=Classes(classes_of(pictures)), shape=shape)
     splits = {split: encoding.encode(own, need_targets=True) for split, own in listings.items()}
     return source_of(splits, encoding)
 
@@ -103,16 +98,33 @@ def starter_keys(path: str, files: list[DataFile]) -> dict[str, Any]:
             if name := next((inside[n] for n in names if n in inside), None):
                 keys[split] = os.path.join(path, name)
         files = [DataFile(files[0].path / inside["train"], files[0].named_by)]
-    _, *size = likely_shape(files)
+    return keys | starter_size(likely_shape(files))
+
+
+def starter_size(usual: tuple[int, int, int]) -> dict[str, Any]:
+    _, *size = usual
     resize = [max(1, min(n, n * _LARGEST_STARTER_SIDE // max(size))) for n in size]
-    return {**keys, "resize": resize, "crop": min(resize) // 16, "flip": True}
+    return {"resize": resize, "crop": min(resize) // 16, "flip": True}
 
 
-def usual_shape(pictures: Sequence[Picture]) -> tuple[int, int, int]:
+def describe_shape(shape: tuple[int, int, int]) -> str:
+    channels, height, width = shape
+    return f"Pictures: {'grey' if channels == 1 else 'colour'}, {height} high and {width} wide."
+
+
+def shape_for(
+    pictures: Sequence[DataFile], resize: int | tuple[int, ...] | None
+) -> tuple[int, int, int]:
+    channels, *usual = usual_shape(pictures)
+    height, width = (resize, resize) if isinstance(resize, int) else resize or usual
+    return channels, height, width
+
+
+def usual_shape(pictures: Sequence[DataFile]) -> tuple[int, int, int]:
     """One channel if all pictures are grey, and the commonest size (the first seen, in a tie)."""
     from singa_py.data.formats.images.pixels import shape_of
 
-    shapes = [shape_of(picture.file) for picture in pictures]
+    shapes = list(map(shape_of, pictures))
     (height, width), _ = Counter(shape[1:] for shape in shapes).most_common(1)[0]
     return max(shape[0] for shape in shapes), height, width
 
@@ -120,7 +132,7 @@ def usual_shape(pictures: Sequence[Picture]) -> tuple[int, int, int]:
 def likely_shape(files: Sequence[DataFile]) -> tuple[int, int, int]:
     """The usual shape of a sample of the pictures."""
     pictures = list_pictures(files).pictures
-    return usual_shape(pictures[:: len(pictures) // _SAMPLED + 1])
+    return usual_shape([x.file for x in pictures[:: len(pictures) // _SAMPLED + 1]])
 
 
 def list_pictures(files: Sequence[DataFile]) -> Listing:

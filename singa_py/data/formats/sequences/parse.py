@@ -12,7 +12,7 @@ import numpy as np
 
 from singa_py.column_names import INPUT, TARGET
 from singa_py.data.files import DataFile
-from singa_py.data.formats.sequences.records import is_parquet, records
+from singa_py.data.formats.sequences.records import records, unit_of
 from singa_py.data.ragged import joined
 
 _CHUNK_CELLS, _CHUNK_VALUES = 1 << 12, 1 << 19
@@ -73,7 +73,7 @@ def parse(
     file: DataFile, fields: Mapping[str, str], attention_mask: str | None, folder: Path
 ) -> None:
     """Stores each column as sequences, in which a single value has the length 1."""
-    unit = "row" if is_parquet(file) else "line"
+    unit = unit_of(file)
     labels: dict[str, int] = {}
     places = array.array("q")
     writers = {

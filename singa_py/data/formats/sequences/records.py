@@ -1,13 +1,14 @@
-"""The lines of JSON Lines and the rows of Parquet, as Python values."""
+"""The objects of JSON and the rows of Parquet, as Python values."""
 
 import contextlib
 import json
-import reprlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from singa_py.data.decoding import open_text, read_lines
+from singa_py.data.decoding import open_text
+from singa_py.data.examples import Unit
 from singa_py.data.files import DataFile
+from singa_py.data.formats import json_rows
 
 _PARQUET = b"PAR1\x15"  # the fifth byte tells it from a CSV file whose first column is PAR1
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 1 << 20, 1024
@@ -17,19 +18,20 @@ Record = tuple[int, dict[str, Any]]
 
 
 def has_records(file: DataFile) -> bool:
-    """Whether the file begins as JSON Lines or Parquet do."""
+    """Whether the file begins as JSON or Parquet do."""
     with file.open() as stream:
-        return stream.read(1024).lstrip(b"\xef\xbb\xbf \t\r\n").startswith((_PARQUET, b"{"))
+        head = stream.read(1024).lstrip(b"\xef\xbb\xbf \t\r\n")
+    return head.startswith((_PARQUET, b"{")) or bool(json_rows.START.match(head.decode("latin-1")))
 
 
-def is_parquet(file: DataFile) -> bool:
+def _is_parquet(file: DataFile) -> bool:
     with file.open() as stream:
         return stream.read(len(_PARQUET)) == _PARQUET
 
 
 def records(file: DataFile, names: Collection[str] | None = None) -> Iterator[Record]:
     """With `names`, Parquet's other columns are not read, and their cells are None."""
-    return _rows(file, names) if is_parquet(file) else _lines(file)
+    return _rows(file, names) if _is_parquet(file) else _objects(file)
 
 
 def field_names(file: DataFile) -> list[str]:
@@ -39,27 +41,25 @@ def field_names(file: DataFile) -> list[str]:
     raise file.error("it holds no examples. Name another file.")
 
 
-def _lines(file: DataFile) -> Iterator[Record]:
+def unit_of(file: DataFile) -> Unit:
+    """What the numbers of its records count."""
+    if _is_parquet(file):
+        return "row"
+    with _opened_json(file) as (unit, _):
+        return unit
+
+
+@contextlib.contextmanager
+def _opened_json(file: DataFile) -> Iterator[tuple[Unit, Iterator[json_rows.Block]]]:
     with file.open() as stream:
-        text, number = open_text(stream, encoding="utf-8-sig", errors="replace"), 0
-        count = 0
-        while lines := read_lines(text, _BLOCK_CHARACTERS):
-            for line in lines:
-                number += 1
-                if line.isspace():
-                    file.check_empty_lines(number, count)
-                    continue
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError):
-                    record = None
-                if not isinstance(record, dict):
-                    raise file.error(
-                        f"line {number} ({reprlib.repr(line.strip())}) is not a JSON object. "
-                        'Write one on each line, such as {"x": [4, 17, 2], "y": 1}, or use Parquet.'
-                    )
-                count += 1
-                yield number, record
+        text = open_text(stream, encoding="utf-8-sig", errors="replace")
+        yield json_rows.blocks_of(file, text, json.JSONDecoder(), _BLOCK_CHARACTERS)
+
+
+def _objects(file: DataFile) -> Iterator[Record]:
+    with _opened_json(file) as (_, blocks):
+        for block in blocks:
+            yield from block.items()
 
 
 def _rows(file: DataFile, names: Collection[str] | None) -> Iterator[Record]:

@@ -20,6 +20,8 @@ from singa_py.run.legacy import Legacy
 
 Kind = Literal["number", "category", "id", "date", "ignore"]
 DateOrder = Literal["ymd", "dmy", "mdy"]
+SheetName = str | int
+Split = Literal["train", "validation", "test"]
 Markers = tuple[str | int | float, ...]
 TargetKind = Literal["classes", "quantity", "as it looks", "as stored"]
 """How to read the target. "as it looks" guesses. "as stored" makes classes of text only."""
@@ -68,6 +70,8 @@ class Spelling(Struct, frozen=True):
     labels: dict[str, str] = {}
     separator: str | None = None
     check_totals: bool | None = None
+    sheet: SheetName | dict[Split, SheetName] | None = None
+    """A sheet that is given by split is also that of each `DataFile`."""
     legacy: tuple[Legacy, ...] = ()
 
 

@@ -1,5 +1,7 @@
 """A table in memory becomes a Parquet file, so that one reader serves all."""
 
+import contextlib
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,14 +16,15 @@ Refusal = Callable[[str], JobError]
 
 def write_frame(data: Any, path: Path, error: Refusal) -> None:
     """`data` is a dict of columns, or a data frame. A frame's index is no column."""
-    if hasattr(data, "keys"):
-        names = list(data.keys())
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise error(f"several columns are named {twice[0]!r}. Give each its own name.")
-        arrays = {str(name): _arrow(str(name), data[name], error) for name in names}
-    else:
-        table = pa.table(data)
-        arrays = dict(zip(table.column_names, table.columns, strict=True))
+    if not hasattr(data, "keys"):
+        data = pa.table(data)
+    is_arrow = isinstance(data, pa.Table)
+    keys = data.column_names if is_arrow else list(data.keys())
+    if twice := [name for name, count in Counter(map(str, keys)).items() if count > 1]:
+        raise error(f"several columns are named {twice[0]!r}. Give each its own name.")
+    arrays = {
+        str(key): data[key] if is_arrow else _arrow(str(key), data[key], error) for key in keys
+    }
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) != 1 or not all(lengths.values()):
         raise error(f"the columns have lengths {lengths}. Give each one entry per row.")
@@ -33,7 +36,10 @@ def _arrow(name: str, column: Any, error: Refusal) -> pa.Array:
         raise error(f"the column {name!r} is one value. Make it a list.")
     if hasattr(column, "detach"):  # a tensor
         column = column.tolist()
-    try:
-        return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # such as numbers with a "?" among them
-        return pa.array([None if cell is None else str(cell) for cell in column], pa.string())
+    # Numbers with a "?" among them, and pandas' periods and intervals, are read as they print.
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        array = pa.array(column, from_pandas=True)
+        if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
+            return array
+    cells = (None if cell is None else str(cell) for cell in column)
+    return pa.array([None if cell == "NaT" else cell for cell in cells], pa.string())

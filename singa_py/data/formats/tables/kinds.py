@@ -139,9 +139,8 @@ def _columns(file: DataFile, settings: Settings) -> tuple[TableSchema, dict[str,
 
 
 def _first_hints(settings: Settings) -> Hints:
-    return Hints(
-        settings.spelling, [*map(str, settings.targets), *settings.roles.values()], is_new=True
-    )
+    names = [*map(str, settings.targets), *settings.roles.values(), *settings.texts]
+    return Hints(settings.spelling, names, is_new=True)
 
 
 def _under(rule: ColumnRule, field: Field) -> Field:

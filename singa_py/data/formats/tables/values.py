@@ -44,7 +44,7 @@ _DATE_FORMATS = ("%y/%m/%d", "%Y/%m/%d")  # %Y comes last, because it reads 21 a
 _DAY = 86_400
 
 
-def _pattern(mark: str) -> str:
+def number_pattern(mark: str) -> str:
     grouped = f"[1-9][0-9]{{0,2}}(?:[{_OTHER[mark]}{_GROUPS}][0-9]{{3}})+"
     return (
         f"[-+{_MINUS}]?(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
@@ -74,7 +74,7 @@ class Numbers:
             cells for cells in columns if pc.match_substring_regex(cells.text, "[.,]").true_count
         ]
         for cells in marked:
-            fits = {mark: matches(cells.text, _pattern(mark)) for mark in ".,"}
+            fits = {mark: matches(cells.text, number_pattern(mark)) for mark in ".,"}
             if (telling := pc.xor(*fits.values())).true_count:
                 self.mark = "." if fits["."].filter(telling)[0].as_py() else ","
                 self._evidence = "{} has {}".format(*cells.first(telling))
@@ -115,8 +115,8 @@ class Numbers:
 
     def _respelled(self, cells: Cells, text: pa.Array, advice: str) -> pa.Array:
         mark = self.mark or "."
-        if (wrong := pc.invert(matches(text, _pattern(mark)))).true_count:
-            if matches(text.filter(wrong), _pattern(_OTHER[mark]))[0].as_py():
+        if (wrong := pc.invert(matches(text, number_pattern(mark)))).true_count:
+            if matches(text.filter(wrong), number_pattern(_OTHER[mark]))[0].as_py():
                 problem = f"has the other decimal mark: {self._evidence}. Use one mark in a file."
                 raise cells.error(wrong, problem)
             advice = (
@@ -145,7 +145,11 @@ def date_readings(text: pa.Array, is_loose: bool = False) -> dict[DateOrder, np.
     }
     # Many times of day share a date, so each distinct date is parsed once.
     days = pc.dictionary_encode(pc.binary_join_element_wise(*(parts[p] for p in "abc"), "/"))
-    written, clock, seconds = pc.split_pattern(days.dictionary, "/"), _clock(parts, is_loose), {}
+    written, clock, seconds = (
+        pc.split_pattern(days.dictionary, "/"),
+        _clock(parts, is_loose),
+        {},
+    )
     names = f"(?:{_MONTHS}).*" if is_loose else _NAME
     for order in get_args(DateOrder):
         year, month, day = (pc.list_element(written, order.index(letter)) for letter in "ymd")

@@ -50,12 +50,12 @@ def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     dialect = find_dialect(file, lines, hints)
     notes = []
     if any(line.strip() for line in lines[: dialect.titles]):
-        notes.append(f"the table starts on line {dialect.titles + 1}, below a title.")
+        notes.append(f"the table starts on {hints.unit} {dialect.titles + 1}, below a title.")
     if not hints.are_tabs_blanks and _has_tabs_among_blanks(file, lines, hints):
         notes.append(remark("tabs", "only tabs or only spaces separate the cells, not both"))
     reader = _RowReader(file, text, dialect, hints)
     chunks = reader.chunks(lines[dialect.skipped :], notes)
-    return Sheet(file, dialect.names, dialect.width, "line", chunks, dialect.separator, notes)
+    return Sheet(file, dialect.names, dialect.width, hints.unit, chunks, dialect.separator, notes)
 
 
 @functools.cache
@@ -89,7 +89,7 @@ def _first_lines(file: DataFile, text: TextIO) -> list[str]:
 class _RowReader:
     def __init__(self, file: DataFile, text: TextIO, dialect: Dialect, hints: Hints) -> None:
         self._check_totals = hints.spelling.check_totals is not False
-        self._are_tabs_blanks = hints.are_tabs_blanks
+        self._are_tabs_blanks, self._unit = hints.are_tabs_blanks, hints.unit
         self._file, self._text, self._dialect = file, text, dialect
         self._rows = self._first_empty = 0
         self._empty = self._empty_above = 0  # all the empty rows, and those above the last row
@@ -118,18 +118,17 @@ class _RowReader:
         if self._check_totals:
             self._refuse_totals(opening, last, notes)
         if count := self._empty_above:
-            notes.append(
-                f"{count:,} empty row(s) are skipped, the first on line {self._first_empty}."
-            )
+            place = f"{self._unit} {self._first_empty}"
+            notes.append(f"{count:,} empty row(s) are skipped, the first on {place}.")
         if self._margin:
             notes.append(
                 f"{len(self._margin):,} row(s) have cells to the right of the named columns, which "
-                f"are not read, the first on line {min(self._margin)}."
+                f"are not read, the first on {self._unit} {min(self._margin)}."
             )
 
     def _refuse_totals(self, opening: Chunk, last: Chunk, notes: list[str]) -> None:
         def shown(row: int) -> str:
-            return f"line {last.places[row]} ({reprlib.repr(last.columns[0][row].as_py())})"
+            return f"{self._unit} {last.places[row]} ({reprlib.repr(last.columns[0][row].as_py())})"
 
         if (row := totals_row(opening, last)) is not None:
             raise self._file.error(
@@ -149,8 +148,8 @@ class _RowReader:
             if not same.any():
                 return
         raise self._file.error(
-            f"line {chunk.places[same][0]} repeats the header. Remove it or, if both lines are "
-            "examples, set data.header = false."
+            f"{self._unit} {chunk.places[same][0]} repeats the header. Remove it or, if both "
+            f"{self._unit}s are examples, set data.header = false."
         )
 
     def _chunk(self, lines: list[str], first: int) -> Chunk | None:

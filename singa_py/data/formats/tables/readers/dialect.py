@@ -9,6 +9,7 @@ from collections.abc import Collection
 from itertools import filterfalse, pairwise
 from typing import NamedTuple
 
+from singa_py.data.examples import Unit
 from singa_py.data.files import DataFile
 from singa_py.data.formats.separators import likely_separators, most_common
 from singa_py.data.formats.tables.cells import MISSING
@@ -36,6 +37,8 @@ class Hints(NamedTuple):
     """True for the first training file, which has no earlier table to match."""
     optional: Collection[str] = ()
     """Columns that count as empty in a JSON Lines file that never has their keys."""
+    unit: Unit = "line"
+    """What messages call a line. Those of a workbook's sheet are rows."""
 
     @property
     def are_tabs_blanks(self) -> bool:
@@ -178,7 +181,7 @@ def find_dialect(file: DataFile, lines: list[str], hints: Hints) -> Dialect:
         or _is_all_values(row)
     )
     if header is not False:
-        start = _below_padded_titles(file, rows, start, filled)
+        start = _below_padded_titles(file, rows, start, filled, hints.unit)
         first, body = rows[start], rows[start + 1 :]
         if start and len((short := rows[start - 1]).cells) > 1:
             evidence = _evidence(first, body)
@@ -190,7 +193,7 @@ def find_dialect(file: DataFile, lines: list[str], hints: Hints) -> Dialect:
                     f"{short.written} cell(s), but most rows have {width}. Give each column a "
                     "name or, if the line is a title, remove it."
                 )
-        if header or first.count_of(names) or _is_header(file, first, body, names, hints.is_new):
+        if header or first.count_of(names) or _is_header(file, first, body, names, hints):
             return headed(start)
     # With no header to mark the table's start, only a lone cell is surely a title.
     first = next((row for row in rows[:start] if len(row.cells) > 1), rows[start])
@@ -218,7 +221,9 @@ def _named_row(rows: list[SampleRow], names: set[str], filled: int, is_new: bool
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _below_padded_titles(file: DataFile, rows: list[SampleRow], start: int, filled: int) -> int:
+def _below_padded_titles(
+    file: DataFile, rows: list[SampleRow], start: int, filled: int, unit: Unit
+) -> int:
     """Skip titles that a spreadsheet padded to the table's width, if a header clearly follows."""
     full = next(at for at, row in enumerate(rows) if len(row.cells) >= filled)
     if not start < full < _TOP or any(map(_is_all_values, rows[start:full])):
@@ -228,7 +233,7 @@ def _below_padded_titles(file: DataFile, rows: list[SampleRow], start: int, fill
         return start
     if not evidence["over values"] and evidence["new class"]:
         raise file.error(
-            f"the column names may be on line {rows[start].before + 1} or on line "
+            f"the column names may be on {unit} {rows[start].before + 1} or on {unit} "
             f"{rows[full].before + 1}. Remove any title, and give each column a name."
         )
     return full if evidence["over values"] else start
@@ -273,8 +278,9 @@ def _evidence(first: SampleRow, body: list[SampleRow]) -> Counter[str]:
 
 
 def _is_header(
-    file: DataFile, first: SampleRow, body: list[SampleRow], names: set[str], is_new: bool
+    file: DataFile, first: SampleRow, body: list[SampleRow], names: set[str], hints: Hints
 ) -> bool:
+    is_new = hints.is_new
     if not is_new and first.cells[1:] and names.issuperset(map(folded, first.cells)):
         return True
     evidence = _evidence(first, body)
@@ -291,8 +297,8 @@ def _is_header(
         if len(named) >= (1 if is_new else 2):
             return True
         raise file.error(
-            f"line {first.before + 1} may be column names or an example. Set data.header = true "
-            "or false; if it is an example, look in it for text among numbers."
+            f"{hints.unit} {first.before + 1} may be column names or an example. Set data.header "
+            "= true or false; if it is an example, look in it for text among numbers."
         )
     return False
 

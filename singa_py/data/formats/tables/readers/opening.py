@@ -1,8 +1,7 @@
-"""Opening a table file. Its first bytes show whether it is Parquet, JSON Lines or CSV."""
+"""Opening a table file. Its first bytes show its format."""
 
 import contextlib
 import json
-import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
@@ -12,8 +11,9 @@ from typing import Any, TextIO
 import numpy as np
 import pyarrow as pa
 
-from singa_py.data.decoding import open_text, read_lines
+from singa_py.data.decoding import open_text
 from singa_py.data.files import DataFile
+from singa_py.data.formats import json_rows
 from singa_py.data.formats.tables.cells import (
     CHUNK_BYTES,
     Chunk,
@@ -23,15 +23,15 @@ from singa_py.data.formats.tables.cells import (
     strings,
 )
 from singa_py.data.formats.tables.fields import folded
+from singa_py.data.formats.tables.readers.arff import ARFF_START, open_arff
 from singa_py.data.formats.tables.readers.delimited import open_delimited
 from singa_py.data.formats.tables.readers.dialect import Hints
 from singa_py.data.formats.tables.readers.parquet import batches, open_parquet
-from singa_py.errors import JobError
 
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_JSON = re.compile(r'[\s\[]*\{\s*["}]')
-_ARFF = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s++|%[^\r\n]*+)*+@relation\s", re.IGNORECASE)
-_ARFF_HEAD_BYTES = 1 << 16
+_PARQUET = b"PAR1\x15"
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # a zip archive, and the container of .xls
+_HEAD_CHARACTERS = 1 << 18  # an ARFF file may begin with pages of comments
 _MOST_JSON_CELLS = 100_000_000  # in the first block, whose keys are the table's columns
 # Numbers stay text, so that they are read exactly as those of a CSV file are.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
@@ -40,7 +40,7 @@ _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
 @contextlib.contextmanager
 def open_sheet(file: DataFile, hints: Hints) -> Iterator[Sheet]:
     # The file is read in a generator, so that the caller's own errors are not blamed on it.
-    with _naming_arff(file), contextlib.closing(_read(file, hints)) as parts:
+    with contextlib.closing(_read(file, hints)) as parts:
         sheet = next(parts)
         sheet.chunks = parts
         check_width(file, sheet.width)
@@ -53,21 +53,6 @@ def open_sheet(file: DataFile, hints: Hints) -> Iterator[Sheet]:
                     "Keep one header row, with a different name for each column."
                 )
         yield _with_partition(sheet)
-
-
-@contextlib.contextmanager
-def _naming_arff(file: DataFile) -> Iterator[None]:
-    """Some ARFF files pass for CSV below a title. For the others, give the real cause."""
-    try:
-        yield
-    except JobError:
-        with file.open() as stream:
-            if not _ARFF.match(stream.read(_ARFF_HEAD_BYTES)):
-                raise
-        raise file.error(
-            "this is ARFF, which is not read. Save it as CSV: the attributes' names on one "
-            "line, and then the lines below @data."
-        ) from None
 
 
 def _with_partition(sheet: Sheet) -> Sheet:
@@ -85,18 +70,25 @@ def _with_partition(sheet: Sheet) -> Sheet:
 
 def _read(file: DataFile, hints: Hints) -> Any:
     """Yield the sheet, and then its chunks."""
-    with file.open() as stream:
-        is_parquet = stream.read(5) == b"PAR1\x15"
+    with file.open() as stream, contextlib.ExitStack() as stack:
+        head = stream.read(len(_PARQUET))
         stream.seek(0)
         try:
-            sheet = _open_parquet(file, stream) if is_parquet else _open_text(file, stream, hints)
+            if head.startswith(_WORKBOOKS):
+                from singa_py.data.formats.tables.readers.workbook import open_workbook
+
+                sheet = open_workbook(file, stream, hints, stack)
+            elif head == _PARQUET:
+                sheet = _open_parquet(file, stream)
+            else:
+                sheet = _open_text(file, stream, hints)
             chunks = sheet.chunks
             yield sheet
             yield from chunks
         except UnicodeError:
             raise file.error(
-                "this is neither text nor Parquet, or its character set changes. Save a "
-                "spreadsheet as CSV in UTF-8, or name its code page, as in data.code_page = "
+                "this is neither text nor Parquet nor a workbook, or its character set changes. "
+                "Save it as CSV in UTF-8, or name its code page, as in data.code_page = "
                 '"cp1252". IDX and .npy files are given in pairs, as in train = { x = "x.npy", '
                 'y = "y.npy" }.'
             ) from None
@@ -108,9 +100,14 @@ def _read(file: DataFile, hints: Hints) -> Any:
 
 def _open_text(file: DataFile, stream: Any, hints: Hints) -> Sheet:
     text = open_text(stream, hints.spelling.code_page)
-    is_json = _JSON.match(text.read(1000))
+    head = text.read(_HEAD_CHARACTERS)
     text.seek(0)
-    sheet = _open_json(file, text, hints) if is_json else open_delimited(file, text, hints)
+    if json_rows.START.match(head):
+        sheet = _open_json(file, text, hints)
+    elif ARFF_START.match(head):
+        sheet = open_arff(file, text)
+    else:
+        sheet = open_delimited(file, text, hints)
     if not text.encoding.lower().startswith("utf"):
         sheet.notes.append(f"the text is read as {text.encoding}; data.code_page can name another.")
     return sheet
@@ -130,8 +127,9 @@ def _open_parquet(file: DataFile, stream: Any) -> Sheet:
 
 
 def _open_json(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
-    blocks = _objects(file, text)
-    opening = next(blocks)
+    unit, blocks = json_rows.blocks_of(file, text, _DECODER, CHUNK_BYTES)
+    if not (opening := next(blocks, None)):
+        raise file.error("it holds no examples. Export the table again.")
     keys = dict.fromkeys(chain.from_iterable(opening.values()))
     present = set(map(folded, keys))
     absent = [name for name in hints.optional if folded(name) not in present]
@@ -148,36 +146,16 @@ def _open_json(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
             if unknown := set(chain.from_iterable(block.values())).difference(keys):
                 key = min(unknown)
                 raise file.error(
-                    f"line {next(n for n, row in block.items() if key in row)} has the key "
-                    f"{reprlib.repr(key)}, which the first lines lack. Add it there, as null."
+                    f"{unit} {next(n for n, row in block.items() if key in row)} has the key "
+                    f"{reprlib.repr(key)}, which the first {unit}s lack. Add it there, as null."
                 )
             columns = [_as_text([row.get(key) for row in block.values()]) for key in keys]
             yield Chunk(columns, np.array(list(block)))
 
     if not keys:
         raise file.error("its objects have no keys. Export the table again.")
-    notes = [f"the first lines lack the key {name!r}, which counts as missing." for name in absent]
-    return Sheet(file, list(keys), len(keys), "line", chunks(), notes=notes)
-
-
-def _objects(file: DataFile, text: TextIO) -> Iterator[dict[int, dict[str, Any]]]:
-    """Blocks of objects, keyed by line. Arrow's JSON reader refuses numbers mixed with "NA"."""
-    first, count = 1, 0
-    while lines := read_lines(text, CHUNK_BYTES):
-        block = {}
-        for number, line in enumerate(lines, first):
-            if not line.isspace():
-                with contextlib.suppress(ValueError, RecursionError):
-                    block[number] = _DECODER.decode(line)
-                if not isinstance(block.get(number), dict):
-                    raise file.error(
-                        f"line {number} ({reprlib.repr(line.strip())}) is not a JSON object. "
-                        "Write one whole object on each line, with no brackets or commas between."
-                    )
-        first, count = first + len(lines), count + len(block)
-        file.check_empty_lines(first - 1, count)
-        if block:
-            yield block
+    notes = [f"the first {unit}s lack the key {x!r}, which counts as missing." for x in absent]
+    return Sheet(file, list(keys), len(keys), unit, chunks(), notes=notes)
 
 
 def _as_text(values: list[Any]) -> pa.Array:

@@ -8,17 +8,17 @@ import pyarrow.compute as pc
 
 from singa_py.data.formats.tables.cells import Chunk, matches
 
-_LABEL = "(?i: *(?:grand )?(?:totals?|sum):? *)"
-_LAST_ROWS = 4
+LABEL = "(?i: *(?:grand )?(?:totals?|sum):? *)"
+LAST_ROWS = 4
 _OUTER_COLUMNS = 8  # totals are checked in this many columns at each side
 
 
 def labelled_row(last: Chunk) -> int | None:
     """A row near the end that is the only one to begin with a word such as "total"."""
     labels = last.columns[0]
-    if matches(labels, _LABEL).true_count != 1:
+    if matches(labels, LABEL).true_count != 1:
         return None
-    return next((row for row in _ends(last) if re.fullmatch(_LABEL, labels[row].as_py())), None)
+    return next((row for row in _ends(last) if re.fullmatch(LABEL, labels[row].as_py())), None)
 
 
 def totals_row(opening: Chunk, last: Chunk) -> int | None:
@@ -41,7 +41,7 @@ def totals_row(opening: Chunk, last: Chunk) -> int | None:
 
 
 def _ends(chunk: Chunk) -> range:
-    return range(len(chunk.places))[-_LAST_ROWS:]
+    return range(len(chunk.places))[-LAST_ROWS:]
 
 
 def _outer(chunk: Chunk) -> list[pa.Array]:
