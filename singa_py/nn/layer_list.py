@@ -18,6 +18,7 @@ from singa_py.nn import (
     rbm,
     recurrent_layers,
     sequence_layers,
+    table_layers,
 )
 from singa_py.nn.layer import Layer
 from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Net, Terms
@@ -29,6 +30,9 @@ AnyLayer = (
     layers.Linear
     | layers.Embedding
     | layers.OneHot
+    | table_layers.EmbeddingBag
+    | table_layers.PiecewiseLinear
+    | table_layers.Scale
     | activation_layers.Relu
     | activation_layers.Relu6
     | activation_layers.LeakyRelu
@@ -162,14 +166,14 @@ class LayerList:
 
         def value(source: str) -> Expression:
             if source not in values:
-                x = scope.input(source)
+                x = scope._column(source)
                 # A token that is one number is a vector of one feature.
                 values[source] = x[:, None] if x.dim.lengths and len(x.dim.shape) == 1 else x
             return values[source]
 
         def read(source: str, layer: Layer) -> Expression | Ids | SparseBatch:
             if isinstance(layer, layers.IdReader) and source not in self.layers:
-                return scope.ids(source)
+                return scope._once(("ids", source), lambda: scope.ids(source))
             takes_sparse = isinstance(layer, layers.Linear) and not layer.transpose
             if takes_sparse and (rows := scope._call.inputs.sparse(source)):
                 return rows
@@ -193,14 +197,17 @@ class LayerList:
 
     def __call__(self, batch: Table, scope: Scope) -> Terms:
         output, net = self._forward(scope)
+        return self._terms(output, scope, net) | {"output": output}
+
+    def _terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         try:
             terms = self._loss.terms(output, scope, net)
         except ValueError as error:
             raise LayerMisfit(self._last, str(error)) from error
         if self._is_masked:
-            mask = scope.input(MASK)
+            mask = scope._column(MASK)
             terms = {name: term * mask for name, term in terms.items()}
-        return terms | {"output": output}
+        return terms
 
 
 def embedding_name(column: str) -> str:

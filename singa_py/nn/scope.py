@@ -4,9 +4,9 @@ import copy
 import math
 import operator
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,7 @@ from singa_py.nn.tensor_settings import TensorSettings
 from singa_py.random import Stream
 from singa_py.tensor import SelectTensor, Table
 
+_Made = TypeVar("_Made")
 _PLAIN = TensorSettings()
 _MEANS = {"normal": 0.0, "uniform": 0.5}
 
@@ -97,6 +98,7 @@ class ModelCall:
     """The layers' settings for single tensors, by each tensor's default name."""
     asked: list[str] = field(default_factory=list)
     """The default name of each tensor that was requested, in order."""
+    made_once: dict[Hashable, Any] = field(default_factory=dict)
 
     def freeze(self) -> None:
         """End the declaring. A tensor is frozen only if all its uses are."""
@@ -244,6 +246,17 @@ class Scope:
         stream = self._stream.split(f"attention dropout {call.random_uses[kind]}")
         call.random_uses[kind] += 1
         return Dropout(p, stream.key, call.counter, call.inputs.rows if call.is_static else None)
+
+    def _once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        """What depends on the data alone is made once a call, however many layers want it."""
+        if key not in self._call.made_once:
+            self._call.made_once[key] = make()
+        made: _Made = self._call.made_once[key]
+        return made
+
+    def _column(self, name: str) -> Expression:
+        """Like `input`, but asking twice gives the same node."""
+        return self._once(("column", name), lambda: self.input(name))
 
     def _running(self, name: str, size: int, start: float, momentum: float) -> Expression:
         return self._node(self._declare(name, (size,), Constant(start), "running", momentum))

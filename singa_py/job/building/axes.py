@@ -18,12 +18,14 @@ from singa_py.graph.nodes import Node
 from singa_py.graph.op import SameDim
 from singa_py.graph.ops.pointwise.broadcast import Pointwise
 from singa_py.graph.per_token import PerToken
+from singa_py.nn.ensemble import within_member
 from singa_py.nn.model import Model
 from singa_py.tensor import SelectTensor
 
-VALUES, OUTPUT, IDS = "values", "output", "ids of "
+VALUES, OUTPUT, IDS, NUMBERS = "values", "output", "ids of ", "numbers, each "
 """What an axis may run along: the values of x with the embeddings that are joined to it, the
-output, or the ids of the column whose name follows. "" stands for anything else."""
+output, the ids of the column whose name follows, or the numbers that a piecewise_linear layer
+embeds, each as many times as follows. "" stands for anything else."""
 Parts = list[tuple[str, int]]
 """An axis, as the meaning and the length of each of its stretches."""
 Axes = dict[str, list[tuple[int, Parts]]]
@@ -61,17 +63,15 @@ def named_axes(model: Model, sample: WatchedFeed, joined: str | None) -> Axes:
     nodes = [*map(_on_tokens, model.sample_graph._nodes)]
     tensors = {parameter: name for name, parameter in model.stand_ins.items()}
     links: defaultdict[_Axis, list[_Axis]] = defaultdict(list)
-    x = next((visit.nodes[-1] for visit in model.visits if visit.name == joined), None)
-    starts: list[tuple[_Axis, str, int]] = []
-    if x is not None:
-        starts.append(((x, -1), VALUES, nodes[x].dim.shape[-1]))
+    xs = [visit.nodes[-1] for visit in model.visits if within_member(visit.name)[1] == joined]
+    starts: list[tuple[_Axis, str, int]] = [((x, -1), VALUES, nodes[x].dim.shape[-1]) for x in xs]
     for number, node in enumerate(nodes):
         pairs = list(_links(nodes, number))
         if isinstance(op := node.op, Learned) and (name := tensors.get(op.parameter)):
             shape = model.declarations[name].shape
             # A look-up's node lacks the table's first axis.
             shared = range(-len(shape) + (not isinstance(op, Whole)), 0)
-            pairs += [((number, axis), (name, axis)) for axis in shared if number != x]
+            pairs += [((number, axis), (name, axis)) for axis in shared if number not in xs]
             if isinstance(op, Embedding) and (column := sample.column_of(op.ids.array)):
                 starts.append(((name, -len(shape)), f"{IDS}{column}", shape[0]))
         for one, other in pairs:
@@ -122,6 +122,11 @@ def _starts(
     for visit in model.visits:
         if visit.kind == "one_hot":
             yield last_axis(visit.nodes[-1], f"{IDS}{column_of(nodes[visit.nodes[0]])}")
+        if visit.kind == "piecewise_linear" and visit.tensors:
+            (weight,), embedded = visit.tensors, nodes[visit.nodes[-1]].inputs[-1]
+            count, _, units = model.declarations[weight].shape
+            yield (weight, -3), f"{NUMBERS}1", count
+            yield last_axis(embedded, f"{NUMBERS}{units}")
     for number, node in enumerate(nodes):
         if node.op.name == "sparse_linear":
             yield last_axis(node.inputs[0], VALUES)

@@ -19,12 +19,14 @@ from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Absent, Source
 from singa_py.data.normalize import Scaling
 from singa_py.errors import JobError
-from singa_py.job.building.axes import IDS, OUTPUT, VALUES, Axes, Parts
+from singa_py.job.building.axes import IDS, NUMBERS, OUTPUT, VALUES, Axes, Parts
 from singa_py.job.building.description import Description
 from singa_py.job.sources.sources import load_source
 from singa_py.job.spec.schema import Job
+from singa_py.nn.ensemble import within_member
 from singa_py.nn.layer_list import embedding_name
-from singa_py.run import files, stored_job
+from singa_py.nn.table_layers import QUANTILES
+from singa_py.run import files, plain, stored_job
 
 Names = Sequence[Hashable]
 _STATED_SCALINGS = ("unit", "fixed", "none")
@@ -160,6 +162,20 @@ def kept_scaling(
     return own._replace(shift=shift, scale=scale)
 
 
+def kept_quantiles(
+    earlier: Earlier, encoding: Encoding, width: int, points: int
+) -> dict[int, np.ndarray]:
+    """Those that the earlier run fitted, by the position of their number in the job's x."""
+    old = earlier.description
+    positions, quantiles = plain.unpack(old.facts).get(QUANTILES, ([], None))
+    if not positions or quantiles.shape[1] != points:
+        return {}
+    theirs, ours = _values(_spelled_as(old.encoding, encoding)), _values(encoding)
+    found = range(width) if theirs is None or ours is None else places(ours, theirs)
+    by_position = dict(zip(positions, quantiles, strict=True))
+    return {at: by_position[was] for at, was in enumerate(found) if was in by_position}
+
+
 def has_names(description: Description) -> bool:
     return bool(_names(description, description.encoding))
 
@@ -190,7 +206,12 @@ class Matching:
             self._renames[f"{embedding_name(was.key)}.weight"] = name
 
     def renamed(self, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {name: x for old, x in tensors.items() if (name := self._renames.get(old, old))}
+        found = {}
+        for stored, tensor in tensors.items():
+            member, old = within_member(stored)
+            if name := self._renames.get(old, old):
+                found[member + name] = tensor
+        return found
 
     def matches(self, name: str, shape: tuple[int, ...]) -> list[Match]:
         """The axes to rearrange, of the stored tensor of this `shape`."""
@@ -224,7 +245,7 @@ class Matching:
             own = names[meaning] if meaning in self._differing else ()
             if len(parts) == 1:
                 length = size
-            elif meaning == VALUES and own:
+            elif meaning.startswith((VALUES, NUMBERS)) and own:
                 length = len(own)
             filled = [*own[:length], *((None, at) for at in range(len(own), length))]
             along += filled if len(parts) == 1 else [(number, name) for name in filled]
@@ -237,7 +258,8 @@ class Matching:
             return {x for name in tensors for _, own in self._axes.get(name, ()) for x, _ in own}
 
         lines, traced, used = [], meanings_of([*self._axes]), meanings_of(offered)
-        for meaning in self._differing:
+        # The embedded numbers are among the inputs, which have their own remark.
+        for meaning in (x for x in self._differing if not x.startswith(NUMBERS)):
             what = {VALUES: "inputs", OUTPUT: "targets"}.get(meaning, meaning)
             ours, theirs = self._new[meaning], self._old[meaning]
             if meaning not in traced:
@@ -285,6 +307,7 @@ def _names(description: Description, encoding: Encoding) -> dict[str, Names]:
         return {f"{IDS}{INPUT}": characters, OUTPUT: characters}
     if (values := _values(encoding)) is not None:
         names[VALUES] = values
+        names |= _embedded_numbers(description, values)
     if isinstance(encoding.target, Classes):
         names[OUTPUT] = encoding.target.labels
     if isinstance(encoding, TableSchema):
@@ -304,6 +327,18 @@ def _outputs(target: Target) -> Names:
     if isinstance(target.meaning, Classes):  # a lone score is that of the second class
         return [(target.name, label) for label in target.meaning.labels[-target.outputs :]]
     return [(target.name,)]
+
+
+def _embedded_numbers(description: Description, values: Names) -> dict[str, Names]:
+    """The names along the weights of piecewise_linear layers, and along their embeddings."""
+    layers = [x for x in description.model.get("layers", ()) if x["type"] == "piecewise_linear"]
+    if not layers:
+        return {}
+    positions, _ = plain.unpack(description.facts)[QUANTILES]
+    return {
+        f"{NUMBERS}{times}": [(values[at], unit) for at in positions for unit in range(times)]
+        for times in (1, *(layer["units"] for layer in layers))
+    }
 
 
 def _values(encoding: Encoding) -> Names | None:
