@@ -8,6 +8,9 @@ import numpy as np
 import pyarrow as pa
 from sklearn.utils import check_array
 
+from singa_py.data.formats.tables.frames import as_arrow
+from singa_py.errors import JobError
+
 _FEWEST_TO_MERGE = 5  # fewer values are the levels of a factor, whatever their type
 _PLACE = re.compile(r"(?<=\brow )[0-9]+(?=, column |[.:])")
 
@@ -29,19 +32,12 @@ def table_of(data: Any, names: list[str]) -> pa.Table:
 
 
 def _column(cells: Any) -> pa.Array:
-    try:
-        return pa.array(cells, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # such as numbers with a "?" among them
-        return pa.array(map(_as_text, cells), pa.string(), size=len(cells))
-
-
-def _as_text(cell: object) -> str | None:
-    """NaN and pandas' NA are spelt as the reader spells a missing value."""
-    if isinstance(cell, dict | list | set | tuple | np.ndarray | complex):
-        raise TypeError(
-            f"Each cell of the X argument must be a string, a date or a real number, not {cell!r}."
-        )
-    return None if cell is None else str(cell)
+    for cell in cells if cells.dtype == object else ():
+        if isinstance(cell, dict | list | set | tuple | np.ndarray | complex):
+            raise TypeError(
+                f"A cell of the X argument must be a string, a date or a real number: {cell!r}."
+            )
+    return as_arrow("X", cells, JobError)
 
 
 def checked_weights(sample_weight: Any, count: int) -> np.ndarray:

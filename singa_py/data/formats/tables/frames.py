@@ -23,7 +23,7 @@ def write_frame(data: Any, path: Path, error: Refusal) -> None:
     if twice := [name for name, count in Counter(map(str, keys)).items() if count > 1]:
         raise error(f"several columns are named {twice[0]!r}. Give each its own name.")
     arrays = {
-        str(key): data[key] if is_arrow else _arrow(str(key), data[key], error) for key in keys
+        str(key): data[key] if is_arrow else as_arrow(str(key), data[key], error) for key in keys
     }
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) != 1 or not all(lengths.values()):
@@ -31,7 +31,7 @@ def write_frame(data: Any, path: Path, error: Refusal) -> None:
     pyarrow.parquet.write_table(pa.table(arrays), path)
 
 
-def _arrow(name: str, column: Any, error: Refusal) -> pa.Array:
+def as_arrow(name: str, column: Any, error: Refusal) -> pa.Array:
     if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
         raise error(f"the column {name!r} is one value. Make it a list.")
     if hasattr(column, "detach"):  # a tensor
