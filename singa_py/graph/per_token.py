@@ -37,8 +37,12 @@ class PerToken(Op):
         return Dim.ragged(self.lengths, shape[1:])
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        # The op could not copy a weight itself, as all its calls must go over the tokens.
-        inputs = [row_major(program, x) if len(x) == 1 else x for x in inputs]
+        # The op could not copy a weight itself, as all its calls must go over the tokens. One that
+        # it takes as it is stored is the op's own business.
+        inputs = [
+            row_major(program, x) if len(x) == 1 and i not in self.takes_halves else x
+            for i, x in enumerate(inputs)
+        ]
         return self.op.forward(self.lengths.program(program), inputs)
 
     def backward(self, back: Backward) -> Gradients:

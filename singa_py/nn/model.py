@@ -10,7 +10,7 @@ from singa_py import graph
 from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.op import Dim, Shape
-from singa_py.graph.plan.capture import parameter_views, takes_many_grains
+from singa_py.graph.plan.capture import floats_for_each_grain, parameter_views, takes_many_grains
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.scope import Inputs, ModelCall, Move, Scope
@@ -21,9 +21,11 @@ from singa_py.tensor import Table
 Term = Expression | Sequence[Expression]
 Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
 # A pass takes as many grains as these allow: more rows use each weight better, until the values
-# no longer fit in the caches.
+# no longer fit in the caches. Weights that do not fit either are fetched again for each pass, so
+# then the values may outgrow them by a factor.
 _MOST_ROWS = 512
 _MOST_FLOATS = 2**24
+_FLOATS_PER_WEIGHT = 2
 
 
 class Trace(NamedTuple):
@@ -118,10 +120,14 @@ class Model:
         values = [node for number, node in enumerate(nodes) if number not in views]
         dims = [node.dim for node in values if node.inputs or node.dim.batch > 1]
         self.floats_per_example = max(1, sum(dim.floats for dim in dims) // sample.rows)
+        self._floats_for_each_grain = floats_for_each_grain(nodes)
 
     def grains_per_pass(self, grain: int) -> int:
-        rows = min(_MOST_ROWS, _MOST_FLOATS // self.floats_per_example)
-        return max(1, rows // grain) if self.takes_many_grains else 1
+        if not self.takes_many_grains:
+            return 1
+        floats, weights = grain * self.floats_per_example, self.declarations.size("dense", "frozen")
+        for_weights = _FLOATS_PER_WEIGHT * weights // (floats + self._floats_for_each_grain)
+        return max(1, min(_MOST_ROWS // grain, max(_MOST_FLOATS // floats, for_weights)))
 
     def trace(
         self, inputs: Inputs, parameters: dict[str, Parameter], counter: np.ndarray | None

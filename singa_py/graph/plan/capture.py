@@ -171,6 +171,24 @@ def _used_once(nodes: Nodes, operands: list[int], learned: Mapping[int, Learned]
     return found
 
 
+def _tied_to_lookups(operands: list[int], learned: Mapping[int, Learned]) -> set[int]:
+    """The nodes that are the only whole use of a table that is also looked up."""
+    uses = [i for i in operands if i in learned and learned[i].is_differentiable]
+    whole = Counter(learned[i].parameter for i in uses if isinstance(learned[i], Whole))
+    looked_up = {learned[i].parameter for i in uses if not isinstance(learned[i], Whole)}
+    tables = {table for table in looked_up if whole[table] == 1}
+    return {i for i in uses if isinstance(learned[i], Whole) and learned[i].parameter in tables}
+
+
+def floats_for_each_grain(nodes: Nodes) -> int:
+    """The size of the parameters that have several uses, and so a gradient for each grain."""
+    trained = {i: op for i, op in enumerate(nodes.ops) if isinstance(op, Learned)}
+    uses = Counter(
+        trained[i].parameter for i in nodes.inputs if i in trained and trained[i].is_differentiable
+    )
+    return sum(x._value.size for x, count in uses.items() if count > 1 and not x._sparse)
+
+
 def _capture_backward(
     program: Program,
     nodes: Nodes,
@@ -183,13 +201,22 @@ def _capture_backward(
 ) -> None:
     root = nodes[-1].dim
     grains = ceil_div(root.batch, grain or root.batch)
-    used_once = _used_once(nodes, _operands_with_gradients(nodes), learned)
+    operands = _operands_with_gradients(nodes)
+    used_once, tied = _used_once(nodes, operands, learned), _tied_to_lookups(operands, learned)
+    writable: dict[Parameter, np.ndarray] = {}
 
     def destination(number: int) -> np.ndarray | None:
         _, _, dim, needs_gradient = nodes[number]
         if number in used_once:
             out = gradients[learned[number].parameter] if number in learned else None
             return out[None] if isinstance(out, np.ndarray) and not adds else None
+        if number in tied:  # the look-ups then add their rows to this gradient in place
+            parameter = learned[number].parameter
+            if isinstance(out := gradients[parameter], np.ndarray) and grains == 1 and not adds:
+                writable[parameter] = out[None]
+            else:
+                writable[parameter] = program.buffer(grains, *dim.shape)
+            return writable[parameter]
         if grains > 1 and needs_gradient and dim.batch == 1:
             return program.buffer(grains, *dim.shape)
         return None
@@ -219,8 +246,9 @@ def _capture_backward(
                 _add_touched_rows(own, out, rows, ids_in_grain, grains, adds)
                 del unfinished[parameter]
             else:
-                totals[parameter] = program.buffer(grains, *out.shape)
-                copy(program, totals[parameter], 0.0 if earlier is None else earlier)
+                if earlier is None or earlier is not writable.get(parameter):
+                    totals[parameter] = writable[parameter] = program.buffer(grains, *out.shape)
+                    copy(program, totals[parameter], 0.0 if earlier is None else earlier)
                 add_rows(own, totals[parameter], *rows, ids_in_grain)
         awaited[parameter] -= 1
         if not awaited[parameter]:

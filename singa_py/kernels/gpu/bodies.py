@@ -40,10 +40,10 @@ def copy(
 
 def transpose(
     item: int, rows: int, columns: int,
-    out: Floats, out_starts: Ints, out_step: int, x: Floats, x_starts: Ints, x_step: int,
+    out: Floats, out_starts: Ints, out_rows: Ints, x: Floats, x_starts: Ints, x_rows: Ints,
 ) -> None:  # fmt: skip
     matrix, i, j = item // (rows * columns), item % rows, item // rows % columns
-    out[out_starts[matrix] + j * out_step + i] = x[x_starts[matrix] + i * x_step + j]
+    out[out_starts[matrix] + out_rows[j] + i] = x[x_starts[matrix] + x_rows[i] + j]
 
 
 def metric_sums(item: int, out: Doubles, x: Floats, count: int, grain: int) -> None:

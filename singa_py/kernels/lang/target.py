@@ -33,10 +33,12 @@ def _vector_width() -> int:
 WIDTH = _vector_width()
 TILE_ROWS, TILE_VECTORS, UNROLL = _TILES[WIDTH]
 TILE_COLUMNS = TILE_VECTORS * WIDTH
+# A general product has wider tiles on AVX-512, which need fewer loads for each multiply-add.
+PANEL_COLUMNS = 2 * TILE_COLUMNS if WIDTH == 16 else TILE_COLUMNS
 LINE = 16  # floats in a cache line
 
-# One task of a product: a packed panel of BLOCK_DEPTH x TILE_COLUMNS stays in the first-level
-# cache while BLOCK_ROWS x BLOCK_DEPTH of the left operand streams from the second.
+# One task of a product: a packed panel of BLOCK_DEPTH x PANEL_COLUMNS is used many times, while
+# BLOCK_ROWS x BLOCK_DEPTH of the left operand streams from the second-level cache.
 BLOCK_DEPTH = 288
 BLOCK_ROWS = 264
 BLOCK_COLUMNS = 512

@@ -1,4 +1,9 @@
-"""The microkernel: a tile of a matrix product, accumulated in vector registers."""
+"""The microkernel: a tile of a matrix product, accumulated in vector registers.
+
+For k in range(depth): sum[i, j] = fma(a[a_rows[i] + a_columns[k]], b[k * b_step + j], sum[i, j]).
+The whole tile is always computed, so `a_rows` needs an entry for each of its rows, and each row of
+`b` as many readable floats as it has columns.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,55 +22,55 @@ from singa_py.kernels.lang.emit import (
     emit_store,
 )
 from singa_py.kernels.lang.simd import intrinsic
-from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, UNROLL
+from singa_py.kernels.lang.target import PANEL_COLUMNS, TILE_COLUMNS, TILE_ROWS, UNROLL
 
 SHORT_ROWS = TILE_ROWS - 2  # full and short tiles together fit almost any even number of rows
-NARROW_ROWS = 8  # of one vector each: enough chains to hide the latency of a multiply-add
+NARROW_ROWS = 8  # of a tile narrower than a panel: enough chains to hide a multiply-add's latency
+
+_ZERO = ir.VectorType(F32, WIDTH)(None)
+_SHAPES = [(TILE_ROWS, PANEL_COLUMNS), (SHORT_ROWS, PANEL_COLUMNS), (NARROW_ROWS, WIDTH)]
+if TILE_COLUMNS < PANEL_COLUMNS:
+    _SHAPES.append((NARROW_ROWS, TILE_COLUMNS))
 
 
-def _signature(tile: Any, resume: Any, *kinds: Any) -> Any:
-    *pointers, _, _, _, ending = kinds
-    return types.void(tile, types.boolean, *pointers, *[types.int64] * 3, ending)
+class _Sums:
+    """Emits the code for the sums of one tile. In memory a tile is contiguous, row by row."""
 
+    def __init__(self, builder: Any, height: int, width: int) -> None:
+        self._builder, self._height, self._vectors = builder, height, width // WIDTH
+        self._sums = [
+            cgutils.alloca_once(builder, _ZERO.type) for _ in range(height * self._vectors)
+        ]
+        self.clear()
 
-def _tile(height: int, vectors: int = TILE_VECTORS) -> Callable[..., None]:
-    """For k in range(depth): sum[i, j] = fma(a[a_rows[i] + a_columns[k]], b[k * b_step + j], sum).
+    def _at(self, base: Any, offset: Any) -> Any:
+        return self._builder.gep(base, [I64(offset) if isinstance(offset, int) else offset])
 
-    The sums start from +0, or from `tile` if `resume`, and end in `tile`. Each `grain` of k is a
-    chain of its own; finished chains wait in the tiles after `tile`, and are added by the tree.
-    The whole tile is always computed, so `a_rows` needs `height` valid entries and each row of
-    `b` as many readable `vectors`.
+    def _places(self, tile: Any) -> list[tuple[Any, Any]]:
+        return [(total, self._at(tile, i * WIDTH)) for i, total in enumerate(self._sums)]
 
-    `ending` is empty, or (is_final, out, out_rows, bias, has_bias, has_relu). A final tile gets its
-    bias and relu in the registers, and goes whole to `out` instead.
-    """
+    def clear(self) -> None:
+        for total in self._sums:
+            self._builder.store(_ZERO, total)
 
-    @intrinsic(_signature)
-    def multiply(
-        builder: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
-        b: Any, b_step: Any, depth: Any, grain: Any, ending: Any,
-    ) -> None:  # fmt: skip
-        zero = ir.VectorType(F32, WIDTH)(None)
-        sums = [cgutils.alloca_once_value(builder, zero) for _ in range(height * vectors)]
-        pending = cgutils.alloca_once_value(builder, I64(0))
-        done = cgutils.alloca_once_value(builder, I64(0))
+    def load(self, tile: Any) -> None:
+        for total, place in self._places(tile):
+            self._builder.store(emit_load(self._builder, place), total)
 
-        def at(base: Any, offset: Any) -> Any:
-            return builder.gep(base, [I64(offset) if isinstance(offset, int) else offset])
+    def add(self, tile: Any) -> None:
+        builder = self._builder
+        for total, place in self._places(tile):
+            builder.store(builder.fadd(emit_load(builder, place), builder.load(total)), total)
 
-        def places(number: Any) -> list[tuple[Any, Any]]:
-            """Each sum, with its address in the pending tile `number`."""
-            start = at(tile, builder.mul(number, I64(height * TILE_COLUMNS)))
-            return [
-                (total, at(start, i // vectors * TILE_COLUMNS + i % vectors * WIDTH))
-                for i, total in enumerate(sums)
-            ]
+    def store(self, tile: Any) -> None:
+        for total, place in self._places(tile):
+            emit_store(self._builder, place, self._builder.load(total))
 
-        def change(counter: Any, amount: int) -> Any:
-            builder.store(builder.add(builder.load(counter), I64(amount)), counter)
-            return builder.load(counter)
-
-        rows = [at(a, builder.load(at(a_rows, i))) for i in range(height)]
+    def add_products(
+        self, start: Any, stop: Any, a: Any, a_rows: Any, a_columns: Any, b: Any, b_step: Any
+    ) -> None:
+        builder, at, vectors = self._builder, self._at, self._vectors
+        rows = [at(a, builder.load(at(a_rows, i))) for i in range(self._height)]
 
         def add_product(k: Any) -> None:
             column, b_row = builder.load(at(a_columns, k)), at(b, builder.mul(k, b_step))
@@ -73,73 +78,139 @@ def _tile(height: int, vectors: int = TILE_VECTORS) -> Callable[..., None]:
             for i, row in enumerate(rows):
                 left = emit_splat(builder, builder.load(at(row, column)), WIDTH)
                 for j, factor in enumerate(right):
-                    total = sums[i * vectors + j]
+                    total = self._sums[i * vectors + j]
                     builder.store(emit_fma(builder, left, factor, builder.load(total)), total)
 
+        unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(UNROLL - 1)))
+        with cgutils.for_range_slice(builder, start, unrolled, I64(UNROLL)) as (k, _):
+            for ahead in range(UNROLL):
+                add_product(builder.add(k, I64(ahead)))
+        for ahead in range(UNROLL - 1):
+            k = builder.add(unrolled, I64(ahead))
+            with builder.if_then(builder.icmp_signed("<", k, stop)):
+                add_product(k)
+
+    def finish(self, out: Any, out_rows: Any, bias: Any, has_bias: Any, has_relu: Any) -> None:
+        builder, at, vectors = self._builder, self._at, self._vectors
+        with builder.if_then(has_bias):
+            for i, total in enumerate(self._sums):
+                term = emit_load(builder, at(bias, i % vectors * WIDTH))
+                builder.store(builder.fadd(builder.load(total), term), total)
+        with builder.if_then(has_relu):
+            for total in self._sums:
+                value = builder.load(total)
+                is_off = builder.fcmp_ordered("<=", value, _ZERO)
+                builder.store(builder.select(is_off, _ZERO, value), total)
+        for i, total in enumerate(self._sums):
+            if not i % vectors:
+                row = at(out, builder.load(at(out_rows, i // vectors)))
+            emit_store(builder, at(row, i % vectors * WIDTH), builder.load(total))
+
+
+def _one_chain(height: int) -> Callable[..., None]:
+    """A tile of TILE_COLUMNS. Its sums start from +0, or from `tile` if `resume`, and end there."""
+
+    @intrinsic(
+        lambda tile, _, *rest: types.void(tile, types.boolean, *rest[:-2], *[types.int64] * 2)
+    )
+    def multiply(
+        builder: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
+        b: Any, b_step: Any, depth: Any,
+    ) -> None:  # fmt: skip
+        sums = _Sums(builder, height, TILE_COLUMNS)
         with builder.if_then(resume):
-            for total, place in places(I64(0)):
-                builder.store(emit_load(builder, place), total)
-        finished = builder.append_basic_block()
-        with cgutils.for_range_slice(builder, I64(0), depth, grain) as (start, _):
-            stop = call_llvm(builder, "llvm.smin.i64", I64, builder.add(start, grain), depth)
-            unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(UNROLL - 1)))
-            with cgutils.for_range_slice(builder, start, unrolled, I64(UNROLL)) as (k, _):
-                for ahead in range(UNROLL):
-                    add_product(builder.add(k, I64(ahead)))
-            for ahead in range(UNROLL - 1):
-                k = builder.add(unrolled, I64(ahead))
-                with builder.if_then(builder.icmp_signed("<", k, stop)):
-                    add_product(k)
-            # Chain number n completes as many subtrees as n has trailing zeros; the last, all.
-            whole = builder.cttz(change(done, 1), cgutils.true_bit)
-            is_last = builder.icmp_signed("==", stop, depth)
-            with cgutils.for_range(builder, builder.select(is_last, builder.load(pending), whole)):
-                for total, place in places(change(pending, -1)):
-                    builder.store(
-                        builder.fadd(emit_load(builder, place), builder.load(total)), total
-                    )
-            with builder.if_then(is_last):
-                builder.branch(finished)
-            for total, place in places(builder.load(pending)):
-                emit_store(builder, place, builder.load(total))
-                builder.store(zero, total)
-            change(pending, 1)
-        builder.branch(finished)
-        builder.position_at_end(finished)
-        is_final, *where = cgutils.unpack_tuple(builder, ending) or [cgutils.false_bit]
-        with builder.if_else(is_final) as (final, unfinished):
-            with final:
-                if where:
-                    _finish(builder, sums, vectors, *where)
-            with unfinished:
-                for total, place in places(I64(0)):
-                    emit_store(builder, place, builder.load(total))
+            sums.load(tile)
+        sums.add_products(I64(0), depth, a, a_rows, a_columns, b, b_step)
+        sums.store(tile)
 
     return multiply
 
 
-def _finish(
-    builder: Any, sums: list[Any], vectors: int,
-    out: Any, out_rows: Any, bias: Any, has_bias: Any, has_relu: Any,
+multiply_tile, multiply_short_tile = _one_chain(TILE_ROWS), _one_chain(SHORT_ROWS)
+
+
+def _emit_chains(
+    builder: Any, height: int, width: int, stack: Any, factors: list[Any], depth: Any,
+    chains: list[Any], ending: list[Any],
 ) -> None:  # fmt: skip
-    columns = [I64(i % vectors * WIDTH) for i in range(len(sums))]
-    with builder.if_then(has_bias):
-        for total, column in zip(sums, columns, strict=True):
-            term = emit_load(builder, builder.gep(bias, [column]))
-            builder.store(builder.fadd(builder.load(total), term), total)
-    with builder.if_then(has_relu):
-        for total in sums:
-            value = builder.load(total)
-            is_off = builder.fcmp_ordered("<=", value, value.type(None))
-            builder.store(builder.select(is_off, value.type(None), value), total)
-    for i, (total, column) in enumerate(zip(sums, columns, strict=True)):
-        if not i % vectors:
-            row = builder.gep(out, [builder.load(builder.gep(out_rows, [I64(i // vectors)]))])
-        emit_store(builder, builder.gep(row, [column]), builder.load(total))
+    (edges, scale, offset, first, count), (is_final, *where) = chains, ending
+    sums = _Sums(builder, height, width)
+
+    def edge(chain: Any) -> Any:
+        return builder.sub(builder.mul(builder.load(builder.gep(edges, [chain])), scale), offset)
+
+    def top() -> Any:
+        return builder.gep(stack, [builder.mul(builder.load(waiting), I64(height * width))])
+
+    def change(variable: Any, amount: int) -> None:
+        builder.store(builder.add(builder.load(variable), I64(amount)), variable)
+
+    # After n chains, one sum waits for each bit that is set in n.
+    waiting = cgutils.alloca_once_value(builder, builder.ctpop(first))
+    chain, start = (cgutils.alloca_once_value(builder, x) for x in (first, I64(0)))
+    with builder.if_then(builder.icmp_signed("<", edge(first), I64(0))):
+        sums.load(top())
+    next_chain, finished = builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(next_chain)
+    builder.position_at_end(next_chain)
+    change(chain, 1)
+    done = builder.load(chain)
+    end = edge(done)
+    stop = call_llvm(builder, "llvm.smin.i64", I64, end, depth)
+    sums.add_products(builder.load(start), stop, *factors)
+    # Chain number n, from 1, completes as many subtrees as n has trailing zeros; the last, all.
+    is_last = builder.icmp_signed("==", done, count)
+    whole = builder.select(is_last, builder.load(waiting), builder.cttz(done, cgutils.true_bit))
+    with cgutils.for_range(
+        builder, builder.select(builder.icmp_signed(">", end, depth), I64(0), whole)
+    ):
+        change(waiting, -1)
+        sums.add(top())
+    with builder.if_then(builder.icmp_signed("==", stop, depth)):
+        builder.branch(finished)
+    sums.store(top())
+    sums.clear()
+    change(waiting, 1)
+    builder.store(stop, start)
+    builder.branch(next_chain)
+    builder.position_at_end(finished)
+    with builder.if_else(is_final) as (final, unfinished):
+        with final:
+            sums.finish(*where)
+        with unfinished:
+            sums.store(top())
 
 
-multiply_tile, multiply_short_tile = _tile(TILE_ROWS), _tile(SHORT_ROWS)
-multiply_narrow_tile = _tile(NARROW_ROWS, 1)
+def _signature(height: Any, width: Any, *kinds: Any) -> Any:
+    *pointers, _, _, chains, ending = kinds
+    whole = types.int64
+    return types.void(whole, whole, *pointers, whole, whole, chains, ending)
+
+
+@intrinsic(_signature)
+def multiply_any_tile(
+    builder: Any, height: Any, width: Any, stack: Any, a: Any, a_rows: Any, a_columns: Any,
+    b: Any, b_step: Any, depth: Any, chains: Any, ending: Any,
+) -> None:  # fmt: skip
+    """Continue a tile of one of `_SHAPES`. Its range of k is cut into chains, added by the tree.
+
+    `chains` is (edges, scale, offset, first, count): there are `count` chains in all, and chain n
+    begins at k = edges[n] * scale - offset. This call begins in chain `first`, at k = 0. Sums that
+    are unfinished, or wait for their sibling, lie on a `stack` of tiles. The total ends in the
+    stack's first tile.
+
+    `ending` is (is_final, out, out_rows, bias, has_bias, has_relu). A final tile gets its bias and
+    relu in the registers, and goes whole to `out` instead.
+    """
+    factors, after = [a, a_rows, a_columns, b, b_step], builder.append_basic_block()
+    tuples = [cgutils.unpack_tuple(builder, x) for x in (chains, ending)]
+    switch = builder.switch(builder.add(builder.mul(width, I64(NARROW_ROWS)), height), after)
+    for rows, columns in _SHAPES:
+        switch.add_case(I64(columns * NARROW_ROWS + rows), case := builder.append_basic_block())
+        builder.position_at_end(case)
+        _emit_chains(builder, rows, columns, stack, factors, depth, *tuples)
+        builder.branch(after)
+    builder.position_at_end(after)
 
 
 @inline

@@ -19,14 +19,21 @@ from singa_py.kernels.pointwise.elementwise import Elementwise
 from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 
 _EXP_COST = 8  # in floats touched, for sizing tasks
+_SEARCHED_TOGETHER = 128
 
 
 @inline
 def _first_largest(scores: Floats, classes: int) -> int:
     best, largest = 0, scores[0]
-    for j in range(1, classes):
-        if scores[j] > largest:
-            best, largest = j, scores[j]
+    for start in range(1, classes, _SEARCHED_TOGETHER):
+        chunk, count = scores + start, min(_SEARCHED_TOGETHER, classes - start)
+        # Few chunks of a vocabulary have a larger score, and this loop runs in vectors.
+        has_larger = count < _SEARCHED_TOGETHER
+        for j in range(0 if has_larger else count):
+            has_larger |= chunk[j] > largest
+        for j in range(count if has_larger else 0):
+            if chunk[j] > largest:
+                best, largest = start + j, chunk[j]
     return best
 
 

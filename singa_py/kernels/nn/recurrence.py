@@ -55,7 +55,7 @@ def _multiply_band(
         tile, height = sums + i * TILE_COLUMNS, tile_height(count - i)
         _fetch(following + i * share, TILE_ROWS * share)
         _fetch(wanted + i * wanted_floats, TILE_ROWS * wanted_floats)
-        operands = tile, resume, a, rows + i, columns, panel, TILE_COLUMNS, depth, depth, ()
+        operands = tile, resume, a, rows + i, columns, panel, TILE_COLUMNS, depth
         if height == TILE_ROWS:
             multiply_tile(*operands)
         else:

@@ -1,5 +1,6 @@
 """Copies between layouts."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,15 @@ import numpy as np
 from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.deferred import types
 from singa_py.kernels.lang.emit import I64, emit_load, emit_shuffle, emit_store
-from singa_py.kernels.lang.simd import intrinsic, load, splat, store
+from singa_py.kernels.lang.simd import intrinsic, load, prefetch, splat, stack_floats, store
+from singa_py.kernels.lang.target import LINE
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, require, split
 from singa_py.kernels.runtime.program import ByLayout
 from singa_py.kernels.runtime.strides import broadcast, merge_axes, offsets, step
 
-_BAND = 16  # source rows in one item of work: a cache line of each target row
+_SIDE = 64  # of the block of a matrix that is transposed in one item of work
+_SQUARE_FLOATS = WIDTH * WIDTH
+_FEW = 4  # with a side this short, single floats are copied sooner than squares
 
 
 def _row(builder: Any, base: Any, stride: Any, number: int) -> Any:
@@ -54,16 +58,54 @@ def transpose(out: Floats, out_step: int, x: Floats, x_step: int, rows: int, col
             _transpose_square(out + (j * out_step + i), out_step, x + (i * x_step + j), x_step)
 
 
+@inline
+def _prefetch_block(x: Floats, offsets: Ints, count: int, length: int) -> None:
+    for i in range(count):
+        for j in range(0, length, LINE):
+            prefetch(x + (offsets[i] + j))
+
+
+@inline
+def _transpose_part(
+    out: Floats, out_rows: Ints, x: Floats, x_rows: Ints, rows: int, columns: int
+) -> None:
+    """At most one square."""
+    given, turned = stack_floats(_SQUARE_FLOATS), stack_floats(_SQUARE_FLOATS)
+    for i in range(rows):
+        store(given + i * WIDTH, load(x + x_rows[i], columns), WIDTH)
+    _transpose_square(turned, WIDTH, given, WIDTH)
+    for j in range(columns):
+        store(out + out_rows[j], load(turned + j * WIDTH, WIDTH), rows)
+
+
 @Kernel
 def _matrices(
     task: int, share: int, matrices: int, rows: int, columns: int,
-    out: Floats, out_starts: Ints, out_step: int, x: Floats, x_starts: Ints, x_step: int,
+    out: Floats, out_starts: Ints, out_rows: Ints, x: Floats, x_starts: Ints, x_rows: Ints,
 ) -> None:  # fmt: skip
-    bands = (rows + _BAND - 1) // _BAND
-    for item in range(task * share, min(matrices * bands, (task + 1) * share)):
-        matrix, row = item // bands, item % bands * _BAND
-        target, source = out + (out_starts[matrix] + row), x + (x_starts[matrix] + row * x_step)
-        transpose(target, out_step, source, x_step, min(_BAND, rows - row), columns)
+    """out[out_rows[j] + i] = x[x_rows[i] + j] in each matrix."""
+    down, across = (rows + _SIDE - 1) // _SIDE, (columns + _SIDE - 1) // _SIDE
+    for item in range(task * share, min(matrices * down * across, (task + 1) * share)):
+        matrix, block = item // (down * across), item % (down * across)
+        top, left = block // across * _SIDE, block % across * _SIDE
+        target, source = out + out_starts[matrix], x + x_starts[matrix]
+        bottom, right = min(rows, top + _SIDE), min(columns, left + _SIDE)
+        if min(rows, columns) <= _FEW:
+            for i in range(top, bottom):
+                for j in range(left, right):
+                    target[out_rows[j] + i] = source[x_rows[i] + j]
+            continue
+        later = min(_SIDE, columns - right)
+        if later:
+            # The CPU cannot follow so many rows by itself.
+            _prefetch_block(source + right, x_rows + top, bottom - top, later)
+            _prefetch_block(target + top, out_rows + right, later, bottom - top)
+        for column in range(left, right, WIDTH):
+            for row in range(top, bottom, WIDTH):
+                # The last square overlaps its neighbour instead of crossing the edge.
+                i, j = max(top, min(row, bottom - WIDTH)), max(left, min(column, right - WIDTH))
+                tall, wide = min(WIDTH, bottom - i), min(WIDTH, right - j)
+                _transpose_part(target + i, out_rows + j, source + j, x_rows + i, tall, wide)
 
 
 @Kernel
@@ -85,18 +127,40 @@ def _rows(
                 target[i * out_step] = source[i * x_step]
 
 
+def _run_of_axes(x: np.ndarray, innermost: int, taken: list[int]) -> list[int]:
+    """The axes from `innermost` outwards that are contiguous together, until they fill a block."""
+    run, size = [innermost], x.shape[innermost]
+    while size < _SIDE:
+        outer = [i for i in range(x.ndim) if step(x, i) == size and i not in run + taken]
+        if not outer:
+            break
+        run, size = [outer[0], *run], size * x.shape[outer[0]]
+    return run
+
+
+def _copy_transposed(program: Program, out: np.ndarray, x: np.ndarray, along: int) -> None:
+    """`out` is contiguous in its last axis, and `x` in the axis `along`."""
+    of_rows = _run_of_axes(out, out.ndim - 1, [along])
+    of_columns = _run_of_axes(x, along, of_rows)
+    outer = [axis for axis in range(x.ndim) if axis not in of_rows + of_columns]
+    out, x = (y.transpose(*outer, *of_rows, *of_columns) for y in (out, x))
+    rest, middle = len(outer), len(outer) + len(of_rows)
+    target = out, offsets(out, slice(rest)), offsets(out, slice(middle, None))
+    source = x, offsets(x, slice(rest)), offsets(x, slice(rest, middle))
+    matrices, rows, columns = math.prod(x.shape[:rest]), len(source[2]), len(target[2])
+    blocks = ceil_div(rows, _SIDE) * ceil_div(columns, _SIDE)
+    tasks, share = split(matrices * blocks, rows * columns // blocks)
+    program.call(_matrices, tasks, share, matrices, rows, columns, *target, *source)
+
+
 @ByLayout
 def copy(program: Program, out: np.ndarray, x: np.ndarray | float) -> None:
     """out[...] = x, for views with any strides that do not overlap."""
     out, x = merge_axes(out, broadcast(x, out.shape))
-    along = [axis for axis in range(x.ndim - 1) if step(x, axis) == 1]
+    along = [axis for axis in range(x.ndim - 1) if abs(step(x, axis)) == 1]
     if step(out, -1) == 1 and step(x, -1) not in (0, 1) and along:
-        out, x = np.moveaxis(out, along[0], -2), np.moveaxis(x, along[0], -2)
-        columns, rows = x.shape[-2:]
-        out_starts, x_starts = offsets(out, slice(-2)), offsets(x, slice(-2))
-        tasks, share = split(len(x_starts) * ceil_div(rows, _BAND), _BAND * columns)
-        target, source = (out, out_starts, step(out, -2)), (x, x_starts, step(x, -1))
-        program.call(_matrices, tasks, share, len(x_starts), rows, columns, *target, *source)
+        backwards = [axis for axis in range(x.ndim - 1) if step(x, axis) < 0]
+        _copy_transposed(program, np.flip(out, backwards), np.flip(x, backwards), along[0])
     else:
         tasks, share = split(out.size, 1, multiple=WIDTH)
         target, source = ((y, offsets(y, slice(-1)), step(y, -1)) for y in (out, x))

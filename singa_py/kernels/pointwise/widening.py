@@ -50,7 +50,7 @@ _one_float16, _one_bfloat16 = _loader(1, False), _loader(1, True)
 
 
 @inline
-def _widen_row(out: Floats, x: Halves, count: int, is_bfloat16: int) -> None:
+def widen_row(out: Floats, x: Halves, count: int, is_bfloat16: int) -> None:
     if count < WIDTH:
         for j in range(count):
             store(out + j, _one_bfloat16(x + j) if is_bfloat16 else _one_float16(x + j), 1)
@@ -67,7 +67,7 @@ def _rows(
 ) -> None:  # fmt: skip
     for i in range(task * share, min(count, (task + 1) * share)):
         if 0 <= ids[i] < rows:
-            _widen_row(out + i * columns, table + ids[i] * row_step, columns, is_bfloat16)
+            widen_row(out + i * columns, table + ids[i] * row_step, columns, is_bfloat16)
 
 
 def widen_rows(program: Program, out: np.ndarray, table: np.ndarray, ids: np.ndarray) -> None:
@@ -80,14 +80,11 @@ def widen_rows(program: Program, out: np.ndarray, table: np.ndarray, ids: np.nda
     program.call(_rows, tasks, share, out, ids.size, ids, *source)
 
 
-def widen_matrix(program: Program, out: np.ndarray, x: np.ndarray) -> None:
-    widen_rows(program, out, x, np.arange(len(x)))
-
-
 def as_float32(program: Program, x: np.ndarray) -> np.ndarray:
     """`x` itself, or a buffer that the program widens it to if it is a tensor of 16-bit floats."""
     if not is_half(x):
         return x
     out = program.buffer(*x.shape)
-    widen_matrix(program, out, np.atleast_2d(x.squeeze()))
+    matrix = np.atleast_2d(x.squeeze())
+    widen_rows(program, out, matrix, np.arange(len(matrix)))
     return out

@@ -66,11 +66,19 @@ def _uniform_tokens(
 ) -> None:  # fmt: skip
     for row in range(task * share, min(rows, (task + 1) * share)):
         example, first = counter[1] + examples[row], positions[row] * width
+        draws, step = out + row * width, counter[0]
+        if width % 4 == 0:
+            for i in range(width // 4):  # as in `_uniform`, several blocks at once
+                block = first // 4 + i
+                a, b, c, d = block_words(block & _WORD, block >> 32, example, step, k0, k1)
+                draws[4 * i], draws[4 * i + 1] = _fraction(a), _fraction(b)
+                draws[4 * i + 2], draws[4 * i + 3] = _fraction(c), _fraction(d)
+            continue
         for block in range(first // 4, (first + width + 3) // 4):
-            words = block_words(block & _WORD, block >> 32, example, counter[0], k0, k1)
+            words = block_words(block & _WORD, block >> 32, example, step, k0, k1)
             for i in range(4):
                 if 0 <= 4 * block + i - first < width:
-                    out[row * width + 4 * block + i - first] = _fraction(words[i])
+                    draws[4 * block + i - first] = _fraction(words[i])
 
 
 def uniform(program: Program, out: np.ndarray, key: Key, counter: np.ndarray) -> None:

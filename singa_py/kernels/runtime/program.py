@@ -229,11 +229,13 @@ class ByLayout:
             return
         holes, tables = [], []
         for word, x in enumerate(program._kept_alive[-1], threads.ROW_HEADER):
-            if isinstance(x, np.ndarray) and x.dtype == np.float32:
-                if address(x) not in addresses:
-                    return
+            if not isinstance(x, np.ndarray):
+                continue
+            if address(x) in addresses:
                 holes.append((word, addresses.index(address(x))))
-            elif isinstance(x, np.ndarray):
+            elif x.dtype == np.float32:
+                return
+            else:
                 tables.append(x)
         if len(self._templates) >= _MOST_TEMPLATES:
             self._templates.clear()

@@ -21,8 +21,8 @@ def offsets(floats: np.ndarray, axes: slice, spare: int = 0) -> np.ndarray:
 
 
 def step(floats: np.ndarray, axis: int) -> int:
-    """The stride of an axis in floats, or 1 if the axis has a single element."""
-    return floats.strides[axis] // 4 if floats.shape[axis] > 1 else 1
+    """The stride of an axis in elements, or 1 if the axis has a single element."""
+    return floats.strides[axis] // floats.itemsize if floats.shape[axis] > 1 else 1
 
 
 def broadcast(x: np.ndarray | float, shape: tuple[int, ...]) -> np.ndarray:

@@ -249,3 +249,20 @@ def test_a_transposed_weight_needs_no_gradient_for_each_grain():
     weight = Parameter(normal(1, 200, 200))
     model.parameters = {"weight": weight}
     assert planned_floats(model, normal(0, 16, 200), grain=1) < 2 * weight.value.size
+
+
+@pytest.mark.parametrize(("grain", "adds"), [(6, False), (6, True), (2, False), (4, True)])
+@pytest.mark.parametrize("is_whole_first", [False, True])
+def test_a_table_that_is_also_the_output_matrix(grain, adds, is_whole_first):
+    def model(x, first):
+        whole = g.current_graph().add_parameters(table) if is_whole_first else None
+        rows = [g.embedding(table, ids[first : first + len(x)] // n) for n in (1, 2)]
+        hidden = apply(Input(x)) * rows[0] + rows[1]
+        whole = whole if is_whole_first else g.current_graph().add_parameters(table)
+        return g.sum(g.tanh(g.linear(hidden, whole)))
+
+    table, ids, x = Parameter(normal(1, 90, 50)), np.array([3, 8, 3, 0, 8, 3]), normal(0, 6, 50)
+    model.parameters = {"table": table}
+    assert_plan_equals_eager(model, x, grain, adds=adds)
+    if not is_whole_first:  # then the plan holds no second table
+        assert planned_floats(model, x) < table.value.size

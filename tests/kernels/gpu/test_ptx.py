@@ -35,10 +35,10 @@ CPU_ALONE = {
     "graphs that are built anew for each grain": ["gather.move"],
     "frozen weights are widened before they go to a GPU": ["widening.rows"],
     "a GPU takes another kernel": [
+        "blocks.multiply",
         "pooling.maximum_of_four",
         "pooling.route_to_four",
         "postfix.interpret",
-        "product.blocks",
         "row_product.outputs",
         "skipping.mark",
         "skipping.strips",

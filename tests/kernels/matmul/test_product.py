@@ -1,9 +1,13 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from singa_py.kernels.matmul.product import batched_product, grain_product, product
+from singa_py.kernels.runtime import Program
+from singa_py.kernels.runtime.packed import PackedRows
 from singa_py.kernels.runtime.threads import set_threads
 from tests.reference import assert_same_bits, chain, fma, normal, run, tree
 
@@ -43,6 +47,8 @@ def test_bias_and_relu_come_after_the_chain(m, k, n):
 @given(sizes, st.integers(1, 700), sizes, st.sampled_from([1, 3, 8, 32, 150, 300]), threads)
 @example(7, 700, 17, 1, 1)
 @example(40, 300, 3, 32, 2)
+@example(270, 700, 150, 100, 2)  # a task adds seven grains, which cross the blocks of k
+@example(270, 576, 131, 32, 1)  # grains end with a block
 def test_grains_are_chains_added_by_the_tree(m, k, n, grain, threads):
     set_threads(threads)
     a, b = normal(1, k, m).T, normal(2, k, n)
@@ -52,6 +58,17 @@ def test_grains_are_chains_added_by_the_tree(m, k, n, grain, threads):
     run(grain_product, total, a, b, grain)
     assert_same_bits(each, parts)
     assert_same_bits(total[0], tree(parts))
+
+
+@pytest.mark.parametrize(("m", "n"), [(5, 40), (270, 150)])
+def test_grains_of_tokens_are_cut_where_the_lengths_say(m, n):
+    rows = PackedRows(np.full(11, 50), 300, capacity=700)
+    a, b, out = normal(1, 700, m).T, normal(2, 700, n), normal(3, 1, m, n)
+    grain_product(rows.program(program := Program(), 1), out, a, b, 700)
+    rows.refill(np.array([1, 300, 2, 30, 1, 1, 45, 7, 200, 3, 9]))
+    program.run()
+    parts = [chain(a[:, i:j], b[i:j]) for i, j in itertools.pairwise(rows.starts)]
+    assert_same_bits(out[0], tree(np.stack(parts)))
 
 
 def test_one_matrix_serves_a_whole_batch():

@@ -1,8 +1,10 @@
 """Copies, element-wise formulas and sums, on views of any layout."""
 
 import functools
+import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,6 +30,18 @@ def test_copy(data, shape, threads):
     out, x = view(data, shape, 1), view(data, shape, 2)
     run(copy, out, x)
     assert_same_bits(out, x)
+
+
+@pytest.mark.parametrize("flipped", [(), (2, 3)])
+def test_copy_of_filters_between_any_orders_of_axes(flipped):
+    set_threads(2)
+    filters = np.flip(normal(1, 70, 21, 3, 3), flipped)
+    for order in itertools.permutations(range(4)):
+        turned, back = normal(2, *filters.transpose(order).shape), normal(3, *filters.shape)
+        run(copy, turned, filters.transpose(order))
+        run(copy, back, turned.transpose(np.argsort(order)))
+        assert_same_bits(turned, filters.transpose(order))
+        assert_same_bits(back, filters)
 
 
 @given(st.data(), shapes, st.integers(1, 3))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from singa_py.halves import BFLOAT16, widened
-from singa_py.kernels.matmul import half_product
 from singa_py.kernels.matmul.product import product
 from singa_py.kernels.pointwise.widening import as_float32, widen_rows
 from singa_py.kernels.runtime.program import Program
@@ -44,15 +43,15 @@ def test_a_whole_tensor(dtype, shape):
     assert_same_bits(out, widened(tensor))
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (1, 300), (5, 1), (37, 300)])
-def test_a_product_in_slabs_has_the_bits_of_one_in_float32(dtype, depth, columns, monkeypatch):
-    monkeypatch.setattr(half_product, "_SLAB_FLOATS", 1)
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (1, 300), (5, 1), (37, 300), (301, 53)])
+def test_a_product_has_the_bits_of_one_in_float32(dtype, depth, columns):
     usual = finite_values(dtype)[abs(widened(finite_values(dtype))) < 4]
     weight = np.random.default_rng(0).permutation(usual)[: depth * columns]
     a, bias = normal(0, 7, depth), normal(1, columns)
-    for b in (weight.reshape(depth, columns), weight.reshape(columns, depth).T):
+    layouts = [weight.reshape(depth, columns), weight.reshape(columns, depth).T]
+    for b in (*layouts, layouts[0][::-1].copy()):  # the last has the layout of the first
         ours, expected = np.empty((2, 7, columns), np.float32)
-        half_product.half_product(program := Program(), ours, a, b, bias, True)
+        product(program := Program(), ours, a, b, bias, True)
         product(program, expected, a, widened(b), bias, True)
         program.run()
         assert_same_bits(ours, expected)

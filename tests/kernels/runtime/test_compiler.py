@@ -97,9 +97,9 @@ def test_a_kernel_that_could_raise_is_refused():
 CROSS_COMPILE = """
 import sys
 from llvmlite import binding as llvm
-from singa_py.kernels.matmul import product
+from singa_py.kernels.matmul import blocks
 from singa_py.kernels.runtime import compiler
-module = product._blocks.module()
+module = blocks.multiply.module()
 llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
 machine = compiler.target_machine(sys.argv[1], sys.argv[2], "")
 module.triple, module.data_layout = sys.argv[1], str(machine.target_data)
@@ -112,7 +112,7 @@ print(machine.emit_assembly(module))
     [
         (4, "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", 96, r"st[rp]\s+q"),
         (8, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm", 48, r"%ymm\d+, .*\(%r[sb]p"),
-        (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 48, r"%zmm\d+, .*\(%r[sb]p"),
+        (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 96, r"%zmm\d+, .*\(%r[sb]p"),
     ],
 )
 def test_the_tile_stays_in_vector_registers(width, triple, cpu, multiply_add, count, spill):

@@ -8,11 +8,11 @@ from singa_py.graph.op import WeightProduct
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.halves import is_half
 from singa_py.kernels.matmul import row_product, skipping
-from singa_py.kernels.matmul.half_product import half_product
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.matmul.sparse_product import SparseBatch, sparse_grain_product, sparse_product
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_grains
+from singa_py.kernels.runtime.packed import unpacked
 
 _SMALLEST_SKIPPED = 1 << 15  # with a smaller weight, finding the zeros costs what it saves
 
@@ -21,10 +21,13 @@ def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
     return row_major(program, x).reshape(-1, x.shape[-1])
 
 
+def _as_matrix(program: Program, weight: np.ndarray) -> np.ndarray:
+    """A product also reads a weight in place that is stored input-first."""
+    return weight[0] if weight[0].flags.f_contiguous else _as_rows(unpacked(program), weight)
+
+
 def _product_with(weight: np.ndarray, skips: bool) -> Callable[..., None]:
-    if is_half(weight):
-        return half_product
-    return skipping.product if skips else product
+    return skipping.product if skips and not is_half(weight) else product
 
 
 class _Linear(WeightProduct):
@@ -41,10 +44,10 @@ class _Linear(WeightProduct):
         return Dim((*x.shape[:-1], weight.shape[0]), x.batch)
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        x, weight, *bias = (_as_rows(program, array) for array in inputs)
+        x, weight = _as_rows(program, inputs[0]), _as_matrix(program, inputs[1])
         out = program.buffer(len(x), len(weight))
         skips = self.zeros_in_input and weight.size >= _SMALLEST_SKIPPED
-        term = bias[0][0] if bias else None
+        term = row_major(program, inputs[2])[0] if len(inputs) > 2 else None
         if not (skips or self.relu) and row_product.suits(program, x, weight):
             row_product.row_product(program, out, x, weight, term)
         else:
@@ -53,7 +56,8 @@ class _Linear(WeightProduct):
 
     def backward(self, back: Backward) -> Gradients:
         program = back.program
-        x, weight = back.saved or (_as_rows(program, array) for array in back.inputs[:2])
+        given = back.inputs
+        x, weight = back.saved or (_as_rows(program, given[0]), _as_matrix(program, given[1]))
         gradient = _as_rows(program, back.gradient)
         grain_rows = back.grain * len(x) // len(back.value)
         out = back.buffers()

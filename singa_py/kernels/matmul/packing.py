@@ -1,0 +1,102 @@
+"""Copies a block of each operand of a product into the order in which the tiles read it."""
+
+from typing import Any
+
+import numpy as np
+
+from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
+from singa_py.kernels.lang.simd import load, prefetch, splat, stack_floats, store
+from singa_py.kernels.lang.target import BLOCK_DEPTH, BLOCK_ROWS, LINE, TILE_ROWS
+from singa_py.kernels.pointwise.copies import transpose
+from singa_py.kernels.pointwise.widening import Halves, widen_row
+from singa_py.kernels.runtime import ceil_div, subroutine
+
+_STRIP_FLOATS = WIDTH * BLOCK_DEPTH
+_STEPS = 8  # along k, that are packed together so that whole cache lines are written
+_STEPS_AHEAD = 16  # the prefetch distance along k
+
+# A transposed left operand is packed as (row tile, k, row). Tiles lie an odd number of cache lines
+# apart.
+_LEFT_TILE_FLOATS = (ceil_div(BLOCK_DEPTH * TILE_ROWS + WIDTH, LINE) | 1) * LINE
+LEFT_FLOATS = BLOCK_ROWS // TILE_ROWS * _LEFT_TILE_FLOATS
+LEFT_ROWS = np.add.outer(range(0, LEFT_FLOATS, _LEFT_TILE_FLOATS), range(TILE_ROWS)).ravel()
+LEFT_COLUMNS = np.arange(BLOCK_DEPTH) * TILE_ROWS
+
+
+@inline
+def _clear(panel: Floats, floats: int) -> None:
+    """Spare columns are zeroed, as leftovers could be subnormal and slow."""
+    for j in range(0, floats, WIDTH):
+        store(panel + j, splat(0.0), WIDTH)
+
+
+@subroutine
+def pack_panel(
+    panel: Floats, width: int, b: Floats, k_step: int, column_step: int, depth: int, count: int
+) -> None:
+    """Copy `count` columns of `b` into a panel of `depth` rows, which are `width` floats long."""
+    if column_step == 1:
+        for k in range(depth):
+            for j in range(0, width, WIDTH):
+                store(panel + (k * width + j), load(b + (k * k_step + j), count - j), WIDTH)
+        return
+    if count < width:
+        _clear(panel, depth * width)
+    transpose(panel, width, b, column_step, count, depth)
+
+
+@subroutine
+def pack_halves(
+    panel: Floats, width: int, b: Halves, k_step: int, column_step: int, depth: int, count: int,
+    is_bfloat16: int,
+) -> None:  # fmt: skip
+    """As `pack_panel`, from floats of 16 bits."""
+    if count < width:
+        _clear(panel, depth * width)
+    if column_step == 1:
+        for k in range(depth):
+            widen_row(panel + k * width, b + k * k_step, count, is_bfloat16)
+        return
+    strip = stack_floats(_STRIP_FLOATS)
+    for j in range(0, count, WIDTH):
+        columns = min(WIDTH, count - j)
+        for i in range(columns):
+            widen_row(strip + i * BLOCK_DEPTH, b + (j + i) * column_step, depth, is_bfloat16)
+        transpose(panel + j, width, strip, BLOCK_DEPTH, columns, depth)
+
+
+@subroutine
+def pack_left(packed: Floats, a: Floats, a_columns: Ints, rows: int, depth: int) -> None:
+    """Pack `rows` that are adjacent in memory. LEFT_ROWS and LEFT_COLUMNS then give the offsets."""
+    for first in range(0, depth, _STEPS):
+        target = packed
+        for i in range(0, rows, TILE_ROWS):
+            for k in range(first, min(depth, first + _STEPS)):
+                if i % LINE < TILE_ROWS:
+                    prefetch(a + (a_columns[min(k + _STEPS_AHEAD, depth - 1)] + i))
+                for j in range(0, TILE_ROWS, WIDTH):
+                    # What is stored past the tile's rows is overwritten by the next k.
+                    value = load(a + (a_columns[k] + i + j), rows - i - j)
+                    store(target + (k * TILE_ROWS + j), value, WIDTH)
+            target = target + _LEFT_TILE_FLOATS
+
+
+@inline
+def prefetch_panel(
+    b: Any, width: int, k_step: int, column_step: int, start: int, stop: int
+) -> None:
+    """Prefetch a panel's rows `start` to `stop`, or as many cache lines if it is transposed."""
+    for k in range(start, stop):
+        if column_step == 1:
+            for j in range(0, width, LINE):
+                prefetch(b + (k * k_step + j))
+        else:
+            for j in range(0, width, LINE):
+                prefetch(b + ((j + k % LINE) * column_step + (k - k % LINE)))
+
+
+@inline
+def prefetch_rows(a: Floats, a_rows: Ints, rows: int, a_columns: Ints, depth: int) -> None:
+    for i in range(rows):
+        for k in range(0, depth, LINE):
+            prefetch(a + (a_rows[i] + a_columns[k]))
