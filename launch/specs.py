@@ -22,6 +22,8 @@ class RunSpec(NamedTuple):
     """Set under `singa-py mpirun`: the fault that ended the previous attempt, or "" at first."""
     paths_from: str | None = None
     """The folder that the job's relative paths start from, if it is not the job file's."""
+    inputs: str | None = None
+    """The folder in which the command has stored the job's PyTorch module, for its children."""
     is_quiet: bool = False
     """Print no progress and no results."""
 

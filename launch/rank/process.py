@@ -54,7 +54,7 @@ def load_training(job: Job, spec: ProcessSpec, channel: Channel[Header] | None) 
         if not training.summary.can_be_sent:
             return training
         return from_summary(job, Summary.decode(training.summary.encode()), training.stand_in)
-    summary = request_summary(channel, _slot(spec), job.cluster.timeout, say)
+    summary = request_summary(channel, _slot(spec), job.cluster.timeout, say, job.origin.inputs)
     if summary is None:
         return prepare(job, out=out)
     return from_summary(job, summary, find_stand_in(job, out))

@@ -8,7 +8,7 @@ import gc
 import math
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from singa_py.errors import JobError, PeerLost, RunError
 from singa_py.halves import widened
 from singa_py.job import Training, TrainingSpec
 from singa_py.kernels.runtime import devices
+from singa_py.run.files import MODULE
 from singa_py.server.coordinator.coordinator import Coordinator, CoordinatorSetup, PeerFailed
 from singa_py.server.coordinator.membership import GENERATIONS_PER_COORDINATOR
 from singa_py.server.links import CoordinatorLink, Transport
@@ -48,6 +49,7 @@ from singa_py.step.protocol import (
     Header,
     Heartbeat,
     Hello,
+    ModuleReply,
     ProfileData,
     Refusal,
     SummaryReply,
@@ -74,6 +76,12 @@ def refused(refusal: Refusal) -> Exception:
     return (
         Dropped(refusal.reason) if refusal.by_audit else JobError(f"refused, as {refusal.reason}")
     )
+
+
+def module_reply(inputs: Sequence[str]) -> Message[Header]:
+    """Of a job's `inputs`, only the module is ever sent. Its data stays on this machine."""
+    files = [path for path in inputs if os.path.basename(path) == MODULE]
+    return Message((0, 0, ModuleReply()), tuple(np.fromfile(path, np.uint8) for path in files))
 
 
 class Silence:
@@ -180,6 +188,8 @@ class Node:
         (generation, number, body), arrays = message.header, message.arrays
         if isinstance(body, Hello) and body.wants_summary and body.identity == VERSIONS:
             self._send_summary(sender)
+        elif isinstance(body, Hello) and body.wants_module and body.identity == VERSIONS:
+            self._transport.post(sender, module_reply(self._training.job.origin.inputs))
         elif isinstance(body, ForCoordinator):
             if self.coordinator:
                 self._stopwatch.enter("update")

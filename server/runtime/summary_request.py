@@ -3,12 +3,12 @@
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from singa_py.comm import Channel, Message, Peer
 from singa_py.job.building.summary import Summary
 from singa_py.server.roster import VERSIONS
-from singa_py.server.runtime.node import Silence, refused
+from singa_py.server.runtime.node import Silence, module_reply, refused
 from singa_py.step.layout import Slot
 from singa_py.step.protocol import Header, Hello, Refusal, SummaryReply, UnknownSender
 
@@ -16,12 +16,17 @@ _ASK_AGAIN_SECONDS = 2.0
 
 
 def request_summary(
-    channel: Channel[Header], slot: Slot, timeout: float, notify: Callable[[str], None]
+    channel: Channel[Header],
+    slot: Slot,
+    timeout: float,
+    notify: Callable[[str], None],
+    inputs: Sequence[str] = (),
 ) -> Summary | None:
     """None if the summary cannot be sent, and the server must read the data after all.
 
     A server asks the coordinator. The coordinator's own server asks worker 0, which the same
-    command started. Any other worker may be left over from another job.
+    command started. Any other worker may be left over from another job. Meanwhile it answers
+    those that need the module among its job's `inputs`, as worker 0 may be one of them.
     """
     place = socket.gethostname(), channel.node, os.getpid()
     request: Message[Header] = Message((0, 0, Hello(VERSIONS, slot, *place, 0, wants_summary=True)))
@@ -50,6 +55,8 @@ def request_summary(
                 # A peer of another release would not understand a later request to say Hello.
                 reason = "its version is not the run's. Give every host the same singa-py."
                 channel.send(sender, Message((0, 0, Refusal(reason))))
+            case Hello(wants_module=True):
+                channel.send(sender, module_reply(inputs))
             case Hello(slot=theirs) if sender not in waiting:
                 waiting.add(sender)
                 if (theirs.role, theirs.number) == ("worker", 0):

@@ -230,11 +230,7 @@ class RunFolder:
         """Refuse a folder that holds another job, or any file of a newer format."""
         stored = stored_job.read(self.path / files.JOB)
         if stored is not None and (differences := self._differences(stored)):
-            raise JobError(
-                f"{self.path} holds the run of a different job:\n{differences}"
-                "To resume that run, undo these changes. "
-                "To start a new one, choose another folder with --out, or delete this one."
-            )
+            raise stored_job.different_job(self.path, differences)
         saved = checkpoints.newest_first(self.path / files.CHECKPOINTS)
         for path in (self.path / files.MODEL, self.path / files.FROZEN, *saved.values()):
             read_metadata(path)  # raises for a newer format

@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 
 from singa_py.errors import JobError
-from singa_py.run.files import ENTRIES, FORMAT, JOB, MODEL, refuse_newer_format
+from singa_py.run.files import ENTRIES, FORMAT, INPUTS, JOB, MODEL, refuse_newer_format
 from singa_py.run.legacy import BEFORE_FORMAT_3
 
 # The version is a comment so that the file still loads as a job.
@@ -70,6 +70,19 @@ def differences(
             values = wording.format(_show(old.get(key)), _show(new.get(key)))
             lines.append(f"  {key}: {cause}{values}\n")
     return "".join(lines)
+
+
+def different_job(run: Path, differences: str) -> JobError:
+    """The refusal of a job that is not the one in the folder `run`."""
+    cure = "To resume that run, undo these changes"
+    if "fingerprints.initial_values" in differences:
+        cure += " (call torch.manual_seed before you build a module, to get the same weights)"
+    if (run / INPUTS).is_dir():
+        cure += f", or train {run / JOB}, which names the run's own copies"
+    return JobError(
+        f"{run} holds the run of a different job:\n{differences}{cure}. "
+        "To start a new one, choose another folder with --out, or delete this one."
+    )
 
 
 def _show(value: object) -> str:

@@ -17,7 +17,7 @@ from singa_py.comm.segment import SegmentHandle
 from singa_py.step.layout import Slot
 from singa_py.tree import Span
 
-PROTOCOL = 4
+PROTOCOL = 5
 """Rises when a message changes, so that peers of two releases are refused and not misread.
 For that, `Hello` and `Refusal` keep their names and the order of their fields."""
 
@@ -114,10 +114,16 @@ class Hello(_Message, frozen=True):
     """If the coordinator can open this segment, it can share memory with the process."""
     wants_summary: bool = False
     """Set by a server that reads no data. It cannot join yet, and gives only its versions."""
+    wants_module: bool = False
+    """Likewise, by a process that needs the run's imported PyTorch module to build the model."""
 
 
 class SummaryReply(_Message, frozen=True):
     """The answer to `wants_summary`. Array: the `Summary` of the data and model, as JSON."""
+
+
+class ModuleReply(_Message, frozen=True):
+    """The answer to `wants_module`. Array: the bytes of the stored module, if the run has one."""
 
 
 class UnknownSender(_Message, frozen=True):
@@ -343,7 +349,8 @@ FromShard = ShardState | TasksDone | PushDigest | Reduced
 """These two kinds are numbered, since none may be lost. Any other may be lost, or come twice."""
 ForWorker = TaskParameters | TableRows | RelayedPush | HelpRequest | HelpReply
 ForCoordinator = FromShard | Hello | Heartbeat | Failed | ProfileData
-ForNode = UnknownSender | Refusal | Welcome | CoordinatorHeartbeat | Departed | End | SummaryReply
+_Reply = SummaryReply | ModuleReply
+ForNode = UnknownSender | Refusal | Welcome | CoordinatorHeartbeat | Departed | End | _Reply
 Body = ToShard | Pull | Push | ForWorker | ForCoordinator | ForNode
 
 Header = tuple[int, int, Body]
