@@ -8,6 +8,10 @@ from typing import Final
 INPUT: Final = "x"
 TARGET: Final = "y"
 MASK: Final = "mask"
+TYPES: Final = "types"
+"""For a pretrained model: which text of a pair each token of x belongs to."""
+MATCH: Final = "match"
+"""For a pretrained model that embeds: the tokens of the text that matches x."""
 STANDARD_COLUMNS: Final = (INPUT, TARGET, MASK)
 TARGET_NAMES: Final = (TARGET, "label", "labels", "target", "targets")
 """What people call the target among named arrays, in order of preference."""

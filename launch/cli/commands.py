@@ -373,11 +373,20 @@ def _sample(run: Path, **settings: Any) -> str:
 @_commands.command("export", cls=_Printing)
 @_run_folder
 @click.argument("file", type=_PATH)
-def _export(run: Path, file: Path) -> str:
-    """Write the model in the folder RUN to FILE, as ONNX with a free batch axis."""
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["onnx", "transformers", "peft", "sentence-transformers"]),
+    default="onnx",
+    show_default=True,
+    help="The others are for a pretrained model, and write a folder that this library loads.",
+)
+@_overrides
+def _export(run: Path, file: Path, kind: str, overrides: Sequence[str]) -> str:
+    """Write the model in the folder RUN to FILE, by default as ONNX with a free batch axis."""
     from singa_py.export.command import export
 
-    return export(run, file)
+    return export(run, file, kind, overrides)
 
 
 @_commands.command("report", cls=_Printing)

@@ -21,7 +21,7 @@ def check(job_file: Path, overrides: Sequence[str]) -> str:
     check_device(training)
     training, memory = describe_memory(training)
     check_repeatable(training)
-    layers = tabulate_layers(training.model, is_python=training.code is not None)
+    layers = tabulate_layers(training.model, is_python=training.job.model.kind != "layers")
     table = aligned([layers.HEADINGS, *layers.rows], layers.NUMERIC)
     lines = [*training.remarks, *table, *layers.remarks]
     if not training.absent:

@@ -93,7 +93,7 @@ class Checkpointer:
         self._request(CopyBest(restore), lambda _: None)
 
     def model(self, step: int) -> Waiting[dict[str, np.ndarray]]:
-        """Every tensor by its name, mapped from the disk."""
+        """Every tensor by its name, mapped from the disk. Under LoRA, only the trained ones."""
         declared, sparse = self._declared, self._declared.of_kind("sparse")
         every_row = [range(table.shape[0]) for table in sparse.values()]
         dense, running, tables = (yield from self._spool(step, [MODEL], every_row))[MODEL]
@@ -101,7 +101,8 @@ class Checkpointer:
         for (name, table), values in zip(sparse.items(), tables, strict=True):
             tensors[name] = values.reshape(table.shape)
         self._training.frozen.require_unchanged()
-        tensors |= self._training.frozen.tensors
+        if not self._training.job.model.lora:
+            tensors |= self._training.frozen.tensors
         # PyTorch's state holds a tied tensor under each of its names.
         return tensors | {alias: tensors[name] for alias, name in declared.ties.items()}
 

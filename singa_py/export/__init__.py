@@ -1,1 +1,1 @@
-"""Trained models as ONNX files."""
+"""Trained models as ONNX files, and fine-tuned ones as folders for other libraries."""

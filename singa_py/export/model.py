@@ -27,10 +27,14 @@ def onnx_model(run: Run) -> ModelProto:
             "it builds a graph for each grain, and ONNX holds one. If that graph is always the "
             "same, set model.static = true and train again."
         )
-    run._need_output()
+    network = trained.pretrained and trained.pretrained.network
+    generator = network.at_every_token if network and network.task == "generate" else None
+    if generator is None:
+        run._need_output()
     with separate_graph():
         with trained.explaining(None):
-            (model, weights), feed = trained.static, NamedFeed(b, trained.description)
+            model, weights = trained.built_on_blanks(generator) if generator else trained.static
+            feed = NamedFeed(b, trained.description)
             output = model.trace(feed, weights.parameters, None).output
         assert output is not None
         scores, *probabilities = translate(
@@ -46,7 +50,7 @@ def onnx_model(run: Run) -> ModelProto:
 
     if probabilities:
         add_output("probabilities", probabilities[0])
-    else:
+    elif generator is None:
         add_output("values", *_values(b, readout, scores))
     add_output("scores", scores)
     facts = {"encoding": trained.description.encoding, "classes": readout.classes}
@@ -104,8 +108,10 @@ def translate(
         return time_of(lengths) if time_of and lengths else None
 
     def ids(given: Ids) -> Operand:
-        if time_of and given.lengths and given.array.base is given.lengths.positions:
-            return time_of(given.lengths).positions
+        if time_of and given.lengths:
+            for start, positions in given.lengths.shifted_positions.items():
+                if given.array.base is positions:
+                    return time_of(given.lengths).positions_from(start)
         if not given.is_data and len(given.array) > 1:
             raise NotExportable(f"it has ids for a fixed batch of {len(given.array)}.")
         return column_in(given.array) if given.is_data else Initializer(given.array[0])

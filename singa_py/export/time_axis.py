@@ -25,9 +25,14 @@ class Time:
         self._places = b.add("Transpose", b.add("NonZero", self.is_token))
         self.examples = b.add("Gather", self._places, Initializer.whole(0), axis=1)
         """(tokens,)"""
-        self.positions = Value(b.add("Gather", self._places, [1], axis=1), (1,))
+        self._positions = Value(b.add("Gather", self._places, [1], axis=1), (1,))
         rows = b.add("Add", b.add("Unsqueeze", self.starts, [1]), self.steps)
         self._rows = b.add("Mul", rows, ones)
+
+    def positions_from(self, start: int) -> Value:
+        if not start:
+            return self._positions
+        return Value(self._b.add("Add", self._positions, Initializer.whole(start)), (1,))
 
     def tokens(self, padded: Value) -> Value:
         """From (batch, time, *rest) to (tokens, 1, *rest)."""

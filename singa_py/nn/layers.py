@@ -216,8 +216,14 @@ class BatchNorm(Layer, tag="batch_norm", frozen=True):
     bias still learn."""
 
     def _build(self, scope: Scope, x: Expression) -> Expression:
-        channels = x.dim.shape[0]
-        affine, count = _scale_and_shift(scope, channels), x.dim.batch * x.dim.size // channels
+        return self.normalised(scope, x, *_scale_and_shift(scope, x.dim.shape[0]))
+
+    def normalised(
+        self, scope: Scope, x: Expression, weight: Expression, bias: Expression
+    ) -> Expression:
+        """The layer with this weight and bias. `scope` holds the running statistics."""
+        channels, affine = x.dim.shape[0], (weight, bias)
+        count = x.dim.batch * x.dim.size // channels
         mean = scope._running("running_mean", channels, 0.0, self.momentum)
         variance = scope._running("running_var", channels, 1.0, self.momentum)
         if not scope.training or scope._frozen or self.frozen_statistics or count == 1:

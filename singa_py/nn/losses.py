@@ -20,7 +20,8 @@ Terms = dict[str, Expression]
 class Net(NamedTuple):
     """What a loss may use besides the output."""
 
-    last: Layer
+    last: Layer | None
+    """None unless the model is a list of layers."""
     value: Callable[[str], Expression]
     """Gives the value of a layer or a column, by its name."""
 
@@ -215,6 +216,14 @@ class ContrastiveDivergence(Loss, tag="contrastive_divergence", frozen=True):
         x = net.value(net.last.inputs[0])
         error = net.last.divergence(scope, x, output, self.steps)
         return _with_unit_weights({"loss": error, "rmse": error / x.dim.size})
+
+
+class InBatchMatches(Loss, frozen=True):
+    """Stands for the loss of `model.task = "embed"`, which has no targets. No job names it."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ()
 
 
 AnyLoss = CrossEntropy | Mse | L1 | Huber | BinaryCrossEntropy | ContrastiveDivergence

@@ -140,7 +140,7 @@ def _too_large(training: TrainingSpec, load: Load, peak: Peak, limit: int, how: 
     if limit == job.cluster.memory_bytes:
         key, problem, more = "cluster.memory", "may use", "Raise it"
     else:
-        key = "model.python" if job.model.python else "model.layers"
+        key = f"model.{job.model.kind}"
         problem, more = "is granted", "Get more memory"
     cure = f"{more}, or use {', or '.join(cures)}" if cures else more
     reason = "" if cures else ", which is less than Python and the libraries take"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -14,6 +15,7 @@ from singa_py.data.feed import Dataset, Feed
 from singa_py.data.formats.tables.fields import SPELLING_KEYS
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.errors import JobError
+from singa_py.hub import Repository
 from singa_py.job.building.description import Description
 from singa_py.job.building.initial import copied_out
 from singa_py.job.building.models import layers_of
@@ -26,6 +28,9 @@ from singa_py.run.files import DESCRIPTION, JOB
 from singa_py.run.view import read_finished
 from singa_py.step.weights import Weights
 from singa_py.use.conform import dataset_of, refuse_unknown_ids
+
+if TYPE_CHECKING:
+    from singa_py.use.pretrained import TrainedNetwork
 
 _SAMPLE_ROWS = 2  # more than one, to tell batches from shared values
 
@@ -41,23 +46,39 @@ class Trained:
                 "Upgrade singa-py to use it."
             ) from None
         self.folder, self.tensors = folder, finished.tensors
-        python = {k: v for k, v in finished.job.get("model", {}).items() if k == "python"}
-        model = self.description.model | (python if self.description.code else {})
+        # Only job.toml says where the model's code or its pretrained files are.
+        place = "python" if self.description.code else self.description.pretrained and "pretrained"
+        stored = finished.job.get("model", {})
+        model = self.description.model | {k: v for k, v in stored.items() if k == place}
         self.job = job_from_dict(finished.job | {"model": model}, folder / JOB, overrides)
         if self.job.legacy:  # an older model.json does not have it
             self._respell(legacy=self.job.legacy)
         for key in self.job.origin.overridden:
-            self._override_format(key)
+            if key != "model.pretrained":
+                self._override_format(key)
         self.grain = self.job.train.grain or 1
         self.facts = plain.unpack(self.description.facts)
         self.code = self._load_code()
-        self.loss = None if self.code else self.job.model.full_loss
+        has_own_loss = self.code or self.job.model.task == "generate"
+        self.loss = None if has_own_loss else self.job.model.full_loss
         self.function: Function
+        self.pretrained: TrainedNetwork | None = None
         if self.code:
             self.function = self.code.function
+        elif self.description.pretrained:
+            from singa_py.use import pretrained
+
+            self.pretrained = pretrained.TrainedNetwork(folder, self.job, self.description)
+            self.job, self.function = self.pretrained.job_with_kept_files, self.pretrained.network
         else:
             assert self.job.model.layers is not None and self.loss is not None
             self.function = layers_of(self.job, self.description.encoding, self.description.columns)
+
+    @property
+    def repository(self) -> Repository:
+        """The run's copy of its pretrained model's small files."""
+        assert self.pretrained is not None
+        return self.pretrained.repository
 
     def _override_format(self, key: str) -> None:
         """Apply an override to the table format: new tables may differ from the training table."""
@@ -97,15 +118,18 @@ class Trained:
     @functools.cached_property
     def static(self) -> tuple[Model, Weights]:
         """A static model needs no examples to be built."""
+        return self.built_on_blanks(self.function)
+
+    def built_on_blanks(self, function: Function) -> tuple[Model, Weights]:
         forms = self.description.columns
         zeros = {name: form.blank(_SAMPLE_ROWS) for name, form in forms.items()}
-        return self._build(dataset_of(self.description, zeros), _SAMPLE_ROWS)
+        return self._build(function, dataset_of(self.description, zeros), _SAMPLE_ROWS)
 
-    def _build(self, dataset: Dataset, rows: int) -> tuple[Model, Weights]:
+    def _build(self, function: Function, dataset: Dataset, rows: int) -> tuple[Model, Weights]:
         sample = Feed(dataset, np.arange(rows), self.grain)
-        model = Model(
-            self.function, self.is_static, self.job.seed, self.facts, sample, self.job.legacy
-        )
+        model = Model(function, self.is_static, self.job.seed, self.facts, sample, self.job.legacy)
+        if self.pretrained and self.job.model.lora:
+            self.tensors |= self.pretrained.frozen_tensors(model.declarations)
         for name, declared in model.declarations.items():
             if name not in self.tensors or self.tensors[name].shape != declared.shape:
                 raise ValueError(f"the run has no tensor {name!r} of shape {declared.shape}")
@@ -120,7 +144,7 @@ class Trained:
             raise JobError(f"{mapping.path} has changed since it was loaded. Load the run again.")
         if self.is_static:
             return self.static
-        return self._build(dataset, min(self.grain, len(dataset)))
+        return self._build(self.function, dataset, min(self.grain, len(dataset)))
 
     @contextlib.contextmanager
     def explaining(self, examples: Examples | None) -> Iterator[None]:

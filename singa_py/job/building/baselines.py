@@ -97,6 +97,8 @@ def guessing_scores(
     y, mask = flat(dataset.columns.get(TARGET)), flat(dataset.columns.get(MASK))
     if not isinstance(y, np.ndarray) or (loss is not None and not loss.reads_y):
         return {}
+    if loss is not None and model.output_shape is None:
+        return {}  # a pretrained model that generates, for which guessing is no yardstick
     shape, assumed = model.output_shape or (1,), loss
     if loss is None and isinstance(encoding.target, Classes):
         shape, assumed = (len(encoding.target.labels),), CrossEntropy()

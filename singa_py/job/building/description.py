@@ -16,7 +16,7 @@ from singa_py.data.ragged import RaggedRows, TimeAxis, flat
 from singa_py.job.building.sequences import column_of
 from singa_py.job.sources.code import Code
 from singa_py.job.spec.identity import resolved
-from singa_py.job.spec.schema import Job
+from singa_py.job.spec.schema import PATH_KEYS, Job
 from singa_py.nn.model import Model
 from singa_py.run import plain
 
@@ -71,10 +71,18 @@ class Description(Struct, frozen=True):
     """The lowest and highest training value of each column or channel of x."""
     output_like: str | None = None
     """For a ragged output, the column whose lengths it has. `output_shape` is then a token's."""
+    pretrained: dict[str, Any] | None = None
+    """The `Adaptation` of a pretrained model, as plain data."""
 
 
 def describe(
-    job: Job, model: Model, code: Code | None, encoding: Encoding, train: Dataset, facts: Any
+    job: Job,
+    model: Model,
+    code: Code | None,
+    encoding: Encoding,
+    train: Dataset,
+    facts: Any,
+    pretrained: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """A `Description`, as plain data."""
     table = resolved(job, steps=0, grain=0, fingerprints={})["model"]
@@ -90,7 +98,7 @@ def describe(
     if scaling and x is not None and not isinstance(x, list):
         known = training_range(x, scaling.by_last_axis)
     description = Description(
-        {key: value for key, value in table.items() if key not in ("python", "init_from")},
+        {key: value for key, value in table.items() if f"model.{key}" not in PATH_KEYS},
         code.fingerprint if code else None,
         encoding,
         scaling,
@@ -99,6 +107,7 @@ def describe(
         plain.pack(facts),
         known and (known[0].tolist(), known[1].tolist()),
         column_of(model.output_lengths),
+        pretrained,
     )
     return dict(to_builtins(description))
 

@@ -26,8 +26,9 @@ class FrozenTensors:
     """Those in a large file of `model.init_from` stay there. The others lie in the data cache."""
 
     def __init__(
-        self, seed: int, declared: Declarations, initial: Tensors, init_from: InitFrom
+        self, seed: int, declared: Declarations, initial: Tensors, init_from: InitFrom | None
     ) -> None:
+        """`init_from` is None for a pretrained model, which a run names and does not copy."""
         self._seed, self._init_from = seed, init_from
         self._in_files: Tensors = {}
         self._given, self._others = initial, Declarations()
@@ -56,7 +57,9 @@ class FrozenTensors:
         return FrozenDigest.of(self.tensors) if self.tensors else None
 
     def copy_for_run(self) -> FrozenCopy | None:
-        return FrozenCopy(self.tensors, self.digest, self._init_from) if self.digest else None
+        if self._init_from is None or self.digest is None:
+            return None
+        return FrozenCopy(self.tensors, self.digest, self._init_from)
 
     def require_unchanged(self) -> None:
         for tensor in self._watched:

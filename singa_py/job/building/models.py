@@ -2,8 +2,8 @@
 
 import functools
 import reprlib
-from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,11 @@ class Fitted(NamedTuple):
     code: Code | None
     axes: Axes
     """Found only for a job with `model.init_from`."""
+    remarks: Sequence[str] = ()
+    sources: Mapping[str, str] = {}
+    """Texts that the run keeps besides the code, by their paths among its sources."""
+    pretrained: dict[str, Any] | None = None
+    """The `Adaptation` of a pretrained model, as plain data."""
 
 
 def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = None) -> Fitted:
@@ -71,7 +76,7 @@ def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = No
     for name in source.splits["train"].columns:
         _choose_floats(job, source, earlier, name)
     while True:
-        data = _datasets(source, _scaling(job, source, earlier, is_sequence=False))
+        data = datasets_of(source, scaling_of(job, source, earlier, is_sequence=False))
         train = data["train"]
         rows = train.sample() if job.model.static else np.arange(min(grain, len(train)))
         try:
@@ -167,7 +172,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
             splits[split] = examples.with_column(name, form(examples))
 
     def build(function: Function) -> Fitted:
-        data = _datasets(source, scaling)
+        data = datasets_of(source, scaling)
         sample = WatchedFeed(data["train"], data["train"].sample(), 1)
         model = Model(function, True, job.seed, source.facts, sample, job.legacy)
         axes = named_axes(model, sample, layers.joined) if job.model.init_from else {}
@@ -181,7 +186,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
     else:
         for name in layers.readers:
             convert(name, functools.partial(_as_input, layers=layers, name=name))
-        scaling = _scaling(job, source, earlier, layers.reads_time, layers.reads_length)
+        scaling = scaling_of(job, source, earlier, layers.reads_time, layers.reads_length)
         output = build(layers.output).model.output_dim
         shape, like, target = (
             predicted_shape(output),
@@ -292,7 +297,7 @@ def _check_text_model(job: Job, layers: LayerList, shape: Shape, characters: int
         raise job.origin.error("model.loss", 'text takes "cross_entropy", with no ignore_index.')
 
 
-def _scaling(
+def scaling_of(
     job: Job, source: Source, earlier: Earlier | None, is_sequence: bool, is_signal: bool = False
 ) -> normalize.Scaling | None:
     x = source.splits["train"].columns.get(INPUT)
@@ -344,7 +349,7 @@ def _along_channels(
     return stated._replace(by_last_axis=is_sequence)
 
 
-def _datasets(source: Source, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
+def datasets_of(source: Source, scaling: normalize.Scaling | None) -> dict[str, Dataset]:
     splits, extremes = source.splits, {}
     for name, column in splits["train"].columns.items():
         values = flat(column)

@@ -40,6 +40,9 @@ class Summary:
     """With `model.init_from`: the tensors' axes that run along the data's names."""
     baselines: dict[str, dict[str, float]]
     """What guessing scores, by held-out set and metric."""
+    grain: int
+    pretrained: dict[str, Any] | None = None
+    """The `Adaptation` of a pretrained model, as plain data."""
     tokens: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """If the data is ragged: for each split, the tokens of each example, by which work is dealt."""
 

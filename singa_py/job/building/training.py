@@ -25,13 +25,14 @@ from singa_py.job.building.initial import (
     drawn_values,
     initial_tensors,
 )
+from singa_py.job.building.kinds import fit, grain_for
 from singa_py.job.building.leaks import leaks
-from singa_py.job.building.models import fit_model, legacy_remarks
+from singa_py.job.building.models import legacy_remarks
 from singa_py.job.building.snapshots import check_snapshots
 from singa_py.job.building.summary import Summary
 from singa_py.job.sources.code import Code
 from singa_py.job.spec.identity import resolved
-from singa_py.job.spec.schema import Job, default_grain
+from singa_py.job.spec.schema import Job
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.nn.declarations import TRAINED, Declarations
 from singa_py.nn.losses import Regression
@@ -68,7 +69,7 @@ class TrainingSpec:
     steps: int
     grain: int
     initial: dict[str, np.ndarray]
-    """The tensors that `model.init_from` gives, as `initial_tensors` leaves them."""
+    """The tensors that files give, as `initial_tensors` leaves them."""
     frozen: FrozenTensors
     stand_in: StandIn | None
     """Set if `model.init_from` is gone. Then `initial` has only the frozen tensors."""
@@ -145,7 +146,9 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
     earlier = earlier_run(stand_in.folder) if stand_in else last_earlier_run(job)
     source, earlier = load_after(job, absent, earlier)
     check_crops(job, source)
-    model, data, code, axes = fit_model(job, source, _grain(job), earlier)
+    fitted = fit(job, source, earlier)
+    model, data, code = fitted.model, fitted.data, fitted.code
+    grain, about_grain = grain_for(job, model)
     data["train"] = augmented(job, data["train"])
     if isinstance(source.encoding.target, Quantity) and job.model.reads_y:
         model.metric_layout.rmse_unit = source.encoding.target.scale
@@ -164,14 +167,25 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
     summary = Summary(
         model.declarations,
         model.metric_layout,
-        partial(describe, job, model, code, source.encoding, data["train"], source.facts),
+        partial(
+            describe,
+            job,
+            model,
+            code,
+            source.encoding,
+            data["train"],
+            source.facts,
+            fitted.pretrained,
+        ),
         model.floats_per_example,
         sizes={split: len(dataset) for split, dataset in data.items()},
         fingerprints=fingerprints,
         result_fields=_result_fields(job, data["train"], source.facts),
-        remarks=[*source.encoding.describe(), *notes],
-        sources=dict(code.modules.texts) if code else {},
-        axes=axes,
+        remarks=[*source.encoding.describe(), *notes, *fitted.remarks, *about_grain],
+        sources=dict(code.modules.texts if code else fitted.sources),
+        axes=fitted.axes,
+        grain=grain,
+        pretrained=fitted.pretrained,
         baselines=baselines(None if code else job.model.full_loss, source.encoding, model, data),
         tokens={split: dataset.tokens() for split, dataset in data.items() if dataset.time_axes},
     )
@@ -187,8 +201,8 @@ def from_summary(
     stand_in: StandIn | None = None,
     absent: Absent | None = None,
 ) -> TrainingSpec:
-    """The part of `prepare` that needs no data. It reads only the files of `model.init_from`."""
-    absent, train, grain = absent or Absent(), job.train, _grain(job)
+    """The part of `prepare` that needs no data. It reads only the files of initial values."""
+    absent, train, grain = absent or Absent(), job.train, summary.grain
     batches = batches_of(job, summary.sizes["train"])
     steps = train.steps or (train.epochs or 1) * batches.per_epoch
     if steps > MOST_STEPS:
@@ -199,28 +213,31 @@ def from_summary(
     check_snapshots(job, steps)
     if not summary.declarations.size(*TRAINED):
         problem = "there is nothing to train. Add a layer with parameters that are not frozen."
-        raise job.origin.error("model.python" if job.model.python else "model.layers", problem)
+        if job.model.freeze:
+            raise job.origin.error("model.freeze", "it leaves nothing to train. Freeze less.")
+        raise job.origin.error(f"model.{job.model.kind}", problem)
     _check_early_stopping(job, summary)
-    declared = summary.declarations
-    if stand_in and stand_in.fits(declared):
+    declared, fingerprints = summary.declarations, dict(summary.fingerprints)
+    if summary.pretrained:
+        from singa_py.job.building.pretrained import starting_values
+
+        job, initial, of_files = starting_values(job, summary.pretrained, declared)
+        fingerprints |= of_files
+        init_from, origins = None, []
+    elif stand_in and stand_in.fits(declared):
         initial, init_from = stand_in.copy.tensors, stand_in.copy.init_from
         origins = [f"init_from: {stand_in.gone} is gone, so the run's own copy is used."]
     else:
         initial, origins = initial_tensors(job, summary, absent)
         stand_in, init_from = None, init_from_of(job, declared, initial)
     frozen = FrozenTensors(job.seed, declared, initial, init_from)
-    fingerprints = dict(summary.fingerprints)
-    if init_from.fingerprint:
+    if init_from and init_from.fingerprint:
         fingerprints["init_from"] = init_from.fingerprint
     record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
     remarks = [*job.origin.notices, *summary.remarks, *origins, *absent.describe()]
     return TrainingSpec(
         job, summary, batches, steps, grain, initial, frozen, stand_in, record, remarks
     )
-
-
-def _grain(job: Job) -> int:
-    return job.train.grain or default_grain(job.train.batch)
 
 
 def _result_fields(job: Job, train: Dataset, facts: dict[str, Any]) -> dict[str, Any]:

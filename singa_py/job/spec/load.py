@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 from singa_py.data.decoding import open_text
 from singa_py.data.files import system_path
 from singa_py.errors import JobError
+from singa_py.hub import is_hub_name
 from singa_py.job.spec.inputs import with_paths
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.spec.parsing import TooDeepError, check_depth, explain, parse
@@ -62,10 +63,16 @@ def load_job(
 
 
 def resuming(job: Job, out: Path | None) -> Job:
-    """The job with the `legacy` of the run in `out`, so that its own file resumes that run."""
+    """The job with the `legacy` and the commit of the run in `out`, so that it resumes that run."""
     path = out and out / files.JOB
     stored = stored_job.read(path) if path and os.access(path, os.R_OK) else None
-    if not stored or not stored.get("legacy"):
+    if not stored:
+        return job
+    name, _, revision = (job.model.pretrained or "").partition("@")
+    begun = str(stored.get("model", {}).get("pretrained"))
+    if is_hub_name(name) and revision in ("", "main") and begun.startswith(f"{name}@"):
+        job = replace(job, model=replace(job.model, pretrained=begun))
+    if not stored.get("legacy"):
         return job
     try:
         kept = convert({"legacy": stored["legacy"]}, _Kept).legacy
@@ -114,7 +121,9 @@ def _absolute(value: str | tuple[str, ...], kind: PathKind, folder: Path) -> obj
     if kind is PathKind.FUNCTION:
         file, _, function = value.rpartition(":")
         return f"{_absolute(file, PathKind.FILE, folder)}:{function}"
-    return os.path.realpath(folder / system_path(value))
+    path = os.path.realpath(folder / system_path(value))
+    is_on_hub = kind is PathKind.FOLDER_OR_NAME and is_hub_name(value) and not os.path.exists(path)
+    return value if is_on_hub else path
 
 
 def read_job(path: Path) -> str:

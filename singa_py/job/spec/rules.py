@@ -6,9 +6,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from singa_py.data.formats.registry import FORMATS, is_recognised
-from singa_py.job.spec.schema import ArrayFiles, Data, JobFile
+from singa_py.job.spec.schema import MODEL_KINDS, ArrayFiles, Data, JobFile
 from singa_py.job.spec.validate import InvalidKey
-from singa_py.nn.losses import CrossEntropy
+from singa_py.nn.losses import CrossEntropy, Regression
 
 
 class Rule(NamedTuple):
@@ -117,6 +117,68 @@ def _format_rules() -> Iterator[Rule]:
         yield from (_required_by_format(name, *item) for item in row.required.items())
 
 
+def _required_for_layers(key: str) -> Rule:
+    own, others = attrgetter(key), " or ".join(f"model.{kind}" for kind in MODEL_KINDS[1:])
+    return Rule(
+        key,
+        lambda job: own(job) is None and job.model.kind == "layers",
+        f"missing. Add it, or {others}.",
+    )
+
+
+def _has_loss_for_other_task(job: JobFile) -> bool:
+    model = job.model
+    if model.task is None or model.loss is None:
+        return False
+    loss = model.full_loss
+    if isinstance(loss, CrossEntropy):
+        return model.task != "classify" or loss.soft_labels or loss.ignore_index is not None
+    return not (model.task == "regress" and isinstance(loss, Regression) and loss.reads_y)
+
+
+def _has_broken_expression(job: JobFile) -> bool:
+    try:
+        if job.model.lora and isinstance(job.model.lora.targets, str):
+            re.compile(job.model.lora.targets)
+    except re.error:
+        return True
+    return False
+
+
+def _pretrained_rules() -> Iterator[Rule]:
+    for key in ("layers", "python"):
+        yield _excludes(f"model.{key}", "model.pretrained")
+    for key in ("task", "lora", "freeze", "max_tokens"):
+        yield _needs(f"model.{key}", "model.pretrained")
+    yield Rule(
+        "model.task",
+        lambda job: job.model.pretrained and not job.model.task,
+        'missing. Add "classify", "regress", "embed" or "generate".',
+    )
+    yield Rule(
+        "model.init_from",
+        lambda job: job.model.pretrained and job.model.init_from,
+        "does not go with model.pretrained. To go on from a run, export it with --format "
+        "transformers, and name that folder in model.pretrained.",
+    )
+    yield Rule(
+        "model.freeze",
+        lambda job: job.model.freeze and job.model.lora,
+        "does not go with model.lora, which freezes all but what it adds. Remove it.",
+    )
+    yield Rule(
+        "model.loss",
+        _has_loss_for_other_task,
+        'does not go with the task "{job.model.task}". Remove it: only "classify" takes a '
+        'cross_entropy of plain labels, and "regress" an mse, l1 or huber.',
+    )
+    yield Rule(
+        "model.lora.targets",
+        _has_broken_expression,
+        'is no regular expression. Give a list of names, such as ["q_proj", "v_proj"].',
+    )
+
+
 RULES = [
     # The data and the model each come either from Python code or from keys of their own.
     _names_a_function("data.python"),
@@ -131,8 +193,9 @@ RULES = [
     _excludes("model.loss", "model.python"),
     _needs("model.options", "model.python", "Remove it."),
     _needs("model.static", "model.python", "Remove it."),
-    _required_without("model.layers", "model.python"),
-    _required_without("model.loss", "model.python"),
+    _required_for_layers("model.layers"),
+    _required_for_layers("model.loss"),
+    *_pretrained_rules(),
     Rule(
         "model.loss.ignore_index",
         _ignores_soft_labels,

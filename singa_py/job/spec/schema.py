@@ -18,9 +18,10 @@ from singa_py.errors import JobError
 from singa_py.job.spec.sizes import parse_size
 from singa_py.nn.layer_list import AnyLayer
 from singa_py.nn.layers import IdReader
-from singa_py.nn.losses import AnyLoss, CrossEntropy, Loss, LossName
+from singa_py.nn.losses import AnyLoss, CrossEntropy, InBatchMatches, Loss, LossName, Mse
 from singa_py.optim import AnyUpdater
 from singa_py.optim.stopping import EarlyStopping
+from singa_py.pretrained.settings import Lora, Pattern, Task
 from singa_py.run.legacy import Legacy
 
 Count = Annotated[int, Meta(ge=1)]
@@ -32,7 +33,9 @@ ByChannel = Annotated[tuple[float, ...], Meta(min_length=1)]
 Mode = Literal["sync", "stale", "local", "async"]
 
 SPLITS = ("train", "validation", "test")
-_MAX_DEFAULT_GRAIN = 32
+MODEL_KINDS = ("layers", "python", "pretrained")
+"""The keys of [model] that each give a whole model."""
+MAX_DEFAULT_GRAIN = 32
 
 
 class PathKind(Enum):
@@ -42,6 +45,8 @@ class PathKind(Enum):
     """A file or folder, or a list of them."""
     FUNCTION = auto()
     """A function in a file, as "file.py:name"."""
+    FOLDER_OR_NAME = auto()
+    """A folder if there is one, and otherwise a name on the hub, which stays as it is."""
 
 
 class _Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -183,20 +188,39 @@ class Data(_Section, frozen=True, kw_only=True):
 
 class Model(_Section, frozen=True, kw_only=True):
     layers: Annotated[tuple[AnyLayer, ...], Meta(min_length=1)] | None = None
-    """The layers, in order. Required without `python`."""
+    """The layers, in order. Required unless another key gives the model."""
     loss: LossName | AnyLoss | None = None
-    """A name, or a table with that `type`. Required without `python`."""
+    """A name, or a table with that `type`. Required with `layers`. The task `"classify"` has
+    `cross_entropy` by default, and `"regress"` `mse`."""
     python: Annotated[PathText | None, PathKind.FUNCTION] = None
     """Instead of `layers` and `loss`, a function as `"file.py:name"`."""
     options: dict[str, Any] = {}
     """Keyword arguments for the `python` function."""
     static: bool = False
     """Whether the `python` function builds the same graph for every batch."""
+    pretrained: Annotated[PathText | None, PathKind.FOLDER_OR_NAME] = None
+    """Instead of `layers`, a model to fine-tune: its folder, or its name on the Hugging Face hub,
+    as `"owner/name"` or `"owner/name@revision"`. See docs/reference/pretrained.md."""
+    task: Task | None = None
+    """For `pretrained`, required: what the model learns."""
+    lora: Lora | None = None
+    """For `pretrained`: train only small adapters, and a new head."""
+    freeze: tuple[Pattern, ...] | None = None
+    """For `pretrained`: the tensors to keep as they are. A pattern matches whole parts of a dotted
+    name, as `"embeddings"` and `"encoder.layer.[0-3]"` do, and `*` stands for any text."""
+    max_tokens: Count | None = None
+    """For `pretrained`: longer texts are cut to this many tokens, and counted. By default, the
+    model's own limit."""
     init_from: Annotated[Paths | None, PathKind.FILE] = None
     """Initial values: a safetensors file, a finished run's folder, or a checkpoint of ours or of
     SINGA. Parameters that the file lacks start at random, and a tensor that matches no parameter is
     refused. With a list of files, later files win and unknown names are skipped. A run's classes,
     columns, categories and characters are matched by name, and its fitted scaling is kept."""
+
+    @property
+    def kind(self) -> str:
+        """The one of MODEL_KINDS that gives this model."""
+        return next((key for key in reversed(MODEL_KINDS) if getattr(self, key)), "layers")
 
     @property
     def initial_paths(self) -> tuple[str, ...]:
@@ -212,11 +236,13 @@ class Model(_Section, frozen=True, kw_only=True):
 
     @property
     def reads_y(self) -> bool:
-        return self.loss is None or self.full_loss.reads_y
+        return (self.loss is None and self.task is None) or self.full_loss.reads_y
 
     @property
     def full_loss(self) -> Loss:
         """The loss with its defaults. A name is short for a table with that `type`."""
+        if self.loss is None and self.task:
+            return {"regress": Mse, "embed": InBatchMatches}.get(self.task, CrossEntropy)()
         loss: Loss = (
             self.loss if isinstance(self.loss, Loss) else convert({"type": self.loss}, AnyLoss)
         )
@@ -233,7 +259,8 @@ class Train(_Section, frozen=True, kw_only=True):
     grain: Count | None = None
     """The number of consecutive examples that are computed together, at most `batch`. It changes
     the result's bits, and a step can use at most one worker for each grain. By default, the largest
-    power of two that is at most 32 and at most a quarter of the batch, or 1 for a batch under 8."""
+    power of two that is at most 32 and at most a quarter of the batch, or 1 for a batch under 8.
+    If the examples of a pretrained model see each other, it is by default the batch, up to 32."""
     shuffle: bool = True
     """Whether each epoch takes the examples in a new order."""
     drop_last: bool = False
@@ -404,7 +431,7 @@ class Job(JobFile, frozen=True, kw_only=True):
 
 def default_grain(batch: int) -> int:
     """The largest power of two that is at most 32 and a quarter of the batch, or else 1."""
-    limit = max(1, min(_MAX_DEFAULT_GRAIN, batch // 4))
+    limit = max(1, min(MAX_DEFAULT_GRAIN, batch // 4))
     return 1 << (limit.bit_length() - 1)
 
 

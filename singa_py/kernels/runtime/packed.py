@@ -44,6 +44,8 @@ class PackedRows:
         """The example of each row."""
         self.positions = np.zeros(self.capacity, np.int64)
         """Each row's place in its example."""
+        self.shifted_positions = {0: self.positions}
+        """By the place that an example's first row counts as."""
         self._edges: dict[int, np.ndarray] = {1: self.starts}
         self._calls = weakref.WeakKeyDictionary[Program, _VaryingCalls]()
         self.refill(counts)
@@ -59,8 +61,13 @@ class PackedRows:
         self.lasts[:] = self.starts[1:] - 1
         self.examples[:tokens] = np.arange(len(counts)).repeat(counts)
         self.positions[:tokens] = np.arange(tokens) - self.starts[:-1].repeat(counts)
+        for start, shifted in self.shifted_positions.items():
+            np.add(self.positions, start, out=shifted)
         for grain, edges in self._edges.items():
             edges[:-1], edges[-1] = self.starts[:-1:grain], tokens
+
+    def positions_from(self, start: int) -> np.ndarray:
+        return self.shifted_positions.setdefault(start, self.positions + start)
 
     def edges(self, grain: int) -> np.ndarray:
         """The first row of each `grain` of examples, and then the number of tokens."""

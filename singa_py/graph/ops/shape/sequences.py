@@ -135,9 +135,10 @@ def repeat_over_time(x: Expression, like: Expression) -> Expression:
     return apply(RepeatOverTime(lengths, dim.shape), x)
 
 
-def positions(x: Expression) -> Ids:
-    """Each token's place in its example, from 0, as ids for `embedding`. Time is axis 0 of `x`."""
+def positions(x: Expression, start: int = 0) -> Ids:
+    """Each token's place in its example, from `start`, as ids for `embedding`. Time is axis 0."""
     dim = dim_of(x)
     if (lengths := dim.lengths) is None:
-        return Ids.of([range(dim.shape[0])])
-    return Ids(lengths.positions[:, None], (0, lengths.longest - 1), True, lengths)
+        return Ids.of([range(start, start + dim.shape[0])])
+    extremes = start, start + lengths.longest - 1
+    return Ids(lengths.positions_from(start)[:, None], extremes, True, lengths)

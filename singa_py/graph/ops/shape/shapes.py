@@ -175,3 +175,22 @@ def as_batch(examples: Sequence[Expression]) -> Expression:
     `sum_batch(as_batch(losses))` adds any number of losses in two calls.
     """
     return apply(_AsBatch(), *examples)
+
+
+class _StackBatch(Op):
+    name = "stack_batch"
+    crosses_examples = True
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return Dim((inputs[0].batch, *inputs[0].shape))
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(inputs[0][None])
+
+    def backward(self, back: Backward) -> Gradients:
+        return [back.gradient[0]]
+
+
+def stack_batch(x: Expression) -> Expression:
+    """One value of (batch, *shape), which has the examples of `x` along its first axis."""
+    return apply(_StackBatch(), x)

@@ -1,0 +1,1 @@
+"""Pretrained models as model functions: their families, weights, heads and tasks."""
