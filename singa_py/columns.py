@@ -1,4 +1,9 @@
-"""Tables as plain text."""
+"""Tables as plain text, and the names of their figures."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+_Value = TypeVar("_Value")
 
 
 def aligned(rows: list[list[str]], numeric: set[int]) -> list[str]:
@@ -13,7 +18,23 @@ def aligned(rows: list[list[str]], numeric: set[int]) -> list[str]:
     ]
 
 
+def metric_of(metric: str, target: str) -> str:
+    """The name of a metric for one of several targets."""
+    return f"{metric}/{target}"
+
+
+def by_target(figures: Mapping[str, _Value]) -> dict[str, dict[str, _Value]]:
+    """The inverse of `metric_of`: each target's figures, under their plain names."""
+    found: dict[str, dict[str, _Value]] = {}
+    for name, value in figures.items():
+        metric, _, target = name.partition("/")
+        if target:
+            found.setdefault(target, {})[metric] = value
+    return found
+
+
 def figure(metric: str, value: float) -> str:
     """Four decimals. An error in the user's units may be of any size, and so need an exponent."""
-    needs_exponent = metric in ("rmse", "mae") and value and not 0.001 <= value < 1e15
+    is_error = metric.partition("/")[0] in ("rmse", "mae")
+    needs_exponent = is_error and value and not 0.001 <= value < 1e15
     return f"{value:.3e}" if needs_exponent else f"{value:.4f}"

@@ -241,19 +241,36 @@ def _keygen(file: Path) -> str:
 
 @_commands.command("init", cls=_Printing)
 @click.argument("data")
-@click.option("--target", metavar="COLUMN", help="The column to predict, by name or position.")
+@click.option(
+    "--target",
+    metavar="COLUMN",
+    multiple=True,
+    help="The column to predict, by name or position. Repeat it for several.",
+)
 @click.option(
     "--task",
     type=click.Choice(["classification", "regression", "text"], case_sensitive=False),
     help="[default: what the data looks like]",
 )
+@click.option(
+    "--validation-share", type=float, metavar="SHARE", help="Of the rows, to validate on."
+)
+@click.option("--group", metavar="COLUMN", help="Keep rows with one value of it in one split.")
+@click.option("--time", metavar="COLUMN", help="Hold out the rows that are latest in it.")
+@click.option("--weight", metavar="COLUMN", help="How much each row counts.")
+@click.option("--sheet", metavar="NAME", help="A workbook's sheet, by name or position.")
+@click.option("--pictures", metavar="COLUMN", help="The column that names picture files.")
 @_output(default="job.toml", show_default=True, metavar="JOB", help="The job file to write.")
 @_overrides
-def _init(data: str, target: str | None, task: Any, out: Path, overrides: Sequence[str]) -> str:
+def _init(
+    data: str, target: Sequence[str], task: Any, out: Path, overrides: Sequence[str], **keys: Any
+) -> str:
     """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
     from singa_py.job.tools.starter import write_job
+    from singa_py.job.tools.toml_text import inline
 
-    return write_job(data, target, task, out, list(overrides))
+    stated = [f"data.{key}={inline(x).as_string()}" for key, x in keys.items() if x is not None]
+    return write_job(data, target, task, out, [*stated, *overrides])
 
 
 @_commands.command("check", cls=_Printing)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from msgspec import Struct
@@ -95,6 +95,10 @@ class Encoding(Struct, tag_field="format", frozen=True, kw_only=True):
     def describe(self) -> list[str]:
         """What was inferred, as lines to print."""
         return []
+
+    def respelled(self, key: str, value: object) -> Self | None:
+        """For new files that differ in this key of [data]. None if the key cannot change."""
+        return None
 
     def input_name(self, position: int) -> str:
         """What a message calls one of an example's values of x."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.column_names import INPUT, TARGET
-from singa_py.data.encoding import Encoding, Quantity
+from singa_py.data.encoding import Encoding, Quantity, Targets
 from singa_py.data.examples import Examples
 from singa_py.data.normalize import Numbers, by_channel, channel_extremes, largest_magnitudes
 from singa_py.data.sample import Sample, common_features, sampled
@@ -52,13 +52,9 @@ class _Column:
 
 def suspects(splits: dict[str, Examples], encoding: Encoding, is_quantity: bool) -> Suspects:
     """What looks wrong in any split's vectors and quantities, judged by the training rows."""
-    target = encoding.target if isinstance(encoding.target, Quantity) else None
-    columns = [_Column(INPUT, encoding.input_name, encoding.numbers)]
-    if is_quantity:
-        columns.append(_Column(TARGET, lambda _: encoding.target_name(), units=target))
     notes, has_outlying_inputs = [], False
-    for column in columns:
-        values = splits["train"].columns.get(column.key)
+    for column, own_splits in _columns(splits, encoding, is_quantity):
+        values = own_splits["train"].columns.get(column.key)
         if isinstance(values, SparseRows):
             positions, rows = common_features(values)
         elif isinstance(values, np.ndarray) and values.ndim <= 2 and _may_measure(column, values):
@@ -80,7 +76,7 @@ def suspects(splits: dict[str, Examples], encoding: Encoding, is_quantity: bool)
         is_varied = sample.distinct >= _FEWEST_DISTINCT
         known[:, positions] = np.where(is_varied, (*sample.usual_range(), codes), np.nan)
         is_outlying = bool((abs(skipped - low) / _OUTLIER_WIDTHS > high - low).any())
-        for split, examples in splits.items():
+        for split, examples in own_splits.items():
             if found := _far(examples, column, (low, high), _OUTLIER_WIDTHS, "most are", skipped):
                 is_outlying = True
                 notes.append(
@@ -89,6 +85,25 @@ def suspects(splits: dict[str, Examples], encoding: Encoding, is_quantity: bool)
                 )
         has_outlying_inputs |= is_outlying and column.key == INPUT
     return Suspects(notes, has_outlying_inputs)
+
+
+def _columns(
+    splits: dict[str, Examples], encoding: Encoding, is_quantity: bool
+) -> Iterator[tuple[_Column, dict[str, Examples]]]:
+    """Each of several targets has its own units, and so comes as if it were the only one."""
+
+    def target(position: int, meaning: object) -> _Column:
+        units = meaning if isinstance(meaning, Quantity) else None
+        return _Column(TARGET, lambda _: encoding.target_name(position), units=units)
+
+    yield _Column(INPUT, encoding.input_name, encoding.numbers), splits
+    if isinstance(encoding.target, Targets):
+        for at, each in enumerate(encoding.target.each):
+            if isinstance(each.meaning, Quantity):
+                alone = {name: x.with_column(TARGET, x.y[:, at]) for name, x in splits.items()}
+                yield target(at, each.meaning), alone
+    elif is_quantity:
+        yield target(0, encoding.target), splits
 
 
 def _may_measure(column: _Column, values: np.ndarray) -> bool:

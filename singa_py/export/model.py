@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 from onnx import ModelProto, TensorProto
 
+from singa_py.data.encoding import Quantity
 from singa_py.export.builder import Builder, Initializer, NotExportable, Operand, Value
 from singa_py.export.inputs import NamedFeed
 from singa_py.export.rules import RULES, OpCall
@@ -17,7 +18,7 @@ from singa_py.graph.lengths import Lengths
 from singa_py.graph.ops.user import _UserOp
 from singa_py.graph.per_token import PerToken
 from singa_py.use import Run
-from singa_py.use.readout import Readout
+from singa_py.use.readout import Part, Readout
 
 
 def onnx_model(run: Run) -> ModelProto:
@@ -50,10 +51,13 @@ def onnx_model(run: Run) -> ModelProto:
 
     if probabilities:
         add_output("probabilities", probabilities[0])
-    elif generator is None:
+    elif generator is None and not readout.parts:
         add_output("values", *_values(b, readout, scores))
+    if quantities := [part for part in readout.parts if part.readout.kind == "values"]:
+        add_output("values", _quantities(b, quantities, scores), np.float64)
     add_output("scores", scores)
-    facts = {"encoding": trained.description.encoding, "classes": readout.classes}
+    encoding = trained.description.encoding
+    facts = {"encoding": encoding, "classes": readout.classes, "targets": run.targets}
     metadata = {key: msgspec.json.encode(x).decode() for key, x in facts.items() if x is not None}
     return b.model(metadata)
 
@@ -69,6 +73,16 @@ def _values(b: Builder, readout: Readout, scores: Value) -> tuple[Value, type]:
     shifted = b.add("Add", wide, Initializer(np.array(shift / scale), "target_shift"))
     scaled = b.add("Mul", shifted, Initializer(np.array(scale), "target_scale"))
     return Value(scaled, values.shape), np.float64
+
+
+def _quantities(b: Builder, parts: list[Part], scores: Value) -> Value:
+    """Those of several targets that are no classes, side by side."""
+    places = Initializer(np.array([part.outputs.start for part in parts]))
+    wide = b.add("Cast", b.add("Gather", scores, places, axis=-1), to=TensorProto.DOUBLE)
+    units = [part.readout.quantity or Quantity(0.0, 1.0) for part in parts]
+    shifts = Initializer(np.array([own.shift / own.scale for own in units]), "target_shift")
+    scales = Initializer(np.array([own.scale for own in units]), "target_scale")
+    return Value(b.add("Mul", b.add("Add", wide, shifts), scales), (len(parts),))
 
 
 def translate(

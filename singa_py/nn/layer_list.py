@@ -21,7 +21,7 @@ from singa_py.nn import (
     table_layers,
 )
 from singa_py.nn.layer import Layer
-from singa_py.nn.losses import BinaryCrossEntropy, ContrastiveDivergence, Loss, Net, Terms
+from singa_py.nn.losses import ContrastiveDivergence, Loss, Net, Terms
 from singa_py.nn.scope import Scope
 from singa_py.nn.time_pool import TimePool
 from singa_py.tensor import Table
@@ -189,9 +189,7 @@ class LayerList:
             if layer.tie and scope._call.may_declare and len(scope._call.declarations.ties) == ties:
                 raise LayerMisfit(position, f"it has no tensor in common with {layer.tie!r} to tie")
         # This loss includes the sigmoid, which is more exact, so a final one is not applied twice.
-        if isinstance(self._loss, BinaryCrossEntropy) and isinstance(
-            layer, activation_layers.Sigmoid
-        ):
+        if self._loss.applies_sigmoid and isinstance(layer, activation_layers.Sigmoid):
             name = (layer.inputs or ())[0]
         return values[name], Net(layer, value)
 

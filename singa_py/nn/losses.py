@@ -1,12 +1,15 @@
 """The losses of a job file. Each gives the loss and metric terms that a model returns."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, convert
+from msgspec.structs import replace
 
 from singa_py import graph
 from singa_py.column_names import TARGET
+from singa_py.columns import metric_of
 from singa_py.graph import Expression, Ids
 from singa_py.graph.ops.nn.custom_gradients import scale_gradient
 from singa_py.graph.ops.nn.losses import label_weights
@@ -37,6 +40,10 @@ class Loss(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_f
         """False if the model learns without targets from the data."""
         return TARGET in self.reads
 
+    @property
+    def applies_sigmoid(self) -> bool:
+        return False
+
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
         """The loss and its metrics, each with the shape of `output` less its last axis."""
         raise NotImplementedError
@@ -64,7 +71,7 @@ class CrossEntropy(Loss, tag="cross_entropy", frozen=True):
     Held-out arrays may still hold class numbers."""
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
-        labels = scope.input(TARGET) if self.soft_labels else scope.ids(TARGET)
+        labels = net.value(TARGET) if self.soft_labels else scope.ids(TARGET)
         loss = graph.cross_entropy(output, labels, self.class_weights, self.label_smoothing)
         terms = {
             "loss": _times(loss, self.scale),
@@ -187,8 +194,12 @@ class BinaryCrossEntropy(Loss, tag="binary_cross_entropy", frozen=True):
     pos_weight: Positive = 1.0
     """Multiplies the loss of positive targets."""
 
+    @property
+    def applies_sigmoid(self) -> bool:
+        return True
+
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
-        targets = scope.input(TARGET)
+        targets = net.value(TARGET)
         losses = graph.binary_cross_entropy(output, targets, self.pos_weight)
         is_right = graph.where(output > 0, targets > 0.5, targets <= 0.5)
         means = {"loss": _mean_of_outputs(losses), "accuracy": _mean_of_outputs(is_right)}
@@ -226,7 +237,53 @@ class InBatchMatches(Loss, frozen=True):
         return ()
 
 
-AnyLoss = CrossEntropy | Mse | L1 | Huber | BinaryCrossEntropy | ContrastiveDivergence
+TargetLoss = CrossEntropy | Mse | L1 | Huber | BinaryCrossEntropy
+TargetLossName = Literal["cross_entropy", "mse", "l1", "huber", "binary_cross_entropy"]
+
+
+class PerTarget(Loss, tag="per_target", frozen=True):
+    """Gives each of a table's several targets a loss of its own. The loss is their mean."""
+
+    losses: Annotated[tuple[TargetLossName | TargetLoss, ...], Meta(min_length=2)]
+    """A name or a table for each target, in the order of `data.target`."""
+
+    @property
+    def each(self) -> list[Loss]:
+        return [x if isinstance(x, Loss) else convert({"type": x}, TargetLoss) for x in self.losses]
+
+
+class Head(NamedTuple):
+    """One of several targets, with the number of the model's outputs that are its own."""
+
+    name: str
+    loss: Loss
+    outputs: int
+
+
+class HeadLosses(Loss, frozen=True):
+    """A job's loss once its several targets are known. y has a float for each. No job names it."""
+
+    heads: tuple[Head, ...]
+
+    @property
+    def applies_sigmoid(self) -> bool:
+        return all(head.loss.applies_sigmoid for head in self.heads)
+
+    def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
+        y, start, terms = net.value(TARGET), 0, {}
+        for at, (name, loss, outputs) in enumerate(self.heads):
+            target, scores = y[at : at + 1], output[start : (start := start + outputs)]
+            if isinstance(loss, CrossEntropy):  # its class numbers are no column of ids
+                numbers = graph.current_graph().add_input((outputs,), range(outputs))
+                target, loss = graph.equal(numbers, target), replace(loss, soft_labels=True)
+            own = loss.terms(scores, scope, Net(net.last, {TARGET: target}.__getitem__))
+            terms |= {metric_of(key, name): term for key, term in own.items() if key != "weight"}
+        losses = [terms[metric_of("loss", head.name)] for head in self.heads]
+        mean = _times(functools.reduce(graph.add, losses), 1 / len(losses))
+        return _with_unit_weights({"loss": mean, **terms})
+
+
+AnyLoss = TargetLoss | ContrastiveDivergence | PerTarget
 LossName = Literal[
     "cross_entropy", "mse", "l1", "huber", "binary_cross_entropy", "contrastive_divergence"
 ]

@@ -45,6 +45,8 @@ class MetricLayout:
         self.weight_index = names.index("weight")
         self.rmse_unit = 1.0
         """The size of one unit of the model's targets, in the user's units."""
+        self.target_units: dict[str, float] = {}
+        """Likewise for each of several targets, by the name of its rmse."""
         self._running = declarations.of_kind("running")
         self._spans = declarations.spans("running")
         self._weights_start = len(names) + declarations.size("running")
@@ -71,8 +73,9 @@ class MetricLayout:
         divisor = terms.get("metric_weight", terms["weight"]) or 1.0
         means = {name: terms[name] / divisor for name in self.metric_names}
         means["loss"] = terms["loss"] / self.weight(sums)
-        if means.get("rmse", 0) > 0:
-            means["rmse"] = math.sqrt(means["rmse"]) * self.rmse_unit
+        for name, unit in {"rmse": self.rmse_unit, **self.target_units}.items():
+            if means.get(name, 0) > 0:
+                means[name] = math.sqrt(means[name]) * unit
         return means
 
     def move_running(self, running: np.ndarray, sums: np.ndarray, all_the_way: bool) -> None:

@@ -27,16 +27,16 @@ class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     metric: str = "loss"
     """Any metric that the model reports."""
     goal: Literal["min", "max"] | None = None
-    """Required, unless the metric is `loss`, `rmse` or `accuracy`."""
+    """Required, unless the metric is `loss`, `rmse` or `accuracy`, of all targets or of one."""
     min_delta: Annotated[float, Meta(ge=0)] = 0.0
     """A check must beat the best by more than this."""
 
     def __post_init__(self) -> None:
-        if self.goal is None and self.metric not in GOALS:
+        if self.goal is None and self.metric.partition("/")[0] not in GOALS:
             raise ValueError(f'should {self.metric!r} fall or rise? Add goal = "min" or "max".')
 
     def judge(self, standing: Standing, step: int, score: float) -> Standing:
-        goal = self.goal or GOALS[self.metric]
+        goal = self.goal or GOALS[self.metric.partition("/")[0]]
         if math.isfinite(score):
             gain = score - (standing.score or 0.0)
             if standing.score is None or (gain if goal == "max" else -gain) > self.min_delta:

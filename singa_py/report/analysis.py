@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from singa_py.columns import by_target
+from singa_py.data.encoding import Encoding
+from singa_py.data.examples import Examples
 from singa_py.errors import JobError
 from singa_py.job import load_job, prepare
 from singa_py.report.calibration import Calibration, calibrate
@@ -19,12 +22,14 @@ from singa_py.report.runs import RunLog
 from singa_py.run.files import JOB
 from singa_py.use import Run
 from singa_py.use.metrics import split_baseline
+from singa_py.use.readout import Batch, Readout
 
 _MOST_CLASSES = 20
 _WORST_CLASSES = 10
 _MISTAKES = 10
 _BINS = 30
 _MOST_OUTPUTS = 100
+_MOST_TARGETS = 20  # the others have only their scores
 _NO_PREDICTIONS = "Left out, as there are no predictions."
 _NO_OUTCOMES = (
     f"Left out. It needs examples that each have one class, or up to {_MOST_OUTPUTS} quantities or "
@@ -115,6 +120,8 @@ class Analysis:
     calibration: Calibration | str = _NO_PREDICTIONS
     importance: Importance | str = _NO_PREDICTIONS
     mistakes: Mistakes | str = _NO_PREDICTIONS
+    targets: dict[str, "Analysis"] = field(default_factory=dict)
+    """Each of several targets has its own evaluation, calibration and mistakes."""
 
 
 def analyse(run: RunLog, colour: int) -> Analysis:
@@ -136,17 +143,51 @@ def analyse(run: RunLog, colour: int) -> Analysis:
 
 def _with_data(layers: LayerTable | str, loaded: Run, split: str, colour: int) -> Analysis:
     examples, description, readout = loaded._held_out(), loaded._description, loaded._readout
+    if readout.parts:
+        return _of_several(layers, loaded, examples, split, colour)
     shape, recorder = description.output_shape or (), OutcomeRecorder(readout)
     has_one = len(shape) == 1 and description.output_like is None
     has_one = has_one and (readout.classes is not None or shape[0] <= _MOST_OUTPUTS)
     found = loaded._evaluate(examples, on_batch=recorder.add if has_one else None)
-    evaluation = _evaluation(found, loaded, split, colour)
+    evaluation = _evaluation(found, readout, split, colour)
     importance = importance_of(loaded._trained, examples)
+    analysis = Analysis(layers, evaluation, _NO_OUTCOMES, importance, _NO_OUTCOMES)
+    return _with_outcomes(analysis, recorder, examples, description.encoding, colour)
+
+
+def _of_several(
+    layers: LayerTable | str, loaded: Run, examples: Examples, split: str, colour: int
+) -> Analysis:
+    recorders = [(part, OutcomeRecorder(part.readout)) for part in loaded._readout.parts]
+
+    def record(batch: Batch) -> None:
+        for part, recorder in recorders:
+            recorder.add(part.of(batch))
+
+    found, encoding = loaded._evaluate(examples, on_batch=record), loaded._description.encoding
+    whole = Evaluation(split, *split_baseline(found), caption="")
+    analysis = Analysis(layers, whole, importance=importance_of(loaded._trained, examples))
+    targets, figures = {}, by_target(found)
+    for part, recorder in recorders[:_MOST_TARGETS]:
+        own = figures[part.name] | {"count": found["count"]}
+        one = replace(analysis, evaluation=_evaluation(own, part.readout, split, colour))
+        targets[part.name] = _with_outcomes(one, recorder, examples, encoding, colour)
+    return replace(analysis, targets=targets)
+
+
+def _with_outcomes(
+    analysis: Analysis,
+    recorder: OutcomeRecorder,
+    examples: Examples,
+    encoding: Encoding,
+    colour: int,
+) -> Analysis:
     if (outcomes := recorder.result()) is None:
-        return Analysis(layers, evaluation, _NO_OUTCOMES, importance, _NO_OUTCOMES)
+        return analysis
+    importance = analysis.importance
     ranked = [] if isinstance(importance, str) else [each.name for each in importance.columns]
-    mistakes = worst_mistakes(outcomes, examples, description.encoding, ranked)
-    return Analysis(layers, evaluation, calibrate(outcomes, colour), importance, mistakes)
+    mistakes = worst_mistakes(outcomes, examples, encoding, ranked)
+    return replace(analysis, calibration=calibrate(outcomes, colour), mistakes=mistakes)
 
 
 def _layers(run: RunLog, loaded: Run | None) -> LayerTable | str:
@@ -164,11 +205,11 @@ def _layers(run: RunLog, loaded: Run | None) -> LayerTable | str:
     return tabulate_layers(training.model, is_python)
 
 
-def _evaluation(found: dict[str, Any], loaded: Run, split: str, colour: int) -> Evaluation:
+def _evaluation(found: dict[str, Any], readout: Readout, split: str, colour: int) -> Evaluation:
     scored = functools.partial(Evaluation, split, *split_baseline(found))
     where = f"{found['count']:,} examples of the {split} set"
     if "confusion" in found:
-        labels = [visible(label) for label in loaded.classes or ()]
+        labels = [visible(label) for label in readout.classes or ()]
         matrix = confusion_matrix(labels, np.array(found["confusion"]))
         return scored(f"Confusion matrix for the {where}.", matrix)
     pairs = np.array(found.get("pairs", ())).reshape(-1, 2)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from singa_py.use.metrics import Batch
-from singa_py.use.readout import Readout
+from singa_py.use.readout import Batch, Readout
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
+from singa_py.data.encoding import Targets
 from singa_py.data.examples import Column, Examples, converted, integer_extremes, narrowed
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
@@ -41,6 +42,7 @@ def conform(
     columns: dict[str, Column] = {}
     needs_y = with_targets and (loss is None or loss.reads_y)
     shape, like = description.output_shape or (), description.output_like
+    has_several = isinstance(description.encoding.target, Targets)
     is_text, forms = isinstance(description.encoding, TextEncoding), description.columns
     # A column that gives its lengths to others comes before them.
     for name in sorted(forms, key=lambda name: _lengths_from(name, forms[name]) != name):
@@ -55,7 +57,7 @@ def conform(
                 f"the model needs the column {name!r}, but there is only "
                 f"{list(examples.columns)}. Add it."
             )
-        elif name == TARGET and loss is not None:
+        elif name == TARGET and loss is not None and not has_several:
             targets = functools.partial(targets_for, loss, shape=shape, is_text=is_text)
             columns[name] = like_output(examples, name, like, targets)
         elif name == MASK and loss is not None:

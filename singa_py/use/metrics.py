@@ -1,20 +1,22 @@
 """The metrics that only `evaluate` computes, accumulated batch by batch."""
 
+import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from singa_py.columns import metric_of
 from singa_py.kernels.runtime.program import ceil_div
-from singa_py.use.readout import Readout
+from singa_py.use.readout import Batch, Part, Readout
 
 _MOST_PAIRS = 2000
 _MOST_CONFUSED_CLASSES = 1000
 _MOST_KEPT_CELLS = 1 << 22  # past so many probabilities, AUC has the model compute them again
 
-Batch = tuple[list[np.ndarray], np.ndarray, np.ndarray]
-"""The model's outputs, the targets, and a weight for each position."""
+
+Again = Callable[[], Iterable[Batch]]
 
 
 def _total(values: np.ndarray) -> float:
@@ -89,7 +91,7 @@ class ValueMetrics:
         self._pairs += pairs[kept][weights[kept] > 0].tolist()
         self._seen += len(pairs)
 
-    def result(self, again: Iterable[Batch] = ()) -> dict[str, Any]:
+    def result(self, again: Again = tuple) -> dict[str, Any]:
         return {"mae": self._errors / (self._weight or 1.0), "pairs": self._pairs}
 
 
@@ -158,7 +160,7 @@ class ClassMetrics:
             if self._cells > _MOST_KEPT_CELLS:
                 self._kept.clear()
 
-    def result(self, again: Iterable[Batch] = ()) -> dict[str, Any]:
+    def result(self, again: Again = tuple) -> dict[str, Any]:
         """`again` gives the same batches once more. It is used if they were too large to keep."""
         found: dict[str, Any] = {}
         if self._has_top_k:
@@ -187,13 +189,40 @@ class ClassMetrics:
             found["confusion"] = self._confusion.tolist()
         return found
 
-    def _areas(self, again: Iterable[Batch]) -> list[float]:
+    def _areas(self, again: Again) -> list[float]:
         """The one-against-the-rest AUC of each class that the data has."""
         if self._positives is None:
             return []
         count = len(self._classes)
         areas = _Areas(count, *map(np.concatenate, zip(*self._positives, strict=True)))
-        for chances, labels, weights in self._kept or (self._counted(x)[1:] for x in again):
+        for chances, labels, weights in self._kept or (self._counted(x)[1:] for x in again()):
             areas.add(chances, self._one_hot(labels), weights)
         first = int(count == 2 and self._readout.kind != "flags")  # two classes have one curve
         return [area for area in areas.result()[first:].tolist() if not math.isnan(area)]
+
+
+class TargetMetrics:
+    """The metrics of each of several targets."""
+
+    def __init__(self, readout: Readout, count: int, top_k: int) -> None:
+        self._each: list[tuple[Part, ClassMetrics | ValueMetrics]] = []
+        for part in readout.parts:
+            shape = (part.outputs.stop - part.outputs.start,)
+            if part.readout.kind == "values":
+                self._each.append((part, ValueMetrics(part.readout, count)))
+            else:
+                self._each.append((part, ClassMetrics(part.readout, shape, top_k)))
+
+    def add(self, outputs: list[np.ndarray], targets: np.ndarray, weights: np.ndarray) -> None:
+        for part, metrics in self._each:
+            metrics.add(*part.of((outputs, targets, weights)))
+
+    def result(self, again: Again = tuple) -> dict[str, Any]:
+        def batches(part: Part) -> Iterable[Batch]:
+            return map(part.of, again())
+
+        return {
+            metric_of(name, part.name): value
+            for part, metrics in self._each
+            for name, value in metrics.result(functools.partial(batches, part)).items()
+        }

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from singa_py.columns import aligned, figure
+from singa_py.columns import aligned, by_target, figure
 from singa_py.data.files import DataFile
 from singa_py.errors import JobError
 from singa_py.job.building.baselines import verdict
@@ -41,12 +41,15 @@ def format_metrics(metrics: dict[str, Any], as_json: bool) -> str:
         lines.append(remark)
     if isinstance(by_class := metrics.get("by_class"), list):
         lines += ["", *_class_table(by_class)]
+    for target, own in by_target(metrics).items():
+        if isinstance(by_class := own.get("by_class"), list):
+            lines += ["", *_class_table(by_class, target)]
     return "\n".join(lines)
 
 
-def _class_table(by_class: list[dict[str, Any]]) -> list[str]:
+def _class_table(by_class: list[dict[str, Any]], heading: str = "class") -> list[str]:
     """Of many classes, those with the lowest recall."""
-    shown, rows = by_class, [["class", "precision", "recall", "support"]]
+    shown, rows = by_class, [[heading, "precision", "recall", "support"]]
     if len(by_class) > _MOST_SHOWN_CLASSES:
         present = (each for each in by_class if each["support"])
         shown = sorted(present, key=lambda each: each["recall"])[:_MOST_SHOWN_CLASSES]
@@ -78,7 +81,7 @@ def write_predictions(run: Run, data: list[str], out: Path, keep: Sequence[str] 
         names, kept = kept_cells(run._description.encoding, files, keep)
     batches, is_ragged = run._predict_in_batches(data), run._description.output_like is not None
     first, count, target = next(batches), 0, out.resolve()
-    header = _header(_of_example(first, 0) if is_ragged else first, run.classes)
+    header = _header(_of_example(first, 0) if is_ragged else first, run)
     header = ["example", "position"] * is_ragged + header
     names, notes = _without_clashes(names, header)
     examples = _rows_by_example(itertools.chain([first], batches), is_ragged)
@@ -135,10 +138,14 @@ def _refuse_overwriting(out: Path, inputs: list[DataFile], folder: Path) -> None
         raise JobError(f"{out} is part of the run. Name another file with -o.")
 
 
-def _header(batch: Predictions, classes: list[Any] | None) -> list[str]:
+def _header(batch: Predictions, run: Run) -> list[str]:
     """An example with several predictions has columns for each, named by its position."""
     places = ["".join(f"_{i}" for i in index) for index in np.ndindex(batch.values.shape[1:])]
     names = ["file"] if batch.files else []
+    classes = run.classes
+    if run.targets:
+        names += [f"prediction_{target}" for target in run.targets]
+        return names + [f"probability_{target}_{label}" for target, label in classes or ()]
     names += [f"prediction{place}" for place in places]
     if batch.probabilities is None:
         return names

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
-from singa_py.data.encoding import Quantity
+from singa_py.data.encoding import Targets
 from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
@@ -16,6 +16,7 @@ from singa_py.data.outliers import extrapolated
 from singa_py.data.ragged import RaggedRows, flat
 from singa_py.errors import JobError
 from singa_py.job.building.baselines import guessing_scores
+from singa_py.job.building.targets import set_units
 from singa_py.job.sources.sources import load_source
 from singa_py.random import Stream
 from singa_py.step.executor import Executor
@@ -23,8 +24,8 @@ from singa_py.step.passes import ReadOut
 from singa_py.tree import tree_sum
 from singa_py.use import given
 from singa_py.use.conform import conform, dataset_of
-from singa_py.use.metrics import Batch, ClassMetrics, ValueMetrics
-from singa_py.use.readout import Readout, readout_of
+from singa_py.use.metrics import ClassMetrics, TargetMetrics, ValueMetrics
+from singa_py.use.readout import Batch, Readout, readout_of
 from singa_py.use.sampling import draw
 from singa_py.use.trained import Trained
 
@@ -36,7 +37,7 @@ class Predictions(NamedTuple):
     """
 
     values: np.ndarray
-    """Labels, or quantities in the units of the training data."""
+    """Labels, or quantities in the units of the training data; a column for each target."""
     probabilities: np.ndarray | None
     """Along the last axis in the order of `Run.classes`. None for quantities."""
     files: list[str] | None
@@ -65,8 +66,16 @@ class Run:
 
     @property
     def classes(self) -> list[Any] | None:
-        """The labels as text, or class numbers if the targets were those. None for quantities."""
+        """The labels as text, or class numbers if the targets were those. None for quantities.
+
+        With several targets, a (target, label) for each class of each.
+        """
         return self._readout.classes and list(self._readout.classes)
+
+    @property
+    def targets(self) -> list[str] | None:
+        """With several targets, their names in the order of the predictions' columns."""
+        return [part.name for part in self._readout.parts] or None
 
     def predict(self, data: Any) -> Predictions:
         """Predict each example. Targets may be absent, and are not used."""
@@ -90,7 +99,7 @@ class Run:
             for rows, computed in executor.predict(dataset, ReadOut(readout.nodes, False)):
                 outputs = computed.values
                 counts = self._counts(dataset, rows)
-                _refuse_overflow(examples, rows, counts, outputs[-1])
+                _refuse_overflow(examples, rows, counts, outputs[0 if readout.parts else -1])
                 chances = _by_example(outputs[1].copy(), counts) if len(outputs) > 1 else None
                 files = examples.names[rows[0] : rows[-1] + 1] or None
                 yield Predictions(
@@ -107,7 +116,8 @@ class Run:
 
         The keys are those of result.json's `test`, `notes`, and as they apply `top_5_accuracy`,
         `auc`, `by_class` and `confusion`, or `mae` and `pairs`. What guessing would score is under
-        `baseline_loss`, `baseline_accuracy` and so on.
+        `baseline_loss`, `baseline_accuracy` and so on. Each of several targets has keys of its own,
+        such as `rmse/price`.
         """
         if top_k < 1:
             raise JobError(f"top_k must be at least 1, not {top_k}.")
@@ -133,7 +143,8 @@ class Run:
                 sums.append(computed.sums.copy())
                 if metrics is not None and isinstance(y, np.ndarray | RaggedRows):
                     counts = self._counts(dataset, rows)
-                    _refuse_overflow(examples, rows, counts, computed.values[-1])
+                    checked = computed.values[0 if self._readout.parts else -1]
+                    _refuse_overflow(examples, rows, counts, checked)
                     shares = np.ones(math.prod(computed.values[0].shape[:-1]))
                     if isinstance(mask, np.ndarray | RaggedRows):
                         shares *= _of_examples(mask, rows).ravel()
@@ -147,9 +158,9 @@ class Run:
                 metrics.add(*batch)
                 if on_batch:
                     on_batch(batch)
-            further = metrics.result(batches([])) if metrics else {}
-        if isinstance(target := description.encoding.target, Quantity) and reads_y:
-            model.metric_layout.rmse_unit = target.scale
+            further = metrics.result(lambda: batches([])) if metrics else {}
+        if reads_y:
+            set_units(model.metric_layout, description.encoding)
         total = model.metric_layout.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
         found = model.metric_layout.metrics(total) | further
         for name, score in guessing_scores(
@@ -171,7 +182,9 @@ class Run:
         far = extrapolated(conformed, description.encoding, (low, high), by_last_axis)
         return [*examples.notes, *far]
 
-    def _metrics(self, dataset: Dataset, top_k: int) -> ClassMetrics | ValueMetrics | None:
+    def _metrics(
+        self, dataset: Dataset, top_k: int
+    ) -> ClassMetrics | ValueMetrics | TargetMetrics | None:
         """A Python model gets these only if the data format says what its targets mean."""
         shape, encoding = self._description.output_shape, self._description.encoding
         is_text = isinstance(encoding, TextEncoding)
@@ -180,6 +193,10 @@ class Run:
         like = self._description.output_like
         if (like is None) == (TARGET in dataset.time_axes):
             return None  # a model in Python, whose output is not that of its targets
+        if isinstance(encoding.target, Targets):
+            return (
+                TargetMetrics(self._readout, len(dataset), top_k) if self._readout.parts else None
+            )
         if self._readout.kind == "values":
             count = len(flat(dataset.columns[like])) if like else len(dataset)
             return ValueMetrics(self._readout, count * math.prod(shape))

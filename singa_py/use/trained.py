@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset, Feed
 from singa_py.data.formats.tables.fields import SPELLING_KEYS
-from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.errors import JobError
 from singa_py.hub import Repository
 from singa_py.job.building.description import Description
@@ -52,7 +51,7 @@ class Trained:
         model = self.description.model | {k: v for k, v in stored.items() if k == place}
         self.job = job_from_dict(finished.job | {"model": model}, folder / JOB, overrides)
         if self.job.legacy:  # an older model.json does not have it
-            self._respell(legacy=self.job.legacy)
+            self._respell("legacy", self.job.legacy)
         for key in self.job.origin.overridden:
             if key != "model.pretrained":
                 self._override_format(key)
@@ -82,17 +81,15 @@ class Trained:
 
     def _override_format(self, key: str) -> None:
         """Apply an override to the table format: new tables may differ from the training table."""
-        encoding = self.description.encoding
         table, name = [*key.split("."), ""][:2]
-        if not isinstance(encoding, TableEncoding) or table != "data" or name not in SPELLING_KEYS:
-            keys = ", ".join(f"data.{name}" for name in SPELLING_KEYS)
+        if table != "data" or not self._respell(name, getattr(self.job.data, name, None)):
+            keys = ", ".join(f"data.{name}" for name in (*SPELLING_KEYS, "picture_folder"))
             raise self.job.origin.error(key, f"only these can change, for tables: {keys}.")
-        self._respell(**{name: getattr(self.job.data, name)})
 
-    def _respell(self, **keys: object) -> None:
-        if isinstance(encoding := self.description.encoding, TableEncoding):
-            encoding = replace(encoding, spelling=replace(encoding.spelling, **keys))
+    def _respell(self, key: str, value: object) -> bool:
+        if encoding := self.description.encoding.respelled(key, value):
             self.description = replace(self.description, encoding=encoding)
+        return encoding is not None
 
     def _load_code(self) -> Code | None:
         job, key = self.job, "model.python"

@@ -15,7 +15,7 @@ def measured(readout, width, batches):
     metrics = ClassMetrics(readout, (width,), 5)
     for batch in batches():
         metrics.add(*batch)
-    return metrics.result(batches())
+    return metrics.result(batches)
 
 
 @pytest.mark.parametrize("most_kept", [100, 10_000])

@@ -7,16 +7,28 @@ classes' shares, or its mean. No model that ignores its inputs scores better.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from singa_py.column_names import MASK, TARGET
-from singa_py.data.encoding import Classes, Encoding, Quantity
+from singa_py.columns import by_target, metric_of
+from singa_py.data.encoding import Classes, Encoding, Quantity, Targets
 from singa_py.data.feed import Dataset
 from singa_py.data.ragged import flat
+from singa_py.job.building.targets import with_heads
 from singa_py.kernels.pointwise import doubles
 from singa_py.kernels.runtime.program import ceil_div
-from singa_py.nn.losses import L1, BinaryCrossEntropy, CrossEntropy, Huber, Loss, Mse, Regression
+from singa_py.nn.losses import (
+    L1,
+    BinaryCrossEntropy,
+    CrossEntropy,
+    HeadLosses,
+    Huber,
+    Loss,
+    Mse,
+    Regression,
+)
 from singa_py.nn.model import Model
 
 _VALUES_AT_A_TIME = 1 << 16
@@ -99,6 +111,8 @@ def guessing_scores(
         return {}
     if loss is not None and model.output_shape is None:
         return {}  # a pretrained model that generates, for which guessing is no yardstick
+    if isinstance(encoding.target, Targets):
+        return _of_several(loss and with_heads(loss, encoding), encoding.target, y, mask)
     shape, assumed = model.output_shape or (1,), loss
     if loss is None and isinstance(encoding.target, Classes):
         shape, assumed = (len(encoding.target.labels),), CrossEntropy()
@@ -108,14 +122,32 @@ def guessing_scores(
     width = 1 if has_labels else shape[-1]
     is_weighted = isinstance(mask, np.ndarray) and mask.size * width == y.size
     targets = _Targets(y, np.asarray(mask) if is_weighted else None, width)
-    scores: dict[str, float] = {}
-    if isinstance(assumed, CrossEntropy):
-        scores = _of_classes(assumed, targets, shape[-1])
-    elif isinstance(assumed, BinaryCrossEntropy):
-        scores = _of_flags(assumed, targets)
-    elif isinstance(assumed, Regression):
-        scores = _of_quantities(assumed, targets, math.prod(shape), model.metric_layout.rmse_unit)
+    scores = _under(assumed, targets, shape, model.metric_layout.rmse_unit)
     return {name: x for name, x in scores.items() if loss is not None or name != "loss"}
+
+
+def _under(
+    loss: Loss | None, targets: _Targets, shape: tuple[int, ...], unit: float
+) -> dict[str, float]:
+    if isinstance(loss, CrossEntropy):
+        return _of_classes(loss, targets, shape[-1])
+    if isinstance(loss, BinaryCrossEntropy):
+        return _of_flags(loss, targets)
+    if isinstance(loss, Regression):
+        return _of_quantities(loss, targets, math.prod(shape), unit)
+    return {}
+
+
+def _of_several(loss: Loss | None, targets: Targets, y: np.ndarray, mask: Any) -> dict[str, float]:
+    if not isinstance(loss, HeadLosses):
+        return {}
+    scores = {}
+    for at, (head, target) in enumerate(zip(loss.heads, targets.each, strict=True)):
+        unit = target.meaning.scale if isinstance(target.meaning, Quantity) else 1.0
+        own = _under(head.loss, _Targets(y[:, at], mask, 1), (head.outputs,), unit)
+        scores |= {metric_of(name, head.name): score for name, score in own.items()}
+    losses = [scores[metric_of("loss", head.name)] for head in loss.heads]
+    return {"loss": math.fsum(losses) / len(losses), **scores}
 
 
 def _least_cross_entropy(masses: np.ndarray, totals: np.ndarray | float) -> float:
@@ -174,6 +206,13 @@ def verdict(scores: Mapping[str, float], baseline: Mapping[str, float]) -> str:
     """A sentence if the model is no better than guessing, or little better. Otherwise ""."""
     if scores["count"] < _FEWEST_TO_JUDGE:
         return ""
+    if guessed_each := by_target(baseline):
+        each = by_target(scores)
+        found = {
+            target: verdict(each[target] | {"count": scores["count"]}, own)
+            for target, own in guessed_each.items()
+        }
+        return " ".join(f"For {name!r}, t{text[1:]}" for name, text in found.items() if text)
     grades = {}
     for metric, little in _LITTLE_GAIN.items():
         if metric in scores and metric in baseline:

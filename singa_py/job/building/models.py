@@ -9,7 +9,7 @@ import numpy as np
 
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.data import normalize
-from singa_py.data.encoding import Classes, Encoding
+from singa_py.data.encoding import Classes, Encoding, Targets
 from singa_py.data.examples import Column, Examples, converted, integer_extremes
 from singa_py.data.feed import Dataset, StillAList
 from singa_py.data.formats.sequences.load import SequenceEncoding
@@ -37,6 +37,7 @@ from singa_py.job.building.sequences import (
     like_output,
     mask_for,
 )
+from singa_py.job.building.targets import check_heads, with_heads
 from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.schema import Job
 from singa_py.nn.layer_list import LayerList, LayerMisfit
@@ -148,7 +149,9 @@ def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerLi
         rows = len(field.categories) + 1
         is_large = rows > _MOST_DENSE_ROWS
         embeddings[field.key] = Embedding(field.units, rows, is_large, _EMBEDDING_STD)
-    return LayerList(job.model.layers, job.model.full_loss, columns, embeddings)
+    return LayerList(
+        job.model.layers, with_heads(job.model.full_loss, encoding), columns, embeddings
+    )
 
 
 def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
@@ -193,7 +196,9 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
             column_of(output.lengths),
             source.encoding.target,
         )
-        if (
+        if isinstance(target, Targets):
+            check_heads(job, source.encoding, shape)
+        elif (
             loss.reads_y
             and isinstance(source.encoding, TableEncoding)
             and isinstance(target, Classes)

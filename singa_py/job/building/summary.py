@@ -61,9 +61,10 @@ class Summary:
             | {"initial": [type(tensor.initial).__name__, vars(tensor.initial)]}
             for name, tensor in self.declarations.items()
         }
+        layout = self.metric_layout
         fields = vars(self) | {
             "declarations": [tensors, self.declarations.ties],
-            "metric_layout": [self.metric_layout.names, self.metric_layout.rmse_unit],
+            "metric_layout": [layout.names, layout.rmse_unit, layout.target_units],
             "describe": self.describe(),
             "tokens": {split: counts.tolist() for split, counts in self.tokens.items()},
         }
@@ -77,9 +78,9 @@ class Summary:
             kind, arguments = tensor.pop("initial")
             shape = tuple(tensor.pop("shape"))
             declarations[name] = Declaration(shape, _INITIALS[kind](**arguments), **tensor)
-        names, rmse_unit = fields.pop("metric_layout")
+        names, *units = fields.pop("metric_layout")
         metric_layout = MetricLayout(names, declarations)
-        metric_layout.rmse_unit = rmse_unit
+        metric_layout.rmse_unit, metric_layout.target_units = units
         description = fields.pop("describe")
         fields["axes"] = msgspec.convert(fields["axes"], Axes)
         fields["tokens"] = {split: np.array(counts) for split, counts in fields["tokens"].items()}

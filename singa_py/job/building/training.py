@@ -9,7 +9,6 @@ import numpy as np
 
 from singa_py.column_names import INPUT
 from singa_py.data.batches import Batches
-from singa_py.data.encoding import Quantity
 from singa_py.data.feed import Dataset
 from singa_py.data.loading import Absent, lost_differences
 from singa_py.data.outliers import suspects
@@ -30,6 +29,7 @@ from singa_py.job.building.leaks import leaks
 from singa_py.job.building.models import legacy_remarks
 from singa_py.job.building.snapshots import check_snapshots
 from singa_py.job.building.summary import Summary
+from singa_py.job.building.targets import set_units
 from singa_py.job.sources.code import Code
 from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import Job
@@ -150,8 +150,8 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
     model, data, code = fitted.model, fitted.data, fitted.code
     grain, about_grain = grain_for(job, model)
     data["train"] = augmented(job, data["train"])
-    if isinstance(source.encoding.target, Quantity) and job.model.reads_y:
-        model.metric_layout.rmse_unit = source.encoding.target.scale
+    if job.model.reads_y:
+        set_units(model.metric_layout, source.encoding)
     notes = [f"{split}: {note}" for split, each in source.splits.items() for note in each.notes]
     notes += [*source.remarks, *legacy_remarks(job, model, code, source.encoding)]
     if code and job.model.python and not job.model.python.startswith(f"{code.path}:"):
@@ -256,7 +256,7 @@ def _check_early_stopping(job: Job, summary: Summary) -> None:
         raise job.origin.error(
             "train.early_stopping",
             "needs a validation set, as choosing by the test set would spoil it. "
-            "Add data.validation.",
+            "Add data.validation or data.validation_share.",
         )
     if rule.metric not in (known := summary.metric_layout.metric_names):
         problem = f"this model has no metric {rule.metric!r}. Use one of {known}."

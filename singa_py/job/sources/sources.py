@@ -28,7 +28,7 @@ from singa_py.errors import JobError
 from singa_py.job.sources.code import load_code
 from singa_py.job.spec.schema import SPLITS, ArrayFiles, Job, Model
 from singa_py.nn.layers import IdReader
-from singa_py.nn.losses import CrossEntropy, Regression
+from singa_py.nn.losses import CrossEntropy, Loss, PerTarget, Regression
 from singa_py.run import digest
 
 
@@ -55,7 +55,7 @@ def _read_files(job: Job, request: Request) -> Source:
     name = job.data.format or format_of(first)
     row = FORMATS[name]
     # Other keys of tables say how a file is spelled, but to ignore these would change the result.
-    for key in ROLES:
+    for key in ("target", *ROLES) if job.data.target_count > 1 else ROLES:
         if getattr(job.data, key) and key not in row.keys:
             problem = f"names a table's column, but {first.path} reads as {name} data. Remove it."
             raise job.origin.error(f"data.{key}", problem)
@@ -75,7 +75,7 @@ def _has_lists(file: DataFile) -> bool:
 
 
 def request_of(job: Job, absent: Absent | None = None) -> Request:
-    layers = job.model.layers or ()
+    layers, loss = job.model.layers or (), job.model.loss
     embedded = [x for layer in layers if isinstance(layer, IdReader) for x in layer.inputs or ()]
     layer_names = {layer.name for layer in layers}
     return Request(
@@ -92,13 +92,18 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
         path=job.data.path,
         where=job.origin.where,
         legacy=job.legacy,
+        target_uses=tuple(map(_use_by, loss.each)) if isinstance(loss, PerTarget) else (),
     )
 
 
 def _target_use(model: Model) -> TargetUse:
     if model.python:
         return "unknown"
-    if not (loss := model.full_loss).reads_y:
+    return _use_by(model.full_loss)
+
+
+def _use_by(loss: Loss) -> TargetUse:
+    if not loss.reads_y:
         return "unused"
     if isinstance(loss, CrossEntropy):
         return "classes" if loss.ignore_index is None else "class numbers"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from singa_py.data.formats.registry import FORMATS, is_recognised
 from singa_py.job.spec.schema import MODEL_KINDS, ArrayFiles, Data, JobFile
 from singa_py.job.spec.validate import InvalidKey
-from singa_py.nn.losses import CrossEntropy, Regression
+from singa_py.nn.losses import CrossEntropy, PerTarget, Regression
 
 
 class Rule(NamedTuple):
@@ -82,6 +82,16 @@ def _are_arrays(job: JobFile) -> set[bool]:
 def _ignores_soft_labels(job: JobFile) -> bool:
     loss = job.model.loss
     return isinstance(loss, CrossEntropy) and loss.soft_labels and loss.ignore_index is not None
+
+
+def _misfits_several_targets(job: JobFile) -> bool:
+    loss = job.model.loss
+    each = loss.each if isinstance(loss, PerTarget) else [loss] * (job.data.target_count > 1)
+    return any(
+        (isinstance(own, CrossEntropy) and (own.soft_labels or own.ignore_index is not None))
+        or (isinstance(own, Regression) and not own.reads_y)
+        for own in each
+    )
 
 
 def _only_for_formats(key: str) -> Rule:
@@ -243,6 +253,31 @@ RULES = [
         "makes a test set, and so does data.test. Remove one.",
     ),
     Rule(
+        "data.validation_share",
+        lambda job: job.data.validation_share is not None and job.data.validation is not None,
+        "makes a validation set, and so does data.validation. Remove one.",
+    ),
+    _excludes("data.group", "data.time"),
+    _excludes("data.stratify", "data.time"),
+    Rule(
+        "model.loss.losses",
+        lambda job: (
+            isinstance(job.model.loss, PerTarget)
+            and len(job.model.loss.losses) != job.data.target_count
+        ),
+        "needs a loss for each target, and data.target names {job.data.target_count}.",
+    ),
+    Rule(
+        "data.target",
+        lambda job: job.data.target_count > 1 and job.model.kind not in ("layers", "python"),
+        "several targets need model.layers or model.python. Name one.",
+    ),
+    Rule(
+        "model.loss",
+        _misfits_several_targets,
+        "`ignore_index`, `soft_labels` and `target` are not for several targets. Remove them.",
+    ),
+    Rule(
         "data.format",
         lambda job: job.data.format and any(_are_arrays(job)),
         'is not for {{ x, y }} arrays. Remove it, or name files as in train = "input.txt".',
@@ -259,7 +294,11 @@ RULES = [
     ),
     *_format_rules(),
     # Scaling and order
-    _needs("data.stratify", "data.holdout"),
+    Rule(
+        "data.stratify",
+        lambda job: job.data.stratify and not job.data.shares,
+        "needs data.holdout or data.validation_share. Set that, or remove this.",
+    ),
     _only_with("data.mean", "data.normalize", "fixed", "unit"),
     _only_with("data.std", "data.normalize", "fixed", "unit"),
     Rule(

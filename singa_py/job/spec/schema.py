@@ -96,8 +96,9 @@ class Data(_Section, frozen=True, kw_only=True):
     delimiters: PathText | None = None
     """For `"textfile"`: the characters that split a line. By default, the first of semicolon,
     comma, tab and space that occurs."""
-    target: str | int = -1
-    """A table's target column: its name, or its position from 0 (-1 is the last)."""
+    target: str | int | Annotated[tuple[str | int, ...], Meta(min_length=1, max_length=1024)] = -1
+    """A table's target column: its name, or its position from 0 (-1 is the last). A list gives
+    several targets."""
     sheet: SheetName | dict[Split, SheetName] | None = None
     """A workbook's sheet: its name, its position from 0, or one for each split, as in
     `{ train = "2023", test = "2024" }`. By default, the only one that has the table's columns."""
@@ -171,6 +172,10 @@ class Data(_Section, frozen=True, kw_only=True):
     @property
     def states_scaling(self) -> bool:
         return self.normalize == "fixed" or (self.mean, self.std) != (None, None)
+
+    @property
+    def target_count(self) -> int:
+        return len(self.target) if isinstance(self.target, tuple) else 1
 
     @property
     def shares(self) -> dict[str, float]:

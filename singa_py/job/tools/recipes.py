@@ -2,6 +2,9 @@
 
 from string import Template
 
+Outputs = int | tuple[int | None, ...] | None
+"""The number of classes, or None for a quantity. Several targets have one each."""
+
 _JOB = Template("""\
 [model]
 layers = [
@@ -24,7 +27,19 @@ def _layers(*groups: str) -> str:
     return "\n".join(f"  {line}" for group in groups for line in group.splitlines())
 
 
-def _last(classes: int | None) -> str:
+def _loss(classes: Outputs, of_classes: str = '"cross_entropy"') -> str:
+    each = [
+        of_classes if x else '"mse"' for x in (classes if isinstance(classes, tuple) else [classes])
+    ]
+    if len(set(each)) == 1:
+        return each[0]
+    return f'{{ type = "per_target", losses = [{", ".join(each)}] }}'
+
+
+def _last(classes: Outputs) -> str:
+    if isinstance(classes, tuple):
+        units = sum(count or 1 for count in classes)
+        return f'{{ type = "linear", units = {units} }},  # one for each quantity and each class'
     meaning = "a score for each class" if classes else "the predicted quantity"
     return f'{{ type = "linear", units = {classes or 1} }},  # {meaning}'
 
@@ -35,7 +50,7 @@ def _epochs(examples: int, in_all: int, least: int, most: int) -> str:
     return f"epochs = {epochs}  # passes over the training set"
 
 
-def for_rows(examples: int, classes: int | None, is_sparse: bool) -> str:
+def for_rows(examples: int, classes: Outputs, is_sparse: bool) -> str:
     """A small network for tables and other vectors. With no `classes`, it predicts a quantity."""
     widths = [32] if is_sparse else [128, 64]
     hidden = [
@@ -45,7 +60,7 @@ def for_rows(examples: int, classes: int | None, is_sparse: bool) -> str:
     ]
     return _JOB.substitute(
         layers=_layers(*hidden, _last(classes)),
-        loss='"cross_entropy"' if classes else '"mse"',
+        loss=_loss(classes),
         length=_epochs(examples, 150_000, 2, 60),
         batch=32 if examples < 2_000 else 64 if examples < 20_000 else 256,
         lr=0.003,
@@ -53,7 +68,7 @@ def for_rows(examples: int, classes: int | None, is_sparse: bool) -> str:
     )
 
 
-def for_images(examples: int, classes: int | None, side: int) -> str:
+def for_images(examples: int, classes: Outputs, side: int) -> str:
     """Convolutions that halve the picture until it is about four pixels across."""
     blocks: list[str] = []
     filters = 32
@@ -68,7 +83,7 @@ def for_images(examples: int, classes: int | None, side: int) -> str:
         blocks.append('{ type = "avg_pool2d", kernel = 2 },')
     return _JOB.substitute(
         layers=_layers(*blocks, '{ type = "flatten" },', _last(classes)),
-        loss='{ type = "cross_entropy", label_smoothing = 0.1 }' if classes else '"mse"',
+        loss=_loss(classes, '{ type = "cross_entropy", label_smoothing = 0.1 }'),
         length=_epochs(examples, 40_000, 3, 40),
         batch="64\ngrain = 32  # batch norm takes its statistics over a grain",
         lr=0.004,
@@ -77,7 +92,7 @@ def for_images(examples: int, classes: int | None, side: int) -> str:
 
 
 def for_sequences(
-    examples: int, classes: int | None, has_ids: bool, is_per_token: bool, ignores_labels: bool
+    examples: int, classes: Outputs, has_ids: bool, is_per_token: bool, ignores_labels: bool
 ) -> str:
     """An LSTM in both directions, for a result at each token or one for the whole sequence."""
     layers = ['{ type = "embedding", units = 64, std = 0.1 },'] if has_ids else []

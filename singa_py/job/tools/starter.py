@@ -6,13 +6,14 @@ The data is read as training will read it, so its errors are reported before a j
 import os
 import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from singa_py.column_names import INPUT, TARGET
-from singa_py.data.encoding import Classes
+from singa_py.data.encoding import Classes, Targets
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand, job_path
 from singa_py.data.formats.registry import FORMATS, format_of, is_recognised
@@ -28,11 +29,12 @@ from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.job.building.leaks import leaks
-from singa_py.job.sources.sources import load_source, request_of
+from singa_py.job.sources.sources import files_of, load_source, request_of
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.spec.schema import Job
 from singa_py.job.tools import recipes
+from singa_py.job.tools.recipes import Outputs
 from singa_py.job.tools.toml_text import inline
 
 Task = Literal["classification", "regression", "text"]
@@ -40,11 +42,17 @@ Task = Literal["classification", "regression", "text"]
 _SEED = 1  # the seed decides the holdout, so the data is read with the seed that the job gets
 _MOST_GUESSED_CLASSES = 100
 _MOST_GUESSED_IDS = 1 << 24  # larger whole numbers are likelier to be quantities, such as times
+_PICTURE_KEYS = ("format", "pictures", "picture_folder", "resize")
 _COMMENTS = {
     "root": "where the data's paths start, seen from this file",
     "target": "the column to predict",
     "fields": "the file's names for the inputs x and the targets y",
     "holdout": "the share that is kept back to test on",
+    "validation_share": "a further share, to check on while training",
+    "group": "rows with the same value stay in one split",
+    "time": "the latest rows are held out",
+    "weight": "how much each row counts",
+    "pictures": "the column that names their files",
     "stratify": "hold out that share of each class",
     "normalize": "by median and quartiles, as some inputs lie far from the rest",
     "soft_clip": "scaled inputs approach this bound",
@@ -56,7 +64,7 @@ _COMMENTS = {
 
 def write_job(
     data: str,
-    target: str | None,
+    target: str | Sequence[str] | None,
     task: Task | None,
     out: Path,
     overrides: list[str],
@@ -69,11 +77,15 @@ def write_job(
         raise JobError(
             "init's --set takes keys of data, such as data.header. Edit the job for others."
         )
-    files = expand([data], Path(), "init")
+    files, stated = expand([data], Path(), "init"), _stated(overrides, out)
+    targets = [target] if isinstance(target, str) else list(target or ())
+    target = targets[0] if targets else None
     kind = "text" if task == "text" else format_of(files[0])
     if kind == "table" and target is None and files[0].ending in (".txt", ".md"):
         kind = "text"
     fields, hints = _sequence_fields(files[0], target, overrides) if kind == "table" else ({}, [])
+    if fields and targets[1:]:
+        raise files[0].error("this reads as sequences, which have one target. Name one.")
     if fields:
         kind, target = "sequences", None
     row = FORMATS[kind]
@@ -86,23 +98,28 @@ def write_job(
         raise files[0].error(f"{kind} data has classes. Leave --task out.")
 
     table: dict[str, Any] = {"seed": _SEED, "data": _data_keys(data, files, kind, target, out)}
-    if not holds_out:
+    if targets[1:]:
+        table["data"]["target"] = targets
+    if not holds_out or "test" in stated:
         table["data"].pop("holdout", None)
     if fields:
         table["data"]["fields"] = fields
     for override in overrides:
         apply_override(table, override, str(out))
-    if "holdout" in table["data"] and kind != "text":
+    has_shares = table["data"].keys() & {"holdout", "validation_share"}
+    if has_shares and kind != "text" and "time" not in stated:
         table["data"].setdefault("stratify", True)
     is_guessed = task is None and not row.always_classes
     try:
+        if kind == "table":
+            _add_table_keys(table, stated, out)
         if is_guessed and kind == "table":
             task = _evident_task(_draft(table, out, None))
         source, doubts = _read_or_mend(table, out, task, kind)
         classes = _classes(source, task)
         if is_guessed and task is None:
             # Read again with the guessed task, so that the target is read as in training.
-            source = load_source(_draft(table, out, "classification" if classes else "regression"))
+            source = load_source(_draft(table, out, _task_of(classes)))
     except JobError as error:
         raise JobError(
             f"{str(error).removeprefix(f'{out}: ')} No job was written; init takes keys as in "
@@ -113,9 +130,9 @@ def write_job(
         if is_position and source.encoding.target_field.name != target:
             table["data"]["target"] = int(is_position[0])
     found = [*doubts, *source.encoding.describe(), *_left_out(files[0], source), *hints]
-    if not classes:
+    if _task_of(classes) == "regression":
         table["data"].pop("stratify", None)
-    is_quantity = not classes and kind != "text"
+    is_quantity = _task_of(classes) != "classification" and kind != "text"
     notes, has_outlying_inputs = suspects(source.splits, source.encoding, is_quantity)
     notes += leaks(source.splits["train"], source.encoding)
     if has_outlying_inputs and "normalize" not in table["data"]:
@@ -134,11 +151,38 @@ def write_job(
     with out.open("x", encoding="utf-8") as file:
         file.write(text)
     if is_guessed:
-        guess = "classification" if classes else "regression"
+        guess = _task_of(classes)
+        guess = guess if isinstance(guess, str) else "classification and regression"
         found.append(f"Task: {guess}. Use --task to choose another.")
     return "\n".join(
         [*found, *source.splits["train"].notes, *notes, f"wrote {out}. Next: singa-py train {out}"]
     )
+
+
+def _stated(overrides: list[str], out: Path) -> dict[str, Any]:
+    """The keys of [data] that the user gives."""
+    table: dict[str, Any] = {"data": {}}
+    for override in overrides:
+        apply_override(table, override, str(out))
+    return dict(table["data"])
+
+
+def _add_table_keys(table: dict[str, Any], stated: dict[str, Any], out: Path) -> None:
+    from singa_py.job.tools.table_starter import table_keys  # Arrow is slow to import
+
+    # Until the format is known, the keys for pictures would be refused.
+    others = {key: value for key, value in table["data"].items() if key not in _PICTURE_KEYS}
+    job = _draft(table | {"data": others}, out, None)
+    found = table_keys(job, files_of(job, "train")[0], stated)
+    table["data"] |= {key: value for key, value in found.items() if key not in stated}
+
+
+def _task_of(classes: Outputs) -> Task | list[Task]:
+    """One for each target, if those of several differ."""
+    if not isinstance(classes, tuple):
+        return "classification" if classes else "regression"
+    tasks: list[Task] = ["classification" if count else "regression" for count in classes]
+    return tasks if len(set(tasks)) > 1 else tasks[0]
 
 
 def _sequence_fields(
@@ -193,7 +237,7 @@ def _table_keys(job: Job) -> dict[str, Any]:
 
 def _evident_task(job: Job) -> Task | None:
     """The task, if a table's first rows show it. That saves preparing the table twice."""
-    if job.data.format not in (None, "table"):
+    if job.data.format not in (None, "table", "picture_table"):
         return None
     if (has_classes := guess_classes(request_of(job), **_table_keys(job))) is None:
         return None
@@ -223,17 +267,24 @@ def _read_or_mend(
         raise JobError(" ".join([str(error), *remarks])) from None
 
 
-def _draft(table: dict[str, Any], out: Path, task: Task | None) -> Job:
+def _draft(table: dict[str, Any], out: Path, task: Task | list[Task] | None) -> Job:
     """Loaders take the task from the loss. With binary_cross_entropy, they guess it."""
     losses = {None: "binary_cross_entropy", "regression": "mse"}
-    model = {"layers": [{"type": "linear", "units": 1}], "loss": losses.get(task, "cross_entropy")}
+    each = [
+        losses.get(own, "cross_entropy") for own in (task if isinstance(task, list) else [task])
+    ]
+    loss = {"type": "per_target", "losses": each} if each[1:] else each[0]
+    model = {"layers": [{"type": "linear", "units": 1}], "loss": loss}
     draft = table | {"model": model, "train": {"batch": 1, "steps": 1}, "updater": {"type": "sgd"}}
     return job_from_dict(draft, out)
 
 
-def _classes(source: Source, task: Task | None) -> int | None:
+def _classes(source: Source, task: Task | None) -> Outputs:
     """The number of classes, or None if the target is a quantity or text."""
     target, train = source.encoding.target, source.splits["train"]
+    if isinstance(target, Targets):
+        meanings = [each.meaning for each in target.each]
+        return tuple(len(own.labels) if isinstance(own, Classes) else None for own in meanings)
     if task == "regression" or isinstance(source.encoding, TextEncoding):
         return None
     if isinstance(target, Classes):
@@ -265,7 +316,7 @@ def _look_like_classes(labels: list[str], train: Examples) -> bool:
     return len(labels) <= _MOST_GUESSED_CLASSES and all(float(label) % 1 == 0 for label in labels)
 
 
-def _recipe(source: Source, classes: int | None) -> str:
+def _recipe(source: Source, classes: Outputs) -> str:
     train = source.splits["train"]
     if isinstance(source.encoding, TextEncoding):
         return recipes.for_text(len(train), len(source.encoding.vocabulary))

@@ -7,9 +7,10 @@ import os
 import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from singa_py.column_names import INPUT
 from singa_py.data.encoding import Encoding
@@ -55,6 +56,12 @@ class PictureTableEncoding(Encoding, tag="picture_table", frozen=True, kw_only=T
     def describe(self) -> list[str]:
         named = f"Their files are named in {self.table.texts[0]!r}."
         return [f"{images.describe_shape(self.shape)} {named}", *self.table.describe()]
+
+    def respelled(self, key: str, value: object) -> Self | None:
+        if key == "picture_folder":
+            return replace(self, picture_folder=value)
+        table = self.table.respelled(key, value)
+        return table and replace(self, table=table)
 
     def target_name(self, position: int = 0) -> str:
         return self.table.target_name(position)

@@ -6,11 +6,12 @@ import unicodedata
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from singa_py.column_names import STANDARD_COLUMNS
 from singa_py.data.encoding import Classes, Encoding, Quantity, Targets
@@ -198,6 +199,11 @@ class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
     def is_measured(self) -> list[bool]:
         """For each value of x, whether it is a number or a date's part, rather than a flag."""
         return [at < len(field.means) for field in self.inputs for at in range(field.width)]
+
+    def respelled(self, key: str, value: object) -> Self | None:
+        if key not in Spelling.__struct_fields__:
+            return None
+        return replace(self, spelling=replace(self.spelling, **{key: value}))
 
     def input_name(self, position: int) -> str:
         for field in self.inputs:
