@@ -82,7 +82,7 @@ def _cells(examples: Examples, encoding: Encoding, chosen: list[int]) -> list[di
     for at in chosen:
         file = [file for start, file in examples.starts if start <= at][-1]
         by_file.setdefault(file, []).append(at)
-    found = {}
+    found: dict[int, dict[str, str]] = {}
     for file, own in by_file.items():
         rows = cells_at(table, file, [int(examples.places[at]) for at in own])
         found |= {at: rows.get(int(examples.places[at]), {}) for at in own}

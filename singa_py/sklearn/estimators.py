@@ -46,7 +46,7 @@ class _TableEstimator(BaseEstimator):
         return validate_data(self, X, reset=reset, dtype=None, ensure_all_finite="allow-nan")
 
     def _rows(self, X: Any, y: Any, sample_weight: Any, dtype: type | None) -> TrainingRows:
-        vars(self).pop("_run", None)  # a fit that fails must not leave the last one's model
+        self.__dict__.pop("_run", None)  # a fit that fails must not leave the last one's model
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."

@@ -197,7 +197,8 @@ def _of_quantities(loss: Regression, targets: _Targets, size: int, unit: float) 
 def _huber(targets: _Targets, guess: np.ndarray, delta: float) -> float:
     def losses(rows: np.ndarray) -> np.ndarray:
         errors = abs(rows - guess)
-        return np.where(errors <= delta, errors * errors / 2, delta * (errors - delta / 2))
+        near = np.minimum(errors, delta)
+        return np.asarray(near * (errors - near / 2))
 
     return targets.mean(losses)
 
