@@ -20,6 +20,7 @@ from singa_py.halves import BFLOAT16
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.lang import target
 from singa_py.run import tensors
+from tests.pretrained import synthetic
 from tests.training.harness import EXAMPLE, write_job
 
 STORED = Path(__file__).with_suffix(".json")
@@ -264,7 +265,7 @@ JOBS = {
     },
 }
 # The example brings adam, a CSV file and a holdout.
-NAMES = ["example", *JOBS]
+NAMES = ["example", *JOBS, *synthetic.JOBS]
 
 
 def _write_halves(path):
@@ -289,6 +290,8 @@ def _write_sequences(path, images, labels):
 def job_file(name, folder):
     if name == "example":
         return EXAMPLE
+    if name in synthetic.JOBS:
+        return write_job(folder, synthetic.job_in(folder, name))
     if name == "halves":
         _write_halves(folder / "halves.safetensors")
     table = np.loadtxt(EXAMPLE.with_suffix(".csv"), np.uint8, delimiter=",", skiprows=1)
