@@ -16,6 +16,7 @@ from singa_py.mapped import chunks
 from singa_py.random import Stream
 
 _ROWS_AT_A_TIME = 1 << 20
+_NEAR_ENOUGH = 0.001  # of a set's size
 _SWEEPS = 3  # over the groups, so that a set can trade some for others of the classes it lacks
 
 
@@ -120,13 +121,14 @@ def by_group(
     for number, size in enumerate(sizes, 1):
         lacking = [*(total * size / len(parts) for total in totals), size]  # by class, and in all
         free = order[part_of[order] == 0].tolist()
+        near = 1 if classes is None else max(1, size * _NEAR_ENOUGH)
         room = len(free) - 1 - len(sizes[number:])  # every other split needs a group too
         for group in free * (1 if classes is None else _SWEEPS):
             if (room > 0 or part_of[group]) and cost(group) < 0:
                 move(group)
                 room += -1 if part_of[group] else 1
-            if abs(lacking[-1]) < 1 and max(map(abs, lacking)) < 1:
-                break
+                if abs(lacking[-1]) < near and max(map(abs, lacking)) < near:
+                    break
         # Where every group is too large, the least harmful one will do.
         if number not in part_of and cost(best := min(free, key=cost)) < math.inf:
             move(best)

@@ -107,7 +107,7 @@ def _array(file: DataFile, text: TextIO, decoder: json.JSONDecoder, size: int) -
                 f"row {number} of its array is not valid JSON ({getattr(error, 'msg', error)}), "
                 f"or is past the limit of {LONGEST_LINE:,} characters. Export the file again."
             ) from None
-        has_more = window.take(",")
+        has_more = window.take(",") and window.peek() != "]"
         if window.reads > reads:
             yield block
             reads, block = window.reads, {}

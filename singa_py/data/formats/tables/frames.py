@@ -28,7 +28,17 @@ def write_frame(data: Any, path: Path, error: Refusal) -> None:
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) != 1 or not all(lengths.values()):
         raise error(f"the columns have lengths {lengths}. Give each one entry per row.")
-    pyarrow.parquet.write_table(pa.table(arrays), path)
+    try:
+        pyarrow.parquet.write_table(pa.table({x: _storable(arrays[x]) for x in arrays}), path)
+    except pa.ArrowException as failure:
+        raise error(f"a column cannot be stored ({failure}). Make it numbers or text.") from None
+
+
+def _storable(column: Any) -> Any:
+    """polars gives a category's names as views, which Arrow cannot write as Parquet."""
+    if pa.types.is_dictionary(column.type) and column.type.value_type == pa.string_view():
+        return column.cast(pa.dictionary(column.type.index_type, pa.large_string()))
+    return column
 
 
 def as_arrow(name: str, column: Any, error: Refusal) -> pa.Array:

@@ -60,12 +60,12 @@ WRITERS = {
 
 
 class Stream:
-    """Any library's table that offers Arrow's interface."""
+    """Any library's table that offers Arrow's interface. Its categories are as polars has them."""
 
     def __init__(self, table):
-        self.__arrow_c_stream__ = pa.Table.from_pandas(
-            table, preserve_index=False
-        ).__arrow_c_stream__
+        table = pa.Table.from_pandas(table, preserve_index=False)
+        kind = table["kind"].cast(pa.dictionary(pa.uint32(), pa.string_view()))
+        self.__arrow_c_stream__ = table.set_column(2, "kind", kind).__arrow_c_stream__
 
 
 def test_the_same_values_give_the_same_model_and_predictions(tmp_path):

@@ -56,7 +56,7 @@ def formulas_of(file: DataFile, archive: zipfile.ZipFile, sheet: str) -> Formula
                 letters, numbers = map(set, zip(*cells, strict=True))
                 rows, columns = max(rows, *map(int, numbers)), max(columns, *map(_number, letters))
                 check_size(file, sheet, rows, columns)
-            for tag, column, number, formula, value in _FORMULA.findall(block):
+            for tag, column, number, formula, value in _formulas_in(block):
                 formulas.counts[row := int(number) - 1] += 1
                 if not value and b't="str"' not in tag:
                     formulas.uncomputed.setdefault(row, (column + number).decode())
@@ -67,21 +67,34 @@ def formulas_of(file: DataFile, archive: zipfile.ZipFile, sheet: str) -> Formula
     return formulas
 
 
+def _formulas_in(block: bytes) -> list[tuple[bytes, ...]]:
+    return _FORMULA.findall(block) if b"<f" in block or b":f" in block else []
+
+
 def _number(letters: bytes) -> int:
     """Of a column, from 1."""
     return sum((letter - ord("A") + 1) * 26**at for at, letter in enumerate(reversed(letters)))
 
 
 def _path_of(archive: zipfile.ZipFile, sheet: str) -> str:
-    book, links = (
-        ElementTree.fromstring(archive.read(f"xl/{name}"))
-        for name in ("workbook.xml", "_rels/workbook.xml.rels")
-    )
-    keys = {
+    """The package names its workbook, and the workbook's links name the sheets."""
+    members = {"/" + name.replace("\\", "/").lower(): name for name in archive.namelist()}
+
+    def parsed(path: str) -> ElementTree.Element:
+        return ElementTree.fromstring(archive.read(members[path]))
+
+    def links(source: str, by: str) -> dict[str, str]:
+        folder, name = posixpath.split(source)
+        found = parsed(posixpath.join(folder, "_rels", f"{name}.rels"))
+        paths = (posixpath.join(folder, link.get("Target", "")).lower() for link in found)
+        keys = (link.get(by, "").rpartition("/")[2] for link in found)
+        return dict(zip(keys, map(posixpath.normpath, paths), strict=True))
+
+    book = links("/", "Type")["officeDocument"]
+    ids = {
         entry.get("name"): value
-        for entry in book.iterfind(".//{*}sheet")
+        for entry in parsed(book).iterfind(".//{*}sheet")
         for name, value in entry.items()
         if name.endswith("}id")
     }
-    target = {link.get("Id"): link.get("Target", "") for link in links}[keys[sheet]]
-    return posixpath.normpath(posixpath.join("/xl", target)).lstrip("/")
+    return members[links(book, "Id")[ids[sheet]]]

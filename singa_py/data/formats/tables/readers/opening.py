@@ -108,6 +108,11 @@ def _open_text(file: DataFile, stream: Any, hints: Hints) -> Sheet:
         sheet = open_arff(file, text)
     else:
         sheet = open_delimited(file, text, hints)
+        if sheet.width == 1 and file.ending in (".json", ".jsonl"):
+            raise file.error(
+                f"it begins with {reprlib.repr(head.strip())}, which is no JSON object or array "
+                "of objects. Remove any comment or fence."
+            )
     if not text.encoding.lower().startswith("utf"):
         sheet.notes.append(f"the text is read as {text.encoding}; data.code_page can name another.")
     return sheet

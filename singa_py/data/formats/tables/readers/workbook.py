@@ -81,12 +81,10 @@ def open_workbook(file: DataFile, stream: Any, hints: Hints, stack: contextlib.E
 def _explaining(file: DataFile) -> Iterator[None]:
     try:
         yield
-    except calamine.PasswordError:
-        raise file.error("the workbook has a password. Save a copy without one.") from None
     except (calamine.CalamineError, zipfile.BadZipFile, ElementTree.ParseError, KeyError) as error:
         raise file.error(
-            f"it is no workbook, or a damaged one ({error}). Save it again as .xlsx or, if it is "
-            "an archive, unzip it."
+            f"it is no workbook, or a damaged one, or has a password ({error}). Save it again as "
+            ".xlsx without one or, if it is an archive, unzip it."
         ) from None
 
 
