@@ -270,7 +270,7 @@ class HeadLosses(Loss, frozen=True):
         return all(head.loss.applies_sigmoid for head in self.heads)
 
     def terms(self, output: Expression, scope: Scope, net: Net) -> Terms:
-        y, start, terms = net.value(TARGET), 0, {}
+        y, start, terms = net.value(TARGET), 0, Terms()
         for at, (name, loss, outputs) in enumerate(self.heads):
             target, scores = y[at : at + 1], output[start : (start := start + outputs)]
             if isinstance(loss, CrossEntropy):  # its class numbers are no column of ids

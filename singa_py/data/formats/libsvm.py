@@ -120,7 +120,8 @@ class LibsvmEncoding(Encoding, tag="libsvm", frozen=True, kw_only=True):
                 )
             return y
         largest = LARGEST["float64" if TARGET in self.float64 else "float32"]
-        return (self.target or Quantity(0.0, 1.0)).standardised(_quantities(lines, largest))
+        target = self.target if isinstance(self.target, Quantity) else Quantity(0.0, 1.0)
+        return target.standardised(_quantities(lines, largest))
 
 
 def sniff(head: bytes) -> bool:

@@ -141,7 +141,7 @@ def _under(
 def _of_several(loss: Loss | None, targets: Targets, y: np.ndarray, mask: Any) -> dict[str, float]:
     if not isinstance(loss, HeadLosses):
         return {}
-    scores = {}
+    scores: dict[str, float] = {}
     for at, (head, target) in enumerate(zip(loss.heads, targets.each, strict=True)):
         unit = target.meaning.scale if isinstance(target.meaning, Quantity) else 1.0
         own = _under(head.loss, _Targets(y[:, at], mask, 1), (head.outputs,), unit)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from singa_py.column_names import INPUT
+from singa_py.column_names import INPUT, MASK
 from singa_py.data.batches import Batches
 from singa_py.data.feed import Dataset
 from singa_py.data.loading import Absent, lost_differences
@@ -156,6 +156,8 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
     notes += [*source.remarks, *legacy_remarks(job, model, code, source.encoding)]
     if code and job.model.python and not job.model.python.startswith(f"{code.path}:"):
         notes.append(f"The model is the run's copy, {code.path}.")
+    if job.model.python and job.data.weight:
+        notes.append(f"The weights count only if the model applies the column {MASK!r} itself.")
     is_quantity = code is None and job.model.reads_y and isinstance(job.model.full_loss, Regression)
     notes += suspects(source.splits, source.encoding, is_quantity).notes
     notes += leaks(source.splits["train"], source.encoding)

@@ -50,7 +50,7 @@ class Grid:
 
     def skip_footnotes(self) -> None:
         """Lone cells of text, set off from the end of a wider table by an empty row."""
-        lone = []
+        lone: list[int] = []
         for row in self._last_rows():
             first, *others = self._filled(row)
             if others:
