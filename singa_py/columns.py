@@ -6,8 +6,14 @@ from typing import TypeVar
 _Value = TypeVar("_Value")
 
 
+def printable(text: str) -> str:
+    """A user's text must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def aligned(rows: list[list[str]], numeric: set[int]) -> list[str]:
     """Pad the cells into lines of text. The columns in `numeric` are aligned to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

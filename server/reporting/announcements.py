@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Iterator, Mapping
 
-from singa_py.columns import figure
+from singa_py.columns import figure, printable
 from singa_py.job import TrainingSpec
 from singa_py.server.roster import Roster
 
@@ -13,7 +13,9 @@ def count(number: int, noun: str) -> str:
 
 
 def _figures(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{key} {figure(key, x)}" for key, x in scores.items() if key != "count")
+    return ", ".join(
+        f"{printable(key)} {figure(key, x)}" for key, x in scores.items() if key != "count"
+    )
 
 
 def describe_scores(split: str, scores: Mapping[str, float]) -> str:

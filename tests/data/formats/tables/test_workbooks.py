@@ -133,6 +133,16 @@ def test_examples_that_only_resemble_totals_are_kept(tmp_path):
     assert len(read(tmp_path, content, target="y", check_totals=False).splits["train"]) == 13
 
 
+@pytest.mark.parametrize(
+    "formula", ["Sales[[#This Row],[size]]/SUM(Sales[size])", "SUM(Sales[size])"]
+)
+def test_a_total_within_each_row_makes_it_no_row_of_totals(tmp_path, formula):
+    rows = [["size", "share", "y"], *([row[1], f"={formula}", row[4]] for row in ROWS)]
+    assert (
+        len(read(tmp_path, workbook(rows, values={formula: 1}), target="y").splits["train"]) == 12
+    )
+
+
 def test_headings_tell_equal_names_apart(tmp_path):
     top = [["2023", None, "2024", None, "y"], ["low", "high", "low", "high"]]
     rows = [*top, *([i * 1.5, i * 2, 3 - i, 9 * i, i % 2] for i in range(8))]

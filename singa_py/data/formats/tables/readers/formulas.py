@@ -16,11 +16,10 @@ _FILLED = re.compile(_CELL)
 _FORMULA = re.compile(
     rb"(%s)\s*<(?:\w+:)?f\b[^<>]*>(?:([^<]*)</(?:\w+:)?f>)?\s*(<(?:\w+:)?v>[^<])?" % _CELL
 )
-# Over a range of one column, or over a column of an Excel table.
+# Over a range of one column, or over a column of an Excel table, whose totals are SUBTOTALs.
 _SUMMARY = re.compile(
     rb"(SUM|SUBTOTAL|AVERAGE|MEDIAN|MIN|MAX|COUNTA?)\((?:[0-9]+, ?)?"
     rb"(?:\$?([A-Z]+)\$?[0-9]+:\$?\2\$?([0-9]+)|\w*\[[^][@]+\])\)",
-    re.IGNORECASE,
 )
 
 
@@ -60,9 +59,10 @@ def formulas_of(file: DataFile, archive: zipfile.ZipFile, sheet: str) -> Formula
                 formulas.counts[row := int(number) - 1] += 1
                 if not value and b't="str"' not in tag:
                     formulas.uncomputed.setdefault(row, (column + number).decode())
-                found = _SUMMARY.search(formula)
-                if found and (not found[2] or (found[2] == column and int(found[3]) <= row)):
-                    is_sum = found[1].upper() in (b"SUM", b"SUBTOTAL")
+                found = _SUMMARY.fullmatch(formula.upper())
+                is_above = found and found[2] == column and int(found[3]) <= row
+                if found and (is_above or (not found[2] and found[1] == b"SUBTOTAL")):
+                    is_sum = found[1] in (b"SUM", b"SUBTOTAL")
                     formulas.summaries[row] = formulas.summaries.get(row, False) or is_sum
     return formulas
 

@@ -53,7 +53,7 @@ class Grid:
         lone: list[int] = []
         for row in self._last_rows():
             first, *others = self._filled(row)
-            if others:
+            if others[1:]:  # of two columns, a lone text may be an example without its target
                 below = [at for at in lone if not self._filled(at - 1)]
                 self._clear(sorted(at for at in lone if below and at >= below[-1]), "footnote(s)")
             if others or not isinstance(first, str):
