@@ -16,7 +16,15 @@ from singa_py.server.links import CoordinatorLink
 from singa_py.step.gradient import Parameters, join, pack
 from singa_py.step.modes import MODEL, PAST, state_names
 from singa_py.step.partition import ShardSpec
-from singa_py.step.protocol import CopyBest, FetchState, LoadState, SaveState, ShardState, ToShard
+from singa_py.step.protocol import (
+    CopyBest,
+    FetchState,
+    LoadState,
+    SaveState,
+    ShardState,
+    SwapAverage,
+    ToShard,
+)
 from singa_py.step.update import CURE
 from singa_py.step.waiting import Waiting
 
@@ -91,6 +99,9 @@ class Checkpointer:
 
     def copy_best(self, restore: bool) -> None:
         self._request(CopyBest(restore), lambda _: None)
+
+    def swap_average(self) -> None:
+        self._request(SwapAverage(), lambda _: None)
 
     def model(self, step: int) -> Waiting[dict[str, np.ndarray]]:
         """Every tensor by its name, mapped from the disk. Under LoRA, only the trained ones."""

@@ -79,6 +79,7 @@ class Session:
         """For each open piece of work, oldest first, the arrays of each shard's Reduced."""
         self._complete: list[Work] = []
         self._commit: Commit | None = None  # decided, and to be sent with the next Dispatch
+        self._shows_average = False
 
     def handle(self, sender: Peer, body: FromShard, arrays: tuple[np.ndarray, ...]) -> None:
         shard = self._shards[sender]
@@ -116,6 +117,7 @@ class Session:
         try:
             while not self._is_over and not self._must_stop:
                 before = self.version
+                self._show_average(False)
                 yield from self._train_burst(bursts) if bursts else self._train()
                 if self.version == before:
                     break
@@ -144,6 +146,13 @@ class Session:
         rule = self._training.job.train.early_stopping
         is_stalled = rule is not None and self._loop.standing.failures >= rule.patience
         return is_stalled or self.version == self._training.steps
+
+    def _show_average(self, wanted: bool) -> None:
+        """With train.average, the average takes the weights' place while it is scored or copied."""
+        if self._training.job.train.average and wanted != self._shows_average:
+            self._dispatch([])  # the last step's update comes first
+            self.checkpointer.swap_average()
+            self._shows_average = wanted
 
     def _train(self) -> Waiting[None]:
         """Commit one piece of work by messages, unless the run must stop first."""
@@ -235,6 +244,7 @@ class Session:
 
     def _evaluate(self, split: str) -> Waiting[np.ndarray]:
         """Steps that are in flight go on meanwhile, but none of them is committed."""
+        self._show_average(True)
         leaves = ceil_div(self._training.summary.sizes[split], self._training.grain)
         work = self._open(self.version, 0, self.version, leaves, split)
         while work not in self._progress():
@@ -260,10 +270,12 @@ class Session:
                 self.checkpointer.copy_best(restore=False)
 
     def _snapshot(self) -> Waiting[None]:
+        self._show_average(True)
         self._dispatch([])
         self._recorder.snapshot(self.version, (yield from self.checkpointer.model(self.version)))
 
     def _save(self) -> Waiting[None]:
+        self._show_average(False)
         self._dispatch([])
         if self._recorder.begin_save(self.version):
             self._loop.owed = self._order.owed(self._in_flight)
@@ -274,6 +286,7 @@ class Session:
     def _finish(self, scores: _Scores) -> Waiting[None]:
         for work in self._in_flight:  # after an early stop
             self.scheduler.close(work, self.now)
+        self._show_average(True)
         kept = self._loop.standing.step or self.version
         if kept != self.version:
             self.checkpointer.copy_best(restore=True)

@@ -24,7 +24,8 @@ _SMALL_MODEL_FLOATS = 1 << 18  # the dense parameters and a batch's values toget
 def can_fuse(training: Training) -> bool:
     """False if every update needs Python."""
     job, size = training.job, training.declarations.size
-    return not (size("sparse", "running") or job.updater.clip_norm or job.cluster.profile)
+    wanted = job.updater.clip_norm or job.train.average or job.cluster.profile
+    return not (size("sparse", "running") or wanted)
 
 
 def _copy(program: Program, out: np.ndarray, x: np.ndarray) -> None:

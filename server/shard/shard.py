@@ -28,6 +28,7 @@ from singa_py.step.protocol import (
     SaveState,
     Send,
     ShardState,
+    SwapAverage,
     TableRows,
     Task,
     TaskParameters,
@@ -101,6 +102,9 @@ class Shard:
                 self._tell(ShardState([name]), pack(store.piece(name, start, stop, arrays)))
             case CopyBest(restore=restore):
                 store.copy_best(restore)
+                self._tell(ShardState([]), ())
+            case SwapAverage():
+                store.swap_average()
                 self._tell(ShardState([]), ())
 
     def _begin(self, task: Task, oldest: int) -> None:

@@ -6,9 +6,18 @@ import numpy as np
 
 from singa_py.job import TrainingSpec
 from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.pointwise.elementwise import multiply, multiply_add
 from singa_py.kernels.runtime import devices
 from singa_py.step.gradient import NOTHING, Gradient, Parameters
-from singa_py.step.modes import BEST, MODEL, PAST, group_states, state_names, updater_states
+from singa_py.step.modes import (
+    AVERAGE,
+    BEST,
+    MODEL,
+    PAST,
+    group_states,
+    state_names,
+    updater_states,
+)
 from singa_py.step.partition import ShardSpec, TableShard
 from singa_py.step.protocol import Verdict
 from singa_py.step.update import OptimizerStep
@@ -41,8 +50,16 @@ class Store:
         self._unsaved = [np.zeros(len(table.rows), bool) for table in spec.tables]
         self._since_best = [np.zeros_like(x) for x in self._unsaved if job.train.early_stopping]
         updated = [self._states[name] for name in (MODEL, *updater_states(job))]
+        averages = [self._states[AVERAGE].dense] if job.train.average else []
         if any(map(devices.home, (model.dense, *model.tables))):
-            devices.make_resident(*(x for state in updated for x in (state.dense, *state.tables)))
+            resident = (x for state in updated for x in (state.dense, *state.tables))
+            devices.make_resident(*resident, *averages)
+        self._shares = np.zeros((2, 1), np.float32)
+        """Of the old average and of the weights, in the average that `_averaging` makes next."""
+        self._averaging = devices.program_on(model.dense)
+        for average in averages if model.dense.size else ():
+            multiply.into(self._averaging, average, average, self._shares[0])
+            multiply_add.into(self._averaging, average, model.dense, self._shares[1], average)
         self.optimizer = OptimizerStep(training, spec, updated, merges=job.train.mode == "local")
 
     def has(self, version: int) -> bool:
@@ -91,6 +108,19 @@ class Store:
             if not verdict.is_skipped:
                 self._mark(mean.tables, is_saved=False)
         self.optimizer.apply(mean, verdict, version, later)
+        if share := self._training.job.train.average:
+            self._shares[0] = max(0.0, 1 - 1 / (share * version))
+            self._shares[1] = 1 - self._shares[0]  # after rounding, so that they add up to 1
+            self._averaging.run()
+
+    def swap_average(self) -> None:
+        model, average = (
+            devices.to_host(self._states[name].dense, to_write=True) for name in (MODEL, AVERAGE)
+        )
+        for start in range(0, len(model), _CHUNK_FLOATS):
+            piece = slice(start, start + _CHUNK_FLOATS)
+            model[piece], average[piece] = average[piece], model[piece].copy()
+        self._dense_copy = None
 
     def advance_to(self, version: int) -> None:
         self.version, self._dense_copy = version, None

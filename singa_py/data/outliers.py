@@ -17,9 +17,9 @@ from singa_py.mapped import chunks
 Range = tuple[np.ndarray, np.ndarray]
 """The lowest and highest value of each column or channel, or of all."""
 
-_OUTLIER_WIDTHS = 20  # how far an outlier is from its column's usual range, in that range's widths
+OUTLIER_WIDTHS = 20  # how far an outlier is from its column's usual range, in that range's widths
 _EXTRAPOLATED_WIDTHS = 3  # likewise for a new cell, and training's whole range
-_FEWEST_DISTINCT, _FEWEST_CODES = 5, 3
+FEWEST_DISTINCT, _FEWEST_CODES = 5, 3
 _NINES = [sign * (10**digits - 1) for sign in (1, -1) for digits in range(2, 10)]
 _NAMED = 3
 
@@ -73,11 +73,11 @@ def suspects(splits: dict[str, Examples], encoding: Encoding, is_quantity: bool)
                 f"stands for a missing value, {encoding.cure_for_gaps}."
             )
         low, high, skipped = known = np.full((3, np.prod(values.shape[1:], dtype=int)), np.nan)
-        is_varied = sample.distinct >= _FEWEST_DISTINCT
+        is_varied = sample.distinct >= FEWEST_DISTINCT
         known[:, positions] = np.where(is_varied, (*sample.usual_range(), codes), np.nan)
-        is_outlying = bool((abs(skipped - low) / _OUTLIER_WIDTHS > high - low).any())
+        is_outlying = bool((abs(skipped - low) / OUTLIER_WIDTHS > high - low).any())
         for split, examples in own_splits.items():
-            if found := _far(examples, column, (low, high), _OUTLIER_WIDTHS, "most are", skipped):
+            if found := _far(examples, column, (low, high), OUTLIER_WIDTHS, "most are", skipped):
                 is_outlying = True
                 notes.append(
                     f"{split}: {found[0]:,} cell(s) lie far from the rest of their column: "
@@ -120,7 +120,7 @@ def _codes(sample: Sample) -> np.ndarray:
         is_nines = np.isin(code.round(2), _NINES) & (4 * gap > high - low)
         is_only_negative = (code <= -0.99) & (low > -0.01)
         is_apart = (gap > high - low) | is_nines | is_only_negative
-        codes = np.where(is_frequent & is_apart & (sample.distinct > _FEWEST_DISTINCT), code, codes)
+        codes = np.where(is_frequent & is_apart & (sample.distinct > FEWEST_DISTINCT), code, codes)
     return codes
 
 

@@ -14,7 +14,7 @@ from singa_py.job import Job, TrainingSpec
 from singa_py.optim.updaters import Nesterov, Sgd, Updater
 from singa_py.step.protocol import Work
 
-MODEL, BEST, PAST = "model", "best", "past/"
+MODEL, BEST, AVERAGE, PAST = "model", "best", "average", "past/"
 """Names of the states that shards and checkpoints hold. PAST is followed by a version."""
 
 
@@ -47,6 +47,8 @@ def state_names(job: Job) -> list[str]:
     if job.train.mode == "local":
         for group in range(job.train.groups or 0):
             names += group_states(job, group)
+    if job.train.average:
+        names.append(AVERAGE)
     return [*names, BEST] if job.train.early_stopping else names
 
 

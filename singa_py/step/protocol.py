@@ -248,8 +248,12 @@ class CopyBest(_Message, frozen=True):
     restore: bool
 
 
+class SwapAverage(_Message, frozen=True):
+    """Coordinator to shard: exchange the dense weights with their running average."""
+
+
 class ShardState(_Message, frozen=True):
-    """A shard's answer to any of the four messages above. Arrays: `Parameters` for each name."""
+    """A shard's answer to any of the five messages above. Arrays: `Parameters` for each name."""
 
     names: list[str]
 
@@ -344,7 +348,7 @@ class Reduced(_Message, frozen=True):
     work: int
 
 
-ToShard = LoadState | Dispatch | Burst | SaveState | FetchState | CopyBest
+ToShard = LoadState | Dispatch | Burst | SaveState | FetchState | CopyBest | SwapAverage
 FromShard = ShardState | TasksDone | PushDigest | Reduced
 """These two kinds are numbered, since none may be lost. Any other may be lost, or come twice."""
 ForWorker = TaskParameters | TableRows | RelayedPush | HelpRequest | HelpReply

@@ -17,6 +17,7 @@ from singa_py.job.building.sequences import column_of
 from singa_py.job.sources.code import Code
 from singa_py.job.spec.identity import resolved
 from singa_py.job.spec.schema import PATH_KEYS, Job
+from singa_py.nn.ensemble import FOLD
 from singa_py.nn.model import Model
 from singa_py.run import plain
 
@@ -102,7 +103,7 @@ def describe(
         code.fingerprint if code else None,
         encoding,
         scaling,
-        {name: _form(train, name) for name in train.columns},
+        {name: _form(train, name) for name in train.columns if name != FOLD},
         model.output_shape,
         plain.pack(facts),
         known and (known[0].tolist(), known[1].tolist()),

@@ -315,7 +315,9 @@ def _names(description: Description, encoding: Encoding) -> dict[str, Names]:
             (x.name, None, at) for x in _joined(description, encoding) for at in range(x.units or 0)
         ]
         names[VALUES] = [*names[VALUES], *units]
-        names |= {f"{IDS}{field.key}": [None, *field.categories] for field in encoding.embedded}
+        names |= {
+            f"{IDS}{field.key}": [None, *map(str, field.id_names)] for field in encoding.embedded
+        }
         if isinstance(encoding.target, Quantity):
             names[OUTPUT] = [(encoding.target_field.name,)]
     if isinstance(encoding.target, Targets):

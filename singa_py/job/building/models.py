@@ -29,6 +29,8 @@ from singa_py.graph.op import Shape
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.job.building.axes import Axes, WatchedFeed, named_axes
 from singa_py.job.building.earlier import Earlier, kept_scaling
+from singa_py.job.building.folds import with_folds
+from singa_py.job.building.quantiles import add_quantiles
 from singa_py.job.building.sequences import (
     choose_floats,
     column_of,
@@ -40,11 +42,13 @@ from singa_py.job.building.sequences import (
 from singa_py.job.building.targets import check_heads, with_heads
 from singa_py.job.sources.code import Code, load_code
 from singa_py.job.spec.schema import Job
+from singa_py.nn.ensemble import FOLD, Ensemble
 from singa_py.nn.layer_list import LayerList, LayerMisfit
 from singa_py.nn.layers import Embedding, IdReader
 from singa_py.nn.losses import CrossEntropy, Loss, Regression
 from singa_py.nn.metrics import RECORDED, SCORED
 from singa_py.nn.model import Function, Model, predicted_shape
+from singa_py.nn.table_layers import EmbeddingBag
 from singa_py.run import digest
 from singa_py.run.legacy import remark
 
@@ -146,12 +150,14 @@ def layers_of(job: Job, encoding: Encoding, columns: Collection[str]) -> LayerLi
     embeddings = {}
     for field in encoding.embedded if isinstance(encoding, TableEncoding) else ():
         assert field.units is not None
-        rows = len(field.categories) + 1
-        is_large = rows > _MOST_DENSE_ROWS
-        embeddings[field.key] = Embedding(field.units, rows, is_large, _EMBEDDING_STD)
-    return LayerList(
-        job.model.layers, with_heads(job.model.full_loss, encoding), columns, embeddings
-    )
+        rows = len(field.id_names) + 1
+        settings = field.units, rows, rows > _MOST_DENSE_ROWS, _EMBEDDING_STD
+        is_text = field.kind == "text"
+        embeddings[field.key] = EmbeddingBag(*settings, "sqrt") if is_text else Embedding(*settings)
+    given = job.model.layers, with_heads(job.model.full_loss, encoding), columns, embeddings
+    if job.model.members is None:
+        return LayerList(*given)
+    return Ensemble(*given, job.model.members, job.model.folds if FOLD in columns else None)
 
 
 def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
@@ -167,7 +173,8 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
     if job.model.has_soft_labels and is_labelled:
         problem = "this data has one class for each target, not probabilities. Remove it."
         raise job.origin.error("model.loss.soft_labels", problem)
-    layers = layers_of(job, source.encoding, splits["train"].columns)
+    folds = [FOLD] if job.model.folds else []
+    layers = layers_of(job, source.encoding, [*splits["train"].columns, *folds])
     _prepare_sequences(job, source, earlier, layers)
 
     def convert(name: str, form: Callable[[Examples], Column]) -> None:
@@ -176,6 +183,8 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
 
     def build(function: Function) -> Fitted:
         data = datasets_of(source, scaling)
+        if function is layers:  # only the loss reads the folds
+            data = with_folds(job, splits["train"], data)
         sample = WatchedFeed(data["train"], data["train"].sample(), 1)
         model = Model(function, True, job.seed, source.facts, sample, job.legacy)
         axes = named_axes(model, sample, layers.joined) if job.model.init_from else {}
@@ -190,6 +199,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
         for name in layers.readers:
             convert(name, functools.partial(_as_input, layers=layers, name=name))
         scaling = scaling_of(job, source, earlier, layers.reads_time, layers.reads_length)
+        add_quantiles(job, source, scaling, earlier)
         output = build(layers.output).model.output_dim
         shape, like, target = (
             predicted_shape(output),
@@ -363,7 +373,7 @@ def datasets_of(source: Source, scaling: normalize.Scaling | None) -> dict[str, 
         if found := integer_extremes(examples.values(name) for examples in splits.values()):
             extremes[name] = found
     for field in source.encoding.embedded if isinstance(source.encoding, TableEncoding) else ():
-        extremes[field.key] += (len(field.categories),)  # an earlier run may know more categories
+        extremes[field.key] += (len(field.id_names),)  # an earlier run may know more categories
     datasets, axes = {}, time_axes([examples.columns for examples in splits.values()])
     for split, examples in splits.items():
         x = examples.columns.get(INPUT)

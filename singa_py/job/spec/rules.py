@@ -205,6 +205,13 @@ RULES = [
     _needs("model.static", "model.python", "Remove it."),
     _required_for_layers("model.layers"),
     _required_for_layers("model.loss"),
+    _needs("model.members", "model.layers", "Remove it."),
+    _needs("model.folds", "model.members"),
+    Rule(
+        "model.folds",
+        lambda job: job.model.folds and job.data.format == "text",
+        "is not for text, whose windows overlap. Remove it.",
+    ),
     *_pretrained_rules(),
     Rule(
         "model.loss.ignore_index",
@@ -226,6 +233,7 @@ RULES = [
         "train.outer_momentum", "train.merge", "nesterov", problem="needs CONDITION. Add that."
     ),
     _for_modes("train.compression", "local", "async"),
+    _for_modes("train.average", "sync"),
     # The run
     Rule(
         "cluster.memory",

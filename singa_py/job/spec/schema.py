@@ -121,6 +121,9 @@ class Data(_Section, frozen=True, kw_only=True):
     """The kinds of a table's columns, by name. They replace the inferred kinds."""
     code_page: CodePage | None = None
     """The character set of tables that are not in Unicode."""
+    clip_targets: bool | None = None
+    """In a table's training rows, a quantity that lies far from the rest counts as the nearest one
+    that does not. Held-out rows keep their values."""
     check_totals: bool | None = None
     """Whether to look for rows of totals, as by default. One is refused in a CSV file, and skipped
     in a workbook."""
@@ -203,6 +206,13 @@ class Model(_Section, frozen=True, kw_only=True):
     """Keyword arguments for the `python` function."""
     static: bool = False
     """Whether the `python` function builds the same graph for every batch."""
+    members: Annotated[int, Meta(ge=1, le=256)] | None = None
+    """Train this many copies of `layers` side by side, each from its own initial values and with
+    its own dropout. The model's scores are the mean of theirs."""
+    folds: Annotated[int, Meta(ge=2, le=1_000_000)] | None = None
+    """Deal the training examples into this many folds, which the `members` take turns at leaving
+    out. A job with no validation set then validates on them: each example is scored by the members
+    that left it out."""
     pretrained: Annotated[PathText | None, PathKind.FOLDER_OR_NAME] = None
     """Instead of `layers`, a model to fine-tune: its folder, or its name on the Hugging Face hub,
     as `"owner/name"` or `"owner/name@revision"`. See docs/reference/pretrained.md."""
@@ -303,6 +313,9 @@ class Train(_Section, frozen=True, kw_only=True):
     on_nonfinite: Literal["stop", "skip"] = "stop"
     """What to do when a step's loss or gradient is NaN or infinite. A skipped step is reported and
     counted, but changes no parameter, state or metric."""
+    average: Annotated[float, Meta(ge=1e-6, le=1)] | None = None
+    """Score and keep a running average of the dense weights, in place of the last step's. Step t
+    moves it 1 / (`average` * t) of the way, so it covers about this share of the steps so far."""
     early_stopping: EarlyStopping | None = None
     """When to stop before the last step."""
     eval_every: Count | None = None

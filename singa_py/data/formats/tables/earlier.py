@@ -41,6 +41,8 @@ def with_fit_of(old: TableSchema, new: TableSchema) -> TableSchema:
 
 
 def _kept(old: Field, new: Field) -> Field:
+    if "text" in (old.kind, new.kind):
+        return replace(new, units=old.units) if old.kind == new.kind else new
     if not old.is_numeric and not new.is_numeric:
         # The categories that only the old run saw stay, and so do the weights that it learned.
         found = places(old.categories, new.categories)

@@ -15,11 +15,12 @@ from msgspec.structs import replace
 
 from singa_py.column_names import STANDARD_COLUMNS
 from singa_py.data.encoding import Classes, Encoding, Quantity, Targets
-from singa_py.data.examples import Examples, Unit
+from singa_py.data.examples import Column, Examples, Unit
 from singa_py.data.files import DataFile
+from singa_py.data.ragged import RaggedRows
 from singa_py.run.legacy import Legacy
 
-Kind = Literal["number", "category", "id", "date", "ignore"]
+Kind = Literal["number", "category", "id", "date", "text", "ignore"]
 DateOrder = Literal["ymd", "dmy", "mdy"]
 SheetName = str | int
 Split = Literal["train", "validation", "test"]
@@ -47,7 +48,7 @@ class ColumnRule(Struct, frozen=True, forbid_unknown_fields=True):
     type: Annotated[Kind, Meta(description="What the column holds.")]
     units: Annotated[
         Annotated[int, Meta(ge=1, le=65536)] | None,
-        Meta(description="For a category or an id: embed it, in this many values."),
+        Meta(description="For a category, an id or a text: embed it, in this many values."),
     ] = None
     order: Annotated[
         DateOrder | None, Meta(description="For a date: the order of year, month and day.")
@@ -92,13 +93,14 @@ class Settings(Struct):
     roles: dict[Role, str]
     texts: tuple[str, ...]
     """If any, the caller reads these columns by itself, and the table has no other inputs."""
+    clips_targets: bool = False
 
 
 class Field(Struct, frozen=True, omit_defaults=True):
     """A column that the model uses. The kind "whole" is a target of classes written as numbers."""
 
     name: str
-    kind: Literal["number", "category", "id", "date", "whole"]
+    kind: Literal["number", "category", "id", "date", "text", "whole"]
     is_stated: bool = False
     order: DateOrder | None = None
     """The date order that the job states."""
@@ -109,13 +111,22 @@ class Field(Struct, frozen=True, omit_defaults=True):
     constant_parts: tuple[int, ...] = ()
     """Indices into `means` of the inputs that never varied, so their weights are untrained."""
     has_flag: bool = False
-    """Whether one more input flags a missing value."""
+    """Whether one more input flags a missing value. For a text, only whether any was missing."""
     categories: tuple[str, ...] = ()
     """Sorted by their bytes. A missing value is the category ""."""
     units: int | None = None
     """The size of its embedding, if any. Ids count from 1, and 0 is an unseen category."""
     missing: Markers = ()
     strip: str | tuple[str, ...] = ""
+    features: tuple[int, ...] = ()
+    """For a text: the hashes of the features that have ids, in ascending order."""
+    bounds: tuple[float, float] | None = None
+    """For a target: those within which the training rows are held."""
+
+    @property
+    def id_names(self) -> tuple[str, ...] | tuple[int, ...]:
+        """What the ids from 1 stand for, if the column is embedded."""
+        return self.features or self.categories
 
     @property
     def missing_numbers(self) -> list[float]:
@@ -185,7 +196,7 @@ class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
 
     @property
     def is_fitted(self) -> bool:
-        return any(field.means or field.categories for field in self.inputs)
+        return any(field.means or field.id_names for field in self.inputs)
 
     @property
     def width(self) -> int:
@@ -233,15 +244,17 @@ class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
     def describe(self) -> list[str]:
         groups: dict[str, list[str]] = {}
         for field in self.inputs:
-            count = f"{len(field.categories):,}"
+            count = f"{len(field.id_names):,}"
             if field.is_numeric:
                 heading, shown = f"{field.kind.title()}s", field.name
+            elif field.kind == "text":
+                heading, shown = "Texts", f"{field.key} ({count} features in {field.units} units)"
             elif field.units:
                 heading, shown = "Embedded", f"{field.key} ({count} values in {field.units} units)"
             else:
                 heading, shown = "Categories, one-hot", f"{field.name} ({count})"
             groups.setdefault(heading, []).append(shown)
-            if field.has_flag:
+            if field.has_flag and field.is_numeric:
                 groups.setdefault("Gaps filled with the mean and flagged", []).append(field.name)
         # Columns of numbers are no surprise, so only their list is shortened.
         lines = [
@@ -289,6 +302,11 @@ class StoredSplit(Struct, frozen=True):
     notes: list[str]
     roles: list[Role]
     """The training set's "group" or "time", whose file comes last."""
+    texts: list[str] = msgspec.field(default_factory=list)
+    """The ragged columns. Their files have where each row ends among the `tokens_path`'s ids."""
+
+    def tokens_path(self, folder: Path, column: str) -> Path:
+        return folder / f"{self.split}.{self.columns.index(column)}.tokens"
 
     def paths(self, folder: Path) -> list[Path]:
         names = ("places", *range(len(self.columns)), *self.roles)
@@ -297,8 +315,12 @@ class StoredSplit(Struct, frozen=True):
     def open(self, folder: Path, files: Sequence[DataFile]) -> Examples:
         places, *arrays = (np.asarray(np.load(path, "r")) for path in self.paths(folder))
         roles = dict(zip(self.roles, arrays[len(self.columns) :], strict=True))
+        columns: dict[str, Column] = dict(zip(self.columns, arrays, strict=False))
+        for name in self.texts:
+            ids = np.asarray(np.memmap(self.tokens_path(folder, name), np.int32, "r"))
+            columns[name] = RaggedRows(ids, np.append(0, arrays[self.columns.index(name)]))
         return Examples(
-            dict(zip(self.columns, arrays, strict=False)),
+            columns,
             dict.fromkeys(self.columns, files[0]),
             places,
             self.unit,

@@ -23,6 +23,7 @@ from singa_py.data.formats.tables.fields import (
 )
 from singa_py.data.formats.tables.kinds import FEWEST_UNIQUE
 from singa_py.data.formats.tables.parse import ParsedTable
+from singa_py.data.formats.tables.text_features import FeatureCounts
 from singa_py.data.formats.tables.values import numeric_inputs
 from singa_py.data.sample import LARGEST, Sample, sample_rows
 
@@ -73,6 +74,8 @@ class _Means:
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
         """The values as they will be stored. Storing refuses those that overflow."""
+        if self._field.bounds:
+            values = values.clip(*self._field.bounds)
         if self.is_float64:
             return values
         largest = LARGEST["float32"]
@@ -126,17 +129,22 @@ def fit(
 ) -> TableSchema:
     """Fit on the `chosen` rows. A target of numbers stays as it is, unless it is a quantity."""
     by_column: dict[str, _Means | _Categories] = {}
+    texts = {field.name: FeatureCounts() for field in draft.inputs if field.kind == "text"}
     for key, fields in (INPUT, draft.inputs), (TARGET, draft.target_fields):
-        for field in fields:
+        for field in (field for field in fields if field.name not in texts):
             is_float64 = key in draft.float64
             by_column[field.name] = _Means(field, is_float64) if field.is_numeric else _Categories()
     for rows in parsed.chunks(chosen):
-        for name, stats in by_column.items():
+        for name, stats in (by_column | texts).items():
             stats.add(rows.columns[name])
 
     inputs, left_out = [], dict(draft.left_out)
     for field in draft.inputs:
-        if isinstance(fitted := _fit_input(field, by_column[field.name], parsed), str):
+        if field.name in texts:
+            fitted = _fit_text(field, texts[field.name])
+        else:
+            fitted = _fit_input(field, by_column[field.name], parsed)
+        if isinstance(fitted, str):
             left_out[field.name] = fitted
         else:
             inputs.append(fitted)
@@ -172,6 +180,13 @@ def _fit_target(
     if kind == "quantity" or is_large:
         return Target(field.name, _quantity(field, stats, parsed, chosen), 1)
     return Target(field.name, None, 1)
+
+
+def _fit_text(field: Field, counts: FeatureCounts) -> Field | str:
+    if not (features := counts.result()):
+        return "no word of it recurs in the training rows"
+    units = field.units or _UNITS
+    return replace(field, features=features, units=units, has_flag=counts.missing > 0)
 
 
 def _fit_input(field: Field, stats: _Means | _Categories, parsed: ParsedTable) -> Field | str:

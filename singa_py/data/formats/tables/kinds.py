@@ -44,6 +44,9 @@ _WHOLE = "-?[0-9]{1,18}"
 _UNIT = r"[\pL\p{Sc}°][\pL°/²³]{0,11}[23.]?"
 _WITH_UNIT = f"(?:{NUMBER_LIKE})[ \xa0]?{_UNIT}|(?:[A-Z]{{3}} |\\p{{Sc}} ?)(?:{NUMBER_LIKE})"
 _ORDINAL = "[0-9]+(?:st|nd|rd|th)"
+# In a script that sets no spaces, about two characters make a word.
+_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{1,2}|\S*\pL\S*"
+_MOST_WORDS_IN_NAME = 3
 _MOST_UNITS = 3  # with more different suffixes, the values are codes such as 12A
 
 
@@ -101,6 +104,31 @@ def has_classes(files: Sequence[DataFile], settings: Settings) -> bool | None:
     are_plain = not matches(values, r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?").false_count
     are_not_class_numbers = matches(values, r"-?[1-9][0-9]{2,}(?:\.0*)?|[^eE]*\.0*[1-9][0-9]*")
     return False if is_varied and are_plain and are_not_class_numbers.true_count else None
+
+
+def free_texts(files: Sequence[DataFile], settings: Settings) -> list[str]:
+    """The inputs without a rule whose first rows look like prose, and not like names or codes."""
+    table, rules = _columns(files[0], settings)
+    taken = {*rules, *(field.name for field in (*table.target_fields, *table.roles.values()))}
+    if not (names := [name for name in table.names if name not in taken]):
+        return []
+    sample = _sample(files, table, settings, names, len(names))
+    numbers = _columns_of_numbers(sample)
+    return [
+        name
+        for name, values in sample.items()
+        if name not in numbers
+        and _is_prose(values, is_all_there_is=len(names) == 1 and not rules)
+        and _guess_input(name, values, False, table.spelling).kind == "category"
+    ]
+
+
+def _is_prose(values: pa.Array, is_all_there_is: bool) -> bool:
+    different = pc.unique(values)
+    if len(values) < FEWEST_UNIQUE or 2 * len(different) <= len(values):
+        return False
+    words = pc.sum(pc.count_substring_regex(different, _WORD)).as_py()
+    return bool(words > (0 if is_all_there_is else _MOST_WORDS_IN_NAME) * len(different))
 
 
 def _columns(file: DataFile, settings: Settings) -> tuple[TableSchema, dict[str, ColumnRule]]:

@@ -291,6 +291,8 @@ class _ChunkParser:
         if field.kind == "date":
             text = without_missing(cells.text, self._spelling.missing)
             return self._dates[field.name].read(cells, text)
+        if field.kind == "text":
+            return without_missing(cells.text, self._spelling.missing).fill_null("")
         return self._categories(field, cells.text)
 
     def _categories(self, field: Field, text: pa.Array) -> pa.Array:

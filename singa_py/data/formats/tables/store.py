@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from itertools import accumulate
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from singa_py.data.formats.tables.fields import Role, StoredSplit, TableSchema
 from singa_py.data.formats.tables.parse import ParsedChunk, ParsedTable, canonical
 from singa_py.data.formats.tables.roles import LEAST_WEIGHT, role_key
 from singa_py.data.formats.tables.splits import numbered
+from singa_py.data.formats.tables.text_features import FeatureIds
 from singa_py.data.formats.tables.values import OUT_OF_RANGE, numeric_inputs
 from singa_py.data.loading import lost_differences
 from singa_py.errors import JobError
@@ -38,11 +40,14 @@ def store(
         names.append(MASK)
     roles: list[Role] = [role for role in table.roles if role != "weight" and split == "train"]
     stored = StoredSplit(split, names, parsed.units[0], [], [], roles)
+    stored.texts.extend(field.key for field in table.inputs if field.kind == "text")
     is_holdout = chosen is not None and split != "train"
-    encoder = _Encoder(table, parsed, is_holdout, roles)
+    encoder = _Encoder(table, parsed, is_holdout, roles, is_training=split == "train")
     sizes, step = [0] * len(parsed.files), max(1, _MOST_VALUES // max(1, table.width))
     with contextlib.ExitStack() as stack:
         outputs = [stack.enter_context(path.open("wb")) for path in stored.paths(folder)]
+        for name in stored.texts:
+            encoder.tokens[name] = stack.enter_context(stored.tokens_path(folder, name).open("wb"))
         for rows in parsed.chunks(chosen, step):
             sizes[rows.file] += len(rows.places)
             for output, array in zip(outputs, encoder.encode(rows), strict=True):
@@ -82,11 +87,21 @@ class _Codes:
 
 class _Encoder:
     def __init__(
-        self, table: TableSchema, parsed: ParsedTable, is_holdout: bool, roles: list[Role]
+        self,
+        table: TableSchema,
+        parsed: ParsedTable,
+        is_holdout: bool,
+        roles: list[Role],
+        is_training: bool,
     ) -> None:
         self._roles, self._groups, self.largest_weight = roles, dict[Hashable, int](), 0.0
         self._table, self._parsed, self._is_holdout = table, parsed, is_holdout
-        self._codes = {f.name: _Codes(f.categories) for f in table.inputs if not f.is_numeric}
+        self._codes = {f.name: _Codes(f.categories) for f in table.inputs if f.categories}
+        self._features = {f.name: FeatureIds(f.features) for f in table.inputs if f.features}
+        self.tokens: dict[str, BinaryIO] = {}
+        """The files that take the ids of the texts, by their columns."""
+        self._bounds = {f.name: f.bounds for f in table.target_fields if f.bounds and is_training}
+        self._clipped: Counter[str] = Counter()
         self._meanings = {
             f.name: x for f, x in zip(table.target_fields, table.meanings, strict=True)
         }
@@ -116,6 +131,11 @@ class _Encoder:
                     differs = own[parts] != held
                     self._held[field.name] += int(differs.any(axis=0).sum())
                     own[parts] = np.where(differs, held, own[parts])
+                continue
+            if field.kind == "text":
+                (tokens, counts), file = self._features[field.name](column), self.tokens[field.key]
+                ids.append(file.tell() // tokens.itemsize + np.cumsum(counts))
+                file.write(tokens.data)
                 continue
             codes = self._codes[field.name](column)
             seen = np.flatnonzero(codes >= 0)
@@ -164,6 +184,9 @@ class _Encoder:
         if isinstance(target, Quantity):
             is_float64 = TARGET in self._table.float64
             values = np.asarray(column) if is_float64 else self._narrowed(rows, name)
+            if bounds := self._bounds.get(name):
+                given, values = values, values.clip(*np.array(bounds, values.dtype))
+                self._clipped[name] += int(np.count_nonzero(given != values))
             return target.standardised(values)
         if target is None:
             return self._narrowed(rows, name)
@@ -188,6 +211,7 @@ class _Encoder:
             (self._unseen, "with an unseen category, which training never had"),
             (self._gaps, "missing where training had none, and filled with the mean"),
             (self._held, "that vary where training never did, and are held at its value"),
+            (self._clipped, "far from the other targets, which count as the nearest of those"),
         )
         return [
             f"{counts.total():,} cell(s) {what}: "
