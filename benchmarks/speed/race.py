@@ -29,6 +29,8 @@ class Record:
     parameters: int | None = None
     """The number of parameters, which only the peers log."""
     failure: str | None = None
+    timed_steps: list[tuple[int, int]] = field(default_factory=list)
+    """For each turn, the first step that was timed and the first that was not, from 0."""
 
 
 def step_ms(lines: Sequence[Line]) -> dict[str, float]:
@@ -49,6 +51,7 @@ def _take_turn(run: Run, record: Record, seconds: float) -> None:
     lines = run.folder.metrics
     turn = lines[before:]  # its first window holds the pause, and warms the caches again
     record.turns.append(step_ms(turn))
+    record.timed_steps.append((turn[0]["step"], turn[-1]["step"]))
     record.losses = lines[0]["loss"], sum(line["loss"] for line in turn) / len(turn)
     record.parameters = lines[0].get("parameters")
 

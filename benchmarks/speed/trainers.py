@@ -23,6 +23,7 @@ _TIMEOUT_SECONDS = 600  # torch.compile can take minutes with an empty cache
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 # These only shorten the start of torch.compile: no pool of compilers, and no trial programs.
 _QUICK_COMPILER = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
+PEER_SETTINGS = KEEP_FREED_MEMORY | _QUICK_COMPILER
 
 
 class PeerJob(Protocol):
@@ -91,7 +92,7 @@ def torch_trainer(workload: PeerJob, kind: str, flag: str, variant: Sequence[str
     return Trainer(
         " ".join([kind, *variant]),
         [*peer_command("torch_peer", workload), flag, *(f"--{word}" for word in variant)],
-        KEEP_FREED_MEMORY | _QUICK_COMPILER,
+        PEER_SETTINGS,
     )
 
 

@@ -7,11 +7,16 @@ so no im2col buffer exists. Padding is zeros that take part in the chain.
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from singa_py.kernels.lang import WIDTH
 from singa_py.kernels.matmul import skipping
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.nn.windows import Pair, Window, phases
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.runtime import Program, contiguous
+
+# Only about half of a picture's values are zero after relu, and with this few filters a row's
+# chains are too few to hide the latency of a multiply-add.
+_TOO_FEW_TO_SKIP = 4 * WIDTH
 
 
 def _pad(program: Program, images: np.ndarray, before: Pair, after: Pair) -> np.ndarray:
@@ -61,8 +66,10 @@ def convolve(
     skip_zeros: bool = False,
 ) -> None:
     """An output's chain runs over the window's rows, then its columns, then the channels."""
-    channels, multiply = padded.shape[3], skipping.product if skip_zeros else product
+    channels = padded.shape[3]
     groups = channels // filters.shape[1]
+    skips = skip_zeros and len(filters) // groups > _TOO_FEW_TO_SKIP
+    multiply = skipping.product if skips else product
     weights = row_major(program, filters.transpose(2, 3, 1, 0)).reshape(-1, len(filters))
     for inputs, own in zip(_shares(channels, groups), _shares(len(filters), groups), strict=True):
         windows = _windows(padded[..., inputs], window, out.shape[1:3])

@@ -13,6 +13,7 @@ from singa_py.kernels.lang.simd import (
     load,
     load_lanes,
     magnitude,
+    prefetch,
     select,
     splat_lanes,
     sqrt,
@@ -23,6 +24,7 @@ from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 # Updater state decays towards subnormals, which are slow. Below this it is flushed to zero.
 _TINY = 1e-35
 _MOST_STATES = 2
+_AHEAD = 1024  # floats: the CPU's own prefetching stops at the end of each page
 NUMBERS = 10
 """The length of a rule's `numbers`: the gradient's factor, the weight decay, the rate, five
 coefficients, and the gradient's low and high bounds. Unequal bounds apply before the factor."""
@@ -36,6 +38,7 @@ def _divide_and_square(
     for block in range(task * share, min(blocks, (task + 1) * share)):
         stop, total = edges[block + 1], splat_lanes(0.0)
         for i in range(edges[block], stop, LANES):
+            prefetch(x + (i + _AHEAD))
             value = load_lanes(x + i, stop - i) / divisor
             store(x + i, value, stop - i)
             total = fma(value, value, total)
@@ -101,6 +104,13 @@ class Rule:
                 end = min(columns, stop - row * columns)
                 for j in range(max(0, start - row * columns), end, WIDTH):
                     i, count = place + j, end - j
+                    if count > _AHEAD:
+                        prefetch(gradient + (j + _AHEAD))
+                        prefetch(weights + (i + _AHEAD))
+                        if stored > 0:
+                            prefetch(first + (i + _AHEAD))
+                        if stored > 1:
+                            prefetch(second + (i + _AHEAD))
                     w, g = load(weights + i, count), load(gradient + j, count)
                     if low < high:
                         g = select(g < low, low, select(g > high, high, g))

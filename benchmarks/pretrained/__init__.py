@@ -1,0 +1,1 @@
+"""Fine-tuning pretrained models beside transformers."""
