@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from singa_py.column_names import STANDARD_COLUMNS
+from singa_py.columns import printable
 from singa_py.data.encoding import Classes, Encoding, Quantity, Targets
 from singa_py.data.examples import Column, Examples, Unit
 from singa_py.data.files import DataFile
@@ -273,8 +274,7 @@ class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
                     lines.append(f"Kept apart in {name}, though alike: {twin!r} and {value!r}.")
                     break
         lines += [f"Target: {name}, {_described(own)}." for name, own in targets.items()]
-        # A cell must not be able to steer the terminal.
-        return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines]
+        return list(map(printable, lines))
 
 
 def _described(meaning: Classes | Quantity | None) -> str:

@@ -61,9 +61,9 @@ def store(
     if split == "train" and TARGET in table.float64 and None in table.meanings:
         stored.notes.append(lost_differences(table.target_name(table.meanings.index(None))))
     if MASK in names and encoder.largest_weight < LEAST_WEIGHT:
-        rows = "row" if chosen is None else f"row of the {split} set"
+        which = "row" if chosen is None else f"row of the {split} set"
         raise parsed.files[0].error(
-            f"every {rows} has a weight of 0, or below {LEAST_WEIGHT:g}, in the column "
+            f"every {which} has a weight of 0, or below {LEAST_WEIGHT:g}, in the column "
             f"{table.roles['weight'].name!r}. Give some rows a larger one."
         )
     return stored
