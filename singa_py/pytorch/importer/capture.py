@@ -1,0 +1,222 @@
+"""Captures one mode of a module with `torch.export`, with a symbolic batch size.
+
+Export stops at the first place where Python reads a tensor's value. To go on, and find every
+problem at once, the module first runs on real examples, and the trace is given the values that it
+read then. The translator accepts such a read only if the tensor turns out to be a constant.
+"""
+
+import contextlib
+import logging
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.fx import traceback as fx_traceback
+from torch.overrides import TorchFunctionMode
+
+from singa_py.pytorch.importer import problems
+from singa_py.pytorch.importer.calling import (
+    borrowed,
+    call_module,
+    restoring_attributes,
+    results_in,
+)
+from singa_py.pytorch.importer.problems import ImportRefused, Place, Problem, Unsupported
+
+TRACED_ROWS = 3  # PyTorch takes a size of 0 or 1 for a constant
+USE_WHERE = "Compute both branches, and choose with torch.where or a mask"
+
+_READERS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero"}
+_READERS |= {"numpy", "__array__", "equal", "allclose"}
+
+
+class ValueRead(NamedTuple):
+    """Python code has looked at the values of some tensors."""
+
+    place: Place | None
+    reader: Callable[..., Any]
+    tensors: int
+    answer: Any
+
+
+class Captured(NamedTuple):
+    exported: torch.export.ExportedProgram
+    """Its inputs are the arguments in order. It returns the results, and then what was read."""
+    results: list[str]
+    reads: list[ValueRead]
+    places: list[Place | None]
+    """A node's `custom` metadata has an index into these."""
+
+
+class _Reading(TorchFunctionMode):
+    """Records what Python reads from tensors, by the line that reads it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.answers: dict[Any, deque[Any]] = defaultdict(deque)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.__name__ in _READERS:
+            self.answers[problems.current_place(), func.__name__].append(result)
+        return result
+
+
+class _Tracing(TorchFunctionMode):
+    """Repeats the answers of `_Reading`, and marks each node with the user's line."""
+
+    def __init__(self, answers: dict[Any, deque[Any]]) -> None:
+        super().__init__()
+        self._answers = answers
+        self.reads: list[ValueRead] = []
+        self.tensors: list[torch.Tensor] = []
+        self.places: dict[Place | None, int] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            func = torch.Tensor.detach  # export cannot follow `.data`
+        elif func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            func, args = torch.Tensor.copy_, (args[0].detach(), args[1])
+        place = problems.current_place()
+        if func.__name__ in _READERS:
+            known = self._answers[place, func.__name__]
+            tensors = [x for x in args if isinstance(x, torch.Tensor)]
+            self.reads.append(ValueRead(place, func, len(tensors), known[0] if known else False))
+            self.tensors += [x.clone() for x in tensors]
+            return known.popleft() if known else False
+        with fx_traceback.annotate({"place": self.places.setdefault(place, len(self.places))}):
+            return func(*args, **(kwargs or {}))
+
+
+class _Traced(torch.nn.Module):
+    """The module as a function from a list of tensors to a list of tensors."""
+
+    def __init__(self, module: torch.nn.Module, run: Callable[[Any], list[torch.Tensor]]) -> None:
+        super().__init__()
+        self.module, self.run = module, run
+
+    def forward(self, columns: list[torch.Tensor]) -> list[torch.Tensor]:
+        for column in columns[1:]:
+            torch._check(column.size(0) == columns[0].size(0))
+        return self.run(columns)
+
+
+@contextlib.contextmanager
+def _assignments_as_copies(module: torch.nn.Module) -> Iterator[None]:
+    """Export drops `self.buffer = value` in a submodule, but follows a change in place."""
+    parts = list(module.modules())
+    before = [(part, name, x) for part in parts for name, x in part._buffers.items()]
+    with restoring_attributes(parts):
+        yield
+        for part, name, old in before:
+            new = part._buffers.get(name)
+            if new is not old and new is not None and old is not None and new.shape == old.shape:
+                old.copy_(new.detach())
+
+
+def _length(x: Any) -> Any:
+    return x.size(0) if isinstance(x, torch.Tensor) and x.ndim else len(x)
+
+
+@contextlib.contextmanager
+def _symbolic_len(module: torch.nn.Module) -> Iterator[None]:
+    """Python turns `len(x)` into an int, which would fix the batch size. So the name is shadowed."""
+    functions = [getattr(type(part), "forward", None) for part in module.modules()]
+    spaces = [getattr(function, "__globals__", {}) for function in functions]
+    shadowed = []
+    for space in spaces:
+        if "len" not in space and problems.is_users(space.get("__file__") or ""):
+            space["len"] = _length
+            shadowed.append(space)
+    try:
+        yield
+    finally:
+        for space in shadowed:
+            del space["len"]
+
+
+@contextlib.contextmanager
+def _quiet_export() -> Iterator[None]:
+    """A failure gets our own message. Export would also log it, and print the graph so far."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            contextlib.redirect_stderr(None),
+            torch.fx.config.patch(do_not_emit_stack_traces=True),  # type: ignore[attr-defined]
+            torch.backends.opt_einsum.flags(enabled=False),  # it is not on every machine
+        ):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+
+
+def _python_generators() -> Any:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _read_eagerly(
+    module: torch.nn.Module, given: Mapping[str, torch.Tensor], own_loss: bool
+) -> tuple[dict[Any, deque[Any]], list[Problem]]:
+    home, generators = problems.place_of_module(module), _python_generators()
+    try:
+        with _Reading() as reading:
+            returned = call_module(module, {name: x.clone() for name, x in given.items()})
+        results_in(returned, own_loss)
+    except Unsupported as error:
+        raise ImportRefused([Problem(home, error.what, error.cure)]) from None
+    except Exception as error:
+        shapes = [f"{k}: {str(x.dtype)[6:]} {tuple(x.shape)}" for k, x in given.items()]
+        what = f"in PyTorch, the module fails on {', '.join(shapes)} with {_first_line(error)}"
+        cure = "Make it fit the data, for a batch of any size"
+        raise ImportRefused([Problem(problems.place_of_error(error) or home, what, cure)]) from error
+    if generators == _python_generators():
+        return reading.answers, []
+    what = "forward draws from Python's or NumPy's random numbers, which a trace would fix"
+    return reading.answers, [Problem(home, what, "Draw with torch.rand, and use torch.where")]
+
+
+def capture(
+    module: torch.nn.Module, given: Mapping[str, torch.Tensor], training: bool, own_loss: bool
+) -> tuple[Captured, list[Problem]]:
+    """`given` has `TRACED_ROWS` examples for each argument."""
+    with borrowed(module, training):
+        answers, found = _read_eagerly(module, given, own_loss)
+    tracing, names = _Tracing(answers), []
+
+    def run(columns: list[torch.Tensor]) -> list[torch.Tensor]:
+        with _assignments_as_copies(module), tracing:
+            returned = call_module(module, dict(zip(given, columns, strict=True)))
+        results = results_in(returned, own_loss)
+        names[:] = results
+        return [*results.values(), *tracing.tensors]
+
+    columns = [x.clone() for x in given.values()]
+    sizes = [{0: torch.export.Dim.AUTO} for _ in columns]
+    try:
+        with borrowed(module, training), _symbolic_len(module), _quiet_export():
+            exported = torch.export.export(
+                _Traced(module, run), (columns,), dynamic_shapes=(sizes,), strict=False
+            )
+    except Exception as error:
+        raise ImportRefused([*found, _export_problem(module, error)]) from error
+    return Captured(exported, names, tracing.reads, list(tracing.places)), found
+
+
+def _export_problem(module: torch.nn.Module, error: Exception) -> Problem:
+    place = problems.place_of_error(error) or problems.place_of_module(module)
+    if "pack_padded_sequence" in place.code or "pack_sequence" in place.code:
+        what = "a packed sequence has a shape that depends on values"
+        return Problem(place, what, "Run the layer on the padded batch, and mask its output")
+    if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
+        return Problem(place, "a shape or a branch depends on a tensor's values", USE_WHERE)
+    what = f"torch.export cannot trace the module: {_first_line(error)}"
+    return Problem(place, what, "Write this part with tensor ops alone")

@@ -1,0 +1,79 @@
+"""Matrix products"""
+
+from typing import Any
+
+import torch
+
+from singa_py.graph.ops.axes import broadcast_shapes
+from singa_py.pytorch.importer.layout import has_batch, per_example
+from singa_py.pytorch.importer.problems import MixesExamples
+from singa_py.pytorch.importer.rules import attention
+from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
+from singa_py.pytorch.importer.tensors import LazyTensor, common_lead, compact_shape
+
+
+def _is_one_matrix(x: LazyTensor) -> bool:
+    has_no_batch = not x.source.is_batched and not any(map(has_batch, x.shape[-2:]))
+    return has_no_batch and all(map(x.repeats, range(x.ndim - 2)))
+
+
+def matmul(a: LazyTensor, b: LazyTensor, bias: LazyTensor | None = None) -> LazyTensor:
+    if b.ndim == 1:
+        return matmul(a, b.unsqueeze(-1)).unflatten(-1)
+    if a.ndim == 1:
+        return matmul(a.unsqueeze(0), b).unflatten(-2)
+    if has_batch(a.shape[-1]):
+        raise MixesExamples("takes a product along the batch axis")
+    leading = broadcast_shapes([a.shape[:-2], b.shape[:-2]]) or ()
+    shape = (*leading, a.shape[-2], b.shape[-1])
+    a, b = (x.expand(*leading, *x.shape[-2:]) for x in (a, b))
+    if _is_one_matrix(b):
+        outer = range(b.ndim - 2)
+        if b.is_in_order and not b.mT.is_in_order:
+            product = a.like(a.dense().then("matmul", b.dense(b.shape[-2:], outer)), shape)
+            return product if bias is None else product + bias
+        # Such as `x @ weight.T`, for which `linear` reads the weight as it lies.
+        takes_bias = bias is not None and bias.shape == shape[-1:]
+        own = bias.dense() if bias is not None and takes_bias else None
+        product = a.like(a.dense().then("linear", b.mT.dense(b.mT.shape[-2:], outer), own), shape)
+        return product if bias is None or takes_bias else product + bias
+    lead, operands, repeated = common_lead([a, b]), [], set(range(len(leading)))
+    for x in (a, b):
+        axes = [axis for axis in range(len(leading)) if x.repeats(axis)]
+        sizes = *compact_shape(leading, axes), *map(per_example, x.shape[-2:])
+        operands.append(x.dense(sizes, axes))
+        repeated.intersection_update(axes)
+    product = LazyTensor.over(a.writer.emit("matmul", *operands), shape, lead, repeated)
+    return product if bias is None else product + bias
+
+
+@rule("matmul mm bmm mv dot vdot")
+def _matmul(call: AtenCall, a: LazyTensor, b: LazyTensor) -> LazyTensor:
+    return attention.fused(a, b) or matmul(a, b)
+
+
+@rule("linear")
+def _linear(call: AtenCall, x: LazyTensor, weight: LazyTensor, bias: LazyTensor | None) -> LazyTensor:
+    if weight.ndim == 1:
+        return matmul(x, weight) + (0 if bias is None else bias)
+    return matmul(x, weight.mT, bias)
+
+
+@rule("addmm")
+def _addmm(
+    call: AtenCall, bias: LazyTensor, a: LazyTensor, b: LazyTensor, beta: float, alpha: float
+) -> Any:
+    return matmul(a, b, bias) if beta == alpha == 1 else NotImplemented
+
+
+@formula("bilinear")
+def _bilinear(
+    a: torch.Tensor, b: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    pairs = (a[..., :, None] * b[..., None, :]).flatten(-2)
+    return torch.nn.functional.linear(pairs, weight.flatten(1), bias)
+
+
+@formula("cdist")
+def _cdist(a: torch.Tensor, b: torch.Tensor, p: float = 2, _: Any = None) -> torch.Tensor:
+    return torch.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)  # type: ignore[no-any-return]

@@ -1,0 +1,190 @@
+"""Reductions, softmax and sorting"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from singa_py.pytorch.importer.batch_sums import sum_over, taken
+from singa_py.pytorch.importer.layout import BATCH, has_batch, per_example
+from singa_py.pytorch.importer.problems import Unsupported
+from singa_py.pytorch.importer.rules.indexing import gathered
+from singa_py.pytorch.importer.rules.shapes import padded, positions_along
+from singa_py.pytorch.importer.rules.table import AtenCall, rule
+from singa_py.pytorch.importer.tensors import LazyTensor, concat, total, where
+
+Axes = Sequence[int] | int | None
+_MOST_SORTED = 256
+
+
+def _axes(x: LazyTensor, axes: Axes) -> list[int]:
+    """No axes mean all of them."""
+    axes = [axes] if isinstance(axes, int) else axes
+    return sorted(axis % x.ndim for axis in axes) if axes and x.ndim else list(range(x.ndim))
+
+
+@rule("sum")
+def _sum(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
+    return sum_over(x, _axes(x, axes)).reshape(*call.shape)
+
+
+@rule("mean")
+def _mean(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
+    axes = _axes(x, axes)
+    if axes == [2, 3] and x.shape == (BATCH, *x.source.shape) and x.is_in_order and x.ndim == 4:
+        # Images lie channels-last, which pooling reads as it is.
+        return x.like(x.source.then("adaptive_pool", kind="avg", size=[1, 1]), call.shape)
+    return sum_over(x, axes, is_mean=True).reshape(*call.shape)
+
+
+def largest(x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
+    """The first of equals gets the gradient."""
+    return total(x, axes, "max")
+
+
+def first_position(x: LazyTensor, value: LazyTensor, axis: int) -> LazyTensor:
+    """Of `value` along an axis, or of the first NaN."""
+    x, length = x.detach(), x.shape[axis]
+    is_it = where(x.ne(x), 1, x.eq(value.detach()))
+    from_end = length - positions_along(x.writer, x.shape, axis)
+    return length - largest(where(is_it, from_end, 0), [axis])
+
+
+def _shared_extreme(x: LazyTensor, axes: Sequence[int], sign: int) -> LazyTensor:
+    """The maximum, or with a sign of -1 the minimum. Equals share the gradient."""
+    value = largest(x.detach() * sign, axes) * sign
+    if not x.source.needs_gradient:
+        return value
+    is_it = where(x.ne(x), 1, x.eq(value))
+    return total(where(is_it, x, 0), axes) / total(is_it, axes)
+
+
+def _add_extreme(name: str, sign: int) -> None:
+    @rule(f"a{name} {name}.default")
+    def extreme(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
+        return _shared_extreme(x, _axes(x, axes), sign).reshape(*call.shape)
+
+    @rule(f"{name}.dim")
+    def with_position(call: AtenCall, x: LazyTensor, axis: int, _: Any) -> list[LazyTensor]:
+        value = largest(x * sign, [axis]) * sign
+        return [y.reshape(*call.shape) for y in (value, first_position(x, value, axis))]
+
+    @rule(f"arg{name}")
+    def position(call: AtenCall, x: LazyTensor, axis: int | None, _: Any) -> LazyTensor:
+        return with_position(call, x.reshape(-1) if axis is None else x, axis or 0, None)[1]
+
+
+_add_extreme("max", 1)
+_add_extreme("min", -1)
+
+
+@rule("any")
+def _any(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
+    return largest(x.ne(0), _axes(x, axes)).reshape(*call.shape)
+
+
+@rule("all")
+def _all(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
+    return largest(x.eq(0), _axes(x, axes)).eq(0).reshape(*call.shape)
+
+
+def _root(x: LazyTensor, degree: float = 2) -> LazyTensor:
+    """Its gradient at 0 is 0, as PyTorch has it for norms and deviations."""
+    return where(x.eq(0), 0, where(x.eq(0), 1, x).map("power", 1 / degree))
+
+
+def _moments(x: LazyTensor, axes: Axes, correction: float | None) -> tuple[LazyTensor, LazyTensor]:
+    """The variance and the mean."""
+    axes, correction = _axes(x, axes), 1 if correction is None else correction
+    count, mean = math.prod(x.shape[axis] for axis in axes), taken(sum_over(x, axes, True))
+    squares = (x - mean) * (x - mean)
+    if not has_batch(count):
+        return total(squares, axes) / max(0, count - correction), mean
+    variance = taken(sum_over(squares, axes, True))
+    if correction:
+        factor = x.writer.emit("bessel", values=per_example(count), correction=correction)
+        variance *= LazyTensor.over(factor, ())
+    return variance, mean
+
+
+def _spread(function: Callable[[LazyTensor], LazyTensor]) -> Callable[..., Any]:
+    def apply(call: AtenCall, x: LazyTensor, axes: Axes, correction: float | None, _: Any) -> Any:
+        variance, mean = _moments(x, axes, correction)
+        return [y.reshape(*call.shape) for y in (function(variance), mean)[: len(call.results)]]
+
+    return apply
+
+
+rule("var.correction var_mean.correction")(_spread(lambda x: x))
+rule("std.correction std_mean.correction")(_spread(_root))
+
+
+@rule("linalg_vector_norm")
+def _norm(call: AtenCall, x: LazyTensor, order: float, axes: Axes, _: Any) -> LazyTensor:
+    size = x if order == 2 else x.map("abs")
+    if math.isinf(order):
+        return _shared_extreme(size, _axes(x, axes), 1 if order > 0 else -1).reshape(*call.shape)
+    sums = sum_over(x.ne(0) if order == 0 else size.map("power", order), _axes(x, axes))
+    return (sums if order in (0, 1) else _root(taken(sums), order)).reshape(*call.shape)
+
+
+@rule("logsumexp")
+def _logsumexp(call: AtenCall, x: LazyTensor, axes: Axes, _: Any) -> LazyTensor:
+    axes = _axes(x, axes)
+    shift = largest(x.detach(), axes)
+    shift = where(shift.map("abs") < math.inf, shift, 0)
+    return (total((x - shift).map("exp"), axes).map("log") + shift).reshape(*call.shape)
+
+
+def along(x: LazyTensor, op: str, axis: int) -> LazyTensor:
+    """An op of ours that works along one axis, and keeps the shape."""
+    own = x.example_axis(axis, f"takes a {op}")
+    return x.like(x.dense().then(op, axis=own))
+
+
+for _names in ("softmax _softmax", "log_softmax _log_softmax", "cumsum"):
+    rule(_names)(lambda call, x, axis, *_, op=_names.split()[0]: along(x, op, axis))
+
+
+def _running_product(x: LazyTensor, axis: int) -> LazyTensor:
+    """Each round doubles the number of factors in every element."""
+    x.example_axis(axis, "takes a product")
+    x, reach = x.movedim(axis, -1), 1
+    while reach < x.shape[-1]:
+        x, reach = x * padded(x.slice(-1, 0, -reach), [reach, 0], value=1), 2 * reach
+    return x.movedim(-1, axis)
+
+
+@rule("cumprod")
+def _cumprod(call: AtenCall, x: LazyTensor, axis: int) -> LazyTensor:
+    return _running_product(x, axis)
+
+
+@rule("prod")
+def _prod(call: AtenCall, x: LazyTensor, axis: int | None = None, *_: Any) -> LazyTensor:
+    products = _running_product(x.reshape(-1) if axis is None else x, axis or 0)
+    return products.select(axis or 0, -1).reshape(*call.shape)
+
+
+@rule("topk")
+def _topk(
+    call: AtenCall, x: LazyTensor, count: int, axis: int, descending: bool, _: Any = None
+) -> list[LazyTensor]:
+    """Of at most 256. The first of equals comes first."""
+    if count > _MOST_SORTED:
+        raise Unsupported(f"sorting more than {_MOST_SORTED} values is not supported")
+    # Infinities are made finite, so that they still rank above what has been picked.
+    left = (x.detach() * (1 if descending else -1)).map("maximum", -3e38)
+    numbers, picked = positions_along(call.writer, x.shape, axis), []
+    for _ in range(count):
+        picked.append(first_position(left, largest(left, [axis]), axis))
+        left = where(numbers.eq(picked[-1]), -math.inf, left)
+    positions = concat(picked, axis)
+    return [gathered(x, axis, positions, "topk"), positions]
+
+
+@rule("sort")
+def _sort(call: AtenCall, x: LazyTensor, *options: Any) -> list[LazyTensor]:
+    """Along an axis of at most 256."""
+    axis, descending = options[-2:]
+    x.example_axis(axis, "sorts")
+    return _topk(call, x, x.shape[axis], axis, descending)
