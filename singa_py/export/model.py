@@ -15,6 +15,7 @@ from singa_py.graph import Expression, Ids, Parameter, current_graph
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.leaves import Embedding, Input, Whole
 from singa_py.graph.lengths import Lengths
+from singa_py.graph.ops.shape.computed_ids import AsIds, ComputedIds
 from singa_py.graph.ops.user import _UserOp
 from singa_py.graph.per_token import PerToken
 from singa_py.use import Run
@@ -103,6 +104,10 @@ def translate(
     for number in reversed(range(len(nodes))):
         if number in needed:
             needed.update(nodes[number].inputs)
+            held = (getattr(nodes.ops[number], name, None) for name in ("ids", "indices"))
+            needed.update(x.source._number for x in held if isinstance(x, ComputedIds))
+        if isinstance(op := nodes.ops[number], AsIds):
+            nodes.ops[number] = op.unchecked()  # constants are computed beside blank examples
     values: dict[int, Value] = {}
 
     def stored(parameter: Parameter) -> Initializer:
@@ -122,6 +127,11 @@ def translate(
         return time_of(lengths) if time_of and lengths else None
 
     def ids(given: Ids) -> Operand:
+        if isinstance(given, ComputedIds):
+            source = operand(given.source._number)
+            if isinstance(source, Initializer):
+                return Initializer(source.array.astype(np.int64))
+            return Value(b.add("Cast", source, to=TensorProto.INT64), source.shape)
         if time_of and given.lengths:
             for start, positions in given.lengths.shifted_positions.items():
                 if given.array.base is positions:

@@ -42,7 +42,7 @@ def _label_weights(scores: Expression, labels: Ids, weights: list[float] | None)
 
 
 _AS_IN_GRAPH = """
-    abs add cos cross_entropy cumsum div elu equal erf exp gelu group_norm layer_norm leaky_relu
+    abs add cos cross_entropy cumsum div elu equal erf exp gelu layer_norm leaky_relu
     less less_equal linear log log_softmax matmul max maximum mean_batch minimum mul not_equal
     relu relu6 reshape rms_norm sigmoid silu sin softmax softplus sqrt stop_gradient sub sum
     sum_batch take tanh transpose upsample where
@@ -60,6 +60,7 @@ PURE_OPS: dict[str, Callable[..., Expression]] = {
         len(x.dim.shape) - 1, x, w, b, **settings
     ),
     "floor": activations.floor,
+    "group_norm": lambda x, w, b, groups, eps: graph.group_norm(x, groups, w, b, eps),
     "gru": _recurrent(graph.gru),
     "hardsigmoid": activations.hardsigmoid,
     "hardswish": activations.hardswish,

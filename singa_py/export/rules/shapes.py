@@ -61,6 +61,17 @@ def _take(b: Builder, call: OpCall) -> str:
     return b.reshape(b.add("Transpose", taken, perm=[0, 2, 1, 3]), call.shape).name
 
 
+def _add_at(b: Builder, call: OpCall) -> str:
+    x, ids = call.operands
+    places = (1, x.shape[1], 1)
+    ids = (
+        b.reshape(ids, places) if isinstance(ids, Value) else Initializer(ids.array.reshape(places))
+    )
+    zeros = with_batch(b, Initializer(np.zeros(call.shape, np.float32)), call.x)
+    spread = b.add("Expand", ids, b.add("Shape", x))
+    return b.add("ScatterElements", zeros, spread, x, axis=2, reduction="add")
+
+
 def _embedding(b: Builder, call: OpCall) -> str:
     table, ids = call.operands
     rows = Value(b.add("Gather", table, ids), ids.shape + table.shape[1:])
@@ -77,6 +88,7 @@ RULES: dict[str, Rule] = {
     "stack": _stack,
     "index": _index,
     "take": _take,
+    "add_at": _add_at,
     "embedding": _embedding,
     "const_embedding": _embedding,
 }

@@ -84,6 +84,7 @@ _SPECS = {
     ),
     "picks.first_largest": _Spec("out", _rows),
     "picks.pick": _Spec("out", lambda examples, outer: examples * outer),
+    "picks.to_ids": _Spec("out", _each),
     "pictures.crop_and_flip": _Spec("out", lambda out: out.size, body=bodies.crop_and_flip),
     "pooling.boxes": _Spec("out", lambda images, rows: images * rows, LANES),
     "pooling.maximum": _Spec("out winners", lambda images, rows: images * rows, LANES),

@@ -91,3 +91,16 @@ def first_largest(program: Program, x: np.ndarray) -> np.ndarray:
     tasks, share = split(*x.shape)
     program.call(_first_largest, tasks, share, *x.shape, out, x)
     return out
+
+
+@Kernel
+def _to_ids(task: int, share: int, size: int, out: Ints, x: Floats) -> None:
+    for i in range(task * share, min(size, (task + 1) * share)):
+        out[i] = np.int64(x[i]) if -(2.0**62) < x[i] < 2.0**62 else -1
+
+
+def to_ids(program: Program, out: np.ndarray, x: np.ndarray) -> None:
+    """Whole floats as integers. NaN and infinities become -1, which no table has a row for."""
+    require(out.size == x.size and contiguous(out, x), "to_ids", out, x)
+    tasks, share = split(x.size, 1)
+    program.call(_to_ids, tasks, share, x.size, out, x)

@@ -79,6 +79,19 @@ class Elementwise:
         )
 
 
+@inline
+def _floor(x: Vector) -> Vector:
+    # Adding 2 ** 23 leaves no bits for a fraction. Larger numbers have none to begin with.
+    rounder = select(x < 0.0, -8388608.0, 8388608.0)
+    nearest = (x + rounder) - rounder
+    return select(simd.magnitude(x) < 8388608.0, select(nearest > x, nearest - 1.0, nearest), x)
+
+
+@inline
+def _hardsigmoid(x: Vector) -> Vector:
+    return select(x <= -3.0, 0.0, select(x >= 3.0, 1.0, fma(x, 1 / 6, 0.5)))
+
+
 add = Elementwise(lambda a, b: a + b, "add")
 subtract = Elementwise(lambda a, b: a - b, "subtract")
 multiply = Elementwise(lambda a, b: a * b, "multiply")
@@ -105,6 +118,9 @@ leaky_relu = Elementwise(lambda x, slope: select(x > 0.0, x, x * slope), "leaky_
 erf = Elementwise(functions.erf)
 sin = Elementwise(trigonometry.sin)
 cos = Elementwise(trigonometry.cos)
+floor = Elementwise(_floor, "floor")
+hardsigmoid = Elementwise(_hardsigmoid, "hardsigmoid")
+hardswish = Elementwise(lambda x: x * _hardsigmoid(x), "hardswish")
 
 # Each of these takes the gradient g of a function's result y, and y itself.
 relu_gradient = Elementwise(lambda g, y: select(y <= 0.0, 0.0, g), "relu_gradient")
@@ -127,6 +143,13 @@ elu_gradient = Elementwise(
 )
 leaky_relu_gradient = Elementwise(
     lambda g, x, slope: select(x > 0.0, g, g * slope), "leaky_relu_gradient"
+)
+hardsigmoid_gradient = Elementwise(
+    lambda g, x: select(simd.magnitude(x) < 3.0, g * (1 / 6), 0.0), "hardsigmoid_gradient"
+)
+hardswish_gradient = Elementwise(
+    lambda g, x: select(x <= -3.0, 0.0, select(x >= 3.0, g, g * fma(x, 1 / 3, 0.5))),
+    "hardswish_gradient",
 )
 sin_gradient = Elementwise(lambda g, x: g * trigonometry.cos(x), "sin_gradient")
 cos_gradient = Elementwise(lambda g, x: -g * trigonometry.sin(x), "cos_gradient")

@@ -74,7 +74,9 @@ def _over_one_divisor(terms: Sequence[Any]) -> tuple[list[Any], Divisor] | None:
     parts = []
     for x in terms:
         if is_put_off(x):
-            parts.append(_each(x) / (1 if x.divisor[:2] == divisor[:2] else x.divisor.usual_weight()))
+            parts.append(
+                _each(x) / (1 if x.divisor[:2] == divisor[:2] else x.divisor.usual_weight())
+            )
         elif is_number(x.number if isinstance(x, LazyTensor) else x, 0) or divisor == MEAN:
             parts.append(x)
         elif divisor.weight is None:
@@ -113,7 +115,9 @@ def _linear_form(name: str, args: list[Any]) -> tuple[list[Any], Divisor] | None
     if name == "div" and count is not None and x.divisor == SUM:
         if count.number is not None:
             return [_each(x), count], MEAN
-        return [_each(x).reshape(*[1] * (count.ndim - x.ndim), *x.shape), 1], Divisor(True, count.source)
+        return [_each(x).reshape(*[1] * (count.ndim - x.ndim), *x.shape), 1], Divisor(
+            True, count.source
+        )
     if name == "mul" and count is not None and count.number is not None and x.divisor == MEAN:
         return [_each(x), count], SUM
     return ([_each(x), others[0]], x.divisor) if _is_shared(others[0]) else None

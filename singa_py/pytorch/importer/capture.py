@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.fx import config as fx_config
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
@@ -141,17 +142,18 @@ def _symbolic_len(module: torch.nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def _quiet_export() -> Iterator[None]:
     """A failure gets our own message. Export would also log it, and print the graph so far."""
-    level = logging.root.manager.disable
+    level, without_traces = logging.root.manager.disable, fx_config.do_not_emit_stack_traces
+    fx_config.do_not_emit_stack_traces = True  # they are slow, and show only `forward`
     logging.disable(logging.CRITICAL)
     try:
         with (
             contextlib.redirect_stderr(None),
-            torch.fx.config.patch(do_not_emit_stack_traces=True),  # type: ignore[attr-defined]
             torch.backends.opt_einsum.flags(enabled=False),  # it is not on every machine
         ):
             yield
     finally:
         logging.disable(level)
+        fx_config.do_not_emit_stack_traces = without_traces
 
 
 def _first_line(error: BaseException) -> str:
@@ -177,7 +179,9 @@ def _read_eagerly(
         shapes = [f"{k}: {str(x.dtype)[6:]} {tuple(x.shape)}" for k, x in given.items()]
         what = f"in PyTorch, the module fails on {', '.join(shapes)} with {_first_line(error)}"
         cure = "Make it fit the data, for a batch of any size"
-        raise ImportRefused([Problem(problems.place_of_error(error) or home, what, cure)]) from error
+        raise ImportRefused(
+            [Problem(problems.place_of_error(error) or home, what, cure)]
+        ) from error
     if generators == _python_generators():
         return reading.answers, []
     what = "forward draws from Python's or NumPy's random numbers, which a trace would fix"

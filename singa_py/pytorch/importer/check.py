@@ -74,7 +74,10 @@ class Comparison:
     first_uses: Mapping[str, Place]
 
     def run(self) -> None:
-        self._home, self._function = problems.place_of_module(self.module), ModuleFunction(self.program)
+        self._home, self._function = (
+            problems.place_of_module(self.module),
+            ModuleFunction(self.program),
+        )
         self._custom_backwards: list[Place] = []
         self._noise = drawn(self.draws, self.inputs)
         state = state_of(self.module)
@@ -87,10 +90,14 @@ class Comparison:
                         break
                 else:
                     raise ImportRefused([self._problem(wrong, training)])
-            if self.program.own_loss and any(x.op == "sum_batch" for x in self.program.evaluation.instructions):
+            if self.program.own_loss and any(
+                x.op == "sum_batch" for x in self.program.evaluation.instructions
+            ):
                 self._check_loss_is_mean()
         except RuntimeError as error:
-            what = f"in PyTorch, a training step fails: {str(error).partition(chr(10))[0].rstrip('.')}"
+            what = (
+                f"in PyTorch, a training step fails: {str(error).partition(chr(10))[0].rstrip('.')}"
+            )
             place = problems.place_of_error(error) or self._home
             raise ImportRefused([Problem(place, what, "Correct the module")]) from error
 
@@ -108,7 +115,9 @@ class Comparison:
                 disturbed[name] = x + (1 + change) / 8
         return values | {name: np.asarray(x, np.float32) for name, x in disturbed.items()}
 
-    def _disagreements(self, state: Values, training: bool, point: int) -> dict[tuple[str, str], float]:
+    def _disagreements(
+        self, state: Values, training: bool, point: int
+    ) -> dict[tuple[str, str], float]:
         """The relative error of each array that differs by more than rounding can explain."""
         values = self._disturbed(state, point)
         theirs = self._theirs(values, training)
@@ -156,7 +165,9 @@ class Comparison:
                 parameters[name]._value = np.array(x, np.float32, ndmin=1)
             results = self._function(self.inputs.table(), scope)
             if "loss" in results:
-                weight = float(cg.get_value(results["weight"]).sum()) if "weight" in results else rows
+                weight = (
+                    float(cg.get_value(results["weight"]).sum()) if "weight" in results else rows
+                )
                 objective = graph.sum_batch(results["loss"]) / (weight or 1)
                 found["loss", ""] = cg.get_value(objective)
             else:
@@ -171,12 +182,16 @@ class Comparison:
                 moves = [cg.get_value(x.value).ravel() for x in scope._call.moves if x.name == name]
                 if spec.kind == "running":
                     old = values[name].ravel()
-                    found["new value", name] = old + spec.momentum * (np.mean(moves or [old], 0) - old)
+                    found["new value", name] = old + spec.momentum * (
+                        np.mean(moves or [old], 0) - old
+                    )
                 elif spec.is_declared:
                     found["gradient", name] = parameters[name].gradient
         return found
 
-    def _results(self, training: bool, columns: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    def _results(
+        self, training: bool, columns: Mapping[str, np.ndarray]
+    ) -> dict[str, torch.Tensor]:
         """The module's loss, and its output with the examples first."""
         results = {}
         for bound, wanted in self.calls[:1] if training else self.calls[1:]:
@@ -200,19 +215,27 @@ class Comparison:
             if training:
                 tensors, specs = named_tensors(self.module), self.program.tensors
                 found |= self._gradients(results, {k: x for k, x in tensors.items() if k in values})
-                found |= {("new value", k): tensors[k] for k in values if specs[k].kind == "running"}
+                found |= {
+                    ("new value", k): tensors[k] for k in values if specs[k].kind == "running"
+                }
             return {key: np.array(x.detach().numpy(), np.float32) for key, x in found.items()}
 
     def _gradients(
         self, results: Mapping[str, torch.Tensor], tensors: Mapping[str, torch.Tensor]
     ) -> dict[tuple[str, str], torch.Tensor]:
         root = results["loss" if "loss" in results else "output"]
-        trained = {k: x for k, x in tensors.items() if isinstance(x, torch.nn.Parameter) and x.requires_grad}
+        trained = {
+            k: x
+            for k, x in tensors.items()
+            if isinstance(x, torch.nn.Parameter) and x.requires_grad
+        }
         if not root.requires_grad or not trained:
             return {}
         self._custom_backwards = list(_custom_backwards(root))
         direction = None if "loss" in results else torch.tensor(self._direction(root.shape))
-        gradients = torch.autograd.grad(root, [*trained.values()], direction, materialize_grads=True, allow_unused=True)
+        gradients = torch.autograd.grad(
+            root, [*trained.values()], direction, materialize_grads=True, allow_unused=True
+        )
         return {("gradient", k): x.to_dense() for k, x in zip(trained, gradients, strict=True)}
 
     def _check_calls_agree(self, values: Values) -> None:
@@ -250,9 +273,13 @@ class Comparison:
         what = f"{subject} differs from PyTorch's by {error:.1e} of its size"
         if kind == "gradient" and self._custom_backwards:
             cure = "A backward of your own is not followed. Write y = g(x) + (f(x) - g(x)).detach()"
-            return Problem(self._custom_backwards[0], what, f"{cure}, for f's value and g's gradient")
+            return Problem(
+                self._custom_backwards[0], what, f"{cure}, for f's value and g's gradient"
+            )
         cure = "Remove any hook that changes gradients, or code that acts otherwise when traced"
-        return Problem(self.first_uses.get(name, self._home), what, f"{cure}. If there is none, report this")
+        return Problem(
+            self.first_uses.get(name, self._home), what, f"{cure}. If there is none, report this"
+        )
 
 
 def _custom_backwards(root: torch.Tensor) -> Iterator[Place]:

@@ -87,7 +87,9 @@ class Walk:
         for spec, node in zip(exported.graph_signature.input_specs, nodes, strict=True):
             if spec.kind == InputKind.CONSTANT_TENSOR:
                 real: Any = exported.constants[str(spec.target)]
-                translator.bind(_fake(node), bind_tensor(real) or Binding(translator.constant(real)))
+                translator.bind(
+                    _fake(node), bind_tensor(real) or Binding(translator.constant(real))
+                )
         for column, fake in zip(columns, inputs, strict=True):
             value: Held = LazyTensor.over(writer.column(column), (BATCH, *fake.shape[1:]))
             if sizes.is_batch_fixed:
@@ -112,7 +114,11 @@ class Walk:
                 if isinstance(_fake(node), torch.Tensor):
                     translator.bind(_fake(node), translator.binding(whole[position]))
             elif _is_op(node):
-                used = {user.args[1] for user in node.users if user in live and user.target is operator.getitem}
+                used = {
+                    user.args[1]
+                    for user in node.users
+                    if user in live and user.target is operator.getitem
+                }
                 unused = set(range(len(tensors_in(_fake(node))))) - used
                 translator.translate(call_of(node), unused if node.users else ())
             elif node.target.__name__ in _REGIONS:
@@ -142,7 +148,10 @@ class Walk:
     def _locate(self, node: Node) -> None:
         stack = [x for x in node.meta.get("nn_module_stack", {}).values() if "." in x[0]]
         path, kind = stack[-1] if stack else ("", "")
-        layer, number = path.removeprefix("module.") or None, node.meta.get("custom", {}).get("place")
+        layer, number = (
+            path.removeprefix("module.") or None,
+            node.meta.get("custom", {}).get("place"),
+        )
         place = None if number is None else self._captured.places[number]
         if place is None and layer:
             place = Place(f"the submodule {layer} ({kind.rpartition('.')[2]})")

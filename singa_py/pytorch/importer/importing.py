@@ -67,13 +67,17 @@ class _Mode:
                 state.add_moves(writer, bindings)
         # What the output needs comes first, so that a prediction can stop before the loss.
         first = ancestors([self.results["output"]] if "output" in self.results else [])
-        self.live = list(dict.fromkeys(first + ancestors([*self.results.values(), *writer.effects])))
+        self.live = list(
+            dict.fromkeys(first + ancestors([*self.results.values(), *writer.effects]))
+        )
         self.problems += [x.problem for x in self.live if x.problem]
         self.problems += self._inexact_columns()
         for x in first if not writer.training else ():
             if x.op in _BATCH_SUMS:
                 what = "this mixes up the examples of a batch: a prediction depends on the others"
-                cure = "Check its axes. In evaluation, use running statistics as nn.BatchNorm1d does"
+                cure = (
+                    "Check its axes. In evaluation, use running statistics as nn.BatchNorm1d does"
+                )
                 self.problems.append(Problem(x.place, what, cure))
 
     def _refuse(self, place: Place, what: str, cure: str) -> None:
@@ -134,15 +138,23 @@ class _Mode:
             settings = x.settings
             if x.op in ("constant", "constant_ids"):
                 values = np.asarray((x.operands or [x])[0].array, "<f4")
-                number = constants.setdefault(StoredArray(x.shape, values.tobytes()), len(constants))
+                number = constants.setdefault(
+                    StoredArray(x.shape, values.tobytes()), len(constants)
+                )
                 inputs, settings = (), {"number": number}
             positions[x] = len(instructions)
-            instructions.append(Instruction(x.op, inputs, settings, x.layer if x.layer in layers else None))
+            instructions.append(
+                Instruction(x.op, inputs, settings, x.layer if x.layer in layers else None)
+            )
         return Routine(instructions, {name: positions[x] for name, x in self.results.items()})
 
 
 def _translated(
-    sources: Sequence[_Source], state: ModuleState, inputs: SampleInputs, training: bool, home: Place
+    sources: Sequence[_Source],
+    state: ModuleState,
+    inputs: SampleInputs,
+    training: bool,
+    home: Place,
 ) -> _Mode:
     with separate_graph():
         mode = _Mode(sources, state, Writer(inputs, training, home))
@@ -172,14 +184,19 @@ def _prepare(module: torch.nn.Module, given: dict[str, torch.Tensor]) -> None:
     for name, x in module.named_parameters():
         if x.is_meta or torch.nn.parameter.is_lazy(x):
             what = f"the parameter {name} has no values"
-            raise ImportRefused([Problem(home, what, "Build the module on the CPU, with all sizes")])
+            raise ImportRefused(
+                [Problem(home, what, "Build the module on the CPU, with all sizes")]
+            )
         if x.dtype != torch.float32 and (x.is_floating_point() or x.is_complex()):
             what = f"the parameter {name} has the type {x.dtype}, which is not supported"
             raise ImportRefused([Problem(home, what, "Call .float() on the module")])
 
 
 def _sources(
-    module: torch.nn.Module, columns: dict[str, str], traced: Mapping[str, np.ndarray], own_loss: bool
+    module: torch.nn.Module,
+    columns: dict[str, str],
+    traced: Mapping[str, np.ndarray],
+    own_loss: bool,
 ) -> tuple[list[_Source], list[Problem]]:
     """Training, evaluation, and if that gives only a loss, evaluation without the targets."""
 
@@ -194,10 +211,14 @@ def _sources(
         return [source(columns, True, "output"), source(columns, False, "output")], problems
     sources = [source(columns, True, "loss"), source(columns, False, "output", "loss")]
     optional = [x.name for x in calling.arguments_of(module)[1:] if x.default is None]
-    targets = [x for x in optional if {x, columns.get(x)} & set(calling.TARGET_NAMES) and x in columns]
+    targets = [
+        x for x in optional if {x, columns.get(x)} & set(calling.TARGET_NAMES) and x in columns
+    ]
     if "output" not in sources[1].captured.results and targets:
         try:
-            sources.append(source({k: x for k, x in columns.items() if k not in targets}, False, "output"))
+            sources.append(
+                source({k: x for k, x in columns.items() if k not in targets}, False, "output")
+            )
         except ImportRefused:
             pass  # the module needs its targets, and so has no output
     return sources, problems
@@ -243,8 +264,18 @@ def import_module(
         [(source.columns, source.wanted) for source in sources],
         training.writer.draws,
         (training.output, evaluation.output),
-        {x.settings["name"]: x.place for y in reversed(training.live) for x in [y] if x.op == "embedding"}
-        | {x.settings["name"]: y.place for y in reversed(training.live) for x in y.operands if x.op == "tensor"},
+        {
+            x.settings["name"]: x.place
+            for y in reversed(training.live)
+            for x in [y]
+            if x.op == "embedding"
+        }
+        | {
+            x.settings["name"]: y.place
+            for y in reversed(training.live)
+            for x in y.operands
+            if x.op == "tensor"
+        },
     ).run()
     return program
 
@@ -256,8 +287,16 @@ def _assembled(
     training: _Mode,
     evaluation: _Mode,
 ) -> ModuleProgram:
-    live, own_loss, output = training.live + evaluation.live, "loss" in training.results, evaluation.output
-    if training.output and output and training.results["output"].shape != evaluation.results["output"].shape:
+    live, own_loss, output = (
+        training.live + evaluation.live,
+        "loss" in training.results,
+        evaluation.output,
+    )
+    if (
+        training.output
+        and output
+        and training.results["output"].shape != evaluation.results["output"].shape
+    ):
         what = "the module's output has one shape in training, and another in evaluation"
         raise ImportRefused([Problem(place_of_module(module), what, "Return the same in both")])
     used = {x.layer for x in live if x.layer}

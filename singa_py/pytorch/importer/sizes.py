@@ -72,7 +72,8 @@ class Sizes:
         places = [
             Place(frame.filename, frame.lineno)
             for guard in self._environment.guards
-            if (frame := guard.sloc.framework_loc) and is_users(getattr(frame, "filename", "<frozen"))
+            if (frame := guard.sloc.framework_loc)
+            and is_users(getattr(frame, "filename", "<frozen"))
             if any(self._at(guard.expr, batch) == False for batch in _PROBES)  # noqa: E712 (SymPy)
         ]
         for place in places or [home] * self.is_batch_fixed:

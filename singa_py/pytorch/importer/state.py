@@ -43,7 +43,9 @@ class ModuleState:
             per_step = self._steps_counted(name, captures) if kind == "running" else 0
             kind = "counter" if per_step else kind if x.numel() else "constant"
             dtype, momentum = str(x.dtype).removeprefix("torch."), float(kind == "running")
-            self.specs[name] = TensorSpec((*x.shape,), dtype, kind, (*keys[id(x)],), momentum, per_step)
+            self.specs[name] = TensorSpec(
+                (*x.shape,), dtype, kind, (*keys[id(x)],), momentum, per_step
+            )
 
     def _changed_buffers(self, captures: Sequence[Captured]) -> tuple[set[str], set[str]]:
         """The tensors that training changes, and those that are any norm's running statistics."""
@@ -66,7 +68,12 @@ class ModuleState:
         if self._tensors[name].is_floating_point():
             return 0
         training, *others = (
-            [user for own, x in tensor_nodes(each).items() if self._main[own] == name for user in x.users]
+            [
+                user
+                for own, x in tensor_nodes(each).items()
+                if self._main[own] == name
+                for user in x.users
+            ]
             for each in captures
         )
         count = 0
@@ -136,7 +143,9 @@ class ModuleState:
         readers = ("tensor", "embedding")
         reached = {x.settings["name"] for x in ancestors([objective], True) if x.op in readers}
         uses = [x for x in live if x.op in readers]
-        specs = {name: self.specs[name] for name in (*(x.settings["name"] for x in uses), *self.specs)}
+        specs = {
+            name: self.specs[name] for name in (*(x.settings["name"] for x in uses), *self.specs)
+        }
         dense = {x.settings["name"] for x in uses if x.pattern != "sparse"}
         for name, spec in specs.items():
             if spec.kind == "dense" and name not in reached & dense:

@@ -36,7 +36,9 @@ def drawn(draws: Sequence[Draw], inputs: SampleInputs) -> list[np.ndarray]:
                 values = (by_head == 0).astype(np.float32)
             else:
                 like = cg.add_input(Dim((math.prod(sizes),), rows), [], [])
-                noise: Any = interpreter.run("noise", [like], {"normal": kind == "normal", "draw": number})
+                noise: Any = interpreter.run(
+                    "noise", [like], {"normal": kind == "normal", "draw": number}
+                )
                 values = cg.get_value(noise)
         before = math.prod(sizes[:axis]) * lead if axis is not None else 1
         arrays.append(values.reshape(rows, before, -1).swapaxes(0, 1).ravel())

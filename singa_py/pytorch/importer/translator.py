@@ -71,7 +71,11 @@ class Translator:
     def constant(self, x: torch.Tensor) -> Held:
         if not x.numel() or x.is_complex():
             what = "a tensor with no elements" if not x.numel() else f"the type {x.dtype}"
-            return Unknown(self.writer.refused(self.writer.problem(Unsupported(f"{what} is not supported")), []))
+            return Unknown(
+                self.writer.refused(
+                    self.writer.problem(Unsupported(f"{what} is not supported")), []
+                )
+            )
         return constant(self.writer, as_array(x))
 
     def translate(self, call: TracedCall, unused: Collection[int] = ()) -> None:
@@ -151,7 +155,11 @@ class Translator:
 
         def value(x: Any, is_operand: bool) -> Any:
             if isinstance(x, torch.Tensor):
-                return None if name in READS_ONLY_SHAPE and x is call.args[0] else self.binding(x).read()
+                return (
+                    None
+                    if name in READS_ONLY_SHAPE and x is call.args[0]
+                    else self.binding(x).read()
+                )
             number = self.sizes.number(x)
             if is_operand and isinstance(x, SYMBOLIC) and has_batch(number):
                 return replace(constant(self.writer, number // BATCH), divisor=batch_sums.SUM)
@@ -159,7 +167,9 @@ class Translator:
 
         return [
             tree_map(
-                functools.partial(value, is_operand=str(of.type) in ("Tensor", "number") and name != "arange"),
+                functools.partial(
+                    value, is_operand=str(of.type) in ("Tensor", "number") and name != "arange"
+                ),
                 given,
             )
             for of, given in _by_schema(call)
@@ -175,7 +185,9 @@ class Translator:
         context = AtenCall(self.writer, self.sizes.shape, fakes, types, unused)
 
         def results_of(first: Any) -> list[Any]:
-            returned = batch_sums.apply_rule(name, functools.partial(rule, context), [first, *args[1:]])
+            returned = batch_sums.apply_rule(
+                name, functools.partial(rule, context), [first, *args[1:]]
+            )
             return list(returned) if isinstance(returned, (list, tuple)) else [returned]
 
         results = results_of(args[0])
@@ -230,7 +242,9 @@ class Translator:
             self.bind(fake, self.binding(own))
 
     def _refuse(self, call: TracedCall, problem: Problem | None) -> None:
-        stand_ins = [(fake, self._stand_in(fake, call, problem)) for fake in tensors_in(call.result)]
+        stand_ins = [
+            (fake, self._stand_in(fake, call, problem)) for fake in tensors_in(call.result)
+        ]
         for fake in written_by(call):
             value = self._stand_in(fake, call, problem)
             try:

@@ -240,7 +240,9 @@ def _folded(op: str, inputs: Sequence[Any], settings: Mapping[str, Any]) -> np.n
         span = slice(settings["start"], settings["stop"], settings["step"])
         return first[*[slice(None)] * settings["axis"], span]
     with separate_graph() as cg:
-        arguments = [cg.add_input(x.shape, x.array) if isinstance(x, Emitted) else x for x in inputs]
+        arguments = [
+            cg.add_input(x.shape, x.array) if isinstance(x, Emitted) else x for x in inputs
+        ]
         return cg.get_value(PURE_OPS[op](*arguments, **settings))
 
 

@@ -44,6 +44,13 @@ _COS = _Activation("cos", elementwise.cos, elementwise.cos_gradient, from_result
 _SOFTPLUS = _Activation(
     "softplus", elementwise.softplus, elementwise.softplus_gradient, from_result=False
 )
+_HARDSIGMOID = _Activation(
+    "hardsigmoid", elementwise.hardsigmoid, elementwise.hardsigmoid_gradient, from_result=False
+)
+_HARDSWISH = _Activation(
+    "hardswish", elementwise.hardswish, elementwise.hardswish_gradient, from_result=False
+)
+_FLOOR = Pointwise("floor", elementwise.floor, is_differentiable=False)
 
 # The second operand of these is a number. In a rule, p is the program and g the gradient of y.
 _LEAKY_RELU = Pointwise(
@@ -180,6 +187,21 @@ def cos(x: Expression) -> Expression:
 def erf(x: Expression) -> Expression:
     """The error function of each element."""
     return apply(_ERF, x)
+
+
+def hardsigmoid(x: Expression) -> Expression:
+    """x / 6 + 1 / 2 of each element, limited to the range from 0 to 1."""
+    return apply(_HARDSIGMOID, x)
+
+
+def hardswish(x: Expression) -> Expression:
+    """x * hardsigmoid(x) of each element."""
+    return apply(_HARDSWISH, x)
+
+
+def floor(x: Expression) -> Expression:
+    """Each element rounded down to a whole number. It has no gradient."""
+    return _FLOOR(x)
 
 
 def _finite(op: str, name: str, number: float) -> float:

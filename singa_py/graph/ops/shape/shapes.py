@@ -17,6 +17,14 @@ from singa_py.graph.per_token import MIXES_TOKENS, PerToken
 from singa_py.kernels.pointwise.copies import copy, row_major
 
 
+def _reshaped(program: Program, x: np.ndarray, shape: Shape) -> np.ndarray:
+    """A view if the strides allow one, as when an image that lies channels-last becomes tokens."""
+    try:
+        return x.reshape(shape, copy=False)
+    except ValueError:
+        return row_major(program, x).reshape(shape)
+
+
 @dataclass(frozen=True)
 class _Reshape(Op):
     shape: Shape
@@ -28,10 +36,10 @@ class _Reshape(Op):
         return Dim(self.shape, inputs[0].batch)
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
-        return Result(row_major(program, inputs[0]).reshape(-1, *self.shape))
+        return Result(_reshaped(program, inputs[0], (-1, *self.shape)))
 
     def backward(self, back: Backward) -> Gradients:
-        return [row_major(back.program, back.gradient).reshape(back.inputs[0].shape)]
+        return [_reshaped(back.program, back.gradient, back.inputs[0].shape)]
 
 
 @dataclass(frozen=True)

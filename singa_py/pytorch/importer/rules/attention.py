@@ -64,7 +64,9 @@ def _side_by_side(x: LazyTensor, copies: int = 1) -> Emitted:
     """(time, heads * size), as the op takes it."""
     heads, time, size = per_example(x.shape[0]) // copies, *x.shape[1:]
     own = replace(x, axes=(tuple(layout.within_example(x.axes[0])), *x.axes[1:]))
-    return own.reshape(heads, copies, time, size).permute(2, 0, 1, 3).dense([time, heads * size], [2])
+    return (
+        own.reshape(heads, copies, time, size).permute(2, 0, 1, 3).dense([time, heads * size], [2])
+    )
 
 
 def _origin(x: Emitted) -> tuple[Emitted, np.ndarray]:
@@ -75,7 +77,9 @@ def _origin(x: Emitted) -> tuple[Emitted, np.ndarray]:
     if x.op == "slice":
         span = slice(settings["start"], settings["stop"], settings["step"])
         return whole, positions[*[slice(None)] * settings["axis"], span]
-    return whole, positions.reshape(x.shape) if x.op == "reshape" else positions.transpose(settings["axes"])
+    return whole, positions.reshape(x.shape) if x.op == "reshape" else positions.transpose(
+        settings["axes"]
+    )
 
 
 def _packed(parts: list[Emitted], head_sizes: set[int]) -> list[Emitted]:
@@ -114,11 +118,18 @@ def _attend(scores: _Scores, values: LazyTensor, lead: int) -> LazyTensor:
     if scores.p and has_batch(queries.shape[0]):
         parts[0] = writer.for_each_example(parts[0])
     mask, bias, causal = _simplified(scores)
-    settings: dict[str, Any] = {"heads": heads, "kv_heads": heads // copies, "causal": causal, "scale": scale}
+    settings: dict[str, Any] = {
+        "heads": heads,
+        "kv_heads": heads // copies,
+        "causal": causal,
+        "scale": scale,
+    }
     if scores.p:
         settings |= {"p": scores.p, "draw": scores.draw}
         writer.draws[scores.draw] = Draw("attention", scores.shape, lead, scores.p)
-    result = writer.emit("attention", mask, bias, *_packed(parts, {size, keys.shape[2]}), **settings)
+    result = writer.emit(
+        "attention", mask, bias, *_packed(parts, {size, keys.shape[2]}), **settings
+    )
     return LazyTensor.over(result, [time, queries.shape[0], size], lead).permute(1, 0, 2)
 
 
@@ -136,7 +147,9 @@ def _attention(
 ) -> LazyTensor:
     leading, times = call.shape[:-2], (queries.shape[-2], keys.shape[-2])
     if any(map(has_batch, (*times, queries.shape[-1], values.shape[-1]))):
-        raise MixesExamples("attends along the batch axis", "Check batch_first, and the order of axes")
+        raise MixesExamples(
+            "attends along the batch axis", "Check batch_first, and the order of axes"
+        )
 
     def with_all_heads(x: LazyTensor) -> LazyTensor:
         if grouped and x.shape[-3] != leading[-1]:
@@ -154,7 +167,9 @@ def _attention(
         scores = replace(scores, bias=mask) if is_bias else replace(scores, mask=mask)
     lead = common_lead(x for x in (queries, keys, values, mask) if x is not None)
     if p and call.writer.training:
-        scores = replace(scores, p=p, draw=call.writer.draw(Draw("attention", scores.shape, lead, p)))
+        scores = replace(
+            scores, p=p, draw=call.writer.draw(Draw("attention", scores.shape, lead, p))
+        )
     return _attend(scores, values, lead).reshape(*call.shape)
 
 
@@ -184,7 +199,9 @@ def follow(name: str, args: Sequence[Any], result: Any) -> None:
     leading, times = result.shape[:-2], result.shape[-2:]
     if name in ("matmul", "bmm") and min(args[0].ndim, args[1].ndim) >= 2:
         if min(times) >= _FEWEST_QUERIES and not any(map(has_batch, times)):
-            result.source.pattern = _Scores(_by_head(args[0], leading), _by_head(args[1].mT, leading))
+            result.source.pattern = _Scores(
+                _by_head(args[0], leading), _by_head(args[1].mT, leading)
+            )
         return
     if name in ("add", "mul") and not _scores_in(args[0]):
         args = [args[1], args[0], *args[2:]]
@@ -193,7 +210,9 @@ def follow(name: str, args: Sequence[Any], result: Any) -> None:
         result.source.pattern = _next_step(scores, name, args[1:], result)
 
 
-def _next_step(scores: _Scores, name: str, others: Sequence[Any], result: LazyTensor) -> _Scores | None:
+def _next_step(
+    scores: _Scores, name: str, others: Sequence[Any], result: LazyTensor
+) -> _Scores | None:
     def like_scores(x: LazyTensor) -> LazyTensor:
         return _by_head(x, result.shape[:-2], *result.shape[-2:])
 
@@ -210,10 +229,19 @@ def _next_step(scores: _Scores, name: str, others: Sequence[Any], result: LazyTe
         factor = factor if name == "mul" else 1 / factor
         bias = scores.bias and scores.bias * factor
         return replace(scores, scale=scores.scale * factor, bias=bias) if factor > 0 else None
-    if name == "add" and isinstance(others[0], LazyTensor) and others[0].divisor is None and others[1] == 1:
+    if (
+        name == "add"
+        and isinstance(others[0], LazyTensor)
+        and others[0].divisor is None
+        and others[1] == 1
+    ):
         bias = like_scores(others[0])
         return replace(scores, bias=scores.bias + bias if scores.bias else bias)
-    if name == "masked_fill" and (value := number(others[1])) is not None and value <= _AS_GOOD_AS_INFINITE:
+    if (
+        name == "masked_fill"
+        and (value := number(others[1])) is not None
+        and value <= _AS_GOOD_AS_INFINITE
+    ):
         mask = like_scores(others[0].eq(0)) * (scores.mask or 1)
         # A finite value gives equal weights where a whole row is masked, and ours would be 0.
         array = _compact(mask).array

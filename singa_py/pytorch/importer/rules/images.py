@@ -26,7 +26,9 @@ def weights_of(*tensors: LazyTensor | None) -> list[Emitted | None]:
     return [x and x.dense() for x in tensors]
 
 
-def each_in_example(x: LazyTensor, rank: int, function: Callable[[int, Emitted], Emitted]) -> Emitted:
+def each_in_example(
+    x: LazyTensor, rank: int, function: Callable[[int, Emitted], Emitted]
+) -> Emitted:
     """Applies an op that takes one item of `rank` axes, where an example may have several, as it
     has after `view(batch * frames, ...)`. The function also gets the item's number."""
     count, shape = per_example(math.prod(x.shape[:-rank])), x.shape[-rank:]
@@ -39,7 +41,13 @@ def each_in_example(x: LazyTensor, rank: int, function: Callable[[int, Emitted],
 
 
 def _convolved(
-    call: AtenCall, op: str, x: LazyTensor, weight: LazyTensor, bias: LazyTensor | None, groups: int, **window: Any
+    call: AtenCall,
+    op: str,
+    x: LazyTensor,
+    weight: LazyTensor,
+    bias: LazyTensor | None,
+    groups: int,
+    **window: Any,
 ) -> LazyTensor:
     axes = weight.ndim - 2
     if any(map(has_batch, x.shape[-axes - 1 :])):
@@ -54,7 +62,9 @@ def _convolved(
         result = image.then(op, *weights_of(weight.unsqueeze(2), bias), groups=groups, **window)
         return x.like(result, [call.shape[1], x.shape[0], call.shape[2]]).permute(1, 0, 2)
     weights = weights_of(weight, bias)
-    result = each_in_example(x, axes + 1, lambda _, y: y.then(op, *weights, groups=groups, **window))
+    result = each_in_example(
+        x, axes + 1, lambda _, y: y.then(op, *weights, groups=groups, **window)
+    )
     return x.like(result, call.shape)
 
 
@@ -63,14 +73,18 @@ def _conv(
     call: AtenCall, x: LazyTensor, weight: LazyTensor, bias: LazyTensor | None, *options: Any
 ) -> LazyTensor:
     stride, padding, dilation, groups = options
-    return _convolved(call, "conv", x, weight, bias, groups, stride=stride, padding=padding, dilation=dilation)
+    return _convolved(
+        call, "conv", x, weight, bias, groups, stride=stride, padding=padding, dilation=dilation
+    )
 
 
 @rule("conv_transpose1d conv_transpose2d")
 def _conv_transpose(
     call: AtenCall, x: LazyTensor, weight: LazyTensor, bias: LazyTensor | None, *options: Any
 ) -> LazyTensor:
-    window = dict(zip(("stride", "padding", "output_padding", "groups", "dilation"), options, strict=True))
+    window = dict(
+        zip(("stride", "padding", "output_padding", "groups", "dilation"), options, strict=True)
+    )
     return _convolved(call, "conv_transpose", x, weight, bias, **window)
 
 
@@ -121,13 +135,17 @@ def _max_pool(axes: int) -> Callable[..., Any]:
         places = np.zeros((1, 1), np.int64)
         for taps, length in zip(windows.taps, x.shape[-axes:], strict=True):
             is_inside = (taps >= 0) & (taps < length)
-            taps = np.where(is_inside, taps, np.take_along_axis(taps, is_inside.argmax(1)[:, None], 1))
+            taps = np.where(
+                is_inside, taps, np.take_along_axis(taps, is_inside.argmax(1)[:, None], 1)
+            )
             places = places[:, None, :, None] * length + taps[None, :, None, :]
             places = places.reshape(-1, math.prod(places.shape[2:]))
         flat, table = x.reshape(*x.shape[:-axes], -1), constant(call.writer, places)
         values = indexed(flat, [*[None] * (flat.ndim - 1), table], "max pooling")
         best = largest(values, [-1])
-        positions = gathered(table.expand(*values.shape), -1, first_position(values, best, -1), "max pooling")
+        positions = gathered(
+            table.expand(*values.shape), -1, first_position(values, best, -1), "max pooling"
+        )
         return [y.reshape(*call.shape) for y in (best, positions)[: len(call.results)]]
 
     return apply
@@ -138,9 +156,13 @@ def _avg_pool(axes: int) -> Callable[..., Any]:
         kernel, stride, padding, _, counts_padding, divisor = (*options, None)[:6]
         windows = _Windows(x, call.shape[-axes:], kernel, stride, padding, [1])
         counts = np.ones((), np.int64)
-        for taps, length, before in zip(windows.taps, x.shape[-axes:], windows.padding, strict=True):
+        for taps, length, before in zip(
+            windows.taps, x.shape[-axes:], windows.padding, strict=True
+        ):
             margin = before if counts_padding else 0
-            counts = np.multiply.outer(counts, ((taps >= -margin) & (taps < length + margin)).sum(1))
+            counts = np.multiply.outer(
+                counts, ((taps >= -margin) & (taps < length + margin)).sum(1)
+            )
         factors = math.prod(windows.kernel) / (np.array(divisor) if divisor else counts)
         mean = windows.pooled("avg", 0)
         return mean if (factors == 1).all() else mean * constant(call.writer, factors)
@@ -151,7 +173,9 @@ def _avg_pool(axes: int) -> Callable[..., Any]:
 def _adaptive_pool(kind: str) -> Callable[..., Any]:
     def apply(call: AtenCall, x: LazyTensor, size: list[int]) -> list[LazyTensor | None]:
         """Without the indices."""
-        return [_over_planes(x, size, "adaptive_pool", kind=kind, size=size), None][: len(call.results)]
+        return [_over_planes(x, size, "adaptive_pool", kind=kind, size=size), None][
+            : len(call.results)
+        ]
 
     apply.__doc__ = apply.__doc__ if kind == "max" else None
     return apply
@@ -165,17 +189,23 @@ for _kind in ("avg", "max"):
 
 
 @rule("avg_pool3d")
-def _avg_pool3d(call: AtenCall, x: LazyTensor, kernel: Any, stride: Any, padding: Any, *options: Any) -> Any:
+def _avg_pool3d(
+    call: AtenCall, x: LazyTensor, kernel: Any, stride: Any, padding: Any, *options: Any
+) -> Any:
     """Along its first axis alone, as `LocalResponseNorm` uses it."""
     window = [_per_axis(sizes, 3) for sizes in (kernel, stride or kernel, padding)]
     if [sizes[1:] for sizes in window] != [[1, 1], [1, 1], [0, 0]]:
         raise Unsupported("pooling over three axes is not supported")
     flat = call._replace(shape_of=lambda _: (*call.shape[:-2], math.prod(call.shape[-2:])))
     planes = x.reshape(*x.shape[:-2], -1)
-    return _avg_pool(2)(flat, planes, *(sizes[:2] for sizes in window), *options).reshape(*call.shape)
+    return _avg_pool(2)(flat, planes, *(sizes[:2] for sizes in window), *options).reshape(
+        *call.shape
+    )
 
 
-def _upsampled(call: AtenCall, x: LazyTensor, size: Any, factors: Any, **settings: Any) -> LazyTensor:
+def _upsampled(
+    call: AtenCall, x: LazyTensor, size: Any, factors: Any, **settings: Any
+) -> LazyTensor:
     return _over_planes(x, call.shape[2:], "upsample", size=size, scale_factor=factors, **settings)
 
 

@@ -65,7 +65,9 @@ class _Selection(NamedTuple):
             positions = index if positions.number == 0 else positions * size + index
         order = [*others[:first], *axes, *others[first:]]
         blocks = _count(before), length, _count(after)
-        return cls(x.permute(*order), order, blocks, positions.expand(*shape), (*before, *shape, *after))
+        return cls(
+            x.permute(*order), order, blocks, positions.expand(*shape), (*before, *shape, *after)
+        )
 
     @property
     def lead(self) -> int:
@@ -190,19 +192,29 @@ def _gather(call: AtenCall, x: LazyTensor, axis: int, index: LazyTensor, _: Any)
     return gathered(x, axis, index, "gather")
 
 
-def _scattered(x: LazyTensor, axis: int, index: LazyTensor, values: Operand, adds: bool) -> LazyTensor:
-    values = _cut_to(values, index.shape) if isinstance(values, LazyTensor) else constant(x.writer, values)
+def _scattered(
+    x: LazyTensor, axis: int, index: LazyTensor, values: Operand, adds: bool
+) -> LazyTensor:
+    values = (
+        _cut_to(values, index.shape)
+        if isinstance(values, LazyTensor)
+        else constant(x.writer, values)
+    )
     return put(x, _as_indices(x, axis % x.ndim, index), values, adds, "scatter")
 
 
 @rule("scatter.src scatter.value")
-def _scatter(call: AtenCall, x: LazyTensor, axis: int, index: LazyTensor, values: Operand) -> LazyTensor:
+def _scatter(
+    call: AtenCall, x: LazyTensor, axis: int, index: LazyTensor, values: Operand
+) -> LazyTensor:
     """A place that is set twice gets the mean."""
     return _scattered(x, axis, index, values, adds=False)
 
 
 @rule("scatter_add")
-def _scatter_add(call: AtenCall, x: LazyTensor, axis: int, index: LazyTensor, values: LazyTensor) -> LazyTensor:
+def _scatter_add(
+    call: AtenCall, x: LazyTensor, axis: int, index: LazyTensor, values: LazyTensor
+) -> LazyTensor:
     return _scattered(x, axis, index, values, adds=True)
 
 
@@ -235,10 +247,16 @@ def _one_hot(call: AtenCall, x: LazyTensor, classes: int) -> LazyTensor:
 
 def _rows_of(table: LazyTensor, ids: LazyTensor, padding: int | None, sparse: bool) -> LazyTensor:
     (rows, width), source, writer = table.shape, ids.source, table.writer
-    is_parameter = table.source.op == "tensor" and table.source.shape == table.shape and table.is_in_order
+    is_parameter = (
+        table.source.op == "tensor" and table.source.shape == table.shape and table.is_in_order
+    )
     table.example_axis(0, "looks up rows")
     numbers = source.array if source.array is None else source.array.ravel().astype(np.int64)
-    if numbers is not None and 0 <= numbers[0] <= rows - len(numbers) and (np.diff(numbers) == 1).all():
+    if (
+        numbers is not None
+        and 0 <= numbers[0] <= rows - len(numbers)
+        and (np.diff(numbers) == 1).all()
+    ):
         # Positions in order are a slice, whose gradient needs no look-up.
         found = table.slice(0, int(numbers[0]), int(numbers[-1]) + 1).dense()
     elif is_parameter and (source.is_batched or numbers is not None):
@@ -248,7 +266,10 @@ def _rows_of(table: LazyTensor, ids: LazyTensor, padding: int | None, sparse: bo
     else:
         found = table.dense().then("take", writer.ids(source, rows, "an embedding"), axis=0)
     # Each id has become a row, wherever the views of the ids have put it.
-    axes = [tuple(f if f.is_examples else Factor(f.size, f.stride * width) for f in axis) for axis in ids.axes]
+    axes = [
+        tuple(f if f.is_examples else Factor(f.size, f.stride * width) for f in axis)
+        for axis in ids.axes
+    ]
     result = LazyTensor(found, (*axes, (Factor(width, 1),) * (width > 1)))
     if padding is None or padding < 0 or not found.needs_gradient:
         return result
@@ -282,7 +303,9 @@ def _embedding_bag(
     size = offsets.source.settings.get("step") if offsets.source.op == "example_numbers" else None
     if not size or scales or offsets.shape[0] * size != ids.shape[0]:
         cure = "Pass a matrix of ids, padded with padding_idx"
-        raise Unsupported("an EmbeddingBag with offsets or scale_grad_by_freq is not supported", cure)
+        raise Unsupported(
+            "an EmbeddingBag with offsets or scale_grad_by_freq is not supported", cure
+        )
     ids = ids.reshape(-1, size)
     rows = _rows_of(table, ids, None, sparse)
     rows = rows if weights is None else rows * weights.reshape(-1, size, 1)

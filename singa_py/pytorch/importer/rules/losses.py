@@ -48,7 +48,11 @@ def _reduced(
 
 @rule("cross_entropy_loss")
 def _cross_entropy(
-    call: AtenCall, scores: LazyTensor, labels: LazyTensor, weights: LazyTensor | None, *options: Any
+    call: AtenCall,
+    scores: LazyTensor,
+    labels: LazyTensor,
+    weights: LazyTensor | None,
+    *options: Any,
 ) -> Any:
     reduction, ignored, smoothing = options
     if call.types[1].is_floating_point or not (weights is None or is_constant(weights)):
@@ -69,7 +73,11 @@ def _cross_entropy(
 
 @rule("nll_loss nll_loss_nd")
 def _nll_loss(
-    call: AtenCall, scores: LazyTensor, labels: LazyTensor, weights: LazyTensor | None, *options: Any
+    call: AtenCall,
+    scores: LazyTensor,
+    labels: LazyTensor,
+    weights: LazyTensor | None,
+    *options: Any,
 ) -> LazyTensor:
     reduction, ignored = options
     scores, is_counted = scores.movedim(min(1, scores.ndim - 1), -1), labels.ne(ignored)
@@ -83,7 +91,10 @@ def _nll_loss(
 
 @formula("binary_cross_entropy")
 def _binary_cross_entropy(
-    x: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None = None, reduction: int = _MEAN
+    x: torch.Tensor,
+    targets: torch.Tensor,
+    weights: torch.Tensor | None = None,
+    reduction: int = _MEAN,
 ) -> torch.Tensor:
     # The gradient is stated apart, as that of the logarithms would be NaN at 0 and at 1.
     p = x.detach()

@@ -103,7 +103,12 @@ def _randint(*bounds_and_size: Any, dtype: torch.dtype = torch.int64, **_: Any) 
 
 @formula("rrelu_with_noise")
 def _rrelu(
-    x: torch.Tensor, slopes: torch.Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, *_: Any
+    x: torch.Tensor,
+    slopes: torch.Tensor,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    *_: Any,
 ) -> torch.Tensor:
     drawn = _uniform(x, low, high) if training else (low + high) / 2
     return x * slopes.copy_(torch.where(x > 0, 1.0, drawn))

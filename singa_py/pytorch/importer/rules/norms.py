@@ -16,7 +16,9 @@ from singa_py.pytorch.importer.tensors import LazyTensor
 Weight = LazyTensor | None
 
 
-def _over_last_axes(op: str, x: LazyTensor, shape: list[int], eps: float, *weights: Weight) -> LazyTensor:
+def _over_last_axes(
+    op: str, x: LazyTensor, shape: list[int], eps: float, *weights: Weight
+) -> LazyTensor:
     rows = x.reshape(*x.shape[: x.ndim - len(shape)], math.prod(shape))
     rows.example_axis(-1, "normalises")
     vectors = weights_of(*(weight and weight.reshape(-1) for weight in weights))
@@ -31,7 +33,9 @@ def _layer_norm(
 
 
 @rule("rms_norm")
-def _rms_norm(call: AtenCall, x: LazyTensor, shape: list[int], weight: Weight, eps: float | None) -> LazyTensor:
+def _rms_norm(
+    call: AtenCall, x: LazyTensor, shape: list[int], weight: Weight, eps: float | None
+) -> LazyTensor:
     return _over_last_axes("rms_norm", x, shape, RMS_EPS if eps is None else eps, weight)
 
 
@@ -61,7 +65,9 @@ def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, *options: Any) -> to
 
 
 @rule("batch_norm")
-def _batch_norm(call: AtenCall, x: LazyTensor, weight: Weight, bias: Weight, *options: Any) -> LazyTensor:
+def _batch_norm(
+    call: AtenCall, x: LazyTensor, weight: Weight, bias: Weight, *options: Any
+) -> LazyTensor:
     """With a `momentum`. Its statistics are those of a grain."""
     *running, from_batch, momentum, eps = options
     writer, channels = call.writer, x.shape[1]

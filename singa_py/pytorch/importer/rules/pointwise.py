@@ -73,7 +73,9 @@ _UNARY: dict[str, Callable[[LazyTensor], LazyTensor]] = {
     "isinf": lambda x: x.map("abs").eq(math.inf),
     "logical_not": lambda x: x.eq(0),
 }
-_AS_IN_GRAPH = "abs cos erf exp floor hardsigmoid hardswish log relu relu6 sigmoid silu sin sqrt tanh"
+_AS_IN_GRAPH = (
+    "abs cos erf exp floor hardsigmoid hardswish log relu relu6 sigmoid silu sin sqrt tanh"
+)
 
 _BINARY: dict[str, Callable[[LazyTensor, Any], LazyTensor]] = {
     "mul": lambda a, b: a * b,
@@ -191,7 +193,9 @@ rule("minimum")(_extreme("minimum"))
 
 
 @rule("clamp clamp_min")
-def _clamp(call: AtenCall, x: LazyTensor, low: Operand | None, high: Operand | None = None) -> LazyTensor:
+def _clamp(
+    call: AtenCall, x: LazyTensor, low: Operand | None, high: Operand | None = None
+) -> LazyTensor:
     x = x if low is None else pointwise("maximum", x, low)
     return x if high is None else pointwise("minimum", x, high)
 

@@ -53,7 +53,9 @@ def _matmul(call: AtenCall, a: LazyTensor, b: LazyTensor) -> LazyTensor:
 
 
 @rule("linear")
-def _linear(call: AtenCall, x: LazyTensor, weight: LazyTensor, bias: LazyTensor | None) -> LazyTensor:
+def _linear(
+    call: AtenCall, x: LazyTensor, weight: LazyTensor, bias: LazyTensor | None
+) -> LazyTensor:
     if weight.ndim == 1:
         return matmul(x, weight) + (0 if bias is None else bias)
     return matmul(x, weight.mT, bias)

@@ -14,13 +14,17 @@ from singa_py.pytorch.importer.tensors import LazyTensor, common_lead, concat, s
 from singa_py.pytorch.importer.writer import Emitted
 
 
-def _direction(op: str, x: LazyTensor, weights: list[Any], initial: list[LazyTensor], **settings: bool) -> LazyTensor:
+def _direction(
+    op: str, x: LazyTensor, weights: list[Any], initial: list[LazyTensor], **settings: bool
+) -> LazyTensor:
     """One direction of one layer, from (sequences, time, features)."""
     lead, count = common_lead([x, *initial]), per_example(x.shape[0])
 
     def run(number: int, sequence: Emitted) -> Emitted:
         states = [
-            None if y.number == 0 else LazyTensor.over(y.dense(), [count, y.shape[1]]).select(0, number).dense()
+            None
+            if y.number == 0
+            else LazyTensor.over(y.dense(), [count, y.shape[1]]).select(0, number).dense()
             for y in initial
         ]
         return sequence.then(op, *weights, *states, **settings)
@@ -30,14 +34,18 @@ def _direction(op: str, x: LazyTensor, weights: list[Any], initial: list[LazyTen
 
 
 @rule("lstm.input gru.input")
-def _recurrent(call: AtenCall, x: LazyTensor, first: Any, tensors: list[LazyTensor], *options: Any) -> Any:
+def _recurrent(
+    call: AtenCall, x: LazyTensor, first: Any, tensors: list[LazyTensor], *options: Any
+) -> Any:
     """Of padded, not packed, sequences."""
     has_biases, layers, p, training, bidirectional, batch_first = options
     op, initial = ("lstm", first) if isinstance(first, list) else ("gru", [first])
     directions, units, each = 1 + bidirectional, initial[-1].shape[-1], 2 + 2 * has_biases
     x = x if batch_first else x.permute(1, 0, 2)
     if any(map(has_batch, x.shape[1:])):
-        raise MixesExamples("takes them for the steps of a sequence", "Check the layer's batch_first")
+        raise MixesExamples(
+            "takes them for the steps of a sequence", "Check the layer's batch_first"
+        )
     if len(tensors) != each * layers * directions:
         return NotImplemented  # it has projections
     with_cells = op == "lstm" and 2 not in call.unused

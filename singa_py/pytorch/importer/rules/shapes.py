@@ -143,10 +143,14 @@ def _roll(call: AtenCall, x: LazyTensor, shifts: list[int], axes: list[int]) -> 
     return x
 
 
-def padded(x: LazyTensor, widths: Sequence[int], mode: str = "constant", value: float = 0) -> LazyTensor:
+def padded(
+    x: LazyTensor, widths: Sequence[int], mode: str = "constant", value: float = 0
+) -> LazyTensor:
     """`widths` are as for `F.pad`: before and after each axis, from the last back."""
     shape, own = list(x.shape), []
-    for axis, sides in zip(reversed(range(x.ndim)), zip(widths[::2], widths[1::2], strict=True), strict=False):
+    for axis, sides in zip(
+        reversed(range(x.ndim)), zip(widths[::2], widths[1::2], strict=True), strict=False
+    ):
         if any(sides):
             x.example_axis(axis, "pads")
         own += sides if shape[axis] != BATCH else ()
@@ -155,7 +159,9 @@ def padded(x: LazyTensor, widths: Sequence[int], mode: str = "constant", value: 
 
 
 @rule("pad")
-def _pad(call: AtenCall, x: LazyTensor, widths: list[int], mode: str, value: float | None) -> LazyTensor:
+def _pad(
+    call: AtenCall, x: LazyTensor, widths: list[int], mode: str, value: float | None
+) -> LazyTensor:
     return padded(x, widths, mode, value or 0)
 
 
@@ -167,7 +173,9 @@ def _constant_pad(call: AtenCall, x: LazyTensor, widths: list[int], value: float
 def _full(call: AtenCall, value: float) -> LazyTensor:
     if 0 in call.shape:
         raise Unsupported("a tensor with no elements is not supported")
-    return constant(call.writer, torch.tensor(value, dtype=torch.float64).to(call.dtype).numpy()).expand(*call.shape)
+    return constant(
+        call.writer, torch.tensor(value, dtype=torch.float64).to(call.dtype).numpy()
+    ).expand(*call.shape)
 
 
 @rule("zeros zeros_like new_zeros empty empty_like new_empty empty_strided", reads_only_shape=True)
@@ -205,4 +213,6 @@ def _arange(call: AtenCall, *bounds: int) -> LazyTensor:
 
 def positions_along(writer: Writer, shape: Sequence[int], axis: int) -> LazyTensor:
     """0, 1, 2... along one axis, for broadcasting against `shape`."""
-    return constant(writer, np.arange(shape[axis])).reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+    return constant(writer, np.arange(shape[axis])).reshape(
+        -1, *[1] * (len(shape) - 1 - axis % len(shape))
+    )
