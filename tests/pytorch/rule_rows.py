@@ -252,7 +252,7 @@ def indexing():
         "index_select": lambda x: x.index_select(2, torch.tensor([1, 1, 5])),
         "one_hot": lambda x, n: F.one_hot(n, 8) * x,
         "scatter": lambda x, n: (
-            x.scatter(2, n[..., None], 2.0) + torch.zeros_like(x).scatter_(2, n[..., None], x)
+            x.scatter(2, n[..., None], 2.0) + torch.zeros_like(x).scatter_(2, n[..., None], x[..., :1])
         ),
         "scatter_add": lambda x, n: x.scatter_add(1, n[..., None].expand_as(x), x.sin()),
         "index_add": lambda x: x.index_add(1, pairs[0], x[:, pairs[1]]),

@@ -50,6 +50,8 @@ class Captured(NamedTuple):
     reads: list[ValueRead]
     places: list[Place | None]
     """A node's `custom` metadata has an index into these."""
+    batch_fixed_by: tuple[Place | None, str] | None
+    """The function of PyTorch's, if any, that took the batch size for a constant."""
 
 
 class _Reading(TorchFunctionMode):
@@ -66,6 +68,18 @@ class _Reading(TorchFunctionMode):
         return result
 
 
+def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.flatten()[indices.flatten()]
+    shape = list(torch.broadcast_shapes(input.narrow(dim, 0, 1).shape, indices.shape))
+    indices, shape[dim] = indices.expand(shape), input.size(dim)
+    return input.expand(shape).gather(dim, indices)
+
+
+_TRACEABLE: dict[str, Callable[..., Any]] = {"take_along_dim": _take_along_dim}
+"""PyTorch's own forms of these would fix the batch size."""
+
+
 class _Tracing(TorchFunctionMode):
     """Repeats the answers of `_Reading`, and marks each node with the user's line."""
 
@@ -75,6 +89,8 @@ class _Tracing(TorchFunctionMode):
         self.reads: list[ValueRead] = []
         self.tensors: list[torch.Tensor] = []
         self.places: dict[Place | None, int] = {}
+        self.batch: Any = None
+        self.fixed_by: tuple[Place | None, str] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -88,8 +104,12 @@ class _Tracing(TorchFunctionMode):
             self.reads.append(ValueRead(place, func, len(tensors), known[0] if known else False))
             self.tensors += [x.clone() for x in tensors]
             return known.popleft() if known else False
+        was_free = not self.batch.node.expr.is_number
         with fx_traceback.annotate({"place": self.places.setdefault(place, len(self.places))}):
-            return func(*args, **(kwargs or {}))
+            result = _TRACEABLE.get(func.__name__, func)(*args, **(kwargs or {}))
+        if was_free and self.batch.node.expr.is_number:
+            self.fixed_by = place, func.__name__
+        return result
 
 
 class _Traced(torch.nn.Module):
@@ -197,6 +217,7 @@ def capture(
     tracing, names = _Tracing(answers), []
 
     def run(columns: list[torch.Tensor]) -> list[torch.Tensor]:
+        tracing.batch = columns[0].size(0)
         with _assignments_as_copies(module), tracing:
             returned = call_module(module, dict(zip(given, columns, strict=True)))
         results = results_in(returned, own_loss)
@@ -212,7 +233,7 @@ def capture(
             )
     except Exception as error:
         raise ImportRefused([*found, _export_problem(module, error)]) from error
-    return Captured(exported, names, tracing.reads, list(tracing.places)), found
+    return Captured(exported, names, tracing.reads, list(tracing.places), tracing.fixed_by), found
 
 
 def _export_problem(module: torch.nn.Module, error: Exception) -> Problem:

@@ -80,7 +80,7 @@ class Walk:
         inputs = [_fake(node) for node in nodes[-len(columns) :]]
         sizes = Sizes(inputs)
         self._translator = translator = Translator(writer, sizes, inputs[0].fake_mode, fuses)
-        self.problems = list(sizes.problems(self._home))
+        self.problems = list(sizes.problems(self._home, captured.batch_fixed_by))
         for name, node in tensor_nodes(captured).items():
             if node.users and (binding := bind_tensor(name)):
                 translator.bind(_fake(node), binding)

@@ -85,7 +85,7 @@ class _Mode:
 
     def _add_output(self, output: Held) -> None:
         self.results["output"] = output.source
-        if isinstance(output, LazyTensor) and output.batch_axis is None:
+        if isinstance(output, LazyTensor) and output.batch_axis is None and output.source.op != "refused":
             what = "the module's output has no row for each example"
             self._refuse(output.source.place, what, "Check its axes, and keep each example apart")
         elif isinstance(output, LazyTensor):

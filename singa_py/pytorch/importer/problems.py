@@ -43,7 +43,7 @@ def is_users(file: str) -> bool:
 def current_place() -> Place | None:
     """The innermost line of the user's that is running inside the importer's call of the module."""
     frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_name != "call_module":
+    while frame and frame.f_globals.get("__name__") != f"{__package__}.calling":
         if is_users(frame.f_code.co_filename):
             return Place(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back

@@ -67,7 +67,7 @@ class Sizes:
             )
         return shape
 
-    def problems(self, home: Place) -> Iterator[Problem]:
+    def problems(self, home: Place, fixed_by: tuple[Place | None, str] | None) -> Iterator[Problem]:
         """Where the user's code has relied on the size of the traced batch."""
         places = [
             Place(frame.filename, frame.lineno)
@@ -76,6 +76,10 @@ class Sizes:
             and is_users(getattr(frame, "filename", "<frozen"))
             if any(self._at(guard.expr, batch) == False for batch in _PROBES)  # noqa: E712 (SymPy)
         ]
+        if fixed_by:
+            what = f"this use of {fixed_by[1]} holds only for one batch size"
+            yield Problem(fixed_by[0] or home, what, "Check its shapes, or write it with other ops")
+            return
         for place in places or [home] * self.is_batch_fixed:
             yield Problem(
                 place,
