@@ -192,7 +192,7 @@ def _with_outcomes(
 
 def _layers(run: RunLog, loaded: Run | None) -> LayerTable | str:
     """Only a static model that has finished can be built without its data."""
-    is_python = "python" in run.job.get("model", {})
+    is_python = "layers" not in run.job.get("model", {})
     try:
         if loaded is not None and loaded._trained.is_static:
             with loaded._trained.explaining(None):

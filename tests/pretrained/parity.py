@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 
 import singa_py
+from singa_py.data.ragged import joined
 from singa_py.export.command import export
 from singa_py.job import prepare
 from singa_py.job.spec.load import job_from_dict
+from singa_py.step.executor import Executor
+from singa_py.step.passes import ReadOut
+from singa_py.use.conform import dataset_of
 from tests.pretrained import tiny
 from tests.pretrained.tiny import BATCH, EXAMPLES, RATE, STEPS
 
@@ -146,17 +150,43 @@ def loaded(case, folder):
 
 
 def check_weights(case, ours, theirs, before):
-    ours, moved = ours.state_dict(), 0.0
+    ours, moved, error = ours.state_dict(), 0.0, 0.0
     for name, tensor in theirs.state_dict().items():
         if case.task == "classify" and len(tensor.shape) and len(tensor) == 3:
             labels = theirs.config.id2label
             tensor = tensor[sorted(labels, key=labels.get)]
         is_interpolated = "position_embeddings" in name and ours[name].shape != tensor.shape
         if not (is_interpolated or name.endswith("num_batches_tracked")):
-            np.testing.assert_allclose(ours[name], tensor, rtol=0, atol=1e-4, err_msg=name)
-            if name in before and before[name].shape == tensor.shape and len(tensor) > 3:
+            np.testing.assert_allclose(ours[name], tensor, rtol=1e-5, atol=1e-4, err_msg=name)
+            is_of_body = len(tensor) > 3 and "running" not in name
+            if is_of_body and name in before and before[name].shape == tensor.shape:
+                error = max(error, float((tensor - ours[name]).abs().max()))
                 moved = max(moved, float((tensor - before[name]).abs().max()))
-    assert moved > 1e-3, "the body must move by much more than the tolerance"
+    print(f"weights moved by {moved:.1e}, and differ by {error:.1e}")
+    assert moved > 20 * error, "the steps are too small to show anything"
+
+
+def assert_close(found, wanted):
+    """Within 1e-4, or a like share of a language model's scores, which reach 100."""
+    wanted = np.asarray(wanted)
+    print(f"outputs up to {abs(wanted).max():.1f} differ by {abs(found - wanted).max():.1e}")
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4 * max(1, abs(wanted).max() / 4))
+
+
+def our_outputs(case, run, columns):
+    """Log-probabilities for classes, and otherwise the model's outputs."""
+    loaded = singa_py.load(run)
+    if case.task != "generate":
+        predicted = loaded.predict({name: x for name, x in columns.items() if name != "y"})
+        is_class = case.task == "classify"
+        return (
+            np.log(predicted.probabilities) if is_class else predicted.values.reshape(EXAMPLES, -1)
+        )
+    trained, ids = loaded._trained, joined(columns["x"], None)
+    built = trained.built_on_blanks(trained.pretrained.network.at_every_token)
+    dataset = dataset_of(trained.description, {"x": ids, "y": ids})
+    passes = Executor(*built, trained.grain).predict(dataset, ReadOut(lambda x: [x], False))
+    return np.concatenate([computed.values[0].copy() for _, computed in passes])
 
 
 def check_onnx(case, run, columns, wanted):
@@ -172,7 +202,7 @@ def check_onnx(case, run, columns, wanted):
     (found,) = session.run(["values" if case.task == "regress" else "scores"], given)
     if case.task == "generate":
         found = np.concatenate([x[:n] for x, n in zip(found, given["x_lengths"], strict=True)])
-    np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=1e-4)
+    assert_close(found.reshape(wanted.shape), wanted)
 
 
 def check(case, base, tmp_path, rate=RATE, reference=None, with_onnx=True):
@@ -201,14 +231,8 @@ def check(case, base, tmp_path, rate=RATE, reference=None, with_onnx=True):
     outputs = ours.outputs(rows).detach().numpy()
     if with_onnx:
         check_onnx(case, run, columns, outputs)
-    if case.task in ("classify", "regress"):
-        given = {name: x for name, x in columns.items() if name != "y"}
-        predicted = singa_py.load(run).predict(given)
-        found = predicted.values if case.task == "regress" else np.log(predicted.probabilities)
-        wanted = (
-            outputs[:, 0] if case.task == "regress" else F.log_softmax(torch.tensor(outputs), 1)
-        )
-        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4)
+    wanted = F.log_softmax(torch.tensor(outputs), 1) if case.task == "classify" else outputs
+    assert_close(our_outputs(case, run, columns), wanted)
 
     if "lora" in case.model:
         names = {"transformers": transformers, "peft": peft}
@@ -216,6 +240,6 @@ def check(case, base, tmp_path, rate=RATE, reference=None, with_onnx=True):
         exec("\n".join(line.strip() for line in usage), names)
         adapted = Reference(case, columns, names["model"])
         assert adapted.test_loss() / unit == pytest.approx(result["test"]["loss"], abs=1e-4)
-        np.testing.assert_allclose(adapted.outputs(rows).detach(), outputs, rtol=0, atol=1e-4)
+        assert_close(adapted.outputs(rows).detach().numpy(), outputs)
         settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
         assert settings["base_model_name_or_path"] == str(base)

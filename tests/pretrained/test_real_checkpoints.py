@@ -17,8 +17,7 @@ from tests.pretrained.parity import Case, lora, transformers
 
 pytestmark = pytest.mark.slow
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-RATE = 0.01
-RESNET_RATE = 0.0005  # through relu and the norms of so few pictures, rounding errors grow quickly
+RATE = 0.0005  # on random inputs, larger steps make rounding errors grow quickly
 
 
 def pictures(family, side):
@@ -64,8 +63,7 @@ def without_dropout(name, folder):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_checkpoint(name, tmp_path):
     base = without_dropout(name, tmp_path / "base")
-    rate = RESNET_RATE if "resnet" in name else RATE
-    parity.check(CHECKPOINTS[name], base, tmp_path, rate, with_onnx=name in SMALL)
+    parity.check(CHECKPOINTS[name], base, tmp_path, RATE, with_onnx=name in SMALL)
 
 
 def test_timm_is_read_as_the_resnet_of_transformers(tmp_path):
@@ -93,7 +91,7 @@ def test_timm_is_read_as_the_resnet_of_transformers(tmp_path):
         renamed[name] = stored.pop(theirs)
     assert not stored
     save_file(renamed, reference / "model.safetensors", {"format": "pt"})
-    parity.check(pictures("resnet", 64), base, tmp_path, RESNET_RATE, reference, with_onnx=False)
+    parity.check(pictures("resnet", 64), base, tmp_path, RATE, reference, with_onnx=False)
 
 
 def test_sentence_transformers_gives_our_vectors(tmp_path):

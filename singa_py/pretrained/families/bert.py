@@ -1,6 +1,7 @@
 """BERT, which MiniLM and E5 also are."""
 
 from functools import partial
+from typing import ClassVar
 
 from singa_py import graph
 from singa_py.graph import Expression
@@ -26,7 +27,7 @@ class Bert(TextFamily, frozen=True, kw_only=True):
     class_name = "Bert"
     prefix = "bert"
     has_types = True
-    optional = ("bert.pooler.dense",)
+    optional: ClassVar[tuple[str, ...]] = ("bert.pooler.dense",)
     spare = ("pooler.dense.weight", "pooler.dense.bias")
     fixed = TextFamily.fixed | {"position_embedding_type": "absolute", "is_decoder": False}
 
