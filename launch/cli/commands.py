@@ -24,6 +24,7 @@ from singa_py.launch.supervise.discovery import names_folder
 from singa_py.launch.train import cluster_overrides, run_from_cli, serve, work
 
 EXAMPLE_JOB = Path(__file__).parents[2] / "configs" / "digits.toml"
+_TASKS = ("classification", "regression", "text", "classify", "regress", "embed", "generate")
 _PATH = click.Path(path_type=Path, readable=False)
 
 _output = functools.partial(click.option, "-o", "--out", type=_PATH)
@@ -248,9 +249,23 @@ def _keygen(file: Path) -> str:
     help="The column to predict, by name or position. Repeat it for several.",
 )
 @click.option(
+    "--text",
+    "texts",
+    metavar="COLUMN",
+    multiple=True,
+    help="Fine-tune a pretrained model on this column's texts or chats. Repeat it for pairs.",
+)
+@click.option(
+    "--pretrained",
+    metavar="NAME",
+    help="The model to fine-tune, on the hub or in a folder.  [default with --text: a small one]",
+)
+@click.option(
     "--task",
-    type=click.Choice(["classification", "regression", "text"], case_sensitive=False),
-    help="[default: what the data looks like]",
+    type=click.Choice(_TASKS, case_sensitive=False),
+    metavar="TASK",
+    help="classify (or classification), regress (or regression), text, or with a pretrained model "
+    "embed or generate.  [default: what the data looks like]",
 )
 @click.option(
     "--validation-share", type=float, metavar="SHARE", help="Of the rows, to validate on."
@@ -263,14 +278,20 @@ def _keygen(file: Path) -> str:
 @_output(default="job.toml", show_default=True, metavar="JOB", help="The job file to write.")
 @_overrides
 def _init(
-    data: str, target: Sequence[str], task: Any, out: Path, overrides: Sequence[str], **keys: Any
-) -> str:
+    data: str, target: Sequence[str], texts: Sequence[str], pretrained: str | None, task: Any,
+    out: Path, overrides: Sequence[str], **keys: Any,
+) -> str:  # fmt: skip
     """Write a job that trains on DATA: a table, a folder of pictures, a LIBSVM file or a text."""
-    from singa_py.job.tools.starter import write_job
+    from singa_py.job.tools import starter, tuning_starter
     from singa_py.job.tools.toml_text import inline
 
     stated = [f"data.{key}={inline(x).as_string()}" for key, x in keys.items() if x is not None]
-    return write_job(data, target, task, out, [*stated, *overrides])
+    stated += overrides
+    task = {"classify": "classification", "regress": "regression"}.get(task, task)
+    is_tuning = texts or pretrained or task in ("embed", "generate")
+    if is_tuning or (not target and not task and tuning_starter.has_chats(data)):
+        return tuning_starter.write_job(data, texts, target, pretrained, task, out, stated)
+    return starter.write_job(data, target, task, out, stated)
 
 
 @_commands.command("check", cls=_Printing)
@@ -351,7 +372,7 @@ def _eval(
     """Measure the model in the folder RUN on DATA, or on the set that its job held out."""
     from singa_py.use.output import format_metrics
 
-    metrics = load(run, overrides=overrides).evaluate(list(data) or None, top_k=top_k)
+    metrics = load(run, overrides=overrides).evaluate([*map(Path, data)] or None, top_k=top_k)
     return format_metrics(metrics, as_json)
 
 
@@ -377,14 +398,18 @@ def _predict(
 
 @_commands.command("sample", cls=_Printing)
 @_run_folder
-@click.option("--prompt", default="", help="The text to continue.")
-@click.option("--length", default=500, show_default=True, help="Characters to add.")
+@click.option("--prompt", default="", help="The text to continue, or to answer.")
+@click.option(
+    "--length", default=500, show_default=True, help="Characters to add, or the most tokens."
+)
 @click.option("--temperature", default=1.0, show_default=True, help="0 takes the likeliest.")
-@click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest characters.")
+@click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest.")
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same text.")
 def _sample(run: Path, **settings: Any) -> str:
-    """Print text from the text model in the folder RUN."""
-    return load(run).sample(**settings)
+    """Print text from the text model in the folder RUN, or a pretrained model's answer."""
+    for piece in load(run).stream(**settings):
+        print(piece, end="", flush=True)
+    return ""
 
 
 @_commands.command("export", cls=_Printing)

@@ -22,6 +22,7 @@ from singa_py.data.sample import needs_float64, sampled
 from singa_py.data.shared import shared
 from singa_py.data.splitting import class_numbers
 from singa_py.errors import JobError
+from singa_py.hub import Repository
 from singa_py.machine import granted_memory
 from singa_py.mapped import chunks, mapping_of
 from singa_py.random import Stream
@@ -54,6 +55,25 @@ class Absent:
         return [f"Absent, and so not read: {path}" for path in self.paths]
 
 
+class PretrainedInputs(NamedTuple):
+    """What a job's pretrained model reads. A model of pictures has no tokens."""
+
+    repository: Repository
+    task: str
+    texts: tuple[str, ...]
+    """The columns of data.text."""
+    max_tokens: int | None
+    """As the job states it."""
+    most_tokens: int = 0
+    vocab_size: int = 0
+    has_types: bool = False
+    channels: int = 0
+
+    @property
+    def reads_text(self) -> bool:
+        return not self.channels
+
+
 @dataclass(frozen=True)
 class Request:
     """What any loader may need to know of a job."""
@@ -82,6 +102,7 @@ class Request:
     legacy: tuple[Legacy, ...] = ()
     target_uses: tuple[TargetUse, ...] = ()
     """In place of `target_use`, if each of several targets has a loss of its own."""
+    pretrained: PretrainedInputs | None = None
 
     def file(self, key: str, name: str) -> DataFile:
         """The file that the job names under `key`."""

@@ -13,7 +13,7 @@ class Lora(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     rank: Annotated[int, Meta(ge=1, le=4096)] = 8
     """The rows of A, and the columns of B."""
-    alpha: Annotated[float, Meta(gt=0, le=1e6)] = 8.0
+    alpha: Annotated[float, Meta(gt=0, le=1_000_000)] = 8.0
     """With `rank`, it scales the added term."""
     targets: Annotated[tuple[Pattern, ...], Meta(min_length=1)] | Pattern | None = None
     """The ends of the names of linear or convolutional layers, such as `["q_proj", "v_proj"]`. One

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,12 @@ from singa_py.data.formats.images.listed import PictureTableEncoding
 from singa_py.data.formats.named_arrays import NamedArraysEncoding
 from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.load import TableEncoding
+from singa_py.data.formats.tokenized.encoding import TokenEncoding
 from singa_py.data.in_memory import as_array, write_npz
 from singa_py.errors import JobError
 from singa_py.job.building.description import Description
+
+_TABLE_PATH = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|xlsx)(\.gz)?", re.IGNORECASE)
 
 
 def files_of(data: object) -> list[DataFile] | None:
@@ -34,10 +38,19 @@ def files_of(data: object) -> list[DataFile] | None:
     return files
 
 
+def _are_texts(data: object) -> bool:
+    """For a model of text: whether these are strings to read, and not the names of files."""
+    strings: Any = data if isinstance(data, list | tuple) else [data]
+    return all(isinstance(x, str) for x in strings) and not all(
+        os.path.isfile(x) or _TABLE_PATH.fullmatch(x) for x in strings
+    )
+
+
 def read(description: Description, data: Any, need_targets: bool) -> Examples:
-    if files := files_of(data):
+    are_texts = isinstance(description.encoding, TokenEncoding) and _are_texts(data)
+    if not are_texts and (files := files_of(data)):
         return description.encoding.read(files, need_targets)
-    if isinstance(description.encoding, TableEncoding | PictureTableEncoding):
+    if isinstance(description.encoding, TableEncoding | PictureTableEncoding | TokenEncoding):
         from singa_py.use.frames import read_frame  # Arrow is slow to import
 
         return read_frame(description.encoding, data, need_targets)

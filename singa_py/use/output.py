@@ -79,7 +79,8 @@ def write_predictions(run: Run, data: list[str], out: Path, keep: Sequence[str] 
         from singa_py.use.written import kept_cells  # Arrow is slow to import
 
         names, kept = kept_cells(run._description.encoding, files, keep)
-    batches, is_ragged = run._predict_in_batches(data), run._description.output_like is not None
+    batches = run._predict_in_batches(list(map(Path, data)))  # strings might be taken for texts
+    is_ragged = run._description.output_like is not None
     first, count, target = next(batches), 0, out.resolve()
     header = _header(_of_example(first, 0) if is_ragged else first, run)
     header = ["example", "position"] * is_ragged + header

@@ -1,24 +1,25 @@
 """What `singa_py.load` returns."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from singa_py.column_names import INPUT, MASK, TARGET
+from singa_py.column_names import INPUT, MASK, MATCH, TARGET
 from singa_py.data.encoding import Targets
 from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.text import TextEncoding
+from singa_py.data.formats.tokenized.encoding import TokenEncoding
 from singa_py.data.outliers import extrapolated
 from singa_py.data.ragged import RaggedRows, flat
 from singa_py.errors import JobError
 from singa_py.job.building.baselines import guessing_scores
 from singa_py.job.building.targets import set_units
 from singa_py.job.sources.sources import load_source
-from singa_py.random import Stream
 from singa_py.step.executor import Executor
 from singa_py.step.passes import ReadOut
 from singa_py.tree import tree_sum
@@ -26,8 +27,11 @@ from singa_py.use import given
 from singa_py.use.conform import conform, dataset_of
 from singa_py.use.metrics import ClassMetrics, TargetMetrics, ValueMetrics
 from singa_py.use.readout import Batch, Readout, readout_of
-from singa_py.use.sampling import draw
+from singa_py.use.sampling import Sampler
 from singa_py.use.trained import Trained
+
+if TYPE_CHECKING:
+    from singa_py.use.answers import Answers
 
 
 class Predictions(NamedTuple):
@@ -37,7 +41,10 @@ class Predictions(NamedTuple):
     """
 
     values: np.ndarray
-    """Labels, or quantities in the units of the training data; a column for each target."""
+    """Labels, or quantities in the units of the training data; a column for each target.
+
+    The task "embed" gives vectors, and "generate" gives answers.
+    """
     probabilities: np.ndarray | None
     """Along the last axis in the order of `Run.classes`. None for quantities."""
     files: list[str] | None
@@ -49,8 +56,8 @@ class Predictions(NamedTuple):
 class Run:
     """A trained model with its preprocessing.
 
-    `data` is a path or a glob, a list of those, an array, or a dict of columns. Bad data raises
-    JobError.
+    `data` is a path or a glob, a list of those, an array, or a dict of columns. A pretrained
+    model of text also takes a list of texts, of pairs or of chats. Bad data raises JobError.
     """
 
     def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
@@ -90,8 +97,15 @@ class Run:
 
     def _predict_in_batches(self, data: Any) -> Iterator[Predictions]:
         trained, readout = self._trained, self._readout
-        self._need_output()
+        if self._answers is None:
+            self._need_output()
         examples = given.read(self._description, data, need_targets=False)
+        if self._answers:
+            answers, notes = self._answers.predict(examples)
+            yield Predictions(answers, None, None, [*examples.notes, *notes])
+            return
+        if trained.job.model.task == "embed" and MATCH not in examples.columns:
+            examples = examples.with_column(MATCH, examples.columns[INPUT])  # it is never computed
         dataset = conform(self._description, trained.loss, examples, with_targets=False)
         notes = self._notes(examples, dataset)
         with trained.explaining(examples):
@@ -123,7 +137,8 @@ class Run:
             raise JobError(f"top_k must be at least 1, not {top_k}.")
         if data is None:
             return self._evaluate(self._held_out(), top_k)
-        return self._evaluate(given.read(self._description, data, self._reads_y), top_k)
+        need_targets = self._reads_y or self._trained.job.model.task == "embed"
+        return self._evaluate(given.read(self._description, data, need_targets), top_k)
 
     @property
     def _reads_y(self) -> bool:
@@ -218,9 +233,18 @@ class Run:
         source.splits[split].notes.extend(source.remarks)
         return source.splits[split]
 
+    @functools.cached_property
+    def _answers(self) -> "Answers | None":
+        encoding = self._description.encoding
+        if not isinstance(encoding, TokenEncoding) or encoding.task.name != "generate":
+            return None
+        from singa_py.use.answers import Answers  # other runs need no family's code
+
+        return Answers(self._trained, encoding)
+
     def sample(
         self,
-        prompt: str = "",
+        prompt: str | list[dict[str, str]] = "",
         *,
         length: int = 500,
         temperature: float = 1.0,
@@ -229,18 +253,46 @@ class Run:
     ) -> str:
         """The prompt and `length` more characters from a text model, the same on any machine.
 
-        Each is drawn from the `top_k` likeliest. A temperature of 0 takes the likeliest.
+        Each is drawn from the `top_k` likeliest. A temperature of 0 takes the likeliest. The task
+        "generate" gives the answer to a prompt or a chat, of at most `length` tokens.
         """
+        return "".join(
+            self.stream(prompt, length=length, temperature=temperature, top_k=top_k, seed=seed)
+        )
+
+    def stream(
+        self,
+        prompt: str | list[dict[str, str]] = "",
+        *,
+        length: int = 500,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        seed: int = 0,
+    ) -> Iterator[str]:
+        """The text of `sample`. A pretrained model gives it in pieces, as it computes them."""
+        sampler = Sampler(length, temperature, top_k, seed)
+        if self._answers:
+            return self._answers.stream(prompt, sampler)
+        return iter([self._characters(prompt, sampler)])
+
+    def _characters(self, prompt: object, sampler: Sampler) -> str:
         trained, encoding = self._trained, self._description.encoding
+        if isinstance(encoding, TokenEncoding):
+            raise JobError(
+                f'The task of {trained.folder} is not "generate". Use predict, not sample.'
+            )
         if not isinstance(encoding, TextEncoding):
             raise JobError(f"{trained.folder} was not trained on text. Use predict, not sample.")
+        if not isinstance(prompt, str):
+            raise JobError("A model of characters takes no chat. Give the prompt as a text.")
         self._need_output()
         # A character that was only ever a target may have no row in the embedding.
         vocabulary = encoding.vocabulary[: max(self._description.columns[INPUT].extremes or ()) + 1]
         if encoding.is_bytes:
             prompt = prompt.encode(errors="surrogateescape").decode("latin-1")
-        _check_sampling(prompt, vocabulary, length, temperature, top_k, seed)
-        stream = Stream(seed).split("sample")
+        if unseen := sorted(set(prompt) - set(vocabulary)):
+            shown = ", ".join(map(repr, unseen))
+            raise JobError(f"The prompt holds {shown}, which training never saw. Leave that out.")
         # With no prompt, start as if after a newline.
         ids = [vocabulary.index(c) for c in prompt] or [max(0, vocabulary.find("\n"))]
         start, window = len(ids), np.zeros((1, encoding.context), np.int64)
@@ -248,14 +300,13 @@ class Run:
         with trained.explaining(None):
             executor = Executor(*trained.built_for(dataset), grain=1)
             read_out = ReadOut(lambda output: [output], with_terms=False)
-            for number in range(length):
+            for number in range(sampler.length):
                 # The model is causal, so the unused end of the window does not affect the scores.
                 recent = ids[-encoding.context :]
                 window[0, : len(recent)] = recent
                 ((_, computed),) = executor.predict(dataset, read_out)
                 scores = computed.values[0][0, len(recent) - 1, : len(vocabulary)]
-                uniform = stream.uniform(1, dtype=np.float64, start=number).item()
-                ids.append(draw(scores, temperature, top_k, uniform))
+                ids.append(sampler.draw(scores, number))
         text = prompt + "".join(vocabulary[i] for i in ids[start:])
         return text.encode("latin-1").decode(errors="replace") if encoding.is_bytes else text
 
@@ -288,19 +339,3 @@ def _refuse_overflow(
             f"{examples.place(int(rows[wrong.argmax()]))}: the model's output is not finite. "
             "Look for a value far outside those of training."
         )
-
-
-def _check_sampling(
-    prompt: str, vocabulary: str, length: int, temperature: float, top_k: int | None, seed: int
-) -> None:
-    if unseen := sorted(set(prompt) - set(vocabulary)):
-        shown = ", ".join(map(repr, unseen))
-        raise JobError(f"The prompt holds {shown}, which training never saw. Leave that out.")
-    for name, value, is_right, rule in (
-        ("length", length, length >= 0, "at least 0"),
-        ("temperature", temperature, 0 <= temperature < math.inf, "finite and at least 0"),
-        ("top-k", top_k, top_k is None or top_k >= 1, "at least 1"),
-        ("seed", seed, 0 <= seed < 2**64, "from 0 to 2**64 - 1"),
-    ):
-        if not is_right:
-            raise JobError(f"The {name} must be {rule}, not {value}.")

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from singa_py.data.examples import Examples
 from singa_py.data.feed import Dataset, Feed
 from singa_py.data.formats.tables.fields import SPELLING_KEYS
+from singa_py.data.formats.tokenized.encoding import TokenEncoding
 from singa_py.errors import JobError
 from singa_py.hub import Repository
 from singa_py.job.building.description import Description
@@ -69,6 +70,10 @@ class Trained:
 
             self.pretrained = pretrained.TrainedNetwork(folder, self.job, self.description)
             self.job, self.function = self.pretrained.job_with_kept_files, self.pretrained.network
+            if isinstance(encoding := self.description.encoding, TokenEncoding):
+                self.description = replace(
+                    self.description, encoding=encoding.using(self.repository)
+                )
         else:
             assert self.job.model.layers is not None and self.loss is not None
             self.function = layers_of(self.job, self.description.encoding, self.description.columns)

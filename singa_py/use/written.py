@@ -13,6 +13,8 @@ from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.cells import Sheet, strings
 from singa_py.data.formats.tables.fields import Spelling, TableSchema, find_columns
 from singa_py.data.formats.tables.readers import Hints, open_sheet
+from singa_py.data.formats.tokenized.cells import names_of, open_texts
+from singa_py.data.formats.tokenized.encoding import TokenEncoding
 from singa_py.errors import JobError
 
 
@@ -29,6 +31,9 @@ def _opened(encoding: Encoding, file: DataFile) -> Iterator[tuple[Sheet, list[st
         optional = [f.name for f in table.inputs if f.had_gaps and table.has_header]
         with open_sheet(file, Hints(table.spelling, table.names, False, optional)) as sheet:
             yield sheet, sheet.names or _names_by_position(table, sheet.width)
+    elif isinstance(encoding, TokenEncoding):
+        with open_texts(file, encoding.spelling, encoding.names) as sheet:
+            yield sheet, names_of(sheet)
     elif isinstance(encoding, SequenceEncoding):
         with open_sheet(file, Hints(Spelling(), (), is_new=False)) as sheet:
             yield sheet, sheet.names or []

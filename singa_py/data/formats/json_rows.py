@@ -166,5 +166,6 @@ def _rows_within(file: DataFile, document: dict[str, Any]) -> list[Any] | None:
         for key, member in document.items()
         if (key in _ROWS_KEYS or len(document) == 1) and isinstance(member, list)
         if member and isinstance(member[0], dict)
+        if not member[0].keys() >= {"role", "content"}  # a chat is one example
     ]
     return lists[0] if len(lists) == 1 else None

@@ -17,6 +17,8 @@ from singa_py.data.formats.singa import stores
 from singa_py.data.formats.tables import load as tables
 from singa_py.data.formats.tables.fields import ROLES, SPELLING_KEYS
 from singa_py.data.formats.tables.load import TableEncoding
+from singa_py.data.formats.tokenized import load as tokenized
+from singa_py.data.formats.tokenized.encoding import TokenEncoding
 from singa_py.data.loading import Source
 
 _FALLBACK = "table"
@@ -58,6 +60,7 @@ FORMATS = {
         TableEncoding,
         keys=_TABLE_KEYS,
     ),
+    "tokenized": Format("texts", tokenized.load, TokenEncoding, keys=_TABLE_KEYS),
     "images": Format(
         "picture files",
         images.load,

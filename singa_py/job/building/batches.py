@@ -8,10 +8,12 @@ from singa_py.column_names import INPUT
 from singa_py.data.batches import Batches, Lanes, Wrapping
 from singa_py.data.feed import Augmentation, Dataset
 from singa_py.data.formats.images.images import ImageEncoding
+from singa_py.data.formats.images.listed import PictureTableEncoding
 from singa_py.data.loading import Source
 from singa_py.job.spec.schema import Job
 from singa_py.random import Stream
 
+_RESIZED = (ImageEncoding, PictureTableEncoding)
 _NOT_IMAGES = "is for images: an x of bytes or floats, as (N, H, W) or (N, C, H, W). Remove it."
 
 
@@ -35,7 +37,7 @@ def batches_of(job: Job, examples: int) -> Batches:
 def check_crops(job: Job, source: Source) -> None:
     """Refuse keys for images that do not fit the data, which is known only once it is read."""
     data, x = job.data, source.splits["train"].columns.get(INPUT)
-    if data.resize is not None and type(source.encoding) is not ImageEncoding:
+    if data.resize is not None and type(source.encoding) not in _RESIZED:
         raise job.origin.error("data.resize", "is for picture files, and none is given. Remove it.")
     if not (key := _augmenting_key(job)):
         return

@@ -32,8 +32,8 @@ from singa_py.pretrained.adaptation import (
     describe_head,
     loaded_tensors,
 )
-from singa_py.pretrained.families import AnyFamily, family_of
-from singa_py.pretrained.families.family import Decoder, PictureFamily, TextFamily
+from singa_py.pretrained.families import family_of
+from singa_py.pretrained.families.family import PictureFamily, TextFamily
 from singa_py.pretrained.tasks import Network
 from singa_py.pretrained.weights import StoredWeights
 
@@ -54,7 +54,6 @@ def fit_pretrained(job: Job, source: Source) -> Fitted:
     repository, task = repository_of(job), job.model.task
     family = family_of(repository)
     assert task is not None
-    check_task(job, family)
     if isinstance(family, TextFamily):
         _check_tokens(job, source, family)
     else:
@@ -93,18 +92,6 @@ def fit_pretrained(job: Job, source: Source) -> Fitted:
         sources={f"{KEPT_FILES}/{file}": text for file, text in repository.texts.items()},
         pretrained=msgspec.to_builtins(adaptation),
     )
-
-
-def check_task(job: Job, family: AnyFamily) -> None:
-    task, name = job.model.task, family.class_name
-    if task == "generate" and not isinstance(family, Decoder):
-        problem = f'a {name} cannot generate. Choose a GPT-2, Llama or Qwen2, or "classify".'
-        raise job.origin.error("model.task", problem)
-    if task == "embed" and family.reads != "text":
-        problem = f'"embed" learns from pairs of texts, and a {name} reads pictures. Change either.'
-        raise job.origin.error("model.task", problem)
-    if job.model.max_tokens and family.reads != "text":
-        raise job.origin.error("model.max_tokens", f"a {name} reads pictures. Remove it.")
 
 
 def _check_tokens(job: Job, source: Source, family: TextFamily) -> None:

@@ -20,7 +20,14 @@ from singa_py.data.formats.registry import FORMATS, format_of
 from singa_py.data.formats.sequences.guess import guess_fields
 from singa_py.data.formats.singa.stores import KvFileEncoding, StoreEncoding, TextFileEncoding
 from singa_py.data.formats.tables.fields import ROLES
-from singa_py.data.loading import Absent, Request, Source, TargetUse, source_of_arrays
+from singa_py.data.loading import (
+    Absent,
+    PretrainedInputs,
+    Request,
+    Source,
+    TargetUse,
+    source_of_arrays,
+)
 from singa_py.data.normalize import Scaling
 from singa_py.data.ragged import RaggedRows
 from singa_py.data.sparse import SparseRows
@@ -42,6 +49,8 @@ def load_source(job: Job, absent: Absent | None = None, earlier: Encoding | None
         source = _read_arrays(job, request)
     else:
         source = _read_files(job, request)
+    if request.pretrained and data.normalize != "standard":
+        source = source._replace(scaling=None)  # the job's choice wins over the model's own
     if not data.states_scaling:
         return source
     scaling = _fixed_scaling(job, request, source)
@@ -53,6 +62,8 @@ def load_source(job: Job, absent: Absent | None = None, earlier: Encoding | None
 def _read_files(job: Job, request: Request) -> Source:
     first = request.files["train"][0]
     name = job.data.format or format_of(first)
+    if (model := request.pretrained) and model.reads_text and (model.texts or name == "table"):
+        name = "tokenized"
     row = FORMATS[name]
     # Other keys of tables say how a file is spelled, but to ignore these would change the result.
     for key in ("target", *ROLES) if job.data.target_count > 1 else ROLES:
@@ -92,8 +103,17 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
         path=job.data.path,
         where=job.origin.where,
         legacy=job.legacy,
+        pretrained=_pretrained_inputs(job),
         target_uses=tuple(map(_use_by, loss.each)) if isinstance(loss, PerTarget) else (),
     )
+
+
+def _pretrained_inputs(job: Job) -> PretrainedInputs | None:
+    if job.model.pretrained is None:
+        return None
+    from singa_py.job.sources.pretrained import inputs_of  # other jobs need no family's code
+
+    return inputs_of(job)
 
 
 def _target_use(model: Model) -> TargetUse:

@@ -160,6 +160,19 @@ def _pretrained_rules() -> Iterator[Rule]:
         yield _excludes(f"model.{key}", "model.pretrained")
     for key in ("task", "lora", "freeze", "max_tokens"):
         yield _needs(f"model.{key}", "model.pretrained")
+    yield _needs("data.text", "model.pretrained")
+    yield Rule(
+        "data.text",
+        lambda job: (
+            job.data.text
+            and (
+                job.data.python
+                or any(_are_arrays(job))
+                or job.data.format not in (None, "table", "tokenized")
+            )
+        ),
+        "names a table's column, and this data is no table. Remove it.",
+    )
     yield Rule(
         "model.task",
         lambda job: job.model.pretrained and not job.model.task,

@@ -107,6 +107,10 @@ class Data(_Section, frozen=True, kw_only=True):
     picture_folder: PathText | None = None
     """For `"picture_table"`: where those names start, seen from the table's folder or else from
     `root`. By default the table's folder, a folder beside it with its name, or `root`."""
+    text: PathText | Annotated[tuple[PathText, ...], Meta(min_length=1, max_length=2)] | None = None
+    """For `model.pretrained`: a table's column of texts, or a list of two for pairs. The task
+    `"generate"` reads the chats in a column `messages` by default, and has answers only if `target`
+    names a column other than by -1."""
     header: bool | None = None
     """Whether a table's first row holds column names. By default it is detected."""
     separator: Literal[",", ";", "\t", "|", " "] | None = None

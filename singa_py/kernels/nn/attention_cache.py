@@ -119,8 +119,19 @@ class KeyValueCache:
         turns = (scratch, 0) if angles is None else (angles, angles.shape[2])
         new = k, step(k, 0), v, step(v, 0)
         program.call(_keep, 1, span, key_heads, *kept, *new, *turns, scratch)
-        queries = q, step(q, 0), *turns, scale
         group = heads // key_heads
         program.call(
-            _attend_to_kept, tasks, tasks, span, heads, group, *kept, *queries, scratch, out
+            _attend_to_kept,
+            tasks,
+            tasks,
+            span,
+            heads,
+            group,
+            *kept,
+            q,
+            step(q, 0),
+            *turns,
+            scale,
+            scratch,
+            out,
         )

@@ -12,7 +12,9 @@ from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Encoding
 from singa_py.data.examples import Column, Examples
 from singa_py.data.files import DataFile
+from singa_py.data.formats.images.preparation import Resizing, preparation_of
 from singa_py.data.loading import Request, Source, source_of
+from singa_py.data.normalize import Scaling
 
 # The last three cannot be decoded. They are listed so that they are refused, not skipped.
 ENDINGS = (
@@ -46,6 +48,8 @@ class ImageEncoding(Encoding, tag="images", frozen=True, kw_only=True):
     target: Classes
     shape: tuple[int, int, int]
     """Channels (1 or 3), height and width."""
+    resizing: Resizing | None = None
+    """A pretrained model's way to that shape. Otherwise a picture is stretched to it."""
 
     def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
         return self.encode(list_pictures(files), need_targets)
@@ -55,7 +59,7 @@ class ImageEncoding(Encoding, tag="images", frozen=True, kw_only=True):
 
         pictures = listing.pictures
         targets: dict[str, Column] = {TARGET: self._class_numbers(pictures)} if need_targets else {}
-        x, notes = pixels_of([picture.file for picture in pictures], self.shape)
+        x, notes = pixels_of([picture.file for picture in pictures], self.shape, self.resizing)
         names = [str(picture.file.path) for picture in pictures]
         notes = listing.notes + notes
         return Examples.of({INPUT: x, **targets}, pictures[0].file, notes=notes, names=names)
@@ -83,10 +87,10 @@ def load(request: Request, resize: int | tuple[int, ...] | None) -> Source:
         for split, rows in request.split_rows(len(pictures), labels).items():
             listings[split] = Listing([pictures[i] for i in rows], notes * (split == "train"))
     pictures = listings["train"].pictures
-    shape = shape_for([picture.file for picture in pictures], resize)
-    encoding = ImageEncoding(target=Classes(classes_of(pictures)), shape=shape)
+    shape, resizing, scaling = form_for(request, [picture.file for picture in pictures], resize)
+    encoding = ImageEncoding(target=Classes(classes_of(pictures)), shape=shape, resizing=resizing)
     splits = {split: encoding.encode(own, need_targets=True) for split, own in listings.items()}
-    return source_of(splits, encoding)
+    return source_of(splits, encoding)._replace(scaling=scaling)
 
 
 def starter_keys(path: str, files: list[DataFile]) -> dict[str, Any]:
@@ -112,12 +116,16 @@ def describe_shape(shape: tuple[int, int, int]) -> str:
     return f"Pictures: {'grey' if channels == 1 else 'colour'}, {height} high and {width} wide."
 
 
-def shape_for(
-    pictures: Sequence[DataFile], resize: int | tuple[int, ...] | None
-) -> tuple[int, int, int]:
+def form_for(
+    request: Request, pictures: Sequence[DataFile], resize: int | tuple[int, ...] | None
+) -> tuple[tuple[int, int, int], Resizing | None, Scaling | None]:
+    """The shape of the model's pictures. A pretrained model also says how they are prepared."""
+    if (model := request.pretrained) and not model.reads_text:
+        own = preparation_of(model.repository, resize)
+        return (model.channels, *own.shape), own.resizing, own.scaling
     channels, *usual = usual_shape(pictures)
     height, width = (resize, resize) if isinstance(resize, int) else resize or usual
-    return channels, height, width
+    return (channels, height, width), None, None
 
 
 def usual_shape(pictures: Sequence[DataFile]) -> tuple[int, int, int]:

@@ -17,6 +17,7 @@ from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, system_path
 from singa_py.data.formats.images import images
+from singa_py.data.formats.images.preparation import Resizing
 from singa_py.data.formats.tables import load as tables
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.loading import Request, Source, source_of
@@ -30,6 +31,7 @@ class PictureTableEncoding(Encoding, tag="picture_table", frozen=True, kw_only=T
     shape: tuple[int, int, int]
     """Channels (1 or 3), height and width."""
     picture_folder: str | None
+    resizing: Resizing | None = None
 
     def read(self, files: Sequence[DataFile], need_targets: bool) -> Examples:
         """Pictures that are only to be predicted need no table."""
@@ -44,7 +46,7 @@ class PictureTableEncoding(Encoding, tag="picture_table", frozen=True, kw_only=T
     def with_pixels(self, rows: Examples, pictures: list[DataFile]) -> Examples:
         from singa_py.data.formats.images.pixels import pixels_of
 
-        x, notes = pixels_of(pictures, self.shape)
+        x, notes = pixels_of(pictures, self.shape, self.resizing)
         return dataclasses.replace(
             rows,
             columns={INPUT: x, **rows.columns},
@@ -82,16 +84,18 @@ def load(
         split: _pictures(table, own, picture_folder, request.path("."))
         for split, own in rows.splits.items()
     }
+    shape, resizing, scaling = images.form_for(request, files["train"], resize)
     encoding = PictureTableEncoding(
         table=table,
         target=table.target,
-        shape=images.shape_for(files["train"], resize),
+        shape=shape,
+        resizing=resizing,
         picture_folder=picture_folder,
     )
     splits = {split: encoding.with_pixels(own, files[split]) for split, own in rows.splits.items()}
     source = source_of(splits, encoding)
     source.fingerprints["table"] = rows.fingerprints["train"]  # it covers the labels' spelling
-    return source._replace(remarks=rows.remarks)
+    return source._replace(remarks=rows.remarks, scaling=scaling)
 
 
 def _pictures(

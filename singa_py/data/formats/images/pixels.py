@@ -20,6 +20,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from singa_py.data import cache
 from singa_py.data.files import DataFile
+from singa_py.data.formats.images.preparation import Resizing
 from singa_py.errors import JobError
 from singa_py.kernels.nn import pictures
 
@@ -42,12 +43,14 @@ Shape = tuple[int, int, int]
 """Channels, height and width."""
 
 
-def pixels_of(files: Sequence[DataFile], shape: Shape) -> tuple[np.ndarray, list[str]]:
+def pixels_of(
+    files: Sequence[DataFile], shape: Shape, resizing: Resizing | None = None
+) -> tuple[np.ndarray, list[str]]:
     """An array of (files, *shape), and notes that count the pictures that had to be changed."""
     size = len(files) * math.prod(shape)
     # Large files are slow to decode, even if they shrink to little.
     if size <= _MOST_UNCACHED_BYTES and sum(map(_size, files)) <= _MOST_UNCACHED_BYTES:
-        notes = _write(memory := io.BytesIO(), files, shape)
+        notes = _write(memory := io.BytesIO(), files, shape, resizing)
         return np.frombuffer(memory.getbuffer(), np.uint8).reshape(-1, *shape), notes
 
     def build(folder: Path) -> None:
@@ -58,9 +61,9 @@ def pixels_of(files: Sequence[DataFile], shape: Shape) -> tuple[np.ndarray, list
                 "SINGA_PY_DATA_CACHE to another folder."
             )
         with (folder / "pixels").open("wb") as out:
-            (folder / "notes").write_text("\n".join(_write(out, files, shape)))
+            (folder / "notes").write_text("\n".join(_write(out, files, shape, resizing)))
 
-    with cache.prepared(files, (shape, PIL.__version__), build, [pictures]) as folder:
+    with cache.prepared(files, (shape, resizing, PIL.__version__), build, [pictures]) as folder:
         x = np.asarray(np.memmap(folder / "pixels", np.uint8, "r", shape=(len(files), *shape)))
         return x, (folder / "notes").read_text().splitlines()
 
@@ -70,12 +73,17 @@ def _size(file: DataFile) -> int:
         return file.path.stat().st_size
 
 
-def _write(out: BinaryIO, files: Sequence[DataFile], shape: Shape) -> list[str]:
+def _write(
+    out: BinaryIO, files: Sequence[DataFile], shape: Shape, resizing: Resizing | None
+) -> list[str]:
     channels, height, width = shape
     changed = Counter[str]()
     for file in files:
         pixels = decode(file)
-        if pixels.shape[:2] != (height, width):
+        if resizing:
+            size = resizing.size_for(*pixels.shape[:2])
+            pixels = pictures.resized_middle(pixels, size, (height, width), resizing.filter)
+        elif pixels.shape[:2] != (height, width):
             pixels = pictures.resized(pixels, height, width)
             changed[f"resized to {height} x {width}"] += 1
         if pixels.shape[2] > channels:

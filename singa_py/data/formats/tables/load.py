@@ -83,16 +83,19 @@ def guess_classes(request: Request, **keys: Any) -> bool | None:
     return has_classes(request.files["train"], _settings(request, **keys))
 
 
+def spelling_of(request: Request, missing: Markers, **others: Any) -> Spelling:
+    return Spelling(missing=tuple(map(str, missing)), legacy=request.legacy, **others)
+
+
 def _settings(
     request: Request,
     target: str | int | tuple[str | int, ...],
     columns: dict[str, Kind | ColumnRule],
-    missing: Markers,
     texts: tuple[str, ...] = (),
     **others: Any,
 ) -> Settings:
     roles = {role: name for role in ROLES if (name := others.pop(role, None)) is not None}
-    spelling = Spelling(missing=tuple(map(str, missing)), legacy=request.legacy, **others)
+    spelling = spelling_of(request, **others)
     shares = (request.shares, request.seed, request.stratify) if request.shares else None
     targets = target if isinstance(target, tuple) else (target,)
     uses = request.target_uses or (request.target_use,) * len(targets)

@@ -1,0 +1,1 @@
+"""A table's texts, pairs of texts and chats, as the token ids of a pretrained model."""
