@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from singa_py.data.encoding import Encoding
 from singa_py.data.files import DataFile
+from singa_py.data.formats.images.images import ENDINGS as PICTURE_ENDINGS
 from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.cells import Sheet, strings
 from singa_py.data.formats.tables.fields import Spelling, TableSchema, find_columns
@@ -27,6 +28,11 @@ def table_of(encoding: Encoding) -> TableSchema | None:
 @contextlib.contextmanager
 def _opened(encoding: Encoding, file: DataFile) -> Iterator[tuple[Sheet, list[str]]]:
     """The file as the encoding reads it, and so with the same rows, and its columns' names."""
+    if file.path.is_dir() or file.ending in PICTURE_ENDINGS:
+        raise file.error(
+            "--keep takes columns of a table, and these are pictures. Leave it out: the column "
+            "`file` names each picture."
+        )
     if table := table_of(encoding):
         optional = [f.name for f in table.inputs if f.had_gaps and table.has_header]
         with open_sheet(file, Hints(table.spelling, table.names, False, optional)) as sheet:

@@ -13,6 +13,7 @@ from singa_py.report import importance
 from singa_py.report.analysis import analyse
 from singa_py.report.page import write_report
 from singa_py.report.runs import read_runs
+from tests.pretrained import tiny_text
 from tests.report.samples import job_for
 
 
@@ -128,3 +129,31 @@ def test_rows_of_weight_zero_and_other_targets(tmp_path, loss, outputs, words):
     if outputs <= 100:
         assert sum(each.examples for each in found.calibration.bins) == 200 * outputs
         assert all(int(row[0].split()[1]) % 2 for row in found.mistakes.rows)
+
+
+def test_the_mistakes_of_a_pretrained_model_show_their_texts(tmp_path):
+    pytest.importorskip("tokenizers")
+    rows = [("good film", "yes"), ("bad film", "no")]
+    train = tiny_text.write_table(tmp_path / "a.csv", ("t", "y"), *rows * 2)
+    test = tiny_text.write_table(tmp_path / "b.csv", ("t", "y"), *rows, ("bad film", "yes"))
+    model, keys = tiny_text.save_encoder(tmp_path / "model"), {"text": "t", "target": "y"}
+    job = tiny_text.job_for(model, "classify", train, test=str(test), steps=60, **keys)
+    result = singa_py.train(job, tmp_path / "run", threads=1)
+    assert result["baseline"]["test"]["accuracy"] == pytest.approx(2 / 3)
+    ((*outcome, _, text, label),) = analysed(tmp_path / "run").mistakes.rows
+    assert [*outcome, text, label] == ["line 4", "yes", "no", "bad film", "yes"]
+
+
+def test_a_column_of_text_has_an_importance_and_weights_count(tmp_path):
+    rng = np.random.default_rng(0)
+    moods = rng.choice(["good", "bad"], 200)
+    columns = {"note": [f"it was {mood}" for mood in moods], "noise": rng.normal(size=200)}
+    columns |= {"w": np.where(moods == "good", 9.0, 1.0), "y": moods}
+    job = job_for(2, "cross_entropy") | {"updater": {"type": "adam", "lr": 0.05}}
+    job["data"] = {"train": columns, "test": columns, "target": "y", "weight": "w"}
+    job["data"]["columns"] = {"note": "text"}
+    result = singa_py.train(job, tmp_path / "run", threads=1)
+    share = np.average(moods == "good", weights=columns["w"])
+    assert result["baseline"]["test"]["accuracy"] == pytest.approx(share)
+    note, noise = analysed(tmp_path / "run").importance.columns
+    assert (note.name, noise.name) == ("note", "noise") and note.rise > 1 > 100 * noise.rise

@@ -6,6 +6,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 from tests.use.runs import command, linear, train
 
@@ -60,6 +61,36 @@ def test_cells_stay_as_written_beside_their_predictions_in_any_format(predict, t
     expected = [[*row] for row in zip(IDS, map(str, SIZES), LABELS, strict=True)]
     assert [row[:3] for row in found] == expected * 4
     assert [row[2:] for row in found] == predict(files)[1][1:]
+
+
+def test_workbooks_json_arrays_and_arff(predict, tmp_path):
+    openpyxl = pytest.importorskip("openpyxl", reason="it writes the workbook")
+    rows, book = [("007", 9), ("a b", 0), (12, 8)], openpyxl.Workbook()
+    for row in [("code", "size"), *rows]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    (tmp_path / "b.json").write_text(json.dumps([{"code": c, "size": s} for c, s in rows]))
+    lines = ["@relation r", "@attribute code string", "@attribute size numeric", "@data"]
+    (tmp_path / "c.arff").write_text("\n".join([*lines, *(f"{c!r},{s}" for c, s in rows)]))
+    found = predict([tmp_path / name for name in ("a.xlsx", "b.json", "c.arff")], "code")[1]
+    assert [row[:2] for row in found[1:]] == [["007", "big"], ["a b", "small"], ["12", "big"]] * 3
+
+
+def test_pictures_that_a_table_lists(tmp_path, capfd):
+    rows = [[f"{n}.png", f"00{n}", "ab"[n % 2]] for n in (3, 1, 2, 0)]
+    for name, *_ in rows:
+        Image.new("L", (2, 2), 50 * int(name[0])).save(tmp_path / name)
+    table = write_csv(tmp_path / "t.csv", [["file", "code", "kind"], *rows])
+    data = {"train": str(table), "format": "picture_table", "pictures": "file", "target": "kind"}
+    model = {"layers": [{"type": "flatten"}, linear(2)], "loss": "cross_entropy"}
+    train(tmp_path / "run", data, model, steps=1)
+    flags = ["--keep", "code", "--keep", "file", "-o", tmp_path / "out.csv"]
+    assert command(capfd, "predict", tmp_path / "run", table, *flags)[0] == 0
+    header, *found = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert header[:4] == ["code", "input_file", "file", "prediction"]
+    assert [row[:3] for row in found] == [[c, f, str(tmp_path / f)] for f, c, _ in rows]
+    status, _, errors = command(capfd, "predict", tmp_path / "run", tmp_path / "1.png", *flags)
+    assert status == 2 and "--keep takes columns of a table" in errors
 
 
 def test_a_row_with_no_target_and_a_file_with_no_header(predict, tmp_path):
