@@ -190,11 +190,12 @@ def test_bad_files_get_one_message(name, change, words, prepared):
 BAD_KEYS = [
     (BERT, "model.pretrained=./gone", "gone is no folder"),
     (BERT, "model.task=generate", "model.task"),
-    (BERT, "model.task=embed", "model.task|data.text"),
+    (BERT, "model.task=embed", "data.text"),
     (BERT, "model.freeze=['layer.7']", "'layer.7' matches no tensor"),
     (BERT, "model.freeze=['bed']", "'bed' matches no tensor"),
     (BERT, "model.freeze=['*']", "leaves nothing to train"),
     (BERT, "model.lora={}", "model.freeze.*does not go with model.lora"),
+    (BERT, "model.loss={type='cross_entropy', class_weights=[1]}", "1 weights, for 3 classes"),
     (BERT, "model.loss=mse", 'does not go with the task "classify"'),
     (BERT, "model.init_from=base", "does not go with model.pretrained"),
     (BERT, "model.layers=[{type='relu'}]", "does not go with model.pretrained"),
@@ -210,6 +211,11 @@ BAD_KEYS = [
 def test_bad_keys_get_one_message(name, override, pattern, prepared):
     with pytest.raises(JobError, match=pattern):
         prepared(name, None, override)
+
+
+def test_embed_needs_other_matches_in_its_grain(prepared):
+    with pytest.raises(JobError, match=r"train\.grain.*2 or more"):
+        prepared(BERT, None, "model.task=embed", "train.grain=1")
 
 
 @pytest.mark.parametrize(

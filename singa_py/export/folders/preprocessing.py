@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from singa_py.column_names import INPUT
+from singa_py.data.formats.tokenized.encoding import TokenEncoding
 from singa_py.errors import JobError
 from singa_py.export.folders.tuned import Tuned
 from singa_py.pretrained.families.family import TextFamily
@@ -39,7 +40,7 @@ def most_tokens(tuned: Tuned) -> int:
     """Where the run cut its texts."""
     assert isinstance(tuned.family, TextFamily)
     encoding = tuned.trained.description.encoding
-    return int(getattr(encoding, "max_tokens", None) or tuned.family.most_tokens)
+    return encoding.max_tokens if isinstance(encoding, TokenEncoding) else tuned.family.most_tokens
 
 
 def _agree_on_padding(tuned: Tuned, config: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -72,10 +73,8 @@ def _image_processor(tuned: Tuned) -> dict[str, Any]:
         [float(f"{x / unit:.7g}") for x in np.broadcast_to(values, channels)]
         for values in (scaling.shift, scaling.scale)
     )
-    resizing, shape = (
-        getattr(description.encoding, "resizing", None),
-        {"height": height, "width": width},
-    )
+    resizing = getattr(description.encoding, "resizing", None)  # arrays were never resized
+    shape = {"height": height, "width": width}
     settings = {
         "image_processor_type": "ViTImageProcessor",
         "do_convert_rgb": channels == 3,

@@ -24,6 +24,7 @@ from singa_py.job.building.sequences import each_token, like_output, mask_for
 from singa_py.job.sources.pretrained import repository_of
 from singa_py.job.spec.schema import Job
 from singa_py.nn.declarations import TRAINED, Declarations
+from singa_py.nn.losses import CrossEntropy
 from singa_py.nn.model import Model
 from singa_py.pretrained.adaptation import (
     UNNAMED_OUTPUT,
@@ -54,6 +55,10 @@ def fit_pretrained(job: Job, source: Source) -> Fitted:
     repository, task = repository_of(job), job.model.task
     family = family_of(repository)
     assert task is not None
+    if task == "embed" and (job.train.grain or job.train.batch) < 2:
+        key = "train.grain" if job.train.grain else "train.batch"
+        problem = '"embed" tells a match from the others of its grain, so it needs 2 or more.'
+        raise job.origin.error(key, problem)
     if isinstance(family, TextFamily):
         _check_tokens(job, source, family)
     else:
@@ -68,7 +73,7 @@ def fit_pretrained(job: Job, source: Source) -> Fitted:
     try:
         sample = Feed(data["train"], data["train"].sample(), 1)
         model = Model(network, True, job.seed, source.facts, sample)
-    except ValueError as error:
+    except (ValueError, IndexError) as error:
         raise repository.error(f"cannot be built from its {CONFIG}: {error}.") from None
     _refuse_unmatched(job, network, model.declarations)
     trained, frozen = model.declarations.size(*TRAINED), model.declarations.size("frozen")
@@ -157,8 +162,12 @@ def _prepare_targets(job: Job, source: Source) -> list[str]:
         labels = [str(number) for number in range(int(min(y.max(), len(y))) + 1)]
     if job.model.task == "classify" and len(labels) < 2:
         raise job.origin.error("data.target", "the training rows have one class. Give two or more.")
-    shape = (len(labels),)
-    targets = functools.partial(targets_for, job.model.full_loss, shape=shape)
+    shape, loss = (len(labels),), job.model.full_loss
+    weights = loss.class_weights if isinstance(loss, CrossEntropy) else None
+    if weights and len(weights) != len(labels):
+        problem = f"has {len(weights)} weights, for {len(labels)} classes. Give one for each."
+        raise job.origin.error("model.loss.class_weights", problem)
+    targets = functools.partial(targets_for, loss, shape=shape)
     for split, examples in splits.items():
         examples = examples.with_column(TARGET, like_output(examples, TARGET, None, targets))
         if MASK in examples.columns:
