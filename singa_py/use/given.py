@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from singa_py.column_names import INPUT, TARGET
-from singa_py.data.encoding import Classes, Quantity
+from singa_py.data.encoding import Classes, Quantity, Targets
 from singa_py.data.examples import Examples
 from singa_py.data.files import IN_MEMORY, DataFile, expand
 from singa_py.data.formats.columns import from_columns
@@ -104,14 +104,14 @@ def _array(name: str, values: Any) -> np.ndarray:
         raise IN_MEMORY.error(problem) from None
 
 
-def _encoded(target: Classes | Quantity | None, y: Any, row: int | None = None) -> Any:
+def _encoded(target: Classes | Quantity | Targets | None, y: Any, row: int | None = None) -> Any:
     """Converts targets from the user's labels or units to those that the model learned.
 
     With a `row`, they are those of that example's tokens.
     """
     if isinstance(target, Quantity):
         return (_array(TARGET, y).astype(np.float64) - target.shift) / target.scale
-    if target is None:
+    if not isinstance(target, Classes):  # only a table has several, and it is read as a table
         return y
     numbers: dict[str | float, int] = {}
     for number, label in enumerate(target.labels):

@@ -57,7 +57,8 @@ def _class_table(by_class: list[dict[str, Any]], heading: str = "class") -> list
         # A label must not be able to steer the terminal.
         label = name if (name := str(each["class"])).isprintable() else repr(name)
         shares = ["-" if each[key] is None else f"{each[key]:.4f}" for key in rows[0][1:3]]
-        rows.append([label, *shares, f"{each['support']:,.10g}"])
+        digits = 6 if each["support"] % 1 else 10  # weights are float32
+        rows.append([label, *shares, f"{each['support']:,.{digits}g}"])
     more = [f"These have the lowest recall of {len(by_class):,} classes. --json lists all."]
     return [*aligned(rows, numeric={1, 2, 3}), *(more if shown is not by_class else [])]
 

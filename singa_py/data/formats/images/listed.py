@@ -63,7 +63,7 @@ class PictureTableEncoding(Encoding, tag="picture_table", frozen=True, kw_only=T
         if key == "picture_folder":
             return replace(self, picture_folder=value)
         table = self.table.respelled(key, value)
-        return table and replace(self, table=table)
+        return None if table is None else replace(self, table=table)
 
     def target_name(self, position: int = 0) -> str:
         return self.table.target_name(position)
