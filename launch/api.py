@@ -31,8 +31,9 @@ def train(
     """Train a job, or resume it, as `singa-py train` does, and return what result.json holds.
 
     `job` is a job file, or a dict with the same keys, whose paths start from the working folder.
-    In a dict, a split may be arrays, as in `{"x": array, "y": array}`, a data frame or a Dataset.
-    The run keeps a copy of those. `out` defaults to runs/<name of the file>, or runs/job.
+    In a dict, a split may be arrays, as in `{"x": array, "y": array}`, a data frame or a Dataset,
+    and `model.torch` may be a module. The run keeps a copy of those. `out` defaults to
+    runs/<name of the file>, or runs/job.
 
     Raises JobError for a bad job or data, RunError for a failure, and KeyboardInterrupt after a
     signal has saved and stopped the run.
@@ -47,7 +48,8 @@ def train(
         run_spec = RunSpec(str(job_file), overrides, str(folder), paths_from=paths_from)
         try:
             if isinstance(job, Mapping):
-                _write_job(job, scratch, overrides, is_silent=bool(mpirun and mpirun.rank))
+                _write_job(job, scratch, overrides, is_first=not (mpirun and mpirun.rank))
+                run_spec = run_spec._replace(inputs=str(scratch / "inputs"))
             outcome = run(run_spec, mpirun)
         except (UserError, OSError) as error:
             outcome, cause = describe(error), error.__cause__
@@ -78,10 +80,10 @@ def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run"
     return Run(Path(run), overrides)
 
 
-def _write_job(job: Mapping[str, Any], folder: Path, overrides: list[str], is_silent: bool) -> None:
+def _write_job(job: Mapping[str, Any], folder: Path, overrides: list[str], is_first: bool) -> None:
     # Imported here because the package, and so `singa-py --help`, imports this module.
-    from singa_py.job.sources.objects import write_job
+    from singa_py.job.tools.objects import write_job
 
-    for remark in write_job(job, folder, overrides):
-        if not is_silent:
+    for remark in write_job(job, folder, overrides, is_first):
+        if is_first:
             print(remark, flush=True)

@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from singa_py.errors import JobError, RunError
 from singa_py.launch import cores
@@ -12,6 +13,9 @@ from singa_py.launch.mpi import SRUN_CURE, Mpirun
 from singa_py.launch.rank.rank import run_rank
 from singa_py.launch.specs import NetworkFlags, ProcessSpec, RunSpec
 from singa_py.launch.supervise.supervisor import RESUMES, Supervisor
+
+if TYPE_CHECKING:
+    from singa_py.job import Job
 
 
 def run(
@@ -99,8 +103,9 @@ def _supervise_mpi_rank(run_spec: RunSpec, mpirun: Mpirun) -> int | Failure:
 
 
 def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int | Failure:
-    from singa_py.job import load_job, prepare
-    from singa_py.job.spec.load import read_job, resuming
+    from singa_py.job import load_job
+    from singa_py.job.spec.load import read_job
+    from singa_py.launch.rank.modules import with_stored_module
 
     job_file = Path(run_spec.job_file)
     text = read_job(job_file)
@@ -116,6 +121,18 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
     threads = cores.threads_within_limit(threads, workers + servers)
     warning = cores.fit_warning(granted, workers, servers, threads)
     spec = ProcessSpec(run_spec, text, number=0, layout=(workers, servers), threads=threads)
+    with with_stored_module(job, spec) as (job, spec):
+        return _run_stored(job, spec, network, warning)
+
+
+def _run_stored(
+    job: "Job", spec: ProcessSpec, network: NetworkFlags | None, warning: str | None
+) -> int | Failure:
+    from singa_py.job import prepare
+    from singa_py.job.spec.load import resuming
+
+    assert spec.layout is not None
+    (workers, servers), run_spec = spec.layout, spec.run
     if workers + servers > 1:
         from singa_py.launch.cluster import train_in_children
 

@@ -114,15 +114,15 @@ class _Rank:
         return status
 
     def _train(self, job: "Job", channel: "Channel[Header] | None", load: "Load") -> int:
+        from singa_py.launch.rank.modules import with_stored_module
         from singa_py.launch.rank.process import load_training, run_process
         from singa_py.server.coordinator.coordinator import PeerFailed
         from singa_py.server.runtime.node import Dropped
 
         try:
-            training = load_training(job, self._spec, channel)
-            status = run_process(
-                training, load, self._spec, channel, lambda x: self._attach(x, job)
-            )
+            with with_stored_module(job, self._spec, channel) as (stored, spec):
+                training = load_training(stored, spec, channel)
+                status = run_process(training, load, spec, channel, lambda x: self._attach(x, job))
         except Dropped as error:
             if not self._world or channel is None:
                 self._fail(describe(error), "dropped")

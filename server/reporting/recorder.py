@@ -188,6 +188,7 @@ class Recorder:
 
     def snapshot(self, step: int, tensors: dict[str, np.ndarray]) -> None:
         if (path := snapshot_path(self._training.job.train, step)) and not self.folder.keeps_trail:
+            tensors = self._training.as_saved(tensors, step)
             self.say(write_snapshot(Path(path), tensors, self.folder.check_held, self.folder.path))
 
     def splits_due(self, before: int, step: int) -> list[str]:
@@ -282,6 +283,7 @@ class Recorder:
             result["baseline"] = training.summary.baselines
         result |= training.summary.result_fields
         self.snapshot(steps, tensors)
+        tensors = training.as_saved(tensors, kept)
         digest = self.folder.finish(tensors, training.summary.describe(), result)["digest"]
         for split in scores:
             say(describe_scores(split, scores[split]))

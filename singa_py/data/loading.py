@@ -32,7 +32,7 @@ _Target = TypeVar("_Target")
 _Value = TypeVar("_Value")
 TargetUse = Literal["classes", "class numbers", "binary", "quantity", "unused", "unknown"]
 """How the loss uses the targets. "class numbers" must stay as stored, because the loss ignores one
-of them. "unknown" is for a model in Python."""
+of them. "unknown" is for a model in Python, and leaves numbers as they are."""
 
 SHARE_KEYS = {"test": "data.holdout", "validation": "data.validation_share"}
 NARROWED = remark("float32", "numbers become float32 before they are centred, and lose differences")
@@ -100,6 +100,8 @@ class Request:
     earlier: Encoding | None = None
     """That of the run that the job starts from, whose weights expect what it fitted."""
     legacy: tuple[Legacy, ...] = ()
+    loss_reads_y: bool = True
+    """False if the model's own code reads the targets, by whatever name, or if nothing does."""
     target_uses: tuple[TargetUse, ...] = ()
     """In place of `target_use`, if each of several targets has a loss of its own."""
     pretrained: PretrainedInputs | None = None

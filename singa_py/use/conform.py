@@ -44,13 +44,18 @@ def conform(
     shape, like = description.output_shape or (), description.output_like
     has_several = isinstance(description.encoding.target, Targets)
     is_text, forms = isinstance(description.encoding, TextEncoding), description.columns
+    module = description.module
     # A column that gives its lengths to others comes before them.
     for name in sorted(forms, key=lambda name: _lengths_from(name, forms[name]) != name):
         form, is_given = forms[name], name in examples.columns
         leader = columns.get(_lengths_from(name, form))
-        if name == TARGET and not needs_y and form.dtype != "list":
+        is_argument = module is not None and name in module.arguments
+        is_needed = with_targets or (module is not None and name in module.output_columns)
+        if is_argument and not is_needed:
+            columns[name] = form.blank(len(examples), max(0, min(form.extremes or (0,))))
+        elif name == TARGET and not needs_y and form.dtype != "list" and not is_argument:
             columns[name] = form.blank(len(examples), 0, leader)
-        elif name == MASK and not is_given and form.dtype != "list":
+        elif name == MASK and not is_given and form.dtype != "list" and not is_argument:
             columns[name] = form.blank(len(examples), 1, leader)
         elif not is_given:
             raise next(iter(examples.files.values())).error(
@@ -60,7 +65,7 @@ def conform(
         elif name == TARGET and loss is not None and not has_several:
             targets = functools.partial(targets_for, loss, shape=shape, is_text=is_text)
             columns[name] = like_output(examples, name, like, targets)
-        elif name == MASK and loss is not None:
+        elif name == MASK and loss is not None and not is_argument:
             columns[name] = mask_for(examples, like, shape)
         else:
             is_scaled = name == INPUT and description.scaling is not None
@@ -71,7 +76,8 @@ def conform(
                     name, _lengths_from(name, form)
                 )
             columns[name] = _input(examples, name, form, is_scaled)
-    if with_targets and MASK in examples.columns and MASK not in columns:
+    is_own_loss = module is not None and loss is None
+    if with_targets and MASK in examples.columns and MASK not in columns and not is_own_loss:
         raise examples.files[MASK].error("this run was trained with no mask. Leave it out.")
     return dataset_of(description, {name: columns[name] for name in forms})
 

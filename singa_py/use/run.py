@@ -18,8 +18,10 @@ from singa_py.data.outliers import extrapolated
 from singa_py.data.ragged import RaggedRows, flat
 from singa_py.errors import JobError
 from singa_py.job.building.baselines import guessing_scores
+from singa_py.job.building.description import as_scored
 from singa_py.job.building.targets import set_units
 from singa_py.job.sources.sources import load_source
+from singa_py.run.files import MODEL
 from singa_py.step.executor import Executor
 from singa_py.step.passes import ReadOut
 from singa_py.tree import tree_sum
@@ -64,10 +66,11 @@ class Run:
         self._trained = trained = Trained(folder, overrides)
         self._description = trained.description
         shape = self._description.output_shape
-        # A model in Python need not say what it predicts.
+        # A model in Python need not say what it predicts, and a module may ignore the targets.
+        ignores_y = self._description.module and TARGET not in self._description.columns
         self._readout = (
             Readout("values")
-            if shape is None
+            if shape is None or ignores_y
             else readout_of(self._description.encoding, trained.loss, shape)
         )
 
@@ -99,7 +102,9 @@ class Run:
         trained, readout = self._trained, self._readout
         if self._answers is None:
             self._need_output()
-        examples = given.read(self._description, data, need_targets=False)
+        module = self._description.module
+        needs_y = module is not None and TARGET in module.output_columns
+        examples = given.read(self._description, data, needs_y)
         if self._answers:
             answers, notes = self._answers.predict(examples)
             yield Predictions(answers, None, None, [*examples.notes, *notes])
@@ -150,7 +155,8 @@ class Run:
         """`on_batch` is shown the outputs and targets, if the data says what they mean."""
         trained, description, reads_y = self._trained, self._description, self._reads_y
         dataset = conform(description, trained.loss, examples, with_targets=True)
-        y, mask = dataset.columns.get(TARGET), dataset.columns.get(MASK)
+        scored = as_scored(dataset, description.module)
+        y, mask = scored.columns.get(TARGET), scored.columns.get(MASK)
         metrics = self._metrics(dataset, top_k) if reads_y else None
 
         def batches(sums: list[np.ndarray]) -> Iterator[Batch]:
@@ -179,7 +185,7 @@ class Run:
         total = model.metric_layout.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
         found = model.metric_layout.metrics(total) | further
         for name, score in guessing_scores(
-            trained.loss, description.encoding, model, dataset
+            trained.loss, description.encoding, model, scored
         ).items():
             if name in found and f"baseline_{name}" not in model.metric_layout.names:
                 found[f"baseline_{name}"] = score
@@ -203,7 +209,9 @@ class Run:
         """A Python model gets these only if the data format says what its targets mean."""
         shape, encoding = self._description.output_shape, self._description.encoding
         is_text = isinstance(encoding, TextEncoding)
-        if shape is None or (self._trained.code and encoding.target is None and not is_text):
+        if shape is None or (
+            self._trained.loss is None and encoding.target is None and not is_text
+        ):
             return None
         like = self._description.output_like
         if (like is None) == (TARGET in dataset.time_axes):
@@ -310,7 +318,24 @@ class Run:
         text = prompt + "".join(vocabulary[i] for i in ids[start:])
         return text.encode("latin-1").decode(errors="replace") if encoding.is_bytes else text
 
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of model.safetensors as PyTorch's tensors, for a module's `load_state_dict`."""
+        try:
+            import torch
+        except ImportError:
+            raise JobError(
+                "state_dict needs PyTorch. Run `pip install 'singa-py[torch]'`, or read "
+                f"{self._trained.folder / MODEL} with safetensors."
+            ) from None
+        return {name: torch.from_numpy(np.array(x)) for name, x in self._trained.saved.items()}
+
     def _need_output(self) -> None:
+        if self._description.output_shape is None and self._description.module:
+            raise self._trained.job.origin.error(
+                "model.torch",
+                "the module returns only its loss. Have it return its scores too, as in "
+                '{"loss": loss, "logits": logits}, and train again.',
+            )
         if self._description.output_shape is None:
             raise self._trained.job.origin.error(
                 "model.python",

@@ -45,9 +45,12 @@ class Trained:
                 f"{folder / DESCRIPTION} is from another version of singa-py ({error}). "
                 "Upgrade singa-py to use it."
             ) from None
-        self.folder, self.tensors = folder, finished.tensors
-        # Only job.toml says where the model's code or its pretrained files are.
+        self.folder, self.saved = folder, finished.tensors
+        # A module's state dict may hold scalars, and a declared tensor has at least one axis.
+        self.tensors = {name: np.atleast_1d(tensor) for name, tensor in self.saved.items()}
+        # Only job.toml says where the model's code or its files are.
         place = "python" if self.description.code else self.description.pretrained and "pretrained"
+        place = "torch" if self.description.module else place
         stored = finished.job.get("model", {})
         model = self.description.model | {k: v for k, v in stored.items() if k == place}
         self.job = job_from_dict(finished.job | {"model": model}, folder / JOB, overrides)
@@ -59,12 +62,15 @@ class Trained:
         self.grain = self.job.train.grain or 1
         self.facts = plain.unpack(self.description.facts)
         self.code = self._load_code()
-        has_own_loss = self.code or self.job.model.task == "generate"
-        self.loss = None if has_own_loss else self.job.model.full_loss
+        self.loss = None if self.job.model.task == "generate" else self.job.model.known_loss
         self.function: Function
         self.pretrained: TrainedNetwork | None = None
         if self.code:
             self.function = self.code.function
+        elif self.description.module:
+            from singa_py.job.building.modules.losses import function_of_run
+
+            self.function = function_of_run(folder, self.description, self.loss)
         elif self.description.pretrained:
             from singa_py.use import pretrained
 

@@ -48,7 +48,7 @@ class NamedArraysEncoding(npz.NpzEncoding, tag="named_arrays", frozen=True, kw_o
 def load(request: Request) -> Source:
     encoding = NamedArraysEncoding(keep_integers=request.may_read_ids)
     names = encoding.arrays_of(request.files["train"][0], "train")
-    if TARGET not in names and request.target_use not in ("unknown", "unused"):
+    if TARGET not in names and request.loss_reads_y:
         encoding = replace(
             encoding, target_array=next((x for x in TARGET_NAMES if x in names), None)
         )

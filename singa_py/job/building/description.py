@@ -1,11 +1,12 @@
 """model.json: all that rebuilds a trained model without its training data."""
 
+import dataclasses
 from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct, to_builtins
 
-from singa_py.column_names import INPUT
+from singa_py.column_names import INPUT, MASK
 from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Column
 from singa_py.data.feed import Dataset
@@ -57,6 +58,19 @@ class StoredScaling(Struct, frozen=True):
         return Scaling(shift, scale, self.by_last_axis, self.crop_to, self.soft_clip)
 
 
+class ModuleForm(Struct, frozen=True):
+    """How a job uses an imported PyTorch module."""
+
+    program: str
+    """The SHA-256 of the run's sources/module.json."""
+    arguments: tuple[str, ...]
+    """The columns that the module is passed."""
+    output_columns: tuple[str, ...]
+    """Those of them that its output needs."""
+    class_axis: int | None = None
+    """The axis of an example's output that has the classes, unless that is the last."""
+
+
 class Description(Struct, frozen=True):
     model: dict[str, Any]
     """The job's [model] table without its paths, safe here from edits to job.toml."""
@@ -74,6 +88,7 @@ class Description(Struct, frozen=True):
     """For a ragged output, the column whose lengths it has. `output_shape` is then a token's."""
     pretrained: dict[str, Any] | None = None
     """The `Adaptation` of a pretrained model, as plain data."""
+    module: ModuleForm | None = None
 
 
 def describe(
@@ -84,6 +99,7 @@ def describe(
     train: Dataset,
     facts: Any,
     pretrained: dict[str, Any] | None = None,
+    module: ModuleForm | None = None,
 ) -> dict[str, Any]:
     """A `Description`, as plain data."""
     table = resolved(job, steps=0, grain=0, fingerprints={})["model"]
@@ -109,8 +125,17 @@ def describe(
         known and (known[0].tolist(), known[1].tolist()),
         column_of(model.output_lengths),
         pretrained,
+        module,
     )
     return dict(to_builtins(description))
+
+
+def as_scored(dataset: Dataset, module: ModuleForm | None) -> Dataset:
+    """Without a mask that is an argument of a module, as that one weighs no loss or metric."""
+    if module is None or MASK not in module.arguments:
+        return dataset
+    columns = {name: column for name, column in dataset.columns.items() if name != MASK}
+    return dataclasses.replace(dataset, columns=columns)
 
 
 def _form(train: Dataset, name: str) -> ColumnForm:

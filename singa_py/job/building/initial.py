@@ -32,6 +32,8 @@ from singa_py.run.legacy import remark
 from singa_py.run.tensors import FORMAT_KEY, read_metadata, require_unchanged
 from singa_py.run.view import read_finished
 
+INITIAL_VALUES = "initial_values"
+"""The fingerprint of a module's own initial tensors, in a job with no `model.init_from`."""
 Tensors = dict[str, np.ndarray]
 FlatValues = Callable[[int, int], np.ndarray]
 """Gives a tensor's values from one flat position to another."""
@@ -76,10 +78,13 @@ def copied_out(given: np.ndarray, places: slice | np.ndarray) -> np.ndarray:
     return values
 
 
-def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors, list[str]]:
+def initial_tensors(
+    job: Job, summary: Summary, absent: Absent, adapted: Callable[[Tensors], Tensors] = dict
+) -> tuple[Tensors, list[str]]:
     """The tensors, and lines to print about the files.
 
     A tensor of float32, float16 or bfloat16 stays in its file as that, unless it is rearranged.
+    `adapted` turns a file's tensors into those that the model declares.
     """
     declared = summary.declarations
     paths = [*map(Path, job.model.initial_paths)]
@@ -90,6 +95,7 @@ def initial_tensors(job: Job, summary: Summary, absent: Absent) -> tuple[Tensors
     by_position = "by_position" in job.legacy
     for path in reversed(present):
         file, matching = _read(job, declared, path), None
+        file = file._replace(tensors=adapted(file.tensors))
         if (earlier := earlier_run(path)) and not by_position:
             matching = Matching(earlier.description, described(), summary.axes)
             file = file._replace(tensors=matching.renamed(file.tensors))
@@ -194,11 +200,12 @@ def _model_of_checkpoint(job: Job, declared: Declarations, path: Path) -> Tensor
             continue
         # A checkpoint leaves out the rows that no step has touched, which have their first values.
         rows = range(max(table.shape[0], int(ids[-1]) + 1))
-        if len(ids) < len(rows) and "init_from" in stored_job["fingerprints"]:
+        if len(ids) < len(rows) and {"init_from", INITIAL_VALUES} & {*stored_job["fingerprints"]}:
             raise job.origin.error(
                 "model.init_from",
                 f"{path} holds only the rows of {name!r} that its run changed, and the others came "
-                "from that run's own init_from. Name the finished run, or a train.snapshot of it.",
+                "from that run's own init_from or module. Name the finished run, or a "
+                "train.snapshot of it.",
             )
         tensors[name] = np.array(drawn_rows(stored_job["seed"], name, table, rows))
         tensors[name][ids] = values.reshape(-1, *table.shape[1:])

@@ -14,6 +14,10 @@ def fit(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
             from singa_py.job.building.pretrained import fit_pretrained
 
             return fit_pretrained(job, source)
+        case "torch":
+            from singa_py.job.building.modules.fitting import fit_module
+
+            return fit_module(job, source, earlier)
     return fit_model(job, source, job.train.grain or default_grain(job.train.batch), earlier)
 
 

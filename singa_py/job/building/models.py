@@ -28,6 +28,7 @@ from singa_py.data.sparse import SparseRows
 from singa_py.graph.op import Shape
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.job.building.axes import Axes, WatchedFeed, named_axes
+from singa_py.job.building.description import ModuleForm
 from singa_py.job.building.earlier import Earlier, kept_scaling
 from singa_py.job.building.folds import with_folds
 from singa_py.job.building.quantiles import add_quantiles
@@ -68,6 +69,7 @@ class Fitted(NamedTuple):
     """Texts that the run keeps besides the code, by their paths among its sources."""
     pretrained: dict[str, Any] | None = None
     """The `Adaptation` of a pretrained model, as plain data."""
+    module: ModuleForm | None = None
 
 
 def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = None) -> Fitted:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from singa_py.data.loading import Absent, lost_differences
 from singa_py.data.outliers import suspects
 from singa_py.job.building.baselines import baselines
 from singa_py.job.building.batches import augmented, batches_of, check_crops
-from singa_py.job.building.description import describe
+from singa_py.job.building.description import as_scored, describe
 from singa_py.job.building.earlier import earlier_run, last_earlier_run, load_after
 from singa_py.job.building.frozen import FrozenTensors, StandIn, find_stand_in, init_from_of
 from singa_py.job.building.initial import (
+    INITIAL_VALUES,
     FlatValues,
     copied_out,
     drawn_rows,
@@ -39,6 +40,9 @@ from singa_py.nn.losses import Regression
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
 from singa_py.run.files import checksum_of
+
+if TYPE_CHECKING:
+    from singa_py.job.building.modules.stored import StoredModule
 
 MOST_STEPS = 2**32  # the step is one 32-bit word of a random draw's counter
 
@@ -78,6 +82,7 @@ class TrainingSpec:
     remarks: list[str]
     """What was inferred and noticed on the way, as lines to print."""
     fit: Fit = field(default=Fit(), kw_only=True)
+    module: "StoredModule | None" = field(default=None, kw_only=True)
 
     @property
     def declarations(self) -> Declarations:
@@ -112,6 +117,10 @@ class TrainingSpec:
             return lambda start, stop: copied_out(flat, slice(start, stop))
         return drawn_values(self.job.seed, name, self.declarations[name])
 
+    def as_saved(self, tensors: dict[str, np.ndarray], steps: int) -> dict[str, np.ndarray]:
+        """What a model's file holds, given the declared tensors after so many steps."""
+        return self.module.state_dict(tensors, steps) if self.module else tensors
+
     def require_initial_values(self) -> None:
         """Raises JobError if the run can only go on from a checkpoint."""
         if self.stand_in and self.stand_in.copy.init_from.trained:
@@ -141,6 +150,15 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
     With `may_lack_files`, the result may hold blanks, and is only for describing the model.
     `out` is the run's folder, whose frozen tensors may stand in for `model.init_from`.
     """
+    if job.model.torch:
+        from singa_py.job.building.modules.storing import stored
+
+        with stored(job, None, out, absent=Absent(may_lack_files)) as (job, _):
+            return _prepare(job, may_lack_files, out)
+    return _prepare(job, may_lack_files, out)
+
+
+def _prepare(job: Job, may_lack_files: bool, out: Path | None) -> Training:
     absent, stand_in = Absent(may_lack_files), find_stand_in(job, out)
     # The run's own description has whatever scaling it kept from an earlier run.
     earlier = earlier_run(stand_in.folder) if stand_in else last_earlier_run(job)
@@ -158,7 +176,7 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
         notes.append(f"The model is the run's copy, {code.path}.")
     if job.model.python and job.data.weight:
         notes.append(f"The weights count only if the model applies the column {MASK!r} itself.")
-    is_quantity = code is None and job.model.reads_y and isinstance(job.model.full_loss, Regression)
+    is_quantity = job.model.reads_y and isinstance(job.model.known_loss, Regression)
     notes += suspects(source.splits, source.encoding, is_quantity).notes
     notes += leaks(source.splits["train"], source.encoding)
     if INPUT in source.encoding.float64 and job.data.normalize in ("none", "unit"):
@@ -166,6 +184,7 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
     fingerprints = source.fingerprints | (code.fingerprints if code else {})
     if model.frozen_first and "first_use_freezes" not in job.legacy:
         fingerprints["unfrozen"] = checksum_of(model.frozen_first)
+    scored = {split: as_scored(dataset, fitted.module) for split, dataset in data.items()}
     summary = Summary(
         model.declarations,
         model.metric_layout,
@@ -178,6 +197,7 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
             data["train"],
             source.facts,
             fitted.pretrained,
+            fitted.module,
         ),
         model.floats_per_example,
         sizes={split: len(dataset) for split, dataset in data.items()},
@@ -188,7 +208,7 @@ def prepare(job: Job, may_lack_files: bool = False, out: Path | None = None) -> 
         axes=fitted.axes,
         grain=grain,
         pretrained=fitted.pretrained,
-        baselines=baselines(None if code else job.model.full_loss, source.encoding, model, data),
+        baselines=baselines(job.model.known_loss, source.encoding, model, scored),
         tokens={split: dataset.tokens() for split, dataset in data.items() if dataset.time_axes},
     )
     spec = from_summary(job, summary, stand_in, absent)
@@ -220,6 +240,12 @@ def from_summary(
         raise job.origin.error(f"model.{job.model.kind}", problem)
     _check_early_stopping(job, summary)
     declared, fingerprints = summary.declarations, dict(summary.fingerprints)
+    module = None
+    if job.model.torch:
+        from singa_py.job.building.modules.stored import StoredModule
+
+        module = StoredModule.read(job)
+        fingerprints |= module.fingerprints
     if summary.pretrained:
         from singa_py.job.building.pretrained import starting_values
 
@@ -230,15 +256,27 @@ def from_summary(
         initial, init_from = stand_in.copy.tensors, stand_in.copy.init_from
         origins = [f"init_from: {stand_in.gone} is gone, so the run's own copy is used."]
     else:
-        initial, origins = initial_tensors(job, summary, absent)
+        adapted = partial(module.declared_part, job) if module else dict
+        initial, origins = initial_tensors(job, summary, absent, adapted)
+        initial = module.initial | initial if module else initial
         stand_in, init_from = None, init_from_of(job, declared, initial)
     frozen = FrozenTensors(job.seed, declared, initial, init_from)
     if init_from and init_from.fingerprint:
-        fingerprints["init_from"] = init_from.fingerprint
+        fingerprints["init_from" if job.model.init_from else INITIAL_VALUES] = init_from.fingerprint
     record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
     remarks = [*job.origin.notices, *summary.remarks, *origins, *absent.describe()]
     return TrainingSpec(
-        job, summary, batches, steps, grain, initial, frozen, stand_in, record, remarks
+        job,
+        summary,
+        batches,
+        steps,
+        grain,
+        initial,
+        frozen,
+        stand_in,
+        record,
+        remarks,
+        module=module,
     )
 
 

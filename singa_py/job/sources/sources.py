@@ -44,7 +44,7 @@ def load_source(job: Job, absent: Absent | None = None, earlier: Encoding | None
     earlier = None if "by_position" in job.legacy else earlier
     data, request = job.data, dataclasses.replace(request_of(job, absent), earlier=earlier)
     if data.python:
-        source = _call_python(job, request, data.python)
+        source = _call_python(job, request)
     elif isinstance(data.train, ArrayFiles):
         source = _read_arrays(job, request)
     else:
@@ -64,6 +64,8 @@ def _read_files(job: Job, request: Request) -> Source:
     name = job.data.format or format_of(first)
     if (model := request.pretrained) and model.reads_text and (model.texts or name == "table"):
         name = "tokenized"
+    if job.model.torch and not job.data.format and name == "npz":
+        name = "named_arrays"
     row = FORMATS[name]
     # Other keys of tables say how a file is spelled, but to ignore these would change the result.
     for key in ("target", *ROLES) if job.data.target_count > 1 else ROLES:
@@ -89,13 +91,15 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
     layers, loss = job.model.layers or (), job.model.loss
     embedded = [x for layer in layers if isinstance(layer, IdReader) for x in layer.inputs or ()]
     layer_names = {layer.name for layer in layers}
+    losses = loss.each if isinstance(loss, PerTarget) else ()
     return Request(
         files={split: files_of(job, split) for split in job.data.splits()},
         shares=job.data.shares,
         stratify=bool(job.data.stratify) and _target_use(job.model) != "quantity",
         seed=job.seed,
         batch=job.train.batch,
-        target_use=_target_use(job.model),
+        target_use=_unscaled(job, _target_use(job.model)),
+        loss_reads_y=job.model.known_loss is not None and job.model.reads_y,
         has_soft_labels=job.model.has_soft_labels,
         may_read_ids=job.model.may_read_ids,
         id_columns=[name for name in embedded if name not in layer_names],
@@ -104,7 +108,7 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
         where=job.origin.where,
         legacy=job.legacy,
         pretrained=_pretrained_inputs(job),
-        target_uses=tuple(map(_use_by, loss.each)) if isinstance(loss, PerTarget) else (),
+        target_uses=tuple(_unscaled(job, _use_by(each)) for each in losses),
     )
 
 
@@ -117,9 +121,15 @@ def _pretrained_inputs(job: Job) -> PretrainedInputs | None:
 
 
 def _target_use(model: Model) -> TargetUse:
-    if model.python:
+    if model.known_loss is None:
         return "unknown"
     return _use_by(model.full_loss)
+
+
+def _unscaled(job: Job, use: TargetUse) -> TargetUse:
+    """A module's output is in the target's own units, unless the job asks for scaling."""
+    keeps_units = job.model.torch and job.data.normalize == "none"
+    return "unknown" if keeps_units and use == "quantity" else use
 
 
 def _use_by(loss: Loss) -> TargetUse:
@@ -160,8 +170,10 @@ def _read_arrays(job: Job, request: Request) -> Source:
     return source_of_arrays(request, splits, ArrayEncoding(keep_integers=request.may_read_ids))
 
 
-def _call_python(job: Job, request: Request, reference: str) -> Source:
-    code = load_code(job, "data.python", reference, job.data.options)
+def made_by_python(job: Job) -> tuple[Path, Mapping[str, Any]]:
+    """The file of `data.python`, and the splits and facts that its function returns."""
+    assert job.data.python is not None
+    code = load_code(job, "data.python", job.data.python, job.data.options)
     try:
         made = code.function(Path(job.data.root))
     except Exception as error:
@@ -177,12 +189,17 @@ def _call_python(job: Job, request: Request, reference: str) -> Source:
             "'validation', 'facts', and 'test' unless data.holdout makes it. Likewise, "
             "data.validation_share makes 'validation'.",
         )
+    return code.path, made
+
+
+def _call_python(job: Job, request: Request) -> Source:
+    path, made = made_by_python(job)
     if not isinstance(facts := made.get("facts", {}), dict):
         raise job.origin.error("data.python", "'facts' must be a dict.")
     where = job.origin.where("data.python")
     splits: dict[str, Examples] = {}
     for split in filter(made.__contains__, SPLITS):
-        file = DataFile(code.path, f"{where}, split {split!r}")
+        file = DataFile(path, f"{where}, split {split!r}")
         splits[split] = from_columns(made[split], file, float64_in(splits.get("train")))
     return source_of_arrays(request, splits, PythonEncoding(), facts)
 

@@ -9,13 +9,18 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from singa_py.run.files import INPUTS
+from singa_py.run.files import INPUTS, MODULE
 
 _REFERENCE = re.compile(rf"run:{INPUTS}/\w[\w.-]*")
 
 
 def reference_to(name: str) -> str:
     return f"run:{INPUTS}/{name}"
+
+
+def is_stored_module(named: str) -> bool:
+    """Whether `model.torch` names an imported module, as a run's own job does, and not code."""
+    return os.path.basename(named) == MODULE
 
 
 def with_paths(table: dict[str, Any], job_file: Path) -> tuple[dict[str, Any], tuple[str, ...]]:

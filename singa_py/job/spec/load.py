@@ -14,7 +14,7 @@ from singa_py.data.decoding import open_text
 from singa_py.data.files import system_path
 from singa_py.errors import JobError
 from singa_py.hub import is_hub_name
-from singa_py.job.spec.inputs import with_paths
+from singa_py.job.spec.inputs import is_stored_module, with_paths
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.spec.parsing import TooDeepError, check_depth, explain, parse
 from singa_py.job.spec.rules import check_rules
@@ -101,6 +101,9 @@ def _job(table: dict[str, Any], origin: Origin, folder: Path, overrides: Sequenc
     overridden = tuple(apply_override(table, item, origin.file) for item in overrides)
     table, inputs = with_paths(table, Path(origin.file))
     origin = replace(origin, overridden=overridden, inputs=inputs)
+    model, data = table.get("model"), table.get("data")
+    if isinstance(model, dict) and "torch" in model and isinstance(data, dict):
+        data.setdefault("normalize", "none")  # so that the weights serve the user's own inputs
     try:
         stated = convert(table, JobFile, free_form=("data.options", "model.options"))
         check_rules(stated)
@@ -118,7 +121,7 @@ def _absolute(value: str | tuple[str, ...], kind: PathKind, folder: Path) -> obj
     """The value of a path key, with each path resolved from `folder`."""
     if isinstance(value, tuple):
         return tuple(_absolute(entry, kind, folder) for entry in value)
-    if kind is PathKind.FUNCTION:
+    if kind is PathKind.FUNCTION and not is_stored_module(value):
         file, _, function = value.rpartition(":")
         return f"{_absolute(file, PathKind.FILE, folder)}:{function}"
     path = os.path.realpath(folder / system_path(value))

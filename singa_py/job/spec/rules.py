@@ -6,9 +6,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from singa_py.data.formats.registry import FORMATS, is_recognised
+from singa_py.job.spec.inputs import is_stored_module
 from singa_py.job.spec.schema import MODEL_KINDS, ArrayFiles, Data, JobFile
 from singa_py.job.spec.validate import InvalidKey
-from singa_py.nn.losses import CrossEntropy, PerTarget, Regression
+from singa_py.nn.losses import ContrastiveDivergence, CrossEntropy, PerTarget, Regression
 
 
 class Rule(NamedTuple):
@@ -66,7 +67,7 @@ def _required_in_modes(key: str, *modes: str) -> Rule:
 
 def _names_a_function(key: str) -> Rule:
     def is_broken(job: JobFile) -> bool:
-        if (reference := attrgetter(key)(job)) is None:
+        if (reference := attrgetter(key)(job)) is None or is_stored_module(reference):
             return False
         file, _, function = reference.rpartition(":")
         return not file or not function.isidentifier()
@@ -214,7 +215,18 @@ RULES = [
     _names_a_function("model.python"),
     _excludes("model.layers", "model.python"),
     _excludes("model.loss", "model.python"),
-    _needs("model.options", "model.python", "Remove it."),
+    _names_a_function("model.torch"),
+    *(_excludes(f"model.{kind}", "model.torch") for kind in MODEL_KINDS if kind != "torch"),
+    Rule(
+        "model.options",
+        lambda job: job.model.options and not (job.model.python or job.model.torch),
+        "needs model.python or model.torch. Remove it.",
+    ),
+    Rule(
+        "model.loss",
+        lambda job: job.model.torch and isinstance(job.model.known_loss, ContrastiveDivergence),
+        "trains an rbm, which is a layer. Choose another, or have the module return its own loss.",
+    ),
     _needs("model.static", "model.python", "Remove it."),
     _required_for_layers("model.layers"),
     _required_for_layers("model.loss"),

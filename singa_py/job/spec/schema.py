@@ -33,7 +33,7 @@ ByChannel = Annotated[tuple[float, ...], Meta(min_length=1)]
 Mode = Literal["sync", "stale", "local", "async"]
 
 SPLITS = ("train", "validation", "test")
-MODEL_KINDS = ("layers", "python", "pretrained")
+MODEL_KINDS = ("layers", "python", "pretrained", "torch")
 """The keys of [model] that each give a whole model."""
 MAX_DEFAULT_GRAIN = 32
 
@@ -154,7 +154,7 @@ class Data(_Section, frozen=True, kw_only=True):
     """`"standard"` is by the mean and deviation of each column or channel in the training set, and
     `"robust"` by its median and interquartile range. `"unit"` is (x / 255 - `mean`) / `std`, and
     `"fixed"` is (x - `mean`) / `std` * `scale`. A constant column is only centred, and ids are
-    never scaled."""
+    never scaled. With `model.torch`, the default is `"none"`."""
     soft_clip: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
     """A bound c for scaled inputs: each z becomes z / sqrt(1 + (z / c)^2). 3 is usual."""
     mean: float | ByChannel | PathText | None = None
@@ -206,8 +206,11 @@ class Model(_Section, frozen=True, kw_only=True):
     `cross_entropy` by default, and `"regress"` `mse`."""
     python: Annotated[PathText | None, PathKind.FUNCTION] = None
     """Instead of `layers` and `loss`, a function as `"file.py:name"`."""
+    torch: Annotated[PathText | None, PathKind.FUNCTION] = None
+    """Instead of `layers`, a PyTorch module: its class, or a function that gives it, as
+    `"file.py:name"`. Without `loss`, the module returns its own. See docs/guides/modules.md."""
     options: dict[str, Any] = {}
-    """Keyword arguments for the `python` function."""
+    """Keyword arguments for the `python` function, or for that of `torch`."""
     static: bool = False
     """Whether the `python` function builds the same graph for every batch."""
     members: Annotated[int, Meta(ge=1, le=256)] | None = None
@@ -256,6 +259,11 @@ class Model(_Section, frozen=True, kw_only=True):
     @property
     def reads_y(self) -> bool:
         return (self.loss is None and self.task is None) or self.full_loss.reads_y
+
+    @property
+    def known_loss(self) -> Loss | None:
+        """None if the model's own code computes the loss."""
+        return None if self.loss is None and self.task is None else self.full_loss
 
     @property
     def full_loss(self) -> Loss:

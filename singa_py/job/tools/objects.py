@@ -16,17 +16,23 @@ import tomli_w
 from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data import in_memory
 from singa_py.errors import JobError
+from singa_py.job.building.modules.storing import store
 from singa_py.job.spec.inputs import reference_to
 from singa_py.job.spec.load import load_job
 from singa_py.job.spec.schema import SPLITS, Job
-from singa_py.run.files import INPUTS, JOB
+from singa_py.run.files import INPUTS, JOB, MODULE
 
 Save = Callable[[Path, Job], Sequence[str] | None]
 """Writes an object to a file, given the checked job. It may return remarks for the user."""
 
 
-def write_job(table: Mapping[str, Any], folder: Path, overrides: Sequence[str]) -> list[str]:
-    """Write `folder`/job.toml and its inputs. Returns remarks for the user."""
+def write_job(
+    table: Mapping[str, Any], folder: Path, overrides: Sequence[str], is_first: bool = True
+) -> list[str]:
+    """Write `folder`/job.toml and its inputs. Returns remarks for the user.
+
+    Under mpirun only the first rank imports a module, and the others get it from that one.
+    """
     saves: dict[str, Save] = {}
 
     def saved_as(name: str, save: Save) -> str:
@@ -36,6 +42,12 @@ def write_job(table: Mapping[str, Any], folder: Path, overrides: Sequence[str]) 
     table = dict(table)
     if isinstance(data := table.get("data"), Mapping):
         table["data"] = {**data, **_splits(data, saved_as)}
+    model = table.get("model")
+    module = model.get("torch") if isinstance(model, Mapping) else None
+    if isinstance(model, Mapping) and not isinstance(module, str | os.PathLike | None):
+        # It comes last, as it is imported on the first examples.
+        save = functools.partial(_save_module, module) if is_first else lambda path, job: None
+        table["model"] = {**model, "torch": saved_as(MODULE, save)}
     (folder / JOB).write_text(tomli_w.dumps(_plain(table, "")), encoding="utf-8")
     # A misspelt key is found before a large data set is read.
     job = load_job(folder / JOB, overrides, paths_from=os.getcwd())
@@ -68,7 +80,7 @@ def _splits(data: Mapping[str, Any], saved_as: Callable[[str, Save], str]) -> di
         elif _is_table(value, data):
             keys[split] = saved_as(f"{key}.parquet", functools.partial(_save_table, key, value))
         else:
-            keys[split] = saved_as(f"{key}.npz", functools.partial(save_split, split, value))
+            keys[split] = saved_as(f"{key}.npz", functools.partial(_save_split, split, value))
             keys["format"] = data.get("format") or "named_arrays"
     return keys
 
@@ -97,10 +109,14 @@ def _save_table(key: str, table: object, path: Path, job: Job) -> None:
     write_frame(table, path, lambda problem: JobError(f"{key}: {problem}"))
 
 
-def save_split(split: str, examples: object, path: Path, job: Job) -> list[str]:
+def _save_split(split: str, examples: object, path: Path, job: Job) -> list[str]:
     """Write named arrays or a Dataset as an .npz file. Returns remarks for the user."""
     remarks = in_memory.write_npz(examples, path, f"data.{split}", job.seed)
     return [f"{split}: {remark}" for remark in remarks]
+
+
+def _save_module(module: object, path: Path, job: Job) -> list[str]:
+    return store(job, path.parent, given=module)
 
 
 def _plain(value: Any, key: str) -> Any:
