@@ -67,6 +67,23 @@ def test_a_real_chat_template_gives_the_same_ids():
     assert counted.lstrip() == f"{TEXTS[1].lstrip()}<|im_end|>{TEXTS[3]}<|im_end|>"
 
 
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_an_old_llama_tokenizer_puts_spaces_where_transformers_does(tmp_path, is_legacy):
+    from tokenizers import Tokenizer, models, normalizers
+
+    vocabulary = {x: at for at, x in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "▁a"])}
+    old = Tokenizer(models.BPE(vocabulary, [("▁", "a")], unk_token="<unk>", byte_fallback=True))
+    old.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    old.add_special_tokens(["<unk>", "<s>", "</s>"])
+    old.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": is_legacy}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    ours, theirs = both_tokenizers(str(tmp_path))
+    for text in "a a", " a", "a</s>a", "<s> a":
+        assert ours.plain(text).ids == theirs(text, add_special_tokens=False)["input_ids"]
+
+
 @pytest.mark.parametrize(
     ("family", "dtype", "model"),
     [
@@ -80,9 +97,7 @@ def test_greedy_answers_are_the_same(tmp_path, family, dtype, model):
 
     sizes = {"vocab_size": 258, "max_position_embeddings": 200, "eos_token_id": 256}
     sizes |= (
-        {"n_positions": 200}
-        if family == "gpt2"
-        else {"intermediate_size": 4096}
+        {"n_positions": 200, "n_inner": 4096} if family == "gpt2" else {"intermediate_size": 4096}
     )
     folder = tiny.save_model(tmp_path / "model", family, "generate", dtype, **sizes)
     for name, text in tiny_text.tokenizer_of_bytes().items():

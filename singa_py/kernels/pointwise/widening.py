@@ -45,7 +45,7 @@ def _loader(width: int, is_bfloat16: bool) -> Any:
     return load
 
 
-_load_float16, _load_bfloat16 = _loader(WIDTH, False), _loader(WIDTH, True)
+load_float16, load_bfloat16 = _loader(WIDTH, False), _loader(WIDTH, True)
 _one_float16, _one_bfloat16 = _loader(1, False), _loader(1, True)
 
 
@@ -57,7 +57,7 @@ def widen_row(out: Floats, x: Halves, count: int, is_bfloat16: int) -> None:
         return
     for column in range(0, count, WIDTH):
         j = min(column, count - WIDTH)  # the last vector overlaps its neighbour
-        store(out + j, _load_bfloat16(x + j) if is_bfloat16 else _load_float16(x + j), WIDTH)
+        store(out + j, load_bfloat16(x + j) if is_bfloat16 else load_float16(x + j), WIDTH)
 
 
 @Kernel

@@ -40,6 +40,7 @@ CPU_ALONE = {
         "pooling.route_to_four",
         "postfix.interpret",
         "row_product.outputs",
+        "row_product.outputs_of_input_first",
         "skipping.mark",
         "skipping.strips",
     ],

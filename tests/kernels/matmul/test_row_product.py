@@ -14,11 +14,15 @@ STORED = {
 
 
 @pytest.mark.parametrize("kind", STORED)
-@pytest.mark.parametrize(("rows", "depth", "has_bias"), [(64, 1024, False), (701, 96, True)])
-def test_one_row_has_the_bits_of_the_general_product(kind, rows, depth, has_bias):
+@pytest.mark.parametrize(
+    ("rows", "depth", "has_bias", "order"),
+    [(64, 1024, False, "C"), (701, 96, True, "C"), (720, 92, True, "F"), (16, 4096, False, "F")],
+)
+def test_one_row_has_the_bits_of_the_general_product(kind, rows, depth, has_bias, order):
     draw = np.random.default_rng(0).standard_normal
     x, bias = draw((1, depth), np.float32), draw(rows, np.float32) if has_bias else None
     weight = STORED[kind](draw((rows, depth), np.float32) / 1000)  # some float16 are subnormal
+    weight = weight.copy(order)
     ours, general = np.full((2, 1, rows), np.nan, np.float32)
     row_product(program := Program(), ours, x, weight, bias)
     product(program, general, x, widened(weight).T, bias)
