@@ -10,7 +10,8 @@ from singa_py import graph
 from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.op import Dim, Shape
-from singa_py.graph.plan.capture import floats_for_each_grain, parameter_views, takes_many_grains
+from singa_py.graph.plan.capture import parameter_views, takes_many_grains
+from singa_py.graph.plan.costs import floats_for_each_grain, rows_of_products
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.scope import Inputs, ModelCall, Move, Scope
@@ -22,7 +23,7 @@ Term = Expression | Sequence[Expression]
 Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
 # A pass takes as many grains as these allow: more rows use each weight better, until the values
 # no longer fit in the caches. Weights that do not fit either are fetched again for each pass, so
-# then the values may outgrow them by a factor.
+# then the values may grow with the weights, until the products have _MOST_ROWS.
 _MOST_ROWS = 512
 _MOST_FLOATS = 2**24
 _FLOATS_PER_WEIGHT = 2
@@ -121,13 +122,17 @@ class Model:
         dims = [node.dim for node in values if node.inputs or node.dim.batch > 1]
         self.floats_per_example = max(1, sum(dim.floats for dim in dims) // sample.rows)
         self._floats_for_each_grain = floats_for_each_grain(nodes)
+        self._rows_per_example = max(1, rows_of_products(nodes) // sample.rows)
 
     def grains_per_pass(self, grain: int) -> int:
         if not self.takes_many_grains:
             return 1
         floats, weights = grain * self.floats_per_example, self.declarations.size("dense", "frozen")
-        for_weights = _FLOATS_PER_WEIGHT * weights // (floats + self._floats_for_each_grain)
-        return max(1, min(_MOST_ROWS // grain, max(_MOST_FLOATS // floats, for_weights)))
+        for_weights = min(
+            _FLOATS_PER_WEIGHT * weights // (floats + self._floats_for_each_grain),
+            _MOST_ROWS // (grain * self._rows_per_example),
+        )
+        return max(1, for_weights, min(_MOST_ROWS // grain, _MOST_FLOATS // floats))
 
     def trace(
         self, inputs: Inputs, parameters: dict[str, Parameter], counter: np.ndarray | None

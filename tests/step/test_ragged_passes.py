@@ -5,10 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from singa_py import nn
+from singa_py.data.feed import Dataset, Feed
+from singa_py.data.ragged import RaggedRows, time_axes
 from singa_py.job.building.summary import Summary
 from singa_py.job.building.training import prepare
 from singa_py.job.spec.load import job_from_dict
 from singa_py.kernels.runtime import threads
+from singa_py.nn.model import Model
 from singa_py.step.executor import Executor, Fit, from_batch, from_split
 from singa_py.step.shares import grain_costs, split_by_cost, split_by_speed
 from singa_py.step.weights import Weights
@@ -53,6 +57,20 @@ def training(tmp_path_factory):
         "updater": {"type": "sgd", "lr": 0.1},
     }
     return prepare(job_from_dict(job, folder / "job.toml", ()))
+
+
+@pytest.mark.parametrize(
+    ("units", "tokens", "grains"),
+    [(16, 30, 128), (2**16, 10, 12), (2**16, 60, 2), (2**16, 600, 1)],
+)
+def test_a_pass_grows_with_large_weights_until_their_products_have_rows(units, tokens, grains):
+    def model(batch, scope):
+        hidden = nn.Linear(units, name="up")(scope, scope.input("x"))
+        return nn.Linear(1, name="down")(scope, hidden)
+
+    x = RaggedRows.of(np.zeros((2 * tokens, 512), np.float32), np.full(2, tokens))
+    data = Dataset({"x": x}, None, {}, time_axes=time_axes([{"x": x}]))
+    assert Model(model, True, 0, {}, Feed(data, data.sample(), 1)).grains_per_pass(4) == grains
 
 
 def executor(training, whole_tables=True, **options):

@@ -180,15 +180,6 @@ def _tied_to_lookups(operands: list[int], learned: Mapping[int, Learned]) -> set
     return {i for i in uses if isinstance(learned[i], Whole) and learned[i].parameter in tables}
 
 
-def floats_for_each_grain(nodes: Nodes) -> int:
-    """The size of the parameters that have several uses, and so a gradient for each grain."""
-    trained = {i: op for i, op in enumerate(nodes.ops) if isinstance(op, Learned)}
-    uses = Counter(
-        trained[i].parameter for i in nodes.inputs if i in trained and trained[i].is_differentiable
-    )
-    return sum(x._value.size for x, count in uses.items() if count > 1 and not x._sparse)
-
-
 def _capture_backward(
     program: Program,
     nodes: Nodes,
