@@ -20,6 +20,7 @@ from tests.docs.pages import DOCS, blocks
         "guides/graph.md",
         "guides/models.md",
         "guides/sequences.md",
+        "guides/sklearn.md",
         "guides/using.md",
         "reference/random.md",
         "reference/tensors.md",
