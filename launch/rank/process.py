@@ -83,8 +83,9 @@ def run_process(
         if spec.layout is not None:
             if not run.replay:
                 refuse_snapshots_in_runs(training.job, training.steps, Path(run.out))
-            keep = training.job.train.keep_checkpoints
-            folder = held.enter_context(RunFolder(Path(run.out), training.record, identity, keep))
+            folder = held.enter_context(
+                RunFolder(Path(run.out), training.record, identity, training.keep, training.length)
+            )
             folder.keep_sources(training.summary.sources)
             folder.keep_inputs(() if run.replay else training.job.origin.inputs)
             folder.keeps_trail = run.replay

@@ -16,6 +16,7 @@ from singa_py.mapped import release
 from singa_py.nn.declarations import Kind
 from singa_py.optim.stopping import Standing
 from singa_py.run import Checkpoint
+from singa_py.run.history.lengthening import ENDING, Ending
 from singa_py.run.rows import Chunk
 from singa_py.step.gradient import NOTHING, Parameters
 from singa_py.step.modes import BEST, MODEL, PAST
@@ -38,6 +39,9 @@ class LoopState:
     """In mode "async": the batches that were begun and have not counted."""
     unaudited: dict[str, int] = field(default_factory=dict)
     """For each host, the last version that holds no unaudited answer of its workers."""
+    usual: dict[str, Any] = field(default_factory=dict)
+    """At the last step: what `stored` would give for the entries that ending the run changed."""
+    ending: Ending | None = None
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -45,6 +49,7 @@ class LoopState:
             "early_stopping": msgspec.to_builtins(self.standing),
             "async": self.owed,
             "unaudited": self.unaudited,
+            **({ENDING: msgspec.to_builtins(self.ending)} if self.ending else {}),
         }
 
     @classmethod

@@ -261,12 +261,14 @@ class Session:
         if (rule := training.job.train.early_stopping) is None:
             return
         every = rule.every or training.batches.per_epoch
-        if crosses_multiple(before, step, every) or step == training.steps:
+        if (is_usual := crosses_multiple(before, step, every)) or step == training.steps:
             if "validation" not in scores:
                 scores["validation"] = yield from self._evaluate("validation")
             score = training.metric_layout.metrics(scores["validation"])[rule.metric]
+            if not is_usual:  # a longer run makes no such check, and needs the best model so far
+                loop.usual["early_stopping"] = loop.stored()["early_stopping"]
             loop.standing = rule.judge(loop.standing, step, score)
-            if loop.standing.step == step:
+            if loop.standing.step == step and is_usual:
                 self.checkpointer.copy_best(restore=False)
 
     def _snapshot(self) -> Waiting[None]:

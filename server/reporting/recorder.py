@@ -15,6 +15,7 @@ from singa_py.job.building.snapshots import next_snapshot, snapshot_path
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.run import RunFolder
+from singa_py.run.history.lengthening import Ending
 from singa_py.run.tensors import write_snapshot
 from singa_py.server.checkpoint.state import LoopState, StartState
 from singa_py.server.reporting.announcements import (
@@ -122,7 +123,14 @@ class Recorder:
         """The last good checkpoint of those up to step `before`, or else the initial values."""
         checkpoint = self.folder.resume(self.say, before)
         start = StartState(self._training, checkpoint)
-        self._saved_step, self._has_resumed = start.step, True
+        self._saved_step, has_resumed, self._has_resumed = start.step, self._has_resumed, True
+        if (old := self.folder.earlier_steps) and not has_resumed:
+            self.say(
+                f"the run's length changes from {old:,} to {count(self._training.steps, 'step')}"
+            )
+            rule = self._training.job.train.early_stopping
+            if rule and start.loop.standing.failures >= rule.patience:
+                self.say("Early stopping has ended it, and does so again. A branch would go on.")
         if checkpoint is not None:
             self._numerics = checkpoint.numerics
             self.say(f"resuming {self.folder.path} after step {checkpoint.step}")
@@ -176,6 +184,7 @@ class Recorder:
         intervals = [
             train.log_every or _LOG_EVERY,
             train.checkpoint_every,
+            train.keep_every,
             *self._eval_every.values(),
         ]
         if train.early_stopping:
@@ -195,6 +204,9 @@ class Recorder:
         """The sets to evaluate: all at the end, and before that each on its own interval."""
         if step == self._training.steps:
             return self.held_out
+        return self._usual_splits(before, step)
+
+    def _usual_splits(self, before: int, step: int) -> list[str]:
         return [x for x, every in self._eval_every.items() if crosses_multiple(before, step, every)]
 
     def log_if_due(
@@ -212,23 +224,41 @@ class Recorder:
         each = [self._seconds[worker] for worker in workers]
         seconds = {"wall": now - self._logged_at}
         seconds |= {phase: sum(own[phase] for own in each) / len(each) for phase in PHASES}
-        self.folder.log(
+        line = (
             {"step": step, **means, **self._latest, **scores}
             | {"grains": [self._grains[worker] for worker in workers], "seconds": _round(seconds)}
             | {"worker_seconds": [_round(own) for own in each]}
         )
+        self.folder.log(line)
+        if step == training.steps:
+            loop.ending = self._ending(before, step, loop, line)
         loop.unlogged, self._logged_at = None, now
         self._grains.clear()
         self._seconds.clear()
         if step < training.steps:
             for split in scores:
-                line = f"step {step} {describe_scores(split, scores[split])}"
+                text = f"step {step} {describe_scores(split, scores[split])}"
                 baseline = training.summary.baselines.get(split)
-                self.say(f"{line} ({describe_baseline(baseline)})" if baseline else line)
+                self.say(f"{text} ({describe_baseline(baseline)})" if baseline else text)
+
+    def _ending(self, before: int, step: int, loop: LoopState, line: dict[str, Any]) -> Ending:
+        """What lengthening the run must undo."""
+        train, splits = self._training.job.train, self._usual_splits(before, step)
+        if train.early_stopping and "early_stopping" not in loop.usual:
+            splits.append("validation")
+        is_short = step - before < self._training.round_steps
+        if splits or crosses_multiple(before, step, train.log_every or _LOG_EVERY):
+            usual = {key: x for key, x in line.items() if key in splits or key not in self.held_out}
+            return Ending(line, usual, loop.usual, is_short)
+        return Ending(line, None, loop.usual | {"unlogged": loop.stored()["unlogged"]}, is_short)
 
     def checkpoint_due(self, before: int, step: int, is_collecting: bool) -> bool:
         """A checkpoint that is due by time waits until the one before it has been written."""
         train = self._training.job.train
+        if train.keep_every and crosses_multiple(before, step, train.keep_every):
+            return True
+        if 0 < self._training.steps - step < self._training.round_steps:
+            return True  # a longer run goes on from before the short last round
         if train.checkpoint_every:
             return crosses_multiple(before, step, train.checkpoint_every)
         interval = train.checkpoint_seconds or self._save_interval()

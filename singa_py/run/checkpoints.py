@@ -4,11 +4,12 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,6 +21,7 @@ from singa_py.run.frozen import FrozenDigest
 from singa_py.run.rows import Chain, Chunk, Delta, RowFile
 
 NAME = re.compile(r"step-([0-9]+)\.safetensors")
+_MOST_LISTED = 40
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,35 @@ class Checkpoint:
                 f"The checkpoint of step {self.step} in {self.chain.directory} changed while it "
                 f"was read: {error}. Run the same command to resume."
             ) from None
+
+
+class Heading(NamedTuple):
+    """What a checkpoint says of itself, besides its tensors."""
+
+    step: int
+    progress: dict[str, Any]
+    job: dict[str, Any]
+
+    @property
+    def steps(self) -> int:
+        """The length of the job that wrote it."""
+        return int(self.job.get("train", {}).get("steps", 0))
+
+
+def read_heading(path: Path) -> Heading | None:
+    """None if the file is gone or unreadable. Its checksum is not checked."""
+    with suppress(KeyError, ValueError, TypeError):
+        state = json.loads(tensors.read_metadata(path)["state"])
+        return Heading(state["step"], state["progress"], tomllib.loads(state["job"]))
+    return None
+
+
+def listed(steps: Iterable[int]) -> str:
+    """Steps for a message, as a user would type them."""
+    shown = [str(step) for step in sorted(steps)]
+    if len(shown) > _MOST_LISTED:
+        shown[_MOST_LISTED // 2 : -_MOST_LISTED // 2] = ["..."]
+    return ", ".join(shown) or "none"
 
 
 def newest_first(directory: Path) -> dict[int, Path]:

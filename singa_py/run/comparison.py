@@ -10,6 +10,7 @@ import numpy as np
 from singa_py.mapped import release
 from singa_py.run.checkpoints import Checkpoint
 from singa_py.run.divergence import some_of
+from singa_py.run.history.lengthening import ENDING, going_on
 from singa_py.run.rows import RowRange, align
 
 Initial = Callable[[str, np.ndarray], np.ndarray]
@@ -17,7 +18,7 @@ Initial = Callable[[str, np.ndarray], np.ndarray]
 
 _WEIGHT_PREFIXES = ("model/", "best/")  # the rows of all other tensors start as zeros
 # These depend on timing, on which worker computed, and on log_every.
-_INCIDENTAL_PROGRESS = {"async", "unaudited", "unlogged"}
+_INCIDENTAL_PROGRESS = {"async", "unaudited", "unlogged", ENDING}
 _BLOCK = 1 << 20
 
 
@@ -55,7 +56,7 @@ def compare_checkpoints(
     tables: set[str] = set()
     if a.tensors.keys() != b.tensors.keys():  # format 1 stores sparse tables as whole tensors
         tables = {key for x in (a, b) for chunk in x.chain.chunks() for key in chunk}
-    ignored = _ignored_prefixes(a, mode)
+    ignored = (*_ignored_prefixes(a, mode), *_ignored_prefixes(b, mode))
     frozen = next((x.frozen.names for x in (a, b) if x.frozen), [])
     apart = tables | {f"model/{name}" for name in frozen}
     whole = (
@@ -69,9 +70,12 @@ def compare_checkpoints(
         if ours.key not in differences.found and not ours.key.startswith(ignored):
             _compare_rows(ours, theirs, initial, differences)
     for key in (a.progress.keys() & b.progress.keys()) - _INCIDENTAL_PROGRESS:
-        ours_text, theirs_text = (json.dumps(x.progress[key], sort_keys=True) for x in (a, b))
-        if ours_text != theirs_text:
-            differences.found[f"progress/{key}"] = f"is {ours_text} against {theirs_text}"
+        # One may be of a run that ended here and was lengthened afterwards.
+        texts = [
+            [json.dumps(y.progress[key], sort_keys=True) for y in (x, going_on(x))] for x in (a, b)
+        ]
+        if set(texts[0]).isdisjoint(texts[1]):
+            differences.found[f"progress/{key}"] = f"is {texts[0][0]} against {texts[1][0]}"
     return differences
 
 
@@ -80,7 +84,9 @@ def _ignored_prefixes(checkpoint: Checkpoint, mode: str) -> tuple[str, ...]:
     prefixes = []
     if mode == "async":  # which past versions are kept depends on timing
         prefixes.append("past/")
-    if checkpoint.progress.get("early_stopping", {}).get("score") is None:  # no best model yet
+    standing = checkpoint.progress.get("early_stopping", {})
+    # There is no best model yet, or it is the model itself, which a run's last step need not copy.
+    if standing.get("score") is None or standing.get("step") == checkpoint.step:
         prefixes.append("best/")
     return tuple(prefixes)
 

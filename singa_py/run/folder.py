@@ -13,24 +13,27 @@ import numpy as np
 
 from singa_py.errors import JobError, RunError
 from singa_py.run import checkpoints, durable, files, metrics, stored_job, trail
-from singa_py.run.checkpoints import Checkpoint
+from singa_py.run.checkpoints import Checkpoint, Heading
 from singa_py.run.durable import PARTIAL, failure_stops_run
 from singa_py.run.files import Malformed, checksum_of, refuse_newer_format
 from singa_py.run.frozen import FrozenCopy, read_copy
 from singa_py.run.health import Health
+from singa_py.run.history.lengthening import STEPS, Length, going_on, metrics_until
 from singa_py.run.lock import Lock
 from singa_py.run.rows import Delta
 from singa_py.run.spool import Spool
 from singa_py.run.tensors import digest, encode, read_metadata
-from singa_py.run.writer import Writer
+from singa_py.run.writer import Keep, Writer
+
+_KEEP = Keep()
 
 
 class RunFolder:
     """Holds a run's folder for the length of a `with` block, creating it if need be.
 
     `job` is the resolved job as TOML-able data. `identity` maps such data to the dotted keys and
-    values that decide the result; a folder whose job has another identity is refused. `keep` is
-    the number of checkpoints to keep.
+    values that decide the result; a folder whose job has another identity is refused. With
+    `length`, the folder's job may have another length, if the steps so far are this job's too.
     """
 
     def __init__(
@@ -38,13 +41,16 @@ class RunFolder:
         path: str | Path,
         job: Mapping[str, Any],
         identity: Callable[[dict[str, Any]], Mapping[str, object]],
-        keep: int = 3,
+        keep: Keep = _KEEP,
+        length: Length | None = None,
     ) -> None:
         self.path = Path(path)
         self.keeps_trail = False
         """True in a replay, which reads the original trail and records its steps in another."""
         self._job_text = stored_job.encode(job)
-        self._identity, self._keep = identity, keep
+        self._identity, self._keep, self._length = identity, keep, length
+        self.earlier_steps: int | None = None
+        """The length that the run had, if this job changes it."""
         self._lock = Lock(self.path)
         self._health, self._trail = Health(self.path), trail.Buffer()
         self._writer = self._new_writer((), partial(self.log_fault, None))
@@ -92,14 +98,18 @@ class RunFolder:
 
         self._writer.close()
         with self._writing("resume from", self.path):
-            checkpoint = self._newest_good_checkpoint(report, before)
+            checkpoint = self._newest_good_checkpoint(report, notify, before)
             step = checkpoint.step if checkpoint else -1
             self.check_held()  # reading a checkpoint may take long
-            metrics.truncate(self.path / files.METRICS, step)
+            goes_on = self._length is not None and self._length.steps > step
+            logged = self.path / files.METRICS
+            lines = metrics_until(logged, checkpoint, goes_on) if checkpoint else b""
+            if lines != logged.read_bytes():
+                durable.replace(logged, lines)
             self._trail.flush(self._trail_path)
             trail.truncate(self._trail_path, step, report)
         self._writer = self._new_writer(checkpoint.chain.deltas if checkpoint else (), report)
-        return checkpoint
+        return going_on(checkpoint) if checkpoint and goes_on else checkpoint
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Write on a thread, after the previous save. The arrays must not change meanwhile."""
@@ -229,8 +239,8 @@ class RunFolder:
     def _refuse_other_runs(self) -> None:
         """Refuse a folder that holds another job, or any file of a newer format."""
         stored = stored_job.read(self.path / files.JOB)
-        if stored is not None and (differences := self._differences(stored)):
-            raise stored_job.different_job(self.path, differences)
+        if stored is not None and self._differences(stored):
+            raise stored_job.different_job(self.path, self._differences(stored, with_length=True))
         saved = checkpoints.newest_first(self.path / files.CHECKPOINTS)
         for path in (self.path / files.MODEL, self.path / files.FROZEN, *saved.values()):
             read_metadata(path)  # raises for a newer format
@@ -239,6 +249,9 @@ class RunFolder:
         for path in (self.path / files.DESCRIPTION, self.path / files.RESULT):
             if content := files.read_json(path, dict):  # `finish` replaces a damaged file
                 refuse_newer_format(path, content.get("format"))
+        if stored and self._length and (old := stored["train"]["steps"]) != self._length.steps:
+            self._length.require_start(self.path, old)
+            self.earlier_steps = old
 
     def _prepare(self) -> None:
         """Delete the partial files of a killed run, and create the files that are missing."""
@@ -246,6 +259,9 @@ class RunFolder:
             (self.path / (name + PARTIAL)).unlink(missing_ok=True)
         for path in (self.path / files.CHECKPOINTS).rglob("*.safetensors" + PARTIAL):
             path.unlink()
+        if self.earlier_steps:  # first, so that the longer job never looks finished
+            (self.path / files.RESULT).unlink(missing_ok=True)
+            durable.sync(self.path)
         # Written again on resuming, since paths and the cluster may have changed.
         durable.replace(self.path / files.JOB, self._job_text.encode())
         (self.path / files.METRICS).touch()
@@ -267,7 +283,7 @@ class RunFolder:
         )
 
     def _newest_good_checkpoint(
-        self, report: Callable[[str], None], before: int | None
+        self, report: Callable[[str], None], notify: Callable[[str], None], before: int | None
     ) -> Checkpoint | None:
         for step, path in checkpoints.newest_first(self.path / files.CHECKPOINTS).items():
             if before is not None and step > before:
@@ -281,18 +297,28 @@ class RunFolder:
                 aside = durable.set_aside(path, "damaged")
                 report(f"Checkpoint {path} is damaged: {error}. It is set aside as {aside.name}.")
                 continue
-            if differences := self._differences(tomllib.loads(job_text)):
+            saved = Heading(checkpoint.step, checkpoint.progress, tomllib.loads(job_text))
+            if differences := self._differences(saved.job):
                 raise JobError(
                     f"{path} is a checkpoint of a different job:\n{differences}"
                     "Move it out of the folder, then run the same command."
                 )
+            if self._length:
+                self._length.require_fit(self.path, saved)
+                if why := self._length.dead_end(saved):
+                    self.check_held()
+                    aside = durable.set_aside(path, "ended")
+                    notify(f"The run goes back, as {why}. Its end is kept as {aside.name}.")
+                    continue
             return checkpoint
         return None
 
-    def _differences(self, stored: dict[str, Any]) -> str:
+    def _differences(self, stored: dict[str, Any], with_length: bool = False) -> str:
         # Both sides pass through TOML, which makes lists of tuples.
-        ours = tomllib.loads(self._job_text)
-        return stored_job.differences(self._identity(stored), self._identity(ours))
+        old, new = (dict(self._identity(x)) for x in (stored, tomllib.loads(self._job_text)))
+        if self._length and not with_length:
+            old[STEPS] = new[STEPS]
+        return stored_job.differences(old, new)
 
     @contextmanager
     def _writing(self, action: str, path: Path) -> Iterator[None]:

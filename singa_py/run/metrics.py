@@ -9,7 +9,6 @@ from pathlib import Path
 
 import msgspec
 
-from singa_py.run import durable
 from singa_py.run.files import DATES, read_lines
 
 
@@ -27,7 +26,11 @@ def append(path: Path, record: Mapping[str, object]) -> None:
     date = {"step": record["step"], "time": time.time()}
     for target, line in (path, record), (path.with_name(DATES), date):
         with target.open("ab") as file:
-            file.write(msgspec.json.encode(line) + b"\n")
+            file.write(encode(line))
+
+
+def encode(record: Mapping[str, object]) -> bytes:
+    return msgspec.json.encode(record) + b"\n"
 
 
 def read_dates(folder: Path) -> dict[int, float]:
@@ -39,9 +42,7 @@ def read(path: Path) -> Iterator[MetricsLine]:
     return (record for record, _ in read_lines(path, MetricsLine))
 
 
-def truncate(path: Path, last_step: int) -> None:
-    """Keep only the whole lines up to `last_step`, because later steps will be logged again."""
+def until(path: Path, last_step: int) -> bytes:
+    """The whole lines up to `last_step`."""
     lines = (line for record, line in read_lines(path, MetricsLine) if record.step <= last_step)
-    kept = b"".join(line for line in lines if line.endswith(b"\n"))
-    if len(kept) != path.stat().st_size:
-        durable.replace(path, kept)
+    return b"".join(line for line in lines if line.endswith(b"\n"))

@@ -81,7 +81,8 @@ def different_job(run: Path, differences: str) -> JobError:
         cure += f", or train {run / JOB}, which names the run's own copies"
     return JobError(
         f"{run} holds the run of a different job:\n{differences}{cure}. "
-        "To start a new one, choose another folder with --out, or delete this one."
+        "To start a new one, choose another folder with --out, or delete this one. "
+        "With --from, the new run goes on from a checkpoint of this one."
     )
 
 

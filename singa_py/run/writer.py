@@ -25,6 +25,20 @@ class _Merge(NamedTuple):
     written: list[RowFile]
 
 
+class Keep(NamedTuple):
+    """Which checkpoints stay."""
+
+    newest: int = 3
+    every: int | None = None
+    round_steps: int = 1
+    """Steps count this many at a time, so a checkpoint may lie past the multiple that it is for."""
+
+    def pruned(self, saved: dict[int, Path]) -> list[Path]:
+        """`saved` has the newest first."""
+        older = list(saved.items())[self.newest :]
+        return [x for step, x in older if not self.every or step % self.every >= self.round_steps]
+
+
 class Writer:
     """Extends the chain `deltas`. After a failure it writes nothing, as rows would be missing.
 
@@ -35,7 +49,7 @@ class Writer:
         self,
         directory: Path,
         job_text: str,
-        keep: int,
+        keep: Keep,
         deltas: Sequence[Delta],
         report: Callable[[str], None],
         check: durable.Check,
@@ -97,7 +111,7 @@ class Writer:
         ):
             self._deltas.append(delta)
         checkpoints.write(directory, checkpoint, self._job_text, self._deltas, self._check)
-        for path in list(checkpoints.newest_first(directory).values())[self._keep :]:
+        for path in self._keep.pruned(checkpoints.newest_first(directory)):
             self._check()
             path.unlink()
         self._sweep(self._merge.written if self._merge else [])

@@ -54,9 +54,7 @@ def state_names(job: Job) -> list[str]:
 
 def steps_of(training: TrainingSpec, work: Work) -> range:
     """The batches that a piece of work trains on. In a round, the groups take them in turn."""
-    train = training.job.train
-    length = (train.groups or 1) * train.period if train.period else 1
-    return range(work.step, min(work.step + length, training.steps))
+    return range(work.step, min(work.step + training.round_steps, training.steps))
 
 
 class StepStart(NamedTuple):

@@ -3,10 +3,11 @@
 import numpy as np
 
 from singa_py.run import Checkpoint, RunFolder
+from singa_py.run.writer import Keep
 
 
 def folder_at(path, keep=3, **job):
-    return RunFolder(path, job or {"seed": 1}, dict, keep)
+    return RunFolder(path, job or {"seed": 1}, dict, Keep(keep))
 
 
 def with_rows(step, rows):

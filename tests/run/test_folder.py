@@ -181,7 +181,8 @@ def test_different_job_is_refused_even_before_any_checkpoint(tmp_path):
         "  updater.lr: was 0.1, now 0.01",
         "  updater.momentum: was not set, now 0.9",
         "To resume that run, undo these changes. "
-        "To start a new one, choose another folder with --out, or delete this one.",
+        "To start a new one, choose another folder with --out, or delete this one. "
+        "With --from, the new run goes on from a checkpoint of this one.",
     ]
     assert train(tmp_path, 2)["steps"] == 2
 

@@ -1,6 +1,6 @@
 """A job that has passed every check: all that a process needs to take part in its run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,6 +40,8 @@ from singa_py.nn.losses import Regression
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
 from singa_py.run.files import checksum_of
+from singa_py.run.history.lengthening import Length
+from singa_py.run.writer import Keep
 
 if TYPE_CHECKING:
     from singa_py.job.building.modules.stored import StoredModule
@@ -98,6 +100,29 @@ class TrainingSpec:
     def rate(self, step: int) -> float:
         updater, first = self.job.updater, self.job.train.first_step or 0
         return updater.schedule.rate(updater.lr, first + step, first + self.steps)
+
+    @property
+    def round_steps(self) -> int:
+        """How many steps count at a time: in mode "local" a round's, and otherwise one."""
+        train = self.job.train
+        return (train.groups or 1) * train.period if train.period else 1
+
+    @property
+    def keep(self) -> Keep:
+        train = self.job.train
+        # Lengthening needs the checkpoint before a short last round.
+        least = 2 if self.steps % self.round_steps else 1
+        return Keep(max(least, train.keep_checkpoints), train.keep_every, self.round_steps)
+
+    @property
+    def length(self) -> Length:
+        def equal_rates(other_steps: int, stop: int) -> int:
+            other = replace(self, steps=other_steps)
+            return next((t for t in range(stop) if self.rate(t) != other.rate(t)), stop)
+
+        rule = self.job.train.early_stopping
+        check_every = (rule.every or self.batches.per_epoch) if rule else None
+        return Length(self.steps, equal_rates, check_every)
 
     def initial_value(self, name: str) -> np.ndarray:
         """A tensor before the first step: from `model.init_from`, or else drawn."""

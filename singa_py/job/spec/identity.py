@@ -33,6 +33,7 @@ _WITHOUT_EFFECT = {
     "train.checkpoint_every",
     "train.checkpoint_seconds",
     "train.keep_checkpoints",
+    "train.keep_every",
     "train.log_every",
 }
 

@@ -349,6 +349,9 @@ class Train(_Section, frozen=True, kw_only=True):
     """Seconds between checkpoints. By default 30, or more if saves would cost 2% of the time."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept."""
+    keep_every: Count | None = None
+    """Also save a checkpoint at each multiple of this many steps, and keep it for good, to use or
+    branch from as `RUN@STEP`."""
     log_every: Count | None = None
     """Steps between lines of metrics; by default 100. An evaluation and the last step also write
     one."""
