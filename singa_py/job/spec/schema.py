@@ -269,7 +269,8 @@ class Model(_Section, frozen=True, kw_only=True):
     def full_loss(self) -> Loss:
         """The loss with its defaults. A name is short for a table with that `type`."""
         if self.loss is None and self.task:
-            return {"regress": Mse, "embed": InBatchMatches}.get(self.task, CrossEntropy)()
+            losses: dict[str, Loss] = {"regress": Mse(), "embed": InBatchMatches()}
+            return losses.get(self.task, CrossEntropy())
         loss: Loss = (
             self.loss if isinstance(self.loss, Loss) else convert({"type": self.loss}, AnyLoss)
         )
