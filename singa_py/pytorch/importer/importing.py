@@ -17,6 +17,7 @@ from singa_py.pytorch.importer.capture import TRACED_ROWS, Captured, capture
 from singa_py.pytorch.importer.check import SUMMED_LOSS, Comparison
 from singa_py.pytorch.importer.exported import Walk
 from singa_py.pytorch.importer.layout import example_shape
+from singa_py.pytorch.importer.narrowing import narrowed
 from singa_py.pytorch.importer.problems import ImportRefused, Place, Problem, place_of_module
 from singa_py.pytorch.importer.state import ModuleState
 from singa_py.pytorch.importer.tensors import LazyTensor
@@ -85,7 +86,11 @@ class _Mode:
 
     def _add_output(self, output: Held) -> None:
         self.results["output"] = output.source
-        if isinstance(output, LazyTensor) and output.batch_axis is None and output.source.op != "refused":
+        if (
+            isinstance(output, LazyTensor)
+            and output.batch_axis is None
+            and output.source.op != "refused"
+        ):
             what = "the module's output has no row for each example"
             self._refuse(output.source.place, what, "Check its axes, and keep each example apart")
         elif isinstance(output, LazyTensor):
@@ -146,7 +151,8 @@ class _Mode:
             instructions.append(
                 Instruction(x.op, inputs, settings, x.layer if x.layer in layers else None)
             )
-        return Routine(instructions, {name: positions[x] for name, x in self.results.items()})
+        results = {name: positions[x] for name, x in self.results.items()}
+        return narrowed(Routine(instructions, results), [x.shape for x in positions])
 
 
 def _translated(
