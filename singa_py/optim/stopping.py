@@ -10,7 +10,7 @@ GOALS = {"loss": "min", "rmse": "min", "accuracy": "max"}
 
 
 class Standing(Struct, frozen=True):
-    """The best check so far, and how many checks have failed to beat it since."""
+    """The step whose model is kept, the best score, and how many checks have failed since."""
 
     step: int = 0
     score: float | None = None
@@ -30,6 +30,9 @@ class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """Required, unless the metric is `loss`, `rmse` or `accuracy`, of all targets or of one."""
     min_delta: Annotated[float, Meta(ge=0)] = 0.0
     """A check must beat the best by more than this."""
+    tolerance: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """A check that is less than this share behind the best score does not fail, and its model is
+    kept in place of the best."""
 
     def __post_init__(self) -> None:
         if self.goal is None and self.metric.partition("/")[0] not in GOALS:
@@ -41,4 +44,6 @@ class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             gain = score - (standing.score or 0.0)
             if standing.score is None or (gain if goal == "max" else -gain) > self.min_delta:
                 return Standing(step, score)
+            if abs(gain) < self.tolerance * abs(standing.score):
+                return Standing(step, standing.score)
         return Standing(standing.step, standing.score, standing.failures + 1)

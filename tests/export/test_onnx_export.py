@@ -174,6 +174,14 @@ STACKS = {
         random.integers(0, 9, (ROWS, 4)),
         [layer("embedding", units=3), layer("positions", rows=6), layer("time_pool")],
     ),
+    "embedding_bag": (
+        random.integers(0, 9, (ROWS, 4)),
+        [layer("embedding_bag", units=3, mode="sqrt")],
+    ),
+    "numbers": (
+        np.random.default_rng(1).normal(size=(ROWS, 3)).astype(np.float32),
+        [layer("piecewise_linear", bins=5, units=2, std=1), layer("scale", initial=2)],
+    ),
     "one_hot": (
         random.integers(0, 9, (ROWS, 2)),
         [layer("one_hot", classes=11), layer("gru", units=4, separate_gates=True)],

@@ -79,6 +79,30 @@ JOBS = {
         },
         "updater": {"type": "adam", "lr": 0.01},
     },
+    "ensemble": {
+        "data": {
+            "train": "train.csv",
+            "test": "test.csv",
+            "columns": {"bright": "text"},
+            "normalize": "robust",
+            "soft_clip": 3,
+        },
+        "model": {
+            "layers": [
+                {"type": "piecewise_linear", "bins": 5, "units": 3},
+                {"type": "scale", "initial": 0.5, "lr_scale": 5},
+                {"type": "linear", "units": 9},
+                {"type": "relu"},
+                {"type": "dropout", "p": 0.2},
+                {"type": "linear", "units": 10},
+            ],
+            "loss": "cross_entropy",
+            "members": 3,
+            "folds": 2,
+        },
+        "train": {"batch": 37, "epochs": 8, "average": 0.3, "early_stopping": {"patience": 2}},
+        "updater": {"type": "adamw", "lr": 0.02},
+    },
     "regression": {
         "data": {"normalize": "unit"},
         "model": {
@@ -287,6 +311,15 @@ def _write_sequences(path, images, labels):
             print(json.dumps({"x": np.flatnonzero(image > 12).tolist(), "y": label}), file=file)
 
 
+def _write_table(path, images, labels):
+    """A row of pixels, and a text that names the bright ones."""
+    lines = ["a,b,c,d,e,f,bright,digit"]
+    for image, label in zip(images, labels, strict=True):
+        words = " ".join(f"at{place}" for place in np.flatnonzero(image > 14))
+        lines.append(",".join(map(str, [*image[4, 1:7], words, label])))
+    path.write_text("\n".join(lines))
+
+
 def job_file(name, folder):
     if name == "example":
         return EXAMPLE
@@ -302,6 +335,10 @@ def job_file(name, folder):
     # Five grains, of which the last is short, and a short last batch.
     job = {"seed": 7, "train": {"batch": 37, "epochs": 12}} | JOBS[name]
     splits = {"train": (x[:130], y[:130]), "test": (x[-50:], y[-50:])}
+    if name == "ensemble":
+        for split, (images, labels) in splits.items():
+            _write_table(folder / f"{split}.csv", images, labels)
+        return write_job(folder, job)
     if name == "ragged":
         for split, (images, labels) in splits.items():
             _write_sequences(folder / f"{split}.jsonl", images, labels)

@@ -51,7 +51,7 @@ class Format:
 
 
 _SHAPE = {"shape": "one example's shape, such as [1, 28, 28]"}
-_TABLE_KEYS = ("target", "columns", *ROLES, *SPELLING_KEYS)
+_TABLE_KEYS = ("target", "columns", "clip_targets", *ROLES, *SPELLING_KEYS)
 
 FORMATS = {
     "table": Format(

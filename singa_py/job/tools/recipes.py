@@ -1,6 +1,10 @@
 """The model, schedule and updater that `singa-py init` writes for each kind of data."""
 
+import math
 from string import Template
+from typing import NamedTuple
+
+from singa_py.job.tools.toml_text import inline
 
 Outputs = int | tuple[int | None, ...] | None
 """The number of classes, or None for a quantity. Several targets have one each."""
@@ -22,9 +26,59 @@ lr = $lr  # lower it if the loss jumps about or becomes NaN
 $updater
 """)
 
+_TABLE_JOB = Template("""\
+[model]
+layers = [
+$layers
+]
+loss = $loss
+$ensemble
+[train]
+epochs = $epochs  # passes over the training set, at most
+batch = $batch
+drop_last = true
+average = $average  # keep the weights' mean over about this share of the steps
+$stopping
+[updater]
+type = "adamw"
+lr = $lr  # lower it if the loss jumps about or becomes NaN
+betas = [0.9, 0.95]
+weight_decay = $decay
+schedule = { type = "cosine", warmup = $warmup }
+""")
+_FEWEST_VALIDATED = 24  # with fewer rows, a fold's score is chance
+_SMALL_TABLE, _LARGE_TABLE = 150, 20_000
+_BATCHES = (1_500, 64), (_LARGE_TABLE, 128), (500_000, 256), (math.inf, 1024)  # by rows
+_MOST_EPOCHS, _WIDTH = 120, 128
+_FOLD_ROWS, _MOST_FOLDS = 2_000, 1_000  # a large table need leave out only a small share
+_MOST_EMBEDDED_VALUES = 320  # of all numbers together, as they widen the first layer
+_INPUTS_OF_ALL = 3_200  # of the members' hidden layers together
+_TEXT_INPUTS = 384  # a text costs about as much as this many
+_MOST_WEIGHTS = 1 << 23  # in the embeddings and first layers of all members
+
+
+class TableFacts(NamedTuple):
+    """All that the recipe for a table depends on."""
+
+    rows: int
+    """In the training set."""
+    separable: int
+    """The groups, the times or else the rows: what can be dealt into folds."""
+    width: int
+    """Of x."""
+    numbers: int
+    """The values of x that are numbers or parts of dates."""
+    embedded: int
+    """The weights in the embeddings of ids, categories and texts."""
+    outputs: Outputs
+    has_validation: bool
+    texts: list[str]
+    """The columns of ids that free texts have become."""
+    is_only_text: bool
+
 
 def _layers(*groups: str) -> str:
-    return "\n".join(f"  {line}" for group in groups for line in group.splitlines())
+    return "\n".join(f"  {line}" for group in groups for line in group.split("\n"))
 
 
 def _loss(classes: Outputs, of_classes: str = '"cross_entropy"') -> str:
@@ -36,9 +90,13 @@ def _loss(classes: Outputs, of_classes: str = '"cross_entropy"') -> str:
     return f'{{ type = "per_target", losses = [{", ".join(each)}] }}'
 
 
+def _outputs(classes: Outputs) -> int:
+    return sum(count or 1 for count in (classes if isinstance(classes, tuple) else [classes]))
+
+
 def _last(classes: Outputs) -> str:
     if isinstance(classes, tuple):
-        units = sum(count or 1 for count in classes)
+        units = _outputs(classes)
         return f'{{ type = "linear", units = {units} }},  # one for each quantity and each class'
     meaning = "a score for each class" if classes else "the predicted quantity"
     return f'{{ type = "linear", units = {classes or 1} }},  # {meaning}'
@@ -50,8 +108,111 @@ def _epochs(examples: int, in_all: int, least: int, most: int) -> str:
     return f"epochs = {epochs}  # passes over the training set"
 
 
+def for_table(table: TableFacts) -> str:
+    """An ensemble of small networks, which the rows that each leaves out tell when to stop.
+
+    The learned scales follow RealMLP (arXiv 2407.04491), and the embeddings TabM (arXiv
+    2410.24210). Log loss punishes the confidence of an overfitted network, so a small table of
+    classes gets dropout. Any other gets a third layer.
+    """
+    rows, is_large = table.rows, table.rows > _LARGE_TABLE
+    batch = min(rows, next(size for below, size in _BATCHES if rows < below))
+    # The examples seen grow with the root of the rows. Words alone are learned sooner.
+    epochs = round(
+        math.sqrt((15e6 if is_large else 10e6) / rows) / (3 if table.is_only_text else 1)
+    )
+    epochs = max(2, min(_MOST_EPOCHS, epochs))
+    steps = epochs * (rows // batch)
+    ensemble, has_folds = _ensemble(table)
+    has_classes = any(table.outputs if isinstance(table.outputs, tuple) else [table.outputs])
+    stopping = ""
+    if has_folds or table.has_validation:
+        checks = max(16, min(48, epochs, rows // 8))
+        rule = f"every = {max(1, steps // checks)}, patience = {checks // (2 if is_large else 4)}"
+        # The mean of quantities still improves while its members begin to overfit.
+        rule += ", tolerance = 0.03" if has_folds and not has_classes else ""
+        stopping = f"early_stopping = {{ {rule} }}  # the best model is kept\n"
+    block = f'{{ type = "linear", units = {_WIDTH} }},\n{{ type = "relu" }},'
+    has_dropout = has_classes and not is_large
+    hidden = [block, '{ type = "dropout", p = 0.15 },'] * 2 if has_dropout else [block] * 3
+    return _TABLE_JOB.substitute(
+        layers=_layers(
+            *_text_layers(table, steps), *_first_layers(table), *hidden, _last(table.outputs)
+        ),
+        loss=_loss(table.outputs),
+        ensemble=ensemble,
+        epochs=epochs,
+        batch=batch,
+        stopping=stopping,
+        average=0.15 if is_large else 0.35,
+        lr=0.003 if is_large else 0.008,
+        decay=0.03 if is_large else 0.1,
+        warmup=min(40, steps // 10),
+    )
+
+
+def _text_layers(table: TableFacts, steps: int) -> list[str]:
+    """A text's rare words tell its row from all others, so a network would learn rows by heart.
+
+    Slow learning under noise lets through only what many rows agree on. Many classes, and a short
+    run, need a higher rate.
+    """
+    if not table.texts:
+        return []
+    outputs = _outputs(table.outputs)
+    rate = min(1.0, max(2, outputs) * max(0.05, 50 / steps))
+    keys = f'units = {16 if outputs < 16 else 48}, mode = "sqrt", std = 0.02, sparse = true'
+    layers, joined = [], [] if table.is_only_text else ['"x"']
+    for column in table.texts:
+        source, name = (inline(text).as_string() for text in (column, f"{column}_vector"))
+        layers += [
+            f'{{ type = "embedding_bag", inputs = [{source}], {keys}, lr_scale = {rate:.2g} }},',
+            f'{{ type = "gaussian_noise", name = {name}, std = 0.3 }},  # against overfitting',
+        ]
+        joined.append(name)
+    if len(joined) > 1:
+        layers.append(f'{{ type = "concat", inputs = [{", ".join(joined)}] }},')
+    return layers
+
+
+def _number_units(table: TableFacts) -> int:
+    """The length of a number's embedding, or 0 for none."""
+    units = min(8, _MOST_EMBEDDED_VALUES // table.numbers) if table.numbers else 0
+    return units if units > 1 else 0
+
+
+def _first_layers(table: TableFacts) -> list[str]:
+    is_large = table.rows > _LARGE_TABLE
+    keys = "0.3, lr_scale = 20" if is_large else "0.05, lr_scale = 5, decay_scale = 4"
+    scale = [
+        "# A learned scale for each input. It starts small, and grows if the input is of use.",
+        f'{{ type = "scale", initial = {keys} }},',
+    ]
+    if not (units := _number_units(table)):
+        return scale
+    settings = f"bins = {48 if table.rows >= 400 else 16}, units = {units}"
+    return [f'{{ type = "piecewise_linear", {settings} }},  # embeds each number', *scale]
+
+
+def _ensemble(table: TableFacts) -> tuple[str, bool]:
+    """The keys of [model] for it, and whether they include folds."""
+    if table.rows < _FEWEST_VALIDATED:
+        return "", False
+    # The wider the inputs are, the more a member costs.
+    inputs = table.width + table.numbers * _number_units(table) + _TEXT_INPUTS * len(table.texts)
+    most = 4 if table.rows > _LARGE_TABLE else max(4, min(12, table.rows // 60))
+    members = min(most, max(6, _INPUTS_OF_ALL // (inputs + _WIDTH)))
+    members = max(1, min(members, _MOST_WEIGHTS // (table.width * _WIDTH + table.embedded)))
+    keys = f"members = {members}  # networks, whose scores are averaged\n"
+    if table.has_validation or table.separable < 2:
+        return keys, False
+    folds = max(4 if table.rows < _SMALL_TABLE else 8, members, table.rows // _FOLD_ROWS)
+    folds = min(folds, table.separable, _MOST_FOLDS)
+    return f"{keys}folds = {folds}  # each member leaves one out, and is validated on it\n", True
+
+
 def for_rows(examples: int, classes: Outputs, is_sparse: bool) -> str:
-    """A small network for tables and other vectors. With no `classes`, it predicts a quantity."""
+    """A small network for vectors from arrays. With no `classes`, it predicts a quantity."""
     widths = [32] if is_sparse else [128, 64]
     hidden = [
         f'{{ type = "linear", units = {units} }},\n{{ type = "relu" }},\n'

@@ -5,6 +5,7 @@ The data is read as training will read it, so its errors are reported before a j
 
 import os
 import re
+import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from singa_py.column_names import INPUT, TARGET
+from singa_py.columns import printable
 from singa_py.data.encoding import Classes, Targets
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile, expand, job_path
@@ -21,10 +23,16 @@ from singa_py.data.formats.sequences.guess import guess_fields
 from singa_py.data.formats.sequences.load import SequenceEncoding, numeric_labels
 from singa_py.data.formats.sequences.records import field_names
 from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
-from singa_py.data.formats.tables.load import TableEncoding, guess_classes, suggest_rules
+from singa_py.data.formats.tables.load import (
+    TableEncoding,
+    first_look,
+    guess_classes,
+    suggest_rules,
+)
 from singa_py.data.formats.text import TextEncoding
 from singa_py.data.loading import Source
 from singa_py.data.outliers import suspects
+from singa_py.data.sample import sampled
 from singa_py.data.sparse import SparseRows
 from singa_py.errors import JobError
 from singa_py.graph.ops.nn.losses import IGNORED
@@ -42,6 +50,7 @@ Task = Literal["classification", "regression", "text"]
 _SEED = 1  # the seed decides the holdout, so the data is read with the seed that the job gets
 _MOST_GUESSED_CLASSES = 100
 _MOST_GUESSED_IDS = 1 << 24  # larger whole numbers are likelier to be quantities, such as times
+_ROWS_FOR_A_TENTH = 500
 _PICTURE_KEYS = ("format", "pictures", "picture_folder", "resize")
 _COMMENTS = {
     "root": "where the data's paths start, seen from this file",
@@ -54,7 +63,8 @@ _COMMENTS = {
     "weight": "how much each row counts",
     "pictures": "the column that names their files",
     "stratify": "hold out that share of each class",
-    "normalize": "by median and quartiles, as some inputs lie far from the rest",
+    "normalize": "by median and quartiles, which a few wild inputs do not move",
+    "clip_targets": "in training, a wild target counts as the nearest usual one",
     "soft_clip": "scaled inputs approach this bound",
     "context": "characters that the model sees at a time",
     "crop": "shift training pictures by up to this many pixels",
@@ -113,6 +123,7 @@ def write_job(
     try:
         if kind == "table":
             _add_table_keys(table, stated, out)
+            _add_column_keys(table, stated, out)
         if is_guessed and kind == "table":
             task = _evident_task(_draft(table, out, None))
         source, doubts = _read_or_mend(table, out, task, kind)
@@ -129,13 +140,17 @@ def write_job(
         is_position = re.fullmatch("-?[0-9]+", target or "")
         if is_position and source.encoding.target_field.name != target:
             table["data"]["target"] = int(is_position[0])
+    hints += _pretrained_route(data, table["data"].get("target"), source)
     found = [*doubts, *source.encoding.describe(), *_left_out(files[0], source), *hints]
     if _task_of(classes) == "regression":
         table["data"].pop("stratify", None)
+    if _task_of(classes) == "classification" and "clip_targets" not in stated:
+        table["data"].pop("clip_targets", None)
     is_quantity = _task_of(classes) != "classification" and kind != "text"
     notes, has_outlying_inputs = suspects(source.splits, source.encoding, is_quantity)
     notes += leaks(source.splits["train"], source.encoding)
-    if has_outlying_inputs and "normalize" not in table["data"]:
+    has_numbers = isinstance(source.encoding, TableEncoding) and any(source.encoding.is_measured)
+    if (has_outlying_inputs or has_numbers) and "normalize" not in table["data"]:
         table["data"] |= {"normalize": "robust", "soft_clip": table["data"].get("soft_clip", 3)}
     heading = [line for text in found for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
     text = "\n".join(
@@ -175,6 +190,32 @@ def _add_table_keys(table: dict[str, Any], stated: dict[str, Any], out: Path) ->
     job = _draft(table | {"data": others}, out, None)
     found = table_keys(job, files_of(job, "train")[0], stated)
     table["data"] |= {key: value for key, value in found.items() if key not in stated}
+
+
+def _add_column_keys(table: dict[str, Any], stated: dict[str, Any], out: Path) -> None:
+    """The keys for a table whose columns are themselves the inputs."""
+    if table["data"].get("format", "table") != "table":
+        return
+    table["data"].setdefault("clip_targets", True)
+    job = _draft(table, out, None)
+    rows, texts = first_look(request_of(job), **_table_keys(job))
+    for name in texts:
+        table["data"].setdefault("columns", {})[name] = "text"
+    # The folds score every training row too, so a small test set will do, and leaves more to learn.
+    if "holdout" in table["data"] and "holdout" not in stated and rows >= _ROWS_FOR_A_TENTH:
+        table["data"]["holdout"] = 0.1
+
+
+def _pretrained_route(data: str, target: object, source: Source) -> list[str]:
+    """Where texts are all there is, a pretrained model is likely to do much better."""
+    inputs = source.encoding.inputs if isinstance(source.encoding, TableEncoding) else []
+    if not 0 < len(inputs) <= 2 or isinstance(target, list):
+        return []
+    if any(field.kind != "text" for field in inputs):
+        return []
+    texts = [word for field in inputs for word in ("--text", field.name)]
+    command = shlex.join(["singa-py", "init", data, *texts, "--target", str(target)])
+    return [f"Text is all there is, so a pretrained model may do much better: {printable(command)}"]
 
 
 def _task_of(classes: Outputs) -> Task | list[Task]:
@@ -327,10 +368,29 @@ def _recipe(source: Source, classes: Outputs) -> str:
         has_ids = has_ids and bool(items.min() >= 0 and items.max() < _MOST_GUESSED_IDS)
         has_gaps = bool((y == IGNORED).any())
         return recipes.for_sequences(len(train), classes, has_ids, is_per_token, has_gaps)
+    if isinstance(source.encoding, TableEncoding):
+        return recipes.for_table(_table_facts(source.encoding, source, classes))
     x = train.columns.get(INPUT)
     if isinstance(x, np.ndarray) and x.ndim > 2:
         return recipes.for_images(len(train), classes, min(x.shape[-2:]))
     return recipes.for_rows(len(train), classes, is_sparse=isinstance(x, SparseRows))
+
+
+def _table_facts(table: TableEncoding, source: Source, classes: Outputs) -> recipes.TableFacts:
+    train = source.splits["train"]
+    texts = [field.key for field in table.inputs if field.kind == "text"]
+    together = train.groups if train.groups is not None else train.times
+    return recipes.TableFacts(
+        rows=len(train),
+        separable=len(train) if together is None else len(np.unique(sampled(together))),
+        width=table.width,
+        numbers=sum(table.is_measured),
+        embedded=sum((len(field.id_names) + 1) * (field.units or 0) for field in table.embedded),
+        outputs=classes,
+        has_validation="validation" in source.splits,
+        texts=texts,
+        is_only_text=len(texts) == len(table.inputs),
+    )
 
 
 def _line(key: str, value: Any) -> str:

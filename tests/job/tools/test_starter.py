@@ -26,6 +26,7 @@ def init(data, target=None, task=None, overrides=()):
     return out, tomllib.loads(out.read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "target", "metric", "goal"),
     [
@@ -70,7 +71,10 @@ def test_the_task_follows_the_target_unless_it_is_stated(cell, task, loss, units
     out, job = init(table(cell=cell), "grade", task)
     assert (job["model"]["loss"], job["model"]["layers"][-1]["units"]) == (loss, units)
     assert job["data"].pop("stratify", False) == (loss != "mse")
-    assert job["data"] == {"root": "..", "train": "t.csv", "target": "grade", "holdout": 0.2}
+    assert job["data"].pop("clip_targets", False) == (loss == "mse")
+    scaling = {"normalize": "robust", "soft_clip": 3}
+    files = {"root": "..", "train": "t.csv", "target": "grade", "holdout": 0.2}
+    assert job["data"] == files | scaling
     assert len(prepare(load_job(out)).data["test"]) == 12
 
 

@@ -41,8 +41,10 @@ def with_fit_of(old: TableSchema, new: TableSchema) -> TableSchema:
 
 
 def _kept(old: Field, new: Field) -> Field:
+    if old.kind == new.kind == "text":
+        return replace(new, features=tuple(sorted({*old.features, *new.features})), units=old.units)
     if "text" in (old.kind, new.kind):
-        return replace(new, units=old.units) if old.kind == new.kind else new
+        return new
     if not old.is_numeric and not new.is_numeric:
         # The categories that only the old run saw stay, and so do the weights that it learned.
         found = places(old.categories, new.categories)

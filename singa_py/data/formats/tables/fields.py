@@ -112,7 +112,7 @@ class Field(Struct, frozen=True, omit_defaults=True):
     constant_parts: tuple[int, ...] = ()
     """Indices into `means` of the inputs that never varied, so their weights are untrained."""
     has_flag: bool = False
-    """Whether one more input flags a missing value. For a text, only whether any was missing."""
+    """Whether one more input flags a missing value."""
     categories: tuple[str, ...] = ()
     """Sorted by their bytes. A missing value is the category ""."""
     units: int | None = None
@@ -121,6 +121,8 @@ class Field(Struct, frozen=True, omit_defaults=True):
     strip: str | tuple[str, ...] = ""
     features: tuple[int, ...] = ()
     """For a text: the hashes of the features that have ids, in ascending order."""
+    was_empty: bool = False
+    """For a text: whether any training row had none."""
     bounds: tuple[float, float] | None = None
     """For a target: those within which the training rows are held."""
 
@@ -140,7 +142,7 @@ class Field(Struct, frozen=True, omit_defaults=True):
 
     @property
     def had_gaps(self) -> bool:
-        return self.has_flag or self.categories[:1] == ("",)
+        return self.has_flag or self.was_empty or self.categories[:1] == ("",)
 
     @property
     def width(self) -> int:
@@ -249,13 +251,13 @@ class TableSchema(Encoding, frozen=True, kw_only=True, dict=True):
             if field.is_numeric:
                 heading, shown = f"{field.kind.title()}s", field.name
             elif field.kind == "text":
-                heading, shown = "Texts", f"{field.key} ({count} features in {field.units} units)"
+                heading, shown = "Texts", f"{field.key} ({count} features)"
             elif field.units:
                 heading, shown = "Embedded", f"{field.key} ({count} values in {field.units} units)"
             else:
                 heading, shown = "Categories, one-hot", f"{field.name} ({count})"
             groups.setdefault(heading, []).append(shown)
-            if field.has_flag and field.is_numeric:
+            if field.has_flag:
                 groups.setdefault("Gaps filled with the mean and flagged", []).append(field.name)
         # Columns of numbers are no surprise, so only their list is shortened.
         lines = [

@@ -186,7 +186,7 @@ def _fit_text(field: Field, counts: FeatureCounts) -> Field | str:
     if not (features := counts.result()):
         return "no word of it recurs in the training rows"
     units = field.units or _UNITS
-    return replace(field, features=features, units=units, has_flag=counts.missing > 0)
+    return replace(field, features=features, units=units, was_empty=counts.missing > 0)
 
 
 def _fit_input(field: Field, stats: _Means | _Categories, parsed: ParsedTable) -> Field | str:

@@ -106,24 +106,24 @@ def has_classes(files: Sequence[DataFile], settings: Settings) -> bool | None:
     return False if is_varied and are_plain and are_not_class_numbers.true_count else None
 
 
-def free_texts(files: Sequence[DataFile], settings: Settings) -> list[str]:
-    """The inputs without a rule whose first rows look like prose, and not like names or codes."""
+def rows_and_texts(files: Sequence[DataFile], settings: Settings) -> tuple[int, list[str]]:
+    """The number of first rows that have a target, and the inputs without a rule that are prose."""
     table, rules = _columns(files[0], settings)
     taken = {*rules, *(field.name for field in (*table.target_fields, *table.roles.values()))}
-    if not (names := [name for name in table.names if name not in taken]):
-        return []
-    sample = _sample(files, table, settings, names, len(names))
+    names, target = [name for name in table.names if name not in taken], table.target_field.name
+    sample = _sample(files, table, settings, [*names, target], len(names) + 1)
     numbers = _columns_of_numbers(sample)
-    return [
+    return len(sample[target]), [
         name
-        for name, values in sample.items()
+        for name in names
         if name not in numbers
-        and _is_prose(values, is_all_there_is=len(names) == 1 and not rules)
-        and _guess_input(name, values, False, table.spelling).kind == "category"
+        and _is_prose(sample[name], is_all_there_is=len(table.names) == 2)
+        and _guess_input(name, sample[name], False, table.spelling).kind == "category"
     ]
 
 
 def _is_prose(values: pa.Array, is_all_there_is: bool) -> bool:
+    """Beside other columns, names and codes are not worth reading as text."""
     different = pc.unique(values)
     if len(values) < FEWEST_UNIQUE or 2 * len(different) <= len(values):
         return False

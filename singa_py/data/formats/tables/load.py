@@ -76,6 +76,13 @@ def suggest_rules(request: Request, **keys: Any) -> list[tuple[str, Any, str]]:
     return survey(request.files["train"], _settings(request, **keys))
 
 
+def first_look(request: Request, **keys: Any) -> tuple[int, list[str]]:
+    """How many rows were sampled, and the columns without a rule that look like free text."""
+    from singa_py.data.formats.tables.kinds import rows_and_texts
+
+    return rows_and_texts(request.files["train"], _settings(request, **keys))
+
+
 def guess_classes(request: Request, **keys: Any) -> bool | None:
     """Whether the target is classes, if the first rows show it."""
     from singa_py.data.formats.tables.kinds import has_classes
@@ -92,6 +99,7 @@ def _settings(
     target: str | int | tuple[str | int, ...],
     columns: dict[str, Kind | ColumnRule],
     texts: tuple[str, ...] = (),
+    clip_targets: bool | None = None,
     **others: Any,
 ) -> Settings:
     roles = {role: name for role in ROLES if (name := others.pop(role, None)) is not None}
@@ -100,16 +108,20 @@ def _settings(
     targets = target if isinstance(target, tuple) else (target,)
     uses = request.target_uses or (request.target_use,) * len(targets)
     kinds = tuple(_TARGET_KINDS[use] for use in uses)
-    return Settings(spelling, targets, _rules(request, columns), kinds, shares, roles, texts)
+    return Settings(
+        spelling, targets, _rules(request, columns), kinds, shares, roles, texts, bool(clip_targets)
+    )
 
 
 def _rules(request: Request, columns: dict[str, Kind | ColumnRule]) -> dict[str, ColumnRule]:
     rules = {n: ColumnRule(r) if isinstance(r, str) else r for n, r in columns.items()}
     for name, rule in rules.items():
-        if (rule.units and rule.type not in ("category", "id")) or (
+        if (rule.units and rule.type not in ("category", "id", "text")) or (
             rule.order and rule.type != "date"
         ):
-            problem = f"{name!r}: `units` is for a category or an id, and `order` for a date."
+            problem = (
+                f"{name!r}: `units` is for a category, an id or a text, and `order` for a date."
+            )
             raise request.error("data.columns", f"{problem} Remove it, or change the type.")
     # A column that an embedding reads by name holds ids, whatever it looks like.
     renamed = {f"{name}_ids": name for name in STANDARD_COLUMNS}
@@ -132,6 +144,7 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
     from singa_py.data.formats.tables.parse import parse
     from singa_py.data.formats.tables.splits import chosen_rows
     from singa_py.data.formats.tables.store import store
+    from singa_py.data.formats.tables.wild_targets import with_bounds
 
     files = request.files
     draft = infer_kinds(files["train"], settings)
@@ -141,6 +154,8 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
         chosen = held.pop("train", None)
         wide, narrows = float64_columns(draft, parsed), "float32" in request.legacy
         draft = msgspec.structs.replace(draft, float64=() if narrows else wide)
+        if settings.clips_targets:
+            draft = with_bounds(draft, settings.target_kinds, parsed, chosen)
         fitted = fit(draft, parsed, chosen, settings.target_kinds)
         if isinstance(request.earlier, TableEncoding):
             earlier = (
@@ -161,6 +176,7 @@ def _build(request: Request, settings: Settings, folder: Path) -> None:
         table.target,
         [(f.categories, f.units) for f in table.inputs],
         fingerprints["train"],
+        *(field.features for field in table.inputs if field.features),
     ]
     fingerprints["train"] = hashlib.sha256(msgspec.json.encode(meanings)).hexdigest()
     manifest = _Manifest(table, splits, fingerprints, (NARROWED,) if narrows and wide else ())

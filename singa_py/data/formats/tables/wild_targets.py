@@ -10,6 +10,9 @@ from singa_py.data.formats.tables.parse import ParsedTable
 from singa_py.data.outliers import FEWEST_DISTINCT, OUTLIER_WIDTHS
 from singa_py.data.sample import Sample, sample_rows
 
+# More far values than this are a part of the data, which a model may learn to predict.
+_MOST_WILD, _ROWS_FOR_ONE_WILD = 20, 500
+
 
 def with_bounds(
     draft: TableSchema, kinds: Sequence[TargetKind], parsed: ParsedTable, chosen: np.ndarray | None
@@ -22,7 +25,7 @@ def with_bounds(
 
 
 def _bounded(field: Field, parsed: ParsedTable, chosen: np.ndarray | None) -> Field:
-    """If some values lie far from the rest, the field gets the extremes of the rest as bounds."""
+    """If a few values lie far from the rest, the field gets the extremes of the rest as bounds."""
     is_sampled = np.zeros(parsed.count, np.bool_)
     is_sampled[sample_rows(parsed.count, 1)] = True
     if chosen is not None:
@@ -32,10 +35,11 @@ def _bounded(field: Field, parsed: ParsedTable, chosen: np.ndarray | None) -> Fi
         return field
     low, high = (float(end[0]) for end in sample.usual_range())
     margin = OUTLIER_WIDTHS * (high - low)
-    least, most, has_wild = low, high, False
+    least, most, wild = low, high, 0
     for rows in parsed.chunks(chosen):
         values = np.asarray(rows.columns[field.name])
         near = values[(values >= low - margin) & (values <= high + margin)]
         least, most = float(near.min(initial=least)), float(near.max(initial=most))
-        has_wild |= len(near) < len(values)
-    return replace(field, bounds=(least, most)) if has_wild else field
+        wild += len(values) - len(near)
+    are_few = 0 < wild <= min(_MOST_WILD, 2 + parsed.count // _ROWS_FOR_ONE_WILD)
+    return replace(field, bounds=(least, most)) if are_few else field

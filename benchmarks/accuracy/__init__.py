@@ -1,0 +1,1 @@
+"""The error of the jobs that `init` writes, beside that of other libraries."""
