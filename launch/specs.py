@@ -26,6 +26,22 @@ class RunSpec(NamedTuple):
     """The folder in which the command has stored the job's PyTorch module, for its children."""
     is_quiet: bool = False
     """Print no progress and no results."""
+    validates_at_stop: bool = False
+    """Log the validation set's scores at `stop_at`."""
+
+
+class SweepSpec(NamedTuple):
+    """The arguments of `singa-py sweep`."""
+
+    job_file: str
+    overrides: list[str]
+    out: str
+    tries: list[str]
+    seeds: int = 1
+    folds: int | None = None
+    halving: bool = False
+    metric: str | None = None
+    threads: int | None = None
 
 
 class NetworkFlags(NamedTuple):

@@ -39,17 +39,21 @@ def run(
 def run_from_cli(
     run_spec: RunSpec, mpirun: Mpirun | None, network: NetworkFlags | None
 ) -> int | Failure:
-    """`run` for the command line, which exempts imported modules from garbage collection.
+    if not mpirun:
+        explain_bus_errors()
+        import_for_cli("singa_py.job")
+    return run(run_spec, mpirun, network)
+
+
+def import_for_cli(module: str) -> None:
+    """Import a module, and exempt all that is imported so far from garbage collection.
 
     Collecting numba's objects costs 0.2 s, mostly at exit. A user's code loads later, as usual.
     """
-    if not mpirun:
-        explain_bus_errors()
-        gc.disable()
-        importlib.import_module("singa_py.job")
-        gc.freeze()
-        gc.enable()
-    return run(run_spec, mpirun, network)
+    gc.disable()
+    importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
 
 
 def train_quietly(job_file: Path, overrides: list[str], out: Path, threads: int) -> list[str]:

@@ -19,9 +19,9 @@ from singa_py.launch.exits import (
     start_no_blas_threads,
 )
 from singa_py.launch.mpi import find_mpirun
-from singa_py.launch.specs import NetworkFlags, RunSpec, default_out
+from singa_py.launch.specs import NetworkFlags, RunSpec, SweepSpec, default_out
 from singa_py.launch.supervise.discovery import names_folder
-from singa_py.launch.train import cluster_overrides, run_from_cli, serve, work
+from singa_py.launch.train import cluster_overrides, import_for_cli, run_from_cli, serve, work
 
 EXAMPLE_JOB = Path(__file__).parents[2] / "configs" / "digits.toml"
 _TASKS = ("classification", "regression", "text", "classify", "regress", "embed", "generate")
@@ -129,6 +129,67 @@ def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: 
     return run_command(
         lambda: run_from_cli(run_spec, mpirun, network), mpirun, after_fault is not None
     )
+
+
+@_commands.command("sweep")
+@_job
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="DIR",
+    help="The folder for the trials and the results.  [default: runs/<name of JOB>-sweep]",
+)
+@click.option(
+    "--try",
+    "tries",
+    multiple=True,
+    metavar="KEY=A,B",
+    help="Values to try for a key of the job. Repeat it to try every combination.",
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Train each setting with N seeds, from the job's own on.  [default: 1]",
+)
+@click.option("--folds", type=click.IntRange(2), metavar="K", help="Cross-validate on K folds.")
+@click.option(
+    "--halving", is_flag=True, help="Train in rounds, and drop the worse half after each."
+)
+@click.option(
+    "--metric",
+    metavar="NAME",
+    help="The validation score that chooses.  [default: that of early stopping, or else loss]",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Threads per trial. With more, fewer trials run at once.  [default: share the cores]",
+)
+@_overrides
+def _sweep(
+    job: Path, out: Path | None, overrides: Sequence[str], tries: Sequence[str], **flags: Any
+) -> int:
+    """Train variations of JOB side by side, and compare them by validation.
+
+    Each trial is an ordinary run folder under DIR. Run the same command again to resume.
+
+    Exit status: as for train. Failed trials are listed, and give an error only if all fail.
+    """
+    if find_mpirun():
+        raise click.UsageError("a sweep shares out one machine's cores. Run it without mpirun.")
+    folder = str(out or f"{default_out(job)}-sweep")
+    spec = SweepSpec(str(job), list(overrides), folder, list(tries), **flags)
+
+    def run_sweep() -> int | Failure:
+        import_for_cli("singa_py.launch.sweep.command")
+        from singa_py.launch.sweep.command import sweep
+
+        return sweep(spec)
+
+    return run_command(run_sweep)
 
 
 @_commands.command("mpirun")

@@ -93,7 +93,8 @@ def run_process(
                 folder.keep_frozen(frozen)
             progress = Silence() if run.is_quiet else Progress(training.steps)
             held.callback(progress.close)
-            recorder = Recorder(training, folder, progress, time.monotonic)
+            validate_at = run.stop_at if run.validates_at_stop else None
+            recorder = Recorder(training, folder, progress, time.monotonic, validate_at)
             setup = CoordinatorSetup(Layout(*spec.layout), recorder, run.stop_at, run.replay)
         loop = EventLoop(training, channel, _slot(spec), spec.threads, say, setup)
         if setup and run.after_fault:

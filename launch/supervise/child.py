@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from singa_py.errors import RunError
@@ -53,6 +53,11 @@ class Child:
             if self.heartbeat.exit_reason is None:
                 self.heartbeat, self.first_step = heartbeat, self.first_step or heartbeat.step
         return values is not None
+
+    def request(self, fields: Sequence[object]) -> None:
+        """Give a child that has reported its outcome more work, for its `next_request`."""
+        self.heartbeat = ChildHeartbeat()
+        self.connection.send(["request", *fields])
 
     def is_frozen(self, timeout: float) -> bool:
         """A starting child may be silent, since MPI or a data reader may hold the GIL."""

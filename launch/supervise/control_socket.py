@@ -1,11 +1,13 @@
 """The control socket between a supervisor and a child: a socket pair that carries JSON lines.
 
-The supervisor sends the `ProcessSpec`, and later tells a coordinator of deaths and failures. The
-child sends a heartbeat several times a second. A closed socket means that the other side died.
+The supervisor sends the `ProcessSpec`, and later tells a coordinator of deaths and failures, or
+gives a sweep's child its trials. The child sends a heartbeat several times a second. A closed
+socket means that the other side died.
 """
 
 import json
 import os
+import queue
 import select
 import socket
 import threading
@@ -74,6 +76,7 @@ class ControlSocket:
         self._frozen_after: float | None = None
         self._lock = threading.Lock()
         self._unhandled: list[Any] = []
+        self._requests: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         while not self._unhandled:
             self._receive()
         self.spec = ProcessSpec.from_json(self._unhandled.pop(0))
@@ -87,6 +90,10 @@ class ControlSocket:
 
     def report(self, reason: ExitReason, status: int, message: str = "") -> None:
         self._send_heartbeat(reason, status, message)
+
+    def next_request(self) -> list[Any]:
+        """Waits for what the supervisor passes to `Child.request`."""
+        return self._requests.get()
 
     def wait_to_be_killed(self) -> NoReturn:
         """Exiting before the supervisor has handled our failure would make the peers fail too."""
@@ -117,4 +124,8 @@ class ControlSocket:
         if (values := self._connection.receive()) is None:
             self.clean_up()
             os._exit(RunError.status)
-        self._unhandled.extend(values)
+        for value in values:
+            if value[0] == "request":
+                self._requests.put(value[1:])
+            else:
+                self._unhandled.append(value)

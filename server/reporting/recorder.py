@@ -59,7 +59,10 @@ class Recorder:
         folder: RunFolder,
         display: Display,
         clock: Callable[[], float],
+        validate_at: int | None = None,
     ) -> None:
+        """The validation set is also evaluated on reaching the step `validate_at`."""
+        self._validate_at = validate_at or 0
         self._training, self.folder, self._display, self._clock = training, folder, display, clock
         self.say = display.say
         self._saved_step, self._numerics = 0, NUMERICS  # the version that took the latest step
@@ -204,7 +207,10 @@ class Recorder:
         """The sets to evaluate: all at the end, and before that each on its own interval."""
         if step == self._training.steps:
             return self.held_out
-        return self._usual_splits(before, step)
+        due = self._usual_splits(before, step)
+        if before < self._validate_at <= step and "validation" in self.held_out:
+            return list(dict.fromkeys(["validation", *due]))
+        return due
 
     def _usual_splits(self, before: int, step: int) -> list[str]:
         return [x for x, every in self._eval_every.items() if crosses_multiple(before, step, every)]

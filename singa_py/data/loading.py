@@ -105,6 +105,8 @@ class Request:
     target_uses: tuple[TargetUse, ...] = ()
     """In place of `target_use`, if each of several targets has a loss of its own."""
     pretrained: PretrainedInputs | None = None
+    fold: tuple[int, ...] | None = None
+    """As data.fold. If set, the validation set of `shares` is this fold."""
 
     def file(self, key: str, name: str) -> DataFile:
         """The file that the job names under `key`."""
@@ -141,11 +143,14 @@ class Request:
             if not size or sum(sizes.values()) >= count:
                 use = "train" if size else {"validation": "validate"}.get(split, split)
                 raise self.error(
-                    SHARE_KEYS[split],
-                    f"{self.shares[split]} of {count} example(s) leaves none to {use} on. "
+                    self._key_of(split),
+                    f"{self.shares[split]:g} of {count} example(s) leaves none to {use} on. "
                     "Change the share, or remove it.",
                 )
         return sizes
+
+    def _key_of(self, split: str) -> str:
+        return "data.fold" if self.fold and split == "validation" else SHARE_KEYS[split]
 
     def mark_splits(
         self,
@@ -157,6 +162,8 @@ class Request:
         """Numbers the held-out rows in `parts`, which holds zeros. Returns each split's number."""
         sizes = list(self.held_out_sizes(len(parts)).values())
         stream, lack = Stream(self.seed).split("holdout"), "examples"
+        if self.fold:
+            sizes.pop()  # the fold is dealt from the rows that the test set leaves
         if times is not None:
             splitting.by_time(parts, sizes, times)
             lack = "different times in the column of data.time"
@@ -167,10 +174,14 @@ class Request:
         else:
             splitting.at_random(parts, sizes, stream, classes)
         numbers = {split: number for number, split in enumerate(["train", *self.shares])}
+        if self.fold:
+            fold, count = self.fold
+            rows = splitting.fold_rows(parts, fold, count, stream.split("folds"), groups, classes)
+            parts[rows] = numbers["validation"]
         for split in self.shares:
             if not splitting.count_of(parts, numbers[split]):
                 problem = f"the {split} set would be empty: there are too few {lack}."
-                raise self.error(SHARE_KEYS[split], f"{problem} Add some, or hold out less.")
+                raise self.error(self._key_of(split), f"{problem} Add some, or hold out less.")
         return in_order(numbers)
 
     def split_rows(

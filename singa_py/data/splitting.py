@@ -146,3 +146,26 @@ def by_time(parts: np.ndarray, sizes: Sequence[int], times: np.ndarray) -> None:
         start = 1 + int(abs(from_here[1:end] - rows).argmin())
         parts[(times >= moments[start]) & (times <= moments[end - 1])] = number
         end = start
+
+
+def fold_rows(
+    parts: np.ndarray,
+    fold: int,
+    folds: int,
+    stream: Stream,
+    groups: np.ndarray | None,
+    classes: np.ndarray | None,
+) -> np.ndarray:
+    """The rows of one fold, counted from 1, among those that `parts` still leaves for training.
+
+    Rows or whole groups are shuffled, ordered by class, and dealt to the folds in turn.
+    """
+    rows = np.flatnonzero(parts == 0)
+    units = rows if groups is None else groups[rows]
+    distinct, first_rows = np.unique(units, return_index=True)
+    if len(distinct) < folds:
+        return rows[:0]
+    order = stream.permutation(len(distinct))
+    if classes is not None:  # a group counts as the class of its first row
+        order = order[np.argsort(classes[rows[first_rows[order]]], kind="stable")]
+    return rows[np.isin(units, distinct[order[fold - 1 :: folds]])]

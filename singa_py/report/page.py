@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
 from singa_py.errors import JobError
 from singa_py.report import tables
-from singa_py.report.analysis import analyse
+from singa_py.report.analysis import Analysis, analyse
 from singa_py.report.charts import curve_charts, splits_drawn
 from singa_py.report.events import write_events
 from singa_py.report.runs import RunLog, read_runs
@@ -17,7 +18,21 @@ from singa_py.step.stopwatch import PHASES
 _HEADING = b"<!DOCTYPE html>\n<!-- singa-py report -->\n"
 
 
-def write_report(paths: Sequence[Path], out: Path, tensorboard: Path | None = None) -> str:
+class SweepSummary(NamedTuple):
+    """What heads the report of a sweep. That report loads no model, so it has no predictions."""
+
+    name: str
+    rows: list[list[str]]
+    """The headings come first."""
+    remarks: list[str]
+
+
+def write_report(
+    paths: Sequence[Path],
+    out: Path,
+    tensorboard: Path | None = None,
+    sweep: SweepSummary | None = None,
+) -> str:
     """Write the page, and the event files if asked. Returns what to tell the user."""
     runs = read_runs(paths)
     messages = [f"{run.path}: {note}" for run in runs for note in run.notes]
@@ -29,7 +44,7 @@ def write_report(paths: Sequence[Path], out: Path, tensorboard: Path | None = No
             messages.append(f"wrote TensorBoard events in {tensorboard}")
         out.parent.mkdir(parents=True, exist_ok=True)
         # A path need not be valid Unicode.
-        out.write_bytes(_HEADING + _render(runs).encode(errors="replace"))
+        out.write_bytes(_HEADING + _render(runs, sweep).encode(errors="replace"))
     except OSError as error:
         raise JobError(
             f"Cannot write {error.filename or out}: {error.strerror}. Name another place."
@@ -44,7 +59,7 @@ def _refuse_other_files(out: Path) -> None:
                 raise JobError(f"{out} exists and is not a report. Name another file with -o.")
 
 
-def _render(runs: Sequence[RunLog]) -> str:
+def _render(runs: Sequence[RunLog], sweep: SweepSummary | None = None) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("singa_py.report"),
         autoescape=True,
@@ -55,10 +70,11 @@ def _render(runs: Sequence[RunLog]) -> str:
     templates.filters |= {"duration": tables.duration, "grouped": "{:,}".format}
     templates.filters["figure"] = tables.figure
     templates.globals["OF_GUESSING"] = tables.OF_GUESSING
-    analyses = [analyse(run, colour) for colour, run in enumerate(runs)]
+    analyses = [Analysis("", "") if sweep else analyse(run, i) for i, run in enumerate(runs)]
     differing, agreeing = tables.job_keys(runs)
     return templates.get_template("page.html").render(
         runs=runs,
+        sweep=sweep,
         results=tables.results(runs, analyses),
         verdicts=list(map(tables.verdicts, runs, analyses)),
         differing=differing,

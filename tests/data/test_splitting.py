@@ -57,6 +57,22 @@ def test_stratified_shares_have_the_classes_that_scikit_learn_gives_them(tmp_pat
         assert np.bincount(LABELS[rows[split]]).tolist() == np.bincount(theirs).tolist()
 
 
+@pytest.mark.parametrize("keys", [{}, {"stratify": True}, {"group": "g"}])
+def test_folds_share_out_the_rows_that_the_test_set_leaves(tmp_path, keys):
+    text = table(g=GROUPS)
+    alone = rows_of(read(tmp_path, text, holdout=0.2, **keys))
+    folds = [rows_of(read(tmp_path, text, **SHARES, fold=[i, 4], **keys)) for i in (1, 2, 3, 4)]
+    validated = [rows["validation"] for rows in folds]
+    assert all(rows["test"].tolist() == alone["test"].tolist() for rows in folds)
+    assert sorted(np.concatenate(validated)) == alone["train"].tolist()
+    if "group" in keys:
+        assert not any(set(GROUPS[x["train"]]) & set(GROUPS[x["validation"]]) for x in folds)
+    else:
+        assert [*map(len, validated)] == [60] * 4
+    if "stratify" in keys:
+        assert np.ptp([np.bincount(LABELS[rows]) for rows in validated], axis=0).max() <= 1
+
+
 def test_nothing_is_fitted_on_held_out_rows(tmp_path):
     a, kind, y = RNG.normal(size=ROWS), np.array(["p", "q", "r"] * 100), RNG.normal(size=ROWS)
     first = read(tmp_path, csv_of(a=a, kind=kind, y=y), loss="mse", **SHARES)

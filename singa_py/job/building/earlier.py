@@ -30,7 +30,7 @@ from singa_py.run import files, plain, stored_job
 
 Names = Sequence[Hashable]
 _STATED_SCALINGS = ("unit", "fixed", "none")
-_SPLIT_KEYS = ("holdout", "validation_share", "stratify", "group", "time")
+_SPLIT_KEYS = ("holdout", "validation_share", "fold", "stratify", "group", "time")
 
 
 class Earlier(NamedTuple):

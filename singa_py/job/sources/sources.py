@@ -95,6 +95,7 @@ def request_of(job: Job, absent: Absent | None = None) -> Request:
     return Request(
         files={split: files_of(job, split) for split in job.data.splits()},
         shares=job.data.shares,
+        fold=job.data.fold,
         stratify=bool(job.data.stratify) and _target_use(job.model) != "quantity",
         seed=job.seed,
         batch=job.train.batch,

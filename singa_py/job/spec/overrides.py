@@ -20,12 +20,8 @@ _POSITION = re.compile(r"-?\d{1,9}")
 def apply_override(table: dict[str, Any], override: str, file: str) -> str:
     """Change `table` in place, and return the key as messages spell it."""
     try:
-        if not (parts := _OVERRIDE.fullmatch(override)):
-            raise ValueError(
-                "write KEY=VALUE, as in updater.lr=0.01, model.layers[0].units=64 or "
-                """'data.columns."price ($)"=number'."""
-            )
-        *parents, last = map(_unquoted, re.findall(_NAME, parts[1]))
+        path, value = split_override(override)
+        *parents, last = map(_unquoted, re.findall(_NAME, path))
         parent: Any = table
         key = ""
         for name in parents:
@@ -33,12 +29,22 @@ def apply_override(table: dict[str, Any], override: str, file: str) -> str:
             key = child_key(key, index)
             parent = parent.setdefault(index, {}) if isinstance(parent, dict) else parent[index]
         index = _index(parent, key, last)
-        parent[index] = _value(parts[2].strip())
+        parent[index] = parse_value(value)
         check_depth(table)
         return child_key(key, index)
     except ValueError as error:
         shown = override if len(override) <= _LONGEST_SHOWN else reprlib.repr(override)
         raise JobError(f"{file}: --set {shown}: {error}") from None
+
+
+def split_override(override: str) -> tuple[str, str]:
+    """The key and the value, as typed. Raises ValueError with the cure."""
+    if not (parts := _OVERRIDE.fullmatch(override)):
+        raise ValueError(
+            "write KEY=VALUE, as in updater.lr=0.01, model.layers[0].units=64 or "
+            """'data.columns."price ($)"=number'."""
+        )
+    return parts[1], parts[2].strip()
 
 
 def _unquoted(name: str) -> str:
@@ -59,7 +65,7 @@ def _index(parent: object, key: str, name: str) -> str | int:
     return int(name) % len(parent)
 
 
-def _value(text: str) -> object:
+def parse_value(text: str) -> object:
     """A TOML value, or else the text itself, so that a string needs no quotes."""
     try:
         value, *others = parse(f"value = {text}").values()

@@ -290,6 +290,22 @@ RULES = [
         lambda job: job.data.validation_share is not None and job.data.validation is not None,
         "makes a validation set, and so does data.validation. Remove one.",
     ),
+    Rule(
+        "data.fold",
+        lambda job: job.data.fold and job.data.fold[1] < max(2, job.data.fold[0]),
+        "write [i, k] for fold i of k, with i from 1 to k and k at least 2.",
+    ),
+    Rule(
+        "data.fold",
+        lambda job: job.data.fold and job.data.validation is not None,
+        "a fold is a validation set, and so is data.validation. Use one of the two.",
+    ),
+    Rule(
+        "data.fold",
+        lambda job: job.data.fold and (job.data.time is not None or job.data.format == "text"),
+        "this data is split in order, and folds would train on what comes later. Use "
+        "data.validation_share.",
+    ),
     _excludes("data.group", "data.time"),
     _excludes("data.stratify", "data.time"),
     Rule(
@@ -330,7 +346,7 @@ RULES = [
     Rule(
         "data.stratify",
         lambda job: job.data.stratify and not job.data.shares,
-        "needs data.holdout or data.validation_share. Set that, or remove this.",
+        "needs data.holdout, data.validation_share or data.fold. Set one, or remove this.",
     ),
     _only_with("data.mean", "data.normalize", "fixed", "unit"),
     _only_with("data.std", "data.normalize", "fixed", "unit"),

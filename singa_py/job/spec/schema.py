@@ -137,10 +137,13 @@ class Data(_Section, frozen=True, kw_only=True):
     validation_share: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """Like `holdout`, for the validation set: a further fraction of all the rows of `train`. Not
     together with `validation`."""
+    fold: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=2)] | None = None
+    """For cross-validation, `[i, k]`: the rows that `holdout` leaves are dealt into k folds by the
+    seed, and fold i, counted from 1, is the validation set. It wins over `validation_share`."""
     stratify: bool | None = None
-    """Whether `holdout` and `validation_share` take the same share of each class, and leave each
-    class at least one example to train on. It has no effect unless an example's target is a
-    class."""
+    """Whether `holdout`, `validation_share` and `fold` take the same share of each class. The first
+    two then leave each class at least one example to train on. It has no effect unless an example's
+    target is a class."""
     group: ColumnName | None = None
     """A table's column whose equal values stay in one split, such as a patient's id. It is no
     input."""
@@ -187,7 +190,8 @@ class Data(_Section, frozen=True, kw_only=True):
     @property
     def shares(self) -> dict[str, float]:
         """By split, the share of the training rows that it takes."""
-        stated = {"test": self.holdout, "validation": self.validation_share}
+        validation = 1 / self.fold[1] if self.fold else self.validation_share
+        stated = {"test": self.holdout, "validation": validation}
         return {split: share for split, share in stated.items() if share}
 
     def splits(self) -> dict[str, str | tuple[str, ...] | ArrayFiles]:

@@ -62,7 +62,7 @@ def load(request: Request, **keys: Any) -> Source:
     files = [file for own in request.files.values() for file in own]
     counts = {split: len(own) for split, own in request.files.items()}
     build = functools.partial(_build, request, settings)
-    key = (settings, counts, request.earlier, [file.partition for file in files])
+    key = (settings, request.fold, counts, request.earlier, [file.partition for file in files])
     with cache.prepared(files, key, build) as folder:
         manifest = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest)
         splits = _open(manifest.splits, folder, request.files)

@@ -1,0 +1,1 @@
+"""`singa-py sweep`: trains variations of a job side by side, and compares them."""
