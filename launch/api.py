@@ -13,7 +13,7 @@ from singa_py.launch import cores
 from singa_py.launch.exits import STOPPED, Failure, describe, print_failure, restoring_stop_signals
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.specs import RunSpec, default_out
-from singa_py.launch.train import cluster_overrides, run
+from singa_py.launch.train import branch_overrides, cluster_overrides, run
 
 if TYPE_CHECKING:
     from singa_py.use import Run
@@ -27,18 +27,20 @@ def train(
     threads: int | None = None,
     servers: int | None = None,
     device: str | None = None,
+    branch_from: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Train a job, or resume it, as `singa-py train` does, and return what result.json holds.
 
     `job` is a job file, or a dict with the same keys, whose paths start from the working folder.
     In a dict, a split may be arrays, as in `{"x": array, "y": array}`, a data frame or a Dataset,
     and `model.torch` may be a module. The run keeps a copy of those. `out` defaults to
-    runs/<name of the file>, or runs/job.
+    runs/<name of the file>, or runs/job. `branch_from` is the flag --from: a run, or "RUN@STEP".
 
     Raises JobError for a bad job or data, RunError for a failure, and KeyboardInterrupt after a
     signal has saved and stopped the run.
     """
     overrides = cluster_overrides(workers=workers, threads=threads, servers=servers, device=device)
+    overrides += branch_overrides(branch_from)
     mpirun, cause = find_mpirun(), None
     with tempfile.TemporaryDirectory(prefix=DICT_JOB_PREFIX) as name, restoring_stop_signals():
         scratch = Path(name).resolve()
@@ -71,7 +73,10 @@ def load(run: str | os.PathLike[str], *, overrides: Sequence[str] = ()) -> "Run"
     """The trained model in a run's folder, to predict, evaluate or sample with.
 
     It needs no training data. `overrides` describe the format of new tables, like `--set`, as in
-    "data.decimal=,". Raises JobError for a run that is unfinished, damaged or too new.
+    "data.decimal=,". Raises JobError for a run that is damaged or too new.
+
+    A run that has not finished gives its newest checkpoint, and "RUN@STEP" that of one step. A line
+    on standard error and `Run.step` say which.
     """
     from singa_py.kernels.runtime.threads import set_threads
     from singa_py.use import Run

@@ -15,6 +15,7 @@ from singa_py.launch import cores
 from singa_py.launch.exits import Failure, say
 from singa_py.launch.rank import routes
 from singa_py.launch.rank.modules import with_stored_module
+from singa_py.launch.rank.parents import with_copied_parent
 from singa_py.launch.rank.rank import full_name, run_rank
 from singa_py.launch.specs import NetworkFlags, ProcessSpec, Route, RunSpec
 from singa_py.launch.supervise.supervisor import Restarts, Supervisor
@@ -57,7 +58,7 @@ def serve(run_spec: RunSpec, network: NetworkFlags) -> int | Failure:
         return _run(job, [_named(spec, "server", holds_state=True)])
     layout = (job.cluster.workers or 0, job.cluster.servers or 1)
     spec = _listening(job, spec._replace(number=0, layout=layout, checks_data=True), network)
-    with with_stored_module(job, spec) as (job, spec):
+    with with_copied_parent(job, spec) as (job, spec), with_stored_module(job, spec) as (job, spec):
         return _run(job, [_named(spec, "server 0 (rank 0)", holds_state=True)])
 
 

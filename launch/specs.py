@@ -26,6 +26,8 @@ class RunSpec(NamedTuple):
     """The folder in which the command has stored the job's PyTorch module, for its children."""
     is_quiet: bool = False
     """Print no progress and no results."""
+    parent: str | None = None
+    """The command's copy of the run that the job branches from, for its children."""
     validates_at_stop: bool = False
     """Log the validation set's scores at `stop_at`."""
 

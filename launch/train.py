@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -93,6 +94,16 @@ def cluster_overrides(**keys: int | str | None) -> list[str]:
     return [f"cluster.{key}={value}" for key, value in keys.items() if value is not None]
 
 
+def branch_overrides(parent: str | os.PathLike[str] | None) -> list[str]:
+    """For --from, whose path starts from the working folder."""
+    if parent is None:
+        return []
+    from singa_py.data.files import job_path
+
+    path = job_path(os.path.abspath(os.path.expanduser(parent)))
+    return [f"train.branch_from={json.dumps(path, ensure_ascii=False)}"]
+
+
 def _supervise_mpi_rank(run_spec: RunSpec, mpirun: Mpirun) -> int | Failure:
     """Run the rank as a child, so that this process can report its death or freeze."""
     with Supervisor(run_rank, None) as supervisor:
@@ -110,6 +121,7 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
     from singa_py.job import load_job
     from singa_py.job.spec.load import read_job
     from singa_py.launch.rank.modules import with_stored_module
+    from singa_py.launch.rank.parents import with_copied_parent
 
     job_file = Path(run_spec.job_file)
     text = read_job(job_file)
@@ -125,7 +137,7 @@ def _run_on_this_machine(run_spec: RunSpec, network: NetworkFlags | None) -> int
     threads = cores.threads_within_limit(threads, workers + servers)
     warning = cores.fit_warning(granted, workers, servers, threads)
     spec = ProcessSpec(run_spec, text, number=0, layout=(workers, servers), threads=threads)
-    with with_stored_module(job, spec) as (job, spec):
+    with with_copied_parent(job, spec) as (job, spec), with_stored_module(job, spec) as (job, spec):
         return _run_stored(job, spec, network, warning)
 
 

@@ -21,7 +21,14 @@ from singa_py.launch.exits import (
 from singa_py.launch.mpi import find_mpirun
 from singa_py.launch.specs import NetworkFlags, RunSpec, SweepSpec, default_out
 from singa_py.launch.supervise.discovery import names_folder
-from singa_py.launch.train import cluster_overrides, import_for_cli, run_from_cli, serve, work
+from singa_py.launch.train import (
+    branch_overrides,
+    cluster_overrides,
+    import_for_cli,
+    run_from_cli,
+    serve,
+    work,
+)
 
 EXAMPLE_JOB = Path(__file__).parents[2] / "configs" / "digits.toml"
 _TASKS = ("classification", "regression", "text", "classify", "regress", "embed", "generate")
@@ -43,6 +50,12 @@ _out = click.option(
     type=click.Path(path_type=Path, file_okay=False),
     metavar="DIR",
     help="The run folder.  [default: runs/<name of JOB, or of a job.conf's folder>]",
+)
+_from = click.option(
+    "--from",
+    "parent",
+    metavar="RUN[@STEP]",
+    help="Make a branch: go on from this run's newest checkpoint, or from that of STEP.",
 )
 _workers = click.option("--workers", type=int, metavar="N", help="Worker processes.  [default: 1]")
 _threads = click.option(
@@ -66,8 +79,10 @@ _advertise = click.option(
 _job_to_join = click.argument("job", type=_PATH, required=False)
 
 
-def _run_spec(job: Path, out: Path | None, overrides: Sequence[str], **cluster: Any) -> RunSpec:
-    changes = [*overrides, *cluster_overrides(**cluster)]
+def _run_spec(
+    job: Path, out: Path | None, overrides: Sequence[str], parent: str | None = None, **cluster: Any
+) -> RunSpec:
+    changes = [*overrides, *branch_overrides(parent), *cluster_overrides(**cluster)]
     return RunSpec(str(job), changes, str(out or default_out(job)))
 
 
@@ -101,6 +116,7 @@ def _commands() -> None:
 @_commands.command("train")
 @_job
 @_out
+@_from
 @_workers
 @_threads
 @_device
@@ -117,8 +133,9 @@ def _commands() -> None:
 def _train(bind: str | None, key: str | None, after_fault: str | None, **flags: Any) -> int:
     """Train JOB, a TOML job or a job.conf of SINGA. Without JOB, train an example on digits.
 
-    Run the same command again to resume. --workers, --threads, --device and --servers never
-    change the result. Under mpirun, the ranks are the workers and servers.
+    Run the same command again to resume, or with more epochs or steps to train on. --workers,
+    --threads, --device and --servers never change the result. Under mpirun, the ranks are the
+    workers and servers.
 
     Exit status: 0 done, 2 bad job or data, 1 failed, 75 stopped by a signal and resumable.
     """
@@ -203,6 +220,7 @@ def _sweep(
     help="The hosts, in the format of your MPI.",
 )
 @_out
+@_from
 @click.option("--workers", type=int, hidden=True)
 @_threads
 @_device
@@ -222,6 +240,7 @@ def _mpirun(ranks: int, hostfile: Path | None, **flags: Any) -> int:
 @_commands.command("server")
 @_job_to_join
 @_out
+@_from
 @click.option(
     "--bind",
     metavar="ADDRESS",
@@ -430,7 +449,11 @@ def _convert(sources: Sequence[str], out: Path, overrides: Sequence[str], **flag
 def _eval(
     run: Path, data: Sequence[str], top_k: int, as_json: bool, overrides: Sequence[str]
 ) -> str:
-    """Measure the model in the folder RUN on DATA, or on the set that its job held out."""
+    """Measure the model in the folder RUN on DATA, or on the set that its job held out.
+
+    Here and in predict, sample and export, a run that has not finished gives its newest checkpoint,
+    and RUN@STEP that of one step.
+    """
     from singa_py.use.output import format_metrics
 
     metrics = load(run, overrides=overrides).evaluate([*map(Path, data)] or None, top_k=top_k)

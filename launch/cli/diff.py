@@ -9,6 +9,7 @@ from singa_py.run import stored_job
 from singa_py.run.comparison import Differences, compare_checkpoints, compare_tensors
 from singa_py.run.divergence import find_divergence
 from singa_py.run.files import METRICS, TRAIL, Malformed
+from singa_py.run.history.parent import FINGERPRINT
 from singa_py.run.view import RunView, read_finished
 
 SAME, DIFFERENT, ERROR = 0, 1, JobError.status
@@ -17,7 +18,9 @@ SAME, DIFFERENT, ERROR = 0, 1, JobError.status
 def diff(paths: Sequence[Path], say: Callable[[str], None]) -> int:
     """Print the comparison, and return the exit status. "The same" needs equal parameters."""
     a, b = map(RunView, paths)
-    jobs = stored_job.differences(identity(a.job), identity(b.job), "{} against {}")
+    # Where a branch began is no difference: its states are compared below.
+    old, new = (identity(run.job) | {f"fingerprints.{FINGERPRINT}": None} for run in (a, b))
+    jobs = stored_job.differences(old, new, "{} against {}")
     say(f"The jobs differ:\n{jobs.rstrip()}" if jobs else "The jobs are the same.")
     trails, logs = ([path / name for path in paths] for name in (TRAIL, METRICS))
     divergence = find_divergence(trails, logs, by_rounds=a.mode == "local")

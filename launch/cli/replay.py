@@ -4,16 +4,18 @@ import functools
 import itertools
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
+from singa_py.data.files import system_path
 from singa_py.errors import JobError, RunError, UserError
 from singa_py.job import Training, load_job, prepare
 from singa_py.job.spec.identity import identity
+from singa_py.job.spec.load import is_copy_of
 from singa_py.kernels import NUMERICS
 from singa_py.launch.exits import STOPPED, Failure, ignore_stop_signals, on_stop_signal
 from singa_py.launch.mpi import Mpirun
@@ -23,7 +25,9 @@ from singa_py.run import checkpoints, digest, stored_job, trail
 from singa_py.run.checkpoints import Checkpoint
 from singa_py.run.comparison import compare_checkpoints, compare_tensors
 from singa_py.run.divergence import find_divergence
-from singa_py.run.files import CHECKPOINTS, JOB, METRICS, REPLAYED_TRAIL, TRAIL, Malformed
+from singa_py.run.files import CHECKPOINTS, JOB, METRICS, PARENT, REPLAYED_TRAIL, TRAIL, Malformed
+from singa_py.run.history.kept import split_step
+from singa_py.run.history.parent import ancestry, copied_step
 from singa_py.run.view import RunView, read_finished
 
 
@@ -47,25 +51,64 @@ def replay(
     # Not a TemporaryDirectory, which a forked child would remove as it exits.
     scratch = Path(tempfile.mkdtemp(prefix="singa-py-replay-"))
     try:
-        return _Replay(RunView(path), start, end, run_spec, scratch).run(mpirun)
+        own = _Replay(RunView(path), start, end, run_spec, scratch / "own")
+        # The other ranks of an MPI replay take part in one run only.
+        for ancestor in () if start or mpirun else _ancestors(path, run_spec, scratch):
+            if outcome := ancestor.run(None):
+                return outcome
+        return own.run(mpirun)
     finally:
         ignore_stop_signals()
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _ancestors(branch: Path, run_spec: RunSpec, scratch: Path) -> Iterator["_Replay"]:
+    """The replays that lead to a branch's first step, the oldest first, as far as they can be made.
+
+    Each must reach the checkpoint that its branch has a copy of.
+    """
+    copy, names = branch / PARENT, ancestry(branch)
+    if not names or (step := copied_step(copy)) is None:
+        return
+    named, source = system_path(names[0]), RunView(copy)
+    original = split_step(named)[0]
+    # Only the original has the parent's own inputs and parent.
+    home = original if (original / JOB).exists() and is_copy_of(copy, named) else copy
+    yield from _ancestors(home, run_spec, scratch / PARENT)
+    overrides = [*run_spec.overrides, f"train.steps={source.job['train']['steps']}"]
+    spec = run_spec._replace(job_file=str(home / JOB), overrides=overrides)
+    try:
+        yield _Replay(source, 0, step, spec, scratch / "ancestor", name=str(original))
+    except JobError as error:
+        reason = str(error).splitlines()[0]
+        print(f"The steps up to {named} cannot be replayed, so they are taken as kept. {reason}")
 
 
 class _Replay:
     """Copies all that it needs first, since a running job may prune checkpoints or roll back."""
 
     def __init__(
-        self, source: RunView, start: int, end: int | None, run_spec: RunSpec, scratch: Path
+        self,
+        source: RunView,
+        start: int,
+        end: int | None,
+        run_spec: RunSpec,
+        scratch: Path,
+        name: str = "",
     ) -> None:
-        self._source, self._start, self._out = source, start, scratch / "run"
+        parent = source.job.get("train", {}).get("branch_from")
+        self._start = start or (parent and split_step(parent)[1]) or 0
+        self._source, self._name, self._out = source, name or source.path, scratch / "run"
         if end is None and not source.is_finished:
             if not source.saved:
                 raise JobError(f"{source.path} has no checkpoint to reach. Train it further.")
             end = max(source.saved)
         if end is not None and end <= start:
             raise JobError(f"--from {start}: the replay ends at step {end}. Name an earlier step.")
+        if end is not None and end <= self._start:
+            raise JobError(
+                f"{source.path} has no steps of its own up to step {end}: it is a branch."
+            )
         self._run_spec = run_spec._replace(out=str(self._out), stop_at=end)
         (self._out / CHECKPOINTS).mkdir(parents=True)
         if start:
@@ -85,7 +128,7 @@ class _Replay:
         self._check_job()
 
     def run(self, mpirun: Mpirun | None) -> int | Failure:
-        steps = f"steps {self._start + 1:,} to {self._end:,} of {self._source.path}"
+        steps = f"steps {self._start + 1:,} to {self._end:,} of {self._name}"
         print(f"replaying {steps}", flush=True)
         outcome = run(self._run_spec, mpirun)
         on_stop_signal(_stop)

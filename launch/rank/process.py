@@ -89,6 +89,8 @@ def run_process(
             folder.keep_sources(training.summary.sources)
             folder.keep_inputs(() if run.replay else training.job.origin.inputs)
             folder.keeps_trail = run.replay
+            if training.branch and not run.replay:
+                folder.keep_parent(training.branch.parent)
             if not run.replay and (frozen := training.frozen.copy_for_run()):
                 folder.keep_frozen(frozen)
             progress = Silence() if run.is_quiet else Progress(training.steps)

@@ -115,12 +115,16 @@ class _Rank:
 
     def _train(self, job: "Job", channel: "Channel[Header] | None", load: "Load") -> int:
         from singa_py.launch.rank.modules import with_stored_module
+        from singa_py.launch.rank.parents import with_copied_parent
         from singa_py.launch.rank.process import load_training, run_process
         from singa_py.server.coordinator.coordinator import PeerFailed
         from singa_py.server.runtime.node import Dropped
 
         try:
-            with with_stored_module(job, self._spec, channel) as (stored, spec):
+            with (
+                with_copied_parent(job, self._spec) as (job, spec),
+                with_stored_module(job, spec, channel) as (stored, spec),
+            ):
                 training = load_training(stored, spec, channel)
                 status = run_process(training, load, spec, channel, lambda x: self._attach(x, job))
         except Dropped as error:

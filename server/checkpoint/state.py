@@ -1,7 +1,7 @@
 """A run's whole state, and its form in a checkpoint, which does not depend on the shards."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from singa_py.errors import JobError
 from singa_py.job import TrainingSpec
+from singa_py.job.building.branching import PLACE, UPDATER_SINCE
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.mapped import release
@@ -62,6 +63,17 @@ class LoopState:
         )
 
 
+def progress_of(training: TrainingSpec, step: int, loop: dict[str, Any]) -> dict[str, Any]:
+    """`loop`, with what a branch needs to know of the job that it goes on from."""
+    return loop | {PLACE: [*training.batches.place(step)], UPDATER_SINCE: training.updater_since}
+
+
+def past_states(keys: Iterable[str]) -> list[str]:
+    """The past versions among a checkpoint's tensors, oldest first."""
+    versions = {int(key.split("/")[1]) for key in keys if key.startswith(PAST)}
+    return [f"{PAST}{version}" for version in sorted(versions)]
+
+
 def to_checkpoint(
     training: TrainingSpec, step: int, states: States, loop: dict[str, Any]
 ) -> Checkpoint:
@@ -75,7 +87,8 @@ def to_checkpoint(
             else:
                 rows[f"{state}/{name}"] = ids, values
         tensors |= {f"{state}/{name}": tensor for name, tensor in named.items()}
-    return Checkpoint(step, NUMERICS, tensors, loop, rows, frozen=training.frozen.digest)
+    progress = progress_of(training, step, loop)
+    return Checkpoint(step, NUMERICS, tensors, progress, rows, frozen=training.frozen.digest)
 
 
 class Piece(NamedTuple):
@@ -106,9 +119,8 @@ class StartState:
             )
 
     def pieces(self, names: list[str]) -> Iterator[Piece]:
-        past = {int(key.split("/")[1]) for key in self._tensors if key.startswith(PAST)}
         states = {}
-        for name in (*names, *(f"{PAST}{version}" for version in sorted(past))):
+        for name in (*names, *past_states(self._tensors)):
             if name == MODEL or any(key.startswith(f"{name}/") for key in self._tensors):
                 states[name] = self._state(name)
         no_rows, size = self._rows({}, MODEL), self._training.declarations.size("dense")

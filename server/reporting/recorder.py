@@ -17,6 +17,7 @@ from singa_py.kernels.runtime.program import ceil_div
 from singa_py.run import RunFolder
 from singa_py.run.history.lengthening import Ending
 from singa_py.run.tensors import write_snapshot
+from singa_py.server.checkpoint.branching import first_checkpoint
 from singa_py.server.checkpoint.state import LoopState, StartState
 from singa_py.server.reporting.announcements import (
     count,
@@ -125,6 +126,11 @@ class Recorder:
     def resume(self, before: int | None = None) -> StartState:
         """The last good checkpoint of those up to step `before`, or else the initial values."""
         checkpoint = self.folder.resume(self.say, before)
+        if begins_branch := checkpoint is None and self._training.branch:
+            self.folder.describe_early(self._training.summary.describe)
+            first = first_checkpoint(self._training, begins_branch)
+            self.folder.begin_branch(first, begins_branch.parent)
+            checkpoint = self.folder.resume(self.say)
         start = StartState(self._training, checkpoint)
         self._saved_step, has_resumed, self._has_resumed = start.step, self._has_resumed, True
         if (old := self.folder.earlier_steps) and not has_resumed:
@@ -136,7 +142,8 @@ class Recorder:
                 self.say("Early stopping has ended it, and does so again. A branch would go on.")
         if checkpoint is not None:
             self._numerics = checkpoint.numerics
-            self.say(f"resuming {self.folder.path} after step {checkpoint.step}")
+            verb = "beginning" if begins_branch else "resuming"
+            self.say(f"{verb} {self.folder.path} after step {checkpoint.step}")
             if checkpoint.numerics != NUMERICS:
                 self.say(
                     f"This run was saved with numerics version {checkpoint.numerics} and goes on "

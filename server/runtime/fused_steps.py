@@ -82,7 +82,7 @@ class FusedSteps:
         """Prepare the steps from `first`, up to `stop` or a short batch. Returns their number."""
         training, batches = self._training, self._training.batches
         steps = range(first, min(stop, first + _MOST_STEPS))
-        last_of_epoch = first + (-1 - first) % batches.per_epoch
+        last_of_epoch = batches.first_of_epoch(batches.place(first).epochs + 1) - 1
         if batches.size(last_of_epoch) < batches.batch:
             steps = steps[: last_of_epoch - first]
         self._rates = list(map(training.rate, steps))

@@ -1,12 +1,21 @@
 """Which examples a step trains on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.random import Stream
 
 _WINDOW = 4096  # positions shuffled in one call, because a call is slow next to a small batch
+
+
+class Place(NamedTuple):
+    """How far training has come: some epochs, and `done` of the `whole` of the next."""
+
+    epochs: int
+    done: int
+    whole: int
 
 
 @dataclass
@@ -22,6 +31,24 @@ class Batches:
         whole, rest = divmod(self.examples, self.batch)
         self.per_epoch = whole + bool(rest and not self.drop_last)
         self._window: tuple[tuple[int, int] | None, np.ndarray] = None, np.empty(0, np.int64)
+
+    def place(self, step: int) -> Place:
+        """Where the batch of this step begins."""
+        (epochs, number), (each, whole) = divmod(step, self.per_epoch), self._measure()
+        return Place(epochs, number * each, whole)
+
+    def step_at(self, place: Place) -> int:
+        """The step whose batch holds a place, which other batches or examples may have reached."""
+        each, whole = self._measure()
+        return place.epochs * self.per_epoch + place.done * whole // place.whole // each
+
+    def _measure(self) -> tuple[int, int]:
+        """How far a batch goes, and how far an epoch."""
+        return self.batch, self.examples
+
+    def first_of_epoch(self, epoch: int) -> int:
+        """The number of steps before this epoch, which counts from 0."""
+        return epoch * self.per_epoch
 
     def size(self, step: int) -> int:
         """The last batch of an epoch may be short."""
@@ -71,8 +98,34 @@ class Lanes(Batches):
             self._share - 1
         ) // self.context  # the last target needs one more character
 
+    def _measure(self) -> tuple[int, int]:
+        return 1, self.per_epoch
+
     def size(self, step: int) -> int:
         return self.batch
 
     def ids(self, step: int, start: int, stop: int) -> np.ndarray:
         return np.arange(start, stop) * self._share + step % self.per_epoch * self.context
+
+
+class Shifted(Batches):
+    """A branch's batches: from step `first` on, those that lie `shift` steps further in `own`."""
+
+    def __init__(self, own: Batches, first: int, shift: int) -> None:
+        super().__init__(own.examples, own.batch, own.shuffle, own.drop_last)
+        self._own, self._first, self._shift, self.per_epoch = own, first, shift, own.per_epoch
+
+    def _shifted(self, step: int) -> int:
+        return step + self._shift if step >= self._first else step
+
+    def place(self, step: int) -> Place:
+        return self._own.place(self._shifted(step))
+
+    def first_of_epoch(self, epoch: int) -> int:
+        return self._own.first_of_epoch(epoch) - self._shift
+
+    def size(self, step: int) -> int:
+        return self._own.size(self._shifted(step))
+
+    def ids(self, step: int, start: int, stop: int) -> np.ndarray:
+        return self._own.ids(self._shifted(step), start, stop)

@@ -19,7 +19,7 @@ from singa_py.report.layers import LayerTable, tabulate_layers
 from singa_py.report.mistakes import Mistakes, worst_mistakes
 from singa_py.report.outcomes import OutcomeRecorder, visible
 from singa_py.report.runs import RunLog
-from singa_py.run.files import JOB
+from singa_py.run.files import JOB, RESULT
 from singa_py.use import Run
 from singa_py.use.metrics import split_baseline
 from singa_py.use.readout import Batch, Readout
@@ -125,6 +125,8 @@ class Analysis:
 
 
 def analyse(run: RunLog, colour: int) -> Analysis:
+    if not (run.path / RESULT).exists():
+        return Analysis(_layers(run, None), "No predictions, as the run has not finished.")
     try:
         loaded = Run(run.path)
     except JobError as error:

@@ -11,6 +11,7 @@ import msgspec
 from singa_py.errors import JobError
 from singa_py.run import stored_job
 from singa_py.run.files import JOB, METRICS, RESULT
+from singa_py.run.history.parent import ancestry
 
 Scores = dict[str, float | None]
 """By the name of the metric. None stands for NaN or infinity."""
@@ -55,6 +56,8 @@ class RunLog:
     """The (step, value) pairs of each metric, and within it of each split."""
     notes: list[str] = field(default_factory=list)
     """What is missing, and why."""
+    ancestry: list[str] = field(default_factory=list)
+    """For a branch: the RUN@STEP of its parent, and of each earlier ancestor."""
 
 
 def read_runs(paths: Sequence[Path]) -> list[RunLog]:
@@ -69,7 +72,7 @@ def _read(name: str, path: Path) -> RunLog:
     if job is None:
         problem = "is not the folder of a run" if path.exists() else "does not exist"
         raise JobError(f"{path} {problem}. Name a folder that `singa-py train --out` wrote.")
-    run = RunLog(name, path, job)
+    run = RunLog(name, path, job, ancestry=ancestry(path))
     _read_result(run)
     _read_metrics(run)
     return run

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -88,6 +89,8 @@ def _summary(run: RunLog) -> dict[str, str]:
             cells["step of the model kept"] = f"{run.result.best_step:,}"
     else:
         cells["steps"] = f"{run.lines[-1].step if run.lines else 0:,}, unfinished"
+    if run.ancestry:
+        cells["branch of"] = ", a branch of ".join(os.path.basename(x) for x in run.ancestry)
     if run.lines:
         sizes = groupby(len(line.grains) for line in run.lines)
         cells["workers"] = ", then ".join(str(size) for size, _ in sizes)

@@ -79,6 +79,11 @@ def read_heading(path: Path) -> Heading | None:
     return None
 
 
+def read_job_text(path: Path) -> str:
+    """Of a checkpoint that is known to be sound."""
+    return str(json.loads(tensors.read_metadata(path)["state"])["job"])
+
+
 def listed(steps: Iterable[int]) -> str:
     """Steps for a message, as a user would type them."""
     shown = [str(step) for step in sorted(steps)]

@@ -27,6 +27,7 @@ RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
 SOURCES = "sources"
 INPUTS = "inputs"
+PARENT = "parent"
 MODULE = "module.safetensors"
 """Among the inputs: an imported PyTorch module, with its initial tensors."""
 PROGRAM = "module.json"
@@ -38,7 +39,18 @@ FAULTS = "faults.jsonl"
 PROCESSES = "processes.json"
 REPLACED = (JOB, METRICS, TRAIL, PROCESSES, STATUS, DESCRIPTION, MODEL, FROZEN, RESULT, TRACE)
 """The files that are written under a temporary name, which a kill can leave behind."""
-ENTRIES = (*REPLACED, REPLAYED_TRAIL, DATES, FAULTS, LOCK, ALIVE, CHECKPOINTS, SOURCES, INPUTS)
+ENTRIES = (
+    *REPLACED,
+    REPLAYED_TRAIL,
+    DATES,
+    FAULTS,
+    LOCK,
+    ALIVE,
+    CHECKPOINTS,
+    SOURCES,
+    INPUTS,
+    PARENT,
+)
 """The names in a run's folder that belong to the run."""
 
 

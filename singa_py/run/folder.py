@@ -19,6 +19,7 @@ from singa_py.run.files import Malformed, checksum_of, refuse_newer_format
 from singa_py.run.frozen import FrozenCopy, read_copy
 from singa_py.run.health import Health
 from singa_py.run.history.lengthening import STEPS, Length, going_on, metrics_until
+from singa_py.run.history.parent import Parent, keep_copy
 from singa_py.run.lock import Lock
 from singa_py.run.rows import Delta
 from singa_py.run.spool import Spool
@@ -171,6 +172,20 @@ class RunFolder:
                 f"{path} holds other frozen tensors than the job now has. If it was copied in from "
                 "another run, delete it. Otherwise choose another folder with --out."
             )
+
+    def keep_parent(self, parent: Parent) -> None:
+        with self._writing("write", self.path / files.PARENT):
+            keep_copy(self.path, parent, self.check_held)
+
+    def begin_branch(self, first: Checkpoint, parent: Parent) -> None:
+        """Write a branch's first checkpoint, after the parent's records of the steps up to it."""
+        copy = parent.folder if self.keeps_trail else self.path / files.PARENT
+        with self._writing("read", copy), suppress(Malformed):
+            self._write(files.METRICS, metrics.until(copy / files.METRICS, first.step))
+            if not self.keeps_trail and trail.read_names(copy / files.TRAIL) == self._trail.names:
+                self._write(files.TRAIL, (copy / files.TRAIL).read_bytes())
+        self.save(first)
+        self.wait()
 
     def name_tensors(self, names: Sequence[str]) -> None:
         """Name the tensors that the `marks` of `record_step` stand for, in order."""

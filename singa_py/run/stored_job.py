@@ -77,6 +77,8 @@ def different_job(run: Path, differences: str) -> JobError:
     cure = "To resume that run, undo these changes"
     if "fingerprints.initial_values" in differences:
         cure += " (call torch.manual_seed before you build a module, to get the same weights)"
+    if "fingerprints.parent" in differences:
+        cure += " (a branch resumes with the --from that began it, and another run with none)"
     if (run / INPUTS).is_dir():
         cure += f", or train {run / JOB}, which names the run's own copies"
     return JobError(

@@ -50,18 +50,36 @@ def read_finished(folder: Path) -> FinishedRun:
         raise JobError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
 
 
-def _read(folder: Path) -> FinishedRun:
-    job = stored_job.read(folder / files.JOB)
+def read_job(folder: Path) -> dict[str, Any]:
+    try:
+        job = stored_job.read(folder / files.JOB)
+    except OSError as error:
+        raise JobError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
     if job is None:
         raise JobError(
             f"{folder} does not hold a singa-py run. Give the folder that `singa-py train` wrote."
         )
+    return job
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    try:
+        description = _json(folder / files.DESCRIPTION)
+    except FileNotFoundError as error:
+        raise JobError(f"{error.filename} is missing. {_WRITE_AGAIN}") from None
+    if description.pop("checksum", None) != checksum_of(description):
+        raise _damaged(folder / files.DESCRIPTION, "its checksum does not match its content")
+    return description
+
+
+def _read(folder: Path) -> FinishedRun:
+    job = read_job(folder)
     if not (folder / files.RESULT).exists():
         raise JobError(
             f"The run in {folder} has not finished. Wait for it, or resume it with the "
             "`singa-py train` command that began it."
         )
-    result, description = _json(folder / files.RESULT), _json(folder / files.DESCRIPTION)
+    result, description = _json(folder / files.RESULT), read_description(folder)
     try:
         values, _ = tensors.load(folder / files.MODEL)
     except Malformed as error:
@@ -70,8 +88,6 @@ def _read(folder: Path) -> FinishedRun:
         raise _damaged(
             folder / files.MODEL, f"its tensors do not have the digest in {files.RESULT}"
         )
-    if description.pop("checksum", None) != checksum_of(description):
-        raise _damaged(folder / files.DESCRIPTION, "its checksum does not match its content")
     if description.get("digest") != result["digest"]:
         raise _damaged(folder / files.DESCRIPTION, "it describes the model of another run")
     return FinishedRun(job, description, values, result)

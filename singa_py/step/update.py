@@ -120,6 +120,10 @@ class OptimizerStep:
         """`states` are the weights and then the updater's states. `merges` is as for `judge`."""
         self._training, self._spec, self._states, self._merges = training, spec, states, merges
         self._updater = shard_updater(training.job) if merges else training.job.updater
+        self._uncounted = training.updater_since
+        """The updates before a branch began this updater's state. A group counts only its own."""
+        if training.job.train.mode == "local":
+            self._uncounted //= training.job.train.groups or 1
         self._buckets = list(spec.buckets.values())
         declared = [tensor.declaration for bucket in self._buckets for tensor in bucket.tensors]
         declared += [table.declaration for table in spec.tables]
@@ -185,7 +189,12 @@ class OptimizerStep:
 
     def fill_numbers(self, out: np.ndarray, updates: Sequence[tuple[float, float, int]]) -> None:
         """The update kernel's numbers for each tensor, from each step's clip, rate and count."""
-        numbers = np.array([self._updater.numbers(*update) for update in updates])
+        numbers = np.array(
+            [
+                self._updater.numbers(clip, rate, count - self._uncounted)
+                for clip, rate, count in updates
+            ]
+        )
         np.multiply(self._scales, numbers[:, None], out)
 
     def append_average(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -64,6 +65,8 @@ class Run:
 
     def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
         self._trained = trained = Trained(folder, overrides)
+        for remark in trained.remarks:
+            print(f"singa-py: {remark}", file=sys.stderr, flush=True)
         self._description = trained.description
         shape = self._description.output_shape
         # A model in Python need not say what it predicts, and a module may ignore the targets.
@@ -73,6 +76,11 @@ class Run:
             if shape is None or ignores_y
             else readout_of(self._description.encoding, trained.loss, shape)
         )
+
+    @property
+    def step(self) -> int:
+        """The number of steps that this model was trained for."""
+        return self._trained.step
 
     @property
     def classes(self) -> list[Any] | None:
@@ -232,7 +240,7 @@ class Run:
             raise JobError(f"The job of {self._trained.folder} holds nothing out. {cure}")
         try:
             # A run that started from another has kept what that one fitted.
-            is_tuned = "init_from" in job.fingerprints
+            is_tuned = "init_from" in job.fingerprints or job.train.branch_from
             source = load_source(job, earlier=self._description.encoding if is_tuned else None)
         except JobError as error:
             raise JobError(f"The job's {split} set cannot be made again. {cure}\n{error}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,12 +23,15 @@ from singa_py.job.building.models import layers_of
 from singa_py.job.sources.code import Code, kept_copy, load_code
 from singa_py.job.spec.load import job_from_dict
 from singa_py.mapped import mapping_of
+from singa_py.nn.declarations import Declarations
 from singa_py.nn.model import Function, Model
 from singa_py.run import plain
-from singa_py.run.files import DESCRIPTION, JOB
-from singa_py.run.view import read_finished
+from singa_py.run.files import DESCRIPTION, JOB, RESULT
+from singa_py.run.history.kept import split_step
+from singa_py.run.view import FinishedRun, read_finished
 from singa_py.step.weights import Weights
 from singa_py.use.conform import dataset_of, refuse_unknown_ids
+from singa_py.use.midway import Midway
 
 if TYPE_CHECKING:
     from singa_py.use.pretrained import TrainedNetwork
@@ -35,25 +39,41 @@ if TYPE_CHECKING:
 _SAMPLE_ROWS = 2  # more than one, to tell batches from shared values
 
 
-class Trained:
-    def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
-        finished = read_finished(folder)
+def _read(folder: Path, step: int | None) -> FinishedRun | Midway:
+    if step is None and os.path.exists(folder / RESULT):
         try:
-            self.description = msgspec.convert(finished.description, Description)
+            return read_finished(folder)
+        except JobError:
+            if os.path.exists(folder / RESULT):  # or else it has just begun to be lengthened
+                raise
+    return Midway(folder, step)
+
+
+class Trained:
+    def __init__(self, named: Path, overrides: Sequence[str] = ()) -> None:
+        """`named` is a run's folder, or RUN@STEP."""
+        folder, step = split_step(named)
+        self._read = read = _read(folder, step)
+        if isinstance(read, Midway):
+            self.step, self.remarks = read.step, read.remarks
+        else:
+            self.step, self.remarks = read.result.get("best_step", read.result["steps"]), []
+        try:
+            self.description = msgspec.convert(read.description, Description)
         except msgspec.ValidationError as error:
             raise JobError(
                 f"{folder / DESCRIPTION} is from another version of singa-py ({error}). "
                 "Upgrade singa-py to use it."
             ) from None
-        self.folder, self.saved = folder, finished.tensors
+        self.folder = folder
         # A module's state dict may hold scalars, and a declared tensor has at least one axis.
-        self.tensors = {name: np.atleast_1d(tensor) for name, tensor in self.saved.items()}
+        self.tensors = {name: np.atleast_1d(tensor) for name, tensor in read.tensors.items()}
         # Only job.toml says where the model's code or its files are.
         place = "python" if self.description.code else self.description.pretrained and "pretrained"
         place = "torch" if self.description.module else place
-        stored = finished.job.get("model", {})
+        stored = read.job.get("model", {})
         model = self.description.model | {k: v for k, v in stored.items() if k == place}
-        self.job = job_from_dict(finished.job | {"model": model}, folder / JOB, overrides)
+        self.job = job_from_dict(read.job | {"model": model}, folder / JOB, overrides)
         if self.job.legacy:  # an older model.json does not have it
             self._respell("legacy", self.job.legacy)
         for key in self.job.origin.overridden:
@@ -83,6 +103,24 @@ class Trained:
         else:
             assert self.job.model.layers is not None and self.loss is not None
             self.function = layers_of(self.job, self.description.encoding, self.description.columns)
+
+    @functools.cached_property
+    def saved(self) -> dict[str, np.ndarray]:
+        """The content of model.safetensors, or what it would be at a checkpoint."""
+        if not isinstance(read := self._read, Midway):
+            return read.tensors
+        declared = (self.static[0] if self.is_static else read.training).declarations
+        self._complete(declared)
+        return read.as_saved(self.job, self.tensors, declared)
+
+    def _complete(self, declared: Declarations) -> None:
+        """Bring in the tensors that the run's files leave out."""
+        if declared.keys() <= self.tensors.keys():
+            return
+        if self.pretrained and (self.job.model.lora or isinstance(self._read, Midway)):
+            self.tensors |= self.pretrained.frozen_tensors(declared)
+        if isinstance(self._read, Midway):
+            self.tensors |= self._read.tables(declared)
 
     @property
     def repository(self) -> Repository:
@@ -136,8 +174,7 @@ class Trained:
     def _build(self, function: Function, dataset: Dataset, rows: int) -> tuple[Model, Weights]:
         sample = Feed(dataset, np.arange(rows), self.grain)
         model = Model(function, self.is_static, self.job.seed, self.facts, sample, self.job.legacy)
-        if self.pretrained and self.job.model.lora:
-            self.tensors |= self.pretrained.frozen_tensors(model.declarations)
+        self._complete(model.declarations)
         for name, declared in model.declarations.items():
             if name not in self.tensors or self.tensors[name].shape != declared.shape:
                 raise ValueError(f"the run has no tensor {name!r} of shape {declared.shape}")
@@ -147,7 +184,7 @@ class Trained:
 
     def built_for(self, dataset: Dataset) -> tuple[Model, Weights]:
         """A dynamic model declares its tensors only when it is called on real examples."""
-        mapping = mapping_of(next(iter(self.tensors.values())))
+        mapping = next(map(mapping_of, self.tensors.values()), None)
         if mapping is not None and mapping.has_changed:
             raise JobError(f"{mapping.path} has changed since it was loaded. Load the run again.")
         if self.is_static:

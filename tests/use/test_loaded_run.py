@@ -147,7 +147,6 @@ def change_a_weight(run):
     ("harm", "message"),
     [
         (shutil.rmtree, "does not hold a singa-py run"),
-        (lambda run: (run / "result.json").unlink(), "has not finished"),
         (lambda run: (run / "model.json").unlink(), "model.json is missing"),
         (lambda run: (run / "model.safetensors").unlink(), "model.safetensors is missing"),
         (lambda run: (run / "model.json").write_text("{"), "model.json is damaged"),

@@ -27,6 +27,7 @@ from singa_py.nn.ensemble import within_member
 from singa_py.nn.layer_list import embedding_name
 from singa_py.nn.table_layers import QUANTILES
 from singa_py.run import files, plain, stored_job
+from singa_py.run.history.kept import split_step
 
 Names = Sequence[Hashable]
 _STATED_SCALINGS = ("unit", "fixed", "none")
@@ -83,6 +84,8 @@ def earlier_run(path: Path) -> Earlier | None:
 
 def last_earlier_run(job: Job) -> Earlier | None:
     """The run whose fitted scaling the job keeps. As with tensors, the last one wins."""
+    if job.train.branch_from:
+        return earlier_run(Path(job.origin.parent or split_step(job.train.branch_from)[0]))
     return next(filter(None, map(earlier_run, map(Path, job.model.initial_paths[::-1]))), None)
 
 
@@ -94,7 +97,7 @@ def load_after(job: Job, absent: Absent, earlier: Earlier | None) -> tuple[Sourc
     if earlier is None or "by_position" in job.legacy:
         return load_source(job, absent), None
     old = earlier.description
-    if _is_resplit(job, earlier):
+    if not job.train.branch_from and _is_resplit(job, earlier):
         source = load_source(job, absent)
         theirs, ours = old.encoding.target, source.encoding.target
         is_near = not (isinstance(theirs, Quantity) and isinstance(ours, Quantity)) or _is_near(
@@ -204,6 +207,12 @@ class Matching:
         for was, now in zip(_joined(old, old.encoding), _joined(old, encoding), strict=True):
             name = f"{embedding_name(now.key)}.weight" if now.name in kept else None
             self._renames[f"{embedding_name(was.key)}.weight"] = name
+
+    @property
+    def is_by_position(self) -> bool:
+        """Whether some names differ, and the model does not show which weights are theirs."""
+        traced = {x for axes in self._axes.values() for _, parts in axes for x, _ in parts}
+        return any(x not in traced and not x.startswith(NUMBERS) for x in self._differing)
 
     def renamed(self, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         found = {}

@@ -107,6 +107,8 @@ class StandIn(NamedTuple):
 
 def find_stand_in(job: Job, run: Path | None) -> StandIn | None:
     """`run` is the folder that the job would resume. A run's own job.toml names its folder too."""
+    if job.train.branch_from:  # its parent's copy has the frozen tensors
+        return None
     gone = next((path for path in job.model.initial_paths if not os.path.exists(path)), None)
     stored = Path(job.origin.file)
     own = stored.parent if stored.name == JOB and job.fingerprints else None

@@ -6,7 +6,7 @@ import itertools
 import os
 import reprlib
 import tomllib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ from singa_py.run.view import read_finished
 
 INITIAL_VALUES = "initial_values"
 """The fingerprint of a module's own initial tensors, in a job with no `model.init_from`."""
+GIVEN_VALUES = ("init_from", INITIAL_VALUES)
 Tensors = dict[str, np.ndarray]
 FlatValues = Callable[[int, int], np.ndarray]
 """Gives a tensor's values from one flat position to another."""
@@ -44,6 +45,11 @@ class _TensorFile(NamedTuple):
     tensors: Tensors
     has_our_shapes: bool
     """False for SINGA, which stores a convolution's filters as a matrix."""
+
+
+def has_given_values(fingerprints: Iterable[str]) -> bool:
+    """Whether a job with these fingerprints takes any initial values from files."""
+    return any(key in GIVEN_VALUES or key.startswith("pretrained/") for key in fingerprints)
 
 
 def drawn_rows(seed: int, name: str, tensor: Declaration, rows: range | np.ndarray) -> np.ndarray:
@@ -200,7 +206,7 @@ def _model_of_checkpoint(job: Job, declared: Declarations, path: Path) -> Tensor
             continue
         # A checkpoint leaves out the rows that no step has touched, which have their first values.
         rows = range(max(table.shape[0], int(ids[-1]) + 1))
-        if len(ids) < len(rows) and {"init_from", INITIAL_VALUES} & {*stored_job["fingerprints"]}:
+        if len(ids) < len(rows) and has_given_values(stored_job["fingerprints"]):
             raise job.origin.error(
                 "model.init_from",
                 f"{path} holds only the rows of {name!r} that its run changed, and the others came "
@@ -273,7 +279,7 @@ def _fitting(
         if not all(np.isfinite(part).all() for part in _float_chunks(values)):
             raise refuse(f"holds NaN or infinity in {stored!r}. Name another file.")
         if matches:
-            values = _rearranged(widened(values), matches, job.seed, name, declared[name])
+            values = rearranged(widened(values), matches, job.seed, name, declared[name])
         first = tensors.setdefault(name, values)
         both = _float_chunks(first), _float_chunks(values)
         if first is not values and not all(map(np.array_equal, *both)):
@@ -281,7 +287,7 @@ def _fitting(
     return tensors, unknown
 
 
-def _rearranged(
+def rearranged(
     stored: np.ndarray, matches: list[Match], seed: int, name: str, declared: Declaration
 ) -> np.ndarray:
     """A stored tensor in the order of the model's names. What is new gets its initial values.

@@ -63,7 +63,7 @@ class Fitted(NamedTuple):
     data: dict[str, Dataset]
     code: Code | None
     axes: Axes
-    """Found only for a job with `model.init_from`."""
+    """Found only for a job that starts from other weights."""
     remarks: Sequence[str] = ()
     sources: Mapping[str, str] = {}
     """Texts that the run keeps besides the code, by their paths among its sources."""
@@ -100,7 +100,7 @@ def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = No
     if (taken := _taken_metric_names(model, source.encoding)) and "metric_names" not in job.legacy:
         problem = f"a metric cannot be named {taken[0]!r}, which singa-py reports. Rename it."
         raise job.origin.error("model.python", problem)
-    return Fitted(model, data, code, named_axes(model, sample, None) if job.model.init_from else {})
+    return Fitted(model, data, code, named_axes(model, sample, None) if job.has_earlier else {})
 
 
 def _choose_floats(
@@ -189,7 +189,7 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
             data = with_folds(job, splits["train"], data)
         sample = WatchedFeed(data["train"], data["train"].sample(), 1)
         model = Model(function, True, job.seed, source.facts, sample, job.legacy)
-        axes = named_axes(model, sample, layers.joined) if job.model.init_from else {}
+        axes = named_axes(model, sample, layers.joined) if job.has_earlier else {}
         return Fitted(model, data, None, axes)
 
     if isinstance(source.encoding, TextEncoding):

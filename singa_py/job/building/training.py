@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from singa_py.column_names import INPUT, MASK
@@ -14,6 +15,7 @@ from singa_py.data.loading import Absent, lost_differences
 from singa_py.data.outliers import suspects
 from singa_py.job.building.baselines import baselines
 from singa_py.job.building.batches import augmented, batches_of, check_crops
+from singa_py.job.building.branching import Branch
 from singa_py.job.building.description import as_scored, describe
 from singa_py.job.building.earlier import earlier_run, last_earlier_run, load_after
 from singa_py.job.building.frozen import FrozenTensors, StandIn, find_stand_in, init_from_of
@@ -41,6 +43,7 @@ from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
 from singa_py.run.files import checksum_of
 from singa_py.run.history.lengthening import Length
+from singa_py.run.history.parent import FINGERPRINT
 from singa_py.run.writer import Keep
 
 if TYPE_CHECKING:
@@ -85,6 +88,16 @@ class TrainingSpec:
     """What was inferred and noticed on the way, as lines to print."""
     fit: Fit = field(default=Fit(), kw_only=True)
     module: "StoredModule | None" = field(default=None, kw_only=True)
+    branch: Branch | None = field(default=None, kw_only=True)
+
+    @property
+    def inherited_steps(self) -> int:
+        return self.branch.step if self.branch else 0
+
+    @property
+    def updater_since(self) -> int:
+        """The number of steps before the updater's state began."""
+        return self.branch.updater_since if self.branch else 0
 
     @property
     def declarations(self) -> Declarations:
@@ -111,14 +124,15 @@ class TrainingSpec:
     def keep(self) -> Keep:
         train = self.job.train
         # Lengthening needs the checkpoint before a short last round.
-        least = 2 if self.steps % self.round_steps else 1
+        least = 2 if (self.steps - self.inherited_steps) % self.round_steps else 1
         return Keep(max(least, train.keep_checkpoints), train.keep_every, self.round_steps)
 
     @property
     def length(self) -> Length:
         def equal_rates(other_steps: int, stop: int) -> int:
             other = replace(self, steps=other_steps)
-            return next((t for t in range(stop) if self.rate(t) != other.rate(t)), stop)
+            own = range(self.inherited_steps, stop)
+            return next((t for t in own if self.rate(t) != other.rate(t)), stop)
 
         rule = self.job.train.early_stopping
         check_every = (rule.every or self.batches.per_epoch) if rule else None
@@ -251,7 +265,11 @@ def from_summary(
     """The part of `prepare` that needs no data. It reads only the files of initial values."""
     absent, train, grain = absent or Absent(), job.train, summary.grain
     batches = batches_of(job, summary.sizes["train"])
-    steps = train.steps or (train.epochs or 1) * batches.per_epoch
+    branch = Branch(job, summary) if train.branch_from else None
+    batches = branch.going_on(batches) if branch else batches
+    steps = train.steps or batches.first_of_epoch(train.epochs or 1)
+    if branch:
+        branch.require_room(steps)
     if steps > MOST_STEPS:
         key = "train.steps" if train.steps else "train.epochs"
         raise job.origin.error(
@@ -277,6 +295,8 @@ def from_summary(
         job, initial, of_files = starting_values(job, summary.pretrained, declared)
         fingerprints |= of_files
         init_from, origins = None, []
+    elif branch and not branch.needs_given_values:
+        initial, init_from, origins = {}, init_from_of(job, declared, {}), []
     elif stand_in and stand_in.fits(declared):
         initial, init_from = stand_in.copy.tensors, stand_in.copy.init_from
         origins = [f"init_from: {stand_in.gone} is gone, so the run's own copy is used."]
@@ -285,9 +305,17 @@ def from_summary(
         initial, origins = initial_tensors(job, summary, absent, adapted)
         initial = module.initial | initial if module else initial
         stand_in, init_from = None, init_from_of(job, declared, initial)
-    frozen = FrozenTensors(job.seed, declared, initial, init_from)
     if init_from and init_from.fingerprint:
         fingerprints["init_from" if job.model.init_from else INITIAL_VALUES] = init_from.fingerprint
+    if branch:
+        initial = branch.fit(initial, fingerprints)
+        branch.forget_rows()
+        fingerprints[FINGERPRINT] = branch.parent.fingerprint
+        job = msgspec.structs.replace(
+            job, train=msgspec.structs.replace(job.train, branch_from=branch.name)
+        )
+        origins = [f"a branch of {branch.name}", *(f"branch: {x}" for x in branch.remarks)]
+    frozen = FrozenTensors(job.seed, declared, initial, init_from)
     record = resolved(job, steps=steps, grain=grain, fingerprints=fingerprints)
     remarks = [*job.origin.notices, *summary.remarks, *origins, *absent.describe()]
     return TrainingSpec(
@@ -302,6 +330,7 @@ def from_summary(
         record,
         remarks,
         module=module,
+        branch=branch,
     )
 
 

@@ -14,6 +14,7 @@ from singa_py.data.decoding import open_text
 from singa_py.data.files import system_path
 from singa_py.errors import JobError
 from singa_py.hub import is_hub_name
+from singa_py.job.spec.identity import identity
 from singa_py.job.spec.inputs import is_stored_module, with_paths
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.spec.parsing import TooDeepError, check_depth, explain, parse
@@ -21,6 +22,9 @@ from singa_py.job.spec.rules import check_rules
 from singa_py.job.spec.schema import PATH_KEYS, Job, JobFile, Origin, PathKind
 from singa_py.job.spec.validate import InvalidKey, convert
 from singa_py.run import files, stored_job
+from singa_py.run.history.kept import split_step
+from singa_py.run.history.lengthening import STEPS
+from singa_py.run.history.parent import FINGERPRINT, copied_step
 from singa_py.run.legacy import Legacy
 
 if TYPE_CHECKING:
@@ -63,11 +67,13 @@ def load_job(
 
 
 def resuming(job: Job, out: Path | None) -> Job:
-    """The job with the `legacy` and the commit of the run in `out`, so that it resumes that run."""
+    """The job with the `legacy`, commit and parent of the run in `out`, so that it resumes it."""
     path = out and out / files.JOB
     stored = stored_job.read(path) if path and os.access(path, os.R_OK) else None
-    if not stored:
+    if not (out and stored):
         return job
+    if job.train.branch_from and is_copy_of(out / files.PARENT, job.train.branch_from):
+        job = reading_parent_in(job, out / files.PARENT)
     name, _, revision = (job.model.pretrained or "").partition("@")
     begun = str(stored.get("model", {}).get("pretrained"))
     if is_hub_name(name) and revision in ("", "main") and begun.startswith(f"{name}@"):
@@ -79,6 +85,21 @@ def resuming(job: Job, out: Path | None) -> Job:
     except InvalidKey as error:
         raise Origin(str(path)).error(error.key, error.problem) from None
     return replace(job, legacy=tuple(dict.fromkeys([*kept, *job.legacy])))
+
+
+def reading_parent_in(job: Job, copy: Path) -> Job:
+    return replace(job, origin=replace(job.origin, parent=os.path.abspath(copy)))
+
+
+def is_copy_of(copy: Path, named: str) -> bool:
+    """The run that is named may have gone on since the copy was made, or be gone."""
+    folder, step = split_step(named)
+    if (copied := copied_step(copy)) is None or step not in (None, copied):
+        return False
+    ours, theirs = (stored_job.read(run / files.JOB) for run in (copy, folder))
+    if not (ours and theirs):
+        return theirs is None
+    return not stored_job.differences(*(identity(x) | {STEPS: 0} for x in (ours, theirs)))
 
 
 def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = ()) -> Job:
@@ -114,7 +135,13 @@ def _job(table: dict[str, Any], origin: Origin, folder: Path, overrides: Sequenc
         section, name = key.split(".")
         if value := getattr(fields[section], name):
             fields[section] = replace(fields[section], **{name: _absolute(value, kind, folder)})
-    return Job(**fields, origin=origin)
+    job, file = Job(**fields, origin=origin), Path(origin.file)
+    is_of_branch = file.name == files.JOB and FINGERPRINT in job.fingerprints
+    if is_of_branch and job.train.branch_from and "train.branch_from" not in overridden:
+        kept = file.with_name(files.PARENT)
+        if copied_step(kept) == split_step(job.train.branch_from)[1]:
+            return reading_parent_in(job, kept)
+    return job
 
 
 def _absolute(value: str | tuple[str, ...], kind: PathKind, folder: Path) -> object:

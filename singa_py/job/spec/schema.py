@@ -306,6 +306,10 @@ class Train(_Section, frozen=True, kw_only=True):
     first_step: Annotated[int, Meta(ge=0, le=2**32)] | None = None
     """The step of the learning-rate schedule at which the run begins, to continue earlier training.
     `steps` counts from there."""
+    branch_from: Annotated[PathText | None, PathKind.FILE] = None
+    """Go on from another run's checkpoint, named as `"RUN"` for its newest or `"RUN@STEP"`: from
+    its weights, updater state and place in the data. Steps, epochs and the schedule count from that
+    run's beginning. `--from` is short for it."""
     mode: Mode = "sync"
     """How steps overlap; it changes the result. See docs/reference/modes.md."""
     staleness: Annotated[int, Meta(ge=0, le=1024)] | None = None
@@ -449,6 +453,8 @@ class Origin(Struct, frozen=True):
     """The translation's notices for the user."""
     inputs: tuple[str, ...] = ()
     """The paths of the files that stand for Python objects, which the run keeps."""
+    parent: str | None = None
+    """A copy of the run in `train.branch_from`, which is read in its place."""
 
     def where(self, key: str) -> str:
         """The start of a message about a dotted key, such as "job.toml: train.batch"."""
@@ -465,6 +471,11 @@ class Job(JobFile, frozen=True, kw_only=True):
     """A valid job. Its paths are absolute, except data files, which are relative to data.root."""
 
     origin: Origin
+
+    @property
+    def has_earlier(self) -> bool:
+        """Whether it may start from the weights of an earlier run."""
+        return bool(self.model.init_from or self.train.branch_from)
 
 
 def default_grain(batch: int) -> int:

@@ -55,7 +55,7 @@ def fit_module(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
     except (ValueError, IndexError) as error:
         raise job.origin.error("model.torch", f"does not fit the data: {error}.") from error
     remarks = [*_remarks(job, stored, unread), *inputs.what_to_apply(job, source.encoding, train)]
-    axes = named_axes(model, sample, None) if job.model.init_from else {}
+    axes = named_axes(model, sample, None) if job.has_earlier else {}
     return Fitted(model, data, None, axes, remarks, {PROGRAM: text}, module=form)
 
 
