@@ -11,6 +11,7 @@ from singa_py import graph
 from singa_py.graph import Expression
 from singa_py.graph.ids import Ids
 from singa_py.graph.ops.linalg.linear import sparse_linear
+from singa_py.graph.ops.nn.batch_norm import normalised_by_grain
 from singa_py.graph.ops.nn.norms import RMS_EPS
 from singa_py.kernels.matmul.sparse_product import SparseBatch
 from singa_py.nn.initial import Constant, Normal, Uniform
@@ -222,13 +223,13 @@ class BatchNorm(Layer, tag="batch_norm", frozen=True):
         self, scope: Scope, x: Expression, weight: Expression, bias: Expression
     ) -> Expression:
         """The layer with this weight and bias. `scope` holds the running statistics."""
-        channels, affine = x.dim.shape[0], (weight, bias)
-        count = x.dim.batch * x.dim.size // channels
+        channels, affine, grain = x.dim.shape[0], (weight, bias), scope._grain_of(x)
+        count = (grain or x.dim.batch) * x.dim.size // channels
         mean = scope._running("running_mean", channels, 0.0, self.momentum)
         variance = scope._running("running_var", channels, 1.0, self.momentum)
         if not scope.training or scope._frozen or self.frozen_statistics or count == 1:
             return graph.batch_norm(x, *affine, graph.stack([mean, variance]), self.eps, False)
-        moments = graph.batch_moments(x)
+        y, moments = normalised_by_grain(x, *affine, self.eps, grain)
         scope._move("running_mean", moments[0], count)
         scope._move("running_var", moments[1] * (count / (count - 1)), count)
-        return graph.batch_norm(x, *affine, moments, self.eps)
+        return y

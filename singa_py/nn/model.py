@@ -10,6 +10,7 @@ from singa_py import graph
 from singa_py.graph import Expression, Parameter
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.op import Dim, Shape
+from singa_py.graph.ops.nn.batch_norm import keeps_grains_apart
 from singa_py.graph.plan.capture import parameter_views, takes_many_grains
 from singa_py.graph.plan.costs import floats_for_each_grain, rows_of_products
 from singa_py.nn.declarations import Declarations
@@ -107,9 +108,10 @@ class Model:
             self.output_dim = terms["loss"].dim
             terms = {name: _over_tokens(term) for name, term in terms.items()}
             self.visits, self.sample_rows = call.visits, sample.rows
-            many = (
-                is_static and not call.moves and takes_many_grains([*terms.values()], sample.rows)
-            )
+            moved = [move.value._number for move in call.moves]
+            many = is_static and takes_many_grains([*terms.values()], sample.rows)
+            many &= all(keeps_grains_apart(self.sample_graph._nodes, x) for x in moved)
+            self.has_moves = bool(moved)
         self.metric_layout = MetricLayout(list(terms), self.declarations)
         with separate_graph():
             evaluated = [*self.trace(sample, self.stand_ins, None).terms.values()]
@@ -135,12 +137,17 @@ class Model:
         return max(1, for_weights, min(_MOST_ROWS // grain, _MOST_FLOATS // floats))
 
     def trace(
-        self, inputs: Inputs, parameters: dict[str, Parameter], counter: np.ndarray | None
+        self,
+        inputs: Inputs,
+        parameters: dict[str, Parameter],
+        counter: np.ndarray | None,
+        grain: int | None = None,
     ) -> Trace:
         """Add the model to the current graph. `counter` is None in evaluation; see `ModelCall`."""
         call = ModelCall(
             inputs, self.declarations, parameters, self._facts, counter, self.is_static, False
         )
+        call.grain = grain
         terms, output = self._terms(call)
         if terms.keys() != set(self.metric_layout.names):
             raise ValueError(

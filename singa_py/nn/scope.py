@@ -99,6 +99,8 @@ class ModelCall:
     asked: list[str] = field(default_factory=list)
     """The default name of each tensor that was requested, in order."""
     made_once: dict[Hashable, Any] = field(default_factory=dict)
+    grain: int | None = None
+    """Set if the inputs may hold several grains."""
 
     def freeze(self) -> None:
         """End the declaring. A tensor is frozen only if all its uses are."""
@@ -260,6 +262,11 @@ class Scope:
 
     def _running(self, name: str, size: int, start: float, momentum: float) -> Expression:
         return self._node(self._declare(name, (size,), Constant(start), "running", momentum))
+
+    def _grain_of(self, x: Expression) -> int | None:
+        """The examples in a grain of `x`, if a pass may take several grains of it."""
+        call, rows = self._call, self._call.inputs.rows
+        return min(rows, call.grain or rows) if call.is_static and x.dim.batch == rows else None
 
     def _move(self, name: str, value: Expression, weight: int) -> None:
         self._call.moves.append(Move(self._call.kept_as(self._prefix + name), value, weight))

@@ -14,6 +14,7 @@ from singa_py import graph
 from singa_py.graph import Expression, Ids, leaves
 from singa_py.graph.computation import apply
 from singa_py.graph.ops.nn import convolutions, images, losses, noise, resizing
+from singa_py.graph.ops.nn.batch_norm import normalised_by_grain
 from singa_py.graph.ops.pointwise import activations, arithmetic
 from singa_py.graph.ops.shape.computed_ids import ComputedIds, add_at
 from singa_py.kernels.nn.attention import Dropout
@@ -160,14 +161,16 @@ class Interpreter:
         share: float = 1.0,
     ) -> Expression:
         """`share` weights this use's statistics, if a step moves the same tensors several times."""
-        count = x.dim.batch * x.dim.size // x.dim.shape[0]
+        grain = self._scope._grain_of(x) if moved else None
+        count = (grain or x.dim.batch) * x.dim.size // x.dim.shape[0]
         if running and (count == 1 or not from_batch):
             return graph.batch_norm(x, weight, bias, graph.stack(running), eps, from_batch=False)
-        moments, rows = graph.batch_moments(x), self._scope._call.inputs.rows
+        y, moments = normalised_by_grain(x, weight, bias, eps, grain)
+        rows = grain or self._scope._call.inputs.rows
         for i, name in enumerate(moved):
             factor = share * (count / (count - 1) if i else 1)
             self._scope._move(name, moments[i] if factor == 1 else moments[i] * factor, rows)
-        return graph.batch_norm(x, weight, bias, moments, eps)
+        return y
 
     def _move(self, x: Expression, name: str) -> Expression:
         self._scope._move(name, x, self._scope._call.inputs.rows)

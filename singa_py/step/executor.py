@@ -170,8 +170,10 @@ class Executor:
 
     def _fits(self, examples: Selection, most_rows: int) -> bool:
         """Whether one pass can take these examples, and their tokens."""
-        dataset = examples.dataset
-        return len(examples.rows) <= most_rows and (
+        dataset, rows = examples.dataset, len(examples.rows)
+        if self._model.has_moves and examples.counter and rows > self._grain and rows % self._grain:
+            return False  # a short grain's statistics have another weight, so it goes alone
+        return rows <= most_rows and (
             not dataset.time_axes or dataset.fits_one_pass(examples.chosen, self._grain)
         )
 
@@ -235,11 +237,15 @@ class Executor:
         return left
 
     def _metrics(self, computed: Computed) -> np.ndarray:
-        statistics = zip(computed.moves, map(devices.to_host, computed.values), strict=True)
-        return self._model.metric_layout.make(
-            [tree_sum(grains) for grains in computed.sums.tolist()],
-            [(move.name, values, move.weight) for move, values in statistics],
-        )
+        layout = self._model.metric_layout
+        if not computed.moves:
+            return layout.make([tree_sum(grains) for grains in computed.sums.tolist()])
+        statistics = [*zip(computed.moves, map(devices.to_host, computed.values), strict=True)]
+        by_grain = [
+            layout.make(terms, [(move.name, x[number], move.weight) for move, x in statistics])
+            for number, terms in enumerate(computed.sums.T.tolist())
+        ]
+        return tree_sum(by_grain)
 
     def _all_missing(self, first: RowsMissing, examples: Selection) -> RowsMissing:
         """Adds the rows that the other grains and tables lack, which saves round trips."""

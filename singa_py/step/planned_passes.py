@@ -42,7 +42,7 @@ class TracedPass:
         self.counter = None if examples.counter is None else np.array(examples.counter, np.int64)
         self.feed = Feed(examples.dataset, examples.chosen, grain, self.counter, for_plan=True)
         with separate_graph():
-            trace = model.trace(self.feed, parameters, self.counter)
+            trace = model.trace(self.feed, parameters, self.counter, grain)
             self.terms = [*trace.terms.values()] if read_out is None or read_out.with_terms else []
             self.outputs, self.moves = [*self.terms, *wanted_nodes(trace, read_out)], trace.moves
         self._placements: dict[tuple[bool | None, int], Placement] = {}

@@ -6,6 +6,7 @@ operation crosses examples, takes several grains in one call and adds their grad
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from singa_py.graph.leaves import Input, Learned, Lookup, Whole, touched_rows
 from singa_py.graph.lowering import Values, lower_backward
 from singa_py.graph.nodes import Node, Nodes
 from singa_py.graph.op import Dim, Result
+from singa_py.graph.ops.nn.batch_norm import keeps_grains_apart
 from singa_py.graph.parameter import Parameter
 from singa_py.graph.plan.fusion import optimise
 from singa_py.kernels.indexing.rows import add_rows, first_uses
@@ -74,13 +76,17 @@ def parameter_views(nodes: Nodes) -> set[int]:
 def takes_many_grains(outputs: Sequence[Expression], rows: int) -> bool:
     """Whether a graph, built on a batch of `rows` above 1, may take several grains at once."""
 
-    def fits(node: Node) -> bool:
+    nodes = nodes_for(outputs)
+
+    def fits(number: int, node: Node) -> bool:
+        if keeps_grains_apart(nodes, number):
+            return True
         if node.dim.batch == rows:
             return not node.op.crosses_examples
         # A single draw, such as dropout on a weight, is another one in each grain.
         return node.dim.batch == 1 and not (node.op.crosses_examples or node.op.draws_by_place)
 
-    return all(map(fits, nodes_for(outputs))) and all(x.dim.batch == rows for x in outputs)
+    return all(starmap(fits, enumerate(nodes))) and all(x.dim.batch == rows for x in outputs)
 
 
 def capture(

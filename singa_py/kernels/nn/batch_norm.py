@@ -162,13 +162,13 @@ def _column_sums(
     sum_grains(program, products, parts[1], per_grain)
 
 
-def column_moments(program: Program, x: np.ndarray) -> np.ndarray:
-    """Each column's mean and biased variance, as (2, channels).
+def column_moments(program: Program, out: np.ndarray, x: np.ndarray) -> None:
+    """Each column's mean and biased variance, into `out` (2, channels).
 
     Both come from deviations, so a large mean costs no precision. Deviations from the first row
     give a rough mean. Deviations from the rough mean give its error and the variance.
     """
-    out, sums = program.buffer(2, x.shape[1]), program.buffer(2, 1, x.shape[1])
+    sums = program.buffer(2, 1, x.shape[1])
     ones, share = np.ones(x.shape[1], np.float32), 1 / len(x)
 
     def sum_deviations(centre: np.ndarray) -> None:
@@ -181,13 +181,11 @@ def column_moments(program: Program, x: np.ndarray) -> np.ndarray:
     error, mean_square = multiply(program, sums[:, 0], share)
     add.into(program, out[0], rough, error)
     multiply_add.into(program, out[1], multiply(program, error, -1.0), error, mean_square)
-    return out
 
 
-def normalise_columns(program: Program, norm: Normalisation) -> np.ndarray:
-    x, out = norm.x, program.buffer(*norm.x.shape)
+def normalise_columns(program: Program, out: np.ndarray, norm: Normalisation) -> None:
+    _check([x := norm.x, out], [])
     program.call(_affine, *split(*x.shape), out, *x.shape, x, norm.mean, *_last_arguments(norm))
-    return out
 
 
 def parameter_gradients(
@@ -205,10 +203,11 @@ def parameter_gradients(
 
 def column_gradient(
     program: Program,
+    out: np.ndarray,
     gradient: np.ndarray,
     norm: Normalisation,
     sums: tuple[np.ndarray, np.ndarray] | None,
-) -> np.ndarray:
+) -> None:
     """The gradient of `x`, which for constant moments is gradient * gain.
 
     If the moments are those of the n rows of `x`, `sums` are the gradients of weight and bias. It
@@ -218,8 +217,7 @@ def column_gradient(
     if sums is not None:
         slope = multiply(program, multiply(program, sums[0], -1 / len(x)), norm.scale)
         offset = multiply(program, sums[1], -1 / len(x))
-    _check([x, gradient], [slope, offset])
-    out, (tasks, share) = program.buffer(*x.shape), split(len(x), 2 * x.shape[1])
+    _check([x, gradient, out], [slope, offset])
+    tasks, share = split(len(x), 2 * x.shape[1])
     operands = x, norm.mean, gradient, sums is not None, slope, offset, *_last_arguments(norm)
     program.call(_affine_gradient, tasks, share, out, *x.shape, *operands)
-    return out
