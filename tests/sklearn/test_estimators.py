@@ -64,6 +64,7 @@ def test_a_frame_of_mixed_columns_with_gaps_and_awkward_labels():
     assert model.predict_proba(new).sum(1) == pytest.approx(1, abs=1e-15)
 
 
+@pytest.mark.slow
 def test_a_pipeline_in_a_search():
     pipeline = make_pipeline(StandardScaler(), Regressor())
     grid = {"regressor__overrides": [{"train.steps": np.int64(1)}, None]}
@@ -115,6 +116,7 @@ def test_it_is_silent_and_leaves_nothing(tmp_path, monkeypatch, capfd):
     assert signal.getsignal(signal.SIGINT) is handler and threading.active_count() <= threads
 
 
+@pytest.mark.slow
 def test_a_pickle_serves_another_process(tmp_path):
     wide = RNG.normal(size=(20, 300))  # with these layers, a model large enough to be mapped
     layers = [{"type": "linear", "units": units} for units in (1000, 1)]
