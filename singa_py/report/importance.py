@@ -2,26 +2,29 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.column_names import INPUT
+from singa_py.column_names import INPUT, MASK, TARGET
+from singa_py.data.encoding import Quantity
 from singa_py.data.examples import Examples, pick
 from singa_py.data.feed import Dataset
 from singa_py.data.formats.tables.fields import Field
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.random import Stream
 from singa_py.step.executor import Executor
-from singa_py.step.passes import Selection
+from singa_py.step.passes import ReadOut, Selection
 from singa_py.use.conform import conform
 from singa_py.use.trained import Trained
 
 _MOST_ROWS, _FEWEST_ROWS, _SHUFFLES = 2000, 100, 5
 _MULTIPLY_ADDS = 2 * 10**11  # in all; a few seconds of one core
 _MOST_COLUMNS = 2000
+_OUTPUT = ReadOut(lambda output: [output], with_terms=False)
 
 
 class ColumnImportance(NamedTuple):
@@ -84,11 +87,22 @@ class _Scorer:
         self._dataset = dataclasses.replace(given, columns=copies)
         model, weights = trained.built_for(self._dataset)
         self._executor, self._layout = Executor(model, weights, trained.grain), model.metric_layout
-        self.metric = "rmse" if "rmse" in self._layout.metric_names else "loss"
+        target = trained.description.encoding.target
+        is_quantity = isinstance(target, Quantity) and model.output_shape == (1,)
+        self._unit = target.scale if isinstance(target, Quantity) else 1.0
+        # A few wild rows can make up most of the rmse, and would then decide the columns' order.
+        self.metric = "mae" if is_quantity and trained.job.model.reads_y else "loss"
 
     def score(self, dataset: Dataset | None = None) -> float:
-        everything = Selection(dataset or self._dataset, range(len(self._dataset)))
-        return self._layout.metrics(self._executor.evaluate(everything))[self.metric]
+        dataset = dataset or self._dataset
+        if self.metric == "loss":
+            sums = self._executor.evaluate(Selection(dataset, range(len(dataset))))
+            return self._layout.metrics(sums)["loss"]
+        outputs = [x.values[0].copy() for _, x in self._executor.predict(dataset, _OUTPUT)]
+        y, mask = (np.asarray(dataset.columns.get(x, 1), np.float64) for x in (TARGET, MASK))
+        errors = abs(np.concatenate(outputs).ravel() - y.ravel())
+        weights = np.broadcast_to(mask.ravel(), len(errors))
+        return math.fsum(errors * weights) / (math.fsum(weights) or 1.0) * self._unit
 
     def shuffled(self, field: Field, start: int, order: np.ndarray) -> float:
         """The score with all that the model gets from one of the user's columns in this order."""

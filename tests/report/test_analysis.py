@@ -5,7 +5,7 @@ import csv
 import numpy as np
 import pytest
 from sklearn.calibration import calibration_curve
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, mean_absolute_error
 
 import singa_py
 from singa_py.random import Stream
@@ -157,3 +157,21 @@ def test_a_column_of_text_has_an_importance_and_weights_count(tmp_path):
     assert result["baseline"]["test"]["accuracy"] == pytest.approx(share)
     note, noise = analysed(tmp_path / "run").importance.columns
     assert (note.name, noise.name) == ("note", "noise") and note.rise > 1 > 100 * noise.rise
+
+
+def test_the_importance_for_a_quantity_is_in_weighted_absolute_errors(tmp_path):
+    size, noise, weights = np.random.default_rng(0).uniform(size=(3, 100))
+    columns = {"size": size, "noise": noise, "w": weights, "price": 500 + 300 * size}
+    job = job_for(1, "mse")
+    job["data"] = {"train": columns, "test": columns, "target": "price", "weight": "w"}
+    singa_py.train(job, tmp_path / "run", threads=1)
+    run, found = singa_py.load(tmp_path / "run"), analysed(tmp_path / "run").importance
+
+    def error(sizes):
+        predicted = run.predict(columns | {"size": sizes}).values
+        return mean_absolute_error(columns["price"], predicted, sample_weight=weights)
+
+    orders = [Stream(0).split("importance").permutation(100, step=n) for n in range(5)]
+    rise = np.mean([error(size[order]) for order in orders]) - error(size)
+    assert (found.metric, found.columns[0].name) == ("mae", "size")
+    assert (found.score, found.columns[0].rise) == pytest.approx((error(size), rise), rel=1e-4)
