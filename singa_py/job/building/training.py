@@ -284,6 +284,7 @@ def from_summary(
     _check_early_stopping(job, summary)
     declared, fingerprints = summary.declarations, dict(summary.fingerprints)
     module = None
+    origins: list[str]
     if job.model.torch:
         from singa_py.job.building.modules.stored import StoredModule
 

@@ -99,7 +99,7 @@ def is_copy_of(copy: Path, named: str) -> bool:
     ours, theirs = (stored_job.read(run / files.JOB) for run in (copy, folder))
     if not (ours and theirs):
         return theirs is None
-    return not stored_job.differences(*(identity(x) | {STEPS: 0} for x in (ours, theirs)))
+    return not stored_job.differences(identity(ours) | {STEPS: 0}, identity(theirs) | {STEPS: 0})
 
 
 def job_from_dict(table: dict[str, Any], path: Path, overrides: Sequence[str] = ()) -> Job:
