@@ -42,7 +42,8 @@ def _are_texts(data: object) -> bool:
     """For a model of text: whether these are strings to read, and not the names of files."""
     strings: Any = data if isinstance(data, list | tuple) else [data]
     return all(isinstance(x, str) for x in strings) and not all(
-        os.path.isfile(x) or _TABLE_PATH.fullmatch(x) for x in strings
+        os.path.isfile(x) or (os.sep in x and os.path.isdir(x)) or _TABLE_PATH.fullmatch(x)
+        for x in strings
     )
 
 

@@ -126,6 +126,7 @@ def test_predict_names_a_prompt_with_no_room(answerer):
         answerer[0].predict(["a", "c" * 200])
 
 
+@pytest.mark.slow
 def test_the_commands_need_no_pytorch_and_workers_give_the_same_bits(tmp_path):
     """The workers are forked after `init` has used the tokenizer in the same process."""
     tiny_text.save_decoder(tmp_path / "model")

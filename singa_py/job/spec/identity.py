@@ -16,7 +16,7 @@ _READING_KEYS = (
     *SPLITS,
     *("options", "format", "target", "header", "columns", "labels", "missing", "fields"),
     *("separator", "decimal", "code_page", "check_totals", "delimiters", "vocabulary"),
-    *("group", "time", "weight", "sheet", "pictures", "picture_folder", "text"),
+    *("group", "time", "weight", "sheet", "pictures", "picture_folder", "text", "quotes"),
 )
 # A key is part of the identity unless it is listed here. So forgetting to list a new key can
 # refuse a resume, but can never mix two jobs in one run.

@@ -115,6 +115,9 @@ class Data(_Section, frozen=True, kw_only=True):
     """Whether a table's first row holds column names. By default it is detected."""
     separator: Literal[",", ";", "\t", "|", " "] | None = None
     """The character between the cells of a CSV file. By default it is detected."""
+    quotes: bool | None = None
+    """With false, a quote in a CSV file is a character like any other, and each line is a row. Many
+    tab-separated files of texts need it. `separator` is then a tab by default."""
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark. By default it is detected."""
     missing: Markers = ()

@@ -3,10 +3,8 @@
 The data is read as training will read it, so its errors are reported before a job is written.
 """
 
-import os
 import re
 import shlex
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -17,8 +15,8 @@ from singa_py.column_names import INPUT, TARGET
 from singa_py.columns import printable
 from singa_py.data.encoding import Classes, Targets
 from singa_py.data.examples import Examples
-from singa_py.data.files import DataFile, expand, job_path
-from singa_py.data.formats.registry import FORMATS, format_of, is_recognised
+from singa_py.data.files import DataFile, expand
+from singa_py.data.formats.registry import FORMATS, format_of
 from singa_py.data.formats.sequences.guess import guess_fields
 from singa_py.data.formats.sequences.load import SequenceEncoding, numeric_labels
 from singa_py.data.formats.sequences.records import field_names
@@ -41,35 +39,15 @@ from singa_py.job.sources.sources import files_of, load_source, request_of
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.overrides import apply_override
 from singa_py.job.spec.schema import Job
-from singa_py.job.tools import recipes
+from singa_py.job.tools import job_text, recipes
 from singa_py.job.tools.recipes import Outputs
-from singa_py.job.tools.toml_text import inline
 
 Task = Literal["classification", "regression", "text"]
 
-_SEED = 1  # the seed decides the holdout, so the data is read with the seed that the job gets
 _MOST_GUESSED_CLASSES = 100
 _MOST_GUESSED_IDS = 1 << 24  # larger whole numbers are likelier to be quantities, such as times
 _ROWS_FOR_A_TENTH = 500
 _PICTURE_KEYS = ("format", "pictures", "picture_folder", "resize")
-_COMMENTS = {
-    "root": "where the data's paths start, seen from this file",
-    "target": "the column to predict",
-    "fields": "the file's names for the inputs x and the targets y",
-    "holdout": "the share that is kept back to test on",
-    "validation_share": "a further share, to check on while training",
-    "group": "rows with the same value stay in one split",
-    "time": "the latest rows are held out",
-    "weight": "how much each row counts",
-    "pictures": "the column that names their files",
-    "stratify": "hold out that share of each class",
-    "normalize": "by median and quartiles, which a few wild inputs do not move",
-    "clip_targets": "in training, a wild target counts as the nearest usual one",
-    "soft_clip": "scaled inputs approach this bound",
-    "context": "characters that the model sees at a time",
-    "crop": "shift training pictures by up to this many pixels",
-    "flip": "mirror some; turn it off if left and right matter, as in writing",
-}
 
 
 def write_job(
@@ -81,13 +59,7 @@ def write_job(
     holds_out: bool = True,
 ) -> str:
     """Write the job, and return what to tell the user. It has a test set if it `holds_out`."""
-    if os.path.lexists(out):
-        raise JobError(f"{out} exists already. Delete it, or choose another name with -o.")
-    if any(not override.strip().startswith("data.") for override in overrides):
-        raise JobError(
-            "init's --set takes keys of data, such as data.header. Edit the job for others."
-        )
-    files, stated = expand([data], Path(), "init"), _stated(overrides, out)
+    files, stated = expand([data], Path(), "init"), job_text.stated_keys(overrides, out)
     targets = [target] if isinstance(target, str) else list(target or ())
     target = targets[0] if targets else None
     kind = "text" if task == "text" else format_of(files[0])
@@ -107,7 +79,10 @@ def write_job(
     if task == "regression" and row.always_classes:
         raise files[0].error(f"{kind} data has classes. Leave --task out.")
 
-    table: dict[str, Any] = {"seed": _SEED, "data": _data_keys(data, files, kind, target, out)}
+    table: dict[str, Any] = {
+        "seed": job_text.SEED,
+        "data": job_text.data_keys(data, files, kind, target, out),
+    }
     if targets[1:]:
         table["data"]["target"] = targets
     if not holds_out or "test" in stated:
@@ -122,7 +97,7 @@ def write_job(
     is_guessed = task is None and not row.always_classes
     try:
         if kind == "table":
-            _add_table_keys(table, stated, out)
+            add_table_keys(table, stated, out)
             _add_column_keys(table, stated, out)
         if is_guessed and kind == "table":
             task = _evident_task(_draft(table, out, None))
@@ -152,37 +127,17 @@ def write_job(
     has_numbers = isinstance(source.encoding, TableEncoding) and any(source.encoding.is_measured)
     if (has_outlying_inputs or has_numbers) and "normalize" not in table["data"]:
         table["data"] |= {"normalize": "robust", "soft_clip": table["data"].get("soft_clip", 3)}
-    heading = [line for text in found for line in textwrap.wrap(text, 98, subsequent_indent="  ")]
-    text = "\n".join(
-        [
-            *(f"# {line}" for line in heading[:12]),
-            f"seed = {_SEED}\n\n[data]",
-            *(_line(key, value) for key, value in table["data"].items()),
-            "",
-            _recipe(source, classes),
-        ]
-    )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with out.open("x", encoding="utf-8") as file:
-        file.write(text)
+    job_text.save(out, found, table["data"], _recipe(source, classes))
     if is_guessed:
-        guess = _task_of(classes)
-        guess = guess if isinstance(guess, str) else "classification and regression"
+        tasks = _task_of(classes)
+        guess = tasks if isinstance(tasks, str) else "classification and regression"
         found.append(f"Task: {guess}. Use --task to choose another.")
     return "\n".join(
         [*found, *source.splits["train"].notes, *notes, f"wrote {out}. Next: singa-py train {out}"]
     )
 
 
-def _stated(overrides: list[str], out: Path) -> dict[str, Any]:
-    """The keys of [data] that the user gives."""
-    table: dict[str, Any] = {"data": {}}
-    for override in overrides:
-        apply_override(table, override, str(out))
-    return dict(table["data"])
-
-
-def _add_table_keys(table: dict[str, Any], stated: dict[str, Any], out: Path) -> None:
+def add_table_keys(table: dict[str, Any], stated: dict[str, Any], out: Path) -> None:
     from singa_py.job.tools.table_starter import table_keys  # Arrow is slow to import
 
     # Until the format is known, the keys for pictures would be refused.
@@ -253,23 +208,6 @@ def _left_out(file: DataFile, source: Source) -> list[str]:
     names = ", ".join(name for name in field_names(file) if name not in read)
     cure = "To use a field, name it in data.fields and in a layer's inputs."
     return [f"Left out: {names}. {cure}"] if names else []
-
-
-def _data_keys(
-    data: str, files: list[DataFile], kind: str, target: str | None, out: Path
-) -> dict[str, Any]:
-    path = os.path.expanduser(data)
-    root = os.path.relpath(os.getcwd(), os.path.realpath(out.parent))
-    keys: dict[str, Any] = {} if os.path.isabs(path) or root == "." else {"root": root}
-    keys["train"] = path
-    if not is_recognised(kind):
-        keys["format"] = kind
-    keys |= FORMATS[kind].starter_keys(path, files)
-    if target is not None:
-        keys["target"] = target
-    if "test" not in keys:
-        keys.setdefault("holdout", 0.2)
-    return {key: job_path(x) if isinstance(x, str) else x for key, x in keys.items()}
 
 
 def _table_keys(job: Job) -> dict[str, Any]:
@@ -391,9 +329,3 @@ def _table_facts(table: TableEncoding, source: Source, classes: Outputs) -> reci
         texts=texts,
         is_only_text=len(texts) == len(table.inputs),
     )
-
-
-def _line(key: str, value: Any) -> str:
-    """One line of TOML, whatever the value holds."""
-    comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS else ""
-    return f"{key} = {inline(value).as_string()}{comment}"

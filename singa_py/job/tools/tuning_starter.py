@@ -27,7 +27,7 @@ from singa_py.job.sources.sources import load_source, request_of
 from singa_py.job.spec.load import job_from_dict
 from singa_py.job.spec.schema import Job
 from singa_py.job.tools import job_text
-from singa_py.job.tools.starter import _add_table_keys
+from singa_py.job.tools.starter import add_table_keys
 from singa_py.job.tools.tuning_recipes import recipe_for, token_limit
 from singa_py.pretrained.families import config_of, family_of
 from singa_py.pretrained.families.family import Decoder
@@ -151,7 +151,7 @@ def _add_picture_keys(
 ) -> None:
     keys = draft.keys
     if kind == "table" and "text" not in keys:
-        _add_table_keys({"data": (own := draft.data())}, stated, draft.out)
+        add_table_keys({"data": (own := draft.data())}, stated, draft.out)
         keys |= own
         if "pictures" not in keys or "target" not in keys:
             raise JobError(

@@ -110,7 +110,7 @@ def suits(program: Program, x: np.ndarray, weight: np.ndarray) -> bool:
         return False
     outputs, depth = weight.shape
     if contiguous(weight):
-        return outputs >= _ROWS and depth * weight.itemsize % (4 * WIDTH) == 0
+        return bool(outputs >= _ROWS and depth * weight.itemsize % (4 * WIDTH) == 0)
     return contiguous(weight.T) and outputs % WIDTH == depth % _DEPTH == 0
 
 

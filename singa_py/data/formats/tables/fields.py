@@ -72,6 +72,7 @@ class Spelling(Struct, frozen=True):
     missing: tuple[str, ...] = ()
     labels: dict[str, str] = {}
     separator: str | None = None
+    quotes: bool | None = None
     check_totals: bool | None = None
     sheet: SheetName | dict[Split, SheetName] | None = None
     """A sheet that is given by split is also that of each `DataFile`."""

@@ -133,6 +133,21 @@ def test_only_the_answer_counts(tmp_path, template, keys, whole, counted):
     assert shown(source_for(model, "generate", path, text="q", **keys)) == [(whole, counted)]
 
 
+def test_quotes_may_be_only_text(tmp_path, decoder):
+    texts = [
+        '"Open, never closed',
+        *["plain"] * 300,
+        '"Great" film, ""really""',
+        '"whole"',
+        '"Open',
+    ]
+    (path := tmp_path / "a.tsv").write_text("t\tu\n" + "".join(f"{text}\tc\n" for text in texts))
+    with pytest.raises(JobError, match="quotes = false"):
+        source_for(decoder, "generate", path, text="t")
+    counted = [x for _, x in shown(source_for(decoder, "generate", path, text="t", quotes=False))]
+    assert counted == [f"{text}<|end|>" for text in texts]
+
+
 def test_a_table_may_have_one_column(tmp_path, decoder):
     (path := tmp_path / "a.csv").write_text("line\none, two\nthree; four\n")
     counted = [x for _, x in shown(source_for(decoder, "generate", path, text="line"))]

@@ -46,14 +46,23 @@ _ARROW_THREADS = 2
 
 def open_delimited(file: DataFile, text: TextIO, hints: Hints) -> Sheet:
     _check_threads()
-    lines = _first_lines(file, text)
+    lines, are_quotes_text = (
+        _first_lines(file, text),
+        hints.spelling.quotes is False and hints.unit == "line",
+    )
+    if are_quotes_text:
+        mark = hints.spelling.separator or "\t"
+        hints, lines = (
+            hints._replace(spelling=replace(hints.spelling, separator=mark)),
+            _quoted(lines, mark),
+        )
     dialect = find_dialect(file, lines, hints)
     notes = []
     if any(line.strip() for line in lines[: dialect.titles]):
         notes.append(f"the table starts on {hints.unit} {dialect.titles + 1}, below a title.")
     if not hints.are_tabs_blanks and _has_tabs_among_blanks(file, lines, hints):
         notes.append(remark("tabs", "only tabs or only spaces separate the cells, not both"))
-    reader = _RowReader(file, text, dialect, hints)
+    reader = _RowReader(file, text, dialect, hints, are_quotes_text)
     chunks = reader.chunks(lines[dialect.skipped :], notes)
     return Sheet(file, dialect.names, dialect.width, hints.unit, chunks, dialect.separator, notes)
 
@@ -74,6 +83,18 @@ def _has_tabs_among_blanks(file: DataFile, lines: list[str], hints: Hints) -> bo
         return True
 
 
+def _quoted(lines: list[str], mark: str) -> list[str]:
+    """Lines whose quotes are only text, as CSV would write them."""
+
+    def cell(text: str) -> str:
+        return '"' + text.replace('"', '""') + '"' if '"' in text else text
+
+    return [
+        mark.join(map(cell, line.removesuffix("\n").split(mark))) + "\n" if '"' in line else line
+        for line in lines
+    ]
+
+
 def _first_lines(file: DataFile, text: TextIO) -> list[str]:
     lines, size = list[str](), 0
     while len(lines) < (_SAMPLE if size < _SAMPLE_CHARACTERS else _SHORTEST_SAMPLE):
@@ -87,7 +108,10 @@ def _first_lines(file: DataFile, text: TextIO) -> list[str]:
 
 
 class _RowReader:
-    def __init__(self, file: DataFile, text: TextIO, dialect: Dialect, hints: Hints) -> None:
+    def __init__(
+        self, file: DataFile, text: TextIO, dialect: Dialect, hints: Hints, are_quotes_text: bool
+    ) -> None:
+        self._are_quotes_text = are_quotes_text
         self._check_totals = hints.spelling.check_totals is not False
         self._are_tabs_blanks, self._unit = hints.are_tabs_blanks, hints.unit
         self._file, self._text, self._dialect = file, text, dialect
@@ -107,7 +131,7 @@ class _RowReader:
         """Yield `lines` and the rest of the file. Then add what was skipped to `notes`."""
         first, opening, last = self._dialect.skipped + 1, None, None
         size = chunk_size(self._dialect.width, CHUNK_BYTES)
-        while lines := lines + read_lines(self._text, size):
+        while lines := lines + self._more_lines(size):
             if (chunk := self._chunk(lines, first)) is not None:
                 self._refuse_second_header(chunk)
                 opening = opening or chunk
@@ -125,6 +149,10 @@ class _RowReader:
                 f"{len(self._margin):,} row(s) have cells to the right of the named columns, which "
                 f"are not read, the first on {self._unit} {min(self._margin)}."
             )
+
+    def _more_lines(self, size: int) -> list[str]:
+        lines = read_lines(self._text, size)
+        return _quoted(lines, self._dialect.separator) if self._are_quotes_text else lines
 
     def _refuse_totals(self, opening: Chunk, last: Chunk, notes: list[str]) -> None:
         def shown(row: int) -> str:
@@ -259,7 +287,7 @@ class _RowReader:
         return self._file.error(
             f"line {line}: a quote is never closed, or a cell is longer than the limit of "
             f"{csv.field_size_limit():,} characters. Close the quote, and write a quote inside a "
-            'cell as "".'
+            'cell as "". If no cell is in quotes, set data.quotes = false.'
         )
 
     def _ragged(self, line: int, cells: list[str]) -> JobError:
