@@ -64,7 +64,7 @@ from singa_py.graph.ops.pointwise.comparisons import (
 )
 from singa_py.graph.ops.shape.indexing import embedding, take
 from singa_py.graph.ops.shape.padding import pad
-from singa_py.graph.ops.shape.reductions import max, mean, mean_batch, sum, sum_batch
+from singa_py.graph.ops.shape.reductions import max, mean, mean_batch, min, sum, sum_batch
 from singa_py.graph.ops.shape.running_sums import cumsum
 from singa_py.graph.ops.shape.sequences import positions, repeat_over_time
 from singa_py.graph.ops.shape.shapes import as_batch, concat, reshape, stack, transpose
@@ -135,6 +135,7 @@ __all__ = [
     "maximum",
     "mean",
     "mean_batch",
+    "min",
     "minimum",
     "mul",
     "not_equal",

@@ -22,6 +22,7 @@ from singa_py.graph.parameter import Parameter
 from singa_py.kernels.runtime.program import Program
 
 Key = int | slice | EllipsisType | None
+_Method = Callable[..., "Expression"]
 _Binary = Callable[["Expression", "Expression | float"], "Expression"]
 
 
@@ -49,7 +50,29 @@ class Expression:
     __pow__: ClassVar[Callable[["Expression", float], "Expression"]]
     __neg__: ClassVar[Callable[["Expression"], "Expression"]]
     __abs__: ClassVar[Callable[["Expression"], "Expression"]]
-    _transposed: ClassVar[Callable[["Expression"], "Expression"]]
+    sum: ClassVar[_Method]
+    mean: ClassVar[_Method]
+    max: ClassVar[_Method]
+    min: ClassVar[_Method]
+    cumsum: ClassVar[_Method]
+    softmax: ClassVar[_Method]
+    log_softmax: ClassVar[_Method]
+    reshape: ClassVar[_Method]
+    transpose: ClassVar[_Method]
+    flatten: ClassVar[_Method]
+    clamp: ClassVar[_Method]
+    clip: ClassVar[_Method]
+    pow: ClassVar[_Method]
+    abs: ClassVar[_Method]
+    square: ClassVar[_Method]
+    sqrt: ClassVar[_Method]
+    exp: ClassVar[_Method]
+    log: ClassVar[_Method]
+    sin: ClassVar[_Method]
+    cos: ClassVar[_Method]
+    tanh: ClassVar[_Method]
+    sigmoid: ClassVar[_Method]
+    relu: ClassVar[_Method]
 
     def __init__(
         self, graph: "ComputationGraph", number: int, group: NodeGroup, era: object
@@ -66,7 +89,7 @@ class Expression:
     @property
     def T(self) -> "Expression":
         """A view with each example's axes reversed."""
-        return self._transposed()
+        return self.transpose()
 
     def __repr__(self) -> str:
         return f"<v{self._number} = {self._group.name}: {self._group.dim}>"

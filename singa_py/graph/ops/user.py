@@ -63,4 +63,6 @@ def define_op(
     def add_node(first: Expression, *others: Expression) -> Expression:
         return apply(op, first, *others)
 
+    # A model that is defined inline makes this call again in other processes.
+    vars(add_node)["definition"] = name, shape, forward, backward
     return add_node

@@ -3,15 +3,16 @@
 import functools
 import hashlib
 import json
-import traceback
 from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from singa_py.column_names import DICT_JOB_PREFIX
+from singa_py.job.sources import tracebacks
 from singa_py.job.sources.imports import OwnModules
 from singa_py.job.spec.schema import Job
-from singa_py.run.files import JOB, SOURCES
+from singa_py.run.files import JOB, SOURCES, read_json
 
 _LOADED: dict[tuple[Path, Path, bool], tuple[OwnModules, ModuleType]] = {}
 """So that a file that holds both the data's function and the model's runs once."""
@@ -37,12 +38,21 @@ class Code(NamedTuple):
 
 
 def _describe(error: Exception, path: Path, own: Collection[Path]) -> str:
-    """An exception in one line, with the last place in the user's files that it passed."""
-    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError):
-        places.append((error.filename or "", error.lineno))
-    lines = [f"{file}, line {line}" for file, line in places if line and Path(file) in own]
-    return f"{lines[-1] if lines else path}: {type(error).__name__}: {error}"
+    inline = None
+    if _is_scratch(path):
+        inline = read_json(tracebacks.places_file(path), dict[int, tracebacks.Place])
+    return tracebacks.describe(error, path, own, inline or {})
+
+
+def _is_scratch(path: Path) -> bool:
+    """Whether `singa_py.train` wrote the file, for the length of one call."""
+    return path.parent.parent.name.startswith(DICT_JOB_PREFIX)
+
+
+def _forget_earlier_calls() -> None:
+    """Or a loop of trials would keep the arrays of every inline function."""
+    for key in [key for key in _LOADED if _is_scratch(key[0]) and not key[0].exists()]:
+        _LOADED.pop(key)[0].forget()
 
 
 def kept_copy(job: Job, key: str, file: str) -> Path | None:
@@ -74,6 +84,7 @@ def load_code(
     if trained not in (None, fingerprint):
         cure = "Restore it" if copy else "Put the file as it was in the run's folder"
         raise job.origin.error(key, f"{path} has changed since training. {cure}, or train again.")
+    _forget_earlier_calls()
     shares = "shared_imports" in job.legacy
     loaded = _LOADED.get((path, Path(file), shares))
     if loaded is None or not loaded[0].is_unchanged():

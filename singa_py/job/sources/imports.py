@@ -28,6 +28,13 @@ def _user_folders() -> list[Path]:
     return [x for x in folders if "-packages" not in x.name and not any(x.glob("*.dist-info"))]
 
 
+def is_users_module(module: ModuleType) -> bool:
+    """Whether a job that imports the module would run, and keep, a copy of its own."""
+    top = module.__name__.partition(".")[0]
+    files = _files_of(module.__name__)
+    return top != "singa_py" and any(_found(files, folder) for folder in _user_folders())
+
+
 def _files_of(module: str) -> list[str]:
     """Where a module may be, in Python's order of preference."""
     stem = module.replace(".", "/")
@@ -74,6 +81,11 @@ class OwnModules:
                 self._scan(file)
         self._is_complete = True
         return module
+
+    def forget(self) -> None:
+        sys.meta_path.remove(self)
+        for name in [name for name in sys.modules if name.partition(".")[0] == self._package]:
+            del sys.modules[name]
 
     def is_unchanged(self) -> bool:
         with suppress(OSError, ValueError, SyntaxError):

@@ -1,6 +1,7 @@
 """Files that stand for a job's Python objects. They lie beside the job file, and a run keeps them.
 
-A job names one as "run:inputs/NAME", which stays true when its run is moved.
+A job names one as "run:inputs/NAME", which stays true when its run is moved. A function in such a
+file is "run:inputs/NAME:function".
 """
 
 import os
@@ -11,7 +12,7 @@ from typing import Any
 
 from singa_py.run.files import INPUTS, MODULE
 
-_REFERENCE = re.compile(rf"run:{INPUTS}/\w[\w.-]*")
+_REFERENCE = re.compile(rf"run:({INPUTS}/\w[\w.-]*)(:\w+)?")
 
 
 def reference_to(name: str) -> str:
@@ -28,19 +29,22 @@ def with_paths(table: dict[str, Any], job_file: Path) -> tuple[dict[str, Any], t
     found = []
 
     def to_path(text: str) -> str:
-        if not _REFERENCE.fullmatch(text):
+        if not (reference := _REFERENCE.fullmatch(text)):
             return text
-        found.append(os.path.realpath(job_file.parent / text.removeprefix("run:")))
-        return found[-1]
+        found.append(os.path.realpath(job_file.parent / reference[1]))
+        return found[-1] + (reference[2] or "")
 
     return _with_texts(table, to_path), tuple(found)
 
 
 def with_references(table: dict[str, Any], paths: Collection[str]) -> dict[str, Any]:
     """The inverse of `with_paths`."""
-    changed: dict[str, Any] = _with_texts(
-        table, lambda text: reference_to(Path(text).name) if text in paths else text
-    )
+
+    def to_reference(text: str) -> str:
+        is_input = text in paths or text.rpartition(":")[0] in paths
+        return reference_to(Path(text).name) if is_input else text
+
+    changed: dict[str, Any] = _with_texts(table, to_reference)
     return changed
 
 

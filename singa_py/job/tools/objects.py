@@ -5,6 +5,7 @@ the files needs neither the objects nor their libraries again.
 """
 
 import functools
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,9 +18,11 @@ from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data import in_memory
 from singa_py.errors import JobError
 from singa_py.job.building.modules.storing import store
+from singa_py.job.sources.tracebacks import places_file
 from singa_py.job.spec.inputs import reference_to
 from singa_py.job.spec.load import load_job
 from singa_py.job.spec.schema import SPLITS, Job
+from singa_py.job.tools.inline.values import Writer
 from singa_py.run.files import INPUTS, JOB, MODULE
 
 Save = Callable[[Path, Job], Sequence[str] | None]
@@ -40,6 +43,8 @@ def write_job(
         return reference_to(name)
 
     table = dict(table)
+    for section, reference in _functions(table, saved_as).items():
+        table[section] = {**table[section], "python": reference}
     if isinstance(data := table.get("data"), Mapping):
         table["data"] = {**data, **_splits(data, saved_as)}
     model = table.get("model")
@@ -55,6 +60,25 @@ def write_job(
     return [
         line for name, save in saves.items() for line in save(folder / INPUTS / name, job) or ()
     ]
+
+
+def _functions(table: Mapping[str, Any], saved_as: Callable[[str, Save], str]) -> dict[str, str]:
+    """The new `python` of [data] and of [model], where that is a function."""
+    writers = {}
+    for section in "data", "model":
+        if isinstance(keys := table.get(section), Mapping) and callable(keys.get("python")):
+            writers[section] = Writer()
+            writers[section].write(section, keys["python"])
+    files = {section: section for section in writers}
+    if len(writers) == 2 and writers["data"].classes & writers["model"].classes:
+        # In two files they would be two classes, and the model would not know the examples'.
+        writers["model"].write("data", table["data"]["python"])
+        files["data"] = "model"
+    return {
+        section: saved_as(f"inline_{file}.py", functools.partial(_save_code, writers[file]))
+        + f":{section}"
+        for section, file in files.items()
+    }
 
 
 def _splits(data: Mapping[str, Any], saved_as: Callable[[str, Save], str]) -> dict[str, Any]:
@@ -115,6 +139,11 @@ def _save_split(split: str, examples: object, path: Path, job: Job) -> list[str]
     return [f"{split}: {remark}" for remark in remarks]
 
 
+def _save_code(writer: Writer, path: Path, job: Job) -> None:
+    path.write_text("\n".join([*writer.lines, ""]), encoding="utf-8")
+    places_file(path).write_text(json.dumps(writer.places), encoding="utf-8")
+
+
 def _save_module(module: object, path: Path, job: Job) -> list[str]:
     return store(job, path.parent, given=module)
 
@@ -129,6 +158,6 @@ def _plain(value: Any, key: str) -> Any:
     if not isinstance(value, bool | int | float | str | os.PathLike):
         raise JobError(
             f"{key}: a job holds plain data, not a {type(value).__name__}. "
-            'Code is named as "file.py:function".'
+            "Only data.python, model.python and model.torch take code."
         )
     return os.fspath(value) if isinstance(value, os.PathLike) else value

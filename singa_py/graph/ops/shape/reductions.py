@@ -1,4 +1,4 @@
-"""Sums, means and maxima within an example, and sums and means over a batch."""
+"""Sums, means and extremes within an example, and sums and means over a batch."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from singa_py.graph.op import Shape
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.graph.ops.axes import checked_axes, dim_of
-from singa_py.graph.ops.pointwise.arithmetic import div
+from singa_py.graph.ops.pointwise.arithmetic import div, mul
 from singa_py.graph.ops.shape.sequences import TokenCounts
 from singa_py.kernels.indexing.picks import add_picked, first_largest, pick
 from singa_py.kernels.pointwise.copies import row_major
@@ -124,6 +124,12 @@ def mean(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression
 def max(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression:
     """The largest element over axes, as for `sum`. In a tie the first gets the gradient."""
     return apply(_Max.over("max", x, axis, keepdims), x)
+
+
+def min(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression:
+    """The smallest element over axes, as for `max`."""
+    negated = mul(x, -1.0)
+    return mul(apply(_Max.over("min", negated, axis, keepdims), negated), -1.0)
 
 
 def sum_batch(x: Expression) -> Expression:
