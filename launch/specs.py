@@ -30,6 +30,10 @@ class RunSpec(NamedTuple):
     """The command's copy of the run that the job branches from, for its children."""
     validates_at_stop: bool = False
     """Log the validation set's scores at `stop_at`."""
+    is_watched: bool = False
+    """Tell the caller of `singa_py.train` each line of metrics, and stop if it says so."""
+    is_in_notebook: bool = False
+    """Tell that caller the progress, in place of printing it."""
 
 
 class SweepSpec(NamedTuple):

@@ -1,8 +1,10 @@
 """Sets up one process of a run: its job, threads and event loop, and the coordinator's folder."""
 
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from singa_py.comm import Channel
@@ -20,8 +22,9 @@ from singa_py.launch.exits import STOPPED, say
 from singa_py.launch.rank.device import choose_gpu
 from singa_py.launch.rank.progress import Progress, Silence
 from singa_py.launch.specs import ProcessSpec
+from singa_py.launch.watching.events import Event, tell
 from singa_py.machine import keep_freed_memory
-from singa_py.run import RunFolder
+from singa_py.run import RunFolder, metrics
 from singa_py.server.coordinator.coordinator import CoordinatorSetup
 from singa_py.server.reporting.recorder import Recorder
 from singa_py.server.runtime.event_loop import EventLoop
@@ -93,16 +96,27 @@ def run_process(
                 folder.keep_parent(training.branch.parent)
             if not run.replay and (frozen := training.frozen.copy_for_run()):
                 folder.keep_frozen(frozen)
-            progress = Silence() if run.is_quiet else Progress(training.steps)
+            progress = (
+                Silence()
+                if run.is_quiet
+                else Progress(training.steps, is_in_notebook=run.is_in_notebook)
+            )
             held.callback(progress.close)
             validate_at = run.stop_at if run.validates_at_stop else None
-            recorder = Recorder(training, folder, progress, time.monotonic, validate_at)
+            watch = partial(_tell_metrics, spec.threads) if run.is_watched else None
+            recorder = Recorder(training, folder, progress, time.monotonic, validate_at, watch)
             setup = CoordinatorSetup(Layout(*spec.layout), recorder, run.stop_at, run.replay)
         loop = EventLoop(training, channel, _slot(spec), spec.threads, say, setup)
         if setup and run.after_fault:
             loop.report_death("", run.after_fault)
         before_running(loop)
         return 0 if loop.run() else STOPPED
+
+
+def _tell_metrics(threads: int, line: Mapping[str, object]) -> bool:
+    must_stop = tell(Event("metrics", json.loads(metrics.encode(line))))
+    set_threads(threads)  # the caller may have loaded a run in this process
+    return must_stop
 
 
 def _say_compiling() -> None:

@@ -1,9 +1,11 @@
-"""How training is going: a bar on a terminal, and plain lines anywhere else."""
+"""How training is going: a bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import os
 import sys
 import time
 from collections.abc import Callable
+
+from singa_py.launch.watching.events import Event, tell
 
 # Each step keeps this much of the earlier losses' weight: an average over about 50 steps.
 LOSS_MEMORY = 0.98
@@ -18,24 +20,38 @@ class Progress:
     Drawing happens inside `advance`, when it is due, so no thread competes with training.
     """
 
-    def __init__(self, total_steps: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        total_steps: int,
+        clock: Callable[[], float] = time.monotonic,
+        is_in_notebook: bool = False,
+    ) -> None:
         self._total_steps = total_steps
         self._clock = clock
         self._weighted_loss = self._weight = 0.0
         self._has_estimated = False
-        self._display: _PlainOutput | _Bar = _PlainOutput()
+        self._without_bar: _PlainOutput | _CellOutput = (
+            _CellOutput(total_steps) if is_in_notebook else _PlainOutput()
+        )
+        self._display: _PlainOutput | _CellOutput | _Bar = self._without_bar
+        self._latest: tuple[int, float] | None = None
+        """The last step, and when it ended."""
 
     def start(self, steps_done: int) -> None:
-        if sys.stdout and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+        if isinstance(self._display, _CellOutput):
+            self._display.show(steps_done, f"step {steps_done}/{self._total_steps}")
+        elif sys.stdout and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             self._display = _Bar(self._total_steps, steps_done)
         now = self._clock()
         self._first_step, self._due = steps_done, now + self._display.interval
         self._time_from(steps_done, now)
 
     def close(self) -> None:
-        """Remove the bar. `say` still works afterwards."""
+        """Remove a terminal's bar, or bring a cell's up to date. `say` still works afterwards."""
+        if isinstance(self._display, _CellOutput) and self._latest:
+            self._display.show(self._latest[0], self._describe(*self._latest))
         self._display.close()
-        self._display = _PlainOutput()
+        self._display, self._latest = self._without_bar, None
 
     def advance(self, step: int, examples: int, loss: float) -> None:
         """Note that `step` steps are done, the last on `examples` examples with this mean loss."""
@@ -43,6 +59,7 @@ class Progress:
         self._weight = LOSS_MEMORY * self._weight + examples
         self._timed_examples += examples
         now = self._clock()
+        self._latest = step, now
         if not self._has_estimated and step > self._first_step + 1:
             self._estimate(step, now)
         if now >= self._due or step == self._total_steps:
@@ -60,7 +77,9 @@ class Progress:
         self._start_step, self._start_time, self._timed_examples = step, now, 0
 
     def _seconds_left(self, step: int, now: float) -> float:
-        return (now - self._start_time) * (self._total_steps - step) / (step - self._start_step)
+        return (
+            (now - self._start_time) * (self._total_steps - step) / max(step - self._start_step, 1)
+        )
 
     def _estimate(self, step: int, now: float) -> None:
         """Say once, and early, how long a long run will take. A bar's figure does not stay."""
@@ -108,6 +127,24 @@ class _PlainOutput:
 
     def close(self) -> None:
         """There is nothing to remove."""
+
+
+class _CellOutput:
+    """The notebook's own process draws, since no other knows the cell."""
+
+    interval = 0.25
+
+    def __init__(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+
+    def show(self, step: int, status: str) -> None:
+        tell(Event("progress", (step, self._total_steps, status)))
+
+    def say(self, text: str) -> None:
+        tell(Event("text", text))
+
+    def close(self) -> None:
+        """The bar stays in the cell."""
 
 
 class _Bar:

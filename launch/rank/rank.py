@@ -21,6 +21,7 @@ from singa_py.launch.mpi import Mpirun, World, find_mpirun
 from singa_py.launch.specs import ProcessSpec
 from singa_py.launch.supervise import discovery
 from singa_py.launch.supervise.control_socket import ControlSocket, ExitReason
+from singa_py.launch.watching.events import LISTENER
 
 if TYPE_CHECKING:
     from singa_py.comm import Channel
@@ -51,6 +52,7 @@ class _Rank:
         self._banner: list[str] = []
 
     def run(self) -> int:
+        LISTENER.set(self._control.tell)
         try:
             if self._mpirun:
                 self._world = World(self._mpirun)

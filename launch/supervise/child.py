@@ -12,6 +12,7 @@ from singa_py.errors import RunError
 from singa_py.launch.exits import BUS_ERROR_CAUSE, STOP_SIGNALS, flush_output
 from singa_py.launch.specs import ProcessSpec
 from singa_py.launch.supervise.control_socket import ChildHeartbeat, ControlSocket, JsonSocket
+from singa_py.launch.watching.events import Event, tell
 from singa_py.machine import NO_MORE_THREADS
 
 Program = Callable[[ControlSocket], int]
@@ -46,11 +47,16 @@ class Child:
         return (self.spec.number is None and self.heartbeat.name) or self.spec.name
 
     def receive(self) -> bool:
-        """Read the heartbeats that have arrived. Returns whether the child is still alive."""
+        """Take the heartbeats and events that have arrived. Returns whether the child is alive."""
         values = self.connection.receive()
         self.silent_seconds = 0.0
-        for heartbeat in map(ChildHeartbeat._make, values or ()):
-            if self.heartbeat.exit_reason is None:
+        for value in values or ():
+            if isinstance(value, dict):
+                must_stop = tell(event := Event(**value))
+                if event.is_answered:
+                    self.connection.send(["request", must_stop])
+            elif self.heartbeat.exit_reason is None:
+                heartbeat = ChildHeartbeat(*value)
                 self.heartbeat, self.first_step = heartbeat, self.first_step or heartbeat.step
         return values is not None
 

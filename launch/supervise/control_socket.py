@@ -1,8 +1,8 @@
 """The control socket between a supervisor and a child: a socket pair that carries JSON lines.
 
 The supervisor sends the `ProcessSpec`, and later tells a coordinator of deaths and failures, or
-gives a sweep's child its trials. The child sends a heartbeat several times a second. A closed
-socket means that the other side died.
+gives a sweep's child its trials. The child sends a heartbeat several times a second, and a
+coordinator sends events as JSON objects. A closed socket means that the other side died.
 """
 
 import json
@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from singa_py.errors import RunError
 from singa_py.launch.specs import ProcessSpec
+from singa_py.launch.watching.events import Event
 
 HEARTBEAT_SECONDS = 0.2
 ExitReason = Literal["done", "failed", "peer_failed", "dropped"]
@@ -94,6 +95,12 @@ class ControlSocket:
     def next_request(self) -> list[Any]:
         """Waits for what the supervisor passes to `Child.request`."""
         return self._requests.get()
+
+    def tell(self, event: Event) -> bool:
+        """Pass an event to the caller of `singa_py.train`. Returns whether to stop."""
+        with self._lock:
+            self._connection.send(event._asdict())
+        return event.is_answered and bool(self.next_request()[0])
 
     def wait_to_be_killed(self) -> NoReturn:
         """Exiting before the supervisor has handled our failure would make the peers fail too."""

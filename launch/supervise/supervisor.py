@@ -232,7 +232,8 @@ def _poll(children: list[Child]) -> tuple[list[Child], float]:
     poll, before = select.poll(), time.monotonic()
     for descriptor in by_descriptor:
         poll.register(descriptor, select.POLLIN)
-    time.sleep(_GATHER_SECONDS)
+    if not children[0].spec.run.is_watched:  # or training would wait that long for each answer
+        time.sleep(_GATHER_SECONDS)
     ready = poll.poll(1000 * (HEARTBEAT_SECONDS - _GATHER_SECONDS))
     # A longer time means that this process was suspended, probably together with its children.
     seconds = min(time.monotonic() - before, HEARTBEAT_SECONDS)

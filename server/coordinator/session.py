@@ -139,7 +139,7 @@ class Session:
 
     @property
     def _must_stop(self) -> bool:
-        return self.version >= self._stop_at
+        return self.version >= self._stop_at or self._recorder.is_asked_to_stop
 
     @property
     def _is_over(self) -> bool:

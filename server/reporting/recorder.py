@@ -61,8 +61,13 @@ class Recorder:
         display: Display,
         clock: Callable[[], float],
         validate_at: int | None = None,
+        watch: Callable[[Mapping[str, object]], bool] | None = None,
     ) -> None:
-        """The validation set is also evaluated on reaching the step `validate_at`."""
+        """The validation set is also evaluated on reaching the step `validate_at`.
+
+        `watch` gets each line of metrics, and returns whether the run is to stop there.
+        """
+        self._watch, self.is_asked_to_stop = watch, False
         self._validate_at = validate_at or 0
         self._training, self.folder, self._display, self._clock = training, folder, display, clock
         self.say = display.say
@@ -243,6 +248,7 @@ class Recorder:
             | {"worker_seconds": [_round(own) for own in each]}
         )
         self.folder.log(line)
+        self.is_asked_to_stop = self._watch is not None and self._watch(line)
         if step == training.steps:
             loop.ending = self._ending(before, step, loop, line)
         loop.unlogged, self._logged_at = None, now
@@ -305,7 +311,10 @@ class Recorder:
             self._display.close()
             self._show_profile()
             if not self.folder.keeps_trail:  # a replay's folder is temporary
-                self.say(f"stopped by a signal {after}. The same command resumes.")
+                if self.is_asked_to_stop:
+                    self.say(f"stopped by on_metrics {after}. The same call resumes.")
+                else:
+                    self.say(f"stopped by a signal {after}. The same command resumes.")
 
     def finish(
         self,

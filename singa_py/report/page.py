@@ -1,5 +1,6 @@
 """`singa-py report`: one page of HTML that needs no other file, no network and no script."""
 
+import html
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,13 @@ def write_report(
             f"Cannot write {error.filename or out}: {error.strerror}. Name another place."
         ) from error
     return "\n".join([*messages, f"wrote {out}"])
+
+
+def framed_report(run: Path) -> str:
+    """For a notebook's cell. The frame keeps the page's styles and the notebook's apart."""
+    page = html.escape(_render(read_runs([run]))).encode(errors="replace").decode()
+    style = "width: 100%; height: 48em; border: 0; resize: vertical"
+    return f'<iframe sandbox title="singa-py report" style="{style}" srcdoc="{page}"></iframe>'
 
 
 def _refuse_other_files(out: Path) -> None:

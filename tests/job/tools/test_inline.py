@@ -135,14 +135,14 @@ def test_what_cannot_be_carried_is_refused_by_name(source, message):
 MODEL = """
     import numpy as np
     import inline_settings
-    from singa_py import graph
+    from singa_py import graph, nn
     rows = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
 
     def data(root):
         return {"train": {"x": rows, "y": (rows[:, 0] > 0).astype("int64")}}
 
     def hidden(scope, x):
-        return (x @ scope.parameter("w", (4, inline_settings.WIDTH))).tanh() * GAIN
+        return (x @ scope.parameter("w", (4, inline_settings.WIDTH), nn.Uniform(1))).tanh() * GAIN
 
     def model(batch, scope):
         out = hidden(scope, scope.input("x"))
@@ -202,14 +202,19 @@ def test_an_exception_keeps_the_users_frames(names, tmp_path, workers):
 
 
 def test_the_data_and_the_model_share_a_class(names, tmp_path):
-    source = MODEL + """
-    class Tag: ...
+    source = (
+        MODEL
+        + """
+    import typing
+    class Tag(typing.NamedTuple):
+        number: int = 0
     plain_data, plain_model = data, model
     def data(root): return {"train": plain_data(root)["train"] | {"tag": [Tag()] * 64}}
     def model(batch, scope):
         assert isinstance(batch["tag"][0], Tag)
         return plain_model(batch, scope)
     """
+    )
     assert train(cell(source), tmp_path / "run")["steps"] == 4
 
 
