@@ -97,7 +97,14 @@ def test_an_exception_in_the_model_is_not_retried(mpi, paced):
         paced.break_model()
         status, lines = run.finish()
     assert status == 1
-    assert_lines(lines, r".*worker 0 \(rank 1\) after step \d+: .*ValueError: the model is broken")
+    summary, heading, *frames, last = lines
+    assert_lines([summary], r".*worker 0 \(rank 1\) after step \d+: .*ValueError: the model is")
+    assert (heading, last) == (
+        "Traceback (most recent call last):",
+        "ValueError: the model is broken",
+    )
+    assert frames[-1] == '    raise ValueError("the model is broken")'
+    assert not any("singa_py" in frame for frame in frames)
 
 
 def test_a_rank_that_an_audit_drops_does_not_end_the_others(paced, undisturbed):

@@ -75,7 +75,9 @@ def reduction_case(name, shape, axes, keepdims):
         f"{name} {shape} {axes} {keepdims}",
         [each(*shape)],
         lambda x: getattr(g, name)(x, axes, keepdims),
-        lambda t, x: getattr(x, name.replace("max", "amax"))([a + 1 for a in axes], keepdims),
+        lambda t, x: getattr(x, name.replace("max", "amax").replace("min", "amin"))(
+            [a + 1 for a in axes], keepdims
+        ),
     )
 
 
@@ -167,7 +169,7 @@ CASES = [
     Case("sum", [each(5, 7)], g.sum, lambda t, x: x.sum((1, 2))[:, None]),
     *(
         reduction_case(name, shape, axes, keepdims)
-        for name in ("sum", "mean", "max")
+        for name in ("sum", "mean", "max", "min")
         for shape, axes, keepdims in [
             ((3, 19), (1,), False),
             ((3, 2, 9), (0,), True),
