@@ -104,8 +104,9 @@ def test_evaluation_has_the_bits_of_training(tmp_path, case):
 
 
 def test_the_default_set_must_be_the_one_of_training(trained, tmp_path):
+    shutil.copytree(trained, tmp_path / "bare", ignore=shutil.ignore_patterns("inputs"))
     with pytest.raises(JobError, match="test set cannot be made again"):
-        singa_py.load(trained).evaluate()
+        singa_py.load(tmp_path / "bare").evaluate()
     files = saved(tmp_path, x=X, y=Y)
     result = train(tmp_path / "run", {"train": files, "holdout": 0.2}, MLP)
     run = singa_py.load(tmp_path / "run")

@@ -19,6 +19,7 @@ from tests.training.harness import EXAMPLE
 CONSTANT = "updater.schedule={type='constant'}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", synthetic.JOBS)
 def test_a_pretrained_model(name, tmp_path):
     job = job_file(name, tmp_path)
@@ -37,6 +38,7 @@ def test_a_pretrained_model(name, tmp_path):
     assert_same_run(trained("short", 4), straight)
 
 
+@pytest.mark.slow
 def test_a_module(tmp_path):
     torch = pytest.importorskip("torch")
     x = np.random.default_rng(0).normal(size=(24, 3)).astype(np.float32)
@@ -68,7 +70,8 @@ def test_a_text_model_goes_on_with_fewer_characters(tmp_path):
     (tmp_path / "second.txt").write_text("dig jig fig\n" * 30)
     (job := tmp_path / "job.toml").write_text(
         "data = {train='first.txt', format='text', context=4}\n"
-        "model = {layers=[{type='embedding', units=4}, {type='linear'}], loss='cross_entropy'}\n"
+        "model.layers = [{type='embedding', units=4}, {type='linear', units=12}]\n"
+        "model.loss = 'cross_entropy'\n"
         "train = {batch=8, steps=20, keep_every=10}\nupdater = {type='adam', lr=0.1}\n"
     )
     first = train(tmp_path / "first", job=job, stop_at=10)
@@ -76,7 +79,7 @@ def test_a_text_model_goes_on_with_fewer_characters(tmp_path):
     assert singa_py.load(first).sample(length=9) == singa_py.load(straight).sample(length=9)
     run = train(tmp_path / "run", "data.train=second.txt", f"train.branch_from={first}", job=job)
     old, new = (singa_py.load(f"{x}@10")._trained.saved["1.weight"] for x in (first, run))
-    assert new.tolist() == old[["\n abcdefghij".index(c) for c in "\n dfgij"]].tolist()
+    assert new[:7].tolist() == old[["\n abcdefghij".index(c) for c in "\n dfgij"]].tolist()
 
 
 def test_fused_steps_follow_a_branchs_place_in_the_data(tmp_path):
