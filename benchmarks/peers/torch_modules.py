@@ -21,7 +21,7 @@ class ModuleObjective(nn.Module):
         self.layers: nn.Module = runpy.run_path(file)[name](**model["options"])
         self._is_channels_last = options.channels_last
         if options.channels_last:
-            self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.layers.to(memory_format=torch.channels_last)
             # The pictures are stored so too, and no step has to convert them.
             examples.x = np.ascontiguousarray(examples.x.transpose(0, 2, 3, 1))
         self._loss: Callable[[Tensor, Tensor], Tensor] = self._eager_loss

@@ -65,8 +65,8 @@ class BatchNorm(Norm):
         """The rows that each set of moments normalises."""
         x, means, scales, gains, bias = saved
         grains = _rows_of_grains(len(x), examples, self.grain)
-        for rows, *own in zip(grains, means, scales, gains, strict=True):
-            yield rows, columns.Normalisation(x[rows], *own, bias, self.activation)
+        for rows, mean, scale, gain in zip(grains, means, scales, gains, strict=True):
+            yield rows, columns.Normalisation(x[rows], mean, scale, gain, bias, self.activation)
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         x = as_rows(program, inputs[0], 1)

@@ -111,7 +111,7 @@ class StoredModule(NamedTuple):
 
     def state_dict(self, trained: Tensors, steps: int) -> Tensors:
         """What the module's own `state_dict` would give after these steps."""
-        state = {}
+        state: Tensors = {}
         for main, spec in self.program.tensors.items():
             tensor = trained[main].reshape(spec.shape) if spec.is_declared else self.tensors[main]
             if spec.kind == "counter":
