@@ -19,6 +19,7 @@ from tests.docs.pages import DOCS, blocks
         "guides/custom-op.md",
         "guides/graph.md",
         "guides/models.md",
+        pytest.param("guides/notebooks.md", marks=pytest.mark.slow),
         "guides/sequences.md",
         "guides/sklearn.md",
         "guides/using.md",
@@ -31,8 +32,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     current_graph().reset()
     examples = [text for language, text in blocks(DOCS / page) if language == "python"]
     assert any("assert" in example for example in examples)
-    if any("import torch" in example for example in examples):
-        pytest.importorskip("torch")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    for library in "torch", "mlflow", "optuna":
+        if any(f"import {library}" in example for example in examples):
+            pytest.importorskip(library)
     namespace = {"__name__": "examples"}
     for example in examples:
         if named := re.match(r"# (\w+\.py)\n", example):

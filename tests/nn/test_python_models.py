@@ -254,7 +254,7 @@ def test_early_stopping_keeps_the_best_model_whatever_else_is_evaluated(tmp_path
             lambda job: job["data"]["train"].update(x=[[1], [2, 3]]),
             r"data\.train\.x: this is not an array",
         ),
-        (lambda job: job["model"].update(python=print), 'named as "file.py:function"'),
+        (lambda job: job["model"].update(loss=print), "model.loss: a job holds plain data"),
     ],
 )
 def test_bad_jobs_raise(tmp_path, change, message):
