@@ -38,7 +38,6 @@ PANEL_COLUMNS = 2 * TILE_COLUMNS if WIDTH == 16 else TILE_COLUMNS
 LINE = 16  # floats in a cache line
 
 # One task of a product: a packed panel of BLOCK_DEPTH x PANEL_COLUMNS is used many times, while
-# BLOCK_ROWS x BLOCK_DEPTH of the left operand streams from the second-level cache.
-BLOCK_DEPTH = 288
-BLOCK_ROWS = 264
-BLOCK_COLUMNS = 512
+# BLOCK_ROWS x BLOCK_DEPTH of the left operand streams from the second-level cache. CPUs with
+# AVX-512 have a larger one, from which their wide tile can also stream the panel.
+BLOCK_DEPTH, BLOCK_ROWS, BLOCK_COLUMNS = (768, 528, 1536) if WIDTH == 16 else (288, 264, 512)

@@ -2,11 +2,16 @@
 
 from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.functions import relu
-from singa_py.kernels.lang.simd import load, prefetch_for_write, splat, stack_floats, store
+from singa_py.kernels.lang.simd import (
+    load,
+    prefetch,
+    prefetch_for_write,
+    splat,
+    stack_floats,
+    store,
+)
 from singa_py.kernels.lang.target import (
-    BLOCK_COLUMNS,
     BLOCK_DEPTH,
-    BLOCK_ROWS,
     LINE,
     PANEL_COLUMNS,
     TILE_COLUMNS,
@@ -22,11 +27,13 @@ from singa_py.kernels.runtime import Kernel
 FLOAT32, FLOAT16, BFLOAT16 = range(3)
 """How the right operand is stored."""
 
-SUMS_FLOATS = 2 * BLOCK_ROWS * BLOCK_COLUMNS
-"""The room for a task's unfinished sums. A thread's whole stack may be only 2 MiB."""
-SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
-
+_STACK_FLOATS = 400_000  # a thread's whole stack may be only 2 MiB
 _PANEL_FLOATS = BLOCK_DEPTH * PANEL_COLUMNS
+SUMS_FLOATS = _STACK_FLOATS - _PANEL_FLOATS - LEFT_FLOATS
+"""The room for a task's unfinished sums."""
+
+SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
+_LONG_DEPTH = 288  # a longer tile would push its result out of the first-level cache again
 _FEW_LANES = 2  # up to this many lanes are faster copied singly than stored under a mask
 
 
@@ -47,6 +54,16 @@ def _store_part(
                 store(row, load(sums, WIDTH), left)
             else:
                 row[0], row[left - 1] = sums[0], sums[left - 1]
+
+
+@inline
+def _prefetch_result(out: Floats, out_rows: Ints, rows: int, width: int, depth: int) -> None:
+    for i in range(rows):
+        for j in range(0, PANEL_COLUMNS, LINE):
+            if depth > _LONG_DEPTH:
+                prefetch(out + (out_rows[i] + j))
+            elif j < width:
+                prefetch_for_write(out + (out_rows[i] + j))
 
 
 @inline
@@ -83,7 +100,7 @@ def multiply(
         depth, is_last = (k_stop - k) // (blocks - block), block == blocks - 1
         while edges[chain + 1] * scale <= k:
             chain += 1
-        tile, fetches = tiles, (depth + row_tiles - 1) // row_tiles
+        tile = tiles
         left, left_rows, left_columns = a, a_rows + row_start, a_columns + k
         if packs_left:
             rows = row_stop - row_start
@@ -98,7 +115,9 @@ def multiply(
                 j, count = column + count - width, width
             start = words[2] + k * b_k_step + j * b_column_step
             following = start + width * b_column_step
-            if j + count == column_stop:
+            if j + count == column_stop and is_last:  # this thread's next task, most likely
+                following += (edges[0] * scale - k) * b_k_step
+            elif j + count == column_stop:
                 following = words[2] + (k + depth) * b_k_step + column_start * b_column_step
             panel, panel_step, layout = packed, width, (b_k_step, b_column_step, depth, count)
             if kind != FLOAT32:
@@ -107,21 +126,24 @@ def multiply(
                 panel, panel_step = b + start, b_k_step
             else:
                 packing.pack_panel(packed, width, b + start, *layout)
-            i, fetched, prefetches = row_start, 0, depth >= SHORT_DEPTH and count > WIDTH
+            runs, length, run_step = depth, width, b_k_step
+            if b_column_step != 1:
+                runs, length, run_step = width, depth, b_column_step
+            fetched, fetches = runs if few_rows else 0, (runs + row_tiles - 1) // row_tiles
+            i, prefetches = row_start, depth >= SHORT_DEPTH and count > WIDTH
             while i < row_stop:
                 height = tile_height(row_stop - i) if width == PANEL_COLUMNS else NARROW_ROWS
                 rows = min(height, row_stop - i)
                 if prefetches:
-                    if not few_rows and fetched < depth:
-                        share = width, b_k_step, b_column_step, fetched, fetched + fetches
+                    if fetched < runs:
+                        share = run_step, fetched, min(runs, fetched + fetches), length
                         if kind == FLOAT32:
-                            packing.prefetch_panel(b + following, *share)
+                            packing.prefetch_runs(b + following, *share, LINE)
                         else:
-                            packing.prefetch_panel(halves + following, *share)
+                            packing.prefetch_runs(halves + following, *share, 2 * LINE)
                         fetched += fetches
-                    for row in range(rows if is_last else 0):
-                        for line in range(0, width, LINE):
-                            prefetch_for_write(out + (out_rows[i + row] + j + line))
+                    if is_last:
+                        _prefetch_result(out + j, out_rows + i, rows, width, depth)
                     if column == column_start and not packs_left:
                         later = min(height, row_stop - i - rows)
                         packing.prefetch_rows(a, a_rows + (i + rows), later, left_columns, depth)

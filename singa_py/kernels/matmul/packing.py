@@ -6,10 +6,13 @@ import numpy as np
 
 from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.simd import load, prefetch, splat, stack_floats, store
-from singa_py.kernels.lang.target import BLOCK_DEPTH, BLOCK_ROWS, LINE, TILE_ROWS
-from singa_py.kernels.pointwise.copies import transpose
+from singa_py.kernels.lang.target import BLOCK_DEPTH, LINE, PANEL_COLUMNS, TILE_ROWS
+from singa_py.kernels.pointwise.copies import transpose, transpose_square
 from singa_py.kernels.pointwise.widening import Halves, widen_row
 from singa_py.kernels.runtime import ceil_div, subroutine
+
+MOST_LEFT_ROWS = 264
+"""The rows of a task that packs its left operand."""
 
 _STRIP_FLOATS = WIDTH * BLOCK_DEPTH
 _STEPS = 8  # along k, that are packed together so that whole cache lines are written
@@ -18,7 +21,7 @@ _STEPS_AHEAD = 16  # the prefetch distance along k
 # A transposed left operand is packed as (row tile, k, row). Tiles lie an odd number of cache lines
 # apart.
 _LEFT_TILE_FLOATS = (ceil_div(BLOCK_DEPTH * TILE_ROWS + WIDTH, LINE) | 1) * LINE
-LEFT_FLOATS = BLOCK_ROWS // TILE_ROWS * _LEFT_TILE_FLOATS
+LEFT_FLOATS = MOST_LEFT_ROWS // TILE_ROWS * _LEFT_TILE_FLOATS
 LEFT_ROWS = np.add.outer(range(0, LEFT_FLOATS, _LEFT_TILE_FLOATS), range(TILE_ROWS)).ravel()
 LEFT_COLUMNS = np.arange(BLOCK_DEPTH) * TILE_ROWS
 
@@ -31,18 +34,40 @@ def _clear(panel: Floats, floats: int) -> None:
 
 
 @subroutine
+def _transpose(out: Floats, out_step: int, x: Floats, x_step: int, rows: int, columns: int) -> None:
+    transpose(out, out_step, x, x_step, rows, columns)
+
+
+@inline
+def _transpose_strip(panel: Floats, b: Floats, column_step: int, depth: int) -> None:
+    """WIDTH columns of a whole panel. With constant strides, a square needs few addresses."""
+    for start in range(0, depth, WIDTH):
+        k = min(start, depth - WIDTH)
+        transpose_square(panel + k * PANEL_COLUMNS, PANEL_COLUMNS, b + k, column_step)
+
+
+@subroutine
 def pack_panel(
     panel: Floats, width: int, b: Floats, k_step: int, column_step: int, depth: int, count: int
 ) -> None:
     """Copy `count` columns of `b` into a panel of `depth` rows, which are `width` floats long."""
     if column_step == 1:
         for k in range(depth):
+            row, source = panel + k * width, b + k * k_step
+            if count == PANEL_COLUMNS:
+                for j in range(0, PANEL_COLUMNS, WIDTH):
+                    store(row + j, load(source + j, WIDTH), WIDTH)
+                continue
             for j in range(0, width, WIDTH):
-                store(panel + (k * width + j), load(b + (k * k_step + j), count - j), WIDTH)
+                store(row + j, load(source + j, count - j), WIDTH)
+        return
+    if count == PANEL_COLUMNS and depth >= WIDTH:
+        for j in range(0, PANEL_COLUMNS, WIDTH):
+            _transpose_strip(panel + j, b + j * column_step, column_step, depth)
         return
     if count < width:
         _clear(panel, depth * width)
-    transpose(panel, width, b, column_step, count, depth)
+    _transpose(panel, width, b, column_step, count, depth)
 
 
 @subroutine
@@ -62,7 +87,10 @@ def pack_halves(
         columns = min(WIDTH, count - j)
         for i in range(columns):
             widen_row(strip + i * BLOCK_DEPTH, b + (j + i) * column_step, depth, is_bfloat16)
-        transpose(panel + j, width, strip, BLOCK_DEPTH, columns, depth)
+        if width == PANEL_COLUMNS and min(columns, depth) == WIDTH:
+            _transpose_strip(panel + j, strip, BLOCK_DEPTH, depth)
+        else:
+            _transpose(panel + j, width, strip, BLOCK_DEPTH, columns, depth)
 
 
 @subroutine
@@ -82,17 +110,13 @@ def pack_left(packed: Floats, a: Floats, a_columns: Ints, rows: int, depth: int)
 
 
 @inline
-def prefetch_panel(
-    b: Any, width: int, k_step: int, column_step: int, start: int, stop: int
-) -> None:
-    """Prefetch a panel's rows `start` to `stop`, or as many cache lines if it is transposed."""
-    for k in range(start, stop):
-        if column_step == 1:
-            for j in range(0, width, LINE):
-                prefetch(b + (k * k_step + j))
-        else:
-            for j in range(0, width, LINE):
-                prefetch(b + ((j + k % LINE) * column_step + (k - k % LINE)))
+def prefetch_runs(b: Any, run_step: int, start: int, stop: int, length: int, per_line: int) -> None:
+    """Prefetch some of a panel's contiguous runs: its rows, or its columns if it is transposed."""
+    for run in range(start, stop):
+        place, end = run * run_step, run * run_step + length
+        while place < end:
+            prefetch(b + place)
+            place += per_line
 
 
 @inline

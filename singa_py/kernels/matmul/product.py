@@ -20,7 +20,7 @@ from singa_py.kernels.lang.target import (
     TILE_ROWS,
 )
 from singa_py.kernels.matmul import blocks
-from singa_py.kernels.matmul.packing import LEFT_COLUMNS, LEFT_ROWS
+from singa_py.kernels.matmul.packing import LEFT_COLUMNS, LEFT_ROWS, MOST_LEFT_ROWS
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT, Subproduct, cuts, task_table
 from singa_py.kernels.matmul.tile import NARROW_ROWS
 from singa_py.kernels.pointwise.copies import copy
@@ -32,10 +32,13 @@ from singa_py.kernels.runtime.strides import offsets, step
 
 _SMALL_FLOATS = 1 << 15  # a weight up to this size moves between cores faster than the batch
 _REPACKING_ROWS = 32  # the rows that make it worthwhile for a task to pack such a weight again
+_TALL = 128  # the rows that make it worthwhile to pack a large weight again
+_EVEN_PANELS = 20  # of so many panels, one more or less does not matter
 _LEAST_SHARED = 1 << 14  # below this much work, in floats, a second thread gains nothing
 _BY_EDGES = 0  # in place of a grain: a packed program's edges cut k, and its ranges count grains
 _PAGE_STRIDE = 64  # floats: reading the left operand by this stride along k thrashes the cache
 _MOST_CHAINS = 8  # that a task adds over several blocks of k, as their sums take room
+_USUAL_DEPTH = 288  # from which a product is worth a copy or a task of its own
 _NO_HALVES = np.zeros(1, np.uint16)
 
 
@@ -51,13 +54,23 @@ def _task_table(
     needed = max(wanted // 2, min(wanted, thread_count))  # the fewest tasks, even if they pack more
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, PANEL_COLUMNS)
     across = ceil_div(panels, BLOCK_COLUMNS // PANEL_COLUMNS)
-    down = ceil_div(row_tiles, BLOCK_ROWS // TILE_ROWS)
+    down = ceil_div(row_tiles, (MOST_LEFT_ROWS if packs_left else BLOCK_ROWS) // TILE_ROWS)
     if depth > BLOCK_DEPTH:
         # Between blocks of k, each element keeps a sum for each level of its tree.
         levels = max(x.k_stop - x.k_start for x in matrices).bit_length()
-        room = blocks.SUMS_FLOATS // (levels * ceil_div(panels, across) * PANEL_COLUMNS)
-        down = max(down, ceil_div(row_tiles, (room - NARROW_ROWS) // TILE_ROWS))
-    if count == 1 and down >= thread_count:
+        while True:
+            tall = ceil_div(row_tiles, down) * TILE_ROWS + NARROW_ROWS
+            wide = ceil_div(panels, across) * PANEL_COLUMNS
+            if levels * tall * wide <= blocks.SUMS_FLOATS:
+                break
+            # Cutting the columns is free, unless the left operand is then packed once more.
+            if wide > PANEL_COLUMNS and (wide > 2 * tall or not packs_left):
+                across += 1
+            else:
+                down += 1
+    # Threads that share out a few panels unevenly lose more than packing them again costs.
+    is_uneven = -panels % thread_count * _EVEN_PANELS > panels
+    if count == 1 and (down >= thread_count or (is_uneven and rows >= _TALL * thread_count)):
         down += -down % thread_count  # so that the threads end together
     is_small = depth >= blocks.SHORT_DEPTH and depth * columns <= _SMALL_FLOATS
     if is_small and rows >= _REPACKING_ROWS * thread_count:
@@ -170,7 +183,7 @@ def spaced_rows(program: Program, *shape: int) -> np.ndarray:
 
 def _is_quicker_transposed(a: np.ndarray, b: np.ndarray) -> bool:
     """Vectors lie along a row of the result, so a narrow one would leave lanes idle."""
-    is_narrow = b.shape[1] < TILE_COLUMNS <= len(a) and len(b) >= BLOCK_DEPTH
+    is_narrow = b.shape[1] < TILE_COLUMNS <= len(a) and len(b) >= _USUAL_DEPTH
     return is_narrow and a.ndim == 2 and step(a, 0) == 1 and not is_half(b)
 
 
@@ -242,8 +255,8 @@ def _grains_in_task(floats: int, grains: int, longest: int, depth: int) -> int:
     span, is_small = 1, floats <= _SMALL_FLOATS
     fewest_parts = threads.pool.threads * _SMALL_FLOATS // max(floats, _SMALL_FLOATS)
     while span < grains and ceil_div(grains, 2 * span) >= fewest_parts:
-        fits_block = min(2 * span * longest, depth) <= BLOCK_DEPTH
-        if not fits_block and (is_small or 2 * span > _MOST_CHAINS):
+        is_short = min(2 * span * longest, depth) <= _USUAL_DEPTH
+        if not is_short and (is_small or 2 * span > _MOST_CHAINS):
             break
         span *= 2
     return span

@@ -332,9 +332,10 @@ def grain_products(
         for n, k in enumerate(range(0, depth, span))
         for i in range(len(b))
     ]
-    # Copy `a` so that all its rows are adjacent for each panel's range of k.
+    # Copy `a` so that all its rows are adjacent for each panel's range of k, unless it can stay.
     chains = 2 * grain if span > grain else grain
-    run = next((n for n in (WORD, BUNDLE) if chains % n == depth % n == 0), depth)
+    runs = () if contiguous(a) and span == grain else (WORD, BUNDLE)
+    run = next((n for n in runs if chains % n == depth % n == 0), depth)
     a = row_major(program, a.reshape(len(a), -1, run).swapaxes(0, 1)).swapaxes(0, 1)
     _emit(program, matrices, parts[0, 0], a, b[0], grain)
     if parts is not out:

@@ -17,6 +17,10 @@ from singa_py.kernels.runtime import Program, contiguous
 # Only about half of a picture's values are zero after relu, and with this few filters a row's
 # chains are too few to hide the latency of a multiply-add.
 _TOO_FEW_TO_SKIP = 4 * WIDTH
+# To skip a picture's zeros in the filters' gradient, its windows must be copied tap by tap. That
+# pays in a network's late layers, which have many filters and small pictures.
+_FILTERS_FOR_A_COPY = 256
+_MOST_COPIED = 1 << 22
 
 
 def _pad(program: Program, images: np.ndarray, before: Pair, after: Pair) -> np.ndarray:
@@ -85,10 +89,12 @@ def filter_gradient(
     window: Window,
     grain: int,
     skip_zeros: bool = False,
+    skip_zero_pixels: bool = False,
 ) -> None:
     """A weight's chain runs over a grain's images, then their rows, then their columns.
 
-    `out` holds the filters' gradient for each grain, or once for their sum by the tree.
+    `out` holds the filters' gradient for each grain, or once for their sum by the tree. The last
+    two arguments say whether to expect many zeros in `gradient`, and in `padded`.
     """
     _, height, width, filters = gradient.shape
     channels, tall, wide = out.shape[2:]
@@ -105,7 +111,13 @@ def filter_gradient(
         windows = _windows(padded[..., inputs], window, (height, width))
         windows = np.moveaxis(windows, (0, 1, 2), (-3, -2, -1))
         sums = program.buffer(len(out), *windows.shape[:-3], filters // groups)
-        grain_product(program, sums, windows, pixels[:, own], chain)
+        is_worth_a_copy = filters // groups >= _FILTERS_FOR_A_COPY and windows.size <= _MOST_COPIED
+        if skip_zero_pixels and is_worth_a_copy and len(out) * chain >= len(pixels):
+            taps = row_major(program, windows).reshape(-1, len(pixels))
+            by_grain = sums.reshape(len(out), 1, len(taps), -1)
+            skipping.grain_products(program, by_grain, taps, pixels[None, :, own], chain)
+        else:
+            grain_product(program, sums, windows, pixels[:, own], chain)
         by_tap = sums.reshape(len(out), tall, wide, channels, -1)
         copy(program, out[:, own], by_tap.transpose(0, 4, 3, 1, 2))
 

@@ -267,6 +267,7 @@ def filter_gradient(
     window: Window,
     grain: int,
     skip_zeros: bool = False,
+    skip_zero_pixels: bool = False,
 ) -> None:
     """A weight has a chain over each band of an image's rows. A grain's bands add in order.
 

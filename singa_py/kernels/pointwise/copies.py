@@ -38,7 +38,7 @@ def emit_transposed_square(builder: Any, x: Any, x_step: Any) -> list[Any]:
 
 
 @intrinsic(lambda out, out_step, x, x_step: types.void(out, types.int64, x, types.int64))
-def _transpose_square(builder: Any, out: Any, out_step: Any, x: Any, x_step: Any) -> None:
+def transpose_square(builder: Any, out: Any, out_step: Any, x: Any, x_step: Any) -> None:
     for i, column in enumerate(emit_transposed_square(builder, x, x_step)):
         emit_store(builder, _row(builder, out, out_step, i), column)
 
@@ -55,7 +55,7 @@ def transpose(out: Floats, out_step: int, x: Floats, x_step: int, rows: int, col
         for row in range(0, rows, WIDTH):
             # The last square overlaps its neighbour instead of crossing the edge.
             i, j = min(row, rows - WIDTH), min(column, columns - WIDTH)
-            _transpose_square(out + (j * out_step + i), out_step, x + (i * x_step + j), x_step)
+            transpose_square(out + (j * out_step + i), out_step, x + (i * x_step + j), x_step)
 
 
 @inline
@@ -73,7 +73,7 @@ def _transpose_part(
     given, turned = stack_floats(_SQUARE_FLOATS), stack_floats(_SQUARE_FLOATS)
     for i in range(rows):
         store(given + i * WIDTH, load(x + x_rows[i], columns), WIDTH)
-    _transpose_square(turned, WIDTH, given, WIDTH)
+    transpose_square(turned, WIDTH, given, WIDTH)
     for j in range(columns):
         store(out + out_rows[j], load(turned + j * WIDTH, WIDTH), rows)
 

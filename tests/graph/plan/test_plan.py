@@ -14,6 +14,7 @@ from singa_py.graph.ops.nn.noise import dropout
 from singa_py.graph.plan import fusion
 from singa_py.graph.plan.capture import capture, nodes_for, takes_many_grains
 from singa_py.graph.plan.recomputation import segments
+from singa_py.kernels.matmul import skipping
 from singa_py.kernels.runtime import arena
 from singa_py.kernels.runtime.arena import DryRun
 from singa_py.kernels.runtime.threads import set_threads
@@ -176,8 +177,8 @@ def test_random_graphs(moves, rows, grain, threads, cuts, adds, small):
 @pytest.mark.parametrize(("stride", "padding", "threads"), [(1, 1, 1), (1, 0, 2), (2, 1, 3)])
 def test_layers_wide_enough_to_skip_zeros(stride, padding, threads, monkeypatch):
     def block(m, x, _):
-        filters = m.weight(32, x.dim.shape[0], 3, 3)
-        return g.max_pool2d(g.relu(g.conv2d(x, filters, m.weight(32), stride, padding)), 2)
+        filters = m.weight(72, x.dim.shape[0], 3, 3)
+        return g.max_pool2d(g.relu(g.conv2d(x, filters, m.weight(72), stride, padding)), 2)
 
     def layer(m, x, _):
         return g.relu(g.linear(g.reshape(x, (x.dim.size,)), m.weight(40, x.dim.size), m.weight(40)))
@@ -188,6 +189,24 @@ def test_layers_wide_enough_to_skip_zeros(stride, padding, threads, monkeypatch)
     set_threads(threads)
     model = Model([(move, 0) for move in ("block", "block", "layer", "dropout", "layer")])
     assert_plan_equals_eager(model, normal(0, 70, 2, 16, 12), grain=32)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "groups", "grain"), [(3, 1, 5), (3, 2, 2), (1, 1, 5), (1, 1, 2)]
+)
+def test_many_filters_skip_the_zeros_of_a_small_picture(kernel, groups, grain, monkeypatch):
+    def wide(m, x, _):
+        filters = m.weight(256 * groups, x.dim.shape[0] // groups, kernel, kernel)
+        return g.conv2d(g.relu(x), filters, None, 1, kernel // 2, groups=groups)
+
+    calls, real = [], skipping.grain_products
+    monkeypatch.setattr(skipping, "grain_products", lambda *x: calls.append(1) or real(*x))
+    monkeypatch.setitem(MOVES, "wide", wide)
+    monkeypatch.setitem(MOVES, "narrow", lambda m, x, _: x[:6])
+    # Filters that are used twice have a gradient for each grain.
+    model = Model([("wide", 0), ("narrow", 0), ("wide", 0)])
+    assert_plan_equals_eager(model, normal(0, 5, 6, 4, 5), grain)
+    assert calls
 
 
 @pytest.mark.parametrize(("rows", "grain", "threads"), [(13, 2, 1), (13, 1, 3), (5, 8, 2)])

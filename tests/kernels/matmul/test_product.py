@@ -26,6 +26,7 @@ def test_the_reference_rounds_once():
 @example(300, 300, 210, True, True, 2)
 @example(530, 600, 49, True, False, 3)
 @example(530, 290, 200, False, False, 1)
+@example(40, 1601, 150, False, True, 1)  # several blocks of k, on any CPU
 @example(32, 300, 9, True, False, 2)  # made transposed
 @example(7, 300, 541, False, True, 1)
 def test_an_element_is_one_chain(m, k, n, a_transposed, b_transposed, threads):
@@ -47,8 +48,8 @@ def test_bias_and_relu_come_after_the_chain(m, k, n):
 @given(sizes, st.integers(1, 700), sizes, st.sampled_from([1, 3, 8, 32, 150, 300]), threads)
 @example(7, 700, 17, 1, 1)
 @example(40, 300, 3, 32, 2)
-@example(270, 700, 150, 100, 2)  # a task adds seven grains, which cross the blocks of k
-@example(270, 576, 131, 32, 1)  # grains end with a block
+@example(270, 900, 150, 130, 2)  # a task adds seven grains, which cross the blocks of k
+@example(260, 1536, 131, 128, 1)  # grains end with a block
 def test_grains_are_chains_added_by_the_tree(m, k, n, grain, threads):
     set_threads(threads)
     a, b = normal(1, k, m).T, normal(2, k, n)
@@ -62,10 +63,10 @@ def test_grains_are_chains_added_by_the_tree(m, k, n, grain, threads):
 
 @pytest.mark.parametrize(("m", "n"), [(5, 40), (270, 150)])
 def test_grains_of_tokens_are_cut_where_the_lengths_say(m, n):
-    rows = PackedRows(np.full(11, 50), 300, capacity=700)
-    a, b, out = normal(1, 700, m).T, normal(2, 700, n), normal(3, 1, m, n)
-    grain_product(rows.program(program := Program(), 1), out, a, b, 700)
-    rows.refill(np.array([1, 300, 2, 30, 1, 1, 45, 7, 200, 3, 9]))
+    rows = PackedRows(np.full(11, 50), 300, capacity=900)
+    a, b, out = normal(1, 900, m).T, normal(2, 900, n), normal(3, 1, m, n)
+    grain_product(rows.program(program := Program(), 1), out, a, b, 900)
+    rows.refill(np.array([1, 300, 2, 30, 1, 1, 245, 7, 200, 3, 9]))
     program.run()
     parts = [chain(a[:, i:j], b[i:j]) for i, j in itertools.pairwise(rows.starts)]
     assert_same_bits(out[0], tree(np.stack(parts)))

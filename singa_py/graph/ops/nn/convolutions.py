@@ -117,8 +117,8 @@ class Convolution(_Filtering, WeightProduct):
         program, filters, skip = back.program, _with_rows(back.inputs[1])[0], self.zeros_in_gradient
         kernels, window = self.kernels(filters), self.window
         if out[1] is not None:
-            sums = _with_rows(out[1])
-            kernels.filter_gradient(program, sums, prepared, gradient, window, back.grain, skip)
+            sums, skips = _with_rows(out[1]), (skip, self.zeros_in_input)
+            kernels.filter_gradient(program, sums, prepared, gradient, window, back.grain, *skips)
         self.write_bias_gradient(back, out, gradient)
         if out[0] is not None:
             images = as_images(out[0])
