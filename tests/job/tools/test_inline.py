@@ -108,9 +108,21 @@ def test_the_file_computes_what_the_function_does(case, name):
     assert written(cell(moved, name and "other cell")["f"]) == text
 
 
-def test_a_source_that_was_edited_since_is_not_believed():
-    function = cell("def f(): return 1")["f"]
-    cell("def f(): return 2")
+@pytest.mark.parametrize(
+    ("source", "old", "new"),
+    [
+        ("def f(): return 1", "1", "2"),
+        ("def f(): return len(*dict(a=0))", "a=", "ab="),
+        (
+            "def f(n=1):\n if not n:\n  n += 1\n  n += 1\n return n",
+            "\n  n += 1\n r",
+            "\n n += 1\n r",
+        ),
+    ],
+)
+def test_a_source_that_was_edited_since_is_not_believed(source, old, new):
+    function = cell(source)["f"]
+    assert cell(source.replace(old, new))["f"]() != 1
     exec(written(function), again := {"__name__": "again"})
     assert again["model"]() == 1
 

@@ -4,6 +4,7 @@ The text holds no file name, line number or comment, so running a cell again giv
 """
 
 import ast
+import bisect
 import copy
 import dis
 import inspect
@@ -37,11 +38,12 @@ def text_of(code: CodeType, name: str) -> CodeText:
     source = _source_lines(code.co_filename)
     for definition in _definitions(code, "".join(source)):
         wrapper = _wrapped(definition, code, name)
-        text = ast.unparse(wrapper)
+        # With the user's line numbers, which decide how Python arranges the jumps.
+        module = ast.fix_missing_locations(ast.Module([copy.deepcopy(wrapper)], []))
         with suppress(SyntaxError):
-            compiled = compile(text, "", "exec", dont_inherit=True)
-            (inner,) = _inner(*_inner(compiled))
+            (inner,) = _inner(*_inner(compile(module, "", "exec", dont_inherit=True)))
             if _meaning(inner) == _meaning(code):
+                text = ast.unparse(wrapper)
                 return CodeText(text.split("\n"), _places(wrapper, text, code.co_filename, source))
     return CodeText(_as_bytecode(code, name), {})
 
@@ -108,15 +110,20 @@ def _wrapped(definition: _Definition, code: CodeType, name: str) -> ast.Function
 
 def _meaning(code: CodeType) -> list[object]:
     """What two code objects have in common if they were compiled from the same definition."""
-    steps: list[object] = [code.co_name, code.co_varnames, code.co_freevars]
-    for step in dis.get_instructions(code):
-        if inspect.iscode(step.argval):
-            steps.append(_meaning(step.argval))
-        elif step.opname not in _WITHOUT_MEANING:
-            operation = _ATTRIBUTE[0] if step.opname in _ATTRIBUTE else step.opname
-            operand = None if step.opcode in dis.hasjrel else step.argval
-            steps.append((operation, type(operand), operand))
-    return steps
+    meaning: list[object] = [code.co_name, code.co_varnames, code.co_freevars]
+    for constant in code.co_consts:
+        if inspect.iscode(constant):
+            meaning.append(_meaning(constant))
+        else:  # repr tells 1 from 1.0
+            meaning.append(constant if isinstance(constant, frozenset) else repr(constant))
+    steps = [x for x in dis.get_instructions(code) if x.opname not in _WITHOUT_MEANING]
+    offsets = [step.offset for step in steps]
+    for step in steps:
+        operand = step.arg if step.opcode in dis.hasconst else step.argval
+        if step.opcode in dis.hasjrel:
+            operand = bisect.bisect_left(offsets, step.argval)
+        meaning.append((_ATTRIBUTE[0] if step.opname in _ATTRIBUTE else step.opname, operand))
+    return meaning
 
 
 def _places(wrapper: ast.FunctionDef, text: str, file: str, source: list[str]) -> dict[int, Place]:
