@@ -19,6 +19,8 @@ class _Read(Checkpoint):
 class Folder:
     path, is_saving, keeps_trail, save_seconds = "memory", False, False, None
 
+    earlier_steps = None
+
     def __init__(self):
         self.checkpoints, self.metrics, self.trail, self.faults = [], [], [], []
         self.order = []

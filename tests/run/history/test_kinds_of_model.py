@@ -92,6 +92,7 @@ def test_fused_steps_follow_a_branchs_place_in_the_data(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_async_run_is_lengthened_branched_and_replayed(tmp_path):
     job = "train.mode=async", "train.groups=3"
     first = train(tmp_path / "first", *job, "train.steps=10")

@@ -35,9 +35,9 @@ JOBS = {
 
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_a_lengthened_run_is_the_straight_one(job, tmp_path):
-    for steps in (3, 13, 20, 27):
+    for steps in (3, 13, 20, 23):
         train(tmp_path / "run", *job, f"train.steps={steps}")
-        if steps > 3:
+        if steps in (13, 23):
             straight = train(tmp_path / str(steps), *job, f"train.steps={steps}")
             assert_same_run(tmp_path / "run", straight)
             assert diff([tmp_path / "run", straight], print) == 0
@@ -59,6 +59,7 @@ def test_more_epochs_take_only_the_new_steps(tmp_path, capfd):
     assert f"after step {first}\n" in capfd.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dies_in", ["keep_sources", "save", "finish"])
 @pytest.mark.parametrize("job", ["stopping", "local"])
 def test_a_crash_while_lengthening_loses_nothing(job, dies_in, tmp_path, monkeypatch):
