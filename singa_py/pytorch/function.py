@@ -8,6 +8,7 @@ import numpy as np
 
 from singa_py.graph import Expression, current_graph, leaves
 from singa_py.graph.computation import apply
+from singa_py.graph.ids import IdError
 from singa_py.nn.initial import Initial, Loaded
 from singa_py.nn.scope import LayerTrace, Scope
 from singa_py.pytorch.instructions import Interpreter
@@ -64,7 +65,9 @@ def _run(interpreter: Interpreter, instruction: Instruction, values: list[Any]) 
             for x in instruction.inputs
         ]
         return interpreter.run(instruction.op, inputs, instruction.settings)
-    except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
+    except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        if isinstance(error, IdError):  # the data's fault
+            raise
         raise ValueError(
             f"instruction {len(values)} ({instruction.op}) of the imported module is damaged: "
             f"{error!r}"

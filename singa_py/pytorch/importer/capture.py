@@ -6,19 +6,22 @@ read then. The translator accepts such a read only if the tensor turns out to be
 """
 
 import contextlib
+import copy
+import io
 import logging
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._functorch import config as functorch_config
 from torch.fx import config as fx_config
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
-from singa_py.pytorch.importer import problems
+from singa_py.pytorch.importer import free_batch, problems
 from singa_py.pytorch.importer.calling import (
     borrowed,
     call_module,
@@ -68,18 +71,6 @@ class _Reading(TorchFunctionMode):
         return result
 
 
-def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> Any:
-    if dim is None:
-        return input.flatten()[indices.flatten()]
-    shape = list(torch.broadcast_shapes(input.narrow(dim, 0, 1).shape, indices.shape))
-    indices, shape[dim] = indices.expand(shape), input.size(dim)
-    return input.expand(shape).gather(dim, indices)
-
-
-_TRACEABLE: dict[str, Callable[..., Any]] = {"take_along_dim": _take_along_dim}
-"""PyTorch's own forms of these would fix the batch size."""
-
-
 class _Tracing(TorchFunctionMode):
     """Repeats the answers of `_Reading`, and marks each node with the user's line."""
 
@@ -91,6 +82,10 @@ class _Tracing(TorchFunctionMode):
         self.places: dict[Place | None, int] = {}
         self.batch: Any = None
         self.fixed_by: tuple[Place | None, str] | None = None
+
+    @property
+    def is_batch_fixed(self) -> bool:
+        return bool(self.batch.node.expr.is_number)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -104,10 +99,10 @@ class _Tracing(TorchFunctionMode):
             self.reads.append(ValueRead(place, func, len(tensors), known[0] if known else False))
             self.tensors += [x.clone() for x in tensors]
             return known.popleft() if known else False
-        was_free = not self.batch.node.expr.is_number
+        was_free = not self.is_batch_fixed
         with fx_traceback.annotate({"place": self.places.setdefault(place, len(self.places))}):
-            result = _TRACEABLE.get(func.__name__, func)(*args, **(kwargs or {}))
-        if was_free and self.batch.node.expr.is_number:
+            result = free_batch.TRACEABLE.get(func.__name__, func)(*args, **(kwargs or {}))
+        if was_free and self.is_batch_fixed:
             self.fixed_by = place, func.__name__
         return result
 
@@ -138,27 +133,6 @@ def _assignments_as_copies(module: torch.nn.Module) -> Iterator[None]:
                 old.copy_(new.detach())
 
 
-def _length(x: Any) -> Any:
-    return x.size(0) if isinstance(x, torch.Tensor) and x.ndim else len(x)
-
-
-@contextlib.contextmanager
-def _symbolic_len(module: torch.nn.Module) -> Iterator[None]:
-    """Python turns `len(x)` into an int, which would fix the batch size. So the name is shadowed."""
-    functions = [getattr(type(part), "forward", None) for part in module.modules()]
-    spaces = [getattr(function, "__globals__", {}) for function in functions]
-    shadowed = []
-    for space in spaces:
-        if "len" not in space and problems.is_users(space.get("__file__") or ""):
-            space["len"] = _length
-            shadowed.append(space)
-    try:
-        yield
-    finally:
-        for space in shadowed:
-            del space["len"]
-
-
 @contextlib.contextmanager
 def _quiet_export() -> Iterator[None]:
     """A failure gets our own message. Export would also log it, and print the graph so far."""
@@ -167,7 +141,7 @@ def _quiet_export() -> Iterator[None]:
     logging.disable(logging.CRITICAL)
     try:
         with (
-            contextlib.redirect_stderr(None),
+            contextlib.redirect_stderr(io.StringIO()),
             torch.backends.opt_einsum.flags(enabled=False),  # it is not on every machine
         ):
             yield
@@ -214,11 +188,36 @@ def capture(
     """`given` has `TRACED_ROWS` examples for each argument."""
     with borrowed(module, training):
         answers, found = _read_eagerly(module, given, own_loss)
-    tracing, names = _Tracing(answers), []
+
+    def trace(shadows: Mapping[str, Any], files: Collection[str] = ()) -> tuple[Captured, bool]:
+        tracing = _Tracing(defaultdict(deque, {key: copy.copy(x) for key, x in answers.items()}))
+        with borrowed(module, training), free_batch.shadowed(module, shadows, files), _quiet_export():
+            return _exported(module, given, own_loss, tracing), tracing.is_batch_fixed
+
+    try:
+        captured, is_batch_fixed = trace(free_batch.LEN)
+    except Exception as error:
+        found.append(_export_problem(module, error))
+        try:  # with real values beside the fake ones, export gets past a shape that needs them
+            with functorch_config.patch(fake_tensor_propagate_real_tensors=True):
+                return trace(free_batch.LEN)[0], found
+        except Exception:
+            raise ImportRefused(found) from error
+    if is_batch_fixed:
+        with contextlib.suppress(Exception):
+            files = {place.file for place in captured.places if place}
+            captured, _ = trace(free_batch.LEN_AND_INT, files)
+    return captured, found
+
+
+def _exported(
+    module: torch.nn.Module, given: Mapping[str, torch.Tensor], own_loss: bool, tracing: _Tracing
+) -> Captured:
+    names: list[str] = []
 
     def run(columns: list[torch.Tensor]) -> list[torch.Tensor]:
         tracing.batch = columns[0].size(0)
-        with _assignments_as_copies(module), tracing:
+        with _assignments_as_copies(module), fx_traceback.preserve_node_meta(), tracing:
             returned = call_module(module, dict(zip(given, columns, strict=True)))
         results = results_in(returned, own_loss)
         names[:] = results
@@ -226,14 +225,8 @@ def capture(
 
     columns = [x.clone() for x in given.values()]
     sizes = [{0: torch.export.Dim.AUTO} for _ in columns]
-    try:
-        with borrowed(module, training), _symbolic_len(module), _quiet_export():
-            exported = torch.export.export(
-                _Traced(module, run), (columns,), dynamic_shapes=(sizes,), strict=False
-            )
-    except Exception as error:
-        raise ImportRefused([*found, _export_problem(module, error)]) from error
-    return Captured(exported, names, tracing.reads, list(tracing.places), tracing.fixed_by), found
+    exported = torch.export.export(_Traced(module, run), (columns,), dynamic_shapes=(sizes,))
+    return Captured(exported, names, tracing.reads, list(tracing.places), tracing.fixed_by)
 
 
 def _export_problem(module: torch.nn.Module, error: Exception) -> Problem:

@@ -84,13 +84,12 @@ class _Mode:
     def _refuse(self, place: Place, what: str, cure: str) -> None:
         self.problems.append(Problem(place, what, cure))
 
+    def _follows_refusal(self, x: LazyTensor) -> bool:
+        return any(source.op == "refused" for source in ancestors([x.source]))
+
     def _add_output(self, output: Held) -> None:
         self.results["output"] = output.source
-        if (
-            isinstance(output, LazyTensor)
-            and output.batch_axis is None
-            and output.source.op != "refused"
-        ):
+        if isinstance(output, LazyTensor) and output.batch_axis is None and not self._follows_refusal(output):
             what = "the module's output has no row for each example"
             self._refuse(output.source.place, what, "Check its axes, and keep each example apart")
         elif isinstance(output, LazyTensor):
@@ -107,7 +106,7 @@ class _Mode:
             what = f"the loss has the shape {loss.shape}"
             self._refuse(each.place, what, "Return one number, or one for each example")
         if each.size > 1:
-            each = each.then("sum").then("div", each.size)
+            each = each.reshaped([each.size]).then("sum", axis=[0]).then("div", each.size)
         self.results["loss"] = self.writer.for_each_example(each.reshaped([1]))
         if loss.divisor and loss.divisor.weight:
             self.results["weight"] = self.writer.for_each_example(loss.divisor.weight.reshaped([1]))

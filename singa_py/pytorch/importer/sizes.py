@@ -76,7 +76,7 @@ class Sizes:
             and is_users(getattr(frame, "filename", "<frozen"))
             if any(self._at(guard.expr, batch) == False for batch in _PROBES)  # noqa: E712 (SymPy)
         ]
-        if fixed_by:
+        if fixed_by and not places:
             what = f"this use of {fixed_by[1]} holds only for one batch size"
             yield Problem(fixed_by[0] or home, what, "Check its shapes, or write it with other ops")
             return

@@ -57,7 +57,8 @@ class SuppliedNoise(TorchDispatchMode):
             return torch.full(shape, mean)
         if self._pending and self._pending[-1].size == math.prod(shape):
             return torch.tensor(self._pending.pop()).reshape(shape)
-        return torch.rand(shape)  # it was not translated, so the results will differ if it counts
+        # The program has no such draw, so the results will differ if it counts.
+        return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}

@@ -192,6 +192,13 @@ def fused(weights: LazyTensor, values: LazyTensor) -> LazyTensor | None:
     return _attend(scores, values, lead).reshape(*weights.shape[:-1], -1)
 
 
+def _unscaled(x: LazyTensor) -> tuple[LazyTensor, float]:
+    """Queries before they were multiplied by a number, and that number."""
+    if x.source.op == "mul" and isinstance(scale := x.source.inputs[1], float) and scale > 0:
+        return replace(x, source=x.source.operands[0]), scale
+    return x, 1.0
+
+
 def follow(name: str, args: Sequence[Any], result: Any) -> None:
     """Mark the result of an op, if it may be a step of attention."""
     if not isinstance(result, LazyTensor) or result.ndim < 2 or result.source.pattern is not None:
@@ -199,9 +206,8 @@ def follow(name: str, args: Sequence[Any], result: Any) -> None:
     leading, times = result.shape[:-2], result.shape[-2:]
     if name in ("matmul", "bmm") and min(args[0].ndim, args[1].ndim) >= 2:
         if min(times) >= _FEWEST_QUERIES and not any(map(has_batch, times)):
-            result.source.pattern = _Scores(
-                _by_head(args[0], leading), _by_head(args[1].mT, leading)
-            )
+            queries, scale = _unscaled(args[0])
+            result.source.pattern = _Scores(_by_head(queries, leading), _by_head(args[1].mT, leading), scale)
         return
     if name in ("add", "mul") and not _scores_in(args[0]):
         args = [args[1], args[0], *args[2:]]

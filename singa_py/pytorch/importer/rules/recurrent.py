@@ -67,6 +67,11 @@ def _recurrent(
     return [*results, final.slice(2, units, None) if with_cells else None][: len(call.results)]
 
 
-# PyTorch's own form of these is for one device. Its table has them step by step.
+def _step_by_step(name: str) -> None:
+    """PyTorch's usual form of these ops is for one kind of device. Its table has a plain one."""
+    plain = decomposition_table[getattr(torch.ops.aten, name).input]
+    formula(f"{name}.input")(lambda *arguments: plain(*arguments))
+
+
 for _name in ("lstm", "rnn_tanh", "rnn_relu"):
-    formula(f"{_name}.input")(decomposition_table[getattr(torch.ops.aten, _name).input])
+    _step_by_step(_name)
