@@ -22,7 +22,9 @@ _DECODER = _WIDE | {"num_key_value_heads": 1, "head_dim": 8}
 _PATCHES = _WIDE | {"image_size": _SIDE, "patch_size": 16}
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 _BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 2}
-_BART |= {f"{x}coder_{y}": n for x in ("en", "de") for y, n in [("attention_heads", 2), ("ffn_dim", 24)]}
+_BART |= {
+    f"{x}coder_{y}": n for x in ("en", "de") for y, n in [("attention_heads", 2), ("ffn_dim", 24)]
+}
 
 _CLASSES = {
     "classify": "AutoModelForSequenceClassification",
@@ -44,7 +46,14 @@ MAIN = {
     "llama": TinyFamily("generate", _DECODER),
     "t5": TinyFamily(
         "translate",
-        {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+        {
+            "d_model": 16,
+            "d_kv": 8,
+            "d_ff": 24,
+            "num_layers": 1,
+            "num_heads": 2,
+            "decoder_start_token_id": 0,
+        }
         | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 8},
     ),
     "resnet": TinyFamily("pictures", _STAGES | {"embedding_size": 8}),
@@ -57,7 +66,8 @@ OTHERS = {
     "electra": TinyFamily("classify", _WIDE | {"embedding_size": 8}),
     "deberta-v2": TinyFamily(
         "classify",
-        _WIDE | {"pooler_hidden_size": 16, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
+        _WIDE
+        | {"pooler_hidden_size": 16, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
     ),
     "modernbert": TinyFamily("classify", _WIDE | {"cls_token_id": 1, "sep_token_id": 2}),
     "gpt_neox": TinyFamily("generate", _WIDE),
@@ -72,9 +82,18 @@ OTHERS = {
     "vit": TinyFamily("pictures", _PATCHES),
     "dinov2": TinyFamily("pictures", _LAYER | {"image_size": _SIDE, "patch_size": 16}),
     "swin": TinyFamily(
-        "pictures", {"image_size": _SIDE, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4}
+        "pictures",
+        {
+            "image_size": _SIDE,
+            "embed_dim": 8,
+            "depths": [2, 1],
+            "num_heads": [2, 2],
+            "window_size": 4,
+        },
     ),
-    "mobilenet_v2": TinyFamily("pictures", {"image_size": _SIDE, "depth_multiplier": 0.1, "finegrained_output": False}),
+    "mobilenet_v2": TinyFamily(
+        "pictures", {"image_size": _SIDE, "depth_multiplier": 0.1, "finegrained_output": False}
+    ),
     "regnet": TinyFamily("pictures", _STAGES | {"embedding_size": 8, "groups_width": 4}),
 }
 

@@ -86,6 +86,11 @@ def _quantities(b: Builder, parts: list[Part], scores: Value) -> Value:
     return Value(b.add("Mul", b.add("Add", wide, shifts), scales), (len(parts),))
 
 
+def _ids_of(op: object) -> Ids | None:
+    held = (getattr(op, name, None) for name in ("ids", "indices", "labels"))
+    return next((x for x in held if isinstance(x, Ids)), None)
+
+
 def translate(
     b: Builder,
     results: Sequence[Expression],
@@ -104,8 +109,8 @@ def translate(
     for number in reversed(range(len(nodes))):
         if number in needed:
             needed.update(nodes[number].inputs)
-            held = (getattr(nodes.ops[number], name, None) for name in ("ids", "indices"))
-            needed.update(x.source._number for x in held if isinstance(x, ComputedIds))
+            if isinstance(held := _ids_of(nodes.ops[number]), ComputedIds):
+                needed.add(held.source._number)
         if isinstance(op := nodes.ops[number], AsIds):
             nodes.ops[number] = op.unchecked()  # constants are computed beside blank examples
     values: dict[int, Value] = {}
@@ -155,8 +160,8 @@ def translate(
         operands = [operand(i) for i in inputs]
         if isinstance(op, Embedding):
             operands = [stored(op.parameter), ids(op.ids)]
-        elif isinstance(indices := getattr(op, "indices", None), Ids):
-            operands.append(ids(indices))
+        elif held := _ids_of(op):
+            operands.append(ids(held))
         times = [time(x.lengths) for x in (dim, *(nodes[i].dim for i in inputs))]
         values[number] = Value(RULES[op.name](b, OpCall(op, operands, shape, times)), shape)
     if any(result._number not in values for result in results):

@@ -11,6 +11,8 @@ from singa_py.export.builder import Builder, NotExportable
 from singa_py.export.model import translate
 from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input
+from singa_py.graph.ops.pointwise.activations import floor, hardsigmoid, hardswish
+from singa_py.graph.ops.shape.computed_ids import ComputedIds, add_at
 
 
 def shared(*shape):
@@ -49,6 +51,10 @@ CASES = {
     "running sums": lambda x, ids: g.cumsum(x) + g.cumsum(g.stop_gradient(x), 0),
     "large arguments": lambda x, ids: g.softplus(x * 99) + g.silu(x * 99) + g.elu(x * 99, 0.3),
     "errors": lambda x, ids: g.huber_loss(x, shared(3, 4), 0.7) + g.l1_loss(x, x[::-1]),
+    "labels": lambda x, ids: g.cross_entropy(x[:2], ids, [1, 2, 3, 4], 0.1),
+    "hard gates": lambda x, ids: hardswish(x * 3) + hardsigmoid(x * 3) + floor(x * 3),
+    "computed ids": lambda x, ids: g.take(x, ComputedIds(floor(g.sigmoid(x[0]) * 3), 3, "a test")),
+    "sums at ids": lambda x, ids: add_at(x[:, :2, None], ids, 3),
     "soft labels": lambda x, ids: g.cross_entropy(x, g.softmax(x[::-1]), [1, 2, 3, 4], 0.1),
     "gru in reverse": lambda x, ids: g.gru(
         shared(5, 2), shared(12, 2), shared(12, 4), state=x[0], reverse=True
@@ -86,7 +92,7 @@ def test_an_op_means_the_same_in_onnx(case):
     ("function", "message"),
     [
         (lambda x, ids: x - g.mean_batch(x), "sum_batch mixes the examples"),
-        (lambda x, ids: g.cross_entropy(x[:2], ids), "the op cross_entropy has no ONNX form"),
+        (lambda x, ids: g.is_correct(x[:2], ids), "the op is_correct has no ONNX form"),
         (lambda x, ids: g.define_op("relu", tuple, shared, shared)(x), "the op relu has no ONNX"),
         (lambda x, ids: x + g.as_batch([shared(4)] * 3), "fixed batch of 3"),
         (lambda x, ids: g.take(x, g.Ids.of([0, 1, 2])), "fixed batch of 3"),

@@ -60,7 +60,9 @@ ARCHITECTURES = {
     "Swin": Architecture(vision.SwinBlock, PICTURES),
     "MLP-Mixer": Architecture(vision.Mixer, PICTURES),
     "ShuffleNet": Architecture(vision.ShuffleNet, PICTURES),
-    "super-resolution": Architecture(vision.super_resolution, PICTURES | {"y": floats(3, 8, 8)}, "mse"),
+    "super-resolution": Architecture(
+        vision.super_resolution, PICTURES | {"y": floats(3, 8, 8)}, "mse"
+    ),
     "discriminator": Architecture(vision.discriminator, PICTURES),
     "frozen backbone": Architecture(vision.FrozenBackbone, PICTURES),
     "GPT": Architecture(sequences.GPT, TEXT | {"y": padded(6)}, None),
@@ -75,7 +77,9 @@ ARCHITECTURES = {
     "VAE": Architecture(sequences.Vae, {"x": floats(7)}, None),
     "VQ-VAE": Architecture(sequences.VectorQuantiser, {"x": floats(7)}, None),
     "DeepFM": Architecture(sequences.DeepFM, TEXT, None),
-    "graph network": Architecture(sequences.GraphNetwork, {"nodes": floats(5, 3), "adjacency": edges} | CLASS),
+    "graph network": Architecture(
+        sequences.GraphNetwork, {"nodes": floats(5, 3), "adjacency": edges} | CLASS
+    ),
     "mixture of experts": Architecture(sequences.Experts, TABLE, None),
     "two towers": Architecture(sequences.TwoTowers, PAIRS | CLASS, None),
 }

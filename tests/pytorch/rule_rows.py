@@ -150,11 +150,40 @@ def views():
 def pointwise():
     rows = {
         name: getattr(torch, name)
-        for name in ["abs", "cos", "erf", "erfc", "exp", "exp2", "expm1", "neg", "sigmoid", "sin", "sinh", "cosh", "tanh", "square", "atan"]
+        for name in [
+            "abs",
+            "cos",
+            "erf",
+            "erfc",
+            "exp",
+            "exp2",
+            "expm1",
+            "neg",
+            "sigmoid",
+            "sin",
+            "sinh",
+            "cosh",
+            "tanh",
+            "square",
+            "atan",
+        ]
     }
     for name in ["floor", "ceil", "trunc", "round", "sign", "frac"]:
         rows[name] = lambda x, name=name: getattr(torch, name)(x * 2) * x
-    for name in ["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "tan", "asin", "acos", "atanh", "logit"]:
+    for name in [
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+        "tan",
+        "asin",
+        "acos",
+        "atanh",
+        "logit",
+    ]:
         rows[name] = lambda x, name=name: getattr(torch, name)(x.sigmoid() * 0.8 + 0.1)
     for name in ["eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor"]:
         rows[name] = lambda x, n, name=name: getattr(torch, name)(n, n.flip(1))[..., None] * x
@@ -184,6 +213,7 @@ def pointwise():
         "clamp": lambda x: (
             x.clamp(-1, 0.5) + x.clamp_min(0.2) + x.clamp_max(0.1) + x.clip(min=x.flip(1))
         ),
+        "relu6": lambda x: F.relu6(x * 4),
         "atan2": lambda x: torch.atan2(x, x.flip(1)),
         "lerp": lambda x: torch.lerp(x, x.sin(), 0.3) + torch.addcmul(x, x, x.cos(), value=2),
         "logaddexp": lambda x: torch.logaddexp(x, x.flip(2)),
@@ -252,7 +282,8 @@ def indexing():
         "index_select": lambda x: x.index_select(2, torch.tensor([1, 1, 5])),
         "one_hot": lambda x, n: F.one_hot(n, 8) * x,
         "scatter": lambda x, n: (
-            x.scatter(2, n[..., None], 2.0) + torch.zeros_like(x).scatter_(2, n[..., None], x[..., :1])
+            x.scatter(2, n[..., None], 2.0)
+            + torch.zeros_like(x).scatter_(2, n[..., None], x[..., :1])
         ),
         "scatter_add": lambda x, n: x.scatter_add(1, n[..., None].expand_as(x), x.sin()),
         "index_add": lambda x: x.index_add(1, pairs[0], x[:, pairs[1]]),
@@ -447,6 +478,7 @@ def recurrent():
         "RNN of relus": With(
             lambda f, x, n: f(x[:, :2])[0], nn.RNN(8, 3, nonlinearity="relu", batch_first=True)
         ),
+        "a long RNN": With(lambda f, x, n: f(x.view(-1, 48, 1))[0], nn.RNN(1, 2, batch_first=True)),
         "LSTMCell": With(stepped, nn.LSTMCell(8, 3)),
         "GRUCell": With(stepped, nn.GRUCell(8, 3)),
         "RNNCell": With(stepped, nn.RNNCell(8, 3)),
@@ -507,7 +539,16 @@ def losses():
         ),
         "multi_margin_loss": lambda a, b, n: F.multi_margin_loss(a, n, **each),
     }
-    for name in ["mse", "l1", "smooth_l1", "huber", "soft_margin", "poisson_nll", "hinge_embedding", "multilabel_soft_margin"]:
+    for name in [
+        "mse",
+        "l1",
+        "smooth_l1",
+        "huber",
+        "soft_margin",
+        "poisson_nll",
+        "hinge_embedding",
+        "multilabel_soft_margin",
+    ]:
         rows[name] = lambda a, b, n, name=name: getattr(F, f"{name}_loss")(a, b.sign(), **each)
     return {name: row_losses(loss) for name, loss in rows.items()}
 

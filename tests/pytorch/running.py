@@ -10,7 +10,7 @@ from singa_py.graph.ids import extremes_of
 from singa_py.graph.plan.capture import capture
 from singa_py.kernels.runtime.program import Program
 from singa_py.pytorch.function import ModuleFunction
-from singa_py.pytorch.importer.writer import SampleInputs
+from singa_py.pytorch.importer.values.writer import SampleInputs
 
 
 class NamedInputs(SampleInputs):

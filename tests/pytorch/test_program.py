@@ -24,7 +24,10 @@ class Net(nn.Module):
         self.words, self.out = nn.Embedding(5, 4), nn.Linear(4, 5)
         self.out.weight = self.words.weight
         self.rare, self.unused = nn.Embedding(5, 4, sparse=True), nn.Linear(1, 1, bias=False)
-        self.norm, self.fixed = nn.BatchNorm1d(4, momentum=0.2), nn.BatchNorm1d(4, affine=False).eval()
+        self.norm, self.fixed = (
+            nn.BatchNorm1d(4, momentum=0.2),
+            nn.BatchNorm1d(4, affine=False).eval(),
+        )
         self.norm.bias.requires_grad = False
         self.register_buffer("places", torch.arange(6.0)[:, None], persistent=False)
 
@@ -36,7 +39,10 @@ class Net(nn.Module):
 
 def data(rows):
     generator = np.random.default_rng(rows)
-    return {"n": generator.integers(1, 5, (rows, 6)), "labels": generator.integers(5, size=(rows, 6))}
+    return {
+        "n": generator.integers(1, 5, (rows, 6)),
+        "labels": generator.integers(5, size=(rows, 6)),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +58,9 @@ def program(module):
 def test_it_says_what_becomes_of_each_tensor(program):
     assert {name: spec.kind for name, spec in program.tensors.items()} == {
         **dict.fromkeys(["words.weight", "out.bias", "norm.weight"], "dense"),
-        **dict.fromkeys(["norm.bias", "unused.weight", "fixed.running_mean", "fixed.running_var"], "frozen"),
+        **dict.fromkeys(
+            ["norm.bias", "unused.weight", "fixed.running_mean", "fixed.running_var"], "frozen"
+        ),
         **dict.fromkeys(["norm.running_mean", "norm.running_var"], "running"),
         **dict.fromkeys(["places", "fixed.num_batches_tracked"], "constant"),
         "rare.weight": "sparse",
@@ -62,12 +70,18 @@ def test_it_says_what_becomes_of_each_tensor(program):
     assert tensors["words.weight"].names == ("words.weight", "out.weight")
     assert (tensors["places"].names, tensors["norm.num_batches_tracked"].per_step) == ((), 1)
     assert tensors["norm.running_var"].momentum == 0.2
-    assert (program.output_shape, program.output_columns, program.crosses_examples) == ((6, 5), ("n",), True)
+    assert (program.output_shape, program.output_columns, program.crosses_examples) == (
+        (6, 5),
+        ("n",),
+        True,
+    )
 
 
 def test_it_is_a_static_model_with_a_row_for_each_layer(program):
     model = Model(ModuleFunction(program), True, 0, {}, NamedInputs(data(2)))
-    assert model.output_shape == (6, 5) and model.declarations.ties == {"out.weight": "words.weight"}
+    assert model.output_shape == (6, 5) and model.declarations.ties == {
+        "out.weight": "words.weight"
+    }
     kinds = {visit.name: visit.kind for visit in model.visits}
     assert list(kinds) == ["words", "rare", "norm", "fixed", "out"] and kinds["out"] == "Linear"
 
@@ -114,7 +128,9 @@ def test_a_damaged_program_is_refused(name, program):
     damage, words = DAMAGE[name]
     damage(stored := json.loads(encode(program)))
     with pytest.raises(ValueError, match=words):
-        Model(ModuleFunction(decode(json.dumps(stored).encode())), True, 0, {}, NamedInputs(data(2)))
+        Model(
+            ModuleFunction(decode(json.dumps(stored).encode())), True, 0, {}, NamedInputs(data(2))
+        )
 
 
 def ops_of(program):
@@ -125,8 +141,17 @@ def ops_of(program):
 @pytest.mark.parametrize(
     ("module", "expected"),
     [
-        (With(lambda w, x, n: (x.transpose(0, 1).reshape(-1, 8) @ w.T).relu().view(6, -1, 2), (2, 8)), "linear relu"),
-        (With(lambda f, x, n: f(x, x, x)[0], nn.MultiheadAttention(8, 2, 0.1, batch_first=True)), "linear attention linear"),
+        (
+            With(
+                lambda w, x, n: (x.transpose(0, 1).reshape(-1, 8) @ w.T).relu().view(6, -1, 2),
+                (2, 8),
+            ),
+            "linear relu",
+        ),
+        (
+            With(lambda f, x, n: f(x, x, x)[0], nn.MultiheadAttention(8, 2, 0.1, batch_first=True)),
+            "linear attention linear",
+        ),
         (With(lambda f, x, n: f(x.transpose(0, 1))[0][-1], nn.LSTM(8, 3)), "lstm slice reshape"),
     ],
 )
@@ -158,4 +183,6 @@ def test_a_loss_adds_up_over_grains_to_that_of_the_batch(name):
             total += cg.get_value(results["loss"]).sum()
             weight += cg.get_value(results["weight"]).sum() if "weight" in results else inputs.rows
     assert not program.crosses_examples
-    assert total / weight == pytest.approx(module(*map(torch.tensor, columns.values())).mean().item(), rel=1e-5)
+    assert total / weight == pytest.approx(
+        module(*map(torch.tensor, columns.values())).mean().item(), rel=1e-5
+    )

@@ -57,12 +57,14 @@ class Faulty(nn.Module):
 def test_all_problems_are_listed_at_once_with_their_lines():
     with open(__file__, encoding="utf-8") as file:
         lines = [line.partition("  # ")[2].strip() for line in file]
-    first, last = Faulty.helper.__code__.co_firstlineno, refusal.__code__.co_firstlineno + 40
+    first, last = Faulty.helper.__code__.co_firstlineno, Reversed.forward.__code__.co_firstlineno
     expected = {n: words for n, words in enumerate(lines, 1) if words and first < n <= last}
     error = refusal(Faulty(), extremes={"n": (0, 9)})
     found = {n: " ".join(str(x) for x in error.problems if x.place.line == n) for n in expected}
     assert len(expected) == 17
-    assert {n: text for n, text in found.items() if expected[n] not in text.partition("\n")[0]} == {}
+    assert {
+        n: text for n, text in found.items() if expected[n] not in text.partition("\n")[0]
+    } == {}
     assert [str(x) for x in error.problems if x.place.line not in expected] == []
     assert "test_refusals.py:" in str(error) and "x = x + x.lgamma()" in str(error)
 
@@ -106,23 +108,38 @@ CASES = {
     "a fixed batch": (With(lambda x, n: x.view(32, -1)), "for a batch of any size"),
     "another width": (nn.Linear(5, 2), "fails on input: float32 (3, 6, 4)"),
     "doubles": (nn.Linear(4, 2).double(), "Call .float()"),
-    "PyTorch's own layers": (nn.Sequential(nn.Unflatten(1, (1, 2, 3)), nn.Conv3d(1, 1, 1)), "the submodule 1 (Conv3d)"),
+    "PyTorch's own layers": (
+        nn.Sequential(nn.Unflatten(1, (1, 2, 3)), nn.Conv3d(1, 1, 1)),
+        "the submodule 1 (Conv3d)",
+    ),
     "packing": (With(packed, nn.GRU(4, 2)), "packed sequence"),
     "a shape, and more": (With(after_a_shape_from_values), "lgamma"),
     "a backward": (With(lambda w, x, n: Reversed.apply(x * w), (4,)), "backward of your own"),
     "a hook": (With(hooked, (4,)), "gradient of parts.0 differs"),
     "state": (Remembering(), "two calls of forward"),
     "Python's draws": (With(lambda x, n: x * (random.random() < 2)), "Python's or NumPy's random"),
-    "a changed weight": (With(lambda w, x, n: x * w.data.clamp_(0, 1), (4,)), "changes the parameter"),
+    "a changed weight": (
+        With(lambda w, x, n: x * w.data.clamp_(0, 1), (4,)),
+        "changes the parameter",
+    ),
     "max_norm": (With(lambda f, x, n: f(n), nn.Embedding(5, 2, max_norm=1)), "embedding_renorm"),
     "no rows": (With(lambda x, n: x.mean(0)), "no row for each example"),
     "only a number": (With(lambda x, n: x.mean()), "remove model.loss"),
 }
 LOSSES = {
     "a sum": (With(lambda w, x, n: (x * w).sum(), (4,)), "sum over the examples"),
-    "a sum and a penalty": (With(lambda w, x, n: (x * w).square().sum() + w.abs().sum(), (4,)), "sum over the examples"),
-    "several numbers": (With(lambda x, n: (x.mean(), x.square().mean())), "which result of forward"),
-    "broadcast targets": (With(lambda x, n: F.mse_loss(x[:, 0, :1], n[:, 0].float())), "(batch,) and (batch, 1)"),
+    "a sum and a penalty": (
+        With(lambda w, x, n: (x * w).square().sum() + w.abs().sum(), (4,)),
+        "sum over the examples",
+    ),
+    "several numbers": (
+        With(lambda x, n: (x.mean(), x.square().mean())),
+        "which result of forward",
+    ),
+    "broadcast targets": (
+        With(lambda x, n: F.mse_loss(x[:, 0, :1], n[:, 0].float())),
+        "(batch,) and (batch, 1)",
+    ),
 }
 
 

@@ -14,8 +14,6 @@ from tests.pytorch import rule_rows
 from tests.pytorch.rule_rows import GROUPS, Rows, sample_for
 from tests.pytorch.running import onnx_output, planned_output
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
 
 @functools.cache
 def imported(group):
@@ -40,11 +38,15 @@ def imported(group):
 def test_rows_agree_with_pytorch_in_a_plan_and_in_onnx(group):
     module, program, _ = imported(group)
     columns = sample_for(GROUPS[group], rows=7)
-    ours, exported = (run(program, state_of(module), columns) for run in (planned_output, onnx_output))
+    ours, exported = (
+        run(program, state_of(module), columns) for run in (planned_output, onnx_output)
+    )
     with torch.no_grad():
         parts = list(module.eval().parts(*map(torch.tensor, columns.values())))
     edges = np.cumsum([part.shape[1] for part in parts])[:-1]
-    for name, theirs, own, in_onnx in zip(group(), parts, np.hsplit(ours, edges), np.hsplit(exported, edges), strict=True):
+    for name, theirs, own, in_onnx in zip(
+        group(), parts, np.hsplit(ours, edges), np.hsplit(exported, edges), strict=True
+    ):
         if group is not rule_rows.noise:  # PyTorch draws in evaluation too
             np.testing.assert_allclose(own, theirs, rtol=3e-5, atol=1e-5, err_msg=name)
         np.testing.assert_allclose(in_onnx, own, rtol=1e-4, atol=1e-4, err_msg=f"{name} in ONNX")

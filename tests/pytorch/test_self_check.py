@@ -37,17 +37,35 @@ def wrong_slope(call, x):
 
 
 def attending(p):
-    return With(lambda f, x, n: F.scaled_dot_product_attention(*[heads(f(x))] * 3, dropout_p=p), after())
+    return With(
+        lambda f, x, n: F.scaled_dot_product_attention(*[heads(f(x))] * 3, dropout_p=p), after()
+    )
 
 
 PLANTED = {
-    "a value, by 0.05%": (after(nn.Tanh()), (RULES, "tanh", lambda call, x: x.map("tanh") * 1.0005), "output"),
-    "the other gelu": (after(nn.GELU()), changed_arguments("gelu", lambda x, _: (x, "tanh")), "output"),
+    "a value, by 0.05%": (
+        after(nn.Tanh()),
+        (RULES, "tanh", lambda call, x: x.map("tanh") * 1.0005),
+        "output",
+    ),
+    "the other gelu": (
+        after(nn.GELU()),
+        changed_arguments("gelu", lambda x, _: (x, "tanh")),
+        "output",
+    ),
     "a gradient alone": (after(nn.Tanh()), (RULES, "tanh", wrong_slope), "gradient of 0."),
-    "behind zeros": (after(nn.Tanh(), zeros(nn.Linear(8, 2))), (RULES, "tanh", wrong_slope), "gradient of 0."),
+    "behind zeros": (
+        after(nn.Tanh(), zeros(nn.Linear(8, 2))),
+        (RULES, "tanh", wrong_slope),
+        "gradient of 0.",
+    ),
     "of zeros": (zeros(after(nn.Tanh())), (RULES, "tanh", lambda call, x: x.map("sin")), "output"),
     "under dropout": (after(nn.Dropout(), nn.Tanh()), (RULES, "tanh", wrong_slope), "gradient"),
-    "dropout's rate": (after(nn.Dropout(0.3)), changed_arguments("dropout", lambda x, p, on: (x, 1 - p, on)), "in training"),
+    "dropout's rate": (
+        after(nn.Dropout(0.3)),
+        changed_arguments("dropout", lambda x, p, on: (x, 1 - p, on)),
+        "in training",
+    ),
     "attention's dropout": (
         attending(0.2),
         changed_arguments("scaled_dot_product_attention", lambda *a: (*a[:4], 0.0, *a[5:])),
@@ -55,7 +73,7 @@ PLANTED = {
     ),
     "dropout between LSTMs": (
         With(lambda f, x, n: f(x)[0], nn.LSTM(8, 3, 2, dropout=0.2, batch_first=True)),
-        changed_arguments("lstm.input", lambda *a: (*a[:5], 0.0, *a[6:])),
+        changed_arguments("lstm", lambda *a: (*a[:5], 0.0, *a[6:])),
         "in training",
     ),
     "noise": (
@@ -73,7 +91,11 @@ PLANTED = {
         changed_arguments("batch_norm", lambda *a: a if a[5] else (*a[:3], a[3] * 0, *a[4:])),
         "in evaluation",
     ),
-    "an instruction": (after(nn.Sigmoid()), (instructions.PURE_OPS, "sigmoid", instructions.PURE_OPS["hardsigmoid"]), "output"),
+    "an instruction": (
+        after(nn.Sigmoid()),
+        (instructions.PURE_OPS, "sigmoid", instructions.PURE_OPS["hardsigmoid"]),
+        "output",
+    ),
 }
 
 
@@ -89,15 +111,21 @@ def test_a_planted_error_is_refused(name, monkeypatch):
 
 def deep():
     """Batch norm without residual paths makes gradients, and so rounding, grow with each layer."""
-    return nn.Sequential(*(f for _ in range(25) for f in (nn.Linear(8, 8), nn.BatchNorm1d(6), nn.ReLU())))
+    return nn.Sequential(
+        *(f for _ in range(25) for f in (nn.Linear(8, 8), nn.BatchNorm1d(6), nn.ReLU()))
+    )
 
 
 SOUND = {
     "deep": deep,
     "cancelling": lambda: With(lambda f, x, n: F.layer_norm(f(x) + 1000, [8]), after()),
     "steep": lambda: With(lambda f, x, n: (f(x) * 3000).sin() + (f(x) * 300).softmax(1), after()),
-    "masked scores": lambda: With(lambda f, x, n: f(x).masked_fill(n[..., None] == 1, -torch.inf), after()),
-    "a root of a weight": lambda: With(lambda f, x, n: f(x) / (1e-6 - f.bias.detach().relu()).sqrt(), zeros(nn.Linear(8, 8))),
+    "masked scores": lambda: With(
+        lambda f, x, n: f(x).masked_fill(n[..., None] == 1, -torch.inf), after()
+    ),
+    "a root of a weight": lambda: With(
+        lambda f, x, n: f(x) / (1e-6 - f.bias.detach().relu()).sqrt(), zeros(nn.Linear(8, 8))
+    ),
 }
 
 
@@ -138,7 +166,9 @@ def test_the_module_is_left_as_it_was():
     assert (module.first.weight.grad == 1).all() and module.first.bias.grad is None
     assert [part.training for part in module.modules()] == [True, True, True, False]
     assert (module.seen, module.calls, "len" in globals()) == ([], 0, False)
-    assert torch.equal(torch.get_rng_state(), generator) and torch.backends.mha.get_fastpath_enabled()
+    assert (
+        torch.equal(torch.get_rng_state(), generator) and torch.backends.mha.get_fastpath_enabled()
+    )
 
 
 def test_the_check_is_on_the_given_examples(monkeypatch):

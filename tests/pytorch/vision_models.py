@@ -18,7 +18,9 @@ class BasicBlock(nn.Module):
         nn.init.zeros_(self.bn2.weight)
         self.downsample = None
         if stride != 1:
-            self.downsample = nn.Sequential(nn.Conv2d(inplanes, planes, 1, stride), nn.BatchNorm2d(planes))
+            self.downsample = nn.Sequential(
+                nn.Conv2d(inplanes, planes, 1, stride), nn.BatchNorm2d(planes)
+            )
 
     def forward(self, x):
         out = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
@@ -36,15 +38,21 @@ class MobileNetV3(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = self.unit(3, 4, 3, nn.Hardswish, stride=2)
-        self.expand = nn.Sequential(self.unit(4, 8, 1, nn.ReLU), self.unit(8, 8, 5, nn.Hardswish, groups=8))
+        self.expand = nn.Sequential(
+            self.unit(4, 8, 1, nn.ReLU), self.unit(8, 8, 5, nn.Hardswish, groups=8)
+        )
         self.fc1, self.fc2 = nn.Conv2d(8, 2, 1), nn.Conv2d(2, 8, 1)
         self.project = self.unit(8, 4, 1, nn.Identity)
-        self.classifier = nn.Sequential(nn.Linear(4, 8), nn.Hardswish(inplace=True), nn.Linear(8, 5))
+        self.classifier = nn.Sequential(
+            nn.Linear(4, 8), nn.Hardswish(inplace=True), nn.Linear(8, 5)
+        )
 
     @staticmethod
     def unit(cin, cout, k, activation, **options):
         conv = nn.Conv2d(cin, cout, k, padding=k // 2, bias=False, **options)
-        return nn.Sequential(conv, nn.BatchNorm2d(cout, eps=1e-3, momentum=0.01), activation(inplace=True))
+        return nn.Sequential(
+            conv, nn.BatchNorm2d(cout, eps=1e-3, momentum=0.01), activation(inplace=True)
+        )
 
     def forward(self, x):
         x = self.stem(x)
@@ -78,7 +86,11 @@ class DenseNet(nn.Module):
         super().__init__()
         self.first, self.layers = nn.Conv2d(3, 4, 3), nn.ModuleDict()
         for i in range(2):
-            parts = OrderedDict(norm=nn.BatchNorm2d(4 + 2 * i), relu=nn.ReLU(True), conv=nn.Conv2d(4 + 2 * i, 2, 3, padding=1))
+            parts = OrderedDict(
+                norm=nn.BatchNorm2d(4 + 2 * i),
+                relu=nn.ReLU(True),
+                conv=nn.Conv2d(4 + 2 * i, 2, 3, padding=1),
+            )
             self.layers[f"denselayer{i}"] = nn.Sequential(parts)
         self.classifier = nn.Linear(8 * 9, 5)
 
@@ -113,15 +125,23 @@ class ViT(nn.Module):
         self.proj = nn.Conv2d(3, dim, 4, 4)
         self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))
         self.pos_embed = nn.Parameter(torch.randn(1, 5, dim) * 0.02)
-        self.norm1, self.qkv, self.out = nn.LayerNorm(dim), nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
-        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 16), nn.GELU(), nn.Linear(16, dim))
+        self.norm1, self.qkv, self.out = (
+            nn.LayerNorm(dim),
+            nn.Linear(dim, 3 * dim),
+            nn.Linear(dim, dim),
+        )
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(dim), nn.Linear(dim, 16), nn.GELU(), nn.Linear(16, dim)
+        )
         self.head = nn.Linear(dim, 5)
 
     def forward(self, x):
         x = self.proj(x).flatten(2).transpose(1, 2)
         x = torch.cat((self.cls_token.expand(x.shape[0], -1, -1), x), dim=1) + self.pos_embed
         B, N, C = x.shape
-        q, k, v = self.qkv(self.norm1(x)).reshape(B, N, 3, 2, C // 2).permute(2, 0, 3, 1, 4).unbind(0)
+        q, k, v = (
+            self.qkv(self.norm1(x)).reshape(B, N, 3, 2, C // 2).permute(2, 0, 3, 1, 4).unbind(0)
+        )
         attn = ((q @ k.transpose(-2, -1)) * 0.5).softmax(dim=-1)
         x = x + self.out((attn @ v).transpose(1, 2).reshape(B, N, C))
         return self.head((x + self.mlp(x))[:, 0])
@@ -136,10 +156,16 @@ def window_partition(x, size):
 class SwinBlock(nn.Module):
     def __init__(self, dim=8):
         super().__init__()
-        self.embed, self.qkv, self.head = nn.Conv2d(3, dim, 2, 2), nn.Linear(dim, 3 * dim), nn.Linear(dim, 5)
+        self.embed, self.qkv, self.head = (
+            nn.Conv2d(3, dim, 2, 2),
+            nn.Linear(dim, 3 * dim),
+            nn.Linear(dim, 5),
+        )
         self.bias_table = nn.Parameter(torch.randn(9, 2) * 0.02)
         places = torch.cartesian_prod(torch.arange(2), torch.arange(2))
-        self.register_buffer("index", ((places[:, None] - places + 1) * torch.tensor([3, 1])).sum(-1))
+        self.register_buffer(
+            "index", ((places[:, None] - places + 1) * torch.tensor([3, 1])).sum(-1)
+        )
 
     def forward(self, x):
         x = self.embed(x).permute(0, 2, 3, 1)
@@ -153,7 +179,9 @@ class SwinBlock(nn.Module):
         B_, N, C = windows.shape
         qkv = self.qkv(windows).reshape(B_, N, 3, 2, C // 2).permute(2, 0, 3, 1, 4)
         attn = qkv[0] * 0.5 @ qkv[1].transpose(-2, -1)
-        attn = attn + self.bias_table[self.index.view(-1)].view(N, N, -1).permute(2, 0, 1).unsqueeze(0)
+        attn = attn + self.bias_table[self.index.view(-1)].view(N, N, -1).permute(
+            2, 0, 1
+        ).unsqueeze(0)
         attn = attn.view(B_ // 4, 4, 2, N, N) + mask.unsqueeze(1).unsqueeze(0)
         y = (attn.view(-1, 2, N, N).softmax(-1) @ qkv[2]).transpose(1, 2).reshape(B_, N, C)
         B = int(y.shape[0] / (4 * 4 / 2 / 2))
@@ -176,7 +204,10 @@ class Mixer(nn.Module):
 class ShuffleNet(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem, self.branch = nn.Conv2d(3, 8, 3, 2), nn.Sequential(nn.Conv2d(4, 4, 1, groups=2), nn.PReLU(4))
+        self.stem, self.branch = (
+            nn.Conv2d(3, 8, 3, 2),
+            nn.Sequential(nn.Conv2d(4, 4, 1, groups=2), nn.PReLU(4)),
+        )
         self.fc = nn.Linear(8 * 4, 5)
 
     def forward(self, x):
@@ -189,12 +220,20 @@ class ShuffleNet(nn.Module):
 
 def super_resolution():
     conv = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 6, 3, 2, 1, padding_mode="reflect"))
-    return nn.Sequential(conv, nn.InstanceNorm2d(6, affine=True), nn.LeakyReLU(0.2), nn.Conv2d(6, 12, 1), nn.PixelShuffle(2))
+    return nn.Sequential(
+        conv,
+        nn.InstanceNorm2d(6, affine=True),
+        nn.LeakyReLU(0.2),
+        nn.Conv2d(6, 12, 1),
+        nn.PixelShuffle(2),
+    )
 
 
 def discriminator():
     normed = nn.utils.parametrizations.spectral_norm
-    return nn.Sequential(normed(nn.Conv2d(3, 4, 4, 2, 1)), nn.ELU(), nn.Flatten(), normed(nn.Linear(64, 5)))
+    return nn.Sequential(
+        normed(nn.Conv2d(3, 4, 4, 2, 1)), nn.ELU(), nn.Flatten(), normed(nn.Linear(64, 5))
+    )
 
 
 class FrozenBackbone(nn.Module):
@@ -202,8 +241,14 @@ class FrozenBackbone(nn.Module):
         super().__init__()
         self.backbone = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU6()).eval()
         self.backbone.requires_grad_(False)
-        self.register_buffer("mean", torch.tensor([0.4, 0.5, 0.6]).view(1, 3, 1, 1), persistent=False)
-        self.p, self.fc, self.unused = nn.Parameter(torch.tensor(3.0)), nn.Linear(4, 5), nn.Linear(4, 2)
+        self.register_buffer(
+            "mean", torch.tensor([0.4, 0.5, 0.6]).view(1, 3, 1, 1), persistent=False
+        )
+        self.p, self.fc, self.unused = (
+            nn.Parameter(torch.tensor(3.0)),
+            nn.Linear(4, 5),
+            nn.Linear(4, 2),
+        )
 
     def forward(self, x):
         with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Rules for softmax and normalisation."""
+"""Rules for softmax, its loss and normalisation."""
 
 import math
 
@@ -10,6 +10,19 @@ from singa_py.export.rules.call import OpCall, Rule, each
 
 def _softmax(kind: str, b: Builder, call: OpCall) -> str:
     return b.add(kind, call.x, axis=call.op.axis + 1)
+
+
+def _cross_entropy(b: Builder, call: OpCall) -> str:
+    scores, labels = call.operands
+    classes, smoothing = scores.shape[-1], call.op.smoothing
+    labels = b.add("Unsqueeze", labels, [-1])
+    targets = b.add("Where", b.add("Equal", labels, range(classes)), 1 - smoothing, 0.0)
+    spread = b.add("Where", b.add("Less", labels, [0]), 0.0, smoothing / classes)
+    weights = Initializer(np.array(call.op.class_weights or 1, np.float32))
+    targets = b.add("Mul", b.add("Add", targets, spread), weights)
+    terms = b.add("Mul", targets, b.add("LogSoftmax", scores, axis=-1))
+    terms = b.add("Where", b.add("Equal", targets, 0.0), 0.0, terms)  # a score may be -inf
+    return b.reshape(b.add("Neg", b.add("ReduceSum", terms, [-1])), call.shape).name
 
 
 def _layer_norm(b: Builder, call: OpCall) -> str:
@@ -45,6 +58,7 @@ def _batch_norm(b: Builder, call: OpCall) -> str:
 
 RULES: dict[str, Rule] = {
     **each(_softmax, softmax="Softmax", log_softmax="LogSoftmax"),
+    "cross_entropy": _cross_entropy,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,

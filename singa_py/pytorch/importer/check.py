@@ -19,24 +19,20 @@ from singa_py import graph
 from singa_py.graph.computation import separate_graph
 from singa_py.pytorch.function import ModuleFunction
 from singa_py.pytorch.importer import problems
-from singa_py.pytorch.importer.calling import (
+from singa_py.pytorch.importer.problems import ImportRefused, Place, Problem
+from singa_py.pytorch.importer.routines import CapturedCall, TranslatedMode
+from singa_py.pytorch.importer.supplied_noise import SuppliedNoise, drawn
+from singa_py.pytorch.importer.tracing.calling import (
     borrowed,
     call_module,
     named_tensors,
     results_in,
     state_of,
 )
-from singa_py.pytorch.importer.layout import example_shape, per_example
-from singa_py.pytorch.importer.problems import ImportRefused, Place, Problem
-from singa_py.pytorch.importer.supplied_noise import SuppliedNoise, drawn
-from singa_py.pytorch.importer.tensors import LazyTensor
-from singa_py.pytorch.importer.writer import Draw, SampleInputs
+from singa_py.pytorch.importer.values.batch_sums import SUMMED_LOSS
+from singa_py.pytorch.importer.values.layout import example_shape, per_example
+from singa_py.pytorch.importer.values.writer import SampleInputs
 from singa_py.pytorch.program import ModuleProgram
-
-SUMMED_LOSS = (
-    "the loss is a sum over the examples, but a step takes their mean",
-    'Divide it by x.size(0), or use reduction="mean"',
-)
 
 _TOLERANCE = 2e-5
 """Of an array's Euclidean norm, for a well conditioned model."""
@@ -66,12 +62,10 @@ class Comparison:
     module: torch.nn.Module
     program: ModuleProgram
     inputs: SampleInputs
-    calls: Sequence[tuple[Mapping[str, str], Sequence[str]]]
-    """The columns and the wanted results of the call in training, and of those in evaluation."""
-    draws: Sequence[Draw]
-    outputs: tuple[LazyTensor | None, LazyTensor | None]
-    """For where the batch lies in the output of training, and in that of evaluation."""
-    first_uses: Mapping[str, Place]
+    calls: Sequence[CapturedCall]
+    """That of training, and then those of evaluation."""
+    training: TranslatedMode
+    evaluation: TranslatedMode
 
     def run(self) -> None:
         self._home, self._function = (
@@ -79,7 +73,7 @@ class Comparison:
             ModuleFunction(self.program),
         )
         self._custom_backwards: list[Place] = []
-        self._noise = drawn(self.draws, self.inputs)
+        self._noise = drawn(self.training.draws, self.inputs)
         state = state_of(self.module)
         declared = {name: state[name] for name, x in self.program.tensors.items() if x.is_declared}
         try:
@@ -194,12 +188,12 @@ class Comparison:
     ) -> dict[str, torch.Tensor]:
         """The module's loss, and its output with the examples first."""
         results = {}
-        for bound, wanted in self.calls[:1] if training else self.calls[1:]:
+        for _, bound, wanted in self.calls[:1] if training else self.calls[1:]:
             given = {name: torch.tensor(columns[column]) for name, column in bound.items()}
             with SuppliedNoise(self._noise if training else None):
                 returned = results_in(call_module(self.module, given), "loss" in wanted)
             results |= {name: x for name, x in returned.items() if name in wanted}
-        if like := self.outputs[not training]:
+        if like := (self.training if training else self.evaluation).output:
             before = np.prod([per_example(n) for n in like.shape[: like.batch_axis]], dtype=int)
             rows = len(next(iter(columns.values())))
             by_example = results["output"].reshape(before * like.lead, rows, -1).transpose(0, 1)
@@ -278,7 +272,9 @@ class Comparison:
             )
         cure = "Remove any hook that changes gradients, or code that acts otherwise when traced"
         return Problem(
-            self.first_uses.get(name, self._home), what, f"{cure}. If there is none, report this"
+            self.training.first_uses().get(name, self._home),
+            what,
+            f"{cure}. If there is none, report this",
         )
 
 

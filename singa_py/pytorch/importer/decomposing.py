@@ -9,6 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from singa_py.pytorch.importer.rules.table import FORMULAS
+from singa_py.pytorch.importer.tracing.free_batch import NAMESPACE
 
 _FUNCTIONAL_NAMES = {"normal_": "normal_functional"}
 
@@ -24,7 +25,7 @@ class TracedCall(NamedTuple):
 
 def name_of(op: Any) -> str:
     name = str(op.overloadpacket.__name__)
-    return name if op.namespace == "aten" else f"{op.namespace}.{name}"
+    return name if op.namespace in ("aten", NAMESPACE) else f"{op.namespace}.{name}"
 
 
 def entry_for(table: dict[str, Any], op: Any) -> Any:

@@ -10,15 +10,15 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from singa_py.pytorch.importer.aliases import Binding, Held, Unknown
-from singa_py.pytorch.importer.capture import USE_WHERE, Captured
 from singa_py.pytorch.importer.decomposing import TracedCall, name_of
-from singa_py.pytorch.importer.layout import BATCH
 from singa_py.pytorch.importer.problems import Place, Problem
 from singa_py.pytorch.importer.sizes import Sizes
-from singa_py.pytorch.importer.tensors import LazyTensor
+from singa_py.pytorch.importer.tracing.capture import USE_WHERE, Captured
 from singa_py.pytorch.importer.translator import Translator, tensors_in
-from singa_py.pytorch.importer.writer import Writer
+from singa_py.pytorch.importer.values.aliases import Binding, Held, Unknown
+from singa_py.pytorch.importer.values.layout import BATCH
+from singa_py.pytorch.importer.values.tensors import LazyTensor
+from singa_py.pytorch.importer.values.writer import Writer
 
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 """The ops that run a part of the graph under a setting, and the position of that part."""

@@ -43,7 +43,7 @@ def is_users(file: str) -> bool:
 def current_place() -> Place | None:
     """The innermost line of the user's that is running inside the importer's call of the module."""
     frame: Any = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__") != f"{__package__}.calling":
+    while frame and frame.f_globals.get("__name__") != f"{__package__}.tracing.calling":
         if is_users(frame.f_code.co_filename):
             return Place(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
@@ -91,6 +91,19 @@ class Unsupported(Exception):
     def __init__(self, what: str, cure: str = "Write it with other ops") -> None:
         super().__init__(what)
         self.what, self.cure = what, cure
+
+
+def inexact(largest: int) -> tuple[str, str]:
+    what = f"its whole numbers may pass {largest:,}, beyond which they are not exact"
+    return what, "Compute them in the data, as a column of their own"
+
+
+class ShapeFromValues(Unsupported):
+    def __init__(self) -> None:
+        super().__init__(
+            "the shape of this result depends on a tensor's values",
+            "Keep the whole shape, and multiply by a mask or use torch.where",
+        )
 
 
 class MixesExamples(Unsupported):

@@ -6,19 +6,17 @@ from typing import Any
 import torch
 
 from singa_py.graph.op import Shape
-from singa_py.pytorch.importer.layout import BATCH, has_batch
-from singa_py.pytorch.importer.problems import MixesExamples, Place, Problem, Unsupported, is_users
+from singa_py.pytorch.importer.problems import (
+    MixesExamples,
+    Place,
+    Problem,
+    ShapeFromValues,
+    is_users,
+)
+from singa_py.pytorch.importer.values.layout import BATCH, has_batch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PROBES = (*range(2, 66), 128, 256, 1000, 1024, BATCH)
-
-
-class ShapeFromValues(Unsupported):
-    def __init__(self) -> None:
-        super().__init__(
-            "the shape of this result depends on a tensor's values",
-            "Keep the whole shape, and multiply by a mask or use torch.where",
-        )
 
 
 class Sizes:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from msgspec.structs import replace
 
-from singa_py.pytorch.importer.aliases import Binding, Unknown
-from singa_py.pytorch.importer.batch_sums import taken
-from singa_py.pytorch.importer.calling import as_array, borrowed, named_tensors
-from singa_py.pytorch.importer.capture import Captured
 from singa_py.pytorch.importer.decomposing import name_of
 from singa_py.pytorch.importer.exported import call_of, is_op, op_nodes, tensor_nodes
 from singa_py.pytorch.importer.problems import Problem
-from singa_py.pytorch.importer.tensors import LazyTensor, constant
+from singa_py.pytorch.importer.tracing.calling import as_array, borrowed, named_tensors
+from singa_py.pytorch.importer.tracing.capture import Captured
 from singa_py.pytorch.importer.translator import storage_of, tensors_in, written_by
-from singa_py.pytorch.importer.writer import Emitted, Writer, ancestors
+from singa_py.pytorch.importer.values.aliases import Binding, Unknown
+from singa_py.pytorch.importer.values.batch_sums import taken
+from singa_py.pytorch.importer.values.tensors import LazyTensor, constant
+from singa_py.pytorch.importer.values.writer import Emitted, Writer, ancestors
 from singa_py.pytorch.program import TensorKind, TensorSpec
 
 

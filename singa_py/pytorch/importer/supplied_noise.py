@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from singa_py.graph import Dim
 from singa_py.graph.computation import separate_graph
 from singa_py.pytorch.importer.decomposing import as_copy, entry_for, name_of
-from singa_py.pytorch.importer.layout import has_batch, per_example
 from singa_py.pytorch.importer.rules.table import FORMULAS
-from singa_py.pytorch.importer.writer import Draw, SampleInputs
+from singa_py.pytorch.importer.values.layout import has_batch, per_example
+from singa_py.pytorch.importer.values.writer import Draw, SampleInputs
 from singa_py.pytorch.instructions import Interpreter
 
 

@@ -71,7 +71,9 @@ def page() -> str:
         title = (family.__doc__ or "").partition("\n")[0]
         parts += [f"### {title}\n", _paragraph(_listed(sorted(by_limit.pop("", ()))))]
         if by_limit:
-            rows = [f"| {_listed(sorted(names))} | {limit} |\n" for limit, names in by_limit.items()]
+            rows = [
+                f"| {_listed(sorted(names))} | {limit} |\n" for limit, names in by_limit.items()
+            ]
             parts.append("".join(["| Op | Limit |\n|---|---|\n", *rows]))
     return "\n".join(part for part in parts if part.strip())
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +11,24 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from singa_py.graph.op import Dim
-from singa_py.pytorch.importer import batch_sums, decomposing, folding
-from singa_py.pytorch.importer.aliases import Binding, Held, Unknown
-from singa_py.pytorch.importer.calling import as_array
+from singa_py.pytorch.importer import decomposing
 from singa_py.pytorch.importer.decomposing import TracedCall, entry_for, name_of
-from singa_py.pytorch.importer.layout import BATCH, example_shape, has_batch
-from singa_py.pytorch.importer.problems import MixesExamples, Problem, Unsupported
+from singa_py.pytorch.importer.problems import (
+    MixesExamples,
+    Problem,
+    ShapeFromValues,
+    Unsupported,
+    inexact,
+)
 from singa_py.pytorch.importer.rules import RULES, attention
 from singa_py.pytorch.importer.rules.table import READS_ONLY_SHAPE, AtenCall
-from singa_py.pytorch.importer.sizes import SYMBOLIC, ShapeFromValues, Sizes
-from singa_py.pytorch.importer.tensors import LazyTensor, common_lead, constant
-from singa_py.pytorch.importer.writer import LARGEST_WHOLE, Writer
+from singa_py.pytorch.importer.sizes import SYMBOLIC, Sizes
+from singa_py.pytorch.importer.tracing.calling import as_array
+from singa_py.pytorch.importer.values import batch_sums, folding
+from singa_py.pytorch.importer.values.aliases import Binding, Held, Unknown
+from singa_py.pytorch.importer.values.layout import BATCH, example_shape, has_batch
+from singa_py.pytorch.importer.values.tensors import LazyTensor, common_lead, constant
+from singa_py.pytorch.importer.values.writer import LARGEST_WHOLE, Writer
 
 _TYPES = (torch.float32, torch.bool, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _UNREAD_ARGUMENTS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -81,9 +88,9 @@ class Translator:
     def translate(self, call: TracedCall, unused: Collection[int] = ()) -> None:
         """Bind the call's results. `unused` are the positions of those that nothing reads."""
         name = name_of(call.op)
-        if not tensors_in(call.result) and name not in ("item", "_local_scalar_dense"):
-            if not call.op._schema.is_mutable or not tensors_in(call.args):
-                return  # a size, or an assertion
+        gives_values = tensors_in(call.result) or name in ("item", "_local_scalar_dense")
+        if not gives_values and not written_by(call):
+            return  # a size, or an assertion
         self._open.append(name)
         try:
             self._translate(call, name, unused)
@@ -190,6 +197,9 @@ class Translator:
             )
             return list(returned) if isinstance(returned, (list, tuple)) else [returned]
 
+        def result_of(position: int, first: LazyTensor) -> Any:
+            return results_of(first)[position]
+
         results = results_of(args[0])
         if results[0] is NotImplemented:
             return False
@@ -205,7 +215,7 @@ class Translator:
                 self.binding(call.args[0]).write(result)
                 self.bind(fake, self.binding(call.args[0]))
             elif is_view:
-                derive: Callable[[LazyTensor], LazyTensor] = lambda x, i=i: results_of(x)[i]  # type: ignore[misc] # noqa: E731
+                derive = functools.partial(result_of, i)
                 self.bind(fake, Binding(result, self.binding(call.args[0]), derive))
             else:
                 self.bind(fake, Binding(result))
@@ -222,8 +232,7 @@ class Translator:
         if not fake.dtype.is_floating_point and fake.dtype != torch.bool and source.op != "input":
             largest = min(LARGEST_WHOLE, torch.iinfo(fake.dtype).max)
             if source.bound > largest and source.array is None and not source.problem:
-                what = f"its whole numbers may pass {largest:,}, beyond which they are not exact"
-                source.problem = self.writer.problem(Unsupported(what, "Compute them in the data"))
+                source.problem = Problem(self.writer.place, *inexact(largest))
         return result if self.keeps_gradients else result.detach()
 
     def _decompose(self, call: TracedCall) -> None:

@@ -3,14 +3,27 @@
 Each is (name, shapes, ours, theirs), for a batch of `n`.
 """
 
+import numpy as np
+
 from singa_py import graph as g
+from singa_py.graph.ops.pointwise import activations
+from singa_py.graph.ops.shape.computed_ids import add_at
 
 
 def function_row(n, name, *settings):
     def theirs(t, x):
         return (getattr(t.nn.functional, name, None) or getattr(t, name))(x * 4, *settings)
 
-    return f"{name} {settings}", [(n, 19)], lambda x: getattr(g, name)(x * 4, *settings), theirs
+    ours = getattr(activations, name)
+    return f"{name} {settings}", [(n, 19)], lambda x: ours(x * 4, *settings), theirs
+
+
+def add_at_row(n):
+    def theirs(t, x, ids):
+        return x.new_zeros(n, 2, 3, 5).scatter_add(2, ids[:, None, :, None].expand_as(x), x)
+
+    ids = np.random.default_rng(0).integers(3, size=(n, 4))
+    return "add_at", [(n, 2, 4, 5), ids], lambda x, ids: add_at(x, ids, 3), theirs
 
 
 def cumsum_row(n, shape, axis):
@@ -64,6 +77,9 @@ def everyday_rows(n):
     return [
         *(function_row(n, name) for name in ("silu", "sin", "cos", "erf")),
         *(function_row(n, name) for name in ("leaky_relu", "elu", "softplus")),
+        *(function_row(n, name) for name in ("hardswish", "hardsigmoid")),
+        ("floor", [(n, 19)], lambda x: x * activations.floor(x), lambda t, x: x * x.floor()),
+        add_at_row(n),
         function_row(n, "leaky_relu", -0.3),
         function_row(n, "elu", 1.7),
         function_row(n, "softplus", 5.0),

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from singa_py.graph.ops.axes import broadcast_shapes
-from singa_py.pytorch.importer import layout
-from singa_py.pytorch.importer.layout import has_batch, per_example
 from singa_py.pytorch.importer.problems import MixesExamples
 from singa_py.pytorch.importer.rules.table import AtenCall, rule
-from singa_py.pytorch.importer.tensors import LazyTensor, common_lead, constant
-from singa_py.pytorch.importer.writer import Draw, Emitted
+from singa_py.pytorch.importer.values import layout
+from singa_py.pytorch.importer.values.layout import has_batch, per_example
+from singa_py.pytorch.importer.values.tensors import LazyTensor, common_lead, constant
+from singa_py.pytorch.importer.values.writer import Draw, Emitted
 
 _FEWEST_QUERIES = 4  # the kernel takes a block of queries at a time
 _AS_GOOD_AS_INFINITE = -1e9
@@ -207,7 +207,9 @@ def follow(name: str, args: Sequence[Any], result: Any) -> None:
     if name in ("matmul", "bmm") and min(args[0].ndim, args[1].ndim) >= 2:
         if min(times) >= _FEWEST_QUERIES and not any(map(has_batch, times)):
             queries, scale = _unscaled(args[0])
-            result.source.pattern = _Scores(_by_head(queries, leading), _by_head(args[1].mT, leading), scale)
+            result.source.pattern = _Scores(
+                _by_head(queries, leading), _by_head(args[1].mT, leading), scale
+            )
         return
     if name in ("add", "mul") and not _scores_in(args[0]):
         args = [args[1], args[0], *args[2:]]

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from singa_py.pytorch.importer.layout import has_batch, per_example
 from singa_py.pytorch.importer.problems import MixesExamples, Unsupported
 from singa_py.pytorch.importer.rules.indexing import gathered, indexed
 from singa_py.pytorch.importer.rules.reductions import first_position, largest
 from singa_py.pytorch.importer.rules.shapes import padded
 from singa_py.pytorch.importer.rules.table import AtenCall, rule
-from singa_py.pytorch.importer.tensors import LazyTensor, constant
-from singa_py.pytorch.importer.writer import Emitted
+from singa_py.pytorch.importer.values.layout import has_batch, per_example
+from singa_py.pytorch.importer.values.tensors import LazyTensor, constant
+from singa_py.pytorch.importer.values.writer import Emitted
 
 
 def _per_axis(sizes: Sequence[int], axes: int) -> list[int]:
@@ -35,8 +35,7 @@ def each_in_example(
     if count == 1:
         return function(0, x.dense(shape))
     items = x.dense([count, *shape])
-    parts = [items.then("slice", axis=0, start=i, stop=i + 1, step=1) for i in range(count)]
-    results = [function(i, part.reshaped(shape)) for i, part in enumerate(parts)]
+    results = [function(i, items.sliced(0, i, i + 1).reshaped(shape)) for i in range(count)]
     return x.writer.emit("concat", *results, axis=0)
 
 

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from singa_py.graph.op import Shape
-from singa_py.pytorch.importer.folding import is_constant, values_of
-from singa_py.pytorch.importer.layout import BATCH, Factor, has_batch, per_example
-from singa_py.pytorch.importer.problems import MixesExamples, Unsupported
+from singa_py.pytorch.importer.problems import MixesExamples, ShapeFromValues, Unsupported
 from singa_py.pytorch.importer.rules.shapes import example_numbers, positions_along
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
-from singa_py.pytorch.importer.sizes import ShapeFromValues
-from singa_py.pytorch.importer.tensors import (
+from singa_py.pytorch.importer.values.folding import is_constant, values_of
+from singa_py.pytorch.importer.values.layout import BATCH, Factor, has_batch, per_example
+from singa_py.pytorch.importer.values.tensors import (
     LazyTensor,
     Operand,
     common_lead,
@@ -23,7 +22,7 @@ from singa_py.pytorch.importer.tensors import (
     total,
     where,
 )
-from singa_py.pytorch.importer.writer import LARGEST_WHOLE, Emitted
+from singa_py.pytorch.importer.values.writer import LARGEST_WHOLE, Emitted
 
 Indices = Sequence[LazyTensor | None]
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from singa_py.graph.ops.nn.losses import IGNORED
-from singa_py.pytorch.importer.batch_sums import MEAN, sum_over
-from singa_py.pytorch.importer.folding import is_constant, values_of
-from singa_py.pytorch.importer.layout import per_example
 from singa_py.pytorch.importer.rules.indexing import gathered, indexed
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
-from singa_py.pytorch.importer.tensors import Divisor, LazyTensor, common_lead, where
-from singa_py.pytorch.importer.writer import Emitted
+from singa_py.pytorch.importer.values.batch_sums import MEAN, sum_over
+from singa_py.pytorch.importer.values.folding import is_constant, values_of
+from singa_py.pytorch.importer.values.layout import per_example
+from singa_py.pytorch.importer.values.tensors import Divisor, LazyTensor, common_lead, where
+from singa_py.pytorch.importer.values.writer import Emitted
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from singa_py.graph.op import Shape
-from singa_py.pytorch.importer.layout import example_shape, has_batch
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
-from singa_py.pytorch.importer.tensors import LazyTensor, Operand, constant
-from singa_py.pytorch.importer.writer import Draw, Emitted, Writer
+from singa_py.pytorch.importer.values.layout import example_shape, has_batch
+from singa_py.pytorch.importer.values.tensors import LazyTensor, Operand, constant
+from singa_py.pytorch.importer.values.writer import Draw, Emitted, Writer
 
 
 def dropped(x: LazyTensor, p: float) -> LazyTensor:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from singa_py.graph.ops.nn.norms import RMS_EPS
-from singa_py.pytorch.importer.layout import has_batch, per_example
 from singa_py.pytorch.importer.problems import MixesExamples, Unsupported
 from singa_py.pytorch.importer.rules.images import weights_of
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
-from singa_py.pytorch.importer.tensors import LazyTensor
+from singa_py.pytorch.importer.values.layout import has_batch, per_example
+from singa_py.pytorch.importer.values.tensors import LazyTensor
 
 Weight = LazyTensor | None
 

@@ -8,7 +8,7 @@ import torch
 
 from singa_py.pytorch.importer.rules.shapes import truncated
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
-from singa_py.pytorch.importer.tensors import LazyTensor, Operand, constant, pointwise, where
+from singa_py.pytorch.importer.values.tensors import LazyTensor, Operand, constant, pointwise, where
 
 
 def _as_tensor(call: AtenCall, x: Operand) -> LazyTensor:

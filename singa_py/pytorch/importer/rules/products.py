@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from singa_py.graph.ops.axes import broadcast_shapes
-from singa_py.pytorch.importer.layout import has_batch, per_example
 from singa_py.pytorch.importer.problems import MixesExamples
 from singa_py.pytorch.importer.rules import attention
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
-from singa_py.pytorch.importer.tensors import LazyTensor, common_lead, compact_shape
+from singa_py.pytorch.importer.values.layout import has_batch, per_example
+from singa_py.pytorch.importer.values.tensors import LazyTensor, common_lead, compact_shape
 
 
 def _is_one_matrix(x: LazyTensor) -> bool:

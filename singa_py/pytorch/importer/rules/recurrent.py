@@ -1,77 +1,89 @@
 """Recurrent layers"""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch._decomp import decomposition_table
-
-from singa_py.pytorch.importer.layout import has_batch, per_example
 from singa_py.pytorch.importer.problems import MixesExamples
 from singa_py.pytorch.importer.rules.images import each_in_example, weights_of
 from singa_py.pytorch.importer.rules.noise import dropped
-from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
-from singa_py.pytorch.importer.tensors import LazyTensor, common_lead, concat, stack
-from singa_py.pytorch.importer.writer import Emitted
+from singa_py.pytorch.importer.rules.products import matmul
+from singa_py.pytorch.importer.rules.table import AtenCall, rule
+from singa_py.pytorch.importer.values.layout import has_batch, per_example
+from singa_py.pytorch.importer.values.tensors import LazyTensor, common_lead, concat, stack
+from singa_py.pytorch.importer.values.writer import Emitted
+
+Tensors = Sequence[LazyTensor]
+Outcome = tuple[LazyTensor, list[LazyTensor]]
+"""The states (sequences, time, units), and the final state and perhaps the final cell."""
 
 
-def _direction(
-    op: str, x: LazyTensor, weights: list[Any], initial: list[LazyTensor], **settings: bool
-) -> LazyTensor:
-    """One direction of one layer, from (sequences, time, features)."""
-    lead, count = common_lead([x, *initial]), per_example(x.shape[0])
+def _fused(
+    op: str, x: LazyTensor, weights: Tensors, initial: Tensors, reverse: bool, with_cells: bool
+) -> Outcome:
+    lead, count, units = common_lead([x, *initial]), per_example(x.shape[0]), initial[0].shape[1]
+    stored = [*weights_of(*weights), None, None][:4]
+    settings = {"reverse": reverse} | ({"with_cells": True} if with_cells else {})
 
     def run(number: int, sequence: Emitted) -> Emitted:
-        states = [
-            None
-            if y.number == 0
-            else LazyTensor.over(y.dense(), [count, y.shape[1]]).select(0, number).dense()
-            for y in initial
-        ]
-        return sequence.then(op, *weights, *states, **settings)
+        rows = [None if y.number == 0 else y.dense([count, units]) for y in initial]
+        own = [y and y.sliced(0, number, number + 1).reshaped([units]) for y in rows]
+        return sequence.then(op, *stored, *own, **settings)
 
     result = each_in_example(x, 2, run)
-    return LazyTensor.over(result, [*x.shape[:2], result.shape[-1]], lead)
+    states = LazyTensor.over(result, [*x.shape[:2], result.shape[-1]], lead)
+    last = states.select(1, 0 if reverse else -1)
+    finals = [last.slice(1, start, start + units) for start in range(0, last.shape[1], units)]
+    return states.slice(2, 0, units), finals
 
 
-@rule("lstm.input gru.input")
+def _step_by_step(
+    op: str, x: LazyTensor, weights: Tensors, initial: Tensors, reverse: bool
+) -> Outcome:
+    """For a plain RNN and an LSTM with a projection, which have no op of their own."""
+    biases = weights[2] + weights[3] if len(weights) > 3 else None
+    sums, (state, *cell), states = matmul(x, weights[0].mT, biases), initial, []
+    for time in range(x.shape[1])[:: -1 if reverse else 1]:
+        gates = sums.select(1, time) + matmul(state, weights[1].mT)
+        if op == "lstm":
+            i, f, g, o = (gates.unflatten(1, 4, -1).select(1, n) for n in range(4))
+            cell = [f.map("sigmoid") * cell[0] + i.map("sigmoid") * g.map("tanh")]
+            state = matmul(o.map("sigmoid") * cell[0].map("tanh"), weights[-1].mT)
+        else:
+            state = gates.map(op.removeprefix("rnn_"))
+        states.append(state)
+    return stack(states[:: -1 if reverse else 1], 1), [state, *cell]
+
+
 def _recurrent(
-    call: AtenCall, x: LazyTensor, first: Any, tensors: list[LazyTensor], *options: Any
+    op: str, call: AtenCall, x: LazyTensor, first: Any, tensors: Tensors, *options: Any
 ) -> Any:
-    """Of padded, not packed, sequences."""
-    has_biases, layers, p, training, bidirectional, batch_first = options
-    op, initial = ("lstm", first) if isinstance(first, list) else ("gru", [first])
-    directions, units, each = 1 + bidirectional, initial[-1].shape[-1], 2 + 2 * has_biases
+    _, layers, p, training, bidirectional, batch_first = options
+    initial, directions = first if op == "lstm" else [first], 1 + bidirectional
+    each = len(tensors) // (layers * directions)
     x = x if batch_first else x.permute(1, 0, 2)
     if any(map(has_batch, x.shape[1:])):
-        raise MixesExamples(
-            "takes them for the steps of a sequence", "Check the layer's batch_first"
-        )
-    if len(tensors) != each * layers * directions:
-        return NotImplemented  # it has projections
-    with_cells = op == "lstm" and 2 not in call.unused
-    settings = {"with_cells": True} if with_cells else {}
-    finals: list[LazyTensor] = []
+        raise MixesExamples("takes them for a sequence's steps", "Check the layer's batch_first")
+    run = functools.partial(_step_by_step, op)
+    if op in ("lstm", "gru") and each in (2, 4):
+        run = functools.partial(_fused, op, with_cells=op == "lstm" and 2 not in call.unused)
+    finals = []
     for layer in range(layers):
         if layer and training:
-            x = dropped(x.permute(1, 0, 2), p).permute(1, 0, 2)
+            x = dropped(x.permute(1, 0, 2), p).permute(1, 0, 2)  # PyTorch draws with time first
         outputs = []
         for number in range(layer * directions, (layer + 1) * directions):
-            weights = [*weights_of(*tensors[number * each : (number + 1) * each]), None, None][:4]
-            reverse, own = number > layer * directions, [y.select(0, number) for y in initial]
-            states = _direction(op, x, weights, own, reverse=reverse, **settings)
-            finals.append(states.select(1, 0 if reverse else -1))
-            outputs.append(states.slice(2, 0, units))
+            weights = tensors[number * each : (number + 1) * each]
+            states, final = run(
+                x, weights, [y.select(0, number) for y in initial], number > layer * directions
+            )
+            outputs.append(states)
+            finals.append(final)
         x = concat(outputs, 2)
-    final = stack(finals, 0)
-    results = [x if batch_first else x.permute(1, 0, 2), final.slice(2, 0, units)]
-    return [*results, final.slice(2, units, None) if with_cells else None][: len(call.results)]
+    results = [x if batch_first else x.permute(1, 0, 2)]
+    results += [stack(parts, 0) for parts in zip(*finals, strict=True)]
+    return [*results, None][: len(call.results)]
 
 
-def _step_by_step(name: str) -> None:
-    """PyTorch's usual form of these ops is for one kind of device. Its table has a plain one."""
-    plain = decomposition_table[getattr(torch.ops.aten, name).input]
-    formula(f"{name}.input")(lambda *arguments: plain(*arguments))
-
-
-for _name in ("lstm", "rnn_tanh", "rnn_relu"):
-    _step_by_step(_name)
+for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+    rule(_name)(lambda call, *arguments, op=_name: _recurrent(op, call, *arguments))

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from singa_py.pytorch.importer.batch_sums import sum_over, taken
-from singa_py.pytorch.importer.layout import BATCH, has_batch, per_example
 from singa_py.pytorch.importer.problems import Unsupported
 from singa_py.pytorch.importer.rules.indexing import gathered
 from singa_py.pytorch.importer.rules.shapes import padded, positions_along
 from singa_py.pytorch.importer.rules.table import AtenCall, rule
-from singa_py.pytorch.importer.tensors import LazyTensor, concat, total, where
+from singa_py.pytorch.importer.values.batch_sums import sum_over, taken
+from singa_py.pytorch.importer.values.layout import BATCH, has_batch, per_example
+from singa_py.pytorch.importer.values.tensors import LazyTensor, concat, total, where
 
 Axes = Sequence[int] | int | None
 _MOST_SORTED = 256
@@ -141,8 +141,8 @@ def along(x: LazyTensor, op: str, axis: int) -> LazyTensor:
     return x.like(x.dense().then(op, axis=own))
 
 
-for _names in ("softmax _softmax", "log_softmax _log_softmax", "cumsum"):
-    rule(_names)(lambda call, x, axis, *_, op=_names.split()[0]: along(x, op, axis))
+for _op, _names in {"softmax": "_softmax", "log_softmax": "_log_softmax", "cumsum": ""}.items():
+    rule(f"{_op} {_names}")(lambda call, x, axis, *_, op=_op: along(x, op, axis))
 
 
 def _running_product(x: LazyTensor, axis: int) -> LazyTensor:

@@ -7,12 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from singa_py.pytorch.importer import tensors
-from singa_py.pytorch.importer.layout import BATCH, has_batch, per_example
 from singa_py.pytorch.importer.problems import MixesExamples, Unsupported
 from singa_py.pytorch.importer.rules.table import AtenCall, rule
-from singa_py.pytorch.importer.tensors import LazyTensor, common_lead, concat, constant, where
-from singa_py.pytorch.importer.writer import Emitted, Writer
+from singa_py.pytorch.importer.values import tensors
+from singa_py.pytorch.importer.values.layout import BATCH, has_batch, per_example
+from singa_py.pytorch.importer.values.tensors import (
+    LazyTensor,
+    common_lead,
+    concat,
+    constant,
+    where,
+)
+from singa_py.pytorch.importer.values.writer import Emitted, Writer
 
 _WHOLE_FROM_FLOAT = 2.0**20
 """Stands for the size of whole numbers that come from floats, which is not known."""

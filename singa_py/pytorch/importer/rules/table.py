@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from singa_py.graph.op import Shape
-from singa_py.pytorch.importer.writer import Writer
+from singa_py.pytorch.importer.values.writer import Writer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -65,5 +65,30 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     return input.expand(shape).gather(dim, indices)
 
 
-TRACEABLE: dict[str, Callable[..., Any]] = {"take_along_dim": _take_along_dim}
-"""PyTorch's own forms of these would fix the batch size."""
+def _recurrent_shapes(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+    states, directions = initial if isinstance(initial, list) else [initial], 1 + options[-2]
+    output = x.new_empty(*x.shape[:2], directions * states[0].size(2))
+    return output, *(state.new_empty(state.shape) for state in states)
+
+
+def _in_one_piece(name: str) -> Callable[..., Any]:
+    """PyTorch finds a recurrent layer's shapes by tracing every step, which takes minutes for long
+    sequences. So the trace gets an op of ours, with the same name and arguments."""
+    schema = str(getattr(torch.ops.aten, name).input._schema)
+    own, tags = f"{NAMESPACE}::{name}", [torch.Tag.nondeterministic_seeded]
+    torch.library.define(own, schema[schema.index("(") :], tags=tags)
+    torch.library.register_fake(own, _recurrent_shapes)
+
+    def call(*args: Any) -> Any:
+        is_packed = not isinstance(args[3], bool)
+        return getattr(torch if is_packed else getattr(torch.ops, NAMESPACE), name)(*args)
+
+    return call
+
+
+NAMESPACE = "singa_py"
+TRACEABLE: dict[str, Callable[..., Any]] = {
+    "take_along_dim": _take_along_dim,
+    **{name: _in_one_piece(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+}
+"""What a trace calls in place of the functions of PyTorch's with these names."""

@@ -12,10 +12,12 @@ import numpy as np
 
 from singa_py.graph.op import Shape
 from singa_py.graph.ops.axes import broadcast_shapes
-from singa_py.pytorch.importer import layout
-from singa_py.pytorch.importer.layout import BATCH, Factor, Layout, has_batch, per_example
 from singa_py.pytorch.importer.problems import MixesExamples
-from singa_py.pytorch.importer.writer import Emitted, Writer
+from singa_py.pytorch.importer.values import layout
+from singa_py.pytorch.importer.values.layout import BATCH, Factor, Layout, has_batch, per_example
+from singa_py.pytorch.importer.values.writer import Emitted, Writer
+
+_LONG = 32
 
 
 class Divisor(NamedTuple):
@@ -177,12 +179,21 @@ class LazyTensor:
         x = self.dense(compact_shape(self.shape, repeated), repeated)
         if axis not in repeated:
             own = self.example_axis(axis, "slices")
-            stop = None if span.stop < 0 else span.stop
-            x = x.then("slice", axis=own, start=span.start, stop=stop, step=step)
+            if step == 1:
+                x = x.sliced(own, span.start, span.stop)
+            else:
+                stop = None if span.stop < 0 else span.stop
+                x = x.then("slice", axis=own, start=span.start, stop=stop, step=step)
         return LazyTensor.over(x, shape, self.lead, repeated)
 
     def select(self, axis: int, index: int) -> "LazyTensor":
-        index %= self.shape[axis]
+        index %= (length := self.shape[axis])
+        if 0 < index < length - 1 and _LONG <= length < BATCH and self.source.needs_gradient:
+            # A slice's gradient is as large as the whole, which in a loop over time adds up to
+            # the square of the length. Going through blocks makes that far less.
+            block = math.isqrt(length)
+            start = index - index % block
+            return self.slice(axis, start, start + block).select(axis, index - start)
         return self.slice(axis, index, index + 1).unflatten(axis)
 
     def __add__(self, other: "Operand") -> "LazyTensor":

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from singa_py.pytorch.importer.tensors import LazyTensor
+from singa_py.pytorch.importer.values.tensors import LazyTensor
 
 _EXACT = ("add", "sub", "rsub", "mul", "div")
 """IEEE 754 fixes the results of these, and PyTorch first rounds their numbers to float32."""

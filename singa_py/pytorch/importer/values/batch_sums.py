@@ -11,10 +11,14 @@ from typing import Any
 
 from torch.utils._pytree import tree_leaves, tree_map
 
-from singa_py.pytorch.importer.layout import per_example
-from singa_py.pytorch.importer.tensors import Divisor, LazyTensor, is_number, total
+from singa_py.pytorch.importer.values.layout import per_example
+from singa_py.pytorch.importer.values.tensors import Divisor, LazyTensor, is_number, total
 
 SUM, MEAN = Divisor(), Divisor(is_mean=True)
+SUMMED_LOSS = (
+    "the loss is a sum over the examples, but a step takes their mean",
+    'Divide it by x.size(0), or use reduction="mean"',
+)
 
 _LINEAR = {"sum", "mean", "neg", "clone", "alias", "detach", "view", "reshape", "flatten"}
 _LINEAR |= {"squeeze", "unsqueeze", "expand", "permute", "transpose", "select", "slice"}

@@ -21,14 +21,15 @@ from torch.fx import config as fx_config
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
-from singa_py.pytorch.importer import free_batch, problems
-from singa_py.pytorch.importer.calling import (
+from singa_py.pytorch.importer import problems
+from singa_py.pytorch.importer.problems import ImportRefused, Place, Problem, Unsupported
+from singa_py.pytorch.importer.tracing import free_batch
+from singa_py.pytorch.importer.tracing.calling import (
     borrowed,
     call_module,
     restoring_attributes,
     results_in,
 )
-from singa_py.pytorch.importer.problems import ImportRefused, Place, Problem, Unsupported
 
 TRACED_ROWS = 3  # PyTorch takes a size of 0 or 1 for a constant
 USE_WHERE = "Compute both branches, and choose with torch.where or a mask"
@@ -191,7 +192,11 @@ def capture(
 
     def trace(shadows: Mapping[str, Any], files: Collection[str] = ()) -> tuple[Captured, bool]:
         tracing = _Tracing(defaultdict(deque, {key: copy.copy(x) for key, x in answers.items()}))
-        with borrowed(module, training), free_batch.shadowed(module, shadows, files), _quiet_export():
+        with (
+            borrowed(module, training),
+            free_batch.shadowed(module, shadows, files),
+            _quiet_export(),
+        ):
             return _exported(module, given, own_loss, tracing), tracing.is_batch_fixed
 
     try:

@@ -104,6 +104,30 @@ class Emitted:
                 return known
         return self.writer.emit("reshape", self.unshaped, shape=shape)
 
+    def parts(self, axis: int, start: int, stop: int) -> list["Emitted"]:
+        """A range along an axis, as pieces to be joined. Those of a concat are its own inputs."""
+        if self.op != "concat" or self.settings["axis"] != axis:
+            return [self.sliced(axis, start, stop)] if start < stop else []
+        pieces, first = [], 0
+        for x in self.operands:
+            last = first + x.shape[axis]
+            if max(start, first) < min(stop, last):
+                pieces.append(x.sliced(axis, max(start, first) - first, min(stop, last) - first))
+            first = last
+        return pieces
+
+    def sliced(self, axis: int, start: int, stop: int) -> "Emitted":
+        length = self.shape[axis]
+        if stop - start == length:
+            return self
+        if self.op == "concat" and self.settings["axis"] == axis:
+            first = 0
+            for x in self.operands:
+                if first <= start and stop <= first + x.shape[axis]:
+                    return x.sliced(axis, start - first, stop - first)
+                first += x.shape[axis]
+        return self.then("slice", axis=axis, start=start, stop=stop, step=1)
+
     def then(self, op: str, *others: "Emitted | float | None", **settings: Any) -> "Emitted":
         return self.writer.emit(op, self, *others, **settings)
 
@@ -208,8 +232,7 @@ class Writer:
     def ones(self) -> Emitted:
         """A 1 for each example."""
         first = self.column(next(iter(self.inputs.columns)))
-        corner = first.reshaped([first.size]).then("slice", axis=0, start=0, stop=1, step=1)
-        return corner.then("where", 1, 1)
+        return first.reshaped([first.size]).sliced(0, 0, 1).then("where", 1, 1)
 
     def for_each_example(self, x: Emitted) -> Emitted:
         return x if x.is_batched else x.then("mul", self.ones())

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.pytorch.importer.batch_sums import taken
-from singa_py.pytorch.importer.layout import example_shape
-from singa_py.pytorch.importer.tensors import LazyTensor, common_lead
-from singa_py.pytorch.importer.writer import Emitted
+from singa_py.pytorch.importer.values.batch_sums import taken
+from singa_py.pytorch.importer.values.layout import example_shape
+from singa_py.pytorch.importer.values.tensors import LazyTensor, common_lead
+from singa_py.pytorch.importer.values.writer import Emitted
 
 
 class Unknown(NamedTuple):
@@ -84,11 +84,6 @@ def _framed(whole: Emitted, part: Emitted, box: list[slice], axis: int) -> Emitt
         return part
     start, stop, length = box[axis].start, box[axis].stop, whole.shape[axis]
 
-    def cut(start: int, stop: int) -> list[Emitted]:
-        if stop - start in (0, length):
-            return [whole] * (stop > start)
-        return [whole.then("slice", axis=axis, start=start, stop=stop, step=1)]
-
-    middle = _framed(*cut(start, stop), part, box, axis + 1)
-    parts = [*cut(0, start), middle, *cut(stop, length)]
+    middle = _framed(whole.sliced(axis, start, stop), part, box, axis + 1)
+    parts = [*whole.parts(axis, 0, start), middle, *whole.parts(axis, stop, length)]
     return whole.writer.emit("concat", *parts, axis=axis) if len(parts) > 1 else middle

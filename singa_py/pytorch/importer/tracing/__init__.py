@@ -1,0 +1,1 @@
+"""Calls the user's module, and captures its graph."""
