@@ -1,4 +1,4 @@
-"""A row for each rule of the importer, and for the layers of torch.nn, in groups of one input shape.
+"""A row for each rule of the importer, and for the layers of torch.nn, in groups.
 
 A row is a module or a function of `x`, or of `x` and the whole numbers `n`, each from 0 to 4.
 """
@@ -148,26 +148,8 @@ def views():
 
 
 def pointwise():
-    rows = {
-        name: getattr(torch, name)
-        for name in [
-            "abs",
-            "cos",
-            "erf",
-            "erfc",
-            "exp",
-            "exp2",
-            "expm1",
-            "neg",
-            "sigmoid",
-            "sin",
-            "sinh",
-            "cosh",
-            "tanh",
-            "square",
-            "atan",
-        ]
-    }
+    names = "abs cos erf erfc exp exp2 expm1 neg sigmoid sin sinh cosh tanh square atan"
+    rows = {name: getattr(torch, name) for name in names.split()}
     for name in ["floor", "ceil", "trunc", "round", "sign", "frac"]:
         rows[name] = lambda x, name=name: getattr(torch, name)(x * 2) * x
     for name in [
@@ -561,8 +543,8 @@ GROUPS = {
 
 
 class Rows(nn.Module):
-    """Many rows as one module, since each export is slow. Each row's input has its own weight, whose
-    gradient shows that row's backward pass."""
+    """Many rows as one module, since each export is slow. Each row's input has its own weight,
+    whose gradient shows that row's backward pass."""
 
     def __init__(self, rows, shape):
         super().__init__()

@@ -1,5 +1,8 @@
 """Whole models train as in PyTorch, and to the same bits on 1 and 3 workers."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -8,6 +11,10 @@ import torch.nn.functional as F
 
 import singa_py
 from singa_py.export.model import onnx_model
+from singa_py.graph import Dim
+from singa_py.graph.computation import separate_graph
+from singa_py.graph.ops.nn.noise import noise_like
+from singa_py.random import Stream
 from singa_py.pytorch.importer import columns_for
 from singa_py.pytorch.importer.tracing.calling import results_in
 from tests.pytorch.architectures import ARCHITECTURES
@@ -16,14 +23,14 @@ STEPS, BATCH, GRAIN, RATE = 5, 12, 4, 0.05
 QUICK = ("ResNet", "GPT")
 
 
-def train(out, module, data, loss, grain, **layout):
+def train(out, module, data, loss, grain):
     job = {
         "data": {"train": data},
         "model": {"torch": module, "loss": loss},
         "train": {"batch": BATCH, "grain": grain, "epochs": 1, "shuffle": False},
         "updater": {"type": "sgd", "lr": RATE},
     }
-    return singa_py.train(job, out, threads=1, **layout)
+    return singa_py.train(job, out, threads=1)
 
 
 def call(module, batch, loss):
@@ -46,13 +53,28 @@ def train_in_pytorch(module, data, loss):
         updater.step()
 
 
-def our_noise(run):
-    """Stands in for the VAE's `randn_like`, with what the run drew in each step."""
-    from singa_py.graph import Dim
-    from singa_py.graph.computation import separate_graph
-    from singa_py.graph.ops.nn.noise import noise_like
-    from singa_py.random import Stream
+@pytest.fixture(scope="module")
+def digest_on_three_workers():
+    """One process without PyTorch trains all the stored jobs, as it can fork its workers."""
+    script = """
+import sys, singa_py
+sys.modules["torch"] = None
+for job in sys.stdin:
+    result = singa_py.train(job.strip(), job.strip() + ".three", workers=3, threads=1)
+    print("=>", result["digest"], flush=True)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as trainer:
 
+        def digest(job):
+            print(job, file=trainer.stdin, flush=True)
+            return next(line.split()[1] for line in trainer.stdout if line.startswith("=>"))
+
+        yield digest
+
+
+def our_noise():
+    """Stands in for the VAE's `randn_like`, with what the run drew in each step."""
     steps, stream = iter(range(STEPS)), Stream(0).split("layers").split("draw 0")
 
     def randn_like(x):
@@ -68,7 +90,7 @@ def our_noise(run):
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in ARCHITECTURES]
 )
-def test_five_steps_end_at_pytorchs_weights_with_one_digest(name, tmp_path, monkeypatch):
+def test_five_steps_end_at_pytorchs_weights_with_one_digest(name, tmp_path, monkeypatch, digest_on_three_workers):
     torch.manual_seed(0)
     architecture = ARCHITECTURES[name]
     module, data, loss = architecture.build(), architecture.data(STEPS * BATCH), architecture.loss
@@ -86,10 +108,9 @@ def test_five_steps_end_at_pytorchs_weights_with_one_digest(name, tmp_path, monk
     if has_norm:
         stored.write_text(stored.read_text().replace(f"grain = {BATCH}", f"grain = {GRAIN}"))
         result = singa_py.train(stored, tmp_path / "one", threads=1)
-    shared = singa_py.train(stored, tmp_path / "three", workers=3, threads=1)
-    assert shared["digest"] == result["digest"]
+    assert digest_on_three_workers(stored) == result["digest"]
 
-    monkeypatch.setattr(torch, "randn_like", our_noise(run))
+    monkeypatch.setattr(torch, "randn_like", our_noise())
     train_in_pytorch(module, data, loss)
     torch.testing.assert_close(run.state_dict(), dict(module.state_dict()), rtol=0, atol=1e-4)
     assert max((x - before[k]).abs().max() for k, x in module.named_parameters()) > 1e-3

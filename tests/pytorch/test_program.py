@@ -1,4 +1,4 @@
-"""The stored program: what it says of the module, that it is always the same, and that it is data."""
+"""The stored program: what it says of the module, that it never varies, and that it is data."""
 
 import json
 

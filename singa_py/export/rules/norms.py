@@ -15,9 +15,9 @@ def _softmax(kind: str, b: Builder, call: OpCall) -> str:
 def _cross_entropy(b: Builder, call: OpCall) -> str:
     scores, labels = call.operands
     classes, smoothing = scores.shape[-1], call.op.smoothing
-    labels = b.add("Unsqueeze", labels, [-1])
-    targets = b.add("Where", b.add("Equal", labels, range(classes)), 1 - smoothing, 0.0)
-    spread = b.add("Where", b.add("Less", labels, [0]), 0.0, smoothing / classes)
+    column = b.add("Unsqueeze", labels, [-1])
+    targets = b.add("Where", b.add("Equal", column, range(classes)), 1 - smoothing, 0.0)
+    spread = b.add("Where", b.add("Less", column, [0]), 0.0, smoothing / classes)
     weights = Initializer(np.array(call.op.class_weights or 1, np.float32))
     targets = b.add("Mul", b.add("Add", targets, spread), weights)
     terms = b.add("Mul", targets, b.add("LogSoftmax", scores, axis=-1))

@@ -187,7 +187,7 @@ class Comparison:
         self, training: bool, columns: Mapping[str, np.ndarray]
     ) -> dict[str, torch.Tensor]:
         """The module's loss, and its output with the examples first."""
-        results = {}
+        results: dict[str, torch.Tensor] = {}
         for _, bound, wanted in self.calls[:1] if training else self.calls[1:]:
             given = {name: torch.tensor(columns[column]) for name, column in bound.items()}
             with SuppliedNoise(self._noise if training else None):

@@ -138,7 +138,8 @@ class TranslatedMode:
         read = {y for x in self.live if x.op != "constant_ids" for y in x.operands}
         read.update(self.results.values())
         kept = [x for x in self.live if x.op != "constant" or x in read]
-        positions, instructions = {x: i for i, x in enumerate(kept)}, []
+        positions: dict[Emitted | None, int] = {x: i for i, x in enumerate(kept)}
+        instructions = []
         for x in kept:
             layer = x.layer if x.layer in layers else None
             if x.op in ("constant", "constant_ids"):
@@ -146,7 +147,7 @@ class TranslatedMode:
                 number = constants.setdefault(StoredArray(x.shape, values), len(constants))
                 instructions.append(Instruction(x.op, (), {"number": number}, layer))
                 continue
-            inputs = [repr(y) if isinstance(y, float) else y and positions[y] for y in x.inputs]
+            inputs = [repr(y) if isinstance(y, float) else positions.get(y) for y in x.inputs]
             instructions.append(Instruction(x.op, tuple(inputs), x.settings, layer))
         results = {name: positions[x] for name, x in self.results.items()}
         return narrowed(Routine(instructions, results), [x.shape for x in kept])

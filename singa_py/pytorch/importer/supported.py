@@ -1,4 +1,4 @@
-"""Prints docs/reference/torch-ops.md, the list of what a module may use, from the table of rules."""
+"""Prints docs/reference/torch-ops.md, the list of what a module may use, from the rules."""
 
 import inspect
 import textwrap
@@ -27,15 +27,20 @@ all may work on constants, such as masks and position tables.
 
 ## Limits
 
-| Topic | Limit |
-|---|---|
-| Types | float32, bool and integers. Integers that are computed must stay within 16,777,216. Ids that go from a column straight to an embedding or a loss may be larger. |
-| Control flow | Python may read shapes and constants, but not values that come from the inputs or the weights. It may not loop over the examples. |
-| Shapes | They may not depend on values, as those of `nonzero`, `x[x > 0]` and packed sequences do. |
-| Examples | The batch may be moved, folded into other axes, and joined to another whole batch. Only sums and means may cross it. They see a grain, and a prediction may depend on them only through a batch norm. |
-| State | A buffer may change in training. A parameter may not change in `forward`. |
-| Gradients | Hooks on gradients, and the `backward` of an `autograd.Function`, are not followed. The module is refused if that makes a difference. |
-| Randomness | Only PyTorch's random ops. Evaluation takes each draw's mean. |
+- **Types** are float32, bool and integers. Integers that are computed must stay within 16,777,216.
+  Ids that go from a column straight to an embedding or a loss may be larger.
+- **Python** may read shapes and constants, but not values that come from the inputs or the weights.
+  It may not loop over the examples.
+- **Shapes** may not depend on values, as those of `nonzero`, `x[x > 0]` and packed sequences do.
+- **The batch** may be moved, folded into other axes, and joined to another whole batch. Only sums
+  and means may cross it, and a prediction may depend on those only through a batch norm.
+- **A loss** of the module's own is a mean over examples or tokens, or one value for each example.
+  A sum is refused. One that is not linear in its means, such as Dice's, is taken for each grain.
+- **State** lives in buffers, which may change in training. `forward` may not change a parameter.
+- **Gradient hooks** and the `backward` of an `autograd.Function` are not followed. The module is
+  refused if that makes a difference.
+- **Random numbers** must come from PyTorch's ops. Evaluation takes each draw's mean, so a VAE
+  decodes its mean and no dropout is left on.
 """
 
 

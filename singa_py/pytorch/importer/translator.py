@@ -71,7 +71,7 @@ class Translator:
 
     def binding(self, x: Any) -> Binding:
         if id(x) not in self._bindings:
-            real = x.constant if isinstance(x, FakeTensor) else x
+            real: Any = x.constant if isinstance(x, FakeTensor) else x
             self.bind(x, Binding(self.constant(real)))
         return self._bindings[id(x)][1]
 

@@ -94,7 +94,7 @@ def _packed(parts: list[Emitted], head_sizes: set[int]) -> list[Emitted]:
 
 def _simplified(scores: _Scores) -> tuple[Emitted | None, Emitted | None, bool]:
     """The mask, the bias, and whether attention is causal. Constants may turn out to be that."""
-    mask, bias = (x and _compact(x) for x in (scores.mask, scores.bias))
+    mask, bias = (_compact(x) if x else None for x in (scores.mask, scores.bias))
     writer, (_, queries, keys) = scores.queries.writer, scores.shape
     if mask is None and bias is not None and bias.array is not None:
         is_seen = bias.array == 0

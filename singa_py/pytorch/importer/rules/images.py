@@ -23,7 +23,7 @@ def _per_axis(sizes: Sequence[int], axes: int) -> list[int]:
 def weights_of(*tensors: LazyTensor | None) -> list[Emitted | None]:
     if any(x is not None and x.batch_axis is not None for x in tensors):
         raise MixesExamples("uses the examples as the weights of a layer")
-    return [x and x.dense() for x in tensors]
+    return [x.dense() if x else None for x in tensors]
 
 
 def each_in_example(
@@ -152,7 +152,8 @@ def _max_pool(axes: int) -> Callable[..., Any]:
 
 def _avg_pool(axes: int) -> Callable[..., Any]:
     def apply(call: AtenCall, x: LazyTensor, *options: Any) -> LazyTensor:
-        kernel, stride, padding, _, counts_padding, divisor = (*options, None)[:6]
+        kernel, stride, padding, _, counts_padding = options[:5]
+        divisor = options[5] if axes == 2 else None
         windows = _Windows(x, call.shape[-axes:], kernel, stride, padding, [1])
         counts = np.ones((), np.int64)
         for taps, length, before in zip(

@@ -9,7 +9,7 @@ import torch
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.pytorch.importer.rules.indexing import gathered, indexed
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
-from singa_py.pytorch.importer.values.batch_sums import MEAN, sum_over
+from singa_py.pytorch.importer.values.batch_sums import sum_over
 from singa_py.pytorch.importer.values.folding import is_constant, values_of
 from singa_py.pytorch.importer.values.layout import per_example
 from singa_py.pytorch.importer.values.tensors import Divisor, LazyTensor, common_lead, where
@@ -19,7 +19,7 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 def _may_hold(x: Emitted, number: int) -> bool:
-    """False only if `x` is part of a column of the job's data whose extremes rule the number out."""
+    """False only if `x` is part of a column whose extremes rule the number out."""
     while x.op in ("reshape", "transpose", "slice"):
         x = x.operands[0]
     extremes = x.writer.inputs.extremes.get(x.settings["column"]) if x.op == "input" else None
@@ -43,7 +43,7 @@ def _reduced(
             labels.writer.effects.append(labels.source.then("in_range", count=classes, user=user))
         return per_example(math.prod(labels.shape))
 
-    return replace(loss, divisor=Divisor(MEAN.is_mean, weight.dense(), labels and usual_weight))
+    return replace(loss, divisor=Divisor(True, weight.dense(), usual_weight if labels else None))
 
 
 @rule("cross_entropy_loss")

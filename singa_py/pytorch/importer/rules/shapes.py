@@ -153,7 +153,7 @@ def padded(
     x: LazyTensor, widths: Sequence[int], mode: str = "constant", value: float = 0
 ) -> LazyTensor:
     """`widths` are as for `F.pad`: before and after each axis, from the last back."""
-    shape, own = list(x.shape), []
+    shape, own = list(x.shape), list[int]()
     for axis, sides in zip(
         reversed(range(x.ndim)), zip(widths[::2], widths[1::2], strict=True), strict=False
     ):

@@ -91,7 +91,7 @@ def results_in(returned: Any, own_loss: bool) -> dict[str, torch.Tensor]:
         keys = ["loss"] if "loss" in members else [k for k in unnamed if members[k].ndim == fewest]
         if len(keys) != 1 or (len(unnamed) > 1 and fewest > 1):
             raise Unsupported(
-                "the job has no model.loss, and it is not clear which result of forward is the loss",
+                "there is no model.loss, and it is not clear which result of forward is the loss",
                 'Set model.loss, or return a dict such as {"loss": loss, "output": output}',
             )
         results["loss"] = members.pop(keys[0])

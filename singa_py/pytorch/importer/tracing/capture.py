@@ -117,7 +117,7 @@ class _Traced(torch.nn.Module):
 
     def forward(self, columns: list[torch.Tensor]) -> list[torch.Tensor]:
         for column in columns[1:]:
-            torch._check(column.size(0) == columns[0].size(0))
+            torch._check(column.size(0) == columns[0].size(0))  # type: ignore[no-untyped-call]
         return self.run(columns)
 
 

@@ -60,7 +60,7 @@ def shadowed(
 def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> Any:
     if dim is None:
         return input.flatten()[indices.flatten()]
-    shape = list(torch.broadcast_shapes(input.narrow(dim, 0, 1).shape, indices.shape))
+    shape = list((input.narrow(dim, 0, 1) + indices).shape)
     indices, shape[dim] = indices.expand(shape), input.size(dim)
     return input.expand(shape).gather(dim, indices)
 

@@ -21,7 +21,7 @@ Held = LazyTensor | Unknown
 
 
 class Binding:
-    """The present value of a tensor. A view's is derived from its parent's, whenever that is new."""
+    """The present value of a tensor. A view's is derived anew when its parent's changes."""
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from singa_py.pytorch.importer.values.layout import per_example
 from singa_py.pytorch.importer.values.tensors import Divisor, LazyTensor, is_number, total
@@ -44,11 +44,11 @@ def sum_over(x: LazyTensor, axes: Sequence[int], is_mean: bool = False) -> LazyT
     return replace(each.reshape(*shape), divisor=MEAN if is_mean else SUM)
 
 
-def taken(x: Any) -> Any:
+def taken(x: LazyTensor) -> LazyTensor:
     """The value of a sum that was put off, over the grain."""
-    if not is_put_off(x):
-        return x
     writer, divisor = x.writer, x.divisor
+    if divisor is None:
+        return x
     op = "mean_batch" if divisor.is_mean and divisor.weight is None else "sum_batch"
     value = writer.for_each_example(x.dense()).then(op)
     if divisor.weight is not None:
@@ -133,7 +133,7 @@ def apply_rule(name: str, rule: Callable[..., Any], args: list[Any]) -> Any:
         return rule(*args)
     if form := _linear_form(name, args):
         return replace(rule(*form[0]), divisor=form[1])
-    result = rule(*tree_map(taken, args))
+    result = rule(*tree_map_only(LazyTensor, taken, args))
     # `count + 1e-8` and `count.clamp(min=1)` only guard against a count of 0, as a step does too.
     x, guard, *rest = *args, None
     is_guard = isinstance(guard, (int, float)) and (
