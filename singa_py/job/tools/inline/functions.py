@@ -98,11 +98,14 @@ def _wrapped(definition: _Definition, code: CodeType, name: str) -> ast.Function
     wrapper: Any = ast.parse(f"def {name}({', '.join(f'{x}=None' for x in code.co_freevars)}): 0")
     function: ast.FunctionDef = wrapper.body[0]
     if isinstance(definition, ast.Lambda):
-        returned = ast.Return(ast.Attribute(definition, "__code__"))
+        returned = ast.Return(ast.Attribute(definition, "__code__", ast.Load()))
         function.body = [ast.copy_location(returned, definition)]
         return function
     definition.decorator_list, definition.returns = [], None
-    function.body = [definition, ast.Return(ast.Attribute(ast.Name(definition.name), "__code__"))]
+    function.body = [
+        definition,
+        ast.Return(ast.Attribute(ast.Name(definition.name, ast.Load()), "__code__", ast.Load())),
+    ]
     if definition.name not in code.co_freevars:  # or a call of itself would find it in the wrapper
         function.body.insert(0, ast.Global([definition.name]))
     return function
