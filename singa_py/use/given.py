@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from singa_py.data.formats.named_arrays import NamedArraysEncoding
 from singa_py.data.formats.sequences.load import SequenceEncoding
 from singa_py.data.formats.tables.load import TableEncoding
 from singa_py.data.formats.tokenized.encoding import TokenEncoding
-from singa_py.data.in_memory import as_array, write_npz
+from singa_py.data.in_memory import as_array, names_by_position, write_npz
 from singa_py.errors import JobError
 from singa_py.job.building.description import Description
 
@@ -56,8 +57,12 @@ def read(description: Description, data: Any, need_targets: bool) -> Examples:
 
         return read_frame(description.encoding, data, need_targets)
     encoding = description.encoding
-    if any(cls.__name__ == "Dataset" for cls in type(data).__mro__):
+    is_list_of_dicts = isinstance(data, list) and all(isinstance(x, Mapping) for x in data)
+    if any(cls.__name__ == "Dataset" for cls in type(data).__mro__) or (is_list_of_dicts and data):
         data = _columns_of_dataset(data)
+    elif description.module and isinstance(data, tuple) and all(hasattr(x, "shape") for x in data):
+        in_order = names_by_position(len(description.columns) + 1)
+        data = dict(zip(filter(description.columns.__contains__, in_order), data, strict=False))
     # A data frame is not a Mapping, but it has keys.
     columns = dict(data) if hasattr(data, "keys") else {INPUT: data}
     if isinstance(encoding, NamedArraysEncoding) and encoding.target_array in columns:

@@ -295,7 +295,7 @@ def from_summary(
 
         job, initial, of_files = starting_values(job, summary.pretrained, declared)
         fingerprints |= of_files
-        init_from, origins = None, list[str]()
+        init_from, origins = None, []
     elif branch and not branch.needs_given_values:
         initial, init_from, origins = {}, init_from_of(job, declared, {}), []
     elif stand_in and stand_in.fits(declared):

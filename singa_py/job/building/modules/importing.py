@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from singa_py.column_names import MASK
 from singa_py.data.in_memory import seeded_libraries
 from singa_py.data.loading import Absent
 from singa_py.errors import JobError
@@ -46,6 +47,8 @@ def imported(job: Job, given: object | None, absent: Absent) -> StoredModule:
     train = inputs.training_set(job, source, earlier)
     grain = min(job.train.grain or default_grain(job.train.batch), MAX_DEFAULT_GRAIN)
     sample, own_loss = inputs.first_examples(source, train, grain), job.model.loss is None
+    if job.data.weight and not own_loss:
+        del sample[MASK]  # it holds the loss's weights, whatever forward calls its arguments
     try:
         with draws:
             _shape_lazy_layers(module, sample, own_loss)

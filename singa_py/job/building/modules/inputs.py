@@ -22,7 +22,7 @@ _SHOWN_VALUES = 4
 
 
 def training_set(job: Job, source: Source, earlier: Earlier | None) -> Dataset:
-    """Also gives the pictures of an IDX file their axis of channels, in `source`."""
+    """Also changes x in `source`: an IDX file's pictures gain channels, and one id is a scalar."""
     splits = source.splits
     for name, column in splits["train"].columns.items():
         if isinstance(column, list | RaggedRows):
@@ -36,6 +36,9 @@ def training_set(job: Job, source: Source, earlier: Earlier | None) -> Dataset:
         for split, examples in splits.items() if is_idx and len(shape) >= 3 else ():
             x = converted(examples.x, np.float32) if examples.x.dtype == np.int64 else examples.x
             splits[split] = examples.with_column(INPUT, x[:, None] if x.ndim == 3 else x)
+        for split, examples in splits.items() if len(shape) == 1 else ():
+            if examples.x.dtype == np.int64:  # the reader has made a row of each id
+                splits[split] = examples.with_column(INPUT, examples.x.reshape(-1))
     return datasets_of(source, scaling_of(job, source, earlier, is_sequence=False))["train"]
 
 

@@ -36,8 +36,9 @@ def columns_for(
     """
     arguments = arguments_of(module)
     bound = {x.name: x.name for x in arguments if x.name in available}
-    if own_loss and TARGET in available and TARGET not in bound:
-        bound |= {x.name: TARGET for x in arguments[1:] if x.name in TARGET_NAMES[1:]}
+    target = next((name for name in TARGET_NAMES if name in available), None)
+    if own_loss and target and not bound.keys() & TARGET_NAMES:
+        bound |= {x.name: target for x in arguments[1:] if x.name in TARGET_NAMES}
     numbered = (f"{INPUT}{number or ''}" for number in itertools.count())
     spare = [x for x in itertools.takewhile(available.__contains__, numbered) if x not in bound]
     features = [x for x in available if x not in (*TARGET_NAMES, MASK)]

@@ -133,15 +133,15 @@ class Tagger(nn.Module):
 def test_arguments_are_columns_by_name(tmp_path, capfd, loss):
     module = Tagger()
     columns = {"input_ids": torch.randint(9, (16, 3)), "user": torch.randint(5, (16,))}
-    columns |= {"mask": torch.rand(16, 3) < 0.7, "labels": torch.arange(16) % 3}
+    columns |= {"mask": torch.rand(16, 3) < 0.7, "label": torch.arange(16) % 3}
     np.savez(path := tmp_path / "set.npz", row=np.arange(16), **columns)
     result = train(tmp_path / "run", module, path, loss, data={"test": path})
     assert "no such argument: row." in capfd.readouterr().out
     assert_trains_as(tmp_path / "run", module, lambda net, *x: net(*x)["loss"], *columns.values())
-    run, expected = singa_py.load(tmp_path / "run"), module(**columns)
+    run, expected = singa_py.load(tmp_path / "run"), module(*columns.values())
     assert run.evaluate(columns)["loss"] == run.evaluate()["loss"] == result["test"]["loss"]
     assert result["test"]["loss"] == pytest.approx(expected["loss"].item(), rel=1e-5)
-    del columns["labels"]
+    del columns["label"]
     predicted, logits = run.predict(columns), expected["logits"].detach()
     ours, theirs = (
         (predicted.probabilities, logits.softmax(1)) if loss else (predicted.values, logits)
@@ -150,6 +150,24 @@ def test_arguments_are_columns_by_name(tmp_path, capfd, loss):
     del columns["mask"]
     with pytest.raises(JobError, match="needs the column 'mask'"):
         run.predict(columns)
+
+
+class Ratings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = nn.Embedding(6, 3, sparse=True), nn.Embedding(4, 3)
+
+    def forward(self, user, item):
+        return self.users(user) * self.items(item)
+
+
+def test_a_tuple_gives_the_arguments_in_order(tmp_path):
+    module, split = Ratings(), tuple(torch.randint(n, (16,)) for n in (6, 4, 3))
+    result = train(tmp_path, module, split, "cross_entropy", data={"test": split})
+    assert_trains_as(tmp_path, module, lambda net, a, b, y: F.cross_entropy(net(a, b), y), *split)
+    run = singa_py.load(tmp_path)
+    assert run.evaluate(split)["loss"] == result["test"]["loss"]
+    assert run.predict(split[:2]).values.tolist() == module(*split[:2]).argmax(1).tolist()
 
 
 def test_idx_pictures_get_channels_and_a_scaling_is_told(tmp_path, capfd):
