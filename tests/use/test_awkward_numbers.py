@@ -96,7 +96,7 @@ def test_an_outlier_is_named_and_robust_scaling_limits_it(tmp_path, capfd, kind)
 
 
 @pytest.mark.parametrize("kind", ["csv", "libsvm", "npz"])
-def test_init_scales_robustly_only_where_it_finds_an_outlier(tmp_path, capfd, kind):
+def test_init_scales_robustly_for_tables_and_where_it_finds_an_outlier(tmp_path, capfd, kind):
     for name, cell in {"clean": 25, "outlier": 1e7}.items():
         x = np.column_stack([STEPS + 1, NOISE])
         x[0, 0] = cell
@@ -104,8 +104,9 @@ def test_init_scales_robustly_only_where_it_finds_an_outlier(tmp_path, capfd, ki
         job, target = tmp_path / f"{name}.toml", ["--target", "y"] * (kind == "csv")
         status, out, _ = command(capfd, "init", path, *target, "--task", "regression", "-o", job)
         assert not status and "stratify" not in job.read_text()
-        for found in '"robust"' in job.read_text(), "soft_clip" in job.read_text(), "far" in out:
-            assert found == (name == "outlier")
+        assert ("far" in out) == (name == "outlier")
+        for key in '"robust"', "soft_clip":
+            assert (key in job.read_text()) == (name == "outlier" or kind == "csv")
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -47,7 +47,7 @@ weight_decay = $decay
 schedule = { type = "cosine", warmup = $warmup }
 """)
 _FEWEST_VALIDATED = 24  # with fewer rows, a fold's score is chance
-_SMALL_TABLE, _LARGE_TABLE = 150, 20_000
+_SMALL_TABLE, _LARGE_TABLE = 128, 20_000
 _BATCHES = (1_500, 64), (_LARGE_TABLE, 128), (500_000, 256), (math.inf, 1024)  # by rows
 _MOST_EPOCHS, _WIDTH = 120, 128
 _FOLD_ROWS, _MOST_FOLDS = 2_000, 1_000  # a large table need leave out only a small share
@@ -200,7 +200,8 @@ def _ensemble(table: TableFacts) -> tuple[str, bool]:
         return "", False
     # The wider the inputs are, the more a member costs.
     inputs = table.width + table.numbers * _number_units(table) + _TEXT_INPUTS * len(table.texts)
-    most = 4 if table.rows > _LARGE_TABLE else max(4, min(12, table.rows // 60))
+    is_middling = _SMALL_TABLE <= table.rows <= _LARGE_TABLE
+    most = max(8, min(12, table.rows // 60)) if is_middling else 4
     members = min(most, max(6, _INPUTS_OF_ALL // (inputs + _WIDTH)))
     members = max(1, min(members, _MOST_WEIGHTS // (table.width * _WIDTH + table.embedded)))
     keys = f"members = {members}  # networks, whose scores are averaged\n"

@@ -108,9 +108,8 @@ def _settings(
     targets = target if isinstance(target, tuple) else (target,)
     uses = request.target_uses or (request.target_use,) * len(targets)
     kinds = tuple(_TARGET_KINDS[use] for use in uses)
-    return Settings(
-        spelling, targets, _rules(request, columns), kinds, shares, roles, texts, bool(clip_targets)
-    )
+    clips = bool(clip_targets) and "quantity" in kinds  # or classes would be prepared twice
+    return Settings(spelling, targets, _rules(request, columns), kinds, shares, roles, texts, clips)
 
 
 def _rules(request: Request, columns: dict[str, Kind | ColumnRule]) -> dict[str, ColumnRule]:
