@@ -47,8 +47,14 @@ class Pulls:
         # Weak, so that the answers for a task that has been given up are dropped.
         self._pending = weakref.WeakValueDictionary[int, PendingRows]()
 
-    def ask(self, ids: Sequence[np.ndarray], version: int, group: int | None = None) -> PendingRows:
-        pull = Pull(next(self._numbers), version, group)
+    def ask(
+        self,
+        ids: Sequence[np.ndarray],
+        version: int,
+        group: int | None = None,
+        evaluates: bool = False,
+    ) -> PendingRows:
+        pull = Pull(next(self._numbers), version, group, evaluates)
         pending = self._pending[pull.number] = PendingRows(len(self._specs), version)
         for spec, shard in zip(self._specs, self._shards, strict=True):
             own = tuple(x[table.among(x)] for table, x in zip(spec.tables, ids, strict=True))

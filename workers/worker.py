@@ -19,6 +19,7 @@ from singa_py.step.protocol import (
     TableRows,
     Task,
     TaskParameters,
+    Work,
 )
 from singa_py.step.waiting import NOTHING_AWAITED, Waiting
 from singa_py.tree import Span, subtrees
@@ -38,8 +39,8 @@ class _RunningTask(NamedTuple):
 class _TaskWeights:
     """The parameters that one task computes with, and the table rows that it has so far."""
 
-    def __init__(self, context: WorkerContext, received: Received, version: int) -> None:
-        self._context, self._version = context, version
+    def __init__(self, context: WorkerContext, received: Received, work: Work) -> None:
+        self._context, self._work = context, work
         self._shards = [states[0] for states in received]
         self._rows: list[Rows] = []
 
@@ -48,10 +49,12 @@ class _TaskWeights:
             (self._rows,) = yield from pending.wait()
         self._context.install(self._shards, self._rows)
 
-    def fetch(self, wanted: list[np.ndarray]) -> Waiting[None]:
+    def ask(self, ids: list[np.ndarray]) -> PendingRows:
         assert self._context.pulls is not None
-        pending = self._context.pulls.ask(not_held(self._rows, wanted), self._version)
-        (more,) = yield from pending.wait()
+        return self._context.pulls.ask(ids, self._work.version, evaluates=bool(self._work.evaluate))
+
+    def fetch(self, wanted: list[np.ndarray]) -> Waiting[None]:
+        (more,) = yield from self.ask(not_held(self._rows, wanted)).wait()
         self._rows = merged(self._rows, more)
         self._context.install(self._shards, self._rows)
 
@@ -135,7 +138,7 @@ class Worker:
     def _train(self, task: Task, received: Received, pending: PendingRows | None) -> Waiting[None]:
         context, work = self.context, task.work
         yield from wait_for_parameters(received)
-        weights = _TaskWeights(context, received, work.version)
+        weights = _TaskWeights(context, received, work)
         yield from weights.install(pending)
         if pending:
             self._prefetch(task)
@@ -151,7 +154,7 @@ class Worker:
         context, work = self.context, task.work
         executor, pulls = context.executor, context.pulls
         yield from wait_for_parameters(received)
-        weights = _TaskWeights(context, received, work.version)
+        weights = _TaskWeights(context, received, work)
 
         def metrics_of(subtree: Span) -> Waiting[np.ndarray]:
             if pulls and subtree.size > max(1, _EXAMPLES_PER_PULL // self._training.grain):
@@ -160,7 +163,8 @@ class Worker:
                 metrics += yield from metrics_of(right)
                 return metrics
             examples = from_split(self._training, split, subtree)
-            pending = pulls.ask(executor.rows_needed(examples), work.version) if pulls else None
+            examples = examples._replace(steps_taken=work.step)
+            pending = weights.ask(executor.rows_needed(examples)) if pulls else None
             yield from weights.install(pending)
             metrics = yield from fetching_rows(partial(executor.evaluate, examples), weights.fetch)
             yield NOTHING_AWAITED

@@ -9,6 +9,7 @@ from singa_py.halves import widened
 from singa_py.job import TrainingSpec
 from singa_py.job.building.branching import Branch
 from singa_py.nn.declarations import TRAINED
+from singa_py.optim.schedules import Plateau, PlateauState
 from singa_py.optim.stopping import EarlyStopping, Standing
 from singa_py.run import Checkpoint
 from singa_py.run.history.kept import state_of
@@ -33,8 +34,12 @@ def first_checkpoint(training: TrainingSpec, branch: Branch) -> Checkpoint:
         for name, tensor in declared.of_kind(*TRAINED, "running").items():
             key, is_sparse = f"{state}/{name}", tensor.kind == "sparse"
             source = state if branch.has(state, name) else MODEL if is_weight else None
-            if (tensor.kind == "running" and not has_running) or (is_sparse and state == AVERAGE):
+            if tensor.kind == "running" and not has_running:
                 continue
+            if is_sparse and state == AVERAGE:  # only train.ema averages tables
+                if not training.job.train.ema:
+                    continue
+                source = source if "ema" in branch.parent.job["train"] else MODEL
             if is_sparse and is_past:
                 undone = {} if branch.is_rearranged(name) else state_of(parent, key)
                 tensors |= {f"{key}/{part}": values for part, values in undone.items()}
@@ -62,4 +67,18 @@ def _progress(training: TrainingSpec, branch: Branch) -> dict[str, Any]:
         loop.standing = Standing()
     elif loop.standing.failures >= rule.patience:  # or the branch would end before its first step
         loop.standing = msgspec.structs.replace(loop.standing, failures=0)
+    loop.plateau = _plateau(training, branch, loop.plateau)
     return loop.stored()
+
+
+def _plateau(
+    training: TrainingSpec, branch: Branch, state: PlateauState | None
+) -> PlateauState | None:
+    """A branch with another `lr`, or another kind of schedule, begins at its own rate."""
+    ours, theirs = training.job.updater, branch.parent.job["updater"]
+    if state is None or not isinstance(ours.schedule, Plateau) or ours.lr != theirs["lr"]:
+        return None
+    old, new = msgspec.convert(theirs["schedule"], Plateau), ours.schedule
+    if branch.has_same_task(training.record) and (old.metric, old.goal) == (new.metric, new.goal):
+        return state
+    return PlateauState(state.lr)

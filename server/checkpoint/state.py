@@ -15,6 +15,7 @@ from singa_py.kernels import NUMERICS
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.mapped import release
 from singa_py.nn.declarations import Kind
+from singa_py.optim.schedules import PlateauState
 from singa_py.optim.stopping import Standing
 from singa_py.run import Checkpoint
 from singa_py.run.history.lengthening import ENDING, Ending
@@ -43,6 +44,12 @@ class LoopState:
     usual: dict[str, Any] = field(default_factory=dict)
     """At the last step: what `stored` would give for the entries that ending the run changed."""
     ending: Ending | None = None
+    plateau: PlateauState | None = None
+    """None before a plateau schedule's first check."""
+
+    @property
+    def lr(self) -> float | None:
+        return self.plateau.lr if self.plateau else None
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -50,6 +57,7 @@ class LoopState:
             "early_stopping": msgspec.to_builtins(self.standing),
             "async": self.owed,
             "unaudited": self.unaudited,
+            **({"plateau": msgspec.to_builtins(self.plateau)} if self.plateau else {}),
             **({ENDING: msgspec.to_builtins(self.ending)} if self.ending else {}),
         }
 
@@ -60,6 +68,7 @@ class LoopState:
             msgspec.convert(stored["early_stopping"], Standing),
             stored.get("async", []),
             stored.get("unaudited", {ANY_HOST: 0}),  # format 1 knew no audits
+            plateau=msgspec.convert(stored.get("plateau"), PlateauState | None),
         )
 
 

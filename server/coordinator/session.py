@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from singa_py.comm import Peer
 from singa_py.job import TrainingSpec
 from singa_py.kernels.runtime.program import ceil_div
+from singa_py.optim.schedules import Plateau, PlateauState
 from singa_py.server.checkpoint.checkpointer import Checkpointer
 from singa_py.server.checkpoint.state import StartState
 from singa_py.server.coordinator.audit import Auditor, UnauditedWork
@@ -122,6 +123,7 @@ class Session:
                 if self.version == before:
                     break
                 scores = yield from self._evaluate_each(recorder.splits_due(before, self.version))
+                self._check_plateau(before, scores)
                 yield from self._check_early_stopping(before, scores)
                 recorder.log_if_due(before, self.version, self._loop, scores)
                 if recorder.snapshot_due(before, self.version) and not self._is_over:
@@ -148,8 +150,8 @@ class Session:
         return is_stalled or self.version == self._training.steps
 
     def _show_average(self, wanted: bool) -> None:
-        """With train.average, the average takes the weights' place while it is scored or copied."""
-        if self._training.job.train.average and wanted != self._shows_average:
+        """An average of the weights takes their place while it is scored or copied."""
+        if self._training.job.train.is_averaged and wanted != self._shows_average:
             self._dispatch([])  # the last step's update comes first
             self.checkpointer.swap_average()
             self._shows_average = wanted
@@ -167,7 +169,8 @@ class Session:
         by_shard = self._close(work)
         metrics, squares = by_shard[0][0], join_squares([arrays[1:] for arrays in by_shard])
         last_step = self.version + len(steps_of(training, work)) - 1
-        verdict = judge(training, last_step, metrics, squares, merges=is_round(training.job, work))
+        merges = is_round(training.job, work)
+        verdict = judge(training, last_step, metrics, squares, self._loop.lr, merges)
         self._count(work, Steps.one(metrics, squares, verdict))
         keep_from = order.keep_from(self.version, in_flight)
         self._commit = Commit(work.number, self.version, verdict, keep_from)
@@ -181,7 +184,8 @@ class Session:
         first, workers = self.version, self._roster.shards
         for worker in workers:
             self._unaudited.add(worker, first)
-        burst = Burst(tuple(self.scheduler.slownesses(workers, self._order.leaves(first))))
+        slownesses = self.scheduler.slownesses(workers, self._order.leaves(first))
+        burst = Burst(tuple(slownesses), self._loop.lr)
         for link in self._links[1:]:
             link.send_numbered(burst)
 
@@ -207,7 +211,7 @@ class Session:
         self._recorder.count_steps(before, first, steps)
 
     def _open(self, step: int, group: int, version: int, leaves: int, split: str | None) -> Work:
-        work = Work(next(self._numbers), step, group, version, leaves, split)
+        work = Work(next(self._numbers), step, group, version, leaves, split, lr=self._loop.lr)
         is_last = not split and steps_of(self._training, work).stop == self._training.steps
         if self._auditor.wants_next(is_last):
             work = replace(work, audit="counted")
@@ -236,17 +240,20 @@ class Session:
         _, by_shard = self._reduced.pop(work.number)
         return [by_shard[shard] for shard in sorted(by_shard)]
 
-    def _evaluate_each(self, splits: list[str]) -> Waiting[_Scores]:
+    def _evaluate_each(self, splits: list[str], kept: int | None = None) -> Waiting[_Scores]:
         scores = {}
         for split in splits:
-            scores[split] = yield from self._evaluate(split)
+            scores[split] = yield from self._evaluate(split, kept)
         return scores
 
-    def _evaluate(self, split: str) -> Waiting[np.ndarray]:
-        """Steps that are in flight go on meanwhile, but none of them is committed."""
+    def _evaluate(self, split: str, kept: int | None = None) -> Waiting[np.ndarray]:
+        """Steps that are in flight go on meanwhile, but none of them is committed.
+
+        `kept` is the step of the model, if early stopping has gone back to an earlier one.
+        """
         self._show_average(True)
         leaves = ceil_div(self._training.summary.sizes[split], self._training.grain)
-        work = self._open(self.version, 0, self.version, leaves, split)
+        work = self._open(kept or self.version, 0, self.version, leaves, split)
         while work not in self._progress():
             yield f"the workers to evaluate the {split} set"
             if self._stop_at < 0 and all(worker.is_silent for worker in self._roster.workers):
@@ -254,6 +261,16 @@ class Session:
         ((metrics,),) = self._close(work)
         require_finite(self.version, f"the loss on the {split} set", metrics[0])
         return metrics
+
+    def _check_plateau(self, before: int, scores: _Scores) -> None:
+        updater, loop = self._training.job.updater, self._loop
+        rule = updater.schedule
+        if isinstance(rule, Plateau) and self._recorder.plateau_due(before, self.version):
+            score = self._training.metric_layout.metrics(scores["validation"])[rule.metric]
+            earlier = loop.lr
+            loop.plateau = rule.judge(loop.plateau or PlateauState(), updater.lr, score)
+            if loop.lr != earlier and self.version < self._training.steps:
+                self._recorder.say(f"step {self.version}: the rate falls to {loop.lr:.3g}")
 
     def _check_early_stopping(self, before: int, scores: _Scores) -> Waiting[None]:
         """It has an interval of its own, and also checks after the last step."""
@@ -294,6 +311,6 @@ class Session:
             self.checkpointer.copy_best(restore=True)
             scores = {}
         unscored = [split for split in self._recorder.held_out if split not in scores]
-        scores = scores | (yield from self._evaluate_each(unscored))
+        scores = scores | (yield from self._evaluate_each(unscored, kept))
         model = yield from self.checkpointer.model(kept)
         self._recorder.finish(model, kept, self.version, scores)

@@ -200,6 +200,7 @@ class Recorder:
             train.log_every or _LOG_EVERY,
             train.checkpoint_every,
             train.keep_every,
+            training.plateau_every,
             *self._eval_every.values(),
         ]
         if train.early_stopping:
@@ -225,7 +226,18 @@ class Recorder:
         return due
 
     def _usual_splits(self, before: int, step: int) -> list[str]:
-        return [x for x, every in self._eval_every.items() if crosses_multiple(before, step, every)]
+        due = {x for x, every in self._eval_every.items() if crosses_multiple(before, step, every)}
+        if self.plateau_due(before, step):
+            due.add("validation")
+        return [split for split in self.held_out if split in due]
+
+    def plateau_due(self, before: int, step: int) -> bool:
+        """Unlike early stopping, it has no check at the end, which a longer run would not make."""
+        training, every = self._training, self._training.plateau_every
+        if every is None or not crosses_multiple(before, step, every):
+            return False
+        warmup = training.job.updater.schedule.warmup_steps(training.batches.per_epoch)
+        return (training.job.train.first_step or 0) + step >= warmup
 
     def log_if_due(
         self, before: int, step: int, loop: LoopState, evaluated: Mapping[str, np.ndarray]

@@ -107,7 +107,7 @@ class BurstRunner:
 
         def decide(metrics: np.ndarray, squares: Squares) -> Decision:
             try:
-                verdict = judge(self._training, self.version, metrics, squares)
+                verdict = judge(self._training, self.version, metrics, squares, burst.lr)
             except RunError:
                 count_taken()
                 raise
@@ -123,7 +123,7 @@ class BurstRunner:
         taken: list[Steps] = []
         is_over = False
         while not is_over:
-            if steps := self._take_fused_steps(stop):
+            if steps := self._take_fused_steps(stop, burst.lr):
                 taken.append(steps)
                 count_taken()  # the next fused steps overwrite these
                 is_over = is_over_at(self.version)
@@ -177,11 +177,11 @@ class BurstRunner:
                     self._training, executor, self._store.optimizer, plan, self._collective.buffer
                 )
 
-    def _take_fused_steps(self, stop: int) -> Steps | None:
+    def _take_fused_steps(self, stop: int, lr: float | None) -> Steps | None:
         """None if the next step must be taken on its own."""
         first = self.version
         self._stopwatch.enter("input")
-        if self._fused is None or not (loaded := self._fused.load(first, stop)):
+        if self._fused is None or not (loaded := self._fused.load(first, stop, lr)):
             return None
         self._stopwatch.enter("compute")
         steps = self._fused.run(first, loaded)

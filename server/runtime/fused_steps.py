@@ -5,6 +5,7 @@ grains have other weights than usual, and leave that step to be taken on its own
 """
 
 import numpy as np
+from msgspec.structs import replace
 
 from singa_py.job import Training
 from singa_py.kernels.pointwise.copies import copy
@@ -24,7 +25,7 @@ _SMALL_MODEL_FLOATS = 1 << 18  # the dense parameters and a batch's values toget
 def can_fuse(training: Training) -> bool:
     """False if every update needs Python."""
     job, size = training.job, training.declarations.size
-    wanted = job.updater.clip_norm or job.train.average or job.cluster.profile
+    wanted = job.updater.clip_norm or job.train.is_averaged or job.cluster.profile
     return not (size("sparse", "running") or wanted)
 
 
@@ -78,14 +79,14 @@ class FusedSteps:
         self._program, self._ends = Program(), list[int]()
         self._guard = Guard(self._program, whole.sums[layout.weight_index])
 
-    def load(self, first: int, stop: int) -> int:
+    def load(self, first: int, stop: int, lr: float | None) -> int:
         """Prepare the steps from `first`, up to `stop` or a short batch. Returns their number."""
         training, batches = self._training, self._training.batches
         steps = range(first, min(stop, first + _MOST_STEPS))
         last_of_epoch = batches.first_of_epoch(batches.place(first).epochs + 1) - 1
         if batches.size(last_of_epoch) < batches.batch:
             steps = steps[: last_of_epoch - first]
-        self._rates = list(map(training.rate, steps))
+        self._rates = [training.rate(step, lr) for step in steps]
         if count := len(steps):
             self._chosen[:count] = [batches.ids(step, 0, batches.batch) for step in steps]
             self._steps[:count, 0] = steps
@@ -103,6 +104,7 @@ class FusedSteps:
             metrics = tree_sum(list(self._sums[:taken].transpose(2, 0, 1))).copy()
         squares = self._squares[:taken]
         last = judge(self._training, first + taken - 1, metrics[-1], [squares[-1]])
+        last = replace(last, rate=self._rates[taken - 1])
         return Steps(self._rates[:taken], metrics, [squares], last)
 
     def _append_step(self, i: int) -> None:

@@ -113,7 +113,8 @@ class Shard:
         if is_added_here and work.number not in self._open:
             self._open[work.number] = _Reduction(work, [0] if work.evaluate else [*spec.buckets])
         needs_state = is_round(self._job, work) and not task.has_state
-        states = self._store.parameters(work.version, task.span.start if needs_state else None)
+        group = task.span.start if needs_state else None
+        states = self._store.parameters(work.version, group, bool(work.evaluate))
         self._send(task.worker, Message(TaskParameters(task, spec.shard, oldest), pack(*states)))
 
     def _add(self, push: Push, arrays: tuple[np.ndarray, ...]) -> None:
@@ -185,4 +186,5 @@ class Shard:
         version, is_patch = min(pull.version, self._store.version), patch_for is not None
         named = version if patch_for is None else patch_for
         header = TableRows(pull.number, self._spec.shard, named, is_patch)
-        self._send(worker, Message(header, pack(*self._store.rows(ids, version, pull.group))))
+        states = self._store.rows(ids, version, pull.group, pull.evaluates)
+        self._send(worker, Message(header, pack(*states)))

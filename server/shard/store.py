@@ -6,8 +6,8 @@ import numpy as np
 
 from singa_py.job import TrainingSpec
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.kernels.pointwise.elementwise import multiply, multiply_add
 from singa_py.kernels.runtime import devices
+from singa_py.server.shard.averaging import Averaging
 from singa_py.step.gradient import NOTHING, Gradient, Parameters
 from singa_py.step.modes import (
     AVERAGE,
@@ -43,29 +43,30 @@ class Store:
             state = self._states[name] = spec.allocate(with_running=name == BEST)
             state.dense.fill(0)
             for values, initial in zip(state.tables, model.tables, strict=True):
-                values[:] = initial if name == BEST else 0
+                values[:] = initial if name == BEST or (name == AVERAGE and job.train.ema) else 0
         self._past: dict[int, Parameters[Rows]] = {}
         """By version, oldest first. Each has only the table rows that the next update overwrote."""
         self._dense_copy: np.ndarray | None = None
         self._unsaved = [np.zeros(len(table.rows), bool) for table in spec.tables]
         self._since_best = [np.zeros_like(x) for x in self._unsaved if job.train.early_stopping]
+        self._ever_touched = [np.zeros_like(x) for x in self._unsaved if job.train.ema]
+        """The rows whose average moves at every step, whether or not the step touches them."""
         updated = [self._states[name] for name in (MODEL, *updater_states(job))]
-        averages = [self._states[AVERAGE].dense] if job.train.average else []
         if any(map(devices.home, (model.dense, *model.tables))):
             resident = (x for state in updated for x in (state.dense, *state.tables))
-            devices.make_resident(*resident, *averages)
-        self._shares = np.zeros((2, 1), np.float32)
-        """Of the old average and of the weights, in the average that `_averaging` makes next."""
-        self._averaging = devices.program_on(model.dense)
-        for average in averages if model.dense.size else ():
-            multiply.into(self._averaging, average, average, self._shares[0])
-            multiply_add.into(self._averaging, average, model.dense, self._shares[1], average)
+            devices.make_resident(*resident)
+        self._averaging = None
+        if job.train.is_averaged:
+            self._averaging = Averaging(job.train, model, self._states[AVERAGE])
+        self._shows_average = False
         self.optimizer = OptimizerStep(training, spec, updated, merges=job.train.mode == "local")
 
     def has(self, version: int) -> bool:
         return version == self.version or version in self._past
 
-    def parameters(self, version: int, group: int | None) -> list[Parameters[Rows]]:
+    def parameters(
+        self, version: int, group: int | None, evaluates: bool = False
+    ) -> list[Parameters[Rows]]:
         """The weights and the group's updater states, without table rows.
 
         They are not copied in the modes where no update can come before the worker has answered.
@@ -73,15 +74,18 @@ class Store:
         no_rows = self._spec.no_rows
         if version != self.version:
             return [self._past[version]._replace(tables=no_rows)]
-        dense = self._copied_dense() if self._has_stale_readers else self._model.dense
+        dense = self._states[MODEL if evaluates else self._trained].dense
+        if self._has_stale_readers:
+            dense = dense.copy() if evaluates and self._shows_average else self._copied_dense()
         states = [Parameters(self._states[x].dense, NOTHING, no_rows) for x in self._of(group)]
         return [Parameters(dense, self._model.running.copy(), no_rows), *states]
 
     def rows(
-        self, ids: Sequence[np.ndarray], version: int, group: int | None
+        self, ids: Sequence[np.ndarray], version: int, group: int | None, evaluates: bool
     ) -> list[Parameters[Rows]]:
         """Table rows of the weights as they were at `version`, and of the group's states."""
-        names = MODEL, *self._of(group)
+        may_be_swapped = self._training.job.train.ema and not evaluates
+        names = self._trained if may_be_swapped else MODEL, *self._of(group)
         states = [Parameters(NOTHING, NOTHING, self._read(name, ids)) for name in names]
         for earlier in range(self.version - 1, version - 1, -1):
             for rows, undo in zip(states[0].tables, self._past[earlier].tables, strict=True):
@@ -102,25 +106,21 @@ class Store:
         self, version: int, mean: Gradient, verdict: Verdict, later: Sequence[np.ndarray] = ()
     ) -> None:
         """Make `version` from the averaged gradient, whose other buckets are `later`."""
+        before = self.version
         self.advance_to(version)
         if mean.tables:
             mean = mean._replace(tables=self._as_stored(mean.tables))
             if not verdict.is_skipped:
                 self._mark(mean.tables, is_saved=False)
         self.optimizer.apply(mean, verdict, version, later)
-        if share := self._training.job.train.average:
-            self._shares[0] = max(0.0, 1 - 1 / (share * version))
-            self._shares[1] = 1 - self._shares[0]  # after rounding, so that they add up to 1
-            self._averaging.run()
+        if self._averaging:
+            self._averaging.move(before, version)
 
     def swap_average(self) -> None:
-        model, average = (
-            devices.to_host(self._states[name].dense, to_write=True) for name in (MODEL, AVERAGE)
-        )
-        for start in range(0, len(model), _CHUNK_FLOATS):
-            piece = slice(start, start + _CHUNK_FLOATS)
-            model[piece], average[piece] = average[piece], model[piece].copy()
-        self._dense_copy = None
+        """Workers may read MODEL in place, so that is where the average must lie to be scored."""
+        assert self._averaging is not None
+        self._averaging.swap()
+        self._shows_average = not self._shows_average
 
     def advance_to(self, version: int) -> None:
         self.version, self._dense_copy = version, None
@@ -180,6 +180,11 @@ class Store:
         for marks in self._since_best:
             marks.fill(False)
 
+    @property
+    def _trained(self) -> str:
+        """The state that now holds the weights themselves, for the steps that are in flight."""
+        return AVERAGE if self._shows_average else MODEL
+
     def _place(self, element: int) -> int:
         """Where one of the model's dense elements lies in this shard, or 0 if it lies before."""
         return max(0, element - self._spec.dense.start)
@@ -190,7 +195,7 @@ class Store:
     def _copied_dense(self) -> np.ndarray:
         """This version's dense weights, safe from later updates. One copy serves all readers."""
         if self._dense_copy is None:
-            self._dense_copy = devices.to_host(self._model.dense).copy()
+            self._dense_copy = devices.to_host(self._states[self._trained].dense).copy()
         return self._dense_copy
 
     def _view(self, name: str, ids: Sequence[np.ndarray]) -> Parameters[Rows]:
@@ -210,11 +215,13 @@ class Store:
         return [Rows(rows.ids - table.rows.start, rows.values) for table, rows in pairs]
 
     def _mark(self, changed: Sequence[Rows], is_saved: bool) -> None:
-        for marked in (self._since_best, () if is_saved else self._unsaved):
+        for marked in (self._since_best, self._ever_touched, () if is_saved else self._unsaved):
             for marks, rows in zip(marked, changed, strict=False):
                 marks[rows.ids] = True
 
     def _take_marked(self, marked: list[np.ndarray]) -> list[np.ndarray]:
+        for marks, touched in zip(marked, self._ever_touched, strict=False):
+            marks |= touched
         ids = []
         for table, marks in zip(self._spec.tables, marked, strict=True):
             places = np.flatnonzero(marks)

@@ -14,6 +14,7 @@ from singa_py.graph.op import Dim, Op, Result
 from singa_py.graph.parameter import FrozenUse, Parameter
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.pointwise.copies import copy, row_major
+from singa_py.kernels.random.philox import step_as_float
 from singa_py.kernels.runtime.program import Program
 
 
@@ -60,6 +61,24 @@ class Constant(Input):
 
     def merged(self, ops: Sequence[Self]) -> Op:
         return Constant(np.concatenate([op.array for op in ops]))
+
+
+class StepNumber(Op):
+    """The first whole number of an array, which a plan's caller sets before each run."""
+
+    name = "step"
+    is_differentiable = False
+
+    def __init__(self, counter: np.ndarray) -> None:
+        self._counter = counter
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return Dim((1,))
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        value = program.buffer(1, 1)
+        step_as_float(program, value, self._counter)
+        return Result(value)
 
 
 class Learned(Op):

@@ -94,6 +94,8 @@ class Model:
         self._stream, self._facts = Stream(seed), facts
         self._first_use_freezes = "first_use_freezes" in legacy
         self.declarations = Declarations()
+        self.steps_taken = np.zeros(1, np.int64)
+        """What `scope.step` reads in evaluation."""
         counter = np.zeros(2, np.int64)
         self.stand_ins: dict[str, Parameter] = {}
         """Parameters to trace with when no weights are at hand: zeros that take no memory."""
@@ -147,7 +149,7 @@ class Model:
         call = ModelCall(
             inputs, self.declarations, parameters, self._facts, counter, self.is_static, False
         )
-        call.grain = grain
+        call.grain, call.steps_taken = grain, self.steps_taken
         terms, output = self._terms(call)
         if terms.keys() != set(self.metric_layout.names):
             raise ValueError(

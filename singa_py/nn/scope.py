@@ -101,6 +101,8 @@ class ModelCall:
     made_once: dict[Hashable, Any] = field(default_factory=dict)
     grain: int | None = None
     """Set if the inputs may hold several grains."""
+    steps_taken: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
+    """In evaluation, the steps that the model was trained for."""
 
     def freeze(self) -> None:
         """End the declaring. A tensor is frozen only if all its uses are."""
@@ -129,6 +131,16 @@ class Scope:
     def training(self) -> bool:
         """False in evaluation."""
         return self._call.counter is not None
+
+    @property
+    def step(self) -> Expression:
+        """The number of the step, from 0, as a node of one element that all examples share.
+
+        In evaluation, prediction and an export, it is the number of steps that the model has taken.
+        """
+        call = self._call
+        counter = call.steps_taken if call.counter is None else call.counter
+        return self._once("step", lambda: apply(leaves.StepNumber(counter)))
 
     @property
     def facts(self) -> Mapping[str, Any]:

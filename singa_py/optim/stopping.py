@@ -9,6 +9,12 @@ Count = Annotated[int, Meta(ge=1)]
 GOALS = {"loss": "min", "rmse": "min", "accuracy": "max"}
 
 
+def goal_of(metric: str, stated: str | None) -> str:
+    if (goal := stated or GOALS.get(metric.partition("/")[0])) is None:
+        raise ValueError(f'should {metric!r} fall or rise? Add goal = "min" or "max".')
+    return goal
+
+
 class Standing(Struct, frozen=True):
     """The step whose model is kept, the best score, and how many checks have failed since."""
 
@@ -35,11 +41,10 @@ class EarlyStopping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     kept in place of the best."""
 
     def __post_init__(self) -> None:
-        if self.goal is None and self.metric.partition("/")[0] not in GOALS:
-            raise ValueError(f'should {self.metric!r} fall or rise? Add goal = "min" or "max".')
+        goal_of(self.metric, self.goal)
 
     def judge(self, standing: Standing, step: int, score: float) -> Standing:
-        goal = self.goal or GOALS[self.metric.partition("/")[0]]
+        goal = goal_of(self.metric, self.goal)
         if math.isfinite(score):
             gain = score - (standing.score or 0.0)
             if standing.score is None or (gain if goal == "max" else -gain) > self.min_delta:

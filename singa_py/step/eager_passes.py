@@ -46,7 +46,7 @@ class _GrainGraph(NamedTuple):
 
 
 def _key(examples: Selection) -> tuple[object, ...]:
-    return examples.dataset, examples.counter, examples.chosen.tobytes()
+    return examples.dataset, examples.counter, examples.steps_taken, examples.chosen.tobytes()
 
 
 class EagerPasses:

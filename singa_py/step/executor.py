@@ -145,6 +145,7 @@ class Executor:
         if not self._has_tables:
             return []
         phase = self._stopwatch.enter("input")
+        self._show_step(examples)
         ids = self._passes.rows_needed(examples)
         self._stopwatch.enter(phase)
         return ids
@@ -252,6 +253,10 @@ class Executor:
         tables = zip(first.ids, self.rows_needed(examples), self._weights.held, strict=True)
         return RowsMissing([np.setdiff1d(np.append(a, b), held.ids) for a, b, held in tables])
 
+    def _show_step(self, examples: Selection) -> None:
+        if examples.steps_taken is not None:
+            self._model.steps_taken[0] = examples.steps_taken
+
     def _run(
         self,
         examples: Selection,
@@ -260,6 +265,7 @@ class Executor:
         read_out: ReadOut | None = None,
     ) -> Computed:
         self._stopwatch.enter("input")
+        self._show_step(examples)
         if self._to_release:
             self._to_release.release()
         try:

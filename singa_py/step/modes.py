@@ -47,7 +47,7 @@ def state_names(job: Job) -> list[str]:
     if job.train.mode == "local":
         for group in range(job.train.groups or 0):
             names += group_states(job, group)
-    if job.train.average:
+    if job.train.is_averaged:
         names.append(AVERAGE)
     return [*names, BEST] if job.train.early_stopping else names
 

@@ -26,6 +26,8 @@ class Selection(NamedTuple):
     counter: tuple[int, int] | None = None
     """For random draws: the step, and the first example's place in its batch. None to evaluate."""
     split: str = "train"
+    steps_taken: int | None = None
+    """To evaluate during training: the steps that the model has taken."""
 
     def cut(self, start: int, stop: int) -> "Selection":
         counter = self.counter and (self.counter[0], self.counter[1] + start)

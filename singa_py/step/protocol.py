@@ -17,7 +17,7 @@ from singa_py.comm.segment import SegmentHandle
 from singa_py.step.layout import Slot
 from singa_py.tree import Span
 
-PROTOCOL = 5
+PROTOCOL = 6
 """Rises when a message changes, so that peers of two releases are refused and not misread.
 For that, `Hello` and `Refusal` keep their names and the order of their fields."""
 
@@ -35,7 +35,7 @@ class Work(_Fields, frozen=True):
 
     number: int
     step: int
-    """The batch, or the first batch of a round."""
+    """The batch, or the first batch of a round. To evaluate, the steps that the model has taken."""
     group: int
     version: int
     """The version of the parameters to compute with."""
@@ -44,6 +44,8 @@ class Work(_Fields, frozen=True):
     """The split to evaluate, or None to train."""
     audit: Literal["counted", "compared"] | None = None
     """Shards send digests of the answers to audited work. "compared" work is only a repeat."""
+    lr: float | None = None
+    """For a round: the rate to which a plateau schedule has fallen, if any."""
 
 
 class Relay(_Fields, frozen=True):
@@ -211,6 +213,8 @@ class Burst(_Message, frozen=True):
 
     slowness: tuple[float, ...]
     """Each worker's relative time for a grain, by which the grains are split."""
+    lr: float | None = None
+    """The rate to which a plateau schedule has fallen, if any."""
 
 
 class LoadState(_Message, frozen=True):
@@ -249,7 +253,7 @@ class CopyBest(_Message, frozen=True):
 
 
 class SwapAverage(_Message, frozen=True):
-    """Coordinator to shard: exchange the dense weights with their running average."""
+    """Coordinator to shard: exchange the weights with their running average."""
 
 
 class ShardState(_Message, frozen=True):
@@ -273,6 +277,8 @@ class Pull(_Message, frozen=True):
     version: int
     group: int | None
     """The group whose updater state is wanted too."""
+    evaluates: bool = False
+    """If so, it gets the running average of the rows, where the job keeps one."""
 
 
 class TableRows(_Message, frozen=True):

@@ -62,16 +62,22 @@ def join_squares(by_shard: Sequence[Squares]) -> Squares:
 
 
 def judge(
-    training: TrainingSpec, step: int, metrics: np.ndarray, squares: Squares, merges: bool = False
+    training: TrainingSpec,
+    step: int,
+    metrics: np.ndarray,
+    squares: Squares,
+    lr: float | None = None,
+    merges: bool = False,
 ) -> Verdict:
     """The rate and clip factor of a step, counted from 0, and whether to skip it.
 
     Raises RunError for a step that is not finite, unless the job asks for such steps to be
     skipped. With `merges`, the "gradient" is the sum of the groups' changes in mode "local".
+    `lr` is as for `TrainingSpec.rate`.
     """
     job, norm = training.job, _norm(squares)
     clip = (shard_updater(job) if merges else job.updater).clip_factor(norm)
-    return Verdict(training.rate(step), clip, norm, must_skip(job, step + 1, metrics[0], norm))
+    return Verdict(training.rate(step, lr), clip, norm, must_skip(job, step + 1, metrics[0], norm))
 
 
 def must_skip(job: Job, step: int, loss: float, norm: float) -> bool:

@@ -41,7 +41,8 @@ class Midway:
         for name, table in declared.of_kind("sparse").items():
             if name in self.tensors:
                 continue
-            parts = [rows for rows in self._rows if rows.key == f"{MODEL}/{name}"]
+            state = AVERAGE if "ema" in self.job["train"] else MODEL
+            parts = [rows for rows in self._rows if rows.key == f"{state}/{name}"]
             is_whole = sum(len(rows.ids) for rows in parts) == table.shape[0]
             if has_given_values(self.job["fingerprints"]) and not is_whole:
                 start = self.training.initial_value(name)
@@ -79,4 +80,5 @@ class Midway:
 
 def _read(path: Path) -> tuple[Checkpoint, list[RowRange]]:
     checkpoint, _ = checkpoints.read(path)
-    return checkpoint, [x for x in checkpoint.chain.merged() if x.key.startswith(f"{MODEL}/")]
+    states = f"{MODEL}/", f"{AVERAGE}/"
+    return checkpoint, [x for x in checkpoint.chain.merged() if x.key.startswith(states)]

@@ -174,6 +174,7 @@ class Trained:
     def _build(self, function: Function, dataset: Dataset, rows: int) -> tuple[Model, Weights]:
         sample = Feed(dataset, np.arange(rows), self.grain)
         model = Model(function, self.is_static, self.job.seed, self.facts, sample, self.job.legacy)
+        model.steps_taken[0] = self.step
         self._complete(model.declarations)
         for name, declared in model.declarations.items():
             if name not in self.tensors or self.tensors[name].shape != declared.shape:

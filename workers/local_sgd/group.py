@@ -44,10 +44,10 @@ class LocalGroup:
         for state, tables in zip(self._states, self._rows, strict=True):
             state.tables[:] = [rows.values for rows in tables]
 
-    def step(self, step: int, gradient: Gradient) -> None:
+    def step(self, step: int, gradient: Gradient, lr: float | None) -> None:
         """The rate follows the run's steps, while the updater counts the group's own."""
         squares = self._optimizer.average(gradient)
-        verdict = judge(self._training, step, gradient.metrics, squares)
+        verdict = judge(self._training, step, gradient.metrics, squares, lr)
         if verdict.is_skipped:
             self.skipped.append(step)
             return

@@ -87,7 +87,7 @@ class Rounds:
         current = self._rounds[task.number] = _Round(task, group)
         try:
             for step in self._steps(task):
-                group.step(step, (yield from self._gradient(current, step)))
+                group.step(step, (yield from self._gradient(current, step)), work.lr)
         finally:
             del self._rounds[task.number]
         change, states = group.result()

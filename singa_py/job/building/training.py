@@ -41,6 +41,7 @@ from singa_py.nn.declarations import TRAINED, Declarations
 from singa_py.nn.losses import Regression
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.model import Model
+from singa_py.optim.schedules import Plateau, in_steps
 from singa_py.run.files import checksum_of
 from singa_py.run.history.lengthening import Length
 from singa_py.run.history.parent import FINGERPRINT
@@ -110,9 +111,17 @@ class TrainingSpec:
     def grains(self, step: int) -> int:
         return ceil_div(self.batches.size(step), self.grain)
 
-    def rate(self, step: int) -> float:
+    def rate(self, step: int, lr: float | None = None) -> float:
+        """`lr` is the updater's rate as a plateau schedule has lowered it, if one has."""
         updater, first = self.job.updater, self.job.train.first_step or 0
-        return updater.schedule.rate(updater.lr, first + step, first + self.steps)
+        lr = updater.lr if lr is None else lr
+        return updater.schedule.rate(lr, first + step, first + self.steps, self.batches.per_epoch)
+
+    @property
+    def plateau_every(self) -> int | None:
+        """The steps between the checks of a plateau schedule."""
+        rule = self.job.updater.schedule
+        return in_steps(rule.every, self.batches.per_epoch) if isinstance(rule, Plateau) else None
 
     @property
     def round_steps(self) -> int:
@@ -281,7 +290,7 @@ def from_summary(
         if job.model.freeze:
             raise job.origin.error("model.freeze", "it leaves nothing to train. Freeze less.")
         raise job.origin.error(f"model.{job.model.kind}", problem)
-    _check_early_stopping(job, summary)
+    _check_validated_rules(job, summary)
     declared, fingerprints = summary.declarations, dict(summary.fingerprints)
     module = None
     origins: list[str]
@@ -344,15 +353,19 @@ def _result_fields(job: Job, train: Dataset, facts: dict[str, Any]) -> dict[str,
     return fields
 
 
-def _check_early_stopping(job: Job, summary: Summary) -> None:
-    if (rule := job.train.early_stopping) is None:
-        return
-    if "validation" not in summary.sizes:
-        raise job.origin.error(
-            "train.early_stopping",
-            "needs a validation set, as choosing by the test set would spoil it. "
-            "Add data.validation or data.validation_share.",
-        )
-    if rule.metric not in (known := summary.metric_layout.metric_names):
-        problem = f"this model has no metric {rule.metric!r}. Use one of {known}."
-        raise job.origin.error("train.early_stopping.metric", problem)
+def _check_validated_rules(job: Job, summary: Summary) -> None:
+    schedule = job.updater.schedule
+    rules = {
+        "train.early_stopping": job.train.early_stopping,
+        "updater.schedule": schedule if isinstance(schedule, Plateau) else None,
+    }
+    for key, rule in rules.items():
+        if rule and "validation" not in summary.sizes:
+            raise job.origin.error(
+                key,
+                "needs a validation set, as choosing by the test set would spoil it. "
+                "Add data.validation or data.validation_share.",
+            )
+        if rule and rule.metric not in (known := summary.metric_layout.metric_names):
+            problem = f"this model has no metric {rule.metric!r}. Use one of {known}."
+            raise job.origin.error(f"{key}.metric", problem)

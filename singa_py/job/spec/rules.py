@@ -258,7 +258,7 @@ RULES = [
         "train.outer_momentum", "train.merge", "nesterov", problem="needs CONDITION. Add that."
     ),
     _for_modes("train.compression", "local", "async"),
-    _for_modes("train.average", "sync"),
+    _excludes("train.ema", "train.average"),
     # The run
     Rule(
         "cluster.memory",

@@ -340,6 +340,9 @@ class Train(_Section, frozen=True, kw_only=True):
     average: Annotated[float, Meta(ge=1e-6, le=1)] | None = None
     """Score and keep a running average of the dense weights, in place of the last step's. Step t
     moves it 1 / (`average` * t) of the way, so it covers about this share of the steps so far."""
+    ema: Annotated[float, Meta(gt=0, le=0.999999)] | None = None
+    """Score and keep an exponential moving average of the weights, in place of the last step's.
+    This is its decay, such as 0.999: each step moves it 1 - `ema` of the way."""
     early_stopping: EarlyStopping | None = None
     """When to stop before the last step."""
     eval_every: Count | None = None
@@ -367,6 +370,10 @@ class Train(_Section, frozen=True, kw_only=True):
     log_every: Count | None = None
     """Steps between lines of metrics; by default 100. An evaluation and the last step also write
     one."""
+
+    @property
+    def is_averaged(self) -> bool:
+        return bool(self.average or self.ema)
 
 
 class Cluster(_Section, frozen=True, kw_only=True):

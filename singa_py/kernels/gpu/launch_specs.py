@@ -77,6 +77,7 @@ _SPECS = {
     "losses.label_weights": _Spec("out", _rows, body=bodies.label_weights),
     "losses.softmax_loss": _Spec("losses slopes", _rows, LANES),
     "normal.draw": _Spec("out angles", _each),
+    "philox.step_as_float": _Spec("out", lambda: 1),
     "philox.uniform": _Spec("out", lambda examples, positions: examples * ceil_div(positions, 4)),
     "philox.words": _Spec("out", lambda rows, count: rows * count, body=bodies.words),
     "picks.add_picked": _Spec(

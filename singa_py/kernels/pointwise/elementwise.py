@@ -97,6 +97,7 @@ subtract = Elementwise(lambda a, b: a - b, "subtract")
 multiply = Elementwise(lambda a, b: a * b, "multiply")
 divide = Elementwise(lambda a, b: a / b, "divide")
 multiply_add = Elementwise(lambda a, b, c: fma(a, b, c), "multiply_add")
+move_towards = Elementwise(lambda a, b, share: fma(-share, a - b, a), "move_towards")
 value_if_below = Elementwise(
     lambda x, bound, value: select(x < bound, value, 0.0), "value_if_below"
 )

@@ -99,6 +99,17 @@ def uniform(program: Program, out: np.ndarray, key: Key, counter: np.ndarray) ->
 
 
 @Kernel
+def _step_as_float(_: int, out: Floats, counter: Ints) -> None:
+    out[0] = np.float32(counter[0])
+
+
+def step_as_float(program: Program, out: np.ndarray, counter: np.ndarray) -> None:
+    """The step of a counter, which float32 holds exactly up to 2 ** 24."""
+    require(out.size == 1 and counter.dtype == np.int64, "step_as_float", out, counter)
+    program.call(_step_as_float, 1, out, counter)
+
+
+@Kernel
 def _words(
     task: int, share: int, out: Ints, rows: int, count: int, places: Ints, k0: int, k1: int
 ) -> None:
