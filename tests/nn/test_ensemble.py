@@ -147,7 +147,7 @@ def test_members_of_a_sequence_model(tmp_path):
     ("model", "train", "message"),
     [
         ({"folds": 2}, {}, "model.folds: needs model.members"),
-        ({}, {"average": 0.1, "mode": "stale", "staleness": 1}, "train.average: is not for mode"),
+        ({}, {"average": 0.1, "ema": 0.9}, "train.ema: "),
         (
             {"members": 2, "layers": [LINEAR[0] | {"tensors": {"bias": {"name": "b"}}}]},
             {},

@@ -24,7 +24,7 @@ EMA = "train.ema=0.8"
 PLATEAU = "updater.schedule={type='plateau', every=3, patience=0, factor=0.5, threshold=0.3}"
 KEEP = "train.keep_every=4"
 DENSE = (
-    "data.columns={item='number'}",
+    "data.columns={item='ignore'}",
     "model.layers=[{type='linear', units=3}, {type='tanh'}, {type='linear', units=1}]",
 )
 MODES = {"sync": (), "stale": STALE, "local": LOCAL}
@@ -62,7 +62,9 @@ def test_the_ema_is_that_of_pytorch(mode, interval, tmp_path):
         state = singa_py.load(f"{plain}@{step}").state_dict()
         module.load_state_dict({name.replace(".", "_"): x for name, x in state.items()})
         theirs.update_parameters(module)
-    for name, expected in zip(module.state_dict(), theirs.module.state_dict().values(), strict=True):
+    for name, expected in zip(
+        module.state_dict(), theirs.module.state_dict().values(), strict=True
+    ):
         (own,) = (x for key, x in ours.items() if key.replace(".", "_") == name)
         np.testing.assert_allclose(own, expected, atol=1e-6)
     assert not np.allclose(ours["table.weight"], model_of(plain)["table.weight"], atol=1e-3)
@@ -123,7 +125,7 @@ def test_a_final_decay_can_be_put_off_until_it_begins(tmp_path):
     straight = train(tmp_path / "straight", *job, "train.steps=30")
     assert_same_run(train(run, *job, "train.steps=30"), straight)
     with pytest.raises(JobError, match="step 24 would have had another rate"):
-        singa_py.train(JOB, run, overrides=[*job, "train.steps=40"], threads=1)
+        train(run, *job, "train.steps=40")
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,7 @@ def test_a_final_decay_can_be_put_off_until_it_begins(tmp_path):
 )
 def test_bad_jobs_are_refused(changes, message, tmp_path):
     with pytest.raises(JobError, match=message):
-        singa_py.train(JOB, tmp_path, overrides=changes, threads=1)
+        train(tmp_path, *changes)
 
 
 @pytest.mark.parametrize("static", ["true", "false"])
