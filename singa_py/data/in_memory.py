@@ -18,6 +18,7 @@ import numpy as np
 from singa_py.column_names import INPUT, TARGET, TARGET_NAMES
 from singa_py.errors import JobError
 from singa_py.random import Stream
+from singa_py.tracebacks import users_traceback
 
 READ_ONCE = (
     "the Dataset is read once, so any random transforms in it are drawn only once. "
@@ -147,7 +148,8 @@ def _fields(dataset: Any, index: int, where: str) -> dict[str, Any]:
     try:
         item = dataset[index]
     except Exception as error:
-        raise JobError(f"{where}: example {index}: {type(error).__name__}: {error}") from error
+        problem = f"{type(error).__name__}: {error}{users_traceback(error)}"
+        raise JobError(f"{where}: example {index}: {problem}") from error
     named: dict[str, Any] = {}
     others: list[Any] = []
 

@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from singa_py.column_names import DICT_JOB_PREFIX
-from singa_py.job.sources import tracebacks
 from singa_py.job.sources.imports import OwnModules
 from singa_py.job.spec.schema import Job
 from singa_py.run.files import JOB, SOURCES, read_json
+from singa_py.tracebacks import Place, describe
 
 _LOADED: dict[tuple[Path, Path, bool], tuple[OwnModules, ModuleType]] = {}
 """So that a file that holds both the data's function and the model's runs once."""
@@ -38,10 +38,14 @@ class Code(NamedTuple):
 
 
 def _describe(error: Exception, path: Path, own: Collection[Path]) -> str:
-    inline = None
-    if _is_scratch(path):
-        inline = read_json(tracebacks.places_file(path), dict[int, tracebacks.Place])
-    return tracebacks.describe(error, path, own, inline or {})
+    places = read_json(places_file(path), dict[int, Place]) if _is_scratch(path) else None
+    moved = {(str(path), line): place for line, place in (places or {}).items()}
+    return describe(error, path, own, moved)
+
+
+def places_file(code: Path) -> Path:
+    """Beside the file of an inline function: where each line was written. No run keeps it."""
+    return code.with_suffix(".json")
 
 
 def _is_scratch(path: Path) -> bool:

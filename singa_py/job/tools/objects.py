@@ -18,7 +18,7 @@ from singa_py.column_names import INPUT, STANDARD_COLUMNS
 from singa_py.data import in_memory
 from singa_py.errors import JobError
 from singa_py.job.building.modules.storing import store
-from singa_py.job.sources.tracebacks import places_file
+from singa_py.job.sources.code import places_file
 from singa_py.job.spec.inputs import reference_to
 from singa_py.job.spec.load import load_job
 from singa_py.job.spec.schema import SPLITS, Job

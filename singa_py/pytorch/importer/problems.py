@@ -77,12 +77,12 @@ class Problem(NamedTuple):
 
 
 class ImportRefused(JobError):
-    def __init__(self, problems: Iterable[Problem]) -> None:
+    def __init__(self, problems: Iterable[Problem], traceback: str = "") -> None:
         self.problems = sorted(set(problems))
         lines = [str(problem) for problem in self.problems[:_MOST_SHOWN]]
         if more := len(self.problems) - len(lines):
             lines.append(f"  ... and {more} more.")
-        super().__init__("\n".join(["the module cannot be imported:", *lines]))
+        super().__init__("\n".join(["the module cannot be imported:", *lines]) + traceback)
 
 
 class Unsupported(Exception):

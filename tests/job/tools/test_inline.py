@@ -1,6 +1,7 @@
 """Functions that are defined inline: what is carried, what is refused, and the run's identity."""
 
 import linecache
+import re
 import shutil
 import sys
 import textwrap
@@ -45,6 +46,7 @@ CARRIED = {
         held = [collections.defaultdict(list, a=[1]), pathlib.Path("a"), re.compile("b"), range(3)]
         held += [types.SimpleNamespace(a=1), {"x", "y", "z"}, slice(1, 2), 1j]
         def f(): return held""",
+    "layers": "from singa_py import nn\nlayer = nn.Linear(3, name='a')\ndef f(): return layer",
     "classes": """
         import functools
         class Base:
@@ -211,6 +213,36 @@ def test_an_exception_keeps_the_users_frames(names, tmp_path, workers):
     assert '    out = hidden(scope, scope.input("x"))' in lines
     if workers == 1:
         assert traceback.extract_tb(caught.value.__cause__.__traceback__)[-1].name == "hidden"
+
+
+@pytest.mark.parametrize("method", ["__init__", "forward", "__getitem__"])
+def test_a_module_and_a_dataset_keep_their_frames_too(tmp_path, method):
+    torch = pytest.importorskip("torch")
+
+    def check(name):
+        if name == method:
+            raise KeyError(name)
+
+    class Net(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1)
+            check("__init__")
+
+        def forward(self, x):
+            return check("forward")
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return check("__getitem__") or (np.float32([index]), np.float32([index]))
+
+    job = {"data": {"train": Rows()}, "model": {"torch": Net, "loss": "mse"}}
+    job |= {"train": {"steps": 1, "batch": 4}, "updater": {"type": "sgd", "lr": 0.1}}
+    with pytest.raises(singa_py.JobError, match="Traceback") as caught:
+        singa_py.train(job, tmp_path / "run")
+    assert re.findall(r'File ".*, in (\w+)', str(caught.value)) == [method, "check"]
 
 
 def test_the_data_and_the_model_share_a_class(names, tmp_path):

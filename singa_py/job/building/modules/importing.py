@@ -32,6 +32,7 @@ from singa_py.pytorch.initial import DrawsFrom
 from singa_py.random import Stream
 from singa_py.run import read_tensors
 from singa_py.run.files import MODEL
+from singa_py.tracebacks import users_traceback
 
 _KEY = "model.torch"
 
@@ -66,6 +67,10 @@ def imported(job: Job, given: object | None, absent: Absent) -> StoredModule:
     return StoredModule(program, {name: tensors[name] for name in program.tensors}, provenance)
 
 
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}{users_traceback(error)}"
+
+
 def _from_file(job: Job, draws: DrawsFrom) -> tuple[torch.nn.Module, Provenance]:
     assert job.model.torch is not None
     code = load_code(job, _KEY, job.model.torch, {})
@@ -83,7 +88,7 @@ def _from(
     job: Job,
     given: object,
     draws: DrawsFrom,
-    describe: Callable[[Exception], str] = lambda error: f"{type(error).__name__}: {error}",
+    describe: Callable[[Exception], str] = _describe,
 ) -> tuple[torch.nn.Module, Provenance]:
     if isinstance(given, torch.nn.Module):
         if job.model.options:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any, NamedTuple
 
-from singa_py.job.sources.tracebacks import Place
+from singa_py.tracebacks import Place, file_name
 
 _Definition = ast.FunctionDef | ast.Lambda
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
@@ -133,12 +133,9 @@ def _places(wrapper: ast.FunctionDef, text: str, file: str, source: list[str]) -
     def statements(tree: ast.AST) -> list[ast.stmt]:
         return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)][1:]
 
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if cell := shell and shell.compile.format_code_name(file):
-        file = " ".join(cell)
     pairs = zip(statements(wrapper), statements(ast.parse(text).body[0]), strict=True)
     return {
-        written.lineno - 1: Place(file, given.lineno, source[given.lineno - 1].strip())
+        written.lineno - 1: Place(file_name(file), given.lineno, source[given.lineno - 1].strip())
         for given, written in pairs
         if hasattr(given, "lineno")
     }

@@ -15,14 +15,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from singa_py.errors import JobError
 from singa_py.graph import ComputationGraph, Expression, Parameter, define_op
 from singa_py.job.sources.imports import is_users_module
-from singa_py.job.sources.tracebacks import Place
 from singa_py.job.tools.inline.classes import Call, taken_apart
 from singa_py.job.tools.inline.functions import outside_names, text_of
+from singa_py.tracebacks import Place
 
 MAX_ARRAY_BYTES = 256 << 20
 _HEADING = [
@@ -270,7 +271,7 @@ def _can_import(name: str) -> bool:
 
 
 def _call_that_makes(value: Any) -> Call | None:
-    """For the wrappers of functions, and tensors, whose own recipes are missing or are pickles."""
+    """For objects whose own recipes are missing, private to their library, or pickles."""
     kind = type(value)
     if kind in (staticmethod, classmethod):
         return Call(kind, (value.__func__,))
@@ -280,6 +281,10 @@ def _call_that_makes(value: Any) -> Call | None:
         return Call(kind, (value.func,))
     if kind is types.MethodType and inspect.isfunction(value.__func__):
         return Call(value.__func__.__get__, (value.__self__,))
+    if isinstance(value, msgspec.Struct):  # a layer, whose class may gain settings
+        stated = {x.name: getattr(value, x.name) for x in msgspec.structs.fields(value)}
+        usual = {x.name: repr(x.default) for x in msgspec.structs.fields(value)}
+        return Call(kind, (), {key: x for key, x in stated.items() if repr(x) != usual[key]})
     if kind.__name__ == "_lru_cache_wrapper":
         cache: Any = Call(functools.lru_cache, (), value.cache_parameters())
         return Call(cache, (value.__wrapped__,))

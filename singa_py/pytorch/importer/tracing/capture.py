@@ -30,6 +30,7 @@ from singa_py.pytorch.importer.tracing.calling import (
     restoring_attributes,
     results_in,
 )
+from singa_py.tracebacks import users_traceback
 
 TRACED_ROWS = 3  # PyTorch takes a size of 0 or 1 for a constant
 USE_WHERE = "Compute both branches, and choose with torch.where or a mask"
@@ -175,7 +176,7 @@ def _read_eagerly(
         what = f"in PyTorch, the module fails on {', '.join(shapes)} with {_first_line(error)}"
         cure = "Make it fit the data, for a batch of any size"
         raise ImportRefused(
-            [Problem(problems.place_of_error(error) or home, what, cure)]
+            [Problem(problems.place_of_error(error) or home, what, cure)], users_traceback(error)
         ) from error
     if generators == _python_generators():
         return reading.answers, []
