@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 # Python makes these, or they only describe the class.
@@ -36,7 +36,8 @@ def taken_apart(kind: Any) -> tuple[Call, dict[str, Any]]:
         if key not in _NOT_CARRIED and not inspect.ismemberdescriptor(member)
     }
     if isinstance(kind, enum.EnumType):
-        values = {key: member.value for key, member in kind.__members__.items()}
+        named: Mapping[str, enum.Enum] = kind.__members__
+        values = {key: member.value for key, member in named.items()}
         call = Call(bases[-1], (name, values), {"type": bases[0] if bases[1:] else None})
         own = {key: x for key, x in members.items() if _is_method(x) and not _is_from(x, "enum")}
         return call, own

@@ -235,7 +235,8 @@ class Writer:
             if not _can_import(home) or getattr(sys.modules[home], recipe, None) is not value:
                 raise TypeError("its module is unknown")
             return f"{self._module(home)}.{recipe}"
-        make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+        make, arguments, *rest = recipe
+        state, items, pairs = (*rest, None, None, None)[:3]
         variable = self._variable(value, self._value(Call(make, arguments)))
         if state is not None and hasattr(value, "__setstate__") and not _has_fields(value):
             self.lines.append(f"{variable}.__setstate__({self._value(state)})")
@@ -295,6 +296,8 @@ def _call_that_makes(value: Any) -> Call | None:
         return Call(sys.modules["torch"].from_numpy, (value.numpy(force=True),))
     if inspect.isfunction(value) and "definition" in vars(value):
         return (
-            Call(define_op, value.definition) if value.__module__ == define_op.__module__ else None
+            Call(define_op, vars(value)["definition"])
+            if value.__module__ == define_op.__module__
+            else None
         )
     return None
