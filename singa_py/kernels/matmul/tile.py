@@ -81,11 +81,13 @@ class _Sums:
                     total = self._sums[i * vectors + j]
                     builder.store(emit_fma(builder, left, factor, builder.load(total)), total)
 
-        unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(UNROLL - 1)))
-        with cgutils.for_range_slice(builder, start, unrolled, I64(UNROLL)) as (k, _):
-            for ahead in range(UNROLL):
+        # If this tile is unrolled, LLVM moves its loads so far ahead that its sums are spilled.
+        unroll = 1 if (self._height, vectors, WIDTH) == (NARROW_ROWS, 2, 16) else UNROLL
+        unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(unroll - 1)))
+        with cgutils.for_range_slice(builder, start, unrolled, I64(unroll)) as (k, _):
+            for ahead in range(unroll):
                 add_product(builder.add(k, I64(ahead)))
-        for ahead in range(UNROLL - 1):
+        for ahead in range(unroll - 1):
             k = builder.add(unrolled, I64(ahead))
             with builder.if_then(builder.icmp_signed("<", k, stop)):
                 add_product(k)
