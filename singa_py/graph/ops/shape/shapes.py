@@ -82,6 +82,10 @@ class _Join(Op):
         ]
 
 
+def _has_channels_last(x: np.ndarray) -> bool:
+    return x.ndim == 4 and x.shape[1] > 1 and x.strides[1] == x.itemsize < x.strides[3]
+
+
 class _Concat(_Join):
     name = "concat"
 
@@ -93,6 +97,13 @@ class _Concat(_Join):
                 raise self.misfit(inputs, f"the shapes may differ only along axis {axis}")
             length += shape[axis]
         return Dim((*before, length, *after), self.common_batch(inputs))
+
+    def new_value(self, program: Program, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """Images that have their channels last in memory stay so, as a convolution wants them."""
+        if not any(map(_has_channels_last, inputs)):
+            return super().new_value(program, inputs)
+        (channels, *sides), batch = self.dim([Dim(x.shape[1:], len(x)) for x in inputs])
+        return np.moveaxis(program.buffer(batch, *sides, channels), -1, 1)
 
     def places(self, whole: np.ndarray, parts: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
         before = (slice(None),) * (self.axis + 1)
