@@ -11,7 +11,6 @@ from sklearn.utils import check_array
 from singa_py.data.formats.tables.frames import as_arrow
 from singa_py.errors import JobError
 
-_FEWEST_TO_MERGE = 5  # fewer values are the levels of a factor, whatever their type
 _PLACE = re.compile(r"(?<=\brow )[0-9]+(?=, column |[.:])")
 
 
@@ -71,8 +70,9 @@ class TrainingRows(NamedTuple):
         """Without the rows of weight 0, and with the copies of a row as one row of more weight.
 
         Copies in different folds would hide overfitting from validation. But in a table of a few
-        categories equal rows are separate examples, and validation needs them apart. So rows
-        count as copies only if some column of fractions has a value of its own for each
+        categories equal rows are separate examples: merged, a category would be either learned
+        or validated, and early stopping would end the run at once. So rows count as copies only
+        if a measurement identifies them: a column of fractions with a value of its own for each
         different row. They are then sorted by it, so that their order does not matter either.
         """
         rows = self._take(np.flatnonzero(self.weights), self.weights[self.weights > 0])
@@ -80,8 +80,7 @@ class TrainingRows(NamedTuple):
             if not pa.types.is_floating(column.type) or column.null_count:
                 continue
             values, firsts, numbers = np.unique(column, return_index=True, return_inverse=True)
-            is_measure = len(values) >= _FEWEST_TO_MERGE and bool(np.modf(values)[0].any())
-            if is_measure and rows._equal(firsts[numbers]):
+            if np.modf(values)[0].any() and rows._equal(firsts[numbers]):
                 return rows._take(firsts, np.bincount(numbers, rows.weights))
         return rows
 

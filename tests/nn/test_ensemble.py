@@ -161,6 +161,25 @@ def test_refusals(job, model, train, message, tmp_path):
         prepared(job(model=model, **train), tmp_path)
 
 
+def weighted(job, folder, role, weights, **model):
+    rows = [f"{at},{at % 5},{at // 2},{weight}" for at, weight in enumerate(weights)]
+    (folder / "t.csv").write_text("\n".join(["a,y,g,w", *rows]))
+    return prepared(job({role: "g", "weight": "w"}, model), folder)
+
+
+def test_the_latest_period_has_rows_that_count(job, tmp_path):
+    training = weighted(job, tmp_path, "time", [1] * 8 + [0] * 8, members=1, folds=4)
+    assert training.data["validation"].columns["mask"].ravel().tolist() == [1, 1] + [0] * 8
+
+
+def test_folds_that_weigh_nothing_are_refused(job, tmp_path):
+    with pytest.raises(JobError, match="fall in one fold"):
+        weighted(job, tmp_path, "group", [1, 1, 0, 0, 0, 0], members=3, folds=3)
+    fold = weighted(job, tmp_path, "group", [1] * 6, members=1, folds=3).data["train"].columns[FOLD]
+    with pytest.raises(JobError, match="nothing would validate"):
+        weighted(job, tmp_path, "group", (fold.ravel() != 1) * 1, members=1, folds=3)
+
+
 def test_one_group_makes_no_folds(job, tmp_path):
     one_group = job({"group": "g"}, {"members": 2, "folds": 2})
     (tmp_path / "t.csv").write_text("a,y,g\n1,2,k\n2,3,k\n3,5,k\n")

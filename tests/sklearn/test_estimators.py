@@ -94,7 +94,7 @@ def test_weights_decide_between_rows_that_disagree():
     [
         (X[:12, 0], Y[:12], 12),
         (np.arange(12.0), Y[:12], 36),
-        (X[:4, 0], Y[:4], 12),
+        (X[:2, 0], Y[:2], 2),
         (X[:12, 0], Y, 36),
     ],
 )
@@ -103,6 +103,11 @@ def test_only_true_copies_are_merged(cells, y, left):
     table = pa.table({"a": np.resize(cells, count), "b": ["k", None] * (count // 2)})
     rows = TrainingRows(table, np.resize(y, count), np.ones(count), np.arange(count)).merged()
     assert (len(rows.inputs), len(rows.y), rows.weights.sum()) == (left, left, count)
+
+
+def test_two_merged_rows_are_still_learned():
+    x, y = np.tile([[0.5], [1.5]], (200, 1)), np.tile(["low", "high"], 200)
+    assert Classifier().fit(x, y).predict_proba([[0.5], [1.5]])[[0, 1], [1, 0]].min() > 0.95
 
 
 def test_it_is_silent_and_leaves_nothing(tmp_path, monkeypatch, capfd):

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from singa_py.column_names import MASK
 from singa_py.data.examples import Examples, pick
 from singa_py.data.feed import Dataset
-from singa_py.data.sample import sampled
+from singa_py.data.sample import rows_at, sampled
 from singa_py.data.shared import shared
 from singa_py.job.spec.schema import Job
 from singa_py.mapped import chunks
@@ -23,12 +24,13 @@ def with_folds(job: Job, train: Examples, data: dict[str, Dataset]) -> dict[str,
     if job.model.folds is None:
         return data
     stream = Stream(job.seed).split("folds")
-    folds = _column(len(train), _dealer(train, job.model.folds, stream))
-    if min(part.min() for part in chunks(folds)) == max(part.max() for part in chunks(folds)):
+    weights = train.array(MASK) if job.data.weight else None
+    folds = _column(len(train), _dealer(train, weights, job.model.folds, stream))
+    if len(_folds_that_count(folds, weights)) < 2:
         raise job.origin.error(
             "model.folds",
-            "all the training examples fall in one fold, as they are a single row, group or time. "
-            "Remove it, or add examples.",
+            "all the training examples that count fall in one fold, as they are a single row, "
+            "group or time. Remove it, or add examples.",
         )
     found = {}
     for split, own in data.items():
@@ -37,23 +39,39 @@ def with_folds(job: Job, train: Examples, data: dict[str, Dataset]) -> dict[str,
     if "validation" in found:
         return found
     rows = _left_out(folds, job.model.members or 1, stream.split("validation"))
+    if weights is not None and not rows_at(weights, rows).any():
+        raise job.origin.error(
+            "model.folds",
+            "every row that the members leave out has a weight of 0, so nothing would validate "
+            "them. Remove such rows from the table, or use as many members as folds.",
+        )
     whole = found.pop("train")
     columns = {name: pick(column, rows) for name, column in whole.columns.items()}
     return {"train": whole, "validation": replace(whole, columns=columns)} | found
+
+
+def _folds_that_count(folds: np.ndarray, weights: np.ndarray | None) -> set[float]:
+    parts = chunks(folds)
+    if weights is not None:
+        parts = (part[own.ravel() > 0] for part, own in zip(parts, chunks(weights), strict=True))
+    return {fold for part in parts for fold in np.unique(part).tolist()}
 
 
 _Stretch = Callable[[int, int], np.ndarray]
 """Gives the values of the rows from one to another."""
 
 
-def _dealer(train: Examples, count: int, stream: Stream) -> _Stretch:
+def _dealer(train: Examples, weights: np.ndarray | None, count: int, stream: Stream) -> _Stretch:
     """A group stays in one fold. With times, the folds are periods, and the first is the latest."""
     if (groups := train.groups) is not None:
         numbers = np.unique(np.concatenate([np.unique(part) for part in chunks(groups)]))
         dealt = 1 + stream.permutation(len(numbers)) % count
         return lambda start, stop: dealt[numbers.searchsorted(groups[start:stop])]
     if (times := train.times) is not None:
-        known = np.sort(sampled(times))
+        known = sampled(times)
+        if weights is not None and (counts := sampled(weights).ravel() > 0).any():
+            known = known[counts]  # a period whose rows all weigh 0 would validate nothing
+        known = np.sort(known)
         edges = np.unique(known[np.arange(1, count) * len(known) // count])
         if edges[0] == known[0]:  # the earliest period must have rows too
             edges = np.union1d(edges[1:], known[known > known[0]][:1])

@@ -1,10 +1,11 @@
-"""Finds the columns of a table that give its target away.
+"""Finds what makes a table's scores too good: columns that give its target away, and copied rows.
 
 In a sample of the training rows, each row's target is predicted from one column alone: as that of
 the other row whose value is nearest. An id predicts nothing in this way, as no two rows share one.
 """
 
 import itertools
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +14,7 @@ from singa_py.column_names import INPUT, TARGET
 from singa_py.data.encoding import Classes, Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.formats.tables.fields import Field, TableSchema, rule_advice
+from singa_py.data.ragged import RaggedRows
 from singa_py.data.sample import rows_at, sample_rows
 from singa_py.random import Stream
 
@@ -23,15 +25,16 @@ _FEW_VALUES = 12
 _MOST_MISTAKES, _MOST_SQUARED_ERROR = 0.05, 0.015
 _FEWEST_VARYING_ROWS = 15
 _LINEAR = 0.9999
+_MANY_VALUES = 50  # rows of a few levels are equal by chance, and new rows will be too
+_LEAST_COPIED, _MOST_DISAGREEMENT = 0.05, 0.1
 
 
 def leaks(train: Examples, encoding: Encoding) -> list[str]:
-    """A remark for each such column. Its cost does not grow with the table."""
+    """A remark for each such column, and one for copies. The cost does not grow with the table."""
     if not isinstance(encoding, TableSchema) or TARGET not in train.columns:
         return []
     rows = sample_rows(len(train), min(_MOST_COLUMNS, encoding.width + len(encoding.names)))
-    if not (columns := list(itertools.islice(_values(train, encoding, rows), _MOST_COLUMNS))):
-        return []
+    columns = list(itertools.islice(_values(train, encoding, rows), _MOST_COLUMNS))
     y = rows_at(train.y, rows).reshape(len(rows), -1).astype(np.float64)
     # Among equal values, the file's order must not choose the neighbour: it may be sorted.
     shuffled = Stream(0).split("leaks").permutation(len(rows))
@@ -48,7 +51,40 @@ def leaks(train: Examples, encoding: Encoding) -> list[str]:
             if is_told and (is_few or not _is_serial(field, values[in_order], own[in_order])):
                 found.append(field.name)
         remarks += _remarks(found, encoding.target_name(at))
-    return remarks
+    measures = [values for field, values in columns if field.is_numeric]
+    return remarks + _copies(train, encoding, rows, measures, y)
+
+
+def _copies(
+    train: Examples, table: TableSchema, rows: np.ndarray, measures: list[np.ndarray], y: np.ndarray
+) -> list[str]:
+    """A remark if many rows repeat others. Rows that were equal by chance would differ in y."""
+    if train.groups is not None or train.times is not None:  # copies then stay together
+        return []
+    texts = [_checksums(train.ragged(f.key), rows) for f in table.inputs if f.kind == "text"]
+    if not any(len(np.unique(values)) > _MANY_VALUES for values in (*measures, *texts)):
+        return []
+    keys = [INPUT, *(field.key for field in table.embedded if field.kind != "text")]
+    others = [rows_at(train.array(key), rows) for key in keys if key in train.columns]
+    first_of: dict[bytes, int] = {}
+    inputs = np.column_stack([*texts, *others])
+    firsts = np.array([first_of.setdefault(row.tobytes(), at) for at, row in enumerate(inputs)])
+    repeats, disagreeing = len(rows) - len(first_of), np.count_nonzero((y != y[firsts]).any(1))
+    shares = np.unique(y, axis=0, return_counts=True)[1] / len(y)
+    by_chance = repeats * (1 - np.square(shares).sum())
+    # Counting one more keeps a few repeats from passing by luck.
+    if repeats < _LEAST_COPIED * len(rows) or 1 + disagreeing > _MOST_DISAGREEMENT * by_chance:
+        return []
+    return [
+        f"Of {len(rows):,} training rows that were checked, {repeats - disagreeing:,} are copies "
+        "of others. A held-out row whose copy is trained on scores too well, and hides "
+        "overfitting. Remove the copies, or name a column that they share as data.group."
+    ]
+
+
+def _checksums(texts: RaggedRows, rows: np.ndarray) -> np.ndarray:
+    spans = zip(texts.starts[rows].tolist(), texts.starts[rows + 1].tolist(), strict=True)
+    return np.array([zlib.crc32(texts.values[start:stop].tobytes()) for start, stop in spans])
 
 
 def _remarks(found: list[str], target: str) -> list[str]:

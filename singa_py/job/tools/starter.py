@@ -20,7 +20,7 @@ from singa_py.data.formats.registry import FORMATS, format_of
 from singa_py.data.formats.sequences.guess import guess_fields
 from singa_py.data.formats.sequences.load import SequenceEncoding, numeric_labels
 from singa_py.data.formats.sequences.records import field_names
-from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS
+from singa_py.data.formats.tables.fields import FEWEST_IN_CLASS, ROLES, SPELLING_KEYS
 from singa_py.data.formats.tables.load import (
     TableEncoding,
     first_look,
@@ -48,6 +48,7 @@ _MOST_GUESSED_CLASSES = 100
 _MOST_GUESSED_IDS = 1 << 24  # larger whole numbers are likelier to be quantities, such as times
 _ROWS_FOR_A_TENTH = 500
 _PICTURE_KEYS = ("format", "pictures", "picture_folder", "resize")
+_SPLIT_KEYS = ("test", "validation", "holdout", "validation_share", "stratify", *ROLES)
 
 
 def write_job(
@@ -115,7 +116,7 @@ def write_job(
         is_position = re.fullmatch("-?[0-9]+", target or "")
         if is_position and source.encoding.target_field.name != target:
             table["data"]["target"] = int(is_position[0])
-    hints += _pretrained_route(data, table["data"].get("target"), source)
+    hints += _pretrained_route(data, table["data"].get("target"), source, overrides)
     found = [*doubts, *source.encoding.describe(), *_left_out(files[0], source), *hints]
     if _task_of(classes) == "regression":
         table["data"].pop("stratify", None)
@@ -161,7 +162,7 @@ def _add_column_keys(table: dict[str, Any], stated: dict[str, Any], out: Path) -
         table["data"]["holdout"] = 0.1
 
 
-def _pretrained_route(data: str, target: object, source: Source) -> list[str]:
+def _pretrained_route(data: str, target: object, source: Source, overrides: list[str]) -> list[str]:
     """Where texts are all there is, a pretrained model is likely to do much better."""
     inputs = source.encoding.inputs if isinstance(source.encoding, TableEncoding) else []
     if not 0 < len(inputs) <= 2 or isinstance(target, list):
@@ -169,7 +170,14 @@ def _pretrained_route(data: str, target: object, source: Source) -> list[str]:
     if any(field.kind != "text" for field in inputs):
         return []
     texts = [word for field in inputs for word in ("--text", field.name)]
-    command = shlex.join(["singa-py", "init", data, *texts, "--target", str(target)])
+    words = ["singa-py", "init", data, *texts, "--target", str(target)]
+    for override in overrides:  # without them, it would read or split the rows in another way
+        if override.partition("=")[0].strip().removeprefix("data.") in (
+            *_SPLIT_KEYS,
+            *SPELLING_KEYS,
+        ):
+            words += ["--set", override]
+    command = shlex.join(words)
     return [f"Text is all there is, so a pretrained model may do much better: {printable(command)}"]
 
 

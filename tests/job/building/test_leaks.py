@@ -95,3 +95,25 @@ def test_check_and_train_say_it_first_until_the_column_is_ignored(tmp_path, capf
     said = command(capfd, "train", job, "--out", tmp_path / "run", "--set", "train.steps=1")[1]
     assert named(said.partition("parameters")[0]) == {"copy"}
     assert not named(command(capfd, "check", job, "--set", "data.columns.copy=ignore")[1])
+
+
+SENTENCES = [" ".join(words(RNG.choice(60, 9))) for _ in range(ROWS)]
+AGES = RNG.choice(60, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("columns", "copies", "overrides", "is_said"),
+    [
+        ({"a": NOISE[0], "town": INNOCENT["town"]}, 2, [], True),
+        ({"note": SENTENCES}, 2, ["data.columns.note=text"], True),
+        ({"a": NOISE[0], "g": INNOCENT["town"]}, 2, ["data.group=g"], False),
+        ({"a": NOISE[0]}, 1, [], False),
+        ({"age": AGES}, 1, [], False),  # equal by chance
+        ({"age": AGES, "t": words(AGES > 30), "note": SENTENCES}, 1, [], False),
+        ({"plan": PLANS, "t": words(PLANS > 1)}, 1, [], False),
+    ],
+)
+def test_copied_rows_are_remarked_on(tmp_path, columns, copies, overrides, is_said):
+    table = write_table(tmp_path / "t.csv", {"t": words(CLASSES)} | columns, copies)
+    said = write_job(table, "t", None, tmp_path / "job.toml", overrides)
+    assert ("are copies of others" in said) == is_said

@@ -182,3 +182,12 @@ def test_the_sentences_of_sst(shared):
     write_job(str(sentences / "sentences-train.csv"), "label", None, Path("job.toml"), [])
     singa_py.train("job.toml", "run", threads=1)
     assert singa_py.load("run").evaluate(sentences / "sentences-test.csv")["accuracy"] >= 0.78
+
+
+def test_the_pretrained_route_keeps_the_users_split(tmp_path):
+    words = np.random.default_rng(0).choice([f"word{n}" for n in range(40)], (60, 9))
+    rows = [f"{' '.join(own)},{'ab'[at % 2]},{at // 3}" for at, own in enumerate(words)]
+    (table := tmp_path / "t.csv").write_text("\n".join(["note,y,who", *rows]))
+    overrides = ["data.columns.note=text", "data.group=who"]
+    said = write_job(str(table), "y", None, tmp_path / "job.toml", overrides)
+    assert "--text note --target y --set data.group=who\n" in said
