@@ -470,14 +470,24 @@ def _eval(
     metavar="COLUMN",
     help="Copy this column of DATA, such as an id, into the output. May be repeated.",
 )
+@click.option(
+    "--layer",
+    metavar="NAME",
+    help="Write the values of the layer with this name or position instead. FILE may then be .npy.",
+)
 @_overrides
 def _predict(
-    run: Path, data: Sequence[str], out: Path, keep: Sequence[str], overrides: Sequence[str]
+    run: Path,
+    data: Sequence[str],
+    out: Path,
+    keep: Sequence[str],
+    layer: str | None,
+    overrides: Sequence[str],
 ) -> str:
     """Write a row for each example of DATA, with what the model in the folder RUN predicts."""
     from singa_py.use.output import write_predictions
 
-    return write_predictions(load(run, overrides=overrides), list(data), out, keep)
+    return write_predictions(load(run, overrides=overrides), list(data), out, keep, layer)
 
 
 @_commands.command("sample", cls=_Printing)

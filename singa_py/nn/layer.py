@@ -71,6 +71,8 @@ class Layer(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unknown_
             own = [name.removeprefix(scope._prefix) for name in call.asked[first_asked:]]
             if unknown := [name for name in self.tensors or () if name not in own]:
                 raise ValueError(f"{kind} has no tensor {unknown[0]!r}; its tensors are {own}")
+        if call.recorded is not None and self.name is not None:
+            call.record(scope._prefix[:-1], result)
         return result
 
     def _build_in_phase(self, scope: Scope, *inputs: Any) -> Expression:

@@ -4,7 +4,7 @@ import copy
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -103,12 +103,19 @@ class ModelCall:
     """Set if the inputs may hold several grains."""
     steps_taken: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
     """In evaluation, the steps that the model was trained for."""
+    recorded: dict[str, list[Expression]] | None = None
+    """The values of each named layer, if someone wants to look at one."""
 
     def freeze(self) -> None:
         """End the declaring. A tensor is frozen only if all its uses are."""
         for name in self.only_frozen:
             self.declarations[name] = self.declarations[name]._replace(kind="frozen")
             self.parameters[name]._sparse, self.parameters[name]._const = False, True
+
+    def record(self, name: str, x: Expression) -> Expression:
+        if self.recorded is not None:
+            self.recorded.setdefault(name, []).append(x)
+        return x
 
     def kept_as(self, name: str) -> str:
         name = self.settings.get(name, _PLAIN).name or name
@@ -117,6 +124,13 @@ class ModelCall:
     def data_node(self, array: np.ndarray) -> Expression:
         """A node that a plan refills. A dynamic graph gets a constant, which allows batching."""
         return apply(leaves.Input(array) if self.is_static else leaves.Constant(array))
+
+
+def numbered(values: Mapping[str, Sequence[_Made]]) -> Iterator[tuple[str, _Made]]:
+    """Each layer's value by its name. Several values of one layer are NAME#1, NAME#2 and so on."""
+    for name, own in values.items():
+        for number, value in enumerate(own, 1):
+            yield f"{name}#{number}" if len(own) > 1 else name, value
 
 
 class Scope:
@@ -178,6 +192,12 @@ class Scope:
         child._lr_scale = self._lr_scale * lr_scale
         child._decay_scale = self._decay_scale * decay_scale
         return child
+
+    def record(self, name: str, x: Expression) -> Expression:
+        """Give a value a name in this scope, by which `predict --layer` finds it. Returns `x`."""
+        if not isinstance(x, Expression):
+            raise TypeError(f"record takes a name and an Expression, not {type(x).__name__}")
+        return self._call.record(self._prefix + name, x)
 
     def input(self, column: str | SelectTensor) -> Expression:
         """A column of the batch as a node, or a `SelectTensor` applied to each grain's columns."""

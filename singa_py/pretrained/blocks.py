@@ -63,7 +63,11 @@ class Block:
         if call.may_declare:
             new, own = list(call.declarations)[first_tensor:], range(first_node, len(nodes))
             call.visits.append(LayerTrace(part.path, kind, own, result.dim, new))
-        return result
+        return part.recorded(result)
+
+    def recorded(self, x: Expression) -> Expression:
+        """Note `x` as this part's value, for `predict --layer`."""
+        return self.scope._call.record(self.path, x)
 
     def tensor(self, name: str, shape: Shape, initial: Initial | None = None) -> Expression:
         """Without `initial`, the checkpoint must hold it."""
@@ -75,7 +79,8 @@ class Block:
 
     def embedding(self, name: str, ids: Ids, rows: int, width: int) -> Expression:
         scope, own = self._owner(f"{name}.weight")
-        return graph.embedding(scope.table(own, (rows, width), Loaded()), ids)
+        table = scope.table(own, (rows, width), Loaded())
+        return (self / name).recorded(graph.embedding(table, ids))
 
     def linear(
         self, name: str, x: Expression, units: int, bias: bool = True, input_first: bool = False
@@ -90,11 +95,11 @@ class Block:
         shift = part.tensor("bias", (units,), of_bias) if bias else None
         y = graph.linear(x, weight.T if input_first else weight, shift)
         if (lora := self._tuning.adapter_for(part.path, is_linear=True)) is None:
-            return y
+            return part.recorded(y)
         down, up = part._adapter(shape, lora.rank)
         # The scale is applied to the few values between the two products.
         inner = graph.linear(part.dropout(x, lora.dropout), down) * lora.scale
-        return y + graph.linear(inner, up)
+        return part.recorded(y + graph.linear(inner, up))
 
     def convolution(
         self,
@@ -111,10 +116,10 @@ class Block:
         shift = part.tensor("bias", (channels,)) if bias else None
         y = graph.conv2d(x, filters, shift, stride, padding)
         if (lora := self._tuning.adapter_for(part.path, is_linear=False)) is None:
-            return y
+            return part.recorded(y)
         down, up = part._adapter(shape, lora.rank)
         inner = graph.conv2d(part.dropout(x, lora.dropout), down, None, stride, padding)
-        return y + graph.conv2d(inner * lora.scale, up)
+        return part.recorded(y + graph.conv2d(inner * lora.scale, up))
 
     def _adapter(self, shape: Shape, rank: int) -> tuple[Expression, Expression]:
         """A and B for a weight of this shape, with peft's shapes and initial values."""
@@ -126,16 +131,18 @@ class Block:
 
     def layer_norm(self, name: str, x: Expression, eps: float) -> Expression:
         part, shape = self / name, x.dim.shape[-1:]
-        return graph.layer_norm(x, part.tensor("weight", shape), part.tensor("bias", shape), eps)
+        affine = part.tensor("weight", shape), part.tensor("bias", shape)
+        return part.recorded(graph.layer_norm(x, *affine, eps))
 
     def rms_norm(self, name: str, x: Expression, eps: float) -> Expression:
-        return graph.rms_norm(x, self.tensor(f"{name}.weight", x.dim.shape[-1:]), eps)
+        part = self / name
+        return part.recorded(graph.rms_norm(x, part.tensor("weight", x.dim.shape[-1:]), eps))
 
     def batch_norm(self, name: str, x: Expression) -> Expression:
         """If its weight is frozen, it uses the checkpoint's statistics, and leaves them alone."""
         part, channels = self / name, x.dim.shape[:1]
         affine = part.tensor("weight", channels), part.tensor("bias", channels)
-        return _BATCH_NORM.normalised(part._owner("weight")[0], x, *affine)
+        return part.recorded(_BATCH_NORM.normalised(part._owner("weight")[0], x, *affine))
 
     def dropout(self, x: Expression, p: float) -> Expression:
         return self.scope.child(self.path).dropout(x, p)

@@ -45,6 +45,21 @@ class Network:
         self.pooling = pooling_of(repository, family) if task == "embed" else None
 
     def __call__(self, batch: Table, scope: Scope) -> Terms:
+        recorded = scope._call.recorded
+        if recorded is None or not isinstance(self.family, TextFamily):
+            return self._terms(scope)
+        # A task leaves out the tokens that it does not read, and a layer's values must have all.
+        tokens = Tokens(scope, INPUT, TYPES if TYPES in self._columns else None)
+        if self.task == "generate":
+            scope.record(layer_of(OUTPUT_WEIGHT), self.next_token_scores(scope, tokens))
+        else:
+            self.family.hidden(self._model(scope), tokens)
+        whole = {name: list(values) for name, values in recorded.items()}
+        terms = self._terms(scope)
+        recorded.update(whole)
+        return terms
+
+    def _terms(self, scope: Scope) -> Terms:
         for name, shape in self.adaptation.spare.items():
             owner = scope.child(layer_of(name), frozen=True)
             owner.table(name.rpartition(".")[2], shape, Loaded())

@@ -32,6 +32,12 @@ class ModuleFunction:
         program, call = self.program, scope._call
         routine = program.training if scope.training else program.evaluation
         interpreter = self.declare(scope)
+        if call.recorded is not None and program.submodules:
+            inside: list[Any] = []
+            for instruction in program.submodules.instructions:
+                inside.append(_run(interpreter, instruction, inside))
+            for name, position in program.submodules.results.items():
+                call.record(name, inside[position])
         values: list[Any] = []
         for layer, instructions in itertools.groupby(routine.instructions, lambda x: x.layer):
             first = len(current_graph()._nodes)

@@ -74,7 +74,8 @@ class Routine(_Strict, frozen=True):
     """What the module computes in one mode."""
 
     instructions: list[Instruction]
-    results: dict[Literal["output", "loss", "weight"], Size]
+    results: dict[str, Size]
+    """The positions of "output", "loss" and "weight", or of the submodules' values."""
 
     def __post_init__(self) -> None:
         for position, instruction in enumerate(self.instructions):
@@ -101,6 +102,8 @@ class ModuleProgram(_Strict, frozen=True):
     training: Routine
     evaluation: Routine
     constants: list[StoredArray]
+    submodules: Routine | None = None
+    """What each submodule returns in evaluation, by its name."""
 
 
 class _Versioned(Struct):

@@ -1,5 +1,6 @@
 """What `singa-py eval` prints, and the CSV file that `singa-py predict` writes."""
 
+import contextlib
 import csv
 import itertools
 import os
@@ -68,10 +69,13 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
 
 
-def write_predictions(run: Run, data: list[str], out: Path, keep: Sequence[str] = ()) -> str:
+def write_predictions(
+    run: Run, data: list[str], out: Path, keep: Sequence[str] = (), layer: str | None = None
+) -> str:
     """Replace `out` atomically with the predictions for `data`. Returns what to tell the user.
 
-    Each row begins with the cells that its example has in the columns `keep`.
+    Each row begins with the cells that its example has in the columns `keep`. With `layer`, the
+    rest of the row is that layer's values.
     """
     files = given.files_of(data) or []
     _refuse_overwriting(out, files, run._trained.folder)
@@ -80,28 +84,51 @@ def write_predictions(run: Run, data: list[str], out: Path, keep: Sequence[str] 
         from singa_py.use.written import kept_cells  # Arrow is slow to import
 
         names, kept = kept_cells(run._description.encoding, files, keep)
-    batches = run._predict_in_batches(list(map(Path, data)))  # strings might be taken for texts
-    is_ragged = run._description.output_like is not None
-    first, count, target = next(batches), 0, out.resolve()
-    header = _header(_of_example(first, 0) if is_ragged else first, run)
+    paths = list(map(Path, data))  # strings might be taken for texts
+    batches = (
+        run._predict_in_batches(paths) if layer is None else run._layer_in_batches(paths, layer)
+    )
+    first, count = next(batches), 0
+    if layer is None:
+        is_ragged = run._description.output_like is not None
+    else:
+        is_ragged = first.values.dtype == object
+    if layer is not None and out.suffix.lower() == ".npy":
+        if is_ragged or keep:
+            what = "--keep" if keep else "A value for each token of sequences with lengths"
+            raise JobError(f"{what} does not fit in a .npy file. Name a CSV file with -o.")
+        values = np.concatenate([first.values, *(batch.values for batch in batches)])
+        with _replacing(out) as partial, partial.open("wb") as binary:
+            np.save(binary, values)
+        return "\n".join([*first.notes, f"wrote an array of shape {values.shape} to {out}"])
+    header = _header(_of_example(first, 0) if is_ragged else first, run if layer is None else None)
     header = ["example", "position"] * is_ragged + header
     names, notes = _without_clashes(names, header)
     examples = _rows_by_example(itertools.chain([first], batches), is_ragged)
+    with (
+        _replacing(out) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow([*map(as_text, names), *header])
+        for rows in _beside(kept, examples) if kept else examples:
+            writer.writerows(rows)
+            count += len(rows)
+    return "\n".join([*first.notes, *notes, f"wrote {count:,} row(s) to {out}"])
+
+
+@contextlib.contextmanager
+def _replacing(out: Path) -> Iterator[Path]:
+    """A path to write, which takes the place of `out` only once it is whole."""
+    target = out.resolve()
     try:
         with tempfile.TemporaryDirectory(prefix=".singa-py-", dir=target.parent) as scratch:
-            partial = Path(scratch, target.name)
-            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                writer = csv.writer(file)
-                writer.writerow([*map(as_text, names), *header])
-                for rows in _beside(kept, examples) if kept else examples:
-                    writer.writerows(rows)
-                    count += len(rows)
-                file.flush()
+            yield (partial := Path(scratch, target.name))
+            with partial.open("r+b") as file:
                 os.fsync(file.fileno())
             partial.replace(target)
     except OSError as error:
         raise JobError(f"Cannot write {out}: {error.strerror}. Name another with -o.") from None
-    return "\n".join([*first.notes, *notes, f"wrote {count:,} row(s) to {out}"])
 
 
 def _without_clashes(kept: list[str], header: list[str]) -> tuple[list[str], list[str]]:
@@ -136,14 +163,19 @@ def _refuse_overwriting(out: Path, inputs: list[DataFile], folder: Path) -> None
         out.samefile(file.path) or file.path.resolve() in out.resolve().parents for file in inputs
     ):
         raise JobError(f"{out} is among the data to predict. Name another file with -o.")
-    if folder.resolve() in out.resolve().parents and out.suffix != ".csv":
+    if folder.resolve() in out.resolve().parents and out.suffix not in (".csv", ".npy"):
         raise JobError(f"{out} is part of the run. Name another file with -o.")
 
 
-def _header(batch: Predictions, run: Run) -> list[str]:
-    """An example with several predictions has columns for each, named by its position."""
+def _header(batch: Predictions, run: Run | None) -> list[str]:
+    """An example with several predictions has columns for each, named by its position.
+
+    Without `run`, the values are a layer's.
+    """
     places = ["".join(f"_{i}" for i in index) for index in np.ndindex(batch.values.shape[1:])]
     names = ["file"] if batch.files else []
+    if run is None:
+        return names + [f"value{place}" for place in places]
     classes = run.classes
     if run.targets:
         names += [f"prediction_{target}" for target in run.targets]

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from singa_py.step.passes import ReadOut
 from singa_py.tree import tree_sum
 from singa_py.use import given
 from singa_py.use.conform import conform, dataset_of
+from singa_py.use.layer_values import LayerReader
 from singa_py.use.metrics import ClassMetrics, TargetMetrics, ValueMetrics
 from singa_py.use.readout import Batch, Readout, readout_of
 from singa_py.use.sampling import Sampler
@@ -95,8 +96,18 @@ class Run:
         """With several targets, their names in the order of the predictions' columns."""
         return [part.name for part in self._readout.parts] or None
 
-    def predict(self, data: Any) -> Predictions:
-        """Predict each example. Targets may be absent, and are not used."""
+    @overload
+    def predict(self, data: Any, *, layer: None = None) -> Predictions: ...
+    @overload
+    def predict(self, data: Any, *, layer: str | int) -> np.ndarray: ...
+    def predict(self, data: Any, *, layer: str | int | None = None) -> Predictions | np.ndarray:
+        """Predict each example. Targets may be absent, and are not used.
+
+        With the name or position of a `layer`, it returns that layer's values instead, as an array
+        with a row for each example. For sequences with lengths, a row is an array of its own.
+        """
+        if layer is not None:
+            return np.concatenate([part.values for part in self._layer_in_batches(data, layer)])
         parts = list(self._predict_in_batches(data))
         chances = [part.probabilities for part in parts if part.probabilities is not None]
         return Predictions(
@@ -106,20 +117,48 @@ class Run:
             parts[0].notes,
         )
 
+    def layers(self, data: Any = None) -> list[str]:
+        """The names that `predict` takes as `layer`. A model that is not static needs some data."""
+        trained, reader = self._trained, LayerReader(self._trained, None)
+        if data is None and not trained.is_static:
+            raise JobError("This model builds its graph from the examples. Give some as `data`.")
+        with trained.explaining(None):
+            if data is None:
+                trained.built_on_blanks(reader)
+            else:
+                trained.built_for(self._unlabelled(self._inputs(data)), reader)
+        return reader.names
+
+    def _inputs(self, data: Any) -> Examples:
+        module = self._description.module
+        needs_y = module is not None and TARGET in module.output_columns
+        examples = given.read(self._description, data, needs_y)
+        if self._trained.job.model.task == "embed" and MATCH not in examples.columns:
+            return examples.with_column(MATCH, examples.columns[INPUT])  # it is never computed
+        return examples
+
+    def _unlabelled(self, examples: Examples) -> Dataset:
+        return conform(self._description, self._trained.loss, examples, with_targets=False)
+
+    def _layer_in_batches(self, data: Any, layer: str | int) -> Iterator[Predictions]:
+        examples = self._inputs(data)
+        dataset = self._unlabelled(examples)
+        notes = self._notes(examples, dataset)
+        with self._trained.explaining(examples):
+            for rows, values, counts in LayerReader(self._trained, layer).passes(dataset):
+                files = examples.names[rows[0] : rows[-1] + 1] or None
+                yield Predictions(_by_example(values, counts), None, files, notes)
+
     def _predict_in_batches(self, data: Any) -> Iterator[Predictions]:
         trained, readout = self._trained, self._readout
         if self._answers is None:
             self._need_output()
-        module = self._description.module
-        needs_y = module is not None and TARGET in module.output_columns
-        examples = given.read(self._description, data, needs_y)
+        examples = self._inputs(data)
         if self._answers:
             answers, notes = self._answers.predict(examples)
             yield Predictions(answers, None, None, [*examples.notes, *notes])
             return
-        if trained.job.model.task == "embed" and MATCH not in examples.columns:
-            examples = examples.with_column(MATCH, examples.columns[INPUT])  # it is never computed
-        dataset = conform(self._description, trained.loss, examples, with_targets=False)
+        dataset = self._unlabelled(examples)
         notes = self._notes(examples, dataset)
         with trained.explaining(examples):
             executor = Executor(*trained.built_for(dataset), trained.grain)

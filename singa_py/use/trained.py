@@ -183,14 +183,19 @@ class Trained:
         weights.load(lambda name: copied_out(self.tensors[name], slice(None)))
         return model, weights
 
-    def built_for(self, dataset: Dataset) -> tuple[Model, Weights]:
-        """A dynamic model declares its tensors only when it is called on real examples."""
+    def built_for(
+        self, dataset: Dataset, function: Function | None = None
+    ) -> tuple[Model, Weights]:
+        """A dynamic model declares its tensors only when it is called on real examples.
+
+        A `function` takes the place of the run's own, and must declare the same tensors.
+        """
         mapping = next(map(mapping_of, self.tensors.values()), None)
         if mapping is not None and mapping.has_changed:
             raise JobError(f"{mapping.path} has changed since it was loaded. Load the run again.")
         if self.is_static:
-            return self.static
-        return self._build(self.function, dataset, min(self.grain, len(dataset)))
+            return self.built_on_blanks(function) if function else self.static
+        return self._build(function or self.function, dataset, min(self.grain, len(dataset)))
 
     @contextlib.contextmanager
     def explaining(self, examples: Examples | None) -> Iterator[None]:

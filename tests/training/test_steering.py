@@ -1,12 +1,16 @@
 """Whole runs with `train.ema`, a plateau schedule, a final decay and `scope.step`."""
 
+import dataclasses
+
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from safetensors.numpy import load_file
 
 import singa_py
 from singa_py.errors import JobError
 from singa_py.export.command import export
+from singa_py.optim.schedules import Plateau
 from singa_py.server.runtime.fused_steps import FusedSteps
 from tests.run.history.small_runs import (
     JOB,
@@ -18,6 +22,8 @@ from tests.run.history.small_runs import (
     result,
     train,
 )
+from tests.simulation import jobs
+from tests.simulation.schedules import run_schedule
 from tests.training import harness
 
 EMA = "train.ema=0.8"
@@ -93,6 +99,23 @@ def test_other_layouts_give_the_same_bits(mode, servers, tmp_path):
     layout = harness.Layout(workers=2, servers=servers)
     harness.train(JOB, tmp_path / "apart", layout, *(f"--set={key}" for key in job))
     assert_same_run(tmp_path / "apart", train(tmp_path / "alone", *job))
+
+
+@pytest.mark.slow
+def test_simulated_faults_change_nothing(monkeypatch, request):
+    """Steps that are in flight during an evaluation must read the weights, not their average."""
+    plain, schedule = jobs.in_mode, Plateau(every=2, patience=0, factor=0.5, threshold=0.1)
+
+    def steered(*given, **keys):
+        training = plain(*given, **keys, ema=0.6)
+        job = replace(training.job, updater=replace(training.job.updater, schedule=schedule))
+        return dataclasses.replace(training, job=job)
+
+    monkeypatch.setattr(jobs, "in_mode", steered)
+    jobs.undisturbed.cache_clear()
+    request.addfinalizer(jobs.undisturbed.cache_clear)
+    for seed in range(60):
+        run_schedule(seed)
 
 
 def test_fused_steps_follow_the_plateau_whatever_is_evaluated(tmp_path, monkeypatch):

@@ -64,6 +64,7 @@ class PatchTransformer(PictureFamily, frozen=True, kw_only=True):
     def hidden(self, model: Block, pictures: Expression, first_only: bool) -> Expression:
         """(1 + patches, width), or only the class token's row."""
         body, last = model / self.prefix, self.num_hidden_layers - 1
+        first_only &= model.scope._call.recorded is None  # a layer's values are shown whole
         x = body.layer("embeddings", "patches", partial(self._embeddings, pictures))
         for i in range(self.num_hidden_layers):
             layer = partial(self._layer, x, first_only and i == last)

@@ -1,5 +1,6 @@
 """Walks an exported graph, and hands each of its ops to the translator."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,8 +12,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from singa_py.pytorch.importer.decomposing import TracedCall, name_of
-from singa_py.pytorch.importer.problems import Place, Problem
+from singa_py.pytorch.importer.problems import Place, Problem, Unsupported
 from singa_py.pytorch.importer.sizes import Sizes
+from singa_py.pytorch.importer.submodules import returning
 from singa_py.pytorch.importer.tracing.capture import USE_WHERE, Captured
 from singa_py.pytorch.importer.translator import Translator, tensors_in
 from singa_py.pytorch.importer.values.aliases import Binding, Held, Unknown
@@ -95,6 +97,8 @@ class Walk:
             if sizes.is_batch_fixed:
                 value = Unknown(writer.refused(None, []))
             translator.bind(fake, Binding(value))
+        self.returned: dict[str, list[Held]] = {}
+        """In evaluation: what each submodule returned, before any later op changed it in place."""
         outputs = self._walk(exported.graph_module)
         writer.place, writer.layer = self._home, None
         self.results: dict[str, Held] = {
@@ -128,6 +132,10 @@ class Walk:
                 refused = self._writer.refused(Problem(self._writer.place, what, USE_WHERE), [])
                 for fake in fakes:
                     translator.bind(fake, Binding(Unknown(refused)))
+            for name in () if self._writer.training else returning(node):
+                with contextlib.suppress(Unsupported):
+                    value = translator.binding(_fake(node)).read()
+                    self.returned.setdefault(name, []).append(value)
         return list(call_of(part.graph.output_node()).args[0] or ())
 
     def _walk_region(self, part: GraphModule, node: Any) -> None:

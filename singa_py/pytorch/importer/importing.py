@@ -153,5 +153,6 @@ def _assembled(
         crosses_examples=training.crosses_examples,
         training=training.routine(constants, set(layers)),
         evaluation=evaluation.routine(constants, set(layers)),
+        submodules=evaluation.of_submodules(constants),
         constants=list(constants),
     )

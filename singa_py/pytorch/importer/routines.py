@@ -1,5 +1,6 @@
 """The instructions of one mode, training or evaluation, from its captured calls."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -7,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from singa_py.column_names import TARGET
 from singa_py.graph.computation import separate_graph
 from singa_py.pytorch.importer.exported import Walk
 from singa_py.pytorch.importer.narrowing import narrowed
 from singa_py.pytorch.importer.problems import Place, Problem, inexact
 from singa_py.pytorch.importer.state import ModuleState
+from singa_py.pytorch.importer.submodules import values_of
 from singa_py.pytorch.importer.tracing.capture import Captured
 from singa_py.pytorch.importer.values.aliases import Binding, Held, Unknown
 from singa_py.pytorch.importer.values.batch_sums import SUM, SUMMED_LOSS
@@ -61,6 +64,9 @@ class TranslatedMode:
         self.live = list(dict.fromkeys(self.for_output + needed))
         """What the output needs comes first, so that a prediction can stop before the loss."""
         self.problems += self._live_problems()
+        # A prediction has only the columns that the output needs, and never invents a target.
+        available = self.for_output or [x for x in self.live if x.settings.get("column") != TARGET]
+        self._submodules = values_of(walk.returned, set(available), _BATCH_SUMS)
 
     @classmethod
     def of(
@@ -132,6 +138,12 @@ class TranslatedMode:
                 if x.op == ("embedding" if x is user else "tensor"):
                     places.setdefault(x.settings["name"], user.place)
         return places
+
+    def of_submodules(self, constants: dict[StoredArray, int]) -> Routine | None:
+        """A routine of its own, as the usual one leaves out what its results do not need."""
+        other = copy.copy(self)
+        other.results, other.live = self._submodules, ancestors(self._submodules.values())
+        return other.routine(constants, set()) if self._submodules else None
 
     def routine(self, constants: dict[StoredArray, int], layers: set[str]) -> Routine:
         """Adds to `constants`, which numbers those of the whole program."""
