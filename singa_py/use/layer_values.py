@@ -36,7 +36,7 @@ class LayerReader:
         if scope.training:
             return self._trained.function(batch, scope)
         call = scope._call
-        call.recorded = recorded = {}
+        call.recorded = recorded = dict[str, list[Expression]]()
         returned = self._trained.function(batch, scope)
         # A value that is not one for each example, such as a tree's node, has no row to go in.
         values = {name: x for name, x in numbered(recorded) if x.dim.batch == call.inputs.rows}

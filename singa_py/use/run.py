@@ -1,5 +1,6 @@
 """What `singa_py.load` returns."""
 
+import dataclasses
 import functools
 import math
 import sys
@@ -134,7 +135,10 @@ class Run:
         needs_y = module is not None and TARGET in module.output_columns
         examples = given.read(self._description, data, needs_y)
         if self._trained.job.model.task == "embed" and MATCH not in examples.columns:
-            return examples.with_column(MATCH, examples.columns[INPUT])  # it is never computed
+            examples = examples.with_column(MATCH, examples.columns[INPUT])  # it is never computed
+            return dataclasses.replace(
+                examples, files={MATCH: examples.files[INPUT]} | examples.files
+            )
         return examples
 
     def _unlabelled(self, examples: Examples) -> Dataset:

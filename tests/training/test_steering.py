@@ -12,6 +12,7 @@ from singa_py.errors import JobError
 from singa_py.export.command import export
 from singa_py.optim.schedules import Plateau
 from singa_py.server.runtime.fused_steps import FusedSteps
+from tests.pretrained import tiny
 from tests.run.history.small_runs import (
     JOB,
     LOCAL,
@@ -76,6 +77,27 @@ def test_the_ema_is_that_of_pytorch(mode, interval, tmp_path):
     assert not np.allclose(ours["table.weight"], model_of(plain)["table.weight"], atol=1e-3)
     scored = singa_py.load(tmp_path / "ema").evaluate()["loss"]
     assert scored == lines(tmp_path / "ema")[-1]["validation"]["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["module", "lora"])
+def test_other_kinds_of_model_are_averaged_too(kind, tmp_path):
+    torch = pytest.importorskip("torch")
+    if kind == "lora":
+        base, task = tiny.save_model(tmp_path / "base", "bert", "classify"), "classify"
+        job = tiny.job_for(tmp_path, tiny.columns_for("bert", task), base, task, lora={"rank": 2})
+    else:
+        module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+        split = {"x": np.random.default_rng(0).random((9, 2), np.float32), "y": np.arange(9) % 3}
+        job = {"data": {"train": split}, "model": {"torch": module, "loss": "cross_entropy"}}
+    for name, ema in [("plain", None), ("ema", 0.75)]:
+        keys = {"batch": 4, "grain": 4, "steps": 2, "keep_every": 1, "ema": ema}
+        tiny.train(job | {"train": keys, "updater": {"type": "sgd", "lr": 0.5}}, tmp_path / name)
+    first, last = (singa_py.load(f"{tmp_path}/plain@{step}").state_dict() for step in (1, 2))
+    for name, ours in singa_py.load(tmp_path / "ema").state_dict().items():
+        is_buffer = "running" in name or "num_batches" in name
+        expected = last[name] if is_buffer else first[name].lerp(last[name], 0.25)
+        torch.testing.assert_close(ours, expected)
 
 
 @pytest.mark.parametrize("mode", MODES)

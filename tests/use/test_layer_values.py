@@ -91,7 +91,10 @@ def test_an_ensemble_gives_each_member(tmp_path):
 
 
 def test_sequences_and_nested_layers(tmp_path, capfd):
-    block, embedding = {"type": "transformer", "heads": 2}, {"type": "embedding", "units": 4}
+    block, embedding = (
+        {"type": "transformer", "heads": 2, "causal": False},
+        {"type": "embedding", "units": 4},
+    )
     layers = [embedding, block, {"type": "time_pool"}, linear(3)]
     rows = [{"x": ids.tolist(), "y": int(y)} for ids, y in zip(SEQUENCES, LABELS, strict=True)]
     (file := tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
