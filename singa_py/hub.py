@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from singa_py.errors import JobError
 
@@ -25,6 +26,7 @@ _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")  # only without a toke
 _SHARD_INDEX = f"{WEIGHTS}.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ABSENT = ".singa-py-absent"
+_LAST_COMMITS = ".singa-py-refs"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _NAME = re.compile(r"([\w.-]+/)?[\w.-]+(@[\w./-]+)?", re.ASCII)
 
@@ -65,8 +67,11 @@ class _Snapshot(_Folder):
             refusal = self._ask(CONFIG)
             if refusal is None:
                 config = self._download(CONFIG)
+                snapshot = Path(config).parent
+                _write_note(_last_commit_note(snapshot, revision), snapshot.name)
             elif isinstance(config, str):
                 self.unreachable = _reason(refusal)
+                config = str(_fuller_snapshot(Path(config).parent, revision) / CONFIG)
             else:
                 raise _Unavailable(_explained(refusal, revision))
         self.path = Path(config).parent
@@ -85,9 +90,7 @@ class _Snapshot(_Folder):
             if (refusal := self._ask(file)) is None:
                 return True
             if _status(refusal) == 404:
-                with suppress(OSError):  # the cache may be read-only
-                    note.parent.mkdir(parents=True, exist_ok=True)
-                    note.touch()
+                _write_note(note, "")
                 return False
             self.unreachable = _reason(refusal)
         raise _Unknown
@@ -122,6 +125,30 @@ class _Snapshot(_Folder):
 
 class _Unknown(Exception):
     """The cache lacks a file, and the hub cannot be asked."""
+
+
+def _write_note(path: Path, text: str) -> None:
+    with suppress(OSError):  # the cache may be read-only
+        if not path.exists() or path.read_text() != text:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+
+
+def _last_commit_note(snapshot: Path, revision: str) -> Path:
+    return snapshot.parent.parent / _LAST_COMMITS / quote(revision, safe="")
+
+
+def _fuller_snapshot(latest: Path, revision: str) -> Path:
+    """`latest`, unless the commit that was last read here has files that it lacks.
+
+    Any program moves the cache's branch to a new commit, even if it fetches one file of that.
+    """
+    with suppress(OSError):
+        last = latest.parent / _last_commit_note(latest, revision).read_text()
+        needed = [x for x in (*SMALL_FILES, WEIGHTS, _SHARD_INDEX) if (last / x).exists()]
+        if CONFIG in needed and not all((latest / file).exists() for file in needed):
+            return last
+    return latest
 
 
 def _status(error: Exception) -> int | None:
@@ -193,6 +220,7 @@ class Repository:
         commit = self._source.commit
         self.name = f"{name.partition('@')[0]}@{commit}" if commit else name
         """The folder, or the hub name with its commit."""
+        self._unknown = unknown
         if unknown:
             self.remarks.append(
                 f"The hub cannot be reached ({self._source.unreachable}), so these files, which "
@@ -280,6 +308,13 @@ class Repository:
     def error(self, problem: str) -> JobError:
         """`problem` goes on from the model's name, as in "has no tokenizer"."""
         return JobError(f"{self._where}: {self._asked} {problem}")
+
+    def lacking(self, file: str, cure: str) -> JobError:
+        """For a small file that is needed. The model may have it, if only the cache does not."""
+        if file not in self._unknown:
+            return self.error(f"has no {file}. {cure}")
+        reach = _out_of_reach(self._source.unreachable)
+        return self.error(f"has no {file} in this machine's cache, and {reach}")
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

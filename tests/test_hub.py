@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import singa_py
+from singa_py.data.formats.tokenized.tokenizer import CheckpointTokenizer
 from singa_py.errors import JobError
 from singa_py.hub import Repository
 from tests.pretrained import synthetic
@@ -82,11 +83,28 @@ def test_a_model_is_downloaded_once_and_then_needs_no_hub(hub):
     assert (offline.name, offline.texts, offline.remarks) == (first.name, first.texts, [])
 
 
+def test_the_cache_still_serves_after_another_program_fetched_part_of_a_new_commit(hub):
+    from huggingface_hub import hf_hub_download
+
+    Repository("owner/model", "job").weight_files()
+    hub.commits[SECOND], hub.main = hub.commits[FIRST], SECOND
+    for files, commit in (["config.json"], FIRST), (hub.commits[SECOND], SECOND):
+        hub.is_down = False
+        for file in files:
+            hf_hub_download("owner/model", file)
+        hub.is_down = True
+        offline = Repository("owner/model", "job")
+        assert offline.name == f"owner/model@{commit}" and "tokenizer.json" in offline.texts
+        assert offline.weight_files()
+
+
 def test_a_file_that_cannot_be_asked_for_is_not_silently_absent(hub):
     (Repository("owner/model", "job").folder / "tokenizer.json").unlink()
     hub.is_down = True
     offline = Repository("owner/model", "job")
     assert "taken not to exist: tokenizer.json" in offline.remarks[0]
+    with pytest.raises(JobError, match=r"no tokenizer\.json in this machine's cache, and the hub"):
+        CheckpointTokenizer(offline, "classify")
     with pytest.raises(JobError, match=r"cache lacks, and the hub cannot be reached \(HTTP 503\)"):
         offline.weight_files()
 

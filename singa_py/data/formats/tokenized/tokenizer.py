@@ -137,7 +137,7 @@ def _backend(files: Repository) -> "tokenizers.Tokenizer":
     """From tokenizer.json, or from the vocabularies that older checkpoints have instead."""
     steps, texts = library(), files.texts
     if not (name := next(filter(texts.get, ("tokenizer.json", "vocab.txt", "merges.txt")), None)):
-        raise files.error("has no tokenizer.json. Save its tokenizer there, with transformers.")
+        raise files.lacking("tokenizer.json", "Save its tokenizer there, with transformers.")
     try:
         whole = texts.get("tokenizer.json") or _from_vocabulary(files).to_str()
         backend: tokenizers.Tokenizer = steps.Tokenizer.from_str(whole)
