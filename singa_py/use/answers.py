@@ -1,6 +1,5 @@
 """The answers of a run whose task is "generate"."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +26,7 @@ class Answers:
     def __init__(self, trained: Trained, encoding: TokenEncoding) -> None:
         assert trained.pretrained is not None
         self._trained, self._task, self._tokenizer = trained, encoding.task, encoding.tokenizer
+        self._ends = set(self._task.end_ids(self._tokenizer))
         self._decoding = Decoding(trained.pretrained.network, self._new_scope)
 
     def _new_scope(self) -> Scope:
@@ -35,16 +35,6 @@ class Answers:
         (model, weights), feed = self._trained.built_for(blank), Feed(blank, np.arange(1), 1)
         call = ModelCall(feed, model.declarations, weights.parameters, {}, None, True, False)
         return Scope(call, Stream(0))
-
-    @functools.cached_property
-    def _ends(self) -> set[int]:
-        """A model that learned from chats may end its turn with another token than its own end."""
-        tokenizer = self._tokenizer
-        ends = set(tokenizer.end_ids)
-        if self._task.is_chat and tokenizer.template:
-            closing = tokenizer.template.end_of_turn(tokenizer.special.values())
-            ends |= {number for number, text in tokenizer.special.items() if text == closing}
-        return ends
 
     def _tokens(self, prompt: list[int], sampler: Sampler) -> Iterator[int]:
         """Up to and with the end token, unless the length or the model's positions run out."""

@@ -68,6 +68,29 @@ MODULES = [
 ]
 
 
+def test_a_job_that_starts_from_an_export_pools_as_the_run_did(tmp_path):
+    base = tiny_text.save_encoder(tmp_path / "base", **{"modules.json": MODULES})
+    (base / "1_Pooling").mkdir()
+    (base / POOLING).write_text(json.dumps({"pooling_mode": "cls"}))
+    table = tiny_text.write_table(tmp_path / "a.csv", "qa", *zip(TEXTS, TEXTS[::-1], strict=True))
+    run, out = trained(tmp_path, tiny_text.job_for(base, "embed", table, text=["q", "a"]))
+    job = tiny_text.job_for(out, "embed", table, lr=1e-30, text=["q", "a"])
+    singa_py.train(job, tmp_path / "again", threads=1)
+    again = singa_py.load(tmp_path / "again").predict(table).values
+    np.testing.assert_allclose(again, run.predict(table).values, atol=1e-6)
+
+
+def test_transformers_ends_an_answer_with_the_token_that_the_chats_taught(tmp_path):
+    """As in many base models, the template ends a turn with another token than the model's end."""
+    template = tiny_text.TEMPLATE.replace(tiny_text.END, tiny_text.START)
+    base = tiny_text.save_decoder(tmp_path / "base", template)
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "no"}]
+    table = tiny_text.write_table(tmp_path / "a.jsonl", ["messages"], *[[chat]] * 4)
+    run, out = trained(tmp_path, tiny_text.job_for(base, "generate", table, steps=60, lr=0.02))
+    answer = transformers.pipeline("text-generation", out)(chat[:1], do_sample=False)
+    assert answer[0]["generated_text"] == chat and run.sample("a", temperature=0) == "no"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "modes", [None, "cls", ["mean_sqrt_len_tokens", "max"], "decoder"], ids=str

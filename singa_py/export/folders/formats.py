@@ -8,7 +8,7 @@ from singa_py.export.folders.preprocessing import Files, most_tokens, preprocess
 from singa_py.export.folders.tuned import Tensors, Tuned
 from singa_py.hub import CONFIG, POOLING, WEIGHTS, is_hub_name
 from singa_py.pretrained.families.timm_resnet import TimmResNet
-from singa_py.pretrained.pooling import MODE_FLAGS
+from singa_py.pretrained.pooling import MODE_FLAGS, Pooling
 from singa_py.pretrained.tuning import is_adapter, layer_of
 
 _PEFT_TASKS = {"generate": "CAUSAL_LM", "embed": "FEATURE_EXTRACTION"}
@@ -33,16 +33,23 @@ def _for_transformers(tuned: Tuned) -> Contents:
     if size := tuned.other_size:
         config["image_size"] = size[0] if size[0] == size[1] else size
     files = preprocessing_files(tuned, config) | {CONFIG: config}
+    if pooling := tuned.network.pooling:  # a job that starts from this folder must pool alike
+        files |= _pooling_files(tuned, pooling)
     usage = [f"model = transformers.{_auto_class(tuned)}.from_pretrained(FOLDER)"]
     return Contents(files, WEIGHTS, tuned.whole(), usage)
 
 
 def _for_sentence_transformers(tuned: Tuned) -> Contents:
-    if (pooling := tuned.network.pooling) is None:
+    if tuned.network.pooling is None:
         raise JobError(
             f'The run in {tuned.trained.folder} has the task "{tuned.task}", and '
             'sentence-transformers is for "embed". Use --format transformers.'
         )
+    usage = ["model = sentence_transformers.SentenceTransformer(FOLDER)"]
+    return _for_transformers(tuned)._replace(usage=usage)
+
+
+def _pooling_files(tuned: Tuned, pooling: Pooling) -> Files:
     kinds = {"": "Transformer", "1_Pooling": "Pooling"}
     if pooling.normalises:
         kinds["2_Normalize"] = "Normalize"
@@ -50,11 +57,11 @@ def _for_sentence_transformers(tuned: Tuned) -> Contents:
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for i, (path, kind) in enumerate(kinds.items())
     ]
-    repository, contents = tuned.repository, _for_transformers(tuned)
+    repository = tuned.repository
     (width,) = tuned.trained.description.output_shape or ()
     flags = {flag: mode in pooling.modes for mode, flag in MODE_FLAGS.items()}
     is_lower = bool(repository.json("sentence_bert_config.json").get("do_lower_case"))
-    files = contents.files | {
+    files: Files = {
         "modules.json": modules,
         "sentence_bert_config.json": {
             "max_seq_length": most_tokens(tuned),
@@ -65,8 +72,7 @@ def _for_sentence_transformers(tuned: Tuned) -> Contents:
     if "modules.json" in repository.texts:
         own = (POOLING, "config_sentence_transformers.json")
         files |= {name: repository.texts[name] for name in own if name in repository.texts}
-    usage = ["model = sentence_transformers.SentenceTransformer(FOLDER)"]
-    return contents._replace(files=files, usage=usage)
+    return files
 
 
 def _for_peft(tuned: Tuned) -> Contents:

@@ -16,6 +16,7 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "chat_template.jinja"),
 )
+_GENERATION = "generation_config.json"
 _RESAMPLING = {"bilinear": 2, "bicubic": 3}  # Pillow's numbers
 
 
@@ -24,9 +25,11 @@ def preprocessing_files(tuned: Tuned, config: dict[str, Any]) -> Files:
     if tuned.family.reads == "pictures":
         return {"preprocessor_config.json": _image_processor(tuned)}
     repository, is_generator = tuned.repository, tuned.task == "generate"
-    names = (*_TOKENIZER_FILES, "generation_config.json") if is_generator else _TOKENIZER_FILES
+    names = (*_TOKENIZER_FILES, _GENERATION) if is_generator else _TOKENIZER_FILES
     files: Files = {name: repository.texts[name] for name in names if name in repository.texts}
-    if is_generator or not files:
+    if is_generator:
+        return files | _generation_file(tuned, config)
+    if not files:
         return files
     settings = repository.json("tokenizer_config.json")
     settings.pop("auto_map", None)
@@ -34,6 +37,18 @@ def preprocessing_files(tuned: Tuned, config: dict[str, Any]) -> Files:
     if not tuned.family.head_has_bias and "tokenizer.json" in files:
         _agree_on_padding(tuned, config, settings)
     return files | {"tokenizer_config.json": settings}
+
+
+def _generation_file(tuned: Tuned, config: dict[str, Any]) -> Files:
+    """transformers must stop at the end token that the run taught, which a config may not name."""
+    encoding = tuned.trained.description.encoding
+    if not isinstance(encoding, TokenEncoding):
+        return {}
+    # Without that file, transformers takes these keys from the model's config.
+    keys = ("bos_token_id", "pad_token_id")
+    settings = tuned.repository.json(_GENERATION) or {x: config[x] for x in keys if x in config}
+    ends = encoding.task.end_ids(encoding.tokenizer)
+    return {_GENERATION: settings | {"eos_token_id": ends if ends[1:] else ends[0]}}
 
 
 def most_tokens(tuned: Tuned) -> int:

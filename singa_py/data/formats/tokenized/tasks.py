@@ -93,6 +93,14 @@ class TextTask(Struct, frozen=True):
         # The template writes any start token itself.
         return list(tokenizer.plain(template.render(text[: asked[-1] + 1], opens_answer=True)).ids)
 
+    def end_ids(self, tokenizer: CheckpointTokenizer) -> list[int]:
+        """Where an answer ends. Chats may teach another token for that than the model's own."""
+        ends = list(tokenizer.end_ids)
+        if self.is_chat and tokenizer.template:
+            closing = tokenizer.template.end_of_turn(tokenizer.special.values())
+            ends += [number for number, text in tokenizer.special.items() if text == closing]
+        return list(dict.fromkeys(ends))
+
     def _answered(self, tokenizer: CheckpointTokenizer, cells: Sequence[str]) -> Row:
         if self.is_chat:
             ids, labels = _chat(tokenizer, messages_of(cells[0]))
