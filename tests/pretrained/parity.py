@@ -21,6 +21,8 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 F = torch.nn.functional
+TIGHT = 1e-5
+"""For tiny models. At 1e-4, the other form of GELU or a wrong eps would mostly pass."""
 
 
 class Case(NamedTuple):
@@ -149,7 +151,7 @@ def loaded(case, folder):
     return model
 
 
-def check_weights(case, ours, theirs, before):
+def check_weights(case, ours, theirs, before, tolerance):
     ours, moved, error = ours.state_dict(), 0.0, 0.0
     for name, tensor in theirs.state_dict().items():
         if case.task == "classify" and len(tensor.shape) and len(tensor) == 3:
@@ -157,7 +159,7 @@ def check_weights(case, ours, theirs, before):
             tensor = tensor[sorted(labels, key=labels.get)]
         is_interpolated = "position_embeddings" in name and ours[name].shape != tensor.shape
         if not (is_interpolated or name.endswith("num_batches_tracked")):
-            np.testing.assert_allclose(ours[name], tensor, rtol=1e-5, atol=1e-4, err_msg=name)
+            np.testing.assert_allclose(ours[name], tensor, rtol=1e-5, atol=tolerance, err_msg=name)
             is_of_body = len(tensor) > 3 and "running" not in name
             if is_of_body and name in before and before[name].shape == tensor.shape:
                 error = max(error, float((tensor - ours[name]).abs().max()))
@@ -166,11 +168,13 @@ def check_weights(case, ours, theirs, before):
     assert moved > 20 * error, "the steps are too small to show anything"
 
 
-def assert_close(found, wanted):
-    """Within 1e-4, or a like share of a language model's scores, which reach 100."""
+def assert_close(found, wanted, tolerance):
+    """Above 4, the tolerance grows with the outputs: a language model's scores reach 100."""
     wanted = np.asarray(wanted)
     print(f"outputs up to {abs(wanted).max():.1f} differ by {abs(found - wanted).max():.1e}")
-    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4 * max(1, abs(wanted).max() / 4))
+    np.testing.assert_allclose(
+        found, wanted, rtol=0, atol=tolerance * max(1, abs(wanted).max() / 4)
+    )
 
 
 def our_outputs(case, run, columns):
@@ -189,7 +193,7 @@ def our_outputs(case, run, columns):
     return np.concatenate([computed.values[0].copy() for _, computed in passes])
 
 
-def check_onnx(case, run, columns, wanted):
+def check_onnx(case, run, columns, wanted, tolerance):
     runtime = pytest.importorskip("onnxruntime")
     export(run, run / "model.onnx")
     session = runtime.InferenceSession(run / "model.onnx")
@@ -202,10 +206,10 @@ def check_onnx(case, run, columns, wanted):
     (found,) = session.run(["values" if case.task == "regress" else "scores"], given)
     if case.task == "generate":
         found = np.concatenate([x[:n] for x, n in zip(found, given["x_lengths"], strict=True)])
-    assert_close(found.reshape(wanted.shape), wanted)
+    assert_close(found.reshape(wanted.shape), wanted, tolerance)
 
 
-def check(case, base, tmp_path, rate=RATE, reference=None, with_onnx=True):
+def check(case, base, tmp_path, rate=RATE, reference=None, with_onnx=True, tolerance=TIGHT):
     """`reference` is the same model for transformers, if that cannot read `base`."""
     columns, run = tiny.columns_for(case.family, case.task, **case.data), tmp_path / "run"
     job = tiny.job_for(tmp_path, columns, base, case.task, **case.model)
@@ -226,13 +230,13 @@ def check(case, base, tmp_path, rate=RATE, reference=None, with_onnx=True):
     export(run, tmp_path / "whole", "transformers")
     ours = Reference(case, columns, loaded(case, tmp_path / "whole"))
     merged = theirs.model.merge_and_unload() if "lora" in case.model else theirs.model
-    check_weights(case, ours.model, merged, before)
+    check_weights(case, ours.model, merged, before, tolerance)
     assert ours.test_loss() / unit == pytest.approx(result["test"]["loss"], abs=1e-4)
     outputs = ours.outputs(rows).detach().numpy()
     if with_onnx:
-        check_onnx(case, run, columns, outputs)
+        check_onnx(case, run, columns, outputs, tolerance)
     wanted = F.log_softmax(torch.tensor(outputs), 1) if case.task == "classify" else outputs
-    assert_close(our_outputs(case, run, columns), wanted)
+    assert_close(our_outputs(case, run, columns), wanted, tolerance)
 
     if "lora" in case.model:
         names = {"transformers": transformers, "peft": peft}
@@ -240,6 +244,6 @@ def check(case, base, tmp_path, rate=RATE, reference=None, with_onnx=True):
         exec("\n".join(line.strip() for line in usage), names)
         adapted = Reference(case, columns, names["model"])
         assert adapted.test_loss() / unit == pytest.approx(result["test"]["loss"], abs=1e-4)
-        assert_close(adapted.outputs(rows).detach().numpy(), outputs)
+        assert_close(adapted.outputs(rows).detach().numpy(), outputs, tolerance)
         settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
         assert settings["base_model_name_or_path"] == str(base)

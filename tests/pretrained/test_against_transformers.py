@@ -21,6 +21,7 @@ CASES = {
     "roberta": Case("roberta", "classify", "fill"),
     "xlm-roberta-regress": Case("xlm-roberta", "regress", "embed", {"hidden_act": "gelu_new"}),
     "distilbert-lora": Case("distilbert", "classify", "fill", model=lora()),
+    "distilbert-kept-head": Case("distilbert", "classify", "classify", KEPT),
     "gpt2": Case("gpt2", "generate", "generate"),
     "llama-tied": Case("llama", "generate", "generate", {"tie_word_embeddings": True}),
     "qwen2-lora-bfloat16": Case("qwen2", "generate", "generate", {"dtype": "bfloat16"}, lora()),
@@ -73,7 +74,27 @@ FURTHER_CASES = {
 )
 def test_family(case, tmp_path):
     base = tiny.save_model(tmp_path / "base", case.family, case.saved_as, **case.config)
-    parity.check(case, base, tmp_path)
+    # The factor of 20 on the cosines also magnifies the gradients' rounding errors.
+    parity.check(case, base, tmp_path, tolerance=parity.TIGHT * (5 if case.task == "embed" else 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["gelu", "eps"])
+@pytest.mark.parametrize("name", ["bert-kept-head-pairs", "distilbert-kept-head", "gpt2", "vit"])
+def test_the_comparison_sees_the_other_gelu_and_a_wrong_eps(name, fault, tmp_path, monkeypatch):
+    def other_gelu(x, form=None):
+        return gelu(x) if form else gelu(x, "tanh")
+
+    def other_norm(x, weight, bias, eps):
+        return norm(x, weight, bias, 1e-5 if eps < 1e-7 else 1e-12)
+
+    gelu, norm, case = graph.gelu, graph.layer_norm, CASES[name]
+    monkeypatch.setattr(
+        graph, *("gelu", other_gelu) if fault == "gelu" else ("layer_norm", other_norm)
+    )
+    base = tiny.save_model(tmp_path / "base", case.family, case.saved_as, **case.config)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        parity.check(case, base, tmp_path, with_onnx=False)
 
 
 ENCODER = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.2}

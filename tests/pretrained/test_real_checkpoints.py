@@ -63,7 +63,7 @@ def without_dropout(name, folder):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_checkpoint(name, tmp_path):
     base = without_dropout(name, tmp_path / "base")
-    parity.check(CHECKPOINTS[name], base, tmp_path, RATE, with_onnx=name in SMALL)
+    parity.check(CHECKPOINTS[name], base, tmp_path, RATE, with_onnx=name in SMALL, tolerance=1e-4)
 
 
 def test_timm_is_read_as_the_resnet_of_transformers(tmp_path):
@@ -91,7 +91,9 @@ def test_timm_is_read_as_the_resnet_of_transformers(tmp_path):
         renamed[name] = stored.pop(theirs)
     assert not stored
     save_file(renamed, reference / "model.safetensors", {"format": "pt"})
-    parity.check(pictures("resnet", 64), base, tmp_path, RATE, reference, with_onnx=False)
+    parity.check(
+        pictures("resnet", 64), base, tmp_path, RATE, reference, with_onnx=False, tolerance=1e-4
+    )
 
 
 def test_sentence_transformers_gives_our_vectors(tmp_path):
