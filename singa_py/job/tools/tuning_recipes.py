@@ -15,6 +15,7 @@ _PICTURE_RATES = {"resnet": 3e-4, "vit": 5e-5, "dinov2": 1e-5}
 _LARGEST_WHOLE_DECODER = 60e6
 _MANY_CLASSES = 20  # their new head needs more and larger steps, to tell them all apart
 _FEW_EXAMPLES = 2_000
+_VERY_FEW_EXAMPLES = 500
 _MOST_EPOCHS = 30
 _MOST_WARMUP = 500
 _TOKENS_STEP = 64
@@ -57,9 +58,11 @@ def recipe_for(
         epochs, steps = 3 if examples < 20_000 else 2, 60 + 4 * classes
     else:
         epochs = (5 if has_many else 3) if examples < 20_000 else 2 + has_many
-        epochs, steps = epochs - (examples >= 50_000), 20 + 10 * classes
+        epochs, steps = epochs - (examples >= 50_000), max(20, 10 + 10 * classes)
     if classes and examples < _FEW_EXAMPLES:  # they are soon learned by heart, and then too surely
-        model["loss"] = {"type": "cross_entropy", "label_smoothing": 0.1}
+        # With two classes, a few sure mistakes make the test loss worse than guessing's.
+        is_frail = classes == 2 and examples < _VERY_FEW_EXAMPLES and family.reads == "text"
+        model["loss"] = {"type": "cross_entropy", "label_smoothing": 0.3 if is_frail else 0.1}
     batch = min(batch, examples)
     per_epoch = ceil_div(examples, batch)
     epochs = min(_MOST_EPOCHS, max(epochs, ceil_div(steps, per_epoch)))

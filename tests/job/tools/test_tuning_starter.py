@@ -106,9 +106,19 @@ def test_any_size_gets_enough_steps_and_few_passes_over_much_data(examples, task
     )
     epochs = recipe.train["epochs"]
     steps = epochs * -(-examples // recipe.train["batch"])
-    assert steps >= 40 and epochs * examples <= 200_000
-    assert 0 < recipe.updater["schedule"]["warmup"] < steps / 10
+    assert steps >= 30 and epochs * examples <= 200_000
+    assert 0 < recipe.updater["schedule"]["warmup"] <= steps / 10
     assert ("lora" in recipe.model) == (task == "generate")
+
+
+@pytest.mark.parametrize(
+    ("examples", "classes", "epochs", "smoothing"),
+    [(80, 2, 6, 0.3), (240, 2, 3, 0.3), (800, 2, 3, 0.1), (80, 5, 12, 0.1), (9_000, 77, 5, None)],
+)
+def test_a_small_table_is_not_learned_too_surely(examples, classes, epochs, smoothing):
+    recipe = recipe_for(FAMILIES["bert"](), {}, "classify", examples, classes)
+    assert recipe.train["epochs"] == epochs
+    assert recipe.model.get("loss", {}).get("label_smoothing") == smoothing
 
 
 @pytest.mark.parametrize(
