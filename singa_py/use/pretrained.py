@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from singa_py.hub import Repository
+from singa_py.hub import Repository, is_hub_name
 from singa_py.job.building.description import Description
 from singa_py.job.building.frozen import FrozenTensors
 from singa_py.job.building.initial import Tensors
@@ -34,5 +34,11 @@ class TrainedNetwork:
 
     def frozen_tensors(self, declared: Declarations) -> Tensors:
         """Under LoRA the run lacks these, so they come from the original model."""
+        if not is_hub_name(self.original) and not Path(self.original).is_dir():
+            raise self._job.origin.error(
+                "model.pretrained",
+                f"the run needs the frozen weights in {self.original}, which is no folder. "
+                "Name its new place with --set model.pretrained=FOLDER.",
+            )
         tensors = original_tensors(self._job, self.network.adaptation, declared)
         return FrozenTensors(self._job.seed, declared, tensors, None).tensors

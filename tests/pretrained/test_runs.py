@@ -79,6 +79,9 @@ def test_lora_keeps_only_adapters_and_checks_its_original(tmp_path):
         singa_py.load(run).evaluate()
     with pytest.raises(JobError, match=r"pretrained/model\.safetensors: the data or file differs"):
         singa_py.train(job, run)
+    shutil.rmtree(tmp_path / "base")
+    with pytest.raises(JobError, match=r"new place with --set model\.pretrained"):
+        singa_py.load(run).evaluate()
     moved = singa_py.load(run, overrides=[f"model.pretrained={tmp_path / 'moved'}"])
     assert moved.evaluate()["loss"] == result["test"]["loss"]
 

@@ -84,6 +84,10 @@ def fit_pretrained(job: Job, source: Source) -> Fitted:
         *describe_head(family, adaptation),
         *stored.remarks(model.declarations),
     ]
+    if adaptation.kept_rows and job.model.lora:
+        remarks.append(
+            "Under model.lora that head is frozen. To train it, use model.freeze instead."
+        )
     if repository.json(CONFIG).get("auto_map"):
         remarks.append(
             f"It names code of its own, which is not run: it is read as any {family.class_name}."
