@@ -1,6 +1,5 @@
-"""A job's own module in PyTorch, with its loss."""
+"""A job's module, one of the benchmark's, in PyTorch, with its loss."""
 
-import runpy
 from argparse import Namespace
 from collections.abc import Callable
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from benchmarks.modules import models
 from benchmarks.peers.peer import Examples
 
 
@@ -17,8 +17,8 @@ class ModuleObjective(nn.Module):
     def __init__(self, examples: Examples, options: Namespace) -> None:
         super().__init__()
         model = options.job["model"]
-        file, _, name = model["torch"].rpartition(":")
-        self.layers: nn.Module = runpy.run_path(file)[name](**model["options"])
+        build = getattr(models, model["torch"].rpartition(":")[2])
+        self.layers: nn.Module = build(**model["options"])
         self._is_channels_last = options.channels_last
         if options.channels_last:
             self.layers.to(memory_format=torch.channels_last)
