@@ -14,9 +14,9 @@ from singa_py.export.model import onnx_model
 from singa_py.graph import Dim
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.ops.nn.noise import noise_like
-from singa_py.random import Stream
 from singa_py.pytorch.importer import columns_for
 from singa_py.pytorch.importer.tracing.calling import results_in
+from singa_py.random import Stream
 from tests.pytorch.architectures import ARCHITECTURES
 
 STEPS, BATCH, GRAIN, RATE = 5, 12, 4, 0.05
@@ -90,7 +90,9 @@ def our_noise():
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in ARCHITECTURES]
 )
-def test_five_steps_end_at_pytorchs_weights_with_one_digest(name, tmp_path, monkeypatch, digest_on_three_workers):
+def test_five_steps_end_at_pytorchs_weights_with_one_digest(
+    name, tmp_path, monkeypatch, digest_on_three_workers
+):
     torch.manual_seed(0)
     architecture = ARCHITECTURES[name]
     module, data, loss = architecture.build(), architecture.data(STEPS * BATCH), architecture.loss

@@ -264,7 +264,8 @@ def _folded(op: str, inputs: Sequence[Any], settings: Mapping[str, Any]) -> np.n
         return first[*[slice(None)] * settings["axis"], span]
     with separate_graph() as cg:
         arguments = [
-            cg.add_input(x.shape, np.asarray(x.array)) if isinstance(x, Emitted) else x for x in inputs
+            cg.add_input(x.shape, np.asarray(x.array)) if isinstance(x, Emitted) else x
+            for x in inputs
         ]
         return cg.get_value(PURE_OPS[op](*arguments, **settings))
 
