@@ -59,6 +59,10 @@ def fit_run(
     target, weight = _unused_name("y", names), _unused_name("sample_weight", names)
     table, keys = rows.inputs.append_column(target, [rows.y]), dict[str, Any]()
     if (rows.weights != 1).any():
+        if "data.weight" in overrides:  # it would replace these weights
+            raise ValueError(
+                "overrides has data.weight. Give that column as sample_weight instead."
+            )
         table, keys["data.weight"] = table.append_column(weight, [rows.weights]), weight
     keys["data.columns"] = rows.kinds()
     changes = [f"{key}={_toml(x)}" for key, x in [*keys.items(), *overrides.items()]]

@@ -24,6 +24,7 @@ from singa_py.use.run import Predictions, Run
 _Rows = list[list[str]]
 
 _MOST_SHOWN_CLASSES = 30
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl", ".arff", ".tsv", ".gz")
 # Some spreadsheets take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
 _HARMLESS = re.compile(r"[-+]|[-+]([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?%?")
@@ -114,6 +115,8 @@ def write_predictions(
         for rows in _beside(kept, examples) if kept else examples:
             writer.writerows(rows)
             count += len(rows)
+    if out.suffix.lower() in _OTHER_FORMATS:
+        notes.append(f"predict writes only CSV, so give {out.name} the ending .csv to open it.")
     return "\n".join([*first.notes, *notes, f"wrote {count:,} row(s) to {out}"])
 
 

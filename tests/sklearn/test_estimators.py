@@ -105,6 +105,11 @@ def test_only_true_copies_are_merged(cells, y, left):
     assert (len(rows.inputs), len(rows.y), rows.weights.sum()) == (left, left, count)
 
 
+def test_a_column_of_weights_does_not_silence_sample_weight():
+    with pytest.raises(ValueError, match="as sample_weight instead"):
+        Regressor(overrides={"data.weight": "x2"}).fit(abs(X), Y, sample_weight=Y)
+
+
 def test_two_merged_rows_are_still_learned():
     x, y = np.tile([[0.5], [1.5]], (200, 1)), np.tile(["low", "high"], 200)
     assert Classifier().fit(x, y).predict_proba([[0.5], [1.5]])[[0, 1], [1, 0]].min() > 0.95

@@ -56,6 +56,12 @@ def test_labels_in_memory_are_the_users(signs):
         run.evaluate({"x": x, "y": [1, 0]})
 
 
+@pytest.mark.parametrize(("name", "is_said"), [("p.XLSX", True), ("p.csv", False)])
+def test_a_name_that_promises_another_format_gets_a_remark(signs, tmp_path, capfd, name, is_said):
+    said = command(capfd, "predict", signs / "run", signs / "signs", "-o", tmp_path / name)[1]
+    assert ("writes only CSV" in said) == is_said
+
+
 def test_it_never_writes_over_its_input_or_the_run(signs, tmp_path, capfd):
     (tmp_path / "link.csv").symlink_to(signs / "signs")
     before = {path: path.read_bytes() for path in signs.rglob("*") if path.is_file()}
