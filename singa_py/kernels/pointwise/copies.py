@@ -159,7 +159,7 @@ def copy(program: Program, out: np.ndarray, x: np.ndarray | float) -> None:
     out, x = merge_axes(out, broadcast(x, out.shape))
     along = [axis for axis in range(x.ndim - 1) if abs(step(x, axis)) == 1]
     if step(out, -1) == 1 and step(x, -1) not in (0, 1) and along:
-        backwards = [axis for axis in range(x.ndim - 1) if step(x, axis) < 0]
+        backwards = tuple(axis for axis in range(x.ndim - 1) if step(x, axis) < 0)
         _copy_transposed(program, np.flip(out, backwards), np.flip(x, backwards), along[0])
     else:
         tasks, share = split(out.size, 1, multiple=WIDTH)
