@@ -12,7 +12,7 @@ from singa_py.errors import JobError
 
 T = TypeVar("T")
 
-FORMAT = 3
+FORMAT = 4
 
 JOB = "job.toml"
 METRICS = "metrics.jsonl"

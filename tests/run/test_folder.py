@@ -117,7 +117,7 @@ def test_finished_run_holds_the_documented_files(tmp_path):
         "model.safetensors",
         "result.json",
     ]
-    assert result == {"format": 3, "digest": digest(WEIGHTS), "steps": 10}
+    assert result == {"format": 4, "digest": digest(WEIGHTS), "steps": 10}
     assert json.loads((path / "result.json").read_text()) == result
     assert read_tensors(path / "model.safetensors")["0.weight"].tolist() == [[0, 3], [1, 4], [2, 5]]
     assert (path / "model.safetensors").stat().st_mode == (path / "metrics.jsonl").stat().st_mode
@@ -233,18 +233,18 @@ def test_folder_is_locked_until_its_holder_is_killed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "stamp"),
     [
-        ("job.toml", b"format 3"),
-        ("result.json", b'"format": 3'),
-        ("model.safetensors", b'"singa_py_format":"3'),
-        ("checkpoints/step-000000002.safetensors", b'"singa_py_format":"3'),
-        ("checkpoints/step-000000006.safetensors", b'"singa_py_format":"3'),
+        ("job.toml", b"format 4"),
+        ("result.json", b'"format": 4'),
+        ("model.safetensors", b'"singa_py_format":"4'),
+        ("checkpoints/step-000000002.safetensors", b'"singa_py_format":"4'),
+        ("checkpoints/step-000000006.safetensors", b'"singa_py_format":"4'),
     ],
 )
 def test_newer_format_is_refused_and_left_alone(tmp_path, name, stamp):
     train(tmp_path, 6)
     file = tmp_path / name
-    file.write_bytes(file.read_bytes().replace(stamp, stamp[:-1] + b"4", 1))
-    assert refusal_to_enter(tmp_path).startswith(f"{file} has format 4")
+    file.write_bytes(file.read_bytes().replace(stamp, stamp[:-1] + b"5", 1))
+    assert refusal_to_enter(tmp_path).startswith(f"{file} has format 5")
 
 
 @pytest.mark.parametrize("name", ["result.json", "model.safetensors"])

@@ -53,8 +53,9 @@ def test_stopped_run_resumes_to_the_undisturbed_model(version, samples, capsys):
     run, undisturbed = samples / version / "stopped", samples / version / "finished"
     result = singa_py.train(samples / "job.toml", run, threads=1)
     assert "after step 13\n" in capsys.readouterr().out
-    assert result.pop("baseline").keys() == {"validation"}  # the samples' releases had none
-    assert result | {"format": 0} == result_of(undisturbed) | {"format": 0}
+    assert result["baseline"].keys() == {"validation"}  # which results before format 4 lack
+    expected = {"baseline": result["baseline"]} | result_of(undisturbed) | {"format": FORMAT}
+    assert result == expected
     assert losses_of(run) == losses_of(undisturbed)
     ours, theirs = (load_file(each / "model.safetensors") for each in (run, undisturbed))
     np.testing.assert_equal(ours, theirs)

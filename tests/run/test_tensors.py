@@ -59,7 +59,7 @@ def one_tensor_file(dtype, shape, size):
         (one_tensor_file("F32", [2], 8)[:-1], "not a whole safetensors file"),
         (one_tensor_file("F32", [2**40], 8), "not a whole safetensors file"),
         (one_tensor_file("F8_E5M2", [2], 2), "'w' has the unsupported dtype F8_E5M2"),
-        (safetensors.numpy.save({"w": MATRIX}, {"singa_py_format": "4"}), "Upgrade singa-py"),
+        (safetensors.numpy.save({"w": MATRIX}, {"singa_py_format": "5"}), "Upgrade singa-py"),
     ],
     ids=["empty", "zip", "truncated", "huge shape", "float8", "newer"],
 )

@@ -30,7 +30,7 @@ def run(tmp_path, monkeypatch):
 
 def test_file_is_as_documented(run):
     heading, records = (run / "trail.bin").read_bytes().split(b"\n", 1)
-    assert json.loads(heading) == {"format": 3, "tensors": ["w", "b"]}
+    assert json.loads(heading) == {"format": 4, "tensors": ["w", "b"]}
     assert len(records) == 1300 * RECORD.size
     fifth = records[4 * RECORD.size :][: RECORD.size]
     marks = [mark * 0x9E3779B97F4A7C15 % 2**64 >> 32 for mark in (5, -5)]
@@ -93,6 +93,6 @@ def test_damaged_heading_costs_only_the_trail(run):
 
 
 def test_newer_trail_is_refused(run):
-    (run / "trail.bin").write_bytes(b'{"format": 4}\n')
-    with pytest.raises(JobError, match=r"trail\.bin has format 4"), folder_at(run):
+    (run / "trail.bin").write_bytes(b'{"format": 5}\n')
+    with pytest.raises(JobError, match=r"trail\.bin has format 5"), folder_at(run):
         pass

@@ -154,7 +154,7 @@ def change_a_weight(run):
         (lambda run: (run / "model.safetensors").write_text("x"), "safetensors is damaged"),
         (change_a_weight, "do not have the digest"),
         (lambda run: edit(run / "model.json", "relu", "tanh"), "checksum does not match"),
-        (lambda run: edit(run / "model.json", '"format": 3', '"format": 4'), "Upgrade singa-py"),
+        (lambda run: edit(run / "model.json", '"format": 4', '"format": 5'), "Upgrade singa-py"),
     ],
 )
 def test_a_run_that_cannot_be_used(copy, capfd, harm, message):
