@@ -499,9 +499,10 @@ def _predict(
 @click.option("--temperature", default=1.0, show_default=True, help="0 takes the likeliest.")
 @click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest.")
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same text.")
-def _sample(run: Path, **settings: Any) -> str:
+@_overrides
+def _sample(run: Path, overrides: Sequence[str], **settings: Any) -> str:
     """Print text from the text model in the folder RUN, or a pretrained model's answer."""
-    for piece in load(run).stream(**settings):
+    for piece in load(run, overrides=overrides).stream(**settings):
         print(piece, end="", flush=True)
     return ""
 

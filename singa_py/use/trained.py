@@ -74,6 +74,10 @@ class Trained:
         stored = read.job.get("model", {})
         model = self.description.model | {k: v for k, v in stored.items() if k == place}
         self.job = job_from_dict(read.job | {"model": model}, folder / JOB, overrides)
+        if "model.pretrained" in self.job.origin.overridden:
+            # The user gave no job file, so a relative path starts from the working folder.
+            typed = job_from_dict(read.job | {"model": model}, Path(JOB), overrides).model
+            self.job = replace(self.job, model=replace(self.job.model, pretrained=typed.pretrained))
         if self.job.legacy:  # an older model.json does not have it
             self._respell("legacy", self.job.legacy)
         for key in self.job.origin.overridden:

@@ -68,7 +68,7 @@ def test_a_whole_model_needs_its_original_no_more(tmp_path):
         singa_py.load(run)
 
 
-def test_lora_keeps_only_adapters_and_checks_its_original(tmp_path):
+def test_lora_keeps_only_adapters_and_checks_its_original(tmp_path, monkeypatch):
     job, result, run = trained(LLAMA, tmp_path)
     assert all("lora_" in name for name in load_file(run / "model.safetensors"))
     assert not any("embed" in name for x in run.glob("checkpoints/*.*") for name in load_file(x))
@@ -82,7 +82,8 @@ def test_lora_keeps_only_adapters_and_checks_its_original(tmp_path):
     shutil.rmtree(tmp_path / "base")
     with pytest.raises(JobError, match=r"new place with --set model\.pretrained"):
         singa_py.load(run).evaluate()
-    moved = singa_py.load(run, overrides=[f"model.pretrained={tmp_path / 'moved'}"])
+    monkeypatch.chdir(tmp_path)
+    moved = singa_py.load(run, overrides=["model.pretrained=moved"])
     assert moved.evaluate()["loss"] == result["test"]["loss"]
 
 

@@ -14,6 +14,7 @@ from singa_py.use import decoding
 from singa_py.use.output import write_predictions
 from tests.pretrained import tiny_text
 from tests.pretrained.tiny_text import job_for, write_table
+from tests.use.runs import command
 
 pytest.importorskip("tokenizers")
 ROWS = [
@@ -94,6 +95,23 @@ def test_an_answer_streams_whole_characters_and_stops_at_its_end(answerer):
     assert run.sample([{"role": "user", "content": "b"}], temperature=0) == "no"
     assert run.sample("a", temperature=0, length=3) == "é\ufffd"
     assert run.predict(path).values.tolist() == list(ANSWERS.values())
+
+
+def test_sample_takes_the_new_place_of_an_adapters_model(tmp_path, capfd):
+    job = job_for(
+        tiny_text.save_decoder(tmp_path / "model"),
+        "generate",
+        write_table(tmp_path / "a.csv", "qa", *[*ANSWERS.items()] * 2),
+        {"lora": {"rank": 2}},
+        text="q",
+        target="a",
+    )
+    singa_py.train(job, run := tmp_path / "run", threads=1)
+    capfd.readouterr()
+    line = "sample", run, "--prompt", "a", "--length", "5"
+    before, moved = command(capfd, *line), (tmp_path / "model").rename(tmp_path / "moved")
+    assert not before[0] and command(capfd, *line)[0] == 2
+    assert command(capfd, *line, "--set", f"model.pretrained={moved}")[:2] == before[:2]
 
 
 def test_a_seed_decides_the_draws_and_streams_do_not_disturb_each_other(answerer):
