@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -64,7 +65,10 @@ def _beside_pytorch(name: str, scratch: Path, cores: int, every_setup: bool) -> 
             for layout in layouts
         ]
     ours = Trainer(LOCAL, singa_command(job.job_file, [], job.window))
-    return [ours, *(torch_trainer(job, *setup) for setup in setups)]
+    peers = [torch_trainer(job, *setup) for setup in setups]
+    # These models have many kernels to compile, and the other trainers are paused meanwhile.
+    compilers = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}
+    return [ours, *(replace(peer, environment={**peer.environment, **compilers}) for peer in peers)]
 
 
 def _row(name: str, records: dict[str, Record]) -> list[str]:
