@@ -14,11 +14,10 @@ from benchmarks.harness.machine import describe_machine, take_cores
 from benchmarks.harness.markdown import table
 from benchmarks.large.jobs import Job
 from benchmarks.large.memory import measure
-from benchmarks.pretrained.workloads import GROUPED, LARGEST, RANDOM, Workload, make_workload
+from benchmarks.pretrained.workloads import GROUPED, JOBS, LARGEST, RANDOM, Workload, make_workload
 from benchmarks.speed.race import Record, race
 from benchmarks.speed.trainers import LOCAL, PEER_SETTINGS, Trainer, peer_command, singa_command
 
-_JOBS = "banking-minilm", "sst-distilbert", "e2e-smollm2", "cifar-resnet18"
 _PARTS = "speed", "memory"
 _MEMORY_STEPS = 4
 _PEER_MEMORY_STEPS = 2  # the second is the first that has the updater's state
@@ -73,7 +72,7 @@ def _memory(workload: Workload, cores: int, is_whole: bool) -> Row:
 
 @click.command(context_settings={"show_default": True})
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--job", "jobs", multiple=True, default=_JOBS, help="A file of FOLDER, less .toml.")
+@click.option("--job", "jobs", multiple=True, default=JOBS, help="A file of FOLDER, less .toml.")
 @click.option("--part", "parts", type=click.Choice(_PARTS), multiple=True, default=_PARTS)
 @click.option("--rounds", type=click.IntRange(1), default=3)
 @click.option("--turn", type=click.FloatRange(0), default=2.5, help="The least seconds of a turn.")

@@ -10,6 +10,7 @@ from singa_py.data.batches import Batches
 from singa_py.data.ragged import flat
 from singa_py.job import load_job, prepare
 
+JOBS = "banking-minilm", "sst-distilbert", "e2e-smollm2", "cifar-resnet18"
 RANDOM, GROUPED, LARGEST = "random", "grouped", "largest"
 """The orders of batches. The last repeats the grouped batch that needs the most memory."""
 
