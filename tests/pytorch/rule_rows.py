@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 aten = torch.ops.aten
 
@@ -148,7 +149,7 @@ def views():
 
 
 def pointwise():
-    names = "abs cos erf erfc exp exp2 expm1 neg sigmoid sin sinh cosh tanh square atan"
+    names = "abs cos erf erfc exp exp2 expm1 neg sigmoid sin sinh cosh tanh square atan asinh"
     rows = {name: getattr(torch, name) for name in names.split()}
     for name in ["floor", "ceil", "trunc", "round", "sign", "frac"]:
         rows[name] = lambda x, name=name: getattr(torch, name)(x * 2) * x
@@ -196,6 +197,7 @@ def pointwise():
             x.clamp(-1, 0.5) + x.clamp_min(0.2) + x.clamp_max(0.1) + x.clip(min=x.flip(1))
         ),
         "relu6": lambda x: F.relu6(x * 4),
+        "hypot": lambda x: torch.hypot(x, x.flip(1)),
         "atan2": lambda x: torch.atan2(x, x.flip(1)),
         "lerp": lambda x: torch.lerp(x, x.sin(), 0.3) + torch.addcmul(x, x, x.cos(), value=2),
         "logaddexp": lambda x: torch.logaddexp(x, x.flip(2)),
@@ -239,6 +241,7 @@ def reductions():
         "logsumexp": lambda x: x.logsumexp(2),
         "cumsum": lambda x, n: x.cumsum(1) * (n != 0).cumsum(1)[..., None],
         "prod": lambda x: x.prod(1) + x.cumprod(1)[:, 3],
+        "median": lambda x: x.median(1).values,
         "topk": lambda x: x.topk(3).values + x.topk(3, largest=False).indices,
         "sort": lambda x: x.sort(1).values + x.argsort(1, descending=True),
         "similarity": lambda x: (
@@ -268,6 +271,8 @@ def indexing():
             + torch.zeros_like(x).scatter_(2, n[..., None], x[..., :1])
         ),
         "scatter_add": lambda x, n: x.scatter_add(1, n[..., None].expand_as(x), x.sin()),
+        "scatter_reduce": lambda x, n: x.scatter_reduce(1, n[..., None].expand_as(x), x.sin(), "mean", include_self=False),
+        "own row by a range": lambda x, n: x[range(len(x)), n[:, 0]],
         "index_add": lambda x: x.index_add(1, pairs[0], x[:, pairs[1]]),
         "assign by a mask": lambda x: assigned(x, x > 0.5, 0.0),
         "assign rows by a mask": With(lambda row, x, n: assigned(x, n == 1, row), (8,)),
@@ -495,6 +500,8 @@ def noise():
         "normal": lambda x: x * torch.normal(x, 0.5) + x * torch.normal(1, 2, (len(x), 6, 8)),
         "randint": lambda x: x * torch.randint(2, 9, (len(x), 1, 1)),
         "gumbel_softmax": lambda x: F.gumbel_softmax(x, 0.5),
+        "a distribution": lambda x: torch.distributions.Normal(x, x.exp()).rsample(),
+        "checkpoints": lambda x: sum(checkpoint(F.dropout, x, use_reentrant=own) for own in (True, False)),
         "never skipped": lambda x: x if torch.rand([]) < 0.0 else x * 2,
     }
 
@@ -519,6 +526,7 @@ def losses():
         "cosine_embedding_loss": lambda a, b, n: F.cosine_embedding_loss(
             a, b, b[:, 0].sign(), **each
         ),
+        "gaussian_nll_loss": lambda a, b, n: F.gaussian_nll_loss(a, b, a.exp(), True, 0.5, **each),
         "multi_margin_loss": lambda a, b, n: F.multi_margin_loss(a, n, **each),
     }
     for name in [

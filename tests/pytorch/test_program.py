@@ -162,12 +162,32 @@ def test_views_cancel_and_leave_the_ops_of_a_list_of_layers(module, expected):
 OWN_LOSSES = {
     "for each element": lambda y, n: y.square(),
     "a mean": lambda y, n: y.square().mean(0).sum() / 2 + y.abs().sum() / len(y),
+    "added in place": lambda y, n: torch.tensor(0.0).add_(y.exp().sum() / float(len(y))),
     "stacked means": lambda y, n: torch.stack([y.mean(), y.exp().mean()]).sum(),
     "unignored tokens": lambda y, n: F.cross_entropy(y.mT, n, ignore_index=0),
     "class weights": lambda y, n: F.nll_loss(y.view(-1, 8), n.view(-1), torch.arange(8.0)),
     "a mask": lambda y, n: (y[..., 0] * (n > 1)).sum() / ((n > 1).sum() + 1e-8),
     "labels and a mean": lambda y, n: F.cross_entropy(y.mT, n) + y.square().mean(),
 }
+
+
+def dice(y, n):
+    scores = y[..., 0].sigmoid()
+    return 1 - (2 * (scores * n).sum() + 1) / (scores.sum() + n.sum() + 1)
+
+
+LOSSES_OF_A_GRAIN = {
+    "Dice": dice,
+    "a variance": lambda y, n: y.var(0).mean() + y.square().sum() * (0.5 / len(y)),
+    "a covariance": lambda y, n: (y[:, 0].T @ y[:, 1] / len(y)).square().sum(),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LOSSES_OF_A_GRAIN)
+def test_a_loss_that_is_not_linear_in_its_sums_sees_a_grain(name):
+    module = With(lambda w, x, n: LOSSES_OF_A_GRAIN[name](x * w, n), (8,))
+    assert import_module(module, sample_for((6, 8)), own_loss=True).crosses_examples
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from singa_py import graph
+from singa_py.errors import JobError
 from singa_py.graph.computation import separate_graph
 from singa_py.pytorch.function import ModuleFunction
 from singa_py.pytorch.importer import problems
@@ -88,10 +89,10 @@ class Comparison:
                 x.op == "sum_batch" for x in self.program.evaluation.instructions
             ):
                 self._check_loss_is_mean()
-        except RuntimeError as error:
-            what = (
-                f"in PyTorch, a training step fails: {str(error).partition(chr(10))[0].rstrip('.')}"
-            )
+        except JobError:
+            raise
+        except Exception as error:
+            what = f"a step on the first examples fails with {problems.first_line(error)}"
             place = problems.place_of_error(error) or self._home
             raise ImportRefused([Problem(place, what, "Correct the module")]) from error
 

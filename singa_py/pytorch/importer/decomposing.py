@@ -9,7 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from singa_py.pytorch.importer.rules.table import FORMULAS
-from singa_py.pytorch.importer.tracing.free_batch import NAMESPACE
+from singa_py.pytorch.importer.tracing.stand_ins import NAMESPACE
 
 _FUNCTIONAL_NAMES = {"normal_": "normal_functional"}
 

@@ -73,6 +73,8 @@ def _arguments(columns: Mapping[str, str], sample: Columns) -> dict[str, torch.T
 
 def _prepare(module: torch.nn.Module, given: dict[str, torch.Tensor]) -> None:
     """Give lazy modules their shapes, and refuse weights that we cannot hold."""
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise _refusal(module, "a TorchScript module cannot be traced", "Pass the one it came from")
     if any(map(torch.nn.parameter.is_lazy, calling.named_tensors(module).values())):
         modes = [(part, part.training) for part in module.modules()]
         try:

@@ -55,6 +55,11 @@ def place_of_error(error: BaseException) -> Place | None:
     return Place(frames[-1].filename, frames[-1].lineno or 0) if frames else None
 
 
+def first_line(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line.rstrip('.')}"
+
+
 def place_of_function(function: Any, otherwise: str) -> Place:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code and is_users(code.co_filename):

@@ -12,7 +12,7 @@ from singa_py.column_names import TARGET
 from singa_py.graph.computation import separate_graph
 from singa_py.pytorch.importer.exported import Walk
 from singa_py.pytorch.importer.narrowing import narrowed
-from singa_py.pytorch.importer.problems import Place, Problem, inexact
+from singa_py.pytorch.importer.problems import ImportRefused, Place, Problem, Unsupported, inexact
 from singa_py.pytorch.importer.state import ModuleState
 from singa_py.pytorch.importer.submodules import values_of
 from singa_py.pytorch.importer.tracing.capture import Captured
@@ -77,11 +77,18 @@ class TranslatedMode:
         training: bool,
         home: Place,
     ) -> "TranslatedMode":
+        def translated(fuses: bool) -> "TranslatedMode":
+            writer = Writer(inputs, training, home)
+            try:
+                return cls(calls, state, writer, fuses)
+            except Unsupported as error:  # from a result, and not from any one op
+                raise ImportRefused([writer.problem(error)]) from None
+
         with separate_graph():
-            mode = cls(calls, state, Writer(inputs, training, home), fuses=True)
+            mode = translated(fuses=True)
             # Weights that are dropped inside attention cannot also be used outside it.
             if any(x.op == "dropout" and mode.draws[x.settings["draw"]].p for x in mode.live):
-                mode = cls(calls, state, Writer(inputs, training, home), fuses=False)
+                mode = translated(fuses=False)
         return mode
 
     def _add_output(self, output: Held) -> None:

@@ -56,6 +56,15 @@ class Sizes:
             self._known[expression] = size.node.pytype(many)
         return self._known[expression]
 
+    def as_operand(self, size: Any) -> tuple[float, int] | None:
+        """(c, n) for a number that is c * batch ** n, where n is 1 or -1."""
+        if isinstance(size, (torch.SymInt, torch.SymFloat)) and self.is_known(size):
+            values = {batch: float(self._at(size.node.expr, batch)) for batch in (1, 2, 64, 4096)}
+            for power in (1, -1):
+                if values[1] and all(x == values[1] * n**power for n, x in values.items()):
+                    return values[1], power
+        return None
+
     def shape(self, x: Any) -> Shape:
         shape = tuple(map(self.number, x.shape))
         if sum(map(has_batch, shape)) > 1:

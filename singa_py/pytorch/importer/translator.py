@@ -18,6 +18,7 @@ from singa_py.pytorch.importer.problems import (
     Problem,
     ShapeFromValues,
     Unsupported,
+    first_line,
     inexact,
 )
 from singa_py.pytorch.importer.rules import RULES, attention
@@ -26,7 +27,7 @@ from singa_py.pytorch.importer.sizes import SYMBOLIC, Sizes
 from singa_py.pytorch.importer.tracing.calling import as_array
 from singa_py.pytorch.importer.values import batch_sums, folding
 from singa_py.pytorch.importer.values.aliases import Binding, Held, Unknown
-from singa_py.pytorch.importer.values.layout import BATCH, example_shape, has_batch
+from singa_py.pytorch.importer.values.layout import example_shape, has_batch
 from singa_py.pytorch.importer.values.tensors import LazyTensor, common_lead, constant
 from singa_py.pytorch.importer.values.writer import LARGEST_WHOLE, Writer
 
@@ -41,7 +42,7 @@ def tensors_in(values: Any) -> list[Any]:
 
 
 def storage_of(x: Any) -> int:
-    return int(x.untyped_storage()._cdata)
+    return int(x.untyped_storage()._cdata) if x.layout == torch.strided else id(x)
 
 
 def _by_schema(call: TracedCall) -> Iterator[tuple[Any, Any]]:
@@ -97,8 +98,7 @@ class Translator:
         except Unsupported as error:
             self._refuse(call, self.writer.problem(error))
         except Exception as error:  # a form of the op that its rule or decomposition does not know
-            reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            what = f"this use of {self._open[0]} is not supported ({reason})"
+            what = f"this use of {self._open[0]} is not supported ({first_line(error)})"
             self._refuse(call, self.writer.problem(Unsupported(what)))
         finally:
             self._open.pop()
@@ -135,7 +135,7 @@ class Translator:
 
     def _mentions_batch(self, call: TracedCall) -> bool:
         sizes = [x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, SYMBOLIC)]
-        return any(has_batch(self.sizes.number(size)) for size in sizes)
+        return any(self.sizes.as_operand(x) or has_batch(self.sizes.number(x)) for x in sizes)
 
     def real(self, fake: Any) -> torch.Tensor | None:
         """The tensor itself, if it is a constant."""
@@ -167,10 +167,12 @@ class Translator:
                     if name in READS_ONLY_SHAPE and x is call.args[0]
                     else self.binding(x).read()
                 )
-            number = self.sizes.number(x)
-            if is_operand and isinstance(x, SYMBOLIC) and has_batch(number):
-                return replace(constant(self.writer, number // BATCH), divisor=batch_sums.SUM)
-            return number
+            if not (is_operand and (form := self.sizes.as_operand(x))):
+                return self.sizes.number(x)
+            # The batch size is a sum over the examples, which a loss may be divided by.
+            factor, power = form
+            size = replace(constant(self.writer, factor**power), divisor=batch_sums.SUM)
+            return size if power == 1 else 1 / batch_sums.taken(size)
 
         return [
             tree_map(

@@ -318,6 +318,18 @@ def _embedding_bag(
     return [(bags / count if mode == 1 else bags).reshape(*call.shape), None, None, None]
 
 
+@formula("scatter_reduce")
+def _scatter_reduce(
+    x: torch.Tensor, axis: int, index: Any, values: Any, reduce: str, include_self: bool = True
+) -> Any:
+    """With "sum" or "mean"."""
+    if reduce not in ("sum", "mean"):
+        return NotImplemented
+    hits = torch.zeros_like(x).scatter_add(axis, index, torch.ones_like(values))
+    sums = (x if include_self else torch.where(hits > 0, 0, x)).scatter_add(axis, index, values)
+    return sums if reduce == "sum" else sums / (hits + int(include_self)).clamp(min=1)
+
+
 @formula("max_unpool2d")
 def _max_unpool(x: torch.Tensor, positions: torch.Tensor, size: list[int]) -> torch.Tensor:
     empty = x.new_zeros(*x.shape[:-2], math.prod(size))

@@ -98,7 +98,7 @@ def _exponential(x: torch.Tensor, rate: float = 1, **_: Any) -> torch.Tensor:
 @formula("randint.default randint.low")
 def _randint(*bounds_and_size: Any, dtype: torch.dtype = torch.int64, **_: Any) -> torch.Tensor:
     low, high, size = (0, *bounds_and_size)[-3:]
-    return (torch.rand(size) * (high - low)).floor().clamp(max=high - low - 1).add(low).to(dtype)  # type: ignore[no-any-return]
+    return (torch.rand(size) * (high - low)).floor().clamp(max=high - low - 1).add(low).to(dtype)
 
 
 @formula("rrelu_with_noise")

@@ -26,6 +26,11 @@ def _expm1(x: LazyTensor) -> LazyTensor:
     return (x * 0.5).map("tanh") * (x.map("exp") + 1)
 
 
+def _asinh(x: LazyTensor) -> LazyTensor:
+    """Of numbers from 0."""
+    return _log1p(x + x * x / ((x * x + 1).map("sqrt") + 1))
+
+
 def _round(x: LazyTensor) -> LazyTensor:
     """Halves go to the even neighbour."""
     below = x.map("floor")
@@ -66,6 +71,7 @@ _UNARY: dict[str, Callable[[LazyTensor], LazyTensor]] = {
     "sinh": lambda x: (_expm1(x) - _expm1(-x)) * 0.5,
     "cosh": lambda x: (x.map("exp") + (-x).map("exp")) * 0.5,
     "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
+    "asinh": lambda x: where(x < 0, -_asinh(where(x < 0, -x, 0)), _asinh(where(x < 0, 0, x))),
     "atan": _atan,
     "asin": _asin,
     "acos": lambda x: math.pi / 2 - _asin(x),
@@ -79,6 +85,7 @@ _AS_IN_GRAPH = (
 
 _BINARY: dict[str, Callable[[LazyTensor, Any], LazyTensor]] = {
     "mul": lambda a, b: a * b,
+    "hypot": lambda a, b: (a * a + b * b).map("sqrt"),
     "floor_divide": lambda a, b: (a / b).map("floor"),
     "remainder": lambda a, b: a - (a / b).map("floor") * b,
     "fmod": lambda a, b: a - truncated(a / b) * b,

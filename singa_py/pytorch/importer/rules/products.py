@@ -1,11 +1,12 @@
 """Matrix products"""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from singa_py.graph.ops.axes import broadcast_shapes
-from singa_py.pytorch.importer.problems import MixesExamples
+from singa_py.pytorch.importer.values.batch_sums import SUM, taken
 from singa_py.pytorch.importer.rules import attention
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
 from singa_py.pytorch.importer.values.layout import has_batch, per_example
@@ -17,13 +18,20 @@ def _is_one_matrix(x: LazyTensor) -> bool:
     return has_no_batch and all(map(x.repeats, range(x.ndim - 2)))
 
 
+def _summed_over_examples(a: LazyTensor, b: LazyTensor) -> LazyTensor:
+    """A product along the batch axis is the sum of each example's own."""
+    common_lead([a, b])
+    a, b = (LazyTensor.over(x.dense(), [*map(per_example, x.shape)]) for x in (a, b))
+    return taken(replace(matmul(a, b), divisor=SUM))
+
+
 def matmul(a: LazyTensor, b: LazyTensor, bias: LazyTensor | None = None) -> LazyTensor:
     if b.ndim == 1:
         return matmul(a, b.unsqueeze(-1)).unflatten(-1)
     if a.ndim == 1:
         return matmul(a.unsqueeze(0), b).unflatten(-2)
     if has_batch(a.shape[-1]):
-        raise MixesExamples("takes a product along the batch axis")
+        return _summed_over_examples(a, b) + (0 if bias is None else bias)
     leading = broadcast_shapes([a.shape[:-2], b.shape[:-2]]) or ()
     shape = (*leading, a.shape[-2], b.shape[-1])
     a, b = (x.expand(*leading, *x.shape[-2:]) for x in (a, b))
@@ -47,7 +55,7 @@ def matmul(a: LazyTensor, b: LazyTensor, bias: LazyTensor | None = None) -> Lazy
     return product if bias is None else product + bias
 
 
-@rule("matmul mm bmm mv dot vdot")
+@rule("matmul mm bmm mv dot vdot _sparse_mm.default")
 def _matmul(call: AtenCall, a: LazyTensor, b: LazyTensor) -> LazyTensor:
     return attention.fused(a, b) or matmul(a, b)
 

@@ -188,3 +188,11 @@ def _sort(call: AtenCall, x: LazyTensor, *options: Any) -> list[LazyTensor]:
     axis, descending = options[-2:]
     x.example_axis(axis, "sorts")
     return _topk(call, x, x.shape[axis], axis, descending)
+
+
+@rule("median.dim")
+def _median(call: AtenCall, x: LazyTensor, axis: int, _: Any) -> list[LazyTensor]:
+    """Along an axis of at most 512."""
+    x.example_axis(axis, "takes a median")
+    lower_half = _topk(call, x, (x.shape[axis] + 1) // 2, axis, False)
+    return [y.select(axis, -1).reshape(*call.shape) for y in lower_half]

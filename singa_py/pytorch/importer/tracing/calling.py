@@ -8,9 +8,11 @@ import random
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.pytorch.importer.problems import ImportRefused, Problem, Unsupported, place_of_module
@@ -148,6 +150,28 @@ def restoring_attributes(parts: Sequence[torch.nn.Module]) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(contents)
 
 
+def _no_recomputation(*_: Any, **__: Any) -> Iterator[None]:
+    yield
+
+
+@contextlib.contextmanager
+def _plain_pytorch() -> Iterator[None]:
+    """Turns off what changes no result, but would disturb the trace or the self-check."""
+    checkpoint = torch.utils.checkpoint
+    with (
+        # In evaluation, the encoder's fast path is one opaque op.
+        patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
+        # These checks read values in Python.
+        patch.object(torch.distributions.Distribution, "_validate_args", False),
+        # Recomputing would draw again, and a plan recomputes by itself where memory is short.
+        patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _no_recomputation),
+        patch.object(checkpoint.CheckpointFunction, "apply", lambda f, _, *args: f(*args)),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
+
+
 @contextlib.contextmanager
 def borrowed(
     module: torch.nn.Module, training: bool, values: Mapping[str, np.ndarray] | None = None
@@ -159,16 +183,9 @@ def borrowed(
     parts, named = list(module.modules()), named_tensors(module)
     others = [x for part in parts for x in vars(part).values() if isinstance(x, torch.Tensor)]
     saved = [(x, x.data, x.requires_grad) for x in (*named.values(), *others) if x.is_leaf]
-    fast_path = torch.backends.mha.get_fastpath_enabled()
     generators = random.getstate(), np.random.get_state()
-    with (
-        restoring_attributes(parts),
-        torch.random.fork_rng(devices=[]),
-        torch.enable_grad(),
-        warnings.catch_warnings(action="ignore"),
-    ):
+    with restoring_attributes(parts), torch.random.fork_rng(devices=[]), _plain_pytorch():
         try:
-            torch.backends.mha.set_fastpath_enabled(False)
             for x, data, _ in saved:
                 x.data = data.to("cpu", copy=True)
             for name, value in (values or {}).items():
@@ -176,7 +193,6 @@ def borrowed(
             _set_mode(module, training)
             yield
         finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
             random.setstate(generators[0])
             np.random.set_state(generators[1])
             for x, data, requires_grad in saved:

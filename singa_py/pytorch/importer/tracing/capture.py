@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from singa_py.pytorch.importer import problems
 from singa_py.pytorch.importer.problems import ImportRefused, Place, Problem, Unsupported
-from singa_py.pytorch.importer.tracing import free_batch
+from singa_py.pytorch.importer.tracing import stand_ins
 from singa_py.pytorch.importer.tracing.calling import (
     borrowed,
     call_module,
@@ -101,9 +101,10 @@ class _Tracing(TorchFunctionMode):
             self.reads.append(ValueRead(place, func, len(tensors), known[0] if known else False))
             self.tensors += [x.clone() for x in tensors]
             return known.popleft() if known else False
+        kwargs = {key: x for key, x in (kwargs or {}).items() if key != "generator"}
         was_free = not self.is_batch_fixed
         with fx_traceback.annotate({"place": self.places.setdefault(place, len(self.places))}):
-            result = free_batch.TRACEABLE.get(func.__name__, func)(*args, **(kwargs or {}))
+            result = stand_ins.TRACEABLE.get(func.__name__, func)(*args, **kwargs)
         if was_free and self.is_batch_fixed:
             self.fixed_by = place, func.__name__
         return result
@@ -152,10 +153,6 @@ def _quiet_export() -> Iterator[None]:
         fx_config.do_not_emit_stack_traces = without_traces
 
 
-def _first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
-
-
 def _python_generators() -> Any:
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
@@ -173,7 +170,7 @@ def _read_eagerly(
         raise ImportRefused([Problem(home, error.what, error.cure)]) from None
     except Exception as error:
         shapes = [f"{k}: {str(x.dtype)[6:]} {tuple(x.shape)}" for k, x in given.items()]
-        what = f"in PyTorch, the module fails on {', '.join(shapes)} with {_first_line(error)}"
+        what = f"in PyTorch, the module fails on {', '.join(shapes)} with {problems.first_line(error)}"
         cure = "Make it fit the data, for a batch of any size"
         raise ImportRefused(
             [Problem(problems.place_of_error(error) or home, what, cure)], users_traceback(error)
@@ -195,24 +192,25 @@ def capture(
         tracing = _Tracing(defaultdict(deque, {key: copy.copy(x) for key, x in answers.items()}))
         with (
             borrowed(module, training),
-            free_batch.shadowed(module, shadows, files),
+            stand_ins.shadowed(module, shadows, files),
             _quiet_export(),
         ):
             return _exported(module, given, own_loss, tracing), tracing.is_batch_fixed
 
     try:
-        captured, is_batch_fixed = trace(free_batch.LEN)
+        captured, is_batch_fixed = trace(stand_ins.LEN)
     except Exception as error:
         found.append(_export_problem(module, error))
         try:  # with real values beside the fake ones, export gets past a shape that needs them
             with functorch_config.patch(fake_tensor_propagate_real_tensors=True):
-                return trace(free_batch.LEN)[0], found
+                return trace(stand_ins.LEN)[0], found
         except Exception:
             raise ImportRefused(found) from error
     if is_batch_fixed:
         with contextlib.suppress(Exception):
             files = {place.file for place in captured.places if place}
-            captured, _ = trace(free_batch.LEN_AND_INT, files)
+            again, is_batch_fixed = trace(stand_ins.BUILTINS, files)
+            captured = captured if is_batch_fixed else again
     return captured, found
 
 
@@ -242,5 +240,5 @@ def _export_problem(module: torch.nn.Module, error: Exception) -> Problem:
         return Problem(place, what, "Run the layer on the padded batch, and mask its output")
     if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
         return Problem(place, "a shape or a branch depends on a tensor's values", USE_WHERE)
-    what = f"torch.export cannot trace the module: {_first_line(error)}"
+    what = f"torch.export cannot trace the module: {problems.first_line(error)}"
     return Problem(place, what, "Write this part with tensor ops alone")

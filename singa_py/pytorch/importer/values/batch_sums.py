@@ -106,6 +106,8 @@ def _linear_form(name: str, args: list[Any]) -> tuple[list[Any], Divisor] | None
     if name in ("add", "sub", "rsub"):
         form = _over_one_divisor(args[:2])
         return form and ([*form[0], *args[2:]], form[1])
+    if name == "copy_" and is_put_off(args[1]):
+        return [_each(args[0]), _each(args[1])], args[1].divisor
     if name == "mul" and (_is_shared(args[0]) or _count_in(args[0])):
         args = args[::-1]
     x, *others = args

@@ -1,4 +1,4 @@
-"""Keeps the batch size symbolic, where ordinary code would make a constant of it in a trace."""
+"""Stand-ins for what a trace cannot follow, or follows only by fixing the batch size."""
 
 import contextlib
 import sys
@@ -31,17 +31,31 @@ class _SymbolicWhole(type):
         return int(x)
 
 
+class _SymbolicReal(type):
+    def __instancecheck__(cls, x: Any) -> bool:
+        return isinstance(x, float)
+
+    def __call__(cls, x: Any = 0.0) -> Any:
+        return torch.sym_float(x) if isinstance(x, torch.SymInt) else float(x)  # type: ignore[no-untyped-call]
+
+
+def _range(*bounds: Any) -> Any:
+    """For `x[range(len(x)), labels]`."""
+    is_symbolic = any(isinstance(bound, torch.SymInt) for bound in bounds)
+    return torch.arange(*bounds) if is_symbolic else range(*bounds)
+
+
 LEN: dict[str, Any] = {"len": _length}
-LEN_AND_INT = LEN | {"int": _SymbolicWhole("int", (), {})}
-"""For a second try, because code may also use `int` as a type."""
+BUILTINS = LEN | {"int": _SymbolicWhole("int", (), {}), "float": _SymbolicReal("float", (), {}), "range": _range}
+"""For a second try, because code may also use these as types."""
 
 
 @contextlib.contextmanager
 def shadowed(
     module: torch.nn.Module, builtins: Mapping[str, Any], files: Collection[str]
 ) -> Iterator[None]:
-    """Python's `len` and `int` must return plain numbers, so they are hidden from the user's code:
-    in each file that defines a `forward`, and in `files`."""
+    """Python's own `len`, `int` and the like need plain numbers. So they are hidden in each file
+    that defines a `forward`, and in `files`."""
     spaces = [getattr(type(part).forward, "__globals__", {}) for part in module.modules()]
     loaded = [getattr(x, "__dict__", {}) for x in list(sys.modules.values()) if files]
     added = []
@@ -63,6 +77,17 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     shape = list((input.narrow(dim, 0, 1) + indices).shape)
     indices, shape[dim] = indices.expand(shape), input.size(dim)
     return input.expand(shape).gather(dim, indices)
+
+
+def _gaussian_nll_loss(
+    input: Any, target: Any, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Any:
+    """Without PyTorch's check that no variance is negative, which reads values."""
+    var = var if isinstance(var, torch.Tensor) else torch.full_like(input, var)
+    var = var if var.ndim == input.ndim else var[..., None]
+    var = var.detach().clamp(min=eps) + (var - var.detach())
+    losses = 0.5 * (var.log() + (input - target).square() / var) + full * 0.9189385332046727
+    return losses if reduction == "none" else getattr(losses, reduction)()
 
 
 def _recurrent_shapes(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch.Tensor, ...]:
@@ -88,6 +113,7 @@ def _in_one_piece(name: str) -> Callable[..., Any]:
 
 NAMESPACE = "singa_py"
 TRACEABLE: dict[str, Callable[..., Any]] = {
+    "gaussian_nll_loss": _gaussian_nll_loss,
     "take_along_dim": _take_along_dim,
     **{name: _in_one_piece(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
 }
