@@ -27,9 +27,10 @@ lint: .venv/installed-mpi .venv/installed-test .venv/installed-peers
 	$(BIN)/lint-imports
 	$(BIN)/mypy -p singa_py -p benchmarks
 
-docs: .venv/installed-mpi
+docs: .venv/installed-mpi .venv/installed-torch
 	$(BIN)/singa-py schema > docs/job.schema.json
 	$(BIN)/python -X utf8 -m singa_py.job.tools.reference > docs/reference/job-reference.md
+	$(BIN)/python -X utf8 -m singa_py.pytorch.importer.supported > docs/reference/torch-ops.md
 
 # The stem names an extra of pyproject.toml.
 .venv/installed-%: pyproject.toml | $(BIN)/pip

@@ -271,7 +271,9 @@ def indexing():
             + torch.zeros_like(x).scatter_(2, n[..., None], x[..., :1])
         ),
         "scatter_add": lambda x, n: x.scatter_add(1, n[..., None].expand_as(x), x.sin()),
-        "scatter_reduce": lambda x, n: x.scatter_reduce(1, n[..., None].expand_as(x), x.sin(), "mean", include_self=False),
+        "scatter_reduce": lambda x, n: x.scatter_reduce(
+            1, n[..., None].expand_as(x), x.sin(), "mean", include_self=False
+        ),
         "own row by a range": lambda x, n: x[range(len(x)), n[:, 0]],
         "index_add": lambda x: x.index_add(1, pairs[0], x[:, pairs[1]]),
         "assign by a mask": lambda x: assigned(x, x > 0.5, 0.0),
@@ -501,7 +503,9 @@ def noise():
         "randint": lambda x: x * torch.randint(2, 9, (len(x), 1, 1)),
         "gumbel_softmax": lambda x: F.gumbel_softmax(x, 0.5),
         "a distribution": lambda x: torch.distributions.Normal(x, x.exp()).rsample(),
-        "checkpoints": lambda x: sum(checkpoint(F.dropout, x, use_reentrant=own) for own in (True, False)),
+        "checkpoints": lambda x: sum(
+            checkpoint(F.dropout, x, use_reentrant=own) for own in (True, False)
+        ),
         "never skipped": lambda x: x if torch.rand([]) < 0.0 else x * 2,
     }
 

@@ -17,8 +17,10 @@ import numpy as np
 
 import singa_py
 from singa_py.halves import BFLOAT16
+from singa_py.job.building.modules.stored import Provenance, StoredModule
 from singa_py.kernels import NUMERICS
 from singa_py.kernels.lang import target
+from singa_py.pytorch.program import decode
 from singa_py.run import tensors
 from tests.pretrained import synthetic
 from tests.training.harness import EXAMPLE, write_job
@@ -289,7 +291,7 @@ JOBS = {
     },
 }
 # The example brings adam, a CSV file and a holdout.
-NAMES = ["example", *JOBS, *synthetic.JOBS]
+NAMES = ["example", "module", *JOBS, *synthetic.JOBS]
 
 
 def _write_halves(path):
@@ -320,6 +322,17 @@ def _write_table(path, images, labels):
     path.write_text("\n".join(lines))
 
 
+def _module_job(folder):
+    """A program of version 1, as the importer wrote it. It has the ops that only modules use."""
+    program, values = decode(STORED.with_name("golden_module.json").read_bytes()), {}
+    for name, spec in program.tensors.items():
+        places = np.arange(np.prod(spec.shape, dtype=int)).reshape(spec.shape)
+        values[name] = np.array((places * 37 % 23 - 11) / 32 + ("_var" in name), spec.dtype)
+    path = folder / "module.safetensors"
+    StoredModule(program, values, Provenance("Net", "{}", None)).write(path)
+    return {"model": {"torch": str(path)}, "updater": {"type": "sgd", "lr": 0.1}}
+
+
 def job_file(name, folder):
     if name == "example":
         return EXAMPLE
@@ -333,7 +346,10 @@ def job_file(name, folder):
     if name == "norms-and-noise":
         y = (y[:, None] == np.arange(10)) * np.float32(0.75) + np.float32(0.025)
     # Five grains, of which the last is short, and a short last batch.
-    job = {"seed": 7, "train": {"batch": 37, "epochs": 12}} | JOBS[name]
+    job = {"seed": 7, "train": {"batch": 37, "epochs": 12}}
+    job |= _module_job(folder) if name == "module" else JOBS[name]
+    if name == "module":
+        job["train"]["grain"] = 8
     splits = {"train": (x[:130], y[:130]), "test": (x[-50:], y[-50:])}
     if name == "ensemble":
         for split, (images, labels) in splits.items():

@@ -7,6 +7,7 @@ from torch.nn import functional
 from benchmarks.speed.op_rows import Each, Row
 from singa_py import graph
 from singa_py.graph.ops.nn.noise import noise_like
+from singa_py.graph.ops.pointwise.activations import hardswish
 from singa_py.random import Stream
 
 _HIDDEN = [Each(8, 128, 512)]
@@ -20,6 +21,7 @@ ROWS = [
     Row("relu", _HIDDEN, graph.relu, torch.relu),
     Row("gelu", _HIDDEN, graph.gelu, functional.gelu),
     Row("silu", _HIDDEN, graph.silu, functional.silu),
+    Row("hardswish", _HIDDEN, hardswish, functional.hardswish),
     Row("leaky_relu", _HIDDEN, graph.leaky_relu, functional.leaky_relu),
     Row("elu", _HIDDEN, graph.elu, functional.elu),
     Row("softplus", _HIDDEN, graph.softplus, functional.softplus),

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from singa_py.graph.ops.axes import broadcast_shapes
-from singa_py.pytorch.importer.values.batch_sums import SUM, taken
 from singa_py.pytorch.importer.rules import attention
 from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
+from singa_py.pytorch.importer.values.batch_sums import SUM, taken
 from singa_py.pytorch.importer.values.layout import has_batch, per_example
 from singa_py.pytorch.importer.values.tensors import LazyTensor, common_lead, compact_shape
 

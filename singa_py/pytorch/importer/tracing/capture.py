@@ -170,7 +170,9 @@ def _read_eagerly(
         raise ImportRefused([Problem(home, error.what, error.cure)]) from None
     except Exception as error:
         shapes = [f"{k}: {str(x.dtype)[6:]} {tuple(x.shape)}" for k, x in given.items()]
-        what = f"in PyTorch, the module fails on {', '.join(shapes)} with {problems.first_line(error)}"
+        what = (
+            f"in PyTorch, the module fails on {', '.join(shapes)} with {problems.first_line(error)}"
+        )
         cure = "Make it fit the data, for a batch of any size"
         raise ImportRefused(
             [Problem(problems.place_of_error(error) or home, what, cure)], users_traceback(error)

@@ -46,7 +46,11 @@ def _range(*bounds: Any) -> Any:
 
 
 LEN: dict[str, Any] = {"len": _length}
-BUILTINS = LEN | {"int": _SymbolicWhole("int", (), {}), "float": _SymbolicReal("float", (), {}), "range": _range}
+BUILTINS = LEN | {
+    "int": _SymbolicWhole("int", (), {}),
+    "float": _SymbolicReal("float", (), {}),
+    "range": _range,
+}
 """For a second try, because code may also use these as types."""
 
 
@@ -80,7 +84,12 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
 
 
 def _gaussian_nll_loss(
-    input: Any, target: Any, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+    input: Any,
+    target: Any,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
 ) -> Any:
     """Without PyTorch's check that no variance is negative, which reads values."""
     var = var if isinstance(var, torch.Tensor) else torch.full_like(input, var)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from singa_py.pytorch.importer.values.layout import per_example
 from singa_py.pytorch.importer.values.tensors import Divisor, LazyTensor, is_number, total
+from singa_py.pytorch.importer.values.writer import ancestors
 
 SUM, MEAN = Divisor(), Divisor(is_mean=True)
 SUMMED_LOSS = (
@@ -63,6 +64,11 @@ def _each(x: Any) -> Any:
 
 def _is_shared(x: Any) -> bool:
     return not isinstance(x, LazyTensor) or (x.divisor is None and x.batch_axis is None)
+
+
+def _comes_from_sums(x: Any) -> bool:
+    """As 1 / batch does, with which a sum may become a mean."""
+    return isinstance(x, LazyTensor) and any(y.op == "sum_batch" for y in ancestors([x.source]))
 
 
 def _over_one_divisor(terms: Sequence[Any]) -> tuple[list[Any], Divisor] | None:
@@ -126,7 +132,8 @@ def _linear_form(name: str, args: list[Any]) -> tuple[list[Any], Divisor] | None
         )
     if name == "mul" and count is not None and count.number is not None and x.divisor == MEAN:
         return [_each(x), count], SUM
-    return ([_each(x), others[0]], x.divisor) if _is_shared(others[0]) else None
+    is_plain = _is_shared(others[0]) and not _comes_from_sums(others[0])
+    return ([_each(x), others[0]], x.divisor) if is_plain else None
 
 
 def apply_rule(name: str, rule: Callable[..., Any], args: list[Any]) -> Any:
