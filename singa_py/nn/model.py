@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from singa_py import graph
-from singa_py.graph import Expression, Parameter
+from singa_py.graph import Expression, Parameter, algorithms
 from singa_py.graph.computation import separate_graph
 from singa_py.graph.op import Dim, Shape
 from singa_py.graph.ops.nn.batch_norm import keeps_grains_apart
@@ -89,7 +89,9 @@ class Model:
         facts: Mapping[str, Any],
         sample: Inputs,
         legacy: Sequence[Legacy] = (),
+        fast_algorithms: bool = False,
     ) -> None:
+        self._fast_algorithms = fast_algorithms
         self._function, self.is_static = function, is_static
         self._stream, self._facts = Stream(seed), facts
         self._first_use_freezes = "first_use_freezes" in legacy
@@ -162,7 +164,8 @@ class Model:
     def _terms(self, call: ModelCall) -> tuple[dict[str, Expression], Expression | None]:
         call.first_use_freezes = self._first_use_freezes
         batch = _Unreadable() if self.is_static else call.inputs.table()
-        returned = self._function(batch, Scope(call, self._stream.split("layers")))
+        with algorithms.fast_algorithms(self._fast_algorithms):
+            returned = self._function(batch, Scope(call, self._stream.split("layers")))
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
         if "loss" not in named:
             raise ValueError(f"the model returned {list(named)}, with no 'loss'")

@@ -72,7 +72,9 @@ class Trained:
         place = "python" if self.description.code else self.description.pretrained and "pretrained"
         place = "torch" if self.description.module else place
         stored = read.job.get("model", {})
-        model = self.description.model | {k: v for k, v in stored.items() if k == place}
+        # A run from before `fast_algorithms` was trained without them, whatever the default is.
+        model = {"fast_algorithms": False} | self.description.model
+        model |= {k: v for k, v in stored.items() if k == place}
         self.job = job_from_dict(read.job | {"model": model}, folder / JOB, overrides)
         if "model.pretrained" in self.job.origin.overridden:
             # The user gave no job file, so a relative path starts from the working folder.
@@ -177,7 +179,8 @@ class Trained:
 
     def _build(self, function: Function, dataset: Dataset, rows: int) -> tuple[Model, Weights]:
         sample = Feed(dataset, np.arange(rows), self.grain)
-        model = Model(function, self.is_static, self.job.seed, self.facts, sample, self.job.legacy)
+        options = self.job.legacy, self.job.model.fast_algorithms
+        model = Model(function, self.is_static, self.job.seed, self.facts, sample, *options)
         model.steps_taken[0] = self.step
         self._complete(model.declarations)
         for name, declared in model.declarations.items():

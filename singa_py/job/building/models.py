@@ -88,7 +88,8 @@ def fit_model(job: Job, source: Source, grain: int, earlier: Earlier | None = No
         rows = train.sample() if job.model.static else np.arange(min(grain, len(train)))
         try:
             sample, facts = WatchedFeed(train, rows, grain), source.facts
-            model = Model(code.function, job.model.static, job.seed, facts, sample, job.legacy)
+            options = job.legacy, job.model.fast_algorithms
+            model = Model(code.function, job.model.static, job.seed, facts, sample, *options)
             column_of(model.output_lengths)
             break
         except StillAList as wanted:
@@ -188,7 +189,8 @@ def _fit_layers(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
         if function is layers:  # only the loss reads the folds
             data = with_folds(job, splits["train"], data)
         sample = WatchedFeed(data["train"], data["train"].sample(), 1)
-        model = Model(function, True, job.seed, source.facts, sample, job.legacy)
+        options = job.legacy, job.model.fast_algorithms
+        model = Model(function, True, job.seed, source.facts, sample, *options)
         axes = named_axes(model, sample, layers.joined) if job.has_earlier else {}
         return Fitted(model, data, None, axes)
 

@@ -72,7 +72,7 @@ def fit_pretrained(job: Job, source: Source) -> Fitted:
     network = network_of(job, repository, adaptation, data["train"].columns)
     try:
         sample = Feed(data["train"], data["train"].sample(), 1)
-        model = Model(network, True, job.seed, source.facts, sample)
+        model = Model(network, True, job.seed, source.facts, sample, (), job.model.fast_algorithms)
     except (ValueError, IndexError) as error:
         raise repository.error(f"cannot be built from its {CONFIG}: {error}.") from None
     _refuse_unmatched(job, network, model.declarations)

@@ -125,6 +125,8 @@ def _job(table: dict[str, Any], origin: Origin, folder: Path, overrides: Sequenc
     model, data = table.get("model"), table.get("data")
     if isinstance(model, dict) and "torch" in model and isinstance(data, dict):
         data.setdefault("normalize", "none")  # so that the weights serve the user's own inputs
+    if isinstance(model, dict) and ("torch" in model or "pretrained" in model):
+        model.setdefault("fast_algorithms", True)
     try:
         stated = convert(table, JobFile, free_form=("data.options", "model.options"))
         check_rules(stated)

@@ -220,6 +220,10 @@ class Model(_Section, frozen=True, kw_only=True):
     """Keyword arguments for the `python` function, or for that of `torch`."""
     static: bool = False
     """Whether the `python` function builds the same graph for every batch."""
+    fast_algorithms: bool = False
+    """Whether ops may take faster algorithms that round differently, such as Winograd's for 3 x 3
+    convolutions. It changes the result's bits, which stay the same on any layout. With `pretrained`
+    or `torch`, the default is true."""
     members: Annotated[int, Meta(ge=1, le=256)] | None = None
     """Train this many copies of `layers` side by side, each from its own initial values and with
     its own dropout. The model's scores are the mean of theirs."""

@@ -48,6 +48,7 @@ def test_what_cannot_change_the_result_is_left_out(tmp_path, override):
         (["seed=1"], {}, {"seed": 1}),
         (["data.normalize=none"], {}, {"data.normalize": "none"}),
         (["model.layers.2.units=3"], {}, {"model.layers[2].units": 3}),
+        (["model.fast_algorithms=true"], {}, {"model.fast_algorithms": True}),
         (["updater.lr=0.5"], {}, {"updater.lr": 0.5}),
         ([], {"steps": 11, "grain": 4}, {"train.steps": 11, "train.grain": 4}),
         ([], {"train": "cc"}, {"fingerprints.train": "cc"}),

@@ -19,6 +19,23 @@ def test_defaults(tmp_path):
     assert job.cluster == Cluster(workers=None, servers=0, threads=None, timeout=1800)
 
 
+@pytest.mark.parametrize(
+    ("model", "is_default"),
+    [
+        ("python = 'model.py:net'", False),
+        ("torch = 'model.py:Net'", True),
+        ("pretrained = 'owner/name', task = 'classify'", True),
+    ],
+)
+def test_only_models_from_other_libraries_have_fast_algorithms_by_default(
+    tmp_path, model, is_default
+):
+    assert not load(tmp_path).model.fast_algorithms
+    assert load(tmp_path, f"model={{{model}}}").model.fast_algorithms is is_default
+    other = f"model.fast_algorithms={str(not is_default).lower()}"
+    assert load(tmp_path, f"model={{{model}}}", other).model.fast_algorithms is not is_default
+
+
 def test_paths_start_from_the_job_file(tmp_path, monkeypatch):
     (tmp_path / "jobs").mkdir()
     monkeypatch.chdir(tmp_path)

@@ -51,7 +51,7 @@ def fit_module(job: Job, source: Source, earlier: Earlier | None) -> Fitted:
     function = losses.model_function(program, loss, form, source.encoding, data["train"].columns)
     sample = WatchedFeed(data["train"], data["train"].sample(), 1)
     try:
-        model = Model(function, True, job.seed, source.facts, sample)
+        model = Model(function, True, job.seed, source.facts, sample, (), job.model.fast_algorithms)
     except (ValueError, IndexError) as error:
         raise job.origin.error("model.torch", f"does not fit the data: {error}.") from error
     remarks = [*_remarks(job, stored, unread), *inputs.what_to_apply(job, source.encoding, train)]
