@@ -42,6 +42,12 @@ class Folder(NamedTuple):
         return [pid for name, pid in self.pids.items() if name.startswith(role)]
 
     @property
+    def checkpoints(self) -> set[str] | None:
+        """The names of those that are durable. None for a peer, which saves nothing."""
+        folder = self.path / "checkpoints"
+        return {x.name for x in folder.glob("step-*.safetensors")} if folder.exists() else None
+
+    @property
     def faults(self) -> str:
         return self._read("faults.jsonl").decode()
 

@@ -1,6 +1,9 @@
 """Trainers take short turns on the same cores, so that a slow period of the machine affects all.
 
 Each is started once and is paused between its turns, so it imports and compiles only once.
+
+A pause would make singa-py's checkpoints fall due early, so it saves none during its turns. It
+saves one after them, and each turn is charged that save's share of the default interval.
 """
 
 import contextlib
@@ -15,6 +18,7 @@ from benchmarks.harness.command import BenchmarkError
 from benchmarks.harness.run_folder import Line
 from benchmarks.harness.running import Run
 from benchmarks.speed.trainers import Trainer
+from singa_py.server.reporting.recorder import save_interval
 
 _WARM_UP_WINDOWS = 2
 _LEAST_WINDOWS = 2  # timed in a turn
@@ -31,6 +35,15 @@ class Record:
     failure: str | None = None
     timed_steps: list[tuple[int, int]] = field(default_factory=list)
     """For each turn, the first step that was timed and the first that was not, from 0."""
+    save_seconds: float | None = None
+    """From the signal to stop until the checkpoint was durable. The peers save nothing."""
+
+    def charge_saves(self, seconds: float) -> None:
+        """Add to every turn what saves of this length cost at their default interval."""
+        self.save_seconds = seconds
+        for turn in self.turns:
+            turn["checkpoints"] = turn["wall"] * seconds / (save_interval(seconds) - seconds)
+            turn["wall"] += turn["checkpoints"]
 
 
 def step_ms(lines: Sequence[Line]) -> dict[str, float]:
@@ -54,6 +67,18 @@ def _take_turn(run: Run, record: Record, seconds: float) -> None:
     record.timed_steps.append((turn[0]["step"], turn[-1]["step"]))
     record.losses = lines[0]["loss"], sum(line["loss"] for line in turn) / len(turn)
     record.parameters = lines[0].get("parameters")
+
+
+def _time_a_save(run: Run, record: Record) -> None:
+    """The writing counts in full, as if training made no progress meanwhile."""
+    if (earlier := run.folder.checkpoints) is None:
+        return
+    run.send(signal.SIGTERM)
+    began = time.monotonic()
+    run.send(signal.SIGCONT)
+    saved = run.until("its checkpoint", lambda: run.folder.checkpoints != earlier)
+    record.charge_saves(saved - began)
+    run.commands[0].stop()  # its exit must not disturb the next trainer's save
 
 
 @contextlib.contextmanager
@@ -84,4 +109,8 @@ def race(trainers: Sequence[Trainer], rounds: int, seconds: float) -> dict[str, 
                         _take_turn(run, records[name], seconds)
             times = (f"{x.turns[-1]['wall']:.3g}" for x in records.values() if not x.failure)
             click.echo(f"  round {number}, ms a step: {', '.join(times)}", err=True)
+        for name, run in runs.items():
+            if not records[name].failure:
+                with _recording_failure(name, records[name], run):
+                    _time_a_save(run, records[name])
     return records

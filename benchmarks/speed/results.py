@@ -8,6 +8,7 @@ import msgspec
 
 from benchmarks.speed.overheads import Memory, Start
 from benchmarks.speed.race import Record
+from benchmarks.speed.whole_command import WholeCommand
 
 
 @dataclass
@@ -18,14 +19,18 @@ class Speeds:
     peak: float
     """The machine's multiply-adds a second, at the time."""
 
-    def best_ms(self, kind: str) -> float | None:
-        """The least median step time among the trainers whose names begin with `kind`."""
-        times = [
-            median(turn["wall"] for turn in record.turns)
-            for name, record in self.records.items()
-            if name.startswith(kind) and not record.failure
+    def _median_ms(self, name: str) -> float:
+        return median(turn["wall"] for turn in self.records[name].turns)
+
+    def best(self, kind: str) -> str | None:
+        """The fastest of the trainers whose names begin with `kind`."""
+        names = [
+            name for name, x in self.records.items() if name.startswith(kind) and not x.failure
         ]
-        return min(times, default=None)
+        return min(names, key=self._median_ms, default=None)
+
+    def best_ms(self, kind: str) -> float | None:
+        return self._median_ms(name) if (name := self.best(kind)) else None
 
     def speed(self, kind: str, over: str) -> float | None:
         ours, theirs = self.best_ms(kind), self.best_ms(over)
@@ -39,6 +44,7 @@ class Results:
     starts: dict[str, Start] = field(default_factory=dict)
     memory: dict[str, Memory] = field(default_factory=dict)
     help_seconds: float | None = None
+    commands: dict[str, WholeCommand] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
         draft = path.with_suffix(".draft")

@@ -13,11 +13,12 @@ from benchmarks.speed.overheads import help_seconds, measure_memory, measure_sta
 from benchmarks.speed.race import Record, race
 from benchmarks.speed.results import Speeds, load_results
 from benchmarks.speed.tables import markdown
-from benchmarks.speed.trainers import Trainer, all_trainers
+from benchmarks.speed.trainers import LOCAL, PYTORCH, Trainer, all_trainers
+from benchmarks.speed.whole_command import measure_whole_command
 from benchmarks.speed.workloads import GOALS, Workload, make_workload
 from singa_py.errors import JobError
 
-_PARTS = "speed", "start", "memory"
+_PARTS = "speed", "command", "start", "memory"
 
 
 def invalid_reason(record: Record, parameters: int | None) -> str | None:
@@ -47,10 +48,11 @@ def measure_speeds(
 @click.option("--only", multiple=True, help="Race just the trainers with this in their name.")
 @click.option("--rounds", type=click.IntRange(1), default=7)
 @click.option("--turn", type=click.FloatRange(0), default=0.6, help="The least seconds of a turn.")
+@click.option("--seconds", type=click.FloatRange(0), default=10, help="Of a long command's steps.")
 @click.option("--cores", type=click.IntRange(2), default=2, help="Also the number of workers.")
 def main(
     folder: Path, out: Path, jobs: Sequence[str], parts: Sequence[str], only: Sequence[str],
-    rounds: int, turn: float, cores: int,
+    rounds: int, turn: float, seconds: float, cores: int,
 ) -> None:  # fmt: skip
     """Measure the jobs whose files, named as under --job, are in FOLDER. Leave the machine idle.
 
@@ -70,6 +72,12 @@ def main(
             results.speeds[job] = speeds = measure_speeds(workload, chosen, rounds, turn)
             records = speeds.records.items()
             failures.extend(f"{job}, {name}: {x.failure}" for name, x in records if x.failure)
+        elif part == "command":
+            raced = results.speeds.get(job)
+            if not (raced and (step_ms := raced.best_ms(LOCAL)) and (best := raced.best(PYTORCH))):
+                raise BenchmarkError("run --part speed first, which finds the best PyTorch")
+            peer = next(x for x in all_trainers(workload, cores) if x.name == best)
+            results.commands[job] = measure_whole_command(workload, peer, step_ms, seconds)
         elif part == "start":
             results.starts[job], results.help_seconds = measure_start(workload), help_seconds()
         else:

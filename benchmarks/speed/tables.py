@@ -69,6 +69,25 @@ def trainers_table(title: str, records: Mapping[str, Record]) -> str:
     return table([title, "ms a step: median (least-most)", "Loss: first, last", "Phases"], rows)
 
 
+def _commands(results: Results) -> str:
+    def spread(values: list[float]) -> str:
+        return f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+
+    rows = [
+        [
+            job,
+            f"{x.short_steps:,} and {x.long_steps:,}",
+            spread(x.ours_ms),
+            f"{spread(x.peer_ms)}, {x.peer}",
+            figure(x.speed, GOALS[job].over_pytorch),
+            figure(median(x.other_seconds)),
+        ]
+        for job, x in results.commands.items()
+    ]
+    heads = ["Whole commands", "Steps", "singa-py, ms a step", "Best PyTorch", "Local over it"]
+    return table([*heads, "Seconds to start and end"], rows)
+
+
 def _starts(results: Results) -> str:
     rows = [
         [job, figure(start.warm, most=_WARM_SECONDS), figure(start.cold, most=_COLD_SECONDS)]
@@ -95,6 +114,8 @@ def markdown(results: Results) -> str:
     parts = [results.machine, "Ratios are of speeds unless they say otherwise; (targets) follow."]
     if results.speeds:
         parts += [_ratios(results.speeds), _times(results.speeds)]
+    if results.commands:
+        parts.append(_commands(results))
     if results.starts:
         parts.append(_starts(results))
     if results.memory:

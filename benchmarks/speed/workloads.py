@@ -24,11 +24,11 @@ class Goal(NamedTuple):
 
 GOALS = {
     "adult": Goal(100, 4, 5),
-    "fashion-mlp": Goal(16, 1.4, 1.7),
+    "fashion-mlp": Goal(16, 1.6, 1.7),
     "fashion-cnn": Goal(3, 1.6, 1.8),
-    "shakespeare-lstm": Goal(2, 1.2, 1.2),
-    "clicks": Goal(12, 2.5, 3),
-    "transformer": Goal(2, 1.2, 1.3),
+    "shakespeare-lstm": Goal(2, 1.4, 1.4),
+    "clicks": Goal(12, 3.2, 3),
+    "transformer": Goal(2, 1.9, 1.3),
 }
 
 

@@ -51,6 +51,11 @@ def crosses_multiple(before: int, step: int, every: int) -> bool:
     return step // every > before // every
 
 
+def save_interval(save_seconds: float) -> float:
+    """The default seconds between checkpoints that each take this long."""
+    return max(LEAST_SAVE_INTERVAL, _INTERVAL_PER_SAVE_SECOND * save_seconds)
+
+
 class Recorder:
     """Steps here are as users count them: step N is done when N batches have counted."""
 
@@ -300,7 +305,7 @@ class Recorder:
         """Writing counts in full, since its thread competes with training for cores and memory."""
         if (writing := self.folder.save_seconds) is None:
             writing = self._dense_state_bytes / _GUESSED_BYTES_PER_SECOND
-        return max(LEAST_SAVE_INTERVAL, _INTERVAL_PER_SAVE_SECOND * (self._save_pause + writing))
+        return save_interval(self._save_pause + writing)
 
     def begin_save(self, step: int) -> bool:
         """False if this step has been saved already."""

@@ -3,17 +3,20 @@
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from benchmarks.speed.chart import svg
 from benchmarks.speed.race import Record, race, step_ms
 from benchmarks.speed.results import Results, Speeds, load_results
 from benchmarks.speed.steps import invalid_reason
 from benchmarks.speed.tables import markdown
 from benchmarks.speed.trainers import Trainer
+from benchmarks.speed.whole_command import WholeCommand
 
 PRETEND = """
 import itertools, json, pathlib, sys, time
 out = pathlib.Path(sys.argv[1].removeprefix("--out="))
-out.mkdir()
+out.mkdir(exist_ok=True)
 for n in itertools.count(1):
     line = {"step": 4 * n, "loss": 1 / n, "parameters": 7, "seconds": {"wall": 0.5}}
     with (out / "metrics.jsonl").open("a") as file:
@@ -31,6 +34,40 @@ def test_a_race_goes_on_without_a_trainer_that_fails():
     assert "7 parameters" in invalid_reason(records["steady"], parameters=8)
     assert invalid_reason(records["broken"], parameters=7).endswith("no compiler here\n")
     assert "loss went" in invalid_reason(Record(losses=(1.0, float("nan"))), parameters=7)
+
+
+SAVE_WHEN_STOPPED = """
+import pathlib, signal, sys, time
+saves = pathlib.Path(sys.argv[1].removeprefix("--out="), "checkpoints")
+saves.mkdir(parents=True)
+def save(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(0.1)
+    (saves / "step-000000001.safetensors").touch()
+    sys.exit(75)
+signal.signal(signal.SIGTERM, save)
+"""
+
+
+def test_a_trainer_that_saves_is_charged_for_it():
+    saving = Trainer("saving", [sys.executable, "-c", SAVE_WHEN_STOPPED + PRETEND])
+    record = race([saving], rounds=1, seconds=0)["saving"]
+    assert record.save_seconds >= 0.1
+    assert record.turns[0]["wall"] == 125 + record.turns[0]["checkpoints"] > 125
+
+
+@pytest.mark.parametrize(("seconds", "share"), [(0.3, 0.01), (0.5, 1 / 60), (9, 1 / 60)])
+def test_saves_take_their_share_of_the_default_interval(seconds, share):
+    record = Record([{"wall": 100}])
+    record.charge_saves(seconds)
+    assert record.turns[0]["checkpoints"] / record.turns[0]["wall"] == pytest.approx(share)
+
+
+def test_whole_commands_are_compared_by_their_medians():
+    command = WholeCommand(10, 100, "PyTorch threads", [4, 5, 9], [14, 15, 16], [2, 2, 3])
+    assert "| 3.00 (3.2, **missed**) | 2.00 |" in markdown(
+        Results("", commands={"clicks": command})
+    )
 
 
 def test_the_window_that_holds_a_pause_does_not_count():
