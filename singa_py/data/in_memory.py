@@ -153,10 +153,15 @@ def _fields(dataset: Any, index: int, where: str) -> dict[str, Any]:
     named: dict[str, Any] = {}
     others: list[Any] = []
 
+    def add(columns: dict[str, Any]) -> None:
+        if both := named.keys() & columns.keys():
+            raise JobError(f"{where}: example {index} has {min(both)!r} twice. Make it one dict.")
+        named.update(columns)
+
     def collect(value: Any, is_outermost: bool = False) -> None:
         if isinstance(value, Mapping) or hasattr(value, "_asdict"):
             entries = value if isinstance(value, Mapping) else value._asdict()
-            named.update({str(name): entry for name, entry in entries.items()})
+            add({str(name): entry for name, entry in entries.items()})
         elif isinstance(value, tuple | list) and _holds_several(value, is_outermost):
             for entry in value:
                 collect(entry)
@@ -165,10 +170,8 @@ def _fields(dataset: Any, index: int, where: str) -> dict[str, Any]:
 
     collect(item, is_outermost=True)
     is_target_alone = len(others) == 1 and bool(named) and not named.keys() & TARGET_NAMES
-    unnamed = {TARGET: others[0]} if is_target_alone else _by_position(others)
-    if both := named.keys() & unnamed.keys():
-        raise JobError(f"{where}: example {index} has {min(both)!r} twice. Make it one dict.")
-    return named | unnamed
+    add({TARGET: others[0]} if is_target_alone else _by_position(others))
+    return named
 
 
 def _holds_several(values: tuple[Any, ...] | list[Any], is_outermost: bool) -> bool:

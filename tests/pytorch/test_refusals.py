@@ -1,5 +1,6 @@
 """What cannot be imported is refused before training: all at once, with its line and a cure."""
 
+import inspect
 import random
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from singa_py.pytorch.importer import ImportRefused, columns_for, import_module
 from tests.pytorch.rule_rows import With, sample_for
@@ -55,10 +57,9 @@ class Faulty(nn.Module):
 
 
 def test_all_problems_are_listed_at_once_with_their_lines():
-    with open(__file__, encoding="utf-8") as file:
-        lines = [line.partition("  # ")[2].strip() for line in file]
-    first, last = Faulty.helper.__code__.co_firstlineno, Reversed.forward.__code__.co_firstlineno
-    expected = {n: words for n, words in enumerate(lines, 1) if words and first < n <= last}
+    lines, first = inspect.getsourcelines(Faulty)
+    comments = {n: line.partition("  # ")[2].strip() for n, line in enumerate(lines, first)}
+    expected = {n: words for n, words in comments.items() if words}
     error = refusal(Faulty(), extremes={"n": (0, 9)})
     found = {n: " ".join(str(x) for x in error.problems if x.place.line == n) for n in expected}
     assert len(expected) == 17
@@ -103,7 +104,51 @@ def hooked(w, x, n):
     return y
 
 
+class WarmingUp(nn.Module):
+    calls = 0
+
+    def __init__(self):
+        super().__init__()
+        self.seen = 0
+
+    def forward(self, x):
+        self.seen, self.calls = self.seen + 1, self.calls + 1
+        return x * (self.calls > 500)
+
+
+class Anchored(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.start = nn.Parameter(torch.ones(4)), None
+
+    def forward(self, x):
+        if self.start is None:
+            self.start = self.weight.detach().clone()
+        return x * self.weight + (self.weight - self.start)
+
+
+def changed_layer(change):
+    layer = nn.Linear(4, 4)
+    change(layer)
+    return layer
+
+
+def with_transposed_weight(layer):
+    layer.back = nn.Parameter(layer.weight.t())
+
+
 CASES = {
+    "a warm-up": (WarmingUp(), "attribute 'calls'"),
+    "a kept weight": (Anchored(), "two calls of forward"),
+    "shared memory": (changed_layer(with_transposed_weight), "weight and back are two tensors"),
+    "a clip that the sample does not reach": (
+        changed_layer(lambda f: f.bias.register_hook(lambda x: x.clamp(-100, 100))),
+        "gradient of bias differs",
+    ),
+    "a hook after accumulation": (
+        changed_layer(lambda f: f.bias.register_post_accumulate_grad_hook(lambda x: None)),
+        "bias has a hook",
+    ),
     "a loop": (With(lambda x, n: torch.stack([row * 2 for row in x])), "loops over the examples"),
     "a fixed batch": (With(lambda x, n: x.view(32, -1)), "for a batch of any size"),
     "another width": (nn.Linear(5, 2), "fails on input: float32 (3, 6, 4)"),
@@ -162,6 +207,7 @@ def takes(signature):
     [
         ("image", "x y", False, "image:x"),
         ("image", "picture label", False, "image:picture"),
+        ("y", "x y", False, "y:x"),
         ("*inputs", "x y", False, "x:x"),
         ("x, adj", "x x1 y", False, "x:x adj:x1"),
         ("x, mask=None", "x y", True, "x:x"),
@@ -185,3 +231,24 @@ def test_columns_for_arguments(signature, available, own_loss, expected):
 
 def test_a_column_of_another_type_is_refused():
     assert "float64" in str(refusal(nn.Linear(4, 2), sample={"x": np.zeros((2, 4))}))
+
+
+def test_scores_are_not_taken_for_a_loss_when_it_was_forgotten():
+    sample = {"x": SAMPLE["x"][:, 0], "y": SAMPLE["n"][:, 0]}
+    assert "Set model.loss" in str(refusal(nn.Linear(4, 3), own_loss=True, sample=sample))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_and_parts_of_one_vector_are_accepted(reentrant):
+    def forward(f, g, x, n):
+        return checkpoint(g, f(x), use_reentrant=reentrant)
+
+    module = With(forward, nn.Linear(4, 4), nn.Sequential(nn.Dropout(), nn.Linear(4, 2)))
+    nn.utils.vector_to_parameters(torch.linspace(-1, 1, 30), module.parameters())
+    assert {x.kind for x in import_module(module, SAMPLE).tensors.values()} == {"dense"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_is_told_so():
+    assert "TorchScript" in str(refusal(torch.jit.script(nn.Linear(4, 2))))

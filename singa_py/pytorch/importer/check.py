@@ -40,6 +40,10 @@ _TOLERANCE = 2e-5
 _JITTER, _JITTER_MARGIN = 1e-6, 8
 _POINTS = 3
 """A relu or a maximum may go the other way by chance. A wrong rule is wrong at every point."""
+_GRADIENT_SCALE = 2.0**20
+"""PyTorch's backward pass runs at this scale, which changes no digit unless a hook clips."""
+_MANY_CALLS = 1_000_005
+"""Past any warm-up. It is no round number, at which a module might print or save something."""
 
 Values = dict[str, np.ndarray]
 Findings = dict[tuple[str, str], np.ndarray]
@@ -56,6 +60,16 @@ def _distance(a: np.ndarray, b: np.ndarray) -> float:
 def _size(x: np.ndarray) -> float:
     """Leaves out the huge numbers that stand for masked scores."""
     return float(np.linalg.norm(x[np.abs(x) < 1e8].astype(np.float64)))
+
+
+def _numbers_of(module: torch.nn.Module) -> dict[tuple[torch.nn.Module, str], float]:
+    """The attributes that are Python's numbers, by their submodule and name."""
+    return {
+        (part, name): x
+        for part in module.modules()
+        for name, x in (vars(type(part)) | vars(part)).items()
+        if type(x) in (int, float)
+    }
 
 
 @dataclass
@@ -227,25 +241,47 @@ class Comparison:
         if not root.requires_grad or not trained:
             return {}
         self._custom_backwards = list(_custom_backwards(root))
-        direction = None if "loss" in results else torch.tensor(self._direction(root.shape))
+        direction = torch.tensor(1.0 if "loss" in results else self._direction(root.shape))
         gradients = torch.autograd.grad(
-            root, [*trained.values()], direction, materialize_grads=True, allow_unused=True
+            root, [*trained.values()], direction * _GRADIENT_SCALE, materialize_grads=True
         )
-        return {("gradient", k): x.to_dense() for k, x in zip(trained, gradients, strict=True)}
+        pairs = zip(trained, gradients, strict=True)
+        return {("gradient", name): x.to_dense() / _GRADIENT_SCALE for name, x in pairs}
 
-    def _check_calls_agree(self, values: Values) -> None:
+    def _check_calls_agree(self, state: Values) -> None:
         """A program has no state but its tensors, so neither may the module."""
-        values, outcomes = self._disturbed(values, 0), []
-        with borrowed(self.module, True), torch.no_grad():
-            for _ in range(2):
-                for name, x in named_tensors(self.module).items():
-                    if name in values:
-                        x.copy_(torch.tensor(values[name]))
-                with torch.enable_grad():
-                    results = self._results(True, self.inputs.columns)
-                outcomes.append(np.array(next(iter(results.values())).detach().numpy()))
-        if _distance(*outcomes) > _TOLERANCE * _size(outcomes[0]):
-            what = "two calls of forward on the same examples give different results"
+        values, specs = self._disturbed(state, 0), self.program.tensors
+        moving = {name: x for name, x in state.items() if specs[name].kind != "frozen"}
+
+        def outcome(given: Values) -> list[np.ndarray]:
+            tensors = named_tensors(self.module)
+            for name, x in given.items():
+                tensors[name].data.copy_(torch.tensor(x))
+            results = [*self._results(True, self.inputs.columns).values()]
+            tensors = named_tensors(self.module)
+            results += [tensors[name] for name in given if specs[name].kind == "running"]
+            return [np.array(x.detach().numpy(), np.float32) for x in results]
+
+        with borrowed(self.module, True):
+            first = outcome(values)
+
+        def is_as_at_first() -> bool:
+            pairs = zip(outcome(values), first, strict=True)
+            return not any(_distance(x, y) > _TOLERANCE * _size(y) for x, y in pairs)
+
+        what = None
+        with borrowed(self.module, True):
+            outcome(values | self._disturbed(moving, 1))
+            before = _numbers_of(self.module)
+            if not is_as_at_first():
+                what = "two calls of forward on the same examples give different results"
+            counters = {k: x for k, x in _numbers_of(self.module).items() if before.get(k, x) != x}
+            for (part, name), x in () if what else counters.items():
+                setattr(part, name, x + (x - before[part, name]) * _MANY_CALLS)
+                if not is_as_at_first():
+                    what = f"forward changes the attribute {name!r}, and later calls depend on it"
+                    break
+        if what:
             cure = "Keep what changes between calls in a buffer, with no batch axis"
             raise ImportRefused([Problem(self._home, what, cure)])
 

@@ -1,7 +1,9 @@
 """From a module and a sample of its inputs to a program that has been checked against it."""
 
 import contextlib
-from collections.abc import Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,8 @@ def import_module(
     checked on these. `extremes` are those of the whole data's columns of ids.
     """
     home, columns = place_of_module(module), calling.columns_for(module, sample, own_loss)
+    has_targets = not set(sample).isdisjoint(calling.TARGET_NAMES)
+    ignores_targets = has_targets and set(columns.values()).isdisjoint(calling.TARGET_NAMES)
     sample = {column: np.asarray(sample[column]) for column in columns.values()}
     for column, x in sample.items():
         if x.dtype.name not in ("float32", "int64", "bool") or not x.size:
@@ -49,6 +53,14 @@ def import_module(
     state = ModuleState(module, [call.captured for call in calls])
     training = TranslatedMode.of(calls[:1], state, traced, True, home)
     evaluation = TranslatedMode.of(calls[1:], state, traced, False, home)
+    if ignores_targets and training.losses_per_example > 1:
+        what = (
+            f"there is no model.loss, and forward gives {training.losses_per_example:,} numbers "
+            "for each example without reading its target"
+        )
+        problems.append(
+            Problem(home, what, "Set model.loss. If they are losses, return their mean")
+        )
     if problems := problems + training.problems + evaluation.problems:
         raise ImportRefused(problems)
     # What is checked is what will be read back.
@@ -94,6 +106,27 @@ def _prepare(module: torch.nn.Module, given: dict[str, torch.Tensor]) -> None:
         if is_weight and x.dtype != torch.float32:
             what = f"the parameter {name} has the type {x.dtype}, which is not supported"
             raise _refusal(module, what, "Call .float() on the module")
+        if x._post_accumulate_grad_hooks:
+            what = f"the parameter {name} has a hook on its gradient, which is not followed"
+            raise _refusal(module, what, "Remove the hook")
+    for first, second in _overlapping(calling.named_tensors(module)):
+        what = f"{first} and {second} are two tensors in the same memory, and would train apart"
+        cure = "To tie them, use one Parameter in both places. For a copy, use .clone()"
+        raise _refusal(module, what, cure)
+
+
+def _overlapping(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str]]:
+    """Pairs of which a step changes both through one, as after `nn.Parameter(other.weight.t())`."""
+    by_storage = defaultdict[int, list[str]](list)
+    for name, x in tensors.items():
+        if x.dtype == torch.float32 and x.layout == torch.strided and x.is_cpu:
+            by_storage[x.untyped_storage().data_ptr()].append(name)
+    for names in by_storage.values():
+        arrays = {name: tensors[name].detach().numpy() for name in names}
+        for a, b in itertools.combinations(names, 2):
+            is_trained = tensors[a].requires_grad or tensors[b].requires_grad
+            if is_trained and np.shares_memory(arrays[a], arrays[b]):
+                yield a, b
 
 
 def _captured_calls(

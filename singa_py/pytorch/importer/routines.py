@@ -48,6 +48,7 @@ class TranslatedMode:
         self.problems: list[Problem] = []
         self.results: dict[Any, Emitted] = {}
         self.output: LazyTensor | None = None
+        self.losses_per_example = 0
         for captured, columns, wanted in calls:
             bindings: dict[str, Binding] = {}
             bind = functools.partial(state.binding, writer, bindings)
@@ -107,6 +108,7 @@ class TranslatedMode:
         if isinstance(loss, Unknown):
             return
         each = loss.dense([math.prod(example_shape(loss.shape))])
+        self.losses_per_example = 0 if loss.batch_axis is None else each.size
         if loss.divisor == SUM:
             self.problems.append(Problem(loss.source.place, *SUMMED_LOSS))
         elif loss.batch_axis is None and each.size > 1:

@@ -134,6 +134,7 @@ def test_a_moved_run_resumes_by_its_own_job(tmp_path, expected, split):
         (Dataset(lambda i: (X[i], 1 // (5 - i))), "example 5: ZeroDivisionError"),
         (Dataset(lambda i: (X[i], Y[i])[: 2 - (i == 3)]), r"example 3 has \['x'\]"),
         (Dataset(lambda i: (X[i] * (np.nan if i == 7 else 1), Y[i])), "row 7: nan"),
+        (Dataset(lambda i: ({"x": X[i]}, {"x": X[0], "y": Y[i]})), "has 'x' twice"),
         (IterableDataset(lambda i: X[i]), "cannot be read by position"),
         (iter(X), "cannot be read by position"),
         (DataLoader(lambda i: X[i]), "Give its .dataset"),

@@ -37,6 +37,8 @@ def columns_for(
     module with its own loss then y.
     """
     arguments = arguments_of(module)
+    if len(arguments) == 1 and arguments[0].name in (TARGET, MASK) and INPUT in available:
+        return {arguments[0].name: INPUT}
     bound = {x.name: x.name for x in arguments if x.name in available}
     target = next((name for name in TARGET_NAMES if name in available), None)
     if own_loss and target and not bound.keys() & TARGET_NAMES:
@@ -154,6 +156,14 @@ def _no_recomputation(*_: Any, **__: Any) -> Iterator[None]:
     yield
 
 
+def _reentrant_call(function: Any, preserves_draws: bool, *args: Any) -> Any:
+    """As in PyTorch, the weights inside get a gradient only if an argument needs one."""
+    if any(isinstance(x, torch.Tensor) and x.requires_grad for x in args):
+        return function(*args)
+    with torch.no_grad():
+        return function(*args)
+
+
 @contextlib.contextmanager
 def _plain_pytorch() -> Iterator[None]:
     """Turns off what changes no result, but would disturb the trace or the self-check."""
@@ -165,7 +175,7 @@ def _plain_pytorch() -> Iterator[None]:
         patch.object(torch.distributions.Distribution, "_validate_args", False),
         # Recomputing would draw again, and a plan recomputes by itself where memory is short.
         patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _no_recomputation),
-        patch.object(checkpoint.CheckpointFunction, "apply", lambda f, _, *args: f(*args)),
+        patch.object(checkpoint.CheckpointFunction, "apply", _reentrant_call),
         torch.enable_grad(),
         warnings.catch_warnings(action="ignore"),
     ):
