@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _MOST_CAUSES = 5
+_HEADING = "\nTraceback (most recent call last):\n"
 _HIDDEN = ("singa_py.", "importlib.", "torch.nn.modules.module")
 
 
@@ -48,9 +49,17 @@ def users_traceback(
     raised: BaseException | None = error
     while raised and len(parts) < _MOST_CAUSES and (passed := _frames(raised, own, moved or {})):
         stack = "".join(traceback.format_list([frame for _, frame in passed]))
-        parts.insert(0, f"\nTraceback (most recent call last):\n{stack}{_last_line(raised)}")
+        parts.insert(0, f"{_HEADING}{stack}{_last_line(raised)}")
         raised = raised.__cause__ or (None if raised.__suppress_context__ else raised.__context__)
     return "\nThat led to:".join(parts)
+
+
+def in_one_line(message: str) -> str:
+    """A message for a list. Of a traceback, only the exception is kept."""
+    text, _, stack = message.partition(_HEADING)
+    if (last := stack.rstrip().rpartition("\n")[2]) not in text:
+        text = f"{text} ({last})"
+    return " ".join(line.strip() for line in text.splitlines())
 
 
 def _frames(

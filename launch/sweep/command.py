@@ -22,6 +22,7 @@ from singa_py.report.page import SweepSummary, write_report
 from singa_py.run import durable
 from singa_py.run.files import JOB, LOCK, checksum_of, read_json
 from singa_py.run.lock import Lock
+from singa_py.tracebacks import in_one_line
 
 RECORD, TABLE, TEXT, REPORT = "sweep.json", "results.csv", "results.txt", "report.html"
 _FORMAT = 1
@@ -85,13 +86,15 @@ class _Rounds:
 
     def __init__(self, spec: SweepSpec, pool: TrialPool, granted: int) -> None:
         self._spec, self._pool, self._granted = spec, pool, granted
-        self._has_remarked = False
+        self._has_remarked = self._has_trained = False
 
     def run(self, results: list[SettingResult], criterion: Criterion) -> list[SettingResult]:
-        """Returns the settings that were trained to the end."""
+        """Returns the settings of the last round."""
         *early, whole = halving_shares(len(results)) if self._spec.halving else [1.0]
         for share in early:
             self._train(results, share)
+            if all(result.failures for result in results):
+                return results
             if not (ranked := criterion.ranked(results)):
                 raise JobError(f"--halving cannot go on. {_why_no_winner(results, criterion)}")
             kept = ranked[: math.ceil(len(results) / 2)]
@@ -121,11 +124,12 @@ class _Rounds:
                 _tell(f"{counter} {trial.name} failed: {outcome.message}")
                 continue
             result.scores[trial.name] = scores_at(folders[position], outcome.step)
+            self._has_trained = True
             if outcome.remarks and not self._has_remarked:  # they are much the same for all trials
                 self._has_remarked = True
                 _tell(outcome.remarks)
             _tell(f"{counter} {trial.name}")
-        if len(failures) == len(trials):
+        if not self._has_trained:
             raise _AllFailed(failures[0])
 
 
@@ -136,6 +140,8 @@ class _AllFailed(JobError):
 
 
 def _why_no_winner(results: Sequence[SettingResult], criterion: Criterion) -> str:
+    if all(result.failures for result in results):
+        return "Every setting that could have won has a trial that failed."
     scored = [own.get("validation", {}) for result in results for own in result.scores.values()]
     if not (metrics := sorted({metric for own in scored for metric in own} - {"count"})):
         return f"There is no validation set, and the test set must not choose. {_NEEDS_VALIDATION}"
@@ -156,8 +162,11 @@ def _write_results(
         lines = [f"No winner is named. {_why_no_winner(finalists, criterion)}"]
     if winner and criterion.metric == "loss" and _losses_differ(results):
         lines.append("The settings have different losses, so choose by another --metric.")
+    if len({tuple(result.values("validation", "count")) for result in ranked}) > 1:
+        lines.append("The settings have different validation sets, so their scores may mislead.")
     for result in results:
-        lines += [f"{name} failed: {why}" for name, why in sorted(result.failures.items())]
+        failures = sorted(result.failures.items())
+        lines += [f"{name} failed: {in_one_line(why)}" for name, why in failures]
     rows = table.shown_rows(results, winner)
     keys = len(results[0].setting.values)
     text = "\n".join([*aligned(rows, set(range(keys, len(rows[0]) - 1))), "", *lines])

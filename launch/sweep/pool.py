@@ -36,7 +36,7 @@ class TrialRequest(NamedTuple):
     overrides: list[str]
     out: str
     share: float
-    """Of the trial's steps. Below 1, it validates there, saves and stops."""
+    """Of the trial's own steps, not its parent's. Below 1, it validates there, saves and stops."""
     threads: int
 
 
@@ -144,7 +144,8 @@ class _TrialTrainer:
         try:
             with with_stored_module(job, spec) as (job, spec):
                 training = prepare(resuming(job, out), out=out)
-                step = math.ceil(training.steps * request.share)
+                first = training.inherited_steps
+                step = first + math.ceil((training.steps - first) * request.share)
                 run = spec.run._replace(stop_at=step, validates_at_stop=True)
                 run_process(training, Load.whole(job), spec._replace(run=run), None, self._attach)
         finally:

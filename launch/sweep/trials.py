@@ -60,7 +60,16 @@ def settings_of(sweep: SweepSpec, text: str) -> list[Setting]:
         raise JobError(
             f"{sweep.job_file}: train.snapshot: every trial would write this one file. Remove it."
         )
+    if any(own.job and _ignores_epochs(own.job) for own in settings):
+        raise JobError(
+            f"{sweep.job_file}: train.epochs would have no effect, because the job has "
+            "train.steps. Remove that key, or give the lengths in train.steps."
+        )
     return settings
+
+
+def _ignores_epochs(job: Job) -> bool:
+    return bool(job.train.steps) and "train.epochs" in job.origin.overridden
 
 
 def _tried_values(sweep: SweepSpec) -> dict[str, list[str]]:

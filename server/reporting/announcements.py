@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from singa_py.columns import figure, printable
 from singa_py.job import TrainingSpec
+from singa_py.run.history.lengthening import STEPS
 from singa_py.server.roster import Roster
 
 
@@ -48,8 +49,14 @@ def introduction(training: TrainingSpec, roster: Roster) -> Iterator[str]:
             f"this CPU is {cpu}. To check it here, use `singa-py replay` on a run from another "
             "machine."
         )
-    if train.steps and "train.epochs" in training.job.origin.overridden:
-        yield "train.epochs has no effect, because the job has train.steps."
+    if train.steps and train.epochs:
+        overridden = training.job.origin.overridden
+        wanted = training.batches.first_of_epoch(train.epochs)
+        if wanted != train.steps and ("train.epochs" in overridden or STEPS not in overridden):
+            yield (
+                "train.epochs has no effect, because the job has train.steps. "
+                f"For {count(train.epochs, 'epoch')}, add --set {STEPS}={wanted}."
+            )
     if (spare := len(workers) - grains * (train.groups or 1)) > 0:
         yield (
             f"{count(spare, 'worker')} will stand by, as a step has only "

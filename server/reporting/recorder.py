@@ -242,7 +242,7 @@ class Recorder:
         if every is None or not crosses_multiple(before, step, every):
             return False
         warmup = training.job.updater.schedule.warmup_steps(training.batches.per_epoch)
-        return (training.job.train.first_step or 0) + step >= warmup
+        return training.schedule_offset + step >= warmup
 
     def log_if_due(
         self, before: int, step: int, loop: LoopState, evaluated: Mapping[str, np.ndarray]

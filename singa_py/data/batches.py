@@ -26,6 +26,8 @@ class Batches:
     batch: int
     shuffle: Stream | None
     drop_last: bool = False
+    shift = 0
+    """How many more steps these batches would have taken to where a branch began."""
 
     def __post_init__(self) -> None:
         whole, rest = divmod(self.examples, self.batch)
@@ -113,16 +115,16 @@ class Shifted(Batches):
 
     def __init__(self, own: Batches, first: int, shift: int) -> None:
         super().__init__(own.examples, own.batch, own.shuffle, own.drop_last)
-        self._own, self._first, self._shift, self.per_epoch = own, first, shift, own.per_epoch
+        self._own, self._first, self.shift, self.per_epoch = own, first, shift, own.per_epoch
 
     def _shifted(self, step: int) -> int:
-        return step + self._shift if step >= self._first else step
+        return step + self.shift if step >= self._first else step
 
     def place(self, step: int) -> Place:
         return self._own.place(self._shifted(step))
 
     def first_of_epoch(self, epoch: int) -> int:
-        return self._own.first_of_epoch(epoch) - self._shift
+        return self._own.first_of_epoch(epoch) - self.shift
 
     def size(self, step: int) -> int:
         return self._own.size(self._shifted(step))

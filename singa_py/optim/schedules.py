@@ -57,6 +57,13 @@ class Schedule(Struct, tag_field="type", frozen=True, kw_only=True, forbid_unkno
         for key in ("warmup", "span", "step_size", "every"):
             _check_length(key, getattr(self, key, None))
 
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether the rate depends on a length that is given in epochs."""
+        lengths = [getattr(self, key, 0) for key in ("warmup", "span", "step_size", "decay")]
+        lengths += getattr(self, "steps", ())
+        return any(isinstance(x, str) and _amount(x, "%") is None for x in lengths)
+
     def warmup_steps(self, per_epoch: int) -> int:
         return in_steps(self.warmup, per_epoch, least=0)
 

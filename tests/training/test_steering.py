@@ -207,3 +207,30 @@ def test_a_model_reads_the_step(static, mode, tmp_path):
         session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
         given = {x.name: np.ones((2, *x.shape[1:]), np.float32) for x in session.get_inputs()}
         assert session.run(["scores"], given)[0].tolist() == [[24], [24]]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "{type='step', step_size='1 epoch', gamma=0.5}",
+        "{type='piecewise', steps=['3 epochs'], rates=[0.01]}",
+        "{type='cosine', warmup='3 epochs'}",
+    ],
+)
+@pytest.mark.parametrize("batch", [4, 20])
+def test_epochs_of_a_schedule_stay_epochs_in_a_branch_with_another_batch(schedule, batch, tmp_path):
+    job = "train={batch=10, grain=4, epochs=2, log_every=1}", f"updater.schedule={schedule}"
+    parent, changes = train(tmp_path / "parent", *job), (f"train.batch={batch}", "train.epochs=4")
+    branch = train(tmp_path / "branch", *job, *changes, f"train.branch_from={parent}")
+    straight = train(tmp_path / "straight", *job, *changes)
+    rates = [line["lr"] for line in lines(branch)[12:]]
+    assert rates == [line["lr"] for line in lines(straight)[2 * 60 // batch :]]
+
+
+def test_an_ensemble_with_folds_is_lengthened_and_branched(tmp_path):
+    job = *DENSE, "model.members=2", "model.folds=2", "train.average=0.3", PLATEAU
+    job = "data={train='train.csv', target='price'}", *job
+    straight, run = train(tmp_path / "straight", *job), tmp_path / "run"
+    train(run, *job, "train.steps=13")
+    assert_same_run(train(tmp_path / "branch", *job, f"train.branch_from={run}"), straight)
+    assert_same_run(train(run, *job), straight)

@@ -101,10 +101,13 @@ class Branch:
 
     def require_room(self, steps: int) -> None:
         if steps < self.step + max(1, len(self.parent.checkpoint.progress.get("async", ()))):
+            train = self._job.train
+            both = " train.epochs has no effect, because the job has train.steps."
             raise self._job.origin.error(
-                "train.steps" if self._job.train.steps else "train.epochs",
+                "train.steps" if train.steps else "train.epochs",
                 f"{self.name} has trained that long already. A branch counts from its parent's "
-                "beginning, so ask for more, or branch from an earlier step.",
+                "beginning, so ask for more, or branch from an earlier step."
+                + (both if train.steps and train.epochs else ""),
             )
 
     @property

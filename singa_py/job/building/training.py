@@ -111,9 +111,19 @@ class TrainingSpec:
     def grains(self, step: int) -> int:
         return ceil_div(self.batches.size(step), self.grain)
 
+    @property
+    def schedule_offset(self) -> int:
+        """What is added to a step to find its place in the schedule.
+
+        A branch's epochs may have another length than its parent's. A schedule that counts epochs
+        then goes on from the parent's epoch, not from its step.
+        """
+        first, shift = self.job.train.first_step or 0, self.batches.shift
+        return first + shift if shift and self.job.updater.schedule.counts_epochs else first
+
     def rate(self, step: int, lr: float | None = None) -> float:
         """`lr` is the updater's rate as a plateau schedule has lowered it, if one has."""
-        updater, first = self.job.updater, self.job.train.first_step or 0
+        updater, first = self.job.updater, self.schedule_offset
         lr = updater.lr if lr is None else lr
         return updater.schedule.rate(lr, first + step, first + self.steps, self.batches.per_epoch)
 

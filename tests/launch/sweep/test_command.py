@@ -125,6 +125,7 @@ def test_a_trial_whose_process_dies_is_reported_and_the_others_go_on(tmp_path):
     (tmp_path / "model.py").write_text(
         "import os\nfrom singa_py import graph, nn\n\n"
         "def model(batch, scope, dies):\n"
+        "    if dies == 'loudly':\n        raise ValueError('on purpose')\n"
         "    if dies:\n        os._exit(3)\n"
         "    scores = nn.Linear(10, name='out')(scope, scope.input('x'))\n"
         "    return graph.cross_entropy(scores, scope.ids('y'))\n"
@@ -134,9 +135,16 @@ def test_a_trial_whose_process_dies_is_reported_and_the_others_go_on(tmp_path):
         'model = { python = "model.py:model", static = true }\n'
         'train = { steps = 3, batch = 16 }\nupdater = { type = "sgd", lr = 0.1 }\n'
     )
-    output = sweep(tmp_path / "out", "--try", "model.options.dies=true,false", job=job, cpus=1)
+    tried = "model.options.dies=true,false,loudly"
+    process = start(tmp_path / "out", "--try", tried, job=job, cpus=1)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    assert "Traceback" in output
+    last = (tmp_path / "out" / "results.txt").read_text().splitlines()[-1]
+    assert last.startswith("model.options.dies=loudly failed")
+    assert "ValueError: on purpose" in last
     assert "died with exit status 3" in output
-    assert [row["remark"] for row in rows_of(tmp_path / "out")] == ["1 failed", "best"]
+    assert [row["remark"] for row in rows_of(tmp_path / "out")] == ["1 failed", "best", "1 failed"]
 
 
 @pytest.mark.parametrize(
@@ -153,3 +161,29 @@ def test_other_files_and_other_sweeps_are_left_alone(halved, tmp_path):
     assert "no sweep" in sweep(tmp_path, status=2)
     assert (tmp_path / "results.csv").read_text() == "mine"
     assert "another sweep" in sweep(halved, *HALVING, "--try", "train.batch=32,64", status=2)
+
+
+@pytest.mark.slow
+def test_halving_compares_branches_by_their_own_steps(halved, tmp_path):
+    parent = f"train.branch_from={halved / 'updater.lr=1e-2'}"
+    flags = *VALIDATED, "--set", parent, "--set", "train.epochs=12", "--halving"
+    sweep(tmp_path, *flags, "--try", "updater.lr=10,1e-3")
+    wild, good = rows_of(tmp_path)
+    assert [wild["remark"], good["remark"]] == ["dropped after 1/2 of its steps", "best"]
+    assert float(wild["validation_loss_mean"]) > 1
+
+
+@pytest.mark.slow
+def test_there_is_a_table_if_the_last_settings_fail(tmp_path):
+    late = "updater.schedule={type='piecewise', steps=[25], rates=[1e30]}"
+    flags = *VALIDATED, *SHORT, "--set", late, "--halving"
+    assert "could have won" in sweep(tmp_path, *flags, "--try", "updater.lr=1e-2,1e-4")
+    remarks = [row["remark"] for row in rows_of(tmp_path)]
+    assert remarks == ["1 failed", "dropped after 1/2 of its steps"]
+
+
+@pytest.mark.slow
+def test_scores_of_different_validation_sets_get_a_remark(halved, tmp_path):
+    remark = "different validation sets"
+    assert remark in sweep(tmp_path, *SHORT, "--try", "data.validation_share=0.1,0.3")
+    assert remark not in (halved / "results.txt").read_text()

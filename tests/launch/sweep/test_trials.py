@@ -80,3 +80,9 @@ def test_values_that_only_clash_with_each_other_are_left_to_fail():
 )
 def test_halving_doubles_the_length_in_each_round(count, shares):
     assert halving_shares(count) == shares
+
+
+def test_epochs_that_would_lose_to_steps_are_refused():
+    with pytest.raises(JobError, match="would have no effect"):
+        settings("train.epochs=1,2", overrides=["train.steps=5"])
+    assert len(settings("train.steps=1,2")) == 2

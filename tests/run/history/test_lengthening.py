@@ -115,3 +115,18 @@ def test_runs_of_older_formats_are_lengthened(number, tmp_path):
 def test_keep_every_keeps_its_checkpoints(job, kept, tmp_path):
     train(tmp_path, *job, "train.keep_every=7", "train.keep_checkpoints=1")
     assert sorted(RunView(tmp_path).saved) == kept
+
+
+def test_epochs_that_lose_to_a_runs_own_steps_are_told_with_the_cure(tmp_path, capfd):
+    run = train(tmp_path / "run", "train={batch=8, epochs=1}")
+    own, told = run / "job.toml", "For 3 epochs, add --set train.steps=24."
+    train(run, job=own)
+    assert "no effect" not in capfd.readouterr().out
+    with pytest.raises(JobError, match="epochs has no effect"):
+        train(tmp_path / "branch", f"train.branch_from={run}", "train.epochs=3", job=own)
+    train(run, "train.epochs=3", job=own)
+    assert told in capfd.readouterr().out
+    train(run, job=own)  # as after an edit of the file
+    assert told in capfd.readouterr().out
+    straight = train(tmp_path / "straight", "train={batch=8, epochs=3}")
+    assert_same_run(train(run, "train.steps=24", job=own), straight)
