@@ -27,6 +27,19 @@ def describe_baseline(baseline: Mapping[str, float]) -> str:
     return f"guessing scores {_figures(baseline)}"
 
 
+def ignored_epochs(training: TrainingSpec) -> str | None:
+    """A run's own job file has both lengths. One who sets only the steps means them to win."""
+    train, overridden = training.job.train, training.job.origin.overridden
+    if not train.epochs or (STEPS in overridden and "train.epochs" not in overridden):
+        return None
+    if (wanted := training.batches.first_of_epoch(train.epochs)) == training.steps:
+        return None
+    return (
+        "train.epochs has no effect, because the job has train.steps. "
+        f"For {count(train.epochs, 'epoch')}, add --set {STEPS}={wanted}."
+    )
+
+
 def introduction(training: TrainingSpec, roster: Roster) -> Iterator[str]:
     train, workers, servers = training.job.train, roster.workers, roster.layout.servers
     grains = training.grains(0)
@@ -49,14 +62,6 @@ def introduction(training: TrainingSpec, roster: Roster) -> Iterator[str]:
             f"this CPU is {cpu}. To check it here, use `singa-py replay` on a run from another "
             "machine."
         )
-    if train.steps and train.epochs:
-        overridden = training.job.origin.overridden
-        wanted = training.batches.first_of_epoch(train.epochs)
-        if wanted != train.steps and ("train.epochs" in overridden or STEPS not in overridden):
-            yield (
-                "train.epochs has no effect, because the job has train.steps. "
-                f"For {count(train.epochs, 'epoch')}, add --set {STEPS}={wanted}."
-            )
     if (spare := len(workers) - grains * (train.groups or 1)) > 0:
         yield (
             f"{count(spare, 'worker')} will stand by, as a step has only "

@@ -23,6 +23,7 @@ from singa_py.server.reporting.announcements import (
     count,
     describe_baseline,
     describe_scores,
+    ignored_epochs,
     introduction,
 )
 from singa_py.server.reporting.profile import Profile
@@ -104,6 +105,8 @@ class Recorder:
         self.list_processes(roster)
         for line in introduction(self._training, roster):
             self.say(line)
+        if not self.folder.keeps_trail and (remark := ignored_epochs(self._training)):
+            self.say(remark)
 
     def list_processes(self, roster: Roster) -> None:
         self._workers = 1 + max((worker.number for worker in roster.workers), default=0)

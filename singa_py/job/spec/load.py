@@ -69,6 +69,7 @@ def load_job(
 def resuming(job: Job, out: Path | None) -> Job:
     """The job with the `legacy`, commit and parent of the run in `out`, so that it resumes it."""
     path = out and out / files.JOB
+    job = _with_new_epochs(job, path)
     stored = stored_job.read(path) if path and os.access(path, os.R_OK) else None
     if not (out and stored):
         return job
@@ -85,6 +86,17 @@ def resuming(job: Job, out: Path | None) -> Job:
     except InvalidKey as error:
         raise Origin(str(path)).error(error.key, error.problem) from None
     return replace(job, legacy=tuple(dict.fromkeys([*kept, *job.legacy])))
+
+
+def _with_new_epochs(job: Job, stored: Path | None) -> Job:
+    """Lets `--set train.epochs` lengthen or branch a run by its own job file, which has steps."""
+    overridden = job.origin.overridden
+    if not job.fingerprints or "train.epochs" not in overridden or STEPS in overridden:
+        return job
+    is_same_run = stored and os.path.realpath(stored) == os.path.realpath(job.origin.file)
+    if is_same_run or job.train.branch_from:
+        return replace(job, train=replace(job.train, steps=None))
+    return job
 
 
 def reading_parent_in(job: Job, copy: Path) -> Job:

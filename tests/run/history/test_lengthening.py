@@ -117,16 +117,18 @@ def test_keep_every_keeps_its_checkpoints(job, kept, tmp_path):
     assert sorted(RunView(tmp_path).saved) == kept
 
 
-def test_epochs_that_lose_to_a_runs_own_steps_are_told_with_the_cure(tmp_path, capfd):
+def test_epochs_lengthen_and_branch_a_run_by_its_own_job_file(tmp_path, capfd):
     run = train(tmp_path / "run", "train={batch=8, epochs=1}")
-    own, told = run / "job.toml", "For 3 epochs, add --set train.steps=24."
-    train(run, job=own)
+    own, straight = run / "job.toml", train(tmp_path / "straight", "train={batch=8, epochs=3}")
+    branch = train(tmp_path / "branch", f"train.branch_from={run}", "train.epochs=3", job=own)
+    assert_same_run(branch, straight)
+    assert_same_run(train(run, "train.epochs=3", "cluster.workers=2", job=own), straight)
     assert "no effect" not in capfd.readouterr().out
+
+
+def test_epochs_that_lose_to_steps_are_told_with_the_cure(tmp_path, capfd):
+    job, told = "train={batch=8, steps=8, epochs=3}", "For 3 epochs, add --set train.steps=24."
+    run = train(tmp_path / "run", job)
+    assert told in capfd.readouterr().out
     with pytest.raises(JobError, match="epochs has no effect"):
-        train(tmp_path / "branch", f"train.branch_from={run}", "train.epochs=3", job=own)
-    train(run, "train.epochs=3", job=own)
-    assert told in capfd.readouterr().out
-    train(run, job=own)  # as after an edit of the file
-    assert told in capfd.readouterr().out
-    straight = train(tmp_path / "straight", "train={batch=8, epochs=3}")
-    assert_same_run(train(run, "train.steps=24", job=own), straight)
+        train(tmp_path / "branch", job, f"train.branch_from={run}")
