@@ -18,7 +18,7 @@ from singa_py.launch.sweep import table
 from singa_py.launch.sweep.pool import SweepStopped, TrialPool, TrialRequest
 from singa_py.launch.sweep.scores import Criterion, SettingResult, halving_shares, scores_at
 from singa_py.launch.sweep.trials import settings_of
-from singa_py.report.page import SweepSummary, write_report
+from singa_py.report.page import SweepSummary, page_template, write_report
 from singa_py.run import durable
 from singa_py.run.files import JOB, LOCK, checksum_of, read_json
 from singa_py.run.lock import Lock
@@ -116,12 +116,16 @@ class _Rounds:
         ]
         for result in results:
             result.share, result.scores = share, {}
-        failures = {}
+        failures: dict[int, Failure] = {}
         for count, (position, outcome) in enumerate(self._pool.train(requests, at_once), 1):
             (result, trial), counter = trials[position], f"[{count}/{len(trials)}]"
+            if len(trials) - count < at_once:
+                page_template()  # compiling it takes 0.1 s, and a core has just fallen idle
             if isinstance(outcome, Failure):
-                result.failures[trial.name], failures[position] = outcome.message, outcome
-                _tell(f"{counter} {trial.name} failed: {outcome.message}")
+                why = in_one_line(outcome.message)
+                is_new = outcome not in failures.values()
+                _tell(f"{counter} {trial.name} failed: {outcome.message if is_new else why}")
+                result.failures[trial.name], failures[position] = why, outcome
                 continue
             result.scores[trial.name] = scores_at(folders[position], outcome.step)
             self._has_trained = True
@@ -165,8 +169,7 @@ def _write_results(
     if len({tuple(result.values("validation", "count")) for result in ranked}) > 1:
         lines.append("The settings have different validation sets, so their scores may mislead.")
     for result in results:
-        failures = sorted(result.failures.items())
-        lines += [f"{name} failed: {in_one_line(why)}" for name, why in failures]
+        lines += [f"{name} failed: {why}" for name, why in sorted(result.failures.items())]
     rows = table.shown_rows(results, winner)
     keys = len(results[0].setting.values)
     text = "\n".join([*aligned(rows, set(range(keys, len(rows[0]) - 1))), "", *lines])

@@ -36,7 +36,7 @@ class SettingResult:
     scores: dict[str, dict[str, Scores]] = field(default_factory=dict)
     """By trial, and then by split."""
     failures: dict[str, str] = field(default_factory=dict)
-    """The message of each trial that failed."""
+    """The reason of each trial that failed, in one line."""
 
     def values(self, split: str, metric: str) -> list[float]:
         """One for each trial that has it, in the trials' order. NaN stands for what is infinite."""

@@ -10,7 +10,6 @@ from singa_py.data.encoding import Encoding
 from singa_py.data.examples import Examples
 from singa_py.data.files import DataFile
 from singa_py.report.outcomes import Outcomes, visible
-from singa_py.use.written import cells_at, table_of
 
 _SHOWN = 10
 _MOST_COLUMNS = 30
@@ -76,6 +75,9 @@ def _shortened(cell: str) -> str:
 
 def _cells(examples: Examples, encoding: Encoding, chosen: list[int]) -> list[dict[str, str]]:
     """Each chosen example's row of its table. The rows are empty for other data."""
+    # This loads pyarrow, which starts a thread, and a sweep with threads cannot fork its children.
+    from singa_py.use.written import cells_at, table_of
+
     if (table := table_of(encoding)) is None or not examples.starts:
         return [{} for _ in chosen]
     by_file: dict[DataFile, list[int]] = {}

@@ -1,5 +1,6 @@
 """`singa-py report`: one page of HTML that needs no other file, no network and no script."""
 
+import functools
 import html
 from collections.abc import Sequence
 from pathlib import Path
@@ -67,7 +68,8 @@ def _refuse_other_files(out: Path) -> None:
                 raise JobError(f"{out} exists and is not a report. Name another file with -o.")
 
 
-def _render(runs: Sequence[RunLog], sweep: SweepSummary | None = None) -> str:
+@functools.cache
+def page_template() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("singa_py.report"),
         autoescape=True,
@@ -78,9 +80,15 @@ def _render(runs: Sequence[RunLog], sweep: SweepSummary | None = None) -> str:
     templates.filters |= {"duration": tables.duration, "grouped": "{:,}".format}
     templates.filters["figure"] = tables.figure
     templates.globals["OF_GUESSING"] = tables.OF_GUESSING
+    for name in templates.list_templates():  # the page would load its parts only in use
+        templates.get_template(name)
+    return templates.get_template("page.html")
+
+
+def _render(runs: Sequence[RunLog], sweep: SweepSummary | None = None) -> str:
     analyses = [Analysis("", "") if sweep else analyse(run, i) for i, run in enumerate(runs)]
     differing, agreeing = tables.job_keys(runs)
-    return templates.get_template("page.html").render(
+    return page_template().render(
         runs=runs,
         sweep=sweep,
         results=tables.results(runs, analyses),

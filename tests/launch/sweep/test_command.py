@@ -187,3 +187,13 @@ def test_scores_of_different_validation_sets_get_a_remark(halved, tmp_path):
     remark = "different validation sets"
     assert remark in sweep(tmp_path, *SHORT, "--try", "data.validation_share=0.1,0.3")
     assert remark not in (halved / "results.txt").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="children are forked only on Linux")
+def test_the_imports_of_a_sweep_leave_it_able_to_fork():
+    code = (
+        "from singa_py.launch.exits import start_no_blas_threads; start_no_blas_threads()\n"
+        "import singa_py.launch.sweep.command\n"
+        "from singa_py.launch.supervise.child import _can_fork; assert _can_fork()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
