@@ -11,9 +11,16 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from singa_py.errors import RunError
+from singa_py.job import TrainingSpec
 from singa_py.kernels.runtime import devices
-from singa_py.kernels.runtime.program import aligned
-from singa_py.server.runtime.fused_steps import FusedSteps, can_fuse
+from singa_py.kernels.runtime.program import Program, aligned
+from singa_py.server.runtime.fused_steps import (
+    FusedSteps,
+    Participant,
+    StepSums,
+    can_fuse,
+    compiled_plans,
+)
 from singa_py.server.shard.store import Store
 from singa_py.step.executor import from_batch
 from singa_py.step.gradient import Gradient
@@ -39,7 +46,13 @@ Decide = Callable[[np.ndarray, Squares], Decision]
 
 
 class Collective(Protocol):
-    """The points of a step at which the participants meet. Each must call all three, in turn."""
+    """Where the participants meet. All must make the same calls, in the same order."""
+
+    def least(self, number: int) -> Waiting[int]:
+        """The least of all participants' numbers."""
+
+    def participant(self, leaves: int) -> Participant:
+        """This process's part in fused steps, whose leaves are split evenly."""
 
     def reduce(
         self, leaves: int, costs: Costs, burst: Burst, compute: Compute
@@ -58,15 +71,30 @@ class Collective(Protocol):
 class SingleProcess:
     """The collective of one participant, which never waits."""
 
-    def __init__(self, dense_size: int) -> None:
-        self.buffer = aligned((dense_size,))
-        devices.make_resident(self.buffer)
+    def __init__(self, training: TrainingSpec, blocks: int) -> None:
+        self._buffer = aligned((training.declarations.size("dense"),))
+        self._sums = StepSums.allocate(training, blocks, np.empty)
+        devices.make_resident(self._buffer)
+
+    def least(self, number: int) -> Waiting[int]:
+        yield from ()
+        return number
+
+    def participant(self, leaves: int) -> Participant:
+        def run(program: Program, position: int) -> Waiting[None]:
+            yield from ()
+            program.run_until(position)
+
+        whole = {Span(0, leaves): self._buffer}
+        return Participant(
+            whole, Program(), self._buffer, self._sums, slice(None), lambda _: None, run
+        )
 
     def reduce(
         self, leaves: int, costs: Costs, burst: Burst, compute: Compute
     ) -> Waiting[Gradient]:
         yield from ()
-        return compute(Span(0, leaves), self.buffer)
+        return compute(Span(0, leaves), self._buffer)
 
     def agree(
         self, metrics: np.ndarray, squares: Squares, decide: Decide | None
@@ -78,6 +106,11 @@ class SingleProcess:
     def gather(self, stats: TaskStats) -> Waiting[list[TaskStats]]:
         yield from ()
         return [stats]
+
+
+def _is_even(burst: Burst) -> bool:
+    """Only the even split is fused. Any other follows the speeds, and changes too often."""
+    return len(set(burst.slowness)) == 1
 
 
 class BurstRunner:
@@ -102,9 +135,6 @@ class BurstRunner:
         # Fused steps cannot look at the clock, so the last burst's pace limits them.
         stop = min(stop, first + max(1, round(BURST_SECONDS / self._step_seconds)))
 
-        def is_over_at(version: int) -> bool:
-            return version == stop or now() > began + BURST_SECONDS
-
         def decide(metrics: np.ndarray, squares: Squares) -> Decision:
             try:
                 verdict = judge(self._training, self.version, metrics, squares, burst.lr)
@@ -112,7 +142,11 @@ class BurstRunner:
                 count_taken()
                 raise
             taken.append(Steps.one(metrics, squares, verdict))
-            return Decision(verdict, is_over_at(self.version + 1))
+            return Decision(verdict, self.version + 1 == stop or now() > began + BURST_SECONDS)
+
+        def count_fused(steps: Steps) -> None:
+            taken.append(steps)
+            count_taken()  # the next fused steps overwrite these
 
         def count_taken() -> None:
             for steps in Steps.joined(taken):
@@ -121,29 +155,31 @@ class BurstRunner:
 
         # The other workers wait while steps are counted, and many take little longer than one.
         taken: list[Steps] = []
-        is_over = False
-        while not is_over:
-            if steps := self._take_fused_steps(stop, burst.lr):
-                taken.append(steps)
-                count_taken()  # the next fused steps overwrite these
-                is_over = is_over_at(self.version)
-            else:
-                is_over = yield from self._take_step(burst, decide)
-                self._try_to_fuse()
+        yield from self._take_steps(burst, stop, decide, count_fused)
         count_taken()
         self._step_seconds = max(now() - began, 1e-6) / (self.version - first)
         return (yield from self._end_burst())
 
     def follow(self, burst: Burst) -> Waiting[None]:
         """The part of any other worker."""
-        is_over = False
-        while not is_over:
-            is_over = yield from self._take_step(burst, None)
+        yield from self._take_steps(burst, self._training.steps, None, lambda _: None)
         yield from self._end_burst()
+
+    def _take_steps(
+        self, burst: Burst, stop: int, decide: Decide | None, count_fused: Callable[[Steps], None]
+    ) -> Waiting[None]:
+        stop, is_over = (yield from self._collective.least(stop)), False
+        while not is_over:
+            if steps := (yield from self._take_fused_steps(burst, stop)):
+                count_fused(steps)
+                is_over = self.version == stop
+            else:
+                is_over = yield from self._take_step(burst, decide)
 
     def _take_step(self, burst: Burst, decide: Decide | None) -> Waiting[bool]:
         """Returns whether the burst is over."""
         training, store, step = self._training, self._store, self.version
+        batches = training.batches
 
         def compute(subtree: Span, into: np.ndarray) -> Gradient:
             self._stopwatch.enter("input")
@@ -156,39 +192,38 @@ class BurstRunner:
         squares = store.optimizer.average(gradient)
         decision = yield from self._collective.agree(gradient.metrics, squares, decide)
         store.update(step + 1, gradient, decision.verdict)
+        if self._tries_to_fuse and _is_even(burst) and batches.size(step) == batches.batch:
+            yield from self._try_to_fuse(step, gradient.metrics)
         return decision.ends_burst
 
     def _end_burst(self) -> Waiting[list[TaskStats]]:
         grains, self._grains = self._grains, 0
         return self._collective.gather(self._context.stats(0, None, grains))
 
-    def _try_to_fuse(self) -> None:
-        """Once, after the first whole batch: its plan shows whether steps can be fused."""
-        batches, step = self._training.batches, self.version - 1
-        if (
-            self._tries_to_fuse
-            and isinstance(self._collective, SingleProcess)
-            and batches.size(step) == batches.batch
-        ):
-            self._tries_to_fuse, executor = False, self._context.executor
-            examples = from_batch(self._training, step, Span(0, self._training.grains(step)))
-            if plan := executor.compiled_plan(examples, self._collective.buffer):
-                self._fused = FusedSteps(
-                    self._training, executor, self._store.optimizer, plan, self._collective.buffer
-                )
+    def _try_to_fuse(self, step: int, metrics: np.ndarray) -> Waiting[None]:
+        """Once, after the first whole batch: its plans show whether steps can be fused."""
+        self._tries_to_fuse, training, executor = False, self._training, self._context.executor
+        own = self._collective.participant(training.grains(step))
+        plans = compiled_plans(training, executor, step, own.subtrees)
+        can_all_fuse = yield from self._collective.least(plans is not None)
+        if can_all_fuse and plans is not None:
+            self._fused = FusedSteps(training, executor, self._store.optimizer, own, plans, metrics)
 
-    def _take_fused_steps(self, stop: int, lr: float | None) -> Steps | None:
+    def _take_fused_steps(self, burst: Burst, stop: int) -> Waiting[Steps | None]:
         """None if the next step must be taken on its own."""
         first = self.version
         self._stopwatch.enter("input")
-        if self._fused is None or not (loaded := self._fused.load(first, stop, lr)):
+        if self._fused is None or not _is_even(burst):
             return None
+        if not (loaded := self._fused.load(first, stop, burst.lr)):
+            return None
+        grains = self._fused.grains
         self._stopwatch.enter("compute")
-        steps = self._fused.run(first, loaded)
+        steps = yield from self._fused.run(first, loaded)
         self._stopwatch.enter("update")
         taken = len(steps.rates) if steps else 0
         if taken < loaded:
             self._fused = None  # this job has unusual steps, and each would waste a pass
-        self._grains += taken * self._training.grains(first)
+        self._grains += taken * grains
         self._store.advance_to(first + taken)
         return steps

@@ -1,21 +1,26 @@
-"""Many steps of one process in one compiled call, which spares a small model Python's time.
+"""Many steps in one compiled call, which spares a small model Python's time.
 
-Fused steps take no decision. They stop before the update of a step that is not finite, or whose
-grains have other weights than usual, and leave that step to be taken on its own.
+Several workers each make such a call, and meet at barriers within it. Fused steps take no decision.
+They stop before the update of a step that is not finite, or whose batch has another weight than
+usual, and leave that step to be taken on its own. All workers see the same sums, so all stop there.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from singa_py.job import Training
+from singa_py.job import Training, TrainingSpec
 from singa_py.kernels.pointwise.copies import copy
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.guard import Guard
-from singa_py.kernels.runtime.program import Program, aligned
+from singa_py.kernels.runtime.program import Program, aligned, ceil_div
 from singa_py.step.executor import Executor, from_batch
 from singa_py.step.planned_passes import Plan
 from singa_py.step.update import OptimizerStep, Steps, judge
+from singa_py.step.waiting import Waiting
 from singa_py.tree import Span, tree_sum
 
 _MOST_STEPS = 50  # half of the usual steps between two lines of metrics
@@ -50,34 +55,80 @@ def _subtrees_by_thread(training: Training, leaves: int) -> list[Span]:
     return [Span(start, start + size) for start in range(0, leaves, size)]
 
 
+class StepSums(NamedTuple):
+    """What all participants together write of the fused steps, with a row for each step."""
+
+    metrics: np.ndarray
+    """(step, term, grain)"""
+    squares: np.ndarray
+    """(step, block)"""
+
+    @classmethod
+    def allocate(
+        cls, training: TrainingSpec, blocks: int, empty: Callable[[tuple[int, ...]], np.ndarray]
+    ) -> "StepSums":
+        """`empty` gives float64 memory of a shape."""
+        terms = len(training.metric_layout.names)
+        leaves = ceil_div(training.batches.batch, training.grain)
+        return cls(empty((_MOST_STEPS, terms, leaves)), empty((_MOST_STEPS, blocks)))
+
+
+class Participant(NamedTuple):
+    """One process's part in the step of a whole batch, and how it meets the others."""
+
+    subtrees: dict[Span, np.ndarray]
+    """Those that it computes, each with the buffer for its gradient."""
+    add_subtrees: Program
+    gradient: np.ndarray
+    """Where `add_subtrees` leaves its shard of the whole tree's sum."""
+    sums: StepSums
+    blocks: slice
+    """Its shard's, among the squares."""
+    append_barrier: Callable[[Program], None]
+    run: Callable[[Program, int], Waiting[None]]
+    """Runs a program with barriers up to a position."""
+
+
+def compiled_plans(
+    training: Training, executor: Executor, step: int, subtrees: dict[Span, np.ndarray]
+) -> dict[Span, Plan] | None:
+    """The plan of each subtree, unless one of them needs Python or several passes."""
+    plans = {}
+    for span, buffer in subtrees.items():
+        if not (plan := executor.compiled_plan(from_batch(training, step, span), buffer)):
+            return None
+        plans[span] = plan
+    return plans
+
+
 class FusedSteps:
     def __init__(
         self,
         training: Training,
         executor: Executor,
         optimizer: OptimizerStep,
-        whole: Plan,
-        gradient: np.ndarray,
+        participant: Participant,
+        plans: dict[Span, Plan],
+        usual: np.ndarray,
     ) -> None:
-        """`whole` is the plan of a whole batch. It has just run, and it writes to `gradient`."""
-        self._training, self._gradient, self._optimizer = training, gradient, optimizer
-        layout, leaves = training.metric_layout, whole.sums.shape[1]
-        self._divisor = layout.weight(tree_sum(list(whole.sums.T)))
-        spans = _subtrees_by_thread(training, leaves)
-        self._by_thread = aligned((len(spans), gradient.size))
+        """`plans` are the participant's `compiled_plans`, and `usual` a whole batch's metrics."""
+        self._training, self._participant, self._optimizer = training, participant, optimizer
+        layout, leaves = training.metric_layout, participant.sums.metrics.shape[2]
+        self._divisor, self._guard = layout.weight(usual), Guard(float(usual[layout.weight_index]))
+        spans = _subtrees_by_thread(training, leaves) if Span(0, leaves) in plans else []
+        self._by_thread = aligned((len(spans), training.declarations.size("dense")))
         self._plans = {
             span: executor.single_thread_plan(from_batch(training, 0, span), buffer)
             for span, buffer in zip(spans, self._by_thread, strict=True)
-        } or {Span(0, leaves): whole}
-        # The program reads the first three of these and writes the other two, a row for each step.
-        self._chosen = np.empty((_MOST_STEPS, whole.feed.rows), np.int64)
+        } or plans
+        self.grains = sum(subtree.size for subtree in plans)
+        """Those that this process computes in each step."""
+        # The program reads these three, which have a row for each step.
+        self._chosen = np.empty((_MOST_STEPS, training.batches.batch), np.int64)
         self._steps = np.empty((_MOST_STEPS, 1), np.int64)
         self._numbers = optimizer.new_numbers(_MOST_STEPS)
-        self._sums = np.empty((_MOST_STEPS, *whole.sums.shape))
-        self._squares = np.empty((_MOST_STEPS, optimizer.blocks))
         self._rates: list[float] = []
         self._program, self._ends = Program(), list[int]()
-        self._guard = Guard(self._program, whole.sums[layout.weight_index])
 
     def load(self, first: int, stop: int, lr: float | None) -> int:
         """Prepare the steps from `first`, up to `stop` or a short batch. Returns their number."""
@@ -96,29 +147,36 @@ class FusedSteps:
             self._append_step(len(self._ends))
         return count
 
-    def run(self, first: int, count: int) -> Steps | None:
+    def run(self, first: int, count: int) -> Waiting[Steps | None]:
         """The loaded steps that could be taken, if any. Their squares last until the next call."""
-        if not (taken := self._guard.run_until(self._ends[count - 1])):
+        yield from self._participant.run(self._program, self._ends[count - 1])
+        if not (taken := self._guard.take_passed()):
             return None
+        by_grain, squares = (rows[:taken] for rows in self._participant.sums)
         with np.errstate(invalid="ignore"):  # a metric may be infinite
-            metrics = tree_sum(list(self._sums[:taken].transpose(2, 0, 1))).copy()
-        squares = self._squares[:taken]
+            metrics = tree_sum(list(by_grain.transpose(2, 0, 1))).copy()
         last = judge(self._training, first + taken - 1, metrics[-1], [squares[-1]])
         last = replace(last, rate=self._rates[taken - 1])
         return Steps(self._rates[:taken], metrics, [squares], last)
 
     def _append_step(self, i: int) -> None:
-        program, gradient, sums = self._program, [self._gradient], self._sums[i]
+        program, own, optimizer = self._program, self._participant, self._optimizer
+        metrics, squares = (rows[i] for rows in own.sums)
         passes = [self._pass(i, subtree, plan) for subtree, plan in self._plans.items()]
-        if len(passes) == 1:
-            program.extend(*passes)
-        else:
+        own.append_barrier(program)  # all have updated their shards
+        if len(self._by_thread):
             program.side_by_side(passes)
-            add_by_tree(program, self._gradient, self._by_thread)
-        self._optimizer.append_average(program, gradient, self._divisor, self._squares[i])
-        losses, weights = sums[0], sums[self._training.metric_layout.weight_index]
-        self._guard.append(self._squares[i], losses, weights)
-        self._optimizer.append_update(program, gradient, self._numbers[i])
+            add_by_tree(program, *own.subtrees.values(), self._by_thread)
+        else:
+            for calls in passes:
+                program.extend(calls)
+        own.append_barrier(program)  # all have computed their subtrees
+        program.extend(own.add_subtrees)
+        optimizer.append_average(program, [own.gradient], self._divisor, squares[own.blocks])
+        own.append_barrier(program)  # all have written their squares
+        losses, weights = metrics[0], metrics[self._training.metric_layout.weight_index]
+        self._guard.append(program, squares, losses, weights)
+        optimizer.append_update(program, [own.gradient], self._numbers[i])
         self._ends.append(program.position)
 
     def _pass(self, i: int, subtree: Span, plan: Plan) -> Program:
@@ -126,7 +184,9 @@ class FusedSteps:
         assert plan.counter is not None
         _copy(program, plan.feed.chosen, self._chosen[i, start * grain : stop * grain])
         _copy(program, plan.counter[:1], self._steps[i])
+        # Subtrees of one size share a counter, so each sets its own place in the batch.
+        _copy(program, plan.counter[1:], np.array([start * grain], np.int64))
         program.extend(plan.feed.program)
         program.extend(plan.program)
-        _copy(program, self._sums[i, :, start:stop], plan.sums)
+        _copy(program, self._participant.sums.metrics[i, :, start:stop], plan.sums)
         return program

@@ -357,7 +357,8 @@ class Node:
             collective = SharedMemoryCollective(shared, spec, self._stopwatch)
             self._bursts = BurstRunner(context, store, collective)
         elif context and self._is_whole_run:
-            self._bursts = BurstRunner(context, store, SingleProcess(model.dense.size))
+            alone = SingleProcess(self._training, store.optimizer.blocks)
+            self._bursts = BurstRunner(context, store, alone)
         if self.coordinator:
             self.coordinator.bursts = self._bursts
 

@@ -5,6 +5,7 @@ barrier adds up its own shard of them all.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from mmap import PAGESIZE, mmap
@@ -22,10 +23,11 @@ from singa_py.kernels.runtime.barrier import Barrier
 from singa_py.kernels.runtime.program import Program, aligned, ceil_div
 from singa_py.server.roster import Roster
 from singa_py.server.runtime.bursts import Compute, Decide, Decision
+from singa_py.server.runtime.fused_steps import Participant, StepSums
 from singa_py.step.gradient import NOTHING, Gradient, Parameters, add_gradients
 from singa_py.step.partition import ShardSpec, block_rows, cut_parameters
 from singa_py.step.protocol import Burst, TaskStats, Verdict
-from singa_py.step.shares import Costs, split_by_cost, split_by_speed
+from singa_py.step.shares import Costs, split_by_cost, split_by_speed, split_evenly
 from singa_py.step.stopwatch import PHASES, Stopwatch
 from singa_py.step.update import Squares, join_squares
 from singa_py.step.waiting import AT_BARRIER, Waiting
@@ -77,11 +79,19 @@ class SharedBuffers:
         self.decision = allocate(np.float64, _DECISION_WORDS)
         self.stats = [allocate(np.float64, 1 + len(PHASES)) for _ in specs]
         """For each worker, its grains and then its seconds in each phase."""
+        self.offers = allocate(np.int64, 2, len(specs))
+        """Calls of `least` use the rows in turn, as a worker may still be reading the last one."""
         self.squares: list[_Mailbox] = []
+        self.block_edges = [0]
+        """Where each shard's dense blocks begin among the model's, and where the last ones end."""
         for spec in specs:
-            blocks = [len(spec.buckets[0].edges) - 1]
-            blocks += [ceil_div(len(x.rows), block_rows(x.columns)) for x in spec.tables]
+            dense = len(spec.buckets[0].edges) - 1
+            blocks = [dense, *(ceil_div(len(x.rows), block_rows(x.columns)) for x in spec.tables)]
             self.squares.append(_Mailbox(allocate, [allocate(np.float64, n) for n in blocks]))
+            self.block_edges.append(self.block_edges[-1] + dense)
+        self.fused_sums = StepSums.allocate(
+            training, self.block_edges[-1], lambda shape: allocate(np.float64, *shape)
+        )
         self.weights = Parameters(
             allocate(np.float32, declared.size("dense")),
             allocate(np.float32, declared.size("running")),
@@ -143,6 +153,29 @@ class SharedMemoryCollective:
         self._total = aligned((spec.dense.stop - spec.dense.start,))
         self._split = functools.lru_cache(_MOST_SPLITS)(self._make_split)
         self._by_speed = functools.lru_cache(_MOST_SPLITS)(lambda *x: tuple(split_by_speed(*x)))
+        self._offers = itertools.cycle(shared.offers)
+        self._barriers = {workers: Program() for workers in (0, 1, self._everyone)}
+        for workers, program in self._barriers.items():
+            self._barrier.append(program, workers)
+
+    def least(self, number: int) -> Waiting[int]:
+        offers = next(self._offers)
+        offers[self._spec.shard] = number
+        yield from self._wait_for(self._everyone)
+        return int(min(offers.tolist()))
+
+    def participant(self, leaves: int) -> Participant:
+        shared, shard = self._shared, self._spec.shard
+        split = self._split(tuple(split_evenly(leaves, self._everyone)))
+        return Participant(
+            {subtree: shared.dense_gradients[number] for number, subtree in split.own},
+            split.add_dense,
+            split.total,
+            shared.fused_sums,
+            slice(*shared.block_edges[shard : shard + 2]),
+            lambda program: self._barrier.append(program, self._everyone),
+            self._run,
+        )
 
     def reduce(
         self, leaves: int, costs: Costs, burst: Burst, compute: Compute
@@ -188,16 +221,25 @@ class SharedMemoryCollective:
 
     def _wait_for(self, workers: int) -> Waiting[None]:
         """Arrive at the next barrier, and wait until the first `workers` have arrived too."""
-        stopwatch = self._stopwatch
-        stopwatch.enter("waiting")
-        if not self._barrier.arrive(workers):
-            since = stopwatch.now()
-            while not self._barrier.wait_again():
-                # Spinning for long would starve a process that is short of a core.
-                stopwatch.sleep(min((stopwatch.now() - since) / 100, _LONGEST_SLEEP_SECONDS))
-                yield AT_BARRIER
-                stopwatch.enter("waiting")
-        stopwatch.enter("update")
+        self._stopwatch.enter("waiting")
+        yield from self._run(self._barriers[workers], self._barriers[workers].position)
+        self._stopwatch.enter("update")
+
+    def _run(self, program: Program, position: int) -> Waiting[None]:
+        """Run up to `position`, and let the event loop run whenever a barrier is slow to open."""
+        stopwatch, barrier, resumed_at, since = self._stopwatch, self._barrier, 0, 0.0
+        while True:
+            program.run_until(position, resumed_at)
+            stopwatch.count_as_waiting(barrier.take_seconds())
+            if not barrier.stopped_at:
+                return
+            phase = stopwatch.enter("waiting")
+            if barrier.stopped_at != resumed_at:
+                resumed_at, since = barrier.stopped_at, stopwatch.now()
+            # Spinning for long would starve a process that is short of a core.
+            stopwatch.sleep(min((stopwatch.now() - since) / 100, _LONGEST_SLEEP_SECONDS))
+            yield AT_BARRIER
+            stopwatch.enter(phase)
 
     def _other_sums(self, number: int) -> Gradient:
         """A subtree's metrics and this shard's table rows, without the dense gradient."""

@@ -29,6 +29,11 @@ class Stopwatch:
         left, self._phase, self._since = self._phase, phase, now
         return left
 
+    def count_as_waiting(self, seconds: float) -> None:
+        """So much of the current phase was spent waiting, within a compiled call."""
+        self._seconds[self._phase] -= seconds
+        self._seconds["waiting"] += seconds
+
     def collect(self) -> dict[str, float]:
         """The seconds of each phase since the last call."""
         self.enter(self._phase)

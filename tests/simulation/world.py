@@ -46,6 +46,9 @@ class _Stopwatch:
     def enter(self, phase):
         return phase
 
+    def count_as_waiting(self, seconds):
+        pass
+
     def collect(self):
         return dict.fromkeys(PHASES, 0.0) | {"compute": self.seconds}
 

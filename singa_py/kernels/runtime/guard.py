@@ -18,32 +18,47 @@ def _are_finite(x: Doubles, count: int) -> bool:
     return zero == 0
 
 
+@inline
+def _tree_sum(x: Doubles, count: int, spare: Doubles) -> float:
+    for i in range(count):
+        spare[i] = x[i]
+    gap = 1
+    while gap < count:
+        for pair in range((count + gap - 1) // (2 * gap)):
+            spare[2 * gap * pair] += spare[2 * gap * pair + gap]
+        gap *= 2
+    return float(spare[0])
+
+
 @Kernel
 def _check(
     _: int, state: Ints, squares: Doubles, blocks: int,
-    losses: Doubles, weights: Doubles, usual: Doubles, grains: int,
+    losses: Doubles, weights: Doubles, spare: Doubles, grains: int, usual: float,
 ) -> None:  # fmt: skip
     is_sound = _are_finite(squares, blocks) and _are_finite(losses, grains)
-    for grain in range(grains):
-        is_sound = is_sound and weights[grain] == usual[grain]
+    is_sound = is_sound and _tree_sum(weights, grains, spare) == usual
     state[_PASSED if is_sound else _HAS_FAILED] += 1
 
 
 class Guard:
-    def __init__(self, program: Program, usual_weights: np.ndarray) -> None:
-        self._program, self._usual = program, usual_weights.copy()
-        self._state = np.zeros(2, np.int64)
+    def __init__(self, usual_weight: float) -> None:
+        self._usual, self._state = usual_weight, np.zeros(2, np.int64)
 
-    def append(self, squares: np.ndarray, losses: np.ndarray, weights: np.ndarray) -> None:
-        """Append a check that stops the run on a non-finite square or loss, or unusual weights."""
-        by_grain = losses, weights, self._usual
-        fits = losses.shape == weights.shape == self._usual.shape
-        require(fits and contiguous(squares, *by_grain), "guard", squares, *by_grain)
-        self._program.call(_check, 1, self._state, squares, squares.size, *by_grain, losses.size)
-        self._program.stop_if(self._state[_HAS_FAILED:])
+    def append(
+        self, program: Program, squares: np.ndarray, losses: np.ndarray, weights: np.ndarray
+    ) -> None:
+        """Append a check that stops the run on a non-finite square or loss, or an unusual weight.
 
-    def run_until(self, position: int) -> int:
-        """Run the program up to `position`, and return the number of checks that passed."""
-        self._state[:] = 0
-        self._program.run_until(position)
-        return int(self._state[_PASSED])
+        `losses` and `weights` are each grain's.
+        """
+        by_grain = losses, weights, np.empty_like(weights)
+        fits = losses.shape == weights.shape and contiguous(squares, *by_grain)
+        require(fits, "guard", squares, *by_grain)
+        checked = squares, squares.size, *by_grain, losses.size, self._usual
+        program.call(_check, 1, self._state, *checked)
+        program.stop_if(self._state[_HAS_FAILED:])
+
+    def take_passed(self) -> int:
+        """The number of checks that have passed since the last call."""
+        passed, self._state[:] = int(self._state[_PASSED]), 0
+        return passed

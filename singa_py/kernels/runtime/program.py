@@ -153,9 +153,9 @@ class Program:
                 start = stop
         self._walk(start, len(self._words))
 
-    def run_until(self, position: int) -> None:
-        """Run the calls before `position`. The program must have no pauses."""
-        self._walk(0, position)
+    def run_until(self, position: int, start: int = 0) -> None:
+        """Run the calls from `start` up to `position`. The program must have no pauses."""
+        self._walk(start, position)
 
     def _walk(self, start: int, stop: int) -> None:
         if len(self._table) != len(self._words):

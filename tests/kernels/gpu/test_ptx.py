@@ -15,7 +15,8 @@ VOLTA, HOPPER, BLACKWELL = (7, 0), (9, 0), (12, 0)  # NVVM has another back end 
 
 # None of these can be in a GPU's plan, for the reason given.
 CPU_ALONE = {
-    "threads": ["threads.help", "threads.walk", "threads.walk_own_table", "barrier.wait"],
+    "threads": ["threads.help", "threads.walk", "threads.walk_own_table"],
+    "processes": ["barrier.arrive", "barrier.wait"],
     "many steps in one call": ["guard.check"],
     "reading and ordering data": [
         "philox.shuffle",

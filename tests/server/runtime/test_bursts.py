@@ -1,5 +1,6 @@
 """Steps that need no messages give the bits of those that do."""
 
+import itertools
 import sys
 
 import numpy as np
@@ -77,6 +78,7 @@ def test_each_worker_knows_its_step_within_a_burst(monkeypatch):
         return train(executor, examples, **options)
 
     monkeypatch.setattr(Executor, "train", watched)
+    monkeypatch.setattr(bursts, "can_fuse", lambda _: False)
     world.memory_probe = memory_probe.handle
     world.start_all().run()
     assert len(known) > 20 and all(steps == {step} for step, steps in known)
@@ -108,7 +110,7 @@ def fused_lengths(monkeypatch):
     lengths, run = [], FusedSteps.run
 
     def watched(fused, first, count):
-        taken = run(fused, first, count)
+        taken = yield from run(fused, first, count)
         lengths.append(len(taken.rates))
         return taken
 
@@ -158,6 +160,54 @@ def test_fused_steps_leave_an_unusual_step_to_be_taken_alone(tmp_path, fused_len
     folder, expected = run_alone(training), by_messages(training)
     assert (outcome(folder), folder.faults) == (outcome(expected), expected.faults)
     assert fused_lengths == [9] and len(folder.faults) == 3 * (spoil == "overflow")
+
+
+def in_shared_memory(training, workers):
+    region = SharedSegment(1)
+    folder, kinds = run_with_probe(training, Layout(workers, 0), region.handle)
+    assert kinds == {Burst}
+    return folder
+
+
+@needs_linux
+@pytest.mark.parametrize(("workers", "batch"), [(2, 8), (2, 11), (3, 18), (3, 4), (2, 2)])
+def test_workers_fuse_their_steps(tmp_path, fused_lengths, workers, batch):
+    """With a short grain, two subtrees of one size in a worker, and workers that have none."""
+    training = small_job(tmp_path, batch=batch)
+    folder = in_shared_memory(training, workers)
+    assert sum(fused_lengths) >= 95 * workers
+    assert outcome(folder) == outcome(by_messages(training))
+    assert sum(sum(x["grains"]) for x in folder.metrics) == sum(map(training.grains, range(100)))
+
+
+@needs_linux
+@pytest.mark.parametrize("spoil", ["overflow", "weight"])
+def test_all_workers_leave_the_fused_steps_at_an_unusual_one(tmp_path, fused_lengths, spoil):
+    training = small_job(tmp_path, spoil, on_nonfinite="skip")
+    folder, expected = in_shared_memory(training, 2), by_messages(training)
+    assert (outcome(folder), folder.faults) == (outcome(expected), expected.faults)
+    assert fused_lengths == [9, 9]
+
+
+@needs_linux
+def test_workers_go_between_fused_steps_and_an_uneven_split(tmp_path, fused_lengths, monkeypatch):
+    training = small_job(tmp_path)
+    expected, slownesses = outcome(by_messages(training)), itertools.cycle([(1, 1), (3, 1)])
+    monkeypatch.setattr(Scheduler, "slownesses", lambda *_: next(slownesses))
+    assert outcome(in_shared_memory(training, 2)) == expected
+    assert 20 <= sum(fused_lengths) / 2 <= 80
+
+
+@needs_linux
+def test_no_worker_fuses_if_one_cannot(tmp_path, fused_lengths, monkeypatch):
+    training, compiled_plan = small_job(tmp_path), Executor.compiled_plan
+
+    def only_the_first(executor, examples, into):
+        return None if examples.counter[1] else compiled_plan(executor, examples, into)
+
+    monkeypatch.setattr(Executor, "compiled_plan", only_the_first)
+    assert outcome(in_shared_memory(training, 2)) == outcome(by_messages(training))
+    assert not fused_lengths
 
 
 def test_fused_steps_name_the_step_that_is_not_finite(tmp_path, fused_lengths):
