@@ -8,7 +8,15 @@ from msgspec.structs import replace
 from singa_py.comm import Message, Peer
 from singa_py.job import Job
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.step.gradient import NOTHING, Gradient, Parameters, add_gradients, compress, pack
+from singa_py.step.gradient import (
+    NOTHING,
+    Gradient,
+    Parameters,
+    add_gradients,
+    compress,
+    pack,
+    without_zeros,
+)
 from singa_py.step.modes import is_round
 from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import Push, RelayedPush, Send, Task, TaskStats
@@ -19,10 +27,16 @@ _States = Sequence[Parameters[Rows]]
 
 class Outbox:
     def __init__(
-        self, job: Job, specs: list[ShardSpec], cuts: list[int], shards: list[Peer], send: Send
+        self,
+        job: Job,
+        specs: list[ShardSpec],
+        cuts: list[int],
+        shards: list[Peer],
+        me: Peer,
+        send: Send,
     ) -> None:
         self._job, self._specs, self._shards, self._send = job, specs, shards, send
-        self._starts = [0, *cuts]
+        self._starts, self._me = [0, *cuts], me
         self._relayed: dict[
             tuple[int, Span, int, int], tuple[PartialSums[Gradient], list[TaskStats]]
         ] = {}
@@ -75,17 +89,21 @@ class Outbox:
         if task.relay is None:
             self._deliver(push, gradient, states)
         else:
-            relayed = RelayedPush(task.relay.span, push)
-            self._send(task.relay.worker, Message(relayed, _arrays(push, gradient, states)))
+            arrays = self._arrays(task.relay.worker, push, gradient, states)
+            self._send(task.relay.worker, Message(RelayedPush(task.relay.span, push), arrays))
 
     def _deliver(self, push: Push, gradient: Gradient, states: _States = ()) -> None:
         # Only a group's finished sum is compressed, so that the bits do not depend on the layout.
         is_finished = is_round(self._job, push.work) or push.subtree.size == push.work.leaves
         if self._job.train.compression and is_finished:
             gradient = compress(gradient)
-        self._send(self._shards[push.shard], Message(push, _arrays(push, gradient, states)))
+        shard = self._shards[push.shard]
+        self._send(shard, Message(push, self._arrays(shard, push, gradient, states)))
 
-
-def _arrays(push: Push, gradient: Gradient, states: _States) -> tuple[np.ndarray, ...]:
-    """`ShardSpec.unpack_push` reverses this."""
-    return (gradient.dense,) if push.bucket else pack(gradient, *states)
+    def _arrays(
+        self, to: Peer, push: Push, gradient: Gradient, states: _States
+    ) -> tuple[np.ndarray, ...]:
+        """`ShardSpec.unpack_push` reverses this."""
+        arrays = (gradient.dense,) if push.bucket else pack(gradient, *states)
+        # An audit compares the digests of arrays, whose form must not depend on who sent them.
+        return arrays if to == self._me or push.work.audit else without_zeros(arrays)

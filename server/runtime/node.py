@@ -326,7 +326,7 @@ class Node:
             self._new_weights(True, shared.weights) if shared else self._private_weights
         )
         in_place = self._is_whole_run or shared is not None
-        outbox = Outbox(training.job, specs, cuts, welcome.shards, self._send)
+        outbox = Outbox(training.job, specs, cuts, welcome.shards, self._transport.me, self._send)
         pulls = (
             Pulls(specs, welcome.shards, self._send) if specs[0].tables and not in_place else None
         )

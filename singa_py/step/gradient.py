@@ -14,6 +14,9 @@ from singa_py.kernels.runtime import devices
 
 NOTHING = np.empty(0, np.float32)
 _BFLOAT16_NAN = 0x7FC0
+_ZERO_BLOCK = 128
+_SAMPLE_STRIDE = 1021  # a prime, so that the sample does not follow one column of a table
+_LEAST_SAMPLE = 32
 _Table = TypeVar("_Table", np.ndarray, Rows)
 
 
@@ -68,6 +71,39 @@ def join(shards: Sequence[Parameters[Rows]]) -> Parameters[Rows]:
     by_table = zip(*(shard.tables for shard in shards), strict=True)
     tables = [Rows(*map(np.concatenate, zip(*rows, strict=True))) for rows in by_table]
     return Parameters(np.concatenate([shard.dense for shard in shards]), shards[0].running, tables)
+
+
+def without_zeros(arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+    """A push's arrays, without the first one's blocks of +0 if those are most of it.
+
+    An embedding's gradient is like that. A mask of the other blocks then comes before the arrays.
+    """
+    dense, *others = arrays
+    sample = dense[::_SAMPLE_STRIDE]
+    if len(sample) < _LEAST_SAMPLE or 4 * np.count_nonzero(sample) > len(sample):
+        return arrays
+    blocks, rest = _in_blocks(dense)
+    is_kept = np.bitwise_or.reduce(blocks.view(np.uint64), 1) != 0
+    if 2 * np.count_nonzero(is_kept) > len(is_kept):
+        return arrays
+    return is_kept.view(np.uint8), np.concatenate([blocks[is_kept].reshape(-1), rest]), *others
+
+
+def with_zeros(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """Reverses `without_zeros`."""
+    if arrays[0].dtype != np.uint8:
+        return arrays
+    mask, kept, *others = arrays
+    kept_blocks, kept_rest = _in_blocks(kept)
+    dense = np.zeros(len(mask) * _ZERO_BLOCK + len(kept_rest), kept.dtype)
+    blocks, rest = _in_blocks(dense)
+    blocks[mask != 0], rest[:] = kept_blocks, kept_rest
+    return dense, *others
+
+
+def _in_blocks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    whole = len(values) - len(values) % _ZERO_BLOCK
+    return values[:whole].reshape(-1, _ZERO_BLOCK), values[whole:]
 
 
 def compress(gradient: Gradient) -> Gradient:

@@ -9,7 +9,7 @@ import numpy as np
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.runtime.program import aligned, ceil_div
 from singa_py.nn.declarations import Declaration, Declarations
-from singa_py.step.gradient import NOTHING, Gradient, Parameters, decompress
+from singa_py.step.gradient import NOTHING, Gradient, Parameters, decompress, with_zeros
 
 BLOCK = 4096
 """The gradient's norm adds each tensor in blocks of this many elements, or of whole table rows.
@@ -102,6 +102,7 @@ class ShardSpec(NamedTuple):
         self, bucket: int, arrays: Sequence[np.ndarray]
     ) -> tuple[Gradient, list[Parameters[Rows]]]:
         """The gradient in a `Push`, and the updater states that follow it in mode "local"."""
+        arrays = with_zeros(arrays)
         if bucket:
             return decompress(Gradient(arrays[0], NOTHING, [])), []
         gradient, *states = self.unpack(arrays)

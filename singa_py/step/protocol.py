@@ -298,7 +298,7 @@ class Push(_Message, frozen=True):
     """Worker to shard: one bucket of a subtree's gradient.
 
     Bucket 0 is a whole `Gradient`, with metrics and table rows, followed in mode "local" by the
-    group's updater states. Any other bucket is one array.
+    group's updater states. Any other bucket is one array. See also `without_zeros`.
     """
 
     task: int

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from singa_py.job import load_job, prepare
+from singa_py.step.gradient import with_zeros, without_zeros
 from singa_py.step.layout import Layout
 from singa_py.step.protocol import HelpReply, Pull, Push, TableRows, TaskParameters
 from singa_py.step.shares import split_by_speed
@@ -61,6 +62,38 @@ def test_late_layers_leave_before_early_ones(tmp_path):
     sizes = [len(arrays[0]) for *_, body, arrays in crossed(world, Push) if not body.work.step]
     assert sizes == [200 * 201 + 201, 200 * 201, 4 * 200]
     assert outcome(world.folder) == outcome(run_alone(training))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint16])
+@pytest.mark.parametrize("size", [128 * 400, 128 * 400 + 77])
+def test_only_blocks_of_positive_zeros_are_left_out(dtype, size):
+    dense, metrics = np.zeros(size + 1, dtype)[1:], np.ones(2)
+    assert len(without_zeros((dense, metrics))[1]) == size % 128
+    dense[[127, 128, 5000, 128 * 400 - 1]] = 3
+    dense[[900, 2000]] = (-0.0, np.nan) if dtype == np.float32 else (0x8000, 0x7FC0)
+    dense[128 * 400 :] = 5
+    sent = without_zeros((dense, metrics))
+    assert len(sent[1]) == 6 * 128 + size % 128
+    assert [x.tobytes() for x in with_zeros(sent)] == [dense.tobytes(), metrics.tobytes()]
+    dense[::200] = 1
+    assert without_zeros((dense, metrics))[0] is dense
+
+
+@pytest.mark.parametrize(
+    ("layout", "audit"), [(Layout(2, 0), 0), (Layout(4, 1), 0), (Layout(2, 0), 1)]
+)
+def test_untouched_rows_of_a_dense_embedding_do_not_travel(layout, audit, tmp_path):
+    table = {"type": "embedding", "rows": 2000, "units": 48}
+    layers = [table, {"type": "flatten"}, {"type": "linear", "units": 1}]
+    job = {"model": {"layers": layers, "loss": "mse"}, "train": {"batch": 8, "steps": 3}}
+    x = np.random.default_rng(0).integers(2000, size=(24, 2))
+    path = write_job(tmp_path, job | {"updater": {"type": "adamw"}}, train=(x, x[:, 0] / 2000))
+    training = in_mode(prepare(load_job(path)), "sync", {"audit": audit})
+    world = watched(training, layout, machines=2)
+    assert outcome(world.folder) == outcome(run_alone(training))
+    pushes = [x for x in crossed(world, Push) if x[0].machine != x[1].machine]
+    largest = max(sum(array.nbytes for array in arrays) for *_, arrays in pushes)
+    assert largest > 4 * 2000 * 24 if audit else 0 < largest < 4 * 2000 * 48 / 20
 
 
 def test_a_worker_pulls_its_own_rows_a_step_ahead():
