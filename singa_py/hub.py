@@ -64,16 +64,17 @@ class _Snapshot(_Folder):
         self._repository, self._revision = repository, revision
         config = try_to_load_from_cache(repository, CONFIG, revision=revision)
         if not (isinstance(config, str) and _COMMIT.fullmatch(revision)):
-            refusal = self._ask(CONFIG)
-            if refusal is None:
-                config = self._download(CONFIG)
+            answer = self._ask(CONFIG)
+            if not isinstance(answer, Exception):
+                if not (isinstance(config, str) and Path(config).parent.name == answer):
+                    config = self._download(CONFIG)
                 snapshot = Path(config).parent
                 _write_note(_last_commit_note(snapshot, revision), snapshot.name)
             elif isinstance(config, str):
-                self.unreachable = _reason(refusal)
+                self.unreachable = _reason(answer)
                 config = str(_fuller_snapshot(Path(config).parent, revision) / CONFIG)
             else:
-                raise _Unavailable(_explained(refusal, revision))
+                raise _Unavailable(_explained(answer, revision))
         self.path = Path(config).parent
         self.commit = self._revision = self.path.name
 
@@ -87,12 +88,12 @@ class _Snapshot(_Folder):
         if note.exists() or try_to_load_from_cache(self._repository, file, revision=self._revision):
             return False
         if self.unreachable is None:
-            if (refusal := self._ask(file)) is None:
+            if not isinstance(answer := self._ask(file), Exception):
                 return True
-            if _status(refusal) == 404:
+            if _status(answer) == 404:
                 _write_note(note, "")
                 return False
-            self.unreachable = _reason(refusal)
+            self.unreachable = _reason(answer)
         raise _Unknown
 
     def fetch(self, file: str) -> Path | None:
@@ -100,16 +101,16 @@ class _Snapshot(_Folder):
             return None
         return self.path / file if super().exists(file) else Path(self._download(file))
 
-    def _ask(self, file: str) -> Exception | None:
-        """None if the hub has the file. Unlike a download, this does not keep retrying."""
+    def _ask(self, file: str) -> str | Exception:
+        """The commit, if the hub has the file. Unlike a download, this does not keep retrying."""
         from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
         url = hf_hub_url(self._repository, file, revision=self._revision)
         try:
-            get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            found = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except Exception as error:  # its HTTP library's errors have no class in common with its own
             return error
-        return None
+        return found.commit_hash or ""
 
     def _download(self, file: str) -> str:
         from huggingface_hub import hf_hub_download

@@ -77,7 +77,7 @@ def test_a_model_is_downloaded_once_and_then_needs_no_hub(hub):
     assert Repository(first.name, "job").weight_files() == first.weight_files()
     assert not hub.requests
     Repository("owner/model", "job").weight_files()
-    assert {method for method, _ in hub.requests} == {"HEAD"}
+    assert hub.requests == [("HEAD", "/owner/model/resolve/main/config.json")]
     hub.is_down = True
     offline = Repository("owner/model", "job")
     assert (offline.name, offline.texts, offline.remarks) == (first.name, first.texts, [])
@@ -141,6 +141,9 @@ def test_a_run_resumes_from_its_commit_when_main_has_moved(hub, tmp_path):
     result = singa_py.train(job, run, threads=1)
     stored = tomllib.loads((run / "job.toml").read_text())
     assert stored["model"]["pretrained"] == f"owner/model@{FIRST}"
+    hub.requests.clear()
+    singa_py.train(job, tmp_path / "again", threads=1)
+    assert len(hub.requests) == 1
     hub.main = SECOND
     assert singa_py.train(job, run, threads=1) == result
     assert singa_py.load(run).evaluate()["loss"] == result["test"]["loss"]

@@ -224,6 +224,8 @@ class Source(NamedTuple):
     """Set only where the job states the scaling, instead of having it fitted."""
     remarks: tuple[str, ...] = ()
     """Notes that concern every split."""
+    repository: Repository | None = None
+    """The pretrained model that the data was prepared for."""
 
 
 def source_of(

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from singa_py.graph.op import Shape
-from singa_py.halves import is_half, widened
+from singa_py.halves import is_finite, is_half, widened
 from singa_py.hub import CONFIG, Repository, file_digest
 from singa_py.mapped import chunks
 from singa_py.pretrained.families.family import OUTPUT_LAYER, Decoder, Family
@@ -75,7 +75,7 @@ class StoredWeights:
                 )
             with np.errstate(over="ignore"):
                 tensor = tensor.astype(np.float32, copy=False)
-        if not all(np.isfinite(widened(part)).all() for part in chunks(tensor.reshape(-1))):
+        if not all(map(is_finite, chunks(tensor.reshape(-1)))):
             raise error(f"holds NaN or infinity in {name!r}. Name another checkpoint.")
         return tensor
 

@@ -159,6 +159,16 @@ class Footprint:
         activations = even.activations * most.widest // usual.widest
         return even._replace(gradients=gradients, activations=activations).total
 
+    def rough_peak(self) -> int | None:
+        """Far above any `peak`, and known without a dry run. None for a model with no plans."""
+        training, workers = self._training, self._load.workers
+        if not isinstance(training, Training) or not training.model.is_static:
+            return None
+        grains = min(self._leaves, self.most_grains(Fit()))
+        # An eager pass shares no buffers, and a step has at most one gradient for each grain.
+        each = grains * self._eager_pass(training) + self._leaves * self._dense
+        return self.state().total + self.data.mapped_bytes + workers * each
+
     def most_grains(self, fit: Fit) -> int:
         training = self._training
         if not isinstance(training, Training):

@@ -255,9 +255,21 @@ def test_long_held_out_sequences_are_taken_by_tokens_and_counted(tmp_path, lengt
     executor.train(from_batch(training, 0, Span(0, 16)))
     executor.evaluate(from_split(training, "test", Span(0, 16)))
     taken = sum(slot.nbytes for slot in executor._passes._arena._slots.values())
+    assert peak.total < Footprint(training, Load.whole(job)).rough_peak()
     assert fit == Fit() and 4 * 256 * length * rows <= taken <= peak.activations < 30e6
     passes = executor.predict(training.data["test"], ReadOut(lambda output: [output], False))
     assert {len(chosen) for chosen, _ in passes} == {rows}
+
+
+def test_only_a_job_with_memory_to_spare_goes_unplanned(tmp_path, monkeypatch):
+    training = prepare(job := load_job(deep_job(tmp_path, positions=512, batch=7, grain=1)))
+    load = Load.whole(job)
+    with monkeypatch.context() as patch:
+        patch.delattr(memory, "plan_memory")
+        assert fitted(training, load).fit == Fit()
+    total = plan_memory(training, load).peak.total
+    monkeypatch.setattr(memory, "granted_memory", lambda: total - 10**6)
+    assert fitted(training, load).fit != Fit()
 
 
 def test_a_limit_is_refused_for_a_held_out_grain_that_does_not_fit(tmp_path):

@@ -52,9 +52,9 @@ def network_of(
 
 
 def fit_pretrained(job: Job, source: Source) -> Fitted:
-    repository, task = repository_of(job), job.model.task
+    repository, task = source.repository, job.model.task
+    assert repository is not None and task is not None
     family = family_of(repository)
-    assert task is not None
     if task == "embed" and (job.train.grain or job.train.batch) < 2:
         key = "train.grain" if job.train.grain else "train.batch"
         problem = '"embed" tells a match from the others of its grain, so it needs 2 or more.'

@@ -49,8 +49,10 @@ def load_source(job: Job, absent: Absent | None = None, earlier: Encoding | None
         source = _read_arrays(job, request)
     else:
         source = _read_files(job, request)
-    if request.pretrained and data.normalize != "standard":
-        source = source._replace(scaling=None)  # the job's choice wins over the model's own
+    if request.pretrained:
+        source = source._replace(repository=request.pretrained.repository)
+        if data.normalize != "standard":
+            source = source._replace(scaling=None)  # the job's choice wins over the model's own
     if not data.states_scaling:
         return source
     scaling = _fixed_scaling(job, request, source)

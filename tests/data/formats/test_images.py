@@ -100,10 +100,11 @@ def test_other_sizes_are_resized_and_counted(root):
     assert len({*held["train"].names, *held["test"].names}) == 13
 
 
-def test_large_folders_are_decoded_once_and_known_by_content(root, monkeypatch):
+@pytest.mark.parametrize("limit", ["_MOST_UNCACHED_BYTES", "_MOST_UNCACHED_FILES"])
+def test_large_folders_are_decoded_once_and_known_by_content(root, monkeypatch, limit):
     in_memory = source(root, train="train", resize=5)
     monkeypatch.setenv("SINGA_PY_DATA_CACHE", str(root / "cache"))
-    monkeypatch.setattr("singa_py.data.formats.images.pixels._MOST_UNCACHED_BYTES", 100)
+    monkeypatch.setattr(f"singa_py.data.formats.images.pixels.{limit}", 10)
     assert source(root, train="train", resize=5).fingerprints == in_memory.fingerprints
     (root / "train").rename(root / "moved")
     with monkeypatch.context() as patch:

@@ -154,7 +154,7 @@ def list_pictures(files: Sequence[DataFile]) -> Listing:
                 f"cannot be read: {error.strerror}. Correct the path or its permissions."
             ) from None
         for path in found:
-            folders = path.relative_to(given.path).parts[:-1]
+            folders = path.parts[len(given.path.parts) : -1]
             label = folders[0] if folders else Path(os.path.abspath(path)).parent.name
             pictures.append(Picture(DataFile(path, given.named_by), label, len(folders)))
     if not pictures:

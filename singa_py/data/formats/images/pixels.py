@@ -37,7 +37,7 @@ _UPRIGHT = {  # by EXIF orientation
 }
 _TURNED = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 _LUMA = np.array([19595, 38470, 7471], np.uint32)  # ITU-R BT.601, in 65,536ths
-_MOST_UNCACHED_BYTES = 32 * 2**20
+_MOST_UNCACHED_BYTES, _MOST_UNCACHED_FILES = 32 * 2**20, 256
 
 Shape = tuple[int, int, int]
 """Channels, height and width."""
@@ -48,8 +48,9 @@ def pixels_of(
 ) -> tuple[np.ndarray, list[str]]:
     """An array of (files, *shape), and notes that count the pictures that had to be changed."""
     size = len(files) * math.prod(shape)
+    is_small = size <= _MOST_UNCACHED_BYTES and len(files) <= _MOST_UNCACHED_FILES
     # Large files are slow to decode, even if they shrink to little.
-    if size <= _MOST_UNCACHED_BYTES and sum(map(_size, files)) <= _MOST_UNCACHED_BYTES:
+    if is_small and sum(map(_size, files)) <= _MOST_UNCACHED_BYTES:
         notes = _write(memory := io.BytesIO(), files, shape, resizing)
         return np.frombuffer(memory.getbuffer(), np.uint8).reshape(-1, *shape), notes
 

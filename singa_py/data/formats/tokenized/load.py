@@ -1,15 +1,18 @@
 """Loading a job's texts. The table reader reads their targets, and chooses the held-out rows."""
 
 import re
+from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from singa_py.column_names import INPUT, MATCH
+from singa_py.data import cache
 from singa_py.data.examples import Examples, integer_extremes
 from singa_py.data.files import DataFile
 from singa_py.data.formats.tables import load as tables
-from singa_py.data.formats.tables.fields import ROLES, SPELLING_KEYS, find_columns
+from singa_py.data.formats.tables.fields import ROLES, SPELLING_KEYS, Spelling, find_columns
 from singa_py.data.formats.tokenized.chat import is_chat
 from singa_py.data.formats.tokenized.encoding import TokenEncoding, with_targets
 from singa_py.data.formats.tokenized.tasks import TextTask
@@ -92,20 +95,34 @@ def _named(file: DataFile, names: list[str], wanted: tuple[str, ...], key: str) 
 
 def _without_labels(request: Request, task: TextTask, keys: dict[str, Any]) -> TokenEncoding:
     """For "embed" and "generate", whose columns are all texts."""
-    from singa_py.data.formats.tokenized import cells
-
     unused = [key for key in (*ROLES, "labels", "columns") if keys[key]]
     if task.name == "embed" and keys["target"] != _NO_TARGET:
         unused.append("target")
     if unused:
         raise request.error(f"data.{unused[0]}", f'is not for the task "{task.name}". Remove it.')
-    spelled = {key: keys[key] for key in SPELLING_KEYS}
-    file, texts, spelling = (
-        request.files["train"][0],
-        task.texts,
-        tables.spelling_of(request, **spelled),
-    )
+    spelling = tables.spelling_of(request, **{key: keys[key] for key in SPELLING_KEYS})
     answers = () if keys["target"] == _NO_TARGET else (str(keys["target"]),)
+    file = request.files["train"][0]
+
+    def build(folder: Path) -> None:
+        found = _with_columns(request, task, answers, spelling)
+        (folder / "columns.json").write_bytes(msgspec.json.encode(found))
+
+    # Opening a table imports Arrow, which takes longer than reading its texts from the cache.
+    key = "text columns", task, answers, spelling, file.partition, file.sheet
+    with cache.prepared([file], key, build) as folder:
+        stored = (folder / "columns.json").read_bytes()
+    task, names = msgspec.json.decode(stored, type=tuple[TextTask, list[str]])
+    return TokenEncoding(task=task, spelling=spelling, names=names)
+
+
+def _with_columns(
+    request: Request, task: TextTask, answers: tuple[str, ...], spelling: Spelling
+) -> tuple[TextTask, list[str]]:
+    """The task with the table's own names for its columns, and the names of all columns."""
+    from singa_py.data.formats.tokenized import cells
+
+    file, texts = request.files["train"][0], task.texts
     with cells.open_texts(file, spelling, [*texts, *answers]) as sheet:
         names = cells.names_of(sheet)
         if texts == (CHATS,) and not cells.has_column(sheet, CHATS):
@@ -119,8 +136,7 @@ def _without_labels(request: Request, task: TextTask, keys: dict[str, Any]) -> T
     if answer and (has_chats or answer in texts):
         problem = "a chat holds its own answers" if has_chats else "it is the column of data.text"
         raise request.error("data.target", f"{problem}. Remove it.")
-    task = replace(task, texts=texts, answer=answer, is_chat=has_chats)
-    return TokenEncoding(task=task, spelling=spelling, names=names)
+    return replace(task, texts=texts, answer=answer, is_chat=has_chats), names
 
 
 def _check_ids(model: PretrainedInputs, examples: Examples) -> None:

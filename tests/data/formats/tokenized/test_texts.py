@@ -114,6 +114,15 @@ def test_texts_are_tokenised_once(tmp_path, encoder, monkeypatch):
     assert source_for(encoder, "classify", path, text="t").fingerprints == first.fingerprints
 
 
+def test_a_table_of_prompts_is_opened_only_once_for_each_choice(tmp_path, decoder, monkeypatch):
+    path = write_table(tmp_path / "a.csv", "qa", ("x y", "z"))
+    choices = {"text": "q", "target": "a"}, {"text": "a", "target": "q"}, {"text": "q"}
+    first = [source_for(decoder, "generate", path, **keys).encoding for keys in choices]
+    assert [x.task.answer for x in first] == ["a", "q", None]
+    monkeypatch.delattr("singa_py.data.formats.tokenized.cells.open_texts")
+    assert [source_for(decoder, "generate", path, **keys).encoding for keys in choices] == first
+
+
 @pytest.mark.parametrize(
     ("template", "keys", "whole", "counted"),
     [
