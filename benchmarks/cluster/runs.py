@@ -36,11 +36,14 @@ def on_one_machine(job: Job, *flags: str) -> Run:
     return Run(lambda out: [[*SINGA_PY, "train", *job, f"--out={out}", *flags]])
 
 
-def over_mpi(job: Job, hosts: Hosts, servers: int = 0) -> Run:
-    """Run one rank of one thread on each host."""
+def mpi_command(job: Job, hosts: Hosts, servers: int = 0) -> list[str]:
+    """Runs one rank of one thread on each host."""
     flags = "-n", str(len(hosts)), f"--hostfile={hosts.host_file}", "--threads=1"
-    job = [*job, f"--servers={servers}"]
-    return Run(lambda out: [[*hosts[0].prefix, *SINGA_PY, "mpirun", *job, f"--out={out}", *flags]])
+    return [*hosts[0].prefix, *SINGA_PY, "mpirun", *job, f"--servers={servers}", *flags]
+
+
+def over_mpi(job: Job, hosts: Hosts, servers: int = 0) -> Run:
+    return Run(lambda out: [[*mpi_command(job, hosts, servers), f"--out={out}"]])
 
 
 def over_zeromq(job: Job, servers: Sequence[Host], workers: Sequence[Host]) -> Run:

@@ -1,7 +1,5 @@
 """One digest on every layout: `python -m benchmarks.pretrained.digests FOLDER`."""
 
-import csv
-import itertools
 import json
 import shutil
 import signal
@@ -13,29 +11,11 @@ import click
 
 from benchmarks.harness.command import SINGA_PY, BenchmarkError, Command, wait_for
 from benchmarks.harness.markdown import heads, row
-from benchmarks.pretrained.workloads import JOBS
-from singa_py.job import load_job
+from benchmarks.pretrained.workloads import JOBS, shortened
 from singa_py.kernels.lang.target import WIDTH
 
 _STEPS, _SAVED_STEP = 4, 2
-_TEST_EXAMPLES = 4  # rows of a table, or pictures of each class
 _TIMEOUT_SECONDS = 1200
-
-
-def _shortened(job_file: Path, scratch: Path) -> list[str]:
-    """The flags for a few steps on the whole training set, and a test on a few examples."""
-    data = load_job(job_file).data
-    test = data.path(str(data.test))
-    short = scratch / test.name
-    if test.is_dir():
-        for kind in test.iterdir():
-            (short / kind.name).mkdir(parents=True)
-            for picture in sorted(kind.iterdir())[:_TEST_EXAMPLES]:
-                shutil.copy(picture, short / kind.name)
-    else:
-        with test.open(newline="") as whole, short.open("w", newline="") as part:
-            csv.writer(part).writerows(itertools.islice(csv.reader(whole), 1 + _TEST_EXAMPLES))
-    return [f"--set=train.steps={_STEPS}", f"--set=data.test={json.dumps(str(short))}"]
 
 
 def _finish(command: Command) -> str:
@@ -47,7 +27,7 @@ def _finish(command: Command) -> str:
 
 def _digests(job_file: Path, scratch: Path) -> Iterator[tuple[str, str]]:
     out, other_width = scratch / "run", 8 if WIDTH != 8 else 4
-    job = str(job_file), f"--out={out}", *_shortened(job_file, scratch)
+    job = str(job_file), f"--out={out}", *shortened(job_file, _STEPS, scratch)
 
     def digest() -> str:
         found: str = json.loads((out / "result.json").read_text())["digest"]

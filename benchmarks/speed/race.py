@@ -30,6 +30,8 @@ class Record:
     """Milliseconds a step, for "wall" and any phases that the trainer logs."""
     losses: tuple[float, float] | None = None
     """The mean of the first window, and of the latest turn."""
+    lines: list[Line] = field(default_factory=list)
+    """Those of all the windows that were timed."""
     parameters: int | None = None
     """The number of parameters, which only the peers log."""
     failure: str | None = None
@@ -55,15 +57,16 @@ def step_ms(lines: Sequence[Line]) -> dict[str, float]:
     }
 
 
-def _take_turn(run: Run, record: Record, seconds: float) -> None:
+def _take_turn(run: Run, record: Record, seconds: float, setups: int) -> None:
     before = run.folder.line_count
     run.send(signal.SIGCONT)
     time.sleep(seconds)
-    run.until_lines(before + 1 + _LEAST_WINDOWS)
+    run.until_lines(before + 1 + max(_LEAST_WINDOWS, setups))
     run.send(signal.SIGSTOP)
     lines = run.folder.metrics
     turn = lines[before:]  # its first window holds the pause, and warms the caches again
     record.turns.append(step_ms(turn))
+    record.lines += turn[1:]
     record.timed_steps.append((turn[0]["step"], turn[-1]["step"]))
     record.losses = lines[0]["loss"], sum(line["loss"] for line in turn) / len(turn)
     record.parameters = lines[0].get("parameters")
@@ -93,20 +96,21 @@ def _recording_failure(name: str, record: Record, run: Run) -> Iterator[None]:
 
 def race(trainers: Sequence[Trainer], rounds: int, seconds: float) -> dict[str, Record]:
     records = {trainer.name: Record() for trainer in trainers}
+    setups = {trainer.name: trainer.setups for trainer in trainers}
     with contextlib.ExitStack() as stack:
         runs: dict[str, Run] = {}
         for trainer in trainers:
             name, start = trainer.name, time.monotonic()
             runs[name] = run = stack.enter_context(trainer.running())
             with _recording_failure(name, records[name], run):
-                run.until_lines(_WARM_UP_WINDOWS)
+                run.until_lines(max(_WARM_UP_WINDOWS, trainer.setups))
                 run.send(signal.SIGSTOP)
                 click.echo(f"  {name} is warm after {time.monotonic() - start:.1f} s", err=True)
         for number in range(1, rounds + 1):
             for name, run in runs.items():
                 if not records[name].failure:
                     with _recording_failure(name, records[name], run):
-                        _take_turn(run, records[name], seconds)
+                        _take_turn(run, records[name], seconds, setups[name])
             times = (f"{x.turns[-1]['wall']:.3g}" for x in records.values() if not x.failure)
             click.echo(f"  round {number}, ms a step: {', '.join(times)}", err=True)
         for name, run in runs.items():

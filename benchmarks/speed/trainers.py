@@ -42,11 +42,15 @@ class Trainer:
     name: str
     command: list[str]
     environment: Mapping[str, str] = field(default_factory=dict)
+    other_ranks: Sequence[list[str]] = ()
+    """Commands that train together with the first."""
+    setups: int = 1
+    """How many set-ups it takes in turn, a window of each."""
 
     @contextmanager
     def running(self) -> Iterator[Run]:
         with Run(
-            lambda out: [[*self.command, f"--out={out}"]],
+            lambda out: [[*words, f"--out={out}"] for words in (self.command, *self.other_ranks)],
             self.environment,
             poll_seconds=0.01,
             timeout=_TIMEOUT_SECONDS,
