@@ -81,6 +81,27 @@ JOBS = {
         },
         "updater": {"type": "adam", "lr": 0.01},
     },
+    # The second convolution has large tiles and two bands a grain, and the third small tiles.
+    "winograd": {
+        "data": {"normalize": "standard"},
+        "model": {
+            "layers": [
+                {"type": "conv2d", "filters": 17, "kernel": 3, "padding": 1},
+                {"type": "upsample", "size": [23, 24], "mode": "bilinear"},
+                {"type": "conv2d", "filters": 21, "kernel": 3, "padding": 1},
+                {"type": "relu"},
+                {"type": "max_pool2d", "kernel": [2, 3]},
+                {"type": "conv2d", "filters": 35, "kernel": 3},
+                {"type": "relu"},
+                {"type": "flatten"},
+                {"type": "linear", "units": 10},
+            ],
+            "loss": "cross_entropy",
+            "fast_algorithms": True,
+        },
+        "train": {"batch": 37, "steps": 5},
+        "updater": {"type": "adam", "lr": 0.003},
+    },
     "ensemble": {
         "data": {
             "train": "train.csv",

@@ -26,6 +26,7 @@ def test_the_bits_have_not_changed(name, tmp_path):
     [
         "images",
         "convolutions",
+        "winograd",
         "halves",
         "tables",
         "sequences",
@@ -45,7 +46,15 @@ def test_other_cpus_give_the_stored_bits(name, tmp_path):
 )
 @pytest.mark.parametrize(
     "name",
-    ["convolutions", "halves", "encoder-decoder", "norms-and-noise", "activations", "ragged"],
+    [
+        "convolutions",
+        "winograd",
+        "halves",
+        "encoder-decoder",
+        "norms-and-noise",
+        "activations",
+        "ragged",
+    ],
 )
 def test_other_layouts_give_the_stored_bits(name, layout, tmp_path):
     assert outcome(train(job_file(name, tmp_path), tmp_path / "run", layout)) == GOLDEN[name]

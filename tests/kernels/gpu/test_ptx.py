@@ -44,6 +44,9 @@ CPU_ALONE = {
         "row_product.outputs_of_input_first",
         "skipping.mark",
         "skipping.strips",
+        "winograd_blocks.band_gradients",
+        "winograd_blocks.correlate",
+        "winograd_blocks.filter_points",
     ],
 }
 

@@ -7,6 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
+from singa_py.graph.algorithms import allows_fast_algorithms
 from singa_py.graph.op import Shape, WeightProduct
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Program, Result, apply
 from singa_py.graph.ops.axes import dim_of
@@ -22,7 +23,7 @@ from singa_py.graph.ops.nn.images import (
     window_of,
 )
 from singa_py.graph.ops.shape.padding import pad
-from singa_py.kernels.nn import convolution, depthwise
+from singa_py.kernels.nn import convolution, depthwise, winograd
 from singa_py.kernels.nn.windows import Pair, Window
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_grains
@@ -81,6 +82,11 @@ class _Filtering(Sliding):
 
 @dataclass(frozen=True)
 class Convolution(_Filtering, WeightProduct):
+    is_winograd: bool = False
+
+    def kernels(self, filters: np.ndarray) -> ModuleType:
+        return winograd if self.is_winograd else super().kernels(filters)
+
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         positions, (filters, channels, *_) = self.positions(inputs), inputs[1].shape
         self.check(inputs, channels * self.groups, filters)
@@ -215,8 +221,13 @@ def convolve(
     # The op itself adds only zeros, and as many on each side.
     own = before if mode == "constant" else (0, 0)
     rest = [side[axis] - own[axis] for axis in (1, 0)[:axes] for side in (before, after)]
-    op = Convolution(name, window._replace(padding=own), groups)
-    return apply(op, pad(x, rest, mode), filters, *([] if bias is None else [bias]))
+    x, window = pad(x, rest, mode), window._replace(padding=own)
+    may_be_winograd = allows_fast_algorithms() and axes == 2 and groups == 1
+    is_winograd = may_be_winograd and winograd.suits(
+        filters.dim.shape, window, window.positions(*x.dim.shape[1:])
+    )
+    op = Convolution(name, window, groups, is_winograd)
+    return apply(op, x, filters, *([] if bias is None else [bias]))
 
 
 def conv1d(
