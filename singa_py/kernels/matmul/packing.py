@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 
 from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
-from singa_py.kernels.lang.simd import load, prefetch, splat, stack_floats, store
+from singa_py.kernels.lang.deferred import types
+from singa_py.kernels.lang.emit import I64, emit_store
+from singa_py.kernels.lang.simd import intrinsic, load, prefetch, splat, stack_floats, store
 from singa_py.kernels.lang.target import BLOCK_DEPTH, LINE, PANEL_COLUMNS, TILE_ROWS
-from singa_py.kernels.pointwise.copies import transpose, transpose_square
-from singa_py.kernels.pointwise.widening import Halves, widen_row
+from singa_py.kernels.pointwise.copies import emit_transposed_square, transpose, transpose_square
+from singa_py.kernels.pointwise.widening import Halves, emit_widened_pairs, widen_row
 from singa_py.kernels.runtime import ceil_div, subroutine
 
 MOST_LEFT_ROWS = 264
 """The rows of a task that packs its left operand."""
 
 _STRIP_FLOATS = WIDTH * BLOCK_DEPTH
+_PAIRED_DEPTH = 2 * WIDTH  # the halves in a vector
 _STEPS = 8  # along k, that are packed together so that whole cache lines are written
 _STEPS_AHEAD = 16  # the prefetch distance along k
 
@@ -70,12 +73,41 @@ def pack_panel(
     _transpose(panel, width, b, column_step, count, depth)
 
 
+def _square_widener(is_bfloat16: bool) -> Any:
+    @intrinsic(lambda panel, b, step: types.void(panel, b, types.int64))
+    def widen_square(builder: Any, panel: Any, b: Any, step: Any) -> None:
+        """WIDTH columns of _PAIRED_DEPTH rows. Halves move in pairs, which halves the shuffles."""
+        for k, pairs in enumerate(emit_transposed_square(builder, b, step, align=2)):
+            for i, row in enumerate(emit_widened_pairs(builder, pairs, is_bfloat16)):
+                emit_store(builder, builder.gep(panel, [I64((2 * k + i) * PANEL_COLUMNS)]), row)
+
+    return widen_square
+
+
+_float16_square, _bfloat16_square = _square_widener(False), _square_widener(True)
+
+
 @subroutine
 def pack_halves(
     panel: Floats, width: int, b: Halves, k_step: int, column_step: int, depth: int, count: int,
     is_bfloat16: int,
 ) -> None:  # fmt: skip
     """As `pack_panel`, from floats of 16 bits."""
+    if count == PANEL_COLUMNS and column_step == 1:
+        # Each row is a cache miss, and the shorter this loop is, the more of them overlap.
+        for k in range(depth):
+            widen_row(panel + k * PANEL_COLUMNS, b + k * k_step, PANEL_COLUMNS, is_bfloat16)
+        return
+    if count == PANEL_COLUMNS and depth >= _PAIRED_DEPTH:
+        for j in range(0, PANEL_COLUMNS, WIDTH):
+            for start in range(0, depth, _PAIRED_DEPTH):
+                k = min(start, depth - _PAIRED_DEPTH)  # the last square overlaps its neighbour
+                square = panel + (k * PANEL_COLUMNS + j), b + (j * column_step + k), column_step
+                if is_bfloat16:
+                    _bfloat16_square(*square)
+                else:
+                    _float16_square(*square)
+        return
     if count < width:
         _clear(panel, depth * width)
     if column_step == 1:
@@ -87,10 +119,7 @@ def pack_halves(
         columns = min(WIDTH, count - j)
         for i in range(columns):
             widen_row(strip + i * BLOCK_DEPTH, b + (j + i) * column_step, depth, is_bfloat16)
-        if width == PANEL_COLUMNS and min(columns, depth) == WIDTH:
-            _transpose_strip(panel + j, strip, BLOCK_DEPTH, depth)
-        else:
-            _transpose(panel + j, width, strip, BLOCK_DEPTH, columns, depth)
+        _transpose(panel + j, width, strip, BLOCK_DEPTH, columns, depth)
 
 
 @subroutine

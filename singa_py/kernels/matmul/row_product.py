@@ -8,16 +8,15 @@ registers.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from singa_py.halves import BFLOAT16
 from singa_py.kernels.lang import WIDTH, Floats
 from singa_py.kernels.lang.deferred import types
-from singa_py.kernels.lang.emit import I32, I64, emit_fma, emit_splat
+from singa_py.kernels.lang.emit import I64, emit_fma, emit_splat
 from singa_py.kernels.lang.simd import fma, intrinsic, load, prefetch, splat, store
 from singa_py.kernels.lang.target import LINE
 from singa_py.kernels.pointwise.copies import emit_transposed_square
-from singa_py.kernels.pointwise.widening import Halves, emit_widened, load_bfloat16, load_float16
+from singa_py.kernels.pointwise.widening import Halves, emit_widened_pairs, load_bfloat16, load_float16
 from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 from singa_py.kernels.runtime.packed import unpacked
 
@@ -31,14 +30,10 @@ def _square_adder(kind: int) -> Any:
     @intrinsic(lambda sums, x, words, step: sums(sums, x, words, types.int64))
     def add_square(builder: Any, sums: Any, x: Any, words: Any, step: Any) -> Any:
         """Continue the chains of WIDTH rows over WIDTH words, each a float or two halves."""
-        factors, integers = [], ir.VectorType(I32, WIDTH)
-        for column in emit_transposed_square(builder, words, step):
-            if kind == _FLOAT32:
-                factors.append(column)
-                continue
-            bits = builder.bitcast(column, integers)
-            for half in builder.and_(bits, integers(0xFFFF)), builder.lshr(bits, integers(16)):
-                factors.append(emit_widened(builder, half, kind == _BFLOAT16))
+        factors = emit_transposed_square(builder, words, step)
+        if kind != _FLOAT32:
+            pairs = [emit_widened_pairs(builder, x, kind == _BFLOAT16) for x in factors]
+            factors = [factor for pair in pairs for factor in pair]
         for k, factor in enumerate(factors):
             left = builder.load(builder.gep(x, [I64(k)]))
             sums = emit_fma(builder, emit_splat(builder, left, WIDTH), factor, sums)

@@ -23,9 +23,11 @@ def _row(builder: Any, base: Any, stride: Any, number: int) -> Any:
     return builder.gep(base, [builder.mul(stride, I64(number))])
 
 
-def emit_transposed_square(builder: Any, x: Any, x_step: Any) -> list[Any]:
+def emit_transposed_square(builder: Any, x: Any, x_step: Any, align: int = 4) -> list[Any]:
     """The columns of WIDTH x WIDTH floats, made in registers by swapping ever smaller corners."""
     rows = [emit_load(builder, _row(builder, x, x_step, i)) for i in range(WIDTH)]
+    for row in rows:
+        row.align = align
     block = WIDTH
     while block := block // 2:
         upper = [WIDTH + j - block if j & block else j for j in range(WIDTH)]

@@ -35,6 +35,14 @@ def emit_widened(builder: Any, bits: Any, is_bfloat16: bool) -> Any:
     return builder.bitcast(builder.or_(unsigned, sign), floats)
 
 
+def emit_widened_pairs(builder: Any, pairs: Any, is_bfloat16: bool) -> list[Any]:
+    """Two vectors of floats, from the lower and then the upper halves of one of 32-bit words."""
+    words = ir.VectorType(I32, pairs.type.count)
+    bits = builder.bitcast(pairs, words)
+    halves = builder.and_(bits, words(0xFFFF)), builder.lshr(bits, words(16))
+    return [emit_widened(builder, half, is_bfloat16) for half in halves]
+
+
 def _loader(width: int, is_bfloat16: bool) -> Any:
     @intrinsic(lambda pointer: numba_types.VectorType(width)(pointer))
     def load(builder: Any, pointer: Any) -> Any:
