@@ -18,6 +18,9 @@ class Lengths(PackedRows):
     messages. Only the lengths of a plan, which are refilled, have a `capacity` to spare.
     """
 
+    suffix_of: "Lengths | None" = None
+    """The lengths of the whole examples, if these tokens are only the last of each."""
+
     def __init__(
         self,
         counts: ArrayLike,

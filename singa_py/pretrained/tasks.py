@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from singa_py import graph
 from singa_py.column_names import INPUT, MASK, MATCH, TARGET, TYPES
 from singa_py.graph import Expression, Ids
-from singa_py.graph.ops.nn.labelled import labelled_tokens
+from singa_py.graph.algorithms import allows_fast_algorithms
+from singa_py.graph.ops.nn.kept_tokens import labelled_tokens
 from singa_py.graph.ops.nn.losses import label_weights
 from singa_py.graph.ops.shape.shapes import stack_batch
 from singa_py.hub import Repository
@@ -18,7 +19,7 @@ from singa_py.pretrained.families import family_of
 from singa_py.pretrained.families.family import Decoder, TextFamily
 from singa_py.pretrained.pooling import normalised, pooling_of
 from singa_py.pretrained.settings import Lora, Task
-from singa_py.pretrained.tokens import Keep, Tokens, first_token, last_token
+from singa_py.pretrained.tokens import Keep, SuffixTokens, Tokens, first_token, last_token
 from singa_py.pretrained.tuning import Tuning, layer_of
 from singa_py.pretrained.weights import OUTPUT_WEIGHT
 from singa_py.tensor import Table
@@ -109,15 +110,31 @@ class Network:
         return pooling.of(hidden)
 
     def _generate(self, scope: Scope) -> Terms:
-        labels = scope.ids(TARGET)
+        labels, tokens = scope.ids(TARGET), Tokens(scope, INPUT)
+        if group := self._examples_that_share(scope):
+            tokens = SuffixTokens(scope, INPUT, labels, group)
+            labels = tokens.labels
 
         def keep(x: Expression) -> Expression:
             nonlocal labels
             x, labels = labelled_tokens(x, labels)
             return x
 
-        scores = self.next_token_scores(scope, Tokens(scope, INPUT), keep)
+        scores = self.next_token_scores(scope, tokens, keep)
         return _against(scores, labels)
+
+    def _examples_that_share(self, scope: Scope) -> int | None:
+        """How many consecutive examples compute a common prefix once. None if none may."""
+        call, family, lora = scope._call, self.family, self.tuning.lora
+        assert isinstance(family, Decoder)
+        if call.may_declare:  # it sizes the passes on one example twice, which would share it all
+            return None
+        if not scope.training:
+            return call.inputs.rows
+        if family.has_dropout or (lora and lora.dropout) or not allows_fast_algorithms():
+            return None
+        # The examples' gradients meet in the prefix, and only the tree may add across grains.
+        return call.grain or call.inputs.rows
 
     def at_every_token(self, batch: Table, scope: Scope) -> Terms:
         """A model function for `generate` whose output is the scores of each token's successor."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from singa_py import graph
 from singa_py.graph import Expression, Ids
+from singa_py.graph.ops.nn.kept_tokens import Suffixes
 from singa_py.nn.scope import Scope
 from singa_py.pretrained.blocks import Block
 
@@ -67,6 +68,46 @@ class Tokens:
         return graph.attention(
             qkv, heads, causal, kv_heads=kv_heads, rotary=rotary, scale=scale, dropout=drawn
         )
+
+
+class SuffixTokens(Tokens):
+    """Tokens for a decoder without dropout, which computes a prefix once for all that share it."""
+
+    def __init__(self, scope: Scope, column: str, labels: Ids, group: int) -> None:
+        super().__init__(scope, column)
+        self._suffixes = Suffixes(self.ids, labels, group)
+        self.labels = self._suffixes.labels
+
+    def embedded(
+        self, block: Block, name: str, rows: int, width: int, padding: int | None = None
+    ) -> Expression:
+        return self._suffixes.pick(super().embedded(block, name, rows, width, padding))
+
+    def positions(self, x: Expression, start: int = 0) -> Ids:
+        assert start == 0
+        return self._suffixes.source_positions
+
+    def attend(
+        self,
+        block: Block,
+        qkv: Expression | Sequence[Expression],
+        heads: int,
+        causal: bool,
+        *,
+        dropout: float,
+        kv_heads: int | None = None,
+        rotary: Sequence[float] | None = None,
+        scale: float | None = None,
+    ) -> Expression:
+        if isinstance(qkv, Expression):
+            size = qkv.dim.shape[-1] // (heads + 2 * (kv_heads or heads))
+            keys_from, values_from = heads * size, (heads + (kv_heads or heads)) * size
+            qkv = qkv[:, :keys_from], qkv[:, keys_from:values_from], qkv[:, values_from:]
+        parts = [qkv[0], *map(self._suffixes.with_prefixes, qkv[1:])]
+        return super().attend(
+            block, parts, heads, causal,
+            dropout=dropout, kv_heads=kv_heads, rotary=rotary, scale=scale,
+        )  # fmt: skip
 
 
 def kept_together(keep: Keep | None, a: Expression, b: Expression) -> tuple[Expression, Expression]:

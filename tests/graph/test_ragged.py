@@ -6,7 +6,7 @@ import pytest
 from singa_py import graph as g
 from singa_py.graph import Ids, Lengths, Parameter
 from singa_py.graph.computation import separate_graph
-from singa_py.graph.ops.nn.labelled import labelled_tokens
+from singa_py.graph.ops.nn.kept_tokens import labelled_tokens
 from singa_py.graph.ops.nn.noise import dropout
 from singa_py.graph.plan.capture import capture
 from singa_py.kernels.runtime import Program

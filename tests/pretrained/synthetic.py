@@ -29,6 +29,8 @@ JOBS = {
         "updater": {"type": "adamw", "lr": 0.01},
     },
 }
+PROMPTS = "pretrained-prompts"
+"""The Llama without dropout, on examples that share prefixes."""
 
 
 def write_tensors(path, stored):
@@ -57,20 +59,41 @@ def write_checkpoint(folder, config):
     return stored
 
 
-def write_texts(folder, task):
-    """Each text counts up from some id. Returns the [data] table."""
+def _write_splits(folder, example):
+    """Returns the [data] table."""
     for split, count in {"train": 50, "test": 11}.items():
-        with (folder / f"{split}.jsonl").open("w") as file:
-            for n in range(count):
-                x = [(n * 7 + i) % 64 for i in range(2 + n * 5 % 13)]
-                following = [-100] * (len(x) // 2) + [(i + 1) % 64 for i in x[len(x) // 2 :]]
-                y = following if task == "generate" else x[0] // 22
-                print(json.dumps({"x": x, "y": y}), file=file)
+        lines = [json.dumps(example(n)) + "\n" for n in range(count)]
+        (folder / f"{split}.jsonl").write_text("".join(lines))
     return {"train": "train.jsonl", "test": "test.jsonl", "format": "sequences"}
 
 
+def write_texts(folder, task):
+    """Each text counts up from some id."""
+
+    def example(n):
+        x = [(n * 7 + i) % 64 for i in range(2 + n * 5 % 13)]
+        following = [-100] * (len(x) // 2) + [(i + 1) % 64 for i in x[len(x) // 2 :]]
+        return {"x": x, "y": following if task == "generate" else x[0] // 22}
+
+    return _write_splits(folder, example)
+
+
+def write_prompts(folder):
+    """Prompts that share prefixes of many lengths, and answers that count up."""
+
+    def example(n):
+        prompt = [*range(n % 3 * 25 + 5), *(n >> bit & 1 for bit in range(n % 4))]
+        answer = [(n * 7 + i) % 64 for i in range(1 + n * 5 % 9)]
+        return {"x": prompt + answer[:-1], "y": [-100] * (len(prompt) - 1) + answer}
+
+    return _write_splits(folder, example)
+
+
 def job_in(folder, name):
-    """One of JOBS, with its checkpoint and its data. Its paths start from `folder`."""
+    """One of JOBS or PROMPTS, with its checkpoint and its data. Its paths start from `folder`."""
+    if name == PROMPTS:
+        job = job_in(folder, "pretrained-llama")
+        return job | {"data": write_prompts(folder), "model": job["model"] | {"lora": {"rank": 3}}}
     task = JOBS[name]["model"]["task"]
     write_checkpoint(folder / "base", BERT if task == "classify" else LLAMA)
     train = {"batch": 19, "steps": 8}

@@ -25,7 +25,9 @@ def trained(name, folder):
     return job, singa_py.train(job, folder / "run", threads=1), folder / "run"
 
 
-@pytest.mark.parametrize("name", [pytest.param(BERT, marks=pytest.mark.slow), LLAMA])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(x, marks=pytest.mark.slow) for x in (BERT, synthetic.PROMPTS)), LLAMA]
+)
 def test_workers_and_a_server_resume_with_the_same_bits(name, tmp_path):
     job, out = job_file(name, tmp_path), tmp_path / "run"
     run = train(job, out, Layout(workers=3, servers=1), "--set=train.checkpoint_every=3")

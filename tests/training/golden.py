@@ -312,7 +312,7 @@ JOBS = {
     },
 }
 # The example brings adam, a CSV file and a holdout.
-NAMES = ["example", "module", *JOBS, *synthetic.JOBS]
+NAMES = ["example", "module", *JOBS, *synthetic.JOBS, synthetic.PROMPTS]
 
 
 def _write_halves(path):
@@ -357,7 +357,7 @@ def _module_job(folder):
 def job_file(name, folder):
     if name == "example":
         return EXAMPLE
-    if name in synthetic.JOBS:
+    if name in (*synthetic.JOBS, synthetic.PROMPTS):
         return write_job(folder, synthetic.job_in(folder, name))
     if name == "halves":
         _write_halves(folder / "halves.safetensors")

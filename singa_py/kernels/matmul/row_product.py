@@ -16,7 +16,12 @@ from singa_py.kernels.lang.emit import I64, emit_fma, emit_splat
 from singa_py.kernels.lang.simd import fma, intrinsic, load, prefetch, splat, store
 from singa_py.kernels.lang.target import LINE
 from singa_py.kernels.pointwise.copies import emit_transposed_square
-from singa_py.kernels.pointwise.widening import Halves, emit_widened_pairs, load_bfloat16, load_float16
+from singa_py.kernels.pointwise.widening import (
+    Halves,
+    emit_widened_pairs,
+    load_bfloat16,
+    load_float16,
+)
 from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
 from singa_py.kernels.runtime.packed import unpacked
 

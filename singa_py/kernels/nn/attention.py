@@ -81,8 +81,9 @@ def _attend(
             for turn in range(last_block // parts + 1):
                 first = (last_block - turn * parts) * BLOCK
                 row, count = q_start + first, min(BLOCK, time - first)
-                visible, last = first + 1 if causal else length, count - 1
-                seen, own_angles = min(length, visible + last), angles + 2 * first * pairs
+                position = first + key_time - time if causal else first
+                visible, last = position + 1 if causal else length, count - 1
+                seen, own_angles = min(length, visible + last), angles + 2 * position * pairs
                 whole = count + -count % WIDTH  # whole squares are the quickest to transpose
 
                 # The scores, and from them the weights.
@@ -204,6 +205,7 @@ class Attention(NamedTuple):
     """Bounds on the number of an example's queries, and of its keys."""
     scale: float
     causal: bool
+    """If so, and an example has fewer queries than keys, they are at its last positions."""
     angles: np.ndarray | None = None
     """(positions, 2, pairs): the cosines and sines of rotary positions."""
     lengths: np.ndarray | None = None

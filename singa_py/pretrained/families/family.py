@@ -98,6 +98,11 @@ class Decoder(TextFamily, frozen=True, kw_only=True):
     generator_suffix: ClassVar[str] = "ForCausalLM"
     fixed = Family.fixed | {"is_causal": True}
 
+    @property
+    def has_dropout(self) -> bool:
+        """Whether training draws masks, so that equal prefixes get different values."""
+        raise NotImplementedError
+
     def classify(self, model: Block, tokens: Tokens, units: int) -> Expression:
         return model.linear("score", self.hidden(model, tokens, last_token)[0], units, bias=False)
 

@@ -45,6 +45,10 @@ class Gpt2(Decoder, frozen=True, kw_only=True):
     def most_tokens(self) -> int:
         return self.n_positions
 
+    @property
+    def has_dropout(self) -> bool:
+        return any([self.resid_pdrop, self.embd_pdrop, self.attn_pdrop])
+
     def hidden(self, model: Block, tokens: Tokens, keep: Keep | None = None) -> Expression:
         body = model / self.prefix
         x = tokens.embedded(body, "wte", self.vocab_size, self.n_embd)

@@ -38,6 +38,10 @@ class Llama(Decoder, frozen=True, kw_only=True):
         return self.max_position_embeddings
 
     @property
+    def has_dropout(self) -> bool:
+        return self.attention_dropout > 0
+
+    @property
     def has_qkv_bias(self) -> bool:
         return self.attention_bias
 

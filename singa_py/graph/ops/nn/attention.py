@@ -118,7 +118,8 @@ class _Attention(Op):
         keys, values = shapes[1:]
         if keys[1] != width // heads * kv_heads:
             return f"the keys must be {kv_heads} heads (kv_heads) of the queries' {width // heads}"
-        if self.causal and keys[0] != shapes[0][0]:
+        whole = self.ragged[0].suffix_of if self.ragged[0] else None
+        if self.causal and keys[0] not in (shapes[0][0], whole):
             return "the queries and keys have different times, so it needs causal=False"
         if values[0] != keys[0] or values[1] % kv_heads:
             return f"the values need a row for each key, of {kv_heads} equal heads"

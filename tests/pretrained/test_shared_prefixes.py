@@ -1,0 +1,88 @@
+"""Examples that begin alike compute that prefix once, for the same loss and gradient."""
+
+import numpy as np
+import pytest
+
+from singa_py.graph import Ids
+from singa_py.graph.lengths import Lengths
+from singa_py.graph.ops.nn.kept_tokens import Suffixes
+from singa_py.job import prepare
+from singa_py.job.spec.load import job_from_dict
+from singa_py.step.executor import Executor, Fit, from_batch, from_split
+from singa_py.step.weights import Weights
+from singa_py.tree import Span
+from tests.pretrained import synthetic
+from tests.reference import assert_same_bits, normal
+
+GPT2 = {"model_type": "gpt2", "vocab_size": 64, "n_embd": 12, "n_layer": 2, "n_head": 2}
+GPT2 |= {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+GRAINS = Span(0, 4)
+
+
+def test_a_prefix_ends_at_another_id_a_label_the_last_token_or_the_group():
+    texts = [[5, 6, 7], [5, 6, 8, 7], [5, 6, 8, 7], [5, 6, 7, 9], [6, 6], [5, 6, 7]]
+    lengths, labels = Lengths([*map(len, texts)]), np.full(20, -100)
+    labels[12] = 3
+    suffixes = Suffixes(Ids.of(np.concatenate(texts), lengths), Ids.of(labels, lengths), group=5)
+    assert suffixes.counts.tolist() == [3, 2, 1, 3, 2, 3]
+    stand_ins = [x.tolist() for x in np.split(suffixes.stand_ins, lengths.starts[1:-1])]
+    assert stand_ins == [[0, 1, 2], [0, 1, 3, 4], [0, 1, 3, 5], [0, 6, 7, 8], [9, 10], [11, 12, 13]]
+    assert suffixes.source_positions.array.ravel()[:9].tolist() == [0, 1, 2, 2, 3, 3, 1, 2, 3]
+
+
+def executor_for(folder, model, **options):
+    """Grains of 3 examples, of which the last has only one."""
+    job = {
+        "data": synthetic.write_prompts(folder),
+        "model": {"pretrained": "base", "task": "generate", **model},
+        "train": {"batch": 10, "grain": 3, "steps": 2},
+        "updater": {"type": "sgd", "lr": 0.1},
+    }
+    training = prepare(job_from_dict(job, folder / "job.toml"))
+    weights = Weights(training.declarations, frozen=training.frozen.tensors)
+    weights.dense[:] = normal(0, len(weights.dense)) / 3
+    return training, Executor(training.model, weights, training.grain, **options)
+
+
+def two_steps(training, executor):
+    """The second runs a plan on other prefixes than it was built on."""
+    steps = (executor.train(from_batch(training, step, GRAINS)) for step in range(2))
+    dense, metrics = zip(*((x.dense.copy(), x.metrics) for x in steps), strict=True)
+    return np.stack(dense), np.stack(metrics)
+
+
+@pytest.mark.parametrize(
+    ("config", "model"),
+    [(synthetic.LLAMA, {"lora": {"rank": 2}}), (GPT2, {})],
+    ids=["llama", "gpt2"],
+)
+def test_only_the_gradient_rounds_otherwise_and_on_no_layout(tmp_path, config, model):
+    synthetic.write_checkpoint(tmp_path / "base", config)
+    dense, metrics = two_steps(*executor_for(tmp_path, model))
+    for options in {"eager": True}, {"fit": Fit(grains=1, recomputed=1)}:
+        assert_same_bits(two_steps(*executor_for(tmp_path, model, **options))[0], dense)
+
+    training, executor = executor_for(tmp_path, model | {"fast_algorithms": False})
+    unshared, its_metrics = two_steps(training, executor)
+    np.testing.assert_array_equal(metrics, its_metrics)
+    np.testing.assert_allclose(dense, unshared, rtol=0, atol=2e-6 * abs(unshared).max())
+    assert (dense != unshared).any()
+
+    # Evaluation shares across grains, and gives the bits of training without sharing.
+    examples = from_split(training, "train", GRAINS)
+    trained = executor.train(examples._replace(counter=(0, 0)))
+    np.testing.assert_array_equal(executor.evaluate(examples), trained.metrics)
+
+
+@pytest.mark.parametrize(
+    ("config", "model"),
+    [
+        (synthetic.LLAMA, {"lora": {"dropout": 0.5}}),
+        (synthetic.LLAMA | {"attention_dropout": 0.5}, {}),
+        *((GPT2 | {key: 0.5}, {}) for key in ("resid_pdrop", "embd_pdrop", "attn_pdrop")),
+    ],
+)
+def test_with_dropout_each_example_keeps_its_own_tokens(tmp_path, config, model):
+    synthetic.write_checkpoint(tmp_path / "base", config)
+    runs = (executor_for(tmp_path, model | {"fast_algorithms": x}) for x in (True, False))
+    assert_same_bits(*(two_steps(*run)[0] for run in runs))
