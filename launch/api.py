@@ -1,5 +1,6 @@
 """`singa_py.train` and `singa_py.load`: the commands, for a script or a notebook."""
 
+import inspect
 import json
 import os
 import tempfile
@@ -49,6 +50,8 @@ def train(
     """
     if on_metrics is not None and not callable(on_metrics):
         raise JobError(f"on_metrics is a {type(on_metrics).__name__}. Give a function of one line.")
+    if inspect.iscoroutinefunction(on_metrics):  # its result is true, and would stop the run
+        raise JobError("on_metrics is async, and nothing would await it. Give a plain function.")
     overrides = cluster_overrides(workers=workers, threads=threads, servers=servers, device=device)
     overrides += branch_overrides(branch_from)
     mpirun, cause = find_mpirun(), None

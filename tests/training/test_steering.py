@@ -234,3 +234,31 @@ def test_an_ensemble_with_folds_is_lengthened_and_branched(tmp_path):
     train(run, *job, "train.steps=13")
     assert_same_run(train(tmp_path / "branch", *job, f"train.branch_from={run}"), straight)
     assert_same_run(train(run, *job), straight)
+
+
+@pytest.mark.slow
+def test_a_module_counts_steps_in_a_buffer(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Ramp(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+            self.register_buffer("step", torch.tensor(0))
+
+        def forward(self, x):
+            beta = (self.step / 8).clamp(max=1)
+            if self.training:
+                self.step += 1
+            return (self.weight * beta * x).mean()
+
+    for steps in 5, 12:
+        job = {
+            "data": {"train": {"x": np.ones((40, 1), np.float32)}},
+            "model": {"torch": Ramp()},
+            "train": {"batch": 8, "grain": 3, "steps": steps},
+            "updater": {"type": "sgd", "lr": 1},
+        }
+        singa_py.train(job, tmp_path, threads=1)
+        assert model_of(tmp_path)["step"] == steps
+        assert model_of(tmp_path)["weight"] == -sum(min(step / 8, 1) for step in range(steps))

@@ -89,3 +89,12 @@ def test_a_loaded_run_shows_its_report_in_a_frame(tmp_path):
     page = singa_py.load(tmp_path / "<b>run")._repr_html_()
     assert page.startswith("<iframe sandbox") and page.count("<") == 2
     assert "&lt;svg" in page and "&amp;lt;b&amp;gt;run" in page
+
+
+def test_an_async_function_is_refused(tmp_path):
+    async def log(line):
+        pass
+
+    with pytest.raises(singa_py.JobError, match="async"):
+        train(tmp_path / "run", log)
+    assert not (tmp_path / "run").exists()
