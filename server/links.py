@@ -4,16 +4,20 @@ A channel keeps messages in order, and loses some only when a connection breaks.
 such a loss. Nothing is sent again: the run goes back to a checkpoint instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from singa_py.comm import Message, Peer
 from singa_py.comm.segment import SegmentHandle
-from singa_py.step.protocol import Body, Post
+from singa_py.step.protocol import Body, Departed, Member, Post, Welcome
+from singa_py.step.shares import split_evenly
 
 HEARTBEAT_SECONDS = 0.5
+FAN_OUT = 16
+"""To more processes than this, `spread` sends through shards."""
 
 
 class Transport(NamedTuple):
@@ -30,6 +34,30 @@ class Transport(NamedTuple):
     is_fixed: bool = False
     """No process can be replaced, as under MPI."""
     memory_probe: SegmentHandle | None = None
+
+
+def spread(
+    news: Welcome | Departed, members: Sequence[Member], generation: int, post: Post
+) -> None:
+    """Send a message that lists processes to many processes, down a tree of shards.
+
+    Each receiver calls this for the message's `others`, so no one sends every copy of the list.
+    Only shards pass it on, since the run cannot go on without any of them anyway.
+    """
+    shards = [member for member in members if member.shard is not None]
+    workers = [member for member in members if member.shard is None]
+    if len(members) <= FAN_OUT or not shards:
+        branches = [[member] for member in members]
+    else:
+        count = min(FAN_OUT, len(shards))
+        pairs = zip(
+            split_evenly(len(shards), count), split_evenly(len(workers), count), strict=True
+        )
+        branches = [shards[slice(*own)] + workers[slice(*theirs)] for own, theirs in pairs]
+    for first, *others in branches:
+        if isinstance(news, Welcome):
+            news = replace(news, number=first.number, shard=first.shard)
+        post(first.peer, Message((generation, 0, replace(news, others=tuple(others)))))
 
 
 class CoordinatorLink:

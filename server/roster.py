@@ -1,7 +1,7 @@
 """The processes that the coordinator knows: who is admitted, under what name, and who is silent."""
 
-import itertools
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 
 from singa_py.comm import Peer
@@ -48,6 +48,10 @@ class NodeInfo:
         return self.hello.slot.role
 
     @property
+    def is_live(self) -> bool:
+        return self.is_ready and not self.is_silent
+
+    @property
     def name(self) -> str:
         return f"{self.role} {self.number}"
 
@@ -59,21 +63,40 @@ class Roster:
     def __init__(self, training: TrainingSpec, layout: Layout) -> None:
         self.layout, self._identity = layout, identity_of(training)
         self.nodes: dict[Peer, NodeInfo] = {}
-        self.workers: list[NodeInfo] = []
-        """Ordered so that the workers of one machine are neighbours."""
-        self.shards: list[NodeInfo] = []
-        """The processes that host shards, in order. Some are missing unless `has_shards`."""
+        self._by_slot: dict[str, NodeInfo] = {}
+        self._by_number: dict[tuple[Role, int], NodeInfo] = {}
         self._reserved: set[tuple[Role, int]] = set()
         self._banned: dict[str, str] = {}
+        self._taken_below = Counter[Role]()
+        """No lower number is free, so that numbering many workers does not pass them all again."""
+        self.worker_count = self._shard_count = 0
+        self._lists: tuple[list[NodeInfo], list[NodeInfo]] | None = None
+
+    @property
+    def shards(self) -> list[NodeInfo]:
+        """The processes that host shards, in order. Some are missing unless `has_shards`."""
+        return (self._lists or self._sort())[0]
+
+    @property
+    def workers(self) -> list[NodeInfo]:
+        """Ordered so that the workers of one machine are neighbours."""
+        return (self._lists or self._sort())[1]
 
     @property
     def has_shards(self) -> bool:
-        return len(self.shards) == self.layout.shards
+        return self._shard_count == self.layout.shards
+
+    def shard_of(self, node: NodeInfo) -> int | None:
+        is_host = node.role == self.layout.shard_role and node.number < self.layout.shards
+        return node.number if is_host else None
+
+    def is_complete(self, with_workers: bool) -> bool:
+        return self.has_shards and (not with_workers or self.worker_count >= self.layout.workers)
 
     def absent(self, with_workers: bool) -> list[str]:
-        layout, present = self.layout, {node.number for node in self.shards}
-        names = [f"{layout.shard_role} {n}" for n in range(layout.shards) if n not in present]
-        if with_workers and layout.servers and (count := layout.workers - len(self.workers)) > 0:
+        layout, role = self.layout, self.layout.shard_role
+        names = [f"{role} {n}" for n in range(layout.shards) if (role, n) not in self._by_number]
+        if with_workers and layout.servers and (count := layout.workers - self.worker_count) > 0:
             names.append(f"{count} of {layout.workers} workers")
         return names
 
@@ -99,12 +122,10 @@ class Roster:
     def predecessor(self, hello: Hello) -> NodeInfo | None:
         """The process that a newcomer replaces: the one in its slot, or else a silent server."""
         slot = hello.slot
-        for node in self.nodes.values():
-            if node.hello.slot.id == slot.id or (node.role, node.number) == (
-                slot.role,
-                slot.number,
-            ):
-                return node
+        if node := self._by_slot.get(slot.id):
+            return node
+        if slot.number is not None and (node := self._by_number.get((slot.role, slot.number))):
+            return node
         if slot.role == "server" and self.has_shards:
             return next((node for node in self.shards if node.is_silent), None)
         return None
@@ -115,37 +136,49 @@ class Roster:
             return number
         if (before := self.predecessor(hello)) is not None:
             return before.number
-        taken = {node.number for node in self.nodes.values() if node.role == role}
         first = self.layout.workers if role == self.layout.shard_role == "worker" else 0
-        free = (n for n in itertools.count(first) if n not in taken)
-        return next(n for n in free if (role, n) not in self._reserved)
+        number = max(first, self._taken_below[role])
+        while (role, number) in self._by_number or (role, number) in self._reserved:
+            number += 1
+        self._taken_below[role] = number
+        return number
 
     def add(self, node: NodeInfo) -> None:
         if node.hello.slot.number is not None:
             self._reserved.add((node.role, node.number))
-        self.nodes[node.peer] = node
-        self._sort()
+        self.nodes[node.peer] = self._by_slot[node.hello.slot.id] = node
+        self._by_number[node.role, node.number] = node
+        self._count(node, 1)
 
     def remove(self, node: NodeInfo) -> None:
-        del self.nodes[node.peer]
-        self._sort()
+        del self.nodes[node.peer], self._by_slot[node.hello.slot.id]
+        self._by_number.pop((node.role, node.number), None)
+        self._taken_below[node.role] = min(self._taken_below[node.role], node.number)
+        self._count(node, -1)
 
     def ban(self, node: NodeInfo, reason: str) -> None:
         self._banned[node.hello.slot.id] = reason
 
     def in_slot(self, slot_id: str) -> NodeInfo | None:
-        return next((node for node in self.nodes.values() if node.hello.slot.id == slot_id), None)
+        return self._by_slot.get(slot_id)
 
-    def _sort(self) -> None:
-        ordered, layout = sorted(self.nodes.values(), key=lambda node: node.number), self.layout
-        self.shards = [
-            x for x in ordered if x.role == layout.shard_role and x.number < layout.shards
-        ]
+    def _count(self, node: NodeInfo, change: int) -> None:
+        if node.role == "worker":
+            self.worker_count += change
+        if self.shard_of(node) is not None:
+            self._shard_count += change
+        self._lists = None
+
+    def _sort(self) -> tuple[list[NodeInfo], list[NodeInfo]]:
+        """Only when a list is read, as many processes may join before that."""
+        ordered = sorted(self.nodes.values(), key=lambda node: node.number)
+        shards = [node for node in ordered if self.shard_of(node) is not None]
         machines: dict[str, list[NodeInfo]] = {}
         for node in ordered:
             if node.role == "worker":
                 machines.setdefault(node.hello.machine, []).append(node)
-        self.workers = [worker for workers in machines.values() for worker in workers]
+        self._lists = shards, [worker for workers in machines.values() for worker in workers]
+        return self._lists
 
     def _differences(self, theirs: dict[str, str]) -> list[str]:
         lines = []

@@ -34,11 +34,15 @@ class Span(NamedTuple):
 
 def subtrees(run: Span, node: Span) -> Iterator[Span]:
     """The largest nodes under `node` that lie whole inside `run`, from left to right."""
-    if run.holds(node):
-        yield node
-    elif run.start < node.stop and node.start < run.stop and node.size > 1:
-        for half in node.halves():
-            yield from subtrees(run, half)
+    start, stop = max(run.start, node.start), min(run.stop, node.stop)
+    while start < stop:
+        # A node of 2^k leaves starts at a multiple of that, and only the last ones are cut short.
+        offset = start - node.start
+        size = offset & -offset or 1 << (node.size - 1).bit_length()
+        while (end := min(start + size, node.stop)) > stop:
+            size //= 2
+        yield Span(start, end)
+        start = end
 
 
 def tree_sum(leaves: Sequence[_Term]) -> _Term:
@@ -75,8 +79,7 @@ class PartialSums(Generic[_Value]):
             ancestors.append(left if left.holds(node) else right)
         if any(ancestor in self._held for ancestor in ancestors):
             return
-        self._held = {span: held for span, held in self._held.items() if not node.holds(span)}
-        self._held[node] = value
+        self._held[node] = value  # any nodes below it stay, but are never added to anything
         for parent in reversed(ancestors[:-1]):
             left, right = parent.halves()
             if left not in self._held or right not in self._held:

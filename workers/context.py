@@ -24,8 +24,26 @@ from singa_py.workers.outbox import Outbox
 from singa_py.workers.pulls import Pulls
 
 _Result = TypeVar("_Result")
-Received = list[list[Parameters[Rows]]]
-"""The arrays of a task's `TaskParameters` from each shard. A shard's list is empty until then."""
+ByShard = list[list[Parameters[Rows]]]
+
+
+class Received:
+    """The arrays of one task's `TaskParameters`, from the shards that have sent them so far."""
+
+    def __init__(self, work: int, shards: int) -> None:
+        self.work, self._shards = work, shards
+        self.by_shard: dict[int, list[Parameters[Rows]]] = {}
+        self.worker_id: int | None = None
+        """The task's, once that has come."""
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.by_shard) == self._shards
+
+    def wait(self) -> Waiting[ByShard]:
+        while not self.is_complete:
+            yield "parameters from the shards"
+        return [self.by_shard[shard] for shard in range(self._shards)]
 
 
 @dataclass
@@ -58,11 +76,6 @@ class WorkerContext:
 
     def stats(self, task: int, subtree: Span | None, grains: int) -> TaskStats:
         return TaskStats(self.number, task, subtree, grains, self.stopwatch.collect())
-
-
-def wait_for_parameters(received: Received) -> Waiting[None]:
-    while not all(received):
-        yield "parameters from the shards"
 
 
 def fetching_rows(

@@ -50,7 +50,9 @@ class Outbox:
                 own = spec.buckets[bucket].elements
                 gradient = Gradient(values[own.start - first : own.stop - first], NOTHING, [])
                 self._route(
-                    task, Push(task.number, task.work, subtree, spec.shard, bucket, []), gradient
+                    task,
+                    Push(task.number, task.work, task.span, subtree, spec.shard, bucket, []),
+                    gradient,
                 )
 
     def push_last(
@@ -65,7 +67,8 @@ class Outbox:
         for spec in self._specs[:1] if task.work.evaluate else reversed(self._specs):
             dense = total.dense[spec.buckets[0].elements]
             gradient = Gradient(dense, total.metrics, spec.rows_of(total.tables))
-            push = Push(task.number, task.work, subtree, spec.shard, 0, [] if spec.shard else stats)
+            own_stats = [] if spec.shard else stats
+            push = Push(task.number, task.work, task.span, subtree, spec.shard, 0, own_stats)
             self._route(task, push, gradient, [spec.share_of(state) for state in states])
 
     def relay(self, relayed: RelayedPush, arrays: Sequence[np.ndarray]) -> None:

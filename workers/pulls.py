@@ -18,9 +18,9 @@ class PendingRows:
     """Collects the shards' answers to one Pull."""
 
     def __init__(self, shards: int, version: int) -> None:
-        self._version = version
+        self._shards, self._version = shards, version
         self._answers: dict[tuple[int, int, bool], list[Parameters[Rows]]] = {}
-        self._by_shard: list[list[Parameters[Rows]]] = [[] for _ in range(shards)]
+        self._by_shard: dict[int, list[Parameters[Rows]]] = {}
 
     def take(self, header: TableRows, states: list[Parameters[Rows]]) -> None:
         """Rows of an earlier version are complete only once their patch has come too."""
@@ -35,9 +35,10 @@ class PendingRows:
 
     def wait(self) -> Waiting[list[list[Rows]]]:
         """The rows of each table: first of the weights, then of each of the group's states."""
-        while not all(self._by_shard):
+        while len(self._by_shard) < self._shards:
             yield "table rows from the shards"
-        return [join(shards).tables for shards in zip(*self._by_shard, strict=True)]
+        in_order = (self._by_shard[shard] for shard in range(self._shards))
+        return [join(shards).tables for shards in zip(*in_order, strict=True)]
 
 
 class Pulls:

@@ -1,11 +1,10 @@
 """A worker waits for the parameters of a task, computes its grains and pushes their sums."""
 
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.comm import Peer
+from singa_py.comm import Message, Peer
 from singa_py.kernels.indexing.sparse import Rows
 from singa_py.step.executor import from_batch, from_split
 from singa_py.step.gradient import NOTHING, Gradient
@@ -15,6 +14,7 @@ from singa_py.step.protocol import (
     ForWorker,
     HelpReply,
     HelpRequest,
+    Introduction,
     RelayedPush,
     TableRows,
     Task,
@@ -23,25 +23,19 @@ from singa_py.step.protocol import (
 )
 from singa_py.step.waiting import NOTHING_AWAITED, Waiting
 from singa_py.tree import Span, subtrees
-from singa_py.workers.context import Received, WorkerContext, fetching_rows, wait_for_parameters
+from singa_py.workers.context import ByShard, Received, WorkerContext, fetching_rows
 from singa_py.workers.local_sgd.rounds import Rounds
 from singa_py.workers.pulls import PendingRows, merged, not_held
 
 _EXAMPLES_PER_PULL = 4096  # in evaluation, whose span of grains may touch a whole table
 
 
-class _RunningTask(NamedTuple):
-    work: int
-    generator: Waiting[None]
-    received: Received
-
-
 class _TaskWeights:
     """The parameters that one task computes with, and the table rows that it has so far."""
 
-    def __init__(self, context: WorkerContext, received: Received, work: Work) -> None:
+    def __init__(self, context: WorkerContext, by_shard: ByShard, work: Work) -> None:
         self._context, self._work = context, work
-        self._shards = [states[0] for states in received]
+        self._shards = [states[0] for states in by_shard]
         self._rows: list[Rows] = []
 
     def install(self, pending: PendingRows | None) -> Waiting[None]:
@@ -62,20 +56,23 @@ class _TaskWeights:
 class Worker:
     """`handle` only stores a message. `advance` computes, and is called when none is waiting."""
 
-    def __init__(self, context: WorkerContext, specs: list[ShardSpec], cuts: list[int]) -> None:
-        self.context, self._specs, self._cuts = context, specs, cuts
+    def __init__(
+        self, context: WorkerContext, specs: list[ShardSpec], cuts: list[int], shards: list[Peer]
+    ) -> None:
+        self.context, self._specs, self._cuts, self._shards = context, specs, cuts, shards
         self._training, self._rounds = context.training, Rounds(context)
-        self._tasks: dict[int, _RunningTask] = {}
+        self._received: dict[int, Received] = {}
+        """By the task's number. Other shards' parameters may come before shard 0's and the task."""
+        self._tasks: dict[int, Waiting[None]] = {}
         self._oldest = 0
+        self._known_as: int | None = None
+        """The id under which every shard has sent this worker parameters."""
         self._prefetched: dict[tuple[int, Span], PendingRows] = {}
 
     def handle(self, sender: Peer, body: ForWorker, arrays: tuple[np.ndarray, ...]) -> None:
         match body:
-            case TaskParameters(task=task, shard=shard, oldest=oldest):
-                self._forget_before(oldest)
-                if task.work.number >= self._oldest:
-                    running = self._tasks.get(task.number) or self._start(task)
-                    running.received[shard] = self._specs[shard].unpack(arrays)
+            case TaskParameters():
+                self._take_parameters(body, arrays)
             case TableRows() if self.context.pulls:
                 self.context.pulls.take(body, arrays)
             case RelayedPush():
@@ -86,39 +83,59 @@ class Worker:
     @property
     def has_tasks(self) -> bool:
         """Whether the parameters of any task have all come."""
-        return any(all(x.received) for x in self._tasks.values()) or bool(self._rounds.requests)
+        is_ready = any(self._received[number].is_complete for number in self._tasks)
+        return is_ready or bool(self._rounds.requests)
 
     def advance(self, now: float) -> bool:
         """Compute the next piece of the oldest task that can go on. False if none could."""
         self.context.now = now
-        for number, running in self._tasks.items():
-            awaited = next(running.generator, None)
+        for number, generator in self._tasks.items():
+            awaited = next(generator, None)
             if awaited is None:
-                del self._tasks[number]
+                del self._tasks[number], self._received[number]
             if awaited in (None, NOTHING_AWAITED):
                 return True
         return self._rounds.help()
 
+    def _take_parameters(self, header: TaskParameters, arrays: tuple[np.ndarray, ...]) -> None:
+        self._forget_before(header.oldest)
+        if header.work < self._oldest:
+            return
+        number, shard = header.number, header.shard
+        if (received := self._received.get(number)) is None:
+            received = self._received[number] = Received(header.work, len(self._specs))
+        received.by_shard[shard] = self._specs[shard].unpack(arrays)
+        if header.task is not None and number not in self._tasks:
+            received.worker_id = header.task.worker_id
+            self._introduce(received.worker_id, received)
+            self._tasks[number] = self._start(header.task, received)
+        if received.is_complete:
+            self._known_as = received.worker_id
+
+    def _introduce(self, worker_id: int, received: Received) -> None:
+        """To the shards that may not know this id. If that is lost, the next task repeats it."""
+        if worker_id >= len(self._shards) and worker_id != self._known_as:
+            for shard, peer in enumerate(self._shards):
+                if shard not in received.by_shard:
+                    self.context.send(peer, Message(Introduction(worker_id)))
+
     def _forget_before(self, oldest: int) -> None:
         if oldest > self._oldest:
             self._oldest = oldest
-            self._tasks = {key: task for key, task in self._tasks.items() if task.work >= oldest}
+            self._received = {key: x for key, x in self._received.items() if x.work >= oldest}
+            self._tasks = {key: x for key, x in self._tasks.items() if key in self._received}
             self.context.outbox.forget_before(oldest)
 
-    def _start(self, task: Task) -> _RunningTask:
+    def _start(self, task: Task, received: Received) -> Waiting[None]:
         """Rows are asked for at once: a shard beside a worker cannot answer while that computes."""
         work = task.work
-        received: Received = [[] for _ in self._specs]
         if is_round(self._training.job, work):
-            generator = self._rounds.train(task, received, self._rounds.pull(task))
-        elif work.evaluate is None:
-            pending = self._prefetched.pop((work.step, task.span), None)
-            pending = pending or self._pull(work.step, task.span, work.version)
-            generator = self._train(task, received, pending)
-        else:
-            generator = self._evaluate(task, work.evaluate, received)
-        self._tasks[task.number] = _RunningTask(work.number, generator, received)
-        return self._tasks[task.number]
+            return self._rounds.train(task, received, self._rounds.pull(task))
+        if work.evaluate is not None:
+            return self._evaluate(task, work.evaluate, received)
+        pending = self._prefetched.pop((work.step, task.span), None)
+        pending = pending or self._pull(work.step, task.span, work.version)
+        return self._train(task, received, pending)
 
     def _pull(self, step: int, span: Span, version: int) -> PendingRows | None:
         if (pulls := self.context.pulls) is None:
@@ -137,8 +154,7 @@ class Worker:
 
     def _train(self, task: Task, received: Received, pending: PendingRows | None) -> Waiting[None]:
         context, work = self.context, task.work
-        yield from wait_for_parameters(received)
-        weights = _TaskWeights(context, received, work)
+        weights = _TaskWeights(context, (yield from received.wait()), work)
         yield from weights.install(pending)
         if pending:
             self._prefetch(task)
@@ -153,8 +169,7 @@ class Worker:
     def _evaluate(self, task: Task, split: str, received: Received) -> Waiting[None]:
         context, work = self.context, task.work
         executor, pulls = context.executor, context.pulls
-        yield from wait_for_parameters(received)
-        weights = _TaskWeights(context, received, work)
+        weights = _TaskWeights(context, (yield from received.wait()), work)
 
         def metrics_of(subtree: Span) -> Waiting[np.ndarray]:
             if pulls and subtree.size > max(1, _EXAMPLES_PER_PULL // self._training.grain):

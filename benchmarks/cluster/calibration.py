@@ -1,15 +1,11 @@
 """Measures the cost model's constants from the CPU time of real processes."""
 
-import time
 from pathlib import Path
 
-import msgspec
 import psutil
 
 from benchmarks.cluster.cost_model import Costs
 from benchmarks.cluster.runs import MLP_BYTES, Job, fashion, network, on_one_machine, over_zeromq
-from singa_py.step.protocol import Dispatch, Task, Work
-from singa_py.tree import Span
 
 GRAINS = 8
 """The grains in a batch of the Fashion-MNIST jobs."""
@@ -39,15 +35,6 @@ def _servers_seconds(job: Job, workers: int, steps: int) -> list[float]:
     return [(b - a) / (last - first) for a, b in zip(before, after, strict=True)]
 
 
-def _listing_seconds() -> float:
-    name, work = "tcp://10.77.0.100:41234#0123456789abcdef", Work(0, 0, 0, 0, 1024)
-    order = Dispatch(None, 0, [Task(i, work, name, Span(i, i + 1)) for i in range(1024)])
-    start = time.process_time()
-    for _ in range(100):
-        msgspec.msgpack.encode(order)
-    return (time.process_time() - start) / 100 / len(order.tasks)
-
-
 def calibrate(data: Path) -> Costs:
     with on_one_machine(fashion("mlp", data, steps=100, log_every=20), "--threads=1") as run:
         run.finish()
@@ -59,4 +46,4 @@ def calibrate(data: Path) -> Costs:
     real = _servers_seconds(fashion("mlp", data), _FEW, 40)
     # Each of two shards sends half the model to each worker, and gets as much back.
     byte = (real[1] - few[1] - update / 2) / (_FEW * MLP_BYTES)
-    return Costs(MLP_BYTES, grain, update, exchange, first - exchange, _listing_seconds(), byte)
+    return Costs(MLP_BYTES, grain, update, exchange, first - exchange, byte)

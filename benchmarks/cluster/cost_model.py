@@ -31,8 +31,6 @@ class Costs:
     """A small message in and one out, with what a shard does about them."""
     scheduling: float
     """The coordinator's time for each worker in an update."""
-    listing: float
-    """Encoding one task of the list that each shard gets."""
     byte: float
     """Sending or receiving one byte, with encryption."""
 
@@ -89,7 +87,7 @@ def estimate(costs: Costs, cluster: Cluster, mode: Mode) -> Estimate:
     out, back = size * max(1, active / shards), size * mode.sent * max(own_sums, sums / shards)
     shard = (active + 1) * costs.exchange + costs.update / shards
     worker = shards * costs.exchange
-    coordinator = shards * (costs.exchange + active * costs.listing) + active * costs.scheduling
+    coordinator = shards * costs.exchange + active * costs.scheduling
     chain = out + compute + worker + back + shard + coordinator + _HOPS * cluster.latency
 
     # A link carries both directions at once, and a worker's only its own team's share.

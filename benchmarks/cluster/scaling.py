@@ -80,17 +80,10 @@ def project(costs: Costs, megabits: float) -> None:
 def main(data: Path, megabits: float, checks: bool) -> None:
     """Calibrate on Fashion-MNIST in DATA, over ZeroMQ with a key. Leave the machine idle."""
     costs = calibrate(data)
-    names = "A grain", "An update", "An exchange", "Scheduling", "Listing", "A megabyte"
+    names = "A grain", "An update", "An exchange", "Scheduling", "A megabyte"
     heads("Measured, µs of a core", *names)
-    each = (
-        costs.grain,
-        costs.update,
-        costs.exchange,
-        costs.scheduling,
-        costs.listing,
-        1e6 * costs.byte,
-    )
-    row("", *(f"{1e6 * seconds:,.{2 if seconds < 1e-5 else 0}f}" for seconds in each))
+    each = costs.grain, costs.update, costs.exchange, costs.scheduling, 1e6 * costs.byte
+    row("", *(f"{1e6 * seconds:,.0f}" for seconds in each))
     if checks:
         print()
         check(data, costs)

@@ -45,6 +45,8 @@ class Checkpointer:
         self._training, self._specs, self._links = training, specs, links
         self._folder, self._declared = folder, training.declarations
         self._answers = [deque[States]() for _ in specs]
+        self._unanswered = len(specs)
+        """How many shards have not answered the oldest request."""
         self._callbacks: deque[Callable[[States], None]] = deque()
 
     @property
@@ -57,9 +59,12 @@ class Checkpointer:
 
     def take(self, shard: int, answer: ShardState, arrays: tuple[np.ndarray, ...]) -> None:
         states = self._specs[shard].unpack(arrays)
+        if not self._answers[shard]:
+            self._unanswered -= 1
         self._answers[shard].append(dict(zip(answer.names, states, strict=True)))
-        if all(self._answers):
+        if not self._unanswered:
             shards = [answers.popleft() for answers in self._answers]
+            self._unanswered = sum(not answers for answers in self._answers)
             self._callbacks.popleft()({name: join([x[name] for x in shards]) for name in shards[0]})
 
     def load(self, start: StartState) -> Waiting[None]:

@@ -128,9 +128,11 @@ class StartState:
             )
 
     def pieces(self, names: list[str]) -> Iterator[Piece]:
+        # A state's name has one or two parts. Mode "local" has some for every group.
+        stored = {"/".join(key.split("/")[:parts]) for key in self._tensors for parts in (1, 2)}
         states = {}
         for name in (*names, *past_states(self._tensors)):
-            if name == MODEL or any(key.startswith(f"{name}/") for key in self._tensors):
+            if name == MODEL or name in stored:
                 states[name] = self._state(name)
         no_rows, size = self._rows({}, MODEL), self._training.declarations.size("dense")
         step = max(1, PIECE_FLOATS // len(states))

@@ -1,11 +1,11 @@
 """Has a share of the work computed again by other workers, and finds the worker that is wrong.
 
-Shards send the digest of what reached them, so a fault on the way out of a worker shows too.
+Shards compare what reached them, so a fault on the way out of a worker shows too.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -13,11 +13,11 @@ from singa_py.errors import RunError
 from singa_py.server.checkpoint.state import ANY_HOST
 from singa_py.server.roster import NodeInfo, Roster
 from singa_py.server.scheduler.scheduler import Assignment, Scheduler
-from singa_py.step.protocol import PushDigest, Work
+from singa_py.step.protocol import Answers, Work
 from singa_py.tree import Span
 
-_Answer = dict[tuple[Span, int, int], bytes]
-"""A digest for each subtree, shard and bucket."""
+_Answer = frozenset[tuple[Span, int, int, int]]
+"""The subtree, shard, bucket and variant of each push that differs from the first. Usually none."""
 
 
 class WrongWorker(Exception):
@@ -66,14 +66,6 @@ class UnauditedWork:
 
 
 @dataclass
-class _AuditedTask:
-    assignment: Assignment
-    pushes: int
-    """How many digests make its answer complete."""
-    answer: _Answer = field(default_factory=dict)
-
-
-@dataclass
 class _Comparison:
     """The answers so far for one span of a piece of work."""
 
@@ -84,6 +76,44 @@ class _Comparison:
     """The same span, while another worker computes it."""
 
 
+class _Audit:
+    """What the shards have said of the answers to one piece of work, and to its repeats."""
+
+    def __init__(self, shards: int) -> None:
+        """`shards` is how many get a part of each answer."""
+        self._shards, self._reports = shards, 0
+        self.assignments = defaultdict[int, list[Assignment]](list)
+        """By the number of the work or the repeat."""
+        self.comparisons: list[_Comparison] = []
+        self._edges = Counter[int]()
+        """By how many shards each task is reported more often than the task before it."""
+        self._partial: set[int] = set()
+        self._deviations = defaultdict[int, set[tuple[Span, int, int, int]]](set)
+
+    def take(self, shard: int, answers: Answers) -> bool:
+        """Returns whether there have been as many reports as shards, so that a look is due."""
+        for start, stop in answers.complete:
+            self._edges[start] += 1
+            self._edges[stop] -= 1
+        self._partial.update(answers.partial)
+        for each in answers.deviations:
+            self._deviations[each.task].add((each.subtree, shard, each.bucket, each.variant))
+        self._reports += 1
+        return self._reports % self._shards == 0
+
+    def answers(self) -> dict[int, _Answer | None]:
+        """By task, of those that have reached a shard. None if some of it is missing."""
+        tasks = {x.task.number for each in self.assignments.values() for x in each}
+        answers: dict[int, _Answer | None] = dict.fromkeys(self._partial)
+        shards = 0
+        for task in sorted(tasks | self._edges.keys()):
+            shards += self._edges[task]
+            if shards:
+                is_whole = shards == self._shards
+                answers[task] = frozenset(self._deviations.get(task, ())) if is_whole else None
+        return answers
+
+
 class Auditor:
     def __init__(
         self,
@@ -91,17 +121,13 @@ class Auditor:
         roster: Roster,
         scheduler: Scheduler,
         unaudited: UnauditedWork,
-        pushes_per_subtree: int,
         work_numbers: Iterator[int],
     ) -> None:
         self._share, self._roster, self._scheduler = share, roster, scheduler
         self._unaudited, self._work_numbers = unaudited, work_numbers
-        self._pushes_per_subtree = pushes_per_subtree
         self._credit = 0.0
-        self._tasks: dict[int, dict[int, _AuditedTask]] = {}
-        """By the number of the work, and then of the task."""
-        self._work_of: dict[int, int] = {}
-        self._comparisons: list[_Comparison] = []
+        self._audits: dict[int, _Audit] = {}
+        """By the number of the work that counts."""
 
     def wants_next(self, is_last: bool) -> bool:
         """Whether to audit the next piece of work, whole, so that workers check each other at once.
@@ -121,72 +147,78 @@ class Auditor:
         return wanted
 
     def note(self, assignment: Assignment) -> None:
-        work, number = assignment.task.work, assignment.task.number
-        if work.audit:
-            each = 1 if work.evaluate else self._pushes_per_subtree
-            task = _AuditedTask(assignment, len(assignment.subtrees_left) * each)
-            self._tasks.setdefault(work.number, {})[number] = task
-            self._work_of[number] = work.number
-        else:
+        work = assignment.task.work
+        if not work.audit:
             self._leave_unchecked(assignment.worker, work)
+            return
+        counted = work.number if work.repeats is None else work.repeats
+        if counted not in self._audits:
+            self._audits[counted] = _Audit(1 if work.evaluate else len(self._roster.shards))
+        self._audits[counted].assignments[work.number].append(assignment)
 
-    def add_digest(self, shard: int, push: PushDigest) -> None:
-        if (work := self._work_of.get(push.task)) is not None:
-            self._tasks[work][push.task].answer[push.subtree, shard, push.bucket] = push.digest
+    def take(self, shard: int, answers: Answers) -> bool:
+        """Returns whether to `proceed` now. Otherwise the next tick is soon enough."""
+        audit = self._audits.get(answers.work)
+        return audit is not None and audit.take(shard, answers)
 
     def begin(self, work: Work) -> None:
-        """Call this once the work's sum is complete, when every digest that counts has come."""
-        for task in self._take(work):
-            worker, span = task.assignment.worker, task.assignment.task.span
-            if len(task.answer) == task.pushes:
-                self._comparisons.append(_Comparison(work, span, {worker: task.answer}))
-            elif task.answer:
+        """Call this once the work's sum is complete, when every answer that counts is reported."""
+        audit = self._audits[work.number]
+        answers = audit.answers()
+        for assignment in audit.assignments[work.number]:
+            worker, task = assignment.worker, assignment.task
+            if (answer := answers.get(task.number)) is not None:
+                audit.comparisons.append(_Comparison(work, task.span, {worker: answer}))
+            elif task.number in answers:
                 self._leave_unchecked(worker, work)
+        if not audit.comparisons:
+            del self._audits[work.number]
 
     def is_open(self, work: Work) -> bool:
-        return any(comparison.work is work for comparison in self._comparisons)
+        return work.number in self._audits
 
     def proceed(self, now: float) -> None:
         """Raises WrongWorker or Undecided."""
-        self._comparisons = [x for x in self._comparisons if not self._is_settled(x, now)]
+        for number, audit in list(self._audits.items()):
+            if audit.comparisons:
+                self._take_repeats(audit, now)
+                audit.comparisons = [x for x in audit.comparisons if not self._is_settled(x, now)]
+                if not audit.comparisons:
+                    del self._audits[number]
+
+    def _take_repeats(self, audit: _Audit, now: float) -> None:
+        answers = audit.answers()
+        for comparison in audit.comparisons:
+            for each in audit.assignments[comparison.repeat.number] if comparison.repeat else ():
+                if (answer := answers.get(each.task.number)) is not None:
+                    comparison.answers[each.worker] = answer
+                    self._end_repeat(comparison, now)
+                    break
 
     def _is_settled(self, comparison: _Comparison, now: float) -> bool:
-        work, answers = comparison.work, comparison.answers
-        if comparison.repeat is not None:
-            tasks = self._tasks.get(comparison.repeat.number, {}).values()
-            if complete := next((x for x in tasks if len(x.answer) == x.pushes), None):
-                answers[complete.assignment.worker] = complete.answer
-                self._end_repeat(comparison, now)
-        votes = Counter(frozenset(answer.items()) for answer in answers.values())
-        winner, count = votes.most_common(1)[0]
+        work, answers, workers = comparison.work, comparison.answers, self._roster.workers
+        winner, count = Counter(answers.values()).most_common(1)[0]
         if count > 1:
             for worker, answer in answers.items():
-                if frozenset(answer.items()) != winner:
+                if answer != winner:
                     raise WrongWorker(worker, work)
             return True
-        others = [worker for worker in self._roster.workers if worker not in answers]
-        if len(answers) == 1 and all(worker.is_silent for worker in others):
+        if len(answers) == 1 and all(worker.is_silent or worker in answers for worker in workers):
             self._leave_unchecked(next(iter(answers)), work)
             self._end_repeat(comparison, now)
             return True
-        if len(answers) > 2 or not others:
+        if len(answers) > 2 or all(worker in answers for worker in workers):
             raise self._undecided(comparison)
         if comparison.repeat is None:
-            comparison.repeat = replace(work, number=next(self._work_numbers), audit="compared")
+            number = next(self._work_numbers)
+            comparison.repeat = replace(work, number=number, audit="compared", repeats=work.number)
             self._scheduler.open(comparison.repeat, now, comparison.span, avoid=set(answers))
         return False
 
     def _end_repeat(self, comparison: _Comparison, now: float) -> None:
         if comparison.repeat is not None:
-            self._take(comparison.repeat)
             self._scheduler.close(comparison.repeat, now)
             comparison.repeat = None
-
-    def _take(self, work: Work) -> list[_AuditedTask]:
-        tasks = self._tasks.pop(work.number, {})
-        for number in tasks:
-            del self._work_of[number]
-        return list(tasks.values())
 
     def _leave_unchecked(self, worker: NodeInfo, work: Work) -> None:
         # A wrong evaluation spoils its own version too, as early stopping has stored its score.

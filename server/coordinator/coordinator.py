@@ -42,6 +42,7 @@ _BUCKET_FLOATS_ACROSS_HOSTS, _BUCKET_FLOATS_ON_ONE_MACHINE = 1 << 15, 1 << 18
 _NOTICE_SECONDS = 10.0
 _READY_SECONDS = 5.0
 _STATUS_SECONDS = 1.0
+_ABSENT_SECONDS = 0.1  # between two lists of those who have yet to join
 _TO_BEGIN = "the processes to join"
 
 
@@ -89,6 +90,7 @@ class Coordinator:
         self._session: Session | None = None
         self._now = self._status_at = 0.0
         self._has_begun = self._is_interrupted = self._has_ended = False
+        self._has_roster_changed = False
         self._restarts: list[str] = []
         self._awaits_all_workers = True  # after a fault, some workers may be gone for good
         self._clean_until: int | None = None  # the step that an audit has sent the run back to
@@ -113,11 +115,16 @@ class Coordinator:
         assert isinstance(body, ForCoordinator)
         if self._has_ended:
             return
+        # Most messages change nothing that the run waits for, and looking can cost a pass over
+        # all open work. A tick looks in any case.
+        was_live = (node := self._roster.nodes.get(sender)) is not None and node.is_live
+        is_news = not was_live
         if isinstance(body, Hello):
             self._membership.admit(sender, body, now)
             self._awaits_all_workers &= not body.has_taken_part
         elif isinstance(body, Heartbeat):
             self._take_heartbeat(sender, generation, body)
+            is_news |= body.asks_to_stop
         elif (node := self._membership.hear(sender, generation, None, now)) is None:
             return
         elif isinstance(body, Failed):
@@ -126,8 +133,9 @@ class Coordinator:
             self._recorder.profile.add(node.name, body)
         elif node.link.accepts(number) and self._session is not None:
             self._session.now = now
-            self._session.handle(sender, body, arrays)
-        self._resume_if_waiting()
+            is_news |= self._session.handle(sender, body, arrays)
+        if is_news:
+            self._resume_if_waiting()
 
     def tick(self, now: float) -> None:
         if self._has_ended:
@@ -138,6 +146,9 @@ class Coordinator:
             cause = f"the connection to {broken} broke"
             self.on_fault(cause)
             self._restart(cause)
+        if self._has_roster_changed:
+            self._has_roster_changed = False
+            self._recorder.list_processes(self._roster)
         self._resume_if_waiting()
         if self._session is not None and not self._has_ended:
             self._session.watch()
@@ -172,8 +183,7 @@ class Coordinator:
             node.link.send(End(finished, failure))
 
     def on_roster_change(self) -> None:
-        if self._has_begun:
-            self._recorder.list_processes(self._roster)
+        self._has_roster_changed = self._has_begun
 
     def on_notice(self, text: str) -> None:
         self._recorder.say(text)
@@ -182,7 +192,7 @@ class Coordinator:
         self._recorder.tell_fault(self._membership.step, text)
 
     def on_loss(self, node: NodeInfo, cause: str) -> None:
-        if node in self._roster.shards:
+        if self._roster.shard_of(node) is not None:
             self._restart(f"{node} {cause}")
         elif self._session is not None:
             self._session.scheduler.lose(node)
@@ -270,12 +280,7 @@ class Coordinator:
             self._timeouts,
             -1 if self._is_interrupted else stop_at,
         )
-        # Every worker gets a moment to be ready too, so that the first step is split evenly.
-        until = self._now + _READY_SECONDS
-        while not all(x.is_ready for x in roster.shards) or (
-            self._now < until and not all(x.is_ready or x.is_silent for x in roster.workers)
-        ):
-            yield "the processes to be ready"
+        yield from self._wait_until_ready()
         yield from session.checkpointer.load(start)
         del start, shared  # this frame lasts as long as the run
         finished = yield from session.run(self.bursts)
@@ -286,8 +291,13 @@ class Coordinator:
     def _wait_for_processes(self) -> Waiting[bool]:
         """False if a stop signal comes first."""
         since, timeout = self._now, self._training.job.cluster.timeout
-        notice_at = since + _NOTICE_SECONDS
-        while absent := some_of(self._roster.absent(with_workers=self._awaits_all_workers)):
+        notice_at, listed_at, absent = since + _NOTICE_SECONDS, -math.inf, ""
+        while not self._roster.is_complete(self._awaits_all_workers):
+            if self._now - listed_at > _ABSENT_SECONDS:
+                listed_at, absent = (
+                    self._now,
+                    some_of(self._roster.absent(self._awaits_all_workers)),
+                )
             if self._is_interrupted:
                 return False
             if self._now - since > timeout:
@@ -300,6 +310,18 @@ class Coordinator:
                 notice_at = math.inf
             yield f"{absent} to join"
         return True
+
+    def _wait_until_ready(self) -> Waiting[None]:
+        """Every worker gets a moment to be ready too, so that the first step is split evenly."""
+        roster, until = self._roster, self._now + _READY_SECONDS
+        for shard in roster.shards:
+            while not shard.is_ready:
+                yield "the processes to be ready"
+        for worker in roster.workers:
+            while self._now < until and not worker.is_ready:
+                if worker.is_silent or worker.peer not in roster.nodes:
+                    break
+                yield "the processes to be ready"
 
     def _order(self, start: StartState) -> FixedOrder:
         training = self._training

@@ -2,13 +2,14 @@
 
 import math
 import secrets
+from collections.abc import Collection
 from typing import Protocol
 
 from singa_py.comm import Peer
 from singa_py.comm.segment import SharedSegment
 from singa_py.errors import PeerLost, RunError, StoppedUnsaved
 from singa_py.job import TrainingSpec
-from singa_py.server.links import HEARTBEAT_SECONDS, CoordinatorLink, Transport
+from singa_py.server.links import HEARTBEAT_SECONDS, CoordinatorLink, Transport, spread
 from singa_py.server.roster import NodeInfo, Roster
 from singa_py.step.layout import Layout
 from singa_py.step.protocol import (
@@ -16,6 +17,7 @@ from singa_py.step.protocol import (
     Departed,
     Heartbeat,
     Hello,
+    Member,
     UnknownSender,
     Welcome,
 )
@@ -44,6 +46,8 @@ class Membership:
         self._bucket_floats = 0
         self._shared: SharedSegment | None = None
         self._surplus_since: dict[Peer, float] = {}
+        self._departed: list[Peer] = []
+        """Those that the others have not been told of. Many may go at once, as with a rack."""
         self._no_workers_since: float | None = None
         self._has_had_workers = False
         self.step = 0
@@ -57,8 +61,7 @@ class Membership:
         self, bucket_floats: int, shared: SharedSegment | None, now: float
     ) -> None:
         self._is_in_generation, self._bucket_floats, self._shared = True, bucket_floats, shared
-        for node in self.roster.nodes.values():
-            self._welcome(node, now)
+        self._welcome(self.roster.nodes.values(), now)
 
     def send_heartbeats(self) -> None:
         """Safe from another thread."""
@@ -87,8 +90,8 @@ class Membership:
             self.drop(before, "was replaced")  # which may end the generation
         node = NodeInfo(peer, hello, number, self._link(peer), now, now)
         roster.add(node)
-        self._has_had_workers |= bool(roster.workers)
-        self._welcome(node, now)
+        self._has_had_workers |= node.role == "worker"
+        self._welcome([node], now)
         self._events.on_roster_change()
 
     def hear(
@@ -113,7 +116,7 @@ class Membership:
             if node.is_ready:
                 node.is_ready = False
                 self._events.on_loss(node, "lost its place in the run")
-            self._welcome(node, now)
+            self._welcome([node], now)
         return None
 
     def check(self, now: float, silent_after: float, is_stopping: bool) -> None:
@@ -148,19 +151,25 @@ class Membership:
                 if node not in shards:
                     self._events.on_loss(node, "is silent")
                 self._events.on_fault(f"{node} is silent")
+        self._announce_departures()
 
     def drop(self, node: NodeInfo, cause: str) -> None:
         self._events.on_loss(node, cause)
         self.roster.remove(node)
         self._transport.forget(node.peer)
-        for other in self.roster.nodes.values():
-            other.link.send(Departed(node.peer))
+        self._departed.append(node.peer)
         self._events.on_roster_change()
+
+    def _announce_departures(self) -> None:
+        # A worker that was dropped for its silence may be back already.
+        if gone := [peer for peer in self._departed if peer not in self.roster.nodes]:
+            self._spread(Departed(gone), self.roster.nodes.values())
+        self._departed.clear()
 
     def _check_for_workers(self, now: float) -> None:
         """Workers that have left may return at any time. If none ever came, that is an error."""
         timeout = self._cluster.timeout
-        if self.roster.workers or not self._is_in_generation:
+        if self.roster.worker_count or not self._is_in_generation:
             self._no_workers_since = None
         elif self._no_workers_since is None:
             self._no_workers_since = now
@@ -174,13 +183,16 @@ class Membership:
     def _link(self, peer: Peer) -> CoordinatorLink:
         return CoordinatorLink(peer, self._generation, self._transport.post)
 
-    def _welcome(self, node: NodeInfo, now: float) -> None:
+    def _welcome(self, nodes: Collection[NodeInfo], now: float) -> None:
         if not self._is_in_generation:
             return
-        shards = self.roster.shards
-        shard = shards.index(node) if node in shards else None
-        peers = [holder.peer for holder in shards]
+        peers = [holder.peer for holder in self.roster.shards]
         shared = self._shared.handle if self._shared else None
-        welcome = Welcome(peers, node.number, shard, self._bucket_floats, self.step, shared)
-        node.link.send(welcome)
-        node.answered_at, node.welcomes = now, node.welcomes + 1
+        # `spread` fills in each receiver's number and shard.
+        self._spread(Welcome(peers, 0, None, self._bucket_floats, self.step, shared), nodes)
+        for node in nodes:
+            node.answered_at, node.welcomes = now, node.welcomes + 1
+
+    def _spread(self, news: Welcome | Departed, nodes: Collection[NodeInfo]) -> None:
+        members = [Member(node.peer, node.number, self.roster.shard_of(node)) for node in nodes]
+        spread(news, members, self._generation, self._transport.post)

@@ -24,17 +24,18 @@ from singa_py.server.scheduler.timeouts import Timeouts
 from singa_py.step.modes import FixedOrder, is_round, steps_of
 from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import (
+    Answers,
     Burst,
     Commit,
     Dispatch,
     FromShard,
-    PushDigest,
     Reduced,
     ShardState,
     TasksDone,
     TaskStats,
     Work,
 )
+from singa_py.step.task_ranges import to_ranges
 from singa_py.step.update import Steps, join_squares, judge, require_finite
 from singa_py.step.waiting import NOTHING_AWAITED, Waiting
 
@@ -73,8 +74,8 @@ class Session:
         self._links = [node.link for node in roster.shards]
         self.checkpointer = Checkpointer(training, specs, self._links, recorder.folder)
         self.scheduler, self._numbers = Scheduler(training, roster, timeouts), itertools.count()
-        pushes, share = sum(len(spec.buckets) for spec in specs), training.job.cluster.audit
-        self._auditor = Auditor(share, roster, self.scheduler, unaudited, pushes, self._numbers)
+        share = training.job.cluster.audit
+        self._auditor = Auditor(share, roster, self.scheduler, unaudited, self._numbers)
         self._in_flight: list[Work] = []
         self._reduced: dict[int, tuple[Work, dict[int, tuple[np.ndarray, ...]]]] = {}
         """For each open piece of work, oldest first, the arrays of each shard's Reduced."""
@@ -82,7 +83,8 @@ class Session:
         self._commit: Commit | None = None  # decided, and to be sent with the next Dispatch
         self._shows_average = False
 
-    def handle(self, sender: Peer, body: FromShard, arrays: tuple[np.ndarray, ...]) -> None:
+    def handle(self, sender: Peer, body: FromShard, arrays: tuple[np.ndarray, ...]) -> bool:
+        """Returns whether `run` may be able to go on."""
         shard = self._shards[sender]
         match body:
             case TasksDone():
@@ -101,10 +103,13 @@ class Session:
                     self._complete.append(work)
                     if work.audit:
                         self._auditor.begin(work)
-            case PushDigest():
-                self._auditor.add_digest(shard, body)
+                    return True
+            case Answers():
+                return self._auditor.take(shard, body)
             case ShardState():
                 self.checkpointer.take(shard, body, arrays)
+                return not self.checkpointer.is_busy
+        return False
 
     def watch(self) -> None:
         self._dispatch(self.scheduler.watch(self.now))
@@ -223,10 +228,10 @@ class Session:
         for assignment in assignments:
             self._auditor.note(assignment)
         if assignments or self._commit:
-            oldest = next(iter(self._reduced), 0)
-            dispatch = Dispatch(self._commit, oldest, [each.task for each in assignments])
-            for link in self._links:
-                link.send_numbered(dispatch)
+            oldest, tasks = next(iter(self._reduced), 0), [each.task for each in assignments]
+            ranges = to_ranges(self._training.job, tasks)
+            for shard, link in enumerate(self._links):
+                link.send_numbered(Dispatch(self._commit, oldest, ranges, [] if shard else tasks))
             self._commit = None
 
     def _progress(self) -> list[Work]:

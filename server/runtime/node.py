@@ -21,7 +21,7 @@ from singa_py.kernels.runtime import devices
 from singa_py.run.files import MODULE
 from singa_py.server.coordinator.coordinator import Coordinator, CoordinatorSetup, PeerFailed
 from singa_py.server.coordinator.membership import GENERATIONS_PER_COORDINATOR
-from singa_py.server.links import CoordinatorLink, Transport
+from singa_py.server.links import CoordinatorLink, Transport, spread
 from singa_py.server.roster import VERSIONS, identity_of
 from singa_py.server.runtime.bursts import BurstRunner, SingleProcess
 from singa_py.server.runtime.shared_memory import (
@@ -201,7 +201,7 @@ class Node:
             return
         elif isinstance(body, ForWorker):
             if self._worker:
-                if isinstance(body, TaskParameters):
+                if isinstance(body, TaskParameters) and body.task:
                     self.step = max(self.step, body.task.work.version)
                 self._stopwatch.enter("communication")
                 self._worker.handle(sender, body, arrays)
@@ -254,13 +254,18 @@ class Node:
 
     def _obey(self, generation: int, body: ForNode) -> None:
         match body:
-            case Departed(peer=peer):
-                self._transport.forget(peer)
+            case Departed(peers=peers, others=others):
+                spread(body, others, generation, self._transport.post)
+                for peer in peers:
+                    self._transport.forget(peer)
             case CoordinatorHeartbeat(sent=sent, step=step, lost_after=lost_after):
                 self._lost_after, self.step = lost_after, step
                 if generation == self._link.generation:
                     self._link.expect(sent)
-            case Welcome() if self._is_new(generation):
+                    if self._shard:
+                        self._shard.report_stalled_audits()
+            case Welcome(others=others) if self._is_new(generation):
+                spread(body, others, generation, self._transport.post)
                 self._begin(generation, body)
             case Welcome(number=number) if generation == self._link.generation and self._worker:
                 # We were dropped for our silence, and our old number may have gone to another.
@@ -310,7 +315,7 @@ class Node:
         if self._slot.role == "worker":
             self._worker = self._new_worker(welcome, specs, cuts, shared)
         if welcome.shard is not None:
-            self._host_shard(specs[welcome.shard], shared)
+            self._host_shard(specs[welcome.shard], welcome.shards, shared)
         self.send_heartbeat()
 
     def _new_worker(
@@ -341,9 +346,11 @@ class Node:
             pulls,
             in_place,
         )
-        return Worker(context, specs, cuts)
+        return Worker(context, specs, cuts, welcome.shards)
 
-    def _host_shard(self, spec: ShardSpec, shared: SharedBuffers | None) -> None:
+    def _host_shard(
+        self, spec: ShardSpec, shards: list[Peer], shared: SharedBuffers | None
+    ) -> None:
         context = self._worker.context if self._worker and self._updates_in_place else None
         if context is None:
             model = spec.allocate()
@@ -352,7 +359,9 @@ class Node:
         else:
             model = spec.allocate()._replace(dense=context.weights.dense[spec.dense])
         store = Store(spec, self._training, model)
-        self._shard = Shard(spec, store, self._training.job, self._send, self._link.send_numbered)
+        self._shard = Shard(
+            spec, store, self._training.job, shards, self._send, self._link.send_numbered
+        )
         if context and shared:
             collective = SharedMemoryCollective(shared, spec, self._stopwatch)
             self._bursts = BurstRunner(context, store, collective)

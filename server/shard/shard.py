@@ -1,6 +1,6 @@
 """A shard's messages: it hands out parameters, adds the gradients pushed to it, and updates."""
 
-import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,9 +9,10 @@ import numpy as np
 from singa_py.comm import Message, Peer
 from singa_py.job import Job
 from singa_py.kernels.indexing.sparse import Rows
+from singa_py.server.shard.answers import AnswerLog
 from singa_py.server.shard.store import Store
 from singa_py.step.gradient import Gradient, Parameters, add_gradients, compress, decompress, pack
-from singa_py.step.modes import group_states, is_round
+from singa_py.step.modes import group_states
 from singa_py.step.partition import ShardSpec
 from singa_py.step.protocol import (
     Body,
@@ -20,10 +21,10 @@ from singa_py.step.protocol import (
     Dispatch,
     FetchState,
     FromShard,
+    Introduction,
     LoadState,
     Pull,
     Push,
-    PushDigest,
     Reduced,
     SaveState,
     Send,
@@ -35,6 +36,7 @@ from singa_py.step.protocol import (
     TasksDone,
     Work,
 )
+from singa_py.step.task_ranges import TaskOutline, outlines
 from singa_py.tree import PartialSums
 
 
@@ -68,6 +70,7 @@ class Shard:
         spec: ShardSpec,
         store: Store,
         job: Job,
+        shards: list[Peer],
         send: Send,
         tell_coordinator: Callable[[FromShard, tuple[np.ndarray, ...]], None],
     ) -> None:
@@ -75,19 +78,25 @@ class Shard:
         self._send, self._tell = send, tell_coordinator
         self._open: dict[int, _Reduction] = {}
         self._early: list[_EarlyPull] = []
+        self._audited: dict[int, AnswerLog] = {}
+        self._oldest = 0
+        self._workers = dict(enumerate(shards))
+        """By id. Any other worker introduces itself once it has a task."""
+        self._unsent = defaultdict[int, list[tuple[Work, TaskOutline]]](list)
+        """The tasks of workers that have not done so yet."""
 
     def handle(self, sender: Peer, body: Body, arrays: tuple[np.ndarray, ...]) -> None:
         store = self._store
         match body:
             case Push():
                 self._add(body, arrays)
-            case Dispatch(commit=commit, oldest=oldest, tasks=tasks):
-                if commit is not None:
-                    self._commit(commit)
-                for number in [number for number in self._open if number < oldest]:
-                    del self._open[number]
-                for task in tasks:
-                    self._begin(task, oldest)
+            case Dispatch():
+                self._dispatch(body)
+            case Introduction(worker_id=worker_id):
+                self._workers[worker_id] = sender
+                for work, outline in self._unsent.pop(worker_id, ()):
+                    if work.number >= self._oldest and store.has(work.version):
+                        self._send_parameters(work, outline, None)
             case Pull():
                 self._serve(sender, body, arrays)
             case LoadState(version=version, names=names, is_saved=is_saved, start=start):
@@ -107,23 +116,46 @@ class Shard:
                 store.swap_average()
                 self._tell(ShardState([]), ())
 
-    def _begin(self, task: Task, oldest: int) -> None:
-        work, spec = task.work, self._spec
+    def report_stalled_audits(self) -> None:
+        for log in self._audited.values():
+            log.report_if_stalled()
+
+    def _dispatch(self, dispatch: Dispatch) -> None:
+        if dispatch.commit is not None:
+            self._commit(dispatch.commit)
+        if (oldest := dispatch.oldest) > self._oldest:
+            self._oldest = oldest
+            self._open = {number: x for number, x in self._open.items() if number >= oldest}
+            self._audited = {number: x for number, x in self._audited.items() if number >= oldest}
+        tasks = {task.number: task for task in dispatch.tasks}
+        self._workers.update((task.worker_id, task.worker) for task in dispatch.tasks)
+        for each in dispatch.ranges:
+            self._begin(each.work)
+            for outline in outlines(each):
+                if outline.worker_id in self._workers:
+                    self._send_parameters(each.work, outline, tasks.get(outline.number))
+                else:
+                    self._unsent[outline.worker_id].append((each.work, outline))
+
+    def _begin(self, work: Work) -> None:
+        spec = self._spec
         is_added_here = work.audit != "compared" and (work.evaluate is None or spec.shard == 0)
         if is_added_here and work.number not in self._open:
-            self._open[work.number] = _Reduction(work, [0] if work.evaluate else [*spec.buckets])
-        needs_state = is_round(self._job, work) and not task.has_state
-        group = task.span.start if needs_state else None
-        states = self._store.parameters(work.version, group, bool(work.evaluate))
-        self._send(task.worker, Message(TaskParameters(task, spec.shard, oldest), pack(*states)))
+            buckets = [0] if work.evaluate else [*spec.buckets]
+            self._open[work.number] = _Reduction(work, buckets)
+            if work.audit:
+                log = AnswerLog(work.number, len(buckets), lambda answers: self._tell(answers, ()))
+                self._audited[work.number] = log
+
+    def _send_parameters(self, work: Work, outline: TaskOutline, task: Task | None) -> None:
+        states = self._store.parameters(work.version, outline.group, bool(work.evaluate))
+        header = TaskParameters(outline.number, work.number, self._spec.shard, self._oldest, task)
+        self._send(self._workers[outline.worker_id], Message(header, pack(*states)))
 
     def _add(self, push: Push, arrays: tuple[np.ndarray, ...]) -> None:
         work, bucket = push.work, push.bucket
-        if work.audit:
-            digest = hashlib.sha256()
-            for array in arrays:
-                digest.update(array.data)
-            self._tell(PushDigest(push.task, push.subtree, bucket, digest.digest()), ())
+        if log := self._audited.get(work.number if work.repeats is None else work.repeats):
+            log.add(push, arrays)
         if push.stats:
             self._tell(TasksDone(push.stats), ())
         reduction = self._open.get(work.number)
@@ -144,6 +176,8 @@ class Shard:
 
     def _report(self, work: Work, reduction: _Reduction) -> None:
         total, optimizer = reduction.totals[0], self._store.optimizer
+        if work.audit:
+            self._audited[work.number].report_reduced()
         if work.evaluate:
             self._tell(Reduced(work.number), (total.metrics,))
         else:

@@ -43,9 +43,11 @@ class Work(_Fields, frozen=True):
     evaluate: str | None = None
     """The split to evaluate, or None to train."""
     audit: Literal["counted", "compared"] | None = None
-    """Shards send digests of the answers to audited work. "compared" work is only a repeat."""
+    """Shards compare the answers to audited work. "compared" work is only a repeat."""
     lr: float | None = None
     """For a round: the rate to which a plateau schedule has fallen, if any."""
+    repeats: int | None = None
+    """For "compared" work: the number of the work that counts."""
 
 
 class Relay(_Fields, frozen=True):
@@ -61,12 +63,35 @@ class Task(_Fields, frozen=True):
     number: int
     work: Work
     worker: Peer
+    worker_id: int
+    """Names the worker to the shards for one generation. Shard i's own process has id i."""
     span: Span
     relay: Relay | None = None
     has_state: bool = False
     """In mode "local": whether the worker still has the group's updater state from last round."""
     helpers: tuple[Peer, ...] = ()
     """In mode "local": other workers that share the grains of the group's steps."""
+
+
+class TaskRange(_Fields, frozen=True):
+    """Tasks with consecutive numbers, whose worker ids and groups lie at equal distances."""
+
+    work: Work
+    count: int
+    number: int
+    worker_id: int
+    group: int | None
+    """These three are of the first task. With a group, workers need their groups' states too."""
+    worker_stride: int
+    group_stride: int
+
+
+class Member(_Fields, frozen=True):
+    """A process that has been admitted, and its place in the run."""
+
+    peer: Peer
+    number: int
+    shard: int | None
 
 
 class Verdict(_Fields, frozen=True):
@@ -147,6 +172,8 @@ class Welcome(_Message, frozen=True):
     step: int
     shared_memory: SegmentHandle | None = None
     """If given, the workers that hold shards take their steps there, in bursts."""
+    others: tuple[Member, ...] = ()
+    """The receiver passes the message on to these; see `links.spread`."""
 
 
 class Heartbeat(_Message, frozen=True):
@@ -171,9 +198,11 @@ class CoordinatorHeartbeat(_Message, frozen=True):
 
 
 class Departed(_Message, frozen=True):
-    """Coordinator to every process: drop the messages that are queued for this peer."""
+    """Coordinator to every process: drop the messages that are queued for these peers."""
 
-    peer: Peer
+    peers: list[Peer]
+    others: tuple[Member, ...] = ()
+    """As in `Welcome`."""
 
 
 class Failed(_Message, frozen=True):
@@ -205,7 +234,15 @@ class Dispatch(_Message, frozen=True):
     commit: Commit | None
     oldest: int
     """Work with a lower number is over."""
+    ranges: list[TaskRange]
     tasks: list[Task]
+    """The same tasks in full, but only for shard 0, which shares the coordinator's process."""
+
+
+class Introduction(_Message, frozen=True):
+    """Worker to shard: send the parameters for this id here. The coordinator lists no workers."""
+
+    worker_id: int
 
 
 class Burst(_Message, frozen=True):
@@ -265,9 +302,12 @@ class ShardState(_Message, frozen=True):
 class TaskParameters(_Message, frozen=True):
     """Shard to worker. Arrays: its weights, then the group's updater states, without table rows."""
 
-    task: Task
+    number: int
+    work: int
     shard: int
     oldest: int
+    task: Task | None
+    """The task of that number. Only shard 0 knows it."""
 
 
 class Pull(_Message, frozen=True):
@@ -303,6 +343,8 @@ class Push(_Message, frozen=True):
 
     task: int
     work: Work
+    span: Span
+    """The task's leaves."""
     subtree: Span
     shard: int
     bucket: int
@@ -339,13 +381,25 @@ class TasksDone(_Message, frozen=True):
     stats: list[TaskStats]
 
 
-class PushDigest(_Message, frozen=True):
-    """Shard to coordinator, for each Push of audited work."""
+class Deviation(_Fields, frozen=True):
+    """A Push of audited work that differs from the first for its subtree and bucket."""
 
     task: int
     subtree: Span
     bucket: int
-    digest: bytes
+    variant: int
+    """The same for equal pushes to one shard."""
+
+
+class Answers(_Message, frozen=True):
+    """Shard to coordinator: the tasks of audited work, or of its repeats, that have reached it."""
+
+    work: int
+    complete: list[Span]
+    """Ranges of task numbers. Each task is reported once."""
+    partial: list[int]
+    """The tasks of which only a part had come when the sum was complete."""
+    deviations: list[Deviation]
 
 
 class Reduced(_Message, frozen=True):
@@ -355,13 +409,13 @@ class Reduced(_Message, frozen=True):
 
 
 ToShard = LoadState | Dispatch | Burst | SaveState | FetchState | CopyBest | SwapAverage
-FromShard = ShardState | TasksDone | PushDigest | Reduced
+FromShard = ShardState | TasksDone | Answers | Reduced
 """These two kinds are numbered, since none may be lost. Any other may be lost, or come twice."""
 ForWorker = TaskParameters | TableRows | RelayedPush | HelpRequest | HelpReply
 ForCoordinator = FromShard | Hello | Heartbeat | Failed | ProfileData
 _Reply = SummaryReply | ModuleReply
 ForNode = UnknownSender | Refusal | Welcome | CoordinatorHeartbeat | Departed | End | _Reply
-Body = ToShard | Pull | Push | ForWorker | ForCoordinator | ForNode
+Body = ToShard | Introduction | Pull | Push | ForWorker | ForCoordinator | ForNode
 
 Header = tuple[int, int, Body]
 """The generation, the message's number or 0, and the body. Each Welcome begins a generation."""

@@ -92,11 +92,15 @@ def split_by_cost(costs: np.ndarray, slownesses: Sequence[float]) -> list[Span]:
     Each worker in turn takes the leaves that come nearest to its share of what is left.
     """
     ends, start, spans = np.append(0, np.cumsum(costs)), 0, []
-    for worker, slow in enumerate(slownesses):
-        share = (ends[-1] - ends[start]) / slow / math.fsum(1 / x for x in slownesses[worker:])
-        stop = start + int(abs(ends[start:] - ends[start] - share).argmin())
+    rates_left = np.cumsum(1 / np.array(slownesses[::-1]))[::-1]
+    for slow, rate in zip(slownesses, rates_left, strict=True):
+        target = ends[start] + (ends[-1] - ends[start]) / slow / rate
+        above = min(int(ends.searchsorted(target)), len(costs))
+        below = max(start, above - 1)
+        stop = below if target - ends[below] <= ends[above] - target else above
         spans.append(Span(start, stop))
         start = stop
+    spans[-1] = Span(spans[-1].start, len(costs))  # with any leaves of no cost at the end
 
     def finish(spans: list[Span]) -> float:
         pairs = zip(spans, slownesses, strict=True)

@@ -11,6 +11,7 @@ from unittest import mock
 
 from singa_py.comm.segment import SharedSegment
 from singa_py.errors import StoppedUnsaved
+from singa_py.server import links
 from singa_py.server.checkpoint import checkpointer, state
 from singa_py.server.reporting.recorder import Recorder
 from singa_py.server.runtime import bursts
@@ -166,9 +167,12 @@ def _run(seed, forced):
     arm(0)
     # Every third schedule loads and saves in pieces, as a large state does.
     piece = state.PIECE_FLOATS if seed % 3 else {"dense": 16, "sparse": 4000}[model]
+    # Three in five pass welcomes and departures on through shards, as a large cluster does.
+    fan_out = [1, 2, 2, links.FAN_OUT, links.FAN_OUT][seed % 5]
     with (
         mock.patch.object(state, "PIECE_FLOATS", piece),
         mock.patch.object(checkpointer, "PIECE_FLOATS", piece),
+        mock.patch.object(links, "FAN_OUT", fan_out),
         mock.patch.object(Recorder, "count_steps", check_step),
         mock.patch.object(BurstRunner, "lead", count_burst),
         mock.patch.object(bursts, "BURST_SECONDS", chance.choice([0.05, 5.0])),

@@ -18,7 +18,7 @@ from singa_py.step.protocol import HelpReply, HelpRequest, Task, TaskStats
 from singa_py.step.shares import split_evenly
 from singa_py.step.waiting import NOTHING_AWAITED, Waiting
 from singa_py.tree import PartialSums, Span, subtrees
-from singa_py.workers.context import Received, WorkerContext, fetching_rows, wait_for_parameters
+from singa_py.workers.context import Received, WorkerContext, fetching_rows
 from singa_py.workers.local_sgd.group import LocalGroup, rows_at
 from singa_py.workers.pulls import PendingRows, not_held
 
@@ -73,8 +73,8 @@ class Rounds:
 
     def train(self, task: Task, received: Received, pending: PendingRows | None) -> Waiting[None]:
         context, work, number = self._context, task.work, task.span.start
-        yield from wait_for_parameters(received)
-        start, *sent = (join(shards) for shards in zip(*received, strict=True))
+        by_shard = yield from received.wait()
+        start, *sent = (join(shards) for shards in zip(*by_shard, strict=True))
         self._states = {key: x for key, x in self._states.items() if key[0] >= work.step}
         if task.has_state and (work.step, number) not in self._states:
             return  # the task came twice, and its first copy has used the state up

@@ -11,7 +11,7 @@ from benchmarks.cluster.slow_link import up_to
 from singa_py.job import load_job
 
 # At 8 Mbit/s the model takes a second to travel, and only grains cost anything else.
-COSTS = Costs(1e6, grain=0.1, update=0, exchange=0, scheduling=0, listing=0, byte=0)
+COSTS = Costs(1e6, grain=0.1, update=0, exchange=0, scheduling=0, byte=0)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +33,8 @@ def test_the_model_of_links_and_grains(mode, workers, servers, seconds, limit):
 
 
 def test_the_model_of_messages():
-    costs = replace(COSTS, model_bytes=0, grain=0, exchange=1, scheduling=10, listing=100)
-    shard, worker, coordinator = 8 + 1, 2, 2 * (1 + 8 * 100) + 8 * 10
+    costs = replace(COSTS, model_bytes=0, grain=0, exchange=1, scheduling=10)
+    shard, worker, coordinator = 8 + 1, 2, 2 + 8 * 10
     assert estimate(costs, Cluster(8, 2, megabits=8, latency=1000), Mode("sync", 8)) == (
         shard + worker + coordinator + 4 * 1000,
         "coordinator",

@@ -8,7 +8,9 @@ from functools import partial
 import pytest
 
 from singa_py.errors import JobError, PeerLost, RunError, StoppedUnsaved
+from singa_py.server import links
 from singa_py.step.layout import Layout, Slot
+from singa_py.step.protocol import Departed, Introduction, Push, Welcome
 from tests.simulation.folder import Folder
 from tests.simulation.jobs import outcome, tiny_job
 from tests.simulation.world import World, run_alone
@@ -68,6 +70,50 @@ def test_servers_wait_for_a_worker_to_join(calm):
         f"worker 0 on {HOST} is silent",
         f"worker 0 on {HOST} is dropped after 20 s of silence",
     ]
+
+
+def lose_first(world, is_lost):
+    """Drops the first message for which `is_lost(sender, body)` holds. Returns a list of it."""
+    post, lost = world._post, []
+
+    def lossy(sender, to, message):
+        if not lost and is_lost(sender, message.header[2]):
+            lost.append(message)
+        else:
+            post(sender, to, message)
+
+    world._post = lossy
+    return lost
+
+
+@pytest.mark.parametrize("kind", [Welcome, Introduction])
+def test_a_lost_message_of_joining_is_made_good(kind, calm, monkeypatch):
+    monkeypatch.setattr(links, "FAN_OUT", 2)
+    world = World(long_job(max_restarts=0), Layout(4, 4))
+    lost = lose_first(world, lambda sender, body: isinstance(body, kind) and not sender.leads)
+    world.start_all().run()
+    assert lost and outcome(world.folder) == calm
+    assert world.folder.metrics[-2]["grains"] == [2, 2, 2, 2]
+
+
+def test_workers_that_die_together_are_announced_together_and_shared_out(calm, monkeypatch):
+    monkeypatch.setattr(links, "FAN_OUT", 2)
+    world, dead = World(long_job(max_restarts=0), Layout(8, 4)).start_all(), []
+
+    def kill():
+        dead.extend(process(world, f"worker {number}") for number in range(4, 8))
+        for victim in dead:
+            victim.is_alive = False
+            process(world, "server 0").node.coordinator.report_death(victim.slot.id, "killed")
+
+    world.is_watched = True
+    after_step(world, 21, kill)
+    world.run()
+    assert outcome(world.folder) == calm
+    assert max(max(line["grains"]) for line in world.folder.metrics[21:24]) == 2
+    told = [to for _, to, message in world.sent if isinstance(message.header[2], Departed)]
+    assert len(told) == len(set(told)) == 7
+    assert all(each.forgotten == [victim.name for victim in dead] for each in told)
 
 
 def test_a_slow_worker_gets_less_until_it_recovers():
@@ -215,6 +261,39 @@ def test_a_worker_that_flips_a_bit_is_named_and_undone(mode, share, from_step):
     clean = int(re.search(r"nothing after step (\d+) counts", fault)[1])
     first_work = 3 if mode == "local" else 1
     assert clean >= from_step if share == 1 else clean <= first_work
+
+
+@pytest.mark.parametrize("shard", [0, 2])
+def test_a_bit_that_flips_on_the_way_to_one_shard_is_found(shard):
+    world = World(long_job(12, audit=1), Layout(8, 3)).start_all()
+    post = world._post
+
+    def faulty(sender, to, message):
+        body = message.header[2]
+        is_hit = isinstance(body, Push) and (body.shard, body.work.step) == (shard, 6)
+        sender.flips_bits = is_hit and sender.slot.number == 5
+        post(sender, to, message)
+
+    world._post = faulty
+    world.run()
+    (fault,) = world.folder.faults
+    assert re.match(rf"worker 5 on {HOST} computes wrongly.*after step 6 counts", fault)
+    assert outcome(world.folder) == outcome(run_alone(world.training))
+
+
+def test_an_audit_ends_though_a_span_is_never_repeated(calm):
+    """Shards wait for both repeats before they report either, and one worker cannot do both."""
+    world = World(long_job(audit=1, max_restarts=0), Layout(2, 1)).start_all()
+
+    def dies(sender, body):
+        if isinstance(body, Push) and (body.work.audit, body.work.step) == ("compared", 2):
+            sender.is_alive = False
+        return not sender.is_alive
+
+    lost = lose_first(world, dies)
+    world.run()
+    assert lost and outcome(world.folder) == calm
+    assert max(line["seconds"]["wall"] for line in world.folder.metrics) < 2
 
 
 def test_two_workers_that_differ_stop_the_run():
