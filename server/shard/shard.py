@@ -154,10 +154,10 @@ class Shard:
 
     def _add(self, push: Push, arrays: tuple[np.ndarray, ...]) -> None:
         work, bucket = push.work, push.bucket
+        if push.stats:  # first, or the worker would seem busy when the next work is assigned
+            self._tell(TasksDone(push.stats), ())
         if log := self._audited.get(work.number if work.repeats is None else work.repeats):
             log.add(push, arrays)
-        if push.stats:
-            self._tell(TasksDone(push.stats), ())
         reduction = self._open.get(work.number)
         if reduction is None or bucket in reduction.totals:
             return

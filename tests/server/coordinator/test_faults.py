@@ -365,6 +365,15 @@ def test_a_wrong_worker_that_holds_a_shard_fails_the_run():
     assert not world.folder.checkpoints
 
 
+def test_every_worker_shares_the_step_after_an_audit():
+    world = World(long_job(3, audit=1), Layout(4, 1)).start_all()
+    world.is_watched = True
+    world.run()
+    pushes = (message.header[2] for *_, message in world.sent)
+    sizes = {x.span.size for x in pushes if isinstance(x, Push) and not x.work.evaluate}
+    assert sizes == {2}
+
+
 def test_the_share_that_is_audited_is_computed_twice():
     world = World(long_job(audit=0.25), Layout(2, 1)).start_all()
     world.run()
