@@ -24,7 +24,9 @@ _COMMAND = (sys.executable, "-m", "singa_py")
 
 def _timed(*arguments: str) -> float:
     began = time.perf_counter()
-    subprocess.run([*_COMMAND, *arguments], check=True, stdout=subprocess.DEVNULL)
+    done = subprocess.run([*_COMMAND, *arguments], check=False, capture_output=True, text=True)
+    if done.returncode:
+        raise click.ClickException(done.stderr)
     return time.perf_counter() - began
 
 

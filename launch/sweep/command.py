@@ -86,7 +86,8 @@ class _Rounds:
 
     def __init__(self, spec: SweepSpec, pool: TrialPool, granted: int) -> None:
         self._spec, self._pool, self._granted = spec, pool, granted
-        self._has_remarked = self._has_trained = False
+        self._has_trained = False
+        self._told: set[str] = set()
 
     def run(self, results: list[SettingResult], criterion: Criterion) -> list[SettingResult]:
         """Returns the settings of the last round."""
@@ -129,12 +130,17 @@ class _Rounds:
                 continue
             result.scores[trial.name] = scores_at(folders[position], outcome.step)
             self._has_trained = True
-            if outcome.remarks and not self._has_remarked:  # they are much the same for all trials
-                self._has_remarked = True
-                _tell(outcome.remarks)
+            self._tell_new(outcome.remarks)
             _tell(f"{counter} {trial.name}")
         if not self._has_trained:
             raise _AllFailed(failures[0])
+
+    def _tell_new(self, remarks: str) -> None:
+        """Most remarks are the same for all trials, but a setting may have its own warning."""
+        for remark in remarks.splitlines():
+            if remark not in self._told:
+                self._told.add(remark)
+                _tell(remark)
 
 
 class _AllFailed(JobError):

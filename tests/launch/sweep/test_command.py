@@ -197,3 +197,15 @@ def test_the_imports_of_a_sweep_leave_it_able_to_fork():
         "from singa_py.launch.supervise.child import _can_fork; assert _can_fork()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_warning_about_a_later_setting_is_told_and_common_remarks_only_once(tmp_path):
+    for name, period in {"clean": 7, "leaky": 2}.items():
+        rows = [f"{i % period},{'ab'[i % 2]}" for i in range(200)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["x,y", *rows]))
+    (job := tmp_path / "job.toml").write_text(
+        'model = { layers = [{ type = "linear", units = 2 }], loss = "cross_entropy" }\n'
+        'train = { steps = 2, batch = 16 }\nupdater = { type = "sgd", lr = 0.1 }\n'
+    )
+    output = sweep(tmp_path / "out", "--try", "data.train=clean.csv,leaky.csv", job=job, cpus=1)
+    assert output.count("gives the target away") == output.count("Target: y") == 1
