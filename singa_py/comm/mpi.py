@@ -1,13 +1,14 @@
 """The channel between the ranks of an mpirun. Importing this module starts MPI."""
 
 import hashlib
+import math
 import os
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
 import numpy as np
@@ -19,6 +20,10 @@ from singa_py.comm.message import ChunkedArray, Codec, H, Message
 from singa_py.errors import RunError
 
 _CHUNK, _ENVELOPE = 0, 1
+_LARGEST_CHUNK_BYTES = 1 << 30
+# MPI sends a large chunk once its receiver asks, and over TCP that request waits behind the
+# receiver's own data. Without a window, two hosts would use their link one direction at a time.
+_NETWORK_CHUNK_BYTES, _WINDOW_BYTES = 1 << 20, 4 << 20
 _YIELD_SECONDS = 0.002
 _LONGEST_NAP_SECONDS = 0.001
 # On one machine, a waiting peer takes a message within this time, so send before computing.
@@ -47,12 +52,22 @@ def wait_until(done: Callable[[], object], timeout: float) -> bool:
 
 @dataclass(slots=True)
 class _Incoming(Generic[H]):
-    """A message being received. `requests` first fill `envelope`, and then the arrays."""
+    """A message being received: first its `envelope`, which is None once read, then its chunks."""
 
-    requests: list[MPI.Request]
+    envelope_request: MPI.Request
     envelope: bytearray | None
     chunks: list[tuple[MPI.Message, int]]
     message: Message[H] | None = None
+    unasked: deque[tuple[MPI.Message, NDArray[Any]]] = field(default_factory=deque)
+    moving: deque[tuple[MPI.Request, int]] = field(default_factory=deque)
+
+    def moving_bytes(self) -> int:
+        while self.moving and self.moving[0][0].Test():
+            self.moving.popleft()
+        return sum(nbytes for _, nbytes in self.moving)
+
+    def is_complete(self) -> bool:
+        return self.envelope is None and not self.unasked and not self.moving_bytes()
 
 
 class MpiChannel(Channel[H]):
@@ -64,7 +79,9 @@ class MpiChannel(Channel[H]):
 
     me: int
 
-    def __init__(self, header_type: Any, comm: MPI.Intracomm, chunk_bytes: int = 1 << 30) -> None:
+    def __init__(
+        self, header_type: Any, comm: MPI.Intracomm, chunk_bytes: int | None = None
+    ) -> None:
         """Collective over `comm`, as is `close`. Start MPI with THREAD_MULTIPLE."""
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise RunError(
@@ -78,7 +95,9 @@ class MpiChannel(Channel[H]):
         nodes = bytearray(len(own) * self.size)
         self._comm.Allgather(own, nodes)
         self.spans_hosts = nodes != own * self.size
-        self._codec = Codec[H](header_type, None, chunk_bytes)
+        usual_bytes = _NETWORK_CHUNK_BYTES if self.spans_hosts else _LARGEST_CHUNK_BYTES
+        self._codec = Codec[H](header_type, None, chunk_bytes or usual_bytes)
+        self._window_bytes = _WINDOW_BYTES if self.spans_hosts else math.inf
         self._status = MPI.Status()
         self._lock = threading.Lock()
         self._sending: dict[Peer, deque[list[MPI.Request]]] = {}
@@ -183,26 +202,37 @@ class MpiChannel(Channel[H]):
                 continue
             envelope = bytearray(nbytes)
             incoming: _Incoming[H] = _Incoming(
-                [part.Irecv(envelope)], envelope, self._announced.pop(sender, [])
+                part.Irecv(envelope), envelope, self._announced.pop(sender, [])
             )
             self._arriving.setdefault(sender, deque()).append(incoming)
 
     def _finish_arrivals(self) -> None:
         for sender, queue in list(self._arriving.items()):
-            while queue and MPI.Request.Testall(queue[0].requests):
-                incoming = queue[0]
-                if incoming.envelope is not None:
-                    self._open(incoming, incoming.envelope)
-                    if incoming.requests:
-                        continue
-                queue.popleft()
-                if incoming.message is not None:
-                    self._arrived.append((sender, incoming.message))
+            self._ask_for_chunks(queue)
+            while queue and queue[0].is_complete():
+                if (message := queue.popleft().message) is not None:
+                    self._arrived.append((sender, message))
             if not queue:
                 del self._arriving[sender]
 
+    def _ask_for_chunks(self, queue: deque[_Incoming[H]]) -> None:
+        """Keep a window of one sender's chunks moving, whichever messages they belong to."""
+        room = self._window_bytes
+        for incoming in queue:
+            if incoming.envelope is not None:
+                if not incoming.envelope_request.Test():
+                    return
+                self._open(incoming, incoming.envelope)
+            room -= incoming.moving_bytes()
+            while incoming.unasked and room > 0:
+                chunk, target = incoming.unasked.popleft()
+                incoming.moving.append((chunk.Irecv((target, MPI.BYTE)), target.nbytes))
+                room -= target.nbytes
+            if room <= 0:
+                return
+
     def _open(self, incoming: _Incoming[H], data: bytearray) -> None:
-        """Start receiving the chunks: into the arrays, or into scratch space for a bad envelope."""
+        """Give each chunk its place: in the arrays, or in scratch space for a bad envelope."""
         sizes = [size for _, size in incoming.chunks]
         envelope = self._codec.decode(data, sizes)
         targets: list[NDArray[Any]] = []
@@ -217,7 +247,4 @@ class MpiChannel(Channel[H]):
                 arrays.append(part)
             incoming.message = Message(envelope.header, tuple(arrays))
         incoming.envelope = None
-        incoming.requests = [
-            chunk.Irecv((target, MPI.BYTE))
-            for (chunk, _), target in zip(incoming.chunks, targets, strict=True)
-        ]
+        incoming.unasked.extend(zip((chunk for chunk, _ in incoming.chunks), targets, strict=True))

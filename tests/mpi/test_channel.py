@@ -34,6 +34,25 @@ def test_contract(case, chunk_bytes, mpi, world):
         case(channel, list(range(world.Get_size())))
 
 
+def test_a_window_bounds_what_is_moving_and_keeps_the_order(mpi, world, monkeypatch):
+    moving_bytes, seen = mpi._Incoming.moving_bytes, []
+
+    def watched(incoming):
+        seen.append(sum(nbytes for _, nbytes in incoming.moving))
+        return moving_bytes(incoming)
+
+    monkeypatch.setattr(mpi._Incoming, "moving_bytes", watched)
+    arrays = [np.arange(size) for size in (50_000, 3, 2_000, 9_000, 0, 300)]
+    with closing(mpi.MpiChannel(Header, world, 10_000)) as channel:
+        channel._window_bytes = 30_000
+        for number, array in enumerate(arrays):
+            channel.send((channel.me + 1) % channel.size, Message(Note(number), (array,)))
+        for number, array in enumerate(arrays):
+            _, message = channel.receive(WAIT)
+            assert message.header == Note(number) and np.array_equal(message.arrays[0], array)
+    assert 30_000 <= max(seen) < 40_000
+
+
 def test_an_array_past_2_gib(mpi, world):
     with closing(mpi.MpiChannel(Header, world)) as channel:
         an_array_past_2_gib_arrives_intact(channel, list(range(world.Get_size())))
