@@ -52,31 +52,29 @@ def _tile(vectors: int) -> Callable[..., None]:
         zero = ir.VectorType(F32, WIDTH)(None)
         places = [(i, j) for i in range(ROWS) for j in range(vectors)]
         sums = {place: cgutils.alloca_once_value(builder, zero) for place in places}
-        counts = [builder.add(terms, builder.mul(slope, I64(i))) for i in range(ROWS)]
 
-        def add_terms(start: Any, stop: Any, to_all_rows: bool) -> None:
-            with cgutils.for_range_slice(builder, start, stop, I64(1)) as (k, _):
-                right = [emit_load(builder, at(b, k, b_step, j * WIDTH)) for j in range(vectors)]
-                for i, count in enumerate(counts):
-                    factor = builder.load(at(at(a, k, a_k_step), I64(i), a_row_step))
-                    left = emit_splat(builder, factor, WIDTH)
-                    for j in range(vectors):
-                        before = builder.load(sums[i, j])
-                        after = emit_fma(builder, left, right[j], before)
-                        if not to_all_rows:
-                            is_taken = builder.icmp_signed("<", k, count)
-                            after = builder.select(is_taken, after, before)
-                        builder.store(after, sums[i, j])
+        def add_term(k: Any, rows: range) -> None:
+            right = [emit_load(builder, at(b, k, b_step, j * WIDTH)) for j in range(vectors)]
+            for i in rows:
+                factor = builder.load(at(at(a, k, a_k_step), I64(i), a_row_step))
+                left = emit_splat(builder, factor, WIDTH)
+                for j in range(vectors):
+                    total = emit_fma(builder, left, right[j], builder.load(sums[i, j]))
+                    builder.store(total, sums[i, j])
 
         with builder.if_then(resume):
             for (i, j), total in sums.items():
                 builder.store(emit_load(builder, at(out, I64(i), out_step, j * WIDTH)), total)
-        fewest, most = (
-            bound("max", I64(0), bound("min", depth, bound(kind, counts[0], counts[-1])))
-            for kind in ("min", "max")
-        )
-        add_terms(I64(0), fewest, to_all_rows=True)
-        add_terms(fewest, most, to_all_rows=False)
+        fewest = bound("min", terms, builder.add(terms, builder.mul(slope, I64(ROWS - 1))))
+        with cgutils.for_range_slice(builder, I64(0), bound("min", fewest, depth), I64(1)) as loop:
+            add_term(loop[0], range(ROWS))
+        # Each further term goes to one row fewer, so they form a triangle.
+        for sign in 1, -1:
+            with builder.if_then(builder.icmp_signed("==", slope, I64(sign))):
+                for left_out in range(1, ROWS):
+                    k = builder.add(fewest, I64(left_out - 1))
+                    with builder.if_then(builder.icmp_unsigned("<", k, depth)):  # and not negative
+                        add_term(k, range(left_out, ROWS) if sign > 0 else range(ROWS - left_out))
         for (i, j), total in sums.items():
             emit_store(builder, at(out, I64(i), out_step, j * WIDTH), builder.load(total))
 
@@ -94,9 +92,9 @@ def multiply(
 ) -> None:  # fmt: skip
     """out = a @ b, each element a chain along k that starts from +0, or from `out` if `resume`.
 
-    Row i takes its first `terms + slope * i` terms, or all `depth` if that is fewer. Column j
-    may be left unset below its first `wanted + j` rows. Whole tiles are read and written, so the
-    operands need room after their last row and column.
+    Row i takes its first `terms + slope * i` terms, or all `depth` if that is fewer. The slope is
+    -1, 0 or 1. Column j may be left unset below its first `wanted + j` rows. Whole tiles are read
+    and written, so the operands need room after their last row and column.
     """
     for k in range(0, max(1, depth), _DEPTH):
         for i in range(0, rows, ROWS):

@@ -72,9 +72,6 @@ def _attend(
         blocks.rotate(keys, pitch, length, angles, pairs, 1.0)
         own_values = v + (k_start * v_step + v_column)
         blocks.pack(values, pitch, own_values, v_step, length, value_size)
-        if is_backward:
-            blocks.clear(of_keys, length * pitch)
-            blocks.clear(of_values, length * pitch)
 
         last_block = (time + BLOCK - 1) // BLOCK - 1 - item % parts
         for head in range(key_head * group, (key_head + 1) * group):
@@ -115,13 +112,13 @@ def _attend(
                     )  # fmt: skip
                 if has_dropout:
                     blocks.draw_dropout(
-                        spare, seen, first * heads + head, heads, counter[1] + example, counter[0],
-                        k0, k1, threshold, kept,
+                        spare, seen, whole, first * heads + head, heads, counter[1] + example,
+                        counter[0], k0, k1, threshold, kept,
                     )  # fmt: skip
 
                 if not is_backward:
                     if has_dropout:
-                        blocks.scale_by(weights, spare, seen)
+                        blocks.scale_by(weights, spare, seen, whole)
                     multiply(
                         results, pitch, 0, weights, 1, BLOCK, values, pitch,
                         count, value_size, seen, visible, 1, count,
@@ -139,11 +136,11 @@ def _attend(
                     seen, count, value_size, value_size, 0, visible,
                 )  # fmt: skip
                 if has_dropout:
-                    blocks.scale_by(slopes, spare, seen)
+                    blocks.scale_by(slopes, spare, seen, whole)
                 blocks.hide_later_keys(slopes, seen, visible, 0.0)
                 blocks.softmax_gradient(slopes, weights, seen, count, visible, factor, lanes)
                 if has_dropout:
-                    blocks.scale_by(weights, spare, seen)
+                    blocks.scale_by(weights, spare, seen, whole)
                 for i in range(0, count if wants_bias else 0, LANES):
                     blocks.transpose(
                         of_bias + _start(of_bias_steps, example, head, first + i),
@@ -154,12 +151,14 @@ def _attend(
                     blocks.scale_all(slopes, seen, scale)
 
                 # A value's or key's chain goes from the last query back to the first that sees it.
+                # The last block sees every key, so the first head's starts all the chains.
+                resume = turn > 0 or head > key_head * group
                 multiply(
-                    of_values, pitch, 1, weights + last, BLOCK, -1, gradients + last * pitch,
+                    of_values, pitch, resume, weights + last, BLOCK, -1, gradients + last * pitch,
                     -pitch, seen, value_size, count, visible + last, -1, seen,
                 )  # fmt: skip
                 multiply(
-                    of_keys, pitch, 1, slopes + last, BLOCK, -1, queries + last * pitch,
+                    of_keys, pitch, resume, slopes + last, BLOCK, -1, queries + last * pitch,
                     -pitch, seen, size, count, visible + last, -1, seen,
                 )  # fmt: skip
                 multiply(

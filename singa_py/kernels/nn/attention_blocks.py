@@ -8,7 +8,7 @@ The softmax takes LANES queries at a time, and stops at the last key that one of
 import math
 
 from singa_py.kernels.lang import LANES, WIDTH, Floats, Vector, inline
-from singa_py.kernels.lang.functions import exp
+from singa_py.kernels.lang.functions import _decay
 from singa_py.kernels.lang.simd import (
     fma,
     keep_first,
@@ -28,11 +28,18 @@ from singa_py.kernels.runtime import subroutine
 
 BLOCK = math.lcm(ROWS, TILE_COLUMNS, LANES)  # queries
 LANE_FLOATS = LANES * LANES  # the lanes of the sums of LANES queries
+_DRAWN_TOGETHER = max(8, WIDTH)  # queries. LLVM turns a loop of fixed length wholly into vectors.
 
 
 @inline
 def _load(x: Floats) -> Vector:
     return load_lanes(x, LANES)
+
+
+@inline
+def _exp(x: Vector) -> Vector:
+    """The bits of `exp` in fewer steps, for an x that is not positive."""
+    return select(x != x, x, _decay(x))
 
 
 @subroutine
@@ -58,8 +65,9 @@ def unpack(
     out: Floats, out_step: int, scratch: Floats, pitch: int, rows: int, columns: int
 ) -> None:
     for i in range(rows):
-        for j in range(0, columns, WIDTH):
-            store(out + (i * out_step + j), load(scratch + (i * pitch + j), WIDTH), columns - j)
+        for j in range(0, columns, LANES):
+            store(out + (i * out_step + j), _load(scratch + (i * pitch + j)), columns - j)
+            prefetch(out + (i * out_step + j + columns))
     sync_lanes()
 
 
@@ -106,23 +114,27 @@ def apply_mask(scores: Floats, mask: Floats, keys: int) -> None:
 
 
 @subroutine
-def scale_by(block: Floats, factors: Floats, keys: int) -> None:
-    for i in range(0, keys * BLOCK, WIDTH):
-        store(block + i, load(block + i, WIDTH) * load(factors + i, WIDTH), WIDTH)
+def scale_by(block: Floats, factors: Floats, keys: int, queries: int) -> None:
+    for first in range(0, queries, WIDTH):
+        for i in range(first, keys * BLOCK, BLOCK):
+            store(block + i, load(block + i, WIDTH) * load(factors + i, WIDTH), WIDTH)
     sync_lanes()
 
 
 @subroutine
 def draw_dropout(
-    factors: Floats, keys: int, row: int, row_step: int, example: int, step: int,
+    factors: Floats, keys: int, queries: int, row: int, row_step: int, example: int, step: int,
     k0: int, k1: int, threshold: int, kept: float,
 ) -> None:  # fmt: skip
     """`kept` where a draw's upper 24 bits are below `threshold`, and otherwise 0."""
     for j in range(0, keys, 4):
-        for i in range(BLOCK):
-            words = block_words(j >> 2, (row + i * row_step) & 0xFFFFFFFF, example, step, k0, k1)
-            for n in range(4):
-                factors[(j + n) * BLOCK + i] = kept if words[n] >> 8 < threshold else 0.0
+        for first in range(0, queries, _DRAWN_TOGETHER):
+            own, own_row = factors + (j * BLOCK + first), row + first * row_step
+            for i in range(_DRAWN_TOGETHER):
+                position = (own_row + i * row_step) & 0xFFFFFFFF
+                words = block_words(j >> 2, position, example, step, k0, k1)
+                for n in range(4):
+                    own[n * BLOCK + i] = kept if words[n] >> 8 < threshold else 0.0
     sync_lanes()
 
 
@@ -155,7 +167,7 @@ def softmax(
         if is_masked:
             largest = select(largest == -math.inf, 0.0, largest)
         for j in range(seen):
-            power = exp((_load(scores + j * BLOCK) - largest) * scale)
+            power = _exp((_load(scores + j * BLOCK) - largest) * scale)
             store(scores + j * BLOCK, power, LANES)
             lane = lanes + (j & LANES - 1) * LANES
             store(lane, _load(lane) + power, LANES)
@@ -178,7 +190,7 @@ def repeat_softmax(
         largest, total = load_lanes(maxima + i, queries - i), load_lanes(totals + i, queries - i)
         for j in range(min(keys, visible + i + LANES - 1)):
             place = block + (j * BLOCK + i)
-            store(place, exp((_load(place) - largest) * scale) / total, LANES)
+            store(place, _exp((_load(place) - largest) * scale) / total, LANES)
     sync_lanes()
 
 
