@@ -29,6 +29,7 @@ from singa_py.step.passes import ReadOut
 from singa_py.tree import tree_sum
 from singa_py.use import given
 from singa_py.use.conform import conform, dataset_of
+from singa_py.use.kept_plans import KeptPlans
 from singa_py.use.layer_values import LayerReader
 from singa_py.use.metrics import ClassMetrics, TargetMetrics, ValueMetrics
 from singa_py.use.readout import Batch, Readout, readout_of
@@ -69,7 +70,7 @@ class Run:
         self._trained = trained = Trained(folder, overrides)
         for remark in trained.remarks:
             print(f"singa-py: {remark}", file=sys.stderr, flush=True)
-        self._description = trained.description
+        self._description, self._plans = trained.description, KeptPlans(trained)
         shape = self._description.output_shape
         # A model in Python need not say what it predicts, and a module may ignore the targets.
         ignores_y = self._description.module and TARGET not in self._description.columns
@@ -165,8 +166,7 @@ class Run:
         dataset = self._unlabelled(examples)
         notes = self._notes(examples, dataset)
         with trained.explaining(examples):
-            executor = Executor(*trained.built_for(dataset), trained.grain)
-            for rows, computed in executor.predict(dataset, ReadOut(readout.nodes, False)):
+            for rows, computed in self._plans.predict(dataset, ReadOut(readout.nodes, False)):
                 outputs = computed.values
                 counts = self._counts(dataset, rows)
                 _refuse_overflow(examples, rows, counts, outputs[0 if readout.parts else -1])

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 import singa_py
 from singa_py import JobError
+from singa_py.step.planned_passes import TracedPass
 from tests.use.runs import command, linear, train
 
 random = np.random.default_rng(0)
@@ -102,6 +103,21 @@ def test_a_run_evaluates_predicts_and_exports_at_any_length(name, tmp_path, capf
     expected = getattr(together, kind)
     expected = padded(expected, 0) if expected.dtype == object else expected
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_kept_plan_serves_later_examples_that_fit_it(tmp_path, monkeypatch):
+    layers, loss, fields = JOBS["a tag for each token"]
+    run, _ = trained(tmp_path, layers, loss, **fields)
+    expected, plan, made = run.predict(WORDS).probabilities, TracedPass.plan, []
+    monkeypatch.setattr(TracedPass, "plan", lambda *given: made.append(1) or plan(*given))
+    triples = [run.predict(WORDS[at : at + 3]).probabilities for at in range(0, 60, 3)]
+    assert len(made) == 1
+    assert [x.tobytes() for x in np.concatenate(triples)] == [x.tobytes() for x in expected]
+    for wrong, words in ([30], "and not 30"), ([-1], "and not -1"), ([1] * 21, "has 21 tokens"):
+        with pytest.raises(JobError, match=words):
+            run.predict([*WORDS[:2], wrong])
+    for x in [[1]] * 20, [WORDS[0]] * 20:  # the second needs more room
+        assert (run.predict(x).probabilities[-1] == run.predict(x * 2).probabilities[-1]).all()
 
 
 def test_training_follows_pytorch_on_padded_and_packed_batches(tmp_path):
