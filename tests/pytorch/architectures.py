@@ -70,6 +70,7 @@ ARCHITECTURES = {
     "encoder-decoder": Architecture(sequences.Translator, PAIRS),
     "encoder": Architecture(sequences.Encoder, TEXT),
     "BiLSTM with attention": Architecture(sequences.AttentiveLstm, TEXT),
+    "packed tagger": Architecture(sequences.PackedTagger, TEXT | {"y": ids(5, 6)}, None),
     "decoder of cells": Architecture(sequences.CellDecoder, PAIRS),
     "text CNN": Architecture(sequences.TextCnn, TEXT),
     "TCN": Architecture(sequences.TemporalConvNet, SIGNALS),

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.nn.utils.rnn import pack_padded_sequence as pack
+from torch.nn.utils.rnn import pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 aten = torch.ops.aten
@@ -51,6 +53,20 @@ def own_rows(x, n):
     return x[torch.arange(len(x)), n[:, 0]]
 
 
+def on_selected_rows(layer, x, n):
+    x = x.clone()
+    x[n > 2] += layer(x[n > 2]).relu()
+    return x
+
+
+def packed(layer, x, n):
+    first = None if layer.bidirectional else x[None, :, 0, :3].contiguous()
+    y, finals = layer(pack(x.transpose(0, 1), n[:, 0] + 1, enforce_sorted=False), first)
+    finals = torch.cat(finals, 2) if isinstance(finals, tuple) else finals
+    y, _ = pad_packed_sequence(y, True, padding_value=-1, total_length=7)
+    return torch.cat([y.flatten(1), *finals], 1)
+
+
 def stepped(cell, x, n):
     state = None
     for t in range(3):
@@ -81,6 +97,11 @@ def padding(n):
 
 def causal():
     return nn.Transformer.generate_square_subsequent_mask(6)
+
+
+def saturated(x):
+    """Probabilities of which some are 0 or 1. ONNX Runtime's sigmoid is too rough near those."""
+    return torch.where(x.abs() > 1, (x > 0) + 0 * x, x.sigmoid())
 
 
 def row_losses(loss):
@@ -197,6 +218,7 @@ def pointwise():
             x.clamp(-1, 0.5) + x.clamp_min(0.2) + x.clamp_max(0.1) + x.clip(min=x.flip(1))
         ),
         "relu6": lambda x: F.relu6(x * 4),
+        "searchsorted": lambda x: x * torch.searchsorted(x.abs().cumsum(2), x, right=True),
         "hypot": lambda x: torch.hypot(x, x.flip(1)),
         "atan2": lambda x: torch.atan2(x, x.flip(1)),
         "lerp": lambda x: torch.lerp(x, x.sin(), 0.3) + torch.addcmul(x, x, x.cos(), value=2),
@@ -207,7 +229,8 @@ def pointwise():
 
 def activations():
     plain = """ReLU ReLU6 ELU SELU CELU GELU SiLU Mish Hardswish Hardsigmoid Hardtanh Hardshrink
-        Softshrink Tanhshrink Softsign Softplus LogSigmoid Sigmoid Tanh LeakyReLU GLU Identity Flatten"""
+        Softshrink Tanhshrink Softsign Softplus LogSigmoid Sigmoid Tanh LeakyReLU GLU Identity
+        Flatten"""
     layers = [getattr(nn, name)() for name in plain.split()]
     layers += [nn.GELU("tanh"), nn.CELU(0.5), nn.Softplus(2, 1), nn.Threshold(0.5, -1), nn.PReLU(6)]
     layers += [nn.Softmax(1), nn.Softmin(2), nn.LogSoftmax(-1), nn.Unflatten(2, (2, 4)), nn.PReLU()]
@@ -241,6 +264,8 @@ def reductions():
         "logsumexp": lambda x: x.logsumexp(2),
         "cumsum": lambda x, n: x.cumsum(1) * (n != 0).cumsum(1)[..., None],
         "prod": lambda x: x.prod(1) + x.cumprod(1)[:, 3],
+        "running extremes": lambda x: x.cummax(1).values * x.cummin(2).values + x.logcumsumexp(1),
+        "ranks": lambda x: x.kthvalue(2, 1).values + x.quantile(0.3, 1),
         "median": lambda x: x.median(1).values,
         "topk": lambda x: x.topk(3).values + x.topk(3, largest=False).indices,
         "sort": lambda x: x.sort(1).values + x.argsort(1, descending=True),
@@ -276,6 +301,7 @@ def indexing():
         ),
         "own row by a range": lambda x, n: x[range(len(x)), n[:, 0]],
         "index_add": lambda x: x.index_add(1, pairs[0], x[:, pairs[1]]),
+        "assign selected rows": With(on_selected_rows, nn.Linear(8, 8)),
         "assign by a mask": lambda x: assigned(x, x > 0.5, 0.0),
         "assign rows by a mask": With(lambda row, x, n: assigned(x, n == 1, row), (8,)),
         "assign by a list": lambda x: assigned(x, (slice(None), [4, 1]), x[:, :2].sin()),
@@ -298,6 +324,9 @@ def indexing():
 
 def products():
     return {
+        "orthogonal and square": parametrizations.orthogonal(nn.Linear(8, 8)),
+        "orthogonal": parametrizations.orthogonal(nn.Linear(8, 3)),
+        "matrix_exp": lambda x: torch.matrix_exp(x[:, :3, :3]),
         "Linear": nn.Linear(8, 3),
         "LazyLinear": nn.LazyLinear(3),
         "Bilinear": With(lambda f, x, n: f(x, x[..., :3]), nn.Bilinear(8, 3, 2)),
@@ -468,6 +497,9 @@ def recurrent():
             lambda f, x, n: f(x[:, :2])[0], nn.RNN(8, 3, nonlinearity="relu", batch_first=True)
         ),
         "a long RNN": With(lambda f, x, n: f(x.view(-1, 48, 1))[0], nn.RNN(1, 2, batch_first=True)),
+        "a packed LSTM": With(packed, nn.LSTM(8, 3, 2, bidirectional=True, dropout=0.3)),
+        "packed projections": With(packed, nn.LSTM(8, 3, proj_size=2, bidirectional=True)),
+        "a packed GRU from a state": With(packed, nn.GRU(8, 3)),
         "LSTMCell": With(stepped, nn.LSTMCell(8, 3)),
         "GRUCell": With(stepped, nn.GRUCell(8, 3)),
         "RNNCell": With(stepped, nn.RNNCell(8, 3)),
@@ -519,7 +551,7 @@ def losses():
         "soft labels": lambda a, b, n: F.cross_entropy(a, b.softmax(1), **each),
         "nll_loss": lambda a, b, n: F.nll_loss(a, n, weights, ignore_index=1, **each),
         "binary_cross_entropy": lambda a, b, n: F.binary_cross_entropy(
-            (a * 12).sigmoid(), b.sigmoid(), **each
+            saturated(a), b.sigmoid(), **each
         ),
         "with logits": lambda a, b, n: F.binary_cross_entropy_with_logits(
             a, b.sigmoid(), pos_weight=weights, **each

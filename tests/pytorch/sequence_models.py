@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 WORDS = 11
 
@@ -307,3 +308,17 @@ class TwoTowers(nn.Module):
             return similarity
         is_known = (y > 0).float()
         return ((similarity - y / 4).square() * is_known).sum() / is_known.sum().clamp(min=1)
+
+
+class PackedTagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.tags = nn.Embedding(WORDS, 6, padding_idx=0), nn.Linear(8, 5)
+        self.lstm = nn.LSTM(6, 4, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, x, y):
+        is_word = x != 0
+        packed = pack_padded_sequence(self.embed(x), is_word.sum(1).cpu(), True, False)
+        states, _ = pad_packed_sequence(self.lstm(packed)[0], True, total_length=x.size(1))
+        logits = self.tags(states)
+        return {"loss": F.cross_entropy(logits[is_word], y[is_word]), "logits": logits}

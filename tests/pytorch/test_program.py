@@ -159,6 +159,15 @@ def test_views_cancel_and_leave_the_ops_of_a_list_of_layers(module, expected):
     assert ops_of(import_module(module, sample_for((6, 8)))) == expected.split()
 
 
+def missing_targets(y, n):
+    """The rows that are left out would give NaN, forward and backward."""
+    y, targets = y[..., 0], torch.where(n > 1, n, torch.nan)
+    known = targets[~targets.isnan()]
+    distances = (y[~targets.isnan()] - known).abs().log()
+    total = F.l1_loss(y[~targets.isnan()], known, reduction="sum") + distances.sum()
+    return total / known.size(0)
+
+
 OWN_LOSSES = {
     "for each element": lambda y, n: y.square(),
     "a mean": lambda y, n: y.square().mean(0).sum() / 2 + y.abs().sum() / len(y),
@@ -167,6 +176,10 @@ OWN_LOSSES = {
     "unignored tokens": lambda y, n: F.cross_entropy(y.mT, n, ignore_index=0),
     "class weights": lambda y, n: F.nll_loss(y.view(-1, 8), n.view(-1), torch.arange(8.0)),
     "a mask": lambda y, n: (y[..., 0] * (n > 1)).sum() / ((n > 1).sum() + 1e-8),
+    "selected rows": lambda y, n: y[n > 1].square().mean(),
+    "selected labels": lambda y, n: F.cross_entropy(y[n > 1], n[n > 1] - 2),
+    "selected elements": lambda y, n: y.exp().masked_select(n[..., None] > 1).mean(),
+    "missing targets": missing_targets,
     "labels and a mean": lambda y, n: F.cross_entropy(y.mT, n) + y.square().mean(),
 }
 
@@ -178,6 +191,7 @@ def dice(y, n):
 
 LOSSES_OF_A_GRAIN = {
     "Dice": dice,
+    "two selections": lambda y, n: y[n > 1].square().mean() + y[n < 2].exp().mean(),
     "a variance": lambda y, n: y.var(0).mean() + y.square().sum() * (0.5 / len(y)),
     "a covariance": lambda y, n: (y[:, 0].T @ y[:, 1] / len(y)).square().sum(),
 }

@@ -46,7 +46,7 @@ class Faulty(nn.Module):
         x = x.reshape(6, -1, 4).transpose(0, 1)  # reshapes (batch, 6, 4) to (6, batch, 4)
         x = x + x[0]  # picks some of them
         x = x + (x[:, 0] @ x[:, 1].T).sum(1)[:, None, None]  # pairs each example with every other
-        x = x + x[x > 0].sum()  # depends on a tensor's values
+        x = x + x.nonzero().sum()  # depends on a tensor's values
         x = x + torch.arange(len(x))[:, None, None]  # an example's place
         x = x + self.table(n)  # the id 9, outside 0 to 4
         x = x + (n * 2**23 % 7)[..., None]  # not exact
@@ -89,7 +89,7 @@ class Remembering(nn.Module):
 
 
 def packed(f, x, n):
-    return f(nn.utils.rnn.pack_padded_sequence(x, n[:, 0] + 1, True, False))[1][0]
+    return f(nn.utils.rnn.pack_padded_sequence(x, n[:, 0] + 1, True, False))[0].data
 
 
 def after_a_shape_from_values(x, n):
@@ -158,6 +158,11 @@ CASES = {
         "the submodule 1 (Conv3d)",
     ),
     "packing": (With(packed, nn.GRU(4, 2)), "packed sequence"),
+    "selected rows": (With(lambda x, n: x[n > 1]), "depends on a tensor's values"),
+    "a form that PyTorch logs": (
+        With(lambda x, n: x.quantile(torch.tensor(0.3), 1)),
+        "use of quantile",
+    ),
     "a shape, and more": (With(after_a_shape_from_values), "lgamma"),
     "a backward": (With(lambda w, x, n: Reversed.apply(x * w), (4,)), "backward of your own"),
     "a hook": (With(hooked, (4,)), "gradient of parts.0 differs"),
@@ -181,6 +186,15 @@ LOSSES = {
         With(lambda x, n: (x.mean(), x.square().mean())),
         "which result of forward",
     ),
+    "two masks": (
+        With(lambda x, n: F.mse_loss(x[n > 1], x[n.flip(1) > 1])),
+        "depends on a tensor's values",
+    ),
+    "a norm of selected rows": (
+        With(lambda f, x, n: f(x[n > 1]).square().mean(), nn.BatchNorm1d(4)),
+        "depends on a tensor's values",
+    ),
+    "a sum of selected rows": (With(lambda x, n: x[n > 1].sum()), "sum over the examples"),
     "broadcast targets": (
         With(lambda x, n: F.mse_loss(x[:, 0, :1], n[:, 0].float())),
         "(batch,) and (batch, 1)",

@@ -242,11 +242,14 @@ class Comparison:
             return {}
         self._custom_backwards = list(_custom_backwards(root))
         direction = torch.tensor(1.0 if "loss" in results else self._direction(root.shape))
+        # The backward pass of matrix_exp is the one that loses digits as its gradient grows.
+        has_exp = any("MatrixExp" in node.name() for node in _backward_nodes(root))
+        scale = 1.0 if has_exp else _GRADIENT_SCALE
         gradients = torch.autograd.grad(
-            root, [*trained.values()], direction * _GRADIENT_SCALE, materialize_grads=True
+            root, [*trained.values()], direction * scale, materialize_grads=True
         )
         pairs = zip(trained, gradients, strict=True)
-        return {("gradient", name): x.to_dense() / _GRADIENT_SCALE for name, x in pairs}
+        return {("gradient", name): x.to_dense() / scale for name, x in pairs}
 
     def _check_calls_agree(self, state: Values) -> None:
         """A program has no state but its tensors, so neither may the module."""
@@ -315,14 +318,19 @@ class Comparison:
         )
 
 
-def _custom_backwards(root: torch.Tensor) -> Iterator[Place]:
-    """Export keeps only the forward pass of an `autograd.Function`."""
+def _backward_nodes(root: torch.Tensor) -> Iterator[torch.autograd.graph.Node]:
     seen, pending = set(), [root.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
-            with contextlib.suppress(AttributeError):
-                place = problems.place_of_function(node._forward_cls.backward, "")  # type: ignore[attr-defined]
-                if place.line:
-                    yield place
+            yield node
+
+
+def _custom_backwards(root: torch.Tensor) -> Iterator[Place]:
+    """Export keeps only the forward pass of an `autograd.Function`."""
+    for node in _backward_nodes(root):
+        with contextlib.suppress(AttributeError):
+            place = problems.place_of_function(node._forward_cls.backward, "")  # type: ignore[attr-defined]
+            if place.line:
+                yield place

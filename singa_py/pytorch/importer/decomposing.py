@@ -1,7 +1,9 @@
 """An op that has no rule is written with simpler ones, by our formula or by PyTorch's own."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch._decomp import decomposition_table
@@ -79,6 +81,8 @@ def trace(
     """
     with (
         fake_mode,
+        # A failure gets our own message, so PyTorch need not log its traceback.
+        patch.object(logging.getLogger(type(fake_mode).__module__), "disabled", True),
         enable_python_dispatcher(),
         torch._C._AutoDispatchBelowAutograd(),
         _Recording() as recording,

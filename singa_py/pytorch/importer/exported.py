@@ -102,10 +102,15 @@ class Walk:
         outputs = self._walk(exported.graph_module)
         writer.place, writer.layer = self._home, None
         self.results: dict[str, Held] = {
-            name: translator.binding(fake).read()
-            for name, fake in zip(captured.results, outputs, strict=False)
+            name: self._result(fake) for name, fake in zip(captured.results, outputs, strict=False)
         }
         self._check_reads(outputs[len(captured.results) :])
+
+    def _result(self, fake: Any) -> Held:
+        value = self._translator.binding(fake).read()
+        if problem := self._translator.selections.problem_of(fake):
+            return Unknown(self._writer.refused(problem, [value.source]))
+        return value
 
     def _walk(self, part: GraphModule) -> list[Any]:
         translator, live = self._translator, _live_nodes(part)
@@ -129,13 +134,15 @@ class Walk:
                 self._walk_region(part, node)
             elif fakes := tensors_in(_fake(node)):
                 what = f"torch.{node.target.__name__} is not supported"
-                refused = self._writer.refused(Problem(self._writer.place, what, USE_WHERE), [])
+                cure = (
+                    USE_WHERE if "cond" in what else "Write it with tensor ops on the whole batch"
+                )
+                refused = self._writer.refused(Problem(self._writer.place, what, cure), [])
                 for fake in fakes:
                     translator.bind(fake, Binding(Unknown(refused)))
             for name in () if self._writer.training else returning(node):
                 with contextlib.suppress(Unsupported):
-                    value = translator.binding(_fake(node)).read()
-                    self.returned.setdefault(name, []).append(value)
+                    self.returned.setdefault(name, []).append(self._result(_fake(node)))
         return list(call_of(part.graph.output_node()).args[0] or ())
 
     def _walk_region(self, part: GraphModule, node: Any) -> None:

@@ -32,14 +32,18 @@ class Sizes:
         self._known: dict[Any, int] = {}
 
     def _at(self, expression: Any, batch: int) -> Any:
-        return expression.subs(self._learned | dict.fromkeys(self._batch, batch))
+        learned = {
+            symbol: x // BATCH * batch if isinstance(x, int) and has_batch(x) else x
+            for symbol, x in self._learned.items()
+        }
+        return expression.subs(learned | dict.fromkeys(self._batch, batch))
 
     def is_known(self, size: Any) -> bool:
         symbols = size.node.expr.free_symbols if isinstance(size, SYMBOLIC) else set()
         return bool(symbols <= self._batch | self._learned.keys())
 
     def learn(self, size: Any, value: Any) -> None:
-        """Export has made a symbol for a size that comes from values, but they were constants."""
+        """Export has made a symbol for a size that comes from values, but we know that size."""
         if not self.is_known(size) and size.node.expr.is_Symbol:
             self._learned[size.node.expr] = value
 

@@ -22,18 +22,26 @@ with its line. [How modules are imported](../internals/torch-import.md) has the 
 
 An op is supported if it is listed here, or if PyTorch can write it with those that are. That covers
 `einsum`, `tril`, `pixel_shuffle`, `F.unfold`, `grid_sample`, `normalize`, `weight_norm`,
-`spectral_norm`, recurrent cells, most losses, and every op's in-place and `out=` forms. Any op at
-all may work on constants, such as masks and position tables.
+`spectral_norm`, `orthogonal` without the Cayley map, recurrent cells, most losses, and every op's
+in-place and `out=` forms. Any op at all may work on constants, such as masks and position tables.
 
 ## Limits
 
-- **Types** are float32, bool and integers. Integers that are computed must stay within 16,777,216.
-  Ids that go from a column straight to an embedding or a loss may be larger.
+- **Types** are float32, bool and integers, so there are no FFTs. Integers that are computed must
+  stay within 16,777,216. Ids that go from a column straight to an embedding or a loss may be
+  larger.
 - **Python** may read shapes and constants, but not values that come from the inputs or the weights.
   It may not loop over the examples.
-- **Shapes** may not depend on values, as those of `nonzero`, `x[x > 0]` and packed sequences do.
+- **Shapes** may not depend on values, as those of `nonzero` and `unique` do, with two exceptions.
+- **The rows of `x[mask]`** or of `masked_select` may go through ops of each row, except dropout and
+  batch norm. They must end in a sum, a mean, a loss or `y[mask] = ...`, with the same mask. All
+  rows are computed, so a mask saves no time.
+- **A packed sequence** may go through recurrent layers to `pad_packed_sequence`. That gives the
+  length that was packed, or `total_length`, where PyTorch gives that of the longest example. The
+  lengths must stay a tensor, and need no order.
 - **The batch** may be moved, folded into other axes, and joined to another whole batch. Only sums
-  and means may cross it, and a prediction may depend on those only through a batch norm.
+  and means may cross it, and a prediction may depend on those only through a batch norm. So a
+  contrastive loss over the batch's other examples, and mixup inside `forward`, are refused.
 - **A loss** of the module's own is a mean over examples or tokens, or one value for each example.
   A sum is refused. One that is not linear in its means, such as Dice's, is taken for each grain.
 - **State** lives in buffers, which may change in training. `forward` may not change a parameter.

@@ -23,6 +23,7 @@ from singa_py.pytorch.importer.problems import (
 )
 from singa_py.pytorch.importer.rules import RULES, attention
 from singa_py.pytorch.importer.rules.table import READS_ONLY_SHAPE, AtenCall
+from singa_py.pytorch.importer.selections import Selections
 from singa_py.pytorch.importer.sizes import SYMBOLIC, Sizes
 from singa_py.pytorch.importer.tracing.calling import as_array
 from singa_py.pytorch.importer.values import batch_sums, folding
@@ -62,7 +63,7 @@ class Translator:
 
     def __init__(self, writer: Writer, sizes: Sizes, fake_mode: Any, fuses: bool) -> None:
         self.writer, self.sizes, self._fake_mode, self._fuses = writer, sizes, fake_mode, fuses
-        self.keeps_gradients = True
+        self.keeps_gradients, self.selections = True, Selections(sizes)
         self._bindings: dict[int, tuple[Any, Binding]] = {}
         self._open: list[str] = []
         """The op that the user called, and those of its decomposition that are under way."""
@@ -123,12 +124,18 @@ class Translator:
         is_constant = all(map(folding.is_constant, values)) and name not in READS_ONLY_SHAPE
         if is_pure and is_constant and not is_view and not self._mentions_batch(call):
             return self._fold(call)
+        if rule and (adapted := self.selections.adapted(name, rule, operands, results, is_view)):
+            rule = adapted
+        elif len(self._open) == 1 and not any(map(self.selections.problem_of, operands)):
+            rule = self.selections.starting(name, rule)
         if not results or (len(shapes) < len(results) and not rule and not op._can_decompose()):
             raise ShapeFromValues
         if any(x.source.array is None for x in values) or not is_pure:
             for x in results:
                 if x.dtype not in _TYPES:
                     cure = "Keep tensors in float32, without .double(), .half() or autocast"
+                    if x.is_complex():
+                        cure = "Keep the real and the imaginary part in two tensors"
                     raise Unsupported(f"the type {x.dtype} is not supported", cure)
         if rule is None or not self._apply(call, name, rule, unused, is_view):
             self._decompose(call)
@@ -171,7 +178,9 @@ class Translator:
                 return self.sizes.number(x)
             # The batch size is a sum over the examples, which a loss may be divided by.
             factor, power = form
-            size = replace(constant(self.writer, factor**power), divisor=batch_sums.SUM)
+            count, rows = self.selections.count_in(x) or (constant(self.writer, 1), 1)
+            each = replace(count, divisor=None) * (factor**power / rows)
+            size = replace(each, divisor=batch_sums.SUM)
             return size if power == 1 else 1 / batch_sums.taken(size)
 
         return [

@@ -132,7 +132,7 @@ def _without_masks(call: AtenCall, indices: Indices) -> Indices:
 
 @rule("index _unsafe_index")
 def _index(call: AtenCall, x: LazyTensor, indices: Indices) -> LazyTensor:
-    """A boolean mask must be a constant."""
+    """A mask that is computed must be the only index, and have the batch axis."""
     return indexed(x, _without_masks(call, indices), "indexing", wraps=True)
 
 
@@ -140,7 +140,7 @@ def _index(call: AtenCall, x: LazyTensor, indices: Indices) -> LazyTensor:
 def _index_put(
     call: AtenCall, x: LazyTensor, indices: Indices, values: LazyTensor, adds: bool
 ) -> LazyTensor:
-    """A mask that is computed takes one value, or one row. A place set twice gets the mean."""
+    """A computed mask takes one row, or rows that it selected. A place set twice gets the mean."""
     *skipped, mask = indices
     if mask is not None and call.types[1] == torch.bool and not any(skipped):
         rest = x.ndim - len(skipped) - mask.ndim

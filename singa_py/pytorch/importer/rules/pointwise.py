@@ -264,3 +264,11 @@ def _bucketize(
     x: torch.Tensor, edges: torch.Tensor, out_int32: bool = False, right: bool = False
 ) -> torch.Tensor:
     return (x[..., None] >= edges if right else x[..., None] > edges).sum(-1)
+
+
+@formula("searchsorted.Tensor")
+def _searchsorted(edges: torch.Tensor, x: torch.Tensor, **options: Any) -> Any:
+    if options.get("sorter") is not None:
+        return NotImplemented
+    right = options.get("right", False) or options.get("side") == "right"
+    return _bucketize(x, edges.unsqueeze(-2), right=right)

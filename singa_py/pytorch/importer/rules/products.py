@@ -12,6 +12,8 @@ from singa_py.pytorch.importer.values.batch_sums import SUM, taken
 from singa_py.pytorch.importer.values.layout import has_batch, per_example
 from singa_py.pytorch.importer.values.tensors import LazyTensor, common_lead, compact_shape
 
+_SQUARINGS = 14
+
 
 def _is_one_matrix(x: LazyTensor) -> bool:
     has_no_batch = not x.source.is_batched and not any(map(has_batch, x.shape[-2:]))
@@ -87,3 +89,26 @@ def _bilinear(
 @formula("cdist")
 def _cdist(a: torch.Tensor, b: torch.Tensor, p: float = 2, _: Any = None) -> torch.Tensor:
     return torch.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)  # type: ignore[no-any-return]
+
+
+@formula("linalg_matrix_exp")
+def _matrix_exp(x: torch.Tensor) -> torch.Tensor:
+    """Of a matrix whose norm is at most 1,000."""
+    # Scaling and squaring. The identity is added last, as it would round small terms away.
+    x = x / 2**_SQUARINGS
+    rest = x / 5
+    for order in (4, 3, 2, 1):
+        rest = (x + x @ rest) / order
+    for _ in range(_SQUARINGS):
+        rest = 2 * rest + rest @ rest
+    return rest + torch.eye(x.size(-1))
+
+
+@formula("linalg_householder_product")
+def _householder_product(x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    product = identity = torch.eye(*x.shape[-2:])
+    vectors = x.tril(-1) + identity
+    for i in reversed(range(scales.size(-1))):
+        vector = vectors[..., i : i + 1]
+        product = product - (scales[..., i, None, None] * vector) @ (vector.mT @ product)
+    return product

@@ -1,13 +1,16 @@
 """Reductions, softmax and sorting"""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from singa_py.pytorch.importer.problems import Unsupported
 from singa_py.pytorch.importer.rules.indexing import gathered
 from singa_py.pytorch.importer.rules.shapes import padded, positions_along
-from singa_py.pytorch.importer.rules.table import AtenCall, rule
+from singa_py.pytorch.importer.rules.table import AtenCall, formula, rule
 from singa_py.pytorch.importer.values.batch_sums import sum_over, taken
 from singa_py.pytorch.importer.values.layout import BATCH, has_batch, per_example
 from singa_py.pytorch.importer.values.tensors import LazyTensor, concat, total, where
@@ -16,7 +19,7 @@ Axes = Sequence[int] | int | None
 _MOST_SORTED = 256
 
 
-def _axes(x: LazyTensor, axes: Axes) -> list[int]:
+def axes_of(x: LazyTensor, axes: Axes) -> list[int]:
     """No axes mean all of them."""
     axes = [axes] if isinstance(axes, int) else axes
     return sorted(axis % x.ndim for axis in axes) if axes and x.ndim else list(range(x.ndim))
@@ -24,12 +27,12 @@ def _axes(x: LazyTensor, axes: Axes) -> list[int]:
 
 @rule("sum")
 def _sum(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
-    return sum_over(x, _axes(x, axes)).reshape(*call.shape)
+    return sum_over(x, axes_of(x, axes)).reshape(*call.shape)
 
 
 @rule("mean")
 def _mean(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
-    axes = _axes(x, axes)
+    axes = axes_of(x, axes)
     if axes == [2, 3] and x.shape == (BATCH, *x.source.shape) and x.is_in_order and x.ndim == 4:
         # Images lie channels-last, which pooling reads as it is.
         return x.like(x.source.then("adaptive_pool", kind="avg", size=[1, 1]), call.shape)
@@ -61,7 +64,7 @@ def _shared_extreme(x: LazyTensor, axes: Sequence[int], sign: int) -> LazyTensor
 def _add_extreme(name: str, sign: int) -> None:
     @rule(f"a{name} {name}.default")
     def extreme(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
-        return _shared_extreme(x, _axes(x, axes), sign).reshape(*call.shape)
+        return _shared_extreme(x, axes_of(x, axes), sign).reshape(*call.shape)
 
     @rule(f"{name}.dim")
     def with_position(call: AtenCall, x: LazyTensor, axis: int, _: Any) -> list[LazyTensor]:
@@ -79,12 +82,12 @@ _add_extreme("min", -1)
 
 @rule("any")
 def _any(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
-    return largest(x.ne(0), _axes(x, axes)).reshape(*call.shape)
+    return largest(x.ne(0), axes_of(x, axes)).reshape(*call.shape)
 
 
 @rule("all")
 def _all(call: AtenCall, x: LazyTensor, axes: Axes = None, *_: Any) -> LazyTensor:
-    return largest(x.eq(0), _axes(x, axes)).eq(0).reshape(*call.shape)
+    return largest(x.eq(0), axes_of(x, axes)).eq(0).reshape(*call.shape)
 
 
 def _root(x: LazyTensor, degree: float = 2) -> LazyTensor:
@@ -94,7 +97,7 @@ def _root(x: LazyTensor, degree: float = 2) -> LazyTensor:
 
 def _moments(x: LazyTensor, axes: Axes, correction: float | None) -> tuple[LazyTensor, LazyTensor]:
     """The variance and the mean."""
-    axes, correction = _axes(x, axes), 1 if correction is None else correction
+    axes, correction = axes_of(x, axes), 1 if correction is None else correction
     count, mean = math.prod(x.shape[axis] for axis in axes), taken(sum_over(x, axes, True))
     squares = (x - mean) * (x - mean)
     if not has_batch(count):
@@ -122,14 +125,14 @@ rule("std.correction std_mean.correction")(_spread(_root))
 def _norm(call: AtenCall, x: LazyTensor, order: float, axes: Axes, _: Any) -> LazyTensor:
     size = x if order == 2 else x.map("abs")
     if math.isinf(order):
-        return _shared_extreme(size, _axes(x, axes), 1 if order > 0 else -1).reshape(*call.shape)
-    sums = sum_over(x.ne(0) if order == 0 else size.map("power", order), _axes(x, axes))
+        return _shared_extreme(size, axes_of(x, axes), 1 if order > 0 else -1).reshape(*call.shape)
+    sums = sum_over(x.ne(0) if order == 0 else size.map("power", order), axes_of(x, axes))
     return (sums if order in (0, 1) else _root(taken(sums), order)).reshape(*call.shape)
 
 
 @rule("logsumexp")
 def _logsumexp(call: AtenCall, x: LazyTensor, axes: Axes, _: Any) -> LazyTensor:
-    axes = _axes(x, axes)
+    axes = axes_of(x, axes)
     shift = largest(x.detach(), axes)
     shift = where(shift.map("abs") < math.inf, shift, 0)
     return (total((x - shift).map("exp"), axes).map("log") + shift).reshape(*call.shape)
@@ -145,23 +148,47 @@ for _op, _names in {"softmax": "_softmax", "log_softmax": "_log_softmax", "cumsu
     rule(f"{_op} {_names}")(lambda call, x, axis, *_, op=_op: along(x, op, axis))
 
 
-def _running_product(x: LazyTensor, axis: int) -> LazyTensor:
-    """Each round doubles the number of factors in every element."""
-    x.example_axis(axis, "takes a product")
+def _scan(
+    x: LazyTensor, axis: int, combine: Callable[[LazyTensor, LazyTensor], LazyTensor], unit: float
+) -> LazyTensor:
+    """Each round combines every element with an earlier one, and so doubles what it covers."""
+    x.example_axis(axis, "accumulates")
     x, reach = x.movedim(axis, -1), 1
     while reach < x.shape[-1]:
-        x, reach = x * padded(x.slice(-1, 0, -reach), [reach, 0], value=1), 2 * reach
+        x, reach = combine(x, padded(x.slice(-1, 0, -reach), [reach, 0], value=unit)), 2 * reach
     return x.movedim(-1, axis)
 
 
 @rule("cumprod")
 def _cumprod(call: AtenCall, x: LazyTensor, axis: int) -> LazyTensor:
-    return _running_product(x, axis)
+    return _scan(x, axis, operator.mul, 1)
+
+
+def _running_extreme(sign: int) -> Callable[..., Any]:
+    def apply(call: AtenCall, x: LazyTensor, axis: int) -> list[LazyTensor | None]:
+        """Without the indices."""
+        running = _scan(x * sign, axis, lambda a, b: where(a < b, b, a), -math.inf)
+        return [running * sign, None]
+
+    return apply
+
+
+rule("cummax")(_running_extreme(1))
+rule("cummin")(_running_extreme(-1))
+
+
+@rule("logcumsumexp")
+def _logcumsumexp(call: AtenCall, x: LazyTensor, axis: int) -> LazyTensor:
+    def added(a: LazyTensor, b: LazyTensor) -> LazyTensor:
+        high, low = where(a < b, b, a), where(a < b, a, b)
+        return high + where(low > -math.inf, low - high, -math.inf).map("softplus")
+
+    return _scan(x, axis, added, -math.inf)
 
 
 @rule("prod")
 def _prod(call: AtenCall, x: LazyTensor, axis: int | None = None, *_: Any) -> LazyTensor:
-    products = _running_product(x.reshape(-1) if axis is None else x, axis or 0)
+    products = _scan(x.reshape(-1) if axis is None else x, axis or 0, operator.mul, 1)
     return products.select(axis or 0, -1).reshape(*call.shape)
 
 
@@ -196,3 +223,27 @@ def _median(call: AtenCall, x: LazyTensor, axis: int, _: Any) -> list[LazyTensor
     x.example_axis(axis, "takes a median")
     lower_half = _topk(call, x, (x.shape[axis] + 1) // 2, axis, False)
     return [y.select(axis, -1).reshape(*call.shape) for y in lower_half]
+
+
+@formula("kthvalue")
+def _kthvalue(x: torch.Tensor, k: int, axis: int = -1, keeps: bool = False) -> list[torch.Tensor]:
+    """With `k` at most 256."""
+    last = [y.narrow(axis, k - 1, 1) for y in x.topk(k, axis, largest=False)]
+    return last if keeps else [y.squeeze(axis) for y in last]
+
+
+@formula("quantile.scalar")
+def _quantile(
+    x: torch.Tensor,
+    q: float,
+    axis: int | None = None,
+    keeps: bool = False,
+    interpolation: str = "linear",
+) -> Any:
+    """For one `q`, with linear interpolation, along an axis of at most 256."""
+    if axis is None or interpolation != "linear":
+        return NotImplemented
+    rank, ordered = q * (x.size(axis) - 1), x.sort(axis).values
+    below, above = (ordered.narrow(axis, i, 1) for i in (math.floor(rank), math.ceil(rank)))
+    between = below + (above - below) * (rank % 1)
+    return between if keeps else between.squeeze(axis)

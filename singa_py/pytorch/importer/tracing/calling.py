@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 
 from singa_py.column_names import INPUT, MASK, TARGET
 from singa_py.pytorch.importer.problems import ImportRefused, Problem, Unsupported, place_of_module
+from singa_py.pytorch.importer.tracing.packing import sequences_kept_padded
 
 TARGET_NAMES = (TARGET, "label", "labels", "target", "targets")
 _OUTPUT_NAMES = ("logits", "output", "out", "prediction", "predictions")
@@ -176,6 +177,7 @@ def _plain_pytorch() -> Iterator[None]:
         # Recomputing would draw again, and a plan recomputes by itself where memory is short.
         patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _no_recomputation),
         patch.object(checkpoint.CheckpointFunction, "apply", _reentrant_call),
+        sequences_kept_padded(),
         torch.enable_grad(),
         warnings.catch_warnings(action="ignore"),
     ):

@@ -8,6 +8,7 @@ read then. The translator accepts such a read only if the tensor turns out to be
 import contextlib
 import copy
 import io
+import itertools
 import logging
 import random
 from collections import defaultdict, deque
@@ -19,6 +20,7 @@ import torch
 from torch._functorch import config as functorch_config
 from torch.fx import config as fx_config
 from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
 from singa_py.pytorch.importer import problems
@@ -37,6 +39,7 @@ USE_WHERE = "Compute both branches, and choose with torch.where or a mask"
 
 _READERS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero"}
 _READERS |= {"numpy", "__array__", "equal", "allclose"}
+_LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
 
 
 class ValueRead(NamedTuple):
@@ -73,6 +76,14 @@ class _Reading(TorchFunctionMode):
         return result
 
 
+def _pair_selected_rows(args: Any) -> None:
+    """A loss compares the lengths of `x[y > 0]` and `y[y > 0]`, which export takes for two unknown
+    numbers. The translator makes sure that the masks are the same."""
+    sizes = [x.size(0) for x in args if isinstance(x, torch.Tensor) and x.ndim]
+    for a, b in itertools.pairwise(filter(has_free_unbacked_symbols, sizes)):
+        torch._check(a == b)  # type: ignore[no-untyped-call]
+
+
 class _Tracing(TorchFunctionMode):
     """Repeats the answers of `_Reading`, and marks each node with the user's line."""
 
@@ -102,6 +113,8 @@ class _Tracing(TorchFunctionMode):
             self.tensors += [x.clone() for x in tensors]
             return known.popleft() if known else False
         kwargs = {key: x for key, x in (kwargs or {}).items() if key != "generator"}
+        if func.__name__.endswith(_LOSSES):
+            _pair_selected_rows(args)
         was_free = not self.is_batch_fixed
         with fx_traceback.annotate({"place": self.places.setdefault(place, len(self.places))}):
             result = stand_ins.TRACEABLE.get(func.__name__, func)(*args, **kwargs)
@@ -167,7 +180,8 @@ def _read_eagerly(
             returned = call_module(module, {name: x.clone() for name, x in given.items()})
         results_in(returned, own_loss)
     except Unsupported as error:
-        raise ImportRefused([Problem(home, error.what, error.cure)]) from None
+        place = problems.place_of_error(error) or home
+        raise ImportRefused([Problem(place, error.what, error.cure)]) from None
     except Exception as error:
         shapes = [f"{k}: {str(x.dtype)[6:]} {tuple(x.shape)}" for k, x in given.items()]
         what = (
@@ -237,9 +251,6 @@ def _exported(
 
 def _export_problem(module: torch.nn.Module, error: Exception) -> Problem:
     place = problems.place_of_error(error) or problems.place_of_module(module)
-    if "pack_padded_sequence" in place.code or "pack_sequence" in place.code:
-        what = "a packed sequence has a shape that depends on values"
-        return Problem(place, what, "Run the layer on the padded batch, and mask its output")
     if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
         return Problem(place, "a shape or a branch depends on a tensor's values", USE_WHERE)
     what = f"torch.export cannot trace the module: {problems.first_line(error)}"

@@ -109,20 +109,29 @@ def _in_one_piece(name: str) -> Callable[..., Any]:
     """PyTorch finds a recurrent layer's shapes by tracing every step, which takes minutes for long
     sequences. So the trace gets an op of ours, with the same name and arguments."""
     schema = str(getattr(torch.ops.aten, name).input._schema)
-    own, tags = f"{NAMESPACE}::{name}", [torch.Tag.nondeterministic_seeded]
-    torch.library.define(own, schema[schema.index("(") :], tags=tags)
-    torch.library.register_fake(own, _recurrent_shapes)
+    return _own_op(name, schema[schema.index("(") :], _recurrent_shapes)
 
-    def call(*args: Any) -> Any:
-        is_packed = not isinstance(args[3], bool)
-        return getattr(torch if is_packed else getattr(torch.ops, NAMESPACE), name)(*args)
 
-    return call
+def _own_op(name: str, schema: str, shapes: Callable[..., Any]) -> Callable[..., Any]:
+    own = f"{NAMESPACE}::{name}"
+    torch.library.define(own, schema, tags=[torch.Tag.nondeterministic_seeded])
+    torch.library.register_fake(own, shapes)
+    return getattr(getattr(torch.ops, NAMESPACE), name)  # type: ignore[no-any-return]
+
+
+def _packed_shapes(x: torch.Tensor, _: Any, initial: Any, *options: Any) -> list[torch.Tensor]:
+    return list(_recurrent_shapes(x, initial, options[-1], True))
 
 
 NAMESPACE = "singa_py"
 TRACEABLE: dict[str, Callable[..., Any]] = {
     "gaussian_nll_loss": _gaussian_nll_loss,
+    "_packed_layer": _own_op(
+        "_packed_layer",
+        "(Tensor x, Tensor lengths, Tensor[] initial, Tensor[] weights, str kind, bool has_biases, "
+        "bool bidirectional) -> Tensor[]",
+        _packed_shapes,
+    ),
     "take_along_dim": _take_along_dim,
     **{name: _in_one_piece(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
 }
