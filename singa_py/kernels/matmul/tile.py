@@ -109,8 +109,8 @@ class _Sums:
             emit_store(builder, at(row, i % vectors * WIDTH), builder.load(total))
 
 
-def _one_chain(height: int) -> Callable[..., None]:
-    """A tile of TILE_COLUMNS. Its sums start from +0, or from `tile` if `resume`, and end there."""
+def _one_chain(height: int, width: int = TILE_COLUMNS) -> Callable[..., None]:
+    """A tile whose sums start from +0, or from `tile` if `resume`, and end there."""
 
     @intrinsic(
         lambda tile, _, *rest: types.void(tile, types.boolean, *rest[:-2], *[types.int64] * 2)
@@ -119,7 +119,7 @@ def _one_chain(height: int) -> Callable[..., None]:
         builder: Any, tile: Any, resume: Any, a: Any, a_rows: Any, a_columns: Any,
         b: Any, b_step: Any, depth: Any,
     ) -> None:  # fmt: skip
-        sums = _Sums(builder, height, TILE_COLUMNS)
+        sums = _Sums(builder, height, width)
         with builder.if_then(resume):
             sums.load(tile)
         sums.add_products(I64(0), depth, a, a_rows, a_columns, b, b_step)
@@ -129,6 +129,7 @@ def _one_chain(height: int) -> Callable[..., None]:
 
 
 multiply_tile, multiply_short_tile = _one_chain(TILE_ROWS), _one_chain(SHORT_ROWS)
+multiply_narrow_tile = _one_chain(NARROW_ROWS, WIDTH)
 
 
 def _emit_chains(

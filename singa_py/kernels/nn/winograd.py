@@ -10,7 +10,6 @@ import numpy as np
 from singa_py.kernels.lang import LANES
 from singa_py.kernels.nn import winograd_blocks, winograd_steps
 from singa_py.kernels.nn.windows import Pair, Window
-from singa_py.kernels.nn.winograd_blocks import MOST_CHANNELS
 from singa_py.kernels.nn.winograd_transforms import LARGE, SMALL
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import add_by_tree, sum_grains
@@ -35,7 +34,7 @@ def _side(lengths: tuple[int, ...]) -> int:
 def suits(filters: tuple[int, ...], window: Window, positions: Pair) -> bool:
     """Whether it at least halves the work. The choice changes bits, so no CPU has a say in it."""
     is_plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    is_wide = all(LANES <= size <= MOST_CHANNELS for size in filters[:2])
+    is_wide = min(filters[:2]) >= LANES
     direct = 9 * positions[0] * positions[1]
     return is_plain and is_wide and 0 < 2 * _points(_side(positions), positions) <= direct
 

@@ -16,6 +16,7 @@ from singa_py.kernels.lang import WIDTH, Floats, inline
 from singa_py.kernels.lang.deferred import types
 from singa_py.kernels.lang.emit import F32, I64, emit_fma, emit_load, emit_store
 from singa_py.kernels.lang.simd import intrinsic, stack_floats
+from singa_py.kernels.nn.windows import Pair
 
 SMALL, LARGE = 3, 4
 """The sides of a tile."""
@@ -27,6 +28,8 @@ SQUARE_FLOATS = MOST_POINTS * WIDTH
 _ROOTS = {SMALL: (0, 3 / 4, -3 / 4, 2), LARGE: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 
 Matrix = tuple[tuple[float, ...], ...]
+Bounds = tuple[int, int, int, int]
+"""The start and stop of a square's rows, and of its columns."""
 
 
 class Matrices(NamedTuple):
@@ -112,17 +115,14 @@ def _square(matrix: Matrix) -> Callable[..., None]:
     line, size, given = _line(matrix), len(matrix), len(matrix[0])
 
     @inline
-    def transform(
-        out: Floats, out_step: int, x: Floats, down: int, across: int,
-        top: int, bottom: int, left: int, right: int,
-    ) -> None:  # fmt: skip
-        half_done = stack_floats(SQUARE_FLOATS)
+    def transform(out: Floats, out_steps: Pair, x: Floats, steps: Pair, inside: Bounds) -> None:
+        half_done, (top, bottom, left, right) = stack_floats(SQUARE_FLOATS), inside
         for j in range(given):
             stop = bottom if left <= j < right else top
-            line(half_done + j * WIDTH, given * WIDTH, x + j * across, down, top, stop)
+            line(half_done + j * WIDTH, given * WIDTH, x + j * steps[1], steps[0], top, stop)
         for i in range(size):
             row = half_done + i * given * WIDTH
-            line(out + i * size * out_step, out_step, row, WIDTH, 0, given)
+            line(out + i * out_steps[0], out_steps[1], row, WIDTH, 0, given)
 
     return transform
 
@@ -132,18 +132,16 @@ def _of_either_side(name: str) -> Callable[..., None]:
 
     @inline
     def transform(
-        side: int, out: Floats, out_step: int, x: Floats, down: int, across: int,
-        inside: tuple[int, int, int, int],
-    ) -> None:  # fmt: skip
-        """Transform a square of vectors, whose rows lie `down` apart and its columns `across`.
+        side: int, out: Floats, out_steps: Pair, x: Floats, steps: Pair, inside: Bounds
+    ) -> None:
+        """Transform a square of vectors. Steps are those between its rows, and between its columns.
 
-        Only the rows and columns `inside` (top, bottom, left, right) are read, and the others count
-        as +0. The results go row by row to `out`, each `out_step` after the last.
+        Only the part `inside` is read, and the other vectors count as +0.
         """
         if side == LARGE:
-            large(out, out_step, x, down, across, *inside)
+            large(out, out_steps, x, steps, inside)
         else:
-            small(out, out_step, x, down, across, *inside)
+            small(out, out_steps, x, steps, inside)
 
     return transform
 

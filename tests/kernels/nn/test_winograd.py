@@ -25,7 +25,9 @@ SHAPES = {
     "padding wider than the filter": ((2, 4, 5, 25), 16, (3, 2), 2),
     "several bands": ((5, 40, 40, 16), 17, (1, 1), 3),
     "several blocks of the filters": ((2, 6, 6, 65), 130, (1, 1), 2),
-    "the most channels": ((3, 4, 12, 1024), 65, (1, 1), 3),
+    "several shares of kept points": ((2, 20, 20, 81), 66, (1, 1), 1),
+    "too many points to keep": ((3, 8, 36, 130), 230, (1, 1), 3),
+    "one tile": ((1, 4, 4, 16), 16, (1, 1), 1),
 }
 
 
@@ -118,7 +120,7 @@ def test_it_is_chosen_only_where_it_is_allowed_and_halves_the_work():
         ((16, 2, 2), (16, 16, 3, 3)),
         ((16, 1, 64), (16, 16, 3, 3)),
         ((15, 8, 8), (16, 15, 3, 3)),
-        ((16, 8, 8), (1025, 16, 3, 3)),
+        ((16, 8, 8), (15, 16, 3, 3)),
         ((16, 8, 8), (16, 16, 3, 1)),
     ]:
         assert not is_winograd(image, filters)
