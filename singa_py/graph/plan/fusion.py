@@ -6,18 +6,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from singa_py.graph.leaves import Embedding
 from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, WeightProduct
 from singa_py.graph.ops.nn.batch_norm import BatchNorm
 from singa_py.graph.ops.nn.convolutions import Convolution
 from singa_py.graph.ops.nn.images import MaxPool, channels_first, channels_last, pair
+from singa_py.graph.ops.nn.recurrent import Recurrent
 from singa_py.graph.ops.pointwise.activations import RELU, RELU6, FusedRelu
 from singa_py.kernels.nn import pooling
+from singa_py.kernels.nn.recurrence import LookedUp
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.program import Program, ceil_div
 
 _FLOATS_PER_THREAD = 1 << 17  # of a piece
+_LEAST_USES_OF_A_ROW = 4  # on average, for a product with the whole table to pay
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,21 @@ def _expect_zeros(nodes: Nodes) -> None:
             )
 
 
+def _share_input_sums(nodes: Nodes) -> None:
+    """A recurrence over the rows of a small table multiplies each row once, not each token."""
+    for number, (op, inputs, dim, _) in enumerate(nodes):
+        if not isinstance(op, Recurrent) or not isinstance(
+            source := nodes.ops[inputs[0]], Embedding
+        ):
+            continue
+        if source.parameter._sparse or nodes[inputs[0]].dim.batch != dim.batch:
+            continue
+        table, ids = source.parameter._stored, source.ids.array
+        is_plain = table.ndim == 2 and table.dtype == np.float32 and table.flags.c_contiguous
+        if is_plain and _LEAST_USES_OF_A_ROW * len(table) <= ids.size:
+            nodes.ops[number] = replace(op, looked_up=LookedUp(table, ids))
+
+
 def optimise(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
     """Replace ops in place. The nodes in `kept` are outputs, so their values must remain."""
     uses = Counter([*kept, *(i for node in nodes for i in node.inputs)])
@@ -151,6 +170,7 @@ def optimise(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
         elif isinstance(before, BatchNorm):
             nodes.ops[source] = replace(before, activation=node.op.name)
             nodes.ops[number] = FusedRelu(in_backward_too=True)
-    if not on_gpu:  # these two optimise for a CPU's branches and caches
+    if not on_gpu:  # these optimise for a CPU's branches and caches
+        _share_input_sums(nodes)
         _expect_zeros(nodes)
         _fuse_pools(nodes, uses)

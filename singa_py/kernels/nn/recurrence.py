@@ -1,11 +1,14 @@
 """Recurrent cells stepped through time, one call a step.
 
-An item of work is a band of examples by a panel of units. It multiplies by that panel's weights,
-which are packed once for all steps, and applies the gates while the sums are in the cache. Threads
-divide the units before the examples, so each reads only its own part of the weights.
+An item of work is a band of examples by a panel of units. It multiplies a tile of examples at a
+time by that panel's weights, which are packed once for all steps, and applies the gates while the
+sums are in the cache. Threads divide the bands before the panels, so an example's state stays in
+one core's cache from step to step.
 
 A step's *factors* are [state, 1, input, 1]. A bias is thus the last term of its product's chain,
 which rounds as adding it would, and one product gives the gradients of both weights.
+
+If the inputs are rows of a small table, the input's half of the sums is made once for each row.
 
 Each token has a row of factors, and the tables of `Steps` say which rows a step has. So examples
 may differ in length and be read from either end, and a step computes nothing for one that is over.
@@ -16,51 +19,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from singa_py.kernels.lang import Floats, Ints, Vector, inline
+from singa_py.kernels.lang import WIDTH, Floats, Ints, Vector, inline
 from singa_py.kernels.lang.simd import load_panel, prefetch, stack_floats, store
-from singa_py.kernels.lang.target import LINE, TILE_COLUMNS, TILE_ROWS
+from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.matmul.product import product, spaced_rows
+from singa_py.kernels.matmul.streaming_tile import multiply_streaming
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT
-from singa_py.kernels.matmul.tile import multiply_short_tile, multiply_tile, tile_height
+from singa_py.kernels.matmul.tile import tile_height
 from singa_py.kernels.nn import gates
 from singa_py.kernels.nn.sequences import Steps
 from singa_py.kernels.pointwise.copies import copy, copy_rows, row_major
-from singa_py.kernels.runtime import Kernel, Program, ceil_div, require, split
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 from singa_py.kernels.runtime.packed import unpacked
 from singa_py.kernels.runtime.program import task_count
 from singa_py.kernels.runtime.strides import broadcast, offsets, step
 
 _RECORD = gates.RECORD_ROWS * TILE_COLUMNS
 _KEPT = gates.KEPT_ROW * TILE_COLUMNS
-_MOST_EXAMPLES = 64  # in a band
-_SUMS = (_MOST_EXAMPLES + TILE_ROWS) * TILE_COLUMNS  # one gate's, with room for a tile's overhang
-
-
-@inline
-def _fetch(place: Floats, floats: int) -> None:
-    for j in range(0, floats, LINE):
-        prefetch(place + j)
-
-
-@inline
-def _multiply_band(
-    sums: Floats, resume: bool, a: Floats, rows: Ints, count: int, columns: Ints,
-    panel: Floats, depth: int, wanted: Floats, wanted_floats: int,
-) -> None:  # fmt: skip
-    """Multiply `count` rows of `a` by a panel. Between tiles, prefetch the next panel and
-    `wanted_floats` of `wanted` for each row."""
-    following, share = panel + depth * TILE_COLUMNS, (depth + count - 1) // count * TILE_COLUMNS
-    i = 0
-    while i < count:
-        tile, height = sums + i * TILE_COLUMNS, tile_height(count - i)
-        _fetch(following + i * share, TILE_ROWS * share)
-        _fetch(wanted + i * wanted_floats, TILE_ROWS * wanted_floats)
-        operands = tile, resume, a, rows + i, columns, panel, TILE_COLUMNS, depth
-        if height == TILE_ROWS:
-            multiply_tile(*operands)
-        else:
-            multiply_short_tile(*operands)
-        i += height
+# With so many examples in a band, its arithmetic hides the fetching of all the weights.
+_FULL_BAND = max(32, 4 * WIDTH)
+_TILE = TILE_ROWS * TILE_COLUMNS
 
 
 @inline
@@ -70,15 +48,26 @@ def _bands(examples: int, widest: int) -> tuple[int, int]:
     return bands, (examples + bands - 1) // bands
 
 
+@inline
+def _prefetch_panel(row: Floats) -> None:
+    prefetch(row)
+    prefetch(row + (TILE_COLUMNS - 1))
+
+
 def _forward_kernel(name: str, gate_count: int, cell_forward: Callable[..., Vector]) -> Kernel:
-    scratch, fetched = 2 * gate_count * _SUMS, ceil_div(_RECORD, gate_count)
+    scratch, fetched = 2 * gate_count * _TILE, ceil_div(_RECORD, gate_count)
 
     def body(
         task: int, t: int, tasks: int, widest: int, batch: int, units: int, counts: Ints,
-        all_rows: Ints, columns: Ints, panels: Floats, records: Floats, places: Ints,
+        all_rows: Ints, panels: Floats, records: Floats, places: Ints,
         factors: Floats, width: int, onward: int, out: Floats, out_rows: Ints, with_cells: int,
+        tokens: Ints, ids: Ints, known: Floats, known_rows: int, known_step: int,
     ) -> None:  # fmt: skip
-        """`onward` leads from a row of factors to that of the example's next step."""
+        """`onward` leads from a row of factors to that of the example's next step.
+
+        The panels cover the first `width` factors. If there are `known_rows`, those are only the
+        state's, and the input's sums are in the row of `known` that each token's id names.
+        """
         earlier, active, continuing = counts[t], counts[t + 1], counts[t + 2]
         if not active:
             return
@@ -86,81 +75,107 @@ def _forward_kernel(name: str, gate_count: int, cell_forward: Callable[..., Vect
         bands, band = _bands(active, widest)
         items, table = panel_count * bands, t * (batch + TILE_ROWS)
         for item in range(task * items // tasks, (task + 1) * items // tasks):
-            panel, first = item // bands, item % bands * band
+            panel, first = item % panel_count, item // panel_count * band
             unit, count = panel * TILE_COLUMNS, min(band, active - first)
             now = records + (places[t + 1] * panel_count + panel * active + first) * _RECORD
             before = records + (places[t] * panel_count + panel * earlier + first) * _RECORD
             rows, targets = all_rows + (table + first), out_rows + (table + first)
-            weights = panels + unit * gate_count * width
-            for i in range(count):
-                prefetch(factors + (rows[i] + onward + unit))
-                prefetch(out + (targets[i] + unit))
-            for part in range(2 * gate_count):
-                start, stop = (units + 1, width) if part % 2 else (0, units + 1)
-                _multiply_band(
-                    sums + part * _SUMS, False, factors + start, rows, count, columns,
-                    weights, stop - start,
-                    now + part // 2 * count * fetched, 0 if part % 2 else fetched,
-                )  # fmt: skip
-                weights = weights + (stop - start) * TILE_COLUMNS
-            for i in range(count):
-                own, of_state = i * _RECORD, sums + i * TILE_COLUMNS
-                state = cell_forward(now + own, before + own, of_state + _SUMS, of_state, 2 * _SUMS)
-                store(out + (targets[i] + unit), state, units - unit)
-                if first + i < continuing:
-                    store(factors + (rows[i] + onward + unit), state, units - unit)
-                if with_cells:
-                    cell = load_panel(now + (own + _KEPT), TILE_COLUMNS)
-                    store(out + (targets[i] + units + unit), cell, units - unit)
+            # Each example prefetches its share of the next panel's weights.
+            share, done = (width + count - 1) // count * TILE_COLUMNS, 0
+            while done < count:
+                height = tile_height(count - done)
+                stop = min(count, done + height)
+                for i in range(done, stop):
+                    _prefetch_panel(factors + (rows[i] + onward + unit))
+                    _prefetch_panel(out + (targets[i] + unit))
+                    _prefetch_panel(before + (i * _RECORD + _KEPT))
+                    if known_rows:
+                        # A computed id is checked only after the run.
+                        number = max(0, min(known_rows - 1, ids[tokens[table + first + i]]))
+                        row, of_input = known + (number * known_step + unit), sums + _TILE
+                        for gate in range(gate_count):
+                            place = of_input + (2 * gate * _TILE + (i - done) * TILE_COLUMNS)
+                            store(place, load_panel(row + gate * units, units - unit), TILE_COLUMNS)
+                for gate in range(gate_count):
+                    weights = panels + (panel * gate_count + gate) * width * TILE_COLUMNS
+                    following = weights + (gate_count * width * TILE_COLUMNS + done * share)
+                    written = now + (done * _RECORD + gate * height * fetched)
+                    for half in range(1 if known_rows else 2):
+                        k, depth = (units + 1, width - units - 1) if half else (0, units + 1)
+                        examples = 0 if half else height  # the state's half prefetches for both
+                        multiply_streaming(
+                            height, sums + (2 * gate + half) * _TILE, factors + k, rows + done,
+                            weights + k * TILE_COLUMNS, depth,
+                            (following, examples * share), (written, examples * fetched),
+                        )  # fmt: skip
+                for i in range(done, stop):
+                    own, of_state = i * _RECORD, sums + (i - done) * TILE_COLUMNS
+                    of_input = of_state + _TILE
+                    state = cell_forward(now + own, before + own, of_input, of_state, 2 * _TILE)
+                    store(out + (targets[i] + unit), state, units - unit)
+                    if first + i < continuing:
+                        store(factors + (rows[i] + onward + unit), state, units - unit)
+                    if with_cells:
+                        cell = load_panel(now + (own + _KEPT), TILE_COLUMNS)
+                        store(out + (targets[i] + units + unit), cell, units - unit)
+                done = stop
 
     return Kernel(body, f"recurrence.{name}")
 
 
 def _backward_kernel(name: str, gate_count: int, cell_backward: Callable[..., None]) -> Kernel:
-    fetched = ceil_div(_RECORD, gate_count)
-
     def body(
         task: int, t: int, tasks: int, widest: int, batch: int, units: int, counts: Ints,
-        all_rows: Ints, columns: Ints, panels: Floats, records: Floats, places: Ints,
+        all_rows: Ints, panels: Floats, records: Floats, places: Ints,
         gradient: Floats, gradient_rows: Ints, with_cells: int, carried: Floats,
         of_input: Floats, of_state: Floats,
     ) -> None:  # fmt: skip
         earlier, active, continuing = counts[t], counts[t + 1], counts[t + 2]
         if not active:
             return
-        sums, panel_count = stack_floats(_SUMS), (units + TILE_COLUMNS - 1) // TILE_COLUMNS
+        sums, panel_count = stack_floats(_TILE), (units + TILE_COLUMNS - 1) // TILE_COLUMNS
         bands, band = _bands(active, widest)
-        items, table = panel_count * bands, t * (batch + TILE_ROWS)
+        items, table, depth = panel_count * bands, t * (batch + TILE_ROWS), gate_count * units
         for item in range(task * items // tasks, (task + 1) * items // tasks):
-            panel, first = item // bands, item % bands * band
+            panel, first = item % panel_count, item // panel_count * band
             unit, count = panel * TILE_COLUMNS, min(band, active - first)
             now = records + (places[t + 1] * panel_count + panel * active + first) * _RECORD
             before = records + (places[t] * panel_count + panel * earlier + first) * _RECORD
             rows, sources = all_rows + (table + first), gradient_rows + (table + first)
-            going_on = max(0, min(count, continuing - first))  # the examples with a later step
-            for i in range(count):
-                prefetch(gradient + (sources[i] + unit))
-            for gate in range(gate_count if going_on else 0):
-                for i in range(count):
-                    prefetch(of_state + (rows[i] + gate * units + unit))
-                _multiply_band(
-                    sums, gate > 0, of_state + gate * units, rows + (batch + TILE_ROWS), going_on,
-                    columns, panels + (unit * gate_count + gate * TILE_COLUMNS) * units, units,
-                    before + gate * going_on * fetched, fetched,
-                )  # fmt: skip
-            for i in range(going_on * TILE_COLUMNS, count * TILE_COLUMNS):
-                sums[i] = 0.0
-            for i in range(count):
-                given, left = gradient + (sources[i] + unit), units - unit
-                own_carried = carried + (panel * batch + first + i) * TILE_COLUMNS
-                if with_cells:
-                    total = load_panel(own_carried, TILE_COLUMNS) + load_panel(given + units, left)
-                    store(own_carried, total, TILE_COLUMNS)
-                cell_backward(
-                    load_panel(given, left) + load_panel(sums + i * TILE_COLUMNS, TILE_COLUMNS),
-                    own_carried, now + i * _RECORD, before + i * _RECORD,
-                    of_input + (rows[i] + unit), of_state + (rows[i] + unit), units, left,
-                )  # fmt: skip
+            weights, left = panels + panel * depth * TILE_COLUMNS, units - unit
+            share, done = (depth + count - 1) // count * TILE_COLUMNS, 0
+            while done < count:
+                going_on = min(count, continuing - first) - done  # those with a later step
+                height = tile_height(going_on) if going_on > 0 else TILE_ROWS
+                stop = min(count, done + height)
+                for i in range(done, stop):
+                    _prefetch_panel(gradient + (sources[i] + unit))
+                    _prefetch_panel(before + (i * _RECORD + _KEPT))
+                    _prefetch_panel(carried + (panel * batch + first + i) * TILE_COLUMNS)
+                    for gate in range(gate_count):
+                        _prefetch_panel(of_state + (rows[i] + gate * units + unit))
+                if going_on > 0:
+                    multiply_streaming(
+                        height, sums, of_state, rows + (batch + TILE_ROWS + done), weights, depth,
+                        (weights + (depth * TILE_COLUMNS + done * share), height * share),
+                        (now + done * _RECORD, height * _RECORD),
+                    )  # fmt: skip
+                for i in range(max(0, going_on) * TILE_COLUMNS, height * TILE_COLUMNS):
+                    sums[i] = 0.0
+                for i in range(done, stop):
+                    given = gradient + (sources[i] + unit)
+                    own_carried = carried + (panel * batch + first + i) * TILE_COLUMNS
+                    if with_cells:
+                        of_cell = load_panel(given + units, left)
+                        total = load_panel(own_carried, TILE_COLUMNS) + of_cell
+                        store(own_carried, total, TILE_COLUMNS)
+                    from_later = load_panel(sums + (i - done) * TILE_COLUMNS, TILE_COLUMNS)
+                    cell_backward(
+                        load_panel(given, left) + from_later,
+                        own_carried, now + i * _RECORD, before + i * _RECORD,
+                        of_input + (rows[i] + unit), of_state + (rows[i] + unit), units, left,
+                    )  # fmt: skip
+                done = stop
 
     return Kernel(body, f"recurrence.{name}_gradient")
 
@@ -183,10 +198,10 @@ def _every_steps_arguments(
     """The number of tasks, and both kernels' arguments after it. `left` multiplies `panels`."""
     batch, work = steps.batch, panels[0].size // MULTIPLY_ADDS_PER_FLOAT
     wanted = ceil_div(task_count(batch * len(panels) * work), len(panels))
-    bands = max(ceil_div(batch, _MOST_EXAMPLES), min(wanted, batch // TILE_ROWS))
+    bands = max(1, batch // _FULL_BAND, min(wanted, batch // TILE_ROWS))
     band = ceil_div(batch, bands)
     tasks, _ = split(len(panels) * ceil_div(batch, band), band * work)
-    tables = steps.counts, steps.rows(step(left, 0)), offsets(left, slice(1, 2))
+    tables = steps.counts, steps.rows(step(left, 0))
     return tasks, (band, batch, units, *tables, panels)
 
 
@@ -200,6 +215,23 @@ def _gathered(program: Program, x: np.ndarray, starts: np.ndarray) -> np.ndarray
     out = program.buffer(len(starts), x.shape[1])
     copy_rows(program, out, offsets(out, slice(1)), x, starts)
     return out
+
+
+class LookedUp(NamedTuple):
+    """Says that token i of an input is `table[ids[i]]`."""
+
+    table: np.ndarray
+    ids: np.ndarray
+
+
+def _known_sums(
+    program: Program, steps: Steps, inputs: LookedUp, weight: np.ndarray, bias: np.ndarray
+) -> tuple[np.ndarray | int, ...]:
+    """The forward kernel's last arguments, with the input's sums for each row of the table."""
+    require(contiguous(inputs.ids), "recurrence", inputs.ids)
+    known = spaced_rows(program, len(inputs.table), len(weight))
+    product(program, known, inputs.table, weight.T, bias[:, 0])
+    return steps.rows(1), inputs.ids, known, len(known), step(known, 0)
 
 
 class Forward(NamedTuple):
@@ -249,6 +281,7 @@ class Cell:
         *,
         with_cells: bool,
         keeps_records: bool,
+        looked_up: LookedUp | None = None,
     ) -> Forward:
         """Run over `x` (examples, time, features), or (capacity, 1, features) in a packed program.
 
@@ -260,9 +293,9 @@ class Cell:
         sizes, count = (units, 1, features, 1), ceil_div(units, TILE_COLUMNS)
         fits = [w.shape for w in weights] == [(self.gate_count * units, size) for size in sizes]
         require(fits and steps.counts[1:].sum() <= rows, self.name, x, *weights)
-        width, start = sum(sizes), 0
-        panels = program.buffer(count, self.gate_count, width, TILE_COLUMNS)
-        for weight, size in zip(weights, sizes, strict=True):
+        width, start, packed = sum(sizes), 0, sizes[:2] if looked_up else sizes
+        panels = program.buffer(count, self.gate_count, sum(packed), TILE_COLUMNS)
+        for weight, size in zip(weights, packed, strict=False):
             by_gate = weight.reshape(self.gate_count, units, size).mT
             _pack(program, panels[:, :, start : start + size], by_gate)
             start += size
@@ -284,7 +317,13 @@ class Cell:
         out = program.buffer(rows, units * (1 + with_cells))
         places = steps.totals if keeps_records else np.arange(steps.longest + 1) % 2 * batch
         tasks, shared = _every_steps_arguments(steps, factors, panels, units)
-        own = factors, width, steps.direction * pitch, out, steps.rows(out.shape[1]), with_cells
+        own: tuple[np.ndarray | int, ...] = factors, sum(packed), steps.direction * pitch
+        own += out, steps.rows(out.shape[1]), with_cells
+        if looked_up:
+            require(looked_up.ids.size == rows, self.name, x, looked_up.ids)
+            own += _known_sums(program, steps, looked_up, *weights[2:])
+        else:
+            own += steps.counts, steps.counts, panels, 0, 0  # no rows, so the arrays are not read
         for t in range(steps.longest):
             program.call(self._forward, tasks, t, tasks, *shared, records, places, *own)
         return Forward(out, factors, records)

@@ -9,6 +9,7 @@ from singa_py.graph.computation import apply, separate_graph
 from singa_py.graph.leaves import Input, RaggedInput
 from singa_py.graph.lengths import Lengths
 from singa_py.graph.plan.capture import capture
+from singa_py.graph.plan.fusion import optimise
 from singa_py.kernels.nn.attention import Dropout
 from singa_py.kernels.runtime.threads import set_threads
 from tests.kernels.runtime.poison import poisoning
@@ -91,6 +92,41 @@ def test_each_example_has_the_value_and_gradient_that_it_has_alone(case):
     for gradient, parts in zip(gradients, zip(*each, strict=True), strict=True):
         np.testing.assert_allclose(gradient, sum(parts), rtol=1e-4, atol=2e-5)
     assert gradients[0].any()
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(("lstm", "gru"))])
+def test_a_plan_multiplies_each_row_of_a_small_table_once(case, is_ragged):
+    parameters, table = {}, Parameter(normal(3, 9, WIDTH))
+    counts = BATCHES[0] if is_ragged else [5] * len(BATCHES[0])
+    ids = np.random.default_rng(0).integers(9, size=sum(counts))
+    given = Ids.of(ids, Lengths(counts, LONGEST)) if is_ragged else Ids.of(ids.reshape(-1, 5))
+
+    def model():
+        x = g.embedding(table, given)
+        operands = Operands(parameters, x, apply(Input(data(counts)[1])), 0)
+        operands.x = x
+        y = CASES[case](operands)
+        return [g.sum(g.tanh(y)), y]
+
+    with separate_graph() as cg:
+        loss, y = model()
+        cg.backward(g.sum_batch(loss))
+        expected = cg.get_value(y).ravel()
+    with separate_graph() as cg:
+        optimise(cg._nodes, {model()[0]._number}, on_gpu=False)
+        assert any(getattr(op, "looked_up", None) for op in cg._nodes.ops)
+    gradients = {x: np.empty_like(x.value) for x in (table, *parameters.values())}
+
+    def build(program):
+        with separate_graph():
+            return capture(program, model(), None, gradients)
+
+    program, (_, value) = poisoning(build)
+    program.run()
+    assert_same_bits(value.ravel(), expected)
+    for parameter, gradient in gradients.items():
+        assert_same_bits(gradient, parameter.gradient)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -1,7 +1,7 @@
 """Recurrent layers over (time, features) examples, each direction of a layer as one op."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from singa_py.kernels.nn.recurrence import (
     GRU,
     LSTM,
     Cell,
+    LookedUp,
     SumGradients,
     kept_gradient,
     state_gradient,
@@ -63,7 +64,7 @@ def _bias_gradients(
 
 
 @dataclass(frozen=True)
-class _Recurrent(Op):
+class Recurrent(Op):
     name: str
     cell: Cell
     roles: tuple[str, ...]
@@ -72,6 +73,8 @@ class _Recurrent(Op):
     with_cells: bool
     lengths: Lengths | None
     keeps_records: bool = True
+    looked_up: LookedUp | None = field(default=None, compare=False)
+    """Only a plan sets this."""
     reads_lengths = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
@@ -120,6 +123,7 @@ class _Recurrent(Op):
             given.get(self._kept),
             with_cells=self.with_cells,
             keeps_records=self.keeps_records,
+            looked_up=self.looked_up,
         )
         return Result(out.reshape(*x.shape[:2], -1), (weight_ih, weight_hh, factors, records))
 
@@ -180,7 +184,7 @@ def _apply_cell(
 ) -> Expression:
     given = {role: x for role, x in optional.items() if x is not None}
     roles, lengths = ("x", "weight_ih", "weight_hh", *given), dim_of(operands[0]).lengths
-    op = _Recurrent(kind.name, kind, roles, bool(reverse), bool(with_cells), lengths)
+    op = Recurrent(kind.name, kind, roles, bool(reverse), bool(with_cells), lengths)
     return apply(op, *operands, *given.values())
 
 
