@@ -10,11 +10,22 @@ from singa_py.kernels.pointwise import doubles
 from singa_py.random import Stream
 
 
+def _best_first(scores: np.ndarray) -> np.ndarray:
+    """The stable argsort of -scores, which for a large vocabulary would slow each token by a third.
+
+    Integers with the score's order in their upper half and the id in their lower sort sooner.
+    """
+    # Unlike negating, subtracting gives both zeros one sign. NaN comes last.
+    bits = np.fmin(0 - scores, np.inf, dtype=np.float32).view(np.int32).astype(np.int64)
+    in_order = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+    return np.sort(in_order << 32 | np.arange(len(scores))) & 0xFFFFFFFF
+
+
 def draw(scores: np.ndarray, temperature: float, top_k: int | None, uniform: float) -> int:
     """Pick an id from softmax(scores / temperature) of the top k, by `uniform` in [0, 1)."""
     if temperature == 0:
         return int(scores.argmax())
-    best_first = np.argsort(-scores, kind="stable")[:top_k]
+    best_first = _best_first(scores)[:top_k]
     ordered = scores[best_first].astype(np.float64)
     with np.errstate(over="ignore"):
         weights = doubles.exp((ordered - ordered[0]) / temperature)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import singa_py
-from singa_py.use.sampling import draw
+from singa_py.use.sampling import _best_first, draw
 from tests.use.runs import command, linear, train
 
 
@@ -66,3 +66,9 @@ def test_draws_follow_the_softmax(temperature, top_k, counts):
     scores = np.log(np.float32([1, 4, 2]))
     drawn = [draw(scores, temperature, top_k, (i + 0.5) / 70) for i in range(70)]
     assert np.bincount(drawn, minlength=3).tolist() == counts
+
+
+def test_ids_are_ranked_as_by_a_stable_sort():
+    usual = np.random.default_rng(0).normal(size=500).round(1)
+    scores = np.float32([np.nan, -0.0, 0.0, *usual, np.inf, 1e-45, -1e-45, -0.0, -3e38])
+    assert _best_first(scores).tolist() == np.argsort(-scores, kind="stable").tolist()
