@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ SMALL_FILES = (
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")  # only without a tokenizer.json
 _SHARD_INDEX = f"{WEIGHTS}.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_DIGESTED_BYTES = 8 << 20
 _ABSENT = ".singa-py-absent"
 _LAST_COMMITS = ".singa-py-refs"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -189,14 +191,38 @@ def _out_of_reach(reason: str | None) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _file_digest(path: Path, *_status: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    # After each read and update, a thread must win the GIL back. So it takes few, large pieces.
+    digest, piece = hashlib.sha256(), memoryview(bytearray(_DIGESTED_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(piece):
+            digest.update(piece[:count])
+    return digest.hexdigest()
 
 
 def file_digest(path: Path) -> str:
     """The SHA-256 that the hub also shows. It is computed again only if the file has changed."""
     status = path.stat()
     return _file_digest(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@contextmanager
+def digesting_weights(name: str | None) -> Iterator[None]:
+    """Meanwhile, a thread finds the `file_digest` of this model's weights, if they are cached.
+
+    It only saves time, so any problem is left for `Repository` to explain.
+    """
+    cached = None
+    if name and is_hub_name(name):
+        with suppress(ImportError, ValueError, OSError):
+            from huggingface_hub import try_to_load_from_cache
+
+            repository, _, revision = name.partition("@")
+            cached = try_to_load_from_cache(repository, WEIGHTS, revision=revision or None)
+    with ThreadPoolExecutor(1) as pool:
+        if isinstance(cached, str):
+            with suppress(RuntimeError):  # no thread can be started
+                pool.submit(file_digest, Path(cached))
+        yield
 
 
 class Repository:

@@ -11,7 +11,7 @@ import pytest
 import singa_py
 from singa_py.data.formats.tokenized.tokenizer import CheckpointTokenizer
 from singa_py.errors import JobError
-from singa_py.hub import Repository
+from singa_py.hub import Repository, digesting_weights, file_digest
 from tests.pretrained import synthetic
 
 constants = pytest.importorskip("huggingface_hub.constants")
@@ -96,6 +96,19 @@ def test_the_cache_still_serves_after_another_program_fetched_part_of_a_new_comm
         offline = Repository("owner/model", "job")
         assert offline.name == f"owner/model@{commit}" and "tokenizer.json" in offline.texts
         assert offline.weight_files()
+
+
+def test_cached_weights_are_digested_ahead(hub, monkeypatch):
+    for name in None, "owner/model", "owner/a--b", "/a/folder":
+        with digesting_weights(name):
+            assert not hub.requests
+    path = Repository("owner/model", "job").weight_files()["model.safetensors"]
+    expected = hashlib.sha256(b"weights").hexdigest()
+    monkeypatch.setattr("singa_py.hub._DIGESTED_BYTES", 3)
+    with digesting_weights("owner/model"):
+        pass
+    monkeypatch.delattr(hashlib, "sha256")
+    assert file_digest(path) == expected
 
 
 def test_a_file_that_cannot_be_asked_for_is_not_silently_absent(hub):

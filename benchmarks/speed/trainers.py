@@ -17,7 +17,7 @@ LOCAL, MPI, ZEROMQ, JAX = "singa-py local", "singa-py MPI", "singa-py ZeroMQ", "
 PYTORCH, DDP = "PyTorch", "PyTorch DDP"  # prefixes of their variants' names
 
 ENDLESS = 10**9
-_TIMEOUT_SECONDS = 600  # torch.compile can take minutes with an empty cache
+_TIMEOUT_SECONDS = 1800  # torch.compile can take minutes with an empty cache
 # Stops glibc from handing a peer's activations back to the system, and faulting them in again,
 # on every step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}

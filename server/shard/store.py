@@ -6,7 +6,9 @@ import numpy as np
 
 from singa_py.job import TrainingSpec
 from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.pointwise.copies import copy
 from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime.program import Program
 from singa_py.server.shard.averaging import Averaging
 from singa_py.step.gradient import NOTHING, Gradient, Parameters
 from singa_py.step.modes import (
@@ -41,7 +43,7 @@ class Store:
         self._states = {MODEL: model}
         for name in state_names(job)[1:]:
             state = self._states[name] = spec.allocate(with_running=name == BEST)
-            state.dense.fill(0)
+            _clear(state.dense)
             for values, initial in zip(state.tables, model.tables, strict=True):
                 values[:] = initial if name == BEST or (name == AVERAGE and job.train.ema) else 0
         self._past: dict[int, Parameters[Rows]] = {}
@@ -234,6 +236,15 @@ class Store:
             rows = table.rows[first : first + _chunk_rows(table)]
             values = self._training.initial_rows(table.name, rows)
             out[first : first + len(rows)] = values.reshape(len(rows), -1)
+
+
+def _clear(values: np.ndarray) -> None:
+    """Most of the time goes to the faults of new pages, which several threads can share."""
+    if values.size < _CHUNK_FLOATS:
+        values.fill(0)
+    else:
+        copy(program := Program(), values, 0.0)
+        program.run()
 
 
 def _chunk_rows(table: TableShard) -> int:

@@ -13,6 +13,7 @@ from singa_py.data.batches import Batches
 from singa_py.data.feed import Dataset
 from singa_py.data.loading import Absent, lost_differences
 from singa_py.data.outliers import suspects
+from singa_py.hub import digesting_weights
 from singa_py.job.building.baselines import baselines
 from singa_py.job.building.batches import augmented, batches_of, check_crops
 from singa_py.job.building.branching import Branch
@@ -220,7 +221,8 @@ def _prepare(job: Job, may_lack_files: bool, out: Path | None) -> Training:
     absent, stand_in = Absent(may_lack_files), find_stand_in(job, out)
     # The run's own description has whatever scaling it kept from an earlier run.
     earlier = earlier_run(stand_in.folder) if stand_in else last_earlier_run(job)
-    source, earlier = load_after(job, absent, earlier)
+    with digesting_weights(job.model.pretrained):
+        source, earlier = load_after(job, absent, earlier)
     check_crops(job, source)
     fitted = fit(job, source, earlier)
     model, data, code = fitted.model, fitted.data, fitted.code
