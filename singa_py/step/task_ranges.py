@@ -21,10 +21,12 @@ class TaskOutline(NamedTuple):
 
 
 def to_ranges(job: Job, tasks: Sequence[Task]) -> list[TaskRange]:
-    ranges, start = [], 0
+    ranges: list[TaskRange] = []
+    start = 0
     while start < len(tasks):
         work, first = _shared_work(tasks[start]), _outline(job, tasks[start])
-        last, strides, stop = first, None, start + 1
+        last, stop = first, start + 1
+        strides: tuple[int, int] | None = None
         while stop < len(tasks) and _shared_work(tasks[stop]) == work:
             following = _outline(job, tasks[stop])
             found = _strides(last, following)
