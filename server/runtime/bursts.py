@@ -118,7 +118,7 @@ class BurstRunner:
         """The store's weights must be its shard of the very memory that the worker reads."""
         self._context, self._store, self._collective = context, store, collective
         self._training, self._stopwatch = context.training, context.stopwatch
-        self._tries_to_fuse = can_fuse(context.training)
+        self._tries_to_fuse = can_fuse(context.training, isinstance(collective, SingleProcess))
         self._fused: FusedSteps | None = None
         self._step_seconds, self._grains = BURST_SECONDS, 0
 
@@ -207,7 +207,7 @@ class BurstRunner:
         plans = compiled_plans(training, executor, step, own.subtrees)
         can_all_fuse = yield from self._collective.least(plans is not None)
         if can_all_fuse and plans is not None:
-            self._fused = FusedSteps(training, executor, self._store.optimizer, own, plans, metrics)
+            self._fused = FusedSteps(training, executor, self._store, own, plans, metrics)
 
     def _take_fused_steps(self, burst: Burst, stop: int) -> Waiting[Steps | None]:
         """None if the next step must be taken on its own."""

@@ -17,9 +17,11 @@ from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.guard import Guard
 from singa_py.kernels.runtime.program import Program, aligned, ceil_div
+from singa_py.server.runtime.fused_tables import FusedTable
+from singa_py.server.shard.store import Store
 from singa_py.step.executor import Executor, from_batch
 from singa_py.step.planned_passes import Plan
-from singa_py.step.update import OptimizerStep, Steps, judge
+from singa_py.step.update import Steps, judge
 from singa_py.step.waiting import Waiting
 from singa_py.tree import Span, tree_sum
 
@@ -27,11 +29,11 @@ _MOST_STEPS = 50  # half of the usual steps between two lines of metrics
 _SMALL_MODEL_FLOATS = 1 << 18  # the dense parameters and a batch's values together
 
 
-def can_fuse(training: Training) -> bool:
+def can_fuse(training: Training, is_alone: bool) -> bool:
     """False if every update needs Python."""
     job, size = training.job, training.declarations.size
     wanted = job.updater.clip_norm or job.train.is_averaged or job.cluster.profile
-    return not (size("sparse", "running") or wanted)
+    return not (size("running") or wanted or (size("sparse") and not is_alone))
 
 
 def _copy(program: Program, out: np.ndarray, x: np.ndarray) -> None:
@@ -106,16 +108,21 @@ class FusedSteps:
         self,
         training: Training,
         executor: Executor,
-        optimizer: OptimizerStep,
+        store: Store,
         participant: Participant,
         plans: dict[Span, Plan],
         usual: np.ndarray,
     ) -> None:
         """`plans` are the participant's `compiled_plans`, and `usual` a whole batch's metrics."""
-        self._training, self._participant, self._optimizer = training, participant, optimizer
+        self._training, self._participant, self._optimizer = training, participant, store.optimizer
         layout, leaves = training.metric_layout, participant.sums.metrics.shape[2]
         self._divisor, self._guard = layout.weight(usual), Guard(float(usual[layout.weight_index]))
-        spans = _subtrees_by_thread(training, leaves) if Span(0, leaves) in plans else []
+        whole = plans.get(Span(0, leaves))
+        self._tables = [
+            FusedTable(store, number, table.sums, _MOST_STEPS)
+            for number, table in enumerate(whole.tables if whole else [])
+        ]
+        spans = _subtrees_by_thread(training, leaves) if whole and not self._tables else []
         self._by_thread = aligned((len(spans), training.declarations.size("dense")))
         self._plans = {
             span: executor.single_thread_plan(from_batch(training, 0, span), buffer)
@@ -126,7 +133,7 @@ class FusedSteps:
         # The program reads these three, which have a row for each step.
         self._chosen = np.empty((_MOST_STEPS, training.batches.batch), np.int64)
         self._steps = np.empty((_MOST_STEPS, 1), np.int64)
-        self._numbers = optimizer.new_numbers(_MOST_STEPS)
+        self._numbers = self._optimizer.new_numbers(_MOST_STEPS)
         self._rates: list[float] = []
         self._program, self._ends = Program(), list[int]()
 
@@ -155,9 +162,11 @@ class FusedSteps:
         by_grain, squares = (rows[:taken] for rows in self._participant.sums)
         with np.errstate(invalid="ignore"):  # a metric may be infinite
             metrics = tree_sum(list(by_grain.transpose(2, 0, 1))).copy()
-        last = judge(self._training, first + taken - 1, metrics[-1], [squares[-1]])
+        of_last = [squares[-1], *(table.touched_squares(taken - 1) for table in self._tables)]
+        last = judge(self._training, first + taken - 1, metrics[-1], of_last)
         last = replace(last, rate=self._rates[taken - 1])
-        return Steps(self._rates[:taken], metrics, [squares], last)
+        of_all = [squares, *(table.squares[:taken] for table in self._tables)]
+        return Steps(self._rates[:taken], metrics, of_all, last)
 
     def _append_step(self, i: int) -> None:
         program, own, optimizer = self._program, self._participant, self._optimizer
@@ -173,10 +182,15 @@ class FusedSteps:
         own.append_barrier(program)  # all have computed their subtrees
         program.extend(own.add_subtrees)
         optimizer.append_average(program, [own.gradient], self._divisor, squares[own.blocks])
+        for table in self._tables:
+            table.append_average(program, i, self._divisor)
         own.append_barrier(program)  # all have written their squares
         losses, weights = metrics[0], metrics[self._training.metric_layout.weight_index]
-        self._guard.append(program, squares, losses, weights)
+        all_squares = [squares, *(table.squares[i] for table in self._tables)]
+        self._guard.append(program, all_squares, losses, weights)
         optimizer.append_update(program, [own.gradient], self._numbers[i])
+        for table in self._tables:
+            table.append_update(program, self._numbers[i])
         self._ends.append(program.position)
 
     def _pass(self, i: int, subtree: Span, plan: Plan) -> Program:

@@ -118,6 +118,11 @@ class Store:
         if self._averaging:
             self._averaging.move(before, version)
 
+    def change_marks(self, table: int) -> list[np.ndarray]:
+        """The flags for each row of a table, which an update must set if it bypasses `update`."""
+        marked = self._unsaved, self._since_best, self._ever_touched
+        return [by_table[table] for by_table in marked if by_table]
+
     def swap_average(self) -> None:
         """Workers may read MODEL in place, so that is where the average must lie to be scored."""
         assert self._averaging is not None

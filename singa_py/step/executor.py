@@ -157,7 +157,9 @@ class Executor:
         if self._to_release:
             return None
         plan = self._passes.plan(examples, Destination(into))
-        return None if plan.program.needs_python or plan.feed.program.needs_python else plan
+        if plan.program.needs_python or plan.feed.program.needs_python:
+            return None
+        return None if any(table.needs_python for table in plan.tables) else plan
 
     def single_thread_plan(self, examples: Selection, into: np.ndarray) -> Plan:
         """A plan with buffers of its own, so that several can run side by side."""

@@ -79,7 +79,7 @@ class Plan:
             gradients |= declared.views(into.buffer, "dense")
             for name, table in declared.of_kind("sparse").items():
                 gradients[name] = RowGradient(table.columns)
-        self._tables = [out for out in gradients.values() if isinstance(out, RowGradient)]
+        self.tables = [out for out in gradients.values() if isinstance(out, RowGradient)]
         finished_at: dict[Parameter, int] = {}
         values = capture(
             program,
@@ -98,7 +98,7 @@ class Plan:
 
     def run(self, hooks: Sequence[Hook]) -> Computed:
         self.program.run([(self._position_after(bucket), call) for bucket, call in hooks])
-        tables = [table.total() for table in self._tables]
+        tables = [table.total() for table in self.tables]
         values = self._values
         if any(self._lengths):
             pairs = zip(values, self._lengths, strict=True)

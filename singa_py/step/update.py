@@ -13,6 +13,7 @@ import numpy as np
 
 from singa_py.errors import RunError
 from singa_py.job import Job, TrainingSpec
+from singa_py.kernels.indexing.sparse import Rows
 from singa_py.kernels.nn.update import NUMBERS, divide_and_square
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import address
@@ -184,8 +185,7 @@ class OptimizerStep:
         for index, rows in enumerate(mean.tables):
             if len(rows.ids):
                 program = devices.program_on(weights.tables[index])
-                stored = [state.tables[index].reshape(-1) for state in self._states]
-                updater.rule(program, stored, rows, self._numbers[0, index - len(mean.tables)])
+                self.append_row_update(program, index, rows, self._numbers[0])
                 program.run()
         if weights.running.size:
             self._training.metric_layout.move_running(weights.running, mean.metrics, self._merges)
@@ -226,6 +226,13 @@ class OptimizerStep:
                 stored = [_within(x.dense, self._spec.dense, tensor.elements) for x in self._states]
                 gradient = _within(values, bucket.elements, tensor.elements)
                 self._updater.rule(program, stored, gradient, next(by_tensor))
+
+    def append_row_update(
+        self, program: Program, table: int, rows: Rows, numbers: np.ndarray
+    ) -> None:
+        """The kernel call for one sparse table's part of `apply`."""
+        stored = [state.tables[table].reshape(-1) for state in self._states]
+        self._updater.rule(program, stored, rows, numbers[table - len(self._spec.tables)])
 
     def _programs_for(self, buckets: Sequence[np.ndarray]) -> _Programs:
         """A gradient usually lies where an earlier one did, and then the same calls serve."""

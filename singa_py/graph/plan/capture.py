@@ -4,6 +4,7 @@ A plan reads parameters in place, fuses relu and pooling into their neighbours a
 operation crosses examples, takes several grains in one call and adds their gradients by the tree.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
@@ -36,7 +37,6 @@ class RowGradient:
     def __init__(self, columns: int) -> None:
         self._uses = [Rows.none(columns)]
         self._grains = [self._uses[0].ids]
-        self._sums: RowSums | None = None
         self._ragged: dict[int, tuple[PackedRows, np.ndarray]] = {}
         """For a use of ragged ids: their lengths, and the first token of each grain."""
 
@@ -55,8 +55,16 @@ class RowGradient:
                 grains[i] = np.arange(len(counts)).repeat(counts)
                 uses[i] = Rows(*(array[: len(grains[i])] for array in uses[i]))
             return sum_rows(uses, grains)
-        self._sums = self._sums or RowSums(self._uses, self._grains)
-        return self._sums.total()
+        return self.sums.total()
+
+    @functools.cached_property
+    def sums(self) -> RowSums:
+        """Once all uses are added, and unless one is ragged."""
+        return RowSums(self._uses, self._grains)
+
+    @property
+    def needs_python(self) -> bool:
+        return bool(self._ragged) or self.sums.needs_python
 
 
 def nodes_for(outputs: Sequence[Expression]) -> Nodes:

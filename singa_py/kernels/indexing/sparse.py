@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.kernels.indexing.rows import ROWS_AHEAD, prefetch_row
-from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
+from singa_py.kernels.lang import WIDTH, Bytes, Floats, Ints, inline
 from singa_py.kernels.lang.simd import load, stack_floats, store
-from singa_py.kernels.runtime import Kernel, Program, devices, require, split
+from singa_py.kernels.pointwise.copies import copy
+from singa_py.kernels.runtime import Kernel, Program, contiguous, devices, require, split
+from singa_py.kernels.runtime.counted import CountedProgram
+from singa_py.kernels.runtime.program import aligned
 
 _DIGIT_BITS = 12  # a digit's counts fit in the first-level cache
 _STACK_FLOATS = 64 * WIDTH  # a vector for each level of the tree
@@ -170,11 +173,38 @@ class RowSums:
         if earlier[1:]:
             first = np.concatenate([*map(devices.to_host, earlier)])
         program = devices.program_on(first, last)
-        out, (tasks, share) = np.empty((runs, columns), np.float32), split(runs, columns)
-        entries = self._edges, self._order, self._keys, columns, first, len(first), last
-        program.call(_add_runs, tasks, share, runs, *entries, out)
+        out = np.empty((runs, columns), np.float32)
+        self._append_sums(program, out, first, last)
         program.run()
         return Rows(self._ids[:runs].copy(), out)
+
+    @property
+    def needs_python(self) -> bool:
+        """If not, `append_total` can take the place of `total`."""
+        return not (1 <= len(self._parts) <= 2 and all(contiguous(*x) for x in self._parts))
+
+    def buffers(self) -> tuple[Rows, np.ndarray]:
+        """For `append_total`: room for the sums, and where it writes how many rows they have."""
+        ids = self._ids[:-1]
+        ids.fill(0)  # they are checked when a call on them is appended
+        return Rows(ids, aligned((len(ids), self._columns))), self._runs
+
+    def append_total(self, program: Program, out: np.ndarray) -> None:
+        """`out` are the values of `buffers`."""
+        start = 0
+        for ids, _ in self._parts:
+            keys = self._keys[start : start + len(ids)]
+            copy(program, keys.view(np.float32), ids.view(np.float32))  # which keeps their bits
+            start += len(ids)
+        program.extend(self._sorting)
+        counted = CountedProgram(program, self._runs, len(out))
+        self._append_sums(counted, out, self._parts[0].values, self._parts[-1].values)
+
+    def _append_sums(
+        self, program: Program, out: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> None:
+        entries = self._edges, self._order, self._keys, self._columns, first, len(first), last
+        program.call(_add_runs, *split(len(out), self._columns), len(out), *entries, out)
 
 
 def sum_rows(parts: Sequence[Rows], grains: Sequence[np.ndarray] | None = None) -> Rows:
@@ -184,3 +214,37 @@ def sum_rows(parts: Sequence[Rows], grains: Sequence[np.ndarray] | None = None) 
     added by the tree. A row that a sibling lacks moves up unchanged.
     """
     return RowSums(parts, grains).total()
+
+
+@Kernel
+def _find_blocks(
+    _: int, edges: Ints, blocks: Ints, ids: Ints, count: Ints, block_rows: int, columns: int
+) -> None:
+    found, last, per_row = 0, -1, 1.0 / block_rows
+    for i in range(count[0]):
+        block = int((ids[i] + 0.5) * per_row)  # exact below 2^50, and quicker than a division
+        edges[found] = i * columns
+        found, last = found + int(block != last), block
+    edges[found], blocks[0] = count[0] * columns, found
+
+
+def find_blocks(
+    program: Program, edges: np.ndarray, blocks: np.ndarray, ids: np.ndarray, count: np.ndarray,
+    block_rows: int, columns: int,
+) -> None:  # fmt: skip
+    """Of the first count[0] sorted ids: how many blocks of the table they touch, and the edges of
+    those blocks among the rows' floats."""
+    require(contiguous(edges, ids), "find_blocks", edges, ids)
+    program.call(_find_blocks, 1, edges, blocks, ids, count, block_rows, columns)
+
+
+@Kernel
+def _mark_rows(task: int, share: int, count: int, ids: Ints, marks: Bytes) -> None:
+    for i in range(task * share, min(count, (task + 1) * share)):
+        marks[ids[i]] = 1
+
+
+def mark_rows(program: Program, marks: np.ndarray, ids: np.ndarray) -> None:
+    """marks[ids] = True, for distinct ids that the caller keeps in bounds."""
+    require(marks.dtype == bool and contiguous(marks, ids), "mark_rows", marks, ids)
+    program.call(_mark_rows, *split(len(ids), 1), len(ids), ids, marks.view(np.uint8))

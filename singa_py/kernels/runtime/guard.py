@@ -1,5 +1,7 @@
 """Stops a program of fused steps at the first step that is not routine, for Python to handle."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from singa_py.kernels.lang import Doubles, Ints, inline
@@ -8,14 +10,6 @@ from singa_py.kernels.runtime.program import Program
 from singa_py.kernels.runtime.strides import contiguous, require
 
 _PASSED, _HAS_FAILED = range(2)
-
-
-@inline
-def _are_finite(x: Doubles, count: int) -> bool:
-    zero = 0.0
-    for i in range(count):
-        zero += x[i] - x[i]
-    return zero == 0
 
 
 @inline
@@ -31,12 +25,18 @@ def _tree_sum(x: Doubles, count: int, spare: Doubles) -> float:
 
 
 @Kernel
-def _check(
-    _: int, state: Ints, squares: Doubles, blocks: int,
-    losses: Doubles, weights: Doubles, spare: Doubles, grains: int, usual: float,
-) -> None:  # fmt: skip
-    is_sound = _are_finite(squares, blocks) and _are_finite(losses, grains)
-    is_sound = is_sound and _tree_sum(weights, grains, spare) == usual
+def _check_finite(_: int, state: Ints, x: Doubles, count: int) -> None:
+    zero = 0.0
+    for i in range(count):
+        zero += x[i] - x[i]
+    state[_HAS_FAILED] += zero != 0
+
+
+@Kernel
+def _check_weight(
+    _: int, state: Ints, weights: Doubles, spare: Doubles, grains: int, usual: float
+) -> None:
+    is_sound = not state[_HAS_FAILED] and _tree_sum(weights, grains, spare) == usual
     state[_PASSED if is_sound else _HAS_FAILED] += 1
 
 
@@ -45,17 +45,18 @@ class Guard:
         self._usual, self._state = usual_weight, np.zeros(2, np.int64)
 
     def append(
-        self, program: Program, squares: np.ndarray, losses: np.ndarray, weights: np.ndarray
-    ) -> None:
+        self, program: Program, squares: Sequence[np.ndarray], losses: np.ndarray,
+        weights: np.ndarray,
+    ) -> None:  # fmt: skip
         """Append a check that stops the run on a non-finite square or loss, or an unusual weight.
 
         `losses` and `weights` are each grain's.
         """
-        by_grain = losses, weights, np.empty_like(weights)
-        fits = losses.shape == weights.shape and contiguous(squares, *by_grain)
-        require(fits, "guard", squares, *by_grain)
-        checked = squares, squares.size, *by_grain, losses.size, self._usual
-        program.call(_check, 1, self._state, *checked)
+        require(contiguous(*squares, losses, weights), "guard", *squares, losses, weights)
+        for values in (*squares, losses):
+            program.call(_check_finite, 1, self._state, values, values.size)
+        spare = np.empty_like(weights)
+        program.call(_check_weight, 1, self._state, weights, spare, weights.size, self._usual)
         program.stop_if(self._state[_HAS_FAILED:])
 
     def take_passed(self) -> int:

@@ -17,7 +17,13 @@ VOLTA, HOPPER, BLACKWELL = (7, 0), (9, 0), (12, 0)  # NVVM has another back end 
 CPU_ALONE = {
     "threads": ["threads.help", "threads.walk", "threads.walk_own_table"],
     "processes": ["barrier.arrive", "barrier.wait"],
-    "many steps in one call": ["guard.check"],
+    "many steps in one call": [
+        "counted.call",
+        "guard.check_finite",
+        "guard.check_weight",
+        "sparse.find_blocks",
+        "sparse.mark_rows",
+    ],
     "reading and ordering data": [
         "philox.shuffle",
         "pictures.resample",

@@ -78,7 +78,7 @@ def test_each_worker_knows_its_step_within_a_burst(monkeypatch):
         return train(executor, examples, **options)
 
     monkeypatch.setattr(Executor, "train", watched)
-    monkeypatch.setattr(bursts, "can_fuse", lambda _: False)
+    monkeypatch.setattr(bursts, "can_fuse", lambda *_: False)
     world.memory_probe = memory_probe.handle
     world.start_all().run()
     assert len(known) > 20 and all(steps == {step} for step, steps in known)
@@ -160,6 +160,50 @@ def test_fused_steps_leave_an_unusual_step_to_be_taken_alone(tmp_path, fused_len
     folder, expected = run_alone(training), by_messages(training)
     assert (outcome(folder), folder.faults) == (outcome(expected), expected.faults)
     assert fused_lengths == [9] and len(folder.faults) == 3 * (spoil == "overflow")
+
+
+TABLES = """
+from singa_py import graph
+from singa_py.nn import Normal
+
+def model(batch, scope):
+    ids, labels = scope.ids("x"), scope.ids("y")
+    wide = scope.table("wide", (3000, 70), Normal(1), sparse=True)
+    narrow = scope.table("narrow", (5000, 3), Normal(1), sparse=True)
+    rows = [graph.embedding(wide, ids), *(graph.embedding(narrow, x) for x in (ids, labels))]
+    features = graph.concat([graph.reshape(x, (x.dim.size,)) for x in rows])
+    weight = scope.parameter("weight", (2, features.dim.size), Normal(0.01))
+    return graph.cross_entropy(graph.linear(features, weight), labels)
+"""
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_sparse_tables_are_fused_in_one_process(tmp_path, fused_lengths, monkeypatch, count):
+    """The checkpoints show that the changed rows are marked, and the trail that the squares are."""
+    chance, told = np.random.default_rng(3), []
+    x = chance.integers(90, size=(403, 4)) * 33
+    (tmp_path / "tables.py").write_text(TABLES)
+    job = {
+        "data": {"normalize": "none"},
+        "model": {"python": "tables.py:model", "static": True},
+        "train": {"batch": 10, "grain": 2, "steps": 30},
+        "updater": {"type": "adam", "lr": 0.01},
+    }
+    training = prepare(load_job(write_job(tmp_path, job, train=(x, x[:, 0] % 2))))
+    training = in_mode(training, "sync", log_every=7, checkpoint_every=10)
+
+    def note_save(_, checkpoint):
+        told.append({key: [x.tobytes() for x in rows] for key, rows in checkpoint.rows.items()})
+
+    monkeypatch.setattr(Folder, "record_step", lambda _, *x: told.append((*x[:-1], [*x[-1]])))
+    monkeypatch.setattr(Folder, "save", note_save)
+    expected, before = outcome(by_messages(training)), threads.pool.threads
+    threads.set_threads(count)
+    try:
+        assert outcome(run_alone(training)) == expected
+    finally:
+        threads.set_threads(before)
+    assert told[:33] == told[33:] and sum(fused_lengths) == 29
 
 
 def in_shared_memory(training, workers):
