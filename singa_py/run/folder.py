@@ -125,7 +125,7 @@ class RunFolder:
 
     @property
     def save_seconds(self) -> float | None:
-        """How long the thread took to write the last checkpoint, if it has written one."""
+        """How long the thread took to write the last checkpoint, if any, and to merge since."""
         return self._writer.save_seconds
 
     def check_held(self) -> None:
@@ -240,8 +240,8 @@ class RunFolder:
         result: Mapping[str, Any],
     ) -> dict[str, Any]:
         """Write the model, and last result.json, which marks the run as finished. Returns it."""
-        self._writer.close()  # a merge of row files could take disk space that the model needs
         full = {"format": files.FORMAT, "digest": digest(tensors), **result}
+        self._writer.close()  # a merge of row files could take disk space that the model needs
         self._describe({"digest": full["digest"], **description})
         self._write(files.MODEL, encode(tensors))
         self._write(files.RESULT, _json(full))

@@ -62,6 +62,7 @@ class Writer:
         self._is_closing = False
         self._failure: Exception | None = None
         self.save_seconds: float | None = None
+        """What the last save took, with the merging since."""
 
     @property
     def is_saving(self) -> bool:
@@ -133,6 +134,7 @@ class Writer:
 
     def _take_turn(self, merge: _Merge) -> None:
         """Write some files of a merge. Once all are written, the next checkpoint lists them."""
+        began = time.monotonic()
         try:
             for _ in range(_MERGE_PACE * len(self._deltas[-1])):
                 if self._is_closing:
@@ -150,3 +152,5 @@ class Writer:
             )
         else:
             self._queue_turn(merge)
+        finally:
+            self.save_seconds = (self.save_seconds or 0) + time.monotonic() - began

@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,6 +100,23 @@ def test_cost_follows_the_changes_and_the_chain_stays_short(tmp_path, monkeypatc
     chain = chain_of(tmp_path, 1 + saves)
     assert len(chain.deltas) < 20
     assert sum(file.size for file in chain.files) < 5 * among * row_bytes
+
+
+def test_the_time_of_a_merge_counts_towards_the_next_interval(tmp_path, monkeypatch):
+    clock, merged = SimpleNamespace(now=0), rows.Chain.merged
+
+    def slowly(chain):
+        clock.now += 7
+        yield from merged(chain)
+
+    monkeypatch.setattr(rows.Chain, "merged", slowly)
+    monkeypatch.setattr("singa_py.run.writer.time", SimpleNamespace(monotonic=lambda: clock.now))
+    with folder_at(tmp_path) as folder:
+        for step in (1, 2, 3):
+            folder.save(with_rows(step, changes(1)))
+        folder.wait()
+        folder._writer._thread.submit(int).result()  # it runs after the merge's turn
+        assert folder.save_seconds == 7
 
 
 def test_merge_takes_turns_with_saves_in_bounded_memory(tmp_path, monkeypatch):
