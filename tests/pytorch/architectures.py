@@ -52,6 +52,7 @@ PAIRS = {"src": padded(6), "tgt": padded(4), "y": ids(sequences.WORDS, 4)}
 ARCHITECTURES = {
     "MLP": Architecture(mlp, TABLE),
     "ResNet": Architecture(vision.resnet, PICTURES),
+    "VGG": Architecture(vision.vgg, PICTURES),
     "MobileNetV3": Architecture(vision.MobileNetV3, PICTURES),
     "ConvNeXt": Architecture(vision.ConvNeXt, PICTURES),
     "DenseNet": Architecture(vision.DenseNet, PICTURES),

@@ -20,7 +20,7 @@ from singa_py.random import Stream
 from tests.pytorch.architectures import ARCHITECTURES
 
 STEPS, BATCH, GRAIN, RATE = 5, 12, 4, 0.05
-QUICK = ("ResNet", "GPT")
+QUICK = ("ResNet", "VGG", "GPT")
 
 
 def train(out, module, data, loss, grain):

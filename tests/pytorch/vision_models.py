@@ -34,6 +34,17 @@ def resnet():
     return nn.Sequential(*stem, BasicBlock(4, 4), BasicBlock(4, 8, 2), *head)
 
 
+def vgg():
+    """Wide enough for Winograd's algorithm, on tiles of both sizes."""
+    mirrored = nn.Conv2d(16, 18, 3, padding="same", padding_mode="reflect")
+    return nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU()),
+        *(nn.utils.parametrizations.weight_norm(mirrored), nn.BatchNorm2d(18), nn.ReLU()),
+        *(nn.Conv2d(18, 20, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(180, 5)),
+    )
+
+
 class MobileNetV3(nn.Module):
     def __init__(self):
         super().__init__()

@@ -13,8 +13,9 @@ from singa_py.kernels import backends
 from singa_py.kernels.indexing import picks, rows
 from singa_py.kernels.indexing.sparse import Rows, sum_rows
 from singa_py.kernels.matmul import product, sparse_product
-from singa_py.kernels.nn import losses, pictures, update
+from singa_py.kernels.nn import losses, pictures, update, winograd
 from singa_py.kernels.nn.attention import Dropout
+from singa_py.kernels.nn.windows import Window
 from singa_py.kernels.pointwise import doubles, slopes, sums
 from singa_py.kernels.pointwise.elementwise import Elementwise
 from singa_py.kernels.random import philox
@@ -139,6 +140,16 @@ def products(program):
     product.product(program, results[1], floats(2, 3).T, floats(2, 5), floats(5), True)
     product.grain_product(program, results[2], floats(13, 5).T, floats(13, 3), grain=3)
     return results
+
+
+@work
+def winograd_passes(program):
+    x, filters, gradient = floats(1, 3, 3, 16), floats(16, 16, 3, 3), floats(1, 3, 3, 16, seed=1)
+    out, of_filters = program.buffer(*x.shape), program.buffer(1, *filters.shape)
+    window = Window((3, 3), (1, 1), (1, 1))
+    winograd.image_gradient(program, out, gradient, filters, window, floats(16))
+    winograd.filter_gradient(program, of_filters, x, gradient, window, grain=1)
+    return out, of_filters
 
 
 @work

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from safetensors.numpy import load_file
 
+import singa_py
 from singa_py import graph as g
+from singa_py.graph import Dim
 from singa_py.graph.algorithms import fast_algorithms
 from singa_py.graph.computation import separate_graph
 from singa_py.kernels.nn import winograd, winograd_steps
@@ -132,3 +135,23 @@ def test_it_is_chosen_only_where_it_is_allowed_and_halves_the_work():
 def test_an_image_that_is_too_small_is_refused_as_usual():
     with pytest.raises(ValueError, match="conv2d"):
         is_winograd((16, 1, 1), (16, 16, 3, 3), padding=0)
+
+
+@pytest.mark.parametrize("is_fast", [False, True])
+def test_a_run_predicts_by_the_algorithm_of_its_job(is_fast, tmp_path):
+    x = normal(0, 4, 16, 4, 4)
+    layers = [{"type": "conv2d", "filters": 16, "kernel": 3, "padding": 1, "bias": False}]
+    job = {
+        "data": {"train": {"x": x, "y": x}, "normalize": "none"},
+        "model": {"layers": layers, "loss": "mse", "fast_algorithms": is_fast},
+        "train": {"batch": 4, "steps": 1},
+        "updater": {"type": "sgd", "lr": 0.1},
+    }
+    singa_py.train(job, tmp_path / "run", threads=1)
+    run = singa_py.load(tmp_path / "run")
+    weight = load_file(tmp_path / "run" / "model.safetensors")["0.weight"]
+    for allowed in (False, True):
+        with separate_graph() as cg, fast_algorithms(allowed):
+            inputs = cg.add_input(Dim(x.shape[1:], len(x)), x), cg.add_input(weight.shape, weight)
+            value = cg.get_value(g.conv2d(*inputs, padding=1))
+        assert np.array_equal(run.predict(x, layer=0), value) == (allowed == is_fast)
