@@ -9,6 +9,7 @@ import numpy as np
 from singa_py.kernels.gpu.primitives import barrier, fma, shared_floats, stack_floats, thread
 from singa_py.kernels.lang import Floats, Ints, inline
 from singa_py.kernels.lang.functions import relu
+from singa_py.kernels.matmul.product import Epilogue
 from singa_py.kernels.matmul.tasks import Subproduct
 from singa_py.kernels.runtime import Kernel, Program, ceil_div
 from singa_py.kernels.runtime.strides import offsets, step
@@ -110,12 +111,11 @@ def multiply(
     a: np.ndarray,
     b: np.ndarray,
     _grain: int,
-    bias: np.ndarray | None,
-    relu: bool,
+    epilogue: Epilogue,
 ) -> None:
     """The GPU's `matmul.product.multiply`. Each of `matrices` is a single grain here."""
     row_axes, rows, columns = out.ndim - 1, out.size // b.shape[1], b.shape[1]
-    is_large = _is_large(len(matrices), rows, columns)
+    is_large, (bias, relu, *_) = _is_large(len(matrices), rows, columns), epilogue
     table = np.array(matrices, np.int64)
     table.flags.writeable = False
     left = offsets(a, slice(row_axes)), offsets(a, slice(row_axes, None)), step(a, -1) == 1

@@ -3,23 +3,33 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
-from singa_py.kernels.lang.deferred import types
+from singa_py.kernels.lang.deferred import numba_types, types
 from singa_py.kernels.lang.emit import I64, emit_store
 from singa_py.kernels.lang.simd import intrinsic, load, prefetch, splat, stack_floats, store
-from singa_py.kernels.lang.target import BLOCK_DEPTH, LINE, PANEL_COLUMNS, TILE_ROWS
+from singa_py.kernels.lang.target import LINE, PANEL_COLUMNS, TILE_ROWS
 from singa_py.kernels.pointwise.copies import emit_transposed_square, transpose, transpose_square
 from singa_py.kernels.pointwise.widening import Halves, emit_widened_pairs, widen_row
 from singa_py.kernels.runtime import ceil_div, subroutine
+
+# A task of a product packs up to BLOCK_DEPTH rows of the right operand, in as many panels as hold
+# _GROUP_FLOATS. They stay in the second-level cache, while each tile of rows passes over them all.
+# The wide tile of AVX-512 takes one panel at a time.
+BLOCK_DEPTH, _GROUP_FLOATS = (768, 0) if WIDTH == 16 else (512, 42_000)
+RIGHT_FLOATS = max(_GROUP_FLOATS, (BLOCK_DEPTH | 1) * PANEL_COLUMNS)
 
 MOST_LEFT_ROWS = 264
 """The rows of a task that packs its left operand."""
 
 _STRIP_FLOATS = WIDTH * BLOCK_DEPTH
 _PAIRED_DEPTH = 2 * WIDTH  # the halves in a vector
-_STEPS = 8  # along k, that are packed together so that whole cache lines are written
-_STEPS_AHEAD = 16  # the prefetch distance along k
+_LEFT_READ = (
+    ceil_div(TILE_ROWS, WIDTH) * WIDTH
+)  # the floats in the vectors that cover a tile's rows
+_STEPS = 4  # along k, that are packed together
+_STEPS_AHEAD = 8  # the prefetch distance along k
 
 # A transposed left operand is packed as (row tile, k, row). Tiles lie an odd number of cache lines
 # apart.
@@ -42,11 +52,37 @@ def _transpose(out: Floats, out_step: int, x: Floats, x_step: int, rows: int, co
 
 
 @inline
+def panel_floats(depth: int) -> int:
+    """The distance between packed panels. It is odd in rows, which avoids cache conflicts."""
+    return (depth | 1) * PANEL_COLUMNS
+
+
+@inline
+def most_panels(depth: int) -> int:
+    return max(1, _GROUP_FLOATS // panel_floats(depth))
+
+
+@inline
 def _transpose_strip(panel: Floats, b: Floats, column_step: int, depth: int) -> None:
     """WIDTH columns of a whole panel. With constant strides, a square needs few addresses."""
     for start in range(0, depth, WIDTH):
         k = min(start, depth - WIDTH)
+        if start % LINE == 0:
+            for column in range(PANEL_COLUMNS, PANEL_COLUMNS + WIDTH):  # of the next panel
+                prefetch(b + (column * column_step + k))
         transpose_square(panel + k * PANEL_COLUMNS, PANEL_COLUMNS, b + k, column_step)
+
+
+@subroutine
+def pack_rows(packed: Floats, b: Floats, k_step: int, depth: int, panels: int) -> None:
+    """Whole panels of a `b` whose rows are contiguous, read in the order in which they lie."""
+    for k in range(depth):
+        target, source = packed + k * PANEL_COLUMNS, b + k * k_step
+        for _ in range(panels):
+            prefetch(source + _STEPS_AHEAD * k_step)
+            for j in range(0, PANEL_COLUMNS, WIDTH):
+                store(target + j, load(source + j, WIDTH), WIDTH)
+            target, source = target + panel_floats(depth), source + PANEL_COLUMNS
 
 
 @subroutine
@@ -57,10 +93,6 @@ def pack_panel(
     if column_step == 1:
         for k in range(depth):
             row, source = panel + k * width, b + k * k_step
-            if count == PANEL_COLUMNS:
-                for j in range(0, PANEL_COLUMNS, WIDTH):
-                    store(row + j, load(source + j, WIDTH), WIDTH)
-                continue
             for j in range(0, width, WIDTH):
                 store(row + j, load(source + j, count - j), WIDTH)
         return
@@ -122,34 +154,55 @@ def pack_halves(
         _transpose(panel + j, width, strip, BLOCK_DEPTH, columns, depth)
 
 
+@inline
+def _pack_step(target: Floats, source: Floats, count: int) -> None:
+    """One k of a tile. What is stored past the tile's rows is overwritten by the next k."""
+    for j in range(0, TILE_ROWS, WIDTH):
+        store(target + j, load(source + j, count - j), WIDTH)
+
+
 @subroutine
 def pack_left(packed: Floats, a: Floats, a_columns: Ints, rows: int, depth: int) -> None:
     """Pack `rows` that are adjacent in memory. LEFT_ROWS and LEFT_COLUMNS then give the offsets."""
-    for first in range(0, depth, _STEPS):
-        target = packed
-        for i in range(0, rows, TILE_ROWS):
-            for k in range(first, min(depth, first + _STEPS)):
-                if i % LINE < TILE_ROWS:
-                    prefetch(a + (a_columns[min(k + _STEPS_AHEAD, depth - 1)] + i))
-                for j in range(0, TILE_ROWS, WIDTH):
-                    # What is stored past the tile's rows is overwritten by the next k.
-                    value = load(a + (a_columns[k] + i + j), rows - i - j)
-                    store(target + (k * TILE_ROWS + j), value, WIDTH)
-            target = target + _LEFT_TILE_FLOATS
+    for k in range(0, depth, _STEPS):
+        steps, target, i = min(_STEPS, depth - k), packed + k * TILE_ROWS, 0
+        if steps == _STEPS:
+            columns = a_columns[k], a_columns[k + 1], a_columns[k + 2], a_columns[k + 3]
+            ahead = a_columns[min(k + _STEPS_AHEAD, depth - 1)] - columns[0]
+            while i + _LEFT_READ <= rows:  # this loop needs no masks
+                for step in range(_STEPS):
+                    source = a + (columns[step] + i)
+                    prefetch(source + ahead)
+                    _pack_step(target + step * TILE_ROWS, source, _LEFT_READ)
+                target, i = target + _LEFT_TILE_FLOATS, i + TILE_ROWS
+        while i < rows:
+            for step in range(steps):
+                _pack_step(target + step * TILE_ROWS, a + (a_columns[k + step] + i), rows - i)
+            target, i = target + _LEFT_TILE_FLOATS, i + TILE_ROWS
+
+
+@intrinsic(lambda pointer: numba_types.PointerType(types.uint16)(pointer))
+def as_halves(builder: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, ir.IntType(16).as_pointer())
 
 
 @inline
-def prefetch_runs(b: Any, run_step: int, start: int, stop: int, length: int, per_line: int) -> None:
-    """Prefetch some of a panel's contiguous runs: its rows, or its columns if it is transposed."""
-    for run in range(start, stop):
-        place, end = run * run_step, run * run_step + length
-        while place < end:
-            prefetch(b + place)
-            place += per_line
+def prefetch_runs(
+    run: Halves, place: int, lines: int, length: int, run_step: int
+) -> tuple[Halves, int]:
+    """Prefetch `lines` of some contiguous runs, from a `place` in one. Returns where they end."""
+    while lines:
+        prefetch(run + place)
+        lines, place = lines - 1, place + 2 * LINE
+        if place >= length:
+            run, place = run + run_step, 0
+    return run, place
 
 
 @inline
-def prefetch_rows(a: Floats, a_rows: Ints, rows: int, a_columns: Ints, depth: int) -> None:
-    for i in range(rows):
-        for k in range(0, depth, LINE):
+def prefetch_rows(a: Floats, a_rows: Ints, a_columns: Ints, k: int, stop: int) -> None:
+    """Prefetch a range of k in a tile's rows."""
+    while k < stop:
+        for i in range(TILE_ROWS):
             prefetch(a + (a_rows[i] + a_columns[k]))
+        k += LINE

@@ -6,23 +6,28 @@ an image. The right operand is packed, a panel at a time, and so may hold floats
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from singa_py.halves import BFLOAT16, is_half
-from singa_py.kernels.lang.target import (
-    BLOCK_COLUMNS,
-    BLOCK_DEPTH,
-    BLOCK_ROWS,
-    LINE,
-    PANEL_COLUMNS,
-    TILE_COLUMNS,
-    TILE_ROWS,
-)
+from singa_py.kernels.lang.target import LINE, PANEL_COLUMNS, TILE_COLUMNS, TILE_ROWS, WIDTH
 from singa_py.kernels.matmul import blocks
-from singa_py.kernels.matmul.packing import LEFT_COLUMNS, LEFT_ROWS, MOST_LEFT_ROWS
-from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT, Subproduct, cuts, task_table
-from singa_py.kernels.matmul.tile import NARROW_ROWS
+from singa_py.kernels.matmul.packing import (
+    BLOCK_DEPTH,
+    LEFT_COLUMNS,
+    LEFT_FLOATS,
+    LEFT_ROWS,
+    MOST_LEFT_ROWS,
+)
+from singa_py.kernels.matmul.tasks import (
+    MULTIPLY_ADDS_PER_FLOAT,
+    Subproduct,
+    cuts,
+    tapering_cuts,
+    task_table,
+)
+from singa_py.kernels.matmul.tile import ADD, MULTIPLY, NARROW_ROWS
 from singa_py.kernels.pointwise.copies import copy
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import Program, ceil_div, contiguous, require, threads
@@ -30,6 +35,7 @@ from singa_py.kernels.runtime.packed import PackedProgram, unpacked
 from singa_py.kernels.runtime.program import ByLayout, task_count
 from singa_py.kernels.runtime.strides import offsets, step
 
+_MOST_ROWS, _MOST_COLUMNS = 528, 1536 if WIDTH == 16 else 512  # of a task
 _SMALL_FLOATS = 1 << 15  # a weight up to this size moves between cores faster than the batch
 _REPACKING_ROWS = 32  # the rows that make it worthwhile for a task to pack such a weight again
 _TALL = 128  # the rows that make it worthwhile to pack a large weight again
@@ -40,6 +46,19 @@ _PAGE_STRIDE = 64  # floats: reading the left operand by this stride along k thr
 _MOST_CHAINS = 8  # that a task adds over several blocks of k, as their sums take room
 _USUAL_DEPTH = 288  # from which a product is worth a copy or a task of its own
 _NO_HALVES = np.zeros(1, np.uint16)
+
+
+class Epilogue(NamedTuple):
+    """What is done to each element, in this order, before it leaves the registers."""
+
+    bias: np.ndarray | None = None
+    relu: bool = False
+    addend: np.ndarray | None = None
+    factor: np.ndarray | None = None
+    """At most one of these two, with the result's layout and memory of its own. Not on a GPU."""
+
+
+_NO_EPILOGUE = Epilogue()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,15 +72,15 @@ def _task_table(
     wanted = task_count(work) if work >= _LEAST_SHARED else 1
     needed = max(wanted // 2, min(wanted, thread_count))  # the fewest tasks, even if they pack more
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, PANEL_COLUMNS)
-    across = ceil_div(panels, BLOCK_COLUMNS // PANEL_COLUMNS)
-    down = ceil_div(row_tiles, (MOST_LEFT_ROWS if packs_left else BLOCK_ROWS) // TILE_ROWS)
+    across = ceil_div(panels, _MOST_COLUMNS // PANEL_COLUMNS)
+    down = ceil_div(row_tiles, (MOST_LEFT_ROWS if packs_left else _MOST_ROWS) // TILE_ROWS)
     if depth > BLOCK_DEPTH:
         # Between blocks of k, each element keeps a sum for each level of its tree.
         levels = max(x.k_stop - x.k_start for x in matrices).bit_length()
         while True:
             tall = ceil_div(row_tiles, down) * TILE_ROWS + NARROW_ROWS
             wide = ceil_div(panels, across) * PANEL_COLUMNS
-            if levels * tall * wide <= blocks.SUMS_FLOATS:
+            if levels * tall * wide <= blocks.SCRATCH_FLOATS - packs_left * LEFT_FLOATS:
                 break
             # Cutting the columns is free, unless the left operand is then packed once more.
             if wide > PANEL_COLUMNS and (wide > 2 * tall or not packs_left):
@@ -83,6 +102,10 @@ def _task_table(
                 down += 1
             else:
                 across += 1
+    elif count == 1 and wanted > 2 * thread_count and panels * down >= wanted and not is_uneven:
+        shares, widest = ceil_div(thread_count, down), ceil_div(panels, across) * PANEL_COLUMNS
+        tapering = tapering_cuts(columns, shares, PANEL_COLUMNS, widest)
+        return task_table(matrices, cuts(rows, down, 2), tapering)
     else:
         # Columns are cut first, because every cut of the rows packs the panels once more.
         across = max(across, min(panels, ceil_div(wanted, count * down)))
@@ -97,8 +120,7 @@ def _emit(
     a: np.ndarray,
     b: np.ndarray,
     grain: int,
-    bias: np.ndarray | None = None,
-    relu: bool = False,
+    epilogue: Epilogue = _NO_EPILOGUE,
 ) -> None:
     """`out` (*rows, N), `a` (*rows, *k) and `b` (K, N) show the layout of each of `matrices`."""
     row_axes = out.ndim - 1
@@ -106,9 +128,12 @@ def _emit(
     fits = out.shape == (*a.shape[:row_axes], b.shape[1]) and depth == len(b)
     readable = step(out, -1) == 1 and 1 in (step(b, 0), step(b, 1))
     require(fits and readable and out.size * b.size > 0, "product", out, a, b)
-    if bias is not None:
+    if (bias := epilogue.bias) is not None:
         require(bias.shape == out.shape[-1:] and contiguous(bias), "product", out, bias)
-    multiply(program, matrices, out, a, b, grain, bias, relu)
+    if others := [x for x in (epilogue.addend, epilogue.factor) if x is not None]:
+        fits = len(others) == 1 and others[0].shape == out.shape and contiguous(out, *others)
+        require(fits and not program.on_gpu, "product", out, *others)
+    multiply(program, matrices, out, a, b, grain, epilogue)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -119,7 +144,7 @@ def _even_edges(depth: int, grain: int) -> np.ndarray:
 @functools.singledispatch
 def multiply(
     program: Program, matrices: list[Subproduct], out: np.ndarray, a: np.ndarray, b: np.ndarray,
-    grain: int, bias: np.ndarray | None, relu: bool,
+    grain: int, epilogue: Epilogue,
 ) -> None:  # fmt: skip
     """Append the call for checked operands. The GPU registers its own version for its programs."""
     depth = sum(x.k_stop - x.k_start for x in matrices)
@@ -129,16 +154,16 @@ def multiply(
     sizes = out.size // b.shape[1], depth, b.shape[1], _packs_left(out, a)
     table = _task_table(in_chains, *sizes, threads.pool.threads)
     edges = _even_edges(len(b), grain)
-    program.call(blocks.multiply, len(table), table, edges, 1, *_operands(out, a, b, bias, relu))
+    program.call(blocks.multiply, len(table), table, edges, 1, *_operands(out, a, b, epilogue))
 
 
 @multiply.register
 def _multiply_tokens(
     program: PackedProgram, matrices: list[Subproduct], out: np.ndarray, a: np.ndarray,
-    b: np.ndarray, grain: int, bias: np.ndarray | None, relu: bool,
+    b: np.ndarray, grain: int, epilogue: Epilogue,
 ) -> None:  # fmt: skip
     """The tokens are the rows of a single product, or else k, with a chain for each grain."""
-    rows, packed, operands = out.size // b.shape[1], program.rows, _operands(out, a, b, bias, relu)
+    rows, packed, operands = out.size // b.shape[1], program.rows, _operands(out, a, b, epilogue)
     sizes = *b.shape, _packs_left(out, a)
     if grain == _BY_EDGES:
         table = _task_table(tuple(matrices), rows, *sizes, threads.pool.threads)
@@ -160,18 +185,21 @@ def _packs_left(out: np.ndarray, a: np.ndarray) -> bool:
 
 
 def _operands(
-    out: np.ndarray, a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, relu: bool
+    out: np.ndarray, a: np.ndarray, b: np.ndarray, epilogue: Epilogue
 ) -> tuple[np.ndarray | int, ...]:
     """The arguments of `blocks.multiply` from `out` on."""
     row_axes, right = out.ndim - 1, (b, _NO_HALVES, blocks.FLOAT32)
     if is_half(b):
         right = out, b.view(np.uint16), blocks.BFLOAT16 if b.dtype == BFLOAT16 else blocks.FLOAT16
+    bias, relu, addend, factor = epilogue
+    other = (out, 0) if addend is None else (addend, ADD)
     return (
-        *(out, offsets(out, slice(row_axes))),
+        *(out, offsets(out, slice(row_axes), spare=TILE_ROWS)),
         *(a, offsets(a, slice(row_axes), spare=NARROW_ROWS), offsets(a, slice(row_axes, None))),
         *(_packs_left(out, a), LEFT_ROWS, LEFT_COLUMNS),
         *(*right, step(b, 0), step(b, 1)),
         *(out if bias is None else bias, bias is not None, relu),
+        *(other if factor is None else (factor, MULTIPLY)),
     )
 
 
@@ -195,14 +223,18 @@ def product(
     b: np.ndarray,
     bias: np.ndarray | None = None,
     relu: bool = False,
+    addend: np.ndarray | None = None,
+    factor: np.ndarray | None = None,
 ) -> None:
-    """out (*rows, N) = a (*rows, *k) @ b (K, N), then + bias, then relu."""
-    if bias is None and not relu and _is_quicker_transposed(a, b) and not program.on_gpu:
+    """out (*rows, N) = a (*rows, *k) @ b (K, N), and then what `Epilogue` says of the others."""
+    is_plain = bias is None and addend is None and factor is None and not relu
+    if is_plain and _is_quicker_transposed(a, b) and not program.on_gpu:
         transposed = program.buffer(*out.shape[::-1])
         product(program, transposed, b.T, a.T)
         copy(program, out, transposed.T)
     else:
-        _emit(program, [Subproduct(0, 0, 0, 0, len(b))], out, a, b, len(b), bias, relu)
+        epilogue = Epilogue(bias, relu, addend, factor)
+        _emit(program, [Subproduct(0, 0, 0, 0, len(b))], out, a, b, len(b), epilogue)
 
 
 def batched_product(program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from singa_py.kernels.runtime import ceil_div
 
 MULTIPLY_ADDS_PER_FLOAT = 16  # this many cost as much as touching one float, for sizing tasks
+_SMALLEST_OF_SHARE = 4  # a smaller piece would read the left operand too often
 
 Cuts = list[tuple[int, int]]
 
@@ -30,6 +31,20 @@ def cuts(size: int, pieces: int, multiple: int) -> Cuts:
     """Cut range(size) into `pieces` of nearly equal length, each starting at a `multiple`."""
     units = ceil_div(size, multiple)
     edges = [min(size, units * piece // pieces * multiple) for piece in range(pieces + 1)]
+    return list(itertools.pairwise(edges))
+
+
+def tapering_cuts(size: int, shares: int, multiple: int, longest: int) -> Cuts:
+    """Cut range(size) into `shares`, and each into pieces of at most `longest` that halve.
+
+    A thread that ends early then finds only small pieces left to steal, so all end together.
+    """
+    edges = [0]
+    for start, stop in cuts(size, shares, multiple):
+        shortest = (stop - start) // _SMALLEST_OF_SHARE
+        while rest := stop - edges[-1]:
+            piece = min(longest, rest if rest <= shortest else ceil_div(rest, 2))
+            edges.append(min(stop, edges[-1] + ceil_div(piece, multiple) * multiple))
     return list(itertools.pairwise(edges))
 
 

@@ -22,15 +22,30 @@ from singa_py.kernels.lang.emit import (
     emit_store,
 )
 from singa_py.kernels.lang.simd import intrinsic
-from singa_py.kernels.lang.target import PANEL_COLUMNS, TILE_COLUMNS, TILE_ROWS, UNROLL
+from singa_py.kernels.lang.target import FEATURES, PANEL_COLUMNS, TILE_COLUMNS, TILE_ROWS, UNROLL
 
 SHORT_ROWS = TILE_ROWS - 2  # full and short tiles together fit almost any even number of rows
 NARROW_ROWS = 8  # of a tile narrower than a panel: enough chains to hide a multiply-add's latency
 
+ADD, MULTIPLY = 1, 2
+"""How a result may be combined with another array of its layout. 0 leaves it as it is."""
+
+_KEEPS_ORDER = WIDTH == 8 and "+avx" in FEATURES.split(",")
 _ZERO = ir.VectorType(F32, WIDTH)(None)
 _SHAPES = [(TILE_ROWS, PANEL_COLUMNS), (SHORT_ROWS, PANEL_COLUMNS), (NARROW_ROWS, WIDTH)]
 if TILE_COLUMNS < PANEL_COLUMNS:
     _SHAPES.append((NARROW_ROWS, TILE_COLUMNS))
+
+
+def _in_order(builder: Any, value: Any) -> Any:
+    """The same vector, which is computed before any later load.
+
+    Otherwise LLVM may move the loads of an unrolled loop so far ahead that it spills the sums.
+    """
+    if not _KEEPS_ORDER:
+        return value
+    kind = ir.FunctionType(value.type, [value.type])
+    return builder.asm(kind, "", "=x,0,~{memory}", [value], side_effect=True)
 
 
 class _Sums:
@@ -79,20 +94,37 @@ class _Sums:
                 left = emit_splat(builder, builder.load(at(row, column)), WIDTH)
                 for j, factor in enumerate(right):
                     total = self._sums[i * vectors + j]
-                    builder.store(emit_fma(builder, left, factor, builder.load(total)), total)
+                    value = emit_fma(builder, left, factor, builder.load(total))
+                    builder.store(_in_order(builder, value), total)
 
         # If this tile is unrolled, LLVM moves its loads so far ahead that its sums are spilled.
         unroll = 1 if (self._height, vectors, WIDTH) == (NARROW_ROWS, 2, 16) else UNROLL
+        if _KEEPS_ORDER and isinstance(b_step, ir.Constant):
+            unroll *= 2
         unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(unroll - 1)))
         with cgutils.for_range_slice(builder, start, unrolled, I64(unroll)) as (k, _):
             for ahead in range(unroll):
                 add_product(builder.add(k, I64(ahead)))
-        for ahead in range(unroll - 1):
-            k = builder.add(unrolled, I64(ahead))
-            with builder.if_then(builder.icmp_signed("<", k, stop)):
-                add_product(k)
+        # The rest is taken by its binary digits, in few branches and no second loop.
+        for count in (1 << bit for bit in reversed(range(unroll.bit_length() - 1))):
+            rest = builder.sub(stop, unrolled)
+            taken = builder.and_(rest, I64(count))
+            with builder.if_then(builder.icmp_signed("!=", taken, I64(0))):
+                for ahead in range(count):
+                    add_product(builder.add(unrolled, I64(ahead)))
+            unrolled = builder.add(unrolled, taken)
 
-    def finish(self, out: Any, out_rows: Any, bias: Any, has_bias: Any, has_relu: Any) -> None:
+    def _in_rows(self, x: Any, rows: Any) -> list[tuple[Any, Any]]:
+        """Each sum with its place in `x`, whose rows lie at the given offsets."""
+        at, vectors = self._at, self._vectors
+        starts = [at(x, self._builder.load(at(rows, i))) for i in range(self._height)]
+        places = [at(start, j * WIDTH) for start in starts for j in range(vectors)]
+        return list(zip(self._sums, places, strict=True))
+
+    def finish(
+        self, out: Any, out_rows: Any, bias: Any, has_bias: Any, has_relu: Any, other: Any,
+        operation: Any,
+    ) -> None:  # fmt: skip
         builder, at, vectors = self._builder, self._at, self._vectors
         with builder.if_then(has_bias):
             for i, total in enumerate(self._sums):
@@ -103,10 +135,12 @@ class _Sums:
                 value = builder.load(total)
                 is_off = builder.fcmp_ordered("<=", value, _ZERO)
                 builder.store(builder.select(is_off, _ZERO, value), total)
-        for i, total in enumerate(self._sums):
-            if not i % vectors:
-                row = at(out, builder.load(at(out_rows, i // vectors)))
-            emit_store(builder, at(row, i % vectors * WIDTH), builder.load(total))
+        for code, combine in (ADD, builder.fadd), (MULTIPLY, builder.fmul):
+            with builder.if_then(builder.icmp_signed("==", operation, I64(code))):
+                for total, place in self._in_rows(other, out_rows):
+                    builder.store(combine(builder.load(total), emit_load(builder, place)), total)
+        for total, place in self._in_rows(out, out_rows):
+            emit_store(builder, place, builder.load(total))
 
 
 def _one_chain(height: int, width: int = TILE_COLUMNS) -> Callable[..., None]:
@@ -202,8 +236,9 @@ def multiply_any_tile(
     are unfinished, or wait for their sibling, lie on a `stack` of tiles. The total ends in the
     stack's first tile.
 
-    `ending` is (is_final, out, out_rows, bias, has_bias, has_relu). A final tile gets its bias and
-    relu in the registers, and goes whole to `out` instead.
+    `ending` is (is_final, out, out_rows, bias, has_bias, has_relu, other, operation). A final tile
+    gets its bias, its relu and its `operation` with `other` in the registers, and goes whole to
+    `out` instead.
     """
     factors, after = [a, a_rows, a_columns, b, b_step], builder.append_basic_block()
     tuples = [cgutils.unpack_tuple(builder, x) for x in (chains, ending)]
@@ -211,6 +246,12 @@ def multiply_any_tile(
     for rows, columns in _SHAPES:
         switch.add_case(I64(columns * NARROW_ROWS + rows), case := builder.append_basic_block())
         builder.position_at_end(case)
+        if (rows, columns) == _SHAPES[0]:
+            # Nearly all the work is in this shape, and a constant step saves it an instruction.
+            with builder.if_then(builder.icmp_signed("==", b_step, I64(columns)), likely=True):
+                packed = [*factors[:-1], I64(columns)]
+                _emit_chains(builder, rows, columns, stack, packed, depth, *tuples)
+                builder.branch(after)
         _emit_chains(builder, rows, columns, stack, factors, depth, *tuples)
         builder.branch(after)
     builder.position_at_end(after)

@@ -29,6 +29,7 @@ def test_the_reference_rounds_once():
 @example(40, 1601, 150, False, True, 1)  # several blocks of k, on any CPU
 @example(32, 300, 9, True, False, 2)  # made transposed
 @example(7, 300, 541, False, True, 1)
+@example(61, 520, 333, False, False, 2)  # several groups of panels, in tasks that taper
 def test_an_element_is_one_chain(m, k, n, a_transposed, b_transposed, threads):
     set_threads(threads)
     a = normal(1, k, m).T if a_transposed else normal(1, m, k)
@@ -43,6 +44,17 @@ def test_bias_and_relu_come_after_the_chain(m, k, n):
     a, b, bias, out = normal(1, m, k), normal(2, k, n), normal(3, n), normal(4, m, n)
     run(product, out, a, b, bias, True)
     assert_same_bits(out, np.maximum(chain(a, b) + bias, 0))
+
+
+@given(sizes, sizes, sizes)
+@example(14, 800, 61)
+def test_an_addend_or_a_factor_comes_last(m, k, n):
+    a, b, bias, other = normal(1, m, k), normal(2, k, n), normal(3, n), normal(4, m, n)
+    added, multiplied = normal(5, 2, m, n)
+    run(product, added, a, b, bias, True, other)
+    run(product, multiplied, a, b, None, False, None, other)
+    assert_same_bits(added, np.maximum(chain(a, b) + bias, 0) + other)
+    assert_same_bits(multiplied, chain(a, b) * other)
 
 
 @given(sizes, st.integers(1, 700), sizes, st.sampled_from([1, 3, 8, 32, 150, 300]), threads)
