@@ -13,6 +13,7 @@ from singa_py.graph.op import Dim, Shape
 from singa_py.graph.ops.nn.batch_norm import keeps_grains_apart
 from singa_py.graph.plan.capture import parameter_views, takes_many_grains
 from singa_py.graph.plan.costs import floats_for_each_grain, rows_of_products
+from singa_py.kernels.runtime import ceil_div
 from singa_py.nn.declarations import Declarations
 from singa_py.nn.metrics import MetricLayout
 from singa_py.nn.scope import Inputs, ModelCall, Move, Scope
@@ -136,7 +137,7 @@ class Model:
         floats, weights = grain * self.floats_per_example, self.declarations.size("dense", "frozen")
         for_weights = min(
             _FLOATS_PER_WEIGHT * weights // (floats + self._floats_for_each_grain),
-            _MOST_ROWS // (grain * self._rows_per_example),
+            ceil_div(_MOST_ROWS, grain * self._rows_per_example),
         )
         return max(1, for_weights, min(_MOST_ROWS // grain, _MOST_FLOATS // floats))
 
