@@ -143,6 +143,12 @@ class _Gradients:
         else:
             sums[place] = elementwise.add(program, sums[place], part)
 
+    def take_so_far(self, number: int) -> np.ndarray | None:
+        """Hand over the sum of a node that runs alone. Its next part must include it."""
+        place = int(self._schedule.call_of[number])
+        self._writable.discard(place)
+        return self._sums.pop(place, None)
+
     def _writable_sum(self, place: int) -> np.ndarray:
         if place not in self._writable:
             call = self._schedule.calls[place]
@@ -243,6 +249,11 @@ def lower_backward(
             destinations = [destination(number) for number in numbers]
             inputs = _as_taken(program, op, inputs)
             back = Backward(program, gradient, inputs, *result, wanted, rows, destinations)
+            if op.adds_earlier and not schedule.is_batched and wanted[0]:
+                # A shared value's gradient may have a row for each grain.
+                is_own = operands[0].dim.batch > 1 or operands[0].dim.lengths or not grain
+                if is_own and numbers[0] not in numbers[1:]:
+                    back.earlier = gradients.take_so_far(numbers[0])
             if series is not None and op.postpones_shared_gradients:
                 back.wanted = [x.needs_gradient and not x.is_shared for x in operands]
                 postponed.setdefault(series, []).append(back)

@@ -1,7 +1,7 @@
 """A graph's nodes, stored as columns: an object per node would cost more than its arithmetic."""
 
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,6 +50,16 @@ class Nodes:
 
     def __iter__(self) -> Iterator[Node]:
         return map(self.__getitem__, range(len(self)))
+
+    def add_inputs(self, further: Mapping[int, int]) -> None:
+        """Give each of some nodes an earlier node as one more input."""
+        inputs, starts = array("q"), array("q", [0])
+        for number in range(len(self)):
+            inputs += self.inputs[self.starts[number] : self.starts[number + 1]]
+            if number in further:
+                inputs.append(further[number])
+            starts.append(len(inputs))
+        self.inputs, self.starts = inputs, starts
 
     def prefix(self, count: int) -> "Nodes":
         """A copy of the first `count` nodes."""

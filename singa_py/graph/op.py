@@ -80,6 +80,8 @@ class Backward:
     grain: int
     """A sum over examples restarts after this many examples."""
     destinations: list[np.ndarray | None]
+    earlier: np.ndarray | None = None
+    """The first input's gradient from its other uses so far, for an op that `adds_earlier`."""
 
     def buffer(self, position: int) -> np.ndarray:
         """A contiguous buffer for an input's gradient.
@@ -127,6 +129,8 @@ class Op(ABC):
     postpones_shared_gradients = False
     """Whether `backward` can do without `value` and `saved`. The gradient of a weight is then
     taken once, from the rows of all the calls that use it."""
+    adds_earlier = False
+    """Whether `backward` adds `Backward.earlier` to its first input's gradient, to save a pass."""
     merge_key: Hashable = None
     """For an op that holds data of its one example, such as a label: a key for its other settings.
     Ops of one class with equal keys are batched, through `merged`."""

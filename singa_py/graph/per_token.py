@@ -22,6 +22,7 @@ class PerToken(Op):
         self.op, self.lengths = op, lengths
         self.name, self.is_differentiable = op.name, op.is_differentiable
         self.draws_by_place, self.takes_halves = op.draws_by_place, op.takes_halves
+        self.adds_earlier = op.adds_earlier
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         if any(x.lengths not in (None, self.lengths) for x in inputs):

@@ -9,11 +9,14 @@ import numpy as np
 from singa_py.graph.leaves import Embedding
 from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, WeightProduct
+from singa_py.graph.ops.linalg.linear import _Linear
 from singa_py.graph.ops.nn.batch_norm import BatchNorm
 from singa_py.graph.ops.nn.convolutions import Convolution
 from singa_py.graph.ops.nn.images import MaxPool, channels_first, channels_last, pair
 from singa_py.graph.ops.nn.recurrent import Recurrent
-from singa_py.graph.ops.pointwise.activations import RELU, RELU6, FusedRelu
+from singa_py.graph.ops.pointwise.activations import RELU, RELU6, FusedRelu, _SavesSlopes
+from singa_py.graph.ops.pointwise.arithmetic import _ADD
+from singa_py.graph.per_token import PerToken
 from singa_py.kernels.nn import pooling
 from singa_py.kernels.nn.recurrence import LookedUp
 from singa_py.kernels.pointwise.sums import add_by_tree
@@ -96,7 +99,9 @@ class _Parts:
 
 
 @dataclass(frozen=True)
-class _AlreadyPooled(Identity):
+class _Fused(Identity):
+    """The placeholder for an op that a neighbour computes, forward and backward."""
+
     name: str
 
 
@@ -109,7 +114,55 @@ def _fuse_pools(nodes: Nodes, uses: Counter[int]) -> None:
             (source,) = nodes[source].inputs
         if isinstance(conv := nodes.ops[source], Convolution) and uses[source] == 1:
             nodes.ops[source] = _PooledConvolution(conv.name, conv, node.op, nodes[source].dim)
-            nodes.ops[number] = _AlreadyPooled(node.op.name)
+            nodes.ops[number] = _Fused(node.op.name)
+
+
+@dataclass(frozen=True)
+class _FusedAdd(Op):
+    """The placeholder for a sum that its operand at `position` already holds."""
+
+    position: int
+    name = "add"
+
+    def dim(self, inputs: Sequence[Dim]) -> Dim:
+        return inputs[self.position]
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(inputs[self.position])
+
+    def backward(self, back: Backward) -> Gradients:
+        return [back.gradient, back.gradient]
+
+
+def _op_of(nodes: Nodes, number: int) -> Op:
+    op = nodes.ops[number]
+    return op.op if isinstance(op, PerToken) else op
+
+
+def _set_op(nodes: Nodes, number: int, op: Op) -> None:
+    old = nodes.ops[number]
+    nodes.ops[number] = PerToken(op, old.lengths) if isinstance(old, PerToken) else op
+
+
+def _fuse_into_linears(nodes: Nodes, uses: Counter[int]) -> None:
+    """A linear layer takes over a smooth activation before it, and a residual sum after it."""
+    residuals: dict[int, int] = {}
+    for number, (_, inputs, dim, _) in enumerate(nodes):
+        op = _op_of(nodes, number)
+        if isinstance(op, _Linear):
+            source, before = inputs[0], _op_of(nodes, inputs[0])
+            is_trained = uses[source] == 1 and nodes[source].needs_gradient
+            if isinstance(before, _SavesSlopes) and before.with_slope and is_trained:
+                _set_op(nodes, number, replace(op, activation=before.with_slope))
+                _set_op(nodes, source, _Fused(before.name))
+        elif op is _ADD and all(nodes[i].dim == dim for i in inputs):
+            residual, last = sorted(inputs)
+            linear, is_shared = _op_of(nodes, last), nodes.groups[residual].is_shared
+            if isinstance(linear, _Linear) and uses[last] == 1 and not is_shared:
+                residuals[last] = residual
+                _set_op(nodes, last, replace(linear, has_residual=True))
+                _set_op(nodes, number, _FusedAdd(inputs.index(last)))
+    nodes.add_inputs(residuals)
 
 
 _RECTIFIERS, _MAX_POOLS = {"relu", "relu6"}, {"max_pool1d", "max_pool2d"}
@@ -174,3 +227,5 @@ def optimise(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
         _share_input_sums(nodes)
         _expect_zeros(nodes)
         _fuse_pools(nodes, uses)
+        if any(op.is_data for op in nodes.ops):  # else nodes may run in groups, under one op
+            _fuse_into_linears(nodes, uses)

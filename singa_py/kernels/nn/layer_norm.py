@@ -47,7 +47,7 @@ def _forward(
 @Kernel
 def _backward(
     task: int, share: int, rows: int, columns: int, out: Floats, gradient: Floats,
-    standard: Floats, scales: Floats, weight: Floats, centres: int,
+    standard: Floats, scales: Floats, weight: Floats, centres: int, earlier: Floats, adds: int,
 ) -> None:  # fmt: skip
     for row in range(task * share, min(rows, (task + 1) * share)):
         start, total, products = row * columns, splat_lanes(0.0), splat_lanes(0.0)
@@ -62,7 +62,10 @@ def _backward(
             count = columns - j
             value = load_lanes(gradient + (start + j), count) * load_lanes(weight + j, count)
             value = fma(load_lanes(standard + (start + j), count), -slope, value - mean)
-            store(out + (start + j), value * scales[row], count)
+            value = value * scales[row]
+            if adds:
+                value = load_lanes(earlier + (start + j), count) + value
+            store(out + (start + j), value, count)
 
 
 def _tasks(matrices: list[np.ndarray], scales: np.ndarray, *vectors: np.ndarray) -> tuple[int, ...]:
@@ -91,9 +94,14 @@ def row_gradient(
     scales: np.ndarray,
     weight: np.ndarray,
     centres: bool,
+    earlier: np.ndarray | None,
 ) -> np.ndarray:
-    """fma(standard, -mean(g * standard), g - mean(g)) * scale, where g = gradient * weight."""
-    out = program.buffer(*gradient.shape)
-    tasks, *sizes = _tasks([gradient, standard], scales, weight)
-    program.call(_backward, tasks, *sizes, out, gradient, standard, scales, weight, centres)
+    """fma(standard, -mean(g * standard), g - mean(g)) * scale, where g = gradient * weight.
+
+    That is then added to `earlier`, if there is one.
+    """
+    out, addend = program.buffer(*gradient.shape), gradient if earlier is None else earlier
+    tasks, *sizes = _tasks([gradient, standard, addend], scales, weight)
+    known = gradient, standard, scales, weight, centres
+    program.call(_backward, tasks, *sizes, out, *known, addend, earlier is not None)
     return out

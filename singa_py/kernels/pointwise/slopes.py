@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from singa_py.kernels.lang import WIDTH, Floats, Vector, functions
-from singa_py.kernels.lang.simd import load, store
+from singa_py.kernels.lang import Floats, Vector, functions
+from singa_py.kernels.lang.simd import BUNDLE, load_bundle, store
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.runtime import Kernel, Program, split
 from singa_py.kernels.runtime.strides import memory_order
@@ -16,11 +16,13 @@ _Formula = Callable[[Vector], Vector]
 class WithSlope:
     def __init__(self, name: str, function: _Formula, slope: _Formula) -> None:
         def body(task: int, share: int, size: int, out: Floats, slopes: Floats, x: Floats) -> None:
-            for i in range(task * share, min(size, (task + 1) * share), WIDTH):
-                argument = load(x + i, size - i)
+            # A formula is one long chain of dependent steps, so several vectors go side by side.
+            stop = min(size, (task + 1) * share)
+            for i in range(task * share, stop, BUNDLE):
+                argument = load_bundle(x + i, stop - i)
                 value, its_slope = function(argument), slope(argument)
-                store(out + i, value, size - i)
-                store(slopes + i, its_slope, size - i)
+                store(out + i, value, stop - i)
+                store(slopes + i, its_slope, stop - i)
 
         self.kernel = Kernel(body, f"slopes.{name}")
 
@@ -28,7 +30,7 @@ class WithSlope:
         """The values and the slopes, in new buffers that are laid out like `x`."""
         out, slopes = program.buffer_like(x), program.buffer_like(x)
         dense = row_major(program, x.transpose(memory_order(x)))
-        program.call(self.kernel, *split(x.size, 1, multiple=WIDTH), x.size, out, slopes, dense)
+        program.call(self.kernel, *split(x.size, 1, multiple=BUNDLE), x.size, out, slopes, dense)
         return out, slopes
 
 

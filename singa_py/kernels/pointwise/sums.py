@@ -26,39 +26,48 @@ _BAND = 8  # rows that are added in registers. More would be too many streams to
 
 
 @inline
-def _add_down(total: Floats, x: Floats, x_step: int, first: int, stop: int, count: int) -> None:
+def _add_down(
+    total: Floats, x: Floats, x_step: int, factors: Floats, multiplies: int,
+    first: int, stop: int, count: int,
+) -> None:  # fmt: skip
     for band in range(first, stop, _BAND):
         for j in range(0, count, BUNDLE):
             # -0 + x is x, even for x = -0.
             value = load_bundle(total + j, count - j) if band > first else splat_bundle(-0.0)
             for row in range(band, min(stop, band + _BAND)):
-                value = value + load_bundle(x + (row * x_step + j), count - j)
+                term = load_bundle(x + (row * x_step + j), count - j)
+                if multiplies:
+                    term = term * load_bundle(factors + (row * x_step + j), count - j)
+                value = value + term
             store(total + j, value, count - j)
 
 
 @Kernel
 def _down_tokens(
-    task: int, share: int, grains: int, out: Floats, x: Floats, x_step: int, columns: int,
-    edges: Ints, per_token: int,
+    task: int, share: int, grains: int, out: Floats, x: Floats, x_step: int,
+    factors: Floats, multiplies: int, columns: int, edges: Ints, per_token: int,
 ) -> None:  # fmt: skip
     strips = (columns + _STRIP - 1) // _STRIP
     for item in range(task * share, min(grains * strips, (task + 1) * share)):
         number, start = item // strips, item % strips * _STRIP
         first, stop = edges[number] * per_token, edges[number + 1] * per_token
         count = min(_STRIP, columns - start)
-        _add_down(out + (number * columns + start), x + start, x_step, first, stop, count)
+        terms = x + start, x_step, factors + start, multiplies
+        _add_down(out + (number * columns + start), *terms, first, stop, count)
 
 
 @Kernel
 def _down_grains(
-    task: int, share: int, rows: int, out: Floats, x: Floats, x_step: int, columns: int, grain: int
-) -> None:
+    task: int, share: int, rows: int, out: Floats, x: Floats, x_step: int,
+    factors: Floats, multiplies: int, columns: int, grain: int,
+) -> None:  # fmt: skip
     strips = (columns + _STRIP - 1) // _STRIP
     for item in range(task * share, min((rows + grain - 1) // grain * strips, (task + 1) * share)):
         number, start = item // strips, item % strips * _STRIP
         count, first = min(_STRIP, columns - start), number * grain
         total = out + (number * columns + start)
-        _add_down(total, x + start, x_step, first, min(rows, first + grain), count)
+        terms = x + start, x_step, factors + start, multiplies
+        _add_down(total, *terms, first, min(rows, first + grain), count)
 
 
 @Kernel
@@ -83,8 +92,10 @@ def add_by_tree(program: Program, out: np.ndarray, parts: np.ndarray) -> None:
     program.call(_tree, tasks, share, out, parts, len(parts), out.size)
 
 
-def sum_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> None:
-    """Add the rows of `x` in order, `grain` at a time.
+def sum_grains(
+    program: Program, out: np.ndarray, x: np.ndarray, grain: int, factors: np.ndarray | None = None
+) -> None:
+    """Add the rows of `x`, or of the rounded `x * factors`, in order, `grain` at a time.
 
     `out` has a row for each grain, or a single row for their sum by the tree. In a packed
     program, a `grain` of all the rows stands for that program's grains.
@@ -94,13 +105,15 @@ def sum_grains(program: Program, out: np.ndarray, x: np.ndarray, grain: int) -> 
         grains, runs = program.grains, (program.edges, program.per_row(len(x)))
         grain, program = ceil_div(len(x), grains), program.plain
     fits = len(out) in (1, grains) and out[0].size == columns
+    fits = fits and (factors is None or (factors.shape == x.shape and contiguous(x, factors)))
     require(fits and contiguous(out, x[:1]), "sum_grains", out, x)
+    terms = x, step(x, 0), x if factors is None else factors, factors is not None
     parts = out if len(out) == grains else program.buffer(grains, columns)
     tasks, share = split(grains * ceil_div(columns, _STRIP), grain * min(columns, _STRIP))
     if runs:
-        program.call(_down_tokens, tasks, share, grains, parts, x, step(x, 0), columns, *runs)
+        program.call(_down_tokens, tasks, share, grains, parts, *terms, columns, *runs)
     else:
-        program.call(_down_grains, tasks, share, len(x), parts, x, step(x, 0), columns, grain)
+        program.call(_down_grains, tasks, share, len(x), parts, *terms, columns, grain)
     if parts is not out:
         add_by_tree(program, out, parts)
 

@@ -54,6 +54,10 @@ def width(x):
     return x.dim.shape[-1]
 
 
+def dense(m, x, units):
+    return g.linear(x, m.weight(units, width(x)), m.weight(units))
+
+
 def depthwise(m, x, _):
     channels = x.dim.shape[0]
     return g.conv2d(x, m.weight(channels, 1, 3, 2), m.weight(channels), 1, 1, groups=channels)
@@ -86,6 +90,8 @@ MOVES = {
     "pool": lambda m, x, y: g.max_pool2d(x, 3, 2, 1),
     "relu, pool": lambda m, x, y: g.max_pool2d(g.relu(x), 2, 1, 1),
     "linear": lambda m, x, y: g.linear(x, m.weight(5, x.dim.shape[-1]), m.weight(5)),
+    "feed forward": lambda m, x, y: y + dense(m, g.gelu(dense(m, g.layer_norm(x), 7)), width(x)),
+    "two branches": lambda m, x, y: dense(m, g.silu(x), width(x)) + dense(m, x, width(x)) + y,
     "relu": lambda m, x, y: g.relu(x),
     "tanh": lambda m, x, y: g.tanh(x),
     "sigmoid": lambda m, x, y: g.sigmoid(x),

@@ -1,6 +1,7 @@
 """The product of dense or sparse inputs with a layer's weight."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from singa_py.halves import is_half
 from singa_py.kernels.matmul import row_product, skipping
 from singa_py.kernels.matmul.product import grain_product, product
 from singa_py.kernels.matmul.sparse_product import SparseBatch, sparse_grain_product, sparse_product
+from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import row_major
+from singa_py.kernels.pointwise.slopes import WithSlope
 from singa_py.kernels.pointwise.sums import sum_grains
 from singa_py.kernels.runtime.packed import unpacked
 
@@ -26,14 +29,23 @@ def _as_matrix(program: Program, weight: np.ndarray) -> np.ndarray:
     return weight[0] if weight[0].flags.f_contiguous else _as_rows(unpacked(program), weight)
 
 
-def _product_with(weight: np.ndarray, skips: bool) -> Callable[..., None]:
-    return skipping.product if skips and not is_half(weight) else product
+def _may_skip(weight: np.ndarray) -> bool:
+    return weight.size >= _SMALLEST_SKIPPED and not is_half(weight)
 
 
+@dataclass(frozen=True, kw_only=True)
 class _Linear(WeightProduct):
+    """Only a plan sets these options, which leave a pass over the values to a product."""
+
+    activation: WithSlope | None = None
+    """One that it first applies to its input."""
+    has_residual: bool = False
+    """Whether it adds a last input to its result. That input's gradient is left to another op."""
+
     name = "linear"
     takes_halves = (1,)
     postpones_shared_gradients = True
+    adds_earlier = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         x, weight, *bias = inputs
@@ -44,26 +56,45 @@ class _Linear(WeightProduct):
         return Dim((*x.shape[:-1], weight.shape[0]), x.batch)
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        residual = _as_rows(program, inputs[-1]) if self.has_residual else None
         x, weight = _as_rows(program, inputs[0]), _as_matrix(program, inputs[1])
+        x, *slopes = self.activation(program, x) if self.activation else (x,)
         out = program.buffer(len(x), len(weight))
-        skips = self.zeros_in_input and weight.size >= _SMALLEST_SKIPPED
-        term = row_major(program, inputs[2])[0] if len(inputs) > 2 else None
-        if not (skips or self.relu) and row_product.suits(program, x, weight):
-            row_product.row_product(program, out, x, weight, term)
+        skips = self.zeros_in_input and _may_skip(weight)
+        has_bias = len(inputs) - self.has_residual > 2
+        bias = row_major(program, inputs[2])[0] if has_bias else None
+        if skips:
+            skipping.product(program, out, x, weight.T, bias, self.relu)
+        elif not self.relu and row_product.suits(program, x, weight):
+            row_product.row_product(program, out, x, weight, bias)
         else:
-            _product_with(weight, skips)(program, out, x, weight.T, term, self.relu)
-        return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight))
+            product(program, out, x, weight.T, bias, self.relu, residual)
+            residual = None
+        if residual is not None:
+            elementwise.add.into(program, out, out, residual)
+        return Result(out.reshape(*inputs[0].shape[:-1], -1), (x, weight, *slopes))
 
     def backward(self, back: Backward) -> Gradients:
-        program = back.program
-        given = back.inputs
-        x, weight = back.saved or (_as_rows(program, given[0]), _as_matrix(program, given[1]))
+        program, given = back.program, back.inputs[: len(back.inputs) - self.has_residual]
+        saved = back.saved or (_as_rows(program, given[0]), _as_matrix(program, given[1]))
+        x, weight, slopes = *saved[:2], saved[2] if self.activation else None
         gradient = _as_rows(program, back.gradient)
         grain_rows = back.grain * len(x) // len(back.value)
-        out = back.buffers()
+        out = [back.buffer(i) if back.wanted[i] else None for i in range(len(given))]
         skips = self.zeros_in_gradient and weight.size >= _SMALLEST_SKIPPED
         if out[0] is not None:
-            _product_with(weight, skips)(program, out[0].reshape(x.shape), gradient, weight)
+            of_x, earlier = out[0].reshape(x.shape), back.earlier
+            if skips and _may_skip(weight):
+                skipping.product(program, of_x, gradient, weight)
+                if slopes is not None:
+                    elementwise.multiply.into(program, of_x, of_x, slopes)
+            elif slopes is None and earlier is not None and not program.on_gpu:
+                product(program, of_x, gradient, weight, None, False, _as_rows(program, earlier))
+                earlier = None
+            else:
+                product(program, of_x, gradient, weight, None, False, None, slopes)
+            if earlier is not None:
+                elementwise.add.into(program, out[0], earlier, out[0])
         if out[1] is not None:
             if skips and skipping.pays_off(len(weight), grain_rows, x.shape[1]):
                 skipping.grain_products(program, out[1][:, None], gradient.T, x[None], grain_rows)

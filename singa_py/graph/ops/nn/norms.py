@@ -12,7 +12,6 @@ from singa_py.graph.ops.axes import dim_of
 from singa_py.kernels.nn.group_norm import group_gradients, normalise_groups
 from singa_py.kernels.nn.layer_norm import normalise_rows, row_gradient
 from singa_py.kernels.pointwise.copies import row_major
-from singa_py.kernels.pointwise.elementwise import multiply
 from singa_py.kernels.pointwise.sums import sum_grains
 
 RMS_EPS = 1 / 2**23
@@ -57,6 +56,7 @@ class _OptionallyAffine(Norm):
 class _LayerNorm(_OptionallyAffine):
     name = "layer_norm"
     centres = True
+    adds_earlier = True
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
         self.check(inputs, inputs[1:], inputs[0].shape[-1])
@@ -74,11 +74,12 @@ class _LayerNorm(_OptionallyAffine):
         grain_rows = back.grain * len(gradient) // len(back.value)
         out: list[np.ndarray | None] = [None] * len(back.inputs)
         if back.wanted[0]:
-            rows = row_gradient(program, gradient, standard, scales, weight, self.centres)
+            earlier = None if back.earlier is None else as_rows(program, back.earlier, -1)
+            rows = row_gradient(program, gradient, standard, scales, weight, self.centres, earlier)
             out[0] = rows.reshape(back.value.shape)
         if self.has_weight and back.wanted[1]:
             out[1] = sums = back.buffer(1)
-            sum_grains(program, sums, multiply(program, gradient, standard), grain_rows)
+            sum_grains(program, sums, gradient, grain_rows, factors=standard)
         if self.has_bias and back.wanted[-1]:
             out[-1] = sums = back.buffer(-1)
             sum_grains(program, sums, gradient, grain_rows)
