@@ -1,4 +1,4 @@
-"""The kernel of the matrix product. A task makes one block of the result, a few panels at a time."""
+"""The kernel of the matrix product. A task makes one block of the result, panel by panel."""
 
 from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.functions import relu

@@ -34,11 +34,13 @@ def _add_down(
         for j in range(0, count, BUNDLE):
             # -0 + x is x, even for x = -0.
             value = load_bundle(total + j, count - j) if band > first else splat_bundle(-0.0)
-            for row in range(band, min(stop, band + _BAND)):
-                term = load_bundle(x + (row * x_step + j), count - j)
-                if multiplies:
-                    term = term * load_bundle(factors + (row * x_step + j), count - j)
-                value = value + term
+            if multiplies:
+                for row in range(band, min(stop, band + _BAND)):
+                    term = load_bundle(x + (row * x_step + j), count - j)
+                    value = value + term * load_bundle(factors + (row * x_step + j), count - j)
+            else:
+                for row in range(band, min(stop, band + _BAND)):
+                    value = value + load_bundle(x + (row * x_step + j), count - j)
             store(total + j, value, count - j)
 
 
