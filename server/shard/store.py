@@ -149,6 +149,7 @@ class Store:
             dense = devices.to_host(state.dense, to_write=True)
             dense[first : first + len(given.dense)] = given.dense
             self._dense_copy = None
+            self.optimizer.forget_states()
         if given.running.size:
             state.running[:] = given.running
         for values, rows in zip(state.tables, tables, strict=True):

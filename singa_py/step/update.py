@@ -14,7 +14,7 @@ import numpy as np
 from singa_py.errors import RunError
 from singa_py.job import Job, TrainingSpec
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.kernels.nn.update import NUMBERS, divide_and_square
+from singa_py.kernels.nn.update import NUMBERS, divide_and_square, new_marks
 from singa_py.kernels.runtime import devices
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.program import Program
@@ -26,6 +26,7 @@ from singa_py.tree import tree_sum
 
 CURE = "Lower updater.lr, set updater.clip_norm, or scale the data, and use a new --out."
 _MOST_PROGRAMS = 256
+_TABLE_ROWS = 4096  # a dense matrix of more rows is likely a vocabulary's, with many rows unused
 _FEW_BLOCKS = 16  # Python adds this few sooner than NumPy does
 
 Squares = Sequence[np.ndarray]
@@ -143,6 +144,18 @@ class OptimizerStep:
         self.blocks = sum(len(bucket.edges) - 1 for bucket in self._buckets)
         self._squares = np.empty(self.blocks)
         self._programs: dict[tuple[int, ...], _Programs] = {}
+        self._marks = {
+            elements.start: new_marks(elements.stop - elements.start)
+            for bucket in self._buckets
+            for elements, tensor in bucket.tensors
+            if len(tensor.shape) == 2 and tensor.shape[0] > _TABLE_ROWS
+        }
+        """Where a dense table's states are known to be zero, by the table's first element."""
+
+    def forget_states(self) -> None:
+        """Call this whenever something else has written the updater's states."""
+        for marks in self._marks.values():
+            marks.fill(0)
 
     def average(
         self, total: Gradient, later: Sequence[np.ndarray] = (), groups: int = 1
@@ -225,7 +238,10 @@ class OptimizerStep:
             for tensor in bucket.tensors:
                 stored = [_within(x.dense, self._spec.dense, tensor.elements) for x in self._states]
                 gradient = _within(values, bucket.elements, tensor.elements)
-                self._updater.rule(program, stored, gradient, next(by_tensor))
+                if (marks := self._marks.get(tensor.elements.start)) is None:
+                    self._updater.rule(program, stored, gradient, next(by_tensor))
+                else:
+                    self._updater.rule.of_table(program, stored, gradient, next(by_tensor), marks)
 
     def append_row_update(
         self, program: Program, table: int, rows: Rows, numbers: np.ndarray

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from singa_py.kernels.indexing.sparse import Rows
+from singa_py.kernels.nn.update import new_marks
 from singa_py.optim import schedules, updaters
 from singa_py.optim.stopping import EarlyStopping, Standing
 from tests.reference import assert_same_bits, normal, run
@@ -33,6 +34,24 @@ def torch():
 
 def update(updater, arrays, gradient, step, clip=1.0):
     run(updater.rule, arrays, gradient, np.array(updater.numbers(clip, updater.lr, step + 1)))
+
+
+@pytest.mark.parametrize(
+    ("updater", "unread"),
+    [(updaters.AdamW(), True), (updaters.Adam(**DECAY), False), (updaters.Nesterov(), True)],
+)
+def test_a_table_gets_the_same_update_without_reading_states_that_are_zero(updater, unread):
+    weights, marks = normal(1, 30 * 101), new_marks(30 * 101)
+    ours = [weights, *(np.zeros_like(weights) for _ in updater.rule.states)]
+    plain = [x.copy() for x in ours]
+    for step, rows in enumerate([[3], [3, 11, 12], [], [29], [0]]):
+        gradient = np.zeros((30, 101), np.float32)
+        gradient[rows] = normal(step, len(rows), 101)
+        numbers = np.array(updater.numbers(0.5, updater.lr, step + 1))
+        run(updater.rule.of_table, ours, gradient.ravel(), numbers, marks)
+        update(updater, plain, gradient.ravel(), step, 0.5)
+        assert_same_bits(np.stack(ours), np.stack(plain))
+    assert marks.any() == unread
 
 
 @pytest.mark.parametrize("clip_norm", [None, 3.0])

@@ -6,7 +6,7 @@ import numpy as np
 
 from singa_py.kernels.indexing.rows import ROWS_AHEAD, prefetch_row
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.kernels.lang import LANES, WIDTH, Doubles, Floats, Ints, Vector, inline
+from singa_py.kernels.lang import LANES, WIDTH, Bytes, Doubles, Floats, Ints, Vector, inline
 from singa_py.kernels.lang.simd import (
     add_lanes,
     fma,
@@ -15,11 +15,13 @@ from singa_py.kernels.lang.simd import (
     magnitude,
     prefetch,
     select,
+    splat,
     splat_lanes,
     sqrt,
+    stack_floats,
     store,
 )
-from singa_py.kernels.runtime import Kernel, Program, contiguous, require, split
+from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 
 # Updater state decays towards subnormals, which are slow. Below this it is flushed to zero.
 _TINY = 1e-35
@@ -28,6 +30,8 @@ _AHEAD = 1024  # floats: the CPU's own prefetching stops at the end of each page
 NUMBERS = 10
 """The length of a rule's `numbers`: the gradient's factor, the weight decay, the rate, five
 coefficients, and the gradient's low and high bounds. Unequal bounds apply before the factor."""
+_CHUNK = 128  # the elements of a table that share a mark
+_BOTH_STATES = _MOST_STATES * _CHUNK
 _FIRST_ROW = np.zeros(1, np.int64)
 
 
@@ -60,6 +64,17 @@ def _flush(state: Vector) -> Vector:
     return select(magnitude(state) < _TINY, 0.0, state)
 
 
+@inline
+def _read(numbers: Doubles) -> tuple[float, ...]:
+    n = numbers
+    return n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9]
+
+
+def new_marks(size: int) -> np.ndarray:
+    """For `Rule.of_table`. Fill them with 0 again whenever something else writes the states."""
+    return np.zeros(ceil_div(size, _CHUNK), np.uint8)
+
+
 _Numbers = tuple[float, ...]
 _Updated = tuple[Vector, Vector, Vector]
 
@@ -84,14 +99,38 @@ class Rule:
     ) -> None:
         self.states, stored, apply = states, len(states), inline(formula)
 
+        @inline
+        def step(
+            gradient: Floats, weights: Floats, first: Floats, second: Floats, count: int,
+            numbers: _Numbers,
+        ) -> Vector:  # fmt: skip
+            """Update one vector. The result is 0 only in the lanes whose new states are all 0."""
+            clip, decay, rate, coefficients = numbers[0], numbers[1], numbers[2], numbers[3:8]
+            low, high = numbers[8], numbers[9]
+            w, g = load(weights, count), load(gradient, count)
+            if low < high:
+                g = select(g < low, low, select(g > high, high, g))
+            g = g * clip
+            if decoupled:
+                w = w * (1 - rate * decay)
+            else:
+                g = fma(w, decay, g)
+            a, b = load(first, count), load(second, count)
+            w, a, b = apply(w, g, a, b, rate, coefficients, variant)
+            a, b = _flush(a), _flush(b)
+            store(weights, w, count)
+            if stored > 0:
+                store(first, a, count)
+            if stored > 1:
+                store(second, b, count)
+                return magnitude(a) + magnitude(b)
+            return magnitude(a)
+
         def body(
             task: int, share: int, size: int, columns: int, ids: Ints, gradients: Floats,
             weights: Floats, first: Floats, second: Floats, numbers: Doubles,
         ) -> None:  # fmt: skip
-            clip, decay, rate = numbers[0], numbers[1], numbers[2]
-            coefficients = numbers[3], numbers[4], numbers[5], numbers[6], numbers[7]
-            low, high = numbers[8], numbers[9]
-            start, stop = task * share, min(size, (task + 1) * share)
+            given, start, stop = _read(numbers), task * share, min(size, (task + 1) * share)
             last = (stop - 1) // columns
             for row in range(start // columns, last + 1):
                 ahead = ids[min(last, row + ROWS_AHEAD)] * columns
@@ -111,23 +150,62 @@ class Rule:
                             prefetch(first + (i + _AHEAD))
                         if stored > 1:
                             prefetch(second + (i + _AHEAD))
-                    w, g = load(weights + i, count), load(gradient + j, count)
-                    if low < high:
-                        g = select(g < low, low, select(g > high, high, g))
-                    g = g * clip
-                    if decoupled:
-                        w = w * (1 - rate * decay)
-                    else:
-                        g = fma(w, decay, g)
-                    a, b = load(first + i, count), load(second + i, count)
-                    w, a, b = apply(w, g, a, b, rate, coefficients, variant)
-                    store(weights + i, w, count)
-                    if stored > 0:
-                        store(first + i, _flush(a), count)
-                    if stored > 1:
-                        store(second + i, _flush(b), count)
+                    step(gradient + j, weights + i, first + i, second + i, count, given)
+
+        def table_body(
+            task: int, share: int, size: int, gradient: Floats, weights: Floats,
+            first: Floats, second: Floats, numbers: Doubles, are_zero: Bytes,
+        ) -> None:  # fmt: skip
+            given, zeros = _read(numbers), stack_floats(_BOTH_STATES)
+            for j in range(0, _BOTH_STATES, WIDTH):
+                store(zeros + j, splat(0.0), WIDTH)
+            for start in range(task * share, min(size, (task + 1) * share), _CHUNK):
+                count, chunk, total = min(_CHUNK, size - start), start // _CHUNK, splat(0.0)
+                a, b, is_marked = first + start, second + start, are_zero[chunk]
+                if is_marked:
+                    a, b = zeros, zeros + _CHUNK
+                reads_later = start + _AHEAD < size and not are_zero[chunk + _AHEAD // _CHUNK]
+                for j in range(0, count, WIDTH):
+                    i = start + j
+                    prefetch(gradient + (i + _AHEAD))
+                    prefetch(weights + (i + _AHEAD))
+                    if reads_later:
+                        prefetch(first + (i + _AHEAD))
+                        prefetch(second + (i + _AHEAD))
+                    total = total + step(gradient + i, weights + i, a + j, b + j, count - j, given)
+                are_zero[chunk] = add_lanes(total) == 0
+                if is_marked and not are_zero[chunk]:
+                    for j in range(count):
+                        first[start + j], a[j] = a[j], 0.0
+                        if stored > 1:
+                            second[start + j], b[j] = b[j], 0.0
 
         self._kernel = Kernel(body, f"update.{name}")
+        self._table_kernel = Kernel(table_body, f"update.{name}_of_table")
+
+    def of_table(
+        self,
+        program: Program,
+        arrays: list[np.ndarray],
+        gradient: np.ndarray,
+        numbers: np.ndarray,
+        marks: np.ndarray,
+    ) -> None:
+        """The same update of all weights, for a table of which many rows have had no gradient.
+
+        It marks the chunks whose states are all zero, and from then on does not read those.
+        """
+        if program.on_gpu or not self.states:
+            self(program, arrays, gradient, numbers)
+            return
+        size = gradient.size
+        fits = len(arrays) == 1 + len(self.states) and all(x.size == size for x in arrays)
+        fits = fits and numbers.size == NUMBERS and marks.size == ceil_div(size, _CHUNK)
+        require(fits and contiguous(*arrays, gradient, numbers, marks), "of_table", *arrays, marks)
+        tasks, share = split(size, len(arrays) + 1, multiple=_CHUNK)
+        weights, *states = arrays
+        stored = weights, states[0], states[-1]
+        program.call(self._table_kernel, tasks, share, size, gradient, *stored, numbers, marks)
 
     def __call__(
         self,

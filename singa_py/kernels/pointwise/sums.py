@@ -12,10 +12,12 @@ from singa_py.kernels.lang.simd import (
     load,
     load_bundle,
     load_lanes,
+    prefetch,
     splat_bundle,
     splat_lanes,
     store,
 )
+from singa_py.kernels.lang.target import LINE
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 from singa_py.kernels.runtime.packed import PackedProgram
@@ -34,6 +36,9 @@ def _add_down(
         for j in range(0, count, BUNDLE):
             # -0 + x is x, even for x = -0.
             value = load_bundle(total + j, count - j) if band > first else splat_bundle(-0.0)
+            for row in range(band + _BAND, min(stop, band + 2 * _BAND)):
+                for line in range(0, BUNDLE, LINE):
+                    prefetch(x + (row * x_step + j + line))
             if multiplies:
                 for row in range(band, min(stop, band + _BAND)):
                     term = load_bundle(x + (row * x_step + j), count - j)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from singa_py.kernels.nn import update
 from tests.kernels.gpu.machine import all_kernels, gpu_kernels, needs_the_extra
 
 pytestmark = needs_the_extra
@@ -50,6 +51,7 @@ CPU_ALONE = {
         "row_product.outputs_of_input_first",
         "skipping.mark",
         "skipping.strips",
+        *(x._table_kernel.name for x in vars(update).values() if isinstance(x, update.Rule)),
         "winograd_blocks.band_gradients",
         "winograd_blocks.correlate",
         "winograd_blocks.filter_points",
