@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from singa_py.kernels.lang import LANES, WIDTH, Doubles, Floats, Ints, inline
+from singa_py.kernels.lang import LANES, Doubles, Floats, Ints, Vector, inline
 from singa_py.kernels.lang.simd import (
     BUNDLE,
     add_lanes,
-    load,
     load_bundle,
     load_lanes,
     prefetch,
@@ -77,18 +76,31 @@ def _down_grains(
         _add_down(total, *terms, first, min(rows, first + grain), count)
 
 
+@inline
+def _pair(x: Floats, x_step: int, first: int, rows: int, count: int) -> Vector:
+    """The sum of two rows, of which those from `rows` on are missing. x + -0 is x."""
+    if first >= rows:
+        return splat_bundle(-0.0)
+    left = load_bundle(x + first * x_step, count)
+    return left + load_bundle(x + (first + 1) * x_step, count) if first + 1 < rows else left
+
+
 @Kernel
 def _tree(task: int, share: int, out: Floats, parts: Floats, rows: int, columns: int) -> None:
+    """Three levels are added in registers, so up to eight parts are only read."""
     for start in range(task * share, min(columns, (task + 1) * share), _STRIP):
         count, gap = min(_STRIP, columns - start), 1
         while gap < rows:
-            for pair in range((rows + gap - 1) // (2 * gap)):
-                left = parts + (2 * gap * pair * columns + start)
-                right, total = left + gap * columns, left if 2 * gap < rows else out + start
-                for j in range(0, count, WIDTH):
-                    value = load(left + j, count - j) + load(right + j, count - j)
-                    store(total + j, value, count - j)
-            gap *= 2
+            nodes, apart = (rows + gap - 1) // gap, gap * columns
+            for first in range(0, nodes, 8):
+                x, left = parts + (first * apart + start), nodes - first
+                total = x if nodes > 8 else out + start
+                for j in range(0, count, BUNDLE):
+                    n = count - j
+                    low = _pair(x + j, apart, 0, left, n) + _pair(x + j, apart, 2, left, n)
+                    high = _pair(x + j, apart, 4, left, n) + _pair(x + j, apart, 6, left, n)
+                    store(total + j, low + high, n)
+            gap *= 8
 
 
 def add_by_tree(program: Program, out: np.ndarray, parts: np.ndarray) -> None:
