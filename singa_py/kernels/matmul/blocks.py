@@ -90,13 +90,15 @@ def _next_panels(columns: int, most: int) -> int:
 @Kernel
 def multiply(
     task: int, table: Ints, edges: Ints, scale: int, out: Floats, out_rows: Ints,
-    a: Floats, a_rows: Ints, a_columns: Ints, packs_left: int, packed_rows: Ints,
-    packed_columns: Ints, b: Floats, halves: Halves, kind: int, b_k_step: int, b_column_step: int,
+    a: Floats, a_rows: Ints, a_columns: Ints, a_step: int,
+    packs_left: int, packed_rows: Ints, packed_columns: Ints,
+    b: Floats, halves: Halves, kind: int, b_k_step: int, b_column_step: int,
     bias: Floats, has_bias: int, has_relu: int, other: Floats, operation: int,
 ) -> None:  # fmt: skip
     """A task's range of k is given in chains, and chain n begins at k = edges[n] * scale.
 
     Its chains are added by the tree. The right operand is `b`, or `halves` if its `kind` says so.
+    `a_step` is that of `multiply_any_tile`, for the left operand as the tiles read it.
     """
     words = table + task * TASK_WORDS
     out, other, a = out + words[0], other + words[0], a + words[1]
@@ -179,7 +181,7 @@ def multiply(
                             packing.prefetch_rows(a, own_rows + height, left_columns, *share)
                     epilogue = bias + at, has_bias != 0, has_relu != 0, other + at, operation
                     multiply_any_tile(
-                        height, width, tile, left, own_rows, left_columns,
+                        height, width, tile, left, own_rows, left_columns, a_step,
                         right + panel * apart, right_step, depth, (edges, scale, k, chain, chains),
                         (is_final, out + at, out_rows + i, *epilogue),
                     )  # fmt: skip

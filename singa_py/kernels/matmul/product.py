@@ -192,11 +192,13 @@ def _operands(
     if is_half(b):
         right = out, b.view(np.uint16), blocks.BFLOAT16 if b.dtype == BFLOAT16 else blocks.FLOAT16
     bias, relu, addend, factor = epilogue
+    packs_left = _packs_left(out, a)
+    a_step = TILE_ROWS if packs_left else int(contiguous(a[(0,) * row_axes]))
     other = (out, 0) if addend is None else (addend, ADD)
     return (
         *(out, offsets(out, slice(row_axes), spare=TILE_ROWS)),
         *(a, offsets(a, slice(row_axes), spare=NARROW_ROWS), offsets(a, slice(row_axes, None))),
-        *(_packs_left(out, a), LEFT_ROWS, LEFT_COLUMNS),
+        *(a_step, packs_left, LEFT_ROWS, LEFT_COLUMNS),
         *(*right, step(b, 0), step(b, 1)),
         *(out if bias is None else bias, bias is not None, relu),
         *(other if factor is None else (factor, MULTIPLY)),
@@ -266,6 +268,8 @@ def grain_product(
     span = 1
     if len(out) == 1 and not program.on_gpu:
         span = _grains_in_task(out.size, grains, depth if is_packed else grain, depth)
+        if a.ndim == 2:
+            span = _within_threads(span, grains, out.size, a.size + b.size)
     count = ceil_div(grains, span)
     parts = out if len(out) == count else program.buffer(count, *out.shape[1:])
     size, end = (span, grains) if is_packed else (span * grain, depth)
@@ -276,6 +280,18 @@ def grain_product(
     _emit(program, matrices, parts[0], a, b, _BY_EDGES if is_packed else grain)
     if parts is not out:
         add_by_tree(unpacked(program), out, parts)
+
+
+def _within_threads(span: int, grains: int, floats: int, operands: int) -> int:
+    """A `span` that leaves each thread its own grains, if their sums are less than the operands.
+
+    The sums then move between cores instead of the operands, which cores may be slow to share.
+    """
+    own, rest = divmod(grains, threads.pool.threads)
+    if rest or own == grains:
+        return span
+    within = math.gcd(own, span)
+    return within if grains // within * floats <= operands else span
 
 
 def _grains_in_task(floats: int, grains: int, longest: int, depth: int) -> int:

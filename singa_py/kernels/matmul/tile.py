@@ -84,11 +84,14 @@ class _Sums:
     def add_products(
         self, start: Any, stop: Any, a: Any, a_rows: Any, a_columns: Any, b: Any, b_step: Any
     ) -> None:
+        """`a_columns` is a table of offsets, or the constant step between them."""
         builder, at, vectors = self._builder, self._at, self._vectors
+        has_step = isinstance(a_columns, int)
         rows = [at(a, builder.load(at(a_rows, i))) for i in range(self._height)]
 
         def add_product(k: Any) -> None:
-            column, b_row = builder.load(at(a_columns, k)), at(b, builder.mul(k, b_step))
+            column = builder.mul(k, I64(a_columns)) if has_step else builder.load(at(a_columns, k))
+            b_row = at(b, builder.mul(k, b_step))
             right = [emit_load(builder, at(b_row, j * WIDTH)) for j in range(vectors)]
             for i, row in enumerate(rows):
                 left = emit_splat(builder, builder.load(at(row, column)), WIDTH)
@@ -99,7 +102,7 @@ class _Sums:
 
         # If this tile is unrolled, LLVM moves its loads so far ahead that its sums are spilled.
         unroll = 1 if (self._height, vectors, WIDTH) == (NARROW_ROWS, 2, 16) else UNROLL
-        if _KEEPS_ORDER and isinstance(b_step, ir.Constant):
+        if _KEEPS_ORDER and has_step:
             unroll *= 2
         unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(unroll - 1)))
         with cgutils.for_range_slice(builder, start, unrolled, I64(unroll)) as (k, _):
@@ -121,7 +124,14 @@ class _Sums:
         places = [at(start, j * WIDTH) for start in starts for j in range(vectors)]
         return list(zip(self._sums, places, strict=True))
 
-    def finish(
+    def end(self, tile: Any, is_final: Any, *where: Any) -> None:
+        with self._builder.if_else(is_final) as (final, unfinished):
+            with final:
+                self._finish(*where)
+            with unfinished:
+                self.store(tile)
+
+    def _finish(
         self, out: Any, out_rows: Any, bias: Any, has_bias: Any, has_relu: Any, other: Any,
         operation: Any,
     ) -> None:  # fmt: skip
@@ -170,7 +180,7 @@ def _emit_chains(
     builder: Any, height: int, width: int, stack: Any, factors: list[Any], depth: Any,
     chains: list[Any], ending: list[Any],
 ) -> None:  # fmt: skip
-    (edges, scale, offset, first, count), (is_final, *where) = chains, ending
+    edges, scale, offset, first, count = chains
     sums = _Sums(builder, height, width)
 
     def edge(chain: Any) -> Any:
@@ -211,25 +221,36 @@ def _emit_chains(
     builder.store(stop, start)
     builder.branch(next_chain)
     builder.position_at_end(finished)
-    with builder.if_else(is_final) as (final, unfinished):
-        with final:
-            sums.finish(*where)
-        with unfinished:
-            sums.store(top())
+    sums.end(top(), *ending)
+
+
+def _emit_chain(
+    builder: Any, height: int, width: int, tile: Any, factors: list[Any], depth: Any,
+    chains: list[Any], ending: list[Any],
+) -> None:  # fmt: skip
+    """`_emit_chains` for a count of 1, with less to do before and after the loop."""
+    (edges, scale, offset, _, _), sums = chains, _Sums(builder, height, width)
+    with builder.if_then(builder.icmp_signed("<", builder.mul(builder.load(edges), scale), offset)):
+        sums.load(tile)
+    sums.add_products(I64(0), depth, *factors)
+    sums.end(tile, *ending)
 
 
 def _signature(height: Any, width: Any, *kinds: Any) -> Any:
-    *pointers, _, _, chains, ending = kinds
+    stack, a, a_rows, a_columns, _, b, _, _, chains, ending = kinds
     whole = types.int64
-    return types.void(whole, whole, *pointers, whole, whole, chains, ending)
+    left = a, a_rows, a_columns, whole
+    return types.void(whole, whole, stack, *left, b, whole, whole, chains, ending)
 
 
 @intrinsic(_signature)
 def multiply_any_tile(
     builder: Any, height: Any, width: Any, stack: Any, a: Any, a_rows: Any, a_columns: Any,
-    b: Any, b_step: Any, depth: Any, chains: Any, ending: Any,
+    a_step: Any, b: Any, b_step: Any, depth: Any, chains: Any, ending: Any,
 ) -> None:  # fmt: skip
     """Continue a tile of one of `_SHAPES`. Its range of k is cut into chains, added by the tree.
+
+    `a_step` is the step between `a_columns` if they are even, and otherwise 0.
 
     `chains` is (edges, scale, offset, first, count): there are `count` chains in all, and chain n
     begins at k = edges[n] * scale - offset. This call begins in chain `first`, at k = 0. Sums that
@@ -247,11 +268,19 @@ def multiply_any_tile(
         switch.add_case(I64(columns * NARROW_ROWS + rows), case := builder.append_basic_block())
         builder.position_at_end(case)
         if (rows, columns) == _SHAPES[0]:
-            # Nearly all the work is in this shape, and a constant step saves it an instruction.
-            with builder.if_then(builder.icmp_signed("==", b_step, I64(columns)), likely=True):
-                packed = [*factors[:-1], I64(columns)]
-                _emit_chains(builder, rows, columns, stack, packed, depth, *tuples)
-                builder.branch(after)
+            # Nearly all the work is in this shape, and constant steps save it instructions.
+            is_packed = builder.icmp_signed("==", b_step, I64(columns))
+            is_one_chain = builder.icmp_signed("==", tuples[0][-1], I64(1))
+            for step, emit, suits in (
+                (1, _emit_chain, builder.and_(is_packed, is_one_chain)),
+                (TILE_ROWS, _emit_chains, is_packed),
+            ):
+                has_step = builder.icmp_signed("==", a_step, I64(step))
+                with builder.if_then(builder.and_(suits, has_step)):
+                    first = builder.gep(a, [builder.load(a_columns)])
+                    even = [first, a_rows, step, b, I64(columns)]
+                    emit(builder, rows, columns, stack, even, depth, *tuples)
+                    builder.branch(after)
         _emit_chains(builder, rows, columns, stack, factors, depth, *tuples)
         builder.branch(after)
     builder.position_at_end(after)
@@ -259,5 +288,10 @@ def multiply_any_tile(
 
 @inline
 def tile_height(rows: int) -> int:
-    """The height of the next tile, chosen so that the tiles overhang `rows` the least."""
+    """The height of the next tile, chosen so that the tiles overhang `rows` the least.
+
+    Short tiles come last, so that the others match those of a packed left operand.
+    """
+    if 2 * rows >= TILE_ROWS * SHORT_ROWS:
+        return TILE_ROWS
     return SHORT_ROWS if 0 < rows % TILE_ROWS <= SHORT_ROWS else TILE_ROWS
