@@ -115,7 +115,7 @@ def multiply(
 ) -> None:
     """The GPU's `matmul.product.multiply`. Each of `matrices` is a single grain here."""
     row_axes, rows, columns = out.ndim - 1, out.size // b.shape[1], b.shape[1]
-    is_large, (bias, relu, *_) = _is_large(len(matrices), rows, columns), epilogue
+    is_large, bias = _is_large(len(matrices), rows, columns), epilogue.bias
     table = np.array(matrices, np.int64)
     table.flags.writeable = False
     left = offsets(a, slice(row_axes)), offsets(a, slice(row_axes, None)), step(a, -1) == 1
@@ -125,7 +125,7 @@ def multiply(
         *(table, rows, columns, _with_others(out, table[:, 0]), offsets(out, slice(row_axes))),
         *(_with_others(a, table[:, 1]), *left),
         *(_with_others(b, table[:, 2]), step(b, 0), step(b, 1)),
-        *(b if bias is None else bias, bias is not None, relu),
+        *(b if bias is None else bias, bias is not None, epilogue.relu),
     )
 
 

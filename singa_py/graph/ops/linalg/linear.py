@@ -58,7 +58,9 @@ class _Linear(WeightProduct):
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
         residual = _as_rows(program, inputs[-1]) if self.has_residual else None
         x, weight = _as_rows(program, inputs[0]), _as_matrix(program, inputs[1])
-        x, *slopes = self.activation(program, x) if self.activation else (x,)
+        slopes: list[np.ndarray] = []
+        if self.activation:
+            x, *slopes = self.activation(program, x)
         out = program.buffer(len(x), len(weight))
         skips = self.zeros_in_input and _may_skip(weight)
         has_bias = len(inputs) - self.has_residual > 2
@@ -77,7 +79,7 @@ class _Linear(WeightProduct):
     def backward(self, back: Backward) -> Gradients:
         program, given = back.program, back.inputs[: len(back.inputs) - self.has_residual]
         saved = back.saved or (_as_rows(program, given[0]), _as_matrix(program, given[1]))
-        x, weight, slopes = *saved[:2], saved[2] if self.activation else None
+        x, weight, slopes = saved[0], saved[1], saved[2] if self.activation else None
         gradient = _as_rows(program, back.gradient)
         grain_rows = back.grain * len(x) // len(back.value)
         out = [back.buffer(i) if back.wanted[i] else None for i in range(len(given))]
