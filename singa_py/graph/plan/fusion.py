@@ -8,17 +8,18 @@ import numpy as np
 
 from singa_py.graph.leaves import Embedding
 from singa_py.graph.nodes import Nodes
-from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, WeightProduct
+from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, SameDim, WeightProduct
 from singa_py.graph.ops.linalg.linear import _Linear
 from singa_py.graph.ops.nn.batch_norm import BatchNorm
 from singa_py.graph.ops.nn.convolutions import Convolution
 from singa_py.graph.ops.nn.images import MaxPool, channels_first, channels_last, pair
 from singa_py.graph.ops.nn.recurrent import Recurrent
 from singa_py.graph.ops.pointwise.activations import RELU, RELU6, FusedRelu, _SavesSlopes
-from singa_py.graph.ops.pointwise.arithmetic import _ADD
+from singa_py.graph.ops.pointwise.arithmetic import _ADD, _MUL
 from singa_py.graph.per_token import PerToken
 from singa_py.kernels.nn import pooling
 from singa_py.kernels.nn.recurrence import LookedUp
+from singa_py.kernels.pointwise import elementwise, swiglu
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.program import Program, ceil_div
@@ -165,6 +166,37 @@ def _fuse_into_linears(nodes: Nodes, uses: Counter[int]) -> None:
     nodes.add_inputs(residuals)
 
 
+@dataclass(frozen=True)
+class _SwiGlu(SameDim):
+    """A product that first applies silu to its operand at `gate`."""
+
+    gate: int
+    name = "mul"
+
+    def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
+        return Result(swiglu.swiglu(program, inputs[self.gate], inputs[1 - self.gate]))
+
+    def backward(self, back: Backward) -> Gradients:
+        gate, x = back.inputs[self.gate], back.inputs[1 - self.gate]
+        of_gate, of_x = swiglu.swiglu_gradients(back.program, back.gradient, gate, x)
+        return [of_x, of_gate] if self.gate else [of_gate, of_x]
+
+
+def _fuse_gates(nodes: Nodes, uses: Counter[int]) -> None:
+    for number, (_, inputs, dim, _) in enumerate(nodes):
+        if _op_of(nodes, number) is not _MUL:
+            continue
+        if any(nodes[i].dim != dim or nodes.groups[i].is_shared for i in inputs):
+            continue
+        for position, source in enumerate(inputs):
+            before = _op_of(nodes, source)
+            is_silu = isinstance(before, _SavesSlopes) and before.function is elementwise.silu
+            if is_silu and uses[source] == 1:
+                _set_op(nodes, number, _SwiGlu(position))
+                _set_op(nodes, source, _Fused(before.name))
+                break
+
+
 _RECTIFIERS, _MAX_POOLS = {"relu", "relu6"}, {"max_pool1d", "max_pool2d"}
 # The ops that pass on the zeros of their first input and of their gradient. Dropout is a mul.
 _PASS_ON = {"reshape", "mul", *_MAX_POOLS}
@@ -228,4 +260,5 @@ def optimise(nodes: Nodes, kept: set[int], on_gpu: bool) -> None:
         _expect_zeros(nodes)
         _fuse_pools(nodes, uses)
         if any(op.is_data for op in nodes.ops):  # else nodes may run in groups, under one op
+            _fuse_gates(nodes, uses)
             _fuse_into_linears(nodes, uses)

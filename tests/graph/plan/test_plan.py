@@ -15,6 +15,7 @@ from singa_py.graph.plan import fusion
 from singa_py.graph.plan.capture import capture, nodes_for, takes_many_grains
 from singa_py.graph.plan.recomputation import segments
 from singa_py.kernels.matmul import skipping
+from singa_py.kernels.pointwise import swiglu
 from singa_py.kernels.runtime import arena
 from singa_py.kernels.runtime.arena import DryRun
 from singa_py.kernels.runtime.threads import set_threads
@@ -92,6 +93,7 @@ MOVES = {
     "linear": lambda m, x, y: g.linear(x, m.weight(5, x.dim.shape[-1]), m.weight(5)),
     "feed forward": lambda m, x, y: y + dense(m, g.gelu(dense(m, g.layer_norm(x), 7)), width(x)),
     "two branches": lambda m, x, y: dense(m, g.silu(x), width(x)) + dense(m, x, width(x)) + y,
+    "swiglu": lambda m, x, y: g.silu(x) * y + g.tanh(y) * g.silu(y),
     "relu": lambda m, x, y: g.relu(x),
     "tanh": lambda m, x, y: g.tanh(x),
     "sigmoid": lambda m, x, y: g.sigmoid(x),
@@ -178,6 +180,16 @@ def test_random_graphs(moves, rows, grain, threads, cuts, adds, small):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arena, "_SMALL_FLOATS", small)
         assert_plan_equals_eager(Model(moves), normal(0, rows, 2, 6, 5), grain, sorted(cuts), adds)
+
+
+@pytest.mark.parametrize("before", ["conv", "transpose", "slice"])
+def test_a_gated_silu_is_fused_in_any_layout(before, monkeypatch):
+    calls, real = [], swiglu.swiglu_gradients
+    monkeypatch.setattr(swiglu, "swiglu_gradients", lambda *x: calls.append(1) or real(*x))
+    set_threads(3)
+    model = Model([("bias", 0), (before, 0), ("tanh", 0), ("swiglu", -2)])
+    assert_plan_equals_eager(model, normal(0, 23, 2, 16, 15), grain=4, cuts=[0, 12])
+    assert calls
 
 
 @pytest.mark.parametrize(("stride", "padding", "threads"), [(1, 1, 1), (1, 0, 2), (2, 1, 3)])

@@ -51,6 +51,8 @@ CPU_ALONE = {
         "row_product.outputs_of_input_first",
         "skipping.mark",
         "skipping.strips",
+        "swiglu.backward",
+        "swiglu.forward",
         *(x._table_kernel.name for x in vars(update).values() if isinstance(x, update.Rule)),
         "winograd_blocks.band_gradients",
         "winograd_blocks.correlate",
