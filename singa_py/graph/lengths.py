@@ -5,6 +5,7 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
+from singa_py.kernels.matmul.twins import Twins
 from singa_py.kernels.runtime.packed import PackedRows
 
 
@@ -20,6 +21,8 @@ class Lengths(PackedRows):
 
     suffix_of: "Lengths | None" = None
     """The lengths of the whole examples, if these tokens are only the last of each."""
+    twins: Twins | None = None
+    """If given, these tokens equal their originals in every value, though not in its gradient."""
 
     def __init__(
         self,

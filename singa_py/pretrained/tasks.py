@@ -124,17 +124,17 @@ class Network:
         return _against(scores, labels)
 
     def _examples_that_share(self, scope: Scope) -> int | None:
-        """How many consecutive examples compute a common prefix once. None if none may."""
+        """How many consecutive examples keep one copy of a common prefix. None to share nothing."""
         call, family, lora = scope._call, self.family, self.tuning.lora
         assert isinstance(family, Decoder)
         if call.may_declare:  # it sizes the passes on one example twice, which would share it all
             return None
         if not scope.training:
             return call.inputs.rows
-        if family.has_dropout or (lora and lora.dropout) or not allows_fast_algorithms():
+        if family.has_dropout or (lora and lora.dropout):
             return None
         # The examples' gradients meet in the prefix, and only the tree may add across grains.
-        return call.grain or call.inputs.rows
+        return (call.grain or call.inputs.rows) if allows_fast_algorithms() else 1
 
     def at_every_token(self, batch: Table, scope: Scope) -> Terms:
         """A model function for `generate` whose output is the scores of each token's successor."""

@@ -8,6 +8,7 @@ from singa_py.graph.lengths import Lengths
 from singa_py.graph.ops.nn.kept_tokens import Suffixes
 from singa_py.job import prepare
 from singa_py.job.spec.load import job_from_dict
+from singa_py.pretrained.tasks import Network
 from singa_py.step.executor import Executor, Fit, from_batch, from_split
 from singa_py.step.weights import Weights
 from singa_py.tree import Span
@@ -28,6 +29,7 @@ def test_a_prefix_ends_at_another_id_a_label_the_last_token_or_the_group():
     stand_ins = [x.tolist() for x in np.split(suffixes.stand_ins, lengths.starts[1:-1])]
     assert stand_ins == [[0, 1, 2], [0, 1, 3, 4], [0, 1, 3, 5], [0, 6, 7, 8], [9, 10], [11, 12, 13]]
     assert suffixes.source_positions.array.ravel()[:9].tolist() == [0, 1, 2, 2, 3, 3, 1, 2, 3]
+    assert suffixes.twins.originals.tolist() == [*[-1] * 5, 4, 1, 2, -1, -1, -1, 0, 1, 2]
 
 
 def executor_for(folder, model, **options):
@@ -56,22 +58,26 @@ def two_steps(training, executor):
     [(synthetic.LLAMA, {"lora": {"rank": 2}}), (GPT2, {})],
     ids=["llama", "gpt2"],
 )
-def test_only_the_gradient_rounds_otherwise_and_on_no_layout(tmp_path, config, model):
+def test_only_the_gradient_rounds_otherwise_and_on_no_layout(tmp_path, monkeypatch, config, model):
     synthetic.write_checkpoint(tmp_path / "base", config)
     dense, metrics = two_steps(*executor_for(tmp_path, model))
     for options in {"eager": True}, {"fit": Fit(grains=1, recomputed=1)}:
         assert_same_bits(two_steps(*executor_for(tmp_path, model, **options))[0], dense)
 
     training, executor = executor_for(tmp_path, model | {"fast_algorithms": False})
+    forward_only, _ = two_steps(training, executor)
+    evaluated = executor.evaluate(from_split(training, "test", GRAINS))
+
+    monkeypatch.setattr(Network, "_examples_that_share", lambda *_: None)
+    training, executor = executor_for(tmp_path, model)
     unshared, its_metrics = two_steps(training, executor)
+    assert_same_bits(forward_only, unshared)
     np.testing.assert_array_equal(metrics, its_metrics)
+    np.testing.assert_array_equal(
+        evaluated, executor.evaluate(from_split(training, "test", GRAINS))
+    )
     np.testing.assert_allclose(dense, unshared, rtol=0, atol=2e-6 * abs(unshared).max())
     assert (dense != unshared).any()
-
-    # Evaluation shares across grains, and gives the bits of training without sharing.
-    examples = from_split(training, "train", GRAINS)
-    trained = executor.train(examples._replace(counter=(0, 0)))
-    np.testing.assert_array_equal(executor.evaluate(examples), trained.metrics)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from singa_py.kernels.matmul.tasks import (
     task_table,
 )
 from singa_py.kernels.matmul.tile import ADD, MULTIPLY, NARROW_ROWS
+from singa_py.kernels.matmul.twins import Twins
 from singa_py.kernels.pointwise.copies import copy
 from singa_py.kernels.pointwise.sums import add_by_tree
 from singa_py.kernels.runtime import Program, ceil_div, contiguous, require, threads
@@ -123,6 +124,13 @@ def _emit(
     epilogue: Epilogue = _NO_EPILOGUE,
 ) -> None:
     """`out` (*rows, N), `a` (*rows, *k) and `b` (K, N) show the layout of each of `matrices`."""
+    _check(program, out, a, b, epilogue)
+    multiply(program, matrices, out, a, b, grain, epilogue)
+
+
+def _check(
+    program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray, epilogue: Epilogue
+) -> None:
     row_axes = out.ndim - 1
     depth = math.prod(a.shape[row_axes:])
     fits = out.shape == (*a.shape[:row_axes], b.shape[1]) and depth == len(b)
@@ -133,7 +141,6 @@ def _emit(
     if others := [x for x in (epilogue.addend, epilogue.factor) if x is not None]:
         fits = len(others) == 1 and others[0].shape == out.shape and contiguous(out, *others)
         require(fits and not program.on_gpu, "product", out, *others)
-    multiply(program, matrices, out, a, b, grain, epilogue)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -185,7 +192,7 @@ def _packs_left(out: np.ndarray, a: np.ndarray) -> bool:
 
 
 def _operands(
-    out: np.ndarray, a: np.ndarray, b: np.ndarray, epilogue: Epilogue
+    out: np.ndarray, a: np.ndarray, b: np.ndarray, epilogue: Epilogue, twins: Twins | None = None
 ) -> tuple[np.ndarray | int, ...]:
     """The arguments of `blocks.multiply` from `out` on."""
     row_axes, right = out.ndim - 1, (b, _NO_HALVES, blocks.FLOAT32)
@@ -195,9 +202,12 @@ def _operands(
     packs_left = _packs_left(out, a)
     a_step = TILE_ROWS if packs_left else int(contiguous(a[(0,) * row_axes]))
     other = (out, 0) if addend is None else (addend, ADD)
+    out_rows = offsets(out, slice(row_axes), spare=TILE_ROWS)
+    a_rows = offsets(a, slice(row_axes), spare=NARROW_ROWS)
+    if twins is not None:
+        out_rows, a_rows = twins.offsets(step(out, 0)), twins.offsets(step(a, 0))
     return (
-        *(out, offsets(out, slice(row_axes), spare=TILE_ROWS)),
-        *(a, offsets(a, slice(row_axes), spare=NARROW_ROWS), offsets(a, slice(row_axes, None))),
+        *(out, out_rows, a, a_rows, offsets(a, slice(row_axes, None))),
         *(a_step, packs_left, LEFT_ROWS, LEFT_COLUMNS),
         *(*right, step(b, 0), step(b, 1)),
         *(out if bias is None else bias, bias is not None, relu),
@@ -237,6 +247,23 @@ def product(
     else:
         epilogue = Epilogue(bias, relu, addend, factor)
         _emit(program, [Subproduct(0, 0, 0, 0, len(b))], out, a, b, len(b), epilogue)
+
+
+def product_without_twins(
+    program: PackedProgram, out: np.ndarray, a: np.ndarray, b: np.ndarray, epilogue: Epilogue,
+    twins: Twins,
+) -> None:  # fmt: skip
+    """As `product`, with a row for each token. The rows of `twins` are left unwritten."""
+    _check(program, out, a, b, epilogue)
+    fits = out.ndim == a.ndim == 2 and len(out) == len(twins.originals) and contiguous(a)
+    require(fits, "product_without_twins", out, a, twins.originals)
+
+    def tasks() -> np.ndarray:
+        whole = (Subproduct(0, 0, 0, 0, 1),)
+        return _task_table(whole, twins.distinct, *b.shape, False, threads.pool.threads)
+
+    operands = _operands(out, a, b, epilogue, twins)
+    program.call_by_table(blocks.multiply, tasks, _even_edges(len(b), len(b)), 1, *operands)
 
 
 def batched_product(program: Program, out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:

@@ -5,17 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import WeightProduct
 from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program, Result, apply
 from singa_py.halves import is_half
+from singa_py.kernels.indexing.rows import take_rows
 from singa_py.kernels.matmul import row_product, skipping
-from singa_py.kernels.matmul.product import grain_product, product
+from singa_py.kernels.matmul.product import Epilogue, grain_product, product, product_without_twins
 from singa_py.kernels.matmul.sparse_product import SparseBatch, sparse_grain_product, sparse_product
+from singa_py.kernels.matmul.twins import Twins
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.slopes import WithSlope
 from singa_py.kernels.pointwise.sums import sum_grains
-from singa_py.kernels.runtime.packed import unpacked
+from singa_py.kernels.runtime.packed import PackedProgram, unpacked
 
 _SMALLEST_SKIPPED = 1 << 15  # with a smaller weight, finding the zeros costs what it saves
 
@@ -27,6 +30,11 @@ def _as_rows(program: Program, x: np.ndarray) -> np.ndarray:
 def _as_matrix(program: Program, weight: np.ndarray) -> np.ndarray:
     """A product also reads a weight in place that is stored input-first."""
     return weight[0] if weight[0].flags.f_contiguous else _as_rows(unpacked(program), weight)
+
+
+def _twins_in(program: PackedProgram, x: np.ndarray) -> Twins | None:
+    rows = program.rows
+    return rows.twins if isinstance(rows, Lengths) and len(x) == rows.capacity else None
 
 
 def _may_skip(weight: np.ndarray) -> bool:
@@ -69,6 +77,11 @@ class _Linear(WeightProduct):
             skipping.product(program, out, x, weight.T, bias, self.relu)
         elif not self.relu and row_product.suits(program, x, weight):
             row_product.row_product(program, out, x, weight, bias)
+        elif isinstance(program, PackedProgram) and (twins := _twins_in(program, x)):
+            epilogue = Epilogue(bias, self.relu, residual)
+            product_without_twins(program, out, x, weight.T, epilogue, twins)
+            take_rows(program, out, out, twins.originals)
+            residual = None
         else:
             product(program, out, x, weight.T, bias, self.relu, residual)
             residual = None

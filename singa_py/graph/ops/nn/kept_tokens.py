@@ -12,6 +12,7 @@ from singa_py.graph.ops import Backward, Dim, Expression, Gradients, Op, Program
 from singa_py.graph.ops.axes import dim_of
 from singa_py.graph.ops.nn.losses import IGNORED
 from singa_py.kernels.indexing.rows import add_rows, take_rows
+from singa_py.kernels.matmul.twins import Twins
 from singa_py.kernels.pointwise.copies import copy, row_major
 
 
@@ -100,8 +101,10 @@ class Suffixes(_KeptLengths):
 
     A causal model without dropout gives equal prefixes equal values, so it needs only these tokens.
     Examples share only within a `group` of consecutive ones. A prefix ends before the example's
-    first label, and before its last token.
+    first label, and before its last token. Kept tokens that end equal prefixes are `twins`.
     """
+
+    twins: Twins
 
     def __init__(self, ids: Ids, labels: Ids, group: int) -> None:
         source = ids.lengths
@@ -113,36 +116,40 @@ class Suffixes(_KeptLengths):
         self.repeats = np.zeros(source.capacity, np.int64)
         """The same, but -1 for a token that is itself kept."""
         super().__init__(labels, source, "suffixes")
-        self.suffix_of = source
+        self.suffix_of, self.twins = source, Twins(self.capacity)
         positions = np.zeros((self.capacity, 1), np.int64)
         self.source_positions = Ids(positions, (0, source.longest - 1), lengths=self)
         """Each kept token's place in its whole example."""
         self.follow_source()
 
     def _kept_rows(self) -> np.ndarray:
-        """Walks each example down a trie of its group's earlier ones, and fills `stand_ins`."""
+        """Numbers the prefixes by a trie, and fills `stand_ins` and `_originals`."""
         source = self.source
         ids, is_needed = self._ids[:, 0].tolist(), self._all_labels[:, 0] != IGNORED
         is_needed[source.lasts] = True
         rows: list[int] = []
-        trie: dict[tuple[int, int], int] = {}  # from a kept token and an id to the next kept token
+        self._originals: list[int] = []
+        # A prefix goes by the number of the first kept token that ends it.
+        longer: dict[tuple[int, int], int] = {}  # a prefix and an id, to the prefix with that id
+        in_group: dict[int, int] = {}  # a prefix, to the group's first kept token that ends it
         for example, (start, stop) in enumerate(itertools.pairwise(source.starts.tolist())):
             if example % self._group == 0:
-                trie.clear()
-            previous = -1
+                in_group.clear()
+            prefix, is_kept = -1, False
             for row in range(start, stop):
-                edge = previous, ids[row]
-                if is_needed[row] or edge not in trie:
-                    previous = len(rows)
-                    trie.setdefault(edge, previous)
+                number = len(rows)
+                prefix = longer.setdefault((prefix, ids[row]), number)
+                stand_in = in_group.setdefault(prefix, number)
+                is_kept = is_kept or stand_in == number or is_needed[row]
+                self.stand_ins[row] = number if is_kept else stand_in
+                if is_kept:
                     rows.append(row)
-                else:
-                    previous = trie[edge]
-                self.stand_ins[row] = previous
+                    self._originals.append(-1 if prefix == number else prefix)
         return np.array(rows)
 
     def follow_source(self) -> None:
         super().follow_source()
+        self.twins.refill(np.array(self._originals))
         self.repeats[:] = np.where(self.places < 0, self.stand_ins, -1)
         self.source_positions.array[:, 0] = self.source.positions[self.rows]
 
