@@ -79,6 +79,40 @@ _Numbers = tuple[float, ...]
 _Updated = tuple[Vector, Vector, Vector]
 
 
+def _table_kernel(name: str, step: Callable[..., Vector], stored: int) -> Kernel:
+    """A marked chunk is updated on scratch states, which are copied out if they cease to be 0."""
+
+    def body(
+        task: int, share: int, size: int, gradient: Floats, weights: Floats,
+        first: Floats, second: Floats, numbers: Doubles, are_zero: Bytes,
+    ) -> None:  # fmt: skip
+        given, zeros = _read(numbers), stack_floats(_BOTH_STATES)
+        for j in range(0, _BOTH_STATES, WIDTH):
+            store(zeros + j, splat(0.0), WIDTH)
+        for start in range(task * share, min(size, (task + 1) * share), _CHUNK):
+            count, chunk, total = min(_CHUNK, size - start), start // _CHUNK, splat(0.0)
+            a, b, is_marked = first + start, second + start, are_zero[chunk]
+            if is_marked:
+                a, b = zeros, zeros + _CHUNK
+            reads_later = start + _AHEAD < size and not are_zero[chunk + _AHEAD // _CHUNK]
+            for j in range(0, count, WIDTH):
+                i = start + j
+                prefetch(gradient + (i + _AHEAD))
+                prefetch(weights + (i + _AHEAD))
+                if reads_later:
+                    prefetch(first + (i + _AHEAD))
+                    prefetch(second + (i + _AHEAD))
+                total = total + step(gradient + i, weights + i, a + j, b + j, count - j, given)
+            are_zero[chunk] = add_lanes(total) == 0
+            if is_marked and not are_zero[chunk]:
+                for j in range(count):
+                    first[start + j], a[j] = a[j], 0.0
+                    if stored > 1:
+                        second[start + j], b[j] = b[j], 0.0
+
+    return Kernel(body, f"update.{name}_of_table")
+
+
 class Rule:
     """An updater's formula as one pass over a tensor.
 
@@ -152,36 +186,8 @@ class Rule:
                             prefetch(second + (i + _AHEAD))
                     step(gradient + j, weights + i, first + i, second + i, count, given)
 
-        def table_body(
-            task: int, share: int, size: int, gradient: Floats, weights: Floats,
-            first: Floats, second: Floats, numbers: Doubles, are_zero: Bytes,
-        ) -> None:  # fmt: skip
-            given, zeros = _read(numbers), stack_floats(_BOTH_STATES)
-            for j in range(0, _BOTH_STATES, WIDTH):
-                store(zeros + j, splat(0.0), WIDTH)
-            for start in range(task * share, min(size, (task + 1) * share), _CHUNK):
-                count, chunk, total = min(_CHUNK, size - start), start // _CHUNK, splat(0.0)
-                a, b, is_marked = first + start, second + start, are_zero[chunk]
-                if is_marked:
-                    a, b = zeros, zeros + _CHUNK
-                reads_later = start + _AHEAD < size and not are_zero[chunk + _AHEAD // _CHUNK]
-                for j in range(0, count, WIDTH):
-                    i = start + j
-                    prefetch(gradient + (i + _AHEAD))
-                    prefetch(weights + (i + _AHEAD))
-                    if reads_later:
-                        prefetch(first + (i + _AHEAD))
-                        prefetch(second + (i + _AHEAD))
-                    total = total + step(gradient + i, weights + i, a + j, b + j, count - j, given)
-                are_zero[chunk] = add_lanes(total) == 0
-                if is_marked and not are_zero[chunk]:
-                    for j in range(count):
-                        first[start + j], a[j] = a[j], 0.0
-                        if stored > 1:
-                            second[start + j], b[j] = b[j], 0.0
-
         self._kernel = Kernel(body, f"update.{name}")
-        self._table_kernel = Kernel(table_body, f"update.{name}_of_table")
+        self._table_kernel = _table_kernel(name, step, stored)
 
     def of_table(
         self,
