@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from singa_py.kernels.lang import WIDTH
+from singa_py.kernels.lang import WIDTH, inline
 from singa_py.kernels.lang.deferred import cgutils, types
 from singa_py.kernels.lang.emit import (
     F32,
@@ -73,12 +73,25 @@ def multiply_streaming(
 ) -> None:  # fmt: skip
     """tile[i, j] is the chain over k of a[a_rows[i] + k] * panel[k, j], from +0.
 
-    `height` is TILE_ROWS or SHORT_ROWS, and a row has TILE_COLUMNS. `first` and `second` are each
-    a place and the number of floats to prefetch from there.
+    `height` is one that `even_height` gives, and a row has TILE_COLUMNS. `first` and `second` are
+    each a place and the number of floats to prefetch from there.
     """
     streams = [cgutils.unpack_tuple(builder, stream) for stream in (first, second)]
-    with builder.if_else(builder.icmp_signed("==", height, I64(TILE_ROWS))) as (full, short):
-        with full:
-            _emit_tile(builder, TILE_ROWS, tile, a, a_rows, panel, depth, streams)
-        with short:
-            _emit_tile(builder, SHORT_ROWS, tile, a, a_rows, panel, depth, streams)
+    after = builder.append_basic_block()
+    switch = builder.switch(height, after)
+    for rows in range(SHORT_ROWS, TILE_ROWS + 1):
+        switch.add_case(I64(rows), case := builder.append_basic_block())
+        builder.position_at_end(case)
+        _emit_tile(builder, rows, tile, a, a_rows, panel, depth, streams)
+        builder.branch(after)
+    builder.position_at_end(after)
+
+
+@inline
+def even_height(rows: int) -> int:
+    """The height of the next tile, chosen so that the fewest tiles share `rows` evenly.
+
+    The shortest tile has too few chains to keep the multipliers busy while it streams a panel.
+    """
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    return max(SHORT_ROWS, (rows + tiles - 1) // tiles)

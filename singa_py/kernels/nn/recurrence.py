@@ -23,9 +23,8 @@ from singa_py.kernels.lang import WIDTH, Floats, Ints, Vector, inline
 from singa_py.kernels.lang.simd import load_panel, prefetch, stack_floats, store
 from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.matmul.product import product, spaced_rows
-from singa_py.kernels.matmul.streaming_tile import multiply_streaming
+from singa_py.kernels.matmul.streaming_tile import even_height, multiply_streaming
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT
-from singa_py.kernels.matmul.tile import tile_height
 from singa_py.kernels.nn import gates
 from singa_py.kernels.nn.sequences import Steps
 from singa_py.kernels.pointwise.copies import copy, copy_rows, row_major
@@ -83,7 +82,7 @@ def _forward_kernel(name: str, gate_count: int, cell_forward: Callable[..., Vect
             # Each example prefetches its share of the next panel's weights.
             share, done = (width + count - 1) // count * TILE_COLUMNS, 0
             while done < count:
-                height = tile_height(count - done)
+                height = even_height(count - done)
                 stop = min(count, done + height)
                 for i in range(done, stop):
                     _prefetch_panel(factors + (rows[i] + onward + unit))
@@ -146,7 +145,7 @@ def _backward_kernel(name: str, gate_count: int, cell_backward: Callable[..., No
             share, done = (depth + count - 1) // count * TILE_COLUMNS, 0
             while done < count:
                 going_on = min(count, continuing - first) - done  # those with a later step
-                height = tile_height(going_on) if going_on > 0 else TILE_ROWS
+                height = even_height(going_on) if going_on > 0 else TILE_ROWS
                 stop = min(count, done + height)
                 for i in range(done, stop):
                     _prefetch_panel(gradient + (sources[i] + unit))
