@@ -17,7 +17,7 @@ from singa_py.kernels.lang.target import (
     TILE_ROWS,
 )
 from singa_py.kernels.matmul import packing
-from singa_py.kernels.matmul.packing import BLOCK_DEPTH, LEFT_FLOATS, RIGHT_FLOATS
+from singa_py.kernels.matmul.packing import BLOCK_DEPTH, LEFT_FLOATS, RIGHT_FLOATS, SCATTERED_DEPTH
 from singa_py.kernels.matmul.tasks import TASK_WORDS
 from singa_py.kernels.matmul.tile import ADD, NARROW_ROWS, multiply_any_tile, tile_height
 from singa_py.kernels.pointwise.widening import Halves
@@ -92,13 +92,14 @@ def multiply(
     task: int, table: Ints, edges: Ints, scale: int, out: Floats, out_rows: Ints,
     a: Floats, a_rows: Ints, a_columns: Ints, a_step: int,
     packs_left: int, packed_rows: Ints, packed_columns: Ints,
-    b: Floats, halves: Halves, kind: int, b_k_step: int, b_column_step: int,
+    b: Floats, halves: Halves, kind: int, b_k_step: int, b_column_step: int, is_large: int,
     bias: Floats, has_bias: int, has_relu: int, other: Floats, operation: int,
 ) -> None:  # fmt: skip
     """A task's range of k is given in chains, and chain n begins at k = edges[n] * scale.
 
     Its chains are added by the tree. The right operand is `b`, or `halves` if its `kind` says so.
     `a_step` is that of `multiply_any_tile`, for the left operand as the tiles read it.
+    The operands are prefetched only if the product `is_large`.
     """
     words = table + task * TASK_WORDS
     out, other, a = out + words[0], other + words[0], a + words[1]
@@ -108,7 +109,8 @@ def multiply(
     k, k_stop, chain, levels = edges[0] * scale, edges[chains] * scale, 0, 1
     while chains >> levels:
         levels += 1
-    blocks, all_rows = (k_stop - k + BLOCK_DEPTH - 1) // BLOCK_DEPTH, row_stop - row_start
+    most_depth = BLOCK_DEPTH if a_step else SCATTERED_DEPTH
+    blocks, all_rows = (k_stop - k + most_depth - 1) // most_depth, row_stop - row_start
     is_used_once = all_rows <= 2 * TILE_ROWS  # or so nearly, that packing a panel does not pay
     for block in range(blocks):
         depth, is_last = (k_stop - k) // (blocks - block), block == blocks - 1
@@ -157,17 +159,17 @@ def multiply(
             run, place = halves + following, 0
             if kind == FLOAT32:
                 run, length, run_step = packing.as_halves(b + following), 2 * length, 2 * run_step
-            lines = 0 if is_used_once else runs * ((length + 2 * LINE - 1) // (2 * LINE))
+            lines = runs * ((length + 2 * LINE - 1) // (2 * LINE))
             tile_count = panels * ((all_rows + TILE_ROWS - 1) // TILE_ROWS)
-            lines = (lines + tile_count - 1) // tile_count
+            lines = (lines + tile_count - 1) // tile_count if is_large and not is_used_once else 0
             left_share = (depth + panels * LINE - 1) // (panels * LINE) * LINE
+            is_left_new = is_large != 0 and column == column_start and not packs_left
 
             i, prefetches = row_start, depth >= SHORT_DEPTH and count > WIDTH
             while i < row_stop:
                 height = tile_height(row_stop - i) if width == PANEL_COLUMNS else NARROW_ROWS
                 rows, own_rows = min(height, row_stop - i), left_rows + (i - row_start)
                 is_final = is_last and rows == height and count == width
-                is_left_new = column == column_start and not packs_left and i + height < row_stop
                 for panel in range(panels):
                     at = j + panel * width
                     if prefetches:
@@ -176,7 +178,7 @@ def multiply(
                             _prefetch_tile(out + at, out_rows + i, depth <= _LONG_DEPTH)
                             if operation:
                                 _prefetch_tile(other + at, out_rows + i, False)
-                        if is_left_new:
+                        if is_left_new and i + height < row_stop:
                             share = panel * left_share, min(depth, (panel + 1) * left_share)
                             packing.prefetch_rows(a, own_rows + height, left_columns, *share)
                     epilogue = bias + at, has_bias != 0, has_relu != 0, other + at, operation

@@ -18,6 +18,8 @@ from singa_py.kernels.runtime import ceil_div, subroutine
 # _GROUP_FLOATS. They stay in the second-level cache, while each tile of rows passes over them all.
 # The wide tile of AVX-512 takes one panel at a time.
 BLOCK_DEPTH, _GROUP_FLOATS = (768, 0) if WIDTH == 16 else (512, 42_000)
+SCATTERED_DEPTH = 768 if WIDTH == 16 else 288
+"""In place of BLOCK_DEPTH, if each k of the left operand may have a cache line of its own."""
 RIGHT_FLOATS = max(_GROUP_FLOATS, (BLOCK_DEPTH | 1) * PANEL_COLUMNS)
 
 MOST_LEFT_ROWS = 264

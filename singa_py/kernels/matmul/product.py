@@ -19,6 +19,7 @@ from singa_py.kernels.matmul.packing import (
     LEFT_FLOATS,
     LEFT_ROWS,
     MOST_LEFT_ROWS,
+    SCATTERED_DEPTH,
 )
 from singa_py.kernels.matmul.tasks import (
     MULTIPLY_ADDS_PER_FLOAT,
@@ -75,7 +76,7 @@ def _task_table(
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, PANEL_COLUMNS)
     across = ceil_div(panels, _MOST_COLUMNS // PANEL_COLUMNS)
     down = ceil_div(row_tiles, (MOST_LEFT_ROWS if packs_left else _MOST_ROWS) // TILE_ROWS)
-    if depth > BLOCK_DEPTH:
+    if depth > (BLOCK_DEPTH if packs_left else SCATTERED_DEPTH):
         # Between blocks of k, each element keeps a sum for each level of its tree.
         levels = max(x.k_stop - x.k_start for x in matrices).bit_length()
         while True:
@@ -209,7 +210,7 @@ def _operands(
     return (
         *(out, out_rows, a, a_rows, offsets(a, slice(row_axes, None))),
         *(a_step, packs_left, LEFT_ROWS, LEFT_COLUMNS),
-        *(*right, step(b, 0), step(b, 1)),
+        *(*right, step(b, 0), step(b, 1), a.size + b.size > _SMALL_FLOATS),
         *(out if bias is None else bias, bias is not None, relu),
         *(other if factor is None else (factor, MULTIPLY)),
     )
