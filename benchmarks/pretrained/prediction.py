@@ -47,7 +47,7 @@ def _batches(order: np.ndarray, lengths: np.ndarray, most: int) -> Iterator[np.n
     while len(order):
         padded = lengths[order] * np.arange(1, len(order) + 1)
         fits = (padded <= most) & (padded <= 1.1 * lengths[order].cumsum())
-        rows, order = np.split(order, [max(1, np.append(fits, False).argmin())])
+        rows, order = np.split(order, [max(1, int(np.append(fits, False).argmin()))])
         yield rows
 
 

@@ -9,6 +9,7 @@ from typing import TypeGuard
 
 import numpy as np
 
+from singa_py.data.examples import Column
 from singa_py.data.feed import Dataset
 from singa_py.data.ragged import RaggedRows, flat
 from singa_py.kernels.runtime import devices, threads
@@ -44,10 +45,10 @@ class KeptPlans:
             return
         key = read_out, threads.pool.threads, *(_form(dataset, *x) for x in columns.items())
         # A plan is taken out while it is in use, so that another thread makes its own.
-        executor, own = self._kept.pop(key, None) or (
-            Executor(model, weights, grain),
-            dataclasses.replace(dataset, columns={k: _buffer_for(x) for k, x in columns.items()}),
-        )
+        if (kept := self._kept.pop(key, None)) is None:
+            buffers: dict[str, Column] = {name: _buffer_for(x) for name, x in columns.items()}
+            kept = Executor(model, weights, grain), dataclasses.replace(dataset, columns=buffers)
+        executor, own = kept
         for name, column in columns.items():
             if isinstance(column, RaggedRows):
                 buffer = own.ragged(name)
@@ -55,7 +56,7 @@ class KeptPlans:
             values = np.asarray(flat(column))
             np.asarray(flat(own.columns[name]))[: len(values)] = values
         yield from executor.predict(own, read_out)
-        self._kept[key] = executor, own
+        self._kept[key] = kept
         for oldest in list(self._kept)[:-_MOST_PLANS]:
             self._kept.pop(oldest, None)
 

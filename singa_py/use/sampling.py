@@ -18,7 +18,8 @@ def _best_first(scores: np.ndarray) -> np.ndarray:
     # Unlike negating, subtracting gives both zeros one sign. NaN comes last.
     bits = np.fmin(0 - scores, np.inf, dtype=np.float32).view(np.int32).astype(np.int64)
     in_order = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-    return np.sort(in_order << 32 | np.arange(len(scores))) & 0xFFFFFFFF
+    ids: np.ndarray = np.sort(in_order << 32 | np.arange(len(scores))) & 0xFFFFFFFF
+    return ids
 
 
 def draw(scores: np.ndarray, temperature: float, top_k: int | None, uniform: float) -> int:
