@@ -112,8 +112,8 @@ class Network:
     def _generate(self, scope: Scope) -> Terms:
         labels, tokens = scope.ids(TARGET), Tokens(scope, INPUT)
         if group := self._examples_that_share(scope):
-            tokens = SuffixTokens(scope, INPUT, labels, group)
-            labels = tokens.labels
+            suffixes = SuffixTokens(scope, INPUT, labels, group)
+            labels, tokens = suffixes.labels, suffixes
 
         def keep(x: Expression) -> Expression:
             nonlocal labels
