@@ -37,7 +37,11 @@ TILE_COLUMNS = TILE_VECTORS * WIDTH
 PANEL_COLUMNS = 2 * TILE_COLUMNS if WIDTH == 16 else TILE_COLUMNS
 LINE = 16  # floats in a cache line
 
-# One task of a product: a packed panel of BLOCK_DEPTH x PANEL_COLUMNS is used many times, while
-# BLOCK_ROWS x BLOCK_DEPTH of the left operand streams from the second-level cache. CPUs with
-# AVX-512 have a larger one, from which their wide tile can also stream the panel.
-BLOCK_DEPTH, BLOCK_ROWS, BLOCK_COLUMNS = (768, 528, 1536) if WIDTH == 16 else (288, 264, 512)
+# A task of a product packs up to BLOCK_DEPTH rows of the right operand, in as many panels as hold
+# GROUP_FLOATS. They stay in the second-level cache, while each tile of rows passes over them all.
+# The wide tile of AVX-512 takes one panel at a time.
+BLOCK_DEPTH, GROUP_FLOATS = (768, 0) if WIDTH == 16 else (512, 42_000)
+SCATTERED_DEPTH = 768 if WIDTH == 16 else 288
+"""In place of BLOCK_DEPTH, if each k of the left operand may have a cache line of its own."""
+BLOCK_ROWS, BLOCK_COLUMNS = 528, 1536 if WIDTH == 16 else 512
+"""The most that a task makes of the result."""

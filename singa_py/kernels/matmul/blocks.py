@@ -11,13 +11,15 @@ from singa_py.kernels.lang.simd import (
     store,
 )
 from singa_py.kernels.lang.target import (
+    BLOCK_DEPTH,
     LINE,
     PANEL_COLUMNS,
+    SCATTERED_DEPTH,
     TILE_COLUMNS,
     TILE_ROWS,
 )
 from singa_py.kernels.matmul import packing
-from singa_py.kernels.matmul.packing import BLOCK_DEPTH, LEFT_FLOATS, RIGHT_FLOATS, SCATTERED_DEPTH
+from singa_py.kernels.matmul.packing import LEFT_FLOATS, RIGHT_FLOATS
 from singa_py.kernels.matmul.tasks import TASK_WORDS
 from singa_py.kernels.matmul.tile import ADD, NARROW_ROWS, multiply_any_tile, tile_height
 from singa_py.kernels.pointwise.widening import Halves

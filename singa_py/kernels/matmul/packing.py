@@ -9,18 +9,12 @@ from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.deferred import numba_types, types
 from singa_py.kernels.lang.emit import I64, emit_store
 from singa_py.kernels.lang.simd import intrinsic, load, prefetch, splat, stack_floats, store
-from singa_py.kernels.lang.target import LINE, PANEL_COLUMNS, TILE_ROWS
+from singa_py.kernels.lang.target import BLOCK_DEPTH, GROUP_FLOATS, LINE, PANEL_COLUMNS, TILE_ROWS
 from singa_py.kernels.pointwise.copies import emit_transposed_square, transpose, transpose_square
 from singa_py.kernels.pointwise.widening import Halves, emit_widened_pairs, widen_row
 from singa_py.kernels.runtime import ceil_div, subroutine
 
-# A task of a product packs up to BLOCK_DEPTH rows of the right operand, in as many panels as hold
-# _GROUP_FLOATS. They stay in the second-level cache, while each tile of rows passes over them all.
-# The wide tile of AVX-512 takes one panel at a time.
-BLOCK_DEPTH, _GROUP_FLOATS = (768, 0) if WIDTH == 16 else (512, 42_000)
-SCATTERED_DEPTH = 768 if WIDTH == 16 else 288
-"""In place of BLOCK_DEPTH, if each k of the left operand may have a cache line of its own."""
-RIGHT_FLOATS = max(_GROUP_FLOATS, (BLOCK_DEPTH | 1) * PANEL_COLUMNS)
+RIGHT_FLOATS = max(GROUP_FLOATS, (BLOCK_DEPTH | 1) * PANEL_COLUMNS)
 
 MOST_LEFT_ROWS = 264
 """The rows of a task that packs its left operand."""
@@ -61,7 +55,7 @@ def panel_floats(depth: int) -> int:
 
 @inline
 def most_panels(depth: int) -> int:
-    return max(1, _GROUP_FLOATS // panel_floats(depth))
+    return max(1, GROUP_FLOATS // panel_floats(depth))
 
 
 @inline

@@ -11,16 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.halves import BFLOAT16, is_half
-from singa_py.kernels.lang.target import LINE, PANEL_COLUMNS, TILE_COLUMNS, TILE_ROWS, WIDTH
-from singa_py.kernels.matmul import blocks
-from singa_py.kernels.matmul.packing import (
+from singa_py.kernels.lang.target import (
+    BLOCK_COLUMNS,
     BLOCK_DEPTH,
-    LEFT_COLUMNS,
-    LEFT_FLOATS,
-    LEFT_ROWS,
-    MOST_LEFT_ROWS,
+    BLOCK_ROWS,
+    LINE,
+    PANEL_COLUMNS,
     SCATTERED_DEPTH,
+    TILE_COLUMNS,
+    TILE_ROWS,
 )
+from singa_py.kernels.matmul import blocks
+from singa_py.kernels.matmul.packing import LEFT_COLUMNS, LEFT_FLOATS, LEFT_ROWS, MOST_LEFT_ROWS
 from singa_py.kernels.matmul.tasks import (
     MULTIPLY_ADDS_PER_FLOAT,
     Subproduct,
@@ -37,7 +39,6 @@ from singa_py.kernels.runtime.packed import PackedProgram, unpacked
 from singa_py.kernels.runtime.program import ByLayout, task_count
 from singa_py.kernels.runtime.strides import offsets, step
 
-_MOST_ROWS, _MOST_COLUMNS = 528, 1536 if WIDTH == 16 else 512  # of a task
 _SMALL_FLOATS = 1 << 15  # a weight up to this size moves between cores faster than the batch
 _REPACKING_ROWS = 32  # the rows that make it worthwhile for a task to pack such a weight again
 _TALL = 128  # the rows that make it worthwhile to pack a large weight again
@@ -74,8 +75,8 @@ def _task_table(
     wanted = task_count(work) if work >= _LEAST_SHARED else 1
     needed = max(wanted // 2, min(wanted, thread_count))  # the fewest tasks, even if they pack more
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, PANEL_COLUMNS)
-    across = ceil_div(panels, _MOST_COLUMNS // PANEL_COLUMNS)
-    down = ceil_div(row_tiles, (MOST_LEFT_ROWS if packs_left else _MOST_ROWS) // TILE_ROWS)
+    across = ceil_div(panels, BLOCK_COLUMNS // PANEL_COLUMNS)
+    down = ceil_div(row_tiles, (MOST_LEFT_ROWS if packs_left else BLOCK_ROWS) // TILE_ROWS)
     if depth > (BLOCK_DEPTH if packs_left else SCATTERED_DEPTH):
         # Between blocks of k, each element keeps a sum for each level of its tree.
         levels = max(x.k_stop - x.k_start for x in matrices).bit_length()
