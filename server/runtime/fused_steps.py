@@ -174,8 +174,9 @@ class FusedSteps:
         passes = [self._pass(i, subtree, plan) for subtree, plan in self._plans.items()]
         own.append_barrier(program)  # all have updated their shards
         if len(self._by_thread):
+            (whole,) = own.subtrees.values()
             program.side_by_side(passes)
-            add_by_tree(program, *own.subtrees.values(), self._by_thread)
+            add_by_tree(program, whole, self._by_thread)
         else:
             for calls in passes:
                 program.extend(calls)

@@ -60,8 +60,9 @@ class Barrier:
     def __init__(self, counts: np.ndarray, me: int) -> None:
         """`counts` (processes, APART) is shared and starts as zeros. `me` is this process's row."""
         self._counts, self._me, self._state = counts, me, np.zeros(_NANOSECONDS + 1, np.int64)
-        self._state[_CLOCK] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
-        self._state[_CLOCK_ID] = time.CLOCK_MONOTONIC
+        clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
+        assert clock is not None
+        self._state[_CLOCK], self._state[_CLOCK_ID] = clock, time.CLOCK_MONOTONIC
         self._words = self._state.data  # quicker than the array for a single word
 
     def append(self, program: Program, awaited: int) -> None:
