@@ -118,7 +118,7 @@ class BurstRunner:
         """The store's weights must be its shard of the very memory that the worker reads."""
         self._context, self._store, self._collective = context, store, collective
         self._training, self._stopwatch = context.training, context.stopwatch
-        self._tries_to_fuse = can_fuse(context.training, isinstance(collective, SingleProcess))
+        self._tries_to_fuse = True
         self._fused: FusedSteps | None = None
         self._step_seconds, self._grains = BURST_SECONDS, 0
 
@@ -153,7 +153,8 @@ class BurstRunner:
                 count(steps)
             taken.clear()
 
-        # The other workers wait while steps are counted, and many take little longer than one.
+        # The other workers wait while steps are counted, so they are counted together, which is
+        # quicker than one by one.
         taken: list[Steps] = []
         yield from self._take_steps(burst, stop, decide, count_fused)
         count_taken()
@@ -201,10 +202,15 @@ class BurstRunner:
         return self._collective.gather(self._context.stats(0, None, grains))
 
     def _try_to_fuse(self, step: int, metrics: np.ndarray) -> Waiting[None]:
-        """Once, after the first whole batch: its plans show whether steps can be fused."""
+        """Once, after the first whole batch: its plans show whether steps can be fused.
+
+        A participant that cannot fuse votes too, or the others would be a barrier ahead of it.
+        """
         self._tries_to_fuse, training, executor = False, self._training, self._context.executor
         own = self._collective.participant(training.grains(step))
-        plans = compiled_plans(training, executor, step, own.subtrees)
+        plans = None
+        if can_fuse(training, isinstance(self._collective, SingleProcess)):
+            plans = compiled_plans(training, executor, step, own.subtrees)
         can_all_fuse = yield from self._collective.least(plans is not None)
         if can_all_fuse and plans is not None:
             self._fused = FusedSteps(training, executor, self._store, own, plans, metrics)

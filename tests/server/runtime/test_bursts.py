@@ -254,6 +254,17 @@ def test_no_worker_fuses_if_one_cannot(tmp_path, fused_lengths, monkeypatch):
     assert not fused_lengths
 
 
+@needs_linux
+@pytest.mark.parametrize("wishes", [(True, False), (False, True)])
+def test_no_worker_fuses_if_one_is_profiled(tmp_path, fused_lengths, monkeypatch, wishes):
+    """Processes of one run may differ in their `cluster` keys, and must still meet in step."""
+    training, answers = small_job(tmp_path), iter(wishes)
+    expected = outcome(by_messages(training))
+    monkeypatch.setattr(bursts, "can_fuse", lambda *_: next(answers))
+    assert outcome(in_shared_memory(training, 2)) == expected
+    assert not fused_lengths
+
+
 def test_fused_steps_name_the_step_that_is_not_finite(tmp_path, fused_lengths):
     with pytest.raises(RunError, match=r"^step 11: "):
         run_alone(small_job(tmp_path, "overflow"))
