@@ -3,6 +3,7 @@
 import numpy as np
 
 from singa_py.kernels.lang import Floats, Ints
+from singa_py.kernels.lang.simd import double
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, contiguous, require, split
 
 
@@ -96,7 +97,8 @@ def first_largest(program: Program, x: np.ndarray) -> np.ndarray:
 @Kernel
 def _to_ids(task: int, share: int, size: int, out: Ints, x: Floats) -> None:
     for i in range(task * share, min(size, (task + 1) * share)):
-        out[i] = np.int64(x[i]) if -(2.0**62) < x[i] < 2.0**62 else -1
+        value = double(x[i])  # a GPU's float32 has no cast to an integer
+        out[i] = np.int64(value) if -(2.0**62) < value < 2.0**62 else -1
 
 
 def to_ids(program: Program, out: np.ndarray, x: np.ndarray) -> None:
