@@ -234,12 +234,12 @@ class Run:
         if reads_y:
             set_units(model.metric_layout, description.encoding)
         total = model.metric_layout.make([tree_sum(grains.tolist()) for grains in np.hstack(sums)])
-        found = model.metric_layout.metrics(total) | further
-        for name, score in guessing_scores(
-            trained.loss, description.encoding, model, scored
-        ).items():
-            if name in found and f"baseline_{name}" not in model.metric_layout.names:
-                found[f"baseline_{name}"] = score
+        own = model.metric_layout.metrics(total)
+        found = own | further
+        guessing = guessing_scores(trained.loss, description.encoding, model, scored)
+        found |= {f"baseline_{name}": score for name, score in guessing.items() if name in found}
+        # A model's own metric may be named like a score of guessing, and then keeps its value.
+        found |= {name: x for name, x in own.items() if name.startswith("baseline_")}
         return found | {"count": len(dataset), "notes": self._notes(examples, dataset)}
 
     def _notes(self, examples: Examples, dataset: Dataset) -> list[str]:

@@ -304,7 +304,7 @@ def test_a_parameter_that_only_later_examples_unfreeze_is_refused(train):
         train(source)
 
 
-def test_no_metric_can_have_the_name_of_a_figure_beside_it(tmp_path):
+def test_no_metric_is_overwritten_by_a_figure_beside_it(tmp_path):
     (tmp_path / "t.csv").write_text("a,b\n" + "".join(f"{i % 7},c{i % 6}\n" for i in range(60)))
     (tmp_path / "m.py").write_text(
         "from singa_py import graph as g, nn\n"
@@ -327,6 +327,13 @@ def test_no_metric_can_have_the_name_of_a_figure_beside_it(tmp_path):
     names = {*run("mine")["test"], *singa_py.load(tmp_path / "mine").evaluate()}
     names |= json.loads((tmp_path / "mine/metrics.jsonl").read_text()).keys()
     assert names > {"worker_seconds", "notes", "auc", "count"}
-    for name in names - {"loss", "mine"}:
+    # Released models could use these names.
+    allowed = {name for name in names if name.startswith("baseline_")} - {"baseline_accuracy"}
+    assert "baseline_auc" in allowed
+    for name in allowed:
+        run(name)
+        found = singa_py.load(tmp_path / name).evaluate()
+        assert found[name] == found["loss"]
+    for name in names - allowed - {"loss", "mine"}:
         with pytest.raises(JobError, match=f"a metric cannot be named '{name}'"):
             run(name)
