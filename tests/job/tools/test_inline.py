@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import singa_py
+from singa_py.graph.computation import separate_graph
 from singa_py.job.tools.inline import values
 from singa_py.launch.supervise import child
 
@@ -105,7 +106,7 @@ def test_the_file_computes_what_the_function_does(case, name):
     text, again = written(function), {"__name__": "again"}
     exec(text, again)
     assert again["model"]() == function()
-    assert ("marshal" in text) == (not name)
+    assert ("co_code" in text) == (not name)
     moved = "# a comment\n\n" + textwrap.dedent(CARRIED[case])
     assert written(cell(moved, name and "other cell")["f"]) == text
 
@@ -279,5 +280,5 @@ def test_an_op_that_was_defined_inline_is_carried():
         double = graph.define_op("double", lambda shape: shape, forward, backward)
         def f(): return double(graph.current_graph().add_input(graph.Dim((1,)), [4.0]))"""
     exec(written(cell(source)["f"]), again := {"__name__": "again"})
-    out = again["model"]()
-    assert np.ravel(singa_py.graph.current_graph().forward(out)).tolist() == [8.0]
+    with separate_graph() as graph:
+        assert np.ravel(graph.forward(again["model"]())).tolist() == [8.0]

@@ -10,7 +10,6 @@ import dis
 import inspect
 import itertools
 import linecache
-import marshal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,6 +23,11 @@ _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 # Python compiles `a.f()` in one of two ways, depending on whether the same file imports `a`.
 _WITHOUT_MEANING = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
+_CODE_FIELDS = (
+    *("co_name", "co_qualname", "co_flags", "co_code", "co_consts", "co_names", "co_stacksize"),
+    *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_nlocals", "co_varnames"),
+    *("co_freevars", "co_cellvars", "co_linetable", "co_exceptiontable"),
+)
 
 
 class CodeText(NamedTuple):
@@ -154,23 +158,31 @@ def _as_bytecode(code: CodeType, name: str) -> list[str]:
         for step in dis.get_instructions(part)
         if step.opname == "IMPORT_NAME" and step.argval
     }
-    # Version 2 of marshal's format does not depend on which strings are shared.
-    content = marshal.dumps(_without_place(code, code.co_firstlineno), 2)
     return [
         f"def {name}():",
-        "    import marshal, sys",
+        "    import sys",
         f"    if sys.version_info[:2] != {version}:",
         f"        raise RuntimeError({problem!r})",
-        f"    return marshal.loads({content!r})",
+        f"    return {_spelled(code, code.co_firstlineno)}",
         # Never reached, but a run keeps a copy of the user's modules that the text imports.
         *(f"    import {module}" for module in sorted(imported)),
     ]
 
 
-def _without_place(code: CodeType, first_line: int) -> CodeType:
-    constants = (_without_place(x, first_line) if inspect.iscode(x) else x for x in code.co_consts)
-    return code.replace(
-        co_filename="<inline>",
-        co_firstlineno=code.co_firstlineno - first_line + 1,
-        co_consts=tuple(constants),
-    )
+def _spelled(value: object, first_line: int) -> str:
+    """An expression for a code object or one of its constants, with lines from `first_line`."""
+    if isinstance(value, CodeType):
+        fields = {name: getattr(value, name) for name in _CODE_FIELDS}
+        fields["co_filename"] = "<inline>"
+        fields["co_firstlineno"] = value.co_firstlineno - first_line + 1
+        given = (f"{name}={_spelled(field, first_line)}" for name, field in fields.items())
+        return f"(lambda: 0).__code__.replace({', '.join(given)})"
+    if isinstance(value, tuple):
+        return f"({''.join(f'{_spelled(item, first_line)}, ' for item in value)})"
+    if isinstance(value, frozenset):
+        return f"frozenset([{', '.join(sorted(_spelled(item, first_line) for item in value))}])"
+    if isinstance(value, slice):
+        return f"slice{_spelled((value.start, value.stop, value.step), first_line)}"
+    if isinstance(value, float | complex):  # infinities and NaN have no literal
+        return f"{type(value).__name__}({repr(value)!r})"
+    return repr(value)
