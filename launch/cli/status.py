@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from singa_py.columns import aligned
+from singa_py.columns import aligned, printable
 from singa_py.run import health, metrics
 from singa_py.run.files import METRICS, STATUS
 from singa_py.run.health import Fault, Process
@@ -105,7 +105,7 @@ def _lines(path: Path, report: _RunSummary) -> list[str]:
         step = "" if fault.step is None else f"step {fault.step:,}: "
         lines.append(f"{fault.time}  {step}{fault.text}")
     # Some of this text comes from other hosts, so keep control characters off the terminal.
-    return ["".join(c if c.isprintable() else " " for c in line) for line in lines]
+    return list(map(printable, lines))
 
 
 def _row(process: Process) -> list[str]:

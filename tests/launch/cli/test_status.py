@@ -56,7 +56,7 @@ def test_run_is_followed_from_running_to_killed_to_resumed(tmp_path, monkeypatch
             "last checkpoint at step 1,000"
         )
         assert lines[1] == "Its coordinator waits for gradients from the workers."
-        assert lines[-3:] == ["worker 0  node [2J   12  frozen       7.2", "", "1 fault(s):"]
+        assert lines[-3:] == [r"worker 0  node\x1b[2J   12  frozen       7.2", "", "1 fault(s):"]
         assert fault.endswith("step 7: worker 1 was killed by SIGKILL")
 
         os.utime(path / "status.json", (0, 0))
