@@ -101,7 +101,7 @@ def _matrix_exp(x: torch.Tensor) -> torch.Tensor:
         rest = (x + x @ rest) / order
     for _ in range(_SQUARINGS):
         rest = 2 * rest + rest @ rest
-    return rest + torch.eye(x.size(-1))
+    return torch.add(rest, torch.eye(x.size(-1)))
 
 
 @formula("linalg_householder_product")

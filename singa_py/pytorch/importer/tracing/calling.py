@@ -132,7 +132,7 @@ def state_of(module: torch.nn.Module) -> dict[str, np.ndarray]:
 
 
 def _set_mode(module: torch.nn.Module, training: bool) -> None:
-    """A part that the user put in `eval()` stays so. If the whole module is, none was chosen."""
+    """A part that the user put in eval mode stays so. If the whole module is, none was chosen."""
     chosen = [x for x in module.modules() if module.training and not x.training]
     module.train(training)
     for part in chosen:

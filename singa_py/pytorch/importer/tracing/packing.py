@@ -62,7 +62,7 @@ def _packed_layer(*args: Any) -> list[torch.Tensor]:
     and the self-check compares that with PyTorch's layer on a real packed sequence."""
     x, lengths, initial, weights, kind, has_biases, bidirectional = args
     if has_torch_function([x]):
-        return handle_torch_function(_packed_layer, [x], *args)  # type: ignore[no-any-return]
+        return handle_torch_function(_packed_layer, [x], *args)
     packed = _real_pack(x, lengths, batch_first=True, enforce_sorted=False)
     first = [y[:, packed.sorted_indices] for y in initial]
     options = weights, has_biases, 1, 0.0, True, bidirectional
