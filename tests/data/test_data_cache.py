@@ -129,7 +129,7 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_entry(root, tmp_path):
 
 
 def test_a_prepared_table_is_mapped_and_not_copied(root, tmp_path):
-    job = job_for(tmp_path, "a,b_id,y\n" + "1,2,p\n2,3,q\n" * 250_000, holdout=0.01)
+    job = job_for(tmp_path, "a,b_id,y\n" + "1,2,p\n2,3,q\n" * 1_000_000, holdout=0.01)
     prepare(job)
     tracemalloc.start()
     try:
@@ -137,7 +137,8 @@ def test_a_prepared_table_is_mapped_and_not_copied(root, tmp_path):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 1_900_000, "the smallest column takes more"
+    # The search for leaks takes 5 MB, for a sample of rows whose size has a limit.
+    assert peak < 7_600_000, "the smallest column takes more"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc/self/maps")

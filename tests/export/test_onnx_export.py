@@ -146,6 +146,11 @@ STACKS = {
             layer("attention", heads=2, causal=False),
             layer("transformer", heads=2, activation="relu", norm_first=False, dropout=0.1),
             layer("batch_norm"),
+        ],
+    ),
+    "recurrent layers": (
+        np.random.default_rng(2).normal(size=(ROWS, 5, 4)).astype(np.float32),
+        [
             layer("gru", units=4, layers=2, bidirectional=True, dropout=0.2),
             layer("lstm", units=3, bias=False),
             layer("gru", units=8, last=True, bias=False),
@@ -188,6 +193,7 @@ STACKS = {
     ),
 }
 ENDING = [layer("flatten"), layer("linear", units=3)]
+TARGETS = np.random.default_rng(0).normal(size=(ROWS, 3)).astype(np.float32)
 
 
 def test_every_type_of_layer_is_tried():
@@ -198,7 +204,7 @@ def test_every_type_of_layer_is_tried():
 @pytest.mark.parametrize("name", STACKS)
 def test_layers(name, tmp_path):
     x, layers = STACKS[name]
-    data = {"train": {"x": x, "y": numbers(3)}}
+    data = {"train": {"x": x, "y": TARGETS}}
     check(train(tmp_path, data, {"layers": layers + ENDING, "loss": "mse"}), {"x": x})
 
 

@@ -207,8 +207,8 @@ def test_a_step_that_is_not_finite_stops_the_run_or_is_skipped(mode, tmp_path):
 
 
 def test_a_skipped_merge_leaves_workers_and_servers_with_one_state(monkeypatch):
-    def skip_first_merge(training, step, *sums, merges):
-        return replace(judge(training, step, *sums, merges), is_skipped=step == 2)
+    def skip_first_merge(training, step, *rest):
+        return replace(judge(training, step, *rest), is_skipped=step == 2)
 
     monkeypatch.setattr(session, "judge", skip_first_merge)
     training = tiny_job("dense", "local", period=1)

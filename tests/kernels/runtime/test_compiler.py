@@ -51,7 +51,7 @@ def test_a_change_to_any_source_changes_the_fingerprint(tmp_path, monkeypatch, n
 def test_no_two_kernels_share_a_name():
     """The name is the symbol and the cache entry, and it leaves out the sub-package."""
     names = [kernel.name for kernel in defined_kernels()]
-    assert {"product.blocks", "product.small_tiles"} <= set(names)
+    assert {"blocks.multiply", "product.small_tiles"} <= set(names)
     assert [name for name in names if names.count(name) > 1] == []
 
 
