@@ -86,12 +86,12 @@ class _Audit:
         """By the number of the work or the repeat."""
         self.comparisons: list[_Comparison] = []
         self._edges = Counter[int]()
-        """By how many shards each task is reported more often than the task before it."""
+        """A difference array: its sum up to a task is how many shards have reported that task."""
         self._partial: set[int] = set()
         self._deviations = defaultdict[int, set[tuple[Span, int, int, int]]](set)
 
     def take(self, shard: int, answers: Answers) -> bool:
-        """Returns whether there have been as many reports as shards, so that a look is due."""
+        """Returns True once for as many reports as there are shards, which usually is one each."""
         for start, stop in answers.complete:
             self._edges[start] += 1
             self._edges[stop] -= 1

@@ -74,9 +74,10 @@ def join(shards: Sequence[Parameters[Rows]]) -> Parameters[Rows]:
 
 
 def without_zeros(arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-    """A push's arrays, without the first one's blocks of +0 if those are most of it.
+    """A push's arrays, without the first one's blocks of +0 if it is large and mostly zeros.
 
     An embedding's gradient is like that. A mask of the other blocks then comes before the arrays.
+    Blocks are compared as integers, so that one with a -0 is kept.
     """
     dense, *others = arrays
     sample = dense[::_SAMPLE_STRIDE]

@@ -12,7 +12,7 @@ from singa_py.machine import granted_memory
 from singa_py.step.footprint import Footprint, Load, Peak, bare_processes
 
 _Spec = TypeVar("_Spec", bound=TrainingSpec)
-_SPARE = 2
+_ROUGH_MARGIN = 2  # a job is not planned if this many times its rough peak fits
 
 
 class TooLarge(JobError):
@@ -29,7 +29,7 @@ def fitted(training: _Spec, load: Load) -> _Spec:
     """The same training, set to stay within its memory."""
     # Planning takes a second for a deep model, so a job with memory to spare goes without.
     rough = None if training.job.cluster.memory else Footprint(training, load).rough_peak()
-    if rough is not None and _SPARE * rough <= granted_memory():
+    if rough is not None and _ROUGH_MARGIN * rough <= granted_memory():
         return replace(training, fit=Fit())
     return replace(training, fit=plan_memory(training, load).fit)
 
