@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from singa_py.graph import Ids
+from singa_py import graph as g
+from singa_py.graph import Ids, Parameter
+from singa_py.graph.computation import separate_graph
 from singa_py.graph.lengths import Lengths
 from singa_py.graph.ops.nn.kept_tokens import Suffixes
 from singa_py.job import prepare
@@ -30,6 +32,30 @@ def test_a_prefix_ends_at_another_id_a_label_the_last_token_or_the_group():
     assert stand_ins == [[0, 1, 2], [0, 1, 3, 4], [0, 1, 3, 5], [0, 6, 7, 8], [9, 10], [11, 12, 13]]
     assert suffixes.source_positions.array.ravel()[:9].tolist() == [0, 1, 2, 2, 3, 3, 1, 2, 3]
     assert suffixes.twins.originals.tolist() == [*[-1] * 5, 4, 1, 2, -1, -1, -1, 0, 1, 2]
+
+
+def test_attention_after_a_prefix_of_any_length_has_the_bits_of_the_whole_example():
+    """The suffixes begin and end at every place in a block of queries."""
+    texts = [list(range(130)), *([*range(n), *[130] * (1 + n * 7 % 60)] for n in range(1, 100))]
+    lengths, table = Lengths([*map(len, texts)]), Parameter(normal(0, 131, 16))
+    ids = Ids.of(np.concatenate(texts), lengths)
+    suffixes = Suffixes(ids, Ids.of(np.full(lengths.tokens, -100), lengths), group=len(texts))
+    results = []
+    for shares in (True, False):
+        with separate_graph() as cg:
+            x = g.embedding(table, ids)
+            x = suffixes.pick(x) if shares else x
+            keys_and_values = x[:, 8:12], x[:, 12:]
+            if shares:
+                keys_and_values = map(suffixes.with_prefixes, keys_and_values)
+            mixed = g.attention((x[:, :8], *keys_and_values), 2, kv_heads=1, rotary=50)
+            mixed = mixed if shares else suffixes.pick(mixed)
+            cg.backward(g.sum_batch(g.sum(g.tanh(mixed))))
+            results.append((np.concatenate(cg.get_value(mixed)), table.gradient.copy()))
+        table.zero_gradient()
+    (value, gradient), (whole_value, whole_gradient) = results
+    assert_same_bits(value, whole_value)
+    np.testing.assert_allclose(gradient, whole_gradient, atol=1e-5 * abs(whole_gradient).max())
 
 
 def executor_for(folder, model, **options):
