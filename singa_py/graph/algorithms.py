@@ -1,7 +1,7 @@
 """Whether the ops that are being added may take faster algorithms, which round differently.
 
 An op reads this when it is added to the graph, and keeps the choice in a field. It must choose from
-one example's shapes alone, so that no batch, pass, thread or CPU changes a bit.
+one example's shapes or one grain's ids alone, so that no pass, thread or CPU changes a bit.
 """
 
 import contextlib

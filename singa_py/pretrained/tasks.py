@@ -127,7 +127,8 @@ class Network:
         """How many consecutive examples keep one copy of a common prefix. None to share nothing."""
         call, family, lora = scope._call, self.family, self.tuning.lora
         assert isinstance(family, Decoder)
-        if call.may_declare:  # it sizes the passes on one example twice, which would share it all
+        # The declaring call sizes the passes. It has one example twice, so sharing would halve it.
+        if call.may_declare:
             return None
         if not scope.training:
             return call.inputs.rows

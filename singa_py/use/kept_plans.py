@@ -24,7 +24,7 @@ _Column = np.ndarray | RaggedRows
 
 
 class _RaggedBuffer(RaggedRows):
-    """Its values have room to spare, and so has any pass over it."""
+    """A column that is refilled. A plan over it has room for as many tokens as `values` has."""
 
     def capacity(self, examples: int, grain: int) -> int:
         return len(self.values)
@@ -66,6 +66,7 @@ def _is_plain(column: object) -> TypeGuard[_Column]:
 
 
 def _room(column: RaggedRows) -> int:
+    """Its tokens, rounded up to a power of two so that calls of similar size share a plan."""
     return max(_LEAST_TOKENS, 1 << (len(column.values) - 1).bit_length())
 
 

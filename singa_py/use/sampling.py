@@ -11,11 +11,12 @@ from singa_py.random import Stream
 
 
 def _best_first(scores: np.ndarray) -> np.ndarray:
-    """The stable argsort of -scores, which for a large vocabulary would slow each token by a third.
+    """The ids by falling score, and by rising id among equal scores.
 
-    Integers with the score's order in their upper half and the id in their lower sort sooner.
+    NumPy's stable argsort of a large vocabulary would slow each token by a third. It is faster to
+    sort integers that have the score's order in their upper half and the id in their lower.
     """
-    # Unlike negating, subtracting gives both zeros one sign. NaN comes last.
+    # Unlike negating, subtracting gives both zeros one sign. A NaN score counts as -inf.
     bits = np.fmin(0 - scores, np.inf, dtype=np.float32).view(np.int32).astype(np.int64)
     in_order = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
     ids: np.ndarray = np.sort(in_order << 32 | np.arange(len(scores))) & 0xFFFFFFFF
