@@ -100,8 +100,9 @@ class _Sums:
                     value = emit_fma(builder, left, factor, builder.load(total))
                     builder.store(_in_order(builder, value), total)
 
-        # If this tile is unrolled, LLVM moves its loads so far ahead that its sums are spilled.
-        unroll = 1 if (self._height, vectors, WIDTH) == (NARROW_ROWS, 2, 16) else UNROLL
+        # If these tiles are unrolled, LLVM moves their loads so far ahead that sums are spilled.
+        would_spill = WIDTH == 16 and len(self._sums) >= 16 and not has_step
+        unroll = 1 if would_spill else UNROLL
         if _KEEPS_ORDER and has_step:
             unroll *= 2
         unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(unroll - 1)))
@@ -267,8 +268,9 @@ def multiply_any_tile(
     for rows, columns in _SHAPES:
         switch.add_case(I64(columns * NARROW_ROWS + rows), case := builder.append_basic_block())
         builder.position_at_end(case)
-        if (rows, columns) == _SHAPES[0]:
-            # Nearly all the work is in this shape, and constant steps save it instructions.
+        if (rows, columns) == _SHAPES[0] and WIDTH > 4:
+            # Nearly all the work is in this shape, and constant steps save it instructions. With
+            # NEON they would make LLVM pair the loads, and spill the sums.
             is_packed = builder.icmp_signed("==", b_step, I64(columns))
             is_one_chain = builder.icmp_signed("==", tuples[0][-1], I64(1))
             for step, emit, suits in (

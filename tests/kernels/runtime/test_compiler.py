@@ -111,7 +111,7 @@ print(machine.emit_assembly(module))
     ("width", "triple", "cpu", "multiply_add", "count", "spill"),
     [
         (4, "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", 96, r"st[rp]\s+q"),
-        (8, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm", 48, r"%ymm\d+, .*\(%r[sb]p"),
+        (8, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm", 96, r"%ymm\d+, .*\(%r[sb]p"),
         (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 96, r"%zmm\d+, .*\(%r[sb]p"),
     ],
 )
@@ -121,6 +121,8 @@ def test_the_tile_stays_in_vector_registers(width, triple, cpu, multiply_add, co
         env=os.environ | {"SINGA_PY_VECTOR_WIDTH": str(width)},
         text=True,
     )
-    loop = max(re.split(r"\.LBB\w+", assembly), key=lambda b: len(re.findall(multiply_add, b)))
-    assert len(re.findall(multiply_add, loop)) == count
-    assert not re.search(spill, loop)
+    # A loop runs from a label to a jump back to it, with no other label between.
+    loops = [body for _, body in re.findall(r"(\.LBB\w+):((?:(?!\.LBB).)*)\1\b", assembly, re.S)]
+    counts = {loop: len(re.findall(multiply_add, loop)) for loop in loops}
+    assert max(counts.values()) == count
+    assert not [loop for loop, n in counts.items() if n and re.search(spill, loop)]
