@@ -36,6 +36,7 @@ def test_the_bits_have_not_changed(name, tmp_path):
         "ragged",
     ],
 )
+@pytest.mark.slow
 def test_other_cpus_give_the_stored_bits(name, tmp_path):
     for run in train_on_other_cpus(job_file(name, tmp_path), tmp_path):
         assert outcome(run) == GOLDEN[name], run.out.name

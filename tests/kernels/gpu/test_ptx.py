@@ -10,7 +10,7 @@ import pytest
 from singa_py.kernels.nn import update
 from tests.kernels.gpu.machine import all_kernels, gpu_kernels, needs_the_extra
 
-pytestmark = needs_the_extra
+pytestmark = [needs_the_extra, pytest.mark.slow]
 
 VOLTA, HOPPER, BLACKWELL = (7, 0), (9, 0), (12, 0)  # NVVM has another back end for the last
 
