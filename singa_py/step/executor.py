@@ -25,11 +25,10 @@ from singa_py.nn.model import Model
 from singa_py.step.buffers import BufferLease, BufferPool
 from singa_py.step.eager_passes import EagerPasses
 from singa_py.step.gradient import NOTHING, Gradient, add_gradients, add_to
-from singa_py.step.passes import Computed, Destination, Hook, ReadOut, Selection
+from singa_py.step.passes import Computed, Destination, Hook, ReadOut, Selection, evaluated_grains
 from singa_py.step.planned_passes import Plan, PlannedPasses, TracedPass
 from singa_py.step.stopwatch import Stopwatch
 from singa_py.step.weights import Weights
-from singa_py.step.widths import evaluated_grains
 from singa_py.tree import Span, tree_sum
 
 OnBucket = Callable[[int, np.ndarray], None]

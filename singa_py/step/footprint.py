@@ -21,10 +21,9 @@ from singa_py.kernels.runtime.arena import Arena, Placement, placeholder
 from singa_py.kernels.runtime.program import ceil_div
 from singa_py.machine import LARGEST_KEPT_BUFFER
 from singa_py.step.modes import state_names
-from singa_py.step.passes import Destination, Selection
+from singa_py.step.passes import Destination, Selection, evaluated_grains, stretch
 from singa_py.step.planned_passes import TracedPass
 from singa_py.step.shares import split_evenly
-from singa_py.step.widths import evaluated_grains, stretch
 from singa_py.tree import Span, subtrees
 
 _FIRST_PROCESS = 115_000_000  # Python, NumPy, numba and the loaded kernels

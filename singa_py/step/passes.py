@@ -1,4 +1,4 @@
-"""What a pass of a model over some grains is given, and what it returns.
+"""What a pass of a model over some grains is given, what it returns, and how long texts size it.
 
 An eager pass defines what a step means, and a planned one gives its bits.
 """
@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_py.data.feed import Dataset
+from singa_py.data.ragged import ColumnLengths, RaggedRows
 from singa_py.graph import Expression
 from singa_py.kernels.indexing.sparse import Rows
-from singa_py.nn.model import Trace
+from singa_py.nn.model import Model, Trace
 from singa_py.nn.scope import Move
 
 Hook = tuple[slice, Callable[[], None]]
@@ -74,3 +75,20 @@ def wanted_nodes(trace: Trace, read_out: ReadOut | None) -> list[Expression]:
     if read_out is None:
         return [move.value for move in trace.moves]
     return [] if trace.output is None else read_out.nodes(trace.output)
+
+
+def stretch(model: Model, dataset: Dataset, tokens: Callable[[RaggedRows], float]) -> float:
+    """How many of the model's sample examples it takes to match `tokens` of each column."""
+    ratios = [
+        tokens(dataset.ragged(lengths.column)) * model.sample_rows / lengths.tokens
+        for lengths in model.sample_lengths
+        if isinstance(lengths, ColumnLengths) and lengths.column in dataset.time_axes
+    ]
+    return max([1.0, *ratios])
+
+
+def evaluated_grains(model: Model, dataset: Dataset, usual_grains: int) -> int:
+    """The grains of a data set that have about the tokens of so many grains of training."""
+    # Rounding leaves a set that is like the training set its full width.
+    longer = round(stretch(model, dataset, lambda column: len(column.values) / len(column)))
+    return max(1, usual_grains // longer)

@@ -13,8 +13,9 @@ from singa_py.kernels import backends
 from singa_py.kernels.indexing import picks, rows
 from singa_py.kernels.indexing.sparse import Rows, sum_rows
 from singa_py.kernels.matmul import product, sparse_product
-from singa_py.kernels.nn import losses, pictures, update, winograd
+from singa_py.kernels.nn import losses, pictures, update
 from singa_py.kernels.nn.attention import Dropout
+from singa_py.kernels.nn.convolutions import winograd
 from singa_py.kernels.nn.windows import Window
 from singa_py.kernels.pointwise import doubles, slopes, sums
 from singa_py.kernels.pointwise.elementwise import Elementwise

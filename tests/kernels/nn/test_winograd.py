@@ -10,7 +10,7 @@ from singa_py import graph as g
 from singa_py.graph import Dim
 from singa_py.graph.algorithms import fast_algorithms
 from singa_py.graph.computation import separate_graph
-from singa_py.kernels.nn import winograd, winograd_steps
+from singa_py.kernels.nn.convolutions import winograd, winograd_steps
 from singa_py.kernels.nn.windows import Window
 from singa_py.kernels.runtime.program import Program
 from singa_py.kernels.runtime.threads import set_threads

@@ -23,7 +23,7 @@ from singa_py.graph.ops.nn.images import (
     window_of,
 )
 from singa_py.graph.ops.shape.padding import pad
-from singa_py.kernels.nn import convolution, depthwise, winograd
+from singa_py.kernels.nn.convolutions import convolution, depthwise, winograd
 from singa_py.kernels.nn.windows import Pair, Window
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import sum_grains

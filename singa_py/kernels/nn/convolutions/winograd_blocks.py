@@ -17,9 +17,9 @@ from singa_py.kernels.lang.target import LINE, TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.matmul import tile as registers
 from singa_py.kernels.matmul.tasks import Cuts, cuts
 from singa_py.kernels.matmul.tile import NARROW_ROWS
-from singa_py.kernels.nn import winograd_transforms as transforms
+from singa_py.kernels.nn.convolutions import winograd_transforms as transforms
+from singa_py.kernels.nn.convolutions.winograd_transforms import MOST_POINTS, SQUARE_FLOATS, WHOLE
 from singa_py.kernels.nn.windows import Pair
-from singa_py.kernels.nn.winograd_transforms import MOST_POINTS, SQUARE_FLOATS, WHOLE
 from singa_py.kernels.pointwise.copies import transpose
 from singa_py.kernels.runtime import Kernel, Program, ceil_div, split, subroutine, threads
 

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from singa_py.kernels.matmul.product import batched_product
+from singa_py.kernels.nn.convolutions.winograd_transforms import Matrix, matrices, terms
 from singa_py.kernels.nn.windows import Pair
-from singa_py.kernels.nn.winograd_transforms import Matrix, matrices, terms
 from singa_py.kernels.pointwise import elementwise
 from singa_py.kernels.pointwise.copies import copy, row_major
 from singa_py.kernels.runtime import Program, ceil_div

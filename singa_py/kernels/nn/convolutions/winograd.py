@@ -8,9 +8,9 @@ the multiplications of the direct sum, and rounds differently.
 import numpy as np
 
 from singa_py.kernels.lang import LANES
-from singa_py.kernels.nn import winograd_blocks, winograd_steps
+from singa_py.kernels.nn.convolutions import winograd_blocks, winograd_steps
+from singa_py.kernels.nn.convolutions.winograd_transforms import LARGE, SMALL
 from singa_py.kernels.nn.windows import Pair, Window
-from singa_py.kernels.nn.winograd_transforms import LARGE, SMALL
 from singa_py.kernels.pointwise.copies import row_major
 from singa_py.kernels.pointwise.sums import add_by_tree, sum_grains
 from singa_py.kernels.runtime import Program, ceil_div, contiguous, require
