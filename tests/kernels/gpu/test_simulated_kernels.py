@@ -65,6 +65,14 @@ def float64_functions(program):
 
 
 @work
+def conversions(program):
+    ids, step = np.empty(len(EDGES), np.int64), np.empty(1, np.float32)
+    picks.to_ids(program, ids, EDGES)
+    philox.step_as_float(program, step, np.array([2**24 + 3]))
+    return [ids, step]
+
+
+@work
 def updaters(program):
     results, numbers = [], np.array([0.7, 0.01, 0.1, 0.9, 0.99, 1e-8, 0.3, 1.7, 0.2, 0.4])
     for rule in sorted(instances(update.Rule), key=lambda rule: rule._kernel.name):
