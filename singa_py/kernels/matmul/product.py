@@ -217,10 +217,14 @@ def _operands(
     )
 
 
+def spaced(floats: int) -> int:
+    """At least `floats`, in an odd number of cache lines, which avoids cache conflicts."""
+    return ((floats + LINE - 1) // LINE | 1) * LINE
+
+
 def spaced_rows(program: Program, *shape: int) -> np.ndarray:
-    """A buffer whose rows lie an odd number of cache lines apart, which avoids cache conflicts."""
-    lines = ceil_div(shape[-1], LINE) | 1
-    return program.buffer(*shape[:-1], lines * LINE)[..., : shape[-1]]
+    """A buffer whose rows lie `spaced` apart."""
+    return program.buffer(*shape[:-1], spaced(shape[-1]))[..., : shape[-1]]
 
 
 def _is_quicker_transposed(a: np.ndarray, b: np.ndarray) -> bool:

@@ -15,6 +15,7 @@ from singa_py.kernels.lang.functions import relu
 from singa_py.kernels.lang.simd import load, prefetch, splat, stack_floats, store
 from singa_py.kernels.lang.target import LINE, TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.matmul import tile as registers
+from singa_py.kernels.matmul.product import spaced
 from singa_py.kernels.matmul.tasks import Cuts, cuts
 from singa_py.kernels.matmul.tile import NARROW_ROWS
 from singa_py.kernels.nn.convolutions import winograd_transforms as transforms
@@ -38,12 +39,7 @@ _GRADIENT_TILES = 32
 _FACTOR_FLOATS = MOST_POINTS * (_GRADIENT_TILES * _SHARE_COLUMNS + 2 * LINE)
 
 
-def _spaced(floats: int) -> int:
-    """At least `floats`, in an odd number of cache lines, which avoids cache conflicts."""
-    return ((floats + LINE - 1) // LINE | 1) * LINE
-
-
-_spaced_inline = inline(_spaced)
+_spaced_inline = inline(spaced)
 
 
 @inline
@@ -338,7 +334,7 @@ def correlate(
     weights, kept_step = filters, 0
     block = 2 * ceil_div(tiles, 2 * ceil_div(tiles, _MOST_TILES))
     if tiles > _MOST_TILES and points * channels * count <= _MOST_KEPT_FLOATS:
-        block, kept_step = _FEW_TILES, _spaced(channels * TILE_COLUMNS)
+        block, kept_step = _FEW_TILES, spaced(channels * TILE_COLUMNS)
         weights = program.buffer(panels, points, kept_step)
         source = filters, layout, count, channels
         program.call(_filter_points, panels, weights, kept_step, side, *source)
@@ -346,7 +342,7 @@ def correlate(
     wanted, _ = split(tiles * panels, points * channels)
     down, across = min(wanted, ceil_div(tiles, block)), 1
     if len(shares) > 1:  # each panel then keeps its unfinished sums
-        sum_floats = points * _spaced((block + NARROW_ROWS) * TILE_COLUMNS)
+        sum_floats = points * spaced((block + NARROW_ROWS) * TILE_COLUMNS)
         across = ceil_div(panels, _SUM_FLOATS // sum_floats)
     while across < panels and down * across % min(wanted, threads.pool.threads) and down < wanted:
         across += 1
