@@ -14,6 +14,7 @@ def defined_kernels():
             importlib.import_module(module.name)
     importlib.import_module("singa_py.kernels.gpu.product")
     importlib.import_module("singa_py.job")
+    gc.unfreeze()  # a command that ran in this process froze its objects, which hides them
     found = [x for x in gc.get_objects() if type(x) is Kernel and _is_ours(x._body)]
     return sorted(found, key=lambda kernel: kernel.name)
 

@@ -1,5 +1,6 @@
 """The cache of machine code, and the code made for other CPUs."""
 
+import gc
 import os
 import re
 import shutil
@@ -53,6 +54,12 @@ def test_no_two_kernels_share_a_name():
     names = [kernel.name for kernel in defined_kernels()]
     assert {"blocks.multiply", "product.small_tiles"} <= set(names)
     assert [name for name in names if names.count(name) > 1] == []
+
+
+def test_kernels_are_found_after_a_command_has_frozen_the_collector():
+    before = defined_kernels()
+    gc.freeze()
+    assert defined_kernels() == before
 
 
 def test_an_unwritable_cache_only_costs_time(folder):
