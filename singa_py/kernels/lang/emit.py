@@ -38,6 +38,12 @@ def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
 
 
+def emit_prefetch(builder: Any, pointer: Any, for_writing: bool = False) -> None:
+    purpose, second_level, data = I32(int(for_writing)), I32(2), I32(1)
+    pointer = builder.bitcast(pointer, F32.as_pointer())  # the function is declared for one type
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, purpose, second_level, data)
+
+
 def comparison(symbol: str) -> Callable[..., Any]:
     """A function that emits the comparison of two floats. As in Python, only != holds for NaN."""
     compare = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered

@@ -18,6 +18,7 @@ from singa_py.kernels.lang.emit import (
     call_llvm,
     emit_fma,
     emit_load,
+    emit_prefetch,
     emit_shuffle,
     emit_splat,
     emit_store,
@@ -189,8 +190,7 @@ def _prefetcher(for_writing: bool) -> Any:
     @intrinsic(lambda pointer: types.void(pointer))
     def prefetch(builder: Any, pointer: Any) -> None:
         """Start fetching a cache line. An invalid address is harmless."""
-        purpose, second_level, data = I32(int(for_writing)), I32(2), I32(1)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, purpose, second_level, data)
+        emit_prefetch(builder, pointer, for_writing)
 
     return prefetch
 

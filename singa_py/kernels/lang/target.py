@@ -40,7 +40,9 @@ LINE = 16  # floats in a cache line
 # A task of a product packs up to BLOCK_DEPTH rows of the right operand, in as many panels as hold
 # GROUP_FLOATS. They stay in the second-level cache, while each tile of rows passes over them all.
 # The wide tile of AVX-512 takes one panel at a time.
-BLOCK_DEPTH, GROUP_FLOATS = (768, 0) if WIDTH == 16 else (512, 42_000)
+BLOCK_DEPTH, GROUP_FLOATS = 768, 0 if WIDTH == 16 else 50_000
+PACKED_DEPTH = 768 if WIDTH == 16 else 512
+"""In place of BLOCK_DEPTH, if the task also packs its left operand."""
 SCATTERED_DEPTH = 768 if WIDTH == 16 else 288
 """In place of BLOCK_DEPTH, if each k of the left operand may have a cache line of its own."""
 BLOCK_ROWS, BLOCK_COLUMNS = 528, 1536 if WIDTH == 16 else 512

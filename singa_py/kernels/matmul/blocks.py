@@ -1,51 +1,84 @@
-"""The kernel of the matrix product. A task makes one block of the result, panel by panel."""
+"""The kernel of the matrix product. A task makes one block of the result.
+
+From the outside in, its loops go over blocks of k, groups of panels of the right operand, tiles of
+rows, and the panels of a group. So a packed group stays in the second-level cache, and a tile's
+rows in the first.
+"""
+
+from typing import NamedTuple
 
 from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.functions import relu
-from singa_py.kernels.lang.simd import (
-    load,
-    prefetch,
-    prefetch_for_write,
-    splat,
-    stack_floats,
-    store,
-)
+from singa_py.kernels.lang.simd import load, splat, stack_floats, store
 from singa_py.kernels.lang.target import (
     BLOCK_DEPTH,
     LINE,
+    PACKED_DEPTH,
     PANEL_COLUMNS,
     SCATTERED_DEPTH,
     TILE_COLUMNS,
     TILE_ROWS,
 )
-from singa_py.kernels.matmul import packing
-from singa_py.kernels.matmul.packing import LEFT_FLOATS, RIGHT_FLOATS
+from singa_py.kernels.matmul import packing, prefetching, tile
+from singa_py.kernels.matmul.packing import FLOAT32, LEFT_FLOATS, RIGHT_FLOATS, Right
+from singa_py.kernels.matmul.prefetching import NextPanels
 from singa_py.kernels.matmul.tasks import TASK_WORDS
-from singa_py.kernels.matmul.tile import ADD, NARROW_ROWS, multiply_any_tile, tile_height
+from singa_py.kernels.matmul.tile import ADD, NARROW_ROWS, Chains, Left, Output, Stream
 from singa_py.kernels.pointwise.widening import Halves
 from singa_py.kernels.runtime import Kernel
-
-FLOAT32, FLOAT16, BFLOAT16 = range(3)
-"""How the right operand is stored."""
 
 _STACK_FLOATS = 400_000  # a thread's whole stack may be only 2 MiB
 SCRATCH_FLOATS = _STACK_FLOATS - RIGHT_FLOATS
 """The room for a task's unfinished sums, and after them its left operand if it packs that."""
 
 SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
-_LONG_DEPTH = 288  # a longer tile would push its result out of the first-level cache again
 _FEW_ROWS = 48  # these take transposed panels one at a time, which stay in the first-level cache
 _FEW_LANES = 2  # up to this many lanes are faster copied singly than stored under a mask
+_HAS_WHOLE_TILES = WIDTH > 4  # with NEON, constant steps make LLVM pair loads and spill the sums
+
+
+class _Block(NamedTuple):
+    """A range of k."""
+
+    depth: int
+    chains: Chains
+    is_last: bool
+    levels: int
+    """How many sums each element keeps between blocks. 0 if there is one block."""
+    most_panels: int
+    """In a group. All of a task's blocks have the same, or they would not find their sums again."""
+
+
+class _Group(NamedTuple):
+    """Panels of the right operand, over the k of a block."""
+
+    values: Floats
+    k_step: int
+    panels: int
+    width: int
+    columns: int
+    """How many of a panel's `width` belong to the result."""
 
 
 @inline
-def _store_part(
-    tile: Floats, width: int, rows: int, count: int,
-    out: Floats, out_rows: Ints, bias: Floats, has_bias: bool, has_relu: bool,
-    other: Floats, operation: int,
-) -> None:  # fmt: skip
-    for j in range(0, count, WIDTH):
-        column, left = tile + j, count - j
+def _from_row(left: Left, row: int) -> Left:
+    return Left(left.values, left.rows + row, left.columns)
+
+
+@inline
+def _output_at(output: Output, row: int, column: int) -> Output:
+    values, rows, bias, has_bias, has_relu, other, operation = output
+    return Output(
+        values + column, rows + row, bias + column, has_bias, has_relu, other + column, operation
+    )
+
+
+@inline
+def _store_part(sums: Floats, width: int, rows: int, columns: int, output: Output) -> None:
+    """Finish a tile that overhangs the result."""
+    out, out_rows, bias, has_bias, has_relu, other, operation = output
+    for j in range(0, columns, WIDTH):
+        column, left = sums + j, columns - j
         term = load(bias + j, left) if has_bias else splat(-0.0)  # x + -0 is x
         for i in range(rows if has_bias or has_relu else 0):
             value = load(column + i * width, WIDTH) + term
@@ -56,11 +89,80 @@ def _store_part(
             value = value + operand if operation == ADD else value * operand
             store(column + i * width, value, WIDTH)
         for i in range(rows):
-            row, sums = out + (out_rows[i] + j), column + i * width
+            row, own = out + (out_rows[i] + j), column + i * width
             if left > _FEW_LANES:
-                store(row, load(sums, WIDTH), left)
+                store(row, load(own, WIDTH), left)
             else:
-                row[0], row[left - 1] = sums[0], sums[left - 1]
+                row[0], row[left - 1] = own[0], own[left - 1]
+
+
+@inline
+def _whole_tiles(
+    stack: Floats, left: Left, is_packed: bool, group: _Group, block: _Block, output: Output,
+    rows: int, ahead: NextPanels,
+) -> tuple[int, Floats, NextPanels]:  # fmt: skip
+    """As `_other_tiles` with fewer instructions, for as long as tiles have the largest shape.
+
+    It returns the rows that it has done, and the rest of the stack and of `ahead`.
+    """
+    depth, stack_step = block.depth, block.levels * TILE_ROWS * PANEL_COLUMNS
+    stack_stream = tile.spread(stack, stack_step, depth)
+    i = 0
+    while rows - i >= TILE_ROWS and tile.tile_height(rows - i) == TILE_ROWS:
+        own = _from_row(left, i)
+        for panel in range(group.panels):
+            right = group.values + panel * packing.panel_floats(depth)
+            target = _output_at(output, i, panel * PANEL_COLUMNS)
+            ahead = prefetching.prefetch_panels(ahead)
+            if block.is_last and depth >= SHORT_DEPTH:
+                prefetching.prefetch_output(target, depth)
+            # Each panel's tile prefetches one of the next rows, and the next tile's sums.
+            row = min(panel, TILE_ROWS - 1)
+            next_sums = Stream(stack + stack_step, stack_stream.bytes_per_k)
+            operands = stack, own, right, depth, block.chains, block.is_last, target
+            if is_packed:
+                next_row = own.values + (own.rows[0] + packing.LEFT_TILE_FLOATS + row * depth)
+                tile.multiply_packed_tile(*operands, Stream(next_row, 4), next_sums)
+            else:
+                next_row = own.values + (own.rows[TILE_ROWS + row] + own.columns[0])
+                tile.multiply_contiguous_tile(*operands, Stream(next_row, 4), next_sums)
+            stack = stack + stack_step
+        i += TILE_ROWS
+    return i, stack, ahead
+
+
+@inline
+def _other_tiles(
+    stack: Floats, left: Left, is_left_new: bool, group: _Group, block: _Block, output: Output,
+    first: int, rows: int, ahead: NextPanels,
+) -> Floats:  # fmt: skip
+    """Multiply the rows from `first` on by a group, and return the rest of the stack."""
+    depth, width = block.depth, group.width
+    prefetches = depth >= SHORT_DEPTH and group.columns > WIDTH
+    share = (depth + group.panels * LINE - 1) // (group.panels * LINE) * LINE
+    i = first
+    while i < rows:
+        height = tile.tile_height(rows - i) if width == PANEL_COLUMNS else NARROW_ROWS
+        is_final = block.is_last and i + height <= rows and group.columns == width
+        for panel in range(group.panels):
+            right = group.values + panel * packing.panel_floats(depth)
+            target = _output_at(output, i, panel * width)
+            if prefetches:
+                ahead = prefetching.prefetch_panels(ahead)
+                if block.is_last:
+                    prefetching.prefetch_output(target, depth)
+                if is_left_new and i + height < rows:
+                    k, stop = panel * share, min(depth, (panel + 1) * share)
+                    prefetching.prefetch_left(_from_row(left, i + height), k, stop)
+            tile.multiply_any_tile(
+                height, width, stack, _from_row(left, i), right, group.k_step, depth,
+                block.chains, is_final, target,
+            )  # fmt: skip
+            if block.is_last and not is_final:
+                _store_part(stack, width, min(height, rows - i), group.columns, target)
+            stack = stack + block.levels * height * width
+        i += height
+    return stack
 
 
 @inline
@@ -72,127 +174,98 @@ def _panel_width(columns: int) -> int:
 
 
 @inline
-def _prefetch_tile(x: Floats, rows: Ints, for_write: bool) -> None:
-    for i in range(TILE_ROWS):
-        for j in range(0, PANEL_COLUMNS, LINE):
-            if for_write:
-                prefetch_for_write(x + (rows[i] + j))
-            else:
-                prefetch(x + (rows[i] + j))
-
-
-@inline
-def _next_panels(columns: int, most: int) -> int:
+def _group_size(columns: int, most: int) -> int:
     """How many whole panels to pack together, so that the groups are of about one size."""
     panels = max(1, columns // PANEL_COLUMNS)
     groups = (panels + most - 1) // most
     return (panels + groups - 1) // groups
 
 
+@inline
+def _multiply_block(
+    stack: Floats, packed: Floats, left: Left, a_step: int, b: Right, start: int, following: int,
+    block: _Block, output: Output, rows: int, columns: int, is_large: bool,
+) -> None:  # fmt: skip
+    """The block of `b` begins at the element `start`, and the next block at `following`."""
+    depth, is_packed = block.depth, a_step == TILE_ROWS
+    is_used_once = rows <= 2 * TILE_ROWS  # or so nearly, that packing a panel does not pay
+    is_few = is_used_once or (rows <= _FEW_ROWS and b.column_step != 1)
+    most_panels = 1 if is_few else block.most_panels
+    has_steps = _HAS_WHOLE_TILES and (is_packed or (a_step == 1 and block.chains.total == 1))
+    done = 0
+    while done < columns:
+        width, panels = _panel_width(columns - done), _group_size(columns - done, most_panels)
+        j, count = done, min(width, columns - done)
+        if count > WIDTH and done + count >= width:
+            # A last panel overlaps its neighbour, which is quicker than masks.
+            j, count = done + count - width, width
+        at = start + j * b.column_step
+        if is_used_once and b.kind == FLOAT32 and b.column_step == 1 and count == width:
+            group = _Group(b.floats + at, b.k_step, panels, width, count)
+        else:
+            packing.pack_right(packed, b, at, depth, panels, width, count)
+            group = _Group(packed, width, panels, width, count)
+
+        is_last_group = j + panels * count == columns
+        after = following if is_last_group else at + panels * width * b.column_step
+        tiles = panels * ((rows + TILE_ROWS - 1) // TILE_ROWS)
+        if not is_large or is_used_once or depth < SHORT_DEPTH:
+            tiles = 0
+        ahead = prefetching.next_panels(b, after, depth, panels * width, tiles)
+
+        first, target = 0, _output_at(output, 0, j)
+        if has_steps and count == PANEL_COLUMNS and group.k_step == PANEL_COLUMNS:
+            first, stack, ahead = _whole_tiles(
+                stack, left, is_packed, group, block, target, rows, ahead
+            )
+        is_left_new = is_large and done == 0 and not is_packed
+        stack = _other_tiles(stack, left, is_left_new, group, block, target, first, rows, ahead)
+        done += panels * width
+
+
 @Kernel
 def multiply(
     task: int, table: Ints, edges: Ints, scale: int, out: Floats, out_rows: Ints,
-    a: Floats, a_rows: Ints, a_columns: Ints, a_step: int,
-    packs_left: int, packed_rows: Ints, packed_columns: Ints,
+    a: Floats, a_rows: Ints, a_columns: Ints, a_step: int, packed_rows: Ints, packed_columns: Ints,
     b: Floats, halves: Halves, kind: int, b_k_step: int, b_column_step: int, is_large: int,
     bias: Floats, has_bias: int, has_relu: int, other: Floats, operation: int,
 ) -> None:  # fmt: skip
     """A task's range of k is given in chains, and chain n begins at k = edges[n] * scale.
 
-    Its chains are added by the tree. The right operand is `b`, or `halves` if its `kind` says so.
-    `a_step` is that of `multiply_any_tile`, for the left operand as the tiles read it.
-    The operands are prefetched only if the product `is_large`.
+    `a_step` is 1 if the left operand's rows are contiguous, TILE_ROWS if the task is to pack it,
+    and otherwise 0. The right operand is prefetched only if the product `is_large`.
     """
     words = table + task * TASK_WORDS
     out, other, a = out + words[0], other + words[0], a + words[1]
     edges, chains = edges + words[3], words[4] - words[3]
-    row_start, row_stop, column_start, column_stop = words[5], words[6], words[7], words[8]
-    packed, tiles = stack_floats(RIGHT_FLOATS), stack_floats(SCRATCH_FLOATS)
-    k, k_stop, chain, levels = edges[0] * scale, edges[chains] * scale, 0, 1
-    while chains >> levels:
+    row, rows, column, columns = words[5], words[6] - words[5], words[7], words[8] - words[7]
+    whole = Output(out, out_rows, bias, has_bias != 0, has_relu != 0, other, operation)
+    output, right = _output_at(whole, row, column), Right(b, halves, kind, b_k_step, b_column_step)
+    packed, stack = stack_floats(RIGHT_FLOATS), stack_floats(SCRATCH_FLOATS)
+
+    k_start, k_stop = edges[0] * scale, edges[chains] * scale
+    most_depth = PACKED_DEPTH if a_step == TILE_ROWS else BLOCK_DEPTH if a_step else SCATTERED_DEPTH
+    blocks, levels = (k_stop - k_start + most_depth - 1) // most_depth, 0
+    while blocks > 1 and chains >> levels:
         levels += 1
-    most_depth = BLOCK_DEPTH if a_step else SCATTERED_DEPTH
-    blocks, all_rows = (k_stop - k + most_depth - 1) // most_depth, row_stop - row_start
-    is_used_once = all_rows <= 2 * TILE_ROWS  # or so nearly, that packing a panel does not pay
-    for block in range(blocks):
-        depth, is_last = (k_stop - k) // (blocks - block), block == blocks - 1
+    most_panels = packing.most_panels((k_stop - k_start + blocks - 1) // blocks)
+    k, chain = k_start, 0
+    for number in range(blocks):
+        depth, is_last = (k_stop - k) // (blocks - number), number == blocks - 1
         while edges[chain + 1] * scale <= k:
             chain += 1
-        tile, column = tiles, column_start
-        left, left_rows, left_columns = a, a_rows + row_start, a_columns + k
-        if packs_left:
-            left = tiles + (SCRATCH_FLOATS - LEFT_FLOATS)
-            packing.pack_left(left, a + left_rows[0], left_columns, all_rows, depth)
-            left_rows, left_columns = packed_rows, packed_columns
-        is_few = is_used_once or (all_rows <= _FEW_ROWS and b_column_step != 1)
-        most_panels = 1 if is_few else packing.most_panels(depth)
-        while column < column_stop:
-            width = _panel_width(column_stop - column)
-            panels = _next_panels(column_stop - column, most_panels)
-            j, count = column, min(width, column_stop - column)
-            if count > WIDTH and column + count - width >= column_start:
-                # A last panel overlaps its neighbour, which is quicker than masks.
-                j, count = column + count - width, width
-            start = words[2] + k * b_k_step + j * b_column_step
-            right, right_step, apart = packed, width, packing.panel_floats(depth)
-            is_plain = kind == FLOAT32 and b_column_step == 1 and count == width
-            if is_plain and is_used_once:
-                right, right_step = b + start, b_k_step
-            elif is_plain and width == PANEL_COLUMNS:
-                packing.pack_rows(packed, b + start, b_k_step, depth, panels)
-            else:
-                for panel in range(panels):
-                    target, at = packed + panel * apart, start + panel * width * b_column_step
-                    layout = b_k_step, b_column_step, depth, count
-                    if kind == FLOAT32:
-                        packing.pack_panel(target, width, b + at, *layout)
-                    else:
-                        packing.pack_halves(target, width, halves + at, *layout, kind - FLOAT16)
-
-            # Each tile prefetches its share of the panels that are packed next.
-            following = start + panels * width * b_column_step
-            if j + panels * count == column_stop and is_last:  # this thread's next task, likely
-                following += (edges[0] * scale - k) * b_k_step
-            elif j + panels * count == column_stop:
-                following = words[2] + (k + depth) * b_k_step + column_start * b_column_step
-            runs, length, run_step = depth, panels * width, b_k_step
-            if b_column_step != 1:
-                runs, length, run_step = panels * width, depth, b_column_step
-            run, place = halves + following, 0
-            if kind == FLOAT32:
-                run, length, run_step = packing.as_halves(b + following), 2 * length, 2 * run_step
-            lines = runs * ((length + 2 * LINE - 1) // (2 * LINE))
-            tile_count = panels * ((all_rows + TILE_ROWS - 1) // TILE_ROWS)
-            lines = (lines + tile_count - 1) // tile_count if is_large and not is_used_once else 0
-            left_share = (depth + panels * LINE - 1) // (panels * LINE) * LINE
-            is_left_new = is_large != 0 and column == column_start and not packs_left
-
-            i, prefetches = row_start, depth >= SHORT_DEPTH and count > WIDTH
-            while i < row_stop:
-                height = tile_height(row_stop - i) if width == PANEL_COLUMNS else NARROW_ROWS
-                rows, own_rows = min(height, row_stop - i), left_rows + (i - row_start)
-                is_final = is_last and rows == height and count == width
-                for panel in range(panels):
-                    at = j + panel * width
-                    if prefetches:
-                        run, place = packing.prefetch_runs(run, place, lines, length, run_step)
-                        if is_last:
-                            _prefetch_tile(out + at, out_rows + i, depth <= _LONG_DEPTH)
-                            if operation:
-                                _prefetch_tile(other + at, out_rows + i, False)
-                        if is_left_new and i + height < row_stop:
-                            share = panel * left_share, min(depth, (panel + 1) * left_share)
-                            packing.prefetch_rows(a, own_rows + height, left_columns, *share)
-                    epilogue = bias + at, has_bias != 0, has_relu != 0, other + at, operation
-                    multiply_any_tile(
-                        height, width, tile, left, own_rows, left_columns, a_step,
-                        right + panel * apart, right_step, depth, (edges, scale, k, chain, chains),
-                        (is_final, out + at, out_rows + i, *epilogue),
-                    )  # fmt: skip
-                    if is_last and not is_final:
-                        _store_part(tile, width, rows, count, out + at, out_rows + i, *epilogue)
-                    if blocks > 1:
-                        tile = tile + levels * height * width
-                i += height
-            column += panels * width
+        block = _Block(depth, Chains(edges, scale, k, chain, chains), is_last, levels, most_panels)
+        left = Left(a, a_rows + row, a_columns + k)
+        if a_step == TILE_ROWS:
+            room = stack + (SCRATCH_FLOATS - LEFT_FLOATS)
+            packing.pack_left(room, a + left.rows[0], left.columns, rows, depth)
+            left = Left(room, packed_rows, packed_columns)
+        start = words[2] + k * b_k_step + column * b_column_step
+        following = start + depth * b_k_step
+        if is_last:  # this thread's next task is likely to have the next columns
+            following = start + (k_start - k) * b_k_step + columns * b_column_step
+        _multiply_block(
+            stack, packed, left, a_step, right, start, following, block, output, rows, columns,
+            is_large != 0,
+        )  # fmt: skip
         k += depth

@@ -1,18 +1,27 @@
 """Copies a block of each operand of a product into the order in which the tiles read it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
-from singa_py.kernels.lang.deferred import numba_types, types
+from singa_py.kernels.lang.deferred import types
 from singa_py.kernels.lang.emit import I64, emit_store
 from singa_py.kernels.lang.simd import intrinsic, load, prefetch, splat, stack_floats, store
-from singa_py.kernels.lang.target import BLOCK_DEPTH, GROUP_FLOATS, LINE, PANEL_COLUMNS, TILE_ROWS
+from singa_py.kernels.lang.target import (
+    BLOCK_DEPTH,
+    GROUP_FLOATS,
+    LINE,
+    PACKED_DEPTH,
+    PANEL_COLUMNS,
+    TILE_ROWS,
+)
 from singa_py.kernels.pointwise.copies import emit_transposed_square, transpose, transpose_square
 from singa_py.kernels.pointwise.widening import Halves, emit_widened_pairs, widen_row
 from singa_py.kernels.runtime import ceil_div, subroutine
+
+FLOAT32, FLOAT16, BFLOAT16 = range(3)
+"""How the right operand is stored."""
 
 RIGHT_FLOATS = max(GROUP_FLOATS, (BLOCK_DEPTH | 1) * PANEL_COLUMNS)
 
@@ -21,18 +30,26 @@ MOST_LEFT_ROWS = 264
 
 _STRIP_FLOATS = WIDTH * BLOCK_DEPTH
 _PAIRED_DEPTH = 2 * WIDTH  # the halves in a vector
-_LEFT_READ = (
-    ceil_div(TILE_ROWS, WIDTH) * WIDTH
-)  # the floats in the vectors that cover a tile's rows
+_LEFT_READ = ceil_div(TILE_ROWS, WIDTH) * WIDTH  # whole vectors that cover a tile's rows
 _STEPS = 4  # along k, that are packed together
 _STEPS_AHEAD = 8  # the prefetch distance along k
 
 # A transposed left operand is packed as (row tile, k, row). Tiles lie an odd number of cache lines
 # apart.
-_LEFT_TILE_FLOATS = (ceil_div(BLOCK_DEPTH * TILE_ROWS + WIDTH, LINE) | 1) * LINE
-LEFT_FLOATS = MOST_LEFT_ROWS // TILE_ROWS * _LEFT_TILE_FLOATS
-LEFT_ROWS = np.add.outer(range(0, LEFT_FLOATS, _LEFT_TILE_FLOATS), range(TILE_ROWS)).ravel()
-LEFT_COLUMNS = np.arange(BLOCK_DEPTH) * TILE_ROWS
+LEFT_TILE_FLOATS = (ceil_div(PACKED_DEPTH * TILE_ROWS + WIDTH, LINE) | 1) * LINE
+LEFT_FLOATS = MOST_LEFT_ROWS // TILE_ROWS * LEFT_TILE_FLOATS
+LEFT_ROWS = np.add.outer(range(0, LEFT_FLOATS, LEFT_TILE_FLOATS), range(TILE_ROWS)).ravel()
+LEFT_COLUMNS = np.arange(PACKED_DEPTH) * TILE_ROWS
+
+
+class Right(NamedTuple):
+    """The right operand, which is in `floats`, or in `halves` if its `kind` says so."""
+
+    floats: Floats
+    halves: Halves
+    kind: int
+    k_step: int
+    column_step: int
 
 
 @inline
@@ -70,7 +87,7 @@ def _transpose_strip(panel: Floats, b: Floats, column_step: int, depth: int) -> 
 
 
 @subroutine
-def pack_rows(packed: Floats, b: Floats, k_step: int, depth: int, panels: int) -> None:
+def _pack_rows(packed: Floats, b: Floats, k_step: int, depth: int, panels: int) -> None:
     """Whole panels of a `b` whose rows are contiguous, read in the order in which they lie."""
     for k in range(depth):
         target, source = packed + k * PANEL_COLUMNS, b + k * k_step
@@ -82,7 +99,7 @@ def pack_rows(packed: Floats, b: Floats, k_step: int, depth: int, panels: int) -
 
 
 @subroutine
-def pack_panel(
+def _pack_panel(
     panel: Floats, width: int, b: Floats, k_step: int, column_step: int, depth: int, count: int
 ) -> None:
     """Copy `count` columns of `b` into a panel of `depth` rows, which are `width` floats long."""
@@ -116,11 +133,11 @@ _float16_square, _bfloat16_square = _square_widener(False), _square_widener(True
 
 
 @subroutine
-def pack_halves(
+def _pack_halves(
     panel: Floats, width: int, b: Halves, k_step: int, column_step: int, depth: int, count: int,
     is_bfloat16: int,
 ) -> None:  # fmt: skip
-    """As `pack_panel`, from floats of 16 bits."""
+    """As `_pack_panel`, from floats of 16 bits."""
     if count == PANEL_COLUMNS and column_step == 1:
         # Each row is a cache miss, and the shorter this loop is, the more of them overlap.
         for k in range(depth):
@@ -151,6 +168,23 @@ def pack_halves(
 
 
 @inline
+def pack_right(
+    packed: Floats, b: Right, start: int, depth: int, panels: int, width: int, count: int
+) -> None:
+    """`panels` of `count` columns each, from the element at `start`, in rows of `width` floats."""
+    if b.kind == FLOAT32 and b.column_step == 1 and count == PANEL_COLUMNS:
+        _pack_rows(packed, b.floats + start, b.k_step, depth, panels)
+        return
+    for panel in range(panels):
+        target, at = packed + panel * panel_floats(depth), start + panel * width * b.column_step
+        layout = b.k_step, b.column_step, depth, count
+        if b.kind == FLOAT32:
+            _pack_panel(target, width, b.floats + at, *layout)
+        else:
+            _pack_halves(target, width, b.halves + at, *layout, b.kind - FLOAT16)
+
+
+@inline
 def _pack_step(target: Floats, source: Floats, count: int) -> None:
     """One k of a tile. What is stored past the tile's rows is overwritten by the next k."""
     for j in range(0, TILE_ROWS, WIDTH):
@@ -170,35 +204,8 @@ def pack_left(packed: Floats, a: Floats, a_columns: Ints, rows: int, depth: int)
                     source = a + (columns[step] + i)
                     prefetch(source + ahead)
                     _pack_step(target + step * TILE_ROWS, source, _LEFT_READ)
-                target, i = target + _LEFT_TILE_FLOATS, i + TILE_ROWS
+                target, i = target + LEFT_TILE_FLOATS, i + TILE_ROWS
         while i < rows:
             for step in range(steps):
                 _pack_step(target + step * TILE_ROWS, a + (a_columns[k + step] + i), rows - i)
-            target, i = target + _LEFT_TILE_FLOATS, i + TILE_ROWS
-
-
-@intrinsic(lambda pointer: numba_types.PointerType(types.uint16)(pointer))
-def as_halves(builder: Any, pointer: Any) -> Any:
-    return builder.bitcast(pointer, ir.IntType(16).as_pointer())
-
-
-@inline
-def prefetch_runs(
-    run: Halves, place: int, lines: int, length: int, run_step: int
-) -> tuple[Halves, int]:
-    """Prefetch `lines` of some contiguous runs, from a `place` in one. Returns where they end."""
-    while lines:
-        prefetch(run + place)
-        lines, place = lines - 1, place + 2 * LINE
-        if place >= length:
-            run, place = run + run_step, 0
-    return run, place
-
-
-@inline
-def prefetch_rows(a: Floats, a_rows: Ints, a_columns: Ints, k: int, stop: int) -> None:
-    """Prefetch a range of k in a tile's rows."""
-    while k < stop:
-        for i in range(TILE_ROWS):
-            prefetch(a + (a_rows[i] + a_columns[k]))
-        k += LINE
+            target, i = target + LEFT_TILE_FLOATS, i + TILE_ROWS

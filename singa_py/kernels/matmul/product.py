@@ -13,15 +13,15 @@ import numpy as np
 from singa_py.halves import BFLOAT16, is_half
 from singa_py.kernels.lang.target import (
     BLOCK_COLUMNS,
-    BLOCK_DEPTH,
     BLOCK_ROWS,
     LINE,
+    PACKED_DEPTH,
     PANEL_COLUMNS,
     SCATTERED_DEPTH,
     TILE_COLUMNS,
     TILE_ROWS,
 )
-from singa_py.kernels.matmul import blocks
+from singa_py.kernels.matmul import blocks, packing
 from singa_py.kernels.matmul.packing import LEFT_COLUMNS, LEFT_FLOATS, LEFT_ROWS, MOST_LEFT_ROWS
 from singa_py.kernels.matmul.tasks import (
     MULTIPLY_ADDS_PER_FLOAT,
@@ -77,7 +77,7 @@ def _task_table(
     row_tiles, panels = ceil_div(rows, TILE_ROWS), ceil_div(columns, PANEL_COLUMNS)
     across = ceil_div(panels, BLOCK_COLUMNS // PANEL_COLUMNS)
     down = ceil_div(row_tiles, (MOST_LEFT_ROWS if packs_left else BLOCK_ROWS) // TILE_ROWS)
-    if depth > (BLOCK_DEPTH if packs_left else SCATTERED_DEPTH):
+    if depth > (PACKED_DEPTH if packs_left else SCATTERED_DEPTH):
         # Between blocks of k, each element keeps a sum for each level of its tree.
         levels = max(x.k_stop - x.k_start for x in matrices).bit_length()
         while True:
@@ -92,7 +92,9 @@ def _task_table(
                 down += 1
     # Threads that share out a few panels unevenly lose more than packing them again costs.
     is_uneven = -panels % thread_count * _EVEN_PANELS > panels
-    if count == 1 and (down >= thread_count or (is_uneven and rows >= _TALL * thread_count)):
+    cuts_rows = down >= thread_count or (is_uneven and rows >= _TALL * thread_count)
+    is_shared_out = packs_left and down * across % thread_count == 0 and not is_uneven
+    if count == 1 and cuts_rows and not is_shared_out:
         down += -down % thread_count  # so that the threads end together
     is_small = depth >= blocks.SHORT_DEPTH and depth * columns <= _SMALL_FLOATS
     if is_small and rows >= _REPACKING_ROWS * thread_count:
@@ -113,7 +115,8 @@ def _task_table(
         # Columns are cut first, because every cut of the rows packs the panels once more.
         across = max(across, min(panels, ceil_div(wanted, count * down)))
         down = max(down, min(row_tiles, ceil_div(needed, count * across)))
-    return task_table(matrices, cuts(rows, down, 2), cuts(columns, across, PANEL_COLUMNS))
+    by_rows = cuts(rows, down, TILE_ROWS if packs_left else 2)
+    return task_table(matrices, by_rows, cuts(columns, across, PANEL_COLUMNS))
 
 
 def _emit(
@@ -197,9 +200,10 @@ def _operands(
     out: np.ndarray, a: np.ndarray, b: np.ndarray, epilogue: Epilogue, twins: Twins | None = None
 ) -> tuple[np.ndarray | int, ...]:
     """The arguments of `blocks.multiply` from `out` on."""
-    row_axes, right = out.ndim - 1, (b, _NO_HALVES, blocks.FLOAT32)
+    row_axes, right = out.ndim - 1, (b, _NO_HALVES, packing.FLOAT32)
     if is_half(b):
-        right = out, b.view(np.uint16), blocks.BFLOAT16 if b.dtype == BFLOAT16 else blocks.FLOAT16
+        kind = packing.BFLOAT16 if b.dtype == BFLOAT16 else packing.FLOAT16
+        right = out, b.view(np.uint16), kind
     bias, relu, addend, factor = epilogue
     packs_left = _packs_left(out, a)
     a_step = TILE_ROWS if packs_left else int(contiguous(a[(0,) * row_axes]))
@@ -210,7 +214,7 @@ def _operands(
         out_rows, a_rows = twins.offsets(step(out, 0)), twins.offsets(step(a, 0))
     return (
         *(out, out_rows, a, a_rows, offsets(a, slice(row_axes, None))),
-        *(a_step, packs_left, LEFT_ROWS, LEFT_COLUMNS),
+        *(a_step, LEFT_ROWS, LEFT_COLUMNS),
         *(*right, step(b, 0), step(b, 1), a.size + b.size > _SMALL_FLOATS),
         *(out if bias is None else bias, bias is not None, relu),
         *(other if factor is None else (factor, MULTIPLY)),

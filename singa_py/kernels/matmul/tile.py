@@ -3,14 +3,17 @@
 For k in range(depth): sum[i, j] = fma(a[a_rows[i] + a_columns[k]], b[k * b_step + j], sum[i, j]).
 The whole tile is always computed, so `a_rows` needs an entry for each of its rows, and each row of
 `b` as many readable floats as it has columns.
+
+A tile can prefetch from within its loop, a line at a time. A burst of prefetches between tiles
+would fill the queue of misses, and stall the arithmetic behind it.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from singa_py.kernels.lang import WIDTH, inline
+from singa_py.kernels.lang import WIDTH, Floats, Ints, inline
 from singa_py.kernels.lang.deferred import cgutils, types
 from singa_py.kernels.lang.emit import (
     F32,
@@ -18,6 +21,7 @@ from singa_py.kernels.lang.emit import (
     call_llvm,
     emit_fma,
     emit_load,
+    emit_prefetch,
     emit_splat,
     emit_store,
 )
@@ -31,10 +35,51 @@ ADD, MULTIPLY = 1, 2
 """How a result may be combined with another array of its layout. 0 leaves it as it is."""
 
 _KEEPS_ORDER = WIDTH == 8 and "+avx" in FEATURES.split(",")
+_BYTE = ir.IntType(8)
 _ZERO = ir.VectorType(F32, WIDTH)(None)
 _SHAPES = [(TILE_ROWS, PANEL_COLUMNS), (SHORT_ROWS, PANEL_COLUMNS), (NARROW_ROWS, WIDTH)]
 if TILE_COLUMNS < PANEL_COLUMNS:
     _SHAPES.append((NARROW_ROWS, TILE_COLUMNS))
+
+
+class Left(NamedTuple):
+    """The left operand, from a tile's first row and from the first k of a block."""
+
+    values: Floats
+    rows: Ints
+    columns: Ints
+
+
+class Chains(NamedTuple):
+    """How k is cut into `total` chains, which are added by the tree.
+
+    Chain n begins at k = edges[n] * scale - offset. At k = 0, a block is in chain `first`.
+    """
+
+    edges: Ints
+    scale: int
+    offset: int
+    first: int
+    total: int
+
+
+class Output(NamedTuple):
+    """Where a finished tile goes, after its bias, its relu and its `operation` with `other`."""
+
+    values: Floats
+    rows: Ints
+    bias: Floats
+    has_bias: bool
+    has_relu: bool
+    other: Floats
+    operation: int
+
+
+class Stream(NamedTuple):
+    """Memory that a tile prefetches as it goes."""
+
+    start: Floats
+    bytes_per_k: int
 
 
 def _in_order(builder: Any, value: Any) -> Any:
@@ -82,12 +127,18 @@ class _Sums:
             emit_store(self._builder, place, self._builder.load(total))
 
     def add_products(
-        self, start: Any, stop: Any, a: Any, a_rows: Any, a_columns: Any, b: Any, b_step: Any
-    ) -> None:
-        """`a_columns` is a table of offsets, or the constant step between them."""
+        self, start: Any, stop: Any, a: Any, a_rows: Any, a_columns: Any, b: Any, b_step: Any,
+        streams: Sequence[Any] = (),
+    ) -> None:  # fmt: skip
+        """`a_columns` is a table of offsets, or the constant step between them.
+
+        With a step above 1, the tile's rows are adjacent, as when they are packed.
+        """
         builder, at, vectors = self._builder, self._at, self._vectors
         has_step = isinstance(a_columns, int)
         rows = [at(a, builder.load(at(a_rows, i))) for i in range(self._height)]
+        if has_step and a_columns > 1:
+            rows = [at(rows[0], i) for i in range(self._height)]
 
         def add_product(k: Any) -> None:
             column = builder.mul(k, I64(a_columns)) if has_step else builder.load(at(a_columns, k))
@@ -107,6 +158,10 @@ class _Sums:
             unroll *= 2
         unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(unroll - 1)))
         with cgutils.for_range_slice(builder, start, unrolled, I64(unroll)) as (k, _):
+            for stream in streams:
+                first, bytes_per_k = cgutils.unpack_tuple(builder, stream)
+                in_bytes = builder.bitcast(first, _BYTE.as_pointer())
+                emit_prefetch(builder, at(in_bytes, builder.mul(k, bytes_per_k)))
             for ahead in range(unroll):
                 add_product(builder.add(k, I64(ahead)))
         # The rest is taken by its binary digits, in few branches and no second loop.
@@ -125,10 +180,10 @@ class _Sums:
         places = [at(start, j * WIDTH) for start in starts for j in range(vectors)]
         return list(zip(self._sums, places, strict=True))
 
-    def end(self, tile: Any, is_final: Any, *where: Any) -> None:
+    def end(self, tile: Any, is_final: Any, output: Any) -> None:
         with self._builder.if_else(is_final) as (final, unfinished):
             with final:
-                self._finish(*where)
+                self._finish(*cgutils.unpack_tuple(self._builder, output))
             with unfinished:
                 self.store(tile)
 
@@ -177,11 +232,33 @@ multiply_tile, multiply_short_tile = _one_chain(TILE_ROWS), _one_chain(SHORT_ROW
 multiply_narrow_tile = _one_chain(NARROW_ROWS, WIDTH)
 
 
+@intrinsic(lambda _, *rest: types.void(types.int64, *rest[:4], types.int64, *rest[5:]))
+def multiply_streaming(
+    builder: Any, height: Any, tile: Any, a: Any, a_rows: Any, panel: Any, depth: Any,
+    first: Any, second: Any,
+) -> None:  # fmt: skip
+    """tile[i, j] is the chain over k of a[a_rows[i] + k] * panel[k, j], from +0.
+
+    `height` is one that `even_height` gives, and a row has TILE_COLUMNS. `first` and `second` are
+    streams, for a panel that is too large for the caches.
+    """
+    after = builder.append_basic_block()
+    switch = builder.switch(height, after)
+    for rows in range(SHORT_ROWS, TILE_ROWS + 1):
+        switch.add_case(I64(rows), case := builder.append_basic_block())
+        builder.position_at_end(case)
+        sums = _Sums(builder, rows, TILE_COLUMNS)
+        sums.add_products(I64(0), depth, a, a_rows, 1, panel, I64(TILE_COLUMNS), [first, second])
+        sums.store(tile)
+        builder.branch(after)
+    builder.position_at_end(after)
+
+
 def _emit_chains(
     builder: Any, height: int, width: int, stack: Any, factors: list[Any], depth: Any,
-    chains: list[Any], ending: list[Any],
+    chains: Any, ending: tuple[Any, Any],
 ) -> None:  # fmt: skip
-    edges, scale, offset, first, count = chains
+    edges, scale, offset, first, count = cgutils.unpack_tuple(builder, chains)
     sums = _Sums(builder, height, width)
 
     def edge(chain: Any) -> Any:
@@ -227,10 +304,11 @@ def _emit_chains(
 
 def _emit_chain(
     builder: Any, height: int, width: int, tile: Any, factors: list[Any], depth: Any,
-    chains: list[Any], ending: list[Any],
+    chains: Any, ending: tuple[Any, Any],
 ) -> None:  # fmt: skip
-    """`_emit_chains` for a count of 1, with less to do before and after the loop."""
-    (edges, scale, offset, _, _), sums = chains, _Sums(builder, height, width)
+    """`_emit_chains` for a single chain, with less to do before and after the loop."""
+    edges, scale, offset, _, _ = cgutils.unpack_tuple(builder, chains)
+    sums = _Sums(builder, height, width)
     with builder.if_then(builder.icmp_signed("<", builder.mul(builder.load(edges), scale), offset)):
         sums.load(tile)
     sums.add_products(I64(0), depth, *factors)
@@ -238,54 +316,51 @@ def _emit_chain(
 
 
 def _signature(height: Any, width: Any, *kinds: Any) -> Any:
-    stack, a, a_rows, a_columns, _, b, _, _, chains, ending = kinds
+    stack, left, b, _, _, chains, _, output = kinds
     whole = types.int64
-    left = a, a_rows, a_columns, whole
-    return types.void(whole, whole, stack, *left, b, whole, whole, chains, ending)
+    return types.void(whole, whole, stack, left, b, whole, whole, chains, types.boolean, output)
 
 
 @intrinsic(_signature)
 def multiply_any_tile(
-    builder: Any, height: Any, width: Any, stack: Any, a: Any, a_rows: Any, a_columns: Any,
-    a_step: Any, b: Any, b_step: Any, depth: Any, chains: Any, ending: Any,
+    builder: Any, height: Any, width: Any, stack: Any, left: Any, b: Any, b_step: Any, depth: Any,
+    chains: Any, is_final: Any, output: Any,
 ) -> None:  # fmt: skip
-    """Continue a tile of one of `_SHAPES`. Its range of k is cut into chains, added by the tree.
+    """Continue a tile of one of `_SHAPES` over a block of k.
 
-    `a_step` is the step between `a_columns` if they are even, and otherwise 0.
-
-    `chains` is (edges, scale, offset, first, count): there are `count` chains in all, and chain n
-    begins at k = edges[n] * scale - offset. This call begins in chain `first`, at k = 0. Sums that
-    are unfinished, or wait for their sibling, lie on a `stack` of tiles. The total ends in the
-    stack's first tile.
-
-    `ending` is (is_final, out, out_rows, bias, has_bias, has_relu, other, operation). A final tile
-    gets its bias, its relu and its `operation` with `other` in the registers, and goes whole to
-    `out` instead.
+    Sums that are unfinished, or wait for their sibling, lie on a `stack` of tiles. The total ends
+    in the stack's first tile or, if the tile `is_final`, goes whole to the `output`.
     """
-    factors, after = [a, a_rows, a_columns, b, b_step], builder.append_basic_block()
-    tuples = [cgutils.unpack_tuple(builder, x) for x in (chains, ending)]
+    factors = [*cgutils.unpack_tuple(builder, left), b, b_step]
+    after = builder.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(width, I64(NARROW_ROWS)), height), after)
     for rows, columns in _SHAPES:
         switch.add_case(I64(columns * NARROW_ROWS + rows), case := builder.append_basic_block())
         builder.position_at_end(case)
-        if (rows, columns) == _SHAPES[0] and WIDTH > 4:
-            # Nearly all the work is in this shape, and constant steps save it instructions. With
-            # NEON they would make LLVM pair the loads, and spill the sums.
-            is_packed = builder.icmp_signed("==", b_step, I64(columns))
-            is_one_chain = builder.icmp_signed("==", tuples[0][-1], I64(1))
-            for step, emit, suits in (
-                (1, _emit_chain, builder.and_(is_packed, is_one_chain)),
-                (TILE_ROWS, _emit_chains, is_packed),
-            ):
-                has_step = builder.icmp_signed("==", a_step, I64(step))
-                with builder.if_then(builder.and_(suits, has_step)):
-                    first = builder.gep(a, [builder.load(a_columns)])
-                    even = [first, a_rows, step, b, I64(columns)]
-                    emit(builder, rows, columns, stack, even, depth, *tuples)
-                    builder.branch(after)
-        _emit_chains(builder, rows, columns, stack, factors, depth, *tuples)
+        _emit_chains(builder, rows, columns, stack, factors, depth, chains, (is_final, output))
         builder.branch(after)
     builder.position_at_end(after)
+
+
+def _whole_tile(a_step: int, emit: Callable[..., None]) -> Callable[..., None]:
+    """`multiply_any_tile` for the largest shape, a packed panel, and a constant step along k."""
+
+    @intrinsic(lambda *kinds: types.void(*kinds))
+    def multiply(
+        builder: Any, stack: Any, left: Any, panel: Any, depth: Any, chains: Any, is_final: Any,
+        output: Any, first: Any, second: Any,
+    ) -> None:  # fmt: skip
+        a, a_rows, a_columns = cgutils.unpack_tuple(builder, left)
+        a = builder.gep(a, [builder.load(a_columns)])
+        factors = [a, a_rows, a_step, panel, I64(PANEL_COLUMNS), [first, second]]
+        emit(builder, TILE_ROWS, PANEL_COLUMNS, stack, factors, depth, chains, (is_final, output))
+
+    return multiply
+
+
+# These two take nearly all the work: one chain along contiguous rows, and any over packed ones.
+multiply_contiguous_tile = _whole_tile(1, _emit_chain)
+multiply_packed_tile = _whole_tile(TILE_ROWS, _emit_chains)
 
 
 @inline
@@ -294,6 +369,22 @@ def tile_height(rows: int) -> int:
 
     Short tiles come last, so that the others match those of a packed left operand.
     """
-    if 2 * rows >= TILE_ROWS * SHORT_ROWS:
+    if 2 * rows >= TILE_ROWS * SHORT_ROWS or rows == TILE_ROWS + SHORT_ROWS:
         return TILE_ROWS
     return SHORT_ROWS if 0 < rows % TILE_ROWS <= SHORT_ROWS else TILE_ROWS
+
+
+@inline
+def even_height(rows: int) -> int:
+    """The height of the next tile, chosen so that the fewest tiles share `rows` evenly.
+
+    The shortest tile has too few chains to keep the multipliers busy while it streams a panel.
+    """
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    return max(SHORT_ROWS, (rows + tiles - 1) // tiles)
+
+
+@inline
+def spread(start: Floats, floats: int, depth: int) -> Stream:
+    """The stream that covers `floats` in a tile of this `depth`."""
+    return Stream(start, (4 * floats + depth - 1) // depth)

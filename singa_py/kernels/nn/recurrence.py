@@ -23,8 +23,8 @@ from singa_py.kernels.lang import WIDTH, Floats, Ints, Vector, inline
 from singa_py.kernels.lang.simd import load_panel, prefetch, stack_floats, store
 from singa_py.kernels.lang.target import TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.matmul.product import product, spaced_rows
-from singa_py.kernels.matmul.streaming_tile import even_height, multiply_streaming
 from singa_py.kernels.matmul.tasks import MULTIPLY_ADDS_PER_FLOAT
+from singa_py.kernels.matmul.tile import even_height, multiply_streaming, spread
 from singa_py.kernels.nn import gates
 from singa_py.kernels.nn.sequences import Steps
 from singa_py.kernels.pointwise.copies import copy, copy_rows, row_major
@@ -105,7 +105,8 @@ def _forward_kernel(name: str, gate_count: int, cell_forward: Callable[..., Vect
                         multiply_streaming(
                             height, sums + (2 * gate + half) * _TILE, factors + k, rows + done,
                             weights + k * TILE_COLUMNS, depth,
-                            (following, examples * share), (written, examples * fetched),
+                            spread(following, examples * share, depth),
+                            spread(written, examples * fetched, depth),
                         )  # fmt: skip
                 for i in range(done, stop):
                     own, of_state = i * _RECORD, sums + (i - done) * TILE_COLUMNS
@@ -154,10 +155,11 @@ def _backward_kernel(name: str, gate_count: int, cell_backward: Callable[..., No
                     for gate in range(gate_count):
                         _prefetch_panel(of_state + (rows[i] + gate * units + unit))
                 if going_on > 0:
+                    following = weights + (depth * TILE_COLUMNS + done * share)
                     multiply_streaming(
                         height, sums, of_state, rows + (batch + TILE_ROWS + done), weights, depth,
-                        (weights + (depth * TILE_COLUMNS + done * share), height * share),
-                        (now + done * _RECORD, height * _RECORD),
+                        spread(following, height * share, depth),
+                        spread(now + done * _RECORD, height * _RECORD, depth),
                     )  # fmt: skip
                 for i in range(max(0, going_on) * TILE_COLUMNS, height * TILE_COLUMNS):
                     sums[i] = 0.0

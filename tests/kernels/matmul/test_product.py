@@ -39,6 +39,33 @@ def test_an_element_is_one_chain(m, k, n, a_transposed, b_transposed, threads):
     assert_same_bits(framed, np.pad(chain(a, b), 1, constant_values=7))
 
 
+def _whole_numbers(seed, *shape):
+    """Their sums are exact in any order, so NumPy's product is a quick reference."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(np.float32)
+
+
+_EVERY_SIZE = {
+    "rows": [(m, 801, 40) for m in range(1, 281)],
+    "depth": [(13, k, 200) for k in range(1, 1701)],
+    "columns": [(13, 801, n) for n in range(1, 281)],
+}
+
+
+@pytest.mark.parametrize("axis", _EVERY_SIZE)
+@pytest.mark.parametrize("layout", ["contiguous", "packed", "scattered"])
+def test_every_size_is_cut_into_blocks_and_groups_correctly(axis, layout):
+    """Blocks of k differ in depth by one, and all must lay out a task's sums in the same way."""
+    set_threads(1)
+    left, right = _whole_numbers(1, 280, 3400), _whole_numbers(2, 1700, 280)
+    left = {"contiguous": left, "packed": np.asfortranarray(left), "scattered": left[:, ::2]}[
+        layout
+    ]
+    for m, k, n in _EVERY_SIZE[axis]:
+        a, b, out = left[:m, :k], right[:k, :n], np.empty((1, m, n), np.float32)
+        run(grain_product, out, a, b, 160 if layout == "packed" else k)
+        assert np.array_equal(out[0], a @ b), (m, k, n)
+
+
 @given(sizes, sizes, sizes)
 def test_bias_and_relu_come_after_the_chain(m, k, n):
     a, b, bias, out = normal(1, m, k), normal(2, k, n), normal(3, n), normal(4, m, n)
