@@ -25,10 +25,10 @@ Term = Expression | Sequence[Expression]
 Function = Callable[[Table, Scope], Term | Mapping[str, Term]]
 # A pass takes as many grains as these allow: more rows use each weight better, until the values
 # no longer fit in the caches. Weights that do not fit either are fetched again for each pass, so
-# then the values may grow with the weights, until the products have _MOST_ROWS.
-_MOST_ROWS = 512
+# then the values may grow with the weights, until the products have _ENOUGH_ROWS.
+_MOST_ROWS, _ENOUGH_ROWS = 512, 1024
 _MOST_FLOATS = 2**24
-_FLOATS_PER_WEIGHT = 2
+_FLOATS_PER_WEIGHT = 3
 
 
 class Trace(NamedTuple):
@@ -137,7 +137,7 @@ class Model:
         floats, weights = grain * self.floats_per_example, self.declarations.size("dense", "frozen")
         for_weights = min(
             _FLOATS_PER_WEIGHT * weights // (floats + self._floats_for_each_grain),
-            ceil_div(_MOST_ROWS, grain * self._rows_per_example),
+            ceil_div(_ENOUGH_ROWS, grain * self._rows_per_example),
         )
         return max(1, for_weights, min(_MOST_ROWS // grain, _MOST_FLOATS // floats))
 
