@@ -16,7 +16,7 @@ from singa_py.graph.computation import separate_graph
 from singa_py.graph.leaves import Embedding, Input, Whole
 from singa_py.graph.lengths import Lengths
 from singa_py.graph.ops.shape.computed_ids import AsIds, ComputedIds
-from singa_py.graph.ops.user import _UserOp
+from singa_py.graph.ops.user import UserOp
 from singa_py.graph.per_token import PerToken
 from singa_py.use import Run
 from singa_py.use.readout import Part, Readout
@@ -155,7 +155,7 @@ def translate(
             continue
         if op.crosses_examples:
             raise NotExportable(f"its {op.name} mixes the examples of a batch.")
-        if op.name not in RULES or isinstance(op, _UserOp):
+        if op.name not in RULES or isinstance(op, UserOp):
             raise NotExportable(f"the op {op.name} has no ONNX form. Write it with other ops.")
         operands = [operand(i) for i in inputs]
         if isinstance(op, Embedding):

@@ -11,10 +11,10 @@ from singa_py.graph.computation import Expression, apply, on_ragged
 from singa_py.graph.ids import Ids
 from singa_py.graph.lengths import Lengths
 from singa_py.graph.op import Op
-from singa_py.graph.ops.linalg.linear import _Linear, linear
-from singa_py.graph.ops.linalg.matmul import _Matmul
+from singa_py.graph.ops.linalg.linear import Linear, linear
+from singa_py.graph.ops.linalg.matmul import Matmul
 from singa_py.graph.ops.nn import custom_gradients, losses, noise, norms
-from singa_py.graph.ops.nn.softmax import _Softmax
+from singa_py.graph.ops.nn.softmax import Softmax
 from singa_py.graph.ops.pointwise import activations
 from singa_py.graph.ops.pointwise.broadcast import Pointwise
 from singa_py.graph.ops.shape import indexing, reductions, running_sums, sequences, shapes
@@ -38,12 +38,12 @@ def _per_token(op: Op, operands: Operands, keeps_time: bool = True) -> Expressio
 
 
 @on_ragged.register(Pointwise)
-@on_ragged.register(activations._Activation)
-@on_ragged.register(activations._SavesSlopes)
-@on_ragged.register(custom_gradients._StopGradient)
-@on_ragged.register(custom_gradients._ScaleGradient)
-@on_ragged.register(losses._BinaryCrossEntropy)
-@on_ragged.register(noise._Noise)
+@on_ragged.register(activations.Activation)
+@on_ragged.register(activations.SavesSlopes)
+@on_ragged.register(custom_gradients.StopGradient)
+@on_ragged.register(custom_gradients.ScaleGradient)
+@on_ragged.register(losses.BinaryCrossEntropy)
+@on_ragged.register(noise.Noise)
 def _element_wise(op: Op, operands: Operands) -> Expression:
     """An operand with one value for each example is repeated for each of its tokens."""
     lengths, rank = _lengths_of(operands), max(len(x.dim.shape) for x in operands)
@@ -59,15 +59,15 @@ def _element_wise(op: Op, operands: Operands) -> Expression:
     return _per_token(op, [*map(for_each_token, operands)])
 
 
-@on_ragged.register(_Linear)
-@on_ragged.register(norms._LayerNorm)
+@on_ragged.register(Linear)
+@on_ragged.register(norms.LayerNorm)
 def _along_last_axis(op: Op, operands: Operands) -> Expression:
     x, *weights = (x.dim for x in operands)
     return _per_token(op, operands, len(x.shape) > 1 and not any(w.lengths for w in weights))
 
 
 @on_ragged.register
-def _matmul(op: _Matmul, operands: Operands) -> Expression:
+def _matmul(op: Matmul, operands: Operands) -> Expression:
     x, weight = operands
     shape, batch = weight.dim
     if weight.dim.lengths or batch > 1 or len(shape) > 2 or len(x.dim.shape) < 2:
@@ -80,7 +80,7 @@ def _matmul(op: _Matmul, operands: Operands) -> Expression:
 
 
 @on_ragged.register
-def _against_labels(op: losses._AgainstLabels, operands: Operands) -> Expression:
+def _against_labels(op: losses.AgainstLabels, operands: Operands) -> Expression:
     (scores,), labels = operands, op.labels
     if labels.dim != (scores.dim.shape[:-1], scores.dim.batch) or labels.lengths is None:
         raise _misfit(op, operands, f"it needs a label for each row, not {labels.dim}")
@@ -90,7 +90,7 @@ def _against_labels(op: losses._AgainstLabels, operands: Operands) -> Expression
 
 
 @on_ragged.register
-def _softmax(op: _Softmax, operands: Operands) -> Expression:
+def _softmax(op: Softmax, operands: Operands) -> Expression:
     if op.axis:
         return _per_token(op, operands)
     (x,) = operands
@@ -101,7 +101,7 @@ def _softmax(op: _Softmax, operands: Operands) -> Expression:
 
 
 @on_ragged.register
-def _reduction(op: reductions._Reduction, operands: Operands) -> Expression:
+def _reduction(op: reductions.Reduction, operands: Operands) -> Expression:
     """Each token is reduced first, and then an example's tokens."""
     (x,), (first, *others) = operands, op.axes
     if first != 1:
@@ -109,34 +109,34 @@ def _reduction(op: reductions._Reduction, operands: Operands) -> Expression:
     shape = op.shape(x.dim.shape, op.keepdims)
     if others:
         x = _per_token(replace(op, axes=tuple(others), keepdims=True), operands)
-    kind = sequences.MaxOverTime if isinstance(op, reductions._Max) else sequences.SumOverTime
+    kind = sequences.MaxOverTime if isinstance(op, reductions.Max) else sequences.SumOverTime
     return shapes.reshape(apply(kind(_lengths_of(operands)), x), shape)
 
 
 @on_ragged.register
-def _cumsum(op: running_sums._Cumsum, operands: Operands) -> Expression:
+def _cumsum(op: running_sums.Cumsum, operands: Operands) -> Expression:
     return _per_token(op, operands, op.axis > 0)
 
 
 @on_ragged.register
-def _join(op: shapes._Join, operands: Operands) -> Expression:
+def _join(op: shapes.Join, operands: Operands) -> Expression:
     return _per_token(op, operands, op.axis > 0 and all(x.dim.lengths for x in operands))
 
 
 @on_ragged.register
-def _transpose(op: shapes._Transpose, operands: Operands) -> Expression:
+def _transpose(op: shapes.Transpose, operands: Operands) -> Expression:
     return _per_token(op, operands, op.axes[0] == 0)
 
 
 @on_ragged.register
-def _take(op: indexing._Take, operands: Operands) -> Expression:
+def _take(op: indexing.Take, operands: Operands) -> Expression:
     if isinstance(op.indices, Ids):
         raise _misfit(op, operands, "a ragged value takes only a list of positions")
     return _per_token(op, operands)
 
 
 @on_ragged.register
-def _view(op: indexing._View, operands: Operands) -> Expression:
+def _view(op: indexing.View, operands: Operands) -> Expression:
     time, *rest = op.picks
     if time == range(indexing.ANY_LENGTH):
         return _per_token(replace(op, picks=(range(1), *rest)), operands)

@@ -12,7 +12,7 @@ from singa_py.kernels.runtime.user import UserFunction
 
 
 @dataclass(eq=False)
-class _UserOp(Op):
+class UserOp(Op):
     name: str
     shape_rule: Callable[..., Sequence[int]]
     value: UserFunction
@@ -53,7 +53,7 @@ def define_op(
     time, as contiguous float32 arrays; the gradient of a shared operand is summed for them.
     They should take exp, log and the like from `kernel_math`. Test the op with `check_op`.
     """
-    op = _UserOp(
+    op = UserOp(
         name,
         shape,
         UserFunction(f"the forward kernel of {name}", forward),

@@ -9,13 +9,13 @@ import numpy as np
 from singa_py.graph.leaves import Embedding
 from singa_py.graph.nodes import Nodes
 from singa_py.graph.op import Backward, Dim, Gradients, Identity, Op, Result, SameDim, WeightProduct
-from singa_py.graph.ops.linalg.linear import _Linear
+from singa_py.graph.ops.linalg.linear import Linear
 from singa_py.graph.ops.nn.batch_norm import BatchNorm
 from singa_py.graph.ops.nn.convolutions import Convolution
 from singa_py.graph.ops.nn.images import MaxPool, channels_first, channels_last, pair
 from singa_py.graph.ops.nn.recurrent import Recurrent
-from singa_py.graph.ops.pointwise.activations import RELU, RELU6, FusedRelu, _SavesSlopes
-from singa_py.graph.ops.pointwise.arithmetic import _ADD, _MUL
+from singa_py.graph.ops.pointwise.activations import RELU, RELU6, FusedRelu, SavesSlopes
+from singa_py.graph.ops.pointwise.arithmetic import ADD, MUL
 from singa_py.graph.per_token import PerToken
 from singa_py.kernels.nn import pooling
 from singa_py.kernels.nn.recurrence import LookedUp
@@ -150,16 +150,16 @@ def _fuse_into_linears(nodes: Nodes, uses: Counter[int]) -> None:
     residuals: dict[int, int] = {}
     for number, (_, inputs, dim, _) in enumerate(nodes):
         op = _op_of(nodes, number)
-        if isinstance(op, _Linear):
+        if isinstance(op, Linear):
             source, before = inputs[0], _op_of(nodes, inputs[0])
             is_trained = uses[source] == 1 and nodes[source].needs_gradient
-            if isinstance(before, _SavesSlopes) and before.with_slope and is_trained:
+            if isinstance(before, SavesSlopes) and before.with_slope and is_trained:
                 _set_op(nodes, number, replace(op, activation=before.with_slope))
                 _set_op(nodes, source, _Fused(before.name))
-        elif op is _ADD and all(nodes[i].dim == dim for i in inputs):
+        elif op is ADD and all(nodes[i].dim == dim for i in inputs):
             residual, last = sorted(inputs)
             linear, is_shared = _op_of(nodes, last), nodes.groups[residual].is_shared
-            if isinstance(linear, _Linear) and uses[last] == 1 and not is_shared:
+            if isinstance(linear, Linear) and uses[last] == 1 and not is_shared:
                 residuals[last] = residual
                 _set_op(nodes, last, replace(linear, has_residual=True))
                 _set_op(nodes, number, _FusedAdd(inputs.index(last)))
@@ -184,13 +184,13 @@ class _SwiGlu(SameDim):
 
 def _fuse_gates(nodes: Nodes, uses: Counter[int]) -> None:
     for number, (_, inputs, dim, _) in enumerate(nodes):
-        if _op_of(nodes, number) is not _MUL:
+        if _op_of(nodes, number) is not MUL:
             continue
         if any(nodes[i].dim != dim or nodes.groups[i].is_shared for i in inputs):
             continue
         for position, source in enumerate(inputs):
             before = _op_of(nodes, source)
-            is_silu = isinstance(before, _SavesSlopes) and before.function is elementwise.silu
+            is_silu = isinstance(before, SavesSlopes) and before.function is elementwise.silu
             if is_silu and uses[source] == 1:
                 _set_op(nodes, number, _SwiGlu(position))
                 _set_op(nodes, source, _Fused(before.name))

@@ -50,7 +50,7 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
-def _decay(x: Vector) -> Vector:
+def exp_of_negative(x: Vector) -> Vector:
     """`exp` of x <= 0, which needs no checks for overflow. NaN gives 0."""
     in_range = x >= _EXP_UNDERFLOW
     n, p = _reduce(select(in_range, x, 0.0))
@@ -118,7 +118,7 @@ def _normal(x: Vector) -> tuple[Vector, Vector]:
     series = fma(fma(fma(t, 0.026535615, -0.15682723), t, 0.30459353), t, -0.2157058)
     series = fma(fma(fma(series, t, 0.20880467), t, 0.029827578), t, 0.1045705)
     series = fma(fma(series, t, 0.09839617), t, 0.09980494)
-    bell = _decay(x * x * -0.5)
+    bell = exp_of_negative(x * x * -0.5)
     tail = series * t * bell
     return select(x < 0.0, tail, 1.0 - tail), bell
 
@@ -181,7 +181,7 @@ def erf_slope(x: Vector) -> Vector:
 @inline
 def _logistic(x: Vector) -> tuple[Vector, Vector]:
     """sigmoid(x), and its derivative."""
-    small = _decay(-magnitude(x))
+    small = exp_of_negative(-magnitude(x))
     upper = 1.0 / (small + 1.0)
     return select(x < 0.0, small * upper, upper), small * upper * upper
 
@@ -216,7 +216,7 @@ def elu(x: Vector, alpha: Vector) -> Vector:
 def softplus(x: Vector) -> Vector:
     """log(1 + exp(x)). Within 3 ulp, where the result is a normal number."""
     # log(1 + f) = 2 atanh(s), as in `log`, but for any f from 0 to 1.
-    f = _decay(-magnitude(x))
+    f = exp_of_negative(-magnitude(x))
     s = f / (f + 2.0)
     z = s * s
     tail = fma(fma(fma(z, 2 / 15, 2 / 13), z, 2 / 11), z, 2 / 9)

@@ -8,7 +8,7 @@ The softmax takes LANES queries at a time, and stops at the last key that one of
 import math
 
 from singa_py.kernels.lang import LANES, WIDTH, Floats, Vector, inline
-from singa_py.kernels.lang.functions import _decay
+from singa_py.kernels.lang.functions import exp_of_negative
 from singa_py.kernels.lang.simd import (
     fma,
     keep_first,
@@ -39,7 +39,7 @@ def _load(x: Floats) -> Vector:
 @inline
 def _exp(x: Vector) -> Vector:
     """The bits of `exp` in fewer steps, for an x that is not positive."""
-    return select(x != x, x, _decay(x))
+    return select(x != x, x, exp_of_negative(x))
 
 
 @subroutine

@@ -6,7 +6,7 @@ from singa_py.kernels.lang import Ints
 from singa_py.kernels.runtime.atomics import APART
 from singa_py.kernels.runtime.compiler import Argument, Kernel
 from singa_py.kernels.runtime.program import Program, ceil_div
-from singa_py.kernels.runtime.threads import ROW_HEADER, TASKS, _invoke
+from singa_py.kernels.runtime.threads import ROW_HEADER, TASKS, invoke
 
 
 @Kernel
@@ -15,7 +15,7 @@ def _call(task: int, rows: Ints, row_step: int, count: Ints, items_per_count: in
     share = (max(1, count[0]) + row[TASKS] - 1) // row[TASKS] * items_per_count
     if task * share < items:
         row[ROW_HEADER], row[ROW_HEADER + 1] = share, items
-        _invoke(row, task)
+        invoke(row, task)
 
 
 class CountedProgram(Program):

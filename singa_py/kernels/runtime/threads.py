@@ -43,7 +43,7 @@ def _ints_at(builder: Any, address: Any) -> Any:
 
 
 @intrinsic(lambda row, task: types.void(row, types.int64))
-def _invoke(builder: Any, row: Any, task: Any) -> None:
+def invoke(builder: Any, row: Any, task: Any) -> None:
     function = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64])
     address = builder.inttoptr(builder.load(row), function.as_pointer())
     builder.call(address, [builder.gep(row, [I64(ROW_HEADER)]), task])
@@ -80,7 +80,7 @@ def _take_tasks(shared: Ints, thread: int, threads: int) -> None:
             if left > 0:
                 # The caller cannot move to the next row while this task is unfinished.
                 row = _ints_at(shared[_ROW])
-                _invoke(row, (owner + 1) * row[TASKS] // threads - left)
+                invoke(row, (owner + 1) * row[TASKS] // threads - left)
                 atomic_add(shared + _DONE, 1)
 
 
@@ -113,7 +113,7 @@ def _walk(threads: int, table: Ints, length: int, shared: Ints) -> None:
             _distribute(row, shared, threads)
         else:
             for task in range(row[TASKS]):
-                _invoke(row, task)
+                invoke(row, task)
         start += row[_ROW_LENGTH]
     atomic_add(shared + _WALKING, 1 - threads)
     _swap_float_mode(callers_mode)
@@ -126,7 +126,7 @@ def walk_own_table(task: int, tables: Ints) -> None:
     while start < tables[2 * task + 1]:
         row = table + start
         for each in range(row[TASKS]):
-            _invoke(row, each)
+            invoke(row, each)
         start += row[_ROW_LENGTH]
 
 

@@ -42,7 +42,7 @@ def _may_skip(weight: np.ndarray) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Linear(WeightProduct):
+class Linear(WeightProduct):
     """Only a plan sets these options, which leave a pass over the values to a product."""
 
     activation: WithSlope | None = None
@@ -120,7 +120,7 @@ class _Linear(WeightProduct):
         return out
 
 
-_LINEAR = _Linear()
+_LINEAR = Linear()
 
 
 def linear(x: Expression, weight: Expression, bias: Expression | None = None) -> Expression:

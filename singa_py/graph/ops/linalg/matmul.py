@@ -101,7 +101,7 @@ def _multiply(
         batched_product(program, out, a, b)
 
 
-class _Matmul(Op):
+class Matmul(Op):
     name = "matmul"
     postpones_shared_gradients = True
 
@@ -167,7 +167,7 @@ def _operand_gradient(
     return out
 
 
-_MATMUL = _Matmul()
+_MATMUL = Matmul()
 
 
 def matmul(a: Expression, b: Expression) -> Expression:

@@ -12,13 +12,13 @@ from singa_py.kernels.pointwise.sums import sum_grains
 
 
 @dataclass(frozen=True)
-class _StopGradient(Identity):
+class StopGradient(Identity):
     name = "stop_gradient"
     is_differentiable = False
 
 
 @dataclass(frozen=True)
-class _ScaleGradient(Identity):
+class ScaleGradient(Identity):
     factor: float
     name = "scale_gradient"
 
@@ -51,11 +51,11 @@ class _Contrast(Identity):
 
 def stop_gradient(x: Expression) -> Expression:
     """The value of `x`, through which no gradient passes."""
-    return apply(_StopGradient(), x)
+    return apply(StopGradient(), x)
 
 
 def scale_gradient(x: Expression, factor: float) -> Expression:
-    return x if factor == 1 else apply(_ScaleGradient(factor), x)
+    return x if factor == 1 else apply(ScaleGradient(factor), x)
 
 
 def contrast(

@@ -25,7 +25,7 @@ IGNORED = -100
 """The label of a position that takes no part, such as padding."""
 
 
-class _AgainstLabels(Op):
+class AgainstLabels(Op):
     """Takes scores (*positions, classes) and holds labels (*positions)."""
 
     def __init__(
@@ -54,7 +54,7 @@ class _AgainstLabels(Op):
         return program.buffer(len(scores), *(scores.shape[1:-1] or (1,)))
 
 
-class _CrossEntropy(_AgainstLabels):
+class _CrossEntropy(AgainstLabels):
     name = "cross_entropy"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
@@ -70,7 +70,7 @@ class _CrossEntropy(_AgainstLabels):
         return [elementwise.multiply(back.program, slopes, gradient)]
 
 
-class _IsCorrect(_AgainstLabels):
+class _IsCorrect(AgainstLabels):
     name = "is_correct"
     is_differentiable = False
 
@@ -80,7 +80,7 @@ class _IsCorrect(_AgainstLabels):
         return Result(out)
 
 
-class _LabelWeights(_AgainstLabels):
+class _LabelWeights(AgainstLabels):
     name = "label_weights"
     is_differentiable = False
 
@@ -91,7 +91,7 @@ class _LabelWeights(_AgainstLabels):
 
 
 @dataclass(frozen=True)
-class _BinaryCrossEntropy(Op):
+class BinaryCrossEntropy(Op):
     pos_weight: float
     name = "binary_cross_entropy"
 
@@ -191,7 +191,7 @@ def binary_cross_entropy(
     scores: Expression, targets: Expression, pos_weight: float = 1.0
 ) -> Expression:
     """The loss of each sigmoid(score) against its target from 0 to 1, which gets no gradient."""
-    return apply(_BinaryCrossEntropy(pos_weight), scores, targets)
+    return apply(BinaryCrossEntropy(pos_weight), scores, targets)
 
 
 def l1_loss(output: Expression, target: Expression) -> Expression:

@@ -16,7 +16,7 @@ from singa_py.random import Stream
 
 
 @dataclass
-class _Noise(SameDim):
+class Noise(SameDim):
     stream: Stream
     counter: np.ndarray
     is_gaussian: bool
@@ -35,7 +35,7 @@ class _Noise(SameDim):
 
 
 @dataclass
-class _DropoutMask(_Noise):
+class _DropoutMask(Noise):
     keep: float
     name = "dropout_mask"
 
@@ -55,7 +55,7 @@ def dropout(x: Expression, p: float, stream: Stream, counter: np.ndarray) -> Exp
 
 def noise_like(x: Expression, stream: Stream, counter: np.ndarray, gaussian: bool) -> Expression:
     """Standard normal values, or uniform ones from [0, 1). `counter` is as for `dropout`."""
-    return apply(_Noise(stream, counter, gaussian), x)
+    return apply(Noise(stream, counter, gaussian), x)
 
 
 class ExampleDraws:

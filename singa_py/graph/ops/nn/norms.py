@@ -53,7 +53,7 @@ class _OptionallyAffine(Norm):
         return weight, bias
 
 
-class _LayerNorm(_OptionallyAffine):
+class LayerNorm(_OptionallyAffine):
     name = "layer_norm"
     centres = True
     adds_earlier = True
@@ -86,7 +86,7 @@ class _LayerNorm(_OptionallyAffine):
         return out
 
 
-class _RmsNorm(_LayerNorm):
+class _RmsNorm(LayerNorm):
     name = "rms_norm"
     centres = False
 
@@ -139,7 +139,7 @@ def layer_norm(
     The sums are in lanes. The gradients of weight and bias add a grain's rows in order.
     """
     given = [operand for operand in (weight, bias) if operand is not None]
-    return apply(_LayerNorm(float(eps), weight is not None, bias is not None), x, *given)
+    return apply(LayerNorm(float(eps), weight is not None, bias is not None), x, *given)
 
 
 def rms_norm(x: Expression, weight: Expression | None = None, eps: float = RMS_EPS) -> Expression:

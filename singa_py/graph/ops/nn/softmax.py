@@ -13,7 +13,7 @@ from singa_py.kernels.pointwise.copies import row_major
 
 
 @dataclass(frozen=True)
-class _Softmax(SameDim):
+class Softmax(SameDim):
     name: str
     axis: int
     as_log: bool
@@ -34,9 +34,9 @@ class _Softmax(SameDim):
 
 def softmax(x: Expression, axis: int = -1) -> Expression:
     """exp(x) over its sum along an axis. A score of -inf gets the probability 0."""
-    return apply(_Softmax("softmax", checked_axis("softmax", dim_of(x), axis), False), x)
+    return apply(Softmax("softmax", checked_axis("softmax", dim_of(x), axis), False), x)
 
 
 def log_softmax(x: Expression, axis: int = -1) -> Expression:
     """The logarithm of `softmax`, which stays finite where that underflows."""
-    return apply(_Softmax("log_softmax", checked_axis("log_softmax", dim_of(x), axis), True), x)
+    return apply(Softmax("log_softmax", checked_axis("log_softmax", dim_of(x), axis), True), x)

@@ -14,7 +14,7 @@ from singa_py.kernels.pointwise.elementwise import Elementwise
 
 
 @dataclass(eq=False)
-class _Activation(SameDim):
+class Activation(SameDim):
     name: str
     function: Elementwise
     gradient: Elementwise
@@ -31,23 +31,23 @@ class _Activation(SameDim):
         return [gradient]
 
 
-RELU = _Activation("relu", elementwise.relu, elementwise.relu_gradient)
-RELU6 = _Activation("relu6", elementwise.relu6, elementwise.relu6_gradient)
-_TANH = _Activation("tanh", elementwise.tanh, elementwise.tanh_gradient)
-_SIGMOID = _Activation("sigmoid", elementwise.sigmoid, elementwise.sigmoid_gradient)
-_EXP = _Activation("exp", elementwise.exp, elementwise.multiply)
-_SQRT = _Activation("sqrt", elementwise.sqrt, elementwise.sqrt_gradient)
-_LOG = _Activation("log", elementwise.log, elementwise.divide, from_result=False)
-_ABS = _Activation("abs", elementwise.magnitude, elementwise.magnitude_gradient, from_result=False)
-_SIN = _Activation("sin", elementwise.sin, elementwise.sin_gradient, from_result=False)
-_COS = _Activation("cos", elementwise.cos, elementwise.cos_gradient, from_result=False)
-_SOFTPLUS = _Activation(
+RELU = Activation("relu", elementwise.relu, elementwise.relu_gradient)
+RELU6 = Activation("relu6", elementwise.relu6, elementwise.relu6_gradient)
+_TANH = Activation("tanh", elementwise.tanh, elementwise.tanh_gradient)
+_SIGMOID = Activation("sigmoid", elementwise.sigmoid, elementwise.sigmoid_gradient)
+_EXP = Activation("exp", elementwise.exp, elementwise.multiply)
+_SQRT = Activation("sqrt", elementwise.sqrt, elementwise.sqrt_gradient)
+_LOG = Activation("log", elementwise.log, elementwise.divide, from_result=False)
+_ABS = Activation("abs", elementwise.magnitude, elementwise.magnitude_gradient, from_result=False)
+_SIN = Activation("sin", elementwise.sin, elementwise.sin_gradient, from_result=False)
+_COS = Activation("cos", elementwise.cos, elementwise.cos_gradient, from_result=False)
+_SOFTPLUS = Activation(
     "softplus", elementwise.softplus, elementwise.softplus_gradient, from_result=False
 )
-_HARDSIGMOID = _Activation(
+_HARDSIGMOID = Activation(
     "hardsigmoid", elementwise.hardsigmoid, elementwise.hardsigmoid_gradient, from_result=False
 )
-_HARDSWISH = _Activation(
+_HARDSWISH = Activation(
     "hardswish", elementwise.hardswish, elementwise.hardswish_gradient, from_result=False
 )
 _FLOOR = Pointwise("floor", elementwise.floor, is_differentiable=False)
@@ -66,7 +66,7 @@ _ELU = Pointwise(
 
 
 @dataclass(eq=False)
-class _SavesSlopes(SameDim):
+class SavesSlopes(SameDim):
     name: str
     function: Elementwise
     with_slope: slopes.WithSlope | None
@@ -86,11 +86,11 @@ class _SavesSlopes(SameDim):
         return replace(self, with_slope=None)
 
 
-_SILU = _SavesSlopes("silu", elementwise.silu, slopes.silu)
-_ERF = _SavesSlopes("erf", elementwise.erf, slopes.erf)
+_SILU = SavesSlopes("silu", elementwise.silu, slopes.silu)
+_ERF = SavesSlopes("erf", elementwise.erf, slopes.erf)
 _GELUS = {
-    "none": _SavesSlopes("gelu", elementwise.gelu, slopes.gelu),
-    "tanh": _SavesSlopes("tanh_gelu", elementwise.tanh_gelu, slopes.tanh_gelu),
+    "none": SavesSlopes("gelu", elementwise.gelu, slopes.gelu),
+    "tanh": SavesSlopes("tanh_gelu", elementwise.tanh_gelu, slopes.tanh_gelu),
 }
 
 

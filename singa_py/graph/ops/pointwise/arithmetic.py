@@ -15,13 +15,13 @@ from singa_py.kernels.pointwise.elementwise import (
 )
 
 # In a rule, p is the program and g the gradient of the result y.
-_ADD = Pointwise("add", elementwise.add, (lambda p, g, y, a, b: g, lambda p, g, y, a, b: g))
+ADD = Pointwise("add", elementwise.add, (lambda p, g, y, a, b: g, lambda p, g, y, a, b: g))
 _SUB = Pointwise(
     "sub",
     elementwise.subtract,
     (lambda p, g, y, a, b: g, lambda p, g, y, a, b: multiply(p, g, -1.0)),
 )
-_MUL = Pointwise(
+MUL = Pointwise(
     "mul",
     multiply,
     (lambda p, g, y, a, b: multiply(p, g, b), lambda p, g, y, a, b: multiply(p, g, a)),
@@ -38,7 +38,7 @@ _POWER = Pointwise(
 
 def add(a: Operand, b: Operand) -> Expression:
     """a + b."""
-    return _ADD(a, b)
+    return ADD(a, b)
 
 
 def sub(a: Operand, b: Operand) -> Expression:
@@ -48,7 +48,7 @@ def sub(a: Operand, b: Operand) -> Expression:
 
 def mul(a: Operand, b: Operand) -> Expression:
     """a * b, element by element."""
-    return _MUL(a, b)
+    return MUL(a, b)
 
 
 def div(a: Operand, b: Operand) -> Expression:

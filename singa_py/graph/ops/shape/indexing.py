@@ -25,7 +25,7 @@ ANY_LENGTH = 2**62
 
 
 @dataclass(frozen=True)
-class _View(Op):
+class View(Op):
     picks: tuple[int | range | None, ...]
     """Positions along each axis, and None for a new one. Unlike slices, equal ranges hash alike."""
     name = "index"
@@ -55,7 +55,7 @@ class _View(Op):
 
 
 @dataclass(frozen=True)
-class _Take(Op):
+class Take(Op):
     axis: int
     indices: tuple[int, ...] | Ids
     is_data: bool = False
@@ -107,14 +107,14 @@ def take(x: Expression, indices: Sequence[int] | Ids, axis: int = 0) -> Expressi
         if indices.lengths:
             raise ValueError(f"take of {dim}: ragged ids can only go to an embedding or a loss")
         indices.check("take", length)
-        return apply(_Take(axis, indices, indices.is_data), x)
+        return apply(Take(axis, indices, indices.is_data), x)
     positions = [operator.index(index) for index in indices]
     if not positions:
         raise ValueError(f"take of {dim}: it needs at least one index")
     for position in positions:
         if not -length <= position < length:
             raise IndexError(f"take of {dim}: {position} is outside axis {axis}")
-    return apply(_Take(axis, tuple(position % length for position in positions)), x)
+    return apply(Take(axis, tuple(position % length for position in positions)), x)
 
 
 def embedding(table: Parameter, ids: Ids | ArrayLike) -> Expression:
@@ -133,12 +133,12 @@ def view(x: Expression, key: Key | tuple[Key, ...]) -> Expression:
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _sliced(dim: Dim, start: int | None, stop: int | None, step: int | None) -> _View:
+def _sliced(dim: Dim, start: int | None, stop: int | None, step: int | None) -> View:
     """Cached, because slicing out gates makes a third of the nodes of a recursive model."""
     return _parsed(dim, slice(start, stop, step))
 
 
-def _parsed(dim: Dim, key: Key | tuple[Key, ...]) -> _View:
+def _parsed(dim: Dim, key: Key | tuple[Key, ...]) -> View:
     keys = key if isinstance(key, tuple) else (key,)
     sizes = list(reversed(dim.shape))
     if dim.lengths:
@@ -159,4 +159,4 @@ def _parsed(dim: Dim, key: Key | tuple[Key, ...]) -> _View:
                 picks.append(range(sizes.pop())[part])
             except IndexError:
                 raise IndexError(f"index of {dim}: {key} is outside it") from None
-    return _View((*picks, *map(range, reversed(sizes))))
+    return View((*picks, *map(range, reversed(sizes))))

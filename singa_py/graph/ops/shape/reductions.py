@@ -22,7 +22,7 @@ Axes = int | Sequence[int] | None
 
 
 @dataclass(frozen=True)
-class _Reduction(Op):
+class Reduction(Op):
     axes: tuple[int, ...]
     """Ascending, and counted in an array whose axis 0 is the batch."""
     keepdims: bool
@@ -51,7 +51,7 @@ class _Reduction(Op):
         return Dim(self.shape(inputs[0].shape, self.keepdims), inputs[0].batch)
 
 
-class _Sum(_Reduction):
+class _Sum(Reduction):
     name = "sum"
 
     def forward(self, program: Program, inputs: Sequence[np.ndarray]) -> Result:
@@ -65,7 +65,7 @@ class _Sum(_Reduction):
         return [np.broadcast_to(gradient, x.shape)]
 
 
-class _Max(_Reduction):
+class Max(Reduction):
     name = "max"
 
     def _axes_last(self, x: np.ndarray) -> np.ndarray:
@@ -123,13 +123,13 @@ def mean(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression
 
 def max(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression:
     """The largest element over axes, as for `sum`. In a tie the first gets the gradient."""
-    return apply(_Max.over("max", x, axis, keepdims), x)
+    return apply(Max.over("max", x, axis, keepdims), x)
 
 
 def min(x: Expression, axis: Axes = None, keepdims: bool = False) -> Expression:
     """The smallest element over axes, as for `max`."""
     negated = mul(x, -1.0)
-    return mul(apply(_Max.over("min", negated, axis, keepdims), negated), -1.0)
+    return mul(apply(Max.over("min", negated, axis, keepdims), negated), -1.0)
 
 
 def sum_batch(x: Expression) -> Expression:

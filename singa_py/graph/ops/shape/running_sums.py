@@ -13,7 +13,7 @@ from singa_py.kernels.pointwise.running_sums import running_sums
 
 
 @dataclass(frozen=True)
-class _Cumsum(SameDim):
+class Cumsum(SameDim):
     axis: int
     name = "cumsum"
 
@@ -28,4 +28,4 @@ class _Cumsum(SameDim):
 
 def cumsum(x: Expression, axis: int = -1) -> Expression:
     """The sum of each element and those before it along `axis`, added in order in float64."""
-    return apply(_Cumsum(checked_axis("cumsum", dim_of(x), axis)), x)
+    return apply(Cumsum(checked_axis("cumsum", dim_of(x), axis)), x)

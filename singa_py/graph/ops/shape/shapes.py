@@ -43,7 +43,7 @@ class _Reshape(Op):
 
 
 @dataclass(frozen=True)
-class _Transpose(Op):
+class Transpose(Op):
     axes: tuple[int, ...]
     name = "transpose"
 
@@ -62,7 +62,7 @@ class _Transpose(Op):
 
 
 @dataclass(frozen=True)
-class _Join(Op):
+class Join(Op):
     axis: int
 
     @abstractmethod
@@ -86,7 +86,7 @@ def _has_channels_last(x: np.ndarray) -> bool:
     return x.ndim == 4 and x.shape[1] > 1 and x.strides[1] == x.itemsize < x.strides[3]
 
 
-class _Concat(_Join):
+class _Concat(Join):
     name = "concat"
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
@@ -111,7 +111,7 @@ class _Concat(_Join):
         return (whole[*before, start:stop] for start, stop in itertools.pairwise(edges))
 
 
-class _Stack(_Join):
+class _Stack(Join):
     name = "stack"
 
     def dim(self, inputs: Sequence[Dim]) -> Dim:
@@ -150,17 +150,17 @@ def transpose(x: Expression, axes: Sequence[int] | None = None) -> Expression:
     """A view whose axis i is axis `axes[i]` of `x`. By default the axes are reversed."""
     dim = dim_of(x)
     order = range(len(dim.shape))[::-1] if axes is None else axes
-    return apply(_Transpose(checked_axes("transpose", dim, order)), x)
+    return apply(Transpose(checked_axes("transpose", dim, order)), x)
 
 
-def _join(kind: type[_Join], expressions: Sequence[Expression], axis: int) -> Expression:
+def _join(kind: type[Join], expressions: Sequence[Expression], axis: int) -> Expression:
     if not len(expressions):
         raise ValueError(f"{kind.name} needs at least one expression")
     return apply(_join_op(kind, dim_of(expressions[0]), operator.index(axis)), *expressions)
 
 
 @functools.lru_cache(maxsize=1024)
-def _join_op(kind: type[_Join], dim: Dim, axis: int) -> _Join:
+def _join_op(kind: type[Join], dim: Dim, axis: int) -> Join:
     return kind(checked_axis(kind.name, dim, axis, added=kind is _Stack))
 
 
