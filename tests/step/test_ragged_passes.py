@@ -61,7 +61,7 @@ def training(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("units", "tokens", "grains"),
-    [(16, 30, 128), (2**16, 10, 13), (2**16, 60, 3), (2**16, 600, 1)],
+    [(16, 30, 128), (2**16, 10, 26), (2**16, 60, 5), (2**16, 600, 1)],
 )
 def test_a_pass_grows_with_large_weights_until_their_products_have_rows(units, tokens, grains):
     def model(batch, scope):
