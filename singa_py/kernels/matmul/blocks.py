@@ -31,7 +31,7 @@ _STACK_FLOATS = 400_000  # a thread's whole stack may be only 2 MiB
 SCRATCH_FLOATS = _STACK_FLOATS - RIGHT_FLOATS
 """The room for a task's unfinished sums, and after them its left operand if it packs that."""
 
-SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
+_SHORT_DEPTH = 32  # a shorter tile is over before a prefetch would help
 _FEW_ROWS = 48  # these take transposed panels one at a time, which stay in the first-level cache
 _FEW_LANES = 2  # up to this many lanes are faster copied singly than stored under a mask
 _HAS_WHOLE_TILES = WIDTH > 4  # with NEON, constant steps make LLVM pair loads and spill the sums
@@ -114,7 +114,7 @@ def _whole_tiles(
             right = group.values + panel * packing.panel_floats(depth)
             target = _output_at(output, i, panel * PANEL_COLUMNS)
             ahead = prefetching.prefetch_panels(ahead)
-            if block.is_last and depth >= SHORT_DEPTH:
+            if block.is_last and depth >= _SHORT_DEPTH:
                 prefetching.prefetch_output(target, depth)
             # Each panel's tile prefetches one of the next rows, and the next tile's sums.
             row = min(panel, TILE_ROWS - 1)
@@ -138,7 +138,7 @@ def _other_tiles(
 ) -> Floats:  # fmt: skip
     """Multiply the rows from `first` on by a group, and return the rest of the stack."""
     depth, width = block.depth, group.width
-    prefetches = depth >= SHORT_DEPTH and group.columns > WIDTH
+    prefetches = depth >= _SHORT_DEPTH and group.columns > WIDTH
     share = (depth + group.panels * LINE - 1) // (group.panels * LINE) * LINE
     i = first
     while i < rows:
@@ -209,7 +209,7 @@ def _multiply_block(
         is_last_group = j + panels * count == columns
         after = following if is_last_group else at + panels * width * b.column_step
         tiles = panels * ((rows + TILE_ROWS - 1) // TILE_ROWS)
-        if not is_large or is_used_once or depth < SHORT_DEPTH:
+        if not is_large or is_used_once or depth < _SHORT_DEPTH:
             tiles = 0
         ahead = prefetching.next_panels(b, after, depth, panels * width, tiles)
 

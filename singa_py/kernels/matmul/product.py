@@ -96,7 +96,7 @@ def _task_table(
     is_shared_out = packs_left and down * across % thread_count == 0 and not is_uneven
     if count == 1 and cuts_rows and not is_shared_out:
         down += -down % thread_count  # so that the threads end together
-    is_small = depth >= blocks.SHORT_DEPTH and depth * columns <= _SMALL_FLOATS
+    is_small = depth * columns <= _SMALL_FLOATS
     if is_small and rows >= _REPACKING_ROWS * thread_count:
         # Each thread keeps the rows that it had in the previous call, which are in its cache.
         down = max(down, min(row_tiles, ceil_div(needed, count)))
