@@ -18,8 +18,9 @@ test: .venv/installed-mpi .venv/installed-test
 	MPIEXEC_TIMEOUT=900 $(BIN)/mpiexec -n 3 $(BIN)/python -m pytest --with-mpi -q \
 		-p no:cacheprovider tests/mpi
 
+# TESTS may name some files or folders.
 test-slow: .venv/installed-mpi .venv/installed-test .venv/installed-peers
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow $(TESTS)
 
 lint: .venv/installed-mpi .venv/installed-test .venv/installed-peers
 	$(BIN)/ruff check

@@ -77,6 +77,7 @@ def test_contract(case, transport, folder, start):
         list(pool.map(lambda channel: case(channel, peers), channels))
 
 
+@pytest.mark.slow
 def test_an_array_past_2_gib(folder, start):
     """TCP differs only in having smaller frames."""
     channels = [start(in_folder(folder, coordinates=first)) for first in (True, False)]

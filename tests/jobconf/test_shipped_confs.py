@@ -62,6 +62,7 @@ def test_check_and_graph_give_the_notices(jobs, capfd):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_lenet_gives_one_digest_on_every_transport(jobs, tmp_path):
     rng, folder = np.random.default_rng(0), Path("examples/mnist")
     np.savez("data.npz", x=rng.integers(0, 256, (100, 28, 28), np.uint8), y=np.arange(100) % 10)

@@ -92,6 +92,7 @@ def compare(job, splits, folder):
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
+@pytest.mark.slow
 def test_fashion_models(name, fashion, tmp_path):
     job, splits = fashion(name, train=333, test=111)
     job["model"]["layers"] = [x for x in job["model"]["layers"] if x["type"] != "dropout"]

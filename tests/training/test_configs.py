@@ -42,6 +42,7 @@ def treebank(data, folder):
         ("sst-tree-lstm", treebank),
     ],
 )
+@pytest.mark.slow
 def test_one_digest_locally_over_zeromq_and_under_mpirun(name, cut_down, shared, tmp_path):
     job, flags = CHECKOUT / f"configs/{name}.toml", cut_down(shared / "data", tmp_path)
     flags += [f"--set=data.root={tmp_path}", "--set=train.steps=6", "--set=train.log_every=1"]

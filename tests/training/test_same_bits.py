@@ -69,6 +69,7 @@ def test_any_layout(layout, reference, tmp_path):
         assert len(line["grains"]) == layout.workers and sum(line["grains"]) >= sum(alone["grains"])
 
 
+@pytest.mark.slow
 def test_any_cpu(reference, tmp_path):
     job, local = reference("tiny")
     for run in train_on_other_cpus(job, tmp_path):

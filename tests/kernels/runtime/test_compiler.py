@@ -122,6 +122,7 @@ print(machine.emit_assembly(module))
         (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 96, r"%zmm\d+, .*\(%r[sb]p"),
     ],
 )
+@pytest.mark.slow
 def test_the_tile_stays_in_vector_registers(width, triple, cpu, multiply_add, count, spill):
     assembly = subprocess.check_output(
         [sys.executable, "-c", CROSS_COMPILE, triple, cpu],
