@@ -34,9 +34,14 @@ _LEFT_READ = ceil_div(TILE_ROWS, WIDTH) * WIDTH  # whole vectors that cover a ti
 _STEPS = 4  # along k, that are packed together
 _STEPS_AHEAD = 8  # the prefetch distance along k
 
-# A transposed left operand is packed as (row tile, k, row). Tiles lie an odd number of cache lines
-# apart.
-LEFT_TILE_FLOATS = (ceil_div(PACKED_DEPTH * TILE_ROWS + WIDTH, LINE) | 1) * LINE
+
+def spaced(floats: int) -> int:
+    """At least `floats`, in an odd number of cache lines, which avoids cache conflicts."""
+    return ((floats + LINE - 1) // LINE | 1) * LINE
+
+
+# A transposed left operand is packed as (row tile, k, row).
+LEFT_TILE_FLOATS = spaced(PACKED_DEPTH * TILE_ROWS + WIDTH)
 LEFT_FLOATS = MOST_LEFT_ROWS // TILE_ROWS * LEFT_TILE_FLOATS
 LEFT_ROWS = np.add.outer(range(0, LEFT_FLOATS, LEFT_TILE_FLOATS), range(TILE_ROWS)).ravel()
 LEFT_COLUMNS = np.arange(PACKED_DEPTH) * TILE_ROWS

@@ -14,7 +14,6 @@ from singa_py.halves import BFLOAT16, is_half
 from singa_py.kernels.lang.target import (
     BLOCK_COLUMNS,
     BLOCK_ROWS,
-    LINE,
     PACKED_DEPTH,
     PANEL_COLUMNS,
     SCATTERED_DEPTH,
@@ -221,14 +220,9 @@ def _operands(
     )
 
 
-def spaced(floats: int) -> int:
-    """At least `floats`, in an odd number of cache lines, which avoids cache conflicts."""
-    return ((floats + LINE - 1) // LINE | 1) * LINE
-
-
 def spaced_rows(program: Program, *shape: int) -> np.ndarray:
-    """A buffer whose rows lie `spaced` apart."""
-    return program.buffer(*shape[:-1], spaced(shape[-1]))[..., : shape[-1]]
+    """A buffer whose rows lie `packing.spaced` apart."""
+    return program.buffer(*shape[:-1], packing.spaced(shape[-1]))[..., : shape[-1]]
 
 
 def _is_quicker_transposed(a: np.ndarray, b: np.ndarray) -> bool:

@@ -15,7 +15,7 @@ from singa_py.kernels.lang.functions import relu
 from singa_py.kernels.lang.simd import load, prefetch, splat, stack_floats, store
 from singa_py.kernels.lang.target import LINE, TILE_COLUMNS, TILE_ROWS
 from singa_py.kernels.matmul import tile as registers
-from singa_py.kernels.matmul.product import spaced
+from singa_py.kernels.matmul.packing import spaced
 from singa_py.kernels.matmul.tasks import Cuts, cuts
 from singa_py.kernels.matmul.tile import NARROW_ROWS
 from singa_py.kernels.nn.convolutions import winograd_transforms as transforms
