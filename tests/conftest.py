@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from singa_py.kernels.runtime.threads import set_threads
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
@@ -37,6 +39,13 @@ def own_mpi():
             patch.setenv("MPIEXEC", str(Path(sys.executable).with_name("mpiexec")))
             patch.setenv("MPI4PY_LIBMPI", str(library))
         yield
+
+
+@pytest.fixture(autouse=True)
+def one_thread_afterwards():
+    """Loading a run also sets the number of threads, which no later test should inherit."""
+    yield
+    set_threads(1)
 
 
 @pytest.fixture(scope="session")

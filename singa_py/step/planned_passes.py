@@ -11,7 +11,7 @@ from singa_py.graph.computation import separate_graph
 from singa_py.graph.lengths import Lengths
 from singa_py.graph.plan.capture import RowGradient, capture, nodes_for
 from singa_py.graph.plan.recomputation import segments
-from singa_py.kernels.runtime import devices
+from singa_py.kernels.runtime import devices, threads
 from singa_py.kernels.runtime.arena import Arena, Placement
 from singa_py.kernels.runtime.compiler import address
 from singa_py.kernels.runtime.program import Program
@@ -45,7 +45,7 @@ class TracedPass:
             trace = model.trace(self.feed, parameters, self.counter, grain)
             self.terms = [*trace.terms.values()] if read_out is None or read_out.with_terms else []
             self.outputs, self.moves = [*self.terms, *wanted_nodes(trace, read_out)], trace.moves
-        self._placements: dict[tuple[bool | None, int], Placement] = {}
+        self._placements: dict[tuple[bool | None, int, int], Placement] = {}
 
     @functools.cached_property
     def segments(self) -> list[range]:
@@ -54,15 +54,18 @@ class TracedPass:
 
     def placement(self, arena: Arena, into: Destination | None, recomputed: int) -> Placement:
         """Where the buffers of such a plan are to lie, as a dry run shows."""
-        key = None if into is None else into.adds, recomputed
-        if key not in self._placements:
-            dry_run = arena.dry_run()
-            _plan = Plan(self, dry_run, into, recomputed)  # what it refers to must not be shared
-            self._placements[key] = dry_run.placement()
-        return self._placements[key]
+        with threads.pool_lock:
+            key = None if into is None else into.adds, recomputed, threads.pool.threads
+            if key not in self._placements:
+                dry_run = arena.dry_run()
+                _plan = Plan(self, dry_run, into, recomputed)  # what it refers to is not shared
+                self._placements[key] = dry_run.placement()
+            return self._placements[key]
 
     def plan(self, arena: Arena, into: Destination | None, recomputed: int = 0) -> "Plan":
-        return Plan(self, arena.program(self.placement(arena, into, recomputed)), into, recomputed)
+        with threads.pool_lock:
+            program = arena.program(self.placement(arena, into, recomputed))
+            return Plan(self, program, into, recomputed)
 
 
 class Plan:

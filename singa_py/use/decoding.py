@@ -13,6 +13,7 @@ from singa_py.graph.plan.capture import capture
 from singa_py.kernels.nn.attention_cache import KeyValueCache
 from singa_py.kernels.nn.rotary import angles_for
 from singa_py.kernels.nn.sequences import as_rows
+from singa_py.kernels.runtime import threads
 from singa_py.kernels.runtime.arena import Arena
 from singa_py.nn.scope import Scope
 from singa_py.pretrained.blocks import Block
@@ -142,8 +143,9 @@ class Decoding:
             tokens, arena = _NewTokens(rows, self._room, self._caches), Arena()
             with separate_graph():
                 node = self._network.next_token_scores(self._new_scope(), tokens, last_token)
-            dry_run = arena.dry_run()
-            _result = capture(dry_run, [node], None, {})  # what it refers to must not be shared
-            program = arena.program(dry_run.placement())
-            self._plans[rows] = tokens, program, capture(program, [node], None, {})[0]
+            with threads.pool_lock:
+                dry_run = arena.dry_run()
+                _result = capture(dry_run, [node], None, {})  # what it refers to is not shared
+                program = arena.program(dry_run.placement())
+                self._plans[rows] = tokens, program, capture(program, [node], None, {})[0]
         return self._plans[rows]

@@ -88,12 +88,9 @@ def test_plans_give_the_bits_of_eager_evaluation(training, count, fit):
     expected = [eager.train(x)._replace(dense=eager.train(x).dense.copy()) for x in batches]
     everything = from_split(training, "train", Span(0, 33))
     threads.set_threads(count)
-    try:
-        for examples, sums in zip(batches, expected, strict=True):
-            assert_same_sums(planned.train(examples), sums)
-        assert planned.evaluate(everything).tobytes() == eager.evaluate(everything).tobytes()
-    finally:
-        threads.set_threads(1)
+    for examples, sums in zip(batches, expected, strict=True):
+        assert_same_sums(planned.train(examples), sums)
+    assert planned.evaluate(everything).tobytes() == eager.evaluate(everything).tobytes()
 
 
 def test_a_worker_with_some_rows_of_a_table_gets_those_of_the_tokens(training):

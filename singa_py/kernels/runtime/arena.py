@@ -3,6 +3,8 @@
 Such a program is built twice. A dry run notes which calls are given each buffer, and the real
 build then takes its buffers from the places that were chosen. So the code that appends calls
 always works with final addresses, and knows nothing of the sharing.
+
+Calls and buffers depend on the number of threads, so both builds must see the same number.
 """
 
 import bisect

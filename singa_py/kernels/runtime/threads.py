@@ -208,22 +208,26 @@ class ThreadPool:
 
 
 pool = ThreadPool(1)
+pool_lock = threading.RLock()
+"""Held to replace `pool`, and by whoever needs the number of threads to stay as it is."""
 
 
 def set_threads(threads: int) -> None:
     """Choose how many threads run this process's kernels. No result depends on it."""
     global pool
-    if threads != pool.threads:
-        pool.close()
-        pool = ThreadPool(threads)
+    with pool_lock:
+        if threads != pool.threads:
+            pool.close()
+            pool = ThreadPool(threads)
 
 
 @contextlib.contextmanager
 def as_one_thread() -> Iterator[None]:
     """Calls that are appended inside the block are cut into tasks for a single thread."""
     global pool
-    before, pool = pool, ThreadPool(1)
-    try:
-        yield
-    finally:
-        pool = before
+    with pool_lock:
+        before, pool = pool, ThreadPool(1)
+        try:
+            yield
+        finally:
+            pool = before

@@ -139,7 +139,7 @@ def test_threads_take_a_subtree_each_if_the_subtrees_are_alike(
     tmp_path, monkeypatch, batch, count, passes
 ):
     training, seen, side_by_side = small_job(tmp_path, batch=batch), set(), Program.side_by_side
-    expected, before = outcome(by_messages(training)), threads.pool.threads
+    expected = outcome(by_messages(training))
 
     def watched(program, others):
         seen.add(len(others))
@@ -147,10 +147,7 @@ def test_threads_take_a_subtree_each_if_the_subtrees_are_alike(
 
     monkeypatch.setattr(Program, "side_by_side", watched)
     threads.set_threads(count)
-    try:
-        assert outcome(run_alone(training)) == expected
-    finally:
-        threads.set_threads(before)
+    assert outcome(run_alone(training)) == expected
     assert seen == ({passes} if passes else set())
 
 
@@ -197,12 +194,9 @@ def test_sparse_tables_are_fused_in_one_process(tmp_path, fused_lengths, monkeyp
 
     monkeypatch.setattr(Folder, "record_step", lambda _, *x: told.append((*x[:-1], [*x[-1]])))
     monkeypatch.setattr(Folder, "save", note_save)
-    expected, before = outcome(by_messages(training)), threads.pool.threads
+    expected = outcome(by_messages(training))
     threads.set_threads(count)
-    try:
-        assert outcome(run_alone(training)) == expected
-    finally:
-        threads.set_threads(before)
+    assert outcome(run_alone(training)) == expected
     assert told[:33] == told[33:] and sum(fused_lengths) == 29
 
 
