@@ -1,10 +1,13 @@
+import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
 from singa_py.kernels.runtime.threads import set_threads
+from singa_py.launch.exits import restoring_stop_signals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -13,6 +16,17 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that parallel workers end together on short ones."""
     items.sort(key=lambda item: item.path.parent.name not in ("launch", "training"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Restores the signal handlers after each test and its fixtures.
+
+    A command that runs in this process ends by ignoring stop signals. The processes that later
+    tests start would inherit that, and could not be stopped.
+    """
+    with restoring_stop_signals():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,9 +56,10 @@ def own_mpi():
 
 
 @pytest.fixture(autouse=True)
-def one_thread_afterwards():
-    """Loading a run also sets the number of threads, which no later test should inherit."""
-    yield
+def threads_as_before():
+    """No later test should inherit a run's threads, or a command's OMP_NUM_THREADS."""
+    with mock.patch.dict(os.environ):
+        yield
     set_threads(1)
 
 

@@ -15,7 +15,6 @@ import pytest
 import singa_py
 from singa_py import JobError
 from singa_py.launch.cli.replay import replay
-from singa_py.launch.exits import restoring_stop_signals
 from singa_py.run.legacy import BEFORE_FORMAT_3
 from tests.run.sample_runs import SAMPLES
 
@@ -76,8 +75,7 @@ def test_a_stored_run_evaluates_replays_and_resumes(samples, name, capsys):
     run = samples / name
     result = stored(run)
     assert singa_py.load(run).evaluate()["loss"] == result["test"]["loss"]
-    with restoring_stop_signals():
-        assert replay(run, 0, None, ["cluster.threads=1"], None) == 0
+    assert replay(run, 0, None, ["cluster.threads=1"], None) == 0
     # The first resume changes the folder's format, and the later ones find that.
     for job in (samples / f"{name}.toml", samples / f"{name}.toml", run / "job.toml"):
         stop_midway(run)

@@ -11,7 +11,6 @@ from safetensors.numpy import load_file
 import singa_py
 from singa_py.launch.cli.inspection import report
 from singa_py.launch.cli.replay import replay
-from singa_py.launch.exits import restoring_stop_signals
 from singa_py.run.files import FORMAT
 from tests.run.sample_runs import SAMPLES
 
@@ -65,8 +64,7 @@ def test_run_with_frozen_tensors_replays_and_resumes(version, samples, capsys):
     """Before format 3, a checkpoint held them."""
     run = samples / version / "frozen"
     if version != "format-1":  # which has no trail
-        with restoring_stop_signals():
-            assert replay(run, 0, 6, ["cluster.threads=1"], None) == 0
+        assert replay(run, 0, 6, ["cluster.threads=1"], None) == 0
     undisturbed = singa_py.train(run / "job.toml", samples / "undisturbed", threads=1)
     assert singa_py.train(run / "job.toml", run, threads=1) == undisturbed
     assert "after step 6\n" in capsys.readouterr().out

@@ -16,7 +16,6 @@ from singa_py.job import load_job, prepare
 from singa_py.job.building import frozen
 from singa_py.launch.cli.diff import SAME, diff
 from singa_py.launch.cli.replay import replay
-from singa_py.launch.exits import restoring_stop_signals
 from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run
 from singa_py.mapped import mapping_of
@@ -88,8 +87,7 @@ def finish(job, out):
 
 
 def stop(job, out):
-    with restoring_stop_signals():
-        run(RunSpec(str(job), ["cluster.threads=1"], str(out), stop_at=2), None)
+    run(RunSpec(str(job), ["cluster.threads=1"], str(out), stop_at=2), None)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16], ids=["float16", "bfloat16"])
@@ -135,10 +133,9 @@ def test_a_moved_run_resumes_and_replays_without_the_file(tmp_path, capsys):
     (tmp_path / "weights").unlink()
     assert finish(job, moved) == expected
     assert "weights is gone, so the run's own copy is used" in capsys.readouterr().out
-    with restoring_stop_signals():
-        assert replay(moved, 2, None, ["cluster.threads=1"], None) == 0
-        with pytest.raises(JobError, match="weights is gone, and with no checkpoint"):
-            replay(moved, 0, None, ["cluster.threads=1"], None)
+    assert replay(moved, 2, None, ["cluster.threads=1"], None) == 0
+    with pytest.raises(JobError, match="weights is gone, and with no checkpoint"):
+        replay(moved, 0, None, ["cluster.threads=1"], None)
     with pytest.raises(JobError, match=r"cannot read .*weights: No such file"):
         finish(job, tmp_path / "new")
     job.write_text(job.read_text().replace('"weights"', '"misspelt"'))

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import singa_py
 from singa_py import JobError
-from singa_py.launch.exits import STOPPED, restoring_stop_signals
+from singa_py.launch.exits import STOPPED
 from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run as run_job
 from tests.nn.small_jobs import layer
@@ -98,8 +98,7 @@ def test_a_table_is_matched_by_name(old, tmp_path, capsys, part):
 def test_a_checkpoint_of_an_unfinished_run_has_its_names(tmp_path, capfd):
     on_table(done := tmp_path / "done", OLD, mlp(3))
     stopped = RunSpec(str(done / "job.toml"), [], str(tmp_path / "stopped"), stop_at=5)
-    with restoring_stop_signals():
-        assert run_job(stopped, None) == STOPPED
+    assert run_job(stopped, None) == STOPPED
     (checkpoint,) = (tmp_path / "stopped/checkpoints").glob("step-*")
     on_table(tmp_path / "new", changed(), mlp(3), checkpoint)
     assert "fresh: ['ash']" in capfd.readouterr().out

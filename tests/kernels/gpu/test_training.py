@@ -10,7 +10,7 @@ import singa_py
 from singa_py.errors import JobError, RunError
 from singa_py.kernels import backends
 from singa_py.kernels.runtime import devices
-from singa_py.launch.exits import STOPPED, restoring_stop_signals
+from singa_py.launch.exits import STOPPED
 from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run
 from tests.kernels.gpu.machine import SIMULATED, needs_the_extra
@@ -54,8 +54,7 @@ def job_file(folder, job, **keys):
 
 
 def result(job, out, *overrides, stop_at=None):
-    with restoring_stop_signals():
-        status = run(RunSpec(str(job), ["cluster.threads=1", *overrides], str(out), stop_at), None)
+    status = run(RunSpec(str(job), ["cluster.threads=1", *overrides], str(out), stop_at), None)
     assert status == (STOPPED if stop_at else 0)
     return None if stop_at else json.loads((out / "result.json").read_text())
 

@@ -17,7 +17,6 @@ import singa_py
 from singa_py.errors import JobError, UserError
 from singa_py.launch.cli.diff import diff
 from singa_py.launch.cli.replay import replay
-from singa_py.launch.exits import restoring_stop_signals
 from singa_py.optim.updaters import Updater
 from singa_py.run import RunFolder, checkpoints
 from tests.run.folders import flip_bit
@@ -54,7 +53,7 @@ def again(tmp_path, monkeypatch):
     def again(run, start=0, end=None, *overrides):
         before = contents(run)
         try:
-            with restoring_stop_signals(), monkeypatch.context() as patch:
+            with monkeypatch.context() as patch:
                 patch.setattr(tempfile, "tempdir", str(scratch))
                 return replay(run, start, end, ["cluster.threads=1", *overrides], None)
         finally:

@@ -9,7 +9,6 @@ import singa_py
 from singa_py.errors import JobError
 from singa_py.export.command import export
 from singa_py.launch.cli.replay import replay
-from singa_py.launch.exits import restoring_stop_signals
 from singa_py.run import digest, read_tensors
 from tests.pretrained import synthetic
 from tests.run.history.small_runs import assert_same_run, result, train
@@ -61,8 +60,7 @@ def test_a_module(tmp_path):
     assert trained("run", 2) == branch
     state = singa_py.load(tmp_path / "run@3").state_dict()
     assert digest({name: tensor.numpy() for name, tensor in state.items()}) == short["digest"]
-    with restoring_stop_signals():
-        assert replay(tmp_path / "branch", 0, None, [], None) == 0
+    assert replay(tmp_path / "branch", 0, None, [], None) == 0
 
 
 def test_a_text_model_goes_on_with_fewer_characters(tmp_path):
@@ -98,8 +96,7 @@ def test_an_async_run_is_lengthened_branched_and_replayed(tmp_path):
     first = train(tmp_path / "first", *job, "train.steps=10")
     train(first, *job, "train.steps=14")
     run = train(tmp_path / "run", *job, f"train.branch_from={first}@12")
-    with restoring_stop_signals():
-        assert replay(run, 0, None, [], None) == 0
+    assert replay(run, 0, None, [], None) == 0
     shutil.rmtree(first)
     shutil.rmtree(run / "parent")
     with pytest.raises(JobError, match="does not exist"):

@@ -12,7 +12,6 @@ from singa_py.errors import JobError
 from singa_py.job import load_job, prepare
 from singa_py.launch.cli.diff import diff
 from singa_py.launch.cli.replay import replay
-from singa_py.launch.exits import restoring_stop_signals
 from singa_py.report.page import write_report
 from singa_py.run.history.parent import ancestry
 from singa_py.run.view import RunView
@@ -47,8 +46,7 @@ def branch(parent, out, *overrides, **options):
 
 
 def replayed(run, *overrides):
-    with restoring_stop_signals():
-        return replay(run, 0, None, ["cluster.threads=1", *overrides], None)
+    return replay(run, 0, None, ["cluster.threads=1", *overrides], None)
 
 
 @pytest.fixture(scope="module")

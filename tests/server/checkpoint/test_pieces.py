@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import singa_py
-from singa_py.launch.exits import restoring_stop_signals
 from singa_py.launch.specs import RunSpec
 from singa_py.launch.train import run
 from singa_py.run import checkpoints
@@ -30,8 +29,7 @@ def piece_floats(monkeypatch):
 
 
 def train(job, out, stop_at=None):
-    with restoring_stop_signals():
-        run(RunSpec(str(job), ["cluster.threads=1"], str(out), stop_at), None)
+    run(RunSpec(str(job), ["cluster.threads=1"], str(out), stop_at), None)
 
 
 @pytest.mark.parametrize("mode", ["sync", "stale", "diloco"])
