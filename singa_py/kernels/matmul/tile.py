@@ -34,7 +34,7 @@ NARROW_ROWS = 8  # of a tile narrower than a panel: enough chains to hide a mult
 ADD, MULTIPLY = 1, 2
 """How a result may be combined with another array of its layout. 0 leaves it as it is."""
 
-_KEEPS_ORDER = WIDTH == 8 and "+avx" in FEATURES.split(",")
+_KEEPS_ORDER = {8: "+avx", 16: "+avx512f"}.get(WIDTH) in FEATURES.split(",")
 _BYTE = ir.IntType(8)
 _ZERO = ir.VectorType(F32, WIDTH)(None)
 _SHAPES = [(TILE_ROWS, PANEL_COLUMNS), (SHORT_ROWS, PANEL_COLUMNS), (NARROW_ROWS, WIDTH)]
@@ -90,7 +90,7 @@ def _in_order(builder: Any, value: Any) -> Any:
     if not _KEEPS_ORDER:
         return value
     kind = ir.FunctionType(value.type, [value.type])
-    return builder.asm(kind, "", "=x,0,~{memory}", [value], side_effect=True)
+    return builder.asm(kind, "", "=v,0,~{memory}", [value], side_effect=True)
 
 
 class _Sums:
@@ -151,11 +151,7 @@ class _Sums:
                     value = emit_fma(builder, left, factor, builder.load(total))
                     builder.store(_in_order(builder, value), total)
 
-        # If these tiles are unrolled, LLVM moves their loads so far ahead that sums are spilled.
-        would_spill = WIDTH == 16 and len(self._sums) >= 16 and not has_step
-        unroll = 1 if would_spill else UNROLL
-        if _KEEPS_ORDER and has_step:
-            unroll *= 2
+        unroll = 2 * UNROLL if WIDTH == 8 and has_step else UNROLL
         unrolled = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(unroll - 1)))
         with cgutils.for_range_slice(builder, start, unrolled, I64(unroll)) as (k, _):
             for stream in streams:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from singa_py import kernels
+from singa_py.kernels.lang import target
 from singa_py.kernels.lang.simd import Floats
 from singa_py.kernels.runtime import cache
 from singa_py.kernels.runtime.compiler import Kernel
@@ -114,23 +115,33 @@ print(machine.emit_assembly(module))
 """
 
 
+def x86(width, cpu, feature, register):
+    """numba optimises for the CPU too, since LLVM unrolls loops further for some than others."""
+    settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": feature}
+    patterns = rf"vfmadd\w+\s.*%{register}", rf"%{register}\d+, .*\(%r[sb]p"
+    only_x86 = pytest.mark.skipif(not target.IS_X86, reason="numba optimises for its own triple")
+    return pytest.param(width, "x86_64-linux-gnu", cpu, settings, *patterns, marks=only_x86, id=cpu)
+
+
 @pytest.mark.parametrize(
-    ("width", "triple", "cpu", "multiply_add", "count", "spill"),
+    ("width", "triple", "cpu", "settings", "multiply_add", "spill"),
     [
-        (4, "aarch64-linux-gnu", "neoverse-n1", r"fmla\s+v\d+\.4s", 96, r"st[rp]\s+q"),
-        (8, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm", 96, r"%ymm\d+, .*\(%r[sb]p"),
-        (16, "x86_64-linux-gnu", "znver4", r"vfmadd\w+\s.*%zmm", 96, r"%zmm\d+, .*\(%r[sb]p"),
+        (4, "aarch64-linux-gnu", "neoverse-n1", {}, r"fmla\s+v\d+\.4s", r"st[rp]\s+q"),
+        x86(8, "haswell", "+avx", "ymm"),
+        x86(16, "sapphirerapids", "+avx512f", "zmm"),
+        x86(16, "znver4", "+avx512f", "zmm"),
+        x86(16, "znver5", "+avx512f", "zmm"),
     ],
 )
 @pytest.mark.slow
-def test_the_tile_stays_in_vector_registers(width, triple, cpu, multiply_add, count, spill):
+def test_the_tile_stays_in_vector_registers(width, triple, cpu, settings, multiply_add, spill):
     assembly = subprocess.check_output(
         [sys.executable, "-c", CROSS_COMPILE, triple, cpu],
-        env=os.environ | {"SINGA_PY_VECTOR_WIDTH": str(width)},
+        env=os.environ | settings | {"SINGA_PY_VECTOR_WIDTH": str(width)},
         text=True,
     )
     # A loop runs from a label to a jump back to it, with no other label between.
     loops = [body for _, body in re.findall(r"(\.LBB\w+):((?:(?!\.LBB).)*)\1\b", assembly, re.S)]
     counts = {loop: len(re.findall(multiply_add, loop)) for loop in loops}
-    assert max(counts.values()) == count
+    assert max(counts.values()) == 96
     assert not [loop for loop, n in counts.items() if n and re.search(spill, loop)]
