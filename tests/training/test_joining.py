@@ -143,7 +143,11 @@ def test_four_hosts_over_zeromq_started_in_any_order(hosts, start, key, paced, u
     others.append(start("worker", *joining, "--key", key, host=hosts[2]))
     assert [command.finish()[0] for command in (first, *others)] == [0] * 4
     assert_same_bits(first, undisturbed)
-    assert all(host.sent_bytes() > 50_000 for host in hosts)
+    # Both workers share the first step. After that, one that is slow may get no more grains.
+    assert [count > 0 for count in first.metrics[0]["grains"]] == [True, True]
+    sent = [host.sent_bytes() for host in hosts]
+    servers, workers = sent[:2], sent[2:]
+    assert min(servers) > 50_000 and sum(workers) > 100_000
 
 
 def test_four_hosts_over_mpi(hosts, start, paced, undisturbed):
