@@ -15,6 +15,10 @@ FEATURES: str = os.environ.get(
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 
+_features = FEATURES.split(",")
+NATIVE_WIDTH = 16 if "+avx512f" in _features else 8 if "+avx" in _features else 4
+"""The floats in the CPU's widest vector register."""
+
 # By vector width: the register tile's rows and vectors, and its loop's unroll factor. These suit
 # the registers of NEON, AVX2 and AVX-512. On x86, taller tiles are slower: each row needs a general
 # register for its address.
@@ -26,8 +30,7 @@ def _vector_width() -> int:
         if asked not in map(str, _TILES):
             raise JobError(f"SINGA_PY_VECTOR_WIDTH is {asked!r}: set it to 4, 8 or 16, or unset it")
         return int(asked)
-    features = FEATURES.split(",")
-    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+    return NATIVE_WIDTH
 
 
 WIDTH = _vector_width()

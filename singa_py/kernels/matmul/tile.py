@@ -26,7 +26,13 @@ from singa_py.kernels.lang.emit import (
     emit_store,
 )
 from singa_py.kernels.lang.simd import intrinsic
-from singa_py.kernels.lang.target import FEATURES, PANEL_COLUMNS, TILE_COLUMNS, TILE_ROWS, UNROLL
+from singa_py.kernels.lang.target import (
+    NATIVE_WIDTH,
+    PANEL_COLUMNS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    UNROLL,
+)
 
 SHORT_ROWS = TILE_ROWS - 2  # full and short tiles together fit almost any even number of rows
 NARROW_ROWS = 8  # of a tile narrower than a panel: enough chains to hide a multiply-add's latency
@@ -34,7 +40,8 @@ NARROW_ROWS = 8  # of a tile narrower than a panel: enough chains to hide a mult
 ADD, MULTIPLY = 1, 2
 """How a result may be combined with another array of its layout. 0 leaves it as it is."""
 
-_KEEPS_ORDER = {8: "+avx", 16: "+avx512f"}.get(WIDTH) in FEATURES.split(",")
+# _in_order asks for one AVX or AVX-512 register, so a vector has to fit in one.
+_KEEPS_ORDER = 8 <= WIDTH <= NATIVE_WIDTH
 _BYTE = ir.IntType(8)
 _ZERO = ir.VectorType(F32, WIDTH)(None)
 _SHAPES = [(TILE_ROWS, PANEL_COLUMNS), (SHORT_ROWS, PANEL_COLUMNS), (NARROW_ROWS, WIDTH)]
